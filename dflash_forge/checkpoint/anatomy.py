@@ -1,0 +1,39 @@
+"""What the tensor shapes say about a drafter."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dflash_forge.findings import Finding
+
+
+@dataclass(frozen=True)
+class Geometry:
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    intermediate_size: int
+    num_taps: int
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Everything a header can tell. `None` means that no tensor shows the value."""
+
+    variant: str
+    geometry: Geometry | None = None  # None outside the DFlash family
+    attention_bias: bool = False
+    attention_sink_bias: bool = False
+    has_embedding: bool = False
+    has_lm_head: bool = False
+    vocab_size: int | None = None  # rows of a tensor that spans the target's vocabulary
+    draft_vocab_size: int | None = None  # rows of a reduced output head
+    conv_kernel_size: int | None = None
+    conv_group_size: int | None = None
+    selector_rank: int | None = None
+    dtype: str | None = None  # of the unquantized weights, as a config spells it
+    quantization: str | None = None  # fp8, int4, nvfp4, ...
+    ignored: tuple[str, ...] = ()  # training-only tensors, by normalised name
+    findings: tuple[Finding, ...] = ()

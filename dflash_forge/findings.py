@@ -1,0 +1,49 @@
+"""What every command reports: a stable code, what is wrong, and how to fix it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One diagnostic. Codes are stable and listed in docs/findings.md."""
+
+    code: str
+    severity: Severity
+    message: str
+    fix: str
+
+    def to_json(self) -> dict[str, str]:
+        return asdict(self)
+
+
+class ForgeError(Exception):
+    """The input cannot be used. The CLI prints `finding` and exits with status 2."""
+
+    def __init__(self, code: str, message: str, fix: str) -> None:
+        super().__init__(code, message, fix)
+        self.finding = error(code, message, fix)
+
+    def __str__(self) -> str:
+        return f"{self.finding.message} {self.finding.fix}"
+
+
+def error(code: str, message: str, fix: str) -> Finding:
+    return Finding(code, "error", message, fix)
+
+
+def warning(code: str, message: str, fix: str) -> Finding:
+    return Finding(code, "warning", message, fix)
+
+
+def info(code: str, message: str, fix: str = "") -> Finding:
+    return Finding(code, "info", message, fix)
+
+
+def has_error(findings: Iterable[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)

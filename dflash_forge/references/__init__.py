@@ -1,0 +1,1 @@
+"""Published drafters, and which of them match."""

@@ -1,0 +1,49 @@
+"""The few facts about a target model that a drafter depends on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from dflash_forge.findings import Finding
+
+
+@dataclass(frozen=True)
+class TokenFacts:
+    """What the tokenizer files say. Every id below `length` that is not added is ordinary."""
+
+    length: int  # one past the highest id in any tokenizer file
+    added: dict[int, str] = field(default_factory=dict)
+    special: frozenset[int] = frozenset()  # added tokens flagged as special
+    roles: dict[str, int] = field(default_factory=dict)  # bos, eos, pad, unk, mask
+    in_template: frozenset[int] = frozenset()  # added tokens that the chat template writes
+
+
+@dataclass(frozen=True)
+class TargetFacts:
+    """`None` means that the target's config does not say."""
+
+    name: str  # hub id or absolute path: what `load_target` takes to find it again
+    origin: str  # "local", "hub", "hub cache" or "bundled"
+    hidden_size: int
+    num_hidden_layers: int
+    vocab_size: int
+    model_type: str | None = None  # of the text model
+    architectures: tuple[str, ...] = ()
+    num_attention_heads: int | None = None
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    intermediate_size: int | None = None
+    rope_theta: float | None = None  # of the full-attention layers, where types differ
+    rope_scaling: dict[str, Any] | None = None
+    partial_rotary_factor: float | None = None
+    mrope_section: tuple[int, ...] | None = None
+    rms_norm_eps: float | None = None
+    max_position_embeddings: int | None = None
+    final_logit_softcapping: float | None = None
+    layer_types: tuple[str, ...] = ()  # the distinct types
+    bos_token_id: int | None = None
+    eos_token_ids: tuple[int, ...] = ()
+    pad_token_id: int | None = None
+    tokens: TokenFacts | None = None
+    findings: tuple[Finding, ...] = ()
