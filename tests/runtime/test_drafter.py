@@ -1,0 +1,107 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+from dflash_forge.findings import ForgeError
+from tests.support.models import DFLASH2, HIDDEN, VOCABULARY, random_drafter, zlab_twin
+
+MIXED = {"layer_types": ("sliding_attention", "full_attention"), "sliding_window": 4}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
+KINDS = {
+    "full": {},
+    "causal": {"is_causal": True},
+    "sliding": MIXED,
+    "sliding both ways": {**MIXED, "is_causal": False},
+    "yarn": {"rope_scaling": YARN},
+    "biases": {"attention_bias": True, "hidden_act": "gelu"},
+    "scaled logits": {"output_multiplier": 0.5, "final_logit_softcapping": 2.0},
+    "dflash2": DFLASH2,
+    "dflash2 sliding": {**DFLASH2, **MIXED},
+}
+ANCHORS = torch.tensor([[1, 2, 9, 19], [20, 3, 3, 11]])
+
+
+def inputs(drafter):
+    torch.manual_seed(1)
+    drafter.borrow(torch.randn(VOCABULARY, HIDDEN), torch.randn(VOCABULARY, HIDDEN))
+    return torch.randn(2, 20, 2 * HIDDEN), torch.randint(VOCABULARY, ANCHORS.shape)
+
+
+def draft_logits(drafter):
+    features, tokens = inputs(drafter)
+    context = drafter.context(drafter.fc(features))
+    return drafter.logits(drafter(context, drafter.blocks(tokens), ANCHORS))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_logits_match_zlab(kind):
+    pytest.importorskip("dflash")
+    drafter = random_drafter(**KINDS[kind])
+    features, tokens = inputs(drafter)
+    ours, twin = draft_logits(drafter), zlab_twin(drafter)
+    for row, column in torch.ones_like(ANCHORS).nonzero():
+        anchor = ANCHORS[row, column]
+        block = torch.tensor([[tokens[row, column]] + [5] * 5])
+        hidden = twin(
+            position_ids=torch.arange(anchor + 6)[None],
+            noise_embedding=drafter.embedding[block],
+            target_hidden=features[None, row, :anchor],
+        )
+        theirs = twin.compute_logits(hidden[0, 1:], lambda x: x @ drafter.head.T)
+        torch.testing.assert_close(ours[row, column], theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["sliding", "yarn", "dflash2"])
+def test_a_cache_gives_the_same_blocks(kind):
+    drafter = random_drafter(**KINDS[kind])
+    features, tokens = inputs(drafter)
+    expected, cache, seen = draft_logits(drafter), DynamicCache(), 0
+    for column, anchor in enumerate(ANCHORS[0]):
+        context = drafter.context(drafter.fc(features[:1, seen:anchor]), cache)
+        hidden = drafter(context, drafter.blocks(tokens[:1, column, None]), anchor.view(1, 1))
+        torch.testing.assert_close(
+            drafter.logits(hidden)[0, 0], expected[0, column], atol=1e-4, rtol=1e-4
+        )
+        seen = anchor
+
+
+def test_anchors_beyond_one_pass_give_the_same_blocks():
+    drafter = random_drafter(**MIXED)
+    features, tokens = inputs(drafter)
+    context = drafter.context(drafter.fc(features))
+    hidden = drafter(context, drafter.blocks(tokens.repeat(1, 30)), ANCHORS.repeat(1, 30))
+    expected = draft_logits(drafter).repeat(1, 30, 1, 1)
+    torch.testing.assert_close(drafter.logits(hidden), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_configure_equals_building_anew():
+    changes = {**MIXED, "rope_theta": 1e6, "block_size": 3, "mask_token_id": 9, "rms_norm_eps": 0.1}
+    drafter = random_drafter()
+    drafter.configure(replace(drafter.spec, **changes))
+    assert torch.equal(draft_logits(drafter), draft_logits(random_drafter(**changes)))
+
+
+def test_gradients_reach_the_mask_and_only_the_past():
+    drafter = random_drafter()
+    features, tokens = inputs(drafter)
+    mask, features = torch.randn(HIDDEN, requires_grad=True), features.requires_grad_()
+    hidden = drafter(drafter.context(drafter.fc(features)), drafter.blocks(tokens, mask), ANCHORS)
+    hidden[0, 2].sum().backward()
+    assert mask.grad.abs().sum() > 0
+    assert features.grad[0].any(-1).tolist() == [True] * 9 + [False] * 11
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_theta": None},
+        {"hidden_act": "nope"},
+        {"rope_scaling": {"rope_type": "nope"}},
+        {"layer_types": ("sliding_attention",) * 2},
+    ],
+)
+def test_a_config_that_cannot_run_is_refused(changes):
+    with pytest.raises(ForgeError):
+        random_drafter(**changes)
