@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from dflash_forge.findings import Finding
 
@@ -35,5 +36,6 @@ class Anatomy:
     selector_rank: int | None = None
     dtype: str | None = None  # of the unquantized weights, as a config spells it
     quantization: str | None = None  # fp8, int4, nvfp4, ...
+    quantization_config: dict[str, Any] | None = None  # where the scales imply one
     ignored: tuple[str, ...] = ()  # training-only tensors, by normalised name
     findings: tuple[Finding, ...] = ()

@@ -14,7 +14,7 @@ class TokenFacts:
 
     length: int  # one past the highest id in any tokenizer file
     added: dict[int, str] = field(default_factory=dict)
-    special: frozenset[int] = frozenset()  # added tokens flagged as special
+    plain: frozenset[int] = frozenset()  # added tokens that are flagged as not special
     roles: dict[str, int] = field(default_factory=dict)  # bos, eos, pad, unk, mask
     in_template: frozenset[int] = frozenset()  # added tokens that the chat template writes
 
@@ -41,9 +41,11 @@ class TargetFacts:
     rms_norm_eps: float | None = None
     max_position_embeddings: int | None = None
     final_logit_softcapping: float | None = None
+    output_multiplier: float | None = None
     layer_types: tuple[str, ...] = ()  # the distinct types
     bos_token_id: int | None = None
     eos_token_ids: tuple[int, ...] = ()
     pad_token_id: int | None = None
     tokens: TokenFacts | None = None
+    hub_id: str | None = None  # which published model this is, if that is certain
     findings: tuple[Finding, ...] = ()

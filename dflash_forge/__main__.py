@@ -1,0 +1,3 @@
+from dflash_forge.cli.app import main
+
+main()

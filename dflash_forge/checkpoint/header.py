@@ -1,0 +1,192 @@
+"""A strict reader of the safetensors header.
+
+The safetensors library cannot serve here: it needs the whole file on disk, and it does not say
+what is wrong with a bad one. The tests hold both to the same verdict on which files are valid.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dflash_forge import files, jsontext, limits
+from dflash_forge.checkpoint.table import Tensor
+from dflash_forge.findings import ForgeError
+
+DTYPE_BITS = {
+    name: bits
+    for bits, names in {
+        4: "F4",
+        6: "F6_E2M3 F6_E3M2",
+        8: "BOOL U8 I8 F8_E4M3 F8_E5M2 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
+        16: "I16 U16 F16 BF16",
+        32: "I32 U32 F32",
+        64: "I64 U64 F64 C64",
+    }.items()
+    for name in names.split()
+}
+
+FIRST_READ = 2**16  # holds any drafter's whole header, so the hub is asked once
+
+_LENGTH_BYTES = 8
+_REDOWNLOAD = "Download or save it again."
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+@dataclass(frozen=True)
+class Header:
+    tensors: list[Tensor]
+    metadata: dict[str, str]
+    size: int
+
+
+def read_file_header(path: Path) -> Header:
+    with files.open_binary(path) as stream:
+
+        def read_start(count: int) -> bytes:
+            stream.seek(0)
+            return stream.read(count)
+
+        return parse_header(read_start, path.stat().st_size, str(path), path)
+
+
+def parse_header(
+    read_start: Callable[[int], bytes], size: int | None, origin: str, file: Path | None = None
+) -> Header:
+    """`read_start(n)` gives the file's first n bytes. `size` is None if a server withheld it."""
+    start = read_start(FIRST_READ)
+    data_start = _LENGTH_BYTES + _header_length(start, origin)
+    if len(start) < data_start and (size is None or size >= data_start):
+        start = read_start(data_start)
+    if len(start) < data_start:
+        raise _truncated(origin, f"at least {data_start - (size or len(start)):,}")
+    entries = _parse_entries(start[_LENGTH_BYTES:data_start], origin)
+    metadata = _metadata(entries.pop("__metadata__", None), origin)
+    if len(entries) > limits.TENSORS:
+        raise too_many_tensors(origin)
+    tensors = [_tensor(name, entry, data_start, origin, file) for name, entry in entries.items()]
+    end = _check_layout(tensors, data_start, origin)
+    if size is not None and size < end:
+        raise _truncated(origin, f"{end - size:,} of its {end:,}")
+    if size is not None and size > end:
+        raise _malformed(origin, f"{size - end:,} stray bytes follow its last tensor")
+    return Header(tensors, metadata, end)
+
+
+def too_many_tensors(origin: str) -> ForgeError:
+    return ForgeError(
+        "limit-exceeded",
+        f"{origin} lists more than {limits.TENSORS:,} tensors.",
+        "Check that it is the drafter, which has about a hundred.",
+    )
+
+
+def pickle_refused(origin: str) -> ForgeError:
+    return ForgeError(
+        "checkpoint-pickle",
+        f"{origin} is a PyTorch pickle, which can run code when opened and is not read here.",
+        'Convert it to safetensors: python -c "import sys, torch, safetensors.torch as s; '
+        "w = torch.load(sys.argv[1], 'cpu', weights_only=True); "
+        "s.save_file({k: v.contiguous().clone() for k, v in w.items()}, 'model.safetensors')\" FILE",
+    )
+
+
+def _header_length(start: bytes, origin: str) -> int:
+    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    opens_object = start[_LENGTH_BYTES:].lstrip().startswith(b"{")
+    # A real length can begin with a pickle's bytes, so other formats are tried only on failure.
+    if length <= limits.HEADER_BYTES and opens_object:
+        return length
+    if problem := files.impostor(start, origin):
+        raise problem
+    if start.startswith(_PICKLE_STARTS) and not opens_object:
+        raise pickle_refused(origin)
+    if len(start) <= _LENGTH_BYTES:
+        raise _truncated(origin, "nearly all of its")
+    if opens_object:
+        raise ForgeError(
+            "limit-exceeded",
+            f"{origin} claims a header of {length:,} bytes, past the format's limit of 100 MB.",
+            f"The file is damaged. {_REDOWNLOAD}",
+        )
+    raise ForgeError(
+        "checkpoint-unrecognised",
+        f"{origin} is not a safetensors or GGUF file: it starts with {start[:24]!r}.",
+        "Name the weights file or its folder; if this is it, download it again.",
+    )
+
+
+def _parse_entries(raw: bytes, origin: str) -> dict[str, Any]:
+    def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        built = dict(pairs)
+        if len(built) < len(pairs):
+            raise _malformed(origin, "its header gives a name twice")
+        return built
+
+    def refuse_constant(literal: str) -> None:
+        raise ValueError(literal)
+
+    try:
+        text = raw.decode()
+        jsontext.check_value_count(text, origin)
+        entries: dict[str, Any] = json.loads(
+            text, object_pairs_hook=unique_keys, parse_constant=refuse_constant
+        )
+        if "\\u" in text:  # Python accepts half a surrogate pair; the format does not
+            json.dumps(entries, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        raise _malformed(origin, "its header is not valid JSON") from None
+    return entries
+
+
+def _metadata(metadata: Any, origin: str) -> dict[str, str]:
+    if metadata is None:
+        return {}
+    if isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values()):
+        return metadata
+    raise _malformed(origin, "its metadata holds something other than text")
+
+
+def _tensor(name: str, entry: Any, data_start: int, origin: str, file: Path | None) -> Tensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
+            type(number) is int and 0 <= number < 2**64 for number in (begin, end, *shape)
+        ):
+            pass
+        case _:
+            raise _malformed(origin, f"tensor {name} has no usable dtype, shape and offsets")
+    if dtype not in DTYPE_BITS:
+        raise _malformed(origin, f"tensor {name} has the unknown dtype {dtype}")
+    bits = DTYPE_BITS[dtype]
+    for length in shape:
+        bits = min(bits * length, 2**70)  # the cap keeps a hostile shape cheap to multiply
+    if bits != 8 * (end - begin):
+        raise _malformed(origin, f"the size of tensor {name} does not fit its shape and dtype")
+    return Tensor(name, dtype, tuple(shape), file, data_start + begin, end - begin)
+
+
+def _check_layout(tensors: list[Tensor], data_start: int, origin: str) -> int:
+    """Check that the tensors tile the data section, and give its end."""
+    end, previous = data_start, ""
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
+        if tensor.offset < end:
+            raise _malformed(origin, f"tensors {previous} and {tensor.stored_name} overlap")
+        if tensor.offset > end:
+            raise _malformed(origin, f"there is a gap before tensor {tensor.stored_name}")
+        end, previous = end + tensor.nbytes, tensor.stored_name
+    return end
+
+
+def _truncated(origin: str, amount: str) -> ForgeError:
+    return ForgeError(
+        "checkpoint-truncated",
+        f"{origin} is truncated: {amount} bytes are missing.",
+        "Resume the download, or download it again.",
+    )
+
+
+def _malformed(origin: str, cause: str) -> ForgeError:
+    return ForgeError("checkpoint-malformed", f"{origin} is damaged: {cause}.", _REDOWNLOAD)

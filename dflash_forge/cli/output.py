@@ -1,0 +1,136 @@
+"""Running a job and printing its outcome. Text from a user's files always stays plain text."""
+
+from __future__ import annotations
+
+import json
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import typer
+
+from dflash_forge.findings import Finding, ForgeError, error
+from dflash_forge.jobs.report import Report
+from dflash_forge.jsontext import dump_json
+
+# Rich is imported only when something is drawn, so --json starts faster.
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+R = TypeVar("R", bound=Report)
+
+_SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
+
+
+def run(job: Callable[[], R], render: Callable[[Console, R], None], as_json: bool) -> NoReturn:
+    """Print the report, as JSON or through `render`, and exit with its status.
+
+    `render` places the findings itself, with `print_findings`.
+    """
+    try:
+        report = job()
+    except ForgeError as failure:
+        print_failure(failure.finding, as_json=as_json)
+        raise typer.Exit(2) from None
+    except OSError as failure:
+        place = f"{failure.filename}: " if failure.filename else ""
+        message = f"{place}{failure.strerror or failure}."
+        finding = error("file-unreadable", message, "Check the path and its permissions.")
+        print_failure(finding, as_json=as_json)
+        raise typer.Exit(2) from None
+    except KeyboardInterrupt:
+        print_failure(error("interrupted", "Interrupted.", "Run it again."), as_json=as_json)
+        raise typer.Exit(130) from None
+    if as_json:
+        sys.stdout.write(dump_json(report.to_json()))
+    else:
+        render(console(), report)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+def print_failure(finding: Finding, *, as_json: bool) -> None:
+    if as_json:
+        sys.stdout.write(dump_json(Report(findings=(finding,)).to_json()))
+    else:
+        print_findings(console(stderr=True), [finding])
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Markup, emoji codes and highlighting are off: style text with `styled`."""
+    from rich.console import Console
+
+    stream = sys.stderr if stderr else sys.stdout
+    if hasattr(stream, "reconfigure"):
+        stream.reconfigure(errors="backslashreplace")
+    return Console(file=stream, markup=False, emoji=False, highlight=False)
+
+
+def plain(value: object) -> str:
+    """The value as one line, with control characters and terminal escapes spelled out."""
+    text = str(value)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def styled(value: object, style: str = "") -> Text:
+    from rich.text import Text
+
+    return Text(plain(value), style)
+
+
+def table(*headings: str) -> Table:
+    """A borderless table whose cells wrap rather than lose their ends. Fill it with `styled`."""
+    from rich.table import Table
+
+    built = Table(box=None, pad_edge=False, show_header=any(headings), header_style="bold")
+    for heading in headings:
+        built.add_column(heading, overflow="fold")
+    return built
+
+
+def show_value(value: Any) -> str:
+    """A config value, briefly: `4 sliding, 1 full` for layer types, `unset` for None."""
+    if value is None:
+        return "unset"
+    if isinstance(value, list | tuple) and value and str(value[0]).endswith("_attention"):
+        runs = groupby(str(item).removesuffix("_attention") for item in value)
+        return ", ".join(f"{len(list(items))} {name}" for name, items in runs)
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def print_findings(out: Console, findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        label = styled(f"{finding.severity}[{finding.code}]", _SEVERITY_STYLES[finding.severity])
+        lines = _wrap(f"{label.plain}: {plain(finding.message)}", out.width)
+        out.print(label.append(lines[len(label.plain) :]), soft_wrap=True)
+        if finding.fix:
+            print_command(out, f"  fix: {finding.fix}")
+
+
+def print_command(out: Console, command: str) -> None:
+    """One unbroken line, so that it can be copied into a shell."""
+    out.print(styled(command), soft_wrap=True)
+
+
+def _wrap(text: str, width: int) -> str:
+    # Paths stay whole, so that they can be copied and searched for.
+    return textwrap.fill(
+        text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield `advance(done, total)`. The bar is drawn on stderr, and only on a terminal."""
+    from rich.progress import Progress
+
+    errors = console(stderr=True)
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+        task = progress.add_task(description, total=None)
+        yield lambda done, total: progress.update(task, completed=done, total=total)

@@ -1,0 +1,131 @@
+"""Derive schemas/drafter-config.schema.json from the records in reference_configs/.
+
+The records decide which fields are required, of every drafter and of DFlash 2, and which values
+a field that names something may take. The key table says where each field may stand.
+
+    python -m scripts.build_schema
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from dflash_forge import files, jsontext
+from dflash_forge.references.records import Reference, all_references
+from dflash_forge.resources import data_folder
+from dflash_forge.spec.keys import ARCHITECTURE_PARTS, ARCHITECTURES, KEYS
+from dflash_forge.spec.model import SLIDING
+from dflash_forge.spec.provenance import NOTE_KEY
+from dflash_forge.spec.schema import SCHEMA_NAME
+
+Schema = dict[str, Any]
+
+# Every record states these, but an engine's default for them is right or harmless.
+HARMLESS_TO_OMIT = {"attention_bias", "dtype", "hidden_act", "max_position_embeddings"}
+HARMLESS_TO_OMIT |= {"bos_token_id", "eos_token_id", "pad_token_id"}
+# A record has this even where its config only implied it, through `use_swa`.
+MAY_BE_IMPLIED = {"layer_types"}
+
+NOTE = {
+    "description": "Written by dflash-forge; engines ignore it.",
+    "type": "object",
+    "required": ["version"],
+    "properties": {"version": {"type": "integer"}},
+}
+
+
+def build_schema(references: Sequence[Reference]) -> Schema:
+    whole = [r for r in references if r.whole and r.layout == "z-lab" and r.variant != "eagle3"]
+    always = _always_stated(whole)
+    in_dflash2 = _always_stated([r for r in whole if r.variant == "dflash2"])
+    # Of those, the fields that no other variant has.
+    dflash2_only = [
+        name
+        for name in in_dflash2
+        if all(r.values.get(name) is None for r in whole if r.variant != "dflash2")
+    ]
+    variants = {reference.variant for reference in whole} | {"muse_glimmer"}
+    parts = [part for part, variant in ARCHITECTURE_PARTS.items() if variant in variants]
+    properties: Schema = {
+        "architectures": {
+            "type": "array",
+            "minItems": 1,
+            "items": {"type": "string", "pattern": "|".join(parts)},
+        },
+        "model_type": {"type": "string"},
+        "use_sliding_window": {"type": "boolean"},
+        NOTE_KEY: NOTE,
+    }
+    for name, key in KEYS.items():
+        for place in key.read:
+            section, _, last = place.rpartition(".")
+            home = properties
+            if section:
+                nested = {"type": ["object", "null"], "properties": {}}
+                home = properties.setdefault(section, nested)["properties"]
+            home[last] = _field(name, whole, nullable=name not in always or len(key.read) > 1)
+    at_top = [name for name in always if KEYS[name].read == (name,)]
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "DFlash drafter config.json, in the z-lab layout",
+        "description": f"Derived from {len(whole)} whole configs by scripts/build_schema.py.",
+        "type": "object",
+        "required": ["architectures", "model_type", *at_top],
+        "properties": properties,
+        "allOf": [
+            *(_somewhere(name) for name in always if name not in at_top),
+            _when("architectures", ARCHITECTURES["dflash2"], dflash2_only),
+            _when("layer_types", SLIDING, ["sliding_window"]),
+        ],
+    }
+
+
+def _always_stated(references: Sequence[Reference]) -> list[str]:
+    return [
+        name
+        for name in KEYS
+        if name not in HARMLESS_TO_OMIT | MAY_BE_IMPLIED
+        and all(r.values.get(name) is not None for r in references)
+    ]
+
+
+def _field(name: str, references: Sequence[Reference], nullable: bool) -> Schema:
+    schema = dict(KEYS[name].kind.schema)
+    if name == "layer_types":
+        seen = {item for reference in references for item in reference.values.get(name) or ()}
+        schema["items"] = {"enum": sorted(seen)}
+    if name == "block_size":
+        schema["minimum"] = 2  # the anchor and one draft
+    if name in ("bos_token_id", "pad_token_id"):
+        del schema["minimum"]  # some configs use -1 for "none"
+    if nullable:
+        types = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+        schema["type"] = [*types, "null"]
+    return schema
+
+
+def _somewhere(name: str) -> Schema:
+    def stated(place: str) -> Schema:
+        first, _, rest = place.partition(".")
+        inner = {"type": "object", **stated(rest)} if rest else {"not": {"type": "null"}}
+        return {"required": [first], "properties": {first: inner}}
+
+    places = KEYS[name].read
+    return {
+        "description": f"{' or '.join(places)} is required",
+        "anyOf": [stated(place) for place in places],
+    }
+
+
+def _when(key: str, item: str, required: Sequence[str]) -> Schema:
+    holds = {"type": "array", "contains": {"enum": [item]}}
+    return {
+        "if": {"required": [key], "properties": {key: holds}},
+        "then": {"allOf": [_somewhere(name) for name in required]},
+    }
+
+
+if __name__ == "__main__":
+    text = jsontext.dump_json(build_schema(all_references()))
+    files.write_text(data_folder("schemas") / SCHEMA_NAME, text, force=True)

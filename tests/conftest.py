@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+from hypothesis import settings
+
+from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def offline(request, monkeypatch):
+    """Only tests marked `model` or `oracle` may reach the hub."""
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    if not any(request.node.get_closest_marker(name) for name in ("model", "oracle")):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Other people's configs and a sample drafter, where they lie beside the checkout."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "published").is_dir():
+        pytest.skip("no published configs beside the checkout")
+    return folder
+
+
+@pytest.fixture
+def qwen36_weights(tmp_path):
+    """A sparse file with the header of the published Qwen3.6-27B drafter."""
+    path = tmp_path / "drafter" / "model.safetensors"
+    return write_sparse(path, drafter_shapes(**QWEN36_27B), metadata={"format": "pt"})
