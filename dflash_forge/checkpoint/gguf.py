@@ -14,13 +14,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from dflash_forge import files, limits
 from dflash_forge.checkpoint.gguf_names import zlab_name
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.findings import ForgeError
 
 MAGIC = b"GGUF"
-MAX_HEADER_BYTES = 100_000_000
-MAX_TENSORS = 100_000
 MAX_KEYS = 10_000
 MAX_STRINGS = 5_000_000  # over all arrays; a large tokenizer has under a million
 LONGEST_KEPT_ARRAY = 256  # a longer one is reported as {"length": n}
@@ -45,18 +44,11 @@ _FETCH_AGAIN = "Download or convert the file again."
 
 def read_gguf(path: Path) -> Checkpoint:
     """Tensors under their z-lab names with torch-order shapes, and the metadata by GGUF key."""
-    try:
-        with path.open("rb") as stream:
-            if stream.read(len(MAGIC)) != MAGIC:
-                raise _malformed(path, "it does not start with the letters GGUF")
-            with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                return _read(_Cursor(path, content))
-    except OSError as problem:
-        raise ForgeError(
-            "file-unreadable",
-            f"Cannot read {path}: {problem.strerror}.",
-            "Check the path and its permissions.",
-        ) from problem
+    with files.open_binary(path) as stream:
+        if stream.read(len(MAGIC)) != MAGIC:
+            raise _malformed(path, "it does not start with the letters GGUF")
+        with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return _read(_Cursor(path, content))
 
 
 class _Cursor:
@@ -69,8 +61,8 @@ class _Cursor:
         start, self.position = self.position, self.position + count
         if self.position > len(self.content):
             raise _truncated(self.path, "its header runs past the end of the file")
-        if self.position > MAX_HEADER_BYTES:
-            raise _too_large(self.path, f"a header of more than {MAX_HEADER_BYTES:,} bytes")
+        if self.position > limits.HEADER_BYTES:
+            raise _too_large(self.path, f"a header of more than {limits.HEADER_BYTES:,} bytes")
         return start
 
     def numbers(self, layout: str, count: int = 1) -> tuple[Any, ...]:
@@ -128,8 +120,8 @@ def _read(cursor: _Cursor) -> Checkpoint:
             "Convert the drafter again, or use its safetensors checkpoint.",
         )
     tensor_count, key_count = cursor.numbers("QQ")
-    if tensor_count > MAX_TENSORS or key_count > MAX_KEYS:
-        raise _too_large(path, f"more than {MAX_TENSORS:,} tensors or {MAX_KEYS:,} metadata keys")
+    if tensor_count > limits.TENSORS or key_count > MAX_KEYS:
+        raise _too_large(path, f"more than {limits.TENSORS:,} tensors or {MAX_KEYS:,} keys")
     metadata = _read_metadata(cursor, key_count)
     entries = [_read_entry(cursor) for _ in range(tensor_count)]
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
+from io import BufferedReader
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dflash_forge import files
 from dflash_forge.checkpoint.table import Tensor
 from dflash_forge.findings import ForgeError
 
@@ -46,29 +49,22 @@ def iter_bytes(tensor: Tensor, *, size: int = PIECE_BYTES) -> Iterator[Bytes]:
     """The stored bytes in order. Each piece is overwritten by the next: copy it to keep it."""
     if tensor.file is None:
         raise ForgeError(
-            "weights-not-local",
+            "needs-local-file",
             f"Only the header of {tensor.stored_name} was fetched, and its values are needed.",
             "Download the checkpoint (hf download REPO --local-dir DIR) and name that folder.",
         )
     buffer = np.empty(min(size, tensor.nbytes), np.uint8)
-    try:
-        with tensor.file.open("rb") as stream:
-            stream.seek(tensor.offset)
-            for start in range(0, tensor.nbytes, size):
-                piece = buffer[: tensor.nbytes - start]
-                if stream.readinto(piece.data) != piece.size:
-                    raise ForgeError(
-                        "checkpoint-truncated",
-                        f"{tensor.file} ends in the middle of {tensor.stored_name}.",
-                        "Download or copy the file again.",
-                    )
-                yield piece
-    except OSError as problem:
-        raise ForgeError(
-            "file-unreadable",
-            f"Cannot read {tensor.file}: {problem.strerror}.",
-            "Check that the file is still there and that you may read it.",
-        ) from problem
+    with files.open_binary(tensor.file) as stream:
+        stream.seek(tensor.offset)
+        for start in range(0, tensor.nbytes, size):
+            piece = buffer[: tensor.nbytes - start]
+            if cast(BufferedReader, stream).readinto(piece.data) != piece.size:
+                raise ForgeError(
+                    "checkpoint-truncated",
+                    f"{tensor.file} ends in the middle of {tensor.stored_name}.",
+                    "Download or copy the file again.",
+                )
+            yield piece
 
 
 def iter_values(tensor: Tensor, *, elements: int = PIECE_ELEMENTS) -> Iterator[Floats]:

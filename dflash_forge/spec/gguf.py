@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from dflash_forge import limits
 from dflash_forge.findings import ForgeError
 from dflash_forge.spec.model import FULL, SLIDING, DrafterSpec
 
@@ -49,7 +50,6 @@ SCALING_KEYS: dict[str, tuple[str, type]] = {
 # Keys that repeat another key, a tensor or a fact about the target.
 _DERIVED_KEYS = ("attention.value_length", "rope.dimension_sections", "has_confidence_head")
 _TYPE_NAMES = {int: "whole number", float: "number", bool: "true or false value", str: "string"}
-_MOST_LAYERS = 10_000
 
 
 def read_gguf_spec(metadata: dict[str, Any], origin: str) -> DrafterSpec:
@@ -153,7 +153,7 @@ def _layer_types(keys: _Keys, stated: dict[str, Any]) -> tuple[str, ...] | None:
     if stated["sliding_window"]:
         return None if pattern is None else tuple(SLIDING if on else FULL for on in pattern)
     depth = stated["num_hidden_layers"] or 0
-    return (FULL,) * depth if 0 < depth <= _MOST_LAYERS else None
+    return (FULL,) * depth if 0 < depth <= limits.DRAFTER_LAYERS else None
 
 
 def _vocab_size(keys: _Keys) -> int | None:
