@@ -60,7 +60,9 @@ class Rope:
         return Rotation(cos[:, None], sin[:, None], self.interleaved)
 
 
-def visibility(positions: Tensor, context: int, causal: bool, window: int | None) -> Tensor:
+def visibility(
+    positions: Tensor, context: int, ends: Tensor | None, causal: bool, window: int | None
+) -> Tensor:
     """Which keys each query sees, as [batch, 1, queries, context + queries].
 
     `positions` is [batch, anchors, block]. A block sees the context before its anchor, and itself.
@@ -72,6 +74,8 @@ def visibility(positions: Tensor, context: int, causal: bool, window: int | None
     owner = torch.arange(anchors, device=device).repeat_interleave(block)
     before_anchor = past[:, None, :] < positions[:, :, 0][:, owner, None]
     same_block = (owner[:, None] == owner).expand(batch, -1, -1)
+    if ends is not None:
+        same_block = same_block & (queries < ends[:, None])[:, None, :]
     visible = torch.cat([before_anchor, same_block], dim=-1)
     if causal or window:
         distance = queries[:, :, None] - torch.cat([past, queries], dim=-1)[:, None, :]

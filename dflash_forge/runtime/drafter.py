@@ -96,8 +96,8 @@ class Layer(nn.Module):
         normed = self.input_layernorm(x)
         x = x + (self.attention_conv(normed, attend) if self.attention_conv else attend(normed))
         normed = self.post_attention_layernorm(x)
-        x = x + (self.mlp_conv(normed, self.mlp) if self.mlp_conv else self.mlp(normed))
-        return x
+        update: Tensor = self.mlp_conv(normed, self.mlp) if self.mlp_conv else self.mlp(normed)
+        return x + update
 
 
 class Drafter(nn.Module):
@@ -142,7 +142,8 @@ class Drafter(nn.Module):
         if not hasattr(self, "embedding"):
             self.embedding = embedding.detach()
         if not hasattr(self, "head"):
-            self.head = head.detach().to(self.fc.weight)
+            rows = head if self.token_ids is None else head[self.token_ids.to(head.device)]
+            self.head = rows.detach().to(self.fc.weight)
 
     @property
     def drafts_per_step(self) -> int:
@@ -177,19 +178,26 @@ class Drafter(nn.Module):
             return new
         return [cache.update(keys, values, index) for index, (keys, values) in enumerate(new)]
 
-    def forward(self, context: list[KeysValues], blocks: Tensor, anchors: Tensor) -> Tensor:
-        """Hidden states [batch, anchors, drafts, hidden] of the blocks that start at `anchors`."""
+    def forward(
+        self, context: list[KeysValues], blocks: Tensor, anchors: Tensor, ends: Tensor | None = None
+    ) -> Tensor:
+        """Hidden states [batch, anchors, drafts, hidden] of the blocks that start at `anchors`.
+
+        `ends` [batch] cuts blocks short there, as decoding does at its token limit.
+        """
         limit = CPU_PASS_POSITIONS if blocks.is_cpu else GPU_PASS_POSITIONS
         count = max(1, limit // blocks.shape[2])
         parts = zip(blocks.split(count, dim=1), anchors.split(count, dim=1), strict=True)
-        hidden = torch.cat([self._pass(context, *part) for part in parts], dim=1)
+        hidden = torch.cat([self._pass(context, *part, ends) for part in parts], dim=1)
         return hidden if self.spec.sample_from_anchor else hidden[:, :, 1:]
 
-    def _pass(self, context: list[KeysValues], x: Tensor, anchors: Tensor) -> Tensor:
+    def _pass(
+        self, context: list[KeysValues], x: Tensor, anchors: Tensor, ends: Tensor | None
+    ) -> Tensor:
         positions = anchors[:, :, None] + torch.arange(x.shape[2], device=x.device)
         rotate = self.rope.at(positions.flatten(1), x)
         length = context[0][0].shape[2]
-        masks = {reach: visibility(positions, length, *reach) for reach in set(self.reach)}
+        masks = {reach: visibility(positions, length, ends, *reach) for reach in set(self.reach)}
         for layer, past, reach in zip(self.layers, context, self.reach, strict=True):
             x = layer(x, past, rotate, masks[reach])
         normed: Tensor = self.norm(x)
@@ -207,6 +215,20 @@ class Drafter(nn.Module):
     def target_ids(self, rows: Tensor) -> Tensor:
         """Rows of the head as the target's token ids."""
         return rows if self.token_ids is None else self.token_ids[rows]
+
+    def shortlist(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """DFlash 2's candidates at each position: their logits, and the target's ids for them."""
+        count = min(required(self.spec, "selector_top_k"), len(self.head))
+        logits, rows = self.logits(hidden).topk(count)
+        return logits, self.target_ids(rows)
+
+    def choose(self, hidden: Tensor, previous: Tensor) -> Tensor:
+        """The greedy draft at each position, given the token before it (DFlash 1 ignores that)."""
+        if self.candidate_selector is None:
+            return self.target_ids(self.logits(hidden).argmax(-1))
+        logits, ids = self.shortlist(hidden)
+        scores = logits + self.candidate_selector(hidden, previous, ids)
+        return ids.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
 
 
 def _reach(spec: DrafterSpec, layer_type: str) -> tuple[bool, int | None]:

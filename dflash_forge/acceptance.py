@@ -1,0 +1,118 @@
+"""Acceptance statistics. A step's length is the tokens it commits, the target's own included."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from math import sqrt
+from typing import Any
+
+Z = 1.96  # every interval is 95%
+_SMALL_SAMPLE_T = (12.71, 4.3, 3.18, 2.78)
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """`reached[j]` of `steps` verify steps accepted their draft at position j + 1."""
+
+    steps: int
+    reached: tuple[int, ...]
+
+    @classmethod
+    def of(cls, lengths: Iterable[int], drafts_per_step: int) -> Acceptance:
+        counts = Counter(lengths)
+        reached = (
+            sum(count for length, count in counts.items() if length > position)
+            for position in range(1, drafts_per_step + 1)
+        )
+        return cls(counts.total(), tuple(reached))
+
+    @property
+    def accepted(self) -> int:
+        return sum(self.reached)
+
+    @property
+    def length(self) -> float:
+        """Pooled over steps, as vLLM and llama.cpp count it. 1.0 when there was no step."""
+        return 1 + self.accepted / max(self.steps, 1)
+
+    @property
+    def per_position(self) -> tuple[float, ...]:
+        """The share of all steps that accepted each draft position."""
+        return tuple(count / max(self.steps, 1) for count in self.reached)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Where the length of more steps on the same kind of text would lie."""
+        longest = 1.0 + len(self.reached)
+        if self.steps < 2:
+            return 1.0, longest
+        squares = sum((2 * index + 1) * count for index, count in enumerate(self.reached))
+        variance = max(squares - self.accepted**2 / self.steps, 0) / (self.steps - 1)
+        # As in Wilson's interval, the second term keeps a run of equal steps from looking certain.
+        half = sqrt(_t(self.steps - 1) ** 2 * variance / self.steps + (Z**2 / self.steps) ** 2)
+        return max(1.0, self.length - half), min(longest, self.length + half)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "acceptance_length": self.length,
+            "acceptance_interval": list(self.interval),
+            "per_position": list(self.per_position),
+            "steps": self.steps,
+        }
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One acceptance length minus another, measured on the same tokens."""
+
+    value: float
+    interval: tuple[float, float]
+
+    @property
+    def is_clear(self) -> bool:
+        low, high = self.interval
+        return low > 0 or high < 0
+
+
+def paired_difference(
+    first: Sequence[Sequence[int]], second: Sequence[Sequence[int]]
+) -> Difference:
+    """Compare two drafters' step lengths, a list per prompt, over the same texts.
+
+    Both keep landing on the same token. Between two such meetings they covered the same text, so
+    those stretches are the paired observations, and what the text makes hard for both cancels.
+    """
+    stretches = [each for pair in zip(first, second, strict=True) for each in _stretches(*pair)]
+    if not stretches:
+        return Difference(0.0, (0.0, 0.0))
+    tokens, steps_a, steps_b = (sum(column) for column in zip(*stretches, strict=True))
+    a, b = tokens / steps_a, tokens / steps_b
+    variance = sum(
+        ((size - a * in_a) / steps_a - (size - b * in_b) / steps_b) ** 2
+        for size, in_a, in_b in stretches
+    )
+    # Only stretches where the two differ are evidence; one or two of them prove nothing.
+    differing = sum(in_a != in_b for _, in_a, in_b in stretches)
+    floor = a * b / tokens * sqrt(differing)
+    half = _t(max(differing - 1, 1)) * max(sqrt(variance), floor)
+    return Difference(a - b, (a - b - half, a - b + half))
+
+
+def _stretches(first: Sequence[int], second: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Tokens, and the steps each drafter took, between positions that both landed on."""
+    a, b = (
+        {position: step for step, position in enumerate(accumulate(lengths, initial=0))}
+        for lengths in (first, second)
+    )
+    for start, end in pairwise(sorted(a.keys() & b.keys())):
+        yield end - start, a[end] - a[start], b[end] - b[start]
+
+
+def _t(freedom: int) -> float:
+    """Student's 97.5% quantile, to within 0.03."""
+    if freedom <= len(_SMALL_SAMPLE_T):
+        return _SMALL_SAMPLE_T[freedom - 1]
+    return Z + 2.372 / freedom + 2.823 / freedom**2

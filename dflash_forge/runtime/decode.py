@@ -1,0 +1,144 @@
+"""The draft-verify loop, and plain decoding to hold it against."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from dflash_forge.runtime.drafter import Drafter
+from dflash_forge.runtime.rewind import Verifier, can_cut
+from dflash_forge.runtime.sampling import Sampler
+from dflash_forge.runtime.target import Target
+
+
+@dataclass(frozen=True)
+class Decoded:
+    tokens: list[int]  # the prompt and the reply
+    steps: list[int]  # the tokens that each step committed; the prefill's is in none of them
+    seconds: float  # of those steps
+
+
+class Speculator:
+    def __init__(self, target: Target, drafter: Drafter, layers: Sequence[int]) -> None:
+        self.target, self.drafter, self.layers = target, drafter, layers
+        self.cut = can_cut(target, drafter.drafts_per_step + 1)
+        self.taps: dict[int, list[Tensor]] = {}
+
+    @torch.inference_mode()
+    def decode(
+        self,
+        prompt: list[int],
+        new_tokens: int,
+        stop_ids: Collection[int],
+        sampler: Sampler,
+        on_step: Callable[[int], None] = lambda new: None,
+    ) -> Decoded:
+        target, drafter = self.target, self.drafter
+        limit, steps, context = len(prompt) + new_tokens, [], DynamicCache()
+        with target.capture(self.layers, self._take):
+            self.taps, cache = {}, target.new_cache()
+            first, _ = sampler.pick(target.prefill(torch.tensor([prompt]), cache))
+            tokens, features = [*prompt, int(first)], self._features()
+            verifier = Verifier(target, cache, drafter.drafts_per_step + 1, cut=self.cut)
+            began = time.perf_counter()
+            while len(tokens) < limit and tokens[-1] not in stop_ids:
+                start = len(tokens) - 1
+                anchor = torch.tensor(tokens[-1:], device=target.device)
+                hidden = self._draft(features, context, anchor, start, limit)
+                drafts, proposed = propose(drafter, hidden, anchor, sampler)
+                self.taps = {}
+                logits = verifier.verify(torch.cat([anchor, drafts]), start)
+                new = _until_stop(sampler.accept(drafts, proposed, logits), stop_ids)
+                features = self._features()[:, : len(new)]
+                verifier.keep(len(new))
+                tokens += new
+                steps.append(len(new))
+                on_step(len(tokens) - len(prompt))
+        return Decoded(tokens, steps, time.perf_counter() - began)
+
+    def _draft(
+        self, features: Tensor, cache: DynamicCache, anchor: Tensor, start: int, limit: int
+    ) -> Tensor:
+        """Hidden states [drafts, hidden]. The block shrinks at the token limit, as z-lab's does."""
+        drafter = self.drafter
+        context = drafter.context(drafter.fc(features), cache)
+        block = drafter.blocks(anchor[None])[:, :, : limit - start]
+        hidden: Tensor = drafter(context, block, anchor.new_tensor([[start]]))
+        return hidden[0, 0, : limit - start - 2]
+
+    def _take(self, layer: int, states: Tensor) -> None:
+        self.taps.setdefault(layer, []).append(states.to(self.drafter.fc.weight))
+
+    def _features(self) -> Tensor:
+        return torch.cat([torch.cat(self.taps[layer], dim=1) for layer in self.layers], dim=-1)
+
+
+def propose(
+    drafter: Drafter, hidden: Tensor, anchor: Tensor, sampler: Sampler
+) -> tuple[Tensor, Tensor | None]:
+    """A draft for each row of `hidden`, and their distributions over the target's ids."""
+    if drafter.candidate_selector is None or not len(hidden):
+        rows, proposed = sampler.pick(drafter.logits(hidden))
+        drafts, ids = drafter.target_ids(rows), drafter.token_ids
+    else:
+        logits, ids = drafter.shortlist(hidden)
+        chain, distributions = [anchor], []
+        for state, scores, candidates in zip(hidden, logits, ids, strict=True):
+            scores = scores + drafter.candidate_selector(state, chain[-1][0], candidates)
+            index, distribution = sampler.pick(scores[None])
+            chain.append(candidates[index])
+            distributions += [] if distribution is None else [distribution]
+        drafts, proposed = torch.cat(chain[1:]), torch.cat(distributions) if distributions else None
+    if proposed is None or ids is None:
+        return drafts, proposed
+    spread = proposed.new_zeros(len(proposed), len(drafter.embedding))
+    return drafts, spread.scatter_add_(1, ids.expand_as(proposed), proposed)
+
+
+def _until_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
+    stop = next((index for index, token in enumerate(tokens) if token in stop_ids), len(tokens))
+    return tokens[: stop + 1]
+
+
+@torch.inference_mode()
+def decode_plainly(
+    target: Target, prompt: list[int], new_tokens: int, stop_ids: Collection[int], sampler: Sampler
+) -> Decoded:
+    cache = target.new_cache()
+    first, _ = sampler.pick(target.prefill(torch.tensor([prompt]), cache))
+    tokens = [*prompt, int(first)]
+    began = time.perf_counter()
+    while len(tokens) < len(prompt) + new_tokens and tokens[-1] not in stop_ids:
+        logits = target.forward(torch.tensor([tokens[-1:]]), cache, len(tokens) - 1)
+        tokens.append(int(sampler.pick(logits[0])[0]))
+    return Decoded(tokens, [1] * (len(tokens) - len(prompt) - 1), time.perf_counter() - began)
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Where two greedy decodings part, and how far the worse choice lies below the best logit."""
+
+    position: int
+    margin: float
+    tolerance: float  # what rounding in the target's dtype explains
+
+    @property
+    def is_near_tie(self) -> bool:
+        return self.margin <= self.tolerance
+
+
+@torch.inference_mode()
+def divergence(target: Target, ours: list[int], plain: list[int]) -> Divergence | None:
+    """Judged by a fresh pass over the shared text, which no cache can have spoiled."""
+    position = next((i for i, (a, b) in enumerate(zip(ours, plain, strict=False)) if a != b), None)
+    if position is None:
+        return None
+    logits = target.prefill(torch.tensor([plain[:position]]), target.new_cache())[0].float()
+    margin = logits.max() - logits[[ours[position], plain[position]]].min()
+    rounding = max(4 * torch.finfo(target.model.dtype).eps, 1e-4)
+    return Divergence(position, float(margin), rounding * float(logits.abs().max()))

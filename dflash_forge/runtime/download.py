@@ -1,0 +1,51 @@
+"""Whole models from the hub, into its usual cache. No code is fetched."""
+
+from __future__ import annotations
+
+import posixpath
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from dflash_forge import files, hub
+from dflash_forge.findings import ForgeError
+
+_WANTED = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "mask_embedding.pt")
+
+
+def local_copy(source: files.PathLike) -> Path:
+    """The path itself, or where a hub repo (or the part of it that a URL names) now lies."""
+    repo = hub.locate(source)
+    if isinstance(repo, Path):
+        return repo
+    folder = posixpath.dirname(repo.path) if "." in posixpath.basename(repo.path) else repo.path
+    cached = cached_folder(repo, folder)
+    try:
+        hub.check_online(repo)
+        snapshot = snapshot_download(
+            repo.id,
+            revision=repo.revision,
+            allow_patterns=[posixpath.join(folder, pattern) for pattern in _WANTED],
+            ignore_patterns=[posixpath.join(folder, "*/*"), "consolidated*"],
+        )
+    except Exception as failure:  # the HTTP library, and so its errors, differ between releases
+        if cached:
+            return cached / posixpath.relpath(repo.path or ".", folder or ".")
+        if isinstance(failure, ForgeError):
+            raise
+        hub.read_start(repo, "config.json", 1)  # explains a gated repo, a bad token, and so on
+        cause = getattr(failure, "strerror", None) or type(failure).__name__
+        raise ForgeError(
+            "download-failed",
+            f"{repo} could not be downloaded: {cause}.",
+            f"Check the network and the free disk space, or run `hf download {repo.id}`.",
+        ) from None
+    return Path(snapshot, repo.path)
+
+
+def cached_folder(repo: hub.Repo, folder: str = "") -> Path | None:
+    """The hub cache's copy, if it holds weights."""
+    for name in ("model.safetensors", "model.safetensors.index.json"):
+        if cached := hub.cached_file(repo, posixpath.join(folder, name)):
+            return cached.parent
+    return None
