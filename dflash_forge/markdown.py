@@ -1,0 +1,160 @@
+"""One page of Markdown from the JSON report of smoke, recover or probe."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from dflash_forge import __version__
+
+_MOST_ROWS = 12
+_MOST_FINDINGS = 12
+_LONGEST_TEXT = 600
+_SPECIAL = re.compile(r"[\\`*\[\]<>|~&#!$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+
+_SETUP = {
+    "drafter": "Drafter",
+    "target": "Target",
+    "url": "Server",
+    "engine": "Engine",
+    "model": "Model",
+}
+_FIGURES = {
+    "verdict": "Verdict",
+    "diagnosis": "Diagnosis",
+    "acceptance_length": "Acceptance length",
+    "steps": "Verify steps",
+    "per_position": "Accepted at each draft position",
+    "lossless": "Same tokens as plain decoding",
+    "tokens_per_second": "Tokens per second",
+    "baseline_tokens_per_second": "Tokens per second without the drafter",
+}
+_COMPARISONS = {"smoke": "Acceptance length in smoke", "against": "Acceptance length of the other"}
+
+
+def markdown_report(command: str, report: Mapping[str, Any]) -> str:
+    """Sections for which the report has nothing are left out. Its text never becomes markup."""
+    sections = [
+        f"# dflash-forge {_text(command)} report",
+        _table(("Setup", ""), _setup(report)),
+        _section("Figures", _figures(report)),
+        _section("Findings", _findings(report.get("findings") or ())),
+        _section("Prompts", _prompts(report.get("prompts"))),
+        _section("Fields", _fields(report.get("fields") or {})),
+        _section("Config", _config(report.get("config"))),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _setup(report: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
+    yield from ((label, _text(report[key])) for key, label in _SETUP.items() if report.get(key))
+    versions = {"dflash-forge": __version__, **(report.get("versions") or {})}
+    yield "Versions", _pairs(versions, " ")
+    if settings := report.get("settings"):
+        yield "Settings", _pairs(settings, "=")
+
+
+def _figures(report: Mapping[str, Any]) -> str:
+    rows = [
+        (label, _length(report) if key == "acceptance_length" else _figure(report[key]))
+        for key, label in _FIGURES.items()
+        if report.get(key) not in (None, [])
+    ]
+    rows += [
+        (label, _length(report[key])) for key, label in _COMPARISONS.items() if report.get(key)
+    ]
+    if not rows:
+        return ""
+    meaning = (
+        "Acceptance length is the tokens committed per verify step, the target's own included."
+    )
+    return f"{_table(('Figure', 'Value'), rows)}\n\n{meaning} 1.0 is a dead drafter."
+
+
+def _length(measured: Mapping[str, Any]) -> str:
+    shown = _figure(measured.get("acceptance_length"))
+    match measured.get("acceptance_interval"):
+        case [low, high]:
+            return f"{shown} (95% interval {_figure(low)} to {_figure(high)})"
+    return shown
+
+
+def _findings(findings: Sequence[Mapping[str, Any]]) -> str:
+    ordered = sorted(findings, key=lambda f: ("error", "warning", "info").index(f["severity"]))
+    lines = [
+        f"- **{_text(f['severity'])}** {_text(f['code'])}: {_text(f['message'])} {_text(f['fix'])}"
+        for f in ordered[:_MOST_FINDINGS]
+    ]
+    if len(ordered) > _MOST_FINDINGS:
+        lines.append(f"- {len(ordered) - _MOST_FINDINGS} more are in the JSON report.")
+    return "\n".join(line.rstrip() for line in lines) or "None."
+
+
+def _prompts(prompts: Any) -> str:
+    if not isinstance(prompts, list):
+        return ""
+    rows = [
+        (_text(each["label"]), _figure(each.get("acceptance_length")), _figure(each.get("steps")))
+        for each in prompts[:_MOST_ROWS]
+    ]
+    if len(prompts) > _MOST_ROWS:
+        rows.append((f"{len(prompts) - _MOST_ROWS} more", "", ""))
+    return _table(("Prompt", "Acceptance length", "Steps"), rows)
+
+
+def _fields(fields: Mapping[str, Mapping[str, Any]]) -> str:
+    """What the shapes and the target settle is in the config, and needs no discussion."""
+    rows = [
+        (
+            _text(name),
+            _text(json.dumps(field["value"])),
+            _text(field["source"]),
+            _text(field["reason"]),
+        )
+        for name, field in fields.items()
+        if field["source"] not in ("shape", "target")
+    ]
+    return _table(("Field", "Value", "Source", "Why"), rows)
+
+
+def _config(config: Any) -> str:
+    """Every line starts with a quoted key, so none can close the fence."""
+    if not isinstance(config, dict) or not config:
+        return ""
+    lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in config.items())
+    block = f"```json\n{{\n{lines}\n}}\n```"
+    return f"<details><summary>config.json</summary>\n\n{block}\n\n</details>"
+
+
+def _section(title: str, body: str) -> str:
+    return body and f"## {title}\n\n{body}"
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    head = [f"| {' | '.join(headings)} |", "|---" * len(headings) + "|"]
+    return "\n".join(head + lines) if lines else ""
+
+
+def _pairs(values: Mapping[str, Any], sign: str) -> str:
+    return _text(", ".join(f"{k}{sign}{v}" for k, v in values.items() if v is not None))
+
+
+def _figure(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(map(_figure, value))
+    if value is None:
+        return "none"
+    return f"{value:.2f}" if isinstance(value, float) else _text(value)
+
+
+def _text(value: object) -> str:
+    """One line that renders as exactly these characters."""
+    text = str(value)
+    text = text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."
+    printable = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return _SPECIAL.sub(lambda special: "\\" + special[0], printable)
