@@ -5,6 +5,7 @@ from huggingface_hub import constants
 from hypothesis import settings
 
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
+from tests.support.hub_server import running_hub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -34,3 +35,18 @@ def qwen36_weights(tmp_path):
     """A sparse file with the header of the published Qwen3.6-27B drafter."""
     path = tmp_path / "drafter" / "model.safetensors"
     return write_sparse(path, drafter_shapes(**QWEN36_27B), metadata={"format": "pt"})
+
+
+@pytest.fixture
+def hub(offline, monkeypatch, tmp_path):
+    """A local hub that huggingface_hub is pointed at, with an empty cache and no token."""
+    with running_hub() as server:
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
+        yield server

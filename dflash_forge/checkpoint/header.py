@@ -90,7 +90,8 @@ def pickle_refused(origin: str) -> ForgeError:
         f"{origin} is a PyTorch pickle, which can run code when opened and is not read here.",
         'Convert it to safetensors: python -c "import sys, torch, safetensors.torch as s; '
         "w = torch.load(sys.argv[1], 'cpu', weights_only=True); "
-        "s.save_file({k: v.contiguous().clone() for k, v in w.items()}, 'model.safetensors')\" FILE",
+        "s.save_file({k: v.contiguous().clone() for k, v in w.items()}, "
+        "'model.safetensors')\" FILE",
     )
 
 

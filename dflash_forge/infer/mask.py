@@ -35,8 +35,8 @@ def _candidates(target: TargetFacts, family: Sequence[Reference]) -> Iterator[tu
             yield tokens.roles["mask"], "the tokenizer's mask token"
         yield tokens.length, "the first id past the tokenizer"
     for reference in family:
-        if (token := reference.values.get("mask_token_id")) is not None:
-            yield token, f"as in {reference.name}, of the same family"
+        if (mask := reference.values.get("mask_token_id")) is not None:
+            yield mask, f"as in {reference.name}, of the same family"
     if tokens is None:
         rows = range(target.vocab_size - 1, -1, -1)
         last = next((row for row in rows if mask_objection(target, row) is None), -1)

@@ -120,7 +120,7 @@ def _check_against_shapes(
 
 def _impossibility(name: str, value: Any, geometry: Geometry, target: TargetFacts) -> str | None:
     if value is None:
-        return None
+        return "leaves each engine to its own default" if name == "layer_types" else None
     depth, layers = target.num_hidden_layers, geometry.num_hidden_layers
     if name == "target_layer_ids":
         if len(value) != geometry.num_taps:
@@ -131,6 +131,8 @@ def _impossibility(name: str, value: Any, geometry: Geometry, target: TargetFact
         return f"has {len(value)} entries, but the weights have {layers} layers"
     if name == "mask_token_id" and not 0 <= value < target.vocab_size:
         return mask_objection(target, value)
+    if name == "rope_scaling" and not {"factor", "long_factor"} & value.keys():
+        return "gives no factor"
     if name == "block_size" and value < 2:
         return "leaves no room for a draft after the anchor token"
     return None

@@ -3,15 +3,7 @@
 from __future__ import annotations
 
 from dflash_forge.spec.provenance import Sourced
-
-Taps = tuple[int, ...]
-
-
-def even_taps(depth: int, count: int, first: int = 1) -> Taps:
-    """z-lab's rule: evenly from layer 1 to depth - 3. Ties round to even, as Python's do."""
-    if count == 1:
-        return (depth // 2,)
-    return _spread(first, depth - 3, count)
+from dflash_forge.spec.taps import Taps, even_taps, spread
 
 
 def usable(taps: Taps, depth: int) -> bool:
@@ -23,7 +15,7 @@ def conventional_taps(depth: int, count: int) -> Sourced:
     rule = even_taps(depth, count)
     reason = f"z-lab's rule: {count} evenly spaced of {depth} layers"
     if not usable(rule, depth):
-        rule = _spread(0, depth - 1, count)
+        rule = spread(0, depth - 1, count)
         reason = f"spread over all {depth} layers; z-lab's rule has no room for {count}"
     others = (
         even_taps(depth, count, first=5),  # three published DFlash 2 drafters
@@ -31,7 +23,3 @@ def conventional_taps(depth: int, count: int) -> Sourced:
     )
     alternatives = dict.fromkeys(taps for taps in others if usable(taps, depth) and taps != rule)
     return Sourced(rule, "assumed", reason, tuple(alternatives))
-
-
-def _spread(first: int, last: int, count: int) -> Taps:
-    return tuple(round(first + i * (last - first) / (count - 1)) for i in range(count))

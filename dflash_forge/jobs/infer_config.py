@@ -9,12 +9,14 @@ from typing import Any
 
 from dflash_forge import files, jsontext
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checkpoint.variants import dissect, require_supported
-from dflash_forge.findings import ForgeError
 from dflash_forge.infer.fields import infer_fields
-from dflash_forge.jobs.inputs import CONFIG_NAME
-from dflash_forge.jobs.new_config import assumed_names, build_config, loading_advice
+from dflash_forge.jobs.new_config import (
+    assumed_names,
+    build_config,
+    config_destination,
+    loading_advice,
+)
 from dflash_forge.jobs.report import Report
 from dflash_forge.spec.provenance import Sourced
 from dflash_forge.target.load import load_target
@@ -77,7 +79,7 @@ def infer_config(
         references=None if use_references else (),
     )
     config = build_config(inference.spec, inference.fields, checkpoint, facts)
-    path = _destination(checkpoint, output) if write or output is not None else None
+    path = config_destination(output, checkpoint, facts) if write or output is not None else None
     if path:
         files.write_text(path, jsontext.dump_json(config), force=force)
     return InferReport(
@@ -96,15 +98,3 @@ def infer_config(
             *loading_advice(checkpoint, path),
         ),
     )
-
-
-def _destination(checkpoint: Checkpoint, output: files.PathLike | None) -> Path:
-    path = (checkpoint.folder or Path()) if output is None else files.as_path(output)
-    if path.is_dir() or str(output).endswith("/"):
-        path /= CONFIG_NAME
-    weights = (*checkpoint.files, *([checkpoint.index] if checkpoint.index else []))
-    if path.resolve() in {file.resolve() for file in weights}:
-        raise ForgeError(
-            "output-is-input", f"{path} is the drafter itself.", "Name another output file."
-        )
-    return path

@@ -69,7 +69,7 @@ def require_config(source: files.PathLike) -> ConfigFile:
 
 def require_target(given: files.PathLike | None, config: ConfigFile | None) -> TargetFacts:
     """The target that the user named, or else the one that the config records."""
-    source = given if given is not None else config and config.recorded_target
+    source = config.recorded_target if given is None and config else given
     if source is None:
         where = f", and {config.origin} records none" if config else ""
         raise ForgeError(

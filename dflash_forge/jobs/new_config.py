@@ -13,6 +13,7 @@ from dflash_forge import files
 from dflash_forge.checkpoint.open import STANDARD_NAMES
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.findings import Finding, ForgeError, warning
+from dflash_forge.jobs.inputs import CONFIG_NAME
 from dflash_forge.spec.keys import ARCHITECTURES
 from dflash_forge.spec.model import DrafterSpec
 from dflash_forge.spec.provenance import NOTE_KEY, Note, Sourced
@@ -46,6 +47,25 @@ def build_config(
     return config
 
 
+def config_destination(
+    output: files.PathLike | None, checkpoint: Checkpoint, target: TargetFacts
+) -> Path:
+    """By default beside the weights. Never an input, which even --force must not replace."""
+    path = (checkpoint.folder or Path()) if output is None else files.as_path(output)
+    if path.is_dir() or str(output).endswith("/"):
+        path /= CONFIG_NAME
+    inputs = [*checkpoint.files, *([checkpoint.index] if checkpoint.index else [])]
+    if target.origin == "local":
+        inputs += [Path(target.name), Path(target.name, CONFIG_NAME)]
+    if path.resolve() in {file.resolve() for file in inputs}:
+        raise ForgeError(
+            "output-is-input",
+            f"{path} is one of the inputs: the drafter's weights or the target's config.",
+            "Name another output file with -o.",
+        )
+    return path
+
+
 def loading_advice(checkpoint: Checkpoint, config_path: Path | None) -> list[Finding]:
     """What still keeps an engine from loading these weights with a config at that path."""
     findings = []
@@ -74,8 +94,8 @@ def loading_advice(checkpoint: Checkpoint, config_path: Path | None) -> list[Fin
         findings.append(
             warning(
                 "weights-not-discoverable",
-                f"Engines look for {STANDARD_NAMES[0]} beside config.json, "
-                f"and will not find {(checkpoint.index or checkpoint.files[0]).name} by themselves.",
+                f"Engines look for {STANDARD_NAMES[0]} beside config.json, and will not find "
+                f"{(checkpoint.index or checkpoint.files[0]).name} by themselves.",
                 command,
             )
         )

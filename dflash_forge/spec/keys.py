@@ -31,9 +31,9 @@ def _top(name: str, kind: Kind, *also_read: str) -> tuple[str, Key]:
     return name, Key(kind, (name, *also_read), (name,))
 
 
-def _nested(name: str, kind: Kind, *, both: bool = False) -> tuple[str, Key]:
+def _nested(name: str, kind: Kind, *also_read: str, both: bool = False) -> tuple[str, Key]:
     places = (f"{NESTED}.{name}", name)
-    return name, Key(kind, places, places if both else places[:1])
+    return name, Key(kind, (*places, *also_read), places if both else places[:1])
 
 
 KEYS: dict[str, Key] = dict(
@@ -62,7 +62,7 @@ KEYS: dict[str, Key] = dict(
         _nested("input_embedding_scale", NUMBER),
         _nested("output_multiplier", NUMBER),
         _nested("final_logit_softcapping", NUMBER),
-        _nested("attention_sink_bias", FLAG),
+        _nested("attention_sink_bias", FLAG, "add_swa_attention_sink_bias"),
         _nested("attention_value_scale", NUMBER),
         _top("layer_types", TEXTS),
         _top("sliding_window", COUNT, f"{NESTED}.swa_window_size"),

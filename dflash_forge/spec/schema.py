@@ -43,8 +43,8 @@ def _explain(config: dict[str, Any]) -> list[str]:
     problems = []
     for failure in Draft7Validator(_schema()).iter_errors(config):
         # A failed choice of places would print the whole config; its description is clearer.
-        described = failure.validator == "anyOf" and isinstance(failure.schema, dict)
-        text = failure.schema["description"] if described else failure.message[:200]  # type: ignore[index]
+        rule: Any = failure.schema
+        text = rule["description"] if failure.validator == "anyOf" else failure.message[:200]
         place = ".".join(map(str, failure.absolute_path))
         problems.append(f"{place}: {text}" if place else text)
     return sorted(set(problems))

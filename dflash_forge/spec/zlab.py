@@ -91,6 +91,7 @@ def _settle_window(values: dict[str, Any], *, all_slide: bool, switched_on: bool
     depth = values.get("num_hidden_layers", len(layer_types or ()))
     if all_slide and 0 < depth <= limits.DRAFTER_LAYERS:
         values["layer_types"] = (SLIDING,) * depth
+        values.setdefault("is_causal", False)  # engines make only listed sliding layers causal
     elif layer_types or not (switched_on or all_slide):
         values["sliding_window"] = None
 

@@ -1,0 +1,155 @@
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+from dflash_forge import hub as hub_module
+from dflash_forge.target import load
+from dflash_forge.target.load import load_target
+from tests.support.checkpoints import drafter_shapes, write_shards, write_sparse, write_target
+from tests.support.cli import forge, refusal
+from tests.support.hub_server import running_hub
+
+
+@pytest.fixture
+def served(hub, qwen36_weights):
+    hub.repos["org/drafter", "main"] = qwen36_weights.parent
+    return hub
+
+
+def taps(source):
+    return forge("inspect", source, "--json").json["geometry"]["num_taps"]
+
+
+def test_only_the_header_is_fetched(served):
+    report = forge("inspect", "org/drafter", "--json").json
+    assert (report["size_bytes"], report["tensor_count"]) == (3_460_432_504, 58)
+    assert served.bytes_sent <= 2**16
+
+
+def test_a_header_longer_than_the_first_request(hub, tmp_path):
+    write_sparse(tmp_path / "r/model.safetensors", drafter_shapes(layers=100))
+    hub.repos["org/deep", "main"] = tmp_path / "r"
+    assert forge("inspect", "org/deep", "--json").json["geometry"]["num_hidden_layers"] == 100
+
+
+def test_a_server_that_ignores_range_is_hung_up_on(served):
+    served.honours_range = False
+    assert taps("org/drafter") == 5
+    assert served.bytes_sent < 100e6
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "https://huggingface.co/org/drafter",
+        "huggingface.co/org/drafter/tree/main",
+        "https://hf.co/org/drafter/blob/main/model.safetensors",
+        "https://huggingface.co/org/drafter/resolve/main/model.safetensors?download=true",
+        "https://huggingface.co/org/drafter/blob/main/config.json",
+        "hf://org/drafter",
+        " org/drafter/ ",
+    ],
+)
+def test_pasted_urls_name_the_repo(served, source):
+    assert taps(source) == 5
+
+
+def test_revisions(served, tmp_path):
+    old = write_sparse(tmp_path / "old/model.safetensors", drafter_shapes(taps=2))
+    served.repos["org/drafter", "refs/pr/1"] = old.parent
+    assert taps("org/drafter@refs/pr/1") == 2
+    assert taps("https://huggingface.co/org/drafter/tree/refs%2Fpr%2F1") == 2
+    assert refusal("inspect", "org/drafter@nope")["code"] == "hub-revision-not-found"
+
+
+def test_shards_and_unusual_file_names(hub, tmp_path):
+    hub.repos["org/sharded", "main"] = write_shards(tmp_path / "s", drafter_shapes(), 3).parent
+    hub.repos["org/named", "main"] = tmp_path / "n"
+    write_sparse(tmp_path / "n/my drafter.safetensors", drafter_shapes(taps=4))
+    assert (taps("org/sharded"), taps("org/named")) == (3, 4)
+    (tmp_path / "s/model-00002-of-00003.safetensors").unlink()
+    assert refusal("inspect", "org/sharded")["code"] == "shard-missing"
+
+
+def test_a_gated_repo_needs_the_token(served, monkeypatch):
+    served.token = "hf_secret"
+    finding = refusal("inspect", "org/drafter")
+    assert finding["code"] == "hub-gated"
+    assert "hf auth login" in finding["fix"]
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    assert taps("org/drafter") == 5
+
+
+def test_a_redirect_keeps_the_range_and_drops_the_token(served, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    with running_hub() as storage:
+        storage.repos, served.redirect_to = served.repos, storage.url
+        assert taps("org/drafter") == 5
+    ((_, headers),) = storage.requests
+    assert "range" in map(str.lower, headers)
+    assert "hf_secret" not in str(headers)
+
+
+@pytest.mark.parametrize(
+    ("reply", "code", "advice"),
+    [
+        ((401, {"X-Error-Code": "RepoNotFound"}), "hub-not-found", "spelling"),
+        ((403, {}), "hub-forbidden", "token"),
+        ((429, {"Retry-After": "42"}), "hub-rate-limited", "42 seconds"),
+        ((429, {"RateLimit": '"resolvers";r=0;t=55'}), "hub-rate-limited", "55 seconds"),
+        ((503, {}), "hub-unreachable", "network"),
+        ((200, {}, b"<!DOCTYPE html><title>Log in</title>"), "file-html", "hf download"),
+    ],
+)
+def test_each_refusal_has_its_own_advice(hub, reply, code, advice):
+    hub.reply = reply
+    finding = refusal("inspect", "org/drafter")
+    assert finding["code"] == code
+    assert advice in finding["fix"]
+
+
+def test_offline_mode_sends_nothing(served, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert refusal("inspect", "org/drafter")["code"] == "hub-offline"
+    assert served.requests == []
+
+
+def test_a_silent_server_is_given_up_on(served, monkeypatch):
+    served.stall = threading.Event()
+    monkeypatch.setattr(hub_module, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(load, "PATIENCE_SECONDS", 0.05)
+    assert load_target("Qwen/Qwen3.6-27B").origin == "bundled"
+    assert refusal("inspect", "org/drafter")["code"] == "hub-unreachable"
+    served.stall.set()
+
+
+def test_the_live_config_wins_over_bundled_facts(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(load, "PATIENCE_SECONDS", 30)
+    hub.repos["Qwen/Qwen3.6-27B", "main"] = write_target(tmp_path / "t", 5120, 65, 248320)
+    target = load_target("Qwen/Qwen3.6-27B")
+    assert (target.origin, target.num_hidden_layers) == ("hub", 65)
+    assert refusal("infer-config", write_sparse(tmp_path / "d.safetensors", drafter_shapes()),
+                   "--target", "Qwen/Qwen3.6-27B@typo")["code"] == "hub-revision-not-found"  # fmt: skip
+
+
+def test_the_cache_serves_when_the_hub_does_not(hub, tmp_path):
+    repo = tmp_path / "hub-cache/models--org--both"
+    snapshot = write_target(repo / "snapshots" / ("a" * 40))
+    (snapshot / "model.safetensors").symlink_to(write_sparse(repo / "blobs/1f", drafter_shapes()))
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text("a" * 40)
+    hub.reply = (503, {})
+    assert taps("org/both") == 3
+    target = load_target("org/both")
+    assert (target.origin, target.name, target.hub_id) == ("hub cache", "org/both", "org/both")
+
+
+def test_hf_endpoint_is_obeyed(served, tmp_path):
+    environment = {**os.environ, "HF_ENDPOINT": served.url, "HF_HOME": str(tmp_path / "home")}
+    command = [sys.executable, "-m", "dflash_forge", "inspect", "org/drafter", "--json"]
+    assert json.loads(subprocess.check_output(command, env=environment))["variant"] == "dflash"

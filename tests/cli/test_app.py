@@ -1,0 +1,89 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import dflash_forge
+from dflash_forge.cli.app import COMMANDS
+from tests.support.checkpoints import drafter_shapes, write_sparse
+from tests.support.cli import assert_fits_schema, forge, refusal
+
+HEAVY = ("torch", "transformers", "numpy", "jsonschema", "gguf", "httpx", "httpx2")
+
+
+def test_version():
+    assert forge("--version").stdout == f"dflash-forge {dflash_forge.__version__}\n"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_help_has_an_example(command):
+    outcome = forge(command, "--help")
+    assert outcome.status == 0
+    assert f"Example: dflash-forge {command}" in outcome.text
+
+
+@pytest.mark.parametrize("arguments", [["inspect"], ["infer-config", "x"], ["inspect", "--bogus"]])
+def test_usage_errors_exit_2_also_as_json(arguments):
+    assert forge(*arguments).status == 2
+    assert refusal(*arguments)["code"] == "usage"
+
+
+def test_failures_go_to_stderr():
+    outcome = forge("inspect", "./missing.safetensors")
+    assert (outcome.status, outcome.stdout) == (2, "")
+    assert outcome.stderr.startswith("error[file-not-found]: ./missing.safetensors")
+
+
+def test_shell_completion():
+    asking = {"COMP_WORDS": "dflash-forge inf", "COMP_CWORD": "1"}
+    environment = {**os.environ, **asking, "_DFLASH_FORGE_COMPLETE": "complete_bash"}
+    reply = subprocess.check_output([sys.executable, "-m", "dflash_forge"], env=environment)
+    assert reply.split() == [b"infer-config"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["inspect", ".", "--tensors"],
+        ["infer-config", ".", "--target", "Qwen/Qwen3.6-27B", "--force"],
+        ["validate", "."],
+        ["diff"],
+        ["--help"],
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_header_commands_import_nothing_heavy(qwen36_weights, arguments):
+    dflash_forge.infer_config(qwen36_weights, "Qwen/Qwen3.6-27B", write=True)
+    command = [sys.executable, "-X", "importtime", "-m", "dflash_forge", *arguments]
+    done = subprocess.run(command, cwd=qwen36_weights.parent, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0
+    assert "typer" in imported
+    assert not imported.intersection(HEAVY)
+
+
+def test_inspect_reports_and_folds(qwen36_weights):
+    report = forge("inspect", qwen36_weights, "--tensors", "--json").json
+    assert_fits_schema(report, "inspect")
+    assert (report["parameters"], report["dtypes"]) == (1_730_213_120, {"BF16": 58})
+    assert "Qwen/Qwen3.6-27B" in report["fitting_targets"]
+    assert "mask_token_id" in report["cannot_tell"]
+    outcome = forge("inspect", qwen36_weights, "--tensors")
+    assert "layers.{0-4}.mlp.up_proj.weight 5 BF16 [17408, 5120]" in outcome.text
+    assert max(map(len, outcome.stdout.splitlines()[1:])) <= 80
+
+
+def test_markup_and_escapes_in_a_file_print_as_text(tmp_path):
+    nasty = "[/bold]:smile:\x1b[2J\x9b\u202e"
+    shapes = drafter_shapes() | {nasty: (1,)}
+    path = write_sparse(tmp_path / "[red].safetensors", shapes, metadata={"note": nasty})
+    text = forge("inspect", path, "--tensors").text
+    assert text.count(r"[/bold]:smile:\x1b[2J\x9b\u202e") == 3
+    assert "[red].safetensors" in text
+    assert text.isprintable()
+
+
+def test_every_public_name_resolves():
+    for name in dflash_forge.__all__:
+        assert getattr(dflash_forge, name).__name__ == name
