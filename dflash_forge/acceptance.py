@@ -51,9 +51,14 @@ class Acceptance:
             return 1.0, longest
         squares = sum((2 * index + 1) * count for index, count in enumerate(self.reached))
         variance = max(squares - self.accepted**2 / self.steps, 0) / (self.steps - 1)
-        # As in Wilson's interval, the second term keeps a run of equal steps from looking certain.
-        half = sqrt(_t(self.steps - 1) ** 2 * variance / self.steps + (Z**2 / self.steps) ** 2)
-        return max(1.0, self.length - half), min(longest, self.length + half)
+        # A score interval for counts. It leans upwards as they do, and a run of equal steps does
+        # not look certain.
+        dispersion = max(variance * self.steps / max(self.accepted, 1), 1)
+        scale = _t(self.steps - 1) ** 2 / self.steps
+        lean = scale * dispersion / 2
+        half = sqrt(scale * variance + lean**2)
+        low = self.length + lean * (variance > 0) - half
+        return max(1.0, low), min(longest, self.length + lean + half)
 
     def to_json(self) -> dict[str, Any]:
         return {

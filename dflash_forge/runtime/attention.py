@@ -98,7 +98,7 @@ class RMSNorm(nn.Module):
 
 class Attention(nn.Module):
     def __init__(
-        self, hidden: int, heads: int, kv_heads: int, head_dim: int, *, bias: bool, sinks: bool
+        self, hidden: int, heads: int, kv_heads: int, head_dim: int, *, bias: bool
     ) -> None:
         super().__init__()
         self.head_dim = head_dim
@@ -108,7 +108,6 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(heads * head_dim, hidden, bias=bias)
         self.q_norm = RMSNorm(head_dim)
         self.k_norm = RMSNorm(head_dim)
-        self.attention_sink_bias = nn.Parameter(torch.zeros(heads)) if sinks else None
         self.value_scale: float | None = None  # set by Drafter.configure
 
     def keys_values(self, x: Tensor, rotate: Rotation) -> KeysValues:
@@ -116,20 +115,10 @@ class Attention(nn.Module):
         values = self._heads(self.v_proj(x))
         return keys, values if self.value_scale is None else values * self.value_scale
 
-    def forward(
-        self, x: Tensor, context: KeysValues, rotate: Rotation, mask: Tensor | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, context: KeysValues, rotate: Rotation, mask: Tensor) -> Tensor:
         queries = rotate(self.q_norm(self._heads(self.q_proj(x))))
         own = self.keys_values(x, rotate)
         keys, values = (torch.cat(pair, dim=2) for pair in zip(context, own, strict=True))
-        if self.attention_sink_bias is not None:
-            # A sink is one more key, with a learned score and a zero value.
-            scores = queries.new_zeros(*queries.shape[:3], keys.shape[2])
-            if mask is not None:
-                scores = scores.masked_fill(~mask, -torch.inf)
-            sinks = self.attention_sink_bias[:, None, None].expand(*queries.shape[:3], 1)
-            mask = torch.cat([scores, sinks], dim=-1)
-            keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
         mixed = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
         output: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
         return output

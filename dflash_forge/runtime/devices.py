@@ -38,6 +38,7 @@ class Request:
         dtype: str | None = None,
         max_memory: str | None = None,
     ) -> Request:
+        """From the options as typed. GPUs that do not exist are refused at once."""
         device = device and device.strip().lower()
         if device and device.startswith("cuda:") and gpus is None:
             device, gpus = "cuda", device.removeprefix("cuda:")
@@ -47,12 +48,11 @@ class Request:
             raise _invalid(f"--gpus together with --device {device}", "Give one of them.")
         if dtype is not None and dtype not in DTYPES:
             raise _invalid(f"--dtype {dtype}", f"Use one of {', '.join(DTYPES)}.")
-        return cls(
-            None if gpus is None else _parse_gpus(gpus),
-            device,
-            dtype,
-            None if max_memory is None else _parse_size(max_memory),
-        )
+        indices = None if gpus is None else _parse_gpus(gpus)
+        size = None if max_memory is None else _parse_size(max_memory)
+        if indices or device == "cuda":
+            _check_present(indices or (0,), torch.cuda.device_count())
+        return cls(indices, device, dtype, size)
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,6 @@ def _plan_one(device: str, free: int, request: Request, sizes: Sizes) -> Placeme
 
 
 def _plan_gpus(request: Request, sizes: Sizes, machine: Machine) -> Placement:
-    _check_present(request.gpus or (0,), machine.gpu_count)
     dtype = DTYPES.get(request.dtype or "", sizes.stored_dtype)
     target, drafter = sizes.target_bytes(dtype), sizes.drafter * dtype.itemsize
     free = {index: machine.gpu_free(index) for index in request.gpus or range(machine.gpu_count)}

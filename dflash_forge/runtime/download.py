@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import posixpath
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from dflash_forge import files, hub
 from dflash_forge.findings import ForgeError
 
 _WANTED = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "mask_embedding.pt")
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})
 
 
 def local_copy(source: files.PathLike) -> Path:
@@ -27,6 +34,7 @@ def local_copy(source: files.PathLike) -> Path:
             revision=repo.revision,
             allow_patterns=[posixpath.join(folder, pattern) for pattern in _WANTED],
             ignore_patterns=[posixpath.join(folder, "*/*"), "consolidated*"],
+            tqdm_class=_NoBar if cached else None,
         )
     except Exception as failure:  # the HTTP library, and so its errors, differ between releases
         if cached:

@@ -72,7 +72,6 @@ class Layer(nn.Module):
             required(spec, "num_key_value_heads"),
             required(spec, "head_dim"),
             bias=bool(spec.attention_bias),
-            sinks=bool(spec.attention_sink_bias),
         )
         self.post_attention_layernorm = RMSNorm(hidden)
         self.mlp = MLP(hidden, required(spec, "intermediate_size"))
@@ -86,9 +85,7 @@ class Layer(nn.Module):
         sizes = ("hidden_size", "conv_kernel_size", "conv_group_size")
         return BlockConv(*(required(spec, name) for name in sizes))
 
-    def forward(
-        self, x: Tensor, context: KeysValues, rotate: Rotation, mask: Tensor | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, context: KeysValues, rotate: Rotation, mask: Tensor) -> Tensor:
         def attend(blocks: Tensor) -> Tensor:
             mixed: Tensor = self.self_attn(blocks.flatten(1, 2), context, rotate, mask)
             return mixed.view_as(blocks)
@@ -108,7 +105,7 @@ class Drafter(nn.Module):
         super().__init__()
         hidden = required(spec, "hidden_size")
         taps = len(required(spec, "target_layer_ids"))
-        self.fc = nn.Linear(taps * (spec.target_hidden_size or hidden), hidden, bias=False)
+        self.fc = nn.Linear(taps * hidden, hidden, bias=False)
         self.hidden_norm = RMSNorm(hidden)
         self.layers: Any = nn.ModuleList(
             Layer(spec) for _ in range(required(spec, "num_hidden_layers"))
@@ -144,6 +141,10 @@ class Drafter(nn.Module):
         if not hasattr(self, "head"):
             rows = head if self.token_ids is None else head[self.token_ids.to(head.device)]
             self.head = rows.detach().to(self.fc.weight)
+
+    @property
+    def has_vocabulary(self) -> bool:
+        return hasattr(self, "embedding") and hasattr(self, "head")
 
     @property
     def drafts_per_step(self) -> int:

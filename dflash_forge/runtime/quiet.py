@@ -13,7 +13,7 @@ from dflash_forge.runtime.progress import Progress, silent
 
 @contextmanager
 def quiet_transformers(progress: Progress = silent) -> Iterator[None]:
-    """What matters in those logs is raised as an error by the caller; the bar goes to `progress`."""
+    """Callers raise what matters in those logs as errors. The loading bar goes to `progress`."""
 
     def counted(items: Any) -> Iterator[Any]:
         for done, item in enumerate(items):

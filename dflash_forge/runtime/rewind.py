@@ -2,7 +2,8 @@
 
 Keys and values can be cut off, but a recurrent state has absorbed the rejected tokens. Cutting
 such a cache is silently wrong unless the model kept its state after every token of the block.
-Where it does not (older transformers, other families), a copy is restored and the kept tokens rerun.
+Where it does not (older transformers, other families), a copy is restored and the kept tokens
+are run again.
 """
 
 from __future__ import annotations

@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
 
-class Sampler:
-    """Greedy at temperature 0."""
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # greedy
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
 
-    def __init__(
-        self,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        top_k: int = 0,
-        seed: int = 0,
-        device: torch.device | str = "cpu",
-    ) -> None:
-        self.temperature, self.greedy = temperature, temperature == 0
-        self.generator = torch.Generator(device).manual_seed(seed)
+
+class Sampler:
+    def __init__(self, sampling: Sampling, device: torch.device | str = "cpu") -> None:
+        self.temperature, self.greedy = sampling.temperature, sampling.temperature == 0
+        self.generator = torch.Generator(device).manual_seed(sampling.seed)
         self.filters = LogitsProcessorList()
-        if top_k:
-            self.filters.append(TopKLogitsWarper(top_k))
-        if top_p < 1:
-            self.filters.append(TopPLogitsWarper(top_p))
+        if sampling.top_k:
+            self.filters.append(TopKLogitsWarper(sampling.top_k))
+        if sampling.top_p < 1:
+            self.filters.append(TopPLogitsWarper(sampling.top_p))
 
     def pick(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """An index for each row of `logits`, and the distributions that they were drawn from."""

@@ -51,7 +51,7 @@ class Target:
         return DynamicCache(config=self.model.config)
 
     def forward(self, tokens: Tensor, cache: DynamicCache, start: int, keep: int = 1) -> Tensor:
-        """Logits of the last `keep` of `tokens` [batch, count], the first of which is at `start`."""
+        """Logits of the last `keep` of `tokens` [batch, count], which begin at `start`."""
         positions = torch.arange(start, start + tokens.shape[1], device=self._entry)
         output = self.model(
             input_ids=tokens.to(self._entry),
@@ -68,6 +68,12 @@ class Target:
         for piece in tokens.split(max(PREFILL_POSITIONS // len(tokens), 2), dim=1):
             logits = self.forward(piece, cache, start)
             start += piece.shape[1]
+        if logits.amax().isnan():
+            raise ForgeError(
+                "target-not-finite",
+                f"The target's logits are NaN in {str(self.model.dtype).removeprefix('torch.')}.",
+                "Try --dtype bfloat16 or float32; if that does not help, its weights are damaged.",
+            )
         return logits[:, 0]
 
     @contextmanager

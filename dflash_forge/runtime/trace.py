@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
@@ -91,6 +91,19 @@ class TraceWriter:
     def _write(self, name: str, offset: int, values: Tensor) -> None:
         self.stream.seek(self.start + self.offsets[name] + offset)
         self.stream.write(values.cpu().contiguous().view(torch.uint8).numpy().data)
+
+
+def check_destination(path: Path, *, force: bool) -> None:
+    """A trace is named like weights, so `force` replaces only another trace, or an empty file."""
+    files.refuse_overwrite(path, force=force)
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    with suppress(ForgeError):
+        if path.is_file() and read_file_header(path).metadata.get("format") == FORMAT:
+            return
+    raise ForgeError(
+        "output-is-input", f"{path} exists and is not a trace.", "Name another file, or delete it."
+    )
 
 
 @contextmanager

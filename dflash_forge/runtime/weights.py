@@ -17,7 +17,6 @@ from dflash_forge.runtime.tensors import read_tensor
 from dflash_forge.spec.model import DrafterSpec
 
 MASK_FILE = "mask_embedding.pt"
-_STORED_AS = {"fc": "encoder.fc", "hidden_norm": "encoder.output_norm_enc"}
 _FP8_BLOCK = 128
 
 
@@ -41,7 +40,7 @@ def load_drafter(
     unused = set(checkpoint.tensors) - {*anatomy.ignored, "t2d"}
 
     def take(name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        name = _stored_name(checkpoint, name, shape)
+        _check_shape(checkpoint, name, shape)
         unused.difference_update({name, *(name.removesuffix("weight") + part for part in PARTS)})
         return _dequantized(checkpoint, name).to(device, dtype)
 
@@ -56,20 +55,17 @@ def load_drafter(
         drafter.token_ids = _token_ids(checkpoint, spec).to(device)
     if unused:
         raise ForgeError(
-            "tensor-unused",
-            f"The config has no place for {len(unused)} tensor(s) of {checkpoint.source}, "
-            f"such as {min(unused)}, so a run would not measure these weights.",
-            "`dflash-forge validate` shows where the config and the weights disagree.",
+            "tensor-unknown",
+            f"{checkpoint.source} holds {len(unused)} tensor(s) that this drafter has no place "
+            f"for, such as {min(unused)}, so a run would not measure these weights.",
+            "Check the config with `dflash-forge validate`, or remove leftover tensors.",
         )
     if checkpoint.folder and files.occupied(checkpoint.folder / MASK_FILE):
         drafter.mask_row = _mask_row(checkpoint.folder / MASK_FILE, spec).to(device, dtype)
     return drafter.requires_grad_(False)
 
 
-def _stored_name(checkpoint: Checkpoint, name: str, shape: tuple[int, ...] | None) -> str:
-    module, _, rest = name.partition(".")
-    if name not in checkpoint.tensors and f"{_STORED_AS.get(module)}.{rest}" in checkpoint.tensors:
-        name = f"{_STORED_AS[module]}.{rest}"
+def _check_shape(checkpoint: Checkpoint, name: str, shape: tuple[int, ...] | None) -> None:
     fix = "`dflash-forge validate` shows where the config and the weights disagree."
     if name not in checkpoint.tensors:
         raise ForgeError(
@@ -82,7 +78,6 @@ def _stored_name(checkpoint: Checkpoint, name: str, shape: tuple[int, ...] | Non
             f"but in {checkpoint.source} it is {list(stored)}.",
             fix,
         )
-    return name
 
 
 def _dequantized(checkpoint: Checkpoint, name: str) -> Tensor:

@@ -1,0 +1,178 @@
+import copy
+import json
+from dataclasses import replace
+from functools import cache
+from itertools import chain
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from dflash_forge.findings import ForgeError
+from dflash_forge.prompts import Prompt
+from dflash_forge.runtime.decode import Speculator
+from dflash_forge.runtime.greedy import generate, record_trace
+from dflash_forge.runtime.replay import replay
+from dflash_forge.runtime.sampling import Sampler, Sampling
+from dflash_forge.runtime.target import NORMED, Target, layers_for
+from dflash_forge.runtime.trace import TraceInfo, open_trace
+from tests.support.models import DEPTH, DFLASH2, VOCABULARY, zlab_twin
+from tests.support.targets import fitted_drafter, random_target
+
+PROMPTS = [
+    [3, 4, 5, 6, 7, 8, 9, 10],
+    [3, 4, 5, 60, 61, 62, 63, 64, 65, 66],
+    [3, 4, 5, 90, 2, 1, 7, 7],
+]
+NEW = 30
+KINDS = {
+    "dflash": {},
+    "sliding": {"layer_types": ("sliding_attention", "full_attention"), "sliding_window": 4},
+    "last layer": {"target_layer_ids": (1, DEPTH - 1)},
+    "dflash2": DFLASH2,
+    "from the anchor": {"sample_from_anchor": True},
+}
+
+
+@cache
+def pair(kind):
+    target = Target(random_target())
+    texts = [text[: 8 + NEW] for text in generate(target, PROMPTS, NEW, ())]
+    drafter = fitted_drafter(target.model, texts, 35, **KINDS[kind])
+    if selector := drafter.candidate_selector:  # untrained, so made loud enough to matter
+        selector.predecessor_codebook.mul_(30), selector.successor_codebook.mul_(30)
+    return target, drafter, layers_for(drafter.spec.target_layer_ids, DEPTH)
+
+
+def record(target, path, stops=(), **options):
+    prompts = tuple(Prompt.from_text(f"é {index}") for index in range(len(PROMPTS)))
+    info = TraceInfo("tiny", "abc", (*range(DEPTH), NORMED), prompts, NEW)
+    return record_trace(target, info, PROMPTS, stops, path, **options)
+
+
+def live(target, drafter, layers, stops=()):
+    loop = Speculator(target, drafter, layers)
+    return [loop.decode(prompt, NEW, stops, Sampler(Sampling())) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("kind", ["dflash", "sliding", "last layer", "dflash2"])
+def test_every_step_is_zlabs(kind, monkeypatch):
+    zlab = pytest.importorskip("dflash.model")
+    monkeypatch.setattr(zlab, "_cuda_time", lambda: 0.0)
+    target, drafter, layers = pair(kind)
+    decoded = live(target, drafter, layers)
+    assert len({*chain(*(each.steps for each in decoded))}) >= 4
+    for prompt, ours in zip(PROMPTS, decoded, strict=True):
+        theirs = zlab.dflash_generate(
+            zlab_twin(drafter), target.model, torch.tensor([prompt]), NEW, None, return_stats=True
+        )
+        assert ours.tokens == theirs.output_ids[0].tolist()
+        assert ours.steps == theirs.acceptance_lengths
+
+
+@pytest.mark.parametrize("stopping", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_replay_equals_the_live_loop(kind, stopping, tmp_path):
+    target, drafter, layers = pair(kind)
+    stops = {generate(target, PROMPTS[:1], 14, ())[0][-1]} if stopping else ()
+    expected = [each.steps for each in live(target, drafter, layers, stops)]
+    trace = record(target, tmp_path / "trace", stops)
+    assert max(chain(*expected)) > 2
+    assert replay(drafter, trace, layers) == expected
+    assert replay(drafter, trace, layers, indices=[2, 0]) == [expected[2], expected[0]]
+
+
+def test_replay_sees_a_winner_that_the_text_never_uses(tmp_path):
+    target, fitted, layers = pair("dflash")
+    trace, drafter = record(target, tmp_path / "trace"), copy.deepcopy(fitted)
+    used = [*dict.fromkeys(trace.rollouts[0].tokens[9:])]
+    unused = sorted(set(range(1, VOCABULARY)).difference(*(r.tokens for r in trace.rollouts)))
+    drafter.head[unused[:6]] = drafter.head[used[:6]] * 1.1
+    steps = replay(drafter, trace, layers)
+    assert steps == [each.steps for each in live(target, drafter, layers)]
+    assert steps != replay(fitted, trace, layers)
+
+
+def test_replay_of_a_reduced_vocabulary(tmp_path):
+    target, fitted, layers = pair("dflash")
+    drafter = copy.deepcopy(fitted)
+    drafter.token_ids = torch.arange(VOCABULARY - 1, 20, -1)
+    drafter.head = drafter.head[drafter.token_ids]
+    steps = replay(drafter, record(target, tmp_path / "trace"), layers)
+    assert steps == [each.steps for each in live(target, drafter, layers)]
+    assert max(chain(*steps)) > 2
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
+def test_a_trace_holds_transformers_hidden_states(family, tmp_path):
+    model = random_target(family)
+    trace = record(Target(model), tmp_path / "trace")
+    stored = load_file(trace.path)  # by the safetensors library
+    for index, rollout in enumerate(trace.rollouts):
+        states = model(torch.tensor([rollout.tokens[:-1]]), output_hidden_states=True).hidden_states
+        for layer, expected in [(0, states[1]), (2, states[3]), (NORMED, states[DEPTH])]:
+            torch.testing.assert_close(
+                trace.hidden(index, layer), expected[0], atol=2e-3, rtol=1e-3
+            )
+        raw = trace.hidden(index, DEPTH - 1)
+        torch.testing.assert_close(model.model.norm(raw), trace.hidden(index, NORMED))
+        assert torch.equal(stored["hidden.3"][rollout.row :][: len(raw)], raw)
+    assert trace.info.prompts[1] == Prompt.from_text("é 1")
+
+
+def test_an_interrupted_recording_leaves_no_file(tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        record(Target(random_target()), tmp_path / "trace", progress=interrupt)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("trace") / "trace"
+    return record(Target(random_target()), path, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "code"),
+    [
+        ({"version": "2"}, {}, "format-too-new"),
+        ({"version": "one"}, {}, "trace-invalid"),
+        ({"format": "pt"}, {}, "trace-invalid"),
+        ({"info": json.dumps({"target": 3})}, {}, "trace-invalid"),
+        ({}, {"lengths": torch.tensor([9, 9, 999])}, "trace-invalid"),
+        ({}, {"hidden.2": torch.zeros(3, 32)}, "trace-invalid"),
+    ],
+)
+def test_a_trace_that_cannot_be_trusted_is_refused(saved, tmp_path, metadata, tensors, code):
+    with safe_open(saved.path, "pt") as file:
+        metadata = file.metadata() | metadata
+    save_file(load_file(saved.path) | tensors, tmp_path / "bad", metadata)
+    with pytest.raises(ForgeError) as refusal:
+        open_trace(tmp_path / "bad")
+    assert refusal.value.finding.code == code
+
+
+def test_a_missing_layer_is_named(saved):
+    with pytest.raises(ForgeError, match=r"hidden\.2"):
+        replace(saved, info=replace(saved.info, layers=(0,))).require_layers([0, 2])
+
+
+@settings(max_examples=300)
+@given(at=st.integers(0, 1200), byte=st.sampled_from(b'09-"[]{}\\,: \xff\x00'))
+def test_a_damaged_trace_is_read_or_refused(saved, at, byte):
+    data, path = bytearray(saved.path.read_bytes()), saved.path.with_name("damaged")
+    data[at] = byte
+    path.write_bytes(data)
+    try:
+        trace = open_trace(path)
+    except ForgeError:
+        return
+    for index, rollout in enumerate(trace.rollouts):
+        assert len(trace.features(index, trace.info.layers)) == len(rollout.tokens) - 1
+        assert isinstance(trace.info.prompts[index].label, str)
