@@ -1,0 +1,1 @@
+"""Comparing configs and checkpoints by meaning, and rating each difference."""

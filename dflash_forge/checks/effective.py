@@ -1,0 +1,180 @@
+"""The effective config: what an engine will use, set against what the file says."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+from dflash_forge.checks.meaning import NEUTRAL, causal_flags, meaning, plain_value, same
+from dflash_forge.checks.subject import Subject
+from dflash_forge.engines.config_class import TYPED_KEYS
+from dflash_forge.engines.reading import DFLASH2_KEYS, Blank, Reading, Remark, Use
+from dflash_forge.engines.registry import Release
+from dflash_forge.findings import Finding, error, info, warning
+from dflash_forge.spec.model import FULL
+
+Status = Literal["stated", "differs", "default", "unused", "unknown"]
+
+_FIELDS = (
+    *("variant", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("head_dim", "intermediate_size", "vocab_size", "num_target_layers", "target_layer_ids"),
+    *("mask_token_id", "block_size", "layer_types", "sliding_window", "is_causal", "rope_theta"),
+    *("max_position_embeddings", "rms_norm_eps", *DFLASH2_KEYS),
+    *(name for name in NEUTRAL if name != "has_own_lm_head"),
+)
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any  # None also where the status is `unused` or `unknown`
+    stated: Any
+    status: Status
+    key: str | None
+    source: str
+    note: str
+
+
+@dataclass(frozen=True)
+class EngineView:
+    """One engine's view of a config. `effective` is empty if it cannot read the layout."""
+
+    name: str
+    title: str
+    version: str
+    rules_version: str
+    effective: dict[str, Setting]
+    stops: tuple[Remark, ...]
+    cautions: tuple[Remark, ...]
+
+    @property
+    def differing(self) -> dict[str, Setting]:
+        return {name: row for name, row in self.effective.items() if row.status == "differs"}
+
+    def to_json(self) -> dict[str, Any]:
+        view = asdict(self)
+        return view | {"stops": list(view["stops"]), "cautions": list(view["cautions"])}
+
+
+def view_of(release: Release, subject: Subject) -> EngineView:
+    engine = release.engine
+    if subject.layout == "gguf" and not engine.reads_gguf:
+        reading = Reading(subject.config, "its loader")
+        reading.caution(
+            code="engine-not-verified",
+            message="has no rules here for a drafter in a GGUF file",
+            fix="Validate the safetensors checkpoint that the file was made from.",
+        )
+    else:
+        reading = release.read(subject.config, subject.target)
+        _refuse_miswritten(reading, release, subject)
+    return EngineView(
+        engine.name,
+        engine.title,
+        release.version,
+        engine.version,
+        _settings(reading, subject) if reading.uses else {},
+        tuple(dict.fromkeys(reading.stops)),
+        tuple(reading.cautions),
+    )
+
+
+def _refuse_miswritten(reading: Reading, release: Release, subject: Subject) -> None:
+    """The rules saw the retyped config; the engine gets the file as it is."""
+    fatal = {use.key: use.source for use in reading.uses.values() if use.key}
+    for name in release.engine.casts & reading.uses.keys():
+        fatal.pop(reading.uses[name].key or "", None)
+    if "hidden_size" in reading.uses and release.engine.strictly_typed:
+        checked_in = reading.uses["hidden_size"].source
+        fatal |= {subject.place(key): checked_in for key in TYPED_KEYS}
+    for edit in subject.typed.retyped:
+        if edit.path in fatal:
+            message = f"cannot use {edit.path} as it is written"
+            fix = f"Write it as {json.dumps(edit.value)}."
+            reading.stops.append(Remark("config-value-type", message, fix, fatal[edit.path]))
+            return
+
+
+def _settings(reading: Reading, subject: Subject) -> dict[str, Setting]:
+    said = meaning(subject.spec)
+    layer_types = said["layer_types"] or [FULL] * len(reading.value("layer_types") or ())
+    said["is_causal"] = causal_flags(layer_types, said["is_causal"])
+    settings = {}
+    for name in _FIELDS:
+        use = reading.uses.get(name, Use(None, None, reading.uses["variant"].source, "not read"))
+        value = use.value
+        if not isinstance(value, Blank):
+            value = plain_value(name, value, said)
+        switched_off = said[name] == NEUTRAL.get(name) and value in (said[name], Blank.UNUSED)
+        if switched_off and name in (*NEUTRAL, *DFLASH2_KEYS):
+            continue
+        status = _status(name, value, said[name], use)
+        shown = None if isinstance(value, Blank) else value
+        settings[name] = Setting(shown, said[name], status, use.key, use.source, use.note)
+    return settings
+
+
+def _status(name: str, value: Any, stated: Any, use: Use) -> Status:
+    if value is Blank.UNUSED:
+        return "unused"
+    if value is Blank.UNKNOWN:
+        return "unknown"
+    if same(value, stated):
+        return "stated"
+    if stated is None and name not in NEUTRAL:
+        return "default"
+    return "default" if use.key is None and stated == NEUTRAL.get(name) else "differs"
+
+
+def with_named_engine(findings: Sequence[Finding], view: EngineView) -> list[Finding]:
+    """Whatever stops the engine becomes an error, under the code of the fault behind it."""
+    merged = list(findings)
+    for stop in view.stops:
+        sentence = _sentence(view, stop)
+        index = next((i for i, found in enumerate(findings) if found.code == stop.code), None)
+        if index is None:
+            merged.append(error(stop.code, sentence, stop.fix))
+        else:
+            message = f"{merged[index].message} {sentence}"
+            merged[index] = replace(merged[index], severity="error", message=message)
+    merged += [warning(note.code, _sentence(view, note), note.fix) for note in view.cautions]
+    explained = {note.source for note in view.cautions}  # a known fault has said it already
+    for name, row in view.effective.items():
+        changed = row.status == "differs" or (row.status == "default" and name in NEUTRAL)
+        if changed and row.source not in explained:
+            merged.append(_differs(view, name, row))
+    if view.version != view.rules_version:
+        merged.append(
+            info(
+                "engine-not-verified",
+                f"The rules were read from {view.title} {view.rules_version}. Beyond the known "
+                f"faults reported here, the behaviour of {view.version} is not verified.",
+            )
+        )
+    return merged
+
+
+def with_all_engines(findings: Sequence[Finding], views: Sequence[EngineView]) -> list[Finding]:
+    """No engine was named, so none can make an error; each fault says which ones it stops."""
+    merged = []
+    for finding in findings:
+        stopped = [v.title for v in views if any(stop.code == finding.code for stop in v.stops)]
+        suffix = f" This stops {', '.join(stopped)}." if stopped else ""
+        merged.append(replace(finding, message=finding.message + suffix))
+    return merged
+
+
+def _sentence(view: EngineView, remark: Remark) -> str:
+    return f"{view.title} {view.version} {remark.message} ({remark.source})."
+
+
+def _differs(view: EngineView, name: str, row: Setting) -> Finding:
+    used = "no value from the file" if row.value is None else json.dumps(row.value)[:200]
+    note = f": {row.note}" if row.note else ""
+    return warning(
+        "engine-differs",
+        f"For {name}, {view.title} {view.version} uses {used} where the config means "
+        f"{json.dumps(row.stated)[:200]}{note} ({row.source}).",
+        f"Try `dflash-forge export --for {view.name}`, and measure with `dflash-forge probe`.",
+    )

@@ -1,0 +1,44 @@
+"""Rules that compare the values no shape can show with those of recorded drafters."""
+
+from __future__ import annotations
+
+import json
+
+from dflash_forge.checks.meaning import meaning, same
+from dflash_forge.checks.subject import Outcomes, Subject
+from dflash_forge.findings import warning
+from dflash_forge.spec.model import FULL
+
+# The taps have rules of their own. For the optional fields, null is a value like any other.
+_STATED = ("mask_token_id", "block_size", "rope_theta", "rms_norm_eps", "sliding_window")
+_OPTIONAL = ("layer_types", "rope_scaling", "is_causal")
+
+
+def against_references(subject: Subject) -> Outcomes:
+    ours = meaning(subject.spec)
+    ours["layer_types"] = ours["layer_types"] or [FULL] * (ours["num_hidden_layers"] or 0)
+    theirs = [(reference, meaning(reference.spec)) for reference in subject.references]
+    for name in (*_STATED, *_OPTIONAL):
+        known = {r.name: values[name] for r, values in theirs if name in r.values}
+        if not known or (ours[name] is None and name in _STATED):
+            continue
+        if not any(same(ours[name], value) for value in known.values()):
+            reference, value = next(iter(known.items()))
+            yield warning(
+                "differs-from-published",
+                f"{name} is {json.dumps(ours[name])[:200]}, but {reference}, which has the same "
+                f"shape, has {json.dumps(value)}.",
+                "Use that value if these are its weights; `dflash-forge recover` can tell.",
+            )
+
+
+def norm_epsilon(subject: Subject) -> Outcomes:
+    if subject.omits("rms_norm_eps"):
+        yield warning(
+            "config-key-missing",
+            "rms_norm_eps is missing, so engines silently use 1e-06.",
+            "Set it to the value from training, most often the target's.",
+        )
+
+
+RULES = (norm_epsilon, against_references)

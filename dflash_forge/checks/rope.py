@@ -1,0 +1,82 @@
+"""Rules on rotary position embeddings."""
+
+from __future__ import annotations
+
+from dflash_forge.checks.edits import Edit
+from dflash_forge.checks.meaning import same
+from dflash_forge.checks.subject import Outcomes, Subject
+from dflash_forge.checks.typed import ROPE_GROUPS
+from dflash_forge.engines.config_class import DEFAULT_THETA
+from dflash_forge.engines.reading import Blank
+from dflash_forge.findings import warning
+
+
+def _places(subject: Subject, key: str) -> dict[str, object]:
+    paths = [subject.place(path) for path in (*(f"{group}.{key}" for group in ROPE_GROUPS), key)]
+    return {path: value for path in paths if (value := subject.get(path)) is not None}
+
+
+def theta(subject: Subject) -> Outcomes:
+    stated, target = subject.spec.rope_theta, subject.target
+    usual = target.rope_theta if target else None
+    places = _places(subject, "rope_theta")
+    loaded = subject.loaded.value("rope_theta")
+    if subject.omits("rope_theta"):
+        hint = f", most often the target's: {usual:.10g}" if usual else ", most often the target's"
+        yield warning(
+            "rope-theta-missing",
+            f"rope_theta is missing, so it silently becomes {DEFAULT_THETA:.0f}.",
+            f"Set it to the value from training{hint}.",
+        )
+    elif len(set(places.values())) > 1:
+        said = " but ".join(f"{path} is {value}" for path, value in places.items())
+        yield warning(
+            "rope-theta-conflict",
+            f"{said}. transformers 5 takes the nested one; older code takes the other.",
+            "Give both the value from training.",
+        )
+    elif stated and loaded and not same(loaded, stated):
+        yield warning(
+            "rope-theta-lost",
+            f"rope_scaling replaces rope_parameters and the theta in it, which silently becomes "
+            f"{loaded:.10g}.",
+            f"Also set rope_theta to {stated:.10g} beside them.",
+        )
+        yield Edit(subject.place("rope_theta"), stated, "the value in rope_parameters")
+    elif stated and usual and not same(stated, usual) and not subject.references:
+        yield warning(
+            "rope-theta-unlike-target",
+            f"rope_theta is {stated:.10g}, but the target has {usual:.10g}. Most drafters are "
+            "trained with their target's.",
+            "Check the training config, or measure both with `dflash-forge recover`.",
+        )
+
+
+def partial_rotary(subject: Subject) -> Outcomes:
+    factor = subject.spec.partial_rotary_factor
+    if factor in (None, 1) or subject.is_as_published("partial_rotary_factor"):
+        return
+    copied = subject.target and subject.target.partial_rotary_factor == factor
+    yield warning(
+        "rope-partial",
+        f"partial_rotary_factor is {factor}{', as in the target' if copied else ''}. z-lab and "
+        "speculators train with whole heads rotated and ignore this key, but servers obey it.",
+        "Remove it, unless the drafter's own trainer rotated part of each head.",
+    )
+
+
+def multimodal(subject: Subject) -> Outcomes:
+    if not (places := _places(subject, "mrope_section") | _places(subject, "mrope_interleaved")):
+        return
+    yield warning(
+        "rope-mrope",
+        f"{next(iter(places))} belongs to a multimodal target; a drafter has one position "
+        "for each token.",
+        "Remove mrope_section and mrope_interleaved.",
+    )
+    # The legacy type "mrope" needs its sections, so that form is left to the user.
+    if "mrope" not in (_places(subject, "type") | _places(subject, "rope_type")).values():
+        yield from (Edit(path, Blank.ABSENT, "a drafter has no use for it") for path in places)
+
+
+RULES = (theta, partial_rotary, multimodal)

@@ -1,0 +1,61 @@
+"""Running every rule that does not depend on an engine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.checks import (
+    attention,
+    identity,
+    mask,
+    placement,
+    published,
+    rope,
+    taps,
+    target,
+    weights,
+)
+from dflash_forge.checks.edits import Edit
+from dflash_forge.checks.subject import Rule, Subject, examine
+from dflash_forge.engines.reading import Config
+from dflash_forge.findings import Finding
+from dflash_forge.target.facts import TargetFacts
+
+RULES: tuple[Rule, ...] = tuple(
+    rule
+    for module in (identity, weights, target, taps, mask, rope, attention, placement, published)
+    for rule in module.RULES
+)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    findings: tuple[Finding, ...]
+    repairs: tuple[Edit, ...] = ()  # only those that are certain
+
+
+def diagnose(subject: Subject) -> Diagnosis:
+    if fatal := identity.wrong_kind(subject):
+        return Diagnosis((fatal,))
+    outcomes = [outcome for rule in RULES for outcome in rule(subject)]
+    findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
+    edits = [outcome for outcome in outcomes if isinstance(outcome, Edit)]
+    # The first edit of a key wins: shapes and the target come before the config's own copies.
+    repairs: dict[str, Edit] = {}
+    for edit in (*edits, *subject.typed.retyped):
+        repairs.setdefault(edit.path, edit)
+    return Diagnosis((*subject.typed.findings, *findings), tuple(repairs.values()))
+
+
+def contradictions(
+    config: Config,
+    origin: str,
+    *,
+    anatomy: Anatomy | None = None,
+    target: TargetFacts | None = None,
+    from_gguf: bool = False,
+) -> list[Finding]:
+    """The errors alone: what the weights or the target rule out, and what cannot be read."""
+    subject = examine(config, origin, anatomy=anatomy, target=target, from_gguf=from_gguf)
+    return [finding for finding in diagnose(subject).findings if finding.severity == "error"]

@@ -1,0 +1,91 @@
+"""Rules on the values that the target fixes."""
+
+from __future__ import annotations
+
+from dflash_forge.checks.edits import Edit
+from dflash_forge.checks.subject import Outcomes, Subject, error_if
+from dflash_forge.findings import Finding, error, warning
+from dflash_forge.spec.taps import even_taps
+from dflash_forge.target.bundled import fitting_targets
+
+_FROM_TARGET = "the target's config"
+
+
+def _width(subject: Subject) -> int | None:
+    """The width of the hidden states that the drafter expects."""
+    own = subject.geometry.hidden_size if subject.geometry else subject.spec.hidden_size
+    return subject.spec.target_hidden_size or own
+
+
+def _target_is_plausible(subject: Subject) -> bool:
+    """One wrong number is a slip in the config. Two may mean that the target is the wrong one."""
+    spec, target = subject.spec, subject.target
+    if target is None or _width(subject) != target.hidden_size:
+        return False
+    taps, depth = spec.target_layer_ids or (), spec.num_target_layers
+    if any(tap >= target.num_hidden_layers for tap in taps):
+        return False
+    if subject.anatomy and subject.anatomy.vocab_size not in (None, target.vocab_size):
+        return False
+    if depth in (None, len(taps), target.num_hidden_layers):
+        return True
+    return spec.vocab_size == target.vocab_size and taps != even_taps(depth or 0, len(taps))
+
+
+def hidden_size(subject: Subject) -> Outcomes:
+    width, target = _width(subject), subject.target
+    if target and width and width != target.hidden_size:
+        known = ", ".join(fitting_targets(width))
+        yield error(
+            "target-mismatch",
+            f"The drafter has hidden size {width}, but {target.name} has {target.hidden_size}.",
+            "Pass the model that it was trained for as --target"
+            + (f"; known targets that fit: {known}." if known else "."),
+        )
+
+
+def vocabulary(subject: Subject) -> Outcomes:
+    stated, target = subject.spec.vocab_size, subject.target
+    true = target.vocab_size if target else None
+    fix = f"Set vocab_size to {true or 'that of the target'}, or check --target."
+    if subject.omits("vocab_size"):
+        default = subject.loaded.value("vocab_size")
+        yield Finding(
+            "config-key-missing",
+            error_if(true and default and default != true),
+            f"vocab_size is missing, so engines silently use {default or 'a default'}.",
+            fix,
+        )
+    elif target and stated and stated != true:
+        message = f"vocab_size is {stated}, but {target.name} has {true}."
+        yield error("vocab-mismatch", message, fix)
+    if stated != true and _target_is_plausible(subject):
+        yield Edit(subject.place("vocab_size"), true, _FROM_TARGET)
+
+
+def depth(subject: Subject) -> Outcomes:
+    spec, target = subject.spec, subject.target
+    stated, taps = spec.num_target_layers, spec.target_layer_ids or ()
+    true = target.num_hidden_layers if target else None
+    fix = f"Set num_target_layers to {true or 'the number of layers of the target'}."
+    if subject.omits("num_target_layers") and subject.layout == "z-lab":
+        yield warning("num-target-layers-missing", "num_target_layers is missing.", fix)
+    elif stated is None or stated == true:
+        return
+    elif stated == len(taps) and (target or stated <= max(taps)):
+        yield Finding(
+            "num-target-layers-is-tap-count",
+            error_if(target),
+            f"num_target_layers is {stated}, the number of taps. It means the target's depth.",
+            fix,
+        )
+    elif target:
+        message = f"num_target_layers is {stated}, but {target.name} has {true} layers."
+        yield error("num-target-layers-mismatch", message, f"{fix[:-1]}, or check --target.")
+    if _target_is_plausible(subject):
+        yield Edit("num_target_layers", true, _FROM_TARGET)
+        if subject.get("dflash_config.num_target_layers") not in (None, true):
+            yield Edit("dflash_config.num_target_layers", true, _FROM_TARGET)
+
+
+RULES = (hidden_size, vocabulary, depth)

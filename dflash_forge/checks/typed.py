@@ -1,0 +1,116 @@
+"""Giving every known key its proper type, so that the rules can run on a damaged config."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from dflash_forge import limits
+from dflash_forge.checks.edits import Edit, apply_edits
+from dflash_forge.engines.reading import Blank, Config, lookup
+from dflash_forge.findings import Finding, ForgeError, error, warning
+from dflash_forge.spec.keys import KEYS, NESTED
+from dflash_forge.spec.provenance import jsonable
+from dflash_forge.spec.speculators import LAYERS, NON_CAUSAL, TAPS
+from dflash_forge.spec.values import COUNT, FLAG, ID, IDS, NUMBER, OBJECT, TEXT, TEXTS, Kind
+
+ROPE_GROUPS = ("rope_parameters", "rope_scaling")
+
+_IN_ROPE_GROUP = {
+    "rope_type": TEXT,
+    "type": TEXT,
+    "rope_theta": NUMBER,
+    "partial_rotary_factor": NUMBER,
+    "factor": NUMBER,
+    "beta_fast": NUMBER,
+    "beta_slow": NUMBER,
+    "original_max_position_embeddings": COUNT,
+    "mrope_section": IDS,
+}
+_ZLAB_PLACES: dict[str, Kind] = {
+    **dict.fromkeys((NESTED, *ROPE_GROUPS), OBJECT),
+    **{place: key.kind for key in KEYS.values() for place in key.read},
+    **{f"{group}.{key}": kind for group in ROPE_GROUPS for key, kind in _IN_ROPE_GROUP.items()},
+    "architectures": TEXTS,
+    "model_type": TEXT,
+    "use_sliding_window": FLAG,
+    "max_window_layers": ID,
+    "add_swa_attention_sink_bias": FLAG,
+    "eagle_aux_hidden_state_layer_ids": IDS,
+    "dspark_target_layer_ids": IDS,
+    f"{NESTED}.use_swa": FLAG,
+}
+_PLACES = {
+    **_ZLAB_PLACES,
+    LAYERS: OBJECT,
+    **{f"{LAYERS}.{place}": kind for place, kind in _ZLAB_PLACES.items()},
+    "speculators_model_type": TEXT,
+    TAPS: IDS,
+    NON_CAUSAL: FLAG,
+}
+_ZERO_MEANS_OFF = ("sliding_window", "swa_window_size", "final_logit_softcapping")
+
+
+@dataclass(frozen=True)
+class Typed:
+    config: Config  # with the retyped values, and without the unusable ones
+    retyped: tuple[Edit, ...]
+    dropped: tuple[str, ...]  # dotted paths
+    findings: tuple[Finding, ...]
+
+
+def retype(config: Config, origin: str) -> Typed:
+    retyped, removals, findings = [], [], []
+    for path, kind in _PLACES.items():
+        if (written := lookup(config, path)) is None:
+            continue
+        try:
+            value = jsonable(kind.read(written, path, origin))
+        except ForgeError as failure:
+            removals.append(Edit(path, Blank.ABSENT, "unusable"))
+            findings.append(failure.finding)
+            continue
+        if path.rpartition(".")[2] in _ZERO_MEANS_OFF and value <= 0:
+            removals.append(Edit(path, None, "off"))
+        elif bound := _broken_bound(path, kind, value):
+            removals.append(Edit(path, Blank.ABSENT, "unusable"))
+            message = f"In {origin}, {path} is {value}; it must be {bound}."
+            findings.append(error("config-value-invalid", message, f"Correct {path}."))
+        elif _is_miswritten(written, value, kind):
+            retyped.append(Edit(path, value, "the same value, as the type that engines expect"))
+    if retyped:
+        findings.append(_miswritten_finding(config, retyped))
+    return Typed(
+        apply_edits(config, [*retyped, *removals]),
+        tuple(retyped),
+        tuple(edit.path for edit in removals if edit.value is Blank.ABSENT),
+        tuple(findings),
+    )
+
+
+def _broken_bound(path: str, kind: Kind, value: Any) -> str | None:
+    if kind in (COUNT, NUMBER) and value <= 0:
+        return "above zero"
+    if path.endswith("num_hidden_layers") and value > limits.DRAFTER_LAYERS:
+        return f"at most {limits.DRAFTER_LAYERS}"
+    if path.endswith("partial_rotary_factor") and value > 1:
+        return "at most 1"
+    return None
+
+
+def _is_miswritten(written: Any, value: Any, kind: Kind) -> bool:
+    """1e7 is a fine theta, but 16.0 is not a count and "16" is neither."""
+    if kind is NUMBER:
+        return isinstance(written, str)
+    return json.dumps(written) != json.dumps(value)
+
+
+def _miswritten_finding(config: Config, edits: list[Edit]) -> Finding:
+    shown = [f"{edit.path} is {json.dumps(lookup(config, edit.path))[:60]}" for edit in edits[:4]]
+    more = f", and {len(edits) - 4} more" if len(edits) > 4 else ""
+    return warning(
+        "config-value-type",
+        f"Values have the wrong JSON type: {', '.join(shown)}{more}.",
+        "Write numbers and booleans without quotes, and counts without a decimal point.",
+    )

@@ -1,0 +1,135 @@
+"""Rules on the values that tensor shapes fix. Head counts are judged here and nowhere else."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from dflash_forge.checks.edits import Edit
+from dflash_forge.checks.subject import Outcomes, Subject, error_if
+from dflash_forge.engines.reading import Blank
+from dflash_forge.findings import Finding, error, info, warning
+
+_HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
+_SIZES = ("hidden_size", "num_hidden_layers", *_HEAD_COUNTS, "head_dim", "intermediate_size")
+_DFLASH2_SHAPES = ("conv_kernel_size", "conv_group_size", "selector_rank")
+_FROM_SHAPES = "the tensor shapes"
+
+
+def sizes(subject: Subject) -> Outcomes:
+    found = asdict(subject.geometry) if subject.geometry else {}
+    for name in _SIZES:
+        stated, true = getattr(subject.spec, name), found.get(name)
+        if subject.omits(name):
+            yield _omitted(subject, name, true)
+        elif None not in (stated, true) and stated != true:
+            yield _contradicted(subject, name, stated, true)
+        # Another depth needs other layer_types, which shapes cannot supply.
+        listed = len(subject.spec.layer_types or ())
+        if true not in (None, stated) and (name != "num_hidden_layers" or listed in (0, true)):
+            yield Edit(subject.place(name), true, _FROM_SHAPES)
+
+
+def _omitted(subject: Subject, name: str, true: int | None) -> Finding:
+    default = subject.loaded.value(name)
+    message = f"{name} is missing, so engines "
+    message += "guess it" if default is None else f"silently use {default}"
+    if true is not None:
+        message += ": right here, by luck" if default == true else f", but the weights have {true}"
+    severity = error_if(None not in (true, default) and default != true)
+    fix = f"Set {name} to {true or 'the value that `dflash-forge inspect` shows'}."
+    if name == "head_dim":
+        return Finding("head-dim-missing", severity, f"{message}.", fix)
+    return Finding("config-key-missing", severity, f"{message}.", fix)
+
+
+def _contradicted(subject: Subject, name: str, stated: int, true: int) -> Finding:
+    message = f"{name} is {stated}, but the weights have {true}."
+    fix = f"Set {name} to {true}."
+    if name == "head_dim":
+        hint = " It is not hidden_size / heads." if _head_dim_is_quotient(subject) else ""
+        return error("head-dim-mismatch", message + hint, fix)
+    if name in _HEAD_COUNTS:
+        copied = stated == getattr(subject.target, name, None)
+        hint = f" {stated} is the target's; a drafter's heads are its own." if copied else ""
+        return error("head-count-mismatch", message + hint, fix)
+    return error("shape-mismatch", message, fix)
+
+
+def _head_dim_is_quotient(subject: Subject) -> bool:
+    spec = subject.spec
+    return (spec.head_dim or 0) * (spec.num_attention_heads or 0) == spec.hidden_size
+
+
+def derived_head_dim(subject: Subject) -> Outcomes:
+    head_dim = subject.spec.head_dim or 0
+    if not subject.geometry and _head_dim_is_quotient(subject) and head_dim.bit_count() > 1:
+        yield warning(
+            "head-dim-derived",
+            f"head_dim is {head_dim}, which is hidden_size / heads. Drafters set it on its own, "
+            "and every recorded one uses a power of two.",
+            "Pass --weights to check it against the length of q_norm.",
+        )
+
+
+def features(subject: Subject) -> Outcomes:
+    """Optional tensors, which the config has to announce."""
+    spec, anatomy = subject.spec, subject.anatomy
+    if anatomy is None or anatomy.geometry is None:
+        return
+    pairs: dict[str, tuple[Any, Any]] = {
+        "vocab_size": (spec.vocab_size, anatomy.vocab_size or spec.vocab_size),
+        **{name: (getattr(spec, name), getattr(anatomy, name)) for name in _DFLASH2_SHAPES},
+    }
+    pairs = {name: pair for name, pair in pairs.items() if None not in pair}
+    if subject.layout != "gguf":  # there the tensors alone decide
+        pairs["attention_bias"] = (bool(spec.attention_bias), anatomy.attention_bias)
+        pairs["attention_sink_bias"] = (bool(spec.attention_sink_bias), anatomy.attention_sink_bias)
+        rows = anatomy.draft_vocab_size or spec.vocab_size
+        pairs["draft_vocab_size"] = (spec.draft_vocab_size or spec.vocab_size, rows)
+    for name, (stated, true) in pairs.items():
+        if stated != true:
+            yield error(
+                "shape-mismatch",
+                f"The config makes {name} {str(stated).lower()}, "
+                f"but the weights have {str(true).lower()}.",
+                f"Set {name} to {str(true).lower()}.",
+            )
+            if name == "attention_bias":
+                yield Edit(subject.place(name), true, _FROM_SHAPES)
+
+
+def own_head(subject: Subject) -> Outcomes:
+    anatomy = subject.anatomy
+    if anatomy and subject.layout == "z-lab" and (anatomy.has_embedding or anatomy.has_lm_head):
+        yield info(
+            "own-embedding",
+            "The weights hold their own embed_tokens or lm_head. vLLM and llama.cpp use those; "
+            "z-lab's loader takes the target's, as SGLang does unless has_own_lm_head is set.",
+            "If training changed them, serve with vLLM or llama.cpp.",
+        )
+
+
+def quantization(subject: Subject) -> Outcomes:
+    anatomy, stated = subject.anatomy, subject.spec.quantization_config
+    if anatomy is None or anatomy.geometry is None or subject.layout == "gguf":
+        return
+    # MLX keeps its settings under another key.
+    if anatomy.quantization and not stated and not subject.get("quantization"):
+        yield error(
+            "quantization-config-missing",
+            f"The weights are quantized ({anatomy.quantization}), but the config has no "
+            "quantization_config, so engines would load them as plain floats.",
+            "Copy quantization_config from the config that the quantizer wrote.",
+        )
+    elif stated and not anatomy.quantization:
+        yield error(
+            "quantization-config-unneeded",
+            f"The config has a quantization_config, but the weights are plain {anatomy.dtype}.",
+            "Remove quantization_config; a drafter does not inherit its target's.",
+        )
+        if subject.get("quantization_config"):
+            yield Edit("quantization_config", Blank.ABSENT, "the weights are not quantized")
+
+
+RULES = (sizes, derived_head_dim, features, own_head, quantization)

@@ -1,0 +1,167 @@
+"""dflash-forge validate"""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from dflash_forge.checks.effective import EngineView, Setting
+from dflash_forge.cli import options
+from dflash_forge.cli.output import print_findings, run, show_value, styled, table
+from dflash_forge.jobs.validate import ValidateReport, validate
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_STATUS_STYLES = {"differs": "bold red", "default": "bold yellow", "unknown": "yellow"}
+
+
+def command(
+    config: Annotated[
+        str,
+        typer.Argument(
+            metavar="CONFIG_OR_DIR", help="A config.json, a folder, a GGUF file or a hub id."
+        ),
+    ] = ".",
+    weights: Annotated[
+        str | None,
+        typer.Option(
+            "--weights",
+            "-w",
+            metavar="CHECKPOINT",
+            help="The drafter's weights. Default: those beside config.json.",
+        ),
+    ] = None,
+    target: options.RecordedTarget = None,
+    engine: Annotated[
+        str | None,
+        typer.Option(
+            "--engine",
+            "-e",
+            metavar="NAME[@VERSION]",
+            help="Show what z-lab, vllm, sglang, llama.cpp or speculators will use.",
+        ),
+    ] = None,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="Apply the repairs that are certain; keeps a backup.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Check a config against its weights, its target and the engines.
+
+    Example: dflash-forge validate drafter/ --target Qwen/Qwen3.6-27B --engine vllm
+    """
+    run(
+        lambda: validate(config, weights=weights, target=target, engine=engine, fix=fix),
+        lambda out, report: _render(out, report, one_engine=engine is not None, fix=fix),
+        as_json,
+    )
+
+
+def _render(out: Console, report: ValidateReport, *, one_engine: bool, fix: bool) -> None:
+    target = report.target and f"{report.target} ({report.target_origin})"
+    for label, text in (
+        ("config ", f"{report.config} ({report.layout} layout)"),
+        ("weights", report.weights or "not checked; pass --weights"),
+        ("target ", target or "not checked; pass --target"),
+    ):
+        out.print(styled(f"{label}  ", "dim") + styled(text), soft_wrap=True)
+    if report.backup:
+        _print_repairs(out, report)
+    if report.engines and one_engine:
+        _print_effective(out, report.engines[0])
+    elif report.engines:
+        _print_engines(out, report.engines)
+    out.print()
+    print_findings(out, report.findings)
+    out.print(styled(_summary(report, fix), "bold"))
+
+
+def _summary(report: ValidateReport, fix: bool) -> str:
+    counts = Counter(finding.severity for finding in report.findings)
+    parts = [f"{counts[kind]} {kind}{'s' * (counts[kind] != 1)}" for kind in ("error", "warning")]
+    line = f"{', '.join(parts)}."
+    if report.repairs and not report.backup:
+        return f"{line} --fix would make {len(report.repairs)} of the changes."
+    return (
+        f"{line} No repair is certain, so nothing was changed."
+        if fix and not report.backup
+        else line
+    )
+
+
+def _print_repairs(out: Console, report: ValidateReport) -> None:
+    out.print()
+    out.print(styled(f"Repaired; the original is {report.backup}", "bold"), soft_wrap=True)
+    for repair in report.repairs:
+        before, after = (
+            "unset" if v is None else json.dumps(v) for v in (repair.before, repair.after)
+        )
+        change = f"{repair.key}: {before} -> {after} ({repair.reason})"
+        out.print(styled(f"  {change if repair.key else f'rewritten as JSON: {repair.reason}'}"))
+
+
+def _print_engines(out: Console, views: tuple[EngineView, ...]) -> None:
+    rows = table("engine", "what it does with this config (--engine NAME shows more)")
+    rows.columns[0].no_wrap = True
+    for view in views:
+        rows.add_row(styled(f"{view.name} {view.version}"), styled(*_outlook(view)))
+    out.print()
+    out.print(rows)
+
+
+def _outlook(view: EngineView) -> tuple[str, str]:
+    if view.stops:
+        return f"stops: {view.stops[0].message}", "red"
+    parts = []
+    for status, verb in (
+        ("differs", "changes"),
+        ("default", "fills in"),
+        ("unknown", "may change"),
+    ):
+        if names := [name for name, row in view.effective.items() if row.status == status]:
+            parts.append(f"{verb} {', '.join(names)}")
+    if not view.effective:
+        parts.append("not verified")
+    return ("; ".join(parts), "yellow") if parts else ("reads it as written", "green")
+
+
+def _print_effective(out: Console, view: EngineView) -> None:
+    if not view.effective:
+        return
+    sources = list(dict.fromkeys(row.source for row in view.effective.values()))
+    rows = table("field", f"{view.title} {view.version} uses", "", "rule")
+    rows.columns[0].no_wrap = rows.columns[3].no_wrap = True
+    for name, row in view.effective.items():
+        value = "-" if row.status in ("unused", "unknown") else _show(name, row.value)
+        remark = styled(_remark(name, row), _STATUS_STYLES.get(row.status, "dim"))
+        rule = styled(sources.index(row.source) + 1, "dim")
+        rows.add_row(styled(name), styled(value, "bold"), remark, rule)
+    out.print()
+    out.print(rows)
+    out.print(styled(f"Rules read from {view.title} {view.rules_version}:", "dim"))
+    for number, source in enumerate(sources, 1):
+        out.print(styled(f"  {number} {source}", "dim"), soft_wrap=True)
+
+
+def _remark(name: str, row: Setting) -> str:
+    if row.status == "stated":
+        return ""
+    label = {
+        "differs": f"differs: the file says {_show(name, row.stated)}",
+        "default": "silent default",
+        "unused": "unused",
+        "unknown": "cannot tell",
+    }[row.status]
+    return f"{label}; {row.note}" if row.note else label
+
+
+def _show(name: str, value: Any) -> str:
+    if name == "is_causal" and isinstance(value, list):
+        runs = [(len(list(run)), "causal" if on else "non-causal") for on, run in groupby(value)]
+        return ", ".join(f"{count} {word}" for count, word in runs)
+    return show_value(value)

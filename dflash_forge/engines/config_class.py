@@ -1,0 +1,160 @@
+"""What the transformers config class does to a config before an engine sees it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dflash_forge.engines.reading import Blank, Reading
+from dflash_forge.spec.model import FULL, SLIDING
+
+SOURCE = "transformers 5.27.1 {}"
+DEFAULT_THETA = 10_000.0
+
+QWEN3_DEFAULTS: dict[str, Any] = {
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "head_dim": 128,
+    "intermediate_size": 22016,
+    "vocab_size": 151936,
+    "attention_bias": False,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 32768,
+}
+_LLAMA_DEFAULTS = QWEN3_DEFAULTS | {
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "intermediate_size": 11008,
+    "vocab_size": 32000,
+    "max_position_embeddings": 2048,
+}
+# The classes check these types strictly, whether or not the engine goes on to use the value.
+TYPED_KEYS = frozenset(QWEN3_DEFAULTS) | {
+    "attention_dropout",
+    "bos_token_id",
+    "eos_token_id",
+    "max_window_layers",
+    "pad_token_id",
+    "sliding_window",
+    "use_sliding_window",
+}
+_NOT_SCALING = {"rope_theta", "partial_rotary_factor", "type", "mrope_section", "mrope_interleaved"}
+
+
+def load_by_model_type(reading: Reading, prefix: str = "", fallback: str | None = None) -> None:
+    """As AutoConfig does it. `prefix` is the path of the object that holds the keys."""
+    model_type = reading.get(f"{prefix}model_type", fallback)
+    if model_type == "qwen3":
+        load_qwen3(reading, prefix)
+    elif model_type == "llama":
+        reading.source = SOURCE.format("configuration_llama.py")
+        load_as_written(reading, prefix, _LLAMA_DEFAULTS)
+        _check_layer_count(reading)
+    else:
+        _load_unmodelled(reading, prefix, model_type)
+
+
+def load_qwen3(reading: Reading, prefix: str = "") -> None:
+    reading.source = SOURCE.format("configuration_qwen3.py")
+    _take_sizes(reading, prefix, QWEN3_DEFAULTS)
+    window = reading.take("sliding_window", f"{prefix}sliding_window", default=4096)
+    if not reading.get(f"{prefix}use_sliding_window"):
+        window = reading.use("sliding_window", None, note="use_sliding_window is not true")
+    first_sliding = reading.get(f"{prefix}max_window_layers", 28)
+    by_position = [
+        SLIDING if window is not None and layer >= first_sliding else FULL
+        for layer in range(reading.value("num_hidden_layers") or 0)
+    ]
+    reading.take("layer_types", f"{prefix}layer_types", default=by_position, skip_null=True)
+    _check_layer_count(reading)
+    reading.source = SOURCE.format("modeling_rope_utils.py")
+    take_rope(reading, prefix, ("rope_scaling", "rope_parameters"), DEFAULT_THETA)
+
+
+def load_as_written(
+    reading: Reading, prefix: str, defaults: dict[str, Any], theta: float = DEFAULT_THETA
+) -> None:
+    """A class that knows nothing of sliding windows leaves those keys alone."""
+    _take_sizes(reading, prefix, defaults)
+    all_full = [FULL] * (reading.value("num_hidden_layers") or 0)
+    reading.take("layer_types", f"{prefix}layer_types", default=all_full, skip_null=True)
+    reading.take("sliding_window", f"{prefix}sliding_window")
+    take_rope(reading, prefix, ("rope_scaling", "rope_parameters"), theta)
+
+
+def take_rope(reading: Reading, prefix: str, groups: tuple[str, ...], theta: float) -> None:
+    """The first non-empty group replaces the others whole; top-level keys only fill its gaps."""
+    group = next((prefix + name for name in groups if reading.get(prefix + name)), prefix + "none")
+    for name, default in (("rope_theta", theta), ("partial_rotary_factor", 1.0)):
+        reading.take(name, f"{group}.{name}", prefix + name, default=default, skip_null=True)
+    reading.take("mrope_section", f"{group}.mrope_section")
+    parameters = reading.get(group) or {}
+    if any(isinstance(value, dict) for value in parameters.values()):
+        reading.use("rope_theta", Blank.UNKNOWN, note="RoPE is given by layer type")
+    kind = parameters.get("rope_type", parameters.get("type", "default"))
+    if kind in ("default", "mrope"):
+        reading.use("rope_scaling", None)
+    else:
+        scaling = {key: value for key, value in parameters.items() if key not in _NOT_SCALING}
+        reading.use("rope_scaling", scaling | {"rope_type": kind}, key=group)
+
+
+def use_transformers_rotary(reading: Reading) -> None:
+    """Qwen3RotaryEmbedding rotates whole heads, by one position per token."""
+    reading.source = SOURCE.format("modeling_qwen3.py")
+    if reading.value("rope_scaling") and reading.value("partial_rotary_factor") not in (1, None):
+        reading.stop(
+            code="rope-partial",
+            message="builds scaled RoPE for part of a head but applies it to all of it",
+            fix="Remove partial_rotary_factor.",
+        )
+    reading.use("partial_rotary_factor", 1.0)
+    reading.use("mrope_section", None)
+
+
+def _take_sizes(reading: Reading, prefix: str, defaults: dict[str, Any]) -> None:
+    for name, default in defaults.items():
+        reading.take(name, prefix + name, default=default)
+    heads, hidden = reading.value("num_attention_heads"), reading.value("hidden_size")
+    if reading.uses["num_key_value_heads"].value is None:
+        reading.use("num_key_value_heads", heads)
+    if reading.uses["head_dim"].value is None and defaults["head_dim"] is None and heads and hidden:
+        reading.use("head_dim", hidden // heads)
+    for name in defaults:
+        if reading.uses[name].value is None:
+            reading.stop(
+                code="head-dim-missing" if name == "head_dim" else "config-key-missing",
+                message=f"needs a value for {name}",
+                fix=f"Set {name}.",
+            )
+
+
+def _check_layer_count(reading: Reading) -> None:
+    listed, layers = len(reading.value("layer_types")), reading.value("num_hidden_layers")
+    if listed != layers:
+        reading.stop(
+            code="layer-types-length",
+            message=f"refuses {listed} layer_types for {layers} layers",
+            fix="List one type per drafter layer.",
+        )
+
+
+def _load_unmodelled(reading: Reading, prefix: str, model_type: str | None) -> None:
+    reading.source = SOURCE.format("configuration_auto.py")
+    load_as_written(reading, prefix, dict.fromkeys(QWEN3_DEFAULTS, Blank.UNKNOWN))
+    for name in ("rope_theta", "rope_scaling", "partial_rotary_factor"):
+        reading.use(name, Blank.UNKNOWN, note=f"up to the config class of {model_type}")
+    if model_type is None:
+        reading.stop(
+            code="model-type-foreign",
+            message="cannot pick a config class without model_type",
+            fix='Set model_type to "qwen3".',
+        )
+    else:
+        reading.caution(
+            code="engine-not-verified",
+            message=f"loads the config class of {model_type}, whose defaults are not verified here",
+            fix="Check the engine's log for the RoPE settings it took.",
+        )

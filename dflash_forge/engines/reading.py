@@ -1,0 +1,208 @@
+"""The vocabulary in which an engine's rules are written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from dflash_forge.spec.model import FULL, SLIDING
+from dflash_forge.target.facts import TargetFacts
+
+Config = dict[str, Any]
+
+DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+
+
+class Blank(Enum):
+    """Stands where an engine has no value to show."""
+
+    ABSENT = "absent"  # the key is not in the file
+    UNUSED = "unused"  # the engine has no need of the field
+    ELSEWHERE = "elsewhere"  # the engine takes it from the target, which is not at hand
+    UNKNOWN = "unknown"  # the rules cannot tell
+
+
+def lookup(config: Config, path: str, default: Any = None) -> Any:
+    """The value at a dotted path."""
+    value: Any = config
+    for key in path.split("."):
+        if not isinstance(value, dict) or key not in value:
+            return default
+        value = value[key]
+    return value
+
+
+@dataclass(frozen=True)
+class Use:
+    """The value that an engine ends up with for one field."""
+
+    value: Any
+    key: str | None  # dotted path of the key it came from; None if the engine supplied it
+    source: str
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something an engine does. `code` is that of the config fault behind it, if there is one."""
+
+    code: str
+    message: str  # continues a sentence that starts with the engine's name
+    fix: str
+    source: str
+
+
+@dataclass
+class Reading:
+    """What one engine makes of one config. Rules fill it in, in the engine's own order."""
+
+    config: Config
+    source: str = ""  # the file that the next rules were read from
+    uses: dict[str, Use] = field(default_factory=dict)
+    stops: list[Remark] = field(default_factory=list)
+    cautions: list[Remark] = field(default_factory=list)
+
+    def get(self, path: str, default: Any = None) -> Any:
+        return lookup(self.config, path, default)
+
+    def has(self, path: str) -> bool:
+        return self.get(path, Blank.ABSENT) is not Blank.ABSENT
+
+    def take(self, name: str, *paths: str, default: Any = None, skip_null: bool = False) -> Any:
+        """Use the first of `paths` that is present; as with `dict.get`, a null one counts."""
+        for path in paths:
+            if self.get(path) is not None or (self.has(path) and not skip_null):
+                return self.use(name, self.get(path), key=path)
+        return self.use(name, default)
+
+    def take_nested_first(self, name: str, default: Any = None) -> Any:
+        return self.take(name, f"dflash_config.{name}", name, default=default)
+
+    def use(self, name: str, value: Any, *, key: str | None = None, note: str = "") -> Any:
+        self.uses[name] = Use(value, key, self.source, note)
+        return value
+
+    def revise(self, name: str, value: Any, note: str = "") -> Any:
+        """Change a value, but remember the key that it came from."""
+        return self.use(name, value, key=self.uses[name].key, note=note)
+
+    def value(self, name: str) -> Any:
+        """The value so far; None if there is none to compute with."""
+        use = self.uses.get(name)
+        return None if use is None or isinstance(use.value, Blank) else use.value
+
+    def stop(self, *, code: str, message: str, fix: str) -> None:
+        self.stops.append(Remark(code, message, fix, self.source))
+
+    def caution(self, *, code: str, message: str, fix: str) -> None:
+        self.cautions.append(Remark(code, message, fix, self.source))
+
+
+@dataclass(frozen=True)
+class KnownFault:
+    """A fault of the releases from `since` up to, but not including, `fixed`."""
+
+    since: str
+    fixed: str
+    apply: Callable[[Reading], None]  # changes a reading of the current release into theirs
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str  # as given to --engine
+    title: str
+    version: str  # the release that the rules were read from
+    read: Callable[[Config, TargetFacts | None], Reading]
+    casts: frozenset[str] = frozenset()  # fields that it converts when they are written as text
+    strictly_typed: bool = True  # whether a refusal by the config class stops it
+    reads_gguf: bool = False  # whether the rules hold for a GGUF file too
+    known_faults: tuple[KnownFault, ...] = ()
+
+
+def plain_layer_types(layer_types: Iterable[str]) -> list[str]:
+    return [SLIDING if kind == SLIDING else FULL for kind in layer_types]
+
+
+def use_causality(reading: Reading, *paths: str, causal_by_default: Sequence[str]) -> None:
+    """One flag per layer. A stated value holds for all; otherwise the layer's type decides."""
+    stated = reading.take("is_causal", *paths, skip_null=True)
+    layer_types = reading.value("layer_types") or []
+    flags = [kind in causal_by_default if stated is None else stated for kind in layer_types]
+    reading.revise("is_causal", flags)
+
+
+def require_architecture(reading: Reading, accepted: Iterable[str]) -> str | None:
+    """The first listed architecture that the engine has a class for."""
+    listed = reading.get("architectures") or []
+    known = next((name for name in listed if name in accepted), None)
+    if known is None:
+        reading.stop(
+            code="architectures-foreign",
+            message=f"has no drafter class for architectures {listed}",
+            fix='Set architectures to ["DFlashDraftModel"], or ["DFlash2DraftModel"] for DFlash 2.',
+        )
+    return str(known) if known else None
+
+
+def require_dflash2_keys(reading: Reading, *prefixes: str) -> None:
+    for name in DFLASH2_KEYS:
+        if reading.take(name, *(prefix + name for prefix in prefixes)) is None:
+            reading.stop(
+                code="dflash2-key-missing",
+                message=f"needs {prefixes[0]}{name}",
+                fix=f"Add {name} to dflash_config.",
+            )
+
+
+def require_window(reading: Reading) -> None:
+    """Sliding layers without a window stop the engine. Without them the window is moot."""
+    if SLIDING not in (reading.value("layer_types") or []):
+        reading.use("sliding_window", None)
+    elif reading.uses["sliding_window"].value is None and reading.get("sliding_window"):
+        reading.stop(
+            code="sliding-window-off",
+            message="fails on sliding layers whose window Qwen3Config has cleared",
+            fix="Set use_sliding_window to true.",
+        )
+    elif reading.uses["sliding_window"].value is None:
+        reading.stop(
+            code="sliding-window-missing",
+            message="fails on sliding layers without a window",
+            fix="Set sliding_window, and use_sliding_window to true.",
+        )
+
+
+def require_taps_below(reading: Reading, depth: int, *, lowest: int) -> None:
+    outside = [tap for tap in reading.value("target_layer_ids") or [] if not lowest <= tap < depth]
+    if outside:
+        reading.stop(
+            code="tap-out-of-range",
+            message=f"cannot read taps {outside} from {depth} target layers",
+            fix=f"Use layers from 0 to {depth - 1}.",
+        )
+
+
+def capture_in_layer_order(reading: Reading) -> None:
+    """Servers collect hidden states as the target runs: once per layer, lowest first."""
+    taps = reading.value("target_layer_ids")
+    if not taps:
+        return
+    if taps != sorted(taps):
+        reading.revise("target_layer_ids", sorted(taps), "captured in layer order")
+    if len(set(taps)) < len(taps):
+        reading.stop(
+            code="taps-duplicate",
+            message="captures a layer only once, so fc gets too few inputs",
+            fix="List each tap once.",
+        )
+
+
+def refuse_speculators_layout(reading: Reading) -> Reading:
+    reading.stop(
+        code="engine-layout",
+        message="does not read the speculators layout of a DFlash drafter",
+        fix="Convert it with `dflash-forge export`.",
+    )
+    return reading

@@ -1,0 +1,219 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dflash_forge.checks.diff.described import describe_config
+from dflash_forge.checks.diff.fields import compare_fields
+from dflash_forge.checks.effective import view_of
+from dflash_forge.checks.rules import diagnose
+from dflash_forge.checks.subject import examine
+from dflash_forge.checks.typed import _PLACES
+from dflash_forge.engines.registry import ENGINES, parse_engine
+from dflash_forge.jobs.validate import validate
+from dflash_forge.jsontext import dump_json
+from dflash_forge.spec.dialects import read_spec
+from dflash_forge.spec.speculators import write_speculators
+from dflash_forge.target.bundled import bundled_target
+from tests.support.checkpoints import write_sparse, write_target
+from tests.support.cli import assert_fits_schema, forge, refusal
+from tests.support.validate import (
+    FAULTS,
+    GONE,
+    MASK,
+    TAPS,
+    TARGET,
+    TRUE,
+    changed,
+    severities,
+    write_config,
+    write_drafter,
+)
+
+SPECULATORS = write_speculators(read_spec(TRUE, "true"), TARGET)
+
+
+def test_a_folder_brings_its_weights_and_its_recorded_target(qwen36_weights):
+    assert forge("infer-config", qwen36_weights, "--target", TARGET).status == 0
+    outcome = forge("validate", qwen36_weights.parent, "--json")
+    assert outcome.status == 0
+    assert outcome.json["weights"] == str(qwen36_weights)
+    assert outcome.json["target"] == TARGET
+    assert {finding["severity"] for finding in outcome.json["findings"]} == {"info"}
+    assert_fits_schema(outcome.json, "validate")
+
+
+def test_a_config_under_another_name_is_not_tied_to_the_weights_beside_it(tmp_path):
+    other = write_config(write_drafter(tmp_path) / "other.json", changed({"head_dim": 64}))
+    assert validate(other).weights is None
+    assert not validate(other, weights=tmp_path).ok
+
+
+def test_the_report_says_what_was_not_checked(tmp_path):
+    text = forge("validate", write_config(tmp_path / "config.json", TRUE)).text
+    assert "not checked; pass --weights" in text
+    assert "not checked; pass --target" in text
+    assert "llama.cpp f5e6915c2 changes is_causal" in text
+
+
+def test_the_effective_config_marks_defaults_and_differences(tmp_path):
+    write_drafter(tmp_path, changed({"rope_theta": GONE, TAPS: [1, 31, 16, 46, 61]}))
+    outcome = forge("validate", tmp_path, "--engine", "vllm")
+    assert outcome.status == 0
+    assert "rope_theta 10000.0 silent default" in outcome.text
+    assert "[1, 16, 31, 46, 61] differs" in outcome.text
+    assert "Rules read from vLLM 0.35.0" in outcome.text
+    assert (
+        max(
+            len(line)
+            for line in outcome.stdout.splitlines()
+            if "fix:" not in line and str(tmp_path) not in line
+        )
+        <= 80
+    )
+    assert_fits_schema(forge("validate", tmp_path, "-e", "vllm", "--json").json, "validate")
+
+
+def test_the_speculators_layout_names_its_target_and_counts_taps_from_one(tmp_path):
+    assert severities(validate(write_drafter(tmp_path, SPECULATORS))) == {}
+    write_drafter(
+        tmp_path, changed({"aux_hidden_state_layer_ids": [1, 16, 31, 46, 61]}, SPECULATORS)
+    )
+    report = validate(tmp_path)
+    assert (report.layout, report.target) == ("speculators", TARGET)
+    assert severities(report) == {"taps-shifted": "warning"}
+    assert "stored as [2, 17, 32, 47, 62]" in report.findings[0].fix
+
+
+def test_unreadable_values_do_not_hide_the_other_faults(tmp_path):
+    broken = {"hidden_size": "big", "num_attention_heads": 0, "rope_scaling": [], MASK: "248044"}
+    report = validate(write_config(tmp_path / "config.json", changed(broken)), target=TARGET)
+    codes = [found.code for found in report.findings if found.severity != "info"]
+    assert codes == ["config-value-invalid"] * 3 + ["config-value-type", "mask-is-pad-or-eos"]
+
+
+def test_a_target_s_config_is_not_mistaken_for_a_drafter_s(tmp_path):
+    assert severities(validate(write_target(tmp_path))) == {"config-not-dflash": "error"}
+
+
+def test_weights_of_another_kind(tmp_path):
+    write_config(tmp_path / "config.json", TRUE)
+    write_sparse(tmp_path / "model.safetensors", {"model.embed_tokens.weight": (8, 8)})
+    assert severities(validate(tmp_path)) == {"weights-not-dflash": "error"}
+
+
+def test_damaged_weights_are_a_finding_if_found_and_a_refusal_if_named(tmp_path):
+    weights = write_drafter(tmp_path) / "model.safetensors"
+    weights.write_bytes(b"version https://git-lfs.github.com/spec/v1\n")
+    assert severities(validate(tmp_path)) == {"file-lfs-pointer": "error"}
+    assert refusal("validate", tmp_path, "--weights", weights)["code"] == "file-lfs-pointer"
+
+
+def test_a_recorded_target_that_is_gone_costs_only_its_checks(tmp_path):
+    note = {"version": 1, "target": str(tmp_path / "gone"), "assumed": ["block_size"]}
+    report = validate(write_drafter(tmp_path, {**TRUE, "dflash_forge": note}))
+    assert [found.code for found in report.findings] == ["target-not-checked", "values-assumed"]
+
+
+def test_refusals(tmp_path):
+    assert refusal("validate", tmp_path)["code"] == "config-not-found"
+    write_drafter(tmp_path, {**TRUE, "dflash_forge": {"version": 2}})
+    assert refusal("validate", tmp_path)["code"] == "format-too-new"
+    assert refusal("validate", tmp_path, "--target", TARGET)["code"] == "format-too-new"
+    assert refusal("validate", tmp_path, "--engine", "tgi")["code"] == "engine-unknown"
+    assert refusal("validate", tmp_path, "--engine", "vllm@new")["code"] == "engine-unknown"
+
+
+def test_markup_and_escapes_in_a_config_stay_text(tmp_path):
+    write_drafter(tmp_path, changed({"model_type": "[bold]x\x1b[2J", "hidden_act": "[/red]"}))
+    outcome = forge("validate", tmp_path, "--engine", "z-lab")
+    assert "[bold]x\\x1b[2J" in outcome.stdout
+    assert "[/red]" in outcome.stdout
+
+
+JUNK = st.sampled_from(
+    [GONE, None, True, 0, -1, 1, 7, 10**30, 0.5, "", "x", "8", [], [0], [3, 3], ["x"], [[]], {},
+     {"a": {}}, {"rope_type": "yarn", "a": "b"}, {"full_attention": {"mrope_section": 3}},
+     ["DFlash2DraftModel"], ["sliding_attention"], "dflash2", "llama"]
+)  # fmt: skip
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from([TRUE, SPECULATORS]),
+    st.dictionaries(st.sampled_from(sorted(_PLACES)), JUNK, min_size=1, max_size=12),
+    st.sampled_from([None, bundled_target(TARGET).facts]),
+)
+def test_fuzz_no_config_breaks_a_rule(base, changes, target):
+    subject = examine(changed(changes, base), "config.json", target=target)
+    assert all(found.message for found in diagnose(subject).findings)
+    for engine in (*(entry.name for entry in ENGINES), "vllm@0.20.1"):
+        assert json.loads(dump_json(view_of(parse_engine(engine), subject).to_json()))["name"]
+    described, true = describe_config(subject), describe_config(examine(TRUE, "true"))
+    assert compare_fields(described, described) == []
+    assert len(compare_fields(described, true)) == len(compare_fields(true, described))
+
+
+CERTAIN = [
+    *("no head_dim", "head_dim 160", "the target's heads", "window switched off"),
+    *("depth is the tap count", "no depth", "another vocabulary", "the target's architectures"),
+    *("the target's model type", "quantized config", "size as text", "mask as text"),
+]
+REWRITTEN = [
+    "block size nested only",
+    "mask at the top only",
+    "mrope",
+    "theta under rope_scaling's shadow",
+]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fix_makes_the_certain_repairs_and_no_others(tmp_path, name):
+    fault = FAULTS[name]
+    path = write_drafter(tmp_path, fault.config, fault.weights) / "config.json"
+    before = path.read_bytes()
+    report = validate(tmp_path, target=TARGET, fix=True)
+    if name not in CERTAIN + REWRITTEN:
+        assert (report.backup, path.read_bytes()) == (None, before)
+        return
+    assert severities(report) == {}
+    assert (tmp_path / "config.json.bak").read_bytes() == before
+    assert name in REWRITTEN or json.loads(path.read_text()) == TRUE
+
+
+def test_fix_shows_its_repairs_and_never_replaces_a_backup(tmp_path):
+    for value in (160, 64):
+        write_drafter(tmp_path, changed({"head_dim": value, "my_key": [1]}))
+        assert "--fix would make 1" in forge("validate", tmp_path).text
+        assert f"head_dim: {value} -> 128" in forge("validate", tmp_path, "--fix").text
+    backups = sorted(tmp_path.glob("config.json.bak*"))
+    assert [json.loads(path.read_text())["head_dim"] for path in backups] == [160, 64]
+    assert json.loads((tmp_path / "config.json").read_text()) == {**TRUE, "my_key": [1]}
+    assert "nothing was changed" in forge("validate", tmp_path, "--fix").text
+
+
+def test_fix_turns_the_file_into_plain_json(tmp_path):
+    path = tmp_path / "config.json"
+    path.write_text("// mine\n" + json.dumps(TRUE)[:-1] + ",}", encoding="utf-16")
+    assert set(severities(validate(path)).values()) == {"error"}
+    outcome = forge("validate", path, "--fix", "--json")
+    assert_fits_schema(outcome.json, "validate")
+    assert (outcome.status, len(outcome.json["repairs"])) == (0, 3)
+    assert json.loads(path.read_bytes().decode()) == TRUE
+
+
+@pytest.mark.parametrize("target", ["Qwen/Qwen3-8B", {"layers": 80, "vocab": 151936}])
+def test_fix_does_not_bend_a_config_to_the_wrong_target(tmp_path, target):
+    if isinstance(target, dict):
+        target = write_target(tmp_path / "target", hidden=5120, **target)
+    report = validate(write_drafter(tmp_path), target=target, fix=True)
+    assert (report.ok, report.backup) == (False, None)
+
+
+def test_fix_leaves_the_file_behind_a_link_alone(tmp_path):
+    blob = write_config(tmp_path / "blob", FAULTS["window switched off"].config)
+    before = blob.read_bytes()
+    (tmp_path / "config.json").symlink_to(blob)
+    assert validate(tmp_path, fix=True).backup
+    assert blob.read_bytes() == before

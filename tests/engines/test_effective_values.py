@@ -1,0 +1,105 @@
+"""Where the engines part ways. tests/oracles holds the same rules against the engines' own code."""
+
+import pytest
+
+from dflash_forge.checks.effective import view_of, with_named_engine
+from dflash_forge.checks.subject import examine
+from dflash_forge.engines.registry import ENGINES, parse_engine
+from dflash_forge.spec.dialects import read_spec
+from dflash_forge.spec.speculators import write_speculators
+from dflash_forge.target.bundled import bundled_target
+from tests.support.validate import FAULTS, GONE, MASK, TAPS, TARGET, TRUE, F, S, changed
+
+SPECULATORS = write_speculators(read_spec(TRUE, "true"), TARGET)
+SWA = {"dflash_config.use_swa": True, "dflash_config.swa_window_size": 512, "layer_types": [F] * 5}
+NESTED_FACTOR = FAULTS["nested partial rotary"].changes
+DFLASH2 = {
+    "architectures": ["DFlash2DraftModel"],
+    "layer_types": [S] * 5,
+    **{f"dflash_config.{key}": 2 for key in ("conv_kernel_size", "conv_group_size")},
+    **{f"dflash_config.{key}": 16 for key in ("selector_rank", "selector_top_k")},
+}
+
+
+def view(engine, config):
+    return view_of(parse_engine(engine), examine(config, "c", target=bundled_target(TARGET).facts))
+
+
+@pytest.mark.parametrize(
+    ("engine", "changes", "field", "value", "status"),
+    [
+        ("vllm", {}, "block_size", None, "unused"),
+        ("vllm", {"rope_theta": GONE}, "rope_theta", 10000, "default"),
+        ("vllm", {"head_dim": GONE}, "head_dim", 128, "default"),
+        ("vllm", {"sliding_window": GONE}, "sliding_window", 4096, "default"),
+        ("vllm", {"model_type": "qwen3_5"}, "rope_theta", None, "unknown"),
+        ("vllm", SWA, "layer_types", [S] * 5, "stated"),
+        ("sglang", SWA, "layer_types", [F] * 5, "differs"),
+        ("vllm", NESTED_FACTOR, "partial_rotary_factor", 0.25, "stated"),
+        ("sglang", NESTED_FACTOR, "partial_rotary_factor", 1, "differs"),
+        ("z-lab", NESTED_FACTOR, "partial_rotary_factor", 1, "differs"),
+        ("sglang", {"dflash_config.causal": False}, "is_causal", [True] * 4 + [False], "differs"),
+        ("sglang", {TAPS: GONE}, "target_layer_ids", [1, 16, 31, 46, 61], "default"),
+        ("sglang", {MASK: GONE}, "mask_token_id", None, "default"),
+        ("z-lab", {"dflash_config.block_size": 8}, "block_size", 8, "stated"),
+        ("speculators", {"dflash_config.block_size": 8}, "block_size", 16, "differs"),
+        ("llama.cpp", {}, "is_causal", [False] * 5, "differs"),
+        ("llama.cpp", {"use_sliding_window": False}, "layer_types", [F] * 5, "differs"),
+        ("llama.cpp", {MASK: GONE, "mask_token_id": 5}, "mask_token_id", None, "differs"),
+        ("speculators", DFLASH2, "variant", "dflash", "differs"),
+    ],
+)
+def test_effective_value(engine, changes, field, value, status):
+    row = view(engine, changed(changes)).effective[field]
+    assert (row.value, row.status) == (value, status)
+
+
+def test_vllm_makes_full_layers_causal_in_the_speculators_layout():
+    assert view("vllm", SPECULATORS).differing["is_causal"].value == [True] * 5
+    assert view("speculators", SPECULATORS).differing == {}
+    assert view("sglang", SPECULATORS).stops[0].code == "engine-layout"
+
+
+@pytest.mark.parametrize("name", [name for name, fault in FAULTS.items() if fault.stops])
+def test_stops_carry_the_code_of_their_fault(name):
+    fault = FAULTS[name]
+    stopped = {e.name: {stop.code for stop in view(e.name, fault.config).stops} for e in ENGINES}
+    assert stopped == {e.name: {fault.code} if e.name in fault.stops else set() for e in ENGINES}
+
+
+@pytest.mark.parametrize("engine", ENGINES, ids=lambda engine: engine.name)
+def test_every_value_names_its_source_file(engine):
+    sources = {row.source for row in view(engine.name, TRUE).effective.values()}
+    assert sources
+    assert all(source.endswith((".py", ".cpp")) for source in sources)
+
+
+EARLY, IGNORED, OLD = "engine-taps-early", "engine-sliding-ignored", "engine-too-old"
+
+
+@pytest.mark.parametrize(
+    ("version", "config", "codes"),
+    [
+        ("0.19.1", TRUE, [OLD]),
+        ("0.20.1", TRUE, [EARLY, IGNORED]),
+        ("0.21.0", SPECULATORS, [IGNORED]),
+        ("0.21.0", changed({"eagle_aux_hidden_state_layer_ids": [2, 17, 32, 47, 62]}), [IGNORED]),
+        ("v0.22", TRUE, [IGNORED]),
+        ("0.24.0", changed({"layer_types": [F] * 5}), []),
+        ("0.25.1", TRUE, [OLD]),
+        ("0.25.0", changed({"layer_types": [S] * 5}), []),
+        ("0.26.0+cu129", TRUE, []),
+        ("0.27.1", changed(DFLASH2), [OLD]),
+        ("0.28.0", changed(DFLASH2), []),
+        ("1.0", TRUE, []),
+    ],
+)
+def test_known_faults_by_version(version, config, codes):
+    found = [finding.code for finding in with_named_engine([], view(f"vllm@{version}", config))]
+    assert [code for code in found if code != "engine-differs"] == [*codes, "engine-not-verified"]
+
+
+def test_an_old_release_shows_what_it_really_uses():
+    effective = view("vLLM==0.20.1", TRUE).effective
+    assert effective["target_layer_ids"].value == [0, 15, 30, 45, 60]
+    assert effective["layer_types"].value == [F] * 5

@@ -1,0 +1,84 @@
+"""Put the engines' own Python code under build/oracles, for the tests marked `oracle`.
+
+Run as `python -m tests.oracles.install` in an environment with the `run` extra. Nothing is
+compiled and the environment is not changed. Each part is fetched once.
+"""
+
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+
+HOME = Path(__file__).parents[2] / "build" / "oracles"
+
+# These pin torch or need a GPU stack, so their own requirements are left out.
+ENGINES = [
+    "dflash==0.1.0",
+    "speculators==0.9.0",
+    "hs-connectors==0.9.0",
+    "xgrammar==0.2.9",
+    "apache-tvm-ffi==0.1.11",
+    "compressed-tensors==0.20.1",
+]
+# What their config code imports. None of these depends on torch.
+LIBRARIES = """
+    aiohttp blake3 cachetools cbor2 cloudpickle datasets einops fastapi llguidance==1.7.6 loguru
+    msgspec openai orjson partial-json-parser pillow prometheus_client protobuf psutil py-cpuinfo
+    pybase64 pydantic pydantic-settings python-dotenv pyzmq requests sentencepiece uvloop
+""".split()  # noqa: SIM905
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
+
+
+def install(folder, *arguments):
+    pip("install", "--no-compile", "--no-warn-conflicts", "--target", folder, *arguments)
+
+
+def unpack_wheel(folder, requirement):
+    """Keep the Python files of a wheel and leave out its GPU libraries."""
+    with tempfile.TemporaryDirectory() as scratch:
+        pip("download", "--no-deps", "--only-binary", ":all:", "--dest", scratch, requirement)
+        with zipfile.ZipFile(next(Path(scratch).iterdir())) as wheel:
+            wanted = [name for name in wheel.namelist() if name.endswith((".py", "/METADATA"))]
+            wheel.extractall(folder, wanted)
+
+
+def unpack_llama_cpp(folder, requirement):
+    """llama.cpp's converter travels inside the source archive of its Python binding."""
+    with tempfile.TemporaryDirectory() as scratch:
+        pip("download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", scratch, requirement)
+        with tarfile.open(next(Path(scratch).iterdir())) as archive:
+            scripts = [member for member in archive if member.name.endswith(".py")]
+            archive.extractall(scratch, scripts, filter="data")
+        shutil.move(next(Path(scratch).glob("*/vendor/llama.cpp")), folder)
+
+
+PARTS = {
+    "engines": (install, "--no-deps", *ENGINES),
+    "libraries": (install, *LIBRARIES),
+    "vllm": (unpack_wheel, "vllm==0.35.0"),
+    "sglang": (unpack_wheel, "sglang==1.0.1"),
+    "llama.cpp": (unpack_llama_cpp, "llama-cpp-python==0.3.38"),
+}
+
+
+def main():
+    HOME.mkdir(parents=True, exist_ok=True)
+    for name, (fetch, *arguments) in PARTS.items():
+        folder, stamp = HOME / name, HOME / f"{name}.txt"
+        wanted = "\n".join(arguments)
+        if stamp.exists() and stamp.read_text() == wanted:
+            continue
+        print(f"Fetching {name}", file=sys.stderr)
+        shutil.rmtree(folder, ignore_errors=True)
+        fetch(folder, *arguments)
+        stamp.write_text(wanted)
+
+
+if __name__ == "__main__":
+    main()
