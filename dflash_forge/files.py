@@ -16,6 +16,8 @@ from dflash_forge.findings import ForgeError
 
 PathLike = str | os.PathLike[str]
 
+_SMALL_READ = 2**16
+
 # UTF-32 comes first: its little-endian mark begins with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -65,7 +67,10 @@ def not_found(path: Path) -> ForgeError:
 
 def read_bytes(path: Path, limit: int) -> bytes:
     with open_binary(path) as stream:
-        data = stream.read(limit + 1)
+        # A read reserves all that it asks for, so small files are tried with a small one.
+        data = stream.read(min(limit + 1, _SMALL_READ))
+        if len(data) == _SMALL_READ:
+            data += stream.read(limit + 1 - len(data))
     if len(data) > limit:
         raise too_large(str(path), limit)
     return data

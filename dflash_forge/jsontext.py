@@ -112,7 +112,10 @@ def _parse_strictly(text: str, origin: str) -> Document:
 
     try:
         value = json.loads(
-            text, object_pairs_hook=build_object, parse_float=_finite, parse_constant=_finite
+            text,
+            object_pairs_hook=build_object,
+            parse_float=finite_number,
+            parse_constant=finite_number,
         )
     except json.JSONDecodeError:
         raise
@@ -129,7 +132,7 @@ def _parse_strictly(text: str, origin: str) -> Document:
     return Document(value, tuple(_duplicate(key, text, origin) for key in list(repeated)[:10]))
 
 
-def _finite(literal: str) -> float:
+def finite_number(literal: str) -> float:
     if not math.isfinite(number := float(literal)):
         raise ValueError(literal)
     return number

@@ -59,6 +59,9 @@ def test_fuzz_headers_agree_with_the_safetensors_library():
         return struct.pack("<Q", len(text)) + text + bytes(payload)
 
     def cases():
+        # Rare disagreements that longer runs have found.
+        for old, new in ((b'"d"', b'"c"'), (b"[0,12]", b"[-0,12]"), (b'"d"', b'"b"')):
+            yield framed(raw.replace(old, new))
         yield from mutated_bytes([framed(raw)])
         yield from map(framed, mutated_bytes([raw], 1))
         yield from (framed(json.dumps(value).encode()) for value in mutated_values([header]))
@@ -170,6 +173,7 @@ def test_fuzz_prompt_files(tmp_path):
     seeds += [b'{"messages": [{"role": "user", "content": "one"}]}\n{"prompt": "two"}']
 
     def parse(data):
+        path.unlink(missing_ok=True)  # truncating instead makes some file systems flush
         path.write_bytes(data)
         assert all(prompt.messages for prompt in read_prompts(path))
 

@@ -32,6 +32,7 @@ DTYPE_BITS = {
 FIRST_READ = 2**16  # holds any drafter's whole header, so the hub is asked once
 
 _LENGTH_BYTES = 8
+_ONCE_ONLY = ("dtype", "shape", "data_offsets", "__metadata__")
 _REDOWNLOAD = "Download or save it again."
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
@@ -121,22 +122,30 @@ def _header_length(start: bytes, origin: str) -> int:
 
 
 def _parse_entries(raw: bytes, origin: str) -> dict[str, Any]:
-    def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python's JSON is looser than the format's; the hooks close the gap."""
+
+    def build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         built = dict(pairs)
         if len(built) < len(pairs):
-            raise _malformed(origin, "its header gives a name twice")
+            # Of two tensors with one name the later counts, as long as both are well formed.
+            for name, value in pairs:
+                if value is not built[name] and not isinstance(value, str):
+                    _fields(name, value, origin)
+            if any(sum(name == key for name, _ in pairs) > 1 for key in _ONCE_ONLY):
+                raise _malformed(origin, "its header gives a key twice")
         return built
-
-    def refuse_constant(literal: str) -> None:
-        raise ValueError(literal)
 
     try:
         text = raw.decode()
         jsontext.check_value_count(text, origin)
         entries: dict[str, Any] = json.loads(
-            text, object_pairs_hook=unique_keys, parse_constant=refuse_constant
+            text,
+            object_pairs_hook=build_object,
+            parse_int=lambda digits: -0.0 if digits == "-0" else int(digits),
+            parse_float=jsontext.finite_number,
+            parse_constant=jsontext.finite_number,
         )
-        if "\\u" in text:  # Python accepts half a surrogate pair; the format does not
+        if "\\u" in text:  # half a surrogate pair
             json.dumps(entries, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         raise _malformed(origin, "its header is not valid JSON") from None
@@ -151,16 +160,19 @@ def _metadata(metadata: Any, origin: str) -> dict[str, str]:
     raise _malformed(origin, "its metadata holds something other than text")
 
 
-def _tensor(name: str, entry: Any, data_start: int, origin: str, file: Path | None) -> Tensor:
+def _fields(name: str, entry: Any, origin: str) -> tuple[str, list[int], int, int]:
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
             type(number) is int and 0 <= number < 2**64 for number in (begin, end, *shape)
         ):
-            pass
-        case _:
-            raise _malformed(origin, f"tensor {name} has no usable dtype, shape and offsets")
-    if dtype not in DTYPE_BITS:
-        raise _malformed(origin, f"tensor {name} has the unknown dtype {dtype}")
+            if dtype not in DTYPE_BITS:
+                raise _malformed(origin, f"tensor {name} has the unknown dtype {dtype}")
+            return dtype, shape, begin, end
+    raise _malformed(origin, f"tensor {name} has no usable dtype, shape and offsets")
+
+
+def _tensor(name: str, entry: Any, data_start: int, origin: str, file: Path | None) -> Tensor:
+    dtype, shape, begin, end = _fields(name, entry, origin)
     bits = DTYPE_BITS[dtype]
     for length in shape:
         bits = min(bits * length, 2**70)  # the cap keeps a hostile shape cheap to multiply

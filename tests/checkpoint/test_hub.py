@@ -7,6 +7,7 @@ import threading
 import pytest
 from huggingface_hub import constants
 
+from dflash_forge import ForgeError
 from dflash_forge import hub as hub_module
 from dflash_forge.target import load
 from dflash_forge.target.load import load_target
@@ -133,8 +134,8 @@ def test_the_live_config_wins_over_bundled_facts(hub, tmp_path, monkeypatch):
     hub.repos["Qwen/Qwen3.6-27B", "main"] = write_target(tmp_path / "t", 5120, 65, 248320)
     target = load_target("Qwen/Qwen3.6-27B")
     assert (target.origin, target.num_hidden_layers) == ("hub", 65)
-    assert refusal("infer-config", write_sparse(tmp_path / "d.safetensors", drafter_shapes()),
-                   "--target", "Qwen/Qwen3.6-27B@typo")["code"] == "hub-revision-not-found"  # fmt: skip
+    with pytest.raises(ForgeError, match="no revision typo"):
+        load_target("Qwen/Qwen3.6-27B@typo")
 
 
 def test_the_cache_serves_when_the_hub_does_not(hub, tmp_path):
