@@ -41,13 +41,17 @@ _TO_GGUF = {
     "attention_conv.base_kernel": "attn_conv_base",
     "mlp_conv.base_kernel": "ffn_conv_base",
 }
+_ALIASES = {
+    "encoder.fc.weight": "fc.weight",
+    "encoder.output_norm_enc.weight": "hidden_norm.weight",
+}
 _FROM_GGUF = {theirs: ours for ours, theirs in _TO_GGUF.items()}
 _FROM_GGUF["attn_norm_2.weight"] = "hidden_norm.weight"  # marks an EAGLE-3 layer
 
 
 def gguf_name(name: str) -> str | None:
     """llama.cpp's name for a z-lab tensor; None if it has no place for it."""
-    return _translate(name, _TO_GGUF, "layers", "blk")
+    return _translate(_ALIASES.get(name, name), _TO_GGUF, "layers", "blk")
 
 
 def zlab_name(name: str) -> str:

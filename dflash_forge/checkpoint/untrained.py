@@ -38,13 +38,13 @@ def initializer_of(rows: Floats) -> str | None:
             abs(sqrt(variance) / std - 1) < slack / sqrt(2) + _ROUNDING
             and abs(float(rows.mean())) < slack * std
             and abs(float(np.square(squares).mean()) / variance**2 - kurtosis) < slack * sqrt(24)
-            and _rows_are_alike(squares / variance, kurtosis)
+            and _rows_are_alike(squares, variance, kurtosis)
         ):
             return name
     return None
 
 
-def _rows_are_alike(squares: Floats, kurtosis: float) -> bool:
+def _rows_are_alike(squares: Floats, variance: float, kurtosis: float) -> bool:
     height, width = squares.shape
-    expected = (kurtosis - 1) / width
+    expected = (kurtosis - 1) * variance**2 / width
     return bool(squares.mean(axis=1).var() < expected * (1 + 2 * _STANDARD_ERRORS / sqrt(height)))

@@ -132,7 +132,7 @@ def _fp8_table(dtype: str) -> Floats:
         table[magnitude > 0x7C] = np.nan
     else:
         table[0x80] = np.nan
-    return np.where(bits & 0x80, -table, table).astype(np.float32)
+    return np.asarray(np.where(bits & 0x80, -table, table), np.float32)
 
 
 @cache

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from dflash_forge import limits
 from dflash_forge.findings import ForgeError
+from dflash_forge.jsontext import parse_json
 from dflash_forge.spec.model import FULL, SLIDING, DrafterSpec
+from dflash_forge.spec.provenance import NOTE_KEY
 
 ARCHITECTURE = "dflash"
-MASK_KEY = "tokenizer.ggml.mask_token_id"
+_NOTE = f"{NOTE_KEY}.note"
 
 # Fields that a key after "dflash." holds unchanged.
 _PLAIN_KEYS: dict[str, tuple[str, type]] = {
@@ -76,7 +79,7 @@ def read_gguf_spec(metadata: dict[str, Any], origin: str) -> DrafterSpec:
         variant=_variant(stated),
         vocab_size=_vocab_size(keys),
         rope_scaling=_rope_scaling(keys),
-        extras=keys.unread(),
+        extras={**_note(metadata, origin), **keys.unread()},
         **stated,
     )
 
@@ -88,6 +91,8 @@ def write_gguf_spec(spec: DrafterSpec) -> dict[str, Any]:
         for name, (key, kind) in _PLAIN_KEYS.items()
         if (value := getattr(spec, name)) is not None
     }
+    if spec.variant != "dspark":
+        values.pop("sample_from_anchor", None)
     values["attention.value_length"] = spec.head_dim
     values["target_layers"] = [layer + 1 for layer in spec.target_layer_ids or ()] or None
     if spec.slides:
@@ -101,7 +106,9 @@ def write_gguf_spec(spec: DrafterSpec) -> dict[str, Any]:
         if (value := (spec.rope_scaling or {}).get(name)) is not None:
             values[f"rope.scaling.{key}"] = kind(value)
     metadata = {f"{ARCHITECTURE}.{key}": value for key, value in values.items()}
-    metadata[MASK_KEY] = spec.mask_token_id
+    metadata["tokenizer.ggml.mask_token_id"] = spec.mask_token_id
+    if NOTE_KEY in spec.extras:
+        metadata[_NOTE] = json.dumps(spec.extras[NOTE_KEY])
     return {key: value for key, value in metadata.items() if value is not None}
 
 
@@ -140,6 +147,13 @@ class _Keys:
             f"{key} in {self.origin} is not {expected}.",
             "Export the drafter again from its safetensors checkpoint.",
         )
+
+
+def _note(metadata: dict[str, Any], origin: str) -> dict[str, Any]:
+    """The target and the assumed fields, as a config.json would record them."""
+    if _NOTE not in metadata:
+        return {}
+    return {NOTE_KEY: parse_json(str(metadata[_NOTE]), f"{_NOTE} in {origin}").value}
 
 
 def _variant(stated: dict[str, Any]) -> str:

@@ -1,6 +1,5 @@
 import contextlib
 import json
-import random
 import struct
 
 import gguf
@@ -12,7 +11,8 @@ from dflash_forge.checkpoint.gguf_names import gguf_name, zlab_name
 from dflash_forge.checkpoint.values import read_values
 from dflash_forge.findings import ForgeError
 from dflash_forge.spec.gguf import read_gguf_spec
-from tests.support.export import FUZZ_CASES, mutate, write_gguf
+from tests.support.export import write_gguf
+from tests.support.fuzzing import CASES, mutated_bytes
 
 FC = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
 METADATA = {
@@ -117,9 +117,8 @@ def test_fuzzed_files_are_read_or_refused(tmp_path):
     seeds = [
         write_gguf(tmp_path / "seed.gguf", tensors, keys).read_bytes() for keys in (METADATA, short)
     ]
-    path, dice, read = tmp_path / "fuzzed.gguf", random.Random(0), 0
-    for _ in range(FUZZ_CASES):
-        content = mutate(dice.choice(seeds), dice)
+    path, read = tmp_path / "fuzzed.gguf", 0
+    for content in mutated_bytes(seeds):
         path.write_bytes(content)
         with contextlib.suppress(ForgeError):
             checkpoint = read_gguf(path)
@@ -127,4 +126,4 @@ def test_fuzzed_files_are_read_or_refused(tmp_path):
             json.dumps(checkpoint.metadata, allow_nan=False)
             read_gguf_spec(checkpoint.metadata, "fuzzed")
             read += 1
-    assert 0 < read < FUZZ_CASES
+    assert 0 < read < CASES

@@ -1,0 +1,85 @@
+"""dflash-forge export"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dflash_forge.cli import options
+from dflash_forge.cli.output import print_command, print_findings, progress_bar, run, styled, table
+from dflash_forge.engines.serving.registry import SERVING
+from dflash_forge.jobs.export import ExportReport, export
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+def command(
+    drafter: options.Drafter,
+    engine: Annotated[
+        str, typer.Option("--for", metavar="ENGINE", help=f"One of {', '.join(SERVING)}.")
+    ],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
+    ],
+    target: options.RecordedTarget = None,
+    config: Annotated[
+        str | None,
+        typer.Option("--config", metavar="FILE", help="Default: the one beside the weights."),
+    ] = None,
+    tensor_parallel: Annotated[
+        int,
+        typer.Option(
+            "--tensor-parallel", "--tp", metavar="N", help="GPUs to split over (vllm, sglang)."
+        ),
+    ] = 1,
+    target_gguf: Annotated[
+        str | None,
+        typer.Option("--target-gguf", metavar="FILE", help="For llama.cpp's launch command."),
+    ] = None,
+    copy: Annotated[bool, typer.Option("--copy", help="Copy the weights; do not link.")] = False,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a folder that an engine loads, and print the command that starts it.
+
+    Example: dflash-forge export ./drafter --target Qwen/Qwen3.6-27B --for vllm --tp 2 -o ./served
+    """
+
+    def job() -> ExportReport:
+        with progress_bar("Writing") as advance:
+            return export(
+                drafter,
+                output,
+                engine=engine,
+                target=target,
+                config=config,
+                tensor_parallel=tensor_parallel,
+                target_gguf=target_gguf,
+                copy=copy,
+                force=force,
+                progress=advance,
+            )
+
+    run(job, _render, as_json)
+
+
+def _render(out: Console, report: ExportReport) -> None:
+    out.print(styled(f"Wrote {report.output} for {report.engine}.", "bold"), soft_wrap=True)
+    out.print()
+    needed = report.minimum_version
+    facts = [*report.files.items(), ("needs", f"{report.engine} {needed.version} or later")]
+    facts.append(("because", needed.reason))
+    if SERVING[report.engine].shards:
+        sizes = ", ".join(map(str, report.tensor_parallel_sizes))
+        facts.append(("tensor parallel", f"{report.tensor_parallel} (possible: {sizes})"))
+    rows = table("", "")
+    for label, value in facts:
+        rows.add_row(styled(label, "dim"), styled(value))
+    out.print(rows)
+    if report.findings:
+        out.print()
+        print_findings(out, report.findings)
+    out.print()
+    print_command(out, report.command)

@@ -1,0 +1,1 @@
+"""A checked drafter to the files that an engine loads."""

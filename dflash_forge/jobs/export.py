@@ -1,0 +1,219 @@
+"""A folder that an engine loads as it is, and the command that starts the engine with it."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from dflash_forge import files, hub
+from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checkpoint.variants import dissect
+from dflash_forge.engines.registry import parse_engine
+from dflash_forge.engines.serving.model import Deployment, Requirement, Serving
+from dflash_forge.engines.serving.registry import SERVING
+from dflash_forge.export.folder import Placement, check_output, place, staged_folder
+from dflash_forge.export.parallel import parallel_sizes, require_parallel_size
+from dflash_forge.export.safetensors_folder import changes_needed, link_weights, write_weights
+from dflash_forge.findings import Finding, ForgeError, info
+from dflash_forge.jobs import export_checks as checks
+from dflash_forge.jobs.inputs import CONFIG_NAME, find_config, require_config, require_target
+from dflash_forge.jobs.report import Report
+from dflash_forge.jsontext import dump_json
+from dflash_forge.spec.model import DrafterSpec
+from dflash_forge.spec.speculators import write_speculators
+from dflash_forge.spec.zlab import write_zlab
+from dflash_forge.target.facts import TargetFacts
+
+GGUF_NAME = "drafter.gguf"
+_MASK_NAME = "mask_embedding.pt"
+_TARGET_PLACEHOLDER = "TARGET.gguf"
+
+
+@dataclass(frozen=True)
+class ExportReport(Report):
+    engine: str
+    layout: str
+    drafter: str
+    target: str
+    output: str
+    files: dict[str, Placement]
+    config: dict[str, Any] | None  # as written; a GGUF file has metadata instead
+    arguments: tuple[str, ...]
+    draft_tokens: int  # the number in the launch command
+    tensor_parallel: int
+    tensor_parallel_sizes: tuple[int, ...]
+    minimum_version: Requirement
+
+    @property
+    def command(self) -> str:
+        """The launch command, quoted for a POSIX shell."""
+        return shlex.join(self.arguments)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "command": self.command,
+            "arguments": list(self.arguments),
+            "tensor_parallel_sizes": list(self.tensor_parallel_sizes),
+            "minimum_version": asdict(self.minimum_version),
+            **super().to_json(),
+        }
+
+
+def export(
+    drafter: files.PathLike,
+    output: files.PathLike,
+    *,
+    engine: str,
+    target: files.PathLike | None = None,
+    config: files.PathLike | None = None,
+    tensor_parallel: int = 1,
+    target_gguf: files.PathLike | None = None,
+    copy: bool = False,
+    force: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> ExportReport:
+    """Write `output` for `engine`, whole or not at all. Raises ForgeError if it would not load.
+
+    `target` defaults to the one that the config records, and `config` to the one beside the
+    weights, or else an inferred one. `progress` gets the bytes written so far and the total.
+    """
+    release = parse_engine(engine)
+    serving, folder = SERVING[release.engine.name], files.as_path(output).absolute()
+    checkpoint = _open_locally(drafter)
+    anatomy = dissect(checkpoint)
+    checks.require_exportable(checkpoint, anatomy, serving)
+    given = find_config(checkpoint.files[0]) if config is None else require_config(config)
+    facts = require_target(target, given)
+    given = given or checks.inferred_config(checkpoint, anatomy, facts)
+    spec, findings = checks.checked_spec(given, anatomy, facts)
+    sizes = _check_parallelism(serving, tensor_parallel, spec, facts)
+
+    is_gguf = serving.layout == "gguf"
+    mask_file = checkpoint.files[0].with_name(_MASK_NAME)
+    served, revision = _served_target(facts)
+    deployment = Deployment(
+        spec,
+        anatomy,
+        drafter=str(folder / GGUF_NAME if is_gguf else folder),
+        target=_target_gguf(target_gguf, Path(served)) if is_gguf else served,
+        target_revision=revision,
+        tensor_parallel=tensor_parallel,
+        has_mask_embedding=checkpoint.format != "gguf" and files.occupied(mask_file),
+    )
+    written = _config_for(serving, deployment, facts)
+    findings += serving.objections(deployment)
+    findings += checks.engine_findings(release, written, anatomy, facts) if written else []
+    checks.refuse_errors(findings)
+    inputs = [*checkpoint.files, *filter(None, [given.path]), Path(served, CONFIG_NAME)]
+    check_output(folder, filter(files.occupied, inputs), force=force)
+
+    advance = progress or (lambda done, total: None)
+    carried = [mask_file] if deployment.has_mask_embedding else []
+    placed: dict[str, Placement]
+    with staged_folder(folder) as stage:
+        if written is None:
+            from dflash_forge.jobs.export_gguf import export_gguf
+
+            mask = carried[0] if carried else None
+            findings += export_gguf(stage / GGUF_NAME, checkpoint, deployment, facts, mask, advance)
+            placed = {GGUF_NAME: "written"}
+        else:
+            if changes := changes_needed(checkpoint, anatomy, serving):
+                placed = write_weights(checkpoint, anatomy, facts.vocab_size, stage, advance)
+            else:
+                placed = link_weights(checkpoint, stage, copy=copy)
+            for file in (*carried, *_remote_code(written, checkpoint)):
+                placed[file.name] = place(file, stage / file.name, copy=True)
+            (stage / CONFIG_NAME).write_text(dump_json(written), encoding="utf-8")
+            placed[CONFIG_NAME] = "written"
+            findings += changes
+
+    return ExportReport(
+        engine=serving.name,
+        layout=serving.layout,
+        drafter=checkpoint.source,
+        target=facts.name,
+        output=str(folder),
+        files=placed,
+        config=written,
+        arguments=tuple(serving.command(deployment)),
+        draft_tokens=serving.draft_tokens(deployment),
+        tensor_parallel=tensor_parallel,
+        tensor_parallel_sizes=sizes,
+        minimum_version=serving.minimum(deployment),
+        findings=(*findings, *anatomy.findings, *facts.findings, *_advice(deployment, placed)),
+    )
+
+
+def _open_locally(drafter: files.PathLike) -> Checkpoint:
+    """A hub id is downloaded into the hub's cache, and exported from there."""
+    if isinstance(hub.locate(drafter), hub.Repo):
+        from dflash_forge.runtime.download import local_copy
+
+        dissect(open_checkpoint(drafter))  # the header shows a wrong id before gigabytes arrive
+        drafter = local_copy(drafter)
+    return open_checkpoint(drafter)
+
+
+def _check_parallelism(
+    serving: Serving, size: int, spec: DrafterSpec, target: TargetFacts
+) -> tuple[int, ...]:
+    if serving.shards:
+        require_parallel_size(size, spec, target)
+        return parallel_sizes(spec, target)
+    if size != 1:
+        message = f"The launch command for {serving.name} has no tensor parallelism."
+        raise ForgeError("tensor-parallel-invalid", message, "Leave out --tp.")
+    return (1,)
+
+
+def _served_target(target: TargetFacts) -> tuple[str, str | None]:
+    """A hub id and its revision, or a folder."""
+    where = hub.locate(target.name)
+    if isinstance(where, hub.Repo):
+        return where.id, where.revision
+    return str(where if where.is_dir() else where.parent), None
+
+
+def _target_gguf(given: files.PathLike | None, folder: Path) -> str:
+    if given is not None:
+        return str(files.as_path(given).absolute())
+    found = list(folder.glob("*.gguf"))
+    return str(found[0]) if len(found) == 1 else _TARGET_PLACEHOLDER
+
+
+def _config_for(
+    serving: Serving, deployment: Deployment, target: TargetFacts
+) -> dict[str, Any] | None:
+    if serving.layout == "speculators":
+        return write_speculators(deployment.spec, deployment.target, target.architectures)
+    return write_zlab(deployment.spec) if serving.layout == "z-lab" else None
+
+
+def _remote_code(config: dict[str, Any], checkpoint: Checkpoint) -> list[Path]:
+    """The modules that `auto_map` names. They are copied, never run."""
+    modules = set(re.findall(r"'(\w+)\.\w+'", str(config.get("auto_map"))))
+    beside = (checkpoint.files[0].with_name(f"{module}.py") for module in sorted(modules))
+    return [path for path in beside if path.is_file()]
+
+
+def _advice(deployment: Deployment, placed: dict[str, Placement]) -> Iterator[Finding]:
+    if "symbolic link" in placed.values():
+        yield info(
+            "weights-linked",
+            "The weights are symbolic links, which break if the originals move or are not "
+            "mounted in the engine's container.",
+            "Pass --copy for a folder that stands alone.",
+        )
+    if deployment.target == _TARGET_PLACEHOLDER:
+        yield info(
+            "target-gguf-needed",
+            f"{_TARGET_PLACEHOLDER} in the command stands for the target's own GGUF file.",
+            "Replace it, or pass --target-gguf.",
+        )
