@@ -1,0 +1,117 @@
+"""dflash-forge probe"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from dflash_forge.cli import options
+from dflash_forge.cli.output import print_findings, progress_bar, run, styled, table
+from dflash_forge.cli.report_file import ReportOption, with_markdown
+from dflash_forge.engines.serving.registry import SERVERS
+from dflash_forge.jobs.probe import DEFAULT_TIMEOUT, ProbeReport, probe
+from dflash_forge.jobs.smoke import NEW_TOKENS
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_MOST_PROMPTS = 20
+
+
+def command(
+    url: Annotated[
+        str, typer.Argument(metavar="URL", help="A running vLLM, SGLang or llama.cpp server.")
+    ],
+    smoke: Annotated[
+        str | None,
+        typer.Option(
+            "--smoke", metavar="FILE", help="Output of `smoke --json` to replay and compare with."
+        ),
+    ] = None,
+    prompts: options.Prompts = None,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", help=f"Default: as in --smoke, or {NEW_TOKENS}."),
+    ] = None,
+    engine: Annotated[
+        str | None,
+        typer.Option(metavar="ENGINE", help=f"One of {', '.join(SERVERS)}. Default: detected."),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Default: the first that the server lists.")
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar="DFLASH_FORGE_API_KEY", help="Sent as a bearer token."),
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long one request may take.")
+    ] = DEFAULT_TIMEOUT,
+    report: ReportOption = None,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Measure the acceptance of a running server, and compare it with smoke's.
+
+    Example: dflash-forge probe http://localhost:8000 --smoke smoke.json
+    """
+
+    def job() -> ProbeReport:
+        with progress_bar("Prompts") as advance:
+            return probe(
+                url,
+                smoke=smoke,
+                prompts=prompts,
+                max_new_tokens=max_new_tokens,
+                engine=engine,
+                model=model,
+                api_key=api_key,
+                timeout=timeout,
+                progress=advance,
+            )
+
+    run(with_markdown(job, "probe", report, force=force), _render, as_json)
+
+
+def _render(out: Console, report: ProbeReport) -> None:
+    figures, identity = report.to_json(), report.identity
+    engine = f"{identity.engine} {identity.version or '(version unknown)'}"
+    out.print(styled(f"{report.url} is {engine}.", "bold"), soft_wrap=True)
+    if report.counts:
+        prompts = table("prompt", "length", "steps")
+        for each in figures["prompts"][:_MOST_PROMPTS]:
+            prompts.add_row(*map(styled, (each["label"], _length(each), each["steps"])))
+        if len(report.samples) > _MOST_PROMPTS:
+            prompts.add_row(
+                styled(f"{len(report.samples) - _MOST_PROMPTS} more; see --json", "dim")
+            )
+        summary = table("", "")
+        for label, value in _summary(report, figures).items():
+            if value:
+                summary.add_row(styled(label, "dim"), styled(value))
+        for block in (prompts, summary):
+            out.print()
+            out.print(block)
+    if report.findings:
+        out.print()
+        print_findings(out, report.findings)
+
+
+def _summary(report: ProbeReport, figures: dict[str, Any]) -> dict[str, str | None]:
+    interval, smoke = figures["acceptance_interval"], report.smoke
+    spread = f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
+    return {
+        "model": report.identity.model,
+        "acceptance length": f"{_length(figures)}{spread} over {figures['steps']} steps",
+        "per position": " ".join(f"{rate:.2f}" for rate in figures["per_position"]),
+        "tokens per second": f"{report.tokens_per_second:.1f}, prefill included",
+        "verdict": report.verdict,
+        "smoke": f"{smoke.acceptance_length:.2f}, {smoke.verdict}" if smoke else None,
+        "diagnosis": report.diagnosis,
+    }
+
+
+def _length(figures: dict[str, Any]) -> str:
+    length = figures["acceptance_length"]
+    return "none" if length is None else f"{length:.2f}"

@@ -1,0 +1,1 @@
+"""Acceptance of a running server, from its own counters."""

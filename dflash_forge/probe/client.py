@@ -1,0 +1,161 @@
+"""HTTP to one server and no other: `http.client` follows no redirect and uses no proxy."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import re
+import time
+from contextlib import closing
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from dflash_forge import __version__
+from dflash_forge.findings import ForgeError
+
+MAX_REPLY_BYTES = 32_000_000
+_ENDPOINT = re.compile(r"(/v1(/(chat/)?completions|/models)?|/metrics|/health)?/*$")
+_ABSENT = (404, 405, 501)
+
+
+class Client:
+    def __init__(self, url: str, *, api_key: str | None, timeout: float) -> None:
+        self._secure, self._host, self._port, self._prefix, self.url = _parse(url)
+        self._key, self._timeout = (api_key or "").strip(), timeout
+        if not re.fullmatch(r"[ -~]*", self._key):
+            raise ForgeError(
+                "api-key-invalid",
+                "The API key holds a line break or a character outside ASCII.",
+                "Copy the key again.",
+            )
+
+    def get_text(self, path: str) -> str | None:
+        """The page, or None if the server does not offer it."""
+        status, text = self._exchange("GET", path, None)
+        return None if status in _ABSENT else self._checked(path, status, text)
+
+    def get_optional_json(self, path: str) -> dict[str, Any]:
+        """The object at `path`; empty if the server gives anything else."""
+        status, text = self._exchange("GET", path, None)
+        return (_object(text) if status == 200 else None) or {}
+
+    def get_json(self, path: str) -> dict[str, Any]:
+        """The object at `path`; empty if there is none. A refusal is an error."""
+        return _object(self.get_text(path) or "") or {}
+
+    def post_json(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        text = self._checked(path, *self._exchange("POST", path, json.dumps(body).encode()))
+        if (reply := _object(text)) is None:
+            raise self.not_understood(f"its reply to {path} is not a JSON object")
+        return reply
+
+    def post_optional_json(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        status, text = self._exchange("POST", path, json.dumps(body).encode())
+        return (_object(text) if status == 200 else None) or {}
+
+    def not_understood(self, cause: str) -> ForgeError:
+        return ForgeError(
+            "server-not-understood",
+            f"{self.url} does not answer like vLLM, SGLang or llama.cpp: {cause}.",
+            "Give the address of the engine itself, not of a gateway or a web page.",
+        )
+
+    def redact(self, text: str) -> str:
+        """Servers echo requests in their errors, so their text passes here before it is shown."""
+        if not self._key:
+            return text
+        for spelling in (self._key, json.dumps(self._key)[1:-1], quote(self._key, safe="")):
+            text = text.replace(spelling, "[API key]")
+        return text
+
+    def _exchange(self, method: str, path: str, body: bytes | None) -> tuple[int, str]:
+        headers = {"User-Agent": f"dflash-forge/{__version__}", "Content-Type": "application/json"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
+        deadline = time.monotonic() + self._timeout
+        try:
+            with closing(kind(self._host, self._port, timeout=self._timeout)) as connection:
+                connection.request(method, self._prefix + path, body, headers)
+                with connection.getresponse() as response:
+                    return response.status, self._read(response, deadline)
+        except TimeoutError:
+            raise ForgeError(
+                "server-timeout",
+                f"{self.url} did not answer {path} within {self._timeout:g} seconds.",
+                "Wait until the server is idle, raise --timeout, or lower --max-new-tokens.",
+            ) from None
+        except (OSError, http.client.HTTPException, UnicodeError) as problem:
+            cause = getattr(problem, "strerror", None) or f"{type(problem).__name__}: {problem}"
+            raise ForgeError(
+                "server-unreachable",
+                f"Cannot talk to {self.url}: {self.redact(cause).strip()[:200]}.",
+                "Check the scheme, host and port, and that the server has finished starting.",
+            ) from None
+
+    def _read(self, response: http.client.HTTPResponse, deadline: float) -> str:
+        content = bytearray()
+        while piece := response.read1(1 << 16):
+            content += piece
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            if len(content) > MAX_REPLY_BYTES:
+                raise self.not_understood(f"it sent more than {MAX_REPLY_BYTES:,} bytes")
+        return content.decode(errors="replace")
+
+    def _checked(self, path: str, status: int, text: str) -> str:
+        if status == 200:
+            return text
+        if status in (401, 403):
+            raise ForgeError(
+                "server-unauthorized",
+                f"{self.url} " + ("refused the API key." if self._key else "wants an API key."),
+                "Put the server's key in DFLASH_FORGE_API_KEY, or pass --api-key.",
+            )
+        if 300 <= status < 400:
+            raise ForgeError(
+                "server-redirect",
+                f"{self.url} redirects {path} (HTTP {status}), and probe follows no redirect.",
+                "Give the final address; often that is https:// in place of http://.",
+            )
+        said = " ".join(self.redact(_error_text(text)).split())[:300]
+        raise ForgeError(
+            "server-error",
+            f"{self.url} answered {path} with HTTP {status}" + (f": {said}" if said else "."),
+            "Wait for the model to load." if status == 503 else "Look at the server's log.",
+        )
+
+
+def _parse(url: str) -> tuple[bool, str, int, str, str]:
+    """Whether it is https, host, port, path prefix, and the address as reports show it."""
+    url = url.strip()
+    # The address is not repeated in these messages: it may hold a secret.
+    fix = "Give it like http://localhost:8000, with any key in DFLASH_FORGE_API_KEY."
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        raise ForgeError("url-invalid", "The URL's host or port is malformed.", fix) from None
+    if "@" in url or parts.query:
+        raise ForgeError("url-invalid", "The URL may not hold a user name or a query.", fix)
+    if parts.scheme not in ("http", "https") or not host or port == 0 or " " in host:
+        raise ForgeError("url-invalid", "The URL is not an http or https address.", fix)
+    prefix = quote(_ENDPOINT.sub("", parts.path, count=1), safe="/%:", errors="replace")
+    secure = parts.scheme == "https"
+    shown = f"{parts.scheme}://{parts.netloc}{prefix}"
+    return secure, host, port or (443 if secure else 80), prefix, shown
+
+
+def _object(text: str) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _error_text(text: str) -> str:
+    match _object(text):
+        case {"error": {"message": str(said)}} | {"message": str(said)} | {"error": str(said)}:
+            return said
+    return text

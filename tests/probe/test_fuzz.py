@@ -1,0 +1,50 @@
+import contextlib
+import json
+
+from dflash_forge.engines.serving.registry import SERVERS
+from dflash_forge.findings import ForgeError
+from dflash_forge.probe.counters import read_counters
+from dflash_forge.probe.figures import cautious_acceptance, figures_json
+from dflash_forge.probe.smoke_report import read_smoke_report
+from dflash_forge.verdict import judge
+from tests.support.engine_servers import LlamaCpp, Sglang, Vllm
+from tests.support.fuzzing import mutated_bytes, mutated_values
+
+
+def assert_usable(counts):
+    json.dumps(figures_json(counts), allow_nan=False)
+    assert min(counts.steps, counts.accepted, counts.drafted, *counts.reached) >= 0
+    assert judge(cautious_acceptance(counts)).name
+
+
+def test_fuzzed_metrics_give_counts_or_none():
+    stand_in = LlamaCpp(width=2)
+    stand_in.count([0, 2, 1])
+    for page in mutated_bytes([stand_in.answer("/metrics", None).encode()]):
+        if counters := read_counters(page.decode(errors="replace"), SERVERS["llama.cpp"]):
+            assert_usable(counters.counts)
+
+
+def test_fuzzed_replies_give_counts_or_none():
+    stand_ins = (Vllm(per_request=True), Sglang(), LlamaCpp())
+    seeds = [each.answer("/v1/chat/completions", {"return_meta_info": True}) for each in stand_ins]
+    for reply in mutated_values(seeds):
+        for counts in filter(None, (server.read_reply(reply) for server in SERVERS.values())):
+            assert_usable(counts)
+
+
+def test_fuzzed_smoke_reports_are_read_or_refused(tmp_path):
+    seed = {
+        "version": 1,
+        "verdict": "weak",
+        "acceptance_length": 1.5,
+        "per_position": [0.3, 0.2],
+        "settings": {"max_new_tokens": 8, "temperature": 0.0},
+        "prompts": [{"messages": [{"role": "user", "content": "Hi"}], "text": "Hello"}],
+    }
+    for report in mutated_values([seed]):
+        (tmp_path / "smoke.json").write_text(json.dumps(report))
+        with contextlib.suppress(ForgeError):
+            smoke = read_smoke_report(tmp_path / "smoke.json")
+            assert smoke.length_with(1) <= smoke.acceptance_length
+            assert all(isinstance(prompt.label, str) for prompt in smoke.prompts)

@@ -1,0 +1,61 @@
+import html
+import json
+import re
+
+from hypothesis import example, given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from dflash_forge.markdown import markdown_report
+
+RENDER = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render
+
+
+def report_with(text):
+    return {
+        "drafter": text,
+        "versions": {"torch": text},
+        "acceptance_length": 2.5,
+        "prompts": [{"label": text, "acceptance_length": None, "steps": 0}],
+        "fields": {"mask_token_id": {"value": text, "source": "measured", "reason": text}},
+        "config": {text: text},
+        "findings": [{"code": "c", "severity": "info", "message": text, "fix": text}],
+    }
+
+
+def tags(page):
+    return re.findall(r"</?\w+", RENDER(page))
+
+
+@given(st.text("ab_*`|<>[]()!#&;~\\:/-", min_size=1))
+@example("</details><script>x</script> ![i](u) __b__ ``` &lt;")
+def test_a_reports_text_renders_as_itself(text):
+    page = markdown_report("smoke", report_with(text))
+    assert tags(page) == tags(markdown_report("smoke", report_with("plain")))
+    assert html.unescape(re.search("Drafter</td>\n<td>(.*)</td>", RENDER(page))[1]) == text
+
+
+def test_line_breaks_and_escapes_stay_on_their_line():
+    page = markdown_report("smoke", report_with("a\n```\n# b\x1b[2J"))
+    assert tags(page) == tags(markdown_report("smoke", report_with("plain")))
+    assert "\x1b" not in page
+
+
+def test_the_config_can_be_copied_out():
+    config = {"rope_theta": 1e7, "dflash_config": {"target_layer_ids": [1, 9]}}
+    page = markdown_report("recover", {"config": config})
+    assert json.loads(page.split("```json")[1].split("```")[0]) == config
+
+
+def test_a_long_report_still_fits_a_page_with_errors_first():
+    report = report_with("x")
+    worst = {"code": "worst", "severity": "error", "message": "m", "fix": ""}
+    long = {
+        **report,
+        "prompts": report["prompts"] * 500,
+        "findings": [*report["findings"] * 99, worst],
+    }
+    page = markdown_report("smoke", long)
+    assert len(page.splitlines()) < 80
+    assert "## Findings\n\n- **error** worst: m\n" in page
+    assert "488 more" in page
