@@ -69,6 +69,7 @@ def view_of(release: Release, subject: Subject) -> EngineView:
     else:
         reading = release.read(subject.config, subject.target)
         _refuse_miswritten(reading, release, subject)
+        _refuse_other_tap_count(reading, subject)
     return EngineView(
         engine.name,
         engine.title,
@@ -94,6 +95,20 @@ def _refuse_miswritten(reading: Reading, release: Release, subject: Subject) -> 
             fix = f"Write it as {json.dumps(edit.value)}."
             reading.stops.append(Remark("config-value-type", message, fix, fatal[edit.path]))
             return
+
+
+def _refuse_other_tap_count(reading: Reading, subject: Subject) -> None:
+    """The taps that an engine ends up with, its own defaults included, have to fill fc."""
+    taps, geometry = reading.value("target_layer_ids"), subject.geometry
+    if not taps or not geometry or len(taps) == geometry.num_taps or reading.stops:
+        return
+    if subject.spec.variant != "laguna":  # speculators narrows such a drafter's fc to fit
+        reading.source = reading.uses["target_layer_ids"].source
+        reading.stop(
+            code="tap-count-mismatch" if subject.spec.target_layer_ids else "taps-missing",
+            message=f"ends up with {len(taps)} taps for an fc that takes {geometry.num_taps}",
+            fix="List the taps from training, or use another engine.",
+        )
 
 
 def _settings(reading: Reading, subject: Subject) -> dict[str, Setting]:

@@ -54,9 +54,7 @@ def read(config: Config, target: TargetFacts | None) -> Reading:
         require_dflash2_keys(reading, "dflash_config.")
     if dspark:
         reading.take("sample_from_anchor", "sample_from_anchor", default=True)
-    if reading.take("mask_token_id", "dflash_config.mask_token_id") is None:
-        note = "read from dflash_config only; the GGUF gets the tokenizer's mask token or none"
-        reading.use("mask_token_id", Blank.ELSEWHERE, note=note)
+    _read_mask(reading, target)
     _read_scales(reading, target)
     _read_attention(reading)
     _read_taps(reading, target)
@@ -82,7 +80,23 @@ def _load(reading: Reading) -> None:
         reading.use("hidden_act", "silu", note="the activation is not written")
 
 
+def _read_mask(reading: Reading, target: TargetFacts | None) -> None:
+    if reading.take("mask_token_id", "dflash_config.mask_token_id") is not None:
+        return
+    own = target.tokens.roles.get("mask") if target and target.tokens else None
+    note = "only dflash_config is read; failing that, the tokenizer's mask token"
+    reading.use("mask_token_id", Blank.ELSEWHERE if own is None else own, note=note)
+    if own is None:
+        reading.source = "common/speculative.cpp"
+        reading.stop(
+            code="config-key-misplaced" if reading.has("mask_token_id") else "mask-missing",
+            message="gets no mask id, and aborts at the first draft unless the tokenizer has one",
+            fix="Set dflash_config.mask_token_id.",
+        )
+
+
 def _read_scales(reading: Reading, target: TargetFacts | None) -> None:
+    reading.source = _CONVERTER
     reading.take_nested_first("output_multiplier", 1.0)
     reading.take_nested_first("final_logit_softcapping")
     if reading.take_nested_first("input_embedding_scale") is not None:

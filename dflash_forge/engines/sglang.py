@@ -154,7 +154,8 @@ def _read_attention(reading: Reading) -> None:
 def _read_rope(reading: Reading) -> None:
     reading.source = _MODEL
     reading.take("rope_is_neox_style", "rope_is_neox_style", "is_neox_style", default=True)
-    # Unlike vLLM, it does not look for the factor inside rope_parameters.
+    # Unlike vLLM, it does not look for the factor inside rope_parameters. The transformers that
+    # it pins, 5.19.0, leaves a top-level factor in place; 5.25.0 and later move it.
     reading.take("partial_rotary_factor", "partial_rotary_factor", default=1.0)
 
 

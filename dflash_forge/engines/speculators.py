@@ -13,7 +13,7 @@ from dflash_forge.engines.reading import (
     require_taps_below,
 )
 from dflash_forge.spec.dialects import dialect_of
-from dflash_forge.spec.model import SLIDING
+from dflash_forge.spec.model import FULL, SLIDING
 from dflash_forge.target.facts import TargetFacts
 
 _DFLASH2_DEFAULTS = dict(zip(DFLASH2_KEYS, (2, 16, 256, 16), strict=True))
@@ -32,16 +32,29 @@ def read(config: Config, target: TargetFacts | None) -> Reading:
     layer_types = reading.value("layer_types")
     if layer_types != plain_layer_types(layer_types):
         layer_types = reading.revise("layer_types", plain_layer_types(layer_types))
+    if SLIDING in layer_types and reading.uses["sliding_window"].value is None:
+        layer_types = reading.revise("layer_types", [FULL] * len(layer_types), "there is no window")
     if SLIDING not in layer_types:
         reading.use("sliding_window", None)
+    _check_padding(reading)
     if target:
         require_taps_below(reading, target.num_hidden_layers, lowest=-1)
 
     reading.source = "models/dflash/attention.py"
-    causal = reading.value("sliding_window") is not None and not non_causal
     key = "sliding_window_non_causal" if reading.has("sliding_window_non_causal") else None
-    reading.use("is_causal", [causal and kind == SLIDING for kind in layer_types], key=key)
+    reading.use("is_causal", [not non_causal and kind == SLIDING for kind in layer_types], key=key)
     return reading
+
+
+def _check_padding(reading: Reading) -> None:
+    pad = reading.get("transformer_layer_config.pad_token_id") or reading.get("pad_token_id")
+    rows = reading.value("vocab_size")
+    if pad and rows and pad >= rows:
+        reading.stop(
+            code="vocab-mismatch",
+            message=f"cannot build an embedding of {rows} rows with pad_token_id {pad}",
+            fix="Take both values from the target.",
+        )
 
 
 def _read_own_layout(reading: Reading) -> bool:

@@ -6,6 +6,7 @@ from dflash_forge.checks.rules import contradictions
 from dflash_forge.engines.registry import ENGINES
 from dflash_forge.jobs.validate import validate
 from dflash_forge.target.load import load_target
+from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 from tests.support.validate import (
     FAULTS,
     GONE,
@@ -54,7 +55,7 @@ def test_each_fault_has_its_code_severity_and_fix(tmp_path, name):
 @pytest.mark.parametrize("name", [n for n, f in FAULTS.items() if f.severity == "warning"])
 def test_a_warning_becomes_an_error_only_for_the_engines_it_stops(tmp_path, name):
     fault = FAULTS[name]
-    write_drafter(tmp_path, fault.config)
+    write_config(tmp_path / "config.json", fault.config)
     for engine in ENGINES:
         report = validate(tmp_path, target=TARGET, engine=engine.name)
         stopped = engine.name in fault.stops.split()
@@ -67,6 +68,17 @@ def test_without_weights_or_target_nothing_can_be_contradicted(tmp_path, name):
     report = alone(tmp_path, FAULTS[name].config)
     assert report.ok
     assert severities(report)
+
+
+def test_an_engine_s_own_choice_of_taps_has_to_fit_fc(tmp_path):
+    write_drafter(tmp_path, FAULTS["last layer tapped"].config)
+    report = validate(tmp_path, target=TARGET, engine="speculators")
+    assert severities(report)["tap-count-mismatch"] == "error"
+    write_config(tmp_path / "config.json", FAULTS["no taps"].config)
+    write_sparse(tmp_path / "model.safetensors", drafter_shapes(**QWEN36_27B | {"taps": 8}))
+    assert severities(validate(tmp_path, target=TARGET, engine="z-lab")) == {
+        "taps-missing": "error"
+    }
 
 
 def test_head_counts_are_judged_against_the_weights_alone(tmp_path):

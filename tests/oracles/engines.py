@@ -181,6 +181,7 @@ def _sglang_code():
         "get_parallel": lambda: SimpleNamespace(tp_size=1),
         "AttentionType": SimpleNamespace(DECODER=True, ENCODER_ONLY=False),
     }  # fmt: skip
+    code["get_rope"].side_effect = lambda *_, base, **__: base ** torch.zeros(1)
     parser = (
         "_cfg_get",
         "_get_",
@@ -210,6 +211,9 @@ def sglang(folder, target):
     if not code:
         code.update(_sglang_code())
     config = AutoConfig.from_pretrained(folder)
+    # SGLang pins transformers 5.19.0, which leaves this key in place; later releases move it.
+    written = json.loads((folder / "config.json").read_text())
+    config.update({key: written[key] for key in {"partial_rotary_factor"} & written.keys()})
     if not code["architectures"] & set(config.architectures):
         raise ValueError(f"{config.architectures} is not registered")
     parsed = code["parse_dflash_draft_config"](draft_hf_config=config)
@@ -238,6 +242,7 @@ def speculators(folder, target):
     import torch
     from speculators import SpeculatorModel, SpeculatorModelConfig
     from speculators.convert.dflash.converter import DFlashConverter
+    from speculators.models.dflash.model_definitions import apply_rotary_pos_emb
 
     written = json.loads((folder / "config.json").read_text())
     if "speculators_model_type" in written:
@@ -247,9 +252,11 @@ def speculators(folder, target):
     config.speculators_config.verifier.name_or_path = str(folder / "target")
     with torch.device("meta"):
         model = SpeculatorModel.registered_model_class_from_config(config)(config)
-    inner = config.transformer_layer_config
+    inner, rotated = config.transformer_layer_config, 2 * len(model.rotary_emb.inv_freq)
     windows = [layer.self_attn.sliding_window for layer in model.layers]
     causal = [bool(window) and not model.sliding_window_non_causal for window in windows]
+    head, angles = torch.zeros(1, 1, 1, inner.head_dim), torch.zeros(1, 1, rotated)
+    apply_rotary_pos_emb(head, head, angles, angles)
     ids = model.target_layer_ids
     if max(ids) > target.num_hidden_layers:
         raise IndexError("the target has no such hidden state")
@@ -257,7 +264,7 @@ def speculators(folder, target):
         **_sizes(inner),
         **_attention(windows, causal),
         **_rope(inner.rope_parameters),
-        "partial_rotary_factor": 2 * len(model.rotary_emb.inv_freq) / inner.head_dim,
+        "partial_rotary_factor": rotated / inner.head_dim,
         "target_layer_ids": [layer - 1 for layer in ids],
         "mask_token_id": config.mask_token_id,
         "block_size": model.block_size,
@@ -310,7 +317,10 @@ def _convert(folder):
 
 
 def _as_loaded(written, target):
-    """The keys by the names of our fields; the defaults are those of the C++ loader."""
+    """The keys by the names of our fields; the defaults are those of the C++ loader.
+
+    The server needs the taps and the mask id, so a missing one raises here too.
+    """
     layers, head_dim = written["block_count"], written["attention.key_length"]
     pattern = [*written.get("attention.sliding_window_pattern", ()), *[False] * layers][:layers]
     if max(written["target_layers"]) > target.num_hidden_layers:
@@ -337,7 +347,7 @@ def _as_loaded(written, target):
         "output_multiplier": written.get("logit_scale", 1),
         "final_logit_softcapping": written.get("final_logit_softcapping"),
         "target_layer_ids": [layer - 1 for layer in written["target_layers"]],
-        "mask_token_id": written.get("tokenizer.ggml.mask_token_id"),
+        "mask_token_id": written["tokenizer.ggml.mask_token_id"],
         "block_size": written["block_size"],
     }
 

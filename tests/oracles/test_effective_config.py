@@ -86,10 +86,9 @@ def agree(request, tmp_path):
         _write_folder(tmp_path, config, target)
         try:
             theirs = ORACLES[request.param](tmp_path, target)
-        except Exception as failure:
+        except Exception:
             if not view.stops:
                 raise
-            print(f"REFUSED {view.stops[0].code}: {failure!r:.150}")
             return True
         assert [stop for stop in view.stops if (view.name, stop.code) not in NOT_RUN] == []
         ours = _flat(view)

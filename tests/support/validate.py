@@ -25,6 +25,7 @@ TRUE = {
 }  # fmt: skip
 
 _PLAIN_ROPE = {"rope_type": "default", "rope_theta": 10000000}
+_PARTIAL = {**_PLAIN_ROPE, "partial_rotary_factor": 0.25}
 _MROPE = {**_PLAIN_ROPE, "mrope_section": [11, 11, 10], "mrope_interleaved": True}
 _EAGLE3 = {
     "architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1,
@@ -56,20 +57,22 @@ FAULTS = {
     "four taps": Fault("tap-count-mismatch", "error", {TAPS: [1, 16, 31, 46]}),
     "tap at the depth": Fault("tap-out-of-range", "error", {TAPS: [1, 16, 31, 46, 64]}, ALL),
     "tap past the depth": Fault("tap-out-of-range", "error", {TAPS: [1, 16, 31, 46, 70]}, ALL),
-    "duplicate taps": Fault("taps-duplicate", "warning", {TAPS: [1, 16, 16, 46, 61]}, "vllm sglang"),
+    "duplicate taps": Fault(
+        "taps-duplicate", "warning", {TAPS: [1, 16, 16, 46, 61]}, "vllm sglang"
+    ),
     "unsorted taps": Fault("taps-unsorted", "warning", {TAPS: [1, 31, 16, 46, 61]}),
     "taps of 36 layers": Fault("taps-other-depth", "warning", {TAPS: [1, 9, 17, 25, 33]}),
     "taps one late": Fault("taps-shifted", "warning", {TAPS: [2, 17, 32, 47, 62]}),
     "taps one early": Fault("taps-shifted", "warning", {TAPS: [0, 15, 30, 45, 60]}),
     "no taps": Fault("taps-missing", "warning", {TAPS: GONE}, "vllm llama.cpp speculators"),
     "last layer tapped": Fault("tap-last-layer", "warning", {TAPS: [1, 16, 31, 46, 63]}, "sglang"),
-    "no mask": Fault("mask-missing", "warning", {MASK: GONE}, "z-lab vllm"),
+    "no mask": Fault("mask-missing", "warning", {MASK: GONE}, "z-lab vllm llama.cpp"),
     "mask past the vocabulary": Fault("mask-out-of-range", "error", {MASK: 248320}, "z-lab sglang"),
     "mask is pad and eos": Fault("mask-is-pad-or-eos", "warning", {MASK: 248044}),
     "mask ends a turn": Fault("mask-ordinary-token", "warning", {MASK: 248046}),
     "mask is a word": Fault("mask-ordinary-token", "warning", {MASK: 151669}),
     "mask at the top only": Fault(
-        "config-key-misplaced", "warning", {MASK: GONE, "mask_token_id": 248070}
+        "config-key-misplaced", "warning", {MASK: GONE, "mask_token_id": 248070}, "llama.cpp"
     ),
     "no head_dim": Fault("head-dim-missing", "warning", {"head_dim": GONE}),
     "head_dim 160": Fault("head-dim-mismatch", "error", {"head_dim": 160}),
@@ -88,7 +91,7 @@ FAULTS = {
     "another theta": Fault("differs-from-published", "warning", {"rope_theta": 1000000}),
     "partial rotary": Fault("rope-partial", "warning", {"partial_rotary_factor": 0.25}),
     "nested partial rotary": Fault(
-        "rope-partial", "warning", {"rope_parameters": {**_PLAIN_ROPE, "partial_rotary_factor": 0.25}}
+        "rope-partial", "warning", {"rope_parameters": _PARTIAL}
     ),
     "mrope": Fault("rope-mrope", "warning", {"rope_parameters": _MROPE}, "vllm"),
     "window switched off": Fault(
@@ -100,7 +103,7 @@ FAULTS = {
     "no window": Fault("sliding-window-missing", "warning", {"sliding_window": GONE}),
     "no layer types": Fault("layer-types-missing", "warning", {"layer_types": GONE}),
     "four layer types": Fault(
-        "layer-types-length", "error", {"layer_types": [S, S, S, F]}, "z-lab vllm sglang speculators"
+        "layer-types-length", "error", {"layer_types": [S, S, S, F]}, ALL.replace("llama.cpp", "")
     ),
     "linear attention": Fault(
         "layer-types-foreign",
@@ -117,7 +120,7 @@ FAULTS = {
         "num-target-layers-is-tap-count", "error", {"num_target_layers": 5}, "sglang"
     ),
     "no depth": Fault("num-target-layers-missing", "warning", {"num_target_layers": GONE}, "z-lab"),
-    "another vocabulary": Fault("vocab-mismatch", "error", {"vocab_size": 151936}),
+    "another vocabulary": Fault("vocab-mismatch", "error", {"vocab_size": 151936}, "speculators"),
     "the target's architectures": Fault(
         "architectures-foreign",
         "warning",

@@ -1,0 +1,52 @@
+"""validate and diff on a hub id and on a GGUF file."""
+
+from safetensors.numpy import load_file
+
+from dflash_forge.checkpoint.gguf_names import gguf_name
+from dflash_forge.jobs.diff import diff
+from dflash_forge.jobs.validate import validate
+from dflash_forge.spec.dialects import read_spec
+from dflash_forge.spec.gguf import write_gguf_spec
+from tests.support import export
+from tests.support.checkpoints import drafter_shapes, write_random, write_target
+from tests.support.cli import refusal
+from tests.support.validate import FAULTS, TARGET, severities, write_config, write_drafter
+
+REFERENCE = "z-lab/Qwen3.6-27B-DFlash"
+
+
+def test_a_hub_id_brings_its_config_and_its_header(hub, tmp_path):
+    hub.repos["me/drafter", "main"] = write_drafter(tmp_path / "repo", FAULTS["four taps"].config)
+    assert severities(validate("me/drafter", target=TARGET)) == {"tap-count-mismatch": "error"}
+    assert refusal("validate", "me/drafter", "--fix")["code"] == "needs-local-file"
+    report = diff("me/drafter", write_drafter(tmp_path / "local"))
+    assert report.a_kind == "config and checkpoint"
+    assert [entry.field for entry in report.differences] == ["target_layer_ids"]
+    assert hub.bytes_sent < 5_000_000
+
+
+def test_a_revision_reads_the_hub_instead_of_the_record(hub, tmp_path):
+    hub.repos[REFERENCE, "main"] = write_drafter(tmp_path / "repo", FAULTS["another theta"].config)
+    assert diff(REFERENCE, REFERENCE).differences == ()
+    assert hub.requests == []
+    (entry,) = diff(REFERENCE, f"{REFERENCE}@main").differences
+    assert (entry.field, entry.a, entry.b) == ("rope_theta", 1e7, 1e6)
+
+
+def test_a_gguf_file_is_its_own_config(tmp_path):
+    config = export.drafter_config(**export.SLIDING, is_causal=False)
+    source = write_config(tmp_path / "source" / "config.json", config).parent
+    tensors = load_file(write_random(source / "model.safetensors", drafter_shapes()))
+    (folder := tmp_path / "gguf").mkdir()
+    path = export.write_gguf(
+        folder / "drafter.gguf",
+        {gguf_name(name): tensor for name, tensor in tensors.items()},
+        write_gguf_spec(read_spec(config, "config")) | {"dflash.vocab_size": 200},
+    )
+    report = validate(folder, target=write_target(tmp_path / "target"), engine="llama.cpp")
+    assert (report.layout, report.weights, severities(report)) == ("gguf", str(path), {})
+    shallow = write_target(tmp_path / "shallow", layers=8)
+    assert severities(validate(path, target=shallow)) == {"tap-out-of-range": "error"}
+    assert severities(validate(path, engine="sglang")) == {"engine-not-verified": "warning"}
+    assert diff(source, path, values=True).differences == ()
+    assert diff(folder, source).a_kind == "config and checkpoint"
