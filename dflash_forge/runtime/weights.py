@@ -61,7 +61,7 @@ def load_drafter(
             "Check the config with `dflash-forge validate`, or remove leftover tensors.",
         )
     if checkpoint.folder and files.occupied(checkpoint.folder / MASK_FILE):
-        drafter.mask_row = _mask_row(checkpoint.folder / MASK_FILE, spec).to(device, dtype)
+        drafter.mask_row = read_mask_row(checkpoint.folder / MASK_FILE, spec).to(device, dtype)
     return drafter.requires_grad_(False)
 
 
@@ -113,7 +113,7 @@ def _token_ids(checkpoint: Checkpoint, spec: DrafterSpec) -> Tensor:
     return ids
 
 
-def _mask_row(path: Path, spec: DrafterSpec) -> Tensor:
+def read_mask_row(path: Path, spec: DrafterSpec) -> Tensor:
     def invalid(cause: str, fix: str = "Fetch or save it again.") -> ForgeError:
         return ForgeError("mask-embedding-invalid", f"{path} {cause}.", fix)
 

@@ -1,0 +1,162 @@
+"""Smoke's figures on the example pair, as Markdown tables.
+
+python -m benchmarks.smoke loop      our loop, z-lab's and trace replay, side by side
+python -m benchmarks.smoke command   the default command: wall time and peak memory
+python -m benchmarks.smoke wrong     what wrong values cost, and whether --against sees it
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import tempfile
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.measure import FORGE, measure
+from dflash_forge.acceptance import Acceptance, paired_difference
+from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.jobs.inputs import require_config
+from dflash_forge.prompts import BUILT_IN_PROMPTS
+from dflash_forge.runtime.chat import Chat
+from dflash_forge.runtime.devices import Request
+from dflash_forge.runtime.greedy import record_trace
+from dflash_forge.runtime.measure import Bench, Live
+from dflash_forge.runtime.progress import silent
+from dflash_forge.runtime.replay import replay
+from dflash_forge.runtime.sampling import Sampling
+from dflash_forge.runtime.target_files import TargetFiles, place
+from dflash_forge.runtime.trace import Trace, TraceInfo
+from dflash_forge.target.load import load_target
+from dflash_forge.verdict import judge
+
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
+NEW_TOKENS = 48
+
+
+@contextmanager
+def traced(folder: Path, device: str) -> Iterator[tuple[Live, Trace]]:
+    facts, checkpoint = load_target(TARGET), open_checkpoint(folder)
+    files = TargetFiles.fetch(facts)
+    placement = place(Request.parse(device=device, dtype="float32"), facts, [checkpoint])
+    bench = Bench(files, placement, [(checkpoint, require_config(folder).spec)], silent)
+    chat, layers = Chat(files), tuple(range(facts.num_hidden_layers))
+    info = TraceInfo(TARGET, files.fingerprint, layers, BUILT_IN_PROMPTS, NEW_TOKENS)
+    ids = chat.encode(BUILT_IN_PROMPTS, NEW_TOKENS)
+    with tempfile.TemporaryDirectory() as scratch, bench.live(chat, NEW_TOKENS, Sampling()) as live:
+        yield live, record_trace(live.target, info, ids, chat.stop_ids, Path(scratch, "trace"))
+
+
+def loop(folder: Path, device: str, clock: Callable[[], float] = time.perf_counter) -> None:
+    from dflash.model import DFlashDraftModel, dflash_generate
+
+    warnings.simplefilter("ignore", FutureWarning)
+    stock = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32).to(device)
+    theirs = DFlashDraftModel.from_pretrained(folder, dtype=torch.float32).to(device)
+    with traced(folder, device) as (live, trace):
+
+        def zlab(target: Any, prompt: list[int]) -> Any:
+            ids, stops = torch.tensor([prompt], device=device), list(live.chat.stop_ids)
+            return dflash_generate(theirs, target, ids, NEW_TOKENS, stops)[0].tolist()
+
+        loops = {
+            "z-lab's loop": partial(zlab, stock),
+            "z-lab's loop, on a target in our weight layout": partial(zlab, live.target.model),
+            "our loop": lambda prompt: live.speculate([prompt])[0].tokens,
+        }
+        seconds: Counter[str] = Counter()
+        for turn, rollout in enumerate([trace.rollouts[0], *trace.rollouts]):
+            for name, decode in loops.items():
+                began = clock()
+                tokens = decode(rollout.tokens[: rollout.prompt_length])
+                seconds[name] += clock() - began if turn else 0  # the first turn warms up
+                assert tokens == rollout.tokens, f"{name} is not lossless"
+        began = clock()
+        replay(live.bench.drafters[0], trace, live.bench.layers[0])
+        seconds["replay of a trace"] = clock() - began
+    new = sum(len(rollout.tokens) - rollout.prompt_length for rollout in trace.rollouts)
+    print(f"{new} tokens, prefill included, float32, {device}, {torch.get_num_threads()} threads\n")
+    print("| Run | Seconds | Tokens/s | Against z-lab's loop | Against our loop |")
+    print("|---|---|---|---|---|")
+    for name, spent in seconds.items():
+        ratios = (f"{seconds[other] / spent:.2f}x" for other in ("z-lab's loop", "our loop"))
+        print(f"| {name} | {spent:.2f} | {new / spent:.1f} | {' | '.join(ratios)} |")
+
+
+def command(folder: Path, device: str) -> None:
+    result = measure([*FORGE, "smoke", folder, "--target", TARGET, "--device", device, "--json"])
+    report = json.loads(result.stdout)
+    print("| Seconds | Peak MB | Verdict | Acceptance length | Tokens/s | Plain tokens/s |")
+    print("|---|---|---|---|---|---|")
+    print(
+        f"| {result.seconds:.1f} | {result.megabytes:.0f} | {report['verdict']} "
+        f"| {report['acceptance_length']:.2f} | {report['tokens_per_second']:.1f} "
+        f"| {report['baseline_tokens_per_second']:.1f} |"
+    )
+
+
+def wrong(folder: Path, device: str) -> None:
+    with traced(folder, device) as (live, trace):
+        drafter = live.bench.drafters[0]
+        true, taps = drafter.spec, live.bench.layers[0]
+        cases: dict[str, dict[str, Any]] = {
+            "true": {},
+            "taps one layer early": {"target_layer_ids": [tap - 1 for tap in taps]},
+            "taps one layer late": {"target_layer_ids": [tap + 1 for tap in taps]},
+            "taps 2, 5, 8, 11": {"target_layer_ids": [2, 5, 8, 11]},
+            "mask 0 (end of text)": {"mask_token_id": 0},
+            "mask 1000 (a word)": {"mask_token_id": 1000},
+            "mask 11 (another unused token)": {"mask_token_id": 11},
+            "theta 1e4": {"rope_theta": 1e4},
+            "theta 1e7": {"rope_theta": 1e7},
+        }
+        print(
+            "| Config | Length | Cost | Paired difference (95%) | `--against` sees it | Verdict |"
+        )
+        print("|---|---|---|---|---|---|")
+        best = replay(drafter, trace, taps)
+        for name, changes in cases.items():
+            drafter.configure(replace(true, **changes))
+            steps = replay(drafter, trace, drafter.spec.target_layer_ids or ())
+            print(f"| {name} | {_cells(steps, best, drafter.drafts_per_step)} |")
+
+
+def _cells(steps: list[list[int]], best: list[list[int]], drafts: int) -> str:
+    acceptance, gap = Acceptance.of(chain(*steps), drafts), paired_difference(steps, best)
+    code = (each for p, each in zip(BUILT_IN_PROMPTS, steps, strict=True) if p.kind == "code")
+    verdict = judge(acceptance, code=Acceptance.of(chain(*code), drafts))
+    return (
+        f"{acceptance.length:.2f} | {-gap.value / (acceptance.length - gap.value) + 0:.0%} "
+        f"| {gap.value:+.2f} ({gap.interval[0]:+.2f} to {gap.interval[1]:+.2f}) "
+        f"| {'yes' if gap.is_clear else 'no'} | {verdict.name}"
+    )
+
+
+def main() -> None:
+    tables: dict[str, Callable[[Path, str], None]] = {
+        "loop": loop,
+        "command": command,
+        "wrong": wrong,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=tables)
+    parser.add_argument("--drafter", type=Path, default=EXAMPLE)
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    tables[options.table](options.drafter, options.device)
+
+
+if __name__ == "__main__":
+    main()
