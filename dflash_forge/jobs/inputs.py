@@ -29,6 +29,7 @@ class ConfigFile:
     raw: dict[str, Any]
     path: Path | None = None  # the JSON file, if it is one on this machine
     findings: tuple[Finding, ...] = ()  # about its syntax
+    from_gguf: bool = False
 
     @property
     def spec(self) -> DrafterSpec:
@@ -48,7 +49,7 @@ def find_config(source: files.PathLike) -> ConfigFile | None:
         from dflash_forge.spec.gguf import read_gguf_spec
 
         spec = read_gguf_spec(open_checkpoint(place).metadata, str(place))
-        return ConfigFile(str(place), write_zlab(spec))
+        return ConfigFile(str(place), write_zlab(spec), from_gguf=True)
     if place.is_dir() or place.name.endswith(WEIGHT_SUFFIXES):
         place = (place if place.is_dir() else place.parent) / CONFIG_NAME
         if not files.occupied(place):

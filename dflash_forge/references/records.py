@@ -43,9 +43,9 @@ def all_references() -> tuple[Reference, ...]:
 
 
 def find_reference(name: str) -> Reference | None:
-    """By hub id, or by the part after the slash."""
+    """By hub id, or by the part after the slash, where a published drafter comes first."""
     wanted = name.lower().replace("--", "/")
-    for reference in all_references():
+    for reference in sorted(all_references(), key=lambda r: r.origin != "published"):
         if wanted in (reference.name.lower(), reference.name.lower().rpartition("/")[2]):
             return reference
     return None

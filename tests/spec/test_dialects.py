@@ -26,6 +26,10 @@ def test_both_layouts_keep_the_meaning(reference):
     assert read(write_zlab(through)) == reference.spec
 
 
+def test_a_short_name_means_the_published_drafter():
+    assert find_reference("qwen3.5-4b-dflash").name == "z-lab/Qwen3.5-4B-DFlash"
+
+
 def test_speculators_numbers_taps_one_higher():
     config = write_speculators(TRUE, "org/target")
     assert config["aux_hidden_state_layer_ids"] == [2, 17, 32, 47, 62]
