@@ -41,4 +41,14 @@ def norm_epsilon(subject: Subject) -> Outcomes:
         )
 
 
-RULES = (norm_epsilon, against_references)
+def activation(subject: Subject) -> Outcomes:
+    if subject.spec.hidden_act not in (None, "silu"):
+        yield warning(
+            "hidden-act-unusual",
+            f"hidden_act is {json.dumps(subject.spec.hidden_act)[:80]}; every recorded drafter "
+            "uses silu, whatever its target does.",
+            'Set hidden_act to "silu", unless the drafter was trained with another.',
+        )
+
+
+RULES = (norm_epsilon, activation, against_references)

@@ -33,7 +33,7 @@ def sizes(subject: Subject) -> Outcomes:
 def _omitted(subject: Subject, name: str, true: int | None) -> Finding:
     default = subject.loaded.value(name)
     message = f"{name} is missing, so engines "
-    message += "guess it" if default is None else f"silently use {default}"
+    message += "guess it or fail" if default is None else f"silently use {default}"
     if true is not None:
         message += ": right here, by luck" if default == true else f", but the weights have {true}"
     severity = error_if(None not in (true, default) and default != true)

@@ -136,7 +136,7 @@ def _read_attention(reading: Reading) -> None:
         )
     if reading.value("hidden_act") not in ("silu", "swigluoai", None):
         reading.stop(
-            code="engine-unsupported",
+            code="hidden-act-unusual",
             message=f"has no {reading.value('hidden_act')} activation for drafters",
             fix="Use another engine if the drafter was really trained with it.",
         )

@@ -62,6 +62,7 @@ def read(config: Config, target: TargetFacts | None) -> Reading:
     capture_in_layer_order(reading)
     _check_mask(reading)
     _check_rope(reading)
+    _check_activation(reading)
     return reading
 
 
@@ -199,6 +200,16 @@ def _check_rope(reading: Reading) -> None:
             code="rope-mrope",
             message=f"needs mrope_section to add up to {pairs}, not {sum(section)}",
             fix="Remove mrope_section and mrope_interleaved.",
+        )
+
+
+def _check_activation(reading: Reading) -> None:
+    reading.source = "model_executor/models/qwen3.py"
+    if reading.value("hidden_act") not in ("silu", None):
+        reading.stop(
+            code="hidden-act-unusual",
+            message="has only the silu activation for drafters",
+            fix="Use another engine if the drafter was really trained with it.",
         )
 
 

@@ -114,7 +114,7 @@ def _drafter_side(
     if config is None:
         drafter = describe_weights(anatomy) if anatomy else Described({})
         return Side(name, "checkpoint", drafter, None, checkpoint, anatomy, findings=notes)
-    subject = examine(config.raw, config.origin, from_gguf=config.origin.lower().endswith(".gguf"))
+    subject = examine(config.raw, config.origin, from_gguf=config.from_gguf)
     for finding in subject.typed.findings:
         if finding.severity == "error":
             raise ForgeError(finding.code, finding.message, finding.fix)

@@ -167,7 +167,7 @@ def _check(file: ConfigFile, evidence: _Evidence) -> tuple[ValidateReport, tuple
         file.origin,
         anatomy=evidence.anatomy,
         target=evidence.target,
-        from_gguf=file.origin.lower().endswith(".gguf"),
+        from_gguf=file.from_gguf,
     )
     diagnosis = diagnose(subject)
     findings = list(diagnosis.findings)

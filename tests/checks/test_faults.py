@@ -119,6 +119,7 @@ def test_other_contradictions(tmp_path, changes, code):
     [
         ({"mask_token_id": 248077}, "config-conflict"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 16, 31, 46, 61]}, "config-conflict"),
+        ({"hidden_act": "gelu_pytorch_tanh"}, "hidden-act-unusual"),
         ({"rms_norm_eps": GONE}, "config-key-missing"),
         ({MASK: 248077}, "differs-from-published"),
         ({TAPS: [1, 10, 31, 46, 61]}, "differs-from-published"),

@@ -67,6 +67,12 @@ def test_stops_carry_the_code_of_their_fault(name):
     assert stopped == {e.name: {fault.code} if e.name in fault.stops else set() for e in ENGINES}
 
 
+def test_another_activation_stops_the_servers_and_is_lost_in_llama_cpp():
+    config = changed({"hidden_act": "gelu"})
+    assert [e.name for e in ENGINES if view(e.name, config).stops] == ["vllm", "sglang"]
+    assert view("llama.cpp", config).differing["hidden_act"].value == "silu"
+
+
 @pytest.mark.parametrize("engine", ENGINES, ids=lambda engine: engine.name)
 def test_every_value_names_its_source_file(engine):
     sources = {row.source for row in view(engine.name, TRUE).effective.values()}
