@@ -1,0 +1,102 @@
+"""Drafters with a known, unconventional truth, for testing `recover`.
+
+python -m benchmarks.training.planted FOLDER [NAME ...]
+"""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchmarks.training.questions import openings, questions
+from benchmarks.training.rollouts import COUNT, DEFAULT_TARGET, write_rollouts
+from benchmarks.training.train import train_to_file
+from dflash_forge.spec.model import FULL, SLIDING, DrafterSpec
+
+STEPS = 600
+SECOND_TARGET = "distilbert/distilgpt2"
+SECOND_COUNT = 256
+
+BASE = DrafterSpec(
+    variant="dflash",
+    hidden_size=576,
+    num_hidden_layers=2,
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    head_dim=64,
+    intermediate_size=768,
+    rms_norm_eps=1e-5,
+    layer_types=(FULL, FULL),
+)
+
+
+@dataclass(frozen=True)
+class Planted:
+    truth: DrafterSpec
+    target: str = DEFAULT_TARGET
+    raw_last: bool = False  # the last layer is tapped before the target's final norm
+
+
+def _truth(
+    taps: tuple[int, ...], mask: int, theta: float, block: int, **rest: object
+) -> DrafterSpec:
+    fields = {"target_layer_ids": taps, "mask_token_id": mask, "rope_theta": theta, **rest}
+    return replace(BASE, block_size=block, **fields)  # type: ignore[arg-type]
+
+
+PLANTED = {
+    "a": Planted(_truth((2, 9, 21), 20000, 1e6, 6, layer_types=(SLIDING, FULL), sliding_window=16)),
+    "b": Planted(
+        _truth(
+            (0, 7, 11, 18, 25),
+            41234,
+            1e4,
+            10,
+            num_attention_heads=4,
+            num_key_value_heads=1,
+            head_dim=128,
+        )
+    ),
+    "c": Planted(
+        _truth(
+            (5, 14, 16, 29), 0, 1e7, 5, num_attention_heads=12, num_key_value_heads=4, head_dim=32
+        ),
+        raw_last=True,
+    ),
+    "d": Planted(
+        _truth((4, 6, 13, 20, 24, 28), 9, 5e5, 12, layer_types=(FULL, SLIDING), sliding_window=32)
+    ),
+    "e": Planted(
+        _truth((0, 2, 5), 31337, 1e5, 8, hidden_size=768, intermediate_size=512),
+        target=SECOND_TARGET,
+    ),
+}
+
+
+def plant(folder: Path, name: str) -> Path:
+    """The weights of one planted drafter, trained now unless `folder` already holds them."""
+    planted, weights = PLANTED[name], folder / name / "model.safetensors"
+    if not weights.exists():
+        rollouts = folder / f"rollouts-{planted.target.rpartition('/')[2]}.safetensors"
+        if not rollouts.exists():
+            texts = openings(SECOND_COUNT) if planted.target == SECOND_TARGET else questions(COUNT)
+            write_rollouts(rollouts, planted.target, texts)
+        seed = list(PLANTED).index(name) + 1
+        train_to_file(
+            planted.truth, rollouts, weights, steps=STEPS, seed=seed, raw_last=planted.raw_last
+        )
+    return weights
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=list(PLANTED))
+    options = parser.parse_args()
+    for name in options.names:
+        print(plant(options.folder, name))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,188 @@
+"""Train a drafter under any true config on saved rollouts.
+
+python -m benchmarks.training.train CONFIG ROLLOUTS OUTPUT [--steps N] [--seed N]
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from dflash_forge.jsontext import read_json_object
+from dflash_forge.prompts import BUILT_IN_PROMPTS
+from dflash_forge.runtime.drafter import Drafter, required
+from dflash_forge.runtime.target import layers_for
+from dflash_forge.runtime.target_files import TargetFiles
+from dflash_forge.runtime.trace import Trace, open_trace
+from dflash_forge.spec.dialects import read_spec
+from dflash_forge.spec.model import DrafterSpec
+from dflash_forge.target.load import load_target
+
+ROLLOUTS_PER_STEP = 4
+POSITIONS_PER_ROLLOUT = 128  # anchors times block size
+LEARNING_RATE = 1e-3
+WARM_UP_STEPS = 30
+COMMON_TOKENS = 1024
+RANDOM_TOKENS = 384
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    tokens: Tensor  # [rollouts, length]
+    starts: Tensor  # where each reply begins
+    ends: Tensor
+    features: Tensor  # [rollouts, length - 1, taps, hidden]
+
+    @property
+    def in_reply(self) -> Tensor:
+        positions = torch.arange(self.features.shape[1])
+        return (positions >= self.starts[:, None]) & (positions < self.ends[:, None] - 1)
+
+
+def read_rollouts(trace: Trace, layers: Sequence[int]) -> Rollouts:
+    """All but the replies to smoke's own prompts, which are never trained on."""
+    held_out = [prompt.messages for prompt in BUILT_IN_PROMPTS]
+    kept = [i for i, prompt in enumerate(trace.info.prompts) if prompt.messages not in held_out]
+    rollouts = [trace.rollouts[index] for index in kept]
+    features = pad_sequence([trace.features(index, layers) for index in kept], batch_first=True)
+    return Rollouts(
+        pad_sequence([torch.tensor(rollout.tokens) for rollout in rollouts], batch_first=True),
+        torch.tensor([rollout.prompt_length for rollout in rollouts]),
+        torch.tensor([len(rollout.tokens) for rollout in rollouts]),
+        features.unflatten(2, (len(layers), -1)),
+    )
+
+
+def train(
+    spec: DrafterSpec,
+    data: Rollouts,
+    embedding: Tensor,
+    head: Tensor,
+    *,
+    steps: int,
+    seed: int,
+    resume: Path | None = None,
+    rate: float = LEARNING_RATE,
+) -> Drafter:
+    torch.manual_seed(seed)
+    rng = random.Random(seed)
+    drafter = Drafter(spec)
+    drafter.borrow(embedding, head)
+    for module in drafter.modules():
+        if isinstance(module, nn.Linear):
+            nn.init.normal_(module.weight, std=0.02)
+    # Deep layers are far larger than shallow ones, and would drown them early in training.
+    scale = data.features[:64][data.in_reply[:64]].float().square().mean((0, 2)).rsqrt()
+    columns = scale.repeat_interleave(data.features.shape[-1])
+    if resume:
+        drafter.load_state_dict(load_file(resume))
+        drafter.fc.weight.data /= columns
+    counts = data.tokens[:, 1:][data.in_reply].bincount(minlength=len(head))
+    common = counts.argsort(descending=True, stable=True)[:COMMON_TOKENS]
+    usable = data.in_reply.any(1).nonzero()[:, 0].tolist()
+    optimizer = torch.optim.AdamW(drafter.parameters(), rate, (0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: _share_of_rate(step, steps)
+    )
+    recent = 0.0
+    for step in range(1, steps + 1):
+        rows = rng.sample(usable, ROLLOUTS_PER_STEP)
+        loss = _loss(drafter, data, rows, scale, common)
+        loss.backward()
+        nn.utils.clip_grad_norm_(drafter.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        recent += loss.item()
+        if step % 100 == 0:
+            print(f"step {step}: loss {recent / 100:.3f}, {time.process_time():.0f} s", flush=True)
+            recent = 0.0
+    drafter.fc.weight.data *= columns
+    return drafter.requires_grad_(False)
+
+
+def _share_of_rate(step: int, steps: int) -> float:
+    """Warm up, hold, then fall to zero over the second half."""
+    return min((step + 1) / WARM_UP_STEPS, 1.0, 2 * (1 - step / steps))
+
+
+def _loss(
+    drafter: Drafter, data: Rollouts, rows: list[int], scale: Tensor, common: Tensor
+) -> Tensor:
+    tokens, ends = data.tokens[rows], data.ends[rows]
+    count = min(math.ceil(POSITIONS_PER_ROLLOUT / drafter.block_size), data.features.shape[1])
+    anchors = (data.in_reply[rows] + 1e-9).multinomial(count)
+    features = (data.features[rows, : anchors.max()].float() * scale[:, None]).flatten(2)
+    context = drafter.context(drafter.fc(features))
+    hidden = drafter(context, drafter.blocks(tokens.gather(1, anchors)), anchors)
+
+    offsets = torch.arange(hidden.shape[2])
+    positions = anchors[:, :, None] + 1 + offsets
+    labels = tokens.gather(1, positions.flatten(1).clamp(max=tokens.shape[1] - 1)).flatten()
+    weights = torch.exp(-2 * offsets / drafter.block_size) * (positions < ends[:, None, None])
+    # The full head would cost five times the drafter. Random rows keep the rare tokens down.
+    rare = torch.randint(len(drafter.head), (RANDOM_TOKENS,))
+    vocabulary, index = torch.cat([labels, common, rare]).unique(return_inverse=True)
+    logits = drafter.logits(hidden.flatten(0, 2), drafter.head[vocabulary])
+    losses = F.cross_entropy(logits, index[: len(labels)], reduction="none")
+    return (losses * weights.flatten()).sum() / weights.sum()
+
+
+def train_to_file(
+    spec: DrafterSpec,
+    rollouts: Path,
+    output: Path,
+    *,
+    steps: int,
+    seed: int,
+    raw_last: bool,
+    resume: Path | None = None,
+) -> None:
+    trace = open_trace(rollouts)
+    files = TargetFiles.fetch(load_target(trace.info.target))
+    trace.require_target(files)
+    taps, depth = required(spec, "target_layer_ids"), files.facts.num_hidden_layers
+    data = read_rollouts(trace, layers_for(taps, depth, raw_last=raw_last))
+    drafter = train(spec, data, *files.vocabulary(), steps=steps, seed=seed, resume=resume)
+    weights = {name: value.data.bfloat16() for name, value in drafter.named_parameters()}
+    output.parent.mkdir(parents=True, exist_ok=True)
+    save_file(weights, output, metadata={"format": "pt"})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("rollouts", type=Path)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--raw-last", action="store_true", help="tap the last layer before the norm"
+    )
+    parser.add_argument("--resume", type=Path, help="weights to go on from")
+    options = parser.parse_args()
+    spec = read_spec(read_json_object(options.config).value, str(options.config))
+    train_to_file(
+        spec,
+        options.rollouts,
+        options.output,
+        steps=options.steps,
+        seed=options.seed,
+        raw_last=options.raw_last,
+        resume=options.resume,
+    )
+
+
+if __name__ == "__main__":
+    main()
