@@ -1,0 +1,117 @@
+"""Recover drafters whose truth is known, and print how close it comes, beside conventions alone.
+
+python -m benchmarks.recover_truths FOLDER [NAME ...] [--budget SECONDS]
+
+FOLDER keeps the rollouts, drafters, traces and reports, so only a first run pays for them.
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.training.planted import PLANTED, SECOND_COUNT, SECOND_TARGET, Planted, plant
+from benchmarks.training.questions import openings
+from benchmarks.training.rollouts import write_rollouts
+from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.jobs.inputs import require_config
+from dflash_forge.jobs.recover import recover
+from dflash_forge.jobs.recover_report import RecoverReport
+from dflash_forge.jobs.recover_start import beliefs
+from dflash_forge.jsontext import dump_json
+from dflash_forge.runtime.search.candidate import Candidate
+from dflash_forge.runtime.search.questions import built_in_questions
+from dflash_forge.runtime.search.replays import Replays
+from dflash_forge.runtime.search.sample import MOST_PROMPTS
+from dflash_forge.runtime.target_files import TargetFiles
+from dflash_forge.runtime.trace import open_trace
+from dflash_forge.runtime.weights import load_drafter
+from dflash_forge.spec.dialects import read_spec
+from dflash_forge.target.load import load_target
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
+HEADINGS = (
+    "Drafter",
+    "Taps found",
+    "Theta",
+    "Mask",
+    "Block",
+    "Other errors",
+    "True length",
+    "Conventions",
+    "Recovered",
+    "Measured",
+    "Measured but wrong",
+    "CPU seconds",
+)
+_SHOWN = ("target_layer_ids", "rope_theta", "mask_token_id", "block_size")
+
+
+def row(folder: Path, name: str, budget: float | None) -> list[str]:
+    if name == "example":
+        planted, weights = Planted(require_config(EXAMPLE).spec), EXAMPLE / "model.safetensors"
+    else:
+        planted, weights = PLANTED[name], plant(folder, name)
+    trace = folder / f"search-{planted.target.rpartition('/')[2]}.safetensors"
+    if not trace.exists():
+        texts = built_in_questions()
+        if planted.target == SECOND_TARGET:
+            texts = openings(SECOND_COUNT + len(texts))[SECOND_COUNT:]
+        write_rollouts(trace, planted.target, texts)
+
+    began = time.process_time()
+    report = recover(weights, planted.target, trace=trace, budget=budget)
+    seconds = time.process_time() - began
+    (folder / f"{name}-{budget or 'default'}.json").write_text(dump_json(report.to_json()))
+    if report.config is None:
+        return [name, "refused", *[""] * (len(HEADINGS) - 3), f"{seconds:.0f}"]
+    return [name, *_judged(report, planted, weights, trace), f"{seconds:.0f}"]
+
+
+def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: Path) -> list[str]:
+    facts, checkpoint = load_target(planted.target), open_checkpoint(weights)
+    usual = beliefs(checkpoint, None, facts).start.candidate
+    truth = Candidate(replace(usual.spec, **planted.truth.stated()), planted.raw_last)
+    found = Candidate(read_spec(report.config or {}, "the result"), report.last_tap == "raw")
+    drafter = load_drafter(checkpoint, truth.spec)
+    drafter.borrow(*TargetFiles.fetch(facts).vocabulary())
+    trace = open_trace(trace_path)
+    # No search reads past MOST_PROMPTS. All run at the true block, as a longer one would flatter.
+    unseen = Replays(drafter, trace, range(MOST_PROMPTS, len(trace.rollouts)))
+    true, by_convention, recovered = (
+        unseen.acceptance(each.but(block_size=truth.block)).length for each in (truth, usual, found)
+    )
+    wrong = found.differences(truth)
+    measured = [name for name, field in report.fields.items() if field.source == "measured"]
+    last = f" ({report.last_tap})" if report.last_tap else ""
+    shown = [
+        f"{getattr(found.spec, name)}{last if name == 'target_layer_ids' else ''}"
+        + (f", truly {getattr(truth.spec, name)}" if name in wrong else "")
+        for name in _SHOWN
+    ]
+    return [
+        *shown,
+        ", ".join(f"{n} {getattr(found.spec, n)}" for n in wrong if n not in _SHOWN) or "none",
+        f"{true:.2f}",
+        f"{by_convention / true:.1%}",
+        f"{recovered / true:.1%}",
+        ", ".join(measured),
+        ", ".join(name for name in measured if name in wrong) or "none",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=["example", *PLANTED])
+    parser.add_argument("--budget", type=float)
+    options = parser.parse_args()
+    print(f"| {' | '.join(HEADINGS)} |\n{'|---' * len(HEADINGS)}|")
+    for name in options.names:
+        print(f"| {' | '.join(row(options.folder, name, options.budget))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

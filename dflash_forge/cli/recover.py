@@ -1,0 +1,184 @@
+"""dflash-forge recover"""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dflash_forge.acceptance import Acceptance, Difference
+from dflash_forge.cli import options, running
+from dflash_forge.cli.fields import print_fields
+from dflash_forge.cli.output import (
+    console,
+    print_command,
+    print_findings,
+    run,
+    show_value,
+    styled,
+    table,
+)
+from dflash_forge.cli.report_file import ReportOption, with_markdown
+from dflash_forge.cli.tap_chart import print_tap_chart
+from dflash_forge.jobs.new_config import shell_path
+from dflash_forge.jobs.recover import recover
+from dflash_forge.jobs.recover_report import RecoverReport
+from dflash_forge.jsontext import dump_json
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+def command(
+    drafter: options.Drafter,
+    target: options.RecordedTarget = None,
+    config: Annotated[
+        str | None,
+        typer.Option("--config", metavar="FILE", help="Start from this config, and judge it."),
+    ] = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Where to write, or - for stdout. Default: config.json beside the weights, "
+            "or config.recovered.json if that exists.",
+        ),
+    ] = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="Return the best so far by then. From 600 up, more tokens are searched too.",
+        ),
+    ] = None,
+    prompts: options.Prompts = None,
+    thinking: running.Thinking = False,
+    save_trace: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Keep the target's text and every layer's states."),
+    ] = None,
+    trace: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Search a saved trace instead of running the target."),
+    ] = None,
+    gpus: running.Gpus = None,
+    device: running.Device = None,
+    dtype: running.Dtype = None,
+    max_memory: running.MaxMemory = None,
+    report: ReportOption = None,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Find the true taps, mask token, RoPE and attention by measurement.
+
+    Example: dflash-forge recover drafter.safetensors --target Qwen/Qwen3.6-27B --gpus 0,1
+    """
+    to_stdout = output == "-"
+
+    def job() -> RecoverReport:
+        with running.stages() as progress:
+            return recover(
+                drafter,
+                target,
+                config=config,
+                prompts=prompts,
+                budget=budget,
+                thinking=thinking,
+                trace=trace,
+                save_trace=save_trace,
+                write=not to_stdout,
+                output=None if to_stdout else output,
+                force=force,
+                gpus=gpus,
+                device=device,
+                dtype=dtype,
+                max_memory=max_memory,
+                progress=progress,
+            )
+
+    def render(out: Console, result: RecoverReport) -> None:
+        if to_stdout and result.config:
+            sys.stdout.write(dump_json(result.config))
+        _render(console(stderr=True) if to_stdout else out, result)
+
+    run(with_markdown(job, "recover", report, force=force), render, as_json)
+
+
+def _render(out: Console, report: RecoverReport) -> None:
+    settings = report.settings
+    print_command(out, f"Drafter: {report.drafter}")
+    print_command(out, f"Target:  {report.target}")
+    print_command(
+        out,
+        f"Run:     {settings.device}, {report.seconds:.0f} s; {settings.search_prompts} prompts "
+        f"to search on, {settings.held_out_prompts} others to confirm on",
+    )
+    if report.taps:
+        out.print()
+        print_tap_chart(out, report.taps)
+    if report.fields:
+        out.print()
+        open_fields = {
+            n: f for n, f in report.fields.items() if f.source not in ("shape", "target")
+        }
+        print_fields(out, open_fields)
+    if report.changes:
+        out.print()
+        _changes(out, report)
+    out.print()
+    _acceptance(out, report)
+    if report.findings:
+        out.print()
+        print_findings(out, report.findings)
+    if report.output:
+        out.print()
+        out.print(styled(f"Wrote {report.output}", "bold green"), soft_wrap=True)
+        words = [
+            "dflash-forge",
+            "smoke",
+            shell_path(report.drafter),
+            "--config",
+            shell_path(report.output),
+        ]
+        out.print("Next, decode with it:")
+        print_command(
+            out, "  " + shlex.join(words + ["--raw-last-tap"] * (report.last_tap == "raw"))
+        )
+
+
+def _changes(out: Console, report: RecoverReport) -> None:
+    out.print(styled(f"What differs from {report.start}", "bold"), soft_wrap=True)
+    rows = table("field", "given", "found", "cost in acceptance length", "")
+    for change in report.changes:
+        verdict = styled("wrong", "red") if change.wrong else styled("cannot tell", "yellow")
+        shared = [styled(_difference(change.cost)), verdict]
+        for name, value in change.given.items():
+            rows.add_row(
+                *map(styled, (name, show_value(value), show_value(change.found[name]))), *shared
+            )
+            shared = []
+    out.print(rows)
+
+
+def _acceptance(out: Console, report: RecoverReport) -> None:
+    out.print(styled("Acceptance length on prompts that the search did not use", "bold"))
+    rows = table("", "")
+    start = "inferred config" if report.start == "inferred" else "given config"
+    rows.add_row(styled("best found"), styled(_length(report.acceptance), "bold"))
+    rows.add_row(styled(start), styled(_length(report.start_acceptance)))
+    rows.add_row(styled("gain"), styled(_difference(report.gain)))
+    out.print(rows)
+
+
+def _length(acceptance: Acceptance) -> str:
+    low, high = acceptance.interval
+    return f"{acceptance.length:.2f} (95%: {low:.2f} to {high:.2f})"
+
+
+def _difference(difference: Difference) -> str:
+    low, high = difference.interval
+    return f"{difference.value:.2f} (95%: {low:.2f} to {high:.2f})"

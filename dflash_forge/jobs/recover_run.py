@@ -1,0 +1,216 @@
+"""The part of recover that needs torch: from its inputs, through the search, to its report."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from dflash_forge import files, hub, jsontext
+from dflash_forge.findings import ForgeError
+from dflash_forge.jobs import recover_fields, recover_findings
+from dflash_forge.jobs.inputs import CONFIG_NAME, find_config, require_config, require_target
+from dflash_forge.jobs.new_config import build_config, config_destination, loading_advice
+from dflash_forge.jobs.recover_report import Change, RecoverReport, Settings
+from dflash_forge.jobs.recover_start import beliefs
+from dflash_forge.jobs.running import open_local, versions
+from dflash_forge.prompts import Prompt
+from dflash_forge.runtime.chat import Chat
+from dflash_forge.runtime.devices import Placement, Request
+from dflash_forge.runtime.progress import Progress
+from dflash_forge.runtime.search.clock import Clock
+from dflash_forge.runtime.search.outcome import Outcome, search
+from dflash_forge.runtime.search.sample import Effort
+from dflash_forge.runtime.search.tracing import every_layer, prompts_to_trace, record_every_layer
+from dflash_forge.runtime.target_files import TargetFiles, place
+from dflash_forge.runtime.trace import Trace, open_trace
+from dflash_forge.runtime.weights import load_drafter
+
+BESIDE_A_CONFIG = "config.recovered.json"
+
+
+class Run:
+    def __init__(
+        self,
+        drafter: files.PathLike,
+        target: files.PathLike | None,
+        config: files.PathLike | None,
+        clock: Clock,
+        progress: Progress,
+    ) -> None:
+        self.name, self.clock, self.progress = os.fspath(drafter), clock, progress
+        file = None if config is None else require_config(config)
+        self.checkpoint = open_local(drafter)
+        self.facts = require_target(target, file or (None if target else find_config(drafter)))
+        self.beliefs = beliefs(self.checkpoint, file, self.facts)
+        self.findings = [*self.facts.findings, *self.beliefs.findings]
+        self.output: Path | None = None
+        self.force = False
+
+    def write_to(self, output: files.PathLike | None, *, force: bool) -> None:
+        """Checked now, so that minutes of search are not lost to an unwritable path."""
+        if output is None and not isinstance(hub.locate(self.name), Path):
+            path = Path(CONFIG_NAME)  # the weights are in the hub's cache, which is not ours
+        else:
+            path = config_destination(output, self.checkpoint, self.facts)
+        if output is None and files.occupied(path):
+            path = path.with_name(BESIDE_A_CONFIG)
+        files.refuse_overwrite(path, force=force)
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        try:
+            if not (path.is_char_device() or path.is_fifo()):
+                tempfile.TemporaryFile(dir=folder).close()
+        except OSError as failure:
+            raise files.unwritable(path, failure) from None
+        self.output, self.force = path, force
+
+    def from_trace(self, request: Request, path: Path) -> RecoverReport:
+        trace = open_trace(path)
+        placement, target, effort = self._prepare(request, with_target=False)
+        trace.require_target(target)
+        trace.require_layers(every_layer(self.facts.num_hidden_layers))
+        return self._search(trace, target, placement, effort, is_kept=True)
+
+    def from_target(
+        self,
+        request: Request,
+        own: Sequence[Prompt],
+        thinking: bool,
+        save: Path | None,
+        force: bool,
+    ) -> RecoverReport:
+        placement, target, effort = self._prepare(request, with_target=True)
+        # A drafter that cannot load should fail before the target is traced, not after.
+        load_drafter(self.checkpoint, self.beliefs.start.candidate.spec, "meta", placement.dtype)
+        chat = Chat(target, thinking=thinking)
+        prompts = prompts_to_trace(own, effort.prompts)
+        self.findings += [*chat.findings, *recover_findings.on_prompts(own, prompts)]
+        with self._trace_path(save) as path:
+            trace = record_every_layer(
+                target,
+                placement,
+                chat,
+                prompts,
+                path,
+                force=force,
+                clock=self.clock,
+                progress=self.progress,
+            )
+            return self._search(trace, target, placement, effort, is_kept=save is not None)
+
+    def _prepare(
+        self, request: Request, *, with_target: bool
+    ) -> tuple[Placement, TargetFiles, Effort]:
+        placement = place(request, self.facts, [self.checkpoint], target=with_target)
+        self.progress(f"Running on {placement.description}", 0, 1)
+        self.findings += placement.findings
+        effort = Effort.of(self.clock.budget, on_cpu=placement.home.type == "cpu")
+        return placement, TargetFiles.fetch(self.facts), effort
+
+    @contextmanager
+    def _trace_path(self, save: Path | None) -> Iterator[Path]:
+        if save:
+            yield save
+            return
+        path = Path(tempfile.mkdtemp(prefix="dflash-forge-"), "trace.safetensors")
+        try:
+            yield path
+        except KeyboardInterrupt:
+            if path.exists():
+                self.clock.interrupted = True
+                self.progress(f"The trace is kept in {path}", 1, 1)
+            raise
+        finally:
+            if not (self.clock.interrupted and path.exists()):
+                shutil.rmtree(path.parent, ignore_errors=True)
+
+    def _search(
+        self,
+        trace: Trace,
+        target: TargetFiles,
+        placement: Placement,
+        effort: Effort,
+        *,
+        is_kept: bool,
+    ) -> RecoverReport:
+        start = self.beliefs.start
+        with self.clock.catching_interrupt():
+            self.progress("Loading the drafter", 0, 1)
+            drafter = load_drafter(
+                self.checkpoint, start.candidate.spec, placement.home, placement.dtype
+            )
+            if not drafter.has_vocabulary:
+                drafter.borrow(*target.vocabulary())
+            outcome = search(drafter, trace, self.facts, start, effort, self.clock, self.progress)
+        settings = Settings(
+            budget=self.clock.budget,
+            device=placement.description,
+            dtype=str(placement.dtype).removeprefix("torch."),
+            trace=str(trace.path) if is_kept or self.clock.interrupted else None,
+            search_prompts=len(outcome.searched.prompts),
+            held_out_prompts=len(outcome.held_out.prompts),
+            longest_text=outcome.length,
+        )
+        return self._report(outcome, settings)
+
+    def _report(self, outcome: Outcome, settings: Settings) -> RecoverReport:
+        fields, config, output = {}, None, None
+        if outcome.is_alive:
+            fields = recover_fields.sourced_fields(self.beliefs.fields, outcome)
+            config = build_config(outcome.best.spec, fields, self.checkpoint, self.facts)
+            output = self._write(jsontext.dump_json(config))
+            self.findings += recover_findings.remarks(outcome, self.beliefs, self.facts)
+            self.findings += loading_advice(self.checkpoint, output)
+        elif outcome.is_complete:
+            self.findings.append(recover_findings.dead(outcome, self.name, self.facts))
+        if not outcome.is_complete:
+            self.findings.append(
+                recover_findings.stopped(outcome, self.clock, settings.trace, output)
+            )
+        return RecoverReport(
+            drafter=self.name,
+            target=self.facts.name,
+            complete=outcome.is_complete,
+            config=config,
+            fields=fields,
+            output=output,
+            last_tap=outcome.last_tap,
+            acceptance=outcome.acceptance,
+            start=self.beliefs.origin,
+            start_acceptance=outcome.start_acceptance,
+            gain=outcome.gain,
+            runners_up=recover_fields.runners_up(outcome, fields),
+            taps=recover_fields.slots(outcome) if outcome.is_alive else (),
+            changes=self._changes(outcome),
+            settings=settings,
+            versions=versions(),
+            seconds=self.clock.elapsed,
+            passes=outcome.passes,
+            findings=tuple(self.findings),
+        )
+
+    def _write(self, text: str) -> Path | None:
+        """A failure here must not cost the result, which the report holds too."""
+        try:
+            if self.output:
+                files.write_text(self.output, text, force=self.force)
+        except ForgeError as failure:
+            self.findings.append(failure.finding)
+            return None
+        return self.output
+
+    def _changes(self, outcome: Outcome) -> tuple[Change, ...]:
+        given, found = self.beliefs.start.candidate.spec, outcome.best.spec
+        return tuple(
+            Change(
+                {name: getattr(given, name) for name in cost.fields},
+                {name: getattr(found, name) for name in cost.fields},
+                cost.acceptance,
+                cost.margin.nats,
+                cost.is_clear,
+            )
+            for cost in outcome.costs
+        )

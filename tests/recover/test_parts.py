@@ -1,0 +1,121 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from benchmarks.training.questions import questions
+from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.prompts import Prompt
+from dflash_forge.runtime.search import scorer as scoring
+from dflash_forge.runtime.search.candidate import Candidate
+from dflash_forge.runtime.search.clock import Clock
+from dflash_forge.runtime.search.margin import Losses, margin
+from dflash_forge.runtime.search.questions import built_in_questions
+from dflash_forge.runtime.search.rivals import Rivals
+from dflash_forge.runtime.search.sample import MOST_PROMPTS, Effort, split
+from dflash_forge.runtime.search.tracing import prompts_to_trace
+from dflash_forge.runtime.target_files import TargetFiles
+from dflash_forge.runtime.trace import open_trace
+from dflash_forge.runtime.weights import load_drafter
+from dflash_forge.target.facts import TargetFacts
+from dflash_forge.target.load import load_target
+from tests.support.models import zlab_twin
+from tests.support.recover import TRUTH
+
+THOROUGH = Effort.of(1800, on_cpu=True)
+
+
+def test_the_score_is_the_cross_entropy_of_zlabs_drafter(planted):
+    pytest.importorskip("dflash")
+    trace = open_trace(planted.trace)
+    drafter = load_drafter(open_checkpoint(planted.drafter), TRUTH)
+    embedding, head = TargetFiles.fetch(load_target(planted.target)).vocabulary()
+    drafter.borrow(embedding, head)
+    batch = split(trace, THOROUGH)[0].batches[-1]
+    scorer = scoring.Scorer(drafter, trace, batch.prompts, Clock())
+    ours = scorer.loss_with_mask(
+        Candidate(TRUTH, raw_last=True), batch, embedding[TRUTH.mask_token_id]
+    )
+
+    twin, total, weight = zlab_twin(drafter), 0.0, 0.0
+    for index, anchors in zip(batch.prompts, batch.anchors, strict=True):
+        tokens = trace.rollouts[index].tokens
+        for at in anchors:
+            hidden = twin(
+                position_ids=torch.arange(at + TRUTH.block_size)[None],
+                noise_embedding=embedding[[tokens[at], *[TRUTH.mask_token_id] * 4]][None],
+                target_hidden=trace.features(index, TRUTH.target_layer_ids)[None, :at],
+            )[0, 1:]
+            for position, (state, token) in enumerate(zip(hidden, tokens[at + 1 :], strict=False)):
+                loss = F.cross_entropy(head @ state, torch.tensor(token)).item()
+                total += scoring.DECAY**position * loss
+                weight += scoring.DECAY**position
+    assert float(ours) == pytest.approx(total / weight, rel=1e-4)
+
+
+def losses_of(logits, labels):
+    moments = scoring._moments(logits, labels).double().numpy()
+    return Losses(moments[..., None], np.ones((len(labels), 1)), np.arange(len(labels)))
+
+
+def test_blurring_an_overconfident_drafter_gains_nothing():
+    torch.manual_seed(0)
+    logits = 2 * torch.randn(4000, 50)
+    labels = logits.softmax(-1).multinomial(1)[:, 0]
+    plain = F.cross_entropy(1.15 * logits, labels) - F.cross_entropy(logits, labels)
+    calibrated = margin(losses_of(logits, labels), losses_of(1.15 * logits, labels))
+    assert plain > 0.015
+    assert abs(calibrated.nats) < 0.002
+
+
+def test_the_standard_error_counts_prompts_not_their_correlated_parts():
+    rng, prompts = np.random.default_rng(0), np.repeat(np.arange(30), 8)
+
+    def noise():
+        moments = np.zeros((3, len(prompts), 1))
+        moments[0, :, 0] = rng.normal(size=30)[prompts] + rng.normal(size=len(prompts))
+        return Losses(moments, np.ones((len(prompts), 1)), prompts)
+
+    scores = [margin(noise(), noise(), by_prompt=True).z for _ in range(400)]
+    assert np.std(scores) == pytest.approx(1, abs=0.12)
+
+
+@given(st.data(), st.integers(1, 12))
+def test_every_tap_move_is_an_increasing_set_of_real_layers(data, depth):
+    taps = tuple(sorted(data.draw(st.sets(st.integers(0, depth - 1), min_size=1))))
+    start = Candidate(replace(TRUTH, num_target_layers=depth, target_layer_ids=taps))
+    rivals = Rivals(start, TargetFacts("target", "local", 32, depth, 96), 100)
+    for slot in range(len(taps)):
+        moves = rivals.taps(start, slot)
+        assert {move.taps[slot] for move in moves} == set(range(slot, depth - len(taps) + slot + 1))
+        for move in moves + rivals.shifts(start):
+            assert list(move.taps) == sorted(set(move.taps) & set(range(depth)))
+
+
+def test_no_token_is_both_searched_and_held_out(planted):
+    searched, held_out = split(open_trace(planted.trace), THOROUGH)
+    assert not set(searched.prompts) & set(held_out.prompts)
+    places = [
+        (prompt, at)
+        for batch in searched.batches + held_out.batches
+        for prompt, anchors in zip(batch.prompts, batch.anchors, strict=True)
+        for at in anchors
+    ]
+    assert len(places) == len(set(places)) == 40 * 47
+
+
+def test_the_search_prompts_are_distinct_and_never_trained_on():
+    asked = built_in_questions()
+    assert len(set(asked)) == len(asked) >= MOST_PROMPTS
+    assert not set(asked) & set(questions(768))
+
+
+def test_only_a_short_list_of_prompts_is_topped_up():
+    own = [Prompt.from_text(f"question {n}") for n in range(50)]
+    assert prompts_to_trace(own + own, 96) == own
+    topped_up = prompts_to_trace(own[:6], 96)
+    assert topped_up[:6] == own[:6] and len(topped_up) == 96

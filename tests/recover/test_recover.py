@@ -1,0 +1,192 @@
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from dflash_forge.jobs.recover import recover
+from dflash_forge.runtime.search import clock, tracing
+from dflash_forge.runtime.trace import open_trace
+from dflash_forge.spec.dialects import read_spec
+from tests.support.cli import assert_fits_schema, forge, refusal
+from tests.support.models import DFLASH2, random_drafter
+from tests.support.recover import DEPTH, ITS_TWIN, MASK, TRUTH, made_up_trace, tiny_target
+from tests.support.targets import save_config, save_drafter
+
+
+@pytest.fixture(scope="module")
+def from_wrong_config(planted, tmp_path_factory):
+    """Taps, mask and theta are all wrong at once."""
+    folder = tmp_path_factory.mktemp("wrong")
+    wrong = {"target_layer_ids": (0, 1), "mask_token_id": 3, "rope_theta": 1e7}
+    config = save_config(TRUTH, folder / "config.json", **wrong)
+    options = "--config", config, "-o", folder / "found.json", "--report", folder / "page.md"
+    return forge(*planted.arguments, *options, "--json"), folder
+
+
+def test_finds_the_truth_from_a_dead_start(from_wrong_config):
+    outcome, folder = from_wrong_config
+    report = outcome.json
+    assert outcome.status == 0
+    assert_fits_schema(report, "recover")
+    assert report["start"]["acceptance_length"] < 1.1 < 2 < report["acceptance_length"]
+    assert json.loads((folder / "found.json").read_text()) == report["config"]
+    found = read_spec(report["config"], "found")
+    assert (found.target_layer_ids, found.rope_theta) == (TRUTH.target_layer_ids, TRUTH.rope_theta)
+    assert found.mask_token_id in (MASK, ITS_TWIN)
+    assert report["last_tap"] == "raw"
+    assert "target_layer_ids" in (folder / "page.md").read_text()
+
+
+def test_only_what_is_right_is_called_measured(from_wrong_config):
+    report = from_wrong_config[0].json
+    measured = {
+        name: f["value"] for name, f in report["fields"].items() if f["source"] == "measured"
+    }
+    assert "target_layer_ids" in measured
+    for name, value in measured.items():
+        assert value == json.loads(json.dumps(getattr(TRUTH, name)))
+        assert report["runners_up"][name]["margin"] >= 3 * report["runners_up"][name]["error"] > 0
+    assert report["config"]["dflash_forge"]["assumed"] == report["assumed"]
+    assert not set(measured) & set(report["assumed"])
+
+
+def test_ties_are_reported_as_ties(from_wrong_config):
+    fields = from_wrong_config[0].json["fields"]
+    mask, window = fields["mask_token_id"], fields["sliding_window"]
+    assert mask["source"] == window["source"] == "assumed"
+    assert {mask["value"], *mask["alternatives"]} >= {MASK, ITS_TWIN}
+    assert 2048 in window["alternatives"]
+    assert "longer than 56 tokens" in window["reason"]
+
+
+def test_says_which_given_values_were_wrong_and_their_cost(from_wrong_config):
+    changes = [change for change in from_wrong_config[0].json["changes"] if change["wrong"]]
+    costs = {name: change["cost"]["interval"][0] for change in changes for name in change["given"]}
+    assert set(costs) == {"target_layer_ids", "mask_token_id", "rope_theta"}
+    assert min(costs.values()) > 0
+
+
+def test_a_true_config_is_kept_and_nothing_is_overwritten(planted):
+    config = planted.drafter / "config.json"
+    before = config.read_text()
+    outcome = forge(*planted.arguments, "--config", config)
+    assert outcome.status == 0
+    assert "remaining gap lies in the training" in outcome.text
+    assert "tap at 3" in outcome.stdout
+    assert config.read_text() == before
+    beside = planted.drafter / "config.recovered.json"
+    found = read_spec(json.loads(beside.read_text()), "found")
+    for name in ("target_layer_ids", "mask_token_id", "rope_theta", "block_size", "layer_types"):
+        assert getattr(found, name) == getattr(TRUTH, name)
+    assert refusal(*planted.arguments)["code"] == "output-exists"
+    beside.unlink()
+
+
+@pytest.mark.parametrize("variant", [{}, DFLASH2], ids=["dflash", "dflash2"])
+def test_a_random_drafter_is_refused_after_a_real_trace(planted, tmp_path, monkeypatch, variant):
+    monkeypatch.setattr("dflash_forge.runtime.search.sample.USUAL_PROMPTS", 10)
+    folder = save_drafter(random_drafter(num_target_layers=DEPTH, **variant), tmp_path / "random")
+    (folder / "config.json").unlink()
+    saved = tmp_path / "trace.safetensors"
+    options = "--save-trace", saved, "--json"
+    outcome = forge("recover", folder, "--target", planted.target, *options)
+    assert outcome.status == 1
+    assert_fits_schema(outcome.json, "recover")
+    assert "weights-not-for-target" in outcome.codes
+    assert outcome.json["config"] is None
+    assert [path.name for path in folder.iterdir()] == ["model.safetensors"]
+    assert open_trace(saved).info.layers == tracing.every_layer(DEPTH)
+
+
+def interrupt_at(stage, least=0):
+    """A progress callback that presses Ctrl-C once."""
+    pressed = []
+
+    def progress(name, done, total):
+        if name.startswith(stage) and done >= least and not pressed:
+            pressed.append(name)
+            os.kill(os.getpid(), signal.SIGINT)
+
+    return progress
+
+
+def test_ctrl_c_keeps_the_best_config_and_claims_nothing(planted, tmp_path):
+    report = recover(
+        planted.drafter,
+        planted.target,
+        trace=planted.trace,
+        output=tmp_path / "best.json",
+        progress=interrupt_at("Close calls"),
+    )
+    assert report.ok and not report.complete
+    assert report.fields["target_layer_ids"].value == TRUTH.target_layer_ids
+    assert "measured" not in {field.source for field in report.fields.values()}
+    assert json.loads((tmp_path / "best.json").read_text()) == report.config
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_ctrl_c_while_tracing_keeps_a_usable_trace(planted, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    report = recover(planted.drafter, planted.target, progress=interrupt_at("Tracing", 2000))
+    (stopped,) = [finding for finding in report.findings if finding.code == "search-stopped"]
+    assert report.settings.trace in stopped.fix
+    replies = [
+        len(r.tokens) - r.prompt_length for r in open_trace(Path(report.settings.trace)).rollouts
+    ]
+    assert 10 < max(replies) < 96
+    assert "weights-not-for-target" not in {finding.code for finding in report.findings}
+
+
+def test_a_spent_budget_returns_the_given_config_unharmed(planted):
+    config = planted.drafter / "config.json"
+    report = recover(
+        planted.drafter, config=config, target=planted.target, trace=planted.trace, budget=1e-3
+    )
+    assert not report.complete
+    assert report.fields["target_layer_ids"].value == TRUTH.target_layer_ids
+    assert report.gain.value == 0
+
+
+def test_a_config_that_cannot_run_is_set_aside(planted, tmp_path):
+    config = save_config(TRUTH, tmp_path / "config.json", target_layer_ids=(1, 2, 99))
+    report = recover(
+        planted.drafter, planted.target, config=config, trace=planted.trace, budget=1e-3
+    )
+    assert report.start == "inferred"
+    assert "given-config-unrunnable" in {finding.code for finding in report.findings}
+
+
+def test_a_mask_file_settles_the_mask(planted, tmp_path):
+    (tmp_path / "model.safetensors").symlink_to(planted.drafter / "model.safetensors")
+    row = load_file(planted.target / "model.safetensors")["model.embed_tokens.weight"][MASK]
+    torch.save({"mask_token_id": 9, "embedding": row}, tmp_path / "mask_embedding.pt")
+    report = recover(
+        tmp_path, planted.target, trace=planted.trace, progress=interrupt_at("Close calls")
+    )
+    assert report.fields["mask_token_id"].value == 9
+    assert report.acceptance_length > 2
+
+
+def test_bad_input_is_refused_before_any_search(planted, tmp_path):
+    def code(*options):
+        return refusal(*planted.arguments, "-o", "-", *options)["code"]
+
+    assert code("--budget", 0) == code("--budget", "nan") == code("--thinking") == "option-invalid"
+    assert code("--target", tiny_target(tmp_path / "other", seed=1)) == "trace-other-target"
+    few = made_up_trace(tmp_path / "few.safetensors", planted.target, 2, seed=3)
+    assert code("--trace", few) == "trace-too-small"
+    assert code("-o", planted.drafter / "model.safetensors", "--force") == "output-is-input"
+    assert code("-o", few / "config.json") == "output-unwritable"
+
+
+def test_a_second_ctrl_c_is_not_caught():
+    timer = clock.Clock()
+    with timer.catching_interrupt():
+        signal.raise_signal(signal.SIGINT)
+        assert timer.spent(1.0)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,93 @@
+"""A tiny drafter with a known truth, trained in seconds on a made-up trace.
+
+The text is random, so only the target's features can predict it: every layer's state carries the
+token five places ahead, in a code that drifts from layer to layer as a residual stream does.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+import transformers as hf
+
+from benchmarks.training.train import read_rollouts, train
+from dflash_forge.prompts import Prompt
+from dflash_forge.runtime.search.tracing import every_layer
+from dflash_forge.runtime.target_files import TargetFiles
+from dflash_forge.runtime.trace import TraceInfo, open_trace, write_trace
+from dflash_forge.target.load import load_target
+from tests.support.models import HIDDEN, SPEC, VOCABULARY
+from tests.support.targets import save_drafter, save_target
+
+DEPTH, AHEAD, PROMPT, REPLY = 8, 5, 8, 48
+MASK, ITS_TWIN = 40, 77  # two equal rows of the embedding
+TRUTH = replace(
+    SPEC,
+    num_target_layers=DEPTH,
+    num_hidden_layers=1,
+    layer_types=("full_attention",),
+    target_layer_ids=(3, 7),  # the last one raw
+    mask_token_id=MASK,
+    block_size=5,
+    rope_theta=10_000,
+)
+
+
+@dataclass(frozen=True)
+class Planted:
+    target: Path
+    trace: Path
+    drafter: Path  # a folder, with the true config
+
+    @property
+    def arguments(self):
+        return "recover", self.drafter, "--target", self.target, "--trace", self.trace
+
+
+def tiny_target(folder, seed=0):
+    torch.manual_seed(seed)
+    config = hf.Qwen3Config(
+        vocab_size=VOCABULARY,
+        hidden_size=HIDDEN,
+        intermediate_size=16,
+        num_hidden_layers=DEPTH,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=16,
+        initializer_range=0.3,
+        max_position_embeddings=512,
+        rms_norm_eps=1e-5,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e7},
+    )
+    model = hf.Qwen3ForCausalLM(config).requires_grad_(False)
+    model.model.embed_tokens.weight[ITS_TWIN] = model.model.embed_tokens.weight[MASK]
+    return save_target(model, folder)
+
+
+def made_up_trace(path, target, count, seed):
+    files = TargetFiles.fetch(load_target(target))
+    torch.manual_seed(0)
+    codes = [torch.randn(VOCABULARY, HIDDEN)]
+    for _ in range(DEPTH):
+        codes.append(0.8 * codes[-1] + 0.6 * torch.randn(VOCABULARY, HIDDEN))
+    torch.manual_seed(seed)
+    prompts = tuple(Prompt.from_text(f"text {index}") for index in range(count))
+    about = TraceInfo(files.facts.name, files.fingerprint, every_layer(DEPTH), prompts, REPLY)
+    with write_trace(path, about, [PROMPT] * count, HIDDEN, torch.float32) as writer:
+        for index in range(count):
+            tokens = torch.randint(VOCABULARY, (PROMPT + REPLY + AHEAD,))
+            writer.write_tokens(index, tokens[:-AHEAD].tolist())
+            for layer, code in zip(about.layers, codes, strict=True):
+                states = code[tokens[AHEAD:-1]]
+                writer.write_hidden(index, layer, 0, states + 0.5 * torch.randn_like(states))
+    return path
+
+
+def plant(folder):
+    target = tiny_target(folder / "target")
+    rollouts = open_trace(made_up_trace(folder / "rollouts.safetensors", target, 200, seed=1))
+    data = read_rollouts(rollouts, TRUTH.target_layer_ids)
+    vocabulary = TargetFiles.fetch(load_target(target)).vocabulary()
+    drafter = train(TRUTH, data, *vocabulary, steps=300, seed=0, rate=1e-2)
+    trace = made_up_trace(folder / "trace.safetensors", target, 40, seed=2)
+    return Planted(target, trace, save_drafter(drafter, folder / "drafter"))
