@@ -12,7 +12,6 @@ import json
 import tempfile
 import time
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -60,7 +59,7 @@ def traced(folder: Path, device: str) -> Iterator[tuple[Live, Trace]]:
 
 
 def loop(folder: Path, device: str, clock: Callable[[], float] = time.perf_counter) -> None:
-    from dflash.model import DFlashDraftModel, dflash_generate
+    from dflash.model import DFlashDraftModel, dflash_generate  # type: ignore[import-untyped]
 
     warnings.simplefilter("ignore", FutureWarning)
     stock = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32).to(device)
@@ -71,12 +70,12 @@ def loop(folder: Path, device: str, clock: Callable[[], float] = time.perf_count
             ids, stops = torch.tensor([prompt], device=device), list(live.chat.stop_ids)
             return dflash_generate(theirs, target, ids, NEW_TOKENS, stops)[0].tolist()
 
-        loops = {
+        loops: dict[str, Callable[[list[int]], Any]] = {
             "z-lab's loop": partial(zlab, stock),
             "z-lab's loop, on a target in our weight layout": partial(zlab, live.target.model),
             "our loop": lambda prompt: live.speculate([prompt])[0].tokens,
         }
-        seconds: Counter[str] = Counter()
+        seconds = dict.fromkeys(loops, 0.0)
         for turn, rollout in enumerate([trace.rollouts[0], *trace.rollouts]):
             for name, decode in loops.items():
                 began = clock()

@@ -10,6 +10,7 @@ from dflash_forge.findings import Finding, error, info, warning
 
 Name = Literal["healthy", "weak", "broken", "inconclusive"]
 
+CHANCE = 1.02  # untrained weights stay below this
 DEAD = 1.10  # the most reported for a dead drafter
 MISCONFIGURED = (1.17, 1.83)  # the range reported for drafters with a wrong config
 PROSE = 1.7  # the least reported for a healthy drafter, on free prose

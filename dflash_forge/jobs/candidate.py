@@ -134,8 +134,9 @@ def _require_runnable(
 
 def _engine_trouble(file: ConfigFile, anatomy: Anatomy, target: TargetFacts) -> list[Finding]:
     """The run measures what the config means; an engine may still read it otherwise."""
-    from_gguf = file.origin.lower().endswith(".gguf")
-    subject = examine(file.raw, file.origin, anatomy=anatomy, target=target, from_gguf=from_gguf)
+    subject = examine(
+        file.raw, file.origin, anatomy=anatomy, target=target, from_gguf=file.from_gguf
+    )
     # The exit status is the verdict's, so what did not stop the run is at most a warning.
     return [
         replace(finding, severity="warning")

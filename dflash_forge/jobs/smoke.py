@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 
 from dflash_forge import files
 from dflash_forge.findings import ForgeError
+from dflash_forge.jobs.running import prompts_from, refuse_beside_trace
 from dflash_forge.jobs.smoke_report import SmokeReport
-from dflash_forge.prompts import BUILT_IN_PROMPTS, Prompt, read_prompts
 from dflash_forge.runtime.extra import require_run_extra
 from dflash_forge.runtime.progress import Progress, silent
 
@@ -49,14 +48,14 @@ def smoke(
     new_tokens = NEW_TOKENS if max_new_tokens is None else max_new_tokens
     _check_numbers(new_tokens, temperature, top_p, top_k, seed)
     if trace is not None:
-        _refuse_beside_trace(
+        refuse_beside_trace(
             prompts=prompts is not None,
             max_new_tokens=max_new_tokens is not None,
             temperature=temperature > 0,
             thinking=thinking,
             save_trace=save_trace is not None,
         )
-    chosen = _read_prompts(prompts)
+    chosen = prompts_from(prompts)
 
     progress("Starting torch", 0, 1)
     from dflash_forge.runtime.devices import Request, out_of_memory_advice
@@ -88,22 +87,3 @@ def _check_numbers(tokens: int, temperature: float, top_p: float, top_k: int, se
     ):
         if not holds:
             raise ForgeError("option-invalid", f"Cannot use {option} {value}.", f"Give {wanted}.")
-
-
-def _refuse_beside_trace(**given: bool) -> None:
-    if names := [f"--{name.replace('_', '-')}" for name, is_given in given.items() if is_given]:
-        raise ForgeError(
-            "option-invalid",
-            f"Cannot use {', '.join(names)} with --trace, whose text is already fixed.",
-            "Leave out one or the other.",
-        )
-
-
-def _read_prompts(prompts: files.PathLike | Sequence[str] | None) -> Sequence[Prompt]:
-    if prompts is None:
-        return BUILT_IN_PROMPTS
-    if isinstance(prompts, str | os.PathLike):
-        return read_prompts(prompts)
-    if not prompts or not all(text.strip() for text in prompts):
-        raise ForgeError("prompts-invalid", "A prompt, or the list, is empty.", "Give some text.")
-    return [Prompt.from_text(text) for text in prompts]

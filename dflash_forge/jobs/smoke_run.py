@@ -3,35 +3,29 @@
 from __future__ import annotations
 
 import os
-import platform
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
 
-import torch
-import transformers
-
-from dflash_forge import __version__, files
+from dflash_forge import files
 from dflash_forge.acceptance import Acceptance, paired_difference
-from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.findings import Finding, info, warning
 from dflash_forge.jobs.candidate import Candidate, candidate, is_config
 from dflash_forge.jobs.inputs import find_config, require_config, require_target
 from dflash_forge.jobs.new_config import shell_path
+from dflash_forge.jobs.running import open_local, versions
 from dflash_forge.jobs.smoke_report import Comparison, PromptResult, Settings, SmokeReport
 from dflash_forge.prompts import BUILT_IN_PROMPTS, Prompt
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.devices import Request, peak_memory
-from dflash_forge.runtime.download import local_copy
 from dflash_forge.runtime.measure import Bench, Live, Measured, Steps
 from dflash_forge.runtime.progress import Progress
 from dflash_forge.runtime.sampling import Sampling
 from dflash_forge.runtime.target_files import TargetFiles, place
 from dflash_forge.runtime.trace import open_trace
-from dflash_forge.verdict import MISCONFIGURED, Verdict, judge
+from dflash_forge.verdict import CHANCE, MISCONFIGURED, Verdict, judge
 
 
 class Run:
@@ -49,7 +43,7 @@ class Run:
         file = find_config(drafter) if config is None else require_config(config)
         if config is None and file and file.path and is_config(drafter):
             drafter = file.path.parent  # a config was named, so the weights are the ones beside it
-        checkpoint = _open(drafter)
+        checkpoint = open_local(drafter)
         self.facts = require_target(target, file)
         self.candidates = [candidate(checkpoint, file, self.facts)]
         if against is not None:
@@ -60,7 +54,7 @@ class Run:
     def _other(self, against: files.PathLike) -> Candidate:
         if is_config(against):
             return candidate(self.candidates[0].checkpoint, require_config(against), self.facts)
-        return candidate(_open(against), find_config(against), self.facts)
+        return candidate(open_local(against), find_config(against), self.facts)
 
     def replay(self, request: Request, path: Path) -> SmokeReport:
         trace = open_trace(path)
@@ -69,6 +63,9 @@ class Run:
         measured = bench.replay(trace)
         settings = self._settings(bench, chat, trace.info.max_new_tokens, Sampling(), str(path))
         verdict = self._judge(bench, trace.info.prompts, measured.steps)
+        alive = _pooled(bench, measured.steps).length > CHANCE
+        if verdict.name == "broken" and alive and trace.info.prompts != BUILT_IN_PROMPTS:
+            verdict = _DEAD_OR_FOREIGN
         return self._report(bench, chat, trace.info.prompts, settings, measured, verdict)
 
     def live(
@@ -148,12 +145,7 @@ class Run:
             config=tested.config,
             config_source=tested.origin or "inferred",
             block_size=bench.drafters[0].block_size,
-            versions={
-                "dflash-forge": __version__,
-                "python": platform.python_version(),
-                "torch": str(torch.__version__),
-                "transformers": transformers.__version__,
-            },
+            versions=versions(),
             settings=settings,
             verdict=verdict.name,
             acceptance=_pooled(bench, measured.steps),
@@ -197,16 +189,21 @@ class Run:
         return Comparison(self.against, self.candidates[1].config, acceptance, difference)
 
 
+_DEAD_OR_FOREIGN = Verdict(
+    "inconclusive",
+    warning(
+        "verdict-inconclusive",
+        "Hardly a draft is accepted on this trace. A broken drafter does that, "
+        "and so does a sound one on text far from its training.",
+        "Run without --trace and --prompts, which tries code too.",
+    ),
+)
 _SAMPLED = info(
     "sampled",
     "Sampled text cannot be compared with plain decoding, and the verdict's thresholds come from "
     "greedy runs, which usually accept more.",
     "Leave out --temperature to judge the config.",
 )
-
-
-def _open(source: files.PathLike) -> Checkpoint:
-    return replace(open_checkpoint(local_copy(source)), source=os.fspath(source))
 
 
 def _pooled(bench: Bench, steps: Steps) -> Acceptance:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -78,9 +79,7 @@ def place(
     request: Request, facts: TargetFacts, drafters: Sequence[Checkpoint], *, target: bool = True
 ) -> Placement:
     """Plan from headers, before any download. `target=False` plans for the drafters alone."""
-    where = hub.locate(facts.name)
-    folder = _folder(where) if isinstance(where, Path) else cached_folder(where)
-    stored = (_open_weights(folder) if folder else open_checkpoint(facts.name)).tensors.values()
+    stored = _headers(facts.name).tensors.values()
     floats: Counter[str] = Counter()
     for tensor in stored:
         floats[tensor.dtype] += tensor.elements if tensor.dtype in FLOATS else 0
@@ -92,6 +91,16 @@ def place(
         packed_bytes=sum(each.nbytes for each in stored if target and each.dtype not in FLOATS),
     )
     return plan(request, sizes, Machine.here())
+
+
+def _headers(name: str) -> Checkpoint:
+    where = hub.locate(name)
+    if isinstance(where, Path):
+        return _open_weights(_folder(where))
+    if cached := cached_folder(where):
+        with suppress(ForgeError):  # a download that was cut short
+            return _open_weights(cached)
+    return open_checkpoint(name)
 
 
 def _folder(path: Path) -> Path:

@@ -113,21 +113,34 @@ def _token_ids(checkpoint: Checkpoint, spec: DrafterSpec) -> Tensor:
     return ids
 
 
-def read_mask_row(path: Path, spec: DrafterSpec) -> Tensor:
-    def invalid(cause: str, fix: str = "Fetch or save it again.") -> ForgeError:
-        return ForgeError("mask-embedding-invalid", f"{path} {cause}.", fix)
+def mask_file_token(checkpoint: Checkpoint) -> int | None:
+    """The token that a mask_embedding.pt beside the weights stands for, if it says."""
+    path = checkpoint.folder and checkpoint.folder / MASK_FILE
+    return _read_mask_file(path)[1] if path and files.occupied(path) else None
 
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception:  # a damaged pickle can raise anything
-        raise invalid("is damaged, or holds more than plain tensors") from None
-    saved = saved if isinstance(saved, dict) else {"embedding": saved}
-    row, token = saved.get("embedding"), saved.get("mask_token_id", spec.mask_token_id)
-    if not isinstance(row, Tensor) or row.numel() != spec.hidden_size:
-        raise invalid(f"holds no `embedding` of {spec.hidden_size} values")
-    if str(token.tolist() if isinstance(token, Tensor) else token) != str(spec.mask_token_id):
-        raise invalid(
+
+def read_mask_row(path: Path, spec: DrafterSpec) -> Tensor:
+    row, token = _read_mask_file(path)
+    if row.numel() != spec.hidden_size:
+        raise _invalid_mask(path, f"holds {row.numel()} values, not {spec.hidden_size}")
+    if token not in (None, spec.mask_token_id):
+        raise _invalid_mask(
+            path,
             f"is for mask token {token}, but the config says {spec.mask_token_id}",
             "Set mask_token_id to the file's; vLLM refuses the pair otherwise.",
         )
     return row.detach().flatten()
+
+
+def _read_mask_file(path: Path) -> tuple[Tensor, int | None]:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        saved = saved if isinstance(saved, dict) else {"embedding": saved}
+        token = saved.get("mask_token_id")
+        return torch.as_tensor(saved["embedding"]), None if token is None else int(token)
+    except Exception:  # a damaged pickle can raise anything
+        raise _invalid_mask(path, "is damaged, or is not a plain `embedding` tensor") from None
+
+
+def _invalid_mask(path: Path, cause: str, fix: str = "Fetch or save it again.") -> ForgeError:
+    return ForgeError("mask-embedding-invalid", f"{path} {cause}.", fix)

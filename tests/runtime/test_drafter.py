@@ -3,9 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 from transformers import DynamicCache
+from transformers.models.glm import modeling_glm
+from transformers.models.gpt_neox import modeling_gpt_neox
 
 from dflash_forge.findings import ForgeError
-from tests.support.models import DFLASH2, HIDDEN, VOCABULARY, random_drafter, zlab_twin
+from dflash_forge.runtime.attention import Rope
+from tests.support.models import DFLASH2, HIDDEN, SPEC, VOCABULARY, random_drafter, zlab_twin
 
 MIXED = {"layer_types": ("sliding_attention", "full_attention"), "sliding_window": 4}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
@@ -81,6 +84,29 @@ def test_configure_equals_building_anew():
     drafter = random_drafter()
     drafter.configure(replace(drafter.spec, **changes))
     assert torch.equal(draft_logits(drafter), draft_logits(random_drafter(**changes)))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_partial_and_interleaved_rope_give_transformers_scores(interleaved):
+    spec = replace(SPEC, partial_rotary_factor=0.5, rope_is_neox_style=not interleaved)
+    queries, keys = torch.randn(2, 1, 1, 9, 16)
+    rotate = Rope(spec, 16).at(torch.arange(9)[None], queries)
+    angles = (torch.arange(9)[:, None] / 500 ** (torch.arange(4) / 4)).repeat(1, 1, 2)
+    family = modeling_glm if interleaved else modeling_gpt_neox
+    q, k = family.apply_rotary_pos_emb(queries, keys, angles.cos(), angles.sin())
+    torch.testing.assert_close(rotate(queries) @ rotate(keys).mT, q @ k.mT)
+
+
+def test_scales_equal_scaled_weights():
+    scaled, plain = (
+        random_drafter(attention_value_scale=0.5, input_embedding_scale=4.0),
+        random_drafter(),
+    )
+    inputs(plain)
+    plain.embedding *= 4
+    for layer in plain.layers:
+        layer.self_attn.v_proj.weight *= 0.5
+    torch.testing.assert_close(draft_logits(scaled), draft_logits(plain))
 
 
 def test_gradients_reach_the_mask_and_only_the_past():

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from dflash_forge.jobs.smoke import smoke
 from dflash_forge.prompts import BUILT_IN_PROMPTS
 from dflash_forge.runtime import extra, rewind
+from dflash_forge.spec.speculators import write_speculators
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.models import DFLASH2, SPEC, random_drafter
 from tests.support.targets import (
@@ -95,12 +96,15 @@ def test_untrained_weights_are_broken_and_still_lossless(pair, tmp_path, fill):
     assert shlex.split(command)[1:] == ["recover", str(tmp_path), "--target", str(pair.target)]
 
 
-def test_a_drafter_that_works_on_code_is_not_broken_on_other_text(pair):
+def test_a_drafter_that_works_on_code_is_not_broken_on_other_text(pair, tmp_path):
     texts = ["Once upon a time", "Zebras; 1, 2, 3!", "QWERTYUIOP", "~~ so it goes ~~", "{[(<>)]}"]
-    report = smoke(pair.drafter, pair.target, prompts=texts, max_new_tokens=36, device="cpu")
+    report = smoke(
+        pair.drafter, pair.target, prompts=texts, max_new_tokens=36, save_trace=tmp_path / "t"
+    )
     assert report.acceptance_length < 1.1
     assert report.verdict == "weak"
     assert "built-in code prompts" in report.findings[-1].message
+    assert smoke(pair.drafter, pair.target, trace=tmp_path / "t").verdict == "inconclusive"
 
 
 def test_a_faulty_rollback_is_caught(pair, monkeypatch, tmp_path):
@@ -156,6 +160,13 @@ def test_alone_it_uses_the_folder_and_its_recorded_target(pair, tmp_path, monkey
         assert (
             forge("smoke", *arguments, *pair.trace, "--json").json["config"] == bare.json["config"]
         )
+
+
+def test_the_speculators_layout_gives_the_same_steps(pair, tmp_path):
+    config = write_speculators(SPEC, str(pair.target), ["Qwen3ForCausalLM"])
+    (tmp_path / "c.json").write_text(json.dumps(config))
+    outcome = forge("smoke", pair.drafter, "--config", tmp_path / "c.json", *pair.trace, "--json")
+    assert outcome.json["prompts"] == pair.first.json["prompts"]
 
 
 def test_values_left_out_are_named(pair, tmp_path):

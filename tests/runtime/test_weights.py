@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.findings import ForgeError
 from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.weights import load_drafter
+from dflash_forge.runtime.weights import load_drafter, mask_file_token
 from dflash_forge.target.load import load_target
 from tests.support.models import DFLASH2, HIDDEN, SPEC, VOCABULARY, random_drafter
 from tests.support.targets import FAMILIES, random_target, save_drafter, save_target
@@ -66,6 +66,8 @@ def test_a_separate_mask_embedding_replaces_the_row(tmp_path):
     for saved in ({"mask_token_id": 6, "embedding": row}, row[:3], {"embedding": SPEC}):
         torch.save(saved, path)
         assert refused(tmp_path) == "mask-embedding-invalid"
+    torch.save({"mask_token_id": torch.tensor(6), "embedding": row}, path)
+    assert mask_file_token(open_checkpoint(tmp_path)) == 6
 
 
 @pytest.mark.parametrize(

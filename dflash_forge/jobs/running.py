@@ -1,0 +1,47 @@
+"""What the jobs that run models have in common. Importing this needs no torch."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import import_module
+
+from dflash_forge import __version__, files
+from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.findings import ForgeError
+from dflash_forge.prompts import BUILT_IN_PROMPTS, Prompt, read_prompts
+
+
+def prompts_from(prompts: files.PathLike | Sequence[str] | None) -> Sequence[Prompt]:
+    """From a file or a list of texts; the built-in ones if there is neither."""
+    if prompts is None:
+        return BUILT_IN_PROMPTS
+    if isinstance(prompts, str | os.PathLike):
+        return read_prompts(prompts)
+    if not prompts or not all(text.strip() for text in prompts):
+        raise ForgeError("prompts-invalid", "A prompt, or the list, is empty.", "Give some text.")
+    return [Prompt.from_text(text) for text in prompts]
+
+
+def refuse_beside_trace(**given: bool) -> None:
+    if names := [f"--{name.replace('_', '-')}" for name, is_given in given.items() if is_given]:
+        raise ForgeError(
+            "option-invalid",
+            f"Cannot use {', '.join(names)} with --trace, whose text is already fixed.",
+            "Leave out one or the other.",
+        )
+
+
+def open_local(source: files.PathLike) -> Checkpoint:
+    """A checkpoint whose values can be read: one on the hub is downloaded first."""
+    from dflash_forge.runtime.download import local_copy
+
+    return replace(open_checkpoint(local_copy(source)), source=os.fspath(source))
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: str(import_module(name).__version__) for name in ("torch", "transformers")}
+    return {"dflash-forge": __version__, "python": platform.python_version(), **libraries}
