@@ -61,7 +61,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         work, out = Path(name), Path(name, "out")
         weights = write_full_size(work / "drafter" / "model.safetensors")
-        infer_config(weights, write_large_target(work / "target"))
+        infer_config(weights, write_large_target(work / "target"), write=True)
         export = (*FORGE, "export", weights, "-o", out, "--json", "--for")
         rows = {
             "`cp --reflink=never`": timed(("cp", "--reflink=never", weights, out), out),

@@ -27,11 +27,16 @@ _FIGURES = {
     "acceptance_length": "Acceptance length",
     "steps": "Verify steps",
     "per_position": "Accepted at each draft position",
+    "complete": "The search ran to its end",
     "lossless": "Same tokens as plain decoding",
     "tokens_per_second": "Tokens per second",
     "baseline_tokens_per_second": "Tokens per second without the drafter",
 }
-_COMPARISONS = {"smoke": "Acceptance length in smoke", "against": "Acceptance length of the other"}
+_COMPARISONS = {
+    "smoke": "Acceptance length in smoke",
+    "against": "Acceptance length of the other drafter",
+    "start": "Acceptance length before the search",
+}
 
 
 def markdown_report(command: str, report: Mapping[str, Any]) -> str:
@@ -42,6 +47,7 @@ def markdown_report(command: str, report: Mapping[str, Any]) -> str:
         _section("Figures", _figures(report)),
         _section("Findings", _findings(report.get("findings") or ())),
         _section("Prompts", _prompts(report.get("prompts"))),
+        _section("Changes", _changes(report.get("changes") or ())),
         _section("Fields", _fields(report.get("fields") or {})),
         _section("Config", _config(report.get("config"))),
     ]
@@ -74,11 +80,29 @@ def _figures(report: Mapping[str, Any]) -> str:
 
 
 def _length(measured: Mapping[str, Any]) -> str:
-    shown = _figure(measured.get("acceptance_length"))
-    match measured.get("acceptance_interval"):
-        case [low, high]:
-            return f"{shown} (95% interval {_figure(low)} to {_figure(high)})"
+    shown = _estimate(measured.get("acceptance_length"), measured.get("acceptance_interval"))
+    if outcome := measured.get("outcome"):
+        shown += f"; this drafter against it: {_text(outcome)}"
     return shown
+
+
+def _estimate(value: Any, interval: Any) -> str:
+    match interval:
+        case [low, high]:
+            return f"{_figure(value)} (95% interval {_figure(low)} to {_figure(high)})"
+    return _figure(value)
+
+
+def _changes(changes: Sequence[Mapping[str, Any]]) -> str:
+    rows = [
+        (
+            _pairs(change["given"], " "),
+            _pairs(change["found"], " "),
+            _estimate(change["cost"]["value"], change["cost"]["interval"]),
+        )
+        for change in changes
+    ]
+    return _table(("Given", "Found", "Acceptance length that the given value cost"), rows)
 
 
 def _findings(findings: Sequence[Mapping[str, Any]]) -> str:
@@ -139,7 +163,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _pairs(values: Mapping[str, Any], sign: str) -> str:
-    return _text(", ".join(f"{k}{sign}{v}" for k, v in values.items() if v is not None))
+    return _text(", ".join(f"{k}{sign}{v}" for k, v in values.items() if v is not None)) or "unset"
 
 
 def _figure(value: Any) -> str:

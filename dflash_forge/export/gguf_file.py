@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import sqrt
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +31,19 @@ def gguf_metadata(spec: DrafterSpec, target: TargetFacts) -> dict[str, Any]:
     """The spec as llama.cpp must be told it, with what it would not take from the target."""
     if spec.is_causal is None:
         spec = replace(spec, is_causal=FULL not in (spec.layer_types or (FULL,)))
-    # llama.cpp borrows the bare embedding table, which a Gemma model scales after the look-up.
-    is_gemma = any(name.startswith("Gemma") for name in target.architectures)
-    if spec.input_embedding_scale is None and is_gemma:
-        spec = replace(spec, input_embedding_scale=target.hidden_size**0.5)
+    if spec.input_embedding_scale is None:
+        spec = replace(spec, input_embedding_scale=borrowed_scale(target))
     metadata = write_gguf_spec(spec)
     if target.mrope_section and spec.head_dim:
         # Such a target's positions have four parts; the drafter rotates by the first alone.
         metadata[f"{ARCHITECTURE}.rope.dimension_sections"] = [spec.head_dim // 2, 0, 0, 0]
     return metadata
+
+
+def borrowed_scale(target: TargetFacts) -> float | None:
+    """llama.cpp borrows the bare embedding table, which a Gemma model scales after the look-up."""
+    is_gemma = any(name.startswith("Gemma") for name in target.architectures)
+    return sqrt(target.hidden_size) if is_gemma else None
 
 
 def gguf_tensors(checkpoint: Checkpoint, anatomy: Anatomy, spec: DrafterSpec) -> list[Outgoing]:

@@ -6,6 +6,7 @@ mask id, and token texts only for its debug log.
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -69,18 +70,20 @@ def _read_tokenizer(target: TargetFacts) -> tuple[dict[str, int], list[str]]:
     origin = f"{target.name}/{_FILE}"
     if (data := _fetch(target)) is None:
         raise ForgeError("file-not-found", f"{origin} is not at hand.", "")
-    tokenizer = jsontext.decode_json_object(data, origin).value
+    text = files.decode_text(data, origin)
     del data
+    jsontext.check_value_count(text, origin)
     try:
+        tokenizer = json.loads(text)  # no one writes this by hand, and the tolerant reader is slow
         model = tokenizer["model"]
         vocabulary = model["vocab"]
         if isinstance(vocabulary, list):
             vocabulary = {piece[0]: token for token, piece in enumerate(vocabulary)}
-        vocabulary = {str(text): int(token) for text, token in vocabulary.items()}
+        vocabulary = {str(piece): int(token) for piece, token in vocabulary.items()}
         byte_level = "ByteLevel" in str(tokenizer.get("decoder"))
         listed = model.get("merges", ()) if byte_level else ()
         merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in listed]
-    except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
+    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError):
         raise ForgeError("tokenizer-invalid", f"{origin} is not in a known layout.", "") from None
     return vocabulary, merges
 

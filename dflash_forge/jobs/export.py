@@ -95,7 +95,6 @@ def export(
     sizes = _check_parallelism(serving, tensor_parallel, spec, facts)
 
     is_gguf = serving.layout == "gguf"
-    mask_file = checkpoint.files[0].with_name(_MASK_NAME)
     served, revision = _served_target(facts)
     deployment = Deployment(
         spec,
@@ -104,7 +103,7 @@ def export(
         target=_target_gguf(target_gguf, Path(served)) if is_gguf else served,
         target_revision=revision,
         tensor_parallel=tensor_parallel,
-        has_mask_embedding=checkpoint.format != "gguf" and files.occupied(mask_file),
+        mask_embedding=_mask_embedding(checkpoint),
     )
     written = _config_for(serving, deployment, facts)
     findings += serving.objections(deployment)
@@ -114,25 +113,19 @@ def export(
     check_output(folder, filter(files.occupied, inputs), force=force)
 
     advance = progress or (lambda done, total: None)
-    carried = [mask_file] if deployment.has_mask_embedding else []
-    placed: dict[str, Placement]
+    placed: dict[str, Placement] = {GGUF_NAME: "written"}
     with staged_folder(folder) as stage:
         if written is None:
             from dflash_forge.jobs.export_gguf import export_gguf
 
-            mask = carried[0] if carried else None
-            findings += export_gguf(stage / GGUF_NAME, checkpoint, deployment, facts, mask, advance)
-            placed = {GGUF_NAME: "written"}
+            findings += export_gguf(stage / GGUF_NAME, checkpoint, deployment, facts, advance)
         else:
-            if changes := changes_needed(checkpoint, anatomy, serving):
+            findings += (changes := changes_needed(checkpoint, anatomy, serving))
+            if changes:
                 placed = write_weights(checkpoint, anatomy, facts.vocab_size, stage, advance)
             else:
                 placed = link_weights(checkpoint, stage, copy=copy)
-            for file in (*carried, *_remote_code(written, checkpoint)):
-                placed[file.name] = place(file, stage / file.name, copy=True)
-            (stage / CONFIG_NAME).write_text(dump_json(written), encoding="utf-8")
-            placed[CONFIG_NAME] = "written"
-            findings += changes
+            placed |= _write_companions(written, checkpoint, deployment, stage)
 
     return ExportReport(
         engine=serving.name,
@@ -159,6 +152,16 @@ def _open_locally(drafter: files.PathLike) -> Checkpoint:
         dissect(open_checkpoint(drafter))  # the header shows a wrong id before gigabytes arrive
         drafter = local_copy(drafter)
     return open_checkpoint(drafter)
+
+
+def _mask_embedding(checkpoint: Checkpoint) -> Path | None:
+    path = checkpoint.files[0].with_name(_MASK_NAME)
+    if checkpoint.format == "gguf" or not files.occupied(path):
+        return None
+    with files.open_binary(path) as stream:
+        if problem := files.impostor(stream.read(512), str(path)):
+            raise problem
+    return path
 
 
 def _check_parallelism(
@@ -196,11 +199,16 @@ def _config_for(
     return write_zlab(deployment.spec) if serving.layout == "z-lab" else None
 
 
-def _remote_code(config: dict[str, Any], checkpoint: Checkpoint) -> list[Path]:
-    """The modules that `auto_map` names. They are copied, never run."""
-    modules = set(re.findall(r"'(\w+)\.\w+'", str(config.get("auto_map"))))
-    beside = (checkpoint.files[0].with_name(f"{module}.py") for module in sorted(modules))
-    return [path for path in beside if path.is_file()]
+def _write_companions(
+    config: dict[str, Any], checkpoint: Checkpoint, deployment: Deployment, folder: Path
+) -> dict[str, Placement]:
+    """The config, the mask embedding, and the modules that `auto_map` names, which are not run."""
+    modules = sorted(set(re.findall(r"'(\w+)\.\w+'", str(config.get("auto_map")))))
+    beside = [checkpoint.files[0].with_name(f"{module}.py") for module in modules]
+    carried = filter(None, [deployment.mask_embedding, *filter(Path.is_file, beside)])
+    placed = {file.name: place(file, folder / file.name, copy=True) for file in carried}
+    (folder / CONFIG_NAME).write_text(dump_json(config), encoding="utf-8")
+    return {CONFIG_NAME: "written", **placed}
 
 
 def _advice(deployment: Deployment, placed: dict[str, Placement]) -> Iterator[Finding]:

@@ -9,10 +9,10 @@ from dflash_forge import hub
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.engines.serving.model import Deployment
-from dflash_forge.export.gguf_file import gguf_metadata, gguf_tensors, write_gguf
+from dflash_forge.export.gguf_file import borrowed_scale, gguf_metadata, gguf_tensors, write_gguf
 from dflash_forge.export.tensors import FLOAT_BYTES, Outgoing, with_row
 from dflash_forge.export.vocabulary import tokenizer_metadata
-from dflash_forge.findings import Finding, ForgeError, info
+from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.runtime.extra import require_run_extra
 from dflash_forge.spec.model import DrafterSpec
 from dflash_forge.target.facts import TargetFacts
@@ -25,13 +25,18 @@ def export_gguf(
     checkpoint: Checkpoint,
     deployment: Deployment,
     target: TargetFacts,
-    mask_file: Path | None,
     progress: Callable[[int, int], None],
 ) -> list[Finding]:
     spec = deployment.spec
     outgoing = gguf_tensors(checkpoint, deployment.anatomy, spec)
     tokenizer, findings = tokenizer_metadata(target)
-    if mask_file:
+    if spec.input_embedding_scale is None and (scale := borrowed_scale(target)):
+        message = (
+            f"The config gives no input_embedding_scale, so {scale:g} was written, "
+            "as llama.cpp's converter does for a Gemma target."
+        )
+        findings.append(warning("config-fallback", message, "State it if training used another."))
+    if mask_file := deployment.mask_embedding:
         outgoing = [each for each in outgoing if each.name != _EMBEDDING]
         outgoing.append(_embedding_with_mask(mask_file, checkpoint, spec, target))
         message = f"{mask_file.name} became the mask's row in a copy of the embedding table."

@@ -170,8 +170,8 @@ def _caveats(
             outcome = "the figures include their drafts"
         yield warning(
             "other-traffic",
-            f"Other requests, or a restart, moved the server's counters during {shared} of "
-            f"{len(samples)} prompts; {outcome}.",
+            f"The server's counters did not rise by the reply alone for {shared} of {len(samples)} "
+            f"prompts, as with other traffic, a restart or rounded counters; {outcome}.",
             "Probe one idle server, not a load balancer.",
         )
     if counts is None and not shared:

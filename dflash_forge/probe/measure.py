@@ -83,12 +83,13 @@ class Prober:
         return read_counters(page, self.server) if page else None
 
     def _increase(self, before: Counters, sample: Sample) -> Counters | None:
-        deadline = time.monotonic() + SETTLE_SECONDS
+        """With counts in the reply to fall back on, the counters are not waited for."""
+        deadline = time.monotonic() + (0 if sample.counts else SETTLE_SECONDS)
         while True:
             self.latest = self._counters()
             increase = self.latest.since(before) if self.latest else None
             behind = increase and increase.tokens is not None and increase.tokens < sample.tokens
-            if not behind or time.monotonic() > deadline:
+            if not behind or time.monotonic() >= deadline:
                 return increase
             time.sleep(_POLL_SECONDS)
 

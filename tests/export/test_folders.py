@@ -149,6 +149,12 @@ def test_weights_are_linked_and_extras_carried(export, drafter, out):
     assert not (out / WEIGHTS).samefile(source / WEIGHTS)
 
 
+def test_a_mask_embedding_that_never_arrived_is_refused(export, drafter):
+    source = drafter()
+    (source / "mask_embedding.pt").write_text("version https://git-lfs.github.com/spec/v1")
+    assert export(source, "vllm").codes == ["file-lfs-pointer"]
+
+
 def test_across_file_systems_the_link_is_symbolic(export, drafter, out, monkeypatch):
     def cross_device(*_):
         raise OSError(errno.EXDEV, "Invalid cross-device link")

@@ -59,3 +59,11 @@ def test_a_long_report_still_fits_a_page_with_errors_first():
     assert len(page.splitlines()) < 80
     assert "## Findings\n\n- **error** worst: m\n" in page
     assert "488 more" in page
+
+
+def test_recovers_changes_are_shown_with_their_cost():
+    cost = {"value": 0.5, "interval": [0.25, 0.75]}
+    change = {"given": {"mask_token_id": 0}, "found": {"mask_token_id": 11}, "cost": cost}
+    page = markdown_report("recover", {"changes": [change], "start": {"acceptance_length": 1.25}})
+    assert "| mask_token_id 0 | mask_token_id 11 | 0.50 (95% interval 0.25 to 0.75) |" in page
+    assert "| Acceptance length before the search | 1.25 |" in page

@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from dflash_forge.acceptance import Acceptance
+from dflash_forge.jobs import smoke_report
 from dflash_forge.probe import client, measure
 from dflash_forge.prompts import BUILT_IN_PROMPTS
 from tests.support.cli import assert_fits_schema, forge, refusal
@@ -263,6 +264,20 @@ def test_smokes_prompts_and_settings_are_replayed(smoke):
     assert (last["messages"][0]["content"], last["max_tokens"]) == ("Question 7", 33)
     assert last["chat_template_kwargs"] == {"enable_thinking": True}
     assert (last["temperature"], last["top_p"], last["top_k"]) == (0.5, 0.9, -1)
+
+
+def test_the_report_that_smoke_writes_is_understood(tmp_path):
+    acceptance = Acceptance.of(GOOD * 8, 7)
+    report = smoke_report.SmokeReport(
+        "drafter", "target", {"block_size": 8}, "inferred", 8, {},
+        smoke_report.Settings(20, 0.0, 1.0, 0, 0, False, False, "cpu", "float32", None),
+        "healthy", acceptance, True, 1.0, 1.0, {},
+        (smoke_report.PromptResult(BUILT_IN_PROMPTS[1], "Sure", 20, acceptance),) * 3, None,
+    )  # fmt: skip
+    (tmp_path / "smoke.json").write_text(json.dumps(report.to_json()))
+    found = run(Vllm(), "--smoke", tmp_path / "smoke.json").json
+    assert (found["diagnosis"], found["config"]) == ("agrees", {"block_size": 8})
+    assert [each["label"] for each in found["prompts"]] == [BUILT_IN_PROMPTS[1].label] * 3
 
 
 def test_a_small_gap_on_other_text_proves_nothing(smoke):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from dflash_forge.checkpoint.anatomy import Anatomy
@@ -21,7 +22,7 @@ class Deployment:
     target: str
     target_revision: str | None = None
     tensor_parallel: int = 1
-    has_mask_embedding: bool = False
+    mask_embedding: Path | None = None
 
     @property
     def block_size(self) -> int:

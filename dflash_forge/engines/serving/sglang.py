@@ -35,7 +35,7 @@ def _command(deployment: Deployment) -> list[str]:
 
 def _minimum(deployment: Deployment) -> Requirement:
     variant = deployment.anatomy.variant
-    if deployment.has_mask_embedding:
+    if deployment.mask_embedding:
         return Requirement("1.0.1", "it reads mask_embedding.pt, and 0.5.19 does not")
     if variant == "dflash2":
         return Requirement("0.5.19", "it has a class for DFlash 2, and 0.5.17 does not")

@@ -33,7 +33,7 @@ def _objections(deployment: Deployment) -> Iterator[Finding]:
             "speculators reads this folder rightly, but vLLM would make its full layers causal.",
             "To serve this drafter, export it for vllm.",
         )
-    if deployment.has_mask_embedding:
+    if deployment.mask_embedding:
         yield will_ignore(
             f"{_TITLE} does not read mask_embedding.pt, and uses the target's row for the mask.",
             "Export for vllm, sglang or llama.cpp.",

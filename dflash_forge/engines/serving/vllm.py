@@ -44,7 +44,7 @@ def _minimum(deployment: Deployment) -> Requirement:
         return Requirement("0.26.0", "earlier releases cannot mix sliding and full layers")
     if spec.slides:
         return Requirement("0.25.0", "earlier releases run sliding layers as full attention")
-    if deployment.has_mask_embedding:
+    if deployment.mask_embedding:
         return Requirement("0.25.0", "earlier releases ignore mask_embedding.pt")
     if variant != "dflash":
         return Requirement("0.25.0", f"earlier releases have no class for the {variant} variant")

@@ -35,7 +35,7 @@ def _objections(deployment: Deployment) -> Iterator[Finding]:
         )
     if deployment.spec.sample_from_anchor:
         yield cannot_express(_TITLE, "sample_from_anchor")
-    if deployment.has_mask_embedding:
+    if deployment.mask_embedding:
         yield will_ignore(
             f"{_TITLE} does not read mask_embedding.pt, and uses the target's row for the mask.",
             "Export for vllm, sglang or llama.cpp.",
