@@ -13,6 +13,7 @@ from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.findings import ForgeError
 from dflash_forge.prompts import BUILT_IN_PROMPTS, Prompt, read_prompts
+from dflash_forge.runtime.progress import Progress
 
 
 def prompts_from(prompts: files.PathLike | Sequence[str] | None) -> Sequence[Prompt]:
@@ -35,11 +36,11 @@ def refuse_beside_trace(**given: bool) -> None:
         )
 
 
-def open_local(source: files.PathLike) -> Checkpoint:
+def open_local(source: files.PathLike, progress: Progress | None = None) -> Checkpoint:
     """A checkpoint whose values can be read: one on the hub is downloaded first."""
     from dflash_forge.runtime.download import local_copy
 
-    return replace(open_checkpoint(local_copy(source)), source=os.fspath(source))
+    return replace(open_checkpoint(local_copy(source, progress)), source=os.fspath(source))
 
 
 def versions() -> dict[str, str]:

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from dflash_forge import files
 from dflash_forge.acceptance import Acceptance, paired_difference
+from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.findings import Finding, info, warning
 from dflash_forge.jobs.candidate import Candidate, candidate, is_config
-from dflash_forge.jobs.inputs import find_config, require_config, require_target
+from dflash_forge.jobs.inputs import ConfigFile, find_config, require_config, require_target
 from dflash_forge.jobs.new_config import shell_path
 from dflash_forge.jobs.running import open_local, versions
 from dflash_forge.jobs.smoke_report import Comparison, PromptResult, Settings, SmokeReport
@@ -43,7 +44,8 @@ class Run:
         file = find_config(drafter) if config is None else require_config(config)
         if config is None and file and file.path and is_config(drafter):
             drafter = file.path.parent  # a config was named, so the weights are the ones beside it
-        checkpoint = open_local(drafter)
+        checkpoint = open_local(drafter, progress)
+        file = file or _embedded_config(checkpoint)
         self.facts = require_target(target, file)
         self.candidates = [candidate(checkpoint, file, self.facts)]
         if against is not None:
@@ -54,7 +56,9 @@ class Run:
     def _other(self, against: files.PathLike) -> Candidate:
         if is_config(against):
             return candidate(self.candidates[0].checkpoint, require_config(against), self.facts)
-        return candidate(open_local(against), find_config(against), self.facts)
+        checkpoint = open_local(against, self.progress)
+        file = find_config(against) or _embedded_config(checkpoint)
+        return candidate(checkpoint, file, self.facts)
 
     def replay(self, request: Request, path: Path) -> SmokeReport:
         trace = open_trace(path)
@@ -105,7 +109,7 @@ class Run:
         placement = place(request, self.facts, checkpoints, target=target)
         self.progress(f"Running on {placement.description}", 0, 1)
         drafters = [(each.checkpoint, each.spec) for each in self.candidates]
-        fetched = TargetFiles.fetch(self.facts)
+        fetched = TargetFiles.fetch(self.facts, self.progress)
         return Bench(fetched, placement, drafters, self.progress, raw_last_tap=self.raw_last_tap)
 
     def _settings(
@@ -204,6 +208,11 @@ _SAMPLED = info(
     "greedy runs, which usually accept more.",
     "Leave out --temperature to judge the config.",
 )
+
+
+def _embedded_config(checkpoint: Checkpoint) -> ConfigFile | None:
+    """A GGUF file is its own config, also when only its folder was named."""
+    return find_config(checkpoint.files[0]) if checkpoint.format == "gguf" else None
 
 
 def _pooled(bench: Bench, steps: Steps) -> Acceptance:

@@ -11,22 +11,38 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from dflash_forge import files, hub
 from dflash_forge.findings import ForgeError
+from dflash_forge.runtime.progress import Progress, silent
 
 _WANTED = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "mask_embedding.pt")
 
 
-class _NoBar(tqdm):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "disable": True})
+def _reporting(progress: Progress, stage: str) -> type[tqdm]:
+    """A bar that draws nothing, and passes the bytes written on to `progress`."""
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            self.reports = kwargs.get("unit") == "B" and "transfer" not in kwargs.get("name", "")
+            super().__init__(*args, **{**kwargs, "disable": True})
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if self.reports and n:
+                progress(stage, int(self.n), int(self.total or 0))
+
+    return Bar
 
 
-def local_copy(source: files.PathLike) -> Path:
-    """The path itself, or where a hub repo (or the part of it that a URL names) now lies."""
+def local_copy(source: files.PathLike, progress: Progress | None = None) -> Path:
+    """The path itself, or where a hub repo (or the part of it that a URL names) now lies.
+
+    Without `progress`, huggingface_hub draws its own bars for a first download.
+    """
     repo = hub.locate(source)
     if isinstance(repo, Path):
         return repo
     folder = posixpath.dirname(repo.path) if "." in posixpath.basename(repo.path) else repo.path
     cached = cached_folder(repo, folder)
+    bar = _reporting(progress or silent, f"Downloading {repo}") if progress or cached else None
     try:
         hub.check_online(repo)
         snapshot = snapshot_download(
@@ -34,7 +50,7 @@ def local_copy(source: files.PathLike) -> Path:
             revision=repo.revision,
             allow_patterns=[posixpath.join(folder, pattern) for pattern in _WANTED],
             ignore_patterns=[posixpath.join(folder, "*/*"), "consolidated*"],
-            tqdm_class=_NoBar if cached else None,
+            tqdm_class=bar,
         )
     except Exception as failure:  # the HTTP library, and so its errors, differ between releases
         if cached:

@@ -70,6 +70,16 @@ def test_the_example_is_healthy(trace):
     assert (outcome.status, outcome.json["verdict"]) == (0, "healthy")
 
 
+def test_a_folder_with_a_gguf_file_runs_under_that_files_config(trace, tmp_path):
+    exported = tmp_path / "gguf"
+    assert forge("export", EXAMPLE, "-t", TARGET, "--for", "llama.cpp", "-o", exported).status == 0
+    outcome = forge(
+        "smoke", exported, "-t", TARGET, "--trace", trace.path, "--against", EXAMPLE, "--json"
+    )
+    assert outcome.json["config_source"].endswith(".gguf")
+    assert outcome.json["against"]["difference_interval"] == [0, 0]
+
+
 @pytest.mark.parametrize("wrong", [{"mask_token_id": 0}, {"rope_theta": 100.0}])
 def test_a_wrong_value_is_seen_on_the_example(rig, trace, wrong):
     difference = paired_difference(rig.steps(EXAMPLE, trace), rig.steps(EXAMPLE, trace, **wrong))
