@@ -30,7 +30,7 @@ from dflash_forge.runtime.trace import Trace, TraceInfo
 from dflash_forge.runtime.weights import load_drafter
 from dflash_forge.spec.model import DrafterSpec
 
-BASELINE_PROMPTS, BASELINE_TOKENS = 2, 24  # a plain step always costs the same, so few will do
+BASELINE_PROMPTS, BASELINE_TOKENS = 2, 16  # a plain step always costs the same, so few will do
 
 Steps = list[list[int]]  # the length of each step, for each prompt
 
