@@ -191,6 +191,8 @@ def _syntax_error(failure: json.JSONDecodeError, origin: str) -> ForgeError:
         fix = "The file stops early: download or save it again."
     elif _PYTHON_SYNTAX.match(rest):
         fix = "This is Python syntax: use double quotes, true, false and null."
+    elif rest.startswith("```"):
+        fix = "Remove the Markdown fence lines (```) around it."
     elif rest[:1] in "\u201c\u201d":
         fix = "Replace the curly quotes with straight ones."
     else:

@@ -21,7 +21,7 @@ def read_tokenizer(read_file: ReadFile, origin: str) -> TokenFacts | None:
         data, file = read_file(name), f"{origin}/{name}"
         if data is None:
             return {}
-        return dict(jsontext.decode_json_object(data, file).value)
+        return dict(jsontext.decode_json_object(_without_merges(data), file).value)
 
     settings = {**read_object("special_tokens_map.json"), **read_object("tokenizer_config.json")}
     tokenizer = read_object("tokenizer.json")
@@ -41,6 +41,13 @@ def read_tokenizer(read_file: ReadFile, origin: str) -> TokenFacts | None:
             f"The tokenizer files of {origin} are not in a known layout.",
             "Download them again.",
         ) from None
+
+
+def _without_merges(data: bytes) -> bytes:
+    """Merges are most of a tokenizer.json and say nothing about ids. They are saved last."""
+    head, found, merges = data.partition(b',\n    "merges": [\n')
+    is_last = found and merges.rstrip().endswith(b"\n    ]\n  }\n}")
+    return head + b"}}" if is_last and merges.count(b"\n    ]") == 1 else data
 
 
 def _facts(

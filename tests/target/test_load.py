@@ -131,3 +131,13 @@ def test_tokenizer_facts_agree_with_transformers():
     assert target.tokens.length == len(tokenizer)
     assert target.tokens.roles["pad"] == tokenizer.pad_token_id
     assert tokenizer.added_tokens_decoder[conventional_mask(target, ()).value].special
+
+
+def test_a_tokenizer_saved_by_the_tokenizers_library(tmp_path):
+    from tokenizers import Tokenizer, models
+
+    tokenizer = Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")]))
+    tokenizer.add_special_tokens(["<x>"])
+    tokenizer.save(str(write_target(tmp_path) / "tokenizer.json"))
+    tokens = load_target(tmp_path).tokens
+    assert (tokens.length, tokens.added) == (4, {3: "<x>"})

@@ -45,6 +45,7 @@ def test_files_as_people_save_them(tmp_path, data, code, words):
         (b"[1]", "json-not-object", "object"),
         (b'{\n"a": True}', "json-invalid", "Python"),
         (b'{"a": 1\n"b": 2}', "json-invalid", "line 2"),
+        (b"```json\n{}\n```", "json-invalid", "Markdown"),
         (b'{"a": [1,', "json-invalid", "stops early"),
         (b'{"a": NaN}', "json-invalid", "NaN"),
         ('{"a": "é"}'.encode("cp1252"), "text-encoding", "UTF-8"),
