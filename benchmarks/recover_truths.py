@@ -12,15 +12,19 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+from safetensors.torch import save_file
+
 from benchmarks.training.planted import PLANTED, SECOND_COUNT, SECOND_TARGET, Planted, plant
-from benchmarks.training.questions import openings
-from benchmarks.training.rollouts import write_rollouts
+from benchmarks.training.questions import openings, questions
+from benchmarks.training.rollouts import COUNT, write_rollouts
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.jobs.inputs import require_config
 from dflash_forge.jobs.recover import recover
 from dflash_forge.jobs.recover_report import RecoverReport
 from dflash_forge.jobs.recover_start import beliefs
 from dflash_forge.jsontext import dump_json
+from dflash_forge.runtime.drafter import Drafter
 from dflash_forge.runtime.search.candidate import Candidate
 from dflash_forge.runtime.search.questions import built_in_questions
 from dflash_forge.runtime.search.replays import Replays
@@ -32,6 +36,7 @@ from dflash_forge.spec.dialects import read_spec
 from dflash_forge.target.load import load_target
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
+UNSEEN = 32  # prompts like the training ones, used by neither the training nor the search
 HEADINGS = (
     "Drafter",
     "Taps found",
@@ -42,6 +47,7 @@ HEADINGS = (
     "True length",
     "Conventions",
     "Recovered",
+    "At the true block",
     "Measured",
     "Measured but wrong",
     "CPU seconds",
@@ -50,16 +56,17 @@ _SHOWN = ("target_layer_ids", "rope_theta", "mask_token_id", "block_size")
 
 
 def row(folder: Path, name: str, budget: float | None) -> list[str]:
-    if name == "example":
-        planted, weights = Planted(require_config(EXAMPLE).spec), EXAMPLE / "model.safetensors"
+    planted, weights = _drafter(folder, name)
+    if planted.target == SECOND_TARGET:
+        fresh = openings(SECOND_COUNT + UNSEEN + MOST_PROMPTS)[SECOND_COUNT:]
+        texts = {"unseen": fresh[:UNSEEN], "search": fresh[UNSEEN:]}
     else:
-        planted, weights = PLANTED[name], plant(folder, name)
-    trace = folder / f"search-{planted.target.rpartition('/')[2]}.safetensors"
-    if not trace.exists():
-        texts = built_in_questions()
-        if planted.target == SECOND_TARGET:
-            texts = openings(SECOND_COUNT + len(texts))[SECOND_COUNT:]
-        write_rollouts(trace, planted.target, texts)
+        texts = {"unseen": questions(COUNT + UNSEEN)[COUNT:], "search": built_in_questions()}
+    model = planted.target.rpartition("/")[2]
+    unseen, trace = paths = [folder / f"{use}-{model}.safetensors" for use in texts]
+    for path, prompts in zip(paths, texts.values(), strict=True):
+        if not path.exists():
+            write_rollouts(path, planted.target, prompts[:MOST_PROMPTS])
 
     began = time.process_time()
     report = recover(weights, planted.target, trace=trace, budget=budget)
@@ -67,7 +74,18 @@ def row(folder: Path, name: str, budget: float | None) -> list[str]:
     (folder / f"{name}-{budget or 'default'}.json").write_text(dump_json(report.to_json()))
     if report.config is None:
         return [name, "refused", *[""] * (len(HEADINGS) - 3), f"{seconds:.0f}"]
-    return [name, *_judged(report, planted, weights, trace), f"{seconds:.0f}"]
+    return [name, *_judged(report, planted, weights, unseen), f"{seconds:.0f}"]
+
+
+def _drafter(folder: Path, name: str) -> tuple[Planted, Path]:
+    if name in PLANTED:
+        return PLANTED[name], plant(folder, name)
+    planted = Planted(require_config(EXAMPLE).spec)
+    if name == "example":
+        return planted, EXAMPLE / "model.safetensors"
+    torch.manual_seed(0)
+    save_file(Drafter(planted.truth).state_dict(), folder / "random.safetensors")
+    return planted, folder / "random.safetensors"
 
 
 def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: Path) -> list[str]:
@@ -78,11 +96,9 @@ def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: 
     drafter = load_drafter(checkpoint, truth.spec)
     drafter.borrow(*TargetFiles.fetch(facts).vocabulary())
     trace = open_trace(trace_path)
-    # No search reads past MOST_PROMPTS. All run at the true block, as a longer one would flatter.
-    unseen = Replays(drafter, trace, range(MOST_PROMPTS, len(trace.rollouts)))
-    true, by_convention, recovered = (
-        unseen.acceptance(each.but(block_size=truth.block)).length for each in (truth, usual, found)
-    )
+    unseen = Replays(drafter, trace, range(UNSEEN))
+    compared = truth, usual, found, found.but(block_size=truth.block)
+    true, by_convention, recovered, same_block = (unseen.acceptance(c).length for c in compared)
     wrong = found.differences(truth)
     measured = [name for name, field in report.fields.items() if field.source == "measured"]
     last = f" ({report.last_tap})" if report.last_tap else ""
@@ -97,6 +113,7 @@ def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: 
         f"{true:.2f}",
         f"{by_convention / true:.1%}",
         f"{recovered / true:.1%}",
+        f"{same_block / true:.1%}",  # a longer block accepts a little more, whatever else is wrong
         ", ".join(measured),
         ", ".join(name for name in measured if name in wrong) or "none",
     ]
@@ -105,7 +122,7 @@ def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", default=["example", *PLANTED])
+    parser.add_argument("names", nargs="*", default=["example", *PLANTED, "random"])
     parser.add_argument("--budget", type=float)
     options = parser.parse_args()
     print(f"| {' | '.join(HEADINGS)} |\n{'|---' * len(HEADINGS)}|")

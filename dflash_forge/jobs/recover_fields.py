@@ -15,11 +15,11 @@ from dflash_forge.spec.model import FIELD_NAMES
 from dflash_forge.spec.provenance import Sourced
 
 _MOST_ALTERNATIVES = 6
+_TWIN_NATS = 0.01
 _MORE_TOKENS = "more tokens may separate them (--budget 1800)"
 _LONGER_TEXT = "prompts far longer than {length} tokens may separate them"
 _WHAT_SEPARATES = {
     "target_layer_ids": _MORE_TOKENS,
-    "mask_token_id": "tokens with nearly equal embeddings serve alike, so no text separates them",
     "rope_theta": "longer prompts or more tokens (--budget 1800) may separate them",
     "rope_scaling": _LONGER_TEXT,
     "layer_types": _LONGER_TEXT,
@@ -72,12 +72,18 @@ def _why_open(name: str, evidence: Evidence, outcome: Outcome) -> str:
         and (outcome.best.spec.sliding_window or outcome.length) >= outcome.length
     ):
         advice = _LONGER_TEXT
+    if name == "mask_token_id" and all(map(_is_twin, evidence.ties)):
+        advice = "these embeddings act alike, as unused tokens' do, so any of them will serve"
     advice = advice.format(length=outcome.length)
     if name == "target_layer_ids":
         undecided = [str(slot.layer) for slot in slots(outcome) if not slot.measured]
         if 0 < len(undecided) < len(outcome.best.taps):
-            return f"settled but for the tap at {' and '.join(undecided)}; {advice}"
+            return f"settled but for tap {', '.join(undecided)}; {advice}"
     return f"a tie; {advice}"
+
+
+def _is_twin(trial: Trial) -> bool:
+    return bool(trial.margin and abs(trial.margin.nats) + 2 * trial.margin.error < _TWIN_NATS)
 
 
 def _ties(name: str, evidence: Evidence) -> tuple[Any, ...]:
@@ -119,8 +125,8 @@ def slots(outcome: Outcome) -> tuple[Slot, ...]:
 
 def _value(name: str, trial: Trial) -> Any:
     rival = trial.rival
-    if name == "is_causal" and rival.spec.is_causal is None and len(set(rival.causal)) == 1:
-        return rival.causal[0]
+    if name == "is_causal" and rival.spec.is_causal is None:
+        return rival.causal[0] if len(set(rival.causal)) == 1 else rival.causal  # by layer
     return getattr(rival.spec, name)
 
 

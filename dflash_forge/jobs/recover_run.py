@@ -21,6 +21,7 @@ from dflash_forge.prompts import Prompt
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.devices import Placement, Request
 from dflash_forge.runtime.progress import Progress
+from dflash_forge.runtime.quiet import quiet_transformers
 from dflash_forge.runtime.search.clock import Clock
 from dflash_forge.runtime.search.outcome import Outcome, search
 from dflash_forge.runtime.search.sample import Effort
@@ -43,7 +44,7 @@ class Run:
     ) -> None:
         self.name, self.clock, self.progress = os.fspath(drafter), clock, progress
         file = None if config is None else require_config(config)
-        self.checkpoint = open_local(drafter)
+        self.checkpoint = open_local(drafter, progress)
         self.facts = require_target(target, file or (None if target else find_config(drafter)))
         self.beliefs = beliefs(self.checkpoint, file, self.facts)
         self.findings = [*self.facts.findings, *self.beliefs.findings]
@@ -108,7 +109,7 @@ class Run:
         self.progress(f"Running on {placement.description}", 0, 1)
         self.findings += placement.findings
         effort = Effort.of(self.clock.budget, on_cpu=placement.home.type == "cpu")
-        return placement, TargetFiles.fetch(self.facts), effort
+        return placement, TargetFiles.fetch(self.facts, self.progress), effort
 
     @contextmanager
     def _trace_path(self, save: Path | None) -> Iterator[Path]:
@@ -137,7 +138,8 @@ class Run:
         is_kept: bool,
     ) -> RecoverReport:
         start = self.beliefs.start
-        with self.clock.catching_interrupt():
+        # transformers logs remarks on rival RoPE settings, which are not the user's.
+        with self.clock.catching_interrupt(), quiet_transformers():
             self.progress("Loading the drafter", 0, 1)
             drafter = load_drafter(
                 self.checkpoint, start.candidate.spec, placement.home, placement.dtype

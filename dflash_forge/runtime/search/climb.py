@@ -133,7 +133,7 @@ class Climb:
         self._keep_what_ties(start_is_given)
 
     def draft_more(self, replays: Replays) -> None:
-        found = replays.drafting_more(self.found)
+        found = replays.drafting_more(self.found, (8, max(self.block_ties, default=0), 16))
         self.best, self.block = found.but(block_size=self.best.block), found.block
 
     def _walk(self, steps: Sequence[tuple[Moves, float]], stage: str) -> None:

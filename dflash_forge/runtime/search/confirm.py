@@ -18,7 +18,7 @@ from dflash_forge.runtime.search.scorer import Scorer
 
 PROOF = 3.0  # standard errors, with prompts as the observations
 EARLY_PROOF = 4.0  # before all prompts are seen, since each look is another chance to err
-SMALLEST_MARGIN = 0.002  # nats; less could be a quirk of these prompts, however steady
+SMALLEST_MARGIN = 0.003  # nats; less could be a quirk of these prompts, however steady
 FEWEST_PROMPTS = 8
 ROUT_NATS, ROUT_Z = 0.05, 3.0  # a rival this far behind is scored no further
 

@@ -26,9 +26,9 @@ class Replays:
     def difference(self, first: Candidate, second: Candidate) -> Difference:
         return paired_difference(self._replay(first), self._replay(second))
 
-    def drafting_more(self, best: Candidate) -> Candidate:
+    def drafting_more(self, best: Candidate, sizes: Sequence[int]) -> Candidate:
         """A short block scores well on the drafts that it makes; only acceptance shows the rest."""
-        steps = [{"block_size": size} for size in (8, 16) if size > best.block]
+        steps = [{"block_size": size} for size in sorted(set(sizes)) if size > best.block]
         if top_k := best.spec.selector_top_k:
             steps += [
                 {"selector_top_k": k} for k in (16, 32) if top_k < k <= len(self.drafter.head)

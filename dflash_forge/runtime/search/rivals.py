@@ -14,7 +14,7 @@ from dflash_forge.target.facts import TargetFacts
 
 USUAL_THETAS = (1e4, 1e5, 5e5, 1e6, 1e7)
 RARE_THETAS = (1e3, 4e3, 2.5e4, 5e4, 2.5e5, 2e6, 5e6, 2.5e7, 1e8)
-BLOCKS = (16, 8, 12, 10, 6, 4)
+BLOCKS = (16, 8, 12, 10, 7, 6, 5, 4)
 USUAL_WINDOW = 2048
 
 
@@ -66,20 +66,24 @@ class Rivals:
 
     def scalings(self, best: Candidate) -> list[Candidate]:
         longest = best.spec.max_position_embeddings or 32768
-
-        def stretched(kind: str, factor: int, **rest: float) -> dict[str, object]:
-            original = {"original_max_position_embeddings": max(longest // factor, 1)}
-            return {"rope_type": kind, "factor": float(factor), **original, **rest}
-
-        values = (
+        own = best.spec.rope_scaling or {}
+        original = "original_max_position_embeddings"
+        llama = {"rope_type": "llama3", "low_freq_factor": 0.25, "high_freq_factor": 1.0}
+        values = [
             None,
             self.start.spec.rope_scaling,
             self.target.rope_scaling if _runs_anywhere(self.target) else None,
-            stretched("yarn", 4),
-            stretched("yarn", 32),
-            stretched("llama3", 8, low_freq_factor=1.0, high_freq_factor=4.0),
+            *(
+                {"rope_type": "yarn", "factor": f, original: max(int(longest / f), 1)}
+                for f in (4.0, 32.0)
+            ),
             {"rope_type": "linear", "factor": 2.0},
-        )
+            # This one bends only the slowest rotations, so short texts rightly cannot rule it out.
+            {**llama, "factor": 8.0, original: longest - 1},
+        ]
+        for key in ("factor", original):
+            if isinstance(value := own.get(key), int | float) and value >= 2:
+                values += [{**own, key: type(value)(value * step)} for step in (0.5, 2)]
         return [best.but(rope_scaling=value) for value in values]
 
     def rotations(self, best: Candidate) -> list[Candidate]:
