@@ -24,7 +24,7 @@ from typing import Any
 from benchmarks.measure import FORGE
 from dflash_forge.findings import ForgeError
 from dflash_forge.jobs.inputs import require_config
-from dflash_forge.probe.client import Client
+from dflash_forge.probing.client import Client
 from dflash_forge.runtime.download import local_copy
 from dflash_forge.spec.zlab import write_zlab
 

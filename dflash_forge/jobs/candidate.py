@@ -15,10 +15,9 @@ from dflash_forge.checkpoint.variants import dissect
 from dflash_forge.checks.rules import diagnose
 from dflash_forge.checks.subject import examine
 from dflash_forge.findings import Finding, ForgeError, info, warning
-from dflash_forge.infer.fields import infer_fields
 from dflash_forge.infer.fit import require_fit
 from dflash_forge.jobs.inputs import ConfigFile
-from dflash_forge.jobs.new_config import assumed_names, build_config
+from dflash_forge.jobs.new_config import inferred_config
 from dflash_forge.spec.model import FULL, SLIDING, DrafterSpec
 from dflash_forge.spec.provenance import read_note
 from dflash_forge.spec.taps import even_taps
@@ -52,7 +51,9 @@ def candidate(checkpoint: Checkpoint, file: ConfigFile | None, target: TargetFac
     anatomy = dissect(checkpoint)
     geometry = require_fit(anatomy, target, checkpoint.source)
     if file is None:
-        return _inferred(checkpoint, anatomy, target)
+        inferred = inferred_config(checkpoint, anatomy, target)
+        notes = (*anatomy.findings, *inferred.findings)
+        return Candidate(checkpoint, inferred.spec, inferred.raw, None, notes)
     spec = _with_shapes(file.spec, file.origin, anatomy, geometry)
     silent = {name: value for name, value in _FALLBACKS.items() if getattr(spec, name) is None}
     fallbacks: dict[str, Any] = dict(silent)
@@ -69,19 +70,6 @@ def candidate(checkpoint: Checkpoint, file: ConfigFile | None, target: TargetFac
         message = f"{file.origin} records these values as assumed: {', '.join(assumed)}."
         findings.append(info("values-assumed", message, "`dflash-forge recover` measures them."))
     return Candidate(checkpoint, spec, file.raw, file.origin, tuple(findings))
-
-
-def _inferred(checkpoint: Checkpoint, anatomy: Anatomy, target: TargetFacts) -> Candidate:
-    inference = infer_fields(anatomy, target, checkpoint.source)
-    note = warning(
-        "config-inferred",
-        f"{checkpoint.source} has no config.json, so one was inferred for this run and not saved. "
-        f"Assumed: {', '.join(assumed_names(inference.fields)) or 'nothing'}.",
-        "Write it with `dflash-forge infer-config`, or name another with --config.",
-    )
-    config = build_config(inference.spec, inference.fields, checkpoint, target)
-    findings = (*anatomy.findings, *inference.findings, note)
-    return Candidate(checkpoint, inference.spec, config, None, findings)
 
 
 def _with_shapes(

@@ -10,19 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge import files, hub
-from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checkpoint.variants import dissect
 from dflash_forge.engines.registry import parse_engine
 from dflash_forge.engines.serving.model import Deployment, Requirement, Serving
 from dflash_forge.engines.serving.registry import SERVING
-from dflash_forge.export.folder import Placement, check_output, place, staged_folder
-from dflash_forge.export.parallel import parallel_sizes, require_parallel_size
-from dflash_forge.export.safetensors_folder import changes_needed, link_weights, write_weights
+from dflash_forge.exporting.folder import Placement, check_output, place, staged_folder
+from dflash_forge.exporting.parallel import parallel_sizes, require_parallel_size
+from dflash_forge.exporting.safetensors_folder import changes_needed, link_weights, write_weights
 from dflash_forge.findings import Finding, ForgeError, info
 from dflash_forge.jobs import export_checks as checks
 from dflash_forge.jobs.inputs import CONFIG_NAME, find_config, require_config, require_target
+from dflash_forge.jobs.new_config import inferred_config
 from dflash_forge.jobs.report import Report
+from dflash_forge.jobs.running import open_local
 from dflash_forge.jsontext import dump_json
 from dflash_forge.spec.model import DrafterSpec
 from dflash_forge.spec.speculators import write_speculators
@@ -85,12 +86,12 @@ def export(
     """
     release = parse_engine(engine)
     serving, folder = SERVING[release.engine.name], files.as_path(output).absolute()
-    checkpoint = _open_locally(drafter)
+    checkpoint = open_local(drafter)
     anatomy = dissect(checkpoint)
     checks.require_exportable(checkpoint, anatomy, serving)
     given = find_config(checkpoint.files[0]) if config is None else require_config(config)
     facts = require_target(target, given)
-    given = given or checks.inferred_config(checkpoint, anatomy, facts)
+    given = given or inferred_config(checkpoint, anatomy, facts)
     spec, findings = checks.checked_spec(given, anatomy, facts)
     sizes = _check_parallelism(serving, tensor_parallel, spec, facts)
 
@@ -142,16 +143,6 @@ def export(
         minimum_version=serving.minimum(deployment),
         findings=(*findings, *anatomy.findings, *facts.findings, *_advice(deployment, placed)),
     )
-
-
-def _open_locally(drafter: files.PathLike) -> Checkpoint:
-    """A hub id is downloaded into the hub's cache, and exported from there."""
-    if isinstance(hub.locate(drafter), hub.Repo):
-        from dflash_forge.runtime.download import local_copy
-
-        dissect(open_checkpoint(drafter))  # the header shows a wrong id before gigabytes arrive
-        drafter = local_copy(drafter)
-    return open_checkpoint(drafter)
 
 
 def _mask_embedding(checkpoint: Checkpoint) -> Path | None:

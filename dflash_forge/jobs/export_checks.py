@@ -15,11 +15,9 @@ from dflash_forge.checks.subject import examine
 from dflash_forge.engines.registry import Release
 from dflash_forge.engines.serving.model import Serving
 from dflash_forge.engines.serving.registry import SERVING
-from dflash_forge.export.complete import complete
+from dflash_forge.exporting.complete import complete
 from dflash_forge.findings import Finding, ForgeError, warning
-from dflash_forge.infer.fields import infer_fields
 from dflash_forge.jobs.inputs import ConfigFile
-from dflash_forge.jobs.new_config import build_config
 from dflash_forge.spec.model import DrafterSpec
 from dflash_forge.spec.provenance import NOTE_KEY, Note, read_note
 from dflash_forge.spec.zlab import write_zlab
@@ -49,14 +47,6 @@ def require_exportable(checkpoint: Checkpoint, anatomy: Anatomy, serving: Servin
     if lacks_t2d and serving.layout == "speculators":
         message = f"speculators needs t2d beside d2t, and {checkpoint.source} lacks it."
         raise ForgeError("tensor-missing", message, "Export the checkpoint that has both.")
-
-
-def inferred_config(checkpoint: Checkpoint, anatomy: Anatomy, target: TargetFacts) -> ConfigFile:
-    inference = infer_fields(anatomy, target, checkpoint.source)
-    raw = build_config(inference.spec, inference.fields, checkpoint, target)
-    message = f"{checkpoint.source} has no config.json beside it, so one was inferred."
-    notice = warning("config-inferred", message, "Check it with `dflash-forge smoke`.")
-    return ConfigFile("the inferred config", raw, findings=(notice,))
 
 
 def checked_spec(

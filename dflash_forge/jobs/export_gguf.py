@@ -9,9 +9,9 @@ from dflash_forge import hub
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.engines.serving.model import Deployment
-from dflash_forge.export.gguf_file import borrowed_scale, gguf_metadata, gguf_tensors, write_gguf
-from dflash_forge.export.tensors import FLOAT_BYTES, Outgoing, with_row
-from dflash_forge.export.vocabulary import tokenizer_metadata
+from dflash_forge.exporting.gguf_file import borrowed_scale, gguf_metadata, gguf_tensors, write_gguf
+from dflash_forge.exporting.tensors import FLOAT_BYTES, Outgoing, with_row
+from dflash_forge.exporting.vocabulary import tokenizer_metadata
 from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.runtime.extra import require_run_extra
 from dflash_forge.spec.model import DrafterSpec

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge import files
+from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.open import STANDARD_NAMES
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.findings import Finding, ForgeError, warning
-from dflash_forge.jobs.inputs import CONFIG_NAME
+from dflash_forge.infer.fields import infer_fields
+from dflash_forge.jobs.inputs import CONFIG_NAME, ConfigFile
 from dflash_forge.spec.keys import ARCHITECTURES
 from dflash_forge.spec.model import DrafterSpec
 from dflash_forge.spec.provenance import NOTE_KEY, Note, Sourced
@@ -45,6 +47,19 @@ def build_config(
             "Correct the value with --set KEY=VALUE.",
         )
     return config
+
+
+def inferred_config(checkpoint: Checkpoint, anatomy: Anatomy, target: TargetFacts) -> ConfigFile:
+    """For a command that needs a config and was given bare weights."""
+    inference = infer_fields(anatomy, target, checkpoint.source)
+    notice = warning(
+        "config-inferred",
+        f"{checkpoint.source} has no config.json, so one was inferred, and not saved beside it. "
+        f"Assumed: {', '.join(assumed_names(inference.fields)) or 'nothing'}.",
+        "Write it with `dflash-forge infer-config`, or name another with --config.",
+    )
+    raw = build_config(inference.spec, inference.fields, checkpoint, target)
+    return ConfigFile("the inferred config", raw, findings=(*inference.findings, notice))
 
 
 def config_destination(

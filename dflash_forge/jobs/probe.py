@@ -13,12 +13,12 @@ from dflash_forge.engines.serving.registry import SERVERS
 from dflash_forge.findings import Finding, ForgeError, error, info, warning
 from dflash_forge.jobs.report import Report
 from dflash_forge.jobs.smoke import NEW_TOKENS
-from dflash_forge.probe.client import Client
-from dflash_forge.probe.diagnosis import Diagnosis, diagnose
-from dflash_forge.probe.figures import cautious_acceptance, drafts_per_step, figures_json, pooled
-from dflash_forge.probe.identify import Identity, identify
-from dflash_forge.probe.measure import Prober, Sample, Settings
-from dflash_forge.probe.smoke_report import SmokeResult, read_smoke_report
+from dflash_forge.probing.client import Client
+from dflash_forge.probing.diagnosis import Diagnosis, diagnose
+from dflash_forge.probing.figures import cautious_acceptance, drafts_per_step, figures_json, pooled
+from dflash_forge.probing.identify import Identity, identify
+from dflash_forge.probing.measure import Prober, Sample, Settings
+from dflash_forge.probing.smoke_report import SmokeResult, read_smoke_report
 from dflash_forge.prompts import BUILT_IN_PROMPTS, read_prompts
 from dflash_forge.verdict import judge
 
@@ -92,10 +92,12 @@ def probe(
     its figures compared. `timeout` is in seconds, for each request.
     """
     if not 0 < timeout <= _LONGEST_TIMEOUT:
-        raise ForgeError("usage", f"--timeout {timeout:g} is out of range.", "Give it in seconds.")
+        raise ForgeError(
+            "option-invalid", f"--timeout {timeout:g} is out of range.", "Give it in seconds."
+        )
     if max_new_tokens is not None and max_new_tokens < 3:
         message = f"--max-new-tokens {max_new_tokens} leaves no room for a draft."
-        raise ForgeError("usage", message, "Ask for at least 3.")
+        raise ForgeError("option-invalid", message, "Ask for at least 3.")
     client = Client(url, api_key=api_key, timeout=timeout)
     earlier = None if smoke is None else read_smoke_report(files.as_path(smoke))
     replayed = earlier.prompts if earlier else ()

@@ -11,6 +11,7 @@ from importlib import import_module
 from dflash_forge import __version__, files
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checkpoint.variants import dissect
 from dflash_forge.findings import ForgeError
 from dflash_forge.prompts import BUILT_IN_PROMPTS, Prompt, read_prompts
 from dflash_forge.runtime.progress import Progress
@@ -38,8 +39,12 @@ def refuse_beside_trace(**given: bool) -> None:
 
 def open_local(source: files.PathLike, progress: Progress | None = None) -> Checkpoint:
     """A checkpoint whose values can be read: one on the hub is downloaded first."""
+    checkpoint = open_checkpoint(source)
+    if checkpoint.files:
+        return replace(checkpoint, source=os.fspath(source))
     from dflash_forge.runtime.download import local_copy
 
+    dissect(checkpoint)  # the header shows damaged weights before gigabytes arrive
     return replace(open_checkpoint(local_copy(source, progress)), source=os.fspath(source))
 
 

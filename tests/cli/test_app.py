@@ -1,4 +1,5 @@
 import os
+import pkgutil
 import subprocess
 import sys
 
@@ -84,6 +85,8 @@ def test_markup_and_escapes_in_a_file_print_as_text(tmp_path):
     assert text.isprintable()
 
 
-def test_every_public_name_resolves():
+def test_every_public_name_resolves_and_no_module_hides_one():
+    modules = {module.name for module in pkgutil.iter_modules(dflash_forge.__path__)}
+    assert not modules.intersection(dflash_forge.__all__)
     for name in dflash_forge.__all__:
         assert getattr(dflash_forge, name).__name__ == name

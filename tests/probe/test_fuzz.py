@@ -3,9 +3,9 @@ import json
 
 from dflash_forge.engines.serving.registry import SERVERS
 from dflash_forge.findings import ForgeError
-from dflash_forge.probe.counters import read_counters
-from dflash_forge.probe.figures import cautious_acceptance, figures_json
-from dflash_forge.probe.smoke_report import read_smoke_report
+from dflash_forge.probing.counters import read_counters
+from dflash_forge.probing.figures import cautious_acceptance, figures_json
+from dflash_forge.probing.smoke_report import read_smoke_report
 from dflash_forge.verdict import judge
 from tests.support.engine_servers import LlamaCpp, Sglang, Vllm
 from tests.support.fuzzing import mutated_bytes, mutated_values

@@ -6,7 +6,7 @@ import pytest
 
 from dflash_forge.acceptance import Acceptance
 from dflash_forge.jobs import smoke_report
-from dflash_forge.probe import client, measure
+from dflash_forge.probing import client, measure
 from dflash_forge.prompts import BUILT_IN_PROMPTS
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.engine_servers import LlamaCpp, Sglang, Vllm

@@ -15,8 +15,8 @@ import numpy as np
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.gguf_names import gguf_name
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.export import tensors
-from dflash_forge.export.tensors import Outgoing
+from dflash_forge.exporting import tensors
+from dflash_forge.exporting.tensors import Outgoing
 from dflash_forge.findings import ForgeError
 from dflash_forge.spec.gguf import ARCHITECTURE, write_gguf_spec
 from dflash_forge.spec.model import FULL, DrafterSpec

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dflash_forge.engines.serving.model import Server
 from dflash_forge.engines.serving.registry import SERVERS
 from dflash_forge.findings import ForgeError
-from dflash_forge.probe.client import Client
+from dflash_forge.probing.client import Client
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Literal
 
 from dflash_forge.engines.serving.model import Counts
 from dflash_forge.findings import Finding, Severity, error, info, warning
-from dflash_forge.probe.figures import cautious_acceptance, drafts_per_step, length_of
-from dflash_forge.probe.identify import Identity
-from dflash_forge.probe.measure import Sample
-from dflash_forge.probe.smoke_report import SmokeResult
+from dflash_forge.probing.figures import cautious_acceptance, drafts_per_step, length_of
+from dflash_forge.probing.identify import Identity
+from dflash_forge.probing.measure import Sample
+from dflash_forge.probing.smoke_report import SmokeResult
 
 Diagnosis = Literal["agrees", "drafter", "engine", "inconclusive"]
 

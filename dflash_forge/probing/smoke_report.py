@@ -8,7 +8,7 @@ from typing import Any
 
 from dflash_forge import jsontext, limits
 from dflash_forge.findings import ForgeError
-from dflash_forge.probe.measure import Settings
+from dflash_forge.probing.measure import Settings
 from dflash_forge.prompts import Prompt
 
 _NEWEST_VERSION = 1

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dflash_forge.engines.serving.model import Counts, count_of
-from dflash_forge.probe.client import Client
-from dflash_forge.probe.counters import Counters, read_counters
-from dflash_forge.probe.identify import Identity
+from dflash_forge.probing.client import Client
+from dflash_forge.probing.counters import Counters, read_counters
+from dflash_forge.probing.identify import Identity
 from dflash_forge.prompts import Prompt
 
 # vLLM updates its counters just after it has sent the reply.

@@ -14,13 +14,13 @@ from dflash_forge.checkpoint.linears import FLOAT_DTYPES
 from dflash_forge.checkpoint.open import STANDARD_NAMES
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.engines.serving.model import Serving
-from dflash_forge.export.folder import Placement, place
+from dflash_forge.exporting.folder import Placement, place
 from dflash_forge.findings import Finding, ForgeError, info
 from dflash_forge.jsontext import dump_json
 
 # These need numpy, which an export that only links can do without.
 if TYPE_CHECKING:
-    from dflash_forge.export.tensors import Outgoing
+    from dflash_forge.exporting.tensors import Outgoing
 
 Progress = Callable[[int, int], None]
 
@@ -71,7 +71,7 @@ def write_weights(
     checkpoint: Checkpoint, anatomy: Anatomy, vocab_size: int, folder: Path, progress: Progress
 ) -> dict[str, Placement]:
     """One file, streamed. The safetensors library would need every tensor in memory."""
-    from dflash_forge.export.tensors import unchanged, write_pieces
+    from dflash_forge.exporting.tensors import unchanged, write_pieces
 
     metadata = {"format": "pt"}
     if checkpoint.format == "gguf":
@@ -102,7 +102,7 @@ def _header(outgoing: Sequence[Outgoing], metadata: dict[str, str]) -> bytes:
 
 def _from_gguf(checkpoint: Checkpoint, vocab_size: int) -> list[Outgoing]:
     """Undo what GGUF asked for: norms return to the matrices' type where no bit is lost."""
-    from dflash_forge.export.tensors import converted, fits_exactly, unchanged, vocabulary_map
+    from dflash_forge.exporting.tensors import converted, fits_exactly, unchanged, vocabulary_map
 
     dtype, outgoing = checkpoint.tensors["fc.weight"].dtype, []
     for name, tensor in checkpoint.tensors.items():
