@@ -63,6 +63,13 @@ def load_qwen3(reading: Reading, prefix: str = "") -> None:
     if not reading.get(f"{prefix}use_sliding_window"):
         window = reading.use("sliding_window", None, note="use_sliding_window is not true")
     first_sliding = reading.get(f"{prefix}max_window_layers", 28)
+    if first_sliding is None:
+        reading.stop(
+            code="config-value-type",
+            message="refuses a null max_window_layers",
+            fix="Remove max_window_layers.",
+        )
+        first_sliding = 28
     by_position = [
         SLIDING if window is not None and layer >= first_sliding else FULL
         for layer in range(reading.value("num_hidden_layers") or 0)

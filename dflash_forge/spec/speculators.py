@@ -34,7 +34,7 @@ def read_speculators(config: dict[str, Any], origin: str) -> DrafterSpec:
     top = deepcopy(config)
     layers = OBJECT.read(top.pop(LAYERS, None) or {}, LAYERS, origin)
     variant = TEXT.read(
-        top.pop("speculators_model_type", "dflash"), "speculators_model_type", origin
+        top.pop("speculators_model_type", None) or "dflash", "speculators_model_type", origin
     )
     taps, non_causal = top.pop(TAPS, None), top.pop(NON_CAUSAL, None)
     if top.get("auto_map") in _AUTO_MAPS.values():

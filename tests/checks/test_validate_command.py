@@ -1,8 +1,8 @@
 import json
+import random
+from copy import deepcopy
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from dflash_forge.checks.diff.described import describe_config
 from dflash_forge.checks.diff.fields import compare_fields
@@ -18,6 +18,7 @@ from dflash_forge.spec.speculators import write_speculators
 from dflash_forge.target.bundled import bundled_target
 from tests.support.checkpoints import write_sparse, write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
+from tests.support.fuzzing import CASES
 from tests.support.validate import (
     FAULTS,
     GONE,
@@ -132,21 +133,29 @@ def test_markup_and_escapes_in_a_config_stay_text(tmp_path):
     assert "[/red]" in outcome.stdout
 
 
-JUNK = st.sampled_from(
-    [GONE, None, True, 0, -1, 1, 7, 10**30, 0.5, "", "x", "8", [], [0], [3, 3], ["x"], [[]], {},
-     {"a": {}}, {"rope_type": "yarn", "a": "b"}, {"full_attention": {"mrope_section": 3}},
-     ["DFlash2DraftModel"], ["sliding_attention"], "dflash2", "llama"]
-)  # fmt: skip
+JUNK = [
+    GONE, None, True, 0, -1, 1, 7, 10**30, 0.5, "", "x", "8", [], [0], [3, 3], ["x"], [[]], {},
+    {"a": {}}, {"rope_type": "yarn", "a": "b"}, {"full_attention": {"mrope_section": 3}},
+    ["DFlash2DraftModel"], ["sliding_attention"], "dflash2", "llama",
+]  # fmt: skip
 
 
-@settings(max_examples=300)
-@given(
-    st.sampled_from([TRUE, SPECULATORS]),
-    st.dictionaries(st.sampled_from(sorted(_PLACES)), JUNK, min_size=1, max_size=12),
-    st.sampled_from([None, bundled_target(TARGET).facts]),
-)
-def test_fuzz_no_config_breaks_a_rule(base, changes, target):
-    subject = examine(changed(changes, base), "config.json", target=target)
+def test_fuzz_no_config_breaks_a_rule():
+    rng, places = random.Random(0), sorted(_PLACES)
+    targets = [None, bundled_target(TARGET).facts]
+    for place in places:  # null is the value that slips past every type check
+        for base in (TRUE, SPECULATORS):
+            assert_every_rule_copes(changed({place: None}, base), None)
+    for _ in range(CASES // 5):  # each case is read by six engines
+        chosen = rng.sample(places, rng.randint(1, 12))
+        changes = {place: deepcopy(rng.choice(JUNK)) for place in chosen}
+        assert_every_rule_copes(
+            changed(changes, rng.choice([TRUE, SPECULATORS])), rng.choice(targets)
+        )
+
+
+def assert_every_rule_copes(config, target):
+    subject = examine(config, "config.json", target=target)
     assert all(found.message for found in diagnose(subject).findings)
     for engine in (*(entry.name for entry in ENGINES), "vllm@0.20.1"):
         assert json.loads(dump_json(view_of(parse_engine(engine), subject).to_json()))["name"]
