@@ -13,8 +13,9 @@ from dflash_forge.prompts import Prompt
 from dflash_forge.runtime.search import scorer as scoring
 from dflash_forge.runtime.search.candidate import Candidate
 from dflash_forge.runtime.search.clock import Clock
-from dflash_forge.runtime.search.margin import Losses, margin
+from dflash_forge.runtime.search.margin import Losses, Margin, margin
 from dflash_forge.runtime.search.questions import built_in_questions
+from dflash_forge.runtime.search.race import reads_the_target
 from dflash_forge.runtime.search.rivals import Rivals
 from dflash_forge.runtime.search.sample import MOST_PROMPTS, Effort, split
 from dflash_forge.runtime.search.tracing import prompts_to_trace
@@ -55,6 +56,15 @@ def test_the_score_is_the_cross_entropy_of_zlabs_drafter(planted):
                 total += scoring.DECAY**position * loss
                 weight += scoring.DECAY**position
     assert float(ours) == pytest.approx(total / weight, rel=1e-4)
+
+
+@pytest.mark.parametrize(("gain", "expected"), [(0.0, False), (0.3, True)])
+def test_a_faint_use_of_the_target_is_not_taken_for_none(gain, expected):
+    class Noisy:
+        def margin(self, first, second, batches):
+            return Margin(gain, 0.3 / len(batches) ** 0.5, 8 * len(batches))
+
+    assert reads_the_target(Noisy(), Candidate(TRUTH), range(19)) is expected
 
 
 def losses_of(logits, labels):

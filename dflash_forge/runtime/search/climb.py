@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 from dflash_forge.runtime.progress import Progress
@@ -94,11 +93,6 @@ class Climb:
             *((partial(tap_moves, slot=slot), SOME) for slot in slots),
             (self.rivals.layouts, STRONG),
         ]
-
-    def reads_the_target(self) -> bool:
-        """Whether the drafter does better with the target's features than with misplaced ones."""
-        control = replace(self.best, scrambled=True)
-        return self.scorer.margin(self.best, control, self.batches[-8:]).z > STRONG
 
     def closely(self, *, start_is_given: bool) -> None:
         rivals = self.rivals

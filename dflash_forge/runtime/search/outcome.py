@@ -16,6 +16,7 @@ from dflash_forge.runtime.search.climb import Climb
 from dflash_forge.runtime.search.clock import Clock, Stopped
 from dflash_forge.runtime.search.confirm import PROOF, SMALLEST_MARGIN, Confirmation, confirm
 from dflash_forge.runtime.search.margin import Margin
+from dflash_forge.runtime.search.race import reads_the_target
 from dflash_forge.runtime.search.replays import Replays
 from dflash_forge.runtime.search.rivals import Rivals
 from dflash_forge.runtime.search.sample import Effort, Sample, split
@@ -93,7 +94,7 @@ def search(
     confirmation, complete = None, False
     with suppress(Stopped):
         climb.broadly(start.others)
-        if climb.reads_the_target():
+        if reads_the_target(scorer, climb.best, searched.batches[::-1]):
             climb.closely(start_is_given=start.is_given)
             progress("Trying longer drafts", 0, 1)
             climb.draft_more(Replays(drafter, trace, searched.prompts[:DRAFTING_PROMPTS]))
@@ -104,14 +105,13 @@ def search(
     scorer.clock = Clock()
     count = REPLAYED_PROMPTS * effort.passes if complete else HURRIED_PROMPTS
     replays = Replays(drafter, trace, held_out.prompts[:count])
-    control = scorer.margin(climb.best, replace(climb.best, scrambled=True), held_out.batches[:4])
     found = best = climb.found
     # No config can say how the last layer is read, so the start is not blamed for that.
     before = replace(start.candidate, raw_last=found.raw_last and found.depth - 1 in found.taps)
     if start.is_given and replays.difference(found, before).value < 0:
         best = before
     acceptance = replays.acceptance(best)
-    is_alive = control.z > PROOF and acceptance.length > DEAD
+    is_alive = acceptance.length > DEAD and reads_the_target(scorer, climb.best, held_out.batches)
     costs = []
     for names in _changed(before, best) if start.is_given and is_alive else ():
         if not clock.spent((1 + BUDGET_SHARE) / 2):

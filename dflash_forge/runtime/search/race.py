@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import ceil
 
 from dflash_forge.runtime.search.candidate import Candidate
@@ -58,6 +59,16 @@ def race(
         if len(field) == 1 and field[0] is leader and gain.z > DECIDED_AT:
             return leader
     return leader if field and gain.nats > NEGLIGIBLE and gain.z > bar else holder
+
+
+def reads_the_target(scorer: Scorer, candidate: Candidate, batches: Sequence[Batch]) -> bool:
+    """Whether the drafter does better with the target's features than with misplaced ones.
+
+    Only all the batches can say no: on repetitive text, a few show little difference.
+    """
+    control = replace(candidate, scrambled=True)
+    margins = (scorer.margin(candidate, control, seen) for seen in doubling(batches, 4))
+    return any(margin.z > DECIDED_AT for margin in margins)
 
 
 def has_a_chance(gain: Margin, bar: float, share_seen: float, least: float = NEGLIGIBLE) -> bool:
