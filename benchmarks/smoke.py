@@ -27,12 +27,12 @@ from benchmarks.measure import FORGE, measure
 from dflash_forge.acceptance import Acceptance, paired_difference
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.jobs.inputs import require_config
+from dflash_forge.progress import silent
 from dflash_forge.prompts import BUILT_IN_PROMPTS
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.devices import Request
 from dflash_forge.runtime.greedy import record_trace
 from dflash_forge.runtime.measure import Bench, Live
-from dflash_forge.runtime.progress import silent
 from dflash_forge.runtime.replay import replay
 from dflash_forge.runtime.sampling import Sampling
 from dflash_forge.runtime.target_files import TargetFiles, place

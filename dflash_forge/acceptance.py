@@ -70,7 +70,7 @@ class Acceptance:
 
 
 @dataclass(frozen=True)
-class Difference:
+class PairedDifference:
     """One acceptance length minus another, measured on the same tokens."""
 
     value: float
@@ -84,7 +84,7 @@ class Difference:
 
 def paired_difference(
     first: Sequence[Sequence[int]], second: Sequence[Sequence[int]]
-) -> Difference:
+) -> PairedDifference:
     """Compare two drafters' step lengths, a list per prompt, over the same texts.
 
     Both keep landing on the same token. Between two such meetings they covered the same text, so
@@ -92,7 +92,7 @@ def paired_difference(
     """
     stretches = [each for pair in zip(first, second, strict=True) for each in _stretches(*pair)]
     if not stretches:
-        return Difference(0.0, (0.0, 0.0))
+        return PairedDifference(0.0, (0.0, 0.0))
     tokens, steps_a, steps_b = (sum(column) for column in zip(*stretches, strict=True))
     a, b = tokens / steps_a, tokens / steps_b
     variance = sum(
@@ -103,7 +103,7 @@ def paired_difference(
     differing = sum(in_a != in_b for _, in_a, in_b in stretches)
     floor = a * b / tokens * sqrt(differing)
     half = _t(max(differing - 1, 1)) * max(sqrt(variance), floor)
-    return Difference(a - b, (a - b - half, a - b + half))
+    return PairedDifference(a - b, (a - b - half, a - b + half))
 
 
 def _stretches(first: Sequence[int], second: Sequence[int]) -> Iterator[tuple[int, int, int]]:

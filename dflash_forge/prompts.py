@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,6 +50,17 @@ BUILT_IN_PROMPTS = tuple(
         ("maths", "What is the area of a rectangle 7 cm long and 4 cm wide?"),
     )
 )
+
+
+def prompts_from(prompts: files.PathLike | Sequence[str] | None) -> Sequence[Prompt]:
+    """From a file or a list of texts; the built-in ones if there is neither."""
+    if prompts is None:
+        return BUILT_IN_PROMPTS
+    if isinstance(prompts, str | os.PathLike):
+        return read_prompts(prompts)
+    if not prompts or not all(text.strip() for text in prompts):
+        raise ForgeError("prompts-invalid", "A prompt, or the list, is empty.", "Give some text.")
+    return [Prompt.from_text(text) for text in prompts]
 
 
 def read_prompts(path: files.PathLike) -> list[Prompt]:

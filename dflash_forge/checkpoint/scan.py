@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,8 @@ from dflash_forge.checkpoint import values
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.checkpoint.untrained import initializer_of
-from dflash_forge.findings import Finding, error, info, warning
+from dflash_forge.findings import Finding, error, info, listed, warning
+from dflash_forge.progress import Progress, silent
 
 # Bytes per value and the lowest bit pattern that is not finite, for sign-and-magnitude floats.
 _BIT_LAYOUTS = {
@@ -27,7 +28,6 @@ _BIT_LAYOUTS = {
 }
 _INTEGERS = {"I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8", "BOOL"}
 _MOST_READERS = 4
-_NAMES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,8 @@ class Scan:
         }
 
 
-def scan_checkpoint(
-    checkpoint: Checkpoint, anatomy: Anatomy, progress: Callable[[int, int], None] | None = None
-) -> Scan:
-    """Scan a local checkpoint. `progress` gets the bytes read so far and the total."""
+def scan_checkpoint(checkpoint: Checkpoint, anatomy: Anatomy, progress: Progress = silent) -> Scan:
+    """Scan a local checkpoint."""
     readable = {name: t for name, t in checkpoint.tensors.items() if values.can_decode(t.dtype)}
     in_file_order = sorted(readable.items(), key=lambda item: (str(item[1].file), item[1].offset))
     total, done, scans = sum(tensor.nbytes for tensor in readable.values()), 0, []
@@ -74,8 +72,7 @@ def scan_checkpoint(
         for scan in pool.map(lambda item: _scan_tensor(*item), in_file_order):
             scans.append(scan)
             done += readable[scan.name].nbytes
-            if progress:
-                progress(done, total)
+            progress("Scanning", done, total)
         tap_norms = pending_norms.result()
     finally:
         pool.shutdown(cancel_futures=True)
@@ -176,20 +173,20 @@ def _findings(
     found = []
     redo = "No config can repair this. Compare the file's checksum, or use an earlier checkpoint."
     if names := [f"{scan.name} ({scan.nan:,})" for scan in scans if scan.nan]:
-        found.append(error("tensor-nan", f"{source} has NaN in {_listed(names)}.", redo))
+        found.append(error("tensor-nan", f"{source} has NaN in {listed(names)}.", redo))
     if names := [f"{scan.name} ({scan.inf:,})" for scan in scans if scan.inf]:
-        found.append(error("tensor-inf", f"{source} has infinity in {_listed(names)}.", redo))
+        found.append(error("tensor-inf", f"{source} has infinity in {listed(names)}.", redo))
     zero = [scan.name for scan in scans if scan.all_zero]
     if zero:
-        message = f"{source} has nothing but zeros in {_listed(zero)}."
+        message = f"{source} has nothing but zeros in {listed(zero)}."
         fix = "An interrupted download or a sharded save leaves zeros: fetch or save it again."
         found.append(warning("tensor-all-zero", message, fix))
     if "fc.weight" not in zero and (dead := [str(i) for i, n in enumerate(norms) if n == 0]):
-        message = f"fc.weight is zero for tap {_listed(dead)} (counting from 0): it is never read."
+        message = f"fc.weight is zero for tap {listed(dead)} (counting from 0): it is never read."
         found.append(warning("tap-unused", message, "Check how fc was trained and saved."))
     found += _untrained_findings([scan for scan in scans if scan.untrained])
     if skipped:
-        message = f"The values of {_listed(skipped)} were not read: their type is not supported."
+        message = f"The values of {listed(skipped)} were not read: their type is not supported."
         found.append(warning("tensor-not-scanned", message, "Scan the unquantized checkpoint."))
     return found
 
@@ -198,16 +195,11 @@ def _untrained_findings(scans: Sequence[TensorScan]) -> list[Finding]:
     found = []
     norms = [s.name for s in scans if "norm" in s.name and s.untrained == "constant 1"]
     if others := [f"{s.name} ({s.untrained})" for s in scans if s.name not in norms]:
-        message = f"{_listed(others)} cannot be told from freshly initialised values."
+        message = f"{listed(others)} cannot be told from freshly initialised values."
         fix = "Check that training updated them and that this is the trained checkpoint."
         found.append(warning("tensor-untrained", message, fix))
     if norms:
-        message = f"Every value is still exactly 1, as initialised, in {_listed(norms)}."
+        message = f"Every value is still exactly 1, as initialised, in {listed(norms)}."
         fix = "Check that the norms were trained: in pure BF16, small updates to 1.0 round away."
         found.append(info("norm-untrained", message, fix))
     return found
-
-
-def _listed(names: Sequence[str]) -> str:
-    hidden = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")

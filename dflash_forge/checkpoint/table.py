@@ -7,6 +7,8 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+MASK_FILE = "mask_embedding.pt"  # beside the weights; it replaces the mask token's row
+
 
 @dataclass(frozen=True)
 class Tensor:

@@ -11,7 +11,7 @@ from dflash_forge.checkpoint.dflash1 import read_dflash1
 from dflash_forge.checkpoint.dflash2 import read_dflash2
 from dflash_forge.checkpoint.shapes import Shapes
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.findings import Finding, ForgeError, info, warning
+from dflash_forge.findings import Finding, ForgeError, info, listed, warning
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def dissect(checkpoint: Checkpoint) -> Anatomy:
         return Anatomy(variant.name)  # a relative may lay its layers out in its own way
     findings: list[Finding] = []
     if ignored:
-        message = f"Training-only tensors are ignored: {_some(ignored)}."
+        message = f"Training-only tensors are ignored: {listed(ignored)}."
         findings.append(info("tensor-training-only", message))
     unknown = sorted(checkpoint.tensors.keys() - shapes.explained - set(ignored))
     if unknown and variant.supported:
@@ -106,7 +106,7 @@ def dissect(checkpoint: Checkpoint) -> Anatomy:
             warning(
                 "tensor-unknown",
                 f"{checkpoint.source} holds tensors that {variant.title} does not have: "
-                f"{_some(tuple(unknown))}.",
+                f"{listed(unknown)}.",
                 "If it needs them to draft, it is another variant and this reading is incomplete.",
             )
         )
@@ -137,7 +137,3 @@ def _detect(names: set[str]) -> Variant:
 
     fitting = (v for v in VARIANTS if found(v.signature) and not (v.unless and found(v.unless)))
     return next(fitting, VARIANTS[-1])
-
-
-def _some(names: tuple[str, ...]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

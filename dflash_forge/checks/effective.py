@@ -10,10 +10,10 @@ from typing import Any, Literal
 from dflash_forge.checks.meaning import NEUTRAL, causal_flags, meaning, plain_value, same
 from dflash_forge.checks.subject import Subject
 from dflash_forge.engines.config_class import TYPED_KEYS
-from dflash_forge.engines.reading import DFLASH2_KEYS, Blank, Reading, Remark, Use
+from dflash_forge.engines.reading import Blank, Reading, Remark, Use
 from dflash_forge.engines.registry import Release
 from dflash_forge.findings import Finding, error, info, warning
-from dflash_forge.spec.model import FULL
+from dflash_forge.spec.model import DFLASH2_KEYS, FULL
 
 Status = Literal["stated", "differs", "default", "unused", "unknown"]
 

@@ -6,9 +6,9 @@ from dflash_forge.checkpoint.variants import variant_named
 from dflash_forge.checks.edits import Edit
 from dflash_forge.checks.meaning import family
 from dflash_forge.checks.subject import DFLASH_FAMILY, Outcomes, Subject
-from dflash_forge.engines.reading import DFLASH2_KEYS
 from dflash_forge.findings import Finding, error, info, warning
 from dflash_forge.spec.keys import ARCHITECTURE_PARTS, ARCHITECTURES
+from dflash_forge.spec.model import DFLASH2_KEYS
 
 WRITE_ANEW = "Write a config for these weights with `dflash-forge infer-config`."
 

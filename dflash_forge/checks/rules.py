@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checks import (
     attention,
     identity,
@@ -17,10 +16,8 @@ from dflash_forge.checks import (
     weights,
 )
 from dflash_forge.checks.edits import Edit
-from dflash_forge.checks.subject import Rule, Subject, examine
-from dflash_forge.engines.reading import Config
+from dflash_forge.checks.subject import Rule, Subject
 from dflash_forge.findings import Finding
-from dflash_forge.target.facts import TargetFacts
 
 RULES: tuple[Rule, ...] = tuple(
     rule
@@ -46,16 +43,3 @@ def diagnose(subject: Subject) -> Diagnosis:
     for edit in (*edits, *subject.typed.retyped):
         repairs.setdefault(edit.path, edit)
     return Diagnosis((*subject.typed.findings, *findings), tuple(repairs.values()))
-
-
-def contradictions(
-    config: Config,
-    origin: str,
-    *,
-    anatomy: Anatomy | None = None,
-    target: TargetFacts | None = None,
-    from_gguf: bool = False,
-) -> list[Finding]:
-    """The errors alone: what the weights or the target rule out, and what cannot be read."""
-    subject = examine(config, origin, anatomy=anatomy, target=target, from_gguf=from_gguf)
-    return [finding for finding in diagnose(subject).findings if finding.severity == "error"]

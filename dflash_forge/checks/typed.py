@@ -9,7 +9,7 @@ from typing import Any
 from dflash_forge import limits
 from dflash_forge.checks.edits import Edit, apply_edits
 from dflash_forge.engines.reading import Blank, Config, lookup
-from dflash_forge.findings import Finding, ForgeError, error, warning
+from dflash_forge.findings import Finding, ForgeError, error, listed, warning
 from dflash_forge.spec.keys import KEYS, NESTED
 from dflash_forge.spec.provenance import jsonable
 from dflash_forge.spec.speculators import LAYERS, NON_CAUSAL, TAPS
@@ -107,10 +107,9 @@ def _is_miswritten(written: Any, value: Any, kind: Kind) -> bool:
 
 
 def _miswritten_finding(config: Config, edits: list[Edit]) -> Finding:
-    shown = [f"{edit.path} is {json.dumps(lookup(config, edit.path))[:60]}" for edit in edits[:4]]
-    more = f", and {len(edits) - 4} more" if len(edits) > 4 else ""
+    shown = [f"{edit.path} is {json.dumps(lookup(config, edit.path))[:60]}" for edit in edits]
     return warning(
         "config-value-type",
-        f"Values have the wrong JSON type: {', '.join(shown)}{more}.",
+        f"Values have the wrong JSON type: {listed(shown)}.",
         "Write numbers and booleans without quotes, and counts without a decimal point.",
     )

@@ -9,10 +9,10 @@ from dflash_forge.checks.edits import Edit
 from dflash_forge.checks.subject import Outcomes, Subject, error_if
 from dflash_forge.engines.reading import Blank
 from dflash_forge.findings import Finding, error, info, warning
+from dflash_forge.spec.model import DFLASH2_SHAPES
 
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
 _SIZES = ("hidden_size", "num_hidden_layers", *_HEAD_COUNTS, "head_dim", "intermediate_size")
-_DFLASH2_SHAPES = ("conv_kernel_size", "conv_group_size", "selector_rank")
 _FROM_SHAPES = "the tensor shapes"
 
 
@@ -22,7 +22,7 @@ def sizes(subject: Subject) -> Outcomes:
         stated, true = getattr(subject.spec, name), found.get(name)
         if subject.omits(name):
             yield _omitted(subject, name, true)
-        elif None not in (stated, true) and stated != true:
+        elif stated is not None and true is not None and stated != true:
             yield _contradicted(subject, name, stated, true)
         # Another depth needs other layer_types, which shapes cannot supply.
         listed = len(subject.spec.layer_types or ())
@@ -79,7 +79,7 @@ def features(subject: Subject) -> Outcomes:
         return
     pairs: dict[str, tuple[Any, Any]] = {
         "vocab_size": (spec.vocab_size, anatomy.vocab_size or spec.vocab_size),
-        **{name: (getattr(spec, name), getattr(anatomy, name)) for name in _DFLASH2_SHAPES},
+        **{name: (getattr(spec, name), getattr(anatomy, name)) for name in DFLASH2_SHAPES},
     }
     pairs = {name: pair for name, pair in pairs.items() if None not in pair}
     if subject.layout != "gguf":  # there the tensors alone decide

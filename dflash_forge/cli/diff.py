@@ -10,7 +10,8 @@ import typer
 
 from dflash_forge.checks.diff.difference import Difference, Impact
 from dflash_forge.cli import options
-from dflash_forge.cli.output import print_findings, progress_bar, run, show_value, styled, table
+from dflash_forge.cli.output import print_findings, run, show_value, styled, table
+from dflash_forge.cli.progress import shown_progress
 from dflash_forge.jobs.diff import DiffReport, diff
 
 if TYPE_CHECKING:
@@ -53,8 +54,8 @@ def command(
     def job() -> DiffReport:
         if not values:
             return diff(a, b)
-        with progress_bar("Comparing") as advance:
-            return diff(a, b, values=True, progress=advance)
+        with shown_progress() as progress:
+            return diff(a, b, values=True, progress=progress)
 
     run(job, _render, as_json)
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dflash_forge.cli import options
-from dflash_forge.cli.output import print_command, print_findings, progress_bar, run, styled, table
+from dflash_forge.cli.output import print_command, print_findings, run, styled, table
+from dflash_forge.cli.progress import shown_progress
 from dflash_forge.engines.serving.registry import SERVING
 from dflash_forge.jobs.export import ExportReport, export
 
@@ -48,7 +49,7 @@ def command(
     """
 
     def job() -> ExportReport:
-        with progress_bar("Writing") as advance:
+        with shown_progress() as progress:
             return export(
                 drafter,
                 output,
@@ -59,7 +60,7 @@ def command(
                 target_gguf=target_gguf,
                 copy=copy,
                 force=force,
-                progress=advance,
+                progress=progress,
             )
 
     run(job, _render, as_json)

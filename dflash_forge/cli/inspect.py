@@ -11,7 +11,8 @@ from dflash_forge.checkpoint.names import fold_layers
 from dflash_forge.checkpoint.table import Tensor
 from dflash_forge.checkpoint.variants import variant_named
 from dflash_forge.cli import options
-from dflash_forge.cli.output import print_findings, progress_bar, run, show_value, styled, table
+from dflash_forge.cli.output import print_findings, run, show_value, styled, table
+from dflash_forge.cli.progress import shown_progress
 from dflash_forge.jobs.inspect import InspectReport, inspect
 
 if TYPE_CHECKING:
@@ -45,8 +46,8 @@ def command(
     def job() -> InspectReport:
         if not scan:
             return inspect(checkpoint, tensors=tensors)
-        with progress_bar("Scanning") as advance:
-            return inspect(checkpoint, tensors=tensors, scan=True, progress=advance)
+        with shown_progress() as progress:
+            return inspect(checkpoint, tensors=tensors, scan=True, progress=progress)
 
     run(job, _render, as_json)
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dflash_forge.cli import options
-from dflash_forge.cli.output import print_findings, progress_bar, run, styled, table
+from dflash_forge.cli.output import print_findings, run, styled, table
+from dflash_forge.cli.progress import shown_progress
 from dflash_forge.cli.report_file import ReportOption, with_markdown
 from dflash_forge.engines.serving.registry import SERVERS
 from dflash_forge.jobs.probe import DEFAULT_TIMEOUT, ProbeReport, probe
@@ -58,7 +59,7 @@ def command(
     """
 
     def job() -> ProbeReport:
-        with progress_bar("Prompts") as advance:
+        with shown_progress() as progress:
             return probe(
                 url,
                 smoke=smoke,
@@ -68,7 +69,7 @@ def command(
                 model=model,
                 api_key=api_key,
                 timeout=timeout,
-                progress=advance,
+                progress=progress,
             )
 
     run(with_markdown(job, "probe", report, force=force), _render, as_json)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dflash_forge.acceptance import Acceptance, Difference
+from dflash_forge.acceptance import Acceptance, PairedDifference
 from dflash_forge.cli import options, running
 from dflash_forge.cli.fields import print_fields
 from dflash_forge.cli.output import (
@@ -20,6 +20,7 @@ from dflash_forge.cli.output import (
     styled,
     table,
 )
+from dflash_forge.cli.progress import shown_progress
 from dflash_forge.cli.report_file import ReportOption, with_markdown
 from dflash_forge.cli.tap_chart import print_tap_chart
 from dflash_forge.jobs.new_config import shell_path
@@ -80,7 +81,7 @@ def command(
     to_stdout = output == "-"
 
     def job() -> RecoverReport:
-        with running.stages() as progress:
+        with shown_progress(log=True) as progress:
             return recover(
                 drafter,
                 target,
@@ -179,6 +180,6 @@ def _length(acceptance: Acceptance) -> str:
     return f"{acceptance.length:.2f} (95%: {low:.2f} to {high:.2f})"
 
 
-def _difference(difference: Difference) -> str:
+def _difference(difference: PairedDifference) -> str:
     low, high = difference.interval
     return f"{difference.value:.2f} (95%: {low:.2f} to {high:.2f})"

@@ -8,6 +8,7 @@ import typer
 
 from dflash_forge.cli import options, running
 from dflash_forge.cli.output import print_command, print_findings, run, styled, table
+from dflash_forge.cli.progress import shown_progress
 from dflash_forge.cli.report_file import ReportOption, with_markdown
 from dflash_forge.jobs.smoke import NEW_TOKENS, smoke
 from dflash_forge.jobs.smoke_report import Comparison, SmokeReport
@@ -67,7 +68,7 @@ def command(
     """
 
     def job() -> SmokeReport:
-        with running.stages() as progress:
+        with shown_progress(log=True) as progress:
             return smoke(
                 drafter,
                 target,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dflash_forge.engines import config_class
 from dflash_forge.engines.reading import (
-    DFLASH2_KEYS,
     Blank,
     Config,
     Engine,
@@ -17,7 +16,7 @@ from dflash_forge.engines.reading import (
     use_causality,
 )
 from dflash_forge.spec.dialects import dialect_of
-from dflash_forge.spec.model import FULL, SLIDING
+from dflash_forge.spec.model import DFLASH2_KEYS, FULL, SLIDING
 from dflash_forge.target.facts import TargetFacts
 
 _CONVERTER = "conversion/qwen.py"

@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from dflash_forge.spec.model import FULL, SLIDING
+from dflash_forge.spec.model import DFLASH2_KEYS, FULL, SLIDING
 from dflash_forge.target.facts import TargetFacts
 
 Config = dict[str, Any]
-
-DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 
 
 class Blank(Enum):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dflash_forge.engines import config_class
 from dflash_forge.engines.reading import (
-    DFLASH2_KEYS,
     Blank,
     Config,
     Engine,
@@ -19,7 +18,7 @@ from dflash_forge.engines.reading import (
     use_causality,
 )
 from dflash_forge.spec.dialects import dialect_of
-from dflash_forge.spec.model import SLIDING
+from dflash_forge.spec.model import DFLASH2_KEYS, SLIDING
 from dflash_forge.spec.taps import even_taps
 from dflash_forge.target.facts import TargetFacts
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dflash_forge.engines import config_class
 from dflash_forge.engines.reading import (
-    DFLASH2_KEYS,
     Blank,
     Config,
     Engine,
@@ -13,7 +12,7 @@ from dflash_forge.engines.reading import (
     require_taps_below,
 )
 from dflash_forge.spec.dialects import dialect_of
-from dflash_forge.spec.model import FULL, SLIDING
+from dflash_forge.spec.model import DFLASH2_KEYS, FULL, SLIDING
 from dflash_forge.target.facts import TargetFacts
 
 _DFLASH2_DEFAULTS = dict(zip(DFLASH2_KEYS, (2, 16, 256, 16), strict=True))

@@ -9,13 +9,13 @@ from dflash_forge import limits
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.engines.config_class import QWEN3_DEFAULTS
 from dflash_forge.findings import Finding, ForgeError, warning
-from dflash_forge.spec.model import FULL, DrafterSpec
+from dflash_forge.spec.model import DFLASH2_SHAPES, FULL, DrafterSpec
 from dflash_forge.target.facts import TargetFacts
 
 _MUST_BE_STATED = ("target_layer_ids", "mask_token_id", "block_size", "rope_theta")
 _FROM_SHAPES = (
     *("variant", "attention_bias", "draft_vocab_size", "dtype", "quantization_config"),
-    *("conv_kernel_size", "conv_group_size", "selector_rank"),
+    *DFLASH2_SHAPES,
 )
 _FROM_CONFIG_CLASS = ("rms_norm_eps", "hidden_act", "max_position_embeddings")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import sqrt
 from pathlib import Path
@@ -18,6 +18,7 @@ from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.exporting import tensors
 from dflash_forge.exporting.tensors import Outgoing
 from dflash_forge.findings import ForgeError
+from dflash_forge.progress import Progress
 from dflash_forge.spec.gguf import ARCHITECTURE, write_gguf_spec
 from dflash_forge.spec.model import FULL, DrafterSpec
 from dflash_forge.target.facts import TargetFacts
@@ -77,7 +78,7 @@ def write_gguf(
     path: Path,
     metadata: dict[str, Any],
     outgoing: Sequence[Outgoing],
-    progress: Callable[[int, int], None],
+    progress: Progress,
 ) -> None:
     writer = _Writer(path, ARCHITECTURE)
     writer.add_type("model")

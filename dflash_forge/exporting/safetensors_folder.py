@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,12 +17,12 @@ from dflash_forge.engines.serving.model import Serving
 from dflash_forge.exporting.folder import Placement, place
 from dflash_forge.findings import Finding, ForgeError, info
 from dflash_forge.jsontext import dump_json
+from dflash_forge.progress import Progress
 
 # These need numpy, which an export that only links can do without.
 if TYPE_CHECKING:
     from dflash_forge.exporting.tensors import Outgoing
 
-Progress = Callable[[int, int], None]
 
 _SINGLE, _INDEX = STANDARD_NAMES
 

@@ -13,6 +13,7 @@ from dflash_forge.checkpoint import values
 from dflash_forge.checkpoint.table import Tensor
 from dflash_forge.checkpoint.values import Bytes, Floats
 from dflash_forge.findings import ForgeError
+from dflash_forge.progress import Progress
 
 FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 _COPY_BYTES = 1 << 20
@@ -102,7 +103,7 @@ def vocabulary_map(tensor: Tensor, vocab_size: int, *, was_ids: bool, as_ids: bo
 def write_pieces(
     stream: BinaryIO,
     outgoing: Sequence[Outgoing],
-    progress: Callable[[int, int], None],
+    progress: Progress,
     *,
     alignment: int = 1,
 ) -> None:
@@ -113,5 +114,5 @@ def write_pieces(
         for piece in each.pieces():
             stream.write(piece.data)
             done += piece.size
-            progress(done, total)
+            progress("Writing", done, total)
         stream.write(bytes(-each.nbytes % alignment))

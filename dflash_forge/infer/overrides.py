@@ -10,7 +10,7 @@ from dflash_forge import jsontext
 from dflash_forge.checkpoint.anatomy import Geometry
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.spec.keys import KEYS, NESTED
-from dflash_forge.spec.model import FULL, SLIDING
+from dflash_forge.spec.model import DFLASH2_KEYS, FULL, SLIDING
 from dflash_forge.spec.provenance import Sourced
 from dflash_forge.spec.rope import read_rope
 from dflash_forge.spec.values import IDS, TEXTS
@@ -18,7 +18,6 @@ from dflash_forge.target.facts import TargetFacts
 from dflash_forge.target.tokens import mask_objection
 
 _LAYER_WORDS = {"s": SLIDING, "sliding": SLIDING, "f": FULL, "full": FULL}
-_DFLASH2_ONLY = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 # Shapes show these by the absence of a tensor, so the report leaves them out when they are off.
 _OFF_UNLESS_SEEN = ("attention_sink_bias", "has_own_lm_head", "draft_vocab_size")
 
@@ -106,7 +105,7 @@ def _check_against_shapes(
         allowed, reason = [before.value], f"{before.value} ({before.reason})"
     elif name == "target_hidden_size":
         allowed, reason = [None, geometry.hidden_size], str(geometry.hidden_size)
-    elif name in (*_OFF_UNLESS_SEEN, *_DFLASH2_ONLY) and before is None:
+    elif name in (*_OFF_UNLESS_SEEN, *DFLASH2_KEYS) and before is None:
         whole = [fields["vocab_size"].value] if name == "draft_vocab_size" else [False]
         allowed, reason = [None, *whole], "no tensor that it would describe"
     else:

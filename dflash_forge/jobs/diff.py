@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -17,9 +16,8 @@ from dflash_forge.findings import ForgeError, warning
 from dflash_forge.jobs.diff_sides import Side, open_side, reference_side
 from dflash_forge.jobs.inputs import require_config, require_local
 from dflash_forge.jobs.report import Report
+from dflash_forge.progress import Progress, silent
 from dflash_forge.spec.provenance import jsonable
-
-Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
@@ -47,12 +45,12 @@ def diff(
     b: files.PathLike | None = None,
     *,
     values: bool = False,
-    progress: Progress | None = None,
+    progress: Progress = silent,
 ) -> DiffReport:
     """Compare configs, checkpoints, reference names or hub ids. Raises ForgeError on bad input.
 
     Without `b`, the nearest reference is taken; without `a`, ./config.json. `values` reads the
-    tensors too, and calls `progress(done, total)`.
+    tensors too.
     """
     first = open_side(require_config(".").origin if a is None else a)
     reason = None
@@ -102,7 +100,7 @@ def _with_fields(report: DiffReport, a: Side, b: Side) -> DiffReport:
     return replace(report, differences=differences, must_match=in_order(required))
 
 
-def _with_values(report: DiffReport, a: Side, b: Side, progress: Progress | None) -> DiffReport:
+def _with_values(report: DiffReport, a: Side, b: Side, progress: Progress) -> DiffReport:
     from dflash_forge.checks.diff.values import compare_values, rate_change
 
     first, second = _local_weights(a), _local_weights(b)

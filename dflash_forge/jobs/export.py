@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from dflash_forge import files, hub
-from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
 from dflash_forge.checkpoint.variants import dissect
 from dflash_forge.engines.registry import parse_engine
 from dflash_forge.engines.serving.model import Deployment, Requirement, Serving
@@ -25,13 +25,13 @@ from dflash_forge.jobs.new_config import inferred_config
 from dflash_forge.jobs.report import Report
 from dflash_forge.jobs.running import open_local
 from dflash_forge.jsontext import dump_json
+from dflash_forge.progress import Progress, silent
 from dflash_forge.spec.model import DrafterSpec
 from dflash_forge.spec.speculators import write_speculators
 from dflash_forge.spec.zlab import write_zlab
 from dflash_forge.target.facts import TargetFacts
 
 GGUF_NAME = "drafter.gguf"
-_MASK_NAME = "mask_embedding.pt"
 _TARGET_PLACEHOLDER = "TARGET.gguf"
 
 
@@ -77,16 +77,16 @@ def export(
     target_gguf: files.PathLike | None = None,
     copy: bool = False,
     force: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress = silent,
 ) -> ExportReport:
     """Write `output` for `engine`, whole or not at all. Raises ForgeError if it would not load.
 
     `target` defaults to the one that the config records, and `config` to the one beside the
-    weights, or else an inferred one. `progress` gets the bytes written so far and the total.
+    weights, or else an inferred one.
     """
     release = parse_engine(engine)
     serving, folder = SERVING[release.engine.name], files.as_path(output).absolute()
-    checkpoint = open_local(drafter)
+    checkpoint = open_local(drafter, progress)
     anatomy = dissect(checkpoint)
     checks.require_exportable(checkpoint, anatomy, serving)
     given = find_config(checkpoint.files[0]) if config is None else require_config(config)
@@ -113,17 +113,16 @@ def export(
     inputs = [*checkpoint.files, *filter(None, [given.path]), Path(served, CONFIG_NAME)]
     check_output(folder, filter(files.occupied, inputs), force=force)
 
-    advance = progress or (lambda done, total: None)
     placed: dict[str, Placement] = {GGUF_NAME: "written"}
     with staged_folder(folder) as stage:
         if written is None:
             from dflash_forge.jobs.export_gguf import export_gguf
 
-            findings += export_gguf(stage / GGUF_NAME, checkpoint, deployment, facts, advance)
+            findings += export_gguf(stage / GGUF_NAME, checkpoint, deployment, facts, progress)
         else:
             findings += (changes := changes_needed(checkpoint, anatomy, serving))
             if changes:
-                placed = write_weights(checkpoint, anatomy, facts.vocab_size, stage, advance)
+                placed = write_weights(checkpoint, anatomy, facts.vocab_size, stage, progress)
             else:
                 placed = link_weights(checkpoint, stage, copy=copy)
             placed |= _write_companions(written, checkpoint, deployment, stage)
@@ -146,7 +145,7 @@ def export(
 
 
 def _mask_embedding(checkpoint: Checkpoint) -> Path | None:
-    path = checkpoint.files[0].with_name(_MASK_NAME)
+    path = checkpoint.files[0].with_name(MASK_FILE)
     if checkpoint.format == "gguf" or not files.occupied(path):
         return None
     with files.open_binary(path) as stream:

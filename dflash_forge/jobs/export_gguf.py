@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 
 from dflash_forge import hub
@@ -13,6 +12,7 @@ from dflash_forge.exporting.gguf_file import borrowed_scale, gguf_metadata, gguf
 from dflash_forge.exporting.tensors import FLOAT_BYTES, Outgoing, with_row
 from dflash_forge.exporting.vocabulary import tokenizer_metadata
 from dflash_forge.findings import Finding, ForgeError, info, warning
+from dflash_forge.progress import Progress
 from dflash_forge.runtime.extra import require_run_extra
 from dflash_forge.spec.model import DrafterSpec
 from dflash_forge.target.facts import TargetFacts
@@ -25,7 +25,7 @@ def export_gguf(
     checkpoint: Checkpoint,
     deployment: Deployment,
     target: TargetFacts,
-    progress: Callable[[int, int], None],
+    progress: Progress,
 ) -> list[Finding]:
     spec = deployment.spec
     outgoing = gguf_tensors(checkpoint, deployment.anatomy, spec)

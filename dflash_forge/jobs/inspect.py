@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +13,10 @@ from dflash_forge.checkpoint.table import Tensor
 from dflash_forge.checkpoint.variants import dissect
 from dflash_forge.jobs.inputs import require_local
 from dflash_forge.jobs.report import Report
+from dflash_forge.progress import Progress, silent
 from dflash_forge.references.matching import same_shape
 from dflash_forge.references.records import all_references
+from dflash_forge.spec.model import DFLASH2_SHAPES
 from dflash_forge.spec.provenance import jsonable
 from dflash_forge.target.bundled import fitting_targets
 
@@ -28,7 +29,7 @@ _NOT_IN_SHAPES = (
 )
 _FEATURES = (
     *("attention_bias", "attention_sink_bias", "has_embedding", "has_lm_head", "vocab_size"),
-    *("draft_vocab_size", "conv_kernel_size", "conv_group_size", "selector_rank", "quantization"),
+    *("draft_vocab_size", *DFLASH2_SHAPES, "quantization"),
 )
 
 
@@ -73,11 +74,11 @@ def inspect(
     *,
     tensors: bool = False,
     scan: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress = silent,
 ) -> InspectReport:
     """Say what a checkpoint is. Raises ForgeError on bad input.
 
-    `tensors` lists every tensor. `scan` reads the values too, and calls `progress(done, total)`.
+    `tensors` lists every tensor. `scan` reads the values too.
     """
     table = open_checkpoint(checkpoint)
     anatomy = dissect(table)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -19,7 +19,8 @@ from dflash_forge.probing.figures import cautious_acceptance, drafts_per_step, f
 from dflash_forge.probing.identify import Identity, identify
 from dflash_forge.probing.measure import Prober, Sample, Settings
 from dflash_forge.probing.smoke_report import SmokeResult, read_smoke_report
-from dflash_forge.prompts import BUILT_IN_PROMPTS, read_prompts
+from dflash_forge.progress import Progress, silent
+from dflash_forge.prompts import BUILT_IN_PROMPTS, prompts_from
 from dflash_forge.verdict import judge
 
 DEFAULT_TIMEOUT = 120.0
@@ -78,13 +79,13 @@ def probe(
     url: str,
     *,
     smoke: files.PathLike | None = None,
-    prompts: files.PathLike | None = None,
+    prompts: files.PathLike | Sequence[str] | None = None,
     max_new_tokens: int | None = None,
     engine: str | None = None,
     model: str | None = None,
     api_key: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress = silent,
 ) -> ProbeReport:
     """Send prompts to `url`, and to no other address. Raises ForgeError if it cannot be used.
 
@@ -101,7 +102,7 @@ def probe(
     client = Client(url, api_key=api_key, timeout=timeout)
     earlier = None if smoke is None else read_smoke_report(files.as_path(smoke))
     replayed = earlier.prompts if earlier else ()
-    asked = tuple(read_prompts(prompts)) if prompts is not None else replayed or BUILT_IN_PROMPTS
+    asked = tuple(prompts_from(prompts)) if prompts is not None else replayed or BUILT_IN_PROMPTS
     settings = (earlier and earlier.settings) or Settings(NEW_TOKENS)
     settings = replace(settings, max_new_tokens=max_new_tokens or settings.max_new_tokens)
 
@@ -110,8 +111,7 @@ def probe(
     for prompt in asked:
         sample = prober.sample(prompt)
         samples.append(replace(sample, text=client.redact(sample.text)))
-        if progress:
-            progress(len(samples), len(asked))
+        progress("Sending prompts", len(samples), len(asked))
 
     counts = _total(samples)
     findings = list(_caveats(samples, counts, identity))

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dflash_forge import files
 from dflash_forge.findings import ForgeError
 from dflash_forge.jobs.recover_report import RecoverReport
-from dflash_forge.jobs.running import prompts_from, refuse_beside_trace
+from dflash_forge.jobs.running import refuse_beside_trace
+from dflash_forge.progress import Progress, silent
+from dflash_forge.prompts import prompts_from
 from dflash_forge.runtime.extra import require_run_extra
-from dflash_forge.runtime.progress import Progress, silent
 from dflash_forge.runtime.search.clock import Clock
 
 

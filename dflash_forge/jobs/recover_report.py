@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from dflash_forge.acceptance import Acceptance, Difference
+from dflash_forge.acceptance import Acceptance, PairedDifference
 from dflash_forge.jobs.new_config import assumed_names
 from dflash_forge.jobs.report import Report
 from dflash_forge.spec.provenance import Sourced, jsonable
@@ -50,7 +50,7 @@ class Change:
 
     given: dict[str, Any]
     found: dict[str, Any]
-    cost: Difference  # acceptance length lost by these given values alone
+    cost: PairedDifference  # acceptance length lost by these given values alone
     margin: float  # the same in nats per token
     wrong: bool  # False: the evidence is too thin to say
 
@@ -67,7 +67,7 @@ class RecoverReport(Report):
     acceptance: Acceptance  # on prompts that the search did not use
     start: str  # the given config's origin, or "inferred"
     start_acceptance: Acceptance
-    gain: Difference
+    gain: PairedDifference
     runners_up: dict[str, Rival]
     taps: tuple[Slot, ...]
     changes: tuple[Change, ...]

@@ -17,10 +17,10 @@ from dflash_forge.jobs.new_config import build_config, config_destination, loadi
 from dflash_forge.jobs.recover_report import Change, RecoverReport, Settings
 from dflash_forge.jobs.recover_start import beliefs
 from dflash_forge.jobs.running import open_local, versions
+from dflash_forge.progress import Progress
 from dflash_forge.prompts import Prompt
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.devices import Placement, Request
-from dflash_forge.runtime.progress import Progress
 from dflash_forge.runtime.quiet import quiet_transformers
 from dflash_forge.runtime.search.clock import Clock
 from dflash_forge.runtime.search.outcome import Outcome, search

@@ -9,8 +9,8 @@ from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checkpoint.variants import dissect, require_supported
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.infer.fields import FROM_REFERENCE, Inference, infer_fields
-from dflash_forge.jobs.candidate import candidate
 from dflash_forge.jobs.inputs import ConfigFile
+from dflash_forge.jobs.runnable import runnable
 from dflash_forge.runtime.search.candidate import SEARCHED, Candidate
 from dflash_forge.runtime.search.outcome import Start
 from dflash_forge.runtime.weights import mask_file_token
@@ -56,7 +56,7 @@ def beliefs(checkpoint: Checkpoint, file: ConfigFile | None, target: TargetFacts
     others = (first.taking(SEARCHED, usual), *(first.but(target_layer_ids=t) for t in other_taps))
     mask = inference.fields["mask_token_id"]
     masks = (mask.value, *mask.alternatives, target.pad_token_id, *target.eos_token_ids, 0)
-    in_range = tuple(row for row in masks if row in range(target.vocab_size))
+    in_range = tuple(row for row in masks if row is not None and 0 <= row < target.vocab_size)
     origin = file.origin if file and given else "inferred"
     return Beliefs(Start(first, bool(given), others, in_range), fields, origin, tuple(findings))
 
@@ -79,7 +79,7 @@ def _runnable(
 ) -> DrafterSpec | None:
     """A config too broken to run is what recover is for, so it is reported and set aside."""
     try:
-        runnable = candidate(checkpoint, file, target)
+        given = runnable(checkpoint, file, target)
     except ForgeError as failure:
         if failure.finding.code not in _UNRUNNABLE:
             raise
@@ -88,8 +88,8 @@ def _runnable(
         findings.append(warning("given-config-unrunnable", message, fix))
         return None
     findings += file.findings
-    findings += [each for each in runnable.findings if each.code == "config-fallback"]
-    return runnable.spec
+    findings += [each for each in given.findings if each.code == "config-fallback"]
+    return given.spec
 
 
 def _carried(given: DrafterSpec) -> dict[str, Any]:

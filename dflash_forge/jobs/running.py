@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
 
@@ -13,19 +12,7 @@ from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checkpoint.variants import dissect
 from dflash_forge.findings import ForgeError
-from dflash_forge.prompts import BUILT_IN_PROMPTS, Prompt, read_prompts
-from dflash_forge.runtime.progress import Progress
-
-
-def prompts_from(prompts: files.PathLike | Sequence[str] | None) -> Sequence[Prompt]:
-    """From a file or a list of texts; the built-in ones if there is neither."""
-    if prompts is None:
-        return BUILT_IN_PROMPTS
-    if isinstance(prompts, str | os.PathLike):
-        return read_prompts(prompts)
-    if not prompts or not all(text.strip() for text in prompts):
-        raise ForgeError("prompts-invalid", "A prompt, or the list, is empty.", "Give some text.")
-    return [Prompt.from_text(text) for text in prompts]
+from dflash_forge.progress import Progress
 
 
 def refuse_beside_trace(**given: bool) -> None:
@@ -37,7 +24,7 @@ def refuse_beside_trace(**given: bool) -> None:
         )
 
 
-def open_local(source: files.PathLike, progress: Progress | None = None) -> Checkpoint:
+def open_local(source: files.PathLike, progress: Progress) -> Checkpoint:
     """A checkpoint whose values can be read: one on the hub is downloaded first."""
     checkpoint = open_checkpoint(source)
     if checkpoint.files:

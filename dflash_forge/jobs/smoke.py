@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 from dflash_forge import files
 from dflash_forge.findings import ForgeError
-from dflash_forge.jobs.running import prompts_from, refuse_beside_trace
+from dflash_forge.jobs.running import refuse_beside_trace
 from dflash_forge.jobs.smoke_report import SmokeReport
+from dflash_forge.progress import Progress, silent
+from dflash_forge.prompts import prompts_from
 from dflash_forge.runtime.extra import require_run_extra
-from dflash_forge.runtime.progress import Progress, silent
 
 NEW_TOKENS = 48
 MOST_NEW_TOKENS = 131_072
@@ -42,7 +43,7 @@ def smoke(
     """Measure a drafter's acceptance. Needs the `run` extra; raises ForgeError on bad input.
 
     `target` defaults to the one that the config records. `prompts` is a file, or a list of texts.
-    `against` is another config or drafter. `progress` is called with (stage, done, total).
+    `against` is another config or drafter.
     """
     require_run_extra()
     new_tokens = NEW_TOKENS if max_new_tokens is None else max_new_tokens

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from dflash_forge.acceptance import Acceptance, Difference
+from dflash_forge.acceptance import Acceptance, PairedDifference
 from dflash_forge.jobs.report import Report
 from dflash_forge.prompts import Prompt
 from dflash_forge.verdict import Name
@@ -52,7 +52,7 @@ class Comparison:
     name: str
     config: dict[str, Any]
     acceptance: Acceptance
-    difference: Difference
+    difference: PairedDifference
 
     @property
     def outcome(self) -> Literal["better", "worse", "cannot tell apart"]:

@@ -13,16 +13,16 @@ from dflash_forge import files
 from dflash_forge.acceptance import Acceptance, paired_difference
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.findings import Finding, info, warning
-from dflash_forge.jobs.candidate import Candidate, candidate, is_config
 from dflash_forge.jobs.inputs import ConfigFile, find_config, require_config, require_target
 from dflash_forge.jobs.new_config import shell_path
+from dflash_forge.jobs.runnable import Runnable, is_config, runnable
 from dflash_forge.jobs.running import open_local, versions
 from dflash_forge.jobs.smoke_report import Comparison, PromptResult, Settings, SmokeReport
+from dflash_forge.progress import Progress
 from dflash_forge.prompts import BUILT_IN_PROMPTS, Prompt
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.devices import Request, peak_memory
 from dflash_forge.runtime.measure import Bench, Live, Measured, Steps
-from dflash_forge.runtime.progress import Progress
 from dflash_forge.runtime.sampling import Sampling
 from dflash_forge.runtime.target_files import TargetFiles, place
 from dflash_forge.runtime.trace import open_trace
@@ -47,18 +47,18 @@ class Run:
         checkpoint = open_local(drafter, progress)
         file = file or _embedded_config(checkpoint)
         self.facts = require_target(target, file)
-        self.candidates = [candidate(checkpoint, file, self.facts)]
+        self.drafters = [runnable(checkpoint, file, self.facts)]
         if against is not None:
-            self.candidates.append(self._other(against))
+            self.drafters.append(self._other(against))
         words = ["dflash-forge", "recover", shell_path(drafter), "--target", self.facts.name]
         self.recover = shlex.join(words + (["--config", shell_path(config)] if config else []))
 
-    def _other(self, against: files.PathLike) -> Candidate:
+    def _other(self, against: files.PathLike) -> Runnable:
         if is_config(against):
-            return candidate(self.candidates[0].checkpoint, require_config(against), self.facts)
+            return runnable(self.drafters[0].checkpoint, require_config(against), self.facts)
         checkpoint = open_local(against, self.progress)
         file = find_config(against) or _embedded_config(checkpoint)
-        return candidate(checkpoint, file, self.facts)
+        return runnable(checkpoint, file, self.facts)
 
     def replay(self, request: Request, path: Path) -> SmokeReport:
         trace = open_trace(path)
@@ -105,10 +105,10 @@ class Run:
         return judge(_pooled(bench, steps), code=_pooled(bench, code), recover=self.recover)
 
     def _bench(self, request: Request, *, target: bool) -> Bench:
-        checkpoints = [each.checkpoint for each in self.candidates]
+        checkpoints = [each.checkpoint for each in self.drafters]
         placement = place(request, self.facts, checkpoints, target=target)
         self.progress(f"Running on {placement.description}", 0, 1)
-        drafters = [(each.checkpoint, each.spec) for each in self.candidates]
+        drafters = [(each.checkpoint, each.spec) for each in self.drafters]
         fetched = TargetFiles.fetch(self.facts, self.progress)
         return Bench(fetched, placement, drafters, self.progress, raw_last_tap=self.raw_last_tap)
 
@@ -134,7 +134,7 @@ class Run:
         measured: Measured,
         verdict: Verdict,
     ) -> SmokeReport:
-        tested = self.candidates[0]
+        tested = self.drafters[0]
         findings = (
             *self.facts.findings,
             *self._config_findings(),
@@ -168,7 +168,7 @@ class Run:
         )
 
     def _config_findings(self) -> list[Finding]:
-        tested, *others = self.candidates
+        tested, *others = self.drafters
         findings = list(tested.findings)
         # Of the other side, only what changes the meaning of the comparison.
         findings += [
@@ -178,7 +178,7 @@ class Run:
             if finding.code in ("config-inferred", "config-fallback")
         ]
         last = self.facts.num_hidden_layers - 1
-        if any(last in (each.spec.target_layer_ids or ()) for each in self.candidates):
+        if any(last in (each.spec.target_layer_ids or ()) for each in self.drafters):
             how = "raw" if self.raw_last_tap else "after the final norm, as z-lab's loop reads it"
             fix = f"Run {'without' if self.raw_last_tap else 'with'} --raw-last-tap to compare."
             findings.append(info("last-tap-read", f"Layer {last}, the last, was read {how}.", fix))
@@ -190,7 +190,7 @@ class Run:
         ours, theirs = measured.paired
         acceptance = Acceptance.of(chain(*theirs), bench.drafters[1].drafts_per_step)
         difference = paired_difference(ours, theirs)
-        return Comparison(self.against, self.candidates[1].config, acceptance, difference)
+        return Comparison(self.against, self.drafters[1].config, acceptance, difference)
 
 
 _DEAD_OR_FOREIGN = Verdict(

@@ -8,10 +8,11 @@ from dataclasses import dataclass, fields
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.references.records import Reference, all_references
+from dflash_forge.spec.model import DFLASH2_SHAPES
 from dflash_forge.target.bundled import bundled_target
 from dflash_forge.target.facts import TargetFacts
 
-_SHAPE_DETAILS = ("attention_bias", "conv_kernel_size", "conv_group_size", "selector_rank")
+_SHAPE_DETAILS = ("attention_bias", *DFLASH2_SHAPES)
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from dflash_forge import files, hub
+from dflash_forge.checkpoint.table import MASK_FILE
 from dflash_forge.findings import ForgeError
-from dflash_forge.runtime.progress import Progress, silent
+from dflash_forge.progress import Progress, silent
 
-_WANTED = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "mask_embedding.pt")
+_WANTED = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", MASK_FILE)
 
 
 def _reporting(progress: Progress, stage: str) -> type[tqdm]:
@@ -32,17 +33,13 @@ def _reporting(progress: Progress, stage: str) -> type[tqdm]:
     return Bar
 
 
-def local_copy(source: files.PathLike, progress: Progress | None = None) -> Path:
-    """The path itself, or where a hub repo (or the part of it that a URL names) now lies.
-
-    Without `progress`, huggingface_hub draws its own bars for a first download.
-    """
+def local_copy(source: files.PathLike, progress: Progress = silent) -> Path:
+    """The path itself, or where a hub repo (or the part of it that a URL names) now lies."""
     repo = hub.locate(source)
     if isinstance(repo, Path):
         return repo
     folder = posixpath.dirname(repo.path) if "." in posixpath.basename(repo.path) else repo.path
     cached = cached_folder(repo, folder)
-    bar = _reporting(progress or silent, f"Downloading {repo}") if progress or cached else None
     try:
         hub.check_online(repo)
         snapshot = snapshot_download(
@@ -50,7 +47,7 @@ def local_copy(source: files.PathLike, progress: Progress | None = None) -> Path
             revision=repo.revision,
             allow_patterns=[posixpath.join(folder, pattern) for pattern in _WANTED],
             ignore_patterns=[posixpath.join(folder, "*/*"), "consolidated*"],
-            tqdm_class=bar,
+            tqdm_class=_reporting(progress, f"Downloading {repo}"),
         )
     except Exception as failure:  # the HTTP library, and so its errors, differ between releases
         if cached:

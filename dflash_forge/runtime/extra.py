@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 from dflash_forge.findings import ForgeError
 
-REQUIREMENTS = {"accelerate": "1.10", "torch": "2.11", "transformers": "5.17"}
+REQUIREMENTS = {"accelerate": "1.10", "psutil": "5.9", "torch": "2.11", "transformers": "5.17"}
 
 
 def require_run_extra() -> None:

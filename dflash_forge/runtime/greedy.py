@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from dflash_forge.progress import Progress, silent
 from dflash_forge.runtime.devices import WORKING_BYTES
-from dflash_forge.runtime.progress import Progress, silent
 from dflash_forge.runtime.target import Target
 from dflash_forge.runtime.trace import Trace, TraceInfo, TraceWriter, open_trace, write_trace
 

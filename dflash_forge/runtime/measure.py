@@ -10,12 +10,12 @@ from pathlib import Path
 
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.findings import Finding, error, info
+from dflash_forge.progress import Progress
 from dflash_forge.prompts import Prompt
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.decode import Decoded, Speculator, decode_plainly, divergence
 from dflash_forge.runtime.devices import Placement
 from dflash_forge.runtime.greedy import generate, record_trace
-from dflash_forge.runtime.progress import Progress
 from dflash_forge.runtime.replay import replay
 from dflash_forge.runtime.sampling import Sampler, Sampling
 from dflash_forge.runtime.target import (

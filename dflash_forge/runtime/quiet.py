@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.utils import logging
 
-from dflash_forge.runtime.progress import Progress, silent
+from dflash_forge.progress import Progress, silent
 
 
 @contextmanager

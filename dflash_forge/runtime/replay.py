@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from dflash_forge.progress import Progress, silent
 from dflash_forge.runtime.drafter import Drafter, required
-from dflash_forge.runtime.progress import Progress, silent
 from dflash_forge.runtime.trace import Trace
 
 GROUP_TOKENS = 8192  # of the sequences that are replayed together

@@ -18,9 +18,9 @@ from dflash_forge.checkpoint.open import STANDARD_NAMES, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.findings import ForgeError
+from dflash_forge.progress import Progress, silent
 from dflash_forge.runtime.devices import Machine, Placement, Request, Sizes, plan
 from dflash_forge.runtime.download import cached_folder, local_copy
-from dflash_forge.runtime.progress import Progress
 from dflash_forge.runtime.tensors import FLOATS, read_elements, read_tensor
 from dflash_forge.target.facts import TargetFacts
 
@@ -36,7 +36,7 @@ class TargetFiles:
     checkpoint: Checkpoint
 
     @classmethod
-    def fetch(cls, facts: TargetFacts, progress: Progress | None = None) -> TargetFiles:
+    def fetch(cls, facts: TargetFacts, progress: Progress = silent) -> TargetFiles:
         """Downloads a hub target that the cache does not hold yet."""
         folder = _folder(local_copy(facts.name, progress))
         return cls(facts, folder, _open_weights(folder))

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from dflash_forge import files
 from dflash_forge.checkpoint.linears import PARTS
-from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
 from dflash_forge.checkpoint.variants import dissect
 from dflash_forge.findings import ForgeError
 from dflash_forge.runtime.drafter import Drafter
 from dflash_forge.runtime.tensors import read_tensor
 from dflash_forge.spec.model import DrafterSpec
 
-MASK_FILE = "mask_embedding.pt"
 _FP8_BLOCK = 128
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 SLIDING = "sliding_attention"
 FULL = "full_attention"
+DFLASH2_SHAPES = ("conv_kernel_size", "conv_group_size", "selector_rank")
+DFLASH2_KEYS = (*DFLASH2_SHAPES, "selector_top_k")
 
 
 @dataclass(frozen=True)

@@ -163,7 +163,7 @@ def test_a_type_that_cannot_be_read_is_not_passed_in_silence(scan):
 
 def test_progress_ends_at_the_total(scan):
     calls = []
-    scan({"a": noise(3), "b": noise(5)}, progress=lambda *call: calls.append(call))
+    scan({"a": noise(3), "b": noise(5)}, progress=lambda _, *call: calls.append(call))
     assert calls == [(12, 32), (32, 32)]
 
 

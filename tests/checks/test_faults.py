@@ -2,10 +2,8 @@
 
 import pytest
 
-from dflash_forge.checks.rules import contradictions
 from dflash_forge.engines.registry import ENGINES
 from dflash_forge.jobs.validate import validate
-from dflash_forge.target.load import load_target
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 from tests.support.validate import (
     FAULTS,
@@ -143,12 +141,6 @@ def test_the_wrong_target_is_named_with_ones_that_fit(tmp_path):
     report = alone(tmp_path, TRUE, target="Qwen/Qwen3-8B")
     mismatch = next(found for found in report.findings if found.code == "target-mismatch")
     assert TARGET in mismatch.fix
-
-
-def test_contradictions_are_the_errors_alone():
-    config = changed({"vocab_size": 151936, "rope_theta": GONE})
-    found = contradictions(config, "config.json", target=load_target(TARGET))
-    assert [finding.code for finding in found] == ["vocab-mismatch"]
 
 
 def test_no_published_config_draws_an_error(shared):

@@ -11,9 +11,9 @@ from dflash_forge.checks.identity import has_foreign_architectures, has_foreign_
 from dflash_forge.checks.meaning import NEUTRAL, family, meaning
 from dflash_forge.checks.subject import Subject
 from dflash_forge.engines.config_class import QWEN3_DEFAULTS
-from dflash_forge.engines.reading import DFLASH2_KEYS
 from dflash_forge.references.records import Reference
 from dflash_forge.spec.keys import ARCHITECTURES, NESTED
+from dflash_forge.spec.model import DFLASH2_KEYS, DFLASH2_SHAPES
 from dflash_forge.spec.speculators import LAYERS
 
 # Nothing depends on these, so one side's silence is no difference.
@@ -79,7 +79,7 @@ def describe_reference(reference: Reference) -> Described:
 def describe_weights(anatomy: Anatomy) -> Described:
     values: dict[str, Any] = {"variant": family(anatomy.variant)}
     if anatomy.geometry:
-        shown = ("attention_bias", "attention_sink_bias", "draft_vocab_size", *DFLASH2_KEYS[:3])
+        shown = ("attention_bias", "attention_sink_bias", "draft_vocab_size", *DFLASH2_SHAPES)
         values |= asdict(anatomy.geometry) | {name: getattr(anatomy, name) for name in shown}
     if anatomy.vocab_size:
         values["vocab_size"] = anatomy.vocab_size

@@ -8,12 +8,12 @@ from typing import Any
 from dflash_forge.checks.diff.described import Described
 from dflash_forge.checks.diff.difference import Difference, Impact
 from dflash_forge.checks.meaning import same
-from dflash_forge.spec.model import FULL, SLIDING
+from dflash_forge.spec.model import DFLASH2_SHAPES, FULL, SLIDING
 
 SHAPE_FIELDS = (
     *("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
     *("head_dim", "intermediate_size", "num_taps", "target_hidden_size", "draft_vocab_size"),
-    *("conv_kernel_size", "conv_group_size", "selector_rank"),
+    *DFLASH2_SHAPES,
 )
 _ROPE = "queries and keys are rotated differently than in training"
 _LOGITS = "draft probabilities are scaled differently"

@@ -37,7 +37,7 @@ def compare_tensors(a: Checkpoint, b: Checkpoint, ignored: Collection[str]) -> l
 
 
 def _layout(tensor: Tensor | None) -> str | None:
-    return tensor and f"{tensor.dtype} {list(tensor.shape)}"
+    return f"{tensor.dtype} {list(tensor.shape)}" if tensor else None
 
 
 def _rate(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 
@@ -11,14 +11,13 @@ from dflash_forge.checkpoint.linears import FLOAT_DTYPES
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.checkpoint.values import can_decode, iter_bytes, iter_values
 from dflash_forge.checks.diff.difference import Change, Difference, ValueComparison
+from dflash_forge.progress import Progress, silent
 
 # BF16 keeps 8 significant bits, so a cast moves a value by at most this share of itself.
 _CAST_ERROR = 2**-8
 
 
-def compare_values(
-    a: Checkpoint, b: Checkpoint, progress: Callable[[int, int], None] | None = None
-) -> ValueComparison:
+def compare_values(a: Checkpoint, b: Checkpoint, progress: Progress = silent) -> ValueComparison:
     """Covers the tensors that have one name and shape on both sides."""
     pairs = {
         name: (tensor, b.tensors[name])
@@ -34,8 +33,7 @@ def compare_values(
             elif change := _measure(name, first, second):
                 changes.append(change)
         done += first.nbytes
-        if progress:
-            progress(done, total)
+        progress("Comparing", done, total)
     return ValueComparison(len(pairs) - len(skipped), tuple(changes), tuple(skipped))
 
 

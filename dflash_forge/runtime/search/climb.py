@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from dflash_forge.runtime.progress import Progress
+from dflash_forge.progress import Progress
 from dflash_forge.runtime.search import masks
 from dflash_forge.runtime.search.candidate import GROUPS, Candidate
 from dflash_forge.runtime.search.race import race

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from dflash_forge.runtime.progress import Progress
+from dflash_forge.progress import Progress
 from dflash_forge.runtime.search import masks
 from dflash_forge.runtime.search.candidate import SEARCHED, Candidate
 from dflash_forge.runtime.search.climb import PROPOSALS, Climb

@@ -65,7 +65,9 @@ def margin(first: Losses, second: Losses, *, by_prompt: bool = False) -> Margin:
     gains = second.calibrated(positions) - first.calibrated(positions)
     weights = first.weights[:, :positions].sum(1)
     if by_prompt:
-        gains, weights = (np.bincount(first.prompts, values) for values in (gains, weights))
+        gains, weights = (
+            np.bincount(first.prompts, values).astype(np.float64) for values in (gains, weights)
+        )
     gains, weights = gains[weights > 0], weights[weights > 0]
     if (units := len(weights)) < 2:
         return Margin(float(gains.sum() / weights.sum()) if units else 0.0, inf, units)

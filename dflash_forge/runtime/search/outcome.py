@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from dflash_forge.acceptance import Acceptance, Difference
+from dflash_forge.acceptance import Acceptance, PairedDifference
 from dflash_forge.findings import ForgeError
+from dflash_forge.progress import Progress
 from dflash_forge.runtime.drafter import Drafter
-from dflash_forge.runtime.progress import Progress
 from dflash_forge.runtime.search.candidate import DRAFT_FIELDS, GROUPS, Candidate
 from dflash_forge.runtime.search.climb import Climb
 from dflash_forge.runtime.search.clock import Clock, Stopped
@@ -45,7 +45,7 @@ class Cost:
     """What the user's values for some fields cost, with every other field as found."""
 
     fields: tuple[str, ...]
-    acceptance: Difference
+    acceptance: PairedDifference
     margin: Margin
 
     @property
@@ -62,7 +62,7 @@ class Outcome:
     is_complete: bool  # neither the budget nor the user cut it short
     acceptance: Acceptance  # of `best`, on prompts that the search did not use
     start_acceptance: Acceptance
-    gain: Difference
+    gain: PairedDifference
     confirmation: Confirmation | None
     block_ties: tuple[int, ...]
     costs: tuple[Cost, ...]

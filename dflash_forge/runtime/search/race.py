@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import ceil
+from math import ceil, sqrt
 
 from dflash_forge.runtime.search.candidate import Candidate
 from dflash_forge.runtime.search.margin import Margin
@@ -75,5 +75,5 @@ def has_a_chance(gain: Margin, bar: float, share_seen: float, least: float = NEG
     """Whether a hopeful estimate of the gain would clear the bar once all batches are seen."""
     if gain.units < 2:
         return True
-    hopeful = gain.nats + DROPPED_AT * gain.error * (1 - share_seen) ** 0.5
-    return hopeful > max(least, bar * gain.error * share_seen**0.5)
+    hopeful = gain.nats + DROPPED_AT * gain.error * sqrt(1 - share_seen)
+    return hopeful > max(least, bar * gain.error * sqrt(share_seen))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import chain
 
-from dflash_forge.acceptance import Acceptance, Difference, paired_difference
+from dflash_forge.acceptance import Acceptance, PairedDifference, paired_difference
 from dflash_forge.runtime.drafter import Drafter
 from dflash_forge.runtime.replay import replay
 from dflash_forge.runtime.search.candidate import SEARCHED, Candidate
@@ -23,7 +23,7 @@ class Replays:
         drafts = candidate.block - (not candidate.spec.sample_from_anchor)
         return Acceptance.of(chain(*self._replay(candidate)), drafts)
 
-    def difference(self, first: Candidate, second: Candidate) -> Difference:
+    def difference(self, first: Candidate, second: Candidate) -> PairedDifference:
         return paired_difference(self._replay(first), self._replay(second))
 
     def drafting_more(self, best: Candidate, sizes: Sequence[int]) -> Candidate:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
+from dflash_forge.progress import Progress
 from dflash_forge.prompts import Prompt
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.devices import Placement
 from dflash_forge.runtime.greedy import record_trace
-from dflash_forge.runtime.progress import Progress
 from dflash_forge.runtime.search.clock import Clock
 from dflash_forge.runtime.search.questions import built_in_questions
 from dflash_forge.runtime.search.sample import NEW_TOKENS

@@ -18,7 +18,7 @@ from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.infer.fit import require_fit
 from dflash_forge.jobs.inputs import ConfigFile
 from dflash_forge.jobs.new_config import inferred_config
-from dflash_forge.spec.model import FULL, SLIDING, DrafterSpec
+from dflash_forge.spec.model import DFLASH2_SHAPES, FULL, SLIDING, DrafterSpec
 from dflash_forge.spec.provenance import read_note
 from dflash_forge.spec.taps import even_taps
 from dflash_forge.target.facts import TargetFacts
@@ -29,7 +29,7 @@ _FALLBACKS = {"block_size": 16, "rope_theta": 10_000.0, "rms_norm_eps": 1e-6}
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Runnable:
     checkpoint: Checkpoint
     spec: DrafterSpec  # complete, and known to fit the weights and the target
     config: dict[str, Any]
@@ -47,13 +47,13 @@ def is_config(source: files.PathLike) -> bool:
     return place.suffix.lower() == ".json" and not os.fspath(place).endswith(WEIGHT_SUFFIXES)
 
 
-def candidate(checkpoint: Checkpoint, file: ConfigFile | None, target: TargetFacts) -> Candidate:
+def runnable(checkpoint: Checkpoint, file: ConfigFile | None, target: TargetFacts) -> Runnable:
     anatomy = dissect(checkpoint)
     geometry = require_fit(anatomy, target, checkpoint.source)
     if file is None:
         inferred = inferred_config(checkpoint, anatomy, target)
         notes = (*anatomy.findings, *inferred.findings)
-        return Candidate(checkpoint, inferred.spec, inferred.raw, None, notes)
+        return Runnable(checkpoint, inferred.spec, inferred.raw, None, notes)
     spec = _with_shapes(file.spec, file.origin, anatomy, geometry)
     silent = {name: value for name, value in _FALLBACKS.items() if getattr(spec, name) is None}
     fallbacks: dict[str, Any] = dict(silent)
@@ -69,7 +69,7 @@ def candidate(checkpoint: Checkpoint, file: ConfigFile | None, target: TargetFac
     if assumed := read_note(file.raw, file.origin).assumed:
         message = f"{file.origin} records these values as assumed: {', '.join(assumed)}."
         findings.append(info("values-assumed", message, "`dflash-forge recover` measures them."))
-    return Candidate(checkpoint, spec, file.raw, file.origin, tuple(findings))
+    return Runnable(checkpoint, spec, file.raw, file.origin, tuple(findings))
 
 
 def _with_shapes(
@@ -77,7 +77,7 @@ def _with_shapes(
 ) -> DrafterSpec:
     shapes = asdict(geometry)
     del shapes["num_taps"]
-    for name in ("attention_bias", "conv_kernel_size", "conv_group_size", "selector_rank"):
+    for name in ("attention_bias", *DFLASH2_SHAPES):
         shapes[name] = getattr(anatomy, name)
     for name, value in shapes.items():
         if getattr(spec, name) not in (None, value):
