@@ -45,12 +45,13 @@ def _truth(
     return replace(BASE, block_size=block, **fields)  # type: ignore[arg-type]
 
 
+# The search was tuned on other drafters. To keep the test fair, replace any that it is tuned on.
 PLANTED = {
-    "a": Planted(_truth((2, 9, 21), 20000, 1e6, 6, layer_types=(SLIDING, FULL), sliding_window=16)),
+    "a": Planted(_truth((3, 8, 22), 27182, 5e5, 7, layer_types=(SLIDING, FULL), sliding_window=16)),
     "b": Planted(
         _truth(
-            (0, 7, 11, 18, 25),
-            41234,
+            (0, 6, 13, 17, 26),
+            11,
             1e4,
             10,
             num_attention_heads=4,
@@ -60,15 +61,17 @@ PLANTED = {
     ),
     "c": Planted(
         _truth(
-            (5, 14, 16, 29), 0, 1e7, 5, num_attention_heads=12, num_key_value_heads=4, head_dim=32
+            (7, 11, 19, 29), 4, 1e7, 5, num_attention_heads=12, num_key_value_heads=4, head_dim=32
         ),
         raw_last=True,
     ),
     "d": Planted(
-        _truth((4, 6, 13, 20, 24, 28), 9, 5e5, 12, layer_types=(FULL, SLIDING), sliding_window=32)
+        _truth(
+            (2, 5, 12, 18, 21, 27), 45678, 1e6, 12, layer_types=(FULL, SLIDING), sliding_window=32
+        )
     ),
     "e": Planted(
-        _truth((0, 2, 5), 31337, 1e5, 8, hidden_size=768, intermediate_size=512),
+        _truth((0, 3, 4), 12345, 1e5, 8, hidden_size=768, intermediate_size=512),
         target=SECOND_TARGET,
     ),
 }
