@@ -20,11 +20,10 @@ TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OLDEST, NEWEST = "python3.10", "python3.13"
 
 
-def lowest_versions(*, run):
-    """Each dependency pinned to the lowest version that pyproject.toml allows."""
-    text = (ROOT / "pyproject.toml").read_text()
-    lists = re.findall(rf"^(?:dependencies{'|run' * run}) = \[(.*?)\]", text, re.M | re.S)
-    return [f"{n}=={v}" for n, v in re.findall(r'"([\w-]+)>=([\d.]+)"', "".join(lists))]
+def lowest_versions(group):
+    """A list in pyproject.toml, with each package pinned to the lowest version allowed."""
+    listed = re.search(rf"^{group} = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.M | re.S)
+    return [f"{n}=={v}" for n, v in re.findall(r'"([\w-]+)>=([\d.]+)', listed[1])]
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +60,7 @@ def install(tmp_path):
 @pytest.mark.parametrize("way", ["oldest from a wheel", "newest from a git URL"])
 def test_without_the_run_extra(install, wheel, qwen36_weights, tmp_path, way):
     if way.startswith("oldest"):
-        forge = install(OLDEST, wheel, *lowest_versions(run=False))
+        forge = install(OLDEST, wheel, *lowest_versions("dependencies"))
     else:
         forge = install(NEWEST, f"git+{ROOT.as_uri()}")
     written = forge("infer-config", qwen36_weights, "--target", "Qwen/Qwen3.6-27B", "--json")
@@ -87,7 +86,8 @@ def test_without_the_run_extra(install, wheel, qwen36_weights, tmp_path, way):
 @pytest.mark.parametrize("way", ["oldest", "newest"])
 def test_with_the_run_extra(install, wheel, way):
     if way == "oldest":
-        forge = install(OLDEST, f"{wheel}[run]", *lowest_versions(run=True))
+        # transformers raises some of the base floors, so only the extra's own are pinned.
+        forge = install(OLDEST, f"{wheel}[run]", *lowest_versions("run"))
     else:
         forge = install(NEWEST, f"{wheel}[run]")
     report = json.loads(forge("smoke", EXAMPLE, "--target", TARGET, "--json").stdout)
