@@ -6,34 +6,42 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dflash_forge.cli.output import console, plain
-from dflash_forge.progress import Progress, silent
+from dflash_forge.progress import Progress
+
+_ESTIMATE_FROM_SECONDS = 300  # the past that a speed is averaged over
 
 
 @contextmanager
 def shown_progress(*, log: bool = False) -> Iterator[Progress]:
     """`log` is for work that takes minutes, where silence in a log file looks like a hang."""
-    errors = console(stderr=True)
-    if not errors.is_terminal:
-        seen: set[str] = set()
-
-        def announce(stage: str, done: int, total: int) -> None:
-            if stage not in seen:
-                seen.add(stage)
-                errors.print(f"{plain(stage)}...")
-
-        yield announce if log else silent
-        return
-
     from rich import progress as rich
 
-    label = rich.TextColumn("{task.description}", markup=False)
-    columns = label, rich.BarColumn(), rich.TaskProgressColumn(), rich.TimeRemainingColumn()
-    with rich.Progress(*columns, console=errors, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("")
+    errors = console(stderr=True)
+    bar = rich.Progress(
+        rich.TextColumn("{task.description}", markup=False),
+        rich.BarColumn(),
+        rich.TaskProgressColumn(),
+        rich.TimeRemainingColumn(),
+        console=errors,
+        speed_estimate_period=_ESTIMATE_FROM_SECONDS,
+        transient=True,
+        redirect_stdout=False,
+    )
+    task_id, logged = bar.add_task(""), set()
+    (task,) = bar.tasks
 
-        def draw(stage: str, done: int, total: int) -> None:
-            if plain(stage) != bar.tasks[0].description:
-                bar.reset(task, description=plain(stage))
-            bar.update(task, completed=done, total=max(total, 1))
+    def show(stage: str, done: int, total: int) -> None:
+        # Stages that go on counting share one bar, and so one estimate.
+        if done < task.completed:
+            bar.reset(task_id)
+        bar.update(task_id, description=plain(stage), completed=done, total=max(total, 1))
+        if log and not errors.is_terminal and stage not in logged:
+            logged.add(stage)
+            left = task.time_remaining
+            errors.print(f"{task.description}..." + (f" about {left:.0f} s left" if left else ""))
 
-        yield draw
+    if errors.is_terminal:
+        with bar:
+            yield show
+    else:
+        yield show

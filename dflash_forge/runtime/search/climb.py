@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from dflash_forge.progress import Progress
 from dflash_forge.runtime.search import masks
 from dflash_forge.runtime.search.candidate import GROUPS, Candidate
 from dflash_forge.runtime.search.race import race
@@ -39,9 +38,9 @@ class Climb:
         rivals: Rivals,
         batches: Sequence[Batch],
         usual_masks: Sequence[int],
-        progress: Progress,
+        announce: Callable[[str], None],
     ) -> None:
-        self.scorer, self.rivals, self.batches, self.progress = scorer, rivals, batches, progress
+        self.scorer, self.rivals, self.batches, self.announce = scorer, rivals, batches, announce
         self.best = rivals.start
         self.block = rivals.start.block  # `best` may be scored at a smaller one
         self.block_ties: tuple[int, ...] = ()
@@ -66,8 +65,8 @@ class Climb:
             steps = self._broad_steps(batches, number)
             if number == 0:
                 steps.insert(0, (lambda _: [s.but(block_size=block) for s in other_starts], SOME))
-            for done, (moves, bar) in enumerate(steps):
-                self.progress(f"Broad search, round {number + 1}", done, len(steps))
+            for moves, bar in steps:
+                self.announce(f"Broad search, round {number + 1}")
                 self.best = race(scorer, self.best, moves(self.best), batches, bar=bar)
             if number and scorer.margin(self.best, before, batches).nats < SETTLED_GAIN:
                 return
@@ -132,8 +131,8 @@ class Climb:
 
     def _walk(self, steps: Sequence[tuple[Moves, float]], stage: str) -> None:
         """Follow each kind of move for as long as it wins."""
-        for done, (moves, bar) in enumerate(steps):
-            self.progress(stage, done, len(steps))
+        for moves, bar in steps:
+            self.announce(stage)
             for _ in range(MOST_MOVES):
                 before = self.best
                 self.best = self._race(before, moves(before), bar)
@@ -145,7 +144,7 @@ class Climb:
 
     def _choose_block(self) -> None:
         """The most usual size at which the first drafts are as good as at any."""
-        self.progress("Trying block sizes", 0, 1)
+        self.announce("Trying block sizes")
         scorer, batches, short = self.scorer, self.batches[:BLOCK_BATCHES], self.best
         sizes = self.rivals.blocks(short)
         scorer.score(sizes, batches)
@@ -178,8 +177,8 @@ class Climb:
     def _keep_what_ties(self, start_is_given: bool) -> None:
         """A starting value stays unless the evidence is against it."""
         start = self.rivals.start
-        for done, names in enumerate(GROUPS):
-            self.progress("Comparing with the start", done, len(GROUPS))
+        for names in GROUPS:
+            self.announce("Comparing with the start")
             self.best = self._race(self.best.taking(names, start), [self.best], 2 * SOME)
         for slot, layer in enumerate(start.layers if start_is_given else ()):
             kept = self.best.reading(slot, layer)

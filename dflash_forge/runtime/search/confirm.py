@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from dflash_forge.progress import Progress
 from dflash_forge.runtime.search import masks
 from dflash_forge.runtime.search.candidate import SEARCHED, Candidate
 from dflash_forge.runtime.search.climb import PROPOSALS, Climb
@@ -62,7 +61,7 @@ class Confirmation:
     complete: bool
 
 
-def confirm(climb: Climb, batches: Sequence[Batch], progress: Progress) -> Confirmation:
+def confirm(climb: Climb, batches: Sequence[Batch]) -> Confirmation:
     best, scorer = climb.best, climb.scorer
     trials = _trials(best, _rivals(climb))
     fields = {name: Evidence(tuple(t for t in trials if name in t.fields)) for name in SEARCHED}
@@ -72,11 +71,9 @@ def confirm(climb: Climb, batches: Sequence[Batch], progress: Progress) -> Confi
     )
     complete = False
     with suppress(Stopped):
-        rounds = list(doubling(batches))
-        for done, seen in enumerate(rounds):
-            progress("Confirming on other prompts", done, len(rounds) + 1)
+        for seen in doubling(batches):
+            climb.announce("Confirming on other prompts")
             _advance(scorer, best, [t for t in trials if not t.closed], seen, len(batches))
-        progress("Confirming on other prompts", len(rounds), len(rounds) + 1)
         for evidence in (*fields.values(), *slots):
             _prove_runner_up(scorer, best, evidence, batches)
         complete = True

@@ -90,18 +90,23 @@ def search(
     searched, held_out = _split(trace, effort)
     scorer = Scorer(drafter, trace, searched.prompts + held_out.prompts, clock)
     rivals = Rivals(start.candidate, target, scorer.length)
-    climb = Climb(scorer, rivals, searched.batches, start.masks, progress)
+    expected = expected_passes(start.candidate, searched)
+
+    def announce(stage: str) -> None:
+        progress(stage, scorer.passes, max(expected, round(1.1 * scorer.passes)))
+
+    climb = Climb(scorer, rivals, searched.batches, start.masks, announce)
     confirmation, complete = None, False
     with suppress(Stopped):
         climb.broadly(start.others)
         if reads_the_target(scorer, climb.best, searched.batches[::-1]):
             climb.closely(start_is_given=start.is_given)
-            progress("Trying longer drafts", 0, 1)
+            announce("Trying longer drafts")
             climb.draft_more(Replays(drafter, trace, searched.prompts[:DRAFTING_PROMPTS]))
-            confirmation = confirm(climb, held_out.batches, progress)
+            confirmation = confirm(climb, held_out.batches)
         complete = confirmation is None or confirmation.complete
 
-    progress("Measuring acceptance", 0, 1)
+    announce("Measuring acceptance")
     scorer.clock = Clock()
     count = REPLAYED_PROMPTS * effort.passes if complete else HURRIED_PROMPTS
     replays = Replays(drafter, trace, held_out.prompts[:count])
@@ -132,6 +137,12 @@ def search(
         length=scorer.length,
         passes=scorer.passes,
     )
+
+
+def expected_passes(start: Candidate, searched: Sample) -> int:
+    """A fit to the runs in docs/recover.md, for the progress bar."""
+    taps = len(start.taps)
+    return round(5 * taps * start.depth + (9 + taps) * 8 * len(searched.batches) ** 0.7)
 
 
 def _split(trace: Trace, effort: Effort) -> tuple[Sample, Sample]:
