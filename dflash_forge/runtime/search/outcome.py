@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -142,7 +143,7 @@ def search(
 def expected_passes(start: Candidate, searched: Sample) -> int:
     """A fit to the runs in docs/recover.md, for the progress bar."""
     taps = len(start.taps)
-    return round(5 * taps * start.depth + (9 + taps) * 8 * len(searched.batches) ** 0.7)
+    return round(5 * taps * start.depth + (9 + taps) * 8 * math.pow(len(searched.batches), 0.7))
 
 
 def _split(trace: Trace, effort: Effort) -> tuple[Sample, Sample]:
