@@ -29,6 +29,7 @@ from dflash_forge.runtime.search.candidate import Candidate
 from dflash_forge.runtime.search.questions import built_in_questions
 from dflash_forge.runtime.search.replays import Replays
 from dflash_forge.runtime.search.sample import MOST_PROMPTS
+from dflash_forge.runtime.target import NORMED
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import open_trace
 from dflash_forge.runtime.weights import load_drafter
@@ -101,6 +102,13 @@ def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: 
     true, by_convention, recovered, same_block = (unseen.acceptance(c).length for c in compared)
     wrong = found.differences(truth)
     measured = [name for name, field in report.fields.items() if field.source == "measured"]
+    settled = [slot.layer for slot in report.taps if slot.measured]
+    true_layers = ["normed" if layer == NORMED else layer for layer in truth.layers]
+    misplaced = [
+        f"tap {slot.layer}"
+        for slot, layer in zip(report.taps, true_layers, strict=True)
+        if slot.measured and slot.layer != layer
+    ]
     last = f" ({report.last_tap})" if report.last_tap else ""
     shown = [
         f"{getattr(found.spec, name)}{last if name == 'target_layer_ids' else ''}"
@@ -114,8 +122,8 @@ def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: 
         f"{by_convention / true:.1%}",
         f"{recovered / true:.1%}",
         f"{same_block / true:.1%}",  # a longer block accepts a little more, whatever else is wrong
-        ", ".join(measured),
-        ", ".join(name for name in measured if name in wrong) or "none",
+        ", ".join([f"{len(settled)} of {len(truth.taps)} taps", *measured]),
+        ", ".join([*misplaced, *(name for name in measured if name in wrong)]) or "none",
     ]
 
 
