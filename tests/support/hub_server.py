@@ -56,8 +56,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         for key, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(key, str(value))
-        self.end_headers()
-        self.wfile.write(body)
+        with suppress(ConnectionError):  # a client that has given up
+            self.end_headers()
+            self.wfile.write(body)
 
     def send_file(self, path):
         size = left = path.stat().st_size
