@@ -72,7 +72,7 @@ def loop(folder: Path, device: str, clock: Callable[[], float] = time.perf_count
 
         loops: dict[str, Callable[[list[int]], Any]] = {
             "z-lab's loop": partial(zlab, stock),
-            "z-lab's loop, on a target in our weight layout": partial(zlab, live.target.model),
+            "z-lab's loop, on the target as we arrange it": partial(zlab, live.target.model),
             "our loop": lambda prompt: live.speculate([prompt])[0].tokens,
         }
         seconds = dict.fromkeys(loops, 0.0)

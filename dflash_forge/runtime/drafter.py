@@ -29,6 +29,7 @@ from dflash_forge.runtime.attention import (
     Rotation,
     visibility,
 )
+from dflash_forge.runtime.cpu_products import head_product
 from dflash_forge.runtime.dflash2 import BlockConv, Selector
 from dflash_forge.spec.model import FULL, SLIDING, DrafterSpec
 
@@ -206,7 +207,7 @@ class Drafter(nn.Module):
 
     def logits(self, hidden: Tensor, head: Tensor | None = None) -> Tensor:
         """Logits over the rows of the drafter's head, or of `head` (some of those rows, say)."""
-        logits = F.linear(hidden, self.head if head is None else head)
+        logits = head_product(hidden, self.head if head is None else head)
         if self.spec.output_multiplier is not None:
             logits = logits * self.spec.output_multiplier
         if cap := self.spec.final_logit_softcapping:

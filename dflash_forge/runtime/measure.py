@@ -13,18 +13,13 @@ from dflash_forge.findings import Finding, error, info
 from dflash_forge.progress import Progress
 from dflash_forge.prompts import Prompt
 from dflash_forge.runtime.chat import Chat
+from dflash_forge.runtime.cpu_products import lay_out_for_blocks
 from dflash_forge.runtime.decode import Decoded, Speculator, decode_plainly, divergence
 from dflash_forge.runtime.devices import Placement
 from dflash_forge.runtime.greedy import generate, record_trace
 from dflash_forge.runtime.replay import replay
 from dflash_forge.runtime.sampling import Sampler, Sampling
-from dflash_forge.runtime.target import (
-    NORMED,
-    Target,
-    lay_out_for_blocks,
-    layers_for,
-    loaded_target,
-)
+from dflash_forge.runtime.target import NORMED, Target, layers_for, loaded_target
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import Trace, TraceInfo
 from dflash_forge.runtime.weights import load_drafter

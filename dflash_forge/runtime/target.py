@@ -21,6 +21,7 @@ from transformers import (
 
 from dflash_forge.findings import ForgeError
 from dflash_forge.progress import Progress, silent
+from dflash_forge.runtime.cpu_products import lay_out_for_blocks
 from dflash_forge.runtime.devices import Placement, out_of_memory_advice
 from dflash_forge.runtime.quiet import quiet_transformers
 from dflash_forge.runtime.target_files import TargetFiles
@@ -106,22 +107,13 @@ def loaded_target(
         quiet_transformers(progress),
     ):
         target = Target(_load_model(files, placement, folder), placement.home)
-        lay_out_for_blocks(target.model)
+        lay_out_for_blocks(target.model, target.model.get_output_embeddings())
         try:
             yield target
         finally:
             vars(target).clear()
             gc.collect()
             torch.cuda.empty_cache()
-
-
-def lay_out_for_blocks(model: nn.Module) -> None:
-    """Store CPU float32 matrices by column: BLAS then multiplies a few rows a third faster."""
-    for module in model.modules():
-        if type(module) is nn.Linear and module.weight.is_cpu:
-            weight = module.weight
-            if weight.dtype == torch.float32:
-                weight.data = weight.data.t().contiguous().t()
 
 
 def _load_model(files: TargetFiles, placement: Placement, offload_folder: str) -> Any:
