@@ -19,14 +19,14 @@ def lay_out_for_blocks(model: nn.Module, head: nn.Module | None = None) -> None:
         if module is not head:
             module.weight.data = module.weight.data.t().contiguous().t()
         elif module.bias is None and "forward" not in vars(module):  # accelerate may have its own
-            module.forward = partial(head_product, head=module.weight)  # type: ignore[method-assign]
+            module.forward = partial(head_product, head=module.weight)
 
 
 def head_product(hidden: Tensor, head: Tensor) -> Tensor:
     """`F.linear`. With the head as the left factor, BLAS streams it instead of repacking it."""
     if not (_is_cpu_float32(head) and 1 < hidden.shape[:-1].numel() <= FEW_ROWS):
         return F.linear(hidden, head)
-    return (head @ hidden.flatten(0, -2).T).T.contiguous().unflatten(0, hidden.shape[:-1])
+    return (head @ hidden.flatten(0, -2).T).T.contiguous().view(*hidden.shape[:-1], -1)
 
 
 def _is_cpu_float32(weight: Tensor) -> bool:
