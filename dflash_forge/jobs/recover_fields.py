@@ -16,6 +16,8 @@ from dflash_forge.spec.provenance import Sourced
 
 _MOST_ALTERNATIVES = 6
 _TWIN_NATS = 0.01
+# Only a shortlist of rows is raced, and among wrong rows one still wins by a little.
+_MASK_NATS = 0.02
 _MORE_TOKENS = "more tokens may separate them (--budget 1800)"
 _LONGER_TEXT = "prompts far longer than {length} tokens may separate them"
 _WHAT_SEPARATES = {
@@ -55,6 +57,11 @@ def _sourced(name: str, value: Any, kept: Sourced | None, outcome: Outcome) -> S
         return kept or Sourced(value, "assumed", why)
     if evidence.is_settled and (rival := runner_up(name, evidence)):
         margin = f"{rival.margin:.3f} ± {rival.error:.3f} nats"
+        if name == "mask_token_id" and rival.margin < _MASK_NATS:
+            reason = f"ahead by only {margin}, so a row that was not tried may be better"
+            is_published = kept and kept.source == "reference"
+            thin = Sourced(value, "assumed", reason, (rival.value,))
+            return kept if kept and is_published else thin
         return Sourced(value, "measured", f"beats the runner-up by {margin}", (rival.value,))
     if kept and kept.source == "reference":
         return kept
