@@ -19,7 +19,7 @@ from dflash_forge.checks.diff.described import (
 )
 from dflash_forge.checks.subject import examine
 from dflash_forge.findings import Finding, ForgeError, info, warning
-from dflash_forge.jobs.inputs import ConfigFile, find_config
+from dflash_forge.jobs.inputs import ConfigFile, embedded_config, find_config
 from dflash_forge.references.records import Reference, find_reference
 from dflash_forge.target.bundled import bundled_target
 from dflash_forge.target.facts import TargetFacts
@@ -49,8 +49,7 @@ def open_side(source: files.PathLike) -> Side:
     place = hub.locate(source)
     if isinstance(place, Path) and place.is_file() and not _is_config(place):
         checkpoint = open_checkpoint(place)
-        config = find_config(place) if checkpoint.format == "gguf" else None
-        return _drafter_side(text, config, checkpoint)
+        return _drafter_side(text, embedded_config(checkpoint), checkpoint)
     config = find_config(source)
     if config and _describes_target(config):
         return _target_side(source)
@@ -97,9 +96,7 @@ def _repository_side(source: files.PathLike, config: ConfigFile | None) -> Side:
         notes = [warning("weights-not-checked", failure.finding.message, failure.finding.fix)]
         absent = failure.finding.code == "checkpoint-not-found"
         return _drafter_side(name, config, None, *([] if absent else notes))
-    if config is None and checkpoint.format == "gguf":
-        config = find_config(checkpoint.files[0])
-    return _drafter_side(name, config, checkpoint)
+    return _drafter_side(name, config or embedded_config(checkpoint), checkpoint)
 
 
 def _drafter_side(

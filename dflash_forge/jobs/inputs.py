@@ -58,6 +58,11 @@ def find_config(source: files.PathLike) -> ConfigFile | None:
     return ConfigFile(str(place), document.value, place, document.findings)
 
 
+def embedded_config(checkpoint: Checkpoint) -> ConfigFile | None:
+    """A GGUF file is its own config, also when only its folder was named."""
+    return find_config(checkpoint.files[0]) if checkpoint.format == "gguf" else None
+
+
 def require_config(source: files.PathLike) -> ConfigFile:
     if config := find_config(source):
         return config

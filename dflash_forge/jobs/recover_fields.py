@@ -45,12 +45,12 @@ def _sourced(name: str, value: Any, kept: Sourced | None, outcome: Outcome) -> S
     if name in outcome.found.differences(outcome.best):
         reason = "as given; another value scores better, but accepted no more drafts"
         return Sourced(value, "assumed", reason, (getattr(outcome.found.spec, name),))
+    published = kept if kept and kept.source == "reference" else None
     if name == "block_size" and outcome.block_ties:
         # Drafts past the trained length are merely poor, as late drafts are anyway.
         others = tuple(size for size in outcome.block_ties if size != value)
         reason = "drafts do not reveal the trained size; time the sizes in your engine"
-        is_published = kept and kept.source == "reference"
-        return kept if kept and is_published else Sourced(value, "assumed", reason, others)
+        return published or Sourced(value, "assumed", reason, others)
     evidence = _evidence(outcome).get(name)
     if evidence is None or not evidence.trials:
         why = "the best when the search stopped" if evidence is None else "accepted the most drafts"
@@ -59,13 +59,10 @@ def _sourced(name: str, value: Any, kept: Sourced | None, outcome: Outcome) -> S
         margin = f"{rival.margin:.3f} ± {rival.error:.3f} nats"
         if name == "mask_token_id" and rival.margin < _MASK_NATS:
             reason = f"ahead by only {margin}, so a row that was not tried may be better"
-            is_published = kept and kept.source == "reference"
-            thin = Sourced(value, "assumed", reason, (rival.value,))
-            return kept if kept and is_published else thin
+            return published or Sourced(value, "assumed", reason, (rival.value,))
         return Sourced(value, "measured", f"beats the runner-up by {margin}", (rival.value,))
-    if kept and kept.source == "reference":
-        return kept
-    return Sourced(value, "assumed", _why_open(name, evidence, outcome), _ties(name, evidence))
+    reason = _why_open(name, evidence, outcome)
+    return published or Sourced(value, "assumed", reason, _ties(name, evidence))
 
 
 def _why_open(name: str, evidence: Evidence, outcome: Outcome) -> str:

@@ -11,9 +11,8 @@ from pathlib import Path
 
 from dflash_forge import files
 from dflash_forge.acceptance import Acceptance, paired_difference
-from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.findings import Finding, info, warning
-from dflash_forge.jobs.inputs import ConfigFile, find_config, require_config, require_target
+from dflash_forge.jobs.inputs import embedded_config, find_config, require_config, require_target
 from dflash_forge.jobs.new_config import shell_path
 from dflash_forge.jobs.runnable import Runnable, is_config, runnable
 from dflash_forge.jobs.running import open_local, versions
@@ -45,7 +44,7 @@ class Run:
         if config is None and file and file.path and is_config(drafter):
             drafter = file.path.parent  # a config was named, so the weights are the ones beside it
         checkpoint = open_local(drafter, progress)
-        file = file or _embedded_config(checkpoint)
+        file = file or embedded_config(checkpoint)
         self.facts = require_target(target, file)
         self.drafters = [runnable(checkpoint, file, self.facts)]
         if against is not None:
@@ -57,7 +56,7 @@ class Run:
         if is_config(against):
             return runnable(self.drafters[0].checkpoint, require_config(against), self.facts)
         checkpoint = open_local(against, self.progress)
-        file = find_config(against) or _embedded_config(checkpoint)
+        file = find_config(against) or embedded_config(checkpoint)
         return runnable(checkpoint, file, self.facts)
 
     def replay(self, request: Request, path: Path) -> SmokeReport:
@@ -208,11 +207,6 @@ _SAMPLED = info(
     "greedy runs, which usually accept more.",
     "Leave out --temperature to judge the config.",
 )
-
-
-def _embedded_config(checkpoint: Checkpoint) -> ConfigFile | None:
-    """A GGUF file is its own config, also when only its folder was named."""
-    return find_config(checkpoint.files[0]) if checkpoint.format == "gguf" else None
 
 
 def _pooled(bench: Bench, steps: Steps) -> Acceptance:
