@@ -1,0 +1,78 @@
+"""Files that an earlier release wrote still open, and mean what they meant."""
+
+import re
+
+import pytest
+
+import dflash_forge as api
+from tests.release import surface
+from tests.support.cli import forge
+from tests.support.engine_servers import Vllm
+
+pytestmark = pytest.mark.usefixtures("files")
+
+
+@pytest.fixture
+def readings(release):
+    return surface.load(release / "readings.json")
+
+
+@pytest.mark.parametrize("stored", ["inferred/config.json -w drafter", "gguf/drafter.gguf"])
+def test_it_validates_against_the_target_that_its_note_names(stored):
+    outcome = surface.run(f"validate {stored} --json")
+    assert (outcome.status, outcome.json["target"]) == (0, surface.TARGET), outcome.stdout
+
+
+def test_the_config_means_what_it_did():
+    config = surface.load("inferred/config.json")
+    taps = config["dflash_config"]["target_layer_ids"]
+    overrides = {key: config[key] for key in ("block_size", "rope_theta")}
+    overrides |= {
+        "target_layer_ids": taps,
+        "mask_token_id": config["dflash_config"]["mask_token_id"],
+    }
+    api.infer_config(
+        "drafter/model.safetensors",
+        target="target",
+        overrides=overrides,
+        write=True,
+        output="new.json",
+    )
+    assert forge("diff", "inferred/config.json", "new.json").status == 0
+    assert forge("diff", "inferred/config.json", "drafter/config.json").status == 1
+
+
+def test_the_gguf_holds_the_drafter_that_was_exported():
+    stored = api.inspect("gguf/drafter.gguf", scan=True)
+    assert stored.ok and stored.geometry == api.inspect("drafter").geometry
+    same = forge("diff", "gguf/drafter.gguf", "drafter", "--values")
+    assert same.status == 0, same.text
+    assert forge("diff", "gguf/drafter.gguf", "other", "--values").status == 1
+
+
+def test_the_trace_replays_to_the_same_figures(readings):
+    pytest.importorskip("torch")
+    report = surface.run(f"{surface.COMMANDS['smoke']} --json").json
+    for now, then in ((report, readings["replay"]), (report["against"], readings["against"])):
+        assert surface.figures(now) == {key: pytest.approx(value) for key, value in then.items()}
+
+
+def test_probe_reads_the_smoke_report():
+    smoke = surface.load("smoke.json")
+    with Vllm() as server:
+        report = forge("probe", server.url, "--smoke", "smoke.json", "--json").json
+    assert [body["messages"] for body in server.bodies] == [p["messages"] for p in smoke["prompts"]]
+    assert report["smoke"]["acceptance_length"] == smoke["acceptance_length"]
+    assert report["settings"]["max_new_tokens"] == smoke["max_new_tokens"]
+    assert report["diagnosis"] == surface.load("probe.json")["diagnosis"]
+
+
+@pytest.mark.parametrize("command", ["smoke", "recover", "probe"])
+def test_a_report_renders_with_its_figures(command, readings):
+    report = surface.load(f"{command}.json")
+    page = api.markdown_report(command, report)
+    assert f"{report['acceptance_length']:.2f}" in page
+    numbers = re.compile(r"\d+(?:\.\d+)?")
+    assert not set(numbers.findall(" ".join(readings["pages"][command]))) - set(
+        numbers.findall(page)
+    )
