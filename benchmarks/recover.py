@@ -26,7 +26,7 @@ from dflash_forge.runtime.search.clock import Clock
 from dflash_forge.runtime.search.sample import NEW_TOKENS, USUAL_PROMPTS, Effort, split
 from dflash_forge.runtime.search.scorer import Scorer
 from dflash_forge.runtime.search.tracing import every_layer
-from dflash_forge.runtime.trace import Trace, TraceInfo, open_trace, write_trace
+from dflash_forge.runtime.trace import Trace, TraceInfo, open_trace, trace_output, write_trace
 from dflash_forge.spec.model import FULL, DrafterSpec
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
@@ -96,7 +96,9 @@ def _synthetic_trace(path: Path) -> Trace:
     prompts = (Prompt.from_text("synthetic"),) * USUAL_PROMPTS
     about = TraceInfo("synthetic", "", every_layer(DEPTH), prompts, NEW_TOKENS)
     length, used = PROMPT_TOKENS + NEW_TOKENS, torch.randperm(VOCABULARY)[:DISTINCT_TOKENS]
-    with write_trace(path, about, [PROMPT_TOKENS] * len(prompts), HIDDEN, torch.bfloat16) as writer:
+    with write_trace(
+        trace_output(path), about, [PROMPT_TOKENS] * len(prompts), HIDDEN, torch.bfloat16
+    ) as writer:
         for index in range(len(prompts)):
             writer.write_tokens(index, used[torch.randint(len(used), (length,))].tolist())
             for layer in about.layers if index < 3 else ():

@@ -36,7 +36,7 @@ from dflash_forge.runtime.measure import Bench, Live
 from dflash_forge.runtime.replay import replay
 from dflash_forge.runtime.sampling import Sampling
 from dflash_forge.runtime.target_files import TargetFiles, place
-from dflash_forge.runtime.trace import Trace, TraceInfo
+from dflash_forge.runtime.trace import Trace, TraceInfo, trace_output
 from dflash_forge.target.load import load_target
 from dflash_forge.verdict import judge
 
@@ -55,7 +55,12 @@ def traced(folder: Path, device: str) -> Iterator[tuple[Live, Trace]]:
     info = TraceInfo(TARGET, files.fingerprint, layers, BUILT_IN_PROMPTS, NEW_TOKENS)
     ids = chat.encode(BUILT_IN_PROMPTS, NEW_TOKENS)
     with tempfile.TemporaryDirectory() as scratch, bench.live(chat, NEW_TOKENS, Sampling()) as live:
-        yield live, record_trace(live.target, info, ids, chat.stop_ids, Path(scratch, "trace"))
+        yield (
+            live,
+            record_trace(
+                live.target, info, ids, chat.stop_ids, trace_output(Path(scratch, "trace"))
+            ),
+        )
 
 
 def loop(folder: Path, device: str, clock: Callable[[], float] = time.perf_counter) -> None:

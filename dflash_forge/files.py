@@ -1,13 +1,12 @@
-"""Reading text as people save it, and writing without ever losing a file."""
+"""Reading files, and text as people save it."""
 
 from __future__ import annotations
 
 import codecs
-import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -129,58 +128,3 @@ def impostor(start: bytes, origin: str) -> ForgeError | None:
             "Download it again with `hf download`, or from a /resolve/ link instead of /blob/.",
         )
     return None
-
-
-def refuse_overwrite(path: Path, *, force: bool) -> None:
-    if os.path.isdir(path):  # noqa: PTH112  Path.is_dir raises on an unsearchable parent
-        raise ForgeError("output-unwritable", f"{path} is a folder.", "Name a file inside it.")
-    if occupied(path) and not force:
-        raise ForgeError(
-            "output-exists",
-            f"{path} already exists.",
-            "Pass --force to replace it, or name another output file.",
-        )
-
-
-def unwritable(path: Path, failure: OSError) -> ForgeError:
-    full = failure.errno in (errno.ENOSPC, errno.EDQUOT)
-    return ForgeError(
-        "output-unwritable",
-        f"{path} cannot be written: {failure.strerror}.",
-        "Free some space there." if full else "Name an output in a folder you can write to (-o).",
-    )
-
-
-@contextmanager
-def atomic_file(path: Path, *, force: bool = False) -> Iterator[Path]:
-    """Yield a temporary path that becomes `path` once the block succeeds.
-
-    A link at `path` is replaced, not followed, so a shared hub-cache blob is never changed.
-    """
-    refuse_overwrite(path, force=force)
-    temporary = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary.touch(exist_ok=False)
-        yield temporary
-        with temporary.open("rb+") as stream:
-            os.fsync(stream.fileno())
-        refuse_overwrite(path, force=force)
-        if path.exists():
-            temporary.chmod(stat.S_IMODE(path.stat().st_mode))
-        temporary.replace(path)
-    except OSError as failure:
-        raise unwritable(path, failure) from None
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
-
-
-def write_text(path: Path, text: str, *, force: bool = False) -> None:
-    # A device or a pipe, such as /dev/null, is written to: replacing it would destroy it.
-    with suppress(OSError):
-        if path.is_char_device() or path.is_fifo():
-            path.write_text(text, encoding="utf-8", errors="backslashreplace")
-            return
-    with atomic_file(path, force=force) as temporary:
-        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -14,11 +14,12 @@ from typing import Any
 
 import typer
 
-from dflash_forge import files, jsontext
+from dflash_forge import jsontext
 from dflash_forge.resources import data_folder
 from dflash_forge.spec.dialects import dialect_of, read_spec
 from dflash_forge.spec.model import FIELD_NAMES
 from dflash_forge.target.config import config_digest, read_target_config
+from dflash_forge.writing import FileKind, Output
 
 app = typer.Typer(add_completion=False)
 
@@ -94,7 +95,7 @@ def _write(kind: str, name: str, record: dict[str, Any]) -> None:
     text = jsontext.dump_json({"version": RECORD_VERSION, "name": name, **record})
     text = re.sub(r"\[\n[^][{}]*\]", lambda flat: json.dumps(json.loads(flat[0])), text)
     path = data_folder("reference_configs") / kind / f"{name.replace('/', '--')}.json"
-    files.write_text(path, text)
+    Output(path, FileKind("a record", lambda _: True)).write_text(text)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from dflash_forge import files, jsontext
+from dflash_forge import jsontext
 from dflash_forge.references.records import Reference, all_references
 from dflash_forge.resources import data_folder
 from dflash_forge.spec.keys import ARCHITECTURE_PARTS, ARCHITECTURES, KEYS
@@ -128,4 +128,4 @@ def _when(key: str, item: str, required: Sequence[str]) -> Schema:
 
 if __name__ == "__main__":
     text = jsontext.dump_json(build_schema(all_references()))
-    files.write_text(data_folder("schemas") / SCHEMA_NAME, text, force=True)
+    (data_folder("schemas") / SCHEMA_NAME).write_text(text)

@@ -18,7 +18,7 @@ from dflash_forge.runtime.devices import Request
 from dflash_forge.runtime.greedy import record_trace
 from dflash_forge.runtime.target import NORMED, loaded_target
 from dflash_forge.runtime.target_files import TargetFiles, place
-from dflash_forge.runtime.trace import TraceInfo
+from dflash_forge.runtime.trace import TraceInfo, trace_output
 from dflash_forge.target.load import load_target
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,7 +34,7 @@ def write_rollouts(path: Path, target: str, texts: Sequence[str]) -> None:
     chat = Chat(files)
     encoded = chat.encode(prompts, NEW_TOKENS)
     with loaded_target(files, place(Request(), files.facts, ())) as model:
-        record_trace(model, info, encoded, chat.stop_ids, path, dtype=torch.bfloat16)
+        record_trace(model, info, encoded, chat.stop_ids, trace_output(path), dtype=torch.bfloat16)
 
 
 def main() -> None:

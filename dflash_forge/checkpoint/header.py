@@ -7,8 +7,10 @@ what is wrong with a bad one. The tests hold both to the same verdict on which f
 from __future__ import annotations
 
 import json
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +49,9 @@ class Header:
 def read_file_header(path: Path) -> Header:
     with files.open_binary(path) as stream:
 
-        def read_start(count: int) -> bytes:
+        def read_start(size: int) -> bytes:
             stream.seek(0)
-            return stream.read(count)
+            return stream.read(size)
 
         return parse_header(read_start, path.stat().st_size, str(path), path)
 
@@ -86,13 +88,21 @@ def too_many_tensors(origin: str) -> ForgeError:
 
 
 def pickle_refused(origin: str) -> ForgeError:
+    is_local = files.occupied(Path(origin))
+    source = Path(origin).absolute() if is_local else Path(Path(origin).name)
+    script = (
+        "import sys, torch, safetensors.torch as s; "
+        'w = torch.load(sys.argv[1], "cpu", weights_only=True); '
+        "data = s.save({k: v.contiguous().clone() for k, v in w.items()}); "
+        'open(sys.argv[2], "xb").write(data)'  # fails if the file exists
+    )
+    names = (source.with_suffix(f"{f'.{n}' if n else ''}.safetensors") for n in count())
+    converted = next(name for name in names if not files.occupied(name))
     return ForgeError(
         "checkpoint-pickle",
         f"{origin} is a PyTorch pickle, which can run code when opened and is not read here.",
-        'Convert it to safetensors: python -c "import sys, torch, safetensors.torch as s; '
-        "w = torch.load(sys.argv[1], 'cpu', weights_only=True); "
-        "s.save_file({k: v.contiguous().clone() for k, v in w.items()}, "
-        "'model.safetensors')\" FILE",
+        f"{'Convert' if is_local else 'Download it, and convert'} it to safetensors: "
+        + shlex.join(["python", "-c", script, str(source), str(converted)]),
     )
 
 

@@ -14,6 +14,7 @@ import typer
 from dflash_forge.findings import Finding, ForgeError, error
 from dflash_forge.jobs.report import Report
 from dflash_forge.jsontext import dump_json
+from dflash_forge.writing import exit_on_termination
 
 # Rich is imported only when something is drawn, so --json starts faster.
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ def run(job: Callable[[], R], render: Callable[[Console, R], None], as_json: boo
     `render` places the findings itself, with `print_findings`.
     """
     try:
-        report = job()
+        with exit_on_termination():
+            report = job()
     except ForgeError as failure:
         print_failure(failure.finding, as_json=as_json)
         raise typer.Exit(2) from None

@@ -72,7 +72,7 @@ def command(
                 progress=progress,
             )
 
-    run(with_markdown(job, "probe", report, force=force), _render, as_json)
+    run(with_markdown(job, "probe", report, force=force, inputs=(smoke, prompts)), _render, as_json)
 
 
 def _render(out: Console, report: ProbeReport) -> None:

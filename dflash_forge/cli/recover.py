@@ -106,7 +106,8 @@ def command(
             sys.stdout.write(dump_json(result.config))
         _render(console(stderr=True) if to_stdout else out, result)
 
-    run(with_markdown(job, "recover", report, force=force), render, as_json)
+    inputs = (prompts, config, output, trace, save_trace)
+    run(with_markdown(job, "recover", report, force=force, inputs=inputs), render, as_json)
 
 
 def _render(out: Console, report: RecoverReport) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Annotated, TypeVar
 
@@ -10,8 +10,10 @@ import typer
 
 from dflash_forge import files
 from dflash_forge.findings import ForgeError
+from dflash_forge.jobs.replaceable import MARKDOWN_REPORT
 from dflash_forge.jobs.report import Report
 from dflash_forge.markdown import markdown_report
+from dflash_forge.writing import Output
 
 R = TypeVar("R", bound=Report)
 
@@ -22,20 +24,25 @@ ReportOption = Annotated[
 
 
 def with_markdown(
-    job: Callable[[], R], command: str, path: str | None, *, force: bool = False
+    job: Callable[[], R],
+    command: str,
+    path: str | None,
+    *,
+    force: bool,
+    inputs: Iterable[str | None],
 ) -> Callable[[], R]:
     """The job, followed by writing its page. A failure to write never costs the measurement."""
     if path is None:
         return job
 
     def job_and_page() -> R:
-        page = files.as_path(path)
-        files.refuse_overwrite(page, force=force)
+        read = [files.as_path(each) for each in inputs if each]
+        page = Output(files.as_path(path), MARKDOWN_REPORT, force=force, inputs=read)
         report = job()
         try:
-            files.write_text(page, markdown_report(command, report.to_json()), force=force)
+            page.write_text(markdown_report(command, report.to_json()))
         except ForgeError as failure:
             return replace(report, findings=(*report.findings, failure.finding))
-        return report
+        return replace(report, findings=(*report.findings, *page.findings))
 
     return job_and_page

@@ -92,7 +92,8 @@ def command(
                 progress=progress,
             )
 
-    run(with_markdown(job, "smoke", report, force=force), _render, as_json)
+    inputs = (prompts, config, against, trace, save_trace)
+    run(with_markdown(job, "smoke", report, force=force, inputs=inputs), _render, as_json)
 
 
 def _render(out: Console, report: SmokeReport) -> None:

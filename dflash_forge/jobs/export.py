@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from dflash_forge.checkpoint.variants import dissect
 from dflash_forge.engines.registry import parse_engine
 from dflash_forge.engines.serving.model import Deployment, Requirement, Serving
 from dflash_forge.engines.serving.registry import SERVING
-from dflash_forge.exporting.folder import Placement, check_output, place, staged_folder
+from dflash_forge.exporting.folder import Placement, place
 from dflash_forge.exporting.parallel import parallel_sizes, require_parallel_size
 from dflash_forge.exporting.safetensors_folder import changes_needed, link_weights, write_weights
 from dflash_forge.findings import Finding, ForgeError, info
 from dflash_forge.jobs import export_checks as checks
 from dflash_forge.jobs.inputs import CONFIG_NAME, find_config, require_config, require_target
 from dflash_forge.jobs.new_config import inferred_config
+from dflash_forge.jobs.replaceable import GGUF_NAME, exported_kind
 from dflash_forge.jobs.report import Report
 from dflash_forge.jobs.running import open_local
 from dflash_forge.jsontext import dump_json
@@ -30,8 +32,8 @@ from dflash_forge.spec.model import DrafterSpec
 from dflash_forge.spec.speculators import write_speculators
 from dflash_forge.spec.zlab import write_zlab
 from dflash_forge.target.facts import TargetFacts
+from dflash_forge.writing import OutputFolder
 
-GGUF_NAME = "drafter.gguf"
 _TARGET_PLACEHOLDER = "TARGET.gguf"
 
 
@@ -111,10 +113,14 @@ def export(
     findings += checks.engine_findings(release, written, anatomy, facts) if written else []
     checks.refuse_errors(findings)
     inputs = [*checkpoint.files, *filter(None, [given.path]), Path(served, CONFIG_NAME)]
-    check_output(folder, filter(files.occupied, inputs), force=force)
+    if target_gguf is not None:
+        inputs.append(files.as_path(target_gguf))
+    modules = _remote_modules(written, checkpoint) if written else []
+    kind_of = partial(exported_kind, modules=tuple(module.name for module in modules))
+    destination = OutputFolder(folder, kind_of, force=force, inputs=inputs)
 
     placed: dict[str, Placement] = {GGUF_NAME: "written"}
-    with staged_folder(folder) as stage:
+    with destination.staged() as stage:
         if written is None:
             from dflash_forge.jobs.export_gguf import export_gguf
 
@@ -125,8 +131,9 @@ def export(
                 placed = write_weights(checkpoint, anatomy, facts.vocab_size, stage, progress)
             else:
                 placed = link_weights(checkpoint, stage, copy=copy)
-            placed |= _write_companions(written, checkpoint, deployment, stage)
+            placed |= _write_companions(written, modules, deployment, stage)
 
+    findings += destination.findings
     return ExportReport(
         engine=serving.name,
         layout=serving.layout,
@@ -189,13 +196,17 @@ def _config_for(
     return write_zlab(deployment.spec) if serving.layout == "z-lab" else None
 
 
+def _remote_modules(config: dict[str, Any], checkpoint: Checkpoint) -> list[Path]:
+    """The files that `auto_map` names. They are copied, never run."""
+    names = sorted(set(re.findall(r"'(\w+)\.\w+'", str(config.get("auto_map")))))
+    beside = [checkpoint.files[0].with_name(f"{name}.py") for name in names]
+    return [path for path in beside if path.is_file()]
+
+
 def _write_companions(
-    config: dict[str, Any], checkpoint: Checkpoint, deployment: Deployment, folder: Path
+    config: dict[str, Any], modules: list[Path], deployment: Deployment, folder: Path
 ) -> dict[str, Placement]:
-    """The config, the mask embedding, and the modules that `auto_map` names, which are not run."""
-    modules = sorted(set(re.findall(r"'(\w+)\.\w+'", str(config.get("auto_map")))))
-    beside = [checkpoint.files[0].with_name(f"{module}.py") for module in modules]
-    carried = filter(None, [deployment.mask_embedding, *filter(Path.is_file, beside)])
+    carried = filter(None, [deployment.mask_embedding, *modules])
     placed = {file.name: place(file, folder / file.name, copy=True) for file in carried}
     (folder / CONFIG_NAME).write_text(dump_json(config), encoding="utf-8")
     return {CONFIG_NAME: "written", **placed}

@@ -14,7 +14,8 @@ from dflash_forge.infer.fields import infer_fields
 from dflash_forge.jobs.new_config import (
     assumed_names,
     build_config,
-    config_destination,
+    config_output,
+    config_path,
     loading_advice,
 )
 from dflash_forge.jobs.report import Report
@@ -79,9 +80,12 @@ def infer_config(
         references=None if use_references else (),
     )
     config = build_config(inference.spec, inference.fields, checkpoint, facts)
-    path = config_destination(output, checkpoint, facts) if write or output is not None else None
+    path = config_path(output, checkpoint) if write or output is not None else None
+    findings = [*anatomy.findings, *facts.findings, *inference.findings]
     if path:
-        files.write_text(path, jsontext.dump_json(config), force=force)
+        destination = config_output(path, checkpoint, facts, force=force)
+        destination.write_text(jsontext.dump_json(config))
+        findings += destination.findings
     return InferReport(
         drafter=checkpoint.source,
         variant=anatomy.variant,
@@ -91,10 +95,5 @@ def infer_config(
         config=config,
         fields=inference.fields,
         output=path,
-        findings=(
-            *anatomy.findings,
-            *facts.findings,
-            *inference.findings,
-            *loading_advice(checkpoint, path),
-        ),
+        findings=(*findings, *loading_advice(checkpoint, path)),
     )

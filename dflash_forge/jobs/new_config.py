@@ -16,12 +16,14 @@ from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.infer.fields import infer_fields
 from dflash_forge.jobs.inputs import CONFIG_NAME, ConfigFile
+from dflash_forge.jobs.replaceable import CONFIG
 from dflash_forge.spec.keys import ARCHITECTURES
 from dflash_forge.spec.model import DrafterSpec
 from dflash_forge.spec.provenance import NOTE_KEY, Note, Sourced
 from dflash_forge.spec.schema import schema_problems
 from dflash_forge.spec.zlab import write_zlab
 from dflash_forge.target.facts import TargetFacts
+from dflash_forge.writing import Output
 
 _REMOTE_MODULE = "dflash"
 
@@ -62,26 +64,23 @@ def inferred_config(checkpoint: Checkpoint, anatomy: Anatomy, target: TargetFact
     return ConfigFile("the inferred config", raw, findings=(*inference.findings, notice))
 
 
-def config_destination(
-    output: files.PathLike | None, checkpoint: Checkpoint, target: TargetFacts
-) -> Path:
-    """By default beside the weights. Never an input, which even --force must not replace."""
+def config_path(output: files.PathLike | None, checkpoint: Checkpoint) -> Path:
+    """By default beside the weights."""
     path = (checkpoint.folder or Path()) if output is None else files.as_path(output)
-    if path.is_dir() or str(output).endswith("/"):
-        path /= CONFIG_NAME
+    is_folder = os.path.isdir(path) or str(output).endswith("/")  # noqa: PTH112  never raises
+    return path / CONFIG_NAME if is_folder else path
+
+
+def config_output(
+    path: Path, checkpoint: Checkpoint, target: TargetFacts, *, force: bool
+) -> Output:
     inputs = [*checkpoint.files, *([checkpoint.index] if checkpoint.index else [])]
     if target.origin == "local":
         inputs += [Path(target.name), Path(target.name, CONFIG_NAME)]
-    if path.resolve() in {file.resolve() for file in inputs}:
-        raise ForgeError(
-            "output-is-input",
-            f"{path} is one of the inputs: the drafter's weights or the target's config.",
-            "Name another output file with -o.",
-        )
-    return path
+    return Output(path, CONFIG, force=force, inputs=inputs)
 
 
-def loading_advice(checkpoint: Checkpoint, config_path: Path | None) -> list[Finding]:
+def loading_advice(checkpoint: Checkpoint, config_file: Path | None) -> list[Finding]:
     """What still keeps an engine from loading these weights with a config at that path."""
     findings = []
     renamed = [
@@ -105,7 +104,7 @@ def loading_advice(checkpoint: Checkpoint, config_path: Path | None) -> list[Fin
                 "`dflash-forge export` writes a folder with plain names.",
             )
         )
-    if checkpoint.folder and (command := _link_command(checkpoint, config_path)):
+    if checkpoint.folder and (command := _link_command(checkpoint, config_file)):
         findings.append(
             warning(
                 "weights-not-discoverable",
@@ -117,9 +116,9 @@ def loading_advice(checkpoint: Checkpoint, config_path: Path | None) -> list[Fin
     return findings
 
 
-def _link_command(checkpoint: Checkpoint, config_path: Path | None) -> str | None:
+def _link_command(checkpoint: Checkpoint, config_file: Path | None) -> str | None:
     weights = checkpoint.index or checkpoint.files[0]
-    link = (config_path or weights).parent / STANDARD_NAMES[checkpoint.index is not None]
+    link = (config_file or weights).parent / STANDARD_NAMES[checkpoint.index is not None]
     if link.resolve() == weights.resolve():
         return None
     beside = link.parent.resolve() == weights.parent.resolve()

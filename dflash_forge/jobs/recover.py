@@ -58,15 +58,13 @@ def recover(
     request = Request.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
 
     from dflash_forge.jobs.recover_run import Run
-    from dflash_forge.runtime.trace import check_destination
+    from dflash_forge.runtime.trace import trace_output
 
-    save = None if save_trace is None else files.as_path(save_trace)
-    if save:
-        check_destination(save, force=force)
+    save = None if save_trace is None else trace_output(save_trace, force=force)
     with out_of_memory_advice():
         run = Run(drafter, target, config, clock, progress)
         if write or output is not None:
             run.write_to(output, force=force)
         if trace is not None:
             return run.from_trace(request, files.as_path(trace))
-        return run.from_target(request, own, thinking, save, force)
+        return run.from_target(request, own, thinking, save)

@@ -13,7 +13,7 @@ from dflash_forge import files, hub, jsontext
 from dflash_forge.findings import ForgeError
 from dflash_forge.jobs import recover_fields, recover_findings
 from dflash_forge.jobs.inputs import CONFIG_NAME, find_config, require_config, require_target
-from dflash_forge.jobs.new_config import build_config, config_destination, loading_advice
+from dflash_forge.jobs.new_config import build_config, config_output, config_path, loading_advice
 from dflash_forge.jobs.recover_report import Change, RecoverReport, Settings
 from dflash_forge.jobs.recover_start import beliefs
 from dflash_forge.jobs.running import open_local, versions
@@ -27,8 +27,9 @@ from dflash_forge.runtime.search.outcome import Outcome, search
 from dflash_forge.runtime.search.sample import Effort
 from dflash_forge.runtime.search.tracing import every_layer, prompts_to_trace, record_every_layer
 from dflash_forge.runtime.target_files import TargetFiles, place
-from dflash_forge.runtime.trace import Trace, open_trace
+from dflash_forge.runtime.trace import Trace, open_trace, trace_output
 from dflash_forge.runtime.weights import load_drafter
+from dflash_forge.writing import Output
 
 BESIDE_A_CONFIG = "config.recovered.json"
 
@@ -48,25 +49,18 @@ class Run:
         self.facts = require_target(target, file or (None if target else find_config(drafter)))
         self.beliefs = beliefs(self.checkpoint, file, self.facts)
         self.findings = [*self.facts.findings, *self.beliefs.findings]
-        self.output: Path | None = None
-        self.force = False
+        self.output: Output | None = None
 
     def write_to(self, output: files.PathLike | None, *, force: bool) -> None:
         """Checked now, so that minutes of search are not lost to an unwritable path."""
         if output is None and not isinstance(hub.locate(self.name), Path):
             path = Path(CONFIG_NAME)  # the weights are in the hub's cache, which is not ours
         else:
-            path = config_destination(output, self.checkpoint, self.facts)
+            path = config_path(output, self.checkpoint)
         if output is None and files.occupied(path):
             path = path.with_name(BESIDE_A_CONFIG)
-        files.refuse_overwrite(path, force=force)
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        try:
-            if not (path.is_char_device() or path.is_fifo()):
-                tempfile.TemporaryFile(dir=folder).close()
-        except OSError as failure:
-            raise files.unwritable(path, failure) from None
-        self.output, self.force = path, force
+        self.output = config_output(path, self.checkpoint, self.facts, force=force)
+        self.output.require_writable()
 
     def from_trace(self, request: Request, path: Path) -> RecoverReport:
         trace = open_trace(path)
@@ -80,8 +74,7 @@ class Run:
         request: Request,
         own: Sequence[Prompt],
         thinking: bool,
-        save: Path | None,
-        force: bool,
+        save: Output | None,
     ) -> RecoverReport:
         placement, target, effort = self._prepare(request, with_target=True)
         # A drafter that cannot load should fail before the target is traced, not after.
@@ -89,17 +82,17 @@ class Run:
         chat = Chat(target, thinking=thinking)
         prompts = prompts_to_trace(own, effort.prompts)
         self.findings += [*chat.findings, *recover_findings.on_prompts(own, prompts)]
-        with self._trace_path(save) as path:
+        with self._trace_output(save) as output:
             trace = record_every_layer(
                 target,
                 placement,
                 chat,
                 prompts,
-                path,
-                force=force,
+                output,
                 clock=self.clock,
                 progress=self.progress,
             )
+            self.findings += output.findings
             return self._search(trace, target, placement, effort, is_kept=save is not None)
 
     def _prepare(
@@ -112,13 +105,13 @@ class Run:
         return placement, TargetFiles.fetch(self.facts, self.progress), effort
 
     @contextmanager
-    def _trace_path(self, save: Path | None) -> Iterator[Path]:
+    def _trace_output(self, save: Output | None) -> Iterator[Output]:
         if save:
             yield save
             return
         path = Path(tempfile.mkdtemp(prefix="dflash-forge-"), "trace.safetensors")
         try:
-            yield path
+            yield trace_output(path)
         except KeyboardInterrupt:
             if path.exists():
                 self.clock.interrupted = True
@@ -196,13 +189,15 @@ class Run:
 
     def _write(self, text: str) -> Path | None:
         """A failure here must not cost the result, which the report holds too."""
+        if self.output is None:
+            return None
         try:
-            if self.output:
-                files.write_text(self.output, text, force=self.force)
+            self.output.write_text(text)
         except ForgeError as failure:
             self.findings.append(failure.finding)
             return None
-        return self.output
+        self.findings += self.output.findings
+        return self.output.path
 
     def _changes(self, outcome: Outcome) -> tuple[Change, ...]:
         given, found = self.beliefs.start.candidate.spec, outcome.best.spec

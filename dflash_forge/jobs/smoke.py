@@ -65,17 +65,15 @@ def smoke(
 
     from dflash_forge.jobs.smoke_run import Run
     from dflash_forge.runtime.sampling import Sampling
-    from dflash_forge.runtime.trace import check_destination
+    from dflash_forge.runtime.trace import trace_output
 
-    save = None if save_trace is None else files.as_path(save_trace)
-    if save:
-        check_destination(save, force=force)
+    save = None if save_trace is None else trace_output(save_trace, force=force)
     with out_of_memory_advice():
         run = Run(drafter, target, config, against, raw_last_tap, progress)
         if trace is not None:
             return run.replay(request, files.as_path(trace))
         sampling = Sampling(temperature, top_p, top_k, seed)
-        return run.live(request, chosen, new_tokens, sampling, thinking, save, force)
+        return run.live(request, chosen, new_tokens, sampling, thinking, save)
 
 
 def _check_numbers(tokens: int, temperature: float, top_p: float, top_k: int, seed: int) -> None:

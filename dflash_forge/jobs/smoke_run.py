@@ -26,6 +26,7 @@ from dflash_forge.runtime.sampling import Sampling
 from dflash_forge.runtime.target_files import TargetFiles, place
 from dflash_forge.runtime.trace import open_trace
 from dflash_forge.verdict import CHANCE, MISCONFIGURED, Verdict, judge
+from dflash_forge.writing import Output
 
 
 class Run:
@@ -78,14 +79,13 @@ class Run:
         new_tokens: int,
         sampling: Sampling,
         thinking: bool,
-        save: Path | None,
-        force: bool,
+        save: Output | None,
     ) -> SmokeReport:
         bench = self._bench(request, target=True)
         chat = Chat(bench.files, thinking=thinking)
         ids = chat.encode(prompts, new_tokens)
         with bench.live(chat, new_tokens, sampling) as live:
-            measured = live.measure(prompts, ids, save, force=force)
+            measured = live.measure(prompts, ids, save)
             acceptance = _pooled(bench, measured.steps)
             verdict = self._judge(bench, prompts, measured.steps)
             if verdict.name == "broken" and acceptance.accepted and prompts != BUILT_IN_PROMPTS:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from dflash_forge import files, hub, jsontext, limits
+from dflash_forge import files, hub, jsontext
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
@@ -20,11 +19,13 @@ from dflash_forge.engines.reading import Blank, lookup
 from dflash_forge.engines.registry import ENGINES, Release, parse_engine
 from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.jobs.inputs import CONFIG_NAME, ConfigFile, find_config, require_config
+from dflash_forge.jobs.replaceable import CONFIG
 from dflash_forge.jobs.report import Report
 from dflash_forge.spec.provenance import read_note
 from dflash_forge.spec.schema import schema_problems
 from dflash_forge.target.facts import TargetFacts
 from dflash_forge.target.load import load_target
+from dflash_forge.writing import Output
 
 _NOT_JSON = ("json-comment", "json-encoding", "json-trailing-comma")
 _SEVERITY_ORDER = ("error", "warning", "info")
@@ -96,10 +97,11 @@ def validate(
     report, edits = _check(file, evidence)
     if not (fix and file.path and report.repairs):
         return report
-    backup = _back_up(file.path)
-    files.write_text(file.path, jsontext.dump_json(apply_edits(file.raw, edits)), force=True)
+    # The user named this file, and it was just read as a drafter's config.
+    output = Output(file.path, replace(CONFIG, matches=lambda _: True), force=True)
+    output.write_text(jsontext.dump_json(apply_edits(file.raw, edits)))
     repaired, _ = _check(require_config(file.path), evidence)
-    return replace(repaired, repairs=report.repairs, backup=str(backup))
+    return replace(repaired, repairs=report.repairs, backup=str(output.backup))
 
 
 def _find_config(source: files.PathLike) -> ConfigFile:
@@ -228,12 +230,3 @@ def _repairs(file: ConfigFile, edits: tuple[Edit, ...]) -> tuple[Repair, ...]:
         for e in edits
     ]
     return (*syntax, *changes)
-
-
-def _back_up(path: Path) -> Path:
-    """Copy the file byte for byte, under a name that no earlier backup has."""
-    names = (path.with_name(f"{path.name}.bak{f'.{n}' if n else ''}") for n in count())
-    backup = next(name for name in names if not files.occupied(name))
-    with files.atomic_file(backup) as temporary:
-        temporary.write_bytes(files.read_bytes(path, limits.CONFIG_BYTES))
-    return backup

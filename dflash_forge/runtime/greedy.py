@@ -7,7 +7,6 @@ With no mask and no padding, this is exact for every kind of cache, recurrent on
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from dflash_forge.progress import Progress, silent
 from dflash_forge.runtime.devices import WORKING_BYTES
 from dflash_forge.runtime.target import Target
 from dflash_forge.runtime.trace import Trace, TraceInfo, TraceWriter, open_trace, write_trace
+from dflash_forge.writing import Output
 
 MOST_ROWS = 128
 LENGTH_SPREAD = 48  # prompt tokens that a batch may have to feed one at a time
@@ -28,22 +28,21 @@ def record_trace(
     info: TraceInfo,
     prompts: Sequence[list[int]],
     stop_ids: Collection[int],
-    path: Path,
+    output: Output,
     *,
     dtype: torch.dtype | None = None,
-    force: bool = False,
     spare: int = WORKING_BYTES,
     progress: Progress = silent,
 ) -> Trace:
     """`prompts` are `info.prompts` as tokens. States go straight to disk, by default unrounded."""
     sizes = [len(prompt) for prompt in prompts], target.hidden_size, dtype or target.model.dtype
-    with write_trace(path, info, *sizes, force=force) as writer:
+    with write_trace(output, info, *sizes) as writer:
         texts = generate(
             target, prompts, info.max_new_tokens, stop_ids, spare, progress, writer, info.layers
         )
         for index, tokens in enumerate(texts):
             writer.write_tokens(index, tokens)
-    return open_trace(path)
+    return open_trace(output.path)
 
 
 @torch.inference_mode()

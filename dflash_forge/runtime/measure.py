@@ -21,9 +21,10 @@ from dflash_forge.runtime.replay import replay
 from dflash_forge.runtime.sampling import Sampler, Sampling
 from dflash_forge.runtime.target import NORMED, Target, layers_for, loaded_target
 from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import Trace, TraceInfo
+from dflash_forge.runtime.trace import Trace, TraceInfo, trace_output
 from dflash_forge.runtime.weights import load_drafter
 from dflash_forge.spec.model import DrafterSpec
+from dflash_forge.writing import Output
 
 BASELINE_PROMPTS, BASELINE_TOKENS = 2, 16  # a plain step always costs the same, so few will do
 
@@ -97,12 +98,13 @@ class Live:
         self.speculator = Speculator(target, bench.drafters[0], bench.layers[0])
 
     def measure(
-        self, prompts: Sequence[Prompt], ids: list[list[int]], save: Path | None, *, force: bool
+        self, prompts: Sequence[Prompt], ids: list[list[int]], save: Output | None
     ) -> Measured:
-        plain, paired = self._plain(prompts, ids, save, force)
+        plain, paired = self._plain(prompts, ids, save)
         self.speculator.decode(ids[0][-8:], 3, (), self.sampler)  # kernels are chosen on first use
         decoded = self.speculate(ids)
         findings = [] if self.speculator.cut else [_RERUN]
+        findings += save.findings if save else []
         lossless = None
         if plain and self.sampler.greedy:
             findings += self._divergences(prompts, decoded, plain)
@@ -132,7 +134,7 @@ class Live:
         return decoded
 
     def _plain(
-        self, prompts: Sequence[Prompt], ids: list[list[int]], save: Path | None, force: bool
+        self, prompts: Sequence[Prompt], ids: list[list[int]], save: Output | None
     ) -> tuple[list[list[int]], list[Steps]]:
         """The target's own greedy texts and, if there are two drafters, their steps on them."""
         bench, stops, spare = self.bench, self.chat.stop_ids, self.bench.placement.spare
@@ -150,14 +152,13 @@ class Live:
             self.chat.thinking,
         )
         with tempfile.TemporaryDirectory(prefix="dflash-forge-") as folder:
-            path = save or Path(folder, "trace.safetensors")
+            output = save or trace_output(Path(folder, "trace.safetensors"))
             trace = record_trace(
                 self.target,
                 about,
                 ids,
                 stops,
-                path,
-                force=force,
+                output,
                 spare=spare,
                 progress=bench.progress,
             )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
@@ -26,6 +26,7 @@ from dflash_forge.prompts import Prompt
 from dflash_forge.runtime.target import NORMED
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.tensors import FLOATS, NATIVE, read_rows, read_tensor
+from dflash_forge.writing import FileKind, Output
 
 FORMAT, VERSION = "dflash-forge-trace", 1
 _DTYPE_NAMES = {dtype: name for name, dtype in NATIVE.items()}
@@ -93,30 +94,26 @@ class TraceWriter:
         self.stream.write(values.cpu().contiguous().view(torch.uint8).numpy().data)
 
 
-def check_destination(path: Path, *, force: bool) -> None:
-    """A trace is named like weights, so `force` replaces only another trace, or an empty file."""
-    files.refuse_overwrite(path, force=force)
-    if not path.exists() or (path.is_file() and not path.stat().st_size):
-        return
-    with suppress(ForgeError):
-        if path.is_file() and read_file_header(path).metadata.get("format") == FORMAT:
-            return
-    raise ForgeError(
-        "output-is-input", f"{path} exists and is not a trace.", "Name another file, or delete it."
-    )
+def _is_trace(path: Path) -> bool:
+    try:
+        return read_file_header(path).metadata.get("format") == FORMAT
+    except ForgeError:
+        return False
+
+
+def trace_output(path: files.PathLike, *, force: bool = False) -> Output:
+    return Output(files.as_path(path), FileKind("a trace", _is_trace), force=force)
 
 
 @contextmanager
 def write_trace(
-    path: Path,
+    output: Output,
     info: TraceInfo,
     prompt_lengths: Sequence[int],
     hidden_size: int,
     dtype: torch.dtype,
-    *,
-    force: bool = False,
 ) -> Iterator[TraceWriter]:
-    with files.atomic_file(path, force=force) as temporary, temporary.open("wb") as stream:
+    with output.staged() as temporary, temporary.open("wb") as stream:
         yield TraceWriter(stream, info, prompt_lengths, hidden_size, dtype)
 
 

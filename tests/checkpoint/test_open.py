@@ -126,9 +126,12 @@ def test_the_printed_conversion_turns_a_pickle_into_a_checkpoint(tmp_path):
     assert zipfile.is_zipfile(tmp_path / "pytorch_model.bin")
     assert refusal("inspect", tmp_path)["code"] == "checkpoint-pickle"
     fix = refusal("inspect", tmp_path / "pytorch_model.bin")["fix"]
-    _, *arguments, _ = shlex.split(fix.partition(": ")[2])
-    subprocess.run([sys.executable, *arguments, "pytorch_model.bin"], cwd=tmp_path, check=True)
+    _, *arguments = shlex.split(fix.partition(": ")[2])
+    subprocess.run([sys.executable, *arguments], check=True)
     assert inspect(tmp_path).variant == "dflash"
+    (tmp_path / "pytorch_model.safetensors").write_text("kept")
+    assert subprocess.run([sys.executable, *arguments], capture_output=True).returncode
+    assert (tmp_path / "pytorch_model.safetensors").read_text() == "kept"
 
 
 def test_a_missing_shard_is_named(tmp_path):

@@ -327,7 +327,7 @@ def test_the_screen_shows_the_figures_and_keeps_prompts_plain(tmp_path, smoke):
 
 def test_a_page_is_replaced_only_with_force(tmp_path):
     page = tmp_path / "page.md"
-    page.write_text("mine")
+    page.write_text("# dflash-forge probe report\n")
     assert (run(server := Vllm(), "--report", page).codes, server.requests) == (
         ["output-exists"],
         [],

@@ -20,7 +20,7 @@ from dflash_forge.runtime.replay import replay
 from dflash_forge.runtime.sampling import Sampler, Sampling
 from dflash_forge.runtime.target import loaded_target
 from dflash_forge.runtime.target_files import TargetFiles, place
-from dflash_forge.runtime.trace import TraceInfo
+from dflash_forge.runtime.trace import TraceInfo, trace_output
 from dflash_forge.runtime.weights import load_drafter
 from dflash_forge.target.load import load_target
 from tests.support.cli import forge
@@ -45,7 +45,7 @@ class Rig:
     def record(self, prompts, path):
         info = TraceInfo(TARGET, self.files.fingerprint, tuple(range(30)), tuple(prompts), 48)
         ids = self.chat.encode(prompts, 48)
-        return record_trace(self.target, info, ids, self.chat.stop_ids, path)
+        return record_trace(self.target, info, ids, self.chat.stop_ids, trace_output(path))
 
     def steps(self, folder, trace, **changes):
         drafter = self.drafter(folder, **changes)

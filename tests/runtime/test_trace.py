@@ -18,7 +18,7 @@ from dflash_forge.runtime.greedy import generate, record_trace
 from dflash_forge.runtime.replay import replay
 from dflash_forge.runtime.sampling import Sampler, Sampling
 from dflash_forge.runtime.target import NORMED, Target, layers_for
-from dflash_forge.runtime.trace import TraceInfo, open_trace
+from dflash_forge.runtime.trace import TraceInfo, open_trace, trace_output
 from tests.support.models import DEPTH, DFLASH2, VOCABULARY, zlab_twin
 from tests.support.targets import fitted_drafter, random_target
 
@@ -50,7 +50,7 @@ def pair(kind):
 def record(target, path, stops=(), **options):
     prompts = tuple(Prompt.from_text(f"é {index}") for index in range(len(PROMPTS)))
     info = TraceInfo("tiny", "abc", (*range(DEPTH), NORMED), prompts, NEW)
-    return record_trace(target, info, PROMPTS, stops, path, **options)
+    return record_trace(target, info, PROMPTS, stops, trace_output(path), **options)
 
 
 def live(target, drafter, layers, stops=()):

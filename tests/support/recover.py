@@ -14,7 +14,7 @@ from benchmarks.training.train import read_rollouts, train
 from dflash_forge.prompts import Prompt
 from dflash_forge.runtime.search.tracing import every_layer
 from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import TraceInfo, open_trace, write_trace
+from dflash_forge.runtime.trace import TraceInfo, open_trace, trace_output, write_trace
 from dflash_forge.target.load import load_target
 from tests.support.models import HIDDEN, SPEC, VOCABULARY
 from tests.support.targets import save_drafter, save_target
@@ -73,7 +73,7 @@ def made_up_trace(path, target, count, seed):
     torch.manual_seed(seed)
     prompts = tuple(Prompt.from_text(f"text {index}") for index in range(count))
     about = TraceInfo(files.facts.name, files.fingerprint, every_layer(DEPTH), prompts, REPLY)
-    with write_trace(path, about, [PROMPT] * count, HIDDEN, torch.float32) as writer:
+    with write_trace(trace_output(path), about, [PROMPT] * count, HIDDEN, torch.float32) as writer:
         for index in range(count):
             tokens = torch.randint(VOCABULARY, (PROMPT + REPLY + AHEAD,))
             writer.write_tokens(index, tokens[:-AHEAD].tolist())

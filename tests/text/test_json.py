@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from dflash_forge import ForgeError, files, limits
+from dflash_forge import ForgeError, limits
 from dflash_forge.jsontext import read_json_object
+from dflash_forge.writing import FileKind, Output
 
 VALUE = {"a": 1, "url": "http://x/#y, ]", "list": [1, 2], "name": "é"}
 TEXT = json.dumps(VALUE, indent=2, ensure_ascii=False)
@@ -73,5 +74,5 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
 
     monkeypatch.setattr(Path, "write_text", fail)
     with pytest.raises(ForgeError, match="cannot be written: refused"):
-        files.write_text(path, "new", force=True)
+        Output(path, FileKind("text", lambda _: True), force=True).write_text("new")
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("config.json", "old")]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 
 import torch
 
@@ -18,6 +17,7 @@ from dflash_forge.runtime.search.sample import NEW_TOKENS
 from dflash_forge.runtime.target import NORMED, loaded_target
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import Trace, TraceInfo
+from dflash_forge.writing import Output
 
 ENOUGH_PROMPTS = 40  # of the user's own
 BUDGET_SHARE = 0.4
@@ -40,9 +40,8 @@ def record_every_layer(
     placement: Placement,
     chat: Chat,
     prompts: Sequence[Prompt],
-    path: Path,
+    output: Output,
     *,
-    force: bool,
     clock: Clock,
     progress: Progress,
 ) -> Trace:
@@ -59,9 +58,8 @@ def record_every_layer(
             about,
             encoded,
             stops,
-            path,
+            output,
             dtype=torch.float16 if placement.dtype == torch.float16 else torch.bfloat16,
-            force=force,
             spare=placement.spare,
             progress=lambda _, done, total: progress("Tracing the target", done, total),
         )
