@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measure import FORGE, measure
-from dflash_forge import limits
+from dflash_forge.io import limits
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_shards, write_sparse
 
 Case = tuple[str, tuple[object, ...], int]  # label, command, expected status

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.checkpoint.variants import dissect
+from dflash_forge.config.provenance import Sourced
 from dflash_forge.infer.fields import infer_fields
 from dflash_forge.references.records import Reference, all_references
-from dflash_forge.spec.provenance import Sourced
-from dflash_forge.target.bundled import bundled_target
-from dflash_forge.target.facts import TargetFacts
+from dflash_forge.targets.bundled import bundled_target
+from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.variants.registry import dissect
 from tests.support.checkpoints import shapes_of_reference, write_sparse
 
 COLUMNS = {

@@ -22,11 +22,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import FORGE
+from dflash_forge.checkpoint.download import local_copy
+from dflash_forge.commands.inputs import require_config
+from dflash_forge.config.zlab import write_zlab
 from dflash_forge.findings import ForgeError
-from dflash_forge.jobs.inputs import require_config
-from dflash_forge.probing.client import Client
-from dflash_forge.runtime.download import local_copy
-from dflash_forge.spec.zlab import write_zlab
+from dflash_forge.server.client import Client
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"

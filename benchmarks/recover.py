@@ -17,17 +17,17 @@ from pathlib import Path
 import torch
 
 from benchmarks.measure import FORGE, measure
-from dflash_forge.prompts import Prompt
-from dflash_forge.runtime.drafter import Drafter
-from dflash_forge.runtime.search import masks
-from dflash_forge.runtime.search.candidate import Candidate
-from dflash_forge.runtime.search.climb import SHORT_BLOCK
-from dflash_forge.runtime.search.clock import Clock
-from dflash_forge.runtime.search.sample import NEW_TOKENS, USUAL_PROMPTS, Effort, split
-from dflash_forge.runtime.search.scorer import Scorer
-from dflash_forge.runtime.search.tracing import every_layer
+from dflash_forge.acceptance.prompts import Prompt
+from dflash_forge.commands.recover.search import masks
+from dflash_forge.commands.recover.search.candidate import Candidate
+from dflash_forge.commands.recover.search.climb import SHORT_BLOCK
+from dflash_forge.commands.recover.search.clock import Clock
+from dflash_forge.commands.recover.search.sample import NEW_TOKENS, USUAL_PROMPTS, Effort, split
+from dflash_forge.commands.recover.search.scorer import Scorer
+from dflash_forge.commands.recover.search.tracing import every_layer
+from dflash_forge.config.model import FULL, DrafterSpec
 from dflash_forge.runtime.trace import Trace, TraceInfo, open_trace, trace_output, write_trace
-from dflash_forge.spec.model import FULL, DrafterSpec
+from dflash_forge.variants.dflash.model import Drafter
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
 HIDDEN, DEPTH, VOCABULARY = 5120, 64, 248_320

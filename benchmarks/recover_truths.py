@@ -19,22 +19,22 @@ from benchmarks.training.planted import PLANTED, SECOND_COUNT, SECOND_TARGET, Pl
 from benchmarks.training.questions import openings, questions
 from benchmarks.training.rollouts import COUNT, write_rollouts
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.jobs.inputs import require_config
-from dflash_forge.jobs.recover import recover
-from dflash_forge.jobs.recover_report import RecoverReport
-from dflash_forge.jobs.recover_start import beliefs
-from dflash_forge.jsontext import dump_json
-from dflash_forge.runtime.drafter import Drafter
-from dflash_forge.runtime.search.candidate import Candidate
-from dflash_forge.runtime.search.questions import built_in_questions
-from dflash_forge.runtime.search.replays import Replays
-from dflash_forge.runtime.search.sample import MOST_PROMPTS
+from dflash_forge.commands.inputs import require_config
+from dflash_forge.commands.recover.job import recover
+from dflash_forge.commands.recover.report import RecoverReport
+from dflash_forge.commands.recover.search.candidate import Candidate
+from dflash_forge.commands.recover.search.questions import built_in_questions
+from dflash_forge.commands.recover.search.replays import Replays
+from dflash_forge.commands.recover.search.sample import MOST_PROMPTS
+from dflash_forge.commands.recover.start import beliefs
+from dflash_forge.config.dialects import read_spec
+from dflash_forge.io.jsontext import dump_json
 from dflash_forge.runtime.target import NORMED
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import open_trace
 from dflash_forge.runtime.weights import load_drafter
-from dflash_forge.spec.dialects import read_spec
-from dflash_forge.target.load import load_target
+from dflash_forge.targets.load import load_target
+from dflash_forge.variants.dflash.model import Drafter
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
 UNSEEN = 32  # prompts like the training ones, used by neither the training nor the search

@@ -24,11 +24,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.measure import FORGE, measure
-from dflash_forge.acceptance import Acceptance, paired_difference
+from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
+from dflash_forge.acceptance.statistics import Acceptance, paired_difference
+from dflash_forge.acceptance.verdict import judge
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.jobs.inputs import require_config
+from dflash_forge.commands.inputs import require_config
 from dflash_forge.progress import silent
-from dflash_forge.prompts import BUILT_IN_PROMPTS
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.devices import Request
 from dflash_forge.runtime.greedy import record_trace
@@ -37,8 +38,7 @@ from dflash_forge.runtime.replay import replay
 from dflash_forge.runtime.sampling import Sampling
 from dflash_forge.runtime.target_files import TargetFiles, place
 from dflash_forge.runtime.trace import Trace, TraceInfo, trace_output
-from dflash_forge.target.load import load_target
-from dflash_forge.verdict import judge
+from dflash_forge.targets.load import load_target
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"

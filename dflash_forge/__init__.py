@@ -7,22 +7,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dflash_forge.acceptance import Acceptance
+    from dflash_forge.acceptance.statistics import Acceptance
     from dflash_forge.checkpoint.anatomy import Geometry
-    from dflash_forge.checks.diff.difference import Difference
+    from dflash_forge.commands.diff.difference import Difference
+    from dflash_forge.commands.diff.job import diff
+    from dflash_forge.commands.diff.report import DiffReport
+    from dflash_forge.commands.export.job import export
+    from dflash_forge.commands.export.report import ExportReport
+    from dflash_forge.commands.infer_config.job import infer_config
+    from dflash_forge.commands.infer_config.report import InferReport
+    from dflash_forge.commands.inspect.job import inspect
+    from dflash_forge.commands.inspect.report import InspectReport
+    from dflash_forge.commands.markdown import markdown_report
+    from dflash_forge.commands.probe.job import probe
+    from dflash_forge.commands.probe.report import ProbeReport
+    from dflash_forge.commands.recover.job import recover
+    from dflash_forge.commands.recover.report import RecoverReport
+    from dflash_forge.commands.smoke.job import smoke
+    from dflash_forge.commands.smoke.report import SmokeReport
+    from dflash_forge.commands.validate.job import validate
+    from dflash_forge.commands.validate.report import ValidateReport
+    from dflash_forge.config.provenance import Sourced
     from dflash_forge.findings import Finding, ForgeError
-    from dflash_forge.jobs.diff import DiffReport, diff
-    from dflash_forge.jobs.export import ExportReport, export
-    from dflash_forge.jobs.infer_config import InferReport, infer_config
-    from dflash_forge.jobs.inspect import InspectReport, inspect
-    from dflash_forge.jobs.probe import ProbeReport, probe
-    from dflash_forge.jobs.recover import recover
-    from dflash_forge.jobs.recover_report import RecoverReport
-    from dflash_forge.jobs.smoke import smoke
-    from dflash_forge.jobs.smoke_report import SmokeReport
-    from dflash_forge.jobs.validate import ValidateReport, validate
-    from dflash_forge.markdown import markdown_report
-    from dflash_forge.spec.provenance import Sourced
 
 __version__ = "0.1.0"
 
@@ -54,30 +60,36 @@ __all__ = [
 
 # Each name is imported on first use, so that one command does not pay for all the others.
 _HOMES = {
-    "acceptance": ("Acceptance",),
-    "checkpoint.anatomy": ("Geometry",),
-    "checks.diff.difference": ("Difference",),
-    "findings": ("Finding", "ForgeError"),
-    "jobs.diff": ("DiffReport", "diff"),
-    "jobs.export": ("ExportReport", "export"),
-    "jobs.infer_config": ("InferReport", "infer_config"),
-    "jobs.inspect": ("InspectReport", "inspect"),
-    "jobs.probe": ("ProbeReport", "probe"),
-    "jobs.recover": ("recover",),
-    "jobs.recover_report": ("RecoverReport",),
-    "jobs.smoke": ("smoke",),
-    "jobs.smoke_report": ("SmokeReport",),
-    "jobs.validate": ("ValidateReport", "validate"),
-    "markdown": ("markdown_report",),
-    "spec.provenance": ("Sourced",),
+    "Acceptance": "acceptance.statistics",
+    "DiffReport": "commands.diff.report",
+    "Difference": "commands.diff.difference",
+    "ExportReport": "commands.export.report",
+    "Finding": "findings",
+    "ForgeError": "findings",
+    "Geometry": "checkpoint.anatomy",
+    "InferReport": "commands.infer_config.report",
+    "InspectReport": "commands.inspect.report",
+    "ProbeReport": "commands.probe.report",
+    "RecoverReport": "commands.recover.report",
+    "SmokeReport": "commands.smoke.report",
+    "Sourced": "config.provenance",
+    "ValidateReport": "commands.validate.report",
+    "diff": "commands.diff.job",
+    "export": "commands.export.job",
+    "infer_config": "commands.infer_config.job",
+    "inspect": "commands.inspect.job",
+    "markdown_report": "commands.markdown",
+    "probe": "commands.probe.job",
+    "recover": "commands.recover.job",
+    "smoke": "commands.smoke.job",
+    "validate": "commands.validate.job",
 }
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -14,12 +14,12 @@ from typing import Any
 
 import typer
 
-from dflash_forge import jsontext
-from dflash_forge.resources import data_folder
-from dflash_forge.spec.dialects import dialect_of, read_spec
-from dflash_forge.spec.model import FIELD_NAMES
-from dflash_forge.target.config import config_digest, read_target_config
-from dflash_forge.writing import FileKind, Output
+from dflash_forge.config.dialects import dialect_of, read_spec
+from dflash_forge.config.model import FIELD_NAMES
+from dflash_forge.io import jsontext
+from dflash_forge.io.resources import data_folder
+from dflash_forge.io.writing import FileKind, Output
+from dflash_forge.targets.config import config_digest, read_target_config
 
 app = typer.Typer(add_completion=False)
 

@@ -11,13 +11,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from dflash_forge import jsontext
+from dflash_forge.config.keys import ARCHITECTURE_PARTS, ARCHITECTURES, KEYS
+from dflash_forge.config.model import SLIDING
+from dflash_forge.config.provenance import NOTE_KEY
+from dflash_forge.config.schema import SCHEMA_NAME
+from dflash_forge.io import jsontext
+from dflash_forge.io.resources import data_folder
 from dflash_forge.references.records import Reference, all_references
-from dflash_forge.resources import data_folder
-from dflash_forge.spec.keys import ARCHITECTURE_PARTS, ARCHITECTURES, KEYS
-from dflash_forge.spec.model import SLIDING
-from dflash_forge.spec.provenance import NOTE_KEY
-from dflash_forge.spec.schema import SCHEMA_NAME
 
 Schema = dict[str, Any]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.training.questions import openings, questions
 from benchmarks.training.rollouts import COUNT, DEFAULT_TARGET, write_rollouts
 from benchmarks.training.train import train_to_file
-from dflash_forge.spec.model import FULL, SLIDING, DrafterSpec
+from dflash_forge.config.model import FULL, SLIDING, DrafterSpec
 
 STEPS = 600
 SECOND_TARGET = "distilbert/distilgpt2"

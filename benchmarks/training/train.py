@@ -19,15 +19,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from dflash_forge.jsontext import read_json_object
-from dflash_forge.prompts import BUILT_IN_PROMPTS
-from dflash_forge.runtime.drafter import Drafter, required
+from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
+from dflash_forge.config.dialects import read_spec
+from dflash_forge.config.model import DrafterSpec
+from dflash_forge.io.jsontext import read_json_object
 from dflash_forge.runtime.target import layers_for
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import Trace, open_trace
-from dflash_forge.spec.dialects import read_spec
-from dflash_forge.spec.model import DrafterSpec
-from dflash_forge.target.load import load_target
+from dflash_forge.targets.load import load_target
+from dflash_forge.variants.dflash.model import Drafter, required
 
 ROLLOUTS_PER_STEP = 4
 POSITIONS_PER_ROLLOUT = 128  # anchors times block size

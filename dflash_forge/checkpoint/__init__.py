@@ -1,1 +1,1 @@
-"""Bytes to a tensor table, and the table to a variant and its geometry."""
+"""Bytes to a tensor table, and streamed values."""

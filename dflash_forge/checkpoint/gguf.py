@@ -14,10 +14,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from dflash_forge import files, limits
 from dflash_forge.checkpoint.gguf_names import zlab_name
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.findings import ForgeError
+from dflash_forge.io import files, limits
 
 MAGIC = b"GGUF"
 MAX_KEYS = 10_000

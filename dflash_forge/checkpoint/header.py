@@ -14,9 +14,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from dflash_forge import files, jsontext, limits
 from dflash_forge.checkpoint.table import Tensor
 from dflash_forge.findings import ForgeError
+from dflash_forge.io import files, jsontext, limits
 
 DTYPE_BITS = {
     name: bits

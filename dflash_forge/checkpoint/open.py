@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from dflash_forge import files, hub, jsontext, limits
 from dflash_forge.checkpoint.header import (
     FIRST_READ,
     Header,
@@ -20,6 +19,7 @@ from dflash_forge.checkpoint.names import by_normal_name
 from dflash_forge.checkpoint.shards import INDEX_SUFFIX, missing_shard, read_shards
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.findings import ForgeError
+from dflash_forge.io import files, hub, jsontext, limits
 
 # The names that engines look for, in the order that they prefer.
 STANDARD_NAMES = ("model.safetensors", "model.safetensors" + INDEX_SUFFIX)

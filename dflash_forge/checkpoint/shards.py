@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
-from dflash_forge import limits
 from dflash_forge.checkpoint.header import Header, too_many_tensors
 from dflash_forge.findings import ForgeError
+from dflash_forge.io import limits
 
 INDEX_SUFFIX = ".index.json"
 

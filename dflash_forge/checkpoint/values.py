@@ -10,9 +10,9 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from dflash_forge import files
 from dflash_forge.checkpoint.table import Tensor
 from dflash_forge.findings import ForgeError
+from dflash_forge.io import files
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]

@@ -1,1 +1,1 @@
-"""Small pure rules that turn a config, its weights and its target into findings; and diff."""
+"""Small pure rules that turn a config, its weights and its target into findings."""

@@ -7,13 +7,13 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from dflash_forge.engines.reading import Blank, Config
+from dflash_forge.engines.effective import Config, NoValue
 
 
 @dataclass(frozen=True)
 class Edit:
     path: str  # dotted
-    value: Any  # Blank.ABSENT removes the key
+    value: Any  # NoValue.ABSENT removes the key
     reason: str
 
 
@@ -27,7 +27,7 @@ def apply_edits(config: Config, edits: Iterable[Edit]) -> Config:
             if not isinstance(home.get(section), dict):
                 home[section] = {}
             home = home[section]
-        if edit.value is Blank.ABSENT:
+        if edit.value is NoValue.ABSENT:
             home.pop(key, None)
         else:
             home[key] = edit.value

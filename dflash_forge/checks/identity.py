@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dflash_forge.checkpoint.variants import variant_named
 from dflash_forge.checks.edits import Edit
+from dflash_forge.checks.inputs import DFLASH_FAMILY, CheckInputs, Outcomes
 from dflash_forge.checks.meaning import family
-from dflash_forge.checks.subject import DFLASH_FAMILY, Outcomes, Subject
+from dflash_forge.config.keys import ARCHITECTURE_PARTS, ARCHITECTURES
+from dflash_forge.config.model import DFLASH2_KEYS
 from dflash_forge.findings import Finding, error, info, warning
-from dflash_forge.spec.keys import ARCHITECTURE_PARTS, ARCHITECTURES
-from dflash_forge.spec.model import DFLASH2_KEYS
+from dflash_forge.variants.registry import variant_named
 
 WRITE_ANEW = "Write a config for these weights with `dflash-forge infer-config`."
 
@@ -16,18 +16,18 @@ WRITE_ANEW = "Write a config for these weights with `dflash-forge infer-config`.
 _MODEL_TYPES = {"laguna": "laguna", "muse_glimmer": "muse_glimmer_assistant"}
 
 
-def wrong_kind(subject: Subject) -> Finding | None:
+def wrong_kind(inputs: CheckInputs) -> Finding | None:
     """The reason why no other rule is worth running, if there is one."""
-    variant, anatomy = subject.spec.variant, subject.anatomy
+    variant, anatomy = inputs.spec.variant, inputs.anatomy
     if variant == "eagle3" and anatomy and anatomy.variant in DFLASH_FAMILY:
         title = variant_named(anatomy.variant).title
-        message = f"{subject.origin} is an EAGLE-3 config, but the weights are those of {title}."
+        message = f"{inputs.origin} is an EAGLE-3 config, but the weights are those of {title}."
         return error("config-is-eagle3", message, WRITE_ANEW)
-    if not subject.is_dflash:
+    if not inputs.is_dflash:
         kind = "an EAGLE-3 config" if variant == "eagle3" else "the config of some other model"
         return error(
             "config-not-dflash",
-            f"{subject.origin} has no DFlash keys; it looks like {kind}.",
+            f"{inputs.origin} has no DFlash keys; it looks like {kind}.",
             "Name the drafter's config, or write one with `dflash-forge infer-config`.",
         )
     if anatomy and anatomy.variant not in DFLASH_FAMILY:
@@ -40,25 +40,25 @@ def wrong_kind(subject: Subject) -> Finding | None:
     return None
 
 
-def has_foreign_architectures(subject: Subject) -> bool:
-    names = " ".join(subject.get("architectures") or [])
+def has_foreign_architectures(inputs: CheckInputs) -> bool:
+    names = " ".join(inputs.get("architectures") or [])
     parts = (part for part, variant in ARCHITECTURE_PARTS.items() if variant in DFLASH_FAMILY)
-    return subject.layout == "z-lab" and not any(part in names for part in parts)
+    return inputs.layout == "z-lab" and not any(part in names for part in parts)
 
 
-def has_foreign_model_type(subject: Subject) -> bool:
-    usual = ("qwen3", _MODEL_TYPES.get(subject.spec.variant or "", "qwen3"))
-    return subject.layout == "z-lab" and subject.get("model_type") not in usual
+def has_foreign_model_type(inputs: CheckInputs) -> bool:
+    usual = ("qwen3", _MODEL_TYPES.get(inputs.spec.variant or "", "qwen3"))
+    return inputs.layout == "z-lab" and inputs.get("model_type") not in usual
 
 
-def architectures(subject: Subject) -> Outcomes:
-    if not has_foreign_architectures(subject):
+def architectures(inputs: CheckInputs) -> Outcomes:
+    if not has_foreign_architectures(inputs):
         return
-    listed = subject.get("architectures")
-    copied = subject.target and tuple(listed or ()) == subject.target.architectures != ()
+    listed = inputs.get("architectures")
+    copied = inputs.target and tuple(listed or ()) == inputs.target.architectures != ()
     said = f"is {listed}{', as in the target' if copied else ''}" if listed else "is missing"
-    certain = subject.anatomy and ARCHITECTURES.get(subject.anatomy.variant)
-    name = certain or ARCHITECTURES.get(subject.spec.variant or "", ARCHITECTURES["dflash"])
+    certain = inputs.anatomy and ARCHITECTURES.get(inputs.anatomy.variant)
+    name = certain or ARCHITECTURES.get(inputs.spec.variant or "", ARCHITECTURES["dflash"])
     yield warning(
         "architectures-foreign",
         f"architectures {said}; engines pick the drafter's class by this name.",
@@ -68,24 +68,24 @@ def architectures(subject: Subject) -> Outcomes:
         yield Edit("architectures", [certain], "the variant of the weights")
 
 
-def model_type(subject: Subject) -> Outcomes:
-    if not has_foreign_model_type(subject):
+def model_type(inputs: CheckInputs) -> Outcomes:
+    if not has_foreign_model_type(inputs):
         return
-    stated = subject.get("model_type")
+    stated = inputs.get("model_type")
     yield warning(
         "model-type-foreign",
         f"model_type is {stated or 'missing'}. A DFlash drafter is built from Qwen3 layers "
         "whatever its target is, and another config class brings other defaults.",
         'Set model_type to "qwen3".',
     )
-    if subject.anatomy and subject.anatomy.variant in ARCHITECTURES:
+    if inputs.anatomy and inputs.anatomy.variant in ARCHITECTURES:
         yield Edit("model_type", "qwen3", "the weights are Qwen3 layers")
 
 
-def variant_against_weights(subject: Subject) -> Outcomes:
-    if subject.anatomy is None:
+def variant_against_weights(inputs: CheckInputs) -> Outcomes:
+    if inputs.anatomy is None:
         return
-    found, claimed = subject.anatomy.variant, subject.spec.variant or "dflash"
+    found, claimed = inputs.anatomy.variant, inputs.spec.variant or "dflash"
     if (found, family(claimed)) == ("dflash2", "dflash"):
         yield error(
             "dflash2-under-dflash1-config",
@@ -100,14 +100,14 @@ def variant_against_weights(subject: Subject) -> Outcomes:
             f"{variant_named(found).title}.",
             "Use the config that came with these weights.",
         )
-    elif subject.geometry is None:
+    elif inputs.geometry is None:
         message = f"The layers of {variant_named(found).title} are laid out in an unknown way."
         yield info("weights-not-checked", f"{message} Their shapes were not checked.")
 
 
-def dflash2_keys(subject: Subject) -> Outcomes:
-    missing = [name for name in DFLASH2_KEYS if subject.omits(name)]
-    if subject.spec.variant == "dflash2" and missing:
+def dflash2_keys(inputs: CheckInputs) -> Outcomes:
+    missing = [name for name in DFLASH2_KEYS if inputs.omits(name)]
+    if inputs.spec.variant == "dflash2" and missing:
         yield warning(
             "dflash2-key-missing",
             f"A DFlash 2 config needs {', '.join(missing)}.",

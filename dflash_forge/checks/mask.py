@@ -2,46 +2,46 @@
 
 from __future__ import annotations
 
-from dflash_forge.checks.subject import Outcomes, Subject, error_if
+from dflash_forge.checks.inputs import CheckInputs, Outcomes, error_if
 from dflash_forge.findings import Finding, warning
-from dflash_forge.target.tokens import mask_objection, token_roles
+from dflash_forge.targets.tokens import mask_objection, token_roles
 
 
-def mask(subject: Subject) -> Outcomes:
-    token, target = subject.spec.mask_token_id, subject.target
-    rows = target.vocab_size if target else subject.spec.vocab_size
+def mask(inputs: CheckInputs) -> Outcomes:
+    token, target = inputs.spec.mask_token_id, inputs.target
+    rows = target.vocab_size if target else inputs.spec.vocab_size
     if token is None:
-        if subject.omits("mask_token_id"):
-            yield warning("mask-missing", "mask_token_id is missing.", _fix(subject))
+        if inputs.omits("mask_token_id"):
+            yield warning("mask-missing", "mask_token_id is missing.", _fix(inputs))
     elif token < 0 or (rows and token >= rows):
         yield Finding(
             "mask-out-of-range",
             error_if(target),
             f"mask_token_id {token} is outside the vocabulary{f' of {rows}' if rows else ''}.",
-            _fix(subject),
+            _fix(inputs),
         )
-    elif roles := _roles(subject, token):
+    elif roles := _roles(inputs, token):
         yield warning(
             "mask-is-pad-or-eos",
             f"mask_token_id {token} is the {' and '.join(roles)} token. Drafters are nearly "
             "always trained with an id that text never uses.",
-            _fix(subject),
+            _fix(inputs),
         )
     elif target and (objection := mask_objection(target, token)):
-        yield warning("mask-ordinary-token", f"mask_token_id {token} {objection}.", _fix(subject))
+        yield warning("mask-ordinary-token", f"mask_token_id {token} {objection}.", _fix(inputs))
 
 
-def _roles(subject: Subject, token: int) -> list[str]:
-    spec = subject.spec
+def _roles(inputs: CheckInputs, token: int) -> list[str]:
+    spec = inputs.spec
     eos = spec.eos_token_id if isinstance(spec.eos_token_id, tuple) else (spec.eos_token_id,)
     own = [role for role, ids in (("pad", (spec.pad_token_id,)), ("eos", eos)) if token in ids]
-    return (token_roles(subject.target, token) if subject.target else []) or own
+    return (token_roles(inputs.target, token) if inputs.target else []) or own
 
 
-def _fix(subject: Subject) -> str:
-    for reference in subject.references:
+def _fix(inputs: CheckInputs) -> str:
+    for reference in inputs.references:
         token = reference.values.get("mask_token_id")
-        if token not in (None, subject.spec.mask_token_id):
+        if token not in (None, inputs.spec.mask_token_id):
             return f"Use the id from training; {reference.name} has {token}."
     return "Use the id from training, or find it with `dflash-forge recover`."
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dflash_forge.spec.model import FIELD_NAMES, SLIDING, DrafterSpec
-from dflash_forge.spec.provenance import jsonable
+from dflash_forge.config.model import FIELD_NAMES, SLIDING, DrafterSpec
+from dflash_forge.config.provenance import jsonable
 
 # Features that a config need not mention, with the value that switches each off.
 NEUTRAL: dict[str, Any] = {

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dflash_forge.checks.edits import Edit
-from dflash_forge.checks.subject import Outcomes, Subject
+from dflash_forge.checks.inputs import CheckInputs, Outcomes
+from dflash_forge.config.keys import KEYS, NESTED
 from dflash_forge.findings import warning
-from dflash_forge.spec.keys import KEYS, NESTED
 
 _SAME_VALUE = "the same value, where every engine looks"
 
@@ -17,9 +17,9 @@ _PORTABLE_PLACES = {
 }
 
 
-def block_size(subject: Subject) -> Outcomes:
-    top, nested = subject.get("block_size"), subject.get(f"{NESTED}.block_size")
-    if subject.omits("block_size"):
+def block_size(inputs: CheckInputs) -> Outcomes:
+    top, nested = inputs.get("block_size"), inputs.get(f"{NESTED}.block_size")
+    if inputs.omits("block_size"):
         yield warning(
             "block-size-missing",
             "block_size is missing, so it silently becomes 16, or 8 in speculators.",
@@ -41,26 +41,26 @@ def block_size(subject: Subject) -> Outcomes:
         yield Edit("block_size", nested, _SAME_VALUE)
 
 
-def misplaced(subject: Subject) -> Outcomes:
-    if subject.layout != "z-lab":
+def misplaced(inputs: CheckInputs) -> Outcomes:
+    if inputs.layout != "z-lab":
         return
     for name, (place, readers) in _PORTABLE_PLACES.items():
-        found = [path for path in KEYS[name].read if subject.get(path) is not None]
+        found = [path for path in KEYS[name].read if inputs.get(path) is not None]
         if found and place not in found:
             yield warning(
                 "config-key-misplaced",
                 f"{found[0]} is set, but {readers} read only {place}.",
                 f"Also set {place}.",
             )
-            yield Edit(place, subject.get(found[0]), _SAME_VALUE)
+            yield Edit(place, inputs.get(found[0]), _SAME_VALUE)
 
 
-def conflicts(subject: Subject) -> Outcomes:
+def conflicts(inputs: CheckInputs) -> Outcomes:
     for name, key in KEYS.items():
         if name in ("block_size", "rope_theta", "dtype"):  # the first two have their own rules
             continue
-        given = {path: value for path in key.read if (value := subject.get(path)) is not None}
-        if name == "target_layer_ids" and (ids := subject.get("eagle_aux_hidden_state_layer_ids")):
+        given = {path: value for path in key.read if (value := inputs.get(path)) is not None}
+        if name == "target_layer_ids" and (ids := inputs.get("eagle_aux_hidden_state_layer_ids")):
             given["eagle_aux_hidden_state_layer_ids, less one,"] = [layer - 1 for layer in ids]
         values = list(given.values())
         if any(value != values[0] for value in values):

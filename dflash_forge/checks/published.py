@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import json
 
+from dflash_forge.checks.inputs import CheckInputs, Outcomes
 from dflash_forge.checks.meaning import meaning, same
-from dflash_forge.checks.subject import Outcomes, Subject
+from dflash_forge.config.model import FULL
 from dflash_forge.findings import warning
-from dflash_forge.spec.model import FULL
 
 # The taps have rules of their own. For the optional fields, null is a value like any other.
 _STATED = ("mask_token_id", "block_size", "rope_theta", "rms_norm_eps", "sliding_window")
 _OPTIONAL = ("layer_types", "rope_scaling", "is_causal")
 
 
-def against_references(subject: Subject) -> Outcomes:
-    ours = meaning(subject.spec)
+def against_references(inputs: CheckInputs) -> Outcomes:
+    ours = meaning(inputs.spec)
     ours["layer_types"] = ours["layer_types"] or [FULL] * (ours["num_hidden_layers"] or 0)
-    theirs = [(reference, meaning(reference.spec)) for reference in subject.references]
+    theirs = [(reference, meaning(reference.spec)) for reference in inputs.references]
     for name in (*_STATED, *_OPTIONAL):
         known = {r.name: values[name] for r, values in theirs if name in r.values}
         if not known or (ours[name] is None and name in _STATED):
@@ -32,8 +32,8 @@ def against_references(subject: Subject) -> Outcomes:
             )
 
 
-def norm_epsilon(subject: Subject) -> Outcomes:
-    if subject.omits("rms_norm_eps"):
+def norm_epsilon(inputs: CheckInputs) -> Outcomes:
+    if inputs.omits("rms_norm_eps"):
         yield warning(
             "config-key-missing",
             "rms_norm_eps is missing, so engines silently use 1e-06.",
@@ -41,11 +41,11 @@ def norm_epsilon(subject: Subject) -> Outcomes:
         )
 
 
-def activation(subject: Subject) -> Outcomes:
-    if subject.spec.hidden_act not in (None, "silu"):
+def activation(inputs: CheckInputs) -> Outcomes:
+    if inputs.spec.hidden_act not in (None, "silu"):
         yield warning(
             "hidden-act-unusual",
-            f"hidden_act is {json.dumps(subject.spec.hidden_act)[:80]}; every recorded drafter "
+            f"hidden_act is {json.dumps(inputs.spec.hidden_act)[:80]}; every recorded drafter "
             "uses silu, whatever its target does.",
             'Set hidden_act to "silu", unless the drafter was trained with another.',
         )

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from dflash_forge.checks.edits import Edit
+from dflash_forge.checks.inputs import CheckInputs, Outcomes
 from dflash_forge.checks.meaning import same
-from dflash_forge.checks.subject import Outcomes, Subject
 from dflash_forge.checks.typed import ROPE_GROUPS
 from dflash_forge.engines.config_class import DEFAULT_THETA
-from dflash_forge.engines.reading import Blank
+from dflash_forge.engines.effective import NoValue
 from dflash_forge.findings import warning
 
 
-def _places(subject: Subject, key: str) -> dict[str, object]:
-    paths = [subject.place(path) for path in (*(f"{group}.{key}" for group in ROPE_GROUPS), key)]
-    return {path: value for path in paths if (value := subject.get(path)) is not None}
+def _places(inputs: CheckInputs, key: str) -> dict[str, object]:
+    paths = [inputs.place(path) for path in (*(f"{group}.{key}" for group in ROPE_GROUPS), key)]
+    return {path: value for path in paths if (value := inputs.get(path)) is not None}
 
 
-def theta(subject: Subject) -> Outcomes:
-    stated, target = subject.spec.rope_theta, subject.target
+def theta(inputs: CheckInputs) -> Outcomes:
+    stated, target = inputs.spec.rope_theta, inputs.target
     usual = target.rope_theta if target else None
-    places = _places(subject, "rope_theta")
-    loaded = subject.loaded.value("rope_theta")
-    if subject.omits("rope_theta"):
+    places = _places(inputs, "rope_theta")
+    loaded = inputs.loaded.value("rope_theta")
+    if inputs.omits("rope_theta"):
         hint = f", most often the target's: {usual:.10g}" if usual else ", most often the target's"
         yield warning(
             "rope-theta-missing",
@@ -42,8 +42,8 @@ def theta(subject: Subject) -> Outcomes:
             f"{loaded:.10g}.",
             f"Also set rope_theta to {stated:.10g} beside them.",
         )
-        yield Edit(subject.place("rope_theta"), stated, "the value in rope_parameters")
-    elif stated and usual and not same(stated, usual) and not subject.references:
+        yield Edit(inputs.place("rope_theta"), stated, "the value in rope_parameters")
+    elif stated and usual and not same(stated, usual) and not inputs.references:
         yield warning(
             "rope-theta-unlike-target",
             f"rope_theta is {stated:.10g}, but the target has {usual:.10g}. Most drafters are "
@@ -52,11 +52,11 @@ def theta(subject: Subject) -> Outcomes:
         )
 
 
-def partial_rotary(subject: Subject) -> Outcomes:
-    factor = subject.spec.partial_rotary_factor
-    if factor in (None, 1) or subject.is_as_published("partial_rotary_factor"):
+def partial_rotary(inputs: CheckInputs) -> Outcomes:
+    factor = inputs.spec.partial_rotary_factor
+    if factor in (None, 1) or inputs.is_as_published("partial_rotary_factor"):
         return
-    copied = subject.target and subject.target.partial_rotary_factor == factor
+    copied = inputs.target and inputs.target.partial_rotary_factor == factor
     yield warning(
         "rope-partial",
         f"partial_rotary_factor is {factor}{', as in the target' if copied else ''}. z-lab and "
@@ -65,8 +65,8 @@ def partial_rotary(subject: Subject) -> Outcomes:
     )
 
 
-def multimodal(subject: Subject) -> Outcomes:
-    if not (places := _places(subject, "mrope_section") | _places(subject, "mrope_interleaved")):
+def multimodal(inputs: CheckInputs) -> Outcomes:
+    if not (places := _places(inputs, "mrope_section") | _places(inputs, "mrope_interleaved")):
         return
     yield warning(
         "rope-mrope",
@@ -75,8 +75,8 @@ def multimodal(subject: Subject) -> Outcomes:
         "Remove mrope_section and mrope_interleaved.",
     )
     # The legacy type "mrope" needs its sections, so that form is left to the user.
-    if "mrope" not in (_places(subject, "type") | _places(subject, "rope_type")).values():
-        yield from (Edit(path, Blank.ABSENT, "a drafter has no use for it") for path in places)
+    if "mrope" not in (_places(inputs, "type") | _places(inputs, "rope_type")).values():
+        yield from (Edit(path, NoValue.ABSENT, "a drafter has no use for it") for path in places)
 
 
 RULES = (theta, partial_rotary, multimodal)

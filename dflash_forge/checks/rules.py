@@ -16,7 +16,7 @@ from dflash_forge.checks import (
     weights,
 )
 from dflash_forge.checks.edits import Edit
-from dflash_forge.checks.subject import Rule, Subject
+from dflash_forge.checks.inputs import CheckInputs, Rule
 from dflash_forge.findings import Finding
 
 RULES: tuple[Rule, ...] = tuple(
@@ -32,14 +32,14 @@ class Diagnosis:
     repairs: tuple[Edit, ...] = ()  # only those that are certain
 
 
-def diagnose(subject: Subject) -> Diagnosis:
-    if fatal := identity.wrong_kind(subject):
+def diagnose(inputs: CheckInputs) -> Diagnosis:
+    if fatal := identity.wrong_kind(inputs):
         return Diagnosis((fatal,))
-    outcomes = [outcome for rule in RULES for outcome in rule(subject)]
+    outcomes = [outcome for rule in RULES for outcome in rule(inputs)]
     findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
     edits = [outcome for outcome in outcomes if isinstance(outcome, Edit)]
     # The first edit of a key wins: shapes and the target come before the config's own copies.
     repairs: dict[str, Edit] = {}
-    for edit in (*edits, *subject.typed.retyped):
+    for edit in (*edits, *inputs.typed.retyped):
         repairs.setdefault(edit.path, edit)
-    return Diagnosis((*subject.typed.findings, *findings), tuple(repairs.values()))
+    return Diagnosis((*inputs.typed.findings, *findings), tuple(repairs.values()))

@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 from dflash_forge.checks.edits import Edit
-from dflash_forge.checks.subject import Outcomes, Subject, error_if
+from dflash_forge.checks.inputs import CheckInputs, Outcomes, error_if
+from dflash_forge.config.taps import even_taps
 from dflash_forge.findings import Finding, error, warning
-from dflash_forge.spec.taps import even_taps
-from dflash_forge.target.bundled import fitting_targets
+from dflash_forge.targets.bundled import fitting_targets
 
 _FROM_TARGET = "the target's config"
 
 
-def _width(subject: Subject) -> int | None:
+def _width(inputs: CheckInputs) -> int | None:
     """The width of the hidden states that the drafter expects."""
-    own = subject.geometry.hidden_size if subject.geometry else subject.spec.hidden_size
-    return subject.spec.target_hidden_size or own
+    own = inputs.geometry.hidden_size if inputs.geometry else inputs.spec.hidden_size
+    return inputs.spec.target_hidden_size or own
 
 
-def _target_is_plausible(subject: Subject) -> bool:
+def _target_is_plausible(inputs: CheckInputs) -> bool:
     """One wrong number is a slip in the config. Two may mean that the target is the wrong one."""
-    spec, target = subject.spec, subject.target
-    if target is None or _width(subject) != target.hidden_size:
+    spec, target = inputs.spec, inputs.target
+    if target is None or _width(inputs) != target.hidden_size:
         return False
     taps, depth = spec.target_layer_ids or (), spec.num_target_layers
     if any(tap >= target.num_hidden_layers for tap in taps):
         return False
-    if subject.anatomy and subject.anatomy.vocab_size not in (None, target.vocab_size):
+    if inputs.anatomy and inputs.anatomy.vocab_size not in (None, target.vocab_size):
         return False
     if depth in (None, len(taps), target.num_hidden_layers):
         return True
     return spec.vocab_size == target.vocab_size and taps != even_taps(depth or 0, len(taps))
 
 
-def hidden_size(subject: Subject) -> Outcomes:
-    width, target = _width(subject), subject.target
+def hidden_size(inputs: CheckInputs) -> Outcomes:
+    width, target = _width(inputs), inputs.target
     if target and width and width != target.hidden_size:
         known = ", ".join(fitting_targets(width))
         yield error(
@@ -44,12 +44,12 @@ def hidden_size(subject: Subject) -> Outcomes:
         )
 
 
-def vocabulary(subject: Subject) -> Outcomes:
-    stated, target = subject.spec.vocab_size, subject.target
+def vocabulary(inputs: CheckInputs) -> Outcomes:
+    stated, target = inputs.spec.vocab_size, inputs.target
     true = target.vocab_size if target else None
     fix = f"Set vocab_size to {true or 'that of the target'}, or check --target."
-    if subject.omits("vocab_size"):
-        default = subject.loaded.value("vocab_size")
+    if inputs.omits("vocab_size"):
+        default = inputs.loaded.value("vocab_size")
         yield Finding(
             "config-key-missing",
             error_if(true and default and default != true),
@@ -59,16 +59,16 @@ def vocabulary(subject: Subject) -> Outcomes:
     elif target and stated and stated != true:
         message = f"vocab_size is {stated}, but {target.name} has {true}."
         yield error("vocab-mismatch", message, fix)
-    if stated != true and _target_is_plausible(subject):
-        yield Edit(subject.place("vocab_size"), true, _FROM_TARGET)
+    if stated != true and _target_is_plausible(inputs):
+        yield Edit(inputs.place("vocab_size"), true, _FROM_TARGET)
 
 
-def depth(subject: Subject) -> Outcomes:
-    spec, target = subject.spec, subject.target
+def depth(inputs: CheckInputs) -> Outcomes:
+    spec, target = inputs.spec, inputs.target
     stated, taps = spec.num_target_layers, spec.target_layer_ids or ()
     true = target.num_hidden_layers if target else None
     fix = f"Set num_target_layers to {true or 'the number of layers of the target'}."
-    if subject.omits("num_target_layers") and subject.layout == "z-lab":
+    if inputs.omits("num_target_layers") and inputs.layout == "z-lab":
         yield warning("num-target-layers-missing", "num_target_layers is missing.", fix)
     elif stated is None or stated == true:
         return
@@ -82,9 +82,9 @@ def depth(subject: Subject) -> Outcomes:
     elif target:
         message = f"num_target_layers is {stated}, but {target.name} has {true} layers."
         yield error("num-target-layers-mismatch", message, f"{fix[:-1]}, or check --target.")
-    if _target_is_plausible(subject):
+    if _target_is_plausible(inputs):
         yield Edit("num_target_layers", true, _FROM_TARGET)
-        if subject.get("dflash_config.num_target_layers") not in (None, true):
+        if inputs.get("dflash_config.num_target_layers") not in (None, true):
             yield Edit("dflash_config.num_target_layers", true, _FROM_TARGET)
 
 

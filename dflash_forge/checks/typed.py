@@ -6,14 +6,14 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from dflash_forge import limits
 from dflash_forge.checks.edits import Edit, apply_edits
-from dflash_forge.engines.reading import Blank, Config, lookup
+from dflash_forge.config.keys import KEYS, NESTED
+from dflash_forge.config.provenance import jsonable
+from dflash_forge.config.speculators import LAYERS, NON_CAUSAL, TAPS
+from dflash_forge.config.values import COUNT, FLAG, ID, IDS, NUMBER, OBJECT, TEXT, TEXTS, Kind
+from dflash_forge.engines.effective import Config, NoValue, lookup
 from dflash_forge.findings import Finding, ForgeError, error, listed, warning
-from dflash_forge.spec.keys import KEYS, NESTED
-from dflash_forge.spec.provenance import jsonable
-from dflash_forge.spec.speculators import LAYERS, NON_CAUSAL, TAPS
-from dflash_forge.spec.values import COUNT, FLAG, ID, IDS, NUMBER, OBJECT, TEXT, TEXTS, Kind
+from dflash_forge.io import limits
 
 ROPE_GROUPS = ("rope_parameters", "rope_scaling")
 
@@ -68,13 +68,13 @@ def retype(config: Config, origin: str) -> Typed:
         try:
             value = jsonable(kind.read(written, path, origin))
         except ForgeError as failure:
-            removals.append(Edit(path, Blank.ABSENT, "unusable"))
+            removals.append(Edit(path, NoValue.ABSENT, "unusable"))
             findings.append(failure.finding)
             continue
         if path.rpartition(".")[2] in _ZERO_MEANS_OFF and value <= 0:
             removals.append(Edit(path, None, "off"))
         elif bound := _broken_bound(path, kind, value):
-            removals.append(Edit(path, Blank.ABSENT, "unusable"))
+            removals.append(Edit(path, NoValue.ABSENT, "unusable"))
             message = f"In {origin}, {path} is {value}; it must be {bound}."
             findings.append(error("config-value-invalid", message, f"Correct {path}."))
         elif _is_miswritten(written, value, kind):
@@ -84,7 +84,7 @@ def retype(config: Config, origin: str) -> Typed:
     return Typed(
         apply_edits(config, [*retyped, *removals]),
         tuple(retyped),
-        tuple(edit.path for edit in removals if edit.value is Blank.ABSENT),
+        tuple(edit.path for edit in removals if edit.value is NoValue.ABSENT),
         tuple(findings),
     )
 

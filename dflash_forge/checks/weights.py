@@ -6,32 +6,32 @@ from dataclasses import asdict
 from typing import Any
 
 from dflash_forge.checks.edits import Edit
-from dflash_forge.checks.subject import Outcomes, Subject, error_if
-from dflash_forge.engines.reading import Blank
+from dflash_forge.checks.inputs import CheckInputs, Outcomes, error_if
+from dflash_forge.config.model import DFLASH2_SHAPES
+from dflash_forge.engines.effective import NoValue
 from dflash_forge.findings import Finding, error, info, warning
-from dflash_forge.spec.model import DFLASH2_SHAPES
 
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
 _SIZES = ("hidden_size", "num_hidden_layers", *_HEAD_COUNTS, "head_dim", "intermediate_size")
 _FROM_SHAPES = "the tensor shapes"
 
 
-def sizes(subject: Subject) -> Outcomes:
-    found = asdict(subject.geometry) if subject.geometry else {}
+def sizes(inputs: CheckInputs) -> Outcomes:
+    found = asdict(inputs.geometry) if inputs.geometry else {}
     for name in _SIZES:
-        stated, true = getattr(subject.spec, name), found.get(name)
-        if subject.omits(name):
-            yield _omitted(subject, name, true)
+        stated, true = getattr(inputs.spec, name), found.get(name)
+        if inputs.omits(name):
+            yield _omitted(inputs, name, true)
         elif stated is not None and true is not None and stated != true:
-            yield _contradicted(subject, name, stated, true)
+            yield _contradicted(inputs, name, stated, true)
         # Another depth needs other layer_types, which shapes cannot supply.
-        listed = len(subject.spec.layer_types or ())
+        listed = len(inputs.spec.layer_types or ())
         if true not in (None, stated) and (name != "num_hidden_layers" or listed in (0, true)):
-            yield Edit(subject.place(name), true, _FROM_SHAPES)
+            yield Edit(inputs.place(name), true, _FROM_SHAPES)
 
 
-def _omitted(subject: Subject, name: str, true: int | None) -> Finding:
-    default = subject.loaded.value(name)
+def _omitted(inputs: CheckInputs, name: str, true: int | None) -> Finding:
+    default = inputs.loaded.value(name)
     message = f"{name} is missing, so engines "
     message += "guess it or fail" if default is None else f"silently use {default}"
     if true is not None:
@@ -43,27 +43,27 @@ def _omitted(subject: Subject, name: str, true: int | None) -> Finding:
     return Finding("config-key-missing", severity, f"{message}.", fix)
 
 
-def _contradicted(subject: Subject, name: str, stated: int, true: int) -> Finding:
+def _contradicted(inputs: CheckInputs, name: str, stated: int, true: int) -> Finding:
     message = f"{name} is {stated}, but the weights have {true}."
     fix = f"Set {name} to {true}."
     if name == "head_dim":
-        hint = " It is not hidden_size / heads." if _head_dim_is_quotient(subject) else ""
+        hint = " It is not hidden_size / heads." if _head_dim_is_quotient(inputs) else ""
         return error("head-dim-mismatch", message + hint, fix)
     if name in _HEAD_COUNTS:
-        copied = stated == getattr(subject.target, name, None)
+        copied = stated == getattr(inputs.target, name, None)
         hint = f" {stated} is the target's; a drafter's heads are its own." if copied else ""
         return error("head-count-mismatch", message + hint, fix)
     return error("shape-mismatch", message, fix)
 
 
-def _head_dim_is_quotient(subject: Subject) -> bool:
-    spec = subject.spec
+def _head_dim_is_quotient(inputs: CheckInputs) -> bool:
+    spec = inputs.spec
     return (spec.head_dim or 0) * (spec.num_attention_heads or 0) == spec.hidden_size
 
 
-def derived_head_dim(subject: Subject) -> Outcomes:
-    head_dim = subject.spec.head_dim or 0
-    if not subject.geometry and _head_dim_is_quotient(subject) and head_dim.bit_count() > 1:
+def derived_head_dim(inputs: CheckInputs) -> Outcomes:
+    head_dim = inputs.spec.head_dim or 0
+    if not inputs.geometry and _head_dim_is_quotient(inputs) and head_dim.bit_count() > 1:
         yield warning(
             "head-dim-derived",
             f"head_dim is {head_dim}, which is hidden_size / heads. Drafters set it on its own, "
@@ -72,9 +72,9 @@ def derived_head_dim(subject: Subject) -> Outcomes:
         )
 
 
-def features(subject: Subject) -> Outcomes:
+def features(inputs: CheckInputs) -> Outcomes:
     """Optional tensors, which the config has to announce."""
-    spec, anatomy = subject.spec, subject.anatomy
+    spec, anatomy = inputs.spec, inputs.anatomy
     if anatomy is None or anatomy.geometry is None:
         return
     pairs: dict[str, tuple[Any, Any]] = {
@@ -82,7 +82,7 @@ def features(subject: Subject) -> Outcomes:
         **{name: (getattr(spec, name), getattr(anatomy, name)) for name in DFLASH2_SHAPES},
     }
     pairs = {name: pair for name, pair in pairs.items() if None not in pair}
-    if subject.layout != "gguf":  # there the tensors alone decide
+    if inputs.layout != "gguf":  # there the tensors alone decide
         pairs["attention_bias"] = (bool(spec.attention_bias), anatomy.attention_bias)
         pairs["attention_sink_bias"] = (bool(spec.attention_sink_bias), anatomy.attention_sink_bias)
         rows = anatomy.draft_vocab_size or spec.vocab_size
@@ -96,12 +96,12 @@ def features(subject: Subject) -> Outcomes:
                 f"Set {name} to {str(true).lower()}.",
             )
             if name == "attention_bias":
-                yield Edit(subject.place(name), true, _FROM_SHAPES)
+                yield Edit(inputs.place(name), true, _FROM_SHAPES)
 
 
-def own_head(subject: Subject) -> Outcomes:
-    anatomy = subject.anatomy
-    if anatomy and subject.layout == "z-lab" and (anatomy.has_embedding or anatomy.has_lm_head):
+def own_head(inputs: CheckInputs) -> Outcomes:
+    anatomy = inputs.anatomy
+    if anatomy and inputs.layout == "z-lab" and (anatomy.has_embedding or anatomy.has_lm_head):
         yield info(
             "own-embedding",
             "The weights hold their own embed_tokens or lm_head. vLLM and llama.cpp use those; "
@@ -110,12 +110,12 @@ def own_head(subject: Subject) -> Outcomes:
         )
 
 
-def quantization(subject: Subject) -> Outcomes:
-    anatomy, stated = subject.anatomy, subject.spec.quantization_config
-    if anatomy is None or anatomy.geometry is None or subject.layout == "gguf":
+def quantization(inputs: CheckInputs) -> Outcomes:
+    anatomy, stated = inputs.anatomy, inputs.spec.quantization_config
+    if anatomy is None or anatomy.geometry is None or inputs.layout == "gguf":
         return
     # MLX keeps its settings under another key.
-    if anatomy.quantization and not stated and not subject.get("quantization"):
+    if anatomy.quantization and not stated and not inputs.get("quantization"):
         yield error(
             "quantization-config-missing",
             f"The weights are quantized ({anatomy.quantization}), but the config has no "
@@ -128,8 +128,8 @@ def quantization(subject: Subject) -> Outcomes:
             f"The config has a quantization_config, but the weights are plain {anatomy.dtype}.",
             "Remove quantization_config; a drafter does not inherit its target's.",
         )
-        if subject.get("quantization_config"):
-            yield Edit("quantization_config", Blank.ABSENT, "the weights are not quantized")
+        if inputs.get("quantization_config"):
+            yield Edit("quantization_config", NoValue.ABSENT, "the weights are not quantized")
 
 
 RULES = (sizes, derived_head_dim, features, own_head, quantization)

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dflash_forge.checks.diff.difference import Difference, Impact
 from dflash_forge.cli import options
 from dflash_forge.cli.output import print_findings, run, show_value, styled, table
 from dflash_forge.cli.progress import shown_progress
-from dflash_forge.jobs.diff import DiffReport, diff
+from dflash_forge.commands.diff.difference import Difference, Impact
+from dflash_forge.commands.diff.job import diff
+from dflash_forge.commands.diff.report import DiffReport
 
 if TYPE_CHECKING:
     from rich.console import Console

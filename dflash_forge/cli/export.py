@@ -9,8 +9,9 @@ import typer
 from dflash_forge.cli import options
 from dflash_forge.cli.output import print_command, print_findings, run, styled, table
 from dflash_forge.cli.progress import shown_progress
-from dflash_forge.engines.serving.registry import SERVING
-from dflash_forge.jobs.export import ExportReport, export
+from dflash_forge.commands.export.job import export
+from dflash_forge.commands.export.report import ExportReport
+from dflash_forge.engines.registry import SERVING
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from dflash_forge.cli.output import plain, show_value, styled, table
-from dflash_forge.spec.provenance import Sourced
+from dflash_forge.config.provenance import Sourced
 
 if TYPE_CHECKING:
     from rich.console import Console

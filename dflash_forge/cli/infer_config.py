@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dflash_forge.checkpoint.variants import variant_named
 from dflash_forge.cli import options
 from dflash_forge.cli.fields import print_fields
 from dflash_forge.cli.output import console, print_command, print_findings, run, styled
+from dflash_forge.commands.infer_config.job import infer_config
+from dflash_forge.commands.infer_config.report import InferReport
+from dflash_forge.commands.new_config import shell_path
 from dflash_forge.infer.overrides import parse_assignments
-from dflash_forge.jobs.infer_config import InferReport, infer_config
-from dflash_forge.jobs.new_config import shell_path
-from dflash_forge.jsontext import dump_json
+from dflash_forge.io.jsontext import dump_json
+from dflash_forge.variants.registry import variant_named
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -9,16 +9,19 @@ import typer
 
 from dflash_forge.checkpoint.names import fold_layers
 from dflash_forge.checkpoint.table import Tensor
-from dflash_forge.checkpoint.variants import variant_named
 from dflash_forge.cli import options
 from dflash_forge.cli.output import print_findings, run, show_value, styled, table
 from dflash_forge.cli.progress import shown_progress
-from dflash_forge.jobs.inspect import InspectReport, inspect
+from dflash_forge.commands.inspect.job import inspect
+from dflash_forge.commands.inspect.report import InspectReport
+from dflash_forge.variants.registry import variant_named
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-_MOST_METADATA = 40
+    from dflash_forge.commands.inspect.scan import Scan, TensorScan
+
+_MOST_METADATA = _MOST_ROWS = 40
 _LONGEST_VALUE = 200
 
 
@@ -64,10 +67,8 @@ def _render(out: Console, report: InspectReport) -> None:
         out.print()
         _print_tensors(out, report.tensors)
     if report.scan:
-        from dflash_forge.cli.scan import render_scan
-
         out.print()
-        render_scan(out, report.scan)
+        print_scan(out, report.scan)
     if report.findings:
         out.print()
         print_findings(out, report.findings)
@@ -108,3 +109,28 @@ def _print_tensors(out: Console, tensors: dict[str, Tensor]) -> None:
     for name, count, tensor in folded:
         line = f"{name:{width}}  {count:5}  {tensor.dtype:5}  {list(tensor.shape)}"
         out.print(styled(line), soft_wrap=True)
+
+
+def print_scan(out: Console, scan: Scan) -> None:
+    outcome = f"{len(scan.suspects)} stand out" if scan.suspects else "none stands out"
+    out.print(styled(f"Scanned {scan.tensors} tensors ({scan.size:,} bytes): {outcome}.", "bold"))
+    if scan.suspects:
+        rows = table("tensor", "found")
+        for suspect in scan.suspects[:_MOST_ROWS]:
+            rows.add_row(styled(suspect.name), styled(_describe(suspect)))
+        if len(scan.suspects) > _MOST_ROWS:
+            rows.add_row(styled(f"{len(scan.suspects) - _MOST_ROWS} more; see --json", "dim"))
+        out.print(rows)
+    if scan.tap_norms:
+        norms = ("not finite" if norm is None else f"{norm:.4g}" for norm in scan.tap_norms)
+        out.print(styled(f"Norm of each tap's slice of fc: {', '.join(norms)}"))
+
+
+def _describe(scan: TensorScan) -> str:
+    parts = (
+        scan.nan and f"{scan.nan:,} NaN",
+        scan.inf and f"{scan.inf:,} infinite",
+        scan.all_zero and "all zeros",
+        scan.untrained and f"as initialised: {scan.untrained}",
+    )
+    return ", ".join(str(part) for part in parts if part)

@@ -10,9 +10,10 @@ from dflash_forge.cli import options
 from dflash_forge.cli.output import print_findings, run, styled, table
 from dflash_forge.cli.progress import shown_progress
 from dflash_forge.cli.report_file import ReportOption, with_markdown
-from dflash_forge.engines.serving.registry import SERVERS
-from dflash_forge.jobs.probe import DEFAULT_TIMEOUT, ProbeReport, probe
-from dflash_forge.jobs.smoke import NEW_TOKENS
+from dflash_forge.commands.probe.job import DEFAULT_TIMEOUT, probe
+from dflash_forge.commands.probe.report import ProbeReport
+from dflash_forge.commands.smoke.job import NEW_TOKENS
+from dflash_forge.engines.registry import SERVERS
 
 if TYPE_CHECKING:
     from rich.console import Console

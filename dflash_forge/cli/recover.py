@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dflash_forge.acceptance import Acceptance, PairedDifference
+from dflash_forge.acceptance.statistics import Acceptance, PairedDifference
 from dflash_forge.cli import options, running
 from dflash_forge.cli.fields import print_fields
 from dflash_forge.cli.output import (
@@ -22,11 +22,11 @@ from dflash_forge.cli.output import (
 )
 from dflash_forge.cli.progress import shown_progress
 from dflash_forge.cli.report_file import ReportOption, with_markdown
-from dflash_forge.cli.tap_chart import print_tap_chart
-from dflash_forge.jobs.new_config import shell_path
-from dflash_forge.jobs.recover import recover
-from dflash_forge.jobs.recover_report import RecoverReport
-from dflash_forge.jsontext import dump_json
+from dflash_forge.commands.new_config import shell_path
+from dflash_forge.commands.recover.job import recover
+from dflash_forge.commands.recover.report import RecoverReport
+from dflash_forge.commands.recover.tap_chart import print_tap_chart
+from dflash_forge.io.jsontext import dump_json
 
 if TYPE_CHECKING:
     from rich.console import Console

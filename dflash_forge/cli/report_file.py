@@ -8,12 +8,12 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from dflash_forge import files
+from dflash_forge.commands.markdown import markdown_report
+from dflash_forge.commands.replaceable import MARKDOWN_REPORT
+from dflash_forge.commands.report import Report
 from dflash_forge.findings import ForgeError
-from dflash_forge.jobs.replaceable import MARKDOWN_REPORT
-from dflash_forge.jobs.report import Report
-from dflash_forge.markdown import markdown_report
-from dflash_forge.writing import Output
+from dflash_forge.io import files
+from dflash_forge.io.writing import Output
 
 R = TypeVar("R", bound=Report)
 

@@ -10,8 +10,8 @@ from dflash_forge.cli import options, running
 from dflash_forge.cli.output import print_command, print_findings, run, styled, table
 from dflash_forge.cli.progress import shown_progress
 from dflash_forge.cli.report_file import ReportOption, with_markdown
-from dflash_forge.jobs.smoke import NEW_TOKENS, smoke
-from dflash_forge.jobs.smoke_report import Comparison, SmokeReport
+from dflash_forge.commands.smoke.job import NEW_TOKENS, smoke
+from dflash_forge.commands.smoke.report import Comparison, SmokeReport
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dflash_forge.checks.effective import EngineView, Setting
+from dflash_forge.checks.engine_view import EngineView, Setting
 from dflash_forge.cli import options
 from dflash_forge.cli.output import print_findings, run, show_value, styled, table
-from dflash_forge.jobs.validate import ValidateReport, validate
+from dflash_forge.commands.validate.job import validate
+from dflash_forge.commands.validate.report import ValidateReport
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -1,1 +1,1 @@
-"""What each engine does with a config, as read from its source. Pure functions only."""
+"""One folder for each engine: what it reads, its known faults, its launch line and counters."""

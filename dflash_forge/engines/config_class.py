@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from dflash_forge.engines.reading import Blank, Reading
-from dflash_forge.spec.model import FULL, SLIDING
+from dflash_forge.config.model import FULL, SLIDING
+from dflash_forge.engines.effective import EffectiveConfig, NoValue
 
 SOURCE = "transformers 5.27.1 {}"
 DEFAULT_THETA = 10_000.0
@@ -43,28 +43,30 @@ TYPED_KEYS = frozenset(QWEN3_DEFAULTS) | {
 _NOT_SCALING = {"rope_theta", "partial_rotary_factor", "type", "mrope_section", "mrope_interleaved"}
 
 
-def load_by_model_type(reading: Reading, prefix: str = "", fallback: str | None = None) -> None:
+def load_by_model_type(
+    effective: EffectiveConfig, prefix: str = "", fallback: str | None = None
+) -> None:
     """As AutoConfig does it. `prefix` is the path of the object that holds the keys."""
-    model_type = reading.get(f"{prefix}model_type", fallback)
+    model_type = effective.get(f"{prefix}model_type", fallback)
     if model_type == "qwen3":
-        load_qwen3(reading, prefix)
+        load_qwen3(effective, prefix)
     elif model_type == "llama":
-        reading.source = SOURCE.format("configuration_llama.py")
-        load_as_written(reading, prefix, _LLAMA_DEFAULTS)
-        _check_layer_count(reading)
+        effective.source = SOURCE.format("configuration_llama.py")
+        load_as_written(effective, prefix, _LLAMA_DEFAULTS)
+        _check_layer_count(effective)
     else:
-        _load_unmodelled(reading, prefix, model_type)
+        _load_unmodelled(effective, prefix, model_type)
 
 
-def load_qwen3(reading: Reading, prefix: str = "") -> None:
-    reading.source = SOURCE.format("configuration_qwen3.py")
-    _take_sizes(reading, prefix, QWEN3_DEFAULTS)
-    window = reading.take("sliding_window", f"{prefix}sliding_window", default=4096)
-    if not reading.get(f"{prefix}use_sliding_window"):
-        window = reading.use("sliding_window", None, note="use_sliding_window is not true")
-    first_sliding = reading.get(f"{prefix}max_window_layers", 28)
+def load_qwen3(effective: EffectiveConfig, prefix: str = "") -> None:
+    effective.source = SOURCE.format("configuration_qwen3.py")
+    _take_sizes(effective, prefix, QWEN3_DEFAULTS)
+    window = effective.take("sliding_window", f"{prefix}sliding_window", default=4096)
+    if not effective.get(f"{prefix}use_sliding_window"):
+        window = effective.set("sliding_window", None, note="use_sliding_window is not true")
+    first_sliding = effective.get(f"{prefix}max_window_layers", 28)
     if first_sliding is None:
-        reading.stop(
+        effective.stop(
             code="config-value-type",
             message="refuses a null max_window_layers",
             fix="Remove max_window_layers.",
@@ -72,95 +74,107 @@ def load_qwen3(reading: Reading, prefix: str = "") -> None:
         first_sliding = 28
     by_position = [
         SLIDING if window is not None and layer >= first_sliding else FULL
-        for layer in range(reading.value("num_hidden_layers") or 0)
+        for layer in range(effective.value("num_hidden_layers") or 0)
     ]
-    reading.take("layer_types", f"{prefix}layer_types", default=by_position, skip_null=True)
-    _check_layer_count(reading)
-    reading.source = SOURCE.format("modeling_rope_utils.py")
-    take_rope(reading, prefix, ("rope_scaling", "rope_parameters"), DEFAULT_THETA)
+    effective.take("layer_types", f"{prefix}layer_types", default=by_position, skip_null=True)
+    _check_layer_count(effective)
+    effective.source = SOURCE.format("modeling_rope_utils.py")
+    take_rope(effective, prefix, ("rope_scaling", "rope_parameters"), DEFAULT_THETA)
 
 
 def load_as_written(
-    reading: Reading, prefix: str, defaults: dict[str, Any], theta: float = DEFAULT_THETA
+    effective: EffectiveConfig, prefix: str, defaults: dict[str, Any], theta: float = DEFAULT_THETA
 ) -> None:
     """A class that knows nothing of sliding windows leaves those keys alone."""
-    _take_sizes(reading, prefix, defaults)
-    all_full = [FULL] * (reading.value("num_hidden_layers") or 0)
-    reading.take("layer_types", f"{prefix}layer_types", default=all_full, skip_null=True)
-    reading.take("sliding_window", f"{prefix}sliding_window")
-    take_rope(reading, prefix, ("rope_scaling", "rope_parameters"), theta)
+    _take_sizes(effective, prefix, defaults)
+    all_full = [FULL] * (effective.value("num_hidden_layers") or 0)
+    effective.take("layer_types", f"{prefix}layer_types", default=all_full, skip_null=True)
+    effective.take("sliding_window", f"{prefix}sliding_window")
+    take_rope(effective, prefix, ("rope_scaling", "rope_parameters"), theta)
 
 
-def take_rope(reading: Reading, prefix: str, groups: tuple[str, ...], theta: float) -> None:
+def take_rope(
+    effective: EffectiveConfig, prefix: str, groups: tuple[str, ...], theta: float
+) -> None:
     """The first non-empty group replaces the others whole; top-level keys only fill its gaps."""
-    group = next((prefix + name for name in groups if reading.get(prefix + name)), prefix + "none")
+    group = next(
+        (prefix + name for name in groups if effective.get(prefix + name)), prefix + "none"
+    )
     for name, default in (("rope_theta", theta), ("partial_rotary_factor", 1.0)):
-        reading.take(name, f"{group}.{name}", prefix + name, default=default, skip_null=True)
-    reading.take("mrope_section", f"{group}.mrope_section")
-    parameters = reading.get(group) or {}
+        effective.take(name, f"{group}.{name}", prefix + name, default=default, skip_null=True)
+    effective.take("mrope_section", f"{group}.mrope_section")
+    parameters = effective.get(group) or {}
     if any(isinstance(value, dict) for value in parameters.values()):
-        reading.use("rope_theta", Blank.UNKNOWN, note="RoPE is given by layer type")
+        effective.set("rope_theta", NoValue.UNKNOWN, note="RoPE is given by layer type")
     kind = parameters.get("rope_type", parameters.get("type", "default"))
     if kind in ("default", "mrope"):
-        reading.use("rope_scaling", None)
+        effective.set("rope_scaling", None)
     else:
         scaling = {key: value for key, value in parameters.items() if key not in _NOT_SCALING}
-        reading.use("rope_scaling", scaling | {"rope_type": kind}, key=group)
+        effective.set("rope_scaling", scaling | {"rope_type": kind}, key=group)
 
 
-def use_transformers_rotary(reading: Reading) -> None:
+def use_transformers_rotary(effective: EffectiveConfig) -> None:
     """Qwen3RotaryEmbedding rotates whole heads, by one position per token."""
-    reading.source = SOURCE.format("modeling_qwen3.py")
-    if reading.value("rope_scaling") and reading.value("partial_rotary_factor") not in (1, None):
-        reading.stop(
+    effective.source = SOURCE.format("modeling_qwen3.py")
+    if effective.value("rope_scaling") and effective.value("partial_rotary_factor") not in (
+        1,
+        None,
+    ):
+        effective.stop(
             code="rope-partial",
             message="builds scaled RoPE for part of a head but applies it to all of it",
             fix="Remove partial_rotary_factor.",
         )
-    reading.use("partial_rotary_factor", 1.0)
-    reading.use("mrope_section", None)
+    effective.set("partial_rotary_factor", 1.0)
+    effective.set("mrope_section", None)
 
 
-def _take_sizes(reading: Reading, prefix: str, defaults: dict[str, Any]) -> None:
+def _take_sizes(effective: EffectiveConfig, prefix: str, defaults: dict[str, Any]) -> None:
     for name, default in defaults.items():
-        reading.take(name, prefix + name, default=default)
-    heads, hidden = reading.value("num_attention_heads"), reading.value("hidden_size")
-    if reading.uses["num_key_value_heads"].value is None:
-        reading.use("num_key_value_heads", heads)
-    if reading.uses["head_dim"].value is None and defaults["head_dim"] is None and heads and hidden:
-        reading.use("head_dim", hidden // heads)
+        effective.take(name, prefix + name, default=default)
+    heads, hidden = effective.value("num_attention_heads"), effective.value("hidden_size")
+    if effective.values["num_key_value_heads"].value is None:
+        effective.set("num_key_value_heads", heads)
+    if (
+        effective.values["head_dim"].value is None
+        and defaults["head_dim"] is None
+        and heads
+        and hidden
+    ):
+        effective.set("head_dim", hidden // heads)
     for name in defaults:
-        if reading.uses[name].value is None:
-            reading.stop(
+        if effective.values[name].value is None:
+            effective.stop(
                 code="head-dim-missing" if name == "head_dim" else "config-key-missing",
                 message=f"needs a value for {name}",
                 fix=f"Set {name}.",
             )
 
 
-def _check_layer_count(reading: Reading) -> None:
-    listed, layers = len(reading.value("layer_types")), reading.value("num_hidden_layers")
+def _check_layer_count(effective: EffectiveConfig) -> None:
+    listed, layers = len(effective.value("layer_types")), effective.value("num_hidden_layers")
     if listed != layers:
-        reading.stop(
+        effective.stop(
             code="layer-types-length",
             message=f"refuses {listed} layer_types for {layers} layers",
             fix="List one type per drafter layer.",
         )
 
 
-def _load_unmodelled(reading: Reading, prefix: str, model_type: str | None) -> None:
-    reading.source = SOURCE.format("configuration_auto.py")
-    load_as_written(reading, prefix, dict.fromkeys(QWEN3_DEFAULTS, Blank.UNKNOWN))
+def _load_unmodelled(effective: EffectiveConfig, prefix: str, model_type: str | None) -> None:
+    effective.source = SOURCE.format("configuration_auto.py")
+    load_as_written(effective, prefix, dict.fromkeys(QWEN3_DEFAULTS, NoValue.UNKNOWN))
     for name in ("rope_theta", "rope_scaling", "partial_rotary_factor"):
-        reading.use(name, Blank.UNKNOWN, note=f"up to the config class of {model_type}")
+        effective.set(name, NoValue.UNKNOWN, note=f"up to the config class of {model_type}")
     if model_type is None:
-        reading.stop(
+        effective.stop(
             code="model-type-foreign",
             message="cannot pick a config class without model_type",
             fix='Set model_type to "qwen3".',
         )
     else:
-        reading.caution(
+        effective.caution(
             code="engine-not-verified",
             message=f"loads the config class of {model_type}, whose defaults are not verified here",
             fix="Check the engine's log for the RoPE settings it took.",

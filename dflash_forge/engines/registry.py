@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from importlib import import_module
 
-from dflash_forge.engines import llama_cpp, sglang, speculators, vllm, zlab
-from dflash_forge.engines.reading import Config, Engine, Reading
+from dflash_forge.engines.effective import Config, EffectiveConfig, Engine
+from dflash_forge.engines.serving import Serving
 from dflash_forge.findings import ForgeError
-from dflash_forge.target.facts import TargetFacts
+from dflash_forge.targets.facts import TargetFacts
 
-ENGINES = tuple(module.ENGINE for module in (zlab, vllm, sglang, llama_cpp, speculators))
+_FOLDERS = ("zlab", "vllm", "sglang", "llama_cpp", "speculators")
+ENGINES = tuple(import_module(f"{__package__}.{name}.config").ENGINE for name in _FOLDERS)
+_SERVING = (import_module(f"{__package__}.{name}.serving").SERVING for name in _FOLDERS)
+SERVING: dict[str, Serving] = {each.name: each for each in _SERVING}
+SERVERS = {name: serving.server for name, serving in SERVING.items() if serving.server}
 
 
 @dataclass(frozen=True)
@@ -23,14 +28,14 @@ class Release:
     def __str__(self) -> str:
         return f"{self.engine.title} {self.version}"
 
-    def read(self, config: Config, target: TargetFacts | None) -> Reading:
-        reading = self.engine.read(config, target)
+    def read(self, config: Config, target: TargetFacts | None) -> EffectiveConfig:
+        effective = self.engine.read(config, target)
         if self.version == self.engine.version:
-            return reading
+            return effective
         for fault in self.engine.known_faults:
             if _numbers(fault.since) <= _numbers(self.version) < _numbers(fault.fixed):
-                fault.apply(reading)
-        return reading
+                fault.apply(effective)
+        return effective
 
 
 def parse_engine(text: str) -> Release:

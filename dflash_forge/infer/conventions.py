@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
+from dflash_forge.config.model import FULL, SLIDING
+from dflash_forge.config.provenance import Sourced
 from dflash_forge.infer.taps import conventional_taps
-from dflash_forge.spec.model import FULL, SLIDING
-from dflash_forge.spec.provenance import Sourced
-from dflash_forge.target.facts import TargetFacts
+from dflash_forge.targets.facts import TargetFacts
 
 USUAL_WINDOW = Sourced(2048, "assumed", "the most common published window", (4096, 1024, 512))
 

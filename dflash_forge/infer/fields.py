@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
+from dflash_forge.config.model import FIELD_NAMES, SLIDING, DrafterSpec
+from dflash_forge.config.provenance import Source, Sourced
 from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.infer.conventions import USUAL_WINDOW, conventions
 from dflash_forge.infer.fit import require_fit
@@ -14,10 +16,8 @@ from dflash_forge.infer.mask import conventional_mask
 from dflash_forge.infer.overrides import apply_overrides
 from dflash_forge.references.matching import Matches, matching
 from dflash_forge.references.records import Reference
-from dflash_forge.spec.model import FIELD_NAMES, SLIDING, DrafterSpec
-from dflash_forge.spec.provenance import Source, Sourced
-from dflash_forge.target.facts import TargetFacts
-from dflash_forge.target.tokens import mask_objection
+from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.tokens import mask_objection
 
 # What a published drafter's config can tell that its shapes and its target cannot.
 FROM_REFERENCE = FIELD_NAMES[FIELD_NAMES.index("target_layer_ids") : FIELD_NAMES.index("dtype")]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
-from dflash_forge.checkpoint.variants import require_supported
 from dflash_forge.findings import ForgeError
-from dflash_forge.target.bundled import fitting_targets
-from dflash_forge.target.facts import TargetFacts
+from dflash_forge.targets.bundled import fitting_targets
+from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.variants.registry import require_supported
 
 
 def require_fit(anatomy: Anatomy, target: TargetFacts, source: str) -> Geometry:

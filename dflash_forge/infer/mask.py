@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from dflash_forge.config.provenance import Sourced
 from dflash_forge.references.records import Reference
-from dflash_forge.spec.provenance import Sourced
-from dflash_forge.target.facts import TargetFacts, TokenFacts
-from dflash_forge.target.tokens import MASK_NAME, RESERVED_NAME, mask_objection
+from dflash_forge.targets.facts import TargetFacts, TokenFacts
+from dflash_forge.targets.tokens import MASK_NAME, RESERVED_NAME, mask_objection
 
 _MOST_ALTERNATIVES = 3
 

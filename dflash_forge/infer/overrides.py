@@ -6,16 +6,16 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dflash_forge import jsontext
 from dflash_forge.checkpoint.anatomy import Geometry
+from dflash_forge.config.keys import KEYS, NESTED
+from dflash_forge.config.model import DFLASH2_KEYS, FULL, SLIDING
+from dflash_forge.config.provenance import Sourced
+from dflash_forge.config.rope import read_rope
+from dflash_forge.config.values import IDS, TEXTS
 from dflash_forge.findings import Finding, ForgeError, warning
-from dflash_forge.spec.keys import KEYS, NESTED
-from dflash_forge.spec.model import DFLASH2_KEYS, FULL, SLIDING
-from dflash_forge.spec.provenance import Sourced
-from dflash_forge.spec.rope import read_rope
-from dflash_forge.spec.values import IDS, TEXTS
-from dflash_forge.target.facts import TargetFacts
-from dflash_forge.target.tokens import mask_objection
+from dflash_forge.io import jsontext
+from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.tokens import mask_objection
 
 _LAYER_WORDS = {"s": SLIDING, "sliding": SLIDING, "f": FULL, "full": FULL}
 # Shapes show these by the absence of a tensor, so the report leaves them out when they are off.

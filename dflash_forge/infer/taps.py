@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dflash_forge.spec.provenance import Sourced
-from dflash_forge.spec.taps import Taps, even_taps, spread
+from dflash_forge.config.provenance import Sourced
+from dflash_forge.config.taps import Taps, even_taps, spread
 
 
 def usable(taps: Taps, depth: int) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.config.model import DFLASH2_SHAPES
 from dflash_forge.references.records import Reference, all_references
-from dflash_forge.spec.model import DFLASH2_SHAPES
-from dflash_forge.target.bundled import bundled_target
-from dflash_forge.target.facts import TargetFacts
+from dflash_forge.targets.bundled import bundled_target
+from dflash_forge.targets.facts import TargetFacts
 
 _SHAPE_DETAILS = ("attention_bias", *DFLASH2_SHAPES)
 

@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Geometry
-from dflash_forge.resources import bundled_records
-from dflash_forge.spec.model import DrafterSpec
+from dflash_forge.config.model import DrafterSpec
+from dflash_forge.io.resources import bundled_records
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The only place with torch: drafter model, target adapter, decode loop, traces and search."""
+"""The target, its placement, traces, the decode loop and replay, for any proposer."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.findings import Finding, ForgeError, info, warning
-from dflash_forge.prompts import Prompt
 from dflash_forge.runtime.quiet import quiet_transformers
 from dflash_forge.runtime.target_files import TargetFiles
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from dflash_forge.runtime.drafter import Drafter
-from dflash_forge.runtime.rewind import Verifier, can_cut
+from dflash_forge.runtime.rewind import Verifier, cache_is_croppable
 from dflash_forge.runtime.sampling import Sampler
 from dflash_forge.runtime.target import Target
+from dflash_forge.variants.dflash.model import Drafter
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Decoded:
 class Speculator:
     def __init__(self, target: Target, drafter: Drafter, layers: Sequence[int]) -> None:
         self.target, self.drafter, self.layers = target, drafter, layers
-        self.cut = can_cut(target, drafter.drafts_per_step + 1)
+        self.cut = cache_is_croppable(target, drafter.drafts_per_step + 1)
         self.taps: dict[int, list[Tensor]] = {}
 
     @torch.inference_mode()

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from dflash_forge.io.writing import Output
 from dflash_forge.progress import Progress, silent
 from dflash_forge.runtime.devices import WORKING_BYTES
 from dflash_forge.runtime.target import Target
 from dflash_forge.runtime.trace import Trace, TraceInfo, TraceWriter, open_trace, write_trace
-from dflash_forge.writing import Output
 
 MOST_ROWS = 128
 LENGTH_SPREAD = 48  # prompt tokens that a batch may have to feed one at a time

@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.config.model import DrafterSpec
 from dflash_forge.findings import Finding, error, info
+from dflash_forge.io.writing import Output
+from dflash_forge.layers.cpu_products import lay_out_for_blocks
 from dflash_forge.progress import Progress
-from dflash_forge.prompts import Prompt
 from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.cpu_products import lay_out_for_blocks
 from dflash_forge.runtime.decode import Decoded, Speculator, decode_plainly, divergence
 from dflash_forge.runtime.devices import Placement
 from dflash_forge.runtime.greedy import generate, record_trace
@@ -23,8 +25,6 @@ from dflash_forge.runtime.target import NORMED, Target, layers_for, loaded_targe
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import Trace, TraceInfo, trace_output
 from dflash_forge.runtime.weights import load_drafter
-from dflash_forge.spec.model import DrafterSpec
-from dflash_forge.writing import Output
 
 BASELINE_PROMPTS, BASELINE_TOKENS = 2, 16  # a plain step always costs the same, so few will do
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dflash_forge.progress import Progress, silent
-from dflash_forge.runtime.drafter import Drafter, required
 from dflash_forge.runtime.trace import Trace
+from dflash_forge.variants.dflash.model import Drafter, required
 
 GROUP_TOKENS = 8192  # of the sequences that are replayed together
 HEAD_ROWS = 256  # positions per pass through the whole head

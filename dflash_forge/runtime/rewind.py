@@ -19,7 +19,7 @@ from dflash_forge.runtime.target import Target
 
 
 @torch.inference_mode()
-def can_cut(target: Target, block: int) -> bool:
+def cache_is_croppable(target: Target, block: int) -> bool:
     """Whether the target's cache can be cut anywhere in a block. Found out by running one."""
     cache = target.new_cache()
     if not any(hasattr(layer, "recurrent_states") for layer in cache.layers):

@@ -20,8 +20,8 @@ from transformers import (
 )
 
 from dflash_forge.findings import ForgeError
+from dflash_forge.layers.cpu_products import lay_out_for_blocks
 from dflash_forge.progress import Progress, silent
-from dflash_forge.runtime.cpu_products import lay_out_for_blocks
 from dflash_forge.runtime.devices import Placement, out_of_memory_advice
 from dflash_forge.runtime.quiet import quiet_transformers
 from dflash_forge.runtime.target_files import TargetFiles

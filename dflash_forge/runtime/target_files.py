@@ -13,16 +13,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dflash_forge import hub
+from dflash_forge.checkpoint.download import cached_folder, local_copy
 from dflash_forge.checkpoint.open import STANDARD_NAMES, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.findings import ForgeError
+from dflash_forge.io import hub
 from dflash_forge.progress import Progress, silent
 from dflash_forge.runtime.devices import Machine, Placement, Request, Sizes, plan
-from dflash_forge.runtime.download import cached_folder, local_copy
 from dflash_forge.runtime.tensors import FLOATS, read_elements, read_tensor
-from dflash_forge.target.facts import TargetFacts
+from dflash_forge.targets.facts import TargetFacts
 
 _EMBEDDINGS = ("embed_tokens", "embeddings", "tok_embeddings", "word_embeddings", "embed_in", "wte")
 _HEADS = ("lm_head", "embed_out", "output")

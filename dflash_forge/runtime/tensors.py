@@ -6,10 +6,10 @@ from math import prod
 
 import torch
 
-from dflash_forge import files
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.checkpoint.values import read_values
 from dflash_forge.findings import ForgeError
+from dflash_forge.io import files
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 NATIVE = {**FLOATS, "I64": torch.int64, "I32": torch.int32}

@@ -18,15 +18,15 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from dflash_forge import files, jsontext
+from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.checkpoint.header import read_file_header
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.findings import ForgeError
-from dflash_forge.prompts import Prompt
+from dflash_forge.io import files, jsontext
+from dflash_forge.io.writing import FileKind, Output
 from dflash_forge.runtime.target import NORMED
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.tensors import FLOATS, NATIVE, read_rows, read_tensor
-from dflash_forge.writing import FileKind, Output
 
 FORMAT, VERSION = "dflash-forge-trace", 1
 _DTYPE_NAMES = {dtype: name for name, dtype in NATIVE.items()}

@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dflash_forge import files
 from dflash_forge.checkpoint.linears import PARTS
 from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
-from dflash_forge.checkpoint.variants import dissect
+from dflash_forge.config.model import DrafterSpec
 from dflash_forge.findings import ForgeError
-from dflash_forge.runtime.drafter import Drafter
+from dflash_forge.io import files
 from dflash_forge.runtime.tensors import read_tensor
-from dflash_forge.spec.model import DrafterSpec
+from dflash_forge.variants.dflash.model import Drafter
+from dflash_forge.variants.registry import dissect
 
 _FP8_BLOCK = 128
 

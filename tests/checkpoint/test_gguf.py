@@ -9,8 +9,8 @@ import pytest
 from dflash_forge.checkpoint.gguf import read_gguf
 from dflash_forge.checkpoint.gguf_names import gguf_name, zlab_name
 from dflash_forge.checkpoint.values import read_values
+from dflash_forge.config.gguf import read_gguf_spec
 from dflash_forge.findings import ForgeError
-from dflash_forge.spec.gguf import read_gguf_spec
 from tests.support.export import write_gguf
 from tests.support.fuzzing import CASES, mutated_bytes
 

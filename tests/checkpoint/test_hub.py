@@ -8,9 +8,9 @@ import pytest
 from huggingface_hub import constants
 
 from dflash_forge import ForgeError
-from dflash_forge import hub as hub_module
-from dflash_forge.target import load
-from dflash_forge.target.load import load_target
+from dflash_forge.io import hub as hub_module
+from dflash_forge.targets import load
+from dflash_forge.targets.load import load_target
 from tests.support.checkpoints import drafter_shapes, write_shards, write_sparse, write_target
 from tests.support.cli import forge, refusal
 from tests.support.hub_server import running_hub

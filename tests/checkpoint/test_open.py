@@ -9,7 +9,8 @@ import zipfile
 
 import pytest
 
-from dflash_forge import inspect, limits
+from dflash_forge import inspect
+from dflash_forge.io import limits
 from tests.support.checkpoints import (
     drafter_shapes,
     header_of,

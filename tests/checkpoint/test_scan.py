@@ -7,9 +7,9 @@ from safetensors.torch import save_file
 from dflash_forge.checkpoint import values
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.checkpoint.scan import scan_checkpoint
+from dflash_forge.cli.inspect import print_scan
 from dflash_forge.cli.output import console
-from dflash_forge.cli.scan import render_scan
+from dflash_forge.commands.inspect.scan import scan_checkpoint
 from dflash_forge.findings import ForgeError
 from tests.support.export import write_gguf
 
@@ -169,7 +169,7 @@ def test_progress_ends_at_the_total(scan):
 
 def test_rendering_keeps_names_plain(scan, capsys):
     fc = trained(2, 6).index_fill(1, torch.tensor(0), np.nan)
-    render_scan(console(), scan({"[red]\x1b[2J": torch.zeros(2), "fc.weight": fc}))
+    print_scan(console(), scan({"[red]\x1b[2J": torch.zeros(2), "fc.weight": fc}))
     shown = capsys.readouterr().out
     assert "[red]\\x1b[2J" in shown
     assert "2 NaN" in shown

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from dflash_forge.jobs.diff import diff
-from dflash_forge.spec.dialects import read_spec
-from dflash_forge.spec.speculators import write_speculators
-from dflash_forge.spec.zlab import write_zlab
+from dflash_forge.commands.diff.job import diff
+from dflash_forge.config.dialects import read_spec
+from dflash_forge.config.speculators import write_speculators
+from dflash_forge.config.zlab import write_zlab
 from tests.support.checkpoints import drafter_shapes, write_random, write_sparse, write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.validate import (

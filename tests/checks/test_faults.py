@@ -2,8 +2,8 @@
 
 import pytest
 
+from dflash_forge.commands.validate.job import validate
 from dflash_forge.engines.registry import ENGINES
-from dflash_forge.jobs.validate import validate
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 from tests.support.validate import (
     FAULTS,

@@ -3,10 +3,10 @@
 from safetensors.numpy import load_file
 
 from dflash_forge.checkpoint.gguf_names import gguf_name
-from dflash_forge.jobs.diff import diff
-from dflash_forge.jobs.validate import validate
-from dflash_forge.spec.dialects import read_spec
-from dflash_forge.spec.gguf import write_gguf_spec
+from dflash_forge.commands.diff.job import diff
+from dflash_forge.commands.validate.job import validate
+from dflash_forge.config.dialects import read_spec
+from dflash_forge.config.gguf import write_gguf_spec
 from tests.support import export
 from tests.support.checkpoints import drafter_shapes, write_random, write_target
 from tests.support.cli import refusal

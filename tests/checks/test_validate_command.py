@@ -4,18 +4,18 @@ from copy import deepcopy
 
 import pytest
 
-from dflash_forge.checks.diff.described import describe_config
-from dflash_forge.checks.diff.fields import compare_fields
-from dflash_forge.checks.effective import view_of
+from dflash_forge.checks.engine_view import view_of
+from dflash_forge.checks.inputs import examine
 from dflash_forge.checks.rules import diagnose
-from dflash_forge.checks.subject import examine
 from dflash_forge.checks.typed import _PLACES
+from dflash_forge.commands.diff.described import describe_config
+from dflash_forge.commands.diff.fields import compare_fields
+from dflash_forge.commands.validate.job import validate
+from dflash_forge.config.dialects import read_spec
+from dflash_forge.config.speculators import write_speculators
 from dflash_forge.engines.registry import ENGINES, parse_engine
-from dflash_forge.jobs.validate import validate
-from dflash_forge.jsontext import dump_json
-from dflash_forge.spec.dialects import read_spec
-from dflash_forge.spec.speculators import write_speculators
-from dflash_forge.target.bundled import bundled_target
+from dflash_forge.io.jsontext import dump_json
+from dflash_forge.targets.bundled import bundled_target
 from tests.support.checkpoints import write_sparse, write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.fuzzing import CASES
@@ -155,11 +155,11 @@ def test_fuzz_no_config_breaks_a_rule():
 
 
 def assert_every_rule_copes(config, target):
-    subject = examine(config, "config.json", target=target)
-    assert all(found.message for found in diagnose(subject).findings)
+    inputs = examine(config, "config.json", target=target)
+    assert all(found.message for found in diagnose(inputs).findings)
     for engine in (*(entry.name for entry in ENGINES), "vllm@0.20.1"):
-        assert json.loads(dump_json(view_of(parse_engine(engine), subject).to_json()))["name"]
-    described, true = describe_config(subject), describe_config(examine(TRUE, "true"))
+        assert json.loads(dump_json(view_of(parse_engine(engine), inputs).to_json()))["name"]
+    described, true = describe_config(inputs), describe_config(examine(TRUE, "true"))
     assert compare_fields(described, described) == []
     assert len(compare_fields(described, true)) == len(compare_fields(true, described))
 

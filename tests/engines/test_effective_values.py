@@ -2,12 +2,12 @@
 
 import pytest
 
-from dflash_forge.checks.effective import view_of, with_named_engine
-from dflash_forge.checks.subject import examine
+from dflash_forge.checks.engine_view import view_of, with_named_engine
+from dflash_forge.checks.inputs import examine
+from dflash_forge.config.dialects import read_spec
+from dflash_forge.config.speculators import write_speculators
 from dflash_forge.engines.registry import ENGINES, parse_engine
-from dflash_forge.spec.dialects import read_spec
-from dflash_forge.spec.speculators import write_speculators
-from dflash_forge.target.bundled import bundled_target
+from dflash_forge.targets.bundled import bundled_target
 from tests.support.validate import FAULTS, GONE, MASK, TAPS, TARGET, TRUE, F, S, changed
 
 SPECULATORS = write_speculators(read_spec(TRUE, "true"), TARGET)

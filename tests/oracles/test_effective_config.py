@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from dflash_forge.checks.effective import view_of
+from dflash_forge.checks.engine_view import view_of
+from dflash_forge.checks.inputs import examine
 from dflash_forge.checks.meaning import NEUTRAL
-from dflash_forge.checks.subject import examine
+from dflash_forge.config.dialects import read_spec
+from dflash_forge.config.speculators import write_speculators
 from dflash_forge.engines.registry import parse_engine
-from dflash_forge.spec.dialects import read_spec
-from dflash_forge.spec.speculators import write_speculators
-from dflash_forge.target.bundled import bundled_target
-from dflash_forge.target.facts import TargetFacts
+from dflash_forge.targets.bundled import bundled_target
+from dflash_forge.targets.facts import TargetFacts
 from tests.oracles.engines import ORACLES
 from tests.support.validate import (
     FAULTS,

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 import torch
 
+from dflash_forge.checkpoint.download import local_copy
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.jobs.export import export
-from dflash_forge.jobs.inputs import require_config
-from dflash_forge.runtime.download import local_copy
+from dflash_forge.commands.export.job import export
+from dflash_forge.commands.inputs import require_config
+from dflash_forge.config.gguf import read_gguf_spec
 from dflash_forge.runtime.weights import load_drafter
-from dflash_forge.spec.gguf import read_gguf_spec
 from tests.support.export import DFLASH2, MIXED, SLIDING, YARN, reduced_head, write_drafter
 
 pytestmark = pytest.mark.oracle

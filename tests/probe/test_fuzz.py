@@ -1,12 +1,12 @@
 import contextlib
 import json
 
-from dflash_forge.engines.serving.registry import SERVERS
+from dflash_forge.acceptance.verdict import judge
+from dflash_forge.commands.probe.smoke_report import read_smoke_report
+from dflash_forge.engines.registry import SERVERS
 from dflash_forge.findings import ForgeError
-from dflash_forge.probing.counters import read_counters
-from dflash_forge.probing.figures import cautious_acceptance, figures_json
-from dflash_forge.probing.smoke_report import read_smoke_report
-from dflash_forge.verdict import judge
+from dflash_forge.server.counters import read_counters
+from dflash_forge.server.figures import cautious_acceptance, figures_json
 from tests.support.engine_servers import LlamaCpp, Sglang, Vllm
 from tests.support.fuzzing import mutated_bytes, mutated_values
 

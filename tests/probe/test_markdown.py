@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from dflash_forge.markdown import markdown_report
+from dflash_forge.commands.markdown import markdown_report
 
 RENDER = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render
 

@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
-from dflash_forge.acceptance import Acceptance
-from dflash_forge.jobs import smoke_report
-from dflash_forge.probing import client, measure
-from dflash_forge.prompts import BUILT_IN_PROMPTS
+from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
+from dflash_forge.acceptance.statistics import Acceptance
+from dflash_forge.commands.smoke import report as smoke_report
+from dflash_forge.server import client, measure
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.engine_servers import LlamaCpp, Sglang, Vllm
 
@@ -270,7 +270,7 @@ def test_the_report_that_smoke_writes_is_understood(tmp_path):
     acceptance = Acceptance.of(GOOD * 8, 7)
     report = smoke_report.SmokeReport(
         "drafter", "target", {"block_size": 8}, "inferred", 8, {},
-        smoke_report.Settings(20, 0.0, 1.0, 0, 0, False, False, "cpu", "float32", None),
+        smoke_report.ProbeSettings(20, 0.0, 1.0, 0, 0, False, False, "cpu", "float32", None),
         "healthy", acceptance, True, 1.0, 1.0, {},
         (smoke_report.PromptResult(BUILT_IN_PROMPTS[1], "Sure", 20, acceptance),) * 3, None,
     )  # fmt: skip

@@ -2,11 +2,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from dflash_forge.jobs.recover_fields import sourced_fields
-from dflash_forge.runtime.search.candidate import Candidate
-from dflash_forge.runtime.search.confirm import Confirmation, Evidence, Trial
-from dflash_forge.runtime.search.margin import Margin
-from dflash_forge.spec.model import DrafterSpec
+from dflash_forge.commands.recover.fields import sourced_fields
+from dflash_forge.commands.recover.search.candidate import Candidate
+from dflash_forge.commands.recover.search.confirm import Confirmation, Evidence, Trial
+from dflash_forge.commands.recover.search.margin import Margin
+from dflash_forge.config.model import DrafterSpec
 
 
 @pytest.mark.parametrize(("nats", "source"), [(0.008, "assumed"), (0.05, "measured")])

@@ -8,22 +8,22 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from benchmarks.training.questions import questions
+from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.prompts import Prompt
-from dflash_forge.runtime.search import scorer as scoring
-from dflash_forge.runtime.search.candidate import Candidate
-from dflash_forge.runtime.search.clock import Clock
-from dflash_forge.runtime.search.margin import Losses, Margin, margin
-from dflash_forge.runtime.search.questions import built_in_questions
-from dflash_forge.runtime.search.race import reads_the_target
-from dflash_forge.runtime.search.rivals import Rivals
-from dflash_forge.runtime.search.sample import MOST_PROMPTS, Effort, split
-from dflash_forge.runtime.search.tracing import prompts_to_trace
+from dflash_forge.commands.recover.search import scorer as scoring
+from dflash_forge.commands.recover.search.candidate import Candidate
+from dflash_forge.commands.recover.search.clock import Clock
+from dflash_forge.commands.recover.search.margin import Losses, Margin, margin
+from dflash_forge.commands.recover.search.questions import built_in_questions
+from dflash_forge.commands.recover.search.race import reads_the_target
+from dflash_forge.commands.recover.search.rivals import Rivals
+from dflash_forge.commands.recover.search.sample import MOST_PROMPTS, Effort, split
+from dflash_forge.commands.recover.search.tracing import prompts_to_trace
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import open_trace
 from dflash_forge.runtime.weights import load_drafter
-from dflash_forge.target.facts import TargetFacts
-from dflash_forge.target.load import load_target
+from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.load import load_target
 from tests.support.models import zlab_twin
 from tests.support.recover import TRUTH
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dflash_forge.jobs.recover import recover
-from dflash_forge.runtime.search import clock, tracing
+from dflash_forge.commands.recover.job import recover
+from dflash_forge.commands.recover.search import clock, tracing
+from dflash_forge.config.dialects import read_spec
 from dflash_forge.runtime.trace import open_trace
-from dflash_forge.spec.dialects import read_spec
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.models import DFLASH2, random_drafter
 from tests.support.recover import DEPTH, ITS_TWIN, MASK, TRUTH, made_up_trace, tiny_target
@@ -88,7 +88,7 @@ def test_a_true_config_is_kept_and_nothing_is_overwritten(planted):
 
 @pytest.mark.parametrize("variant", [{}, DFLASH2], ids=["dflash", "dflash2"])
 def test_a_random_drafter_is_refused_after_a_real_trace(planted, tmp_path, monkeypatch, variant):
-    monkeypatch.setattr("dflash_forge.runtime.search.sample.USUAL_PROMPTS", 10)
+    monkeypatch.setattr("dflash_forge.commands.recover.search.sample.USUAL_PROMPTS", 10)
     folder = save_drafter(random_drafter(num_target_layers=DEPTH, **variant), tmp_path / "random")
     (folder / "config.json").unlink()
     saved = tmp_path / "trace.safetensors"

@@ -73,7 +73,7 @@ def test_rollback_restores_the_recurrent_state(kept):
     target, text = family_and_text("qwen3.5")
     tokens, cache = torch.tensor(text), target.new_cache()
     target.prefill(tokens[None, :7], cache)
-    verifier = rewind.Verifier(target, cache, 6, cut=rewind.can_cut(target, 6))
+    verifier = rewind.Verifier(target, cache, 6, cut=rewind.cache_is_croppable(target, 6))
     verifier.verify(torch.cat([tokens[7 : 7 + kept], torch.full((6 - kept,), 3)]), 7)
     verifier.keep(kept)
     logits = verifier.verify(tokens[7 + kept : 13 + kept], 7 + kept)
@@ -85,7 +85,7 @@ def test_a_cache_that_keeps_too_few_states_is_not_cut(monkeypatch):
     monkeypatch.setattr(
         rewind, "_record", lambda cache, _: DynamicCache.activate_past_recording(cache)
     )
-    assert not rewind.can_cut(family_and_text("qwen3.5")[0], 6)
+    assert not rewind.cache_is_croppable(family_and_text("qwen3.5")[0], 6)
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from dflash_forge.acceptance import Acceptance, paired_difference
+from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS, Prompt
+from dflash_forge.acceptance.statistics import Acceptance, paired_difference
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.jobs.inputs import require_config
-from dflash_forge.prompts import BUILT_IN_PROMPTS, Prompt
+from dflash_forge.commands.inputs import require_config
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.decode import Speculator
 from dflash_forge.runtime.devices import Request
@@ -22,7 +22,7 @@ from dflash_forge.runtime.target import loaded_target
 from dflash_forge.runtime.target_files import TargetFiles, place
 from dflash_forge.runtime.trace import TraceInfo, trace_output
 from dflash_forge.runtime.weights import load_drafter
-from dflash_forge.target.load import load_target
+from dflash_forge.targets.load import load_target
 from tests.support.cli import forge
 from tests.support.models import zlab_twin
 

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from dflash_forge.jobs.smoke import smoke
-from dflash_forge.prompts import BUILT_IN_PROMPTS
+from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
+from dflash_forge.commands.smoke.job import smoke
+from dflash_forge.config.speculators import write_speculators
 from dflash_forge.runtime import extra, rewind
-from dflash_forge.spec.speculators import write_speculators
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.models import DFLASH2, SPEC, random_drafter
 from tests.support.targets import (

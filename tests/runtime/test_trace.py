@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.findings import ForgeError
-from dflash_forge.prompts import Prompt
 from dflash_forge.runtime.decode import Speculator
 from dflash_forge.runtime.greedy import generate, record_trace
 from dflash_forge.runtime.replay import replay

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import jsonschema
 
 from dflash_forge.cli.app import main
-from dflash_forge.resources import data_folder
+from dflash_forge.io.resources import data_folder
 
 
 @dataclass

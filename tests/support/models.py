@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from transformers import Qwen3Config
 
-from dflash_forge.runtime.drafter import Drafter
-from dflash_forge.spec.model import DrafterSpec
+from dflash_forge.config.model import DrafterSpec
+from dflash_forge.variants.dflash.model import Drafter
 
 HIDDEN, VOCABULARY, DEPTH = 32, 96, 4
 SPEC = DrafterSpec(

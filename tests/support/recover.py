@@ -11,11 +11,11 @@ import torch
 import transformers as hf
 
 from benchmarks.training.train import read_rollouts, train
-from dflash_forge.prompts import Prompt
-from dflash_forge.runtime.search.tracing import every_layer
+from dflash_forge.acceptance.prompts import Prompt
+from dflash_forge.commands.recover.search.tracing import every_layer
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import TraceInfo, open_trace, trace_output, write_trace
-from dflash_forge.target.load import load_target
+from dflash_forge.targets.load import load_target
 from tests.support.models import HIDDEN, SPEC, VOCABULARY
 from tests.support.targets import save_drafter, save_target
 

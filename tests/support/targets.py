@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.nn import functional as F
 
-from dflash_forge.runtime.drafter import Drafter
-from dflash_forge.spec.zlab import write_zlab
+from dflash_forge.config.zlab import write_zlab
+from dflash_forge.variants.dflash.model import Drafter
 from tests.support.models import DEPTH, HIDDEN, SPEC, VOCABULARY
 
 _SIZES = {

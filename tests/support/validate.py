@@ -4,12 +4,12 @@ import json
 from dataclasses import dataclass, field
 
 from dflash_forge.checks.edits import Edit, apply_edits
-from dflash_forge.engines.reading import Blank
+from dflash_forge.engines.effective import NoValue
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 
 TARGET = "Qwen/Qwen3.6-27B"
 S, F = "sliding_attention", "full_attention"
-GONE = Blank.ABSENT
+GONE = NoValue.ABSENT
 TAPS, MASK = "dflash_config.target_layer_ids", "dflash_config.mask_token_id"
 
 TRUE = {
@@ -171,7 +171,7 @@ def severities(report):
 
 def published_configs(shared):
     """Each whole DFlash config, with its target where facts about that are at hand."""
-    from dflash_forge.target.bundled import bundled_target
+    from dflash_forge.targets.bundled import bundled_target
 
     for path in sorted((shared / "published" / "drafters").glob("*/config.json")):
         name = json.loads(path.with_name("source.json").read_text()).get("target") or "none"

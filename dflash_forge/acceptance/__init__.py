@@ -1,0 +1,1 @@
+"""Prompts, acceptance statistics and the verdict."""

@@ -1,1 +1,0 @@
-"""Comparing configs and checkpoints by meaning, and rating each difference."""

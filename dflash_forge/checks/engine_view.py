@@ -1,0 +1,197 @@
+"""The effective config: what an engine will use, set against what the file says."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+from dflash_forge.checks.inputs import CheckInputs
+from dflash_forge.checks.meaning import NEUTRAL, causal_flags, meaning, plain_value, same
+from dflash_forge.config.model import DFLASH2_KEYS, FULL
+from dflash_forge.engines.config_class import TYPED_KEYS
+from dflash_forge.engines.effective import EffectiveConfig, EffectiveValue, EngineIssue, NoValue
+from dflash_forge.engines.registry import Release
+from dflash_forge.findings import Finding, error, info, warning
+
+Status = Literal["stated", "differs", "default", "unused", "unknown"]
+
+_FIELDS = (
+    *("variant", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("head_dim", "intermediate_size", "vocab_size", "num_target_layers", "target_layer_ids"),
+    *("mask_token_id", "block_size", "layer_types", "sliding_window", "is_causal", "rope_theta"),
+    *("max_position_embeddings", "rms_norm_eps", *DFLASH2_KEYS),
+    *(name for name in NEUTRAL if name != "has_own_lm_head"),
+)
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any  # None also where the status is `unused` or `unknown`
+    stated: Any
+    status: Status
+    key: str | None
+    source: str
+    note: str
+
+
+@dataclass(frozen=True)
+class EngineView:
+    """One engine's view of a config. `effective` is empty if it cannot read the layout."""
+
+    name: str
+    title: str
+    version: str
+    rules_version: str
+    effective: dict[str, Setting]
+    stops: tuple[EngineIssue, ...]
+    cautions: tuple[EngineIssue, ...]
+
+    @property
+    def differing(self) -> dict[str, Setting]:
+        return {name: row for name, row in self.effective.items() if row.status == "differs"}
+
+    def to_json(self) -> dict[str, Any]:
+        view = asdict(self)
+        return view | {"stops": list(view["stops"]), "cautions": list(view["cautions"])}
+
+
+def view_of(release: Release, inputs: CheckInputs) -> EngineView:
+    engine = release.engine
+    if inputs.layout == "gguf" and not engine.reads_gguf:
+        effective = EffectiveConfig(inputs.config, "its loader")
+        effective.caution(
+            code="engine-not-verified",
+            message="has no rules here for a drafter in a GGUF file",
+            fix="Validate the safetensors checkpoint that the file was made from.",
+        )
+    else:
+        effective = release.read(inputs.config, inputs.target)
+        _refuse_miswritten(effective, release, inputs)
+        _refuse_other_tap_count(effective, inputs)
+    return EngineView(
+        engine.name,
+        engine.title,
+        release.version,
+        engine.version,
+        _settings(effective, inputs) if effective.values else {},
+        tuple(dict.fromkeys(effective.stops)),
+        tuple(effective.cautions),
+    )
+
+
+def _refuse_miswritten(effective: EffectiveConfig, release: Release, inputs: CheckInputs) -> None:
+    """The rules saw the retyped config; the engine gets the file as it is."""
+    fatal = {use.key: use.source for use in effective.values.values() if use.key}
+    for name in release.engine.casts & effective.values.keys():
+        fatal.pop(effective.values[name].key or "", None)
+    if "hidden_size" in effective.values and release.engine.strictly_typed:
+        checked_in = effective.values["hidden_size"].source
+        fatal |= {inputs.place(key): checked_in for key in TYPED_KEYS}
+    for edit in inputs.typed.retyped:
+        if edit.path in fatal:
+            message = f"cannot use {edit.path} as it is written"
+            fix = f"Write it as {json.dumps(edit.value)}."
+            effective.stops.append(EngineIssue("config-value-type", message, fix, fatal[edit.path]))
+            return
+
+
+def _refuse_other_tap_count(effective: EffectiveConfig, inputs: CheckInputs) -> None:
+    """The taps that an engine ends up with, its own defaults included, have to fill fc."""
+    taps, geometry = effective.value("target_layer_ids"), inputs.geometry
+    if not taps or not geometry or len(taps) == geometry.num_taps or effective.stops:
+        return
+    if inputs.spec.variant != "laguna":  # speculators narrows such a drafter's fc to fit
+        effective.source = effective.values["target_layer_ids"].source
+        effective.stop(
+            code="tap-count-mismatch" if inputs.spec.target_layer_ids else "taps-missing",
+            message=f"ends up with {len(taps)} taps for an fc that takes {geometry.num_taps}",
+            fix="List the taps from training, or use another engine.",
+        )
+
+
+def _settings(effective: EffectiveConfig, inputs: CheckInputs) -> dict[str, Setting]:
+    said = meaning(inputs.spec)
+    layer_types = said["layer_types"] or [FULL] * len(effective.value("layer_types") or ())
+    said["is_causal"] = causal_flags(layer_types, said["is_causal"])
+    settings = {}
+    for name in _FIELDS:
+        use = effective.values.get(
+            name, EffectiveValue(None, None, effective.values["variant"].source, "not read")
+        )
+        value = use.value
+        if not isinstance(value, NoValue):
+            value = plain_value(name, value, said)
+        switched_off = said[name] == NEUTRAL.get(name) and value in (said[name], NoValue.UNUSED)
+        if switched_off and name in (*NEUTRAL, *DFLASH2_KEYS):
+            continue
+        status = _status(name, value, said[name], use)
+        shown = None if isinstance(value, NoValue) else value
+        settings[name] = Setting(shown, said[name], status, use.key, use.source, use.note)
+    return settings
+
+
+def _status(name: str, value: Any, stated: Any, use: EffectiveValue) -> Status:
+    if value is NoValue.UNUSED:
+        return "unused"
+    if value is NoValue.UNKNOWN:
+        return "unknown"
+    if same(value, stated):
+        return "stated"
+    if stated is None and name not in NEUTRAL:
+        return "default"
+    return "default" if use.key is None and stated == NEUTRAL.get(name) else "differs"
+
+
+def with_named_engine(findings: Sequence[Finding], view: EngineView) -> list[Finding]:
+    """Whatever stops the engine becomes an error, under the code of the fault behind it."""
+    merged = list(findings)
+    for stop in view.stops:
+        sentence = _sentence(view, stop)
+        index = next((i for i, found in enumerate(findings) if found.code == stop.code), None)
+        if index is None:
+            merged.append(error(stop.code, sentence, stop.fix))
+        else:
+            message = f"{merged[index].message} {sentence}"
+            merged[index] = replace(merged[index], severity="error", message=message)
+    merged += [warning(note.code, _sentence(view, note), note.fix) for note in view.cautions]
+    explained = {note.source for note in view.cautions}  # a known fault has said it already
+    for name, row in view.effective.items():
+        changed = row.status == "differs" or (row.status == "default" and name in NEUTRAL)
+        if changed and row.source not in explained:
+            merged.append(_differs(view, name, row))
+    if view.version != view.rules_version:
+        merged.append(
+            info(
+                "engine-not-verified",
+                f"The rules were read from {view.title} {view.rules_version}. Beyond the known "
+                f"faults reported here, the behaviour of {view.version} is not verified.",
+            )
+        )
+    return merged
+
+
+def with_all_engines(findings: Sequence[Finding], views: Sequence[EngineView]) -> list[Finding]:
+    """No engine was named, so none can make an error; each fault says which ones it stops."""
+    merged = []
+    for finding in findings:
+        stopped = [v.title for v in views if any(stop.code == finding.code for stop in v.stops)]
+        suffix = f" This stops {', '.join(stopped)}." if stopped else ""
+        merged.append(replace(finding, message=finding.message + suffix))
+    return merged
+
+
+def _sentence(view: EngineView, remark: EngineIssue) -> str:
+    return f"{view.title} {view.version} {remark.message} ({remark.source})."
+
+
+def _differs(view: EngineView, name: str, row: Setting) -> Finding:
+    used = "no value from the file" if row.value is None else json.dumps(row.value)[:200]
+    note = f": {row.note}" if row.note else ""
+    return warning(
+        "engine-differs",
+        f"For {name}, {view.title} {view.version} uses {used} where the config means "
+        f"{json.dumps(row.stated)[:200]}{note} ({row.source}).",
+        f"Try `dflash-forge export --for {view.name}`, and measure with `dflash-forge probe`.",
+    )

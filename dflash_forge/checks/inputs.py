@@ -1,0 +1,136 @@
+"""Everything that the rules may look at."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
+from dflash_forge.checks.edits import Edit, apply_edits
+from dflash_forge.checks.typed import ROPE_GROUPS, Typed, retype
+from dflash_forge.config.dialects import dialect_of, read_spec
+from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.speculators import LAYERS
+from dflash_forge.engines import config_class
+from dflash_forge.engines.effective import Config, EffectiveConfig, NoValue, lookup
+from dflash_forge.findings import Finding, ForgeError, Severity
+from dflash_forge.references.matching import matching, same_shape
+from dflash_forge.references.records import Reference, all_references
+from dflash_forge.targets.facts import TargetFacts
+
+DFLASH_FAMILY = ("dflash", "dflash2", "dspark", "domino", "laguna", "mimo", "muse_glimmer")
+_DFLASH_MARKS = ("dflash_config", "target_layer_ids", "mask_token_id", "block_size")
+
+
+@dataclass(frozen=True)
+class CheckInputs:
+    origin: str
+    typed: Typed
+    spec: DrafterSpec
+    layout: str  # "z-lab", "speculators" or "gguf"
+    anatomy: Anatomy | None = None
+    target: TargetFacts | None = None
+
+    @property
+    def config(self) -> Config:
+        return self.typed.config
+
+    @property
+    def geometry(self) -> Geometry | None:
+        return self.anatomy.geometry if self.anatomy else None
+
+    @property
+    def is_dflash(self) -> bool:
+        marked = self.layout == "z-lab" and any(key in self.config for key in _DFLASH_MARKS)
+        return marked or self.spec.variant in DFLASH_FAMILY
+
+    def place(self, key: str) -> str:
+        """The path of a key of the transformer, which the speculators layout nests."""
+        return f"{LAYERS}.{key}" if self.layout == "speculators" else key
+
+    def get(self, path: str) -> Any:
+        return lookup(self.config, path)
+
+    def omits(self, name: str) -> bool:
+        """Whether a field is left out, as opposed to being there but unusable."""
+        unusable = {path.rpartition(".")[2] for path in self.typed.dropped}
+        return getattr(self.spec, name) is None and name not in unusable
+
+    @cached_property
+    def loaded(self) -> EffectiveConfig:
+        """The config after transformers has filled its gaps."""
+        effective = EffectiveConfig(self.config)
+        config_class.load_by_model_type(effective, self.place(""), fallback="qwen3")
+        return effective
+
+    @cached_property
+    def references(self) -> tuple[Reference, ...]:
+        """Recorded drafters of this shape, for this target or one that looks like it."""
+        anatomy = self.anatomy or _anatomy_claimed(self.spec)
+        if self.target:
+            matches = matching(anatomy, self.target)
+            return matches.exact or matches.lookalike
+        return tuple(
+            reference
+            for reference in all_references()
+            if reference.origin != "user-checkpoint"
+            and same_shape(reference, anatomy)
+            and reference.values.get("vocab_size") in (None, self.spec.vocab_size)
+        )
+
+    def is_as_published(self, name: str) -> bool:
+        value = getattr(self.spec, name)
+        return any(reference.values.get(name) == value for reference in self.references)
+
+
+# A rule follows a finding with an edit where the repair is certain.
+Outcomes = Iterator[Finding | Edit]
+Rule = Callable[[CheckInputs], Outcomes]
+
+
+def examine(
+    config: Config,
+    origin: str,
+    *,
+    anatomy: Anatomy | None = None,
+    target: TargetFacts | None = None,
+    from_gguf: bool = False,
+) -> CheckInputs:
+    """Read as much of a config as can be read. `typed.findings` says what could not."""
+    typed = retype(config, origin)
+    try:
+        spec = read_spec(typed.config, origin)
+    except ForgeError as failure:  # only the open-ended RoPE objects can still be at fault
+        typed = _without_rope_groups(typed, failure.finding)
+        spec = read_spec(typed.config, origin)
+    return CheckInputs(
+        origin, typed, spec, "gguf" if from_gguf else dialect_of(config), anatomy, target
+    )
+
+
+def error_if(contradiction: object) -> Severity:
+    """A fault is an error only where the weights or the target contradict the config."""
+    return "error" if contradiction else "warning"
+
+
+def _without_rope_groups(typed: Typed, finding: Finding) -> Typed:
+    paths = [prefix + group for prefix in ("", f"{LAYERS}.") for group in ROPE_GROUPS]
+    edits = [Edit(path, NoValue.ABSENT, "unusable") for path in paths if lookup(typed.config, path)]
+    config = apply_edits(typed.config, edits)
+    return Typed(config, typed.retyped, (*typed.dropped, "rope_theta"), (*typed.findings, finding))
+
+
+def _anatomy_claimed(spec: DrafterSpec) -> Anatomy:
+    """The anatomy that weights would have if the config were right."""
+    sizes = {**spec.stated(), "num_taps": len(spec.target_layer_ids or ())}
+    return Anatomy(
+        spec.variant or "dflash",
+        Geometry(*(sizes.get(part.name, 0) for part in fields(Geometry))),
+        attention_bias=bool(spec.attention_bias),
+        draft_vocab_size=spec.draft_vocab_size,
+        conv_kernel_size=spec.conv_kernel_size,
+        conv_group_size=spec.conv_group_size,
+        selector_rank=spec.selector_rank,
+    )

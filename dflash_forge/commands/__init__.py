@@ -1,0 +1,1 @@
+"""One package for each command, and the inputs that they share."""

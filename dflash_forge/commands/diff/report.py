@@ -1,0 +1,30 @@
+"""What diff returns."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dflash_forge.commands.diff.difference import Difference, ValueComparison
+from dflash_forge.commands.report import Report
+from dflash_forge.config.provenance import jsonable
+
+
+@dataclass(frozen=True)
+class DiffReport(Report):
+    a: str
+    b: str
+    a_kind: str
+    b_kind: str
+    differences: tuple[Difference, ...]
+    must_match: tuple[Difference, ...] = ()  # against a target; `none` where a row is met
+    not_compared: tuple[str, ...] = ()  # fields that only one side knows
+    chosen_because: str | None = None  # if B is the nearest reference
+    values: ValueComparison | None = None
+
+    @property
+    def ok(self) -> bool:
+        return super().ok and all(entry.impact == "none" for entry in self.differences)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**jsonable(asdict(self)), **super().to_json()}

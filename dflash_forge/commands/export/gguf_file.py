@@ -1,0 +1,129 @@
+"""A drafter as one GGUF file for llama.cpp."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+from math import sqrt
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.checkpoint.gguf_names import gguf_name
+from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.commands.export import tensors
+from dflash_forge.commands.export.tensors import Outgoing
+from dflash_forge.config.gguf import ARCHITECTURE, write_gguf_spec
+from dflash_forge.config.model import FULL, DrafterSpec
+from dflash_forge.findings import ForgeError
+from dflash_forge.progress import Progress
+from dflash_forge.targets.facts import TargetFacts
+
+_ROTATED = ("attn_q.weight", "attn_k.weight", "attn_q_norm.weight", "attn_k_norm.weight")
+_FILE_TYPES = {"F32": "ALL_F32", "F16": "MOSTLY_F16", "BF16": "MOSTLY_BF16"}
+_SCALARS = {bool: "BOOL", int: "UINT32", float: "FLOAT32", str: "STRING"}
+
+
+def gguf_metadata(spec: DrafterSpec, target: TargetFacts) -> dict[str, Any]:
+    """The spec as llama.cpp must be told it, with what it would not take from the target."""
+    if spec.is_causal is None:
+        spec = replace(spec, is_causal=FULL not in (spec.layer_types or (FULL,)))
+    if spec.input_embedding_scale is None:
+        spec = replace(spec, input_embedding_scale=borrowed_scale(target))
+    metadata = write_gguf_spec(spec)
+    if target.mrope_section and spec.head_dim:
+        # Such a target's positions have four parts; the drafter rotates by the first alone.
+        metadata[f"{ARCHITECTURE}.rope.dimension_sections"] = [spec.head_dim // 2, 0, 0, 0]
+    return metadata
+
+
+def borrowed_scale(target: TargetFacts) -> float | None:
+    """llama.cpp borrows the bare embedding table, which a Gemma model scales after the look-up."""
+    is_gemma = any(name.startswith("Gemma") for name in target.architectures)
+    return sqrt(target.hidden_size) if is_gemma else None
+
+
+def gguf_tensors(checkpoint: Checkpoint, anatomy: Anatomy, spec: DrafterSpec) -> list[Outgoing]:
+    """Matrices keep their bits; what ggml applies element by element becomes F32."""
+    assert spec.head_dim and spec.vocab_size
+    outgoing = []
+    for name, tensor in checkpoint.tensors.items():
+        if name in anatomy.ignored or name == "t2d":
+            continue
+        if (new_name := gguf_name(name)) is None:
+            raise ForgeError(
+                "engine-cannot-express",
+                f"llama.cpp has no place for the tensor {tensor.stored_name}.",
+                "Export for another engine.",
+            )
+        if name == "d2t":
+            was_ids = checkpoint.format == "gguf"
+            each = tensors.vocabulary_map(tensor, spec.vocab_size, was_ids=was_ids, as_ids=True)
+        elif len(tensor.shape) == 2 and tensor.dtype in tensors.FLOAT_BYTES:
+            each = tensors.unchanged(new_name, tensor)
+        else:
+            each = tensors.converted(new_name, tensor, "F32")
+        if spec.rope_is_neox_style is False and new_name.endswith(_ROTATED):
+            rotated = int(spec.head_dim * (spec.partial_rotary_factor or 1))
+            each = tensors.deinterleaved(each, spec.head_dim, rotated)
+        outgoing.append(each)
+    return outgoing
+
+
+def write_gguf(
+    path: Path,
+    metadata: dict[str, Any],
+    outgoing: Sequence[Outgoing],
+    progress: Progress,
+) -> None:
+    writer = _Writer(path, ARCHITECTURE)
+    writer.add_type("model")
+    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[max(outgoing, key=_size).dtype]])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    for key, value in metadata.items():
+        _check_range(key, value)
+        writer.add_key_value(key, value, gguf.GGUFValueType[_SCALARS.get(type(value), "ARRAY")])
+    for each in outgoing:
+        kind = gguf.GGMLQuantizationType[each.dtype]
+        writer.add_tensor_info(each.name, each.shape, np.dtype(np.float32), each.nbytes, kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+    with path.open("ab") as stream:
+        tensors.write_pieces(stream, outgoing, progress, alignment=writer.data_alignment)
+
+
+class _Writer(gguf.GGUFWriter):  # type: ignore[misc]
+    """Packs a tokenizer's arrays in bulk; value by value they take longer than the weights."""
+
+    def _pack_val(self, val: Any, vtype: Any, add_vtype: bool, **options: Any) -> bytes:
+        if not (add_vtype and isinstance(val, list) and type(val[0]) in (str, int)):
+            return bytes(super()._pack_val(val, vtype, add_vtype, **options))
+        if isinstance(val[0], int):
+            return struct.pack(f"<IIQ{len(val)}i", vtype, gguf.GGUFValueType.INT32, len(val), *val)
+        packed = bytearray(struct.pack("<IIQ", vtype, gguf.GGUFValueType.STRING, len(val)))
+        for text in val:
+            encoded = text.encode(errors="surrogatepass")
+            packed += len(encoded).to_bytes(8, "little") + encoded
+        return bytes(packed)
+
+
+def _size(outgoing: Outgoing) -> int:
+    return outgoing.nbytes
+
+
+def _check_range(key: str, value: Any) -> None:
+    too_wide = type(value) is int and not 0 <= value < 2**32
+    if too_wide or (type(value) is float and abs(value) > 3.4e38):
+        raise ForgeError(
+            "engine-cannot-express",
+            f"GGUF holds {key} in 32 bits, and {value} does not fit.",
+            "Correct the value in the config.",
+        )

@@ -1,0 +1,198 @@
+"""A folder that an engine loads as it is, and the command that starts the engine with it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
+from dflash_forge.commands.export import checks
+from dflash_forge.commands.export.folder import Placement, place
+from dflash_forge.commands.export.parallel import parallel_sizes, require_parallel_size
+from dflash_forge.commands.export.report import ExportReport
+from dflash_forge.commands.export.safetensors_folder import (
+    changes_needed,
+    link_weights,
+    write_weights,
+)
+from dflash_forge.commands.inputs import CONFIG_NAME, find_config, require_config, require_target
+from dflash_forge.commands.new_config import inferred_config
+from dflash_forge.commands.replaceable import GGUF_NAME, exported_kind
+from dflash_forge.commands.running import open_local
+from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.speculators import write_speculators
+from dflash_forge.config.zlab import write_zlab
+from dflash_forge.engines.registry import SERVING, parse_engine
+from dflash_forge.engines.serving import Deployment, Serving
+from dflash_forge.findings import Finding, ForgeError, info
+from dflash_forge.io import files, hub
+from dflash_forge.io.jsontext import dump_json
+from dflash_forge.io.writing import OutputFolder
+from dflash_forge.progress import Progress, silent
+from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.variants.registry import dissect
+
+_TARGET_PLACEHOLDER = "TARGET.gguf"
+
+
+def export(
+    drafter: files.PathLike,
+    output: files.PathLike,
+    *,
+    engine: str,
+    target: files.PathLike | None = None,
+    config: files.PathLike | None = None,
+    tensor_parallel: int = 1,
+    target_gguf: files.PathLike | None = None,
+    copy: bool = False,
+    force: bool = False,
+    progress: Progress = silent,
+) -> ExportReport:
+    """Write `output` for `engine`, whole or not at all. Raises ForgeError if it would not load.
+
+    `target` defaults to the one that the config records, and `config` to the one beside the
+    weights, or else an inferred one.
+    """
+    release = parse_engine(engine)
+    serving, folder = SERVING[release.engine.name], files.as_path(output).absolute()
+    checkpoint = open_local(drafter, progress)
+    anatomy = dissect(checkpoint)
+    checks.require_exportable(checkpoint, anatomy, serving)
+    given = find_config(checkpoint.files[0]) if config is None else require_config(config)
+    facts = require_target(target, given)
+    given = given or inferred_config(checkpoint, anatomy, facts)
+    spec, findings = checks.checked_spec(given, anatomy, facts)
+    sizes = _check_parallelism(serving, tensor_parallel, spec, facts)
+
+    is_gguf = serving.layout == "gguf"
+    served, revision = _served_target(facts)
+    deployment = Deployment(
+        spec,
+        anatomy,
+        drafter=str(folder / GGUF_NAME if is_gguf else folder),
+        target=_target_gguf(target_gguf, Path(served)) if is_gguf else served,
+        target_revision=revision,
+        tensor_parallel=tensor_parallel,
+        mask_embedding=_mask_embedding(checkpoint),
+    )
+    written = _config_for(serving, deployment, facts)
+    findings += serving.objections(deployment)
+    findings += checks.engine_findings(release, written, anatomy, facts) if written else []
+    checks.refuse_errors(findings)
+    inputs = [*checkpoint.files, *filter(None, [given.path]), Path(served, CONFIG_NAME)]
+    if target_gguf is not None:
+        inputs.append(files.as_path(target_gguf))
+    modules = _remote_modules(written, checkpoint) if written else []
+    kind_of = partial(exported_kind, modules=tuple(module.name for module in modules))
+    destination = OutputFolder(folder, kind_of, force=force, inputs=inputs)
+
+    placed: dict[str, Placement] = {GGUF_NAME: "written"}
+    with destination.staged() as stage:
+        if written is None:
+            from dflash_forge.commands.export.for_llama_cpp import export_gguf
+
+            findings += export_gguf(stage / GGUF_NAME, checkpoint, deployment, facts, progress)
+        else:
+            findings += (changes := changes_needed(checkpoint, anatomy, serving))
+            if changes:
+                placed = write_weights(checkpoint, anatomy, facts.vocab_size, stage, progress)
+            else:
+                placed = link_weights(checkpoint, stage, copy=copy)
+            placed |= _write_companions(written, modules, deployment, stage)
+
+    findings += destination.findings
+    return ExportReport(
+        engine=serving.name,
+        layout=serving.layout,
+        drafter=checkpoint.source,
+        target=facts.name,
+        output=str(folder),
+        files=placed,
+        config=written,
+        arguments=tuple(serving.command(deployment)),
+        draft_tokens=serving.draft_tokens(deployment),
+        tensor_parallel=tensor_parallel,
+        tensor_parallel_sizes=sizes,
+        minimum_version=serving.minimum(deployment),
+        findings=(*findings, *anatomy.findings, *facts.findings, *_advice(deployment, placed)),
+    )
+
+
+def _mask_embedding(checkpoint: Checkpoint) -> Path | None:
+    path = checkpoint.files[0].with_name(MASK_FILE)
+    if checkpoint.format == "gguf" or not files.occupied(path):
+        return None
+    with files.open_binary(path) as stream:
+        if problem := files.impostor(stream.read(512), str(path)):
+            raise problem
+    return path
+
+
+def _check_parallelism(
+    serving: Serving, size: int, spec: DrafterSpec, target: TargetFacts
+) -> tuple[int, ...]:
+    if serving.shards:
+        require_parallel_size(size, spec, target)
+        return parallel_sizes(spec, target)
+    if size != 1:
+        message = f"The launch command for {serving.name} has no tensor parallelism."
+        raise ForgeError("tensor-parallel-invalid", message, "Leave out --tp.")
+    return (1,)
+
+
+def _served_target(target: TargetFacts) -> tuple[str, str | None]:
+    """A hub id and its revision, or a folder."""
+    where = hub.locate(target.name)
+    if isinstance(where, hub.Repo):
+        return where.id, where.revision
+    return str(where if where.is_dir() else where.parent), None
+
+
+def _target_gguf(given: files.PathLike | None, folder: Path) -> str:
+    if given is not None:
+        return str(files.as_path(given).absolute())
+    found = list(folder.glob("*.gguf"))
+    return str(found[0]) if len(found) == 1 else _TARGET_PLACEHOLDER
+
+
+def _config_for(
+    serving: Serving, deployment: Deployment, target: TargetFacts
+) -> dict[str, Any] | None:
+    if serving.layout == "speculators":
+        return write_speculators(deployment.spec, deployment.target, target.architectures)
+    return write_zlab(deployment.spec) if serving.layout == "z-lab" else None
+
+
+def _remote_modules(config: dict[str, Any], checkpoint: Checkpoint) -> list[Path]:
+    """The files that `auto_map` names. They are copied, never run."""
+    names = sorted(set(re.findall(r"'(\w+)\.\w+'", str(config.get("auto_map")))))
+    beside = [checkpoint.files[0].with_name(f"{name}.py") for name in names]
+    return [path for path in beside if path.is_file()]
+
+
+def _write_companions(
+    config: dict[str, Any], modules: list[Path], deployment: Deployment, folder: Path
+) -> dict[str, Placement]:
+    carried = filter(None, [deployment.mask_embedding, *modules])
+    placed = {file.name: place(file, folder / file.name, copy=True) for file in carried}
+    (folder / CONFIG_NAME).write_text(dump_json(config), encoding="utf-8")
+    return {CONFIG_NAME: "written", **placed}
+
+
+def _advice(deployment: Deployment, placed: dict[str, Placement]) -> Iterator[Finding]:
+    if "symbolic link" in placed.values():
+        yield info(
+            "weights-linked",
+            "The weights are symbolic links, which break if the originals move or are not "
+            "mounted in the engine's container.",
+            "Pass --copy for a folder that stands alone.",
+        )
+    if deployment.target == _TARGET_PLACEHOLDER:
+        yield info(
+            "target-gguf-needed",
+            f"{_TARGET_PLACEHOLDER} in the command stands for the target's own GGUF file.",
+            "Replace it, or pass --target-gguf.",
+        )

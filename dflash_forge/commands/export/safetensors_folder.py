@@ -1,0 +1,127 @@
+"""The weights of a z-lab or speculators folder: linked as they are, or else written anew."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Sequence
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.checkpoint.linears import FLOAT_DTYPES
+from dflash_forge.checkpoint.open import STANDARD_NAMES
+from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.commands.export.folder import Placement, place
+from dflash_forge.engines.serving import Serving
+from dflash_forge.findings import Finding, ForgeError, info
+from dflash_forge.io.jsontext import dump_json
+from dflash_forge.progress import Progress
+
+# These need numpy, which an export that only links can do without.
+if TYPE_CHECKING:
+    from dflash_forge.commands.export.tensors import Outgoing
+
+
+_SINGLE, _INDEX = STANDARD_NAMES
+
+
+def changes_needed(checkpoint: Checkpoint, anatomy: Anatomy, serving: Serving) -> list[Finding]:
+    """Why the engine cannot be given the files as they are; nothing if it can."""
+    if checkpoint.format == "gguf":
+        return [info("weights-rewritten", "The tensors were moved from GGUF to safetensors.")]
+    renamed = [
+        f"{tensor.stored_name} to {name}"
+        for name, tensor in checkpoint.tensors.items()
+        if name not in anatomy.ignored
+        and tensor.stored_name
+        not in (prefix + name for prefix in ("", *serving.tolerated_prefixes))
+    ]
+    changes = []
+    if renamed:
+        message = f"{len(renamed)} tensor(s) were renamed for {serving.name}, as {renamed[0]}."
+        changes.append(info("weights-rewritten", message))
+    if anatomy.ignored and (renamed or not serving.skips_unknown_tensors):
+        message = f"Training-only tensors were left out: {', '.join(anatomy.ignored[:5])}."
+        changes.append(info("weights-rewritten", message))
+    return changes
+
+
+def link_weights(checkpoint: Checkpoint, folder: Path, *, copy: bool) -> dict[str, Placement]:
+    """The checkpoint's own files, under the names that engines look for."""
+    count = len(checkpoint.files)
+    if count == 1:
+        return {_SINGLE: place(checkpoint.files[0], folder / _SINGLE, copy=copy)}
+    names = {
+        file: f"model-{number:05}-of-{count:05}.safetensors"
+        for number, file in enumerate(checkpoint.files, 1)
+    }
+    tensors = checkpoint.tensors.values()
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors)},
+        "weight_map": {tensor.stored_name: names[tensor.file] for tensor in tensors if tensor.file},
+    }
+    (folder / _INDEX).write_text(dump_json(index), encoding="utf-8")
+    placed = {name: place(file, folder / name, copy=copy) for file, name in names.items()}
+    return {**placed, _INDEX: "written"}
+
+
+def write_weights(
+    checkpoint: Checkpoint, anatomy: Anatomy, vocab_size: int, folder: Path, progress: Progress
+) -> dict[str, Placement]:
+    """One file, streamed. The safetensors library would need every tensor in memory."""
+    from dflash_forge.commands.export.tensors import unchanged, write_pieces
+
+    metadata = {"format": "pt"}
+    if checkpoint.format == "gguf":
+        outgoing = _from_gguf(checkpoint, vocab_size)
+    else:
+        kept = (name for name in checkpoint.tensors if name not in anatomy.ignored)
+        outgoing = [unchanged(name, checkpoint.tensors[name]) for name in kept]
+        metadata = {**checkpoint.metadata, **metadata}
+    # The widest types go first, so that every tensor starts on a multiple of its own width.
+    outgoing.sort(key=lambda each: (-each.nbytes // max(prod(each.shape), 1), each.name))
+    with (folder / _SINGLE).open("wb") as stream:
+        stream.write(_header(outgoing, metadata))
+        write_pieces(stream, outgoing, progress)
+    return {_SINGLE: "written"}
+
+
+def _header(outgoing: Sequence[Outgoing], metadata: dict[str, str]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": metadata}
+    start = 0
+    for each in outgoing:
+        offsets = [start, start + each.nbytes]
+        entries[each.name] = {"dtype": each.dtype, "shape": each.shape, "data_offsets": offsets}
+        start += each.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
+def _from_gguf(checkpoint: Checkpoint, vocab_size: int) -> list[Outgoing]:
+    """Undo what GGUF asked for: norms return to the matrices' type where no bit is lost."""
+    from dflash_forge.commands.export.tensors import (
+        converted,
+        fits_exactly,
+        unchanged,
+        vocabulary_map,
+    )
+
+    dtype, outgoing = checkpoint.tensors["fc.weight"].dtype, []
+    for name, tensor in checkpoint.tensors.items():
+        if name == "d2t":
+            outgoing.append(vocabulary_map(tensor, vocab_size, was_ids=True, as_ids=False))
+        elif not {tensor.dtype, dtype} <= FLOAT_DTYPES.keys():
+            raise ForgeError(
+                "dtype-unsupported",
+                f"{checkpoint.source} is quantized in llama.cpp's own way, which safetensors "
+                "cannot hold.",
+                "Export the unquantized checkpoint.",
+            )
+        elif tensor.dtype == "F32" and dtype in ("BF16", "F16") and fits_exactly(tensor, dtype):
+            outgoing.append(converted(name, tensor, dtype))
+        else:
+            outgoing.append(unchanged(name, tensor))
+    return outgoing

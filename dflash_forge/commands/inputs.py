@@ -1,0 +1,111 @@
+"""Finding the config, the weights and the target from whichever of them the user named."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES, open_checkpoint
+from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.config.dialects import read_spec, recorded_target
+from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.zlab import write_zlab
+from dflash_forge.findings import Finding, ForgeError
+from dflash_forge.io import files, hub, jsontext, limits
+from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.load import load_target
+
+CONFIG_NAME = "config.json"
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """A config as its file has it. GGUF metadata is put into the z-lab layout."""
+
+    origin: str  # for messages
+    raw: dict[str, Any]
+    path: Path | None = None  # the JSON file, if it is one on this machine
+    findings: tuple[Finding, ...] = ()  # about its syntax
+    from_gguf: bool = False
+
+    @property
+    def spec(self) -> DrafterSpec:
+        return read_spec(self.raw, self.origin)
+
+    @property
+    def recorded_target(self) -> str | None:
+        return recorded_target(self.raw, self.origin)
+
+
+def find_config(source: files.PathLike) -> ConfigFile | None:
+    """The config in a JSON or GGUF file, in a folder or a hub repo, or beside a weights file."""
+    place = hub.locate(source)
+    if isinstance(place, hub.Repo):
+        return _hub_config(place)
+    if place.suffix.lower() == ".gguf":
+        from dflash_forge.config.gguf import read_gguf_spec
+
+        spec = read_gguf_spec(open_checkpoint(place).metadata, str(place))
+        return ConfigFile(str(place), write_zlab(spec), from_gguf=True)
+    if place.is_dir() or place.name.endswith(WEIGHT_SUFFIXES):
+        place = (place if place.is_dir() else place.parent) / CONFIG_NAME
+        if not files.occupied(place):
+            return None
+    document = jsontext.read_json_object(place)
+    return ConfigFile(str(place), document.value, place, document.findings)
+
+
+def embedded_config(checkpoint: Checkpoint) -> ConfigFile | None:
+    """A GGUF file is its own config, also when only its folder was named."""
+    return find_config(checkpoint.files[0]) if checkpoint.format == "gguf" else None
+
+
+def require_config(source: files.PathLike) -> ConfigFile:
+    if config := find_config(source):
+        return config
+    raise ForgeError(
+        "config-not-found",
+        f"No {CONFIG_NAME} was found for {os.fspath(source)}.",
+        "Write one with `dflash-forge infer-config DRAFTER --target TARGET`.",
+    )
+
+
+def require_target(given: files.PathLike | None, config: ConfigFile | None) -> TargetFacts:
+    """The target that the user named, or else the one that the config records."""
+    source = config.recorded_target if given is None and config else given
+    if source is None:
+        where = f", and {config.origin} records none" if config else ""
+        raise ForgeError(
+            "target-not-given",
+            f"No target was given{where}.",
+            "Pass --target with the hub id or folder of the model that the drafter serves.",
+        )
+    return load_target(source)
+
+
+def require_local(checkpoint: Checkpoint) -> None:
+    """Refuse a hub id where tensor values are needed; only its header was read."""
+    if not checkpoint.files:
+        raise ForgeError(
+            "needs-local-file",
+            f"{checkpoint.source} is on the hub, and this needs the weights themselves.",
+            "Fetch them with `hf download`, then give the folder.",
+        )
+
+
+def _hub_config(repo: hub.Repo) -> ConfigFile | None:
+    is_file = repo.path.endswith((".json", *WEIGHT_SUFFIXES))
+    name = posixpath.join(posixpath.dirname(repo.path) if is_file else repo.path, CONFIG_NAME)
+    try:
+        data = hub.read_file(repo, name, limits.CONFIG_BYTES)
+    except ForgeError:
+        if not (cached := hub.cached_file(repo, name)):
+            raise
+        data = files.read_bytes(cached, limits.CONFIG_BYTES)
+    if data is None:
+        return None
+    document = jsontext.decode_json_object(data, f"{repo}/{name}")
+    return ConfigFile(f"{repo}/{name}", document.value, findings=document.findings)

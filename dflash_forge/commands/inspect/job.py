@@ -1,0 +1,83 @@
+"""What a checkpoint is, from its header."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.commands.inputs import require_local
+from dflash_forge.commands.inspect.report import InspectReport
+from dflash_forge.config.model import DFLASH2_SHAPES
+from dflash_forge.io import files
+from dflash_forge.progress import Progress, silent
+from dflash_forge.references.matching import same_shape
+from dflash_forge.references.records import all_references
+from dflash_forge.targets.bundled import fitting_targets
+from dflash_forge.variants.registry import dissect
+
+if TYPE_CHECKING:
+    pass
+
+_NOT_IN_SHAPES = (
+    *("target_layer_ids", "mask_token_id", "block_size", "rope_theta", "rope_scaling"),
+    *("layer_types", "sliding_window", "is_causal", "rms_norm_eps"),
+)
+_FEATURES = (
+    *("attention_bias", "attention_sink_bias", "has_embedding", "has_lm_head", "vocab_size"),
+    *("draft_vocab_size", *DFLASH2_SHAPES, "quantization"),
+)
+
+
+def inspect(
+    checkpoint: files.PathLike,
+    *,
+    tensors: bool = False,
+    scan: bool = False,
+    progress: Progress = silent,
+) -> InspectReport:
+    """Say what a checkpoint is. Raises ForgeError on bad input.
+
+    `tensors` lists every tensor. `scan` reads the values too.
+    """
+    table = open_checkpoint(checkpoint)
+    anatomy = dissect(table)
+    geometry = anatomy.geometry
+    result = None
+    if scan:
+        from dflash_forge.commands.inspect.scan import scan_checkpoint
+
+        require_local(table)
+        result = scan_checkpoint(table, anatomy, progress)
+    return InspectReport(
+        checkpoint=table.source,
+        format=table.format,
+        size_bytes=table.size,
+        variant=anatomy.variant,
+        geometry=geometry,
+        features={name: getattr(anatomy, name) for name in _FEATURES} if geometry else {},
+        parameters=sum(tensor.elements for tensor in table.tensors.values()),
+        dtypes=dict(Counter(tensor.dtype for tensor in table.tensors.values()).most_common()),
+        metadata=table.metadata,
+        tensor_count=len(table.tensors),
+        ignored_tensors=anatomy.ignored,
+        fitting_targets=(
+            tuple(fitting_targets(geometry.hidden_size, anatomy.vocab_size)) if geometry else ()
+        ),
+        same_shape_as=tuple(
+            reference.name
+            for reference in all_references()
+            if reference.origin == "published" and same_shape(reference, anatomy)
+        ),
+        cannot_tell=_cannot_tell(anatomy),
+        tensors=table.tensors if tensors else None,
+        scan=result,
+        findings=(*anatomy.findings, *(result.findings if result else ())),
+    )
+
+
+def _cannot_tell(anatomy: Anatomy) -> tuple[str, ...]:
+    if anatomy.geometry is None:
+        return ()
+    return (*_NOT_IN_SHAPES, *(["selector_top_k"] if anatomy.selector_rank else []))

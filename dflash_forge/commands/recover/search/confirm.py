@@ -1,0 +1,140 @@
+"""Holding the winner against its rivals on prompts that the search did not use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from dflash_forge.commands.recover.search import masks
+from dflash_forge.commands.recover.search.candidate import SEARCHED, Candidate
+from dflash_forge.commands.recover.search.climb import PROPOSALS, Climb
+from dflash_forge.commands.recover.search.clock import Stopped
+from dflash_forge.commands.recover.search.margin import Margin
+from dflash_forge.commands.recover.search.race import doubling, has_a_chance
+from dflash_forge.commands.recover.search.sample import Batch
+from dflash_forge.commands.recover.search.scorer import Scorer
+
+PROOF = 3.0  # standard errors, with prompts as the observations
+EARLY_PROOF = 4.0  # before all prompts are seen, since each look is another chance to err
+SMALLEST_MARGIN = 0.003  # nats; less could be a quirk of these prompts, however steady
+FEWEST_PROMPTS = 8
+ROUT_NATS, ROUT_Z = 0.05, 3.0  # a rival this far behind is scored no further
+
+
+@dataclass(eq=False)
+class Trial:
+    rival: Candidate
+    fields: list[str]  # in which it differs from the winner
+    margin: Margin | None = None  # the winner's
+    beaten: bool = False
+    proven: bool = False  # beaten over enough prompts to say so by itself
+    closed: bool = False
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """On one field, or on one tap slot."""
+
+    trials: tuple[Trial, ...]
+
+    @property
+    def runner_up(self) -> Trial | None:
+        measured = [trial for trial in self.ties or self.trials if trial.margin]
+        return min(
+            measured, key=lambda trial: trial.margin.nats if trial.margin else 0, default=None
+        )
+
+    @property
+    def ties(self) -> list[Trial]:
+        return [trial for trial in self.trials if not trial.beaten]
+
+    @property
+    def is_settled(self) -> bool:
+        return bool(not self.ties and self.runner_up and self.runner_up.proven)
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    fields: dict[str, Evidence]
+    slots: tuple[Evidence, ...]  # of the rivals that move this slot alone
+    complete: bool
+
+
+def confirm(climb: Climb, batches: Sequence[Batch]) -> Confirmation:
+    best, scorer = climb.best, climb.scorer
+    trials = _trials(best, _rivals(climb))
+    fields = {name: Evidence(tuple(t for t in trials if name in t.fields)) for name in SEARCHED}
+    slots = tuple(
+        Evidence(tuple(trial for trial in trials if _moved(best, trial.rival) == [slot]))
+        for slot in range(len(best.taps))
+    )
+    complete = False
+    with suppress(Stopped):
+        for seen in doubling(batches):
+            climb.announce("Confirming on other prompts")
+            _advance(scorer, best, [t for t in trials if not t.closed], seen, len(batches))
+        for evidence in (*fields.values(), *slots):
+            _prove_runner_up(scorer, best, evidence, batches)
+        complete = True
+    return Confirmation(fields, slots, complete)
+
+
+def _rivals(climb: Climb) -> list[Candidate]:
+    best, rivals = climb.best, climb.rivals
+    found = [best.taking(("target_layer_ids",), rivals.start), *rivals.shifts(best)]
+    for slot in range(len(best.taps)):
+        found += [rival for rival in rivals.taps(best, slot) if _moved(best, rival) == [slot]]
+        found += rivals.taps(best, slot, within=1)
+    if climb.searches_mask:
+        nearest = masks.rows_nearest(climb.scorer.drafter, best.spec.mask_token_id or 0, PROPOSALS)
+        found += rivals.masks(best, [*nearest, *climb.masks])
+    for kind in (rivals.thetas, rivals.near_thetas, rivals.scalings, rivals.rotations):
+        found += kind(best)
+    found += [*rivals.epsilons(best), *rivals.layouts(best)]
+    return [*found, *rivals.windows(best), *rivals.windows(best, rare=True)]
+
+
+def _trials(winner: Candidate, rivals: Sequence[Candidate]) -> list[Trial]:
+    distinct: dict[str, Candidate] = {}
+    for rival in rivals:
+        distinct.setdefault(repr([rival.meaning(name) for name in SEARCHED]), rival)
+    trials = (Trial(rival, rival.differences(winner)) for rival in distinct.values())
+    return [trial for trial in trials if trial.fields]
+
+
+def _moved(winner: Candidate, rival: Candidate) -> list[int]:
+    pairs = zip(winner.layers, rival.layers, strict=True)
+    return [slot for slot, (ours, theirs) in enumerate(pairs) if ours != theirs]
+
+
+def _advance(
+    scorer: Scorer, winner: Candidate, trials: Sequence[Trial], seen: Sequence[Batch], total: int
+) -> None:
+    scorer.score([trial.rival for trial in trials], seen)
+    for trial in trials:
+        margin = scorer.margin(winner, trial.rival, seen, by_prompt=True)
+        if margin.units < FEWEST_PROMPTS:
+            trial.margin = margin = scorer.margin(winner, trial.rival, seen)
+            trial.closed = trial.beaten = margin.nats > ROUT_NATS and margin.z > ROUT_Z
+            continue
+        trial.margin = margin
+        bar = PROOF if len(seen) == total else EARLY_PROOF
+        trial.proven = trial.beaten = margin.nats >= SMALLEST_MARGIN and margin.z >= bar
+        hopeless = not has_a_chance(margin, PROOF, len(seen) / total, SMALLEST_MARGIN)
+        trial.closed = trial.beaten or hopeless
+
+
+def _prove_runner_up(
+    scorer: Scorer, winner: Candidate, evidence: Evidence, batches: Sequence[Batch]
+) -> None:
+    """A rival that was routed on one batch gives no margin worth reporting."""
+    tried: list[Trial] = []
+    while not evidence.ties and (trial := evidence.runner_up) and not trial.proven:
+        if trial in tried:
+            return  # too few prompts to prove anything
+        tried.append(trial)
+        for seen in doubling(batches, FEWEST_PROMPTS // 2):
+            _advance(scorer, winner, [trial], seen, len(batches))
+            if trial.closed:
+                break

@@ -1,0 +1,79 @@
+"""Successive halving: poor candidates are dropped on few tokens, and close ones get the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import ceil, sqrt
+
+from dflash_forge.commands.recover.search.candidate import Candidate
+from dflash_forge.commands.recover.search.margin import Margin
+from dflash_forge.commands.recover.search.sample import Batch
+from dflash_forge.commands.recover.search.scorer import Scorer
+
+DROPPED_AT = 2.5  # standard errors behind
+DECIDED_AT = 3.5
+NEGLIGIBLE = 0.0005  # nats
+
+
+def doubling(batches: Sequence[Batch], first: int = 1) -> Iterator[Sequence[Batch]]:
+    """Ever longer starts of `batches`, ending with all of them."""
+    count = first
+    while count * 1.25 < len(batches):
+        yield batches[:count]
+        count *= 2
+    yield batches
+
+
+def race(
+    scorer: Scorer,
+    holder: Candidate,
+    rivals: Sequence[Candidate],
+    batches: Sequence[Batch],
+    *,
+    bar: float,
+    first: int = 1,
+    finalists: int = 2,
+) -> Candidate:
+    """The best rival if it beats `holder` by `bar` standard errors, or else `holder`.
+
+    Of rivals that behave alike, the first is taken.
+    """
+    distinct = {scorer.key(holder): holder}
+    for rival in rivals:
+        distinct.setdefault(scorer.key(rival), rival)
+    field = list(distinct.values())[1:]
+    for seen in doubling(batches, first):
+        if not field:
+            return holder
+        scorer.score([holder, *field], seen)
+        gains = [(scorer.margin(rival, holder, seen), rival) for rival in field]
+        gains.sort(key=lambda pair: -pair[0].nats)
+        gain, leader = gains[0]
+        field = [
+            rival
+            for own, rival in gains[: max(finalists, ceil(len(gains) / 3))]
+            if has_a_chance(own, bar, len(seen) / len(batches))
+            and scorer.margin(leader, rival, seen).z < DROPPED_AT
+        ]
+        if len(field) == 1 and field[0] is leader and gain.z > DECIDED_AT:
+            return leader
+    return leader if field and gain.nats > NEGLIGIBLE and gain.z > bar else holder
+
+
+def reads_the_target(scorer: Scorer, candidate: Candidate, batches: Sequence[Batch]) -> bool:
+    """Whether the drafter does better with the target's features than with misplaced ones.
+
+    Only all the batches can say no: on repetitive text, a few show little difference.
+    """
+    control = replace(candidate, scrambled=True)
+    margins = (scorer.margin(candidate, control, seen) for seen in doubling(batches, 4))
+    return any(margin.z > DECIDED_AT for margin in margins)
+
+
+def has_a_chance(gain: Margin, bar: float, share_seen: float, least: float = NEGLIGIBLE) -> bool:
+    """Whether a hopeful estimate of the gain would clear the bar once all batches are seen."""
+    if gain.units < 2:
+        return True
+    hopeful = gain.nats + DROPPED_AT * gain.error * sqrt(1 - share_seen)
+    return hopeful > max(least, bar * gain.error * sqrt(share_seen))

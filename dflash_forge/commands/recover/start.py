@@ -1,0 +1,104 @@
+"""What recover believes before it measures: the user's config, or else what can be inferred."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.commands.inputs import ConfigFile
+from dflash_forge.commands.recover.search.candidate import SEARCHED, Candidate
+from dflash_forge.commands.recover.search.outcome import Start
+from dflash_forge.commands.runnable import runnable
+from dflash_forge.config.model import FULL, DrafterSpec
+from dflash_forge.config.provenance import Sourced
+from dflash_forge.findings import Finding, ForgeError, warning
+from dflash_forge.infer.fields import FROM_REFERENCE, Inference, infer_fields
+from dflash_forge.runtime.weights import mask_file_token
+from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.variants.registry import dissect, require_supported
+
+_CARRIED = (*FROM_REFERENCE, "bos_token_id", "eos_token_id", "pad_token_id", "quantization_config")
+_NEVER_UNSET = ("max_position_embeddings", "hidden_act", "quantization_config")
+_UNRUNNABLE = ("shape-mismatch", "config-key-missing", "config-value-invalid")
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    start: Start
+    fields: dict[str, Sourced]
+    origin: str  # of the config that the search starts from, or "inferred"
+    findings: tuple[Finding, ...]
+
+
+def starting_point(
+    checkpoint: Checkpoint, file: ConfigFile | None, target: TargetFacts
+) -> StartingPoint:
+    anatomy = dissect(checkpoint)
+    require_supported(anatomy, checkpoint.source)
+    inference = _infer(checkpoint, target)
+    fields, findings = dict(inference.fields), [*anatomy.findings]
+    findings += [each for each in inference.findings if each.code == "quantization-config-needed"]
+    given = file and _runnable(checkpoint, file, target, findings)
+    inferred = DrafterSpec(anatomy.variant, **{name: field.value for name, field in fields.items()})
+    spec = inferred
+    if given:
+        carried = _carried(given)
+        spec = replace(inferred, extras=given.extras, **carried)
+        for name, value in carried.items():
+            if value is not None or name in fields:
+                fields[name] = Sourced(value, "assumed" if name in SEARCHED else "user", "as given")
+    if (token := mask_file_token(checkpoint)) is not None:
+        fields["mask_token_id"] = Sourced(token, "shape", "stated in mask_embedding.pt")
+        spec = replace(spec, mask_token_id=token)
+
+    first = Candidate(spec)
+    usual = Candidate(inferred).but(mask_token_id=spec.mask_token_id)
+    other_taps = inference.fields["target_layer_ids"].alternatives
+    others = (first.taking(SEARCHED, usual), *(first.but(target_layer_ids=t) for t in other_taps))
+    mask = inference.fields["mask_token_id"]
+    masks = (mask.value, *mask.alternatives, target.pad_token_id, *target.eos_token_ids, 0)
+    in_range = tuple(row for row in masks if row is not None and 0 <= row < target.vocab_size)
+    origin = file.origin if file and given else "inferred"
+    return StartingPoint(
+        Start(first, bool(given), others, in_range), fields, origin, tuple(findings)
+    )
+
+
+def _infer(checkpoint: Checkpoint, target: TargetFacts) -> Inference:
+    anatomy = dissect(checkpoint)
+    try:
+        return infer_fields(anatomy, target, checkpoint.source)
+    except ForgeError as failure:
+        if failure.finding.code != "mask-undetermined":
+            raise
+    # The search tries every row, so any will do to begin with.
+    inference = infer_fields(anatomy, target, checkpoint.source, overrides={"mask_token_id": 0})
+    mask = Sourced(0, "assumed", "the first row; this target has no conventional mask token")
+    return replace(inference, fields={**inference.fields, "mask_token_id": mask})
+
+
+def _runnable(
+    checkpoint: Checkpoint, file: ConfigFile, target: TargetFacts, findings: list[Finding]
+) -> DrafterSpec | None:
+    """A config too broken to run is what recover is for, so it is reported and set aside."""
+    try:
+        given = runnable(checkpoint, file, target)
+    except ForgeError as failure:
+        if failure.finding.code not in _UNRUNNABLE:
+            raise
+        message = f"{failure.finding.message} The search starts from inferred values instead."
+        fix = "`dflash-forge diff` compares it with the recovered config."
+        findings.append(warning("given-config-unrunnable", message, fix))
+        return None
+    findings += file.findings
+    findings += [each for each in given.findings if each.code == "config-fallback"]
+    return given.spec
+
+
+def _carried(given: DrafterSpec) -> dict[str, Any]:
+    """The user's values for all that neither the shapes nor the target fix."""
+    values = {name: getattr(given, name) for name in _CARRIED}
+    values["layer_types"] = given.layer_types or (FULL,) * (given.num_hidden_layers or 0)
+    values["sliding_window"] = given.sliding_window if given.slides else None
+    return {name: v for name, v in values.items() if v is not None or name not in _NEVER_UNSET}

@@ -1,0 +1,234 @@
+"""The part of smoke that needs torch: from its inputs, through the measurements, to its report."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from itertools import chain
+from pathlib import Path
+
+from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS, Prompt
+from dflash_forge.acceptance.statistics import Acceptance, paired_difference
+from dflash_forge.acceptance.verdict import CHANCE, MISCONFIGURED, Verdict, judge
+from dflash_forge.commands.inputs import (
+    embedded_config,
+    find_config,
+    require_config,
+    require_target,
+)
+from dflash_forge.commands.new_config import shell_path
+from dflash_forge.commands.runnable import Runnable, is_config, runnable
+from dflash_forge.commands.running import open_local, versions
+from dflash_forge.commands.smoke.report import Comparison, PromptResult, SmokeReport, SmokeSettings
+from dflash_forge.findings import Finding, info, warning
+from dflash_forge.io import files
+from dflash_forge.io.writing import Output
+from dflash_forge.progress import Progress
+from dflash_forge.runtime.chat import Chat
+from dflash_forge.runtime.devices import Request, peak_memory
+from dflash_forge.runtime.measure import Bench, Live, Measured, Steps
+from dflash_forge.runtime.sampling import Sampling
+from dflash_forge.runtime.target_files import TargetFiles, place
+from dflash_forge.runtime.trace import open_trace
+
+
+class Run:
+    def __init__(
+        self,
+        drafter: files.PathLike,
+        target: files.PathLike | None,
+        config: files.PathLike | None,
+        against: files.PathLike | None,
+        raw_last_tap: bool,
+        progress: Progress,
+    ) -> None:
+        self.name, self.raw_last_tap, self.progress = os.fspath(drafter), raw_last_tap, progress
+        self.against = None if against is None else os.fspath(against)
+        file = find_config(drafter) if config is None else require_config(config)
+        if config is None and file and file.path and is_config(drafter):
+            drafter = file.path.parent  # a config was named, so the weights are the ones beside it
+        checkpoint = open_local(drafter, progress)
+        file = file or embedded_config(checkpoint)
+        self.facts = require_target(target, file)
+        self.drafters = [runnable(checkpoint, file, self.facts)]
+        if against is not None:
+            self.drafters.append(self._other(against))
+        words = ["dflash-forge", "recover", shell_path(drafter), "--target", self.facts.name]
+        self.recover = shlex.join(words + (["--config", shell_path(config)] if config else []))
+
+    def _other(self, against: files.PathLike) -> Runnable:
+        if is_config(against):
+            return runnable(self.drafters[0].checkpoint, require_config(against), self.facts)
+        checkpoint = open_local(against, self.progress)
+        file = find_config(against) or embedded_config(checkpoint)
+        return runnable(checkpoint, file, self.facts)
+
+    def replay(self, request: Request, path: Path) -> SmokeReport:
+        trace = open_trace(path)
+        bench = self._bench(request, target=False)
+        chat = Chat(bench.files, thinking=trace.info.thinking)
+        measured = bench.replay(trace)
+        settings = self._settings(bench, chat, trace.info.max_new_tokens, Sampling(), str(path))
+        verdict = self._judge(bench, trace.info.prompts, measured.steps)
+        alive = _pooled(bench, measured.steps).length > CHANCE
+        if verdict.name == "broken" and alive and trace.info.prompts != BUILT_IN_PROMPTS:
+            verdict = _DEAD_OR_FOREIGN
+        return self._report(bench, chat, trace.info.prompts, settings, measured, verdict)
+
+    def live(
+        self,
+        request: Request,
+        prompts: Sequence[Prompt],
+        new_tokens: int,
+        sampling: Sampling,
+        thinking: bool,
+        save: Output | None,
+    ) -> SmokeReport:
+        bench = self._bench(request, target=True)
+        chat = Chat(bench.files, thinking=thinking)
+        ids = chat.encode(prompts, new_tokens)
+        with bench.live(chat, new_tokens, sampling) as live:
+            measured = live.measure(prompts, ids, save)
+            acceptance = _pooled(bench, measured.steps)
+            verdict = self._judge(bench, prompts, measured.steps)
+            if verdict.name == "broken" and acceptance.accepted and prompts != BUILT_IN_PROMPTS:
+                verdict = _second_opinion(live, acceptance) or verdict
+        if measured.lossless is False:
+            message = "The output is not the target's own, so its acceptance proves nothing."
+            fix = "Settle the not-lossless error first."
+            verdict = Verdict("inconclusive", warning("verdict-inconclusive", message, fix))
+        if sampling.temperature:
+            measured = replace(measured, findings=(*measured.findings, _SAMPLED))
+        settings = self._settings(bench, chat, new_tokens, sampling, None)
+        return self._report(bench, chat, prompts, settings, measured, verdict)
+
+    def _judge(self, bench: Bench, prompts: Sequence[Prompt], steps: Steps) -> Verdict:
+        code = [each for prompt, each in zip(prompts, steps, strict=True) if prompt.kind == "code"]
+        return judge(_pooled(bench, steps), code=_pooled(bench, code), recover=self.recover)
+
+    def _bench(self, request: Request, *, target: bool) -> Bench:
+        checkpoints = [each.checkpoint for each in self.drafters]
+        placement = place(request, self.facts, checkpoints, target=target)
+        self.progress(f"Running on {placement.description}", 0, 1)
+        drafters = [(each.checkpoint, each.spec) for each in self.drafters]
+        fetched = TargetFiles.fetch(self.facts, self.progress)
+        return Bench(fetched, placement, drafters, self.progress, raw_last_tap=self.raw_last_tap)
+
+    def _settings(
+        self, bench: Bench, chat: Chat, new_tokens: int, sampling: Sampling, trace: str | None
+    ) -> SmokeSettings:
+        return SmokeSettings(
+            max_new_tokens=new_tokens,
+            **asdict(sampling),
+            thinking=chat.thinking,
+            raw_last_tap=self.raw_last_tap,
+            device=bench.placement.description,
+            dtype=str(bench.placement.dtype).removeprefix("torch."),
+            trace=trace,
+        )
+
+    def _report(
+        self,
+        bench: Bench,
+        chat: Chat,
+        prompts: Sequence[Prompt],
+        settings: SmokeSettings,
+        measured: Measured,
+        verdict: Verdict,
+    ) -> SmokeReport:
+        tested = self.drafters[0]
+        findings = (
+            *self.facts.findings,
+            *self._config_findings(),
+            *bench.placement.findings,
+            *chat.findings,
+            *measured.findings,
+            verdict.finding,
+        )
+        return SmokeReport(
+            drafter=self.name,
+            target=self.facts.name,
+            config=tested.config,
+            config_source=tested.origin or "inferred",
+            block_size=bench.drafters[0].block_size,
+            versions=versions(),
+            settings=settings,
+            verdict=verdict.name,
+            acceptance=_pooled(bench, measured.steps),
+            lossless=measured.lossless,
+            tokens_per_second=measured.tokens_per_second,
+            baseline_tokens_per_second=measured.baseline_tokens_per_second,
+            peak_memory=peak_memory(bench.placement),
+            prompts=tuple(
+                PromptResult(prompt, chat.decode(reply), len(reply), _pooled(bench, [steps]))
+                for prompt, reply, steps in zip(
+                    prompts, measured.replies, measured.steps, strict=True
+                )
+            ),
+            against=self._comparison(bench, measured),
+            findings=findings,
+        )
+
+    def _config_findings(self) -> list[Finding]:
+        tested, *others = self.drafters
+        findings = list(tested.findings)
+        # Of the other side, only what changes the meaning of the comparison.
+        findings += [
+            finding
+            for other in others
+            for finding in other.findings
+            if finding.code in ("config-inferred", "config-fallback")
+        ]
+        last = self.facts.num_hidden_layers - 1
+        if any(last in (each.spec.target_layer_ids or ()) for each in self.drafters):
+            how = "raw" if self.raw_last_tap else "after the final norm, as z-lab's loop reads it"
+            fix = f"Run {'without' if self.raw_last_tap else 'with'} --raw-last-tap to compare."
+            findings.append(info("last-tap-read", f"Layer {last}, the last, was read {how}.", fix))
+        return findings
+
+    def _comparison(self, bench: Bench, measured: Measured) -> Comparison | None:
+        if self.against is None:
+            return None
+        ours, theirs = measured.paired
+        acceptance = Acceptance.of(chain(*theirs), bench.drafters[1].drafts_per_step)
+        difference = paired_difference(ours, theirs)
+        return Comparison(self.against, self.drafters[1].config, acceptance, difference)
+
+
+_DEAD_OR_FOREIGN = Verdict(
+    "inconclusive",
+    warning(
+        "verdict-inconclusive",
+        "Hardly a draft is accepted on this trace. A broken drafter does that, "
+        "and so does a sound one on text far from its training.",
+        "Run without --trace and --prompts, which tries code too.",
+    ),
+)
+_SAMPLED = info(
+    "sampled",
+    "Sampled text cannot be compared with plain decoding, and the verdict's thresholds come from "
+    "greedy runs, which usually accept more.",
+    "Leave out --temperature to judge the config.",
+)
+
+
+def _pooled(bench: Bench, steps: Steps) -> Acceptance:
+    return Acceptance.of(chain(*steps), bench.drafters[0].drafts_per_step)
+
+
+def _second_opinion(live: Live, acceptance: Acceptance) -> Verdict | None:
+    """A sound drafter can look dead on text far from its training, so code gets the last word."""
+    code = [prompt for prompt in BUILT_IN_PROMPTS if prompt.kind == "code"]
+    decoded = live.speculate(live.chat.encode(code, 0))
+    control = _pooled(live.bench, [each.steps for each in decoded])
+    if control.interval[0] <= MISCONFIGURED[0]:
+        return None
+    message = (
+        f"Acceptance length is only {acceptance.length:.2f} on these prompts, but "
+        f"{control.length:.2f} on the built-in code prompts: the drafter is not dead, "
+        "though it will not speed up text like this."
+    )
+    fix = "Run without --prompts to judge the config; only training helps with such text."
+    return Verdict("weak", warning("verdict-weak", message, fix))

@@ -1,0 +1,39 @@
+"""What validate returns."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dflash_forge.checks.engine_view import EngineView
+from dflash_forge.commands.report import Report
+
+
+@dataclass(frozen=True)
+class Repair:
+    key: str | None  # a dotted path; None for a repair of the file's syntax
+    before: Any
+    after: Any
+    reason: str
+
+
+@dataclass(frozen=True)
+class ValidateReport(Report):
+    """After `fix`, the findings are those of the repaired config."""
+
+    config: str
+    layout: str
+    weights: str | None
+    target: str | None
+    target_origin: str | None
+    engines: tuple[EngineView, ...]  # the named one, or all
+    repairs: tuple[Repair, ...]  # applied if there is a backup; otherwise on offer
+    backup: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "engines": [view.to_json() for view in self.engines],
+            "repairs": [asdict(repair) for repair in self.repairs],
+            **super().to_json(),
+        }

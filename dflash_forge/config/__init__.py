@@ -1,0 +1,1 @@
+"""The table of fields, the dialects, and what a config means."""

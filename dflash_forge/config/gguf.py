@@ -1,0 +1,191 @@
+"""The dialect of a llama.cpp drafter: GGUF metadata."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from dflash_forge.config.model import FULL, SLIDING, DrafterSpec
+from dflash_forge.config.provenance import NOTE_KEY
+from dflash_forge.findings import ForgeError
+from dflash_forge.io import limits
+from dflash_forge.io.jsontext import parse_json
+
+ARCHITECTURE = "dflash"
+_NOTE = f"{NOTE_KEY}.note"
+
+# Fields that a key after "dflash." holds unchanged.
+_PLAIN_KEYS: dict[str, tuple[str, type]] = {
+    "num_hidden_layers": ("block_count", int),
+    "max_position_embeddings": ("context_length", int),
+    "hidden_size": ("embedding_length", int),
+    "intermediate_size": ("feed_forward_length", int),
+    "num_attention_heads": ("attention.head_count", int),
+    "num_key_value_heads": ("attention.head_count_kv", int),
+    "head_dim": ("attention.key_length", int),
+    "rms_norm_eps": ("attention.layer_norm_rms_epsilon", float),
+    "is_causal": ("attention.causal", bool),
+    "attention_value_scale": ("attention.value_scale", float),
+    "sliding_window": ("attention.sliding_window", int),
+    "rope_theta": ("rope.freq_base", float),
+    "block_size": ("block_size", int),
+    "hidden_act": ("hidden_activation", str),
+    "conv_kernel_size": ("conv_kernel_size", int),
+    "conv_group_size": ("conv_group_size", int),
+    "selector_rank": ("selector_rank", int),
+    "selector_top_k": ("selector_top_k", int),
+    "output_multiplier": ("logit_scale", float),
+    "final_logit_softcapping": ("final_logit_softcapping", float),
+    "input_embedding_scale": ("embedding_scale", float),
+    "sample_from_anchor": ("sample_from_anchor", bool),
+}
+# The same for the entries of `rope_scaling`, after "dflash.rope.scaling.".
+SCALING_KEYS: dict[str, tuple[str, type]] = {
+    "rope_type": ("type", str),
+    "factor": ("factor", float),
+    "original_max_position_embeddings": ("original_context_length", int),
+    "truncate": ("yarn_truncate", bool),
+    "extrapolation_factor": ("yarn_ext_factor", float),
+    "attention_factor": ("yarn_attn_factor", float),
+    "beta_fast": ("yarn_beta_fast", float),
+    "beta_slow": ("yarn_beta_slow", float),
+}
+# Keys that repeat another key, a tensor or a fact about the target.
+_DERIVED_KEYS = ("attention.value_length", "rope.dimension_sections", "has_confidence_head")
+_TYPE_NAMES = {int: "whole number", float: "number", bool: "true or false value", str: "string"}
+
+
+def read_gguf_spec(metadata: dict[str, Any], origin: str) -> DrafterSpec:
+    """What a GGUF drafter says. Unknown "dflash." keys are kept under `extras["gguf"]`."""
+    if (architecture := metadata.get("general.architecture")) != ARCHITECTURE:
+        raise ForgeError(
+            "gguf-not-dflash",
+            f"{origin} is a GGUF file of the architecture {architecture!r}, not a DFlash drafter.",
+            "Name the drafter's file: the one that llama-server is given with -md.",
+        )
+    keys = _Keys(metadata, origin)
+    stated = {name: keys.take(key, kind) for name, (key, kind) in _PLAIN_KEYS.items()}
+    for role in ("mask", "bos", "eos"):
+        stated[f"{role}_token_id"] = keys.take(f"{role}_token_id", int, prefix="tokenizer.ggml")
+    if (layers := keys.take_list("target_layers", int)) is not None:
+        stated["target_layer_ids"] = tuple(layer - 1 for layer in layers)
+    rotated = keys.take("rope.dimension_count", int)
+    if rotated and stated["head_dim"] and rotated != stated["head_dim"]:
+        stated["partial_rotary_factor"] = rotated / stated["head_dim"]
+    stated["layer_types"] = _layer_types(keys, stated)
+    if stated["is_causal"] is None and SLIDING in (stated["layer_types"] or ()):
+        stated["is_causal"] = False  # here, unlike in a config.json, silence means no layer is
+    return DrafterSpec(
+        variant=_variant(stated),
+        vocab_size=_vocab_size(keys),
+        rope_scaling=_rope_scaling(keys),
+        extras={**_note(metadata, origin), **keys.unread()},
+        **stated,
+    )
+
+
+def write_gguf_spec(spec: DrafterSpec) -> dict[str, Any]:
+    """The metadata for every field that has a key. Python's type decides the GGUF type."""
+    values = {
+        key: kind(value)
+        for name, (key, kind) in _PLAIN_KEYS.items()
+        if (value := getattr(spec, name)) is not None
+    }
+    if spec.variant != "dspark":
+        values.pop("sample_from_anchor", None)
+    values["attention.value_length"] = spec.head_dim
+    values["target_layers"] = [layer + 1 for layer in spec.target_layer_ids or ()] or None
+    if spec.slides:
+        pattern = [kind == SLIDING for kind in spec.layer_types or ()]
+        values["attention.sliding_window_pattern"] = pattern
+    else:
+        values.pop("attention.sliding_window", None)
+    if spec.partial_rotary_factor and spec.head_dim:
+        values["rope.dimension_count"] = int(spec.head_dim * spec.partial_rotary_factor)
+    for name, (key, kind) in SCALING_KEYS.items():
+        if (value := (spec.rope_scaling or {}).get(name)) is not None:
+            values[f"rope.scaling.{key}"] = kind(value)
+    metadata = {f"{ARCHITECTURE}.{key}": value for key, value in values.items()}
+    metadata["tokenizer.ggml.mask_token_id"] = spec.mask_token_id
+    if NOTE_KEY in spec.extras:
+        metadata[_NOTE] = json.dumps(spec.extras[NOTE_KEY])
+    return {key: value for key, value in metadata.items() if value is not None}
+
+
+class _Keys:
+    """Metadata that hands out each key once, with its type checked."""
+
+    def __init__(self, metadata: dict[str, Any], origin: str) -> None:
+        self.left, self.origin = dict(metadata), origin
+
+    def take(self, key: str, kind: type, *, prefix: str = ARCHITECTURE) -> Any:
+        value = self.left.pop(f"{prefix}.{key}", None)
+        if value is None or type(value) is kind:
+            return value
+        if kind is float and type(value) is int:
+            return float(value)
+        raise self._invalid(f"{prefix}.{key}", f"a {_TYPE_NAMES[kind]}")
+
+    def take_list(self, key: str, kind: type) -> list[Any] | None:
+        value = self.left.pop(f"{ARCHITECTURE}.{key}", None)
+        if value is None or (type(value) is list and all(type(item) is kind for item in value)):
+            return value
+        raise self._invalid(f"{ARCHITECTURE}.{key}", f"a short list of {_TYPE_NAMES[kind]}s")
+
+    def unread(self) -> dict[str, Any]:
+        derived = {f"{ARCHITECTURE}.{key}" for key in _DERIVED_KEYS}
+        unknown = {
+            key: value
+            for key, value in self.left.items()
+            if key.startswith(f"{ARCHITECTURE}.") and key not in derived
+        }
+        return {"gguf": unknown} if unknown else {}
+
+    def _invalid(self, key: str, expected: str) -> ForgeError:
+        return ForgeError(
+            "config-value-invalid",
+            f"{key} in {self.origin} is not {expected}.",
+            "Export the drafter again from its safetensors checkpoint.",
+        )
+
+
+def _note(metadata: dict[str, Any], origin: str) -> dict[str, Any]:
+    """The target and the assumed fields, as a config.json would record them."""
+    if _NOTE not in metadata:
+        return {}
+    return {NOTE_KEY: parse_json(str(metadata[_NOTE]), f"{_NOTE} in {origin}").value}
+
+
+def _variant(stated: dict[str, Any]) -> str:
+    if stated["sample_from_anchor"] is not None:
+        return "dspark"
+    return "dflash2" if stated["selector_rank"] else "dflash"
+
+
+def _layer_types(keys: _Keys, stated: dict[str, Any]) -> tuple[str, ...] | None:
+    pattern = keys.take_list("attention.sliding_window_pattern", bool)
+    if stated["sliding_window"]:
+        return None if pattern is None else tuple(SLIDING if on else FULL for on in pattern)
+    depth = stated["num_hidden_layers"] or 0
+    return (FULL,) * depth if 0 < depth <= limits.DRAFTER_LAYERS else None
+
+
+def _vocab_size(keys: _Keys) -> int | None:
+    stated: int | None = keys.take("vocab_size", int)
+    match keys.left.get("tokenizer.ggml.tokens"):
+        case {"length": int(length)}:
+            return length
+        case list(tokens):
+            return len(tokens)
+    return stated
+
+
+def _rope_scaling(keys: _Keys) -> dict[str, Any] | None:
+    values = {
+        name: keys.take(f"rope.scaling.{key}", kind) for name, (key, kind) in SCALING_KEYS.items()
+    }
+    if values["rope_type"] is None and values["factor"]:
+        values["rope_type"] = "linear"  # llama.cpp's reading of a bare factor
+    if values["rope_type"] in (None, "none"):
+        return None
+    return {name: value for name, value in values.items() if value is not None}

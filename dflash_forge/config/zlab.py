@@ -1,0 +1,106 @@
+"""The z-lab layout, old and new, which SpecForge, ModelOpt and the vendors' variants share."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from typing import Any
+
+from dflash_forge.config.keys import ARCHITECTURE_PARTS, ARCHITECTURES, KEYS, NESTED
+from dflash_forge.config.model import SLIDING, DrafterSpec
+from dflash_forge.config.provenance import jsonable
+from dflash_forge.config.rope import ROPE_KEYS, Rope, read_rope, rope_parameters
+from dflash_forge.config.values import FLAG, IDS, OBJECT
+from dflash_forge.io import limits
+
+_VLLM_TAPS = "eagle_aux_hidden_state_layer_ids"
+_SPECULATORS_ONLY = ("speculators_config", "speculators_version", "transformer_layer_config")
+
+
+def read_zlab(config: dict[str, Any], origin: str) -> DrafterSpec:
+    """What the file means to say. What each engine makes of it is the business of `engines`."""
+    rope = read_rope(config, origin)
+    rest = deepcopy({key: value for key, value in config.items() if key not in ROPE_KEYS})
+    nested = OBJECT.read(rest.pop(NESTED, None) or {}, NESTED, origin)
+
+    def take(place: str) -> Any:
+        section, _, key = place.rpartition(".")
+        return (nested if section == NESTED else rest).pop(key, None)
+
+    values: dict[str, Any] = {}
+    for name, key in KEYS.items():
+        given = [(place, value) for place in key.read if (value := take(place)) is not None]
+        if given:
+            values[name] = key.kind.read(given[0][1], given[0][0], origin)
+    values.update(
+        rope_theta=rope.theta,
+        rope_scaling=rope.scaling,
+        partial_rotary_factor=rope.partial_rotary_factor,
+    )
+    if (shifted := take(_VLLM_TAPS)) is not None and "target_layer_ids" not in values:
+        values["target_layer_ids"] = tuple(i - 1 for i in IDS.read(shifted, _VLLM_TAPS, origin))
+    if values.get("draft_vocab_size") == values.get("vocab_size"):
+        values["draft_vocab_size"] = None
+    _settle_window(
+        values,
+        all_slide=FLAG.read(take(f"{NESTED}.use_swa") or False, "use_swa", origin),
+        switched_on=FLAG.read(take("use_sliding_window") or False, "use_sliding_window", origin),
+    )
+
+    variant = _variant(config, values, nested)
+    if variant in ARCHITECTURES:  # the writer spells these out itself
+        take("architectures"), take("model_type")
+    extras = {**rest, NESTED: nested, "rope_parameters": rope.other}
+    for section in (NESTED, "rope_parameters"):
+        if not extras[section]:
+            del extras[section]
+    return DrafterSpec(variant=variant, **values, extras=extras)
+
+
+def write_zlab(spec: DrafterSpec) -> dict[str, Any]:
+    """The portable form: each value stands in every place where some engine looks for it."""
+    extras = {k: v for k, v in deepcopy(spec.extras).items() if k not in _SPECULATORS_ONLY}
+    config: dict[str, Any] = {
+        "architectures": [ARCHITECTURES.get(spec.variant or "", ARCHITECTURES["dflash"])],
+        "model_type": "qwen3",
+    }
+    nested = extras.pop(NESTED, {})
+    for name, key in KEYS.items():
+        if (value := getattr(spec, name)) is not None:
+            for place in key.write:
+                (nested if "." in place else config)[place.rpartition(".")[2]] = jsonable(value)
+    rope = Rope(
+        spec.rope_theta,
+        spec.rope_scaling,
+        spec.partial_rotary_factor,
+        extras.pop("rope_parameters", {}),
+    )
+    if rope != Rope():
+        config["rope_parameters"] = rope_parameters(rope)
+    if spec.is_causal is not None and spec.variant == "laguna":
+        nested["causal"] = spec.is_causal
+    config.setdefault("sliding_window", None)
+    config["use_sliding_window"] = spec.slides or spec.sliding_window is not None
+    return {**config, NESTED: nested, **extras}
+
+
+def _settle_window(values: dict[str, Any], *, all_slide: bool, switched_on: bool) -> None:
+    """Spell out `use_swa`, and drop a window that no layer uses."""
+    layer_types = values.get("layer_types")
+    if SLIDING in (layer_types or ()):
+        return
+    depth = values.get("num_hidden_layers", len(layer_types or ()))
+    if all_slide and 0 < depth <= limits.DRAFTER_LAYERS:
+        values["layer_types"] = (SLIDING,) * depth
+        values.setdefault("is_causal", False)  # engines make only listed sliding layers causal
+    elif layer_types or not (switched_on or all_slide):
+        values["sliding_window"] = None
+
+
+def _variant(config: dict[str, Any], values: dict[str, Any], nested: dict[str, Any]) -> str | None:
+    if nested.get("projector_type") in ("dspark", "domino"):
+        return str(nested["projector_type"])
+    names = str(config.get("architectures")).lower()
+    variant = next((v for part, v in ARCHITECTURE_PARTS.items() if part.lower() in names), None)
+    if variant is None and (NESTED in config or "target_layer_ids" in values):
+        variant = "dflash2" if "selector_rank" in values else "dflash"
+    return "mimo" if variant == "dflash" and values.get("attention_sink_bias") else variant

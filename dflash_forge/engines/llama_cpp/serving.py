@@ -1,0 +1,107 @@
+"""Serving with llama.cpp, as src/models/dflash.cpp and tools/server read a drafter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from dflash_forge.engines.serving import (
+    Counts,
+    Deployment,
+    Requirement,
+    Server,
+    Serving,
+    cannot_express,
+    count_of,
+    will_ignore,
+)
+from dflash_forge.findings import Finding
+
+_TITLE = "llama.cpp"
+_ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "swigluoai")
+_SCALING_READ = ("rope_type", "factor", "original_max_position_embeddings")
+# A GGUF file may hold these, but a drafter's are never read, and it runs with the values here.
+_SCALING_FIXED = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+
+
+def _command(deployment: Deployment) -> list[str]:
+    return [
+        *("llama-server", "-m", deployment.target, "-md", deployment.drafter),
+        *("--spec-type", "draft-dflash", "--spec-draft-n-max", str(deployment.drafts_per_step)),
+        "--metrics",
+    ]
+
+
+def _minimum(deployment: Deployment) -> Requirement:
+    return Requirement("f5e6915c2", "this commit was run; build 9222 rejects the architecture")
+
+
+def _objections(deployment: Deployment) -> Iterator[Finding]:
+    spec, anatomy = deployment.spec, deployment.anatomy
+    scaling = spec.rope_scaling or {}
+    if anatomy.attention_bias:
+        yield cannot_express(_TITLE, "attention biases in a drafter")
+    if anatomy.quantization:
+        yield cannot_express(_TITLE, f"{anatomy.quantization} weights (use the unquantized ones)")
+    if spec.sample_from_anchor:
+        yield cannot_express(_TITLE, "sample_from_anchor outside DSpark")
+    if spec.hidden_act not in (None, *_ACTIVATIONS):
+        yield cannot_express(_TITLE, f"the activation {spec.hidden_act}")
+    if scaling.get("rope_type") not in (None, "linear", "yarn"):
+        yield cannot_express(_TITLE, f"{scaling['rope_type']} RoPE scaling in a drafter")
+    if (top_k := spec.selector_top_k) and top_k * (top_k + 1) > (spec.hidden_size or 0):
+        yield cannot_express(_TITLE, f"selector_top_k {top_k} at hidden size {spec.hidden_size}")
+    unread = [
+        name
+        for name, value in scaling.items()
+        if name not in _SCALING_READ and value != _SCALING_FIXED.get(name)
+    ]
+    if unread:
+        yield will_ignore(
+            f"llama.cpp does not read these RoPE settings of a drafter: {', '.join(unread)}.",
+            "Measure the effect with `dflash-forge probe --smoke`.",
+        )
+    if spec.is_causal is None and len(set(spec.layer_types or ())) > 1:
+        yield will_ignore(
+            "This drafter's sliding layers are causal and its full layers are not, but llama.cpp "
+            "has one causality for all layers. Every layer will run as not causal.",
+            "Measure the cost with `dflash-forge probe --smoke`, or serve with vllm or sglang.",
+        )
+
+
+def _read_reply(reply: dict[str, Any]) -> Counts | None:
+    """Each step commits one token of the target's own, and the prefill gives the first."""
+    timings = reply.get("timings")
+    drafted, accepted = count_of(timings, "draft_n"), count_of(timings, "draft_n_accepted")
+    tokens = count_of(timings, "predicted_n") or count_of(reply.get("usage"), "completion_tokens")
+    if not drafted or accepted is None or tokens is None:
+        return None
+    return Counts(max(tokens - 1 - accepted, 1), accepted, drafted, estimated=True)
+
+
+SERVING = Serving(
+    name="llama.cpp",
+    layout="gguf",
+    variants=frozenset({"dflash", "dflash2", "mimo", "muse_glimmer"}),
+    draft_tokens=lambda deployment: deployment.drafts_per_step,
+    command=_command,
+    minimum=_minimum,
+    objections=_objections,
+    server=Server(
+        owner="llamacpp",
+        version_at=("/props", "build_info"),
+        read_reply=_read_reply,
+        token_counter="tokens_predicted_total",
+        # A cached prefix is evaluated in other batches, which can change a greedy reply.
+        request={"repeat_penalty": 1.0, "cache_prompt": False},
+        how_to_enable="Start it with -md DRAFTER.gguf --spec-type draft-dflash --metrics.",
+        count_flag="--spec-draft-n-max",
+        count_offset=0,
+        likely_causes=(
+            "the GGUF holds another mask id or theta than the config (`dflash-forge diff` shows)",
+            "llama.cpp's converter drops a mask id outside dflash_config, and a window without "
+            "use_sliding_window",
+            "it has one causality for all layers",
+        ),
+    ),
+)

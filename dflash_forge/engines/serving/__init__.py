@@ -1,1 +1,0 @@
-"""How each engine is started with a drafter, and how it counts accepted drafts."""

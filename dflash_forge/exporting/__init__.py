@@ -1,1 +1,0 @@
-"""A checked drafter to the files that an engine loads."""

@@ -1,0 +1,1 @@
+"""Files, JSON, the hub, limits, bundled data, and the guard on writing."""

@@ -1,0 +1,1 @@
+"""The torch parts that drafters share, and the interface that they all offer."""

@@ -1,1 +1,0 @@
-"""Acceptance of a running server, from its own counters."""

@@ -1,0 +1,156 @@
+"""One request at a time, with the counts that belong to that request alone."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dflash_forge.acceptance.prompts import Prompt
+from dflash_forge.engines.serving import Counts, count_of
+from dflash_forge.server.client import Client
+from dflash_forge.server.counters import Counters, read_counters
+from dflash_forge.server.identify import Identity
+
+# vLLM updates its counters just after it has sent the reply.
+SETTLE_SECONDS = 2.0
+_POLL_SECONDS = 0.05
+_ATTEMPTS = 3
+_SHORTEST_WITH_A_DRAFT = 3
+
+
+@dataclass(frozen=True)
+class ProbeSettings:
+    max_new_tokens: int
+    thinking: bool = False
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        """Every filter is stated, because each engine has defaults of its own."""
+        filters = {"top_p": self.top_p, "top_k": self.top_k or -1, "min_p": 0.0}
+        return {"temperature": self.temperature, **(filters if self.temperature else {})}
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: Prompt
+    text: str
+    tokens: int
+    seconds: float
+    counts: Counts | None  # None if the engine reported none
+    shared: bool = False  # other requests moved the counters meanwhile
+    polluted: bool = False  # and `counts` includes theirs
+    templated: bool = True  # the server applied its chat template
+
+
+class Prober:
+    def __init__(self, client: Client, identity: Identity, settings: ProbeSettings) -> None:
+        self.client, self.identity, self.settings = client, identity, settings
+        self.server = identity.server
+        self.latest = self._counters()
+        self.always_busy = self.native_only = False
+
+    def sample(self, prompt: Prompt) -> Sample:
+        """Repeats a request that others overlapped, unless that has already proved hopeless."""
+        for _ in range(1 if self.always_busy else _ATTEMPTS):
+            sample = self._attempt(prompt)
+            if not sample.polluted:
+                break
+        self.always_busy = sample.polluted
+        return sample
+
+    def _attempt(self, prompt: Prompt) -> Sample:
+        before = self._counters()
+        moved_while_idle = before != self.latest
+        sample = self._request(prompt)
+        own = sample.counts
+        if before is None or (own and not own.estimated):
+            return sample
+        increase = self._increase(before, sample)
+        if increase and _is_ours(increase, sample, moved_while_idle):
+            return replace(sample, counts=increase.counts)
+        if own:
+            return replace(sample, shared=True)
+        return replace(
+            sample, counts=increase.counts if increase else None, shared=True, polluted=True
+        )
+
+    def _counters(self) -> Counters | None:
+        page = self.client.get_text("/metrics") if self.server.token_counter else None
+        return read_counters(page, self.server) if page else None
+
+    def _increase(self, before: Counters, sample: Sample) -> Counters | None:
+        """With counts in the reply to fall back on, the counters are not waited for."""
+        deadline = time.monotonic() + (0 if sample.counts else SETTLE_SECONDS)
+        while True:
+            self.latest = self._counters()
+            increase = self.latest.since(before) if self.latest else None
+            behind = increase and increase.tokens is not None and increase.tokens < sample.tokens
+            if not behind or time.monotonic() >= deadline:
+                return increase
+            time.sleep(_POLL_SECONDS)
+
+    def _request(self, prompt: Prompt) -> Sample:
+        if self.native_only:
+            return self._native(prompt) or self._chat(prompt)
+        sample = self._chat(prompt)
+        if sample.counts is None and sample.tokens >= _SHORTEST_WITH_A_DRAFT:
+            native = self._native(prompt)
+            if native and native.counts:
+                self.native_only = True
+                return native
+        return sample
+
+    def _chat(self, prompt: Prompt) -> Sample:
+        body = {
+            **({"model": self.identity.model} if self.identity.model else {}),
+            "messages": list(prompt.messages),
+            "max_tokens": self.settings.max_new_tokens,
+            **self.settings.sampling,
+            "chat_template_kwargs": {"enable_thinking": self.settings.thinking},
+            **self.server.request,
+        }
+        began = time.perf_counter()
+        reply = self.client.post_json("/v1/chat/completions", body)
+        seconds = time.perf_counter() - began
+        if (tokens := count_of(reply.get("usage"), "completion_tokens")) is None:
+            raise self.client.not_understood("its chat reply has no usage.completion_tokens")
+        return Sample(prompt, _text(reply), tokens, seconds, self.server.read_reply(reply))
+
+    def _native(self, prompt: Prompt) -> Sample | None:
+        if self.server.native_path is None:
+            return None
+        sampling = {**self.settings.sampling, "max_new_tokens": self.settings.max_new_tokens}
+        text = "\n".join(message["content"] for message in prompt.messages)
+        began = time.perf_counter()
+        reply = self.client.post_optional_json(
+            self.server.native_path, {"text": text, "sampling_params": sampling}
+        )
+        seconds = time.perf_counter() - began
+        if (tokens := count_of(reply.get("meta_info"), "completion_tokens")) is None:
+            return None
+        return Sample(prompt, "", tokens, seconds, self.server.read_reply(reply), templated=False)
+
+
+def _is_ours(increase: Counters, sample: Sample, moved_while_idle: bool) -> bool:
+    """Whether the counters rose by this one request and nothing else."""
+    counts, own = increase.counts, sample.counts
+    if own and (own.accepted, own.drafted) != (counts.accepted, counts.drafted):
+        return False
+    # The last step may accept drafts past the end of the reply.
+    width = max(len(counts.reached), -(-counts.drafted // max(counts.steps, 1)))
+    if counts.steps + counts.accepted > sample.tokens + width:
+        return False
+    if increase.tokens is None:
+        return own is not None or not moved_while_idle
+    return increase.tokens == sample.tokens
+
+
+def _text(reply: dict[str, Any]) -> str:
+    match reply:
+        case {"choices": [{"message": {"content": str(content)}}, *_]}:
+            return content
+    return ""

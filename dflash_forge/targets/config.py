@@ -1,0 +1,106 @@
+"""A target's config.json to its facts."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from dflash_forge.config.dialects import dialect_of
+from dflash_forge.config.keys import NESTED
+from dflash_forge.config.rope import read_rope
+from dflash_forge.config.values import COUNT, IDS, NUMBER, TEXT, TEXTS, TOKEN_IDS, Kind
+from dflash_forge.findings import ForgeError
+from dflash_forge.targets.facts import TargetFacts
+
+# Where multimodal wrappers keep their language model.
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
+
+
+def read_target_config(config: dict[str, Any], file: str, name: str, origin: str) -> TargetFacts:
+    """`file` names the config in messages; `name` and `origin` are as in TargetFacts."""
+    if NESTED in config or dialect_of(config) == "speculators":
+        raise ForgeError(
+            "target-is-drafter",
+            f"{file} is a drafter's config, not a target's.",
+            "Pass the large model that the drafter was trained for as --target.",
+        )
+    text = _text_section(config)
+
+    def find(kind: Kind, *keys: str) -> Any:
+        given = (key for key in keys if text.get(key) is not None)
+        return next((kind.read(text[key], key, file) for key in given), None)
+
+    def require(*keys: str) -> int:
+        value: int | None = find(COUNT, *keys)
+        if value is None or not 0 < value < 2**31:
+            raise ForgeError(
+                "target-config-invalid",
+                f"{file} gives no usable {keys[0]}, so it does not describe a language model.",
+                "Pass the target's hub id, its folder or its whole config.json as --target.",
+            )
+        return value
+
+    bos, eos, pad = (
+        token_ids(f"{role}_token_id", file, text, config) for role in ("bos", "eos", "pad")
+    )
+    rope = read_rope(text, file)
+    mrope = rope.other.get("mrope_section")
+    return TargetFacts(
+        name=name,
+        origin=origin,
+        hidden_size=require("hidden_size", "n_embd", "d_model"),
+        num_hidden_layers=require("num_hidden_layers", "num_layers", "n_layer", "n_layers"),
+        vocab_size=require("vocab_size", "padded_vocab_size"),
+        model_type=find(TEXT, "model_type"),
+        architectures=TEXTS.read(config.get("architectures") or [], "architectures", file),
+        num_attention_heads=find(COUNT, "num_attention_heads", "n_head"),
+        num_key_value_heads=find(COUNT, "num_key_value_heads"),
+        head_dim=find(COUNT, "head_dim"),
+        intermediate_size=_single(text, "intermediate_size", file),
+        rope_theta=rope.theta,
+        rope_scaling=rope.scaling,
+        partial_rotary_factor=rope.partial_rotary_factor,
+        mrope_section=mrope and IDS.read(mrope, "mrope_section", file),
+        rms_norm_eps=find(
+            NUMBER, "rms_norm_eps", "norm_eps", "layernorm_epsilon", "layer_norm_epsilon"
+        ),
+        max_position_embeddings=find(COUNT, "max_position_embeddings", "n_positions"),
+        final_logit_softcapping=find(NUMBER, "final_logit_softcapping"),
+        output_multiplier=find(NUMBER, "output_multiplier"),
+        layer_types=tuple(sorted(set(find(TEXTS, "layer_types") or ()))),
+        bos_token_id=bos[0] if bos else None,
+        eos_token_ids=eos,
+        pad_token_id=pad[0] if pad else None,
+    )
+
+
+def token_ids(key: str, file: str, *sections: dict[str, Any]) -> tuple[int, ...]:
+    """Every id that any of the sections gives under this key."""
+    ids: list[int] = []
+    for section in sections:
+        if section.get(key) is not None:
+            value = TOKEN_IDS.read(section[key], key, file)
+            ids += value if isinstance(value, tuple) else (value,)
+    return tuple(dict.fromkeys(ids))
+
+
+def config_digest(config: dict[str, Any]) -> str:
+    """Identifies a config whatever its whitespace and key order."""
+    from hashlib import sha256
+
+    return sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
+
+
+def _text_section(config: dict[str, Any]) -> dict[str, Any]:
+    for key in _TEXT_SECTIONS:
+        if isinstance(config.get(key), dict):
+            inner = _text_section(config[key])
+            # A few wrappers keep the vocabulary beside the text model instead of inside it.
+            return {"vocab_size": config.get("vocab_size"), **inner}
+    return config
+
+
+def _single(section: dict[str, Any], key: str, file: str) -> int | None:
+    """None where the value differs by layer."""
+    value = section.get(key)
+    return None if value is None or isinstance(value, list) else int(COUNT.read(value, key, file))
