@@ -11,7 +11,7 @@ Severity = Literal["error", "warning", "info"]
 
 @dataclass(frozen=True)
 class Finding:
-    """One diagnostic. Codes are stable and listed in docs/findings.md."""
+    """One diagnostic. Codes are stable and registered in `dflash_forge.codes`."""
 
     code: str
     severity: Severity

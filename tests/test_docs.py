@@ -15,8 +15,6 @@ ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
 SESSIONS = re.findall(r"```console\n(.*?)```", README, re.S)
-MAKERS = ("error", "warning", "info", "Finding", "ForgeError", "stop", "caution")
-CODE = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 
 
 def run_session(session):
@@ -77,20 +75,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)$", linked.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-
-
-def test_every_finding_code_is_documented_and_every_documented_code_exists():
-    made, literals = set(), set()
-    for path in (ROOT / "dflash_forge").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            match node:
-                case ast.Constant(str(text)):
-                    literals.add(text)
-                case ast.Call(
-                    ast.Name(name) | ast.Attribute(attr=name), [ast.Constant(str(code)), *_]
-                ):
-                    if name in MAKERS and CODE.fullmatch(code):
-                        made.add(code)
-    documented = set(re.findall(r"^\| `([^`]+)`", (ROOT / "docs/findings.md").read_text(), re.M))
-    assert made - documented == set()
-    assert documented - literals == set()

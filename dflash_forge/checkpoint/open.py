@@ -130,7 +130,7 @@ def _open_repo(repo: hub.Repo) -> Checkpoint:
             if checkpoint := _open_hub_file(repo, name):
                 return checkpoint
     except ForgeError as failure:
-        if failure.finding.code.startswith("hub-"):
+        if failure.finding.code in hub.ACCESS_FAILURES:
             for name in names:
                 if cached := hub.cached_file(repo, name):
                     return _open_file(cached)

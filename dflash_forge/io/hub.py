@@ -16,6 +16,11 @@ from dflash_forge.findings import ForgeError
 from dflash_forge.io import files
 
 TIMEOUT_SECONDS = 15.0
+# The hub gave no file, as opposed to a file that is unusable.
+ACCESS_FAILURES = (
+    *("hub-forbidden", "hub-gated", "hub-not-found", "hub-offline", "hub-rate-limited"),
+    *("hub-revision-not-found", "hub-unreachable"),
+)
 
 _NAME = r"\w[\w.-]{0,95}"
 _HUB_ID = re.compile(rf"(?:hf://)?({_NAME}/{_NAME})/?(?:@(\S+))?", re.ASCII)

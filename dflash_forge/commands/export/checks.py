@@ -23,7 +23,12 @@ from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.variants.registry import variant_named
 
 # Rewriting settles these by picking one spelling, so only the original shows them.
-_AMBIGUITIES = ("conflict", "sliding-window-off")
+_AMBIGUITIES = (
+    "block-size-conflict",
+    "config-conflict",
+    "rope-theta-conflict",
+    "sliding-window-off",
+)
 
 
 def require_exportable(checkpoint: Checkpoint, anatomy: Anatomy, serving: Serving) -> None:
@@ -64,7 +69,7 @@ def checked_spec(
     findings += [
         replace(found, severity="warning", fix="Check the value in the exported config.")
         for found in faults(config.raw)
-        if found.code.endswith(_AMBIGUITIES)
+        if found.code in _AMBIGUITIES
     ]
     if note.assumed:
         message = f"These values are assumed, not measured: {', '.join(note.assumed)}."

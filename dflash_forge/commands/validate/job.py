@@ -127,7 +127,7 @@ def _weights_beside(source: files.PathLike, file: ConfigFile) -> files.PathLike 
 def _found_but_unusable(finding: Finding) -> list[Finding]:
     if finding.code == "checkpoint-not-found":
         return []
-    if finding.code.startswith(("hub-", "checkpoint-ambiguous")):
+    if finding.code in (*hub.ACCESS_FAILURES, "checkpoint-ambiguous"):
         return [warning("weights-not-checked", finding.message, "Name them with --weights.")]
     return [finding]
 

@@ -40,7 +40,8 @@ def _sliding_ignored(effective: EffectiveConfig) -> None:
     effective.revise("layer_types", [FULL] * len(layer_types), "sliding layers are ignored")
     effective.revise("sliding_window", None, "sliding layers are ignored")
     effective.revise("is_causal", [False] * len(layer_types), "sliding layers are ignored")
-    effective.stops[:] = [stop for stop in effective.stops if not stop.code.startswith("sliding-")]
+    moot = ("sliding-window-off", "sliding-window-missing")
+    effective.stops[:] = [stop for stop in effective.stops if stop.code not in moot]
     effective.caution(
         code="engine-sliding-ignored",
         message="runs sliding layers as full attention (PR 40898; 0.25.0 honours all-sliding "
