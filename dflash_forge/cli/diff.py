@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dflash_forge.cli import options
+from dflash_forge.cli.jobs import bind
 from dflash_forge.cli.output import print_findings, run, show_value, styled, table
-from dflash_forge.cli.progress import shown_progress
 from dflash_forge.commands.diff.difference import Difference, Impact
 from dflash_forge.commands.diff.job import diff
 from dflash_forge.commands.diff.report import DiffReport
@@ -28,6 +28,7 @@ _LONGEST_VALUE = 200
 
 
 def command(
+    ctx: typer.Context,
     a: Annotated[
         str | None,
         typer.Argument(
@@ -51,14 +52,7 @@ def command(
 
     Example: dflash-forge diff config.json z-lab/Qwen3.6-27B-DFlash
     """
-
-    def job() -> DiffReport:
-        if not values:
-            return diff(a, b)
-        with shown_progress() as progress:
-            return diff(a, b, values=True, progress=progress)
-
-    run(job, _render, as_json)
+    run(bind(diff, ctx.params), _render, as_json)
 
 
 def _render(out: Console, report: DiffReport) -> None:

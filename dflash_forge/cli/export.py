@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dflash_forge.cli import options
-from dflash_forge.cli.output import print_command, print_findings, run, styled, table
-from dflash_forge.cli.progress import shown_progress
+from dflash_forge.cli.jobs import bind
+from dflash_forge.cli.output import print_command, print_facts, print_findings, run
 from dflash_forge.commands.export.job import export
 from dflash_forge.commands.export.report import ExportReport
 from dflash_forge.engines.registry import SERVING
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def command(
+    ctx: typer.Context,
     drafter: options.Drafter,
     engine: Annotated[
         str, typer.Option("--for", metavar="ENGINE", help=f"One of {', '.join(SERVING)}.")
@@ -26,10 +27,7 @@ def command(
         str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
     ],
     target: options.RecordedTarget = None,
-    config: Annotated[
-        str | None,
-        typer.Option("--config", metavar="FILE", help="Default: the one beside the weights."),
-    ] = None,
+    config: options.Config = None,
     tensor_parallel: Annotated[
         int,
         typer.Option(
@@ -48,40 +46,18 @@ def command(
 
     Example: dflash-forge export ./drafter --target Qwen/Qwen3.6-27B --for vllm --tp 2 -o ./served
     """
-
-    def job() -> ExportReport:
-        with shown_progress() as progress:
-            return export(
-                drafter,
-                output,
-                engine=engine,
-                target=target,
-                config=config,
-                tensor_parallel=tensor_parallel,
-                target_gguf=target_gguf,
-                copy=copy,
-                force=force,
-                progress=progress,
-            )
-
-    run(job, _render, as_json)
+    run(bind(export, ctx.params), _render, as_json)
 
 
 def _render(out: Console, report: ExportReport) -> None:
-    out.print(styled(f"Wrote {report.output} for {report.engine}.", "bold"), soft_wrap=True)
-    out.print()
+    print_command(out, f"Wrote {report.output} for {report.engine}.", "bold")
     needed = report.minimum_version
     facts = [*report.files.items(), ("needs", f"{report.engine} {needed.version} or later")]
     facts.append(("because", needed.reason))
     if SERVING[report.engine].shards:
         sizes = ", ".join(map(str, report.tensor_parallel_sizes))
         facts.append(("tensor parallel", f"{report.tensor_parallel} (possible: {sizes})"))
-    rows = table("", "")
-    for label, value in facts:
-        rows.add_row(styled(label, "dim"), styled(value))
-    out.print(rows)
-    if report.findings:
-        out.print()
-        print_findings(out, report.findings)
+    print_facts(out, facts)
+    print_findings(out, report.findings, gap=True)
     out.print()
     print_command(out, report.command)

@@ -82,12 +82,10 @@ def _render(out: Console, report: InferReport) -> None:
     print_command(out, f"Target: {report.target} ({_ORIGINS[report.target_origin]})")
     out.print()
     print_fields(out, report.fields)
+    print_findings(out, report.findings, gap=True)
     out.print()
-    if report.findings:
-        print_findings(out, report.findings)
-        out.print()
     if report.output:
-        out.print(styled(f"Wrote {report.output}", "bold green"), soft_wrap=True)
+        print_command(out, f"Wrote {report.output}", "bold green")
     if report.assumed:
         out.print(styled(f"Assumed, not known: {', '.join(report.assumed)}.", "yellow"))
     else:

@@ -10,8 +10,16 @@ import typer
 from dflash_forge.checkpoint.names import fold_layers
 from dflash_forge.checkpoint.table import Tensor
 from dflash_forge.cli import options
-from dflash_forge.cli.output import print_findings, run, show_value, styled, table
-from dflash_forge.cli.progress import shown_progress
+from dflash_forge.cli.jobs import bind
+from dflash_forge.cli.output import (
+    print_command,
+    print_facts,
+    print_findings,
+    run,
+    show_value,
+    styled,
+    table,
+)
 from dflash_forge.commands.inspect.job import inspect
 from dflash_forge.commands.inspect.report import InspectReport
 from dflash_forge.variants.registry import variant_named
@@ -26,6 +34,7 @@ _LONGEST_VALUE = 200
 
 
 def command(
+    ctx: typer.Context,
     checkpoint: Annotated[
         str,
         typer.Argument(
@@ -45,33 +54,20 @@ def command(
 
     Example: dflash-forge inspect drafter.safetensors --tensors
     """
-
-    def job() -> InspectReport:
-        if not scan:
-            return inspect(checkpoint, tensors=tensors)
-        with shown_progress() as progress:
-            return inspect(checkpoint, tensors=tensors, scan=True, progress=progress)
-
-    run(job, _render, as_json)
+    run(bind(inspect, ctx.params), _render, as_json)
 
 
 def _render(out: Console, report: InspectReport) -> None:
     title = f"{report.checkpoint} is {variant_named(report.variant).title}."
-    out.print(styled(title, "bold"), soft_wrap=True)
-    out.print()
-    rows = table("", "")
-    for label, value in _summary(report):
-        rows.add_row(styled(label, "dim"), styled(value))
-    out.print(rows)
+    print_command(out, title, "bold")
+    print_facts(out, _summary(report))
     if report.tensors:
         out.print()
         _print_tensors(out, report.tensors)
     if report.scan:
         out.print()
         print_scan(out, report.scan)
-    if report.findings:
-        out.print()
-        print_findings(out, report.findings)
+    print_findings(out, report.findings, gap=True)
 
 
 def _summary(report: InspectReport) -> list[tuple[str, str]]:
@@ -105,10 +101,10 @@ def _print_tensors(out: Console, tensors: dict[str, Tensor]) -> None:
     """Padded by hand: a Rich table takes seconds over thousands of rows."""
     folded = [(_shortened(name), count, tensor) for name, count, tensor in fold_layers(tensors)]
     width = min(max(len(name) for name, _, _ in folded), 52)
-    out.print(styled(f"{'tensor':{width}}  count  dtype  shape", "bold"), soft_wrap=True)
+    print_command(out, f"{'tensor':{width}}  count  dtype  shape", "bold")
     for name, count, tensor in folded:
         line = f"{name:{width}}  {count:5}  {tensor.dtype:5}  {list(tensor.shape)}"
-        out.print(styled(line), soft_wrap=True)
+        print_command(out, line)
 
 
 def print_scan(out: Console, scan: Scan) -> None:

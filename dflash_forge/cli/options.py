@@ -23,6 +23,10 @@ RecordedTarget = Annotated[
         "--target", "-t", metavar="TARGET", help=f"{TARGET_HELP} Default: the recorded one."
     ),
 ]
+Config = Annotated[
+    str | None,
+    typer.Option("--config", metavar="FILE", help="Default: config.json beside the weights."),
+]
 Prompts = Annotated[
     str | None,
     typer.Option(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -105,7 +105,16 @@ def show_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def print_findings(out: Console, findings: Iterable[Finding]) -> None:
+def estimate(value: float, interval: Sequence[float] | None, style: str = ".2f") -> str:
+    if interval is None:
+        return f"{value:{style}}"
+    return f"{value:{style}} (95%: {interval[0]:{style}} to {interval[1]:{style}})"
+
+
+def print_findings(out: Console, findings: Sequence[Finding], *, gap: bool = False) -> None:
+    """With `gap`, a blank line comes first if there are any."""
+    if gap and findings:
+        out.print()
     for finding in findings:
         label = styled(f"{finding.severity}[{finding.code}]", _SEVERITY_STYLES[finding.severity])
         lines = _wrap(f"{label.plain}: {plain(finding.message)}", out.width)
@@ -114,9 +123,19 @@ def print_findings(out: Console, findings: Iterable[Finding]) -> None:
             print_command(out, f"  fix: {finding.fix}")
 
 
-def print_command(out: Console, command: str) -> None:
-    """One unbroken line, so that it can be copied into a shell."""
-    out.print(styled(command), soft_wrap=True)
+def print_facts(out: Console, facts: Iterable[tuple[str, str | None]]) -> None:
+    """A label and a value on each row, after a blank line. Empty values are left out."""
+    rows = table("", "")
+    for label, value in facts:
+        if value:
+            rows.add_row(styled(label, "dim"), styled(value))
+    out.print()
+    out.print(rows)
+
+
+def print_command(out: Console, command: str, style: str = "") -> None:
+    """One unbroken line, so that a command or a path in it can be copied into a shell."""
+    out.print(styled(command, style), soft_wrap=True)
 
 
 def _wrap(text: str, width: int) -> str:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dflash_forge.cli import options
-from dflash_forge.cli.output import print_findings, run, styled, table
-from dflash_forge.cli.progress import shown_progress
+from dflash_forge.cli.jobs import bind
+from dflash_forge.cli.output import print_command, print_facts, print_findings, run, styled, table
 from dflash_forge.cli.report_file import ReportOption, with_markdown
 from dflash_forge.commands.probe.job import DEFAULT_TIMEOUT, probe
 from dflash_forge.commands.probe.report import ProbeReport
@@ -22,6 +22,7 @@ _MOST_PROMPTS = 20
 
 
 def command(
+    ctx: typer.Context,
     url: Annotated[
         str, typer.Argument(metavar="URL", help="A running vLLM, SGLang or llama.cpp server.")
     ],
@@ -58,28 +59,14 @@ def command(
 
     Example: dflash-forge probe http://localhost:8000 --smoke smoke.json
     """
-
-    def job() -> ProbeReport:
-        with shown_progress() as progress:
-            return probe(
-                url,
-                smoke=smoke,
-                prompts=prompts,
-                max_new_tokens=max_new_tokens,
-                engine=engine,
-                model=model,
-                api_key=api_key,
-                timeout=timeout,
-                progress=progress,
-            )
-
+    job = bind(probe, ctx.params)
     run(with_markdown(job, "probe", report, force=force, inputs=(smoke, prompts)), _render, as_json)
 
 
 def _render(out: Console, report: ProbeReport) -> None:
     figures, identity = report.to_json(), report.identity
     engine = f"{identity.engine} {identity.version or '(version unknown)'}"
-    out.print(styled(f"{report.url} is {engine}.", "bold"), soft_wrap=True)
+    print_command(out, f"{report.url} is {engine}.", "bold")
     if report.counts:
         prompts = table("prompt", "length", "steps")
         for each in figures["prompts"][:_MOST_PROMPTS]:
@@ -88,16 +75,10 @@ def _render(out: Console, report: ProbeReport) -> None:
             prompts.add_row(
                 styled(f"{len(report.samples) - _MOST_PROMPTS} more; see --json", "dim")
             )
-        summary = table("", "")
-        for label, value in _summary(report, figures).items():
-            if value:
-                summary.add_row(styled(label, "dim"), styled(value))
-        for block in (prompts, summary):
-            out.print()
-            out.print(block)
-    if report.findings:
         out.print()
-        print_findings(out, report.findings)
+        out.print(prompts)
+        print_facts(out, _summary(report, figures).items())
+    print_findings(out, report.findings, gap=True)
 
 
 def _summary(report: ProbeReport, figures: dict[str, Any]) -> dict[str, str | None]:

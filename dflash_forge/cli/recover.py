@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dflash_forge.acceptance.statistics import Acceptance, PairedDifference
 from dflash_forge.cli import options, running
 from dflash_forge.cli.fields import print_fields
+from dflash_forge.cli.jobs import bind
 from dflash_forge.cli.output import (
     console,
+    estimate,
     print_command,
     print_findings,
     run,
@@ -20,7 +21,6 @@ from dflash_forge.cli.output import (
     styled,
     table,
 )
-from dflash_forge.cli.progress import shown_progress
 from dflash_forge.cli.report_file import ReportOption, with_markdown
 from dflash_forge.commands.new_config import shell_path
 from dflash_forge.commands.recover.job import recover
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 
 def command(
+    ctx: typer.Context,
     drafter: options.Drafter,
     target: options.RecordedTarget = None,
     config: Annotated[
@@ -58,14 +59,8 @@ def command(
     ] = None,
     prompts: options.Prompts = None,
     thinking: running.Thinking = False,
-    save_trace: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Keep the target's text and every layer's states."),
-    ] = None,
-    trace: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Search a saved trace instead of running the target."),
-    ] = None,
+    save_trace: running.SaveTrace = None,
+    trace: running.Trace = None,
     gpus: running.Gpus = None,
     device: running.Device = None,
     dtype: running.Dtype = None,
@@ -79,27 +74,8 @@ def command(
     Example: dflash-forge recover drafter.safetensors --target Qwen/Qwen3.6-27B --gpus 0,1
     """
     to_stdout = output == "-"
-
-    def job() -> RecoverReport:
-        with shown_progress(log=True) as progress:
-            return recover(
-                drafter,
-                target,
-                config=config,
-                prompts=prompts,
-                budget=budget,
-                thinking=thinking,
-                trace=trace,
-                save_trace=save_trace,
-                write=not to_stdout,
-                output=None if to_stdout else output,
-                force=force,
-                gpus=gpus,
-                device=device,
-                dtype=dtype,
-                max_memory=max_memory,
-                progress=progress,
-            )
+    destination = {"write": not to_stdout, "output": None if to_stdout else output}
+    job = bind(recover, ctx.params | destination, log=True)
 
     def render(out: Console, result: RecoverReport) -> None:
         if to_stdout and result.config:
@@ -133,31 +109,23 @@ def _render(out: Console, report: RecoverReport) -> None:
         _changes(out, report)
     out.print()
     _acceptance(out, report)
-    if report.findings:
-        out.print()
-        print_findings(out, report.findings)
+    print_findings(out, report.findings, gap=True)
     if report.output:
         out.print()
-        out.print(styled(f"Wrote {report.output}", "bold green"), soft_wrap=True)
-        words = [
-            "dflash-forge",
-            "smoke",
-            shell_path(report.drafter),
-            "--config",
-            shell_path(report.output),
-        ]
+        print_command(out, f"Wrote {report.output}", "bold green")
+        words = [shell_path(report.drafter), "--config", shell_path(report.output)]
+        if report.last_tap == "raw":
+            words.append("--raw-last-tap")
         out.print("Next, decode with it:")
-        print_command(
-            out, "  " + shlex.join(words + ["--raw-last-tap"] * (report.last_tap == "raw"))
-        )
+        print_command(out, f"  dflash-forge smoke {shlex.join(words)}")
 
 
 def _changes(out: Console, report: RecoverReport) -> None:
-    out.print(styled(f"What differs from {report.start}", "bold"), soft_wrap=True)
+    print_command(out, f"What differs from {report.start}", "bold")
     rows = table("field", "given", "found", "cost in acceptance length", "")
     for change in report.changes:
         verdict = styled("wrong", "red") if change.wrong else styled("cannot tell", "yellow")
-        shared = [styled(_difference(change.cost)), verdict]
+        shared = [styled(estimate(change.cost.value, change.cost.interval)), verdict]
         for name, value in change.given.items():
             rows.add_row(
                 *map(styled, (name, show_value(value), show_value(change.found[name]))), *shared
@@ -169,18 +137,9 @@ def _changes(out: Console, report: RecoverReport) -> None:
 def _acceptance(out: Console, report: RecoverReport) -> None:
     out.print(styled("Acceptance length on prompts that the search did not use", "bold"))
     rows = table("", "")
+    found, first = report.acceptance, report.start_acceptance
     start = "inferred config" if report.start == "inferred" else "given config"
-    rows.add_row(styled("best found"), styled(_length(report.acceptance), "bold"))
-    rows.add_row(styled(start), styled(_length(report.start_acceptance)))
-    rows.add_row(styled("gain"), styled(_difference(report.gain)))
+    rows.add_row(styled("best found"), styled(estimate(found.length, found.interval), "bold"))
+    rows.add_row(styled(start), styled(estimate(first.length, first.interval)))
+    rows.add_row(styled("gain"), styled(estimate(report.gain.value, report.gain.interval)))
     out.print(rows)
-
-
-def _length(acceptance: Acceptance) -> str:
-    low, high = acceptance.interval
-    return f"{acceptance.length:.2f} (95%: {low:.2f} to {high:.2f})"
-
-
-def _difference(difference: PairedDifference) -> str:
-    low, high = difference.interval
-    return f"{difference.value:.2f} (95%: {low:.2f} to {high:.2f})"

@@ -31,6 +31,14 @@ MaxMemory = Annotated[
         help="The most of the target to put on each device, such as 20GiB; the rest is offloaded.",
     ),
 ]
+SaveTrace = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Save the target's text and every layer's states."),
+]
+Trace = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Use a saved trace instead of running the target."),
+]
 Thinking = Annotated[
     bool, typer.Option("--thinking/--no-thinking", help="The chat template's thinking switch.")
 ]

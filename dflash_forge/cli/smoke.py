@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dflash_forge.cli import options, running
-from dflash_forge.cli.output import print_command, print_findings, run, styled, table
-from dflash_forge.cli.progress import shown_progress
+from dflash_forge.cli.jobs import bind
+from dflash_forge.cli.output import estimate, print_command, print_findings, run, styled, table
 from dflash_forge.cli.report_file import ReportOption, with_markdown
 from dflash_forge.commands.smoke.job import NEW_TOKENS, smoke
 from dflash_forge.commands.smoke.report import Comparison, SmokeReport
@@ -23,12 +23,10 @@ _MOST_ROWS = 40
 
 
 def command(
+    ctx: typer.Context,
     drafter: options.Drafter = ".",
     target: options.RecordedTarget = None,
-    config: Annotated[
-        str | None,
-        typer.Option("--config", metavar="FILE", help="Default: config.json beside the weights."),
-    ] = None,
+    config: options.Config = None,
     against: Annotated[
         str | None,
         typer.Option(metavar="OTHER", help="Compare with another config or drafter, paired."),
@@ -46,14 +44,8 @@ def command(
         bool,
         typer.Option("--raw-last-tap", help="Read a tap on the last layer before the final norm."),
     ] = False,
-    save_trace: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Save the target's text and every layer's states."),
-    ] = None,
-    trace: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Replay a saved trace instead of running the target."),
-    ] = None,
+    save_trace: running.SaveTrace = None,
+    trace: running.Trace = None,
     gpus: running.Gpus = None,
     device: running.Device = None,
     dtype: running.Dtype = None,
@@ -66,32 +58,7 @@ def command(
 
     Example: dflash-forge smoke drafter/ --target Qwen/Qwen3.6-27B --gpus 0,1
     """
-
-    def job() -> SmokeReport:
-        with shown_progress(log=True) as progress:
-            return smoke(
-                drafter,
-                target,
-                config=config,
-                against=against,
-                prompts=prompts,
-                max_new_tokens=max_new_tokens,
-                temperature=temperature,
-                top_p=top_p,
-                top_k=top_k,
-                seed=seed,
-                thinking=thinking,
-                raw_last_tap=raw_last_tap,
-                trace=trace,
-                save_trace=save_trace,
-                force=force,
-                gpus=gpus,
-                device=device,
-                dtype=dtype,
-                max_memory=max_memory,
-                progress=progress,
-            )
-
+    job = bind(smoke, ctx.params, log=True)
     inputs = (prompts, config, against, trace, save_trace)
     run(with_markdown(job, "smoke", report, force=force, inputs=inputs), _render, as_json)
 
@@ -141,9 +108,9 @@ def _positions(out: Console, report: SmokeReport) -> None:
 
 
 def _figures(out: Console, report: SmokeReport) -> None:
-    acceptance, (low, high) = report.acceptance, report.acceptance.interval
+    acceptance = report.acceptance
     rows = table("", "")
-    length = f"{acceptance.length:.2f} (95%: {low:.2f} to {high:.2f}) in {acceptance.steps} steps"
+    length = f"{estimate(acceptance.length, acceptance.interval)} in {acceptance.steps} steps"
     rows.add_row("Acceptance length", styled(length, "bold"))
     rows.add_row("Lossless", _LOSSLESS[report.lossless])
     if (ours := report.tokens_per_second) and (plain := report.baseline_tokens_per_second):
@@ -155,8 +122,7 @@ def _figures(out: Console, report: SmokeReport) -> None:
 
 
 def _comparison(out: Console, other: Comparison) -> None:
-    low, high = other.difference.interval
     print_command(out, f"Against {other.name} ({other.acceptance.length:.2f}), on the same tokens:")
-    figure = f"{other.difference.value:+.2f} (95%: {low:+.2f} to {high:+.2f})"
+    figure = estimate(other.difference.value, other.difference.interval, "+.2f")
     outcome = f"this one is {other.outcome}" if other.difference.is_clear else other.outcome
     out.print(styled(f"  {figure}: {outcome}", "bold"))

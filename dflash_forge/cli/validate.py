@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +12,8 @@ import typer
 
 from dflash_forge.checks.engine_view import EngineView, Setting
 from dflash_forge.cli import options
-from dflash_forge.cli.output import print_findings, run, show_value, styled, table
+from dflash_forge.cli.jobs import bind
+from dflash_forge.cli.output import print_command, print_findings, run, show_value, styled, table
 from dflash_forge.commands.validate.job import validate
 from dflash_forge.commands.validate.report import ValidateReport
 
@@ -22,6 +24,7 @@ _STATUS_STYLES = {"differs": "bold red", "default": "bold yellow", "unknown": "y
 
 
 def command(
+    ctx: typer.Context,
     config: Annotated[
         str,
         typer.Argument(
@@ -56,11 +59,8 @@ def command(
 
     Example: dflash-forge validate drafter/ --target Qwen/Qwen3.6-27B --engine vllm
     """
-    run(
-        lambda: validate(config, weights=weights, target=target, engine=engine, fix=fix),
-        lambda out, report: _render(out, report, one_engine=engine is not None, fix=fix),
-        as_json,
-    )
+    render = partial(_render, one_engine=engine is not None, fix=fix)
+    run(bind(validate, ctx.params), render, as_json)
 
 
 def _render(out: Console, report: ValidateReport, *, one_engine: bool, fix: bool) -> None:
@@ -84,20 +84,21 @@ def _render(out: Console, report: ValidateReport, *, one_engine: bool, fix: bool
 
 def _summary(report: ValidateReport, fix: bool) -> str:
     counts = Counter(finding.severity for finding in report.findings)
-    parts = [f"{counts[kind]} {kind}{'s' * (counts[kind] != 1)}" for kind in ("error", "warning")]
-    line = f"{', '.join(parts)}."
+    line = f"{_counted(counts['error'], 'error')}, {_counted(counts['warning'], 'warning')}."
     if report.repairs and not report.backup:
         return f"{line} --fix would make {len(report.repairs)} of the changes."
-    return (
-        f"{line} No repair is certain, so nothing was changed."
-        if fix and not report.backup
-        else line
-    )
+    if fix and not report.backup:
+        return f"{line} No repair is certain, so nothing was changed."
+    return line
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _print_repairs(out: Console, report: ValidateReport) -> None:
     out.print()
-    out.print(styled(f"Repaired; the original is {report.backup}", "bold"), soft_wrap=True)
+    print_command(out, f"Repaired; the original is {report.backup}", "bold")
     for repair in report.repairs:
         before, after = (
             "unset" if v is None else json.dumps(v) for v in (repair.before, repair.after)
@@ -146,7 +147,7 @@ def _print_effective(out: Console, view: EngineView) -> None:
     out.print(rows)
     out.print(styled(f"Rules read from {view.title} {view.rules_version}:", "dim"))
     for number, source in enumerate(sources, 1):
-        out.print(styled(f"  {number} {source}", "dim"), soft_wrap=True)
+        print_command(out, f"  {number} {source}", "dim")
 
 
 def _remark(name: str, row: Setting) -> str:
