@@ -51,14 +51,14 @@ class Acceptance:
             return 1.0, longest
         squares = sum((2 * index + 1) * count for index, count in enumerate(self.reached))
         variance = max(squares - self.accepted**2 / self.steps, 0) / (self.steps - 1)
-        # A score interval for counts. It leans upwards as they do, and a run of equal steps does
-        # not look certain.
+        # A score interval for counts: it is shifted upwards because step lengths are skewed to the
+        # right, and it keeps some width when every step has the same length.
         dispersion = max(variance * self.steps / max(self.accepted, 1), 1)
         scale = _t(self.steps - 1) ** 2 / self.steps
-        lean = scale * dispersion / 2
-        half = sqrt(scale * variance + lean**2)
-        low = self.length + lean * (variance > 0) - half
-        return max(1.0, low), min(longest, self.length + lean + half)
+        shift = scale * dispersion / 2
+        half = sqrt(scale * variance + shift**2)
+        low = self.length + shift - half if variance else self.length - half
+        return max(1.0, low), min(longest, self.length + shift + half)
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -1,18 +1,19 @@
-"""A strict reader of the safetensors header.
+"""The safetensors header: a strict reader, and a writer for files that are streamed.
 
-The safetensors library cannot serve here: it needs the whole file on disk, and it does not say
-what is wrong with a bad one. The tests hold both to the same verdict on which files are valid.
+The safetensors library reads only whole local files, does not say what is wrong with a bad one,
+and writes only from memory. The tests check that it and this reader accept the same files.
 """
 
 from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
+from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from dflash_forge.checkpoint.table import Tensor
 from dflash_forge.findings import ForgeError
@@ -77,6 +78,22 @@ def parse_header(
     if size is not None and size > end:
         raise _malformed(origin, f"{size - end:,} stray bytes follow its last tensor")
     return Header(tensors, metadata, end)
+
+
+def write_header(
+    stream: BinaryIO, tensors: Mapping[str, tuple[str, Sequence[int]]], metadata: dict[str, str]
+) -> dict[str, range]:
+    """Start a file of these tensors, each a dtype and a shape. Gives where their bytes belong."""
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    spans, end = {}, 0
+    for name, (dtype, shape) in tensors.items():
+        begin, end = end, end + prod(shape) * DTYPE_BITS[dtype] // 8
+        spans[name] = begin, end
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": spans[name]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    start = stream.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    return {name: range(start + begin, start + end) for name, (begin, end) in spans.items()}
 
 
 def too_many_tensors(origin: str) -> ForgeError:

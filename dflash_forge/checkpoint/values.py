@@ -7,8 +7,9 @@ from functools import cache
 from io import BufferedReader
 from typing import cast
 
+import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from dflash_forge.checkpoint.table import Tensor
 from dflash_forge.findings import ForgeError
@@ -21,28 +22,23 @@ Floats = NDArray[np.float32]
 PIECE_BYTES = 1 << 19
 PIECE_ELEMENTS = 1 << 17
 
-_NUMPY_TYPES = {
-    "F64": "<f8",
-    "F32": "<f4",
-    "F16": "<f2",
-    "I64": "<i8",
-    "I32": "<i4",
-    "I16": "<i2",
-    "I8": "i1",
-    "U64": "<u8",
-    "U32": "<u4",
-    "U16": "<u2",
-    "U8": "u1",
+_NUMPY_TYPES: dict[str, DTypeLike] = {
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    **{f"I{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
+    **{f"U{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
     "BOOL": "u1",
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
-# Mantissa bits and exponent bias of the signed one-byte floats.
-_FP8 = {"F8_E4M3": (3, 7), "F8_E5M2": (2, 15), "F8_E4M3FNUZ": (3, 8), "F8_E5M2FNUZ": (2, 16)}
-_PLAIN = {*_NUMPY_TYPES, *_FP8, "BF16", "F8_E8M0"}
 
 
 def can_decode(dtype: str) -> bool:
     """Whether `iter_values` reads this type."""
-    return dtype in _PLAIN or _is_gguf_block(dtype)
+    return dtype in _NUMPY_TYPES or _is_gguf_block(dtype)
 
 
 def iter_bytes(tensor: Tensor, *, size: int = PIECE_BYTES) -> Iterator[Bytes]:
@@ -100,12 +96,6 @@ def read_values(tensor: Tensor) -> Floats:
 
 def decode(stored: Bytes, dtype: str) -> Floats:
     """Stored bytes as a new float32 array."""
-    if dtype == "BF16":
-        widened = stored.view("<u2").astype(np.uint32)
-        widened <<= 16
-        return widened.view(np.float32)
-    if dtype.startswith("F8_"):
-        return _fp8_table(dtype).take(stored)
     with np.errstate(all="ignore"):
         if dtype in _NUMPY_TYPES:
             return stored.view(_NUMPY_TYPES[dtype]).astype(np.float32)
@@ -115,24 +105,10 @@ def decode(stored: Bytes, dtype: str) -> Floats:
         return np.asarray(blocks, np.float32).ravel()
 
 
-@cache
-def _fp8_table(dtype: str) -> Floats:
-    """The value of each of the 256 bit patterns."""
-    bits = np.arange(256)
-    if dtype == "F8_E8M0":
-        return np.where(bits == 0xFF, np.nan, np.ldexp(1.0, bits - 127)).astype(np.float32)
-    mantissa_bits, bias = _FP8[dtype]
-    magnitude = bits & 0x7F
-    exponent, mantissa = np.divmod(magnitude, 1 << mantissa_bits)
-    table = np.ldexp((exponent > 0) + mantissa / (1 << mantissa_bits), exponent.clip(1) - bias)
-    if dtype == "F8_E4M3":
-        table[magnitude == 0x7F] = np.nan
-    elif dtype == "F8_E5M2":
-        table[magnitude == 0x7C] = np.inf
-        table[magnitude > 0x7C] = np.nan
-    else:
-        table[0x80] = np.nan
-    return np.asarray(np.where(bits & 0x80, -table, table), np.float32)
+def encode(floats: Floats, dtype: str) -> Bytes:
+    """Rounded to the nearest value of a float type, ties to even."""
+    with np.errstate(all="ignore"):
+        return floats.astype(_NUMPY_TYPES[dtype]).view(np.uint8)
 
 
 @cache

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -102,16 +102,15 @@ def list_files(repo: Repo) -> list[str]:
 
 
 def cached_file(repo: Repo, name: str) -> Path | None:
+    """By the cache's documented layout: the library's own look-up is slow to import."""
     from huggingface_hub import constants
 
-    # Looking first spares the import below, which takes longer than a whole header command.
     folder = Path(constants.HF_HUB_CACHE, "models--" + repo.id.replace("/", "--"))
-    if not files.occupied(folder):
-        return None
-    from huggingface_hub import try_to_load_from_cache
-
-    found = try_to_load_from_cache(repo.id, name, revision=repo.revision)
-    return Path(found) if isinstance(found, str) else None
+    revision = repo.revision or "main"
+    with suppress(OSError, ValueError):  # a commit has no ref
+        revision = (folder / "refs" / revision).read_text().strip()
+    path = folder / "snapshots" / revision / name
+    return path if os.path.isfile(path) else None  # noqa: PTH113  Path.is_file raises on a long name
 
 
 def check_online(repo: Repo) -> None:
@@ -146,7 +145,7 @@ def unreachable(repo: Repo, cause: str) -> ForgeError:
 def _request(repo: Repo, name: str, headers: dict[str, str]) -> Iterator[Any]:
     check_online(repo)
     from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils._headers import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     try:
         url = hf_hub_url(repo.id, name, revision=repo.revision)

@@ -49,7 +49,7 @@ def decode_json(data: bytes, origin: str) -> Document:
     if problem := files.impostor(text[:512].strip().encode(), origin):
         raise problem
     document = parse_json(text, origin)
-    encoding = files.encoding_of(data)
+    encoding = json.detect_encoding(data)
     if encoding == "utf-8":
         return document
     saved_as = "with a byte-order mark" if encoding == "utf-8-sig" else f"as {encoding.upper()}"

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
-from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,7 +18,7 @@ import torch
 from torch import Tensor
 
 from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.checkpoint.header import read_file_header
+from dflash_forge.checkpoint.header import read_file_header, write_header
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.findings import ForgeError
 from dflash_forge.io import files, jsontext
@@ -64,19 +63,12 @@ class TraceWriter:
         self.stream, self.dtype, self.row_bytes = stream, dtype, hidden_size * dtype.itemsize
         self.rows = list(accumulate((n + info.max_new_tokens for n in prompt_lengths), initial=0))
         count, total = len(prompt_lengths), self.rows[-1]
-        shapes = {"prompt_lengths": [count], "lengths": [count], "tokens": [total]}
-        shapes |= {_name(layer): [total, hidden_size] for layer in info.layers}
-        header, self.offsets, end = {"__metadata__": _metadata(info)}, {}, 0
-        for name, shape in shapes.items():
-            kind = dtype if len(shape) == 2 else torch.int64
-            self.offsets[name], end = end, end + prod(shape) * kind.itemsize
-            span = [self.offsets[name], end]
-            header[name] = {"dtype": _DTYPE_NAMES[kind], "shape": shape, "data_offsets": span}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        stream.write(len(text).to_bytes(8, "little") + text)
-        self.start = stream.tell()
-        stream.truncate(self.start + end)
+        tensors = {name: ("I64", [count]) for name in ("prompt_lengths", "lengths")}
+        tensors["tokens"] = ("I64", [total])
+        for layer in info.layers:
+            tensors[_name(layer)] = (_DTYPE_NAMES[dtype], [total, hidden_size])
+        self.spans = write_header(stream, tensors, _metadata(info))
+        stream.truncate(max(span.stop for span in self.spans.values()))
         self._write("prompt_lengths", 0, torch.tensor(prompt_lengths))
 
     def write_hidden(self, index: int, layer: int, position: int, states: Tensor) -> None:
@@ -90,7 +82,7 @@ class TraceWriter:
         self._write("lengths", index * 8, torch.tensor([len(tokens)]))
 
     def _write(self, name: str, offset: int, values: Tensor) -> None:
-        self.stream.seek(self.start + self.offsets[name] + offset)
+        self.stream.seek(self.spans[name].start + offset)
         self.stream.write(values.cpu().contiguous().view(torch.uint8).numpy().data)
 
 

@@ -1,12 +1,11 @@
-"""HTTP to one server and no other: `http.client` follows no redirect and uses no proxy."""
+"""HTTP to one server and no other: no redirect is followed, and no proxy is used."""
 
 from __future__ import annotations
 
-import http.client
 import json
 import re
+import ssl
 import time
-from contextlib import closing
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -15,12 +14,15 @@ from dflash_forge.findings import ForgeError
 
 MAX_REPLY_BYTES = 32_000_000
 _ENDPOINT = re.compile(r"(/v1(/(chat/)?completions|/models)?|/metrics|/health)?/*$")
+_JSON = {"Content-Type": "application/json"}
 _ABSENT = (404, 405, 501)
 
 
 class Client:
     def __init__(self, url: str, *, api_key: str | None, timeout: float) -> None:
-        self._secure, self._host, self._port, self._prefix, self.url = _parse(url)
+        import httpx  # not at the top, where --help would wait for it
+
+        self.url = _base_url(url)
         self._key, self._timeout = (api_key or "").strip(), timeout
         if not re.fullmatch(r"[ -~]*", self._key):
             raise ForgeError(
@@ -28,6 +30,17 @@ class Client:
                 "The API key holds a line break or a character outside ASCII.",
                 "Copy the key again.",
             )
+        # A compressed reply could unpack to far more than the limit.
+        headers = {"User-Agent": f"dflash-forge/{__version__}", "Accept-Encoding": "identity"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        self._http = httpx.Client(
+            headers=headers,
+            timeout=timeout,
+            trust_env=False,
+            verify=ssl.create_default_context(),  # the system's certificates, not certifi's
+            limits=httpx.Limits(max_keepalive_connections=0),  # so nothing is left to close
+        )
 
     def get_text(self, path: str) -> str | None:
         """The page, or None if the server does not offer it."""
@@ -44,13 +57,13 @@ class Client:
         return _object(self.get_text(path) or "") or {}
 
     def post_json(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        text = self._checked(path, *self._exchange("POST", path, json.dumps(body).encode()))
+        text = self._checked(path, *self._exchange("POST", path, body))
         if (reply := _object(text)) is None:
             raise self.not_understood(f"its reply to {path} is not a JSON object")
         return reply
 
     def post_optional_json(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        status, text = self._exchange("POST", path, json.dumps(body).encode())
+        status, text = self._exchange("POST", path, body)
         return (_object(text) if status == 200 else None) or {}
 
     def not_understood(self, cause: str) -> ForgeError:
@@ -68,40 +81,34 @@ class Client:
             text = text.replace(spelling, "[API key]")
         return text
 
-    def _exchange(self, method: str, path: str, body: bytes | None) -> tuple[int, str]:
-        headers = {"User-Agent": f"dflash-forge/{__version__}", "Content-Type": "application/json"}
-        if self._key:
-            headers["Authorization"] = f"Bearer {self._key}"
-        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
-        deadline = time.monotonic() + self._timeout
+    def _exchange(self, method: str, path: str, body: dict[str, Any] | None) -> tuple[int, str]:
+        import httpx
+
+        deadline, content = time.monotonic() + self._timeout, bytearray()
+        # Escaped to ASCII, because a prompt can hold half a surrogate pair.
+        sent = None if body is None else json.dumps(body)
         try:
-            with closing(kind(self._host, self._port, timeout=self._timeout)) as connection:
-                connection.request(method, self._prefix + path, body, headers)
-                with connection.getresponse() as response:
-                    return response.status, self._read(response, deadline)
-        except TimeoutError:
+            with self._http.stream(method, self.url + path, content=sent, headers=_JSON) as reply:
+                for piece in reply.iter_raw():
+                    content += piece
+                    if time.monotonic() > deadline:
+                        raise TimeoutError
+                    if len(content) > MAX_REPLY_BYTES:
+                        raise self.not_understood(f"it sent more than {MAX_REPLY_BYTES:,} bytes")
+                return reply.status_code, content.decode(errors="replace")
+        except (TimeoutError, httpx.TimeoutException):
             raise ForgeError(
                 "server-timeout",
                 f"{self.url} did not answer {path} within {self._timeout:g} seconds.",
                 "Wait until the server is idle, raise --timeout, or lower --max-new-tokens.",
             ) from None
-        except (OSError, http.client.HTTPException, UnicodeError) as problem:
-            cause = getattr(problem, "strerror", None) or f"{type(problem).__name__}: {problem}"
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as problem:
+            cause = str(problem).rstrip(".") or type(problem).__name__
             raise ForgeError(
                 "server-unreachable",
                 f"Cannot talk to {self.url}: {self.redact(cause).strip()[:200]}.",
                 "Check the scheme, host and port, and that the server has finished starting.",
             ) from None
-
-    def _read(self, response: http.client.HTTPResponse, deadline: float) -> str:
-        content = bytearray()
-        while piece := response.read1(1 << 16):
-            content += piece
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            if len(content) > MAX_REPLY_BYTES:
-                raise self.not_understood(f"it sent more than {MAX_REPLY_BYTES:,} bytes")
-        return content.decode(errors="replace")
 
     def _checked(self, path: str, status: int, text: str) -> str:
         if status == 200:
@@ -126,8 +133,8 @@ class Client:
         )
 
 
-def _parse(url: str) -> tuple[bool, str, int, str, str]:
-    """Whether it is https, host, port, path prefix, and the address as reports show it."""
+def _base_url(url: str) -> str:
+    """The address without the endpoint that people paste with it."""
     url = url.strip()
     # The address is not repeated in these messages: it may hold a secret.
     fix = "Give it like http://localhost:8000, with any key in DFLASH_FORGE_API_KEY."
@@ -141,9 +148,7 @@ def _parse(url: str) -> tuple[bool, str, int, str, str]:
     if parts.scheme not in ("http", "https") or not host or port == 0 or " " in host:
         raise ForgeError("url-invalid", "The URL is not an http or https address.", fix)
     prefix = quote(_ENDPOINT.sub("", parts.path, count=1), safe="/%:", errors="replace")
-    secure = parts.scheme == "https"
-    shown = f"{parts.scheme}://{parts.netloc}{prefix}"
-    return secure, host, port or (443 if secure else 80), prefix, shown
+    return f"{parts.scheme}://{parts.netloc}{prefix}"
 
 
 def _object(text: str) -> dict[str, Any] | None:

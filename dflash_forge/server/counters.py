@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
 from dflash_forge.engines.serving import Counts, Server
 
-_SAMPLE = re.compile(r"([A-Za-z_:][\w:]*)(\{.*\})?[ \t]+(\S+)(?:[ \t]+\S+)?[ \t]*")
-_POSITION = re.compile(r'[{,]\s*position="([0-9]{1,3})"')
+_PER_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
 _LONGEST_LINE = 4096
 
 
@@ -37,17 +37,13 @@ def read_counters(page: str, server: Server) -> Counters | None:
     """None if the page has no speculation counters."""
     totals: defaultdict[str, float] = defaultdict(float)
     positions: defaultdict[int, float] = defaultdict(float)
-    for line in page.splitlines():
-        if not line.startswith(server.owner) or len(line) > _LONGEST_LINE:
-            continue
-        if not (sample := _SAMPLE.fullmatch(line)) or (value := _number(sample[3])) is None:
-            continue
+    for sample in _samples(page, server.owner):
         # After the prefix comes a colon, or an underscore where an exporter has replaced it.
-        name = sample[1][len(server.owner) + 1 :]
-        totals[name] += value
-        position = _POSITION.search(sample[2] or "")
-        if position and name == "spec_decode_num_accepted_tokens_per_pos_total":
-            positions[int(position[1])] += value
+        name = sample.name[len(server.owner) + 1 :]
+        totals[name] += sample.value
+        position = sample.labels.get("position", "")
+        if name == _PER_POSITION and position.isdecimal() and len(position) <= 3:
+            positions[int(position)] += sample.value
     if "spec_decode_num_drafts_total" not in totals:
         return None
     counts = Counts(
@@ -60,9 +56,12 @@ def read_counters(page: str, server: Server) -> Counters | None:
     return Counters(counts, None if tokens is None else round(tokens))
 
 
-def _number(text: str) -> float | None:
-    try:
-        value = float(text)
-    except ValueError:
-        return None
-    return value if math.isfinite(value) and 0 <= value < 2**53 else None
+def _samples(page: str, prefix: str) -> Iterator[Any]:
+    """Line by line, so that one that is damaged, or someone else's, costs no other."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    for line in page.splitlines():
+        if line.startswith(prefix) and len(line) <= _LONGEST_LINE:
+            with suppress(ValueError, IndexError):
+                for family in text_string_to_metric_families(line):
+                    yield from (each for each in family.samples if 0 <= each.value < 2**53)

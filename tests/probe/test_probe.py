@@ -270,7 +270,7 @@ def test_the_report_that_smoke_writes_is_understood(tmp_path):
     acceptance = Acceptance.of(GOOD * 8, 7)
     report = smoke_report.SmokeReport(
         "drafter", "target", {"block_size": 8}, "inferred", 8, {},
-        smoke_report.ProbeSettings(20, 0.0, 1.0, 0, 0, False, False, "cpu", "float32", None),
+        smoke_report.SmokeSettings(20, 0.0, 1.0, 0, 0, False, False, "cpu", "float32", None),
         "healthy", acceptance, True, 1.0, 1.0, {},
         (smoke_report.PromptResult(BUILT_IN_PROMPTS[1], "Sure", 20, acceptance),) * 3, None,
     )  # fmt: skip

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from math import sqrt
@@ -80,13 +79,20 @@ def write_gguf(
     outgoing: Sequence[Outgoing],
     progress: Progress,
 ) -> None:
-    writer = _Writer(path, ARCHITECTURE)
+    writer = gguf.GGUFWriter(path, ARCHITECTURE)
     writer.add_type("model")
-    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[max(outgoing, key=_size).dtype]])
+    largest = max(outgoing, key=lambda each: each.nbytes)
+    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[largest.dtype]])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in metadata.items():
         _check_range(key, value)
-        writer.add_key_value(key, value, gguf.GGUFValueType[_SCALARS.get(type(value), "ARRAY")])
+        if type(value) in _SCALARS:
+            writer.add_key_value(key, value, gguf.GGUFValueType[_SCALARS[type(value)]])
+        else:
+            # A tokenizer.json can hold half a surrogate pair, which gguf's own encoding refuses.
+            items = [v.encode(errors="surrogatepass") if type(v) is str else v for v in value]
+            item_type = gguf.GGUFValueType.get_type(items[0])
+            writer.add_key_value(key, items, gguf.GGUFValueType.ARRAY, item_type)
     for each in outgoing:
         kind = gguf.GGMLQuantizationType[each.dtype]
         writer.add_tensor_info(each.name, each.shape, np.dtype(np.float32), each.nbytes, kind)
@@ -98,25 +104,6 @@ def write_gguf(
         writer.close()
     with path.open("ab") as stream:
         tensors.write_pieces(stream, outgoing, progress, alignment=writer.data_alignment)
-
-
-class _Writer(gguf.GGUFWriter):  # type: ignore[misc]
-    """Packs a tokenizer's arrays in bulk; value by value they take longer than the weights."""
-
-    def _pack_val(self, val: Any, vtype: Any, add_vtype: bool, **options: Any) -> bytes:
-        if not (add_vtype and isinstance(val, list) and type(val[0]) in (str, int)):
-            return bytes(super()._pack_val(val, vtype, add_vtype, **options))
-        if isinstance(val[0], int):
-            return struct.pack(f"<IIQ{len(val)}i", vtype, gguf.GGUFValueType.INT32, len(val), *val)
-        packed = bytearray(struct.pack("<IIQ", vtype, gguf.GGUFValueType.STRING, len(val)))
-        for text in val:
-            encoded = text.encode(errors="surrogatepass")
-            packed += len(encoded).to_bytes(8, "little") + encoded
-        return bytes(packed)
-
-
-def _size(outgoing: Outgoing) -> int:
-    return outgoing.nbytes
 
 
 def _check_range(key: str, value: Any) -> None:

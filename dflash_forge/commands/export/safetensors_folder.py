@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
-import struct
-from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.checkpoint.header import write_header
 from dflash_forge.checkpoint.linears import FLOAT_DTYPES
 from dflash_forge.checkpoint.open import STANDARD_NAMES
 from dflash_forge.checkpoint.table import Checkpoint
@@ -83,21 +81,9 @@ def write_weights(
     # The widest types go first, so that every tensor starts on a multiple of its own width.
     outgoing.sort(key=lambda each: (-each.nbytes // max(prod(each.shape), 1), each.name))
     with (folder / _SINGLE).open("wb") as stream:
-        stream.write(_header(outgoing, metadata))
+        write_header(stream, {each.name: (each.dtype, each.shape) for each in outgoing}, metadata)
         write_pieces(stream, outgoing, progress)
     return {_SINGLE: "written"}
-
-
-def _header(outgoing: Sequence[Outgoing], metadata: dict[str, str]) -> bytes:
-    entries: dict[str, object] = {"__metadata__": metadata}
-    start = 0
-    for each in outgoing:
-        offsets = [start, start + each.nbytes]
-        entries[each.name] = {"dtype": each.dtype, "shape": each.shape, "data_offsets": offsets}
-        start += each.nbytes
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text
 
 
 def _from_gguf(checkpoint: Checkpoint, vocab_size: int) -> list[Outgoing]:

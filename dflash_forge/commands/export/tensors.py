@@ -11,7 +11,7 @@ import numpy as np
 
 from dflash_forge.checkpoint import values
 from dflash_forge.checkpoint.table import Tensor
-from dflash_forge.checkpoint.values import Bytes, Floats
+from dflash_forge.checkpoint.values import Bytes, Floats, encode
 from dflash_forge.findings import ForgeError
 from dflash_forge.progress import Progress
 
@@ -49,15 +49,6 @@ def converted(name: str, tensor: Tensor, dtype: str) -> Outgoing:
 def fits_exactly(tensor: Tensor, dtype: str) -> bool:
     pieces = values.iter_values(tensor)
     return all(np.array_equal(values.decode(encode(each, dtype), dtype), each) for each in pieces)
-
-
-def encode(floats: Floats, dtype: str) -> Bytes:
-    """Rounded to the nearest value, ties to even."""
-    if dtype == "BF16":
-        bits = np.ascontiguousarray(floats, "<f4").view("<u4")
-        return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, "<u2").view(np.uint8)
-    with np.errstate(over="ignore"):
-        return floats.astype(f"<f{FLOAT_BYTES[dtype]}").view(np.uint8)
 
 
 def with_row(name: str, tensor: Tensor, index: int, row: Floats) -> Outgoing:
