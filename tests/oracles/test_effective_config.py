@@ -1,25 +1,19 @@
 """The effective config against each engine's own code: the same values, and the same refusals."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
-from dflash_forge.checks.engine_view import view_of
-from dflash_forge.checks.inputs import examine
+from dflash_forge import validate
 from dflash_forge.checks.meaning import NEUTRAL
-from dflash_forge.config.dialects import read_spec
-from dflash_forge.config.speculators import write_speculators
-from dflash_forge.engines.registry import parse_engine
-from dflash_forge.targets.bundled import bundled_target
-from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.load import load_target
 from tests.oracles.engines import ORACLES
+from tests.oracles.refusals import describe, explains
+from tests.support.fixtures import BLOCK_DRAFTERS, DRAFTERS, TARGETS
 from tests.support.validate import (
     FAULTS,
     GONE,
     TAPS,
-    TARGET,
-    TRUE,
     F,
     S,
     changed,
@@ -61,8 +55,8 @@ SPECULATORS_SPELLINGS = {
     "true": {},
     "non-causal": {"sliding_window_non_causal": True},
     "no causality key": {"sliding_window_non_causal": GONE},
-    "full layers": {f"{_INNER}.layer_types": [F] * 5},
-    "all sliding": {f"{_INNER}.layer_types": [S] * 5},
+    "full layers": {f"{_INNER}.layer_types": [F] * 3},
+    "all sliding": {f"{_INNER}.layer_types": [S] * 3},
     "window switched off": {f"{_INNER}.use_sliding_window": False},
     "no theta": {f"{_INNER}.rope_theta": GONE, f"{_INNER}.rope_parameters": GONE},
     "flat theta": {f"{_INNER}.rope_parameters": GONE},
@@ -71,29 +65,48 @@ SPECULATORS_SPELLINGS = {
     "no mask": {"mask_token_id": GONE},
     "no taps": {"aux_hidden_state_layer_ids": GONE},
 }
+QWEN36_27B = {
+    "architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text",
+    "hidden_size": 5120, "num_hidden_layers": 64, "vocab_size": 248320,
+}  # fmt: skip
 # Checked in code that runs only beside a served target, so these were read and not run.
 NOT_RUN = {("sglang", "mask-out-of-range"), ("sglang", "tap-last-layer")}
+# The only cases that are not compared, with the engines. validate must say so for each of them.
+NOT_VERIFIED = {
+    "the target's model type": "vllm sglang llama.cpp speculators",
+    "laguna": "vllm sglang speculators",
+    "poolside--Laguna-XS-2.1-DFlash": "vllm sglang speculators",
+    "dspark": "sglang",
+    "specforge--glm-5.2-dspark": "sglang",
+    "specforge--kimi-k3-dspark": "sglang",
+    "specforge--qwen3-8b-dspark": "sglang",
+    "specforge--qwen3.6-27b-dspark": "sglang",
+}
 
 
 @pytest.fixture(params=ORACLES)
 def agree(request, tmp_path):
-    def check(config, target=None):
-        target = target or bundled_target(TARGET).facts
-        subject = examine(config, "config.json", target=target)
-        view = view_of(parse_engine(request.param), subject)
-        if not view.stops and any(note.code == "engine-not-verified" for note in view.cautions):
-            return False
-        _write_folder(tmp_path, config, target)
+    engine = request.param
+
+    def check(case, config, target=None):
+        target = target or write_config(tmp_path / "target.json", QWEN36_27B)
+        path = write_config(tmp_path / "config.json", config)
+        (view,) = validate(path, target=target, engine=engine).engines
+        unverified = not view.stops and "engine-not-verified" in {n.code for n in view.cautions}
+        assert unverified == (engine in NOT_VERIFIED.get(case, "").split())
+        if unverified:
+            pytest.skip("listed as not verified")
+        facts = load_target(target)
+        _write_folder(tmp_path / "theirs", config, facts)
+        stops = [stop.code for stop in view.stops if (engine, stop.code) not in NOT_RUN]
         try:
-            theirs = ORACLES[request.param](tmp_path, target)
-        except Exception:
-            if not view.stops:
-                raise
-            return True
-        assert [stop for stop in view.stops if (view.name, stop.code) not in NOT_RUN] == []
+            theirs = ORACLES[engine](tmp_path / "theirs", facts)
+        except Exception as failure:
+            assert any(explains(engine, code, failure) for code in stops), describe(failure)
+            return
+        assert stops == []
         ours = _flat(view)
         assert {name: ours[name] for name in theirs} == theirs
-        return True
 
     return check
 
@@ -118,35 +131,41 @@ def _flat(view):
     return values | {"rope_type": scaling["rope_type"], "rope_factor": scaling.get("factor")}
 
 
-def _or_skip(compared):
-    if not compared:
-        pytest.skip("validate reports this case as not verified")
-
-
-@pytest.mark.parametrize("name", [name for name, fault in FAULTS.items() if fault.changes])
+# validate names an EAGLE-3 config and shows no effective values for it.
+@pytest.mark.parametrize(
+    "name", [name for name, fault in FAULTS.items() if fault.changes and name != "EAGLE-3 config"]
+)
 def test_faults(agree, name):
-    if name == "EAGLE-3 config":
-        pytest.skip("validate shows no effective config for it")
-    _or_skip(agree(FAULTS[name].config))
+    agree(name, FAULTS[name].config)
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings(agree, name):
-    _or_skip(agree(changed(SPELLINGS[name])))
+    agree(name, changed(SPELLINGS[name]))
 
 
 @pytest.mark.parametrize("name", SPECULATORS_SPELLINGS)
 def test_speculators_layout(agree, name):
-    spec = replace(read_spec(TRUE, "true"), extras={})
-    _or_skip(agree(changed(SPECULATORS_SPELLINGS[name], write_speculators(spec, TARGET))))
+    config = json.loads(DRAFTERS["speculators"].read_text())
+    mixed = {"layer_types": [S, S, F], "sliding_window": 768, "use_sliding_window": True}
+    config[_INNER] |= {**mixed, "rope_theta": 250000}
+    config |= {"sliding_window_non_causal": False, "draft_vocab_size": 5000}
+    agree(name, changed(SPECULATORS_SPELLINGS[name], config), TARGETS["dense"])
 
 
-def test_published_configs(agree, shared, subtests):
+@pytest.mark.parametrize("name", BLOCK_DRAFTERS)
+def test_dialects(agree, name):
+    agree(name, json.loads(DRAFTERS[name].read_text()), TARGETS["dense"])
+
+
+def test_published_configs(agree, shared, subtests, tmp_path):
     for path, _ in published_configs(shared):
         config = json.loads(path.read_text())
-        spec = read_spec(config, str(path))
-        target = TargetFacts(
-            "its target", "local", spec.hidden_size, spec.num_target_layers or 40, spec.vocab_size
-        )
+        sizes, nested = config.get(_INNER, config), config.get("dflash_config", {})
+        target = json.loads(TARGETS["dense"].read_text()) | {
+            "hidden_size": sizes["hidden_size"],
+            "vocab_size": sizes["vocab_size"],
+            "num_hidden_layers": (config | nested).get("num_target_layers", 40),
+        }
         with subtests.test(path.parent.name):
-            _or_skip(agree(config, target))
+            agree(path.parent.name, config, write_config(tmp_path / "target.json", target))

@@ -1,5 +1,5 @@
-import contextlib
 import json
+from collections import Counter
 
 from dflash_forge.acceptance.verdict import judge
 from dflash_forge.commands.probe.smoke_report import read_smoke_report
@@ -8,7 +8,7 @@ from dflash_forge.findings import ForgeError
 from dflash_forge.server.counters import read_counters
 from dflash_forge.server.figures import cautious_acceptance, figures_json
 from tests.support.engine_servers import LlamaCpp, Sglang, Vllm
-from tests.support.fuzzing import mutated_bytes, mutated_values
+from tests.support.fuzzing import CASES, mutated_bytes, mutated_values
 
 
 def assert_usable(counts):
@@ -17,20 +17,33 @@ def assert_usable(counts):
     assert judge(cautious_acceptance(counts)).name
 
 
+def assert_both_outcomes(read):
+    """A reader that refuses everything, or nothing, has not been tested."""
+    assert CASES / 10 < read < CASES
+
+
 def test_fuzzed_metrics_give_counts_or_none():
     stand_in = LlamaCpp(width=2)
     stand_in.count([0, 2, 1])
+    read = 0
     for page in mutated_bytes([stand_in.answer("/metrics", None).encode()]):
         if counters := read_counters(page.decode(errors="replace"), SERVERS["llama.cpp"]):
             assert_usable(counters.counts)
+            read += 1
+    assert_both_outcomes(read)
 
 
 def test_fuzzed_replies_give_counts_or_none():
     stand_ins = (Vllm(per_request=True), Sglang(), LlamaCpp())
     seeds = [each.answer("/v1/chat/completions", {"return_meta_info": True}) for each in stand_ins]
+    read = Counter()
     for reply in mutated_values(seeds):
-        for counts in filter(None, (server.read_reply(reply) for server in SERVERS.values())):
-            assert_usable(counts)
+        for name, server in SERVERS.items():
+            if counts := server.read_reply(reply):
+                assert_usable(counts)
+                read[name] += 1
+    for name in ("vllm", "sglang", "llama.cpp"):
+        assert_both_outcomes(read[name])
 
 
 def test_fuzzed_smoke_reports_are_read_or_refused(tmp_path):
@@ -42,9 +55,14 @@ def test_fuzzed_smoke_reports_are_read_or_refused(tmp_path):
         "settings": {"max_new_tokens": 8, "temperature": 0.0},
         "prompts": [{"messages": [{"role": "user", "content": "Hi"}], "text": "Hello"}],
     }
+    read = 0
     for report in mutated_values([seed]):
         (tmp_path / "smoke.json").write_text(json.dumps(report))
-        with contextlib.suppress(ForgeError):
+        try:
             smoke = read_smoke_report(tmp_path / "smoke.json")
-            assert smoke.length_with(1) <= smoke.acceptance_length
-            assert all(isinstance(prompt.label, str) for prompt in smoke.prompts)
+        except ForgeError:
+            continue
+        assert smoke.length_with(1) <= smoke.acceptance_length
+        assert all(isinstance(prompt.label, str) for prompt in smoke.prompts)
+        read += 1
+    assert_both_outcomes(read)
