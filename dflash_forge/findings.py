@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
+
+from dflash_forge.typed_json import JsonObject
 
 Severity = Literal["error", "warning", "info"]
 
 
 @dataclass(frozen=True)
-class Finding:
+class Finding(JsonObject):
     """One diagnostic. Codes are stable and registered in `dflash_forge.codes`."""
 
     code: str
     severity: Severity
     message: str
     fix: str
-
-    def to_json(self) -> dict[str, str]:
-        return asdict(self)
 
 
 class ForgeError(Exception):

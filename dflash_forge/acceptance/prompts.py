@@ -11,6 +11,7 @@ from typing import Any
 
 from dflash_forge.findings import ForgeError
 from dflash_forge.io import files, jsontext, limits
+from dflash_forge.typed_json import json_property
 
 _FORMATS = (
     "Use a JSON list of strings, JSON Lines (strings, or objects with `prompt` or `messages`), "
@@ -30,7 +31,7 @@ class Prompt:
     def from_text(cls, text: str, kind: str = "custom") -> Prompt:
         return cls(({"role": "user", "content": text},), kind)
 
-    @property
+    @json_property
     def label(self) -> str:
         """The last message on one line, for tables."""
         text = " ".join(self.messages[-1]["content"][:400].split())

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from math import sqrt
-from typing import Any
+
+from dflash_forge.typed_json import HIDDEN, JsonObject, json_property
 
 Z = 1.96  # every interval is 95%
 _SMALL_SAMPLE_T = (12.71, 4.3, 3.18, 2.78)
 
 
 @dataclass(frozen=True)
-class Acceptance:
+class Acceptance(JsonObject):
     """`reached[j]` of `steps` verify steps accepted their draft at position j + 1."""
 
     steps: int
-    reached: tuple[int, ...]
+    reached: tuple[int, ...] = field(metadata=HIDDEN)
 
     @classmethod
     def of(cls, lengths: Iterable[int], drafts_per_step: int) -> Acceptance:
@@ -38,7 +39,7 @@ class Acceptance:
         """Pooled over steps, as vLLM and llama.cpp count it. 1.0 when there was no step."""
         return 1 + self.accepted / max(self.steps, 1)
 
-    @property
+    @json_property
     def per_position(self) -> tuple[float, ...]:
         """The share of all steps that accepted each draft position."""
         return tuple(count / max(self.steps, 1) for count in self.reached)
@@ -60,13 +61,15 @@ class Acceptance:
         low = self.length + shift - half if variance else self.length - half
         return max(1.0, low), min(longest, self.length + shift + half)
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "acceptance_length": self.length,
-            "acceptance_interval": list(self.interval),
-            "per_position": list(self.per_position),
-            "steps": self.steps,
-        }
+    @json_property
+    def _acceptance_length(self) -> float:
+        """Tokens committed per verify step, the target's own included."""
+        return self.length
+
+    @json_property
+    def _acceptance_interval(self) -> tuple[float, float]:
+        """95% interval."""
+        return self.interval
 
 
 @dataclass(frozen=True)

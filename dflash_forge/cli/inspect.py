@@ -21,13 +21,11 @@ from dflash_forge.cli.output import (
     table,
 )
 from dflash_forge.commands.inspect.job import inspect
-from dflash_forge.commands.inspect.report import InspectReport
+from dflash_forge.commands.inspect.report import InspectReport, Scan, TensorScan
 from dflash_forge.variants.registry import variant_named
 
 if TYPE_CHECKING:
     from rich.console import Console
-
-    from dflash_forge.commands.inspect.scan import Scan, TensorScan
 
 _MOST_METADATA = _MOST_ROWS = 40
 _LONGEST_VALUE = 200

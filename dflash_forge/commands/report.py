@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from dflash_forge.findings import Finding, has_error
+from dflash_forge.typed_json import JsonObject
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(JsonObject):
     """`to_json()` is what the command prints with --json; it exits with 1 unless `ok`."""
 
     findings: tuple[Finding, ...] = field(default=(), kw_only=True)
@@ -17,6 +17,3 @@ class Report:
     @property
     def ok(self) -> bool:
         return not has_error(self.findings)
-
-    def to_json(self) -> dict[str, Any]:
-        return {"findings": [finding.to_json() for finding in self.findings]}

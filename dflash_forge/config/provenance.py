@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dflash_forge.findings import ForgeError
+from dflash_forge.typed_json import JsonObject
+from dflash_forge.typed_json import jsonable as jsonable
 
 Source = Literal["shape", "target", "reference", "assumed", "measured", "user"]
 
@@ -14,7 +16,7 @@ NOTE_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Sourced:
+class Sourced(JsonObject):
     """A config value with its source, the reason for it, and the other plausible values."""
 
     value: Any
@@ -22,24 +24,14 @@ class Sourced:
     reason: str
     alternatives: tuple[Any, ...] = ()
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "value": jsonable(self.value),
-            "source": self.source,
-            "reason": self.reason,
-            "alternatives": jsonable(self.alternatives),
-        }
-
 
 @dataclass(frozen=True)
-class Note:
+class Note(JsonObject):
     """The `dflash_forge` key of a config. Engines ignore it."""
 
+    version: int = field(default=NOTE_VERSION, init=False)
     target: str | None = None
     assumed: tuple[str, ...] = ()
-
-    def to_json(self) -> dict[str, Any]:
-        return {"version": NOTE_VERSION, "target": self.target, "assumed": list(self.assumed)}
 
 
 def read_note(config: dict[str, Any], origin: str) -> Note:
@@ -61,12 +53,3 @@ def read_note(config: dict[str, Any], origin: str) -> Note:
         f"{origin} has a damaged {NOTE_KEY} key.",
         "Delete that key; engines do not read it.",
     )
-
-
-def jsonable(value: Any) -> Any:
-    """The value as JSON would return it: tuples become lists."""
-    if isinstance(value, dict):
-        return {key: jsonable(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [jsonable(item) for item in value]
-    return value

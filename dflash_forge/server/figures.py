@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import TypedDict
 
 from dflash_forge.acceptance.statistics import Acceptance
 from dflash_forge.engines.serving import Counts
+
+
+class Figures(TypedDict):
+    acceptance_length: float | None  # tokens committed per verify step; None without speculation
+    acceptance_interval: tuple[float, float] | None
+    per_position: tuple[float, ...]  # empty if the engine does not count by position
+    steps: int
 
 
 def pooled(parts: Sequence[Counts]) -> Counts:
@@ -50,12 +57,12 @@ def drafts_per_step(counts: Counts) -> int | None:
     return (counts.drafted // counts.steps or None) if even else None
 
 
-def figures_json(counts: Counts | None) -> dict[str, Any]:
-    if counts and counts.steps and (acceptance := acceptance_of(counts)):
-        return acceptance.to_json()
-    return {
-        "acceptance_length": length_of(counts) if counts and counts.steps else None,
-        "acceptance_interval": None,
-        "per_position": [],
-        "steps": counts.steps if counts else 0,
-    }
+def figures_json(counts: Counts | None) -> Figures:
+    measured = counts if counts and counts.steps else None
+    acceptance = acceptance_of(measured) if measured else None
+    return Figures(
+        acceptance_length=length_of(measured) if measured else None,
+        acceptance_interval=acceptance.interval if acceptance else None,
+        per_position=acceptance.per_position if acceptance else (),
+        steps=counts.steps if counts else 0,
+    )

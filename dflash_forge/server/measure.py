@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.engines.serving import Counts, count_of
 from dflash_forge.server.client import Client
 from dflash_forge.server.counters import Counters, read_counters
+from dflash_forge.server.figures import Figures, figures_json
 from dflash_forge.server.identify import Identity
+from dflash_forge.typed_json import HIDDEN, INLINE, inline_property, json_property
 
 # vLLM updates its counters just after it has sent the reply.
 SETTLE_SECONDS = 2.0
@@ -36,14 +38,26 @@ class ProbeSettings:
 
 @dataclass(frozen=True)
 class Sample:
-    prompt: Prompt
+    prompt: Prompt = field(metadata=INLINE)
     text: str
-    tokens: int
+    tokens: int = field(metadata=HIDDEN)
     seconds: float
-    counts: Counts | None  # None if the engine reported none
-    shared: bool = False  # other requests moved the counters meanwhile
-    polluted: bool = False  # and `counts` includes theirs
+    counts: Counts | None = field(metadata=HIDDEN)  # None if the engine reported none
+    shared: bool = field(default=False, metadata=HIDDEN)  # other requests moved the counters
+    polluted: bool = field(default=False, metadata=HIDDEN)  # and `counts` includes theirs
     templated: bool = True  # the server applied its chat template
+
+    @json_property
+    def _new_tokens(self) -> int:
+        return self.tokens
+
+    @json_property
+    def _other_traffic(self) -> bool:
+        return self.shared
+
+    @inline_property
+    def figures(self) -> Figures:
+        return figures_json(self.counts)
 
 
 class Prober:

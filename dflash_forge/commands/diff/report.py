@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from dflash_forge.commands.diff.difference import Difference, ValueComparison
 from dflash_forge.commands.report import Report
-from dflash_forge.config.provenance import jsonable
 
 
 @dataclass(frozen=True)
@@ -20,11 +18,8 @@ class DiffReport(Report):
     must_match: tuple[Difference, ...] = ()  # against a target; `none` where a row is met
     not_compared: tuple[str, ...] = ()  # fields that only one side knows
     chosen_because: str | None = None  # if B is the nearest reference
-    values: ValueComparison | None = None
+    values: ValueComparison | None = None  # with --values
 
     @property
     def ok(self) -> bool:
         return super().ok and all(entry.impact == "none" for entry in self.differences)
-
-    def to_json(self) -> dict[str, Any]:
-        return {**jsonable(asdict(self)), **super().to_json()}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import shlex
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from dflash_forge.commands.export.folder import Placement
 from dflash_forge.commands.report import Report
 from dflash_forge.engines.serving import Requirement
+from dflash_forge.typed_json import json_property
 
 
 @dataclass(frozen=True)
@@ -20,23 +21,13 @@ class ExportReport(Report):
     output: str
     files: dict[str, Placement]
     config: dict[str, Any] | None  # as written; a GGUF file has metadata instead
-    arguments: tuple[str, ...]
+    arguments: tuple[str, ...]  # of the launch command, unquoted
     draft_tokens: int  # the number in the launch command
     tensor_parallel: int
     tensor_parallel_sizes: tuple[int, ...]
     minimum_version: Requirement
 
-    @property
+    @json_property
     def command(self) -> str:
         """The launch command, quoted for a POSIX shell."""
         return shlex.join(self.arguments)
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "command": self.command,
-            "arguments": list(self.arguments),
-            "tensor_parallel_sizes": list(self.tensor_parallel_sizes),
-            "minimum_version": asdict(self.minimum_version),
-            **super().to_json(),
-        }

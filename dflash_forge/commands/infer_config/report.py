@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.commands.new_config import (
-    assumed_names,
-)
+from dflash_forge.commands.new_config import assumed_names
 from dflash_forge.commands.report import Report
 from dflash_forge.config.provenance import Sourced
+from dflash_forge.typed_json import json_property
 
 
 @dataclass(frozen=True)
@@ -24,20 +23,6 @@ class InferReport(Report):
     fields: dict[str, Sourced]
     output: Path | None  # where the config was written, if it was
 
-    @property
+    @json_property
     def assumed(self) -> tuple[str, ...]:
         return assumed_names(self.fields)
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "drafter": self.drafter,
-            "variant": self.variant,
-            "target": self.target,
-            "target_origin": self.target_origin,
-            "references": list(self.references),
-            "config": self.config,
-            "fields": {name: field.to_json() for name, field in self.fields.items()},
-            "assumed": list(self.assumed),
-            "output": self.output and str(self.output),
-            **super().to_json(),
-        }

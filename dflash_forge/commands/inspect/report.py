@@ -2,16 +2,48 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Geometry
 from dflash_forge.checkpoint.table import Tensor
 from dflash_forge.commands.report import Report
-from dflash_forge.config.provenance import jsonable
+from dflash_forge.findings import Finding
+from dflash_forge.typed_json import HIDDEN, OPTIONAL, JsonObject, json_property
 
-if TYPE_CHECKING:
-    from dflash_forge.commands.inspect.scan import Scan
+
+@dataclass(frozen=True)
+class TensorScan:
+    name: str
+    nan: int = 0
+    inf: int = 0
+    all_zero: bool = False
+    untrained: str | None = None  # the initialiser that the values cannot be told from
+
+    @property
+    def suspect(self) -> bool:
+        return bool(self.nan or self.inf or self.all_zero or self.untrained)
+
+
+@dataclass(frozen=True)
+class Scan(JsonObject):
+    tensors: int  # how many were read
+    size: int = field(metadata=HIDDEN)
+    suspects: tuple[TensorScan, ...]
+    tap_norms: tuple[float | None, ...]  # of each tap's columns of fc; None if not finite
+    findings: tuple[Finding, ...] = field(metadata=HIDDEN)  # the report lists them
+
+    @json_property
+    def _bytes(self) -> int:
+        return self.size
+
+
+@dataclass(frozen=True)
+class _TensorRow:
+    name: str
+    stored_name: str
+    dtype: str
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -30,21 +62,14 @@ class InspectReport(Report):
     fitting_targets: tuple[str, ...]
     same_shape_as: tuple[str, ...]  # published drafters
     cannot_tell: tuple[str, ...]
-    tensors: dict[str, Tensor] | None = None
-    scan: Scan | None = None
+    tensors: dict[str, Tensor] | None = field(default=None, metadata=OPTIONAL)
+    scan: Scan | None = field(default=None, metadata=OPTIONAL)  # with --scan
 
-    def to_json(self) -> dict[str, Any]:
-        report = {
-            name: jsonable(value)
-            for name, value in vars(self).items()
-            if name not in ("findings", "tensors", "scan")
-        }
-        report["geometry"] = self.geometry and asdict(self.geometry)
-        if self.tensors is not None:
-            report["tensors"] = [
-                {"name": name, "stored_name": t.stored_name, "dtype": t.dtype, "shape": [*t.shape]}
-                for name, t in self.tensors.items()
-            ]
-        if self.scan:
-            report["scan"] = self.scan.to_json()
-        return {**report, **super().to_json()}
+    @json_property
+    def _tensors(self) -> list[_TensorRow] | None:
+        """With --tensors."""
+        if self.tensors is None:
+            return None
+        return [
+            _TensorRow(name, t.stored_name, t.dtype, t.shape) for name, t in self.tensors.items()
+        ]

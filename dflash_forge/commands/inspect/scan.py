@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from dflash_forge.checkpoint import values
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
+from dflash_forge.commands.inspect.report import Scan, TensorScan
 from dflash_forge.commands.inspect.untrained import initializer_of
 from dflash_forge.findings import Finding, error, info, listed, warning
 from dflash_forge.progress import Progress, silent
@@ -28,37 +27,6 @@ _BIT_LAYOUTS = {
 }
 _INTEGERS = {"I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8", "BOOL"}
 _MOST_READERS = 4
-
-
-@dataclass(frozen=True)
-class TensorScan:
-    name: str
-    nan: int = 0
-    inf: int = 0
-    all_zero: bool = False
-    untrained: str | None = None  # the initialiser that the values cannot be told from
-
-    @property
-    def suspect(self) -> bool:
-        return bool(self.nan or self.inf or self.all_zero or self.untrained)
-
-
-@dataclass(frozen=True)
-class Scan:
-    tensors: int  # how many were read
-    size: int  # their bytes
-    suspects: tuple[TensorScan, ...]
-    tap_norms: tuple[float | None, ...]  # of each tap's columns of fc; None if not finite
-    findings: tuple[Finding, ...]
-
-    def to_json(self) -> dict[str, Any]:
-        """Everything but the findings, which belong to the command's own list."""
-        return {
-            "tensors": self.tensors,
-            "bytes": self.size,
-            "suspects": [dict(vars(suspect)) for suspect in self.suspects],
-            "tap_norms": list(self.tap_norms),
-        }
 
 
 def scan_checkpoint(checkpoint: Checkpoint, anatomy: Anatomy, progress: Progress = silent) -> Scan:

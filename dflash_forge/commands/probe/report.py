@@ -2,29 +2,48 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from dflash_forge import __version__
 from dflash_forge.commands.probe.diagnosis import Diagnosis
 from dflash_forge.commands.probe.smoke_report import SmokeResult
 from dflash_forge.commands.report import Report
 from dflash_forge.engines.serving import Counts
-from dflash_forge.server.figures import drafts_per_step, figures_json
+from dflash_forge.server.figures import Figures, drafts_per_step, figures_json
 from dflash_forge.server.identify import Identity
 from dflash_forge.server.measure import ProbeSettings, Sample
+from dflash_forge.typed_json import HIDDEN, inline_property, json_property
+
+
+@dataclass(frozen=True)
+class _Smoke:
+    verdict: str
+    acceptance_length: float
+
+
+@dataclass(frozen=True)
+class _Setup:
+    engine: str
+    model: str | None
+    versions: dict[str, str | None]
+    drafter: str | None = None  # from the smoke report, as are target and config
+    target: str | None = None
+    config: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class ProbeReport(Report):
     url: str
-    identity: Identity
+    identity: Identity = field(metadata=HIDDEN)
     settings: ProbeSettings
-    samples: tuple[Sample, ...]
-    counts: Counts | None  # None if the server does not speculate
+    samples: tuple[Sample, ...] = field(metadata=HIDDEN)
+    counts: Counts | None = field(metadata=HIDDEN)  # None if the server does not speculate
     verdict: str
     smoke: SmokeResult | None = None
     diagnosis: Diagnosis | None = None  # needs a smoke report
+    format: Literal["dflash-forge-probe"] = field(default="dflash-forge-probe", init=False)
+    version: Literal[1] = field(default=1, init=False)
 
     @property
     def ok(self) -> bool:
@@ -32,43 +51,32 @@ class ProbeReport(Report):
 
     @property
     def acceptance_length(self) -> float | None:
-        length: float | None = figures_json(self.counts)["acceptance_length"]
-        return length
+        return self.figures["acceptance_length"]
 
-    @property
+    @inline_property
+    def figures(self) -> Figures:
+        return figures_json(self.counts)
+
+    @json_property
+    def drafts_per_step(self) -> int | None:
+        return drafts_per_step(self.counts) if self.counts else None
+
+    @json_property
     def tokens_per_second(self) -> float:
         """Over whole requests, so the prefill and the network count."""
         return sum(s.tokens for s in self.samples) / sum(s.seconds for s in self.samples)
 
-    def to_json(self) -> dict[str, Any]:
-        identity, smoke = self.identity, self.smoke
-        return {
-            "format": "dflash-forge-probe",
-            "version": 1,
-            "url": self.url,
-            "engine": identity.engine,
-            "model": identity.model,
-            "versions": {"dflash-forge": __version__, identity.engine: identity.version},
-            "settings": asdict(self.settings),
-            "verdict": self.verdict,
-            "diagnosis": self.diagnosis,
-            **figures_json(self.counts),
-            "drafts_per_step": drafts_per_step(self.counts) if self.counts else None,
-            "tokens_per_second": self.tokens_per_second,
-            "prompts": [_sample_json(sample) for sample in self.samples],
-            "smoke": smoke
-            and {"verdict": smoke.verdict, "acceptance_length": smoke.acceptance_length},
-            **{key: getattr(smoke, key, None) for key in ("drafter", "target", "config")},
-            **super().to_json(),
-        }
+    @json_property
+    def _prompts(self) -> tuple[Sample, ...]:
+        return self.samples
 
+    @json_property
+    def _smoke(self) -> _Smoke | None:
+        return _Smoke(self.smoke.verdict, self.smoke.acceptance_length) if self.smoke else None
 
-def _sample_json(sample: Sample) -> dict[str, Any]:
-    return {
-        "label": sample.prompt.label,
-        "kind": sample.prompt.kind,
-        "text": sample.text,
-        "new_tokens": sample.tokens,
-        **figures_json(sample.counts),
-        "other_traffic": sample.shared,
-    }
+    @inline_property
+    def _setup(self) -> _Setup:
+        engine, smoke = self.identity.engine, self.smoke
+        versions = {"dflash-forge": __version__, engine: self.identity.version}
+        measured = (smoke.drafter, smoke.target, smoke.config) if smoke else ()
+        return _Setup(engine, self.identity.model, versions, *measured)

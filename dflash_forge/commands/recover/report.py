@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from dflash_forge.acceptance.statistics import Acceptance, PairedDifference
 from dflash_forge.commands.new_config import assumed_names
 from dflash_forge.commands.report import Report
-from dflash_forge.config.provenance import Sourced, jsonable
-
-FORMAT, VERSION = "dflash-forge-recover", 1
+from dflash_forge.config.provenance import Sourced
+from dflash_forge.typed_json import HIDDEN, INLINE, json_property
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,12 @@ class Change:
 
 
 @dataclass(frozen=True)
+class _Start:
+    source: str  # the given config's origin, or "inferred"
+    acceptance: Acceptance = field(metadata=INLINE)
+
+
+@dataclass(frozen=True)
 class RecoverReport(Report):
     drafter: str
     target: str
@@ -64,9 +69,9 @@ class RecoverReport(Report):
     fields: dict[str, Sourced]
     output: Path | None  # where the config was written, if it was
     last_tap: Literal["raw", "normed"] | None  # None unless the target's last layer is tapped
-    acceptance: Acceptance  # on prompts that the search did not use
+    acceptance: Acceptance = field(metadata=INLINE)  # on prompts that the search did not use
     start: str  # the given config's origin, or "inferred"
-    start_acceptance: Acceptance
+    start_acceptance: Acceptance = field(metadata=HIDDEN)
     gain: PairedDifference
     runners_up: dict[str, Rival]
     taps: tuple[Slot, ...]
@@ -75,37 +80,17 @@ class RecoverReport(Report):
     versions: dict[str, str]
     seconds: float
     passes: int  # of the drafter over a batch of prompts
+    format: Literal["dflash-forge-recover"] = field(default="dflash-forge-recover", init=False)
+    version: Literal[1] = field(default=1, init=False)
 
     @property
     def acceptance_length(self) -> float:
         return self.acceptance.length
 
-    @property
+    @json_property
+    def _start(self) -> _Start:
+        return _Start(self.start, self.start_acceptance)
+
+    @json_property
     def assumed(self) -> tuple[str, ...]:
         return assumed_names(self.fields)
-
-    def to_json(self) -> dict[str, Any]:
-        start = {"source": self.start, **self.start_acceptance.to_json()}
-        return {
-            "format": FORMAT,
-            "version": VERSION,
-            "drafter": self.drafter,
-            "target": self.target,
-            "complete": self.complete,
-            "config": self.config,
-            "fields": {name: field.to_json() for name, field in self.fields.items()},
-            "assumed": list(self.assumed),
-            "output": self.output and str(self.output),
-            "last_tap": self.last_tap,
-            **self.acceptance.to_json(),
-            "start": start,
-            "gain": jsonable(asdict(self.gain)),
-            "runners_up": {name: jsonable(asdict(each)) for name, each in self.runners_up.items()},
-            "taps": jsonable([asdict(slot) for slot in self.taps]),
-            "changes": jsonable([asdict(change) for change in self.changes]),
-            "settings": asdict(self.settings),
-            "versions": self.versions,
-            "seconds": self.seconds,
-            "passes": self.passes,
-            **super().to_json(),
-        }

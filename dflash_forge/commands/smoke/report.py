@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.acceptance.statistics import Acceptance, PairedDifference
 from dflash_forge.acceptance.verdict import Name
 from dflash_forge.commands.report import Report
-
-FORMAT, VERSION = "dflash-forge-smoke", 1
+from dflash_forge.typed_json import INLINE, JsonObject, json_property
 
 
 @dataclass(frozen=True)
@@ -28,47 +27,36 @@ class SmokeSettings:
 
 
 @dataclass(frozen=True)
-class PromptResult:
-    prompt: Prompt
+class PromptResult(JsonObject):
+    prompt: Prompt = field(metadata=INLINE)
     text: str
     new_tokens: int
-    acceptance: Acceptance
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "label": self.prompt.label,
-            "kind": self.prompt.kind,
-            "messages": list(self.prompt.messages),
-            "text": self.text,
-            "new_tokens": self.new_tokens,
-            **self.acceptance.to_json(),
-        }
+    acceptance: Acceptance = field(metadata=INLINE)
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(JsonObject):
     """The other side of --against. `difference` is the drafter under test minus this one."""
 
     name: str
     config: dict[str, Any]
-    acceptance: Acceptance
+    acceptance: Acceptance = field(metadata=INLINE)
     difference: PairedDifference
 
-    @property
+    @json_property
+    def _difference(self) -> float:
+        """The drafter under test minus this one."""
+        return self.difference.value
+
+    @json_property
+    def _difference_interval(self) -> tuple[float, float]:
+        return self.difference.interval
+
+    @json_property
     def outcome(self) -> Literal["better", "worse", "cannot tell apart"]:
         if not self.difference.is_clear:
             return "cannot tell apart"
         return "better" if self.difference.value > 0 else "worse"
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "config": self.config,
-            **self.acceptance.to_json(),
-            "difference": self.difference.value,
-            "difference_interval": list(self.difference.interval),
-            "outcome": self.outcome,
-        }
 
 
 @dataclass(frozen=True)
@@ -81,37 +69,20 @@ class SmokeReport(Report):
     versions: dict[str, str]
     settings: SmokeSettings
     verdict: Name
-    acceptance: Acceptance
+    acceptance: Acceptance = field(metadata=INLINE)
     lossless: bool | None  # None when sampling, or replaying a trace
     tokens_per_second: float | None  # after the prefill; None when replaying a trace
     baseline_tokens_per_second: float | None
     peak_memory: dict[str, int]  # bytes, by device
     prompts: tuple[PromptResult, ...]
     against: Comparison | None
+    format: Literal["dflash-forge-smoke"] = field(default="dflash-forge-smoke", init=False)
+    version: Literal[1] = field(default=1, init=False)
+
+    @json_property
+    def _max_new_tokens(self) -> int:
+        return self.settings.max_new_tokens
 
     @property
     def acceptance_length(self) -> float:
         return self.acceptance.length
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "format": FORMAT,
-            "version": VERSION,
-            "verdict": self.verdict,
-            **self.acceptance.to_json(),
-            "lossless": self.lossless,
-            "tokens_per_second": self.tokens_per_second,
-            "baseline_tokens_per_second": self.baseline_tokens_per_second,
-            "peak_memory": self.peak_memory,
-            "drafter": self.drafter,
-            "target": self.target,
-            "config": self.config,
-            "config_source": self.config_source,
-            "block_size": self.block_size,
-            "max_new_tokens": self.settings.max_new_tokens,
-            "settings": asdict(self.settings),
-            "versions": self.versions,
-            "prompts": [result.to_json() for result in self.prompts],
-            "against": self.against and self.against.to_json(),
-            **super().to_json(),
-        }

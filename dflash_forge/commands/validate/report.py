@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from dflash_forge.checks.engine_view import EngineView
@@ -23,17 +23,9 @@ class ValidateReport(Report):
 
     config: str
     layout: str
-    weights: str | None
-    target: str | None
+    weights: str | None  # None if no weights were checked
+    target: str | None  # None if no target was checked
     target_origin: str | None
     engines: tuple[EngineView, ...]  # the named one, or all
     repairs: tuple[Repair, ...]  # applied if there is a backup; otherwise on offer
     backup: str | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "engines": [view.to_json() for view in self.engines],
-            "repairs": [asdict(repair) for repair in self.repairs],
-            **super().to_json(),
-        }
