@@ -16,6 +16,7 @@ from dflash_forge.io import files, limits
 _STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
 _STRING_OR_COMMENT = re.compile(rf"{_STRING}|((?://|#)[^\n]*|/\*.*?(?:\*/|\Z))", re.DOTALL)
 _STRING_OR_TRAILING_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*[}}\]])")
+_CONTAINERS = frozenset((dict, list))
 _PYTHON_SYNTAX = re.compile(r"'|True|False|None")
 
 
@@ -139,13 +140,13 @@ def finite_number(literal: str) -> float:
 
 
 def _exceeds_depth(value: Any) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
+    level = [value] if type(value) in _CONTAINERS else []
     for _ in range(limits.JSON_DEPTH):
         level = [
             child
             for parent in level
             for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
+            if type(child) in _CONTAINERS
         ]
         if not level:
             return False

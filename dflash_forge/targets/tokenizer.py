@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dflash_forge.findings import ForgeError
@@ -10,6 +11,7 @@ from dflash_forge.io import files, jsontext
 from dflash_forge.targets.facts import TokenFacts
 
 ROLES = ("bos", "eos", "pad", "unk", "mask")
+_VOCABULARY, _MERGES = b'\n    "vocab": {\n', b'\n    },\n    "merges": ['
 
 ReadFile = Callable[[str], bytes | None]
 
@@ -17,14 +19,14 @@ ReadFile = Callable[[str], bytes | None]
 def read_tokenizer(read_file: ReadFile, origin: str) -> TokenFacts | None:
     """None if no file tells how long the vocabulary is."""
 
-    def read_object(name: str) -> dict[str, Any]:
-        data, file = read_file(name), f"{origin}/{name}"
-        if data is None:
+    def read_object(name: str, abridge: Callable[[bytes], bytes] = bytes) -> dict[str, Any]:
+        if (data := read_file(name)) is None:
             return {}
-        return dict(jsontext.decode_json_object(_without_merges(data), file).value)
+        return dict(jsontext.decode_json_object(abridge(data), f"{origin}/{name}").value)
 
     settings = {**read_object("special_tokens_map.json"), **read_object("tokenizer_config.json")}
-    tokenizer = read_object("tokenizer.json")
+    named = {role: _content(settings.get(f"{role}_token")) for role in ROLES}
+    tokenizer = read_object("tokenizer.json", lambda data: _abridged(data, named.values()))
     template = files.decode_text(read_file("chat_template.jinja") or b"", origin)
     try:
         vocabulary = tokenizer.get("model", {}).get("vocab") or read_object("vocab.json")
@@ -34,7 +36,7 @@ def read_tokenizer(read_file: ReadFile, origin: str) -> TokenFacts | None:
         entries.update({int(entry["id"]): entry for entry in tokenizer.get("added_tokens", ())})
         for content, token in read_object("added_tokens.json").items():
             entries.setdefault(int(token), {"content": content})
-        return _facts(vocabulary, entries, settings, template + str(settings.get("chat_template")))
+        return _facts(vocabulary, entries, named, template + str(settings.get("chat_template")))
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
         raise ForgeError(
             "tokenizer-invalid",
@@ -43,31 +45,39 @@ def read_tokenizer(read_file: ReadFile, origin: str) -> TokenFacts | None:
         ) from None
 
 
-def _without_merges(data: bytes) -> bytes:
-    """Merges are most of a tokenizer.json and say nothing about ids. They are saved last."""
-    head, found, merges = data.partition(b',\n    "merges": [\n')
-    is_last = found and merges.rstrip().endswith(b"\n    ]\n  }\n}")
-    return head + b"}}" if is_last and merges.count(b"\n    ]") == 1 else data
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _abridged(data: bytes, needed: Iterable[Any]) -> bytes:
+    """A tokenizer.json without its merges, and with only the last entry of its vocabulary.
+
+    Parsing those takes longer than the rest of a header command. They can go where the file is
+    laid out as `tokenizers` saves it, one token a line in order of id, and adds the needed tokens.
+    """
+    start, end = data.find(_VOCABULARY), data.find(_MERGES)
+    if not 0 < start < end or not data[-64:].rstrip().endswith(b"]\n  }\n}"):
+        return data
+    head, last = data[:start], data[data.rfind(b"\n", start, end) : end]
+    in_order = last.endswith(b": %d" % (data.count(b"\n", start, end) - 2))
+    added = (f'"content": {json.dumps(token, ensure_ascii=False)}' for token in needed if token)
+    if in_order and all(entry.encode(errors="replace") in head for entry in added):
+        return head + _VOCABULARY + last + b"}}}"
+    return data
 
 
 def _facts(
-    vocabulary: dict[str, int], entries: dict[int, Any], settings: dict[str, Any], template: str
+    vocabulary: dict[str, int], entries: dict[int, Any], named: dict[str, Any], template: str
 ) -> TokenFacts | None:
     added = {token: str(entry["content"]) for token, entry in sorted(entries.items())}
     # Added tokens that start far from zero follow the base vocabulary, and so show its end.
     if not vocabulary and (not added or min(added) < len(added)):
         return None
     ids = {**vocabulary, **{content: token for token, content in added.items()}}
-    roles = {}
-    for role in ROLES:
-        named = settings.get(f"{role}_token")
-        content = named.get("content") if isinstance(named, dict) else named
-        if content in ids:
-            roles[role] = int(ids[content])
     return TokenFacts(
         length=int(max([*vocabulary.values(), *added])) + 1,
         added=added,
         plain=frozenset(token for token, entry in entries.items() if entry.get("special") is False),
-        roles=roles,
+        roles={role: int(ids[content]) for role, content in named.items() if content in ids},
         in_template=frozenset(token for token, content in added.items() if content in template),
     )

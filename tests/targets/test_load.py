@@ -141,3 +141,20 @@ def test_a_tokenizer_saved_by_the_tokenizers_library(tmp_path):
     tokenizer.save(str(write_target(tmp_path) / "tokenizer.json"))
     tokens = load_target(tmp_path).tokens
     assert (tokens.length, tokens.added) == (4, {3: "<x>"})
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "pad", "length", "pad_id"),
+    [
+        ({"a": 0, "b": 1, "ab": 2, "<x>": 3, "c": 4}, "<x>", 5, 3),
+        ({"a": 0, "b": 1, "ab": 2, "<x>": 3, "c": 4}, "b", 5, 1),
+        ({"a": 0, "c": 9, "b": 1, "ab": 2, "<x>": 3}, "<x>", 10, 3),
+    ],
+)
+def test_skipping_the_vocabulary_changes_no_fact(tmp_path, vocabulary, pad, length, pad_id):
+    added = [{"id": 3, "content": "<x>", "special": True}]
+    saved = {"added_tokens": added, "model": {"vocab": vocabulary, "merges": [["a", "b"]]}}
+    (write_target(tmp_path) / "tokenizer.json").write_text(json.dumps(saved, indent=2))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"pad_token": pad}))
+    tokens = load_target(tmp_path).tokens
+    assert (tokens.length, tokens.roles["pad"]) == (length, pad_id)
