@@ -1,4 +1,4 @@
-"""Time and memory of the header commands: at the usual size, at ten times that, and past limits.
+"""Time and memory of the header commands on large inputs, and past the limits.
 
 python -m benchmarks.headers
 """
@@ -18,18 +18,8 @@ from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_shards, 
 
 Case = tuple[str, tuple[object, ...], int]  # label, command, expected status
 
-READ_PROMPTS = "import sys; from dflash_forge.prompts import read_prompts as r; r(sys.argv[1])"
+READ_PROMPTS = "import sys, dflash_forge.acceptance.prompts as p; p.prompts_from(sys.argv[1])"
 UNDER_1_GB = ("sh", "-c", 'ulimit -v 1000000; exec "$@"', "sh")
-
-
-def usual(folder: Path) -> Iterator[Case]:
-    weights = write_sparse(folder / "usual/model.safetensors", drafter_shapes(**QWEN36_27B))
-    infer = (*FORGE, "infer-config", weights, "--target", "Qwen/Qwen3.6-27B", "--force")
-    yield "Python starting, for scale", (sys.executable, "-c", "pass"), 0
-    yield "`inspect`, 3.3 GB, 58 tensors", (*FORGE, "inspect", weights), 0
-    yield "`inspect --json`", (*FORGE, "inspect", weights, "--json"), 0
-    yield "`infer-config`, bundled target", infer, 0
-    yield "`infer-config --json`", (*infer, "--json"), 0
 
 
 def scaled(folder: Path) -> Iterator[Case]:
@@ -69,7 +59,7 @@ def past_limits(folder: Path) -> Iterator[Case]:
 def main() -> None:
     print("| case | seconds | MB |\n| --- | --- | --- |")
     with tempfile.TemporaryDirectory() as name:
-        for cases, runs in ((usual, 11), (scaled, 3), (past_limits, 1)):
+        for cases, runs in ((scaled, 3), (past_limits, 1)):
             for label, command, status in cases(Path(name)):
                 result = measure(command, runs, HF_HUB_OFFLINE="1")
                 if result.status != status:

@@ -44,6 +44,11 @@ def info(code: str, message: str, fix: str = "") -> Finding:
     return Finding(code, "info", message, fix)
 
 
+def too_new(origin: object, kind: str, version: object, newest: int) -> ForgeError:
+    message = f"{origin} holds a version {version} {kind}; this release reads up to {newest}."
+    return ForgeError("format-too-new", message, "Upgrade dflash-forge.")
+
+
 def has_error(findings: Iterable[Finding]) -> bool:
     return any(finding.severity == "error" for finding in findings)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from dflash_forge.findings import ForgeError
+from dflash_forge.findings import ForgeError, too_new
 from dflash_forge.typed_json import JsonObject
 from dflash_forge.typed_json import jsonable as jsonable
 
@@ -40,12 +40,7 @@ def read_note(config: dict[str, Any], origin: str) -> Note:
         return Note()
     match config[NOTE_KEY]:
         case {"version": int(version)} if version > NOTE_VERSION:
-            raise ForgeError(
-                "format-too-new",
-                f"{origin} holds a version {version} {NOTE_KEY} note; "
-                f"this release reads up to version {NOTE_VERSION}.",
-                "Upgrade dflash-forge.",
-            )
+            raise too_new(origin, f"{NOTE_KEY} note", version, NOTE_VERSION)
         case {"version": 1, "target": str() | None as target, "assumed": list(assumed)}:
             return Note(target, tuple(map(str, assumed)))
     raise ForgeError(

@@ -67,12 +67,12 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return data
 
 
+def past_limit(message: str) -> ForgeError:
+    return ForgeError("limit-exceeded", message, "Check that it is the file you meant.")
+
+
 def too_large(origin: str, limit: int) -> ForgeError:
-    return ForgeError(
-        "limit-exceeded",
-        f"{origin} is larger than {limit:,} bytes, the limit for this kind of file.",
-        "Check that it is the file you meant.",
-    )
+    return past_limit(f"{origin} is larger than {limit:,} bytes, the limit for this kind of file.")
 
 
 def decode_text(data: bytes, origin: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -87,11 +88,7 @@ def parse_json(text: str, origin: str) -> Document:
 def check_value_count(text: str, origin: str) -> None:
     """Refuse, before parsing, text whose parsed form would take gigabytes."""
     if len(text) > limits.JSON_VALUES and sum(map(text.count, ",[{")) > limits.JSON_VALUES:
-        raise ForgeError(
-            "limit-exceeded",
-            f"{origin} holds more than {limits.JSON_VALUES:,} JSON values.",
-            "Check that it is the file you meant.",
-        )
+        raise files.past_limit(f"{origin} holds more than {limits.JSON_VALUES:,} JSON values.")
 
 
 def dump_json(value: Any) -> str:
@@ -99,16 +96,12 @@ def dump_json(value: Any) -> str:
 
 
 def _parse_strictly(text: str, origin: str) -> Document:
-    repeated: dict[str, None] = {}
+    repeated: list[str] = []
 
     def build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         built = dict(pairs)
         if len(built) < len(pairs):
-            seen: set[str] = set()
-            for key, _ in pairs:
-                if key in seen:
-                    repeated[key] = None
-                seen.add(key)
+            repeated.extend(Counter(key for key, _ in pairs) - Counter(built.keys()))
         return built
 
     try:
@@ -130,7 +123,8 @@ def _parse_strictly(text: str, origin: str) -> Document:
         ) from None
     if _exceeds_depth(value):
         raise _too_deep(origin)
-    return Document(value, tuple(_duplicate(key, text, origin) for key in list(repeated)[:10]))
+    named = list(dict.fromkeys(repeated))[:10]
+    return Document(value, tuple(_duplicate(key, text, origin) for key in named))
 
 
 def finite_number(literal: str) -> float:
@@ -154,11 +148,7 @@ def _exceeds_depth(value: Any) -> bool:
 
 
 def _too_deep(origin: str) -> ForgeError:
-    return ForgeError(
-        "limit-exceeded",
-        f"{origin} nests JSON more than {limits.JSON_DEPTH} levels deep.",
-        "Check that it is the file you meant.",
-    )
+    return files.past_limit(f"{origin} nests JSON more than {limits.JSON_DEPTH} levels deep.")
 
 
 def _duplicate(key: str, text: str, origin: str) -> Finding:

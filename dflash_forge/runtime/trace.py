@@ -20,7 +20,7 @@ from torch import Tensor
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.checkpoint.header import read_file_header, write_header
 from dflash_forge.checkpoint.table import Tensor as Stored
-from dflash_forge.findings import ForgeError
+from dflash_forge.findings import ForgeError, too_new
 from dflash_forge.io import files, jsontext
 from dflash_forge.io.writing import FileKind, Output
 from dflash_forge.runtime.target import NORMED
@@ -154,11 +154,7 @@ def open_trace(path: Path) -> Trace:
         raise _invalid(path, "it is some other safetensors file")
     version = header.metadata.get("version", "")
     if version.isdecimal() and (len(version) > 9 or int(version) > VERSION):
-        raise ForgeError(
-            "format-too-new",
-            f"{path} is a version {version} trace; this release reads up to version {VERSION}.",
-            "Upgrade dflash-forge, or record a new trace with --save-trace.",
-        )
+        raise too_new(path, "trace", version, VERSION)
     stored = {tensor.stored_name: tensor for tensor in header.tensors}
     info = _read_info(jsontext.parse_json(header.metadata.get("info", "{}"), str(path)).value)
     rollouts = info and version == str(VERSION) and _read_rollouts(info, stored)

@@ -88,17 +88,13 @@ def write_weights(
 
 def _from_gguf(checkpoint: Checkpoint, vocab_size: int) -> list[Outgoing]:
     """Undo what GGUF asked for: norms return to the matrices' type where no bit is lost."""
-    from dflash_forge.commands.export.tensors import (
-        converted,
-        fits_exactly,
-        unchanged,
-        vocabulary_map,
-    )
+    from dflash_forge.commands.export import tensors
 
     dtype, outgoing = checkpoint.tensors["fc.weight"].dtype, []
+    is_half = dtype in ("BF16", "F16")
     for name, tensor in checkpoint.tensors.items():
         if name == "d2t":
-            outgoing.append(vocabulary_map(tensor, vocab_size, was_ids=True, as_ids=False))
+            outgoing.append(tensors.vocabulary_map(tensor, vocab_size, was_ids=True, as_ids=False))
         elif not {tensor.dtype, dtype} <= FLOAT_DTYPES.keys():
             raise ForgeError(
                 "dtype-unsupported",
@@ -106,8 +102,8 @@ def _from_gguf(checkpoint: Checkpoint, vocab_size: int) -> list[Outgoing]:
                 "cannot hold.",
                 "Export the unquantized checkpoint.",
             )
-        elif tensor.dtype == "F32" and dtype in ("BF16", "F16") and fits_exactly(tensor, dtype):
-            outgoing.append(converted(name, tensor, dtype))
+        elif tensor.dtype == "F32" and is_half and tensors.fits_exactly(tensor, dtype):
+            outgoing.append(tensors.converted(name, tensor, dtype))
         else:
-            outgoing.append(unchanged(name, tensor))
+            outgoing.append(tensors.unchanged(name, tensor))
     return outgoing

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.findings import ForgeError
+from dflash_forge.findings import ForgeError, too_new
 from dflash_forge.io import jsontext, limits
 from dflash_forge.server.measure import ProbeSettings
 
@@ -36,11 +36,7 @@ class SmokeResult:
 def read_smoke_report(path: Path) -> SmokeResult:
     report = jsontext.read_json_object(path, limit=limits.LARGE_JSON_BYTES).value
     if type(version := report.get("version")) is int and version > _NEWEST_VERSION:
-        raise ForgeError(
-            "format-too-new",
-            f"{path} is a version {version} report; this release reads up to {_NEWEST_VERSION}.",
-            "Upgrade dflash-forge.",
-        )
+        raise too_new(path, "report", version, _NEWEST_VERSION)
     length, rates = report.get("acceptance_length"), report.get("per_position") or []
     if (
         report.get("format", "dflash-forge-smoke") != "dflash-forge-smoke"
