@@ -17,7 +17,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +107,7 @@ def main() -> None:
         print(f"| smoke | true | {smoke['acceptance_length']:.2f} | {smoke['steps']} | |")
         passed = True
         for label, changes in CONFIGS.items():
-            spec = replace(require_config(options.drafter).spec, **changes)
+            spec = require_config(options.drafter).spec.replace(**changes)
             (work / "config.json").write_text(json.dumps(write_zlab(spec)))
             exported = forge(
                 *("export", options.drafter, "--config", work / "config.json", "--target", TARGET),

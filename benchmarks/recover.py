@@ -25,14 +25,17 @@ from dflash_forge.commands.recover.search.clock import Clock
 from dflash_forge.commands.recover.search.sample import NEW_TOKENS, USUAL_PROMPTS, Effort, split
 from dflash_forge.commands.recover.search.scorer import Scorer
 from dflash_forge.commands.recover.search.tracing import every_layer
-from dflash_forge.config.model import FULL, DrafterSpec
+from dflash_forge.config.model import FULL
+from dflash_forge.config.resolve import resolve
+from dflash_forge.layers.decoder import Vocabulary
 from dflash_forge.runtime.trace import Trace, TraceInfo, open_trace, trace_output, write_trace
 from dflash_forge.variants.dflash.model import Drafter
+from dflash_forge.variants.registry import TABLE
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
 HIDDEN, DEPTH, VOCABULARY = 5120, 64, 248_320
 PROMPT_TOKENS, DISTINCT_TOKENS = 32, 2500
-LARGE = DrafterSpec(
+LARGE = TABLE.stated(
     variant="dflash",
     hidden_size=HIDDEN,
     num_hidden_layers=5,
@@ -46,6 +49,7 @@ LARGE = DrafterSpec(
     block_size=SHORT_BLOCK,
     rope_theta=1e7,
     rms_norm_eps=1e-6,
+    max_position_embeddings=32768,
     layer_types=(FULL,) * 5,
 )
 
@@ -66,7 +70,7 @@ def large() -> None:
         drafter = _random_drafter()
         searched, held_out = split(trace, Effort.of(None, on_cpu=True))
         scorer = Scorer(drafter, trace, searched.prompts + held_out.prompts, Clock())
-        best, batches = Candidate(LARGE), searched.batches
+        best, batches = Candidate(resolve(LARGE)), searched.batches
         size = trace.path.stat().st_size / 1e9
         _timed(f"weights loaded, and a {size:.1f} GB trace opened", lambda: None)
         _timed("one pass over a new batch", lambda: scorer.score([best], batches[:1]))
@@ -107,10 +111,8 @@ def _synthetic_trace(path: Path) -> Trace:
 
 
 def _random_drafter() -> Drafter:
-    drafter = Drafter(LARGE).requires_grad_(False)
     rows = torch.empty(VOCABULARY, HIDDEN).uniform_(-0.03, 0.03)
-    drafter.borrow(rows, rows)
-    return drafter
+    return Drafter(resolve(LARGE), Vocabulary(rows, rows)).requires_grad_(False)
 
 
 def main() -> None:

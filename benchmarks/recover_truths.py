@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -26,15 +25,18 @@ from dflash_forge.commands.recover.search.candidate import Candidate
 from dflash_forge.commands.recover.search.questions import built_in_questions
 from dflash_forge.commands.recover.search.replays import Replays
 from dflash_forge.commands.recover.search.sample import MOST_PROMPTS
-from dflash_forge.commands.recover.start import beliefs
+from dflash_forge.commands.recover.start import starting_point
 from dflash_forge.config.dialects import read_spec
+from dflash_forge.config.resolve import resolve
 from dflash_forge.io.jsontext import dump_json
+from dflash_forge.layers.decoder import Vocabulary
 from dflash_forge.runtime.target import NORMED
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import open_trace
 from dflash_forge.runtime.weights import load_drafter
 from dflash_forge.targets.load import load_target
 from dflash_forge.variants.dflash.model import Drafter
+from dflash_forge.variants.registry import TABLE
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
 UNSEEN = 32  # prompts like the training ones, used by neither the training nor the search
@@ -85,17 +87,21 @@ def _drafter(folder: Path, name: str) -> tuple[Planted, Path]:
     if name == "example":
         return planted, EXAMPLE / "model.safetensors"
     torch.manual_seed(0)
-    save_file(Drafter(planted.truth).state_dict(), folder / "random.safetensors")
+    save_file(
+        Drafter(resolve(planted.truth), Vocabulary(*torch.empty(2, 1))).state_dict(),
+        folder / "random.safetensors",
+    )
     return planted, folder / "random.safetensors"
 
 
 def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: Path) -> list[str]:
     facts, checkpoint = load_target(planted.target), open_checkpoint(weights)
-    usual = beliefs(checkpoint, None, facts).start.candidate
-    truth = Candidate(replace(usual.spec, **planted.truth.stated()), planted.raw_last)
-    found = Candidate(read_spec(report.config or {}, "the result"), report.last_tap == "raw")
-    drafter = load_drafter(checkpoint, truth.spec)
-    drafter.borrow(*TargetFiles.fetch(facts).vocabulary())
+    usual = starting_point(checkpoint, None, facts).start.candidate
+    truth = Candidate(usual.spec.replace(**planted.truth.values), planted.raw_last)
+    found = Candidate(
+        resolve(read_spec(report.config or {}, "the result", TABLE)), report.last_tap == "raw"
+    )
+    drafter = load_drafter(checkpoint, truth.spec, TargetFiles.fetch(facts).vocabulary)
     trace = open_trace(trace_path)
     unseen = Replays(drafter, trace, range(UNSEEN))
     compared = truth, usual, found, found.but(block_size=truth.block)
@@ -111,8 +117,8 @@ def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: 
     ]
     last = f" ({report.last_tap})" if report.last_tap else ""
     shown = [
-        f"{getattr(found.spec, name)}{last if name == 'target_layer_ids' else ''}"
-        + (f", truly {getattr(truth.spec, name)}" if name in wrong else "")
+        f"{found.spec.get(name)}{last if name == 'target_layer_ids' else ''}"
+        + (f", truly {truth.spec.get(name)}" if name in wrong else "")
         for name in _SHOWN
     ]
     return [

@@ -14,7 +14,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -33,7 +32,7 @@ from dflash_forge.progress import silent
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.devices import Request
 from dflash_forge.runtime.greedy import record_trace
-from dflash_forge.runtime.measure import Bench, Live
+from dflash_forge.runtime.measure import Live, SmokeSetup
 from dflash_forge.runtime.replay import replay
 from dflash_forge.runtime.sampling import Sampling
 from dflash_forge.runtime.target_files import TargetFiles, place
@@ -50,11 +49,13 @@ def traced(folder: Path, device: str) -> Iterator[tuple[Live, Trace]]:
     facts, checkpoint = load_target(TARGET), open_checkpoint(folder)
     files = TargetFiles.fetch(facts)
     placement = place(Request.parse(device=device, dtype="float32"), facts, [checkpoint])
-    bench = Bench(files, placement, [(checkpoint, require_config(folder).spec)], silent)
+    setup = SmokeSetup(
+        files, placement, [(checkpoint, require_config(folder).usable().resolved)], silent
+    )
     chat, layers = Chat(files), tuple(range(facts.num_hidden_layers))
     info = TraceInfo(TARGET, files.fingerprint, layers, BUILT_IN_PROMPTS, NEW_TOKENS)
     ids = chat.encode(BUILT_IN_PROMPTS, NEW_TOKENS)
-    with tempfile.TemporaryDirectory() as scratch, bench.live(chat, NEW_TOKENS, Sampling()) as live:
+    with tempfile.TemporaryDirectory() as scratch, setup.live(chat, NEW_TOKENS, Sampling()) as live:
         yield (
             live,
             record_trace(
@@ -88,7 +89,7 @@ def loop(folder: Path, device: str, clock: Callable[[], float] = time.perf_count
                 seconds[name] += clock() - began if turn else 0  # the first turn warms up
                 assert tokens == rollout.tokens, f"{name} is not lossless"
         began = clock()
-        replay(live.bench.drafters[0], trace, live.bench.layers[0])
+        replay(live.drafters[0], trace, live.setup.layers[0])
         seconds["replay of a trace"] = clock() - began
     new = sum(len(rollout.tokens) - rollout.prompt_length for rollout in trace.rollouts)
     print(f"{new} tokens, prefill included, float32, {device}, {torch.get_num_threads()} threads\n")
@@ -113,8 +114,8 @@ def command(folder: Path, device: str) -> None:
 
 def wrong(folder: Path, device: str) -> None:
     with traced(folder, device) as (live, trace):
-        drafter = live.bench.drafters[0]
-        true, taps = drafter.spec, live.bench.layers[0]
+        drafter = live.drafters[0]
+        true, taps = drafter.spec, live.setup.layers[0]
         cases: dict[str, dict[str, Any]] = {
             "true": {},
             "taps one layer early": {"target_layer_ids": [tap - 1 for tap in taps]},
@@ -132,8 +133,8 @@ def wrong(folder: Path, device: str) -> None:
         print("|---|---|---|---|---|---|")
         best = replay(drafter, trace, taps)
         for name, changes in cases.items():
-            drafter.configure(replace(true, **changes))
-            steps = replay(drafter, trace, drafter.spec.target_layer_ids or ())
+            changed = drafter.with_config(true.replace(**changes))
+            steps = replay(changed, trace, changed.spec.target_layer_ids)
             print(f"| {name} | {_cells(steps, best, drafter.drafts_per_step)} |")
 
 

@@ -15,11 +15,11 @@ from typing import Any
 import typer
 
 from dflash_forge.config.dialects import dialect_of, read_spec
-from dflash_forge.config.model import FIELD_NAMES
 from dflash_forge.io import jsontext
 from dflash_forge.io.resources import data_folder
 from dflash_forge.io.writing import FileKind, Output
 from dflash_forge.targets.config import config_digest, read_target_config
+from dflash_forge.variants.registry import FIELDS, TABLE
 
 app = typer.Typer(add_completion=False)
 
@@ -28,7 +28,7 @@ RECORD_VERSION = 1
 
 def known_values(config: dict[str, Any], origin: str, whole: bool) -> dict[str, Any]:
     """The stated values, and None for those that are known to be unset."""
-    spec = read_spec(config, origin)
+    spec = read_spec(config, origin, TABLE)
     layers = config.get("transformer_layer_config", config)
     unset = set()
     if whole:
@@ -37,8 +37,8 @@ def known_values(config: dict[str, Any], origin: str, whole: bool) -> dict[str, 
         unset.add("rope_scaling")
     if spec.layer_types and not spec.slides:
         unset.add("sliding_window")
-    stated = spec.stated()
-    return {name: stated.get(name) for name in FIELD_NAMES[1:] if name in stated or name in unset}
+    stated = spec.values
+    return {name: stated.get(name) for name in FIELDS if name in stated or name in unset}
 
 
 @app.command()
@@ -54,7 +54,7 @@ def drafter(
 ) -> None:
     raw = jsontext.read_json_object(config).value
     record = {
-        "variant": read_spec(raw, str(config)).variant or "dflash",
+        "variant": read_spec(raw, str(config), TABLE).variant or "dflash",
         "origin": origin,
         "target": target,
         "revision": revision,

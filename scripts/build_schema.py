@@ -1,7 +1,7 @@
 """Derive schemas/drafter-config.schema.json from the records in reference_configs/.
 
 The records decide which fields are required, of every drafter and of DFlash 2, and which values
-a field that names something may take. The key table says where each field may stand.
+a field that names something may take. The table of fields says where each field may stand.
 
     python -m scripts.build_schema
 """
@@ -11,13 +11,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from dflash_forge.config.keys import ARCHITECTURE_PARTS, ARCHITECTURES, KEYS
 from dflash_forge.config.model import SLIDING
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.config.schema import SCHEMA_NAME
 from dflash_forge.io import jsontext
 from dflash_forge.io.resources import data_folder
 from dflash_forge.references.records import Reference, all_references
+from dflash_forge.variants.dflash2 import VARIANT as DFLASH2
+from dflash_forge.variants.registry import FIELDS, VARIANTS
 
 Schema = dict[str, Any]
 
@@ -46,18 +47,18 @@ def build_schema(references: Sequence[Reference]) -> Schema:
         if all(r.values.get(name) is None for r in whole if r.variant != "dflash2")
     ]
     variants = {reference.variant for reference in whole} | {"muse_glimmer"}
-    parts = [part for part, variant in ARCHITECTURE_PARTS.items() if variant in variants]
+    parts = [each.architecture_part for each in VARIANTS if each.name in variants]
     properties: Schema = {
         "architectures": {
             "type": "array",
             "minItems": 1,
-            "items": {"type": "string", "pattern": "|".join(parts)},
+            "items": {"type": "string", "pattern": "|".join(filter(None, parts))},
         },
         "model_type": {"type": "string"},
         "use_sliding_window": {"type": "boolean"},
         NOTE_KEY: NOTE,
     }
-    for name, key in KEYS.items():
+    for name, key in FIELDS.items():
         for place in key.read:
             section, _, last = place.rpartition(".")
             home = properties
@@ -65,7 +66,7 @@ def build_schema(references: Sequence[Reference]) -> Schema:
                 nested = {"type": ["object", "null"], "properties": {}}
                 home = properties.setdefault(section, nested)["properties"]
             home[last] = _field(name, whole, nullable=name not in always or len(key.read) > 1)
-    at_top = [name for name in always if KEYS[name].read == (name,)]
+    at_top = [name for name in always if FIELDS[name].read == (name,)]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "DFlash drafter config.json, in the z-lab layout",
@@ -75,7 +76,7 @@ def build_schema(references: Sequence[Reference]) -> Schema:
         "properties": properties,
         "allOf": [
             *(_somewhere(name) for name in always if name not in at_top),
-            _when("architectures", ARCHITECTURES["dflash2"], dflash2_only),
+            _when("architectures", DFLASH2.architecture, dflash2_only),
             _when("layer_types", SLIDING, ["sliding_window"]),
         ],
     }
@@ -84,14 +85,14 @@ def build_schema(references: Sequence[Reference]) -> Schema:
 def _always_stated(references: Sequence[Reference]) -> list[str]:
     return [
         name
-        for name in KEYS
+        for name in FIELDS
         if name not in HARMLESS_TO_OMIT | MAY_BE_IMPLIED
         and all(r.values.get(name) is not None for r in references)
     ]
 
 
 def _field(name: str, references: Sequence[Reference], nullable: bool) -> Schema:
-    schema = dict(KEYS[name].kind.schema)
+    schema = dict(FIELDS[name].kind.schema)
     if name == "layer_types":
         seen = {item for reference in references for item in reference.values.get(name) or ()}
         schema["items"] = {"enum": sorted(seen)}
@@ -111,7 +112,7 @@ def _somewhere(name: str) -> Schema:
         inner = {"type": "object", **stated(rest)} if rest else {"not": {"type": "null"}}
         return {"required": [first], "properties": {first: inner}}
 
-    places = KEYS[name].read
+    places = FIELDS[name].read
     return {
         "description": f"{' or '.join(places)} is required",
         "anyOf": [stated(place) for place in places],

@@ -22,7 +22,7 @@ from dflash_forge.io import jsontext
 from dflash_forge.references.records import find_reference
 from dflash_forge.targets.config import read_target_config
 from dflash_forge.targets.tokenizer import read_tokenizer
-from dflash_forge.variants.registry import dissect
+from dflash_forge.variants.registry import TABLE, dissect
 from tests.support.checkpoints import drafter_shapes, header_of, reduced_vocabulary
 from tests.support.fuzzing import mutated_bytes, mutated_values
 
@@ -121,7 +121,7 @@ def test_fuzz_json_text_agrees_with_the_standard_library():
 def test_fuzz_drafter_configs():
     def parse(config):
         recorded_target(config, "fuzz")
-        spec = read_spec(config, "fuzz")
+        spec = read_spec(config, "fuzz", TABLE)
         write_zlab(spec), write_speculators(spec, "org/target")
 
     assert_accepts_some_and_refuses_some(parse, mutated_values(CONFIGS))

@@ -6,19 +6,21 @@ python -m benchmarks.training.planted FOLDER [NAME ...]
 from __future__ import annotations
 
 import argparse
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.training.questions import openings, questions
 from benchmarks.training.rollouts import COUNT, DEFAULT_TARGET, write_rollouts
 from benchmarks.training.train import train_to_file
-from dflash_forge.config.model import FULL, SLIDING, DrafterSpec
+from dflash_forge.config.model import FULL, SLIDING, StatedConfig
+from dflash_forge.config.resolve import resolve
+from dflash_forge.variants.registry import TABLE
 
 STEPS = 600
 SECOND_TARGET = "distilbert/distilgpt2"
 SECOND_COUNT = 256
 
-BASE = DrafterSpec(
+BASE = TABLE.stated(
     variant="dflash",
     hidden_size=576,
     num_hidden_layers=2,
@@ -27,22 +29,23 @@ BASE = DrafterSpec(
     head_dim=64,
     intermediate_size=768,
     rms_norm_eps=1e-5,
+    max_position_embeddings=32768,
     layer_types=(FULL, FULL),
 )
 
 
 @dataclass(frozen=True)
 class Planted:
-    truth: DrafterSpec
+    truth: StatedConfig
     target: str = DEFAULT_TARGET
     raw_last: bool = False  # the last layer is tapped before the target's final norm
 
 
 def _truth(
     taps: tuple[int, ...], mask: int, theta: float, block: int, **rest: object
-) -> DrafterSpec:
+) -> StatedConfig:
     fields = {"target_layer_ids": taps, "mask_token_id": mask, "rope_theta": theta, **rest}
-    return replace(BASE, block_size=block, **fields)  # type: ignore[arg-type]
+    return BASE.replace(block_size=block, **fields)  # type: ignore[arg-type]
 
 
 # The search was tuned on other drafters. To keep the test fair, replace any that it is tuned on.
@@ -87,7 +90,12 @@ def plant(folder: Path, name: str) -> Path:
             write_rollouts(rollouts, planted.target, texts)
         seed = list(PLANTED).index(name) + 1
         train_to_file(
-            planted.truth, rollouts, weights, steps=STEPS, seed=seed, raw_last=planted.raw_last
+            resolve(planted.truth),
+            rollouts,
+            weights,
+            steps=STEPS,
+            seed=seed,
+            raw_last=planted.raw_last,
         )
     return weights
 

@@ -20,14 +20,15 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
-from dflash_forge.config.dialects import read_spec
-from dflash_forge.config.model import DrafterSpec
-from dflash_forge.io.jsontext import read_json_object
+from dflash_forge.commands.inputs import require_config
+from dflash_forge.config.model import ResolvedConfig
+from dflash_forge.layers.decoder import Vocabulary
 from dflash_forge.runtime.target import layers_for
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import Trace, open_trace
+from dflash_forge.runtime.weights import build_drafter
 from dflash_forge.targets.load import load_target
-from dflash_forge.variants.dflash.model import Drafter, required
+from dflash_forge.variants.dflash.model import Drafter
 
 ROLLOUTS_PER_STEP = 4
 POSITIONS_PER_ROLLOUT = 128  # anchors times block size
@@ -65,7 +66,7 @@ def read_rollouts(trace: Trace, layers: Sequence[int]) -> Rollouts:
 
 
 def train(
-    spec: DrafterSpec,
+    spec: ResolvedConfig,
     data: Rollouts,
     embedding: Tensor,
     head: Tensor,
@@ -77,8 +78,7 @@ def train(
 ) -> Drafter:
     torch.manual_seed(seed)
     rng = random.Random(seed)
-    drafter = Drafter(spec)
-    drafter.borrow(embedding, head)
+    drafter = build_drafter(spec, Vocabulary(embedding.float(), head.float()))
     for module in drafter.modules():
         if isinstance(module, nn.Linear):
             nn.init.normal_(module.weight, std=0.02)
@@ -121,7 +121,7 @@ def _loss(
     drafter: Drafter, data: Rollouts, rows: list[int], scale: Tensor, common: Tensor
 ) -> Tensor:
     tokens, ends = data.tokens[rows], data.ends[rows]
-    count = min(math.ceil(POSITIONS_PER_ROLLOUT / drafter.block_size), data.features.shape[1])
+    count = min(math.ceil(POSITIONS_PER_ROLLOUT / drafter.spec.block_size), data.features.shape[1])
     anchors = (data.in_reply[rows] + 1e-9).multinomial(count)
     features = (data.features[rows, : anchors.max()].float() * scale[:, None]).flatten(2)
     context = drafter.context(drafter.fc(features))
@@ -130,7 +130,7 @@ def _loss(
     offsets = torch.arange(hidden.shape[2])
     positions = anchors[:, :, None] + 1 + offsets
     labels = tokens.gather(1, positions.flatten(1).clamp(max=tokens.shape[1] - 1)).flatten()
-    weights = torch.exp(-2 * offsets / drafter.block_size) * (positions < ends[:, None, None])
+    weights = torch.exp(-2 * offsets / drafter.spec.block_size) * (positions < ends[:, None, None])
     # The full head would cost five times the drafter. Random rows keep the rare tokens down.
     rare = torch.randint(len(drafter.head), (RANDOM_TOKENS,))
     vocabulary, index = torch.cat([labels, common, rare]).unique(return_inverse=True)
@@ -140,7 +140,7 @@ def _loss(
 
 
 def train_to_file(
-    spec: DrafterSpec,
+    spec: ResolvedConfig,
     rollouts: Path,
     output: Path,
     *,
@@ -152,7 +152,7 @@ def train_to_file(
     trace = open_trace(rollouts)
     files = TargetFiles.fetch(load_target(trace.info.target))
     trace.require_target(files)
-    taps, depth = required(spec, "target_layer_ids"), files.facts.num_hidden_layers
+    taps, depth = spec.target_layer_ids, files.facts.num_hidden_layers
     data = read_rollouts(trace, layers_for(taps, depth, raw_last=raw_last))
     drafter = train(spec, data, *files.vocabulary(), steps=steps, seed=seed, resume=resume)
     weights = {name: value.data.bfloat16() for name, value in drafter.named_parameters()}
@@ -172,7 +172,7 @@ def main() -> None:
     )
     parser.add_argument("--resume", type=Path, help="weights to go on from")
     options = parser.parse_args()
-    spec = read_spec(read_json_object(options.config).value, str(options.config))
+    spec = require_config(options.config).usable().resolved
     train_to_file(
         spec,
         options.rollouts,

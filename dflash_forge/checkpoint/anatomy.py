@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from dflash_forge.findings import Finding
@@ -31,11 +31,22 @@ class Anatomy:
     has_lm_head: bool = False
     vocab_size: int | None = None  # rows of a tensor that spans the target's vocabulary
     draft_vocab_size: int | None = None  # rows of a reduced output head
-    conv_kernel_size: int | None = None
-    conv_group_size: int | None = None
-    selector_rank: int | None = None
+    variant_shapes: dict[str, int] = field(default_factory=dict)  # by the variant's own fields
     dtype: str | None = None  # of the unquantized weights, as a config spells it
     quantization: str | None = None  # fp8, int4, nvfp4, ...
     quantization_config: dict[str, Any] | None = None  # where the scales imply one
     ignored: tuple[str, ...] = ()  # training-only tensors, by normalised name
     findings: tuple[Finding, ...] = ()
+
+    @property
+    def config_values(self) -> dict[str, Any]:
+        """The config fields that the shapes settle. None is a feature that is shown to be off."""
+        if self.geometry is None:
+            return {}
+        values = asdict(self.geometry) | self.variant_shapes
+        del values["num_taps"]
+        values["attention_bias"] = self.attention_bias
+        values["attention_sink_bias"] = self.attention_sink_bias or None
+        values["draft_vocab_size"] = self.draft_vocab_size
+        seen = ("vocab_size", "dtype", "quantization_config")
+        return values | {name: value for name in seen if (value := getattr(self, name))}

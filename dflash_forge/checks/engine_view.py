@@ -8,22 +8,19 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from dflash_forge.checks.inputs import CheckInputs
-from dflash_forge.checks.meaning import NEUTRAL, causal_flags, meaning, plain_value, same
-from dflash_forge.config.model import DFLASH2_KEYS, FULL
+from dflash_forge.config.compare import comparable, one_spelling, same
+from dflash_forge.config.model import FULL, causal_layers
 from dflash_forge.engines.config_class import TYPED_KEYS
 from dflash_forge.engines.effective import EffectiveConfig, EffectiveValue, EngineIssue, NoValue
 from dflash_forge.engines.registry import Release
 from dflash_forge.findings import Finding, error, info, warning
+from dflash_forge.variants.registry import FIELDS, TABLE, variant_named
 
 Status = Literal["stated", "differs", "default", "unused", "unknown"]
 
-_FIELDS = (
-    *("variant", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
-    *("head_dim", "intermediate_size", "vocab_size", "num_target_layers", "target_layer_ids"),
-    *("mask_token_id", "block_size", "layer_types", "sliding_window", "is_causal", "rope_theta"),
-    *("max_position_embeddings", "rms_norm_eps", *DFLASH2_KEYS),
-    *(name for name in NEUTRAL if name != "has_own_lm_head"),
-)
+_OFF = {"mrope_section": None} | {name: f.off for name, f in FIELDS.items() if f.switch}
+# Whether a head is used is settled by each engine's rules on tensors.
+_ROWS = [name for name, f in FIELDS.items() if f.fixed_by != "saving" and name != "has_own_lm_head"]
 
 
 @dataclass(frozen=True)
@@ -102,7 +99,7 @@ def _refuse_other_tap_count(effective: EffectiveConfig, inputs: CheckInputs) -> 
     taps, geometry = effective.value("target_layer_ids"), inputs.geometry
     if not taps or not geometry or len(taps) == geometry.num_taps or effective.stops:
         return
-    if inputs.spec.variant != "laguna":  # speculators narrows such a drafter's fc to fit
+    if not variant_named(inputs.spec.variant).flexible_fc:
         effective.source = effective.values["target_layer_ids"].source
         effective.stop(
             code="tap-count-mismatch" if inputs.spec.target_layer_ids else "taps-missing",
@@ -112,19 +109,19 @@ def _refuse_other_tap_count(effective: EffectiveConfig, inputs: CheckInputs) -> 
 
 
 def _settings(effective: EffectiveConfig, inputs: CheckInputs) -> dict[str, Setting]:
-    said = meaning(inputs.spec)
+    said = comparable(inputs.spec)
     layer_types = said["layer_types"] or [FULL] * len(effective.value("layer_types") or ())
-    said["is_causal"] = causal_flags(layer_types, said["is_causal"])
+    said["is_causal"] = list(causal_layers(layer_types, said["is_causal"]))
     settings = {}
-    for name in _FIELDS:
+    for name in ("variant", *_ROWS, "mrope_section"):
         use = effective.values.get(
             name, EffectiveValue(None, None, effective.values["variant"].source, "not read")
         )
         value = use.value
         if not isinstance(value, NoValue):
-            value = plain_value(name, value, said)
-        switched_off = said[name] == NEUTRAL.get(name) and value in (said[name], NoValue.UNUSED)
-        if switched_off and name in (*NEUTRAL, *DFLASH2_KEYS):
+            value = one_spelling(inputs.spec, name, value)
+        switched_off = said[name] == _OFF.get(name) and value in (said[name], NoValue.UNUSED)
+        if switched_off and (name in _OFF or name in TABLE.variant_fields):
             continue
         status = _status(name, value, said[name], use)
         shown = None if isinstance(value, NoValue) else value
@@ -139,9 +136,9 @@ def _status(name: str, value: Any, stated: Any, use: EffectiveValue) -> Status:
         return "unknown"
     if same(value, stated):
         return "stated"
-    if stated is None and name not in NEUTRAL:
+    if stated is None and name not in _OFF:
         return "default"
-    return "default" if use.key is None and stated == NEUTRAL.get(name) else "differs"
+    return "default" if use.key is None and stated == _OFF.get(name) else "differs"
 
 
 def with_named_engine(findings: Sequence[Finding], view: EngineView) -> list[Finding]:
@@ -158,7 +155,7 @@ def with_named_engine(findings: Sequence[Finding], view: EngineView) -> list[Fin
     merged += [warning(note.code, _sentence(view, note), note.fix) for note in view.cautions]
     explained = {note.source for note in view.cautions}  # a known fault has said it already
     for name, row in view.effective.items():
-        changed = row.status == "differs" or (row.status == "default" and name in NEUTRAL)
+        changed = row.status == "differs" or (row.status == "default" and name in _OFF)
         if changed and row.source not in explained:
             merged.append(_differs(view, name, row))
     if view.version != view.rules_version:

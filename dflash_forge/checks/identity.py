@@ -3,38 +3,35 @@
 from __future__ import annotations
 
 from dflash_forge.checks.edits import Edit
-from dflash_forge.checks.inputs import DFLASH_FAMILY, CheckInputs, Outcomes
-from dflash_forge.checks.meaning import family
-from dflash_forge.config.keys import ARCHITECTURE_PARTS, ARCHITECTURES
-from dflash_forge.config.model import DFLASH2_KEYS
+from dflash_forge.checks.inputs import CheckInputs, Outcomes
 from dflash_forge.findings import Finding, error, info, warning
-from dflash_forge.variants.registry import variant_named
+from dflash_forge.variants.registry import TABLE, VARIANTS, variant_named
 
 WRITE_ANEW = "Write a config for these weights with `dflash-forge infer-config`."
-
-# The model types that published drafters have.
-_MODEL_TYPES = {"laguna": "laguna", "muse_glimmer": "muse_glimmer_assistant"}
 
 
 def wrong_kind(inputs: CheckInputs) -> Finding | None:
     """The reason why no other rule is worth running, if there is one."""
-    variant, anatomy = inputs.spec.variant, inputs.anatomy
-    if variant == "eagle3" and anatomy and anatomy.variant in DFLASH_FAMILY:
-        title = variant_named(anatomy.variant).title
-        message = f"{inputs.origin} is an EAGLE-3 config, but the weights are those of {title}."
-        return error("config-is-eagle3", message, WRITE_ANEW)
+    claimed = variant_named(inputs.spec.variant)
+    found = variant_named(inputs.anatomy.variant) if inputs.anatomy else None
+    is_other_drafter = claimed.architecture_part and not claimed.is_dflash
+    if is_other_drafter and found and found.is_dflash:
+        message = (
+            f"{inputs.origin} is the config of {claimed.title}, "
+            f"but the weights are those of {found.title}."
+        )
+        return error(claimed.misplaced_config_code, message, WRITE_ANEW)
     if not inputs.is_dflash:
-        kind = "an EAGLE-3 config" if variant == "eagle3" else "the config of some other model"
+        kind = claimed.title if is_other_drafter else "some other model"
         return error(
             "config-not-dflash",
-            f"{inputs.origin} has no DFlash keys; it looks like {kind}.",
+            f"{inputs.origin} has no DFlash keys; it looks like the config of {kind}.",
             "Name the drafter's config, or write one with `dflash-forge infer-config`.",
         )
-    if anatomy and anatomy.variant not in DFLASH_FAMILY:
-        title = variant_named(anatomy.variant).title
+    if found and not found.is_dflash:
         return error(
             "weights-not-dflash",
-            f"The config is for DFlash, but the checkpoint is {title}.",
+            f"The config is for DFlash, but the checkpoint is {found.title}.",
             "Pass the drafter's own weights with --weights.",
         )
     return None
@@ -42,12 +39,12 @@ def wrong_kind(inputs: CheckInputs) -> Finding | None:
 
 def has_foreign_architectures(inputs: CheckInputs) -> bool:
     names = " ".join(inputs.get("architectures") or [])
-    parts = (part for part, variant in ARCHITECTURE_PARTS.items() if variant in DFLASH_FAMILY)
+    parts = filter(None, (variant.architecture_part for variant in VARIANTS if variant.is_dflash))
     return inputs.layout == "z-lab" and not any(part in names for part in parts)
 
 
 def has_foreign_model_type(inputs: CheckInputs) -> bool:
-    usual = ("qwen3", _MODEL_TYPES.get(inputs.spec.variant or "", "qwen3"))
+    usual = ("qwen3", inputs.spec.variant_keys.model_type)
     return inputs.layout == "z-lab" and inputs.get("model_type") not in usual
 
 
@@ -57,8 +54,8 @@ def architectures(inputs: CheckInputs) -> Outcomes:
     listed = inputs.get("architectures")
     copied = inputs.target and tuple(listed or ()) == inputs.target.architectures != ()
     said = f"is {listed}{', as in the target' if copied else ''}" if listed else "is missing"
-    certain = inputs.anatomy and ARCHITECTURES.get(inputs.anatomy.variant)
-    name = certain or ARCHITECTURES.get(inputs.spec.variant or "", ARCHITECTURES["dflash"])
+    certain = inputs.anatomy and variant_named(inputs.anatomy.variant).architecture
+    name = certain or inputs.spec.variant_keys.architecture or TABLE.keys_of(None).architecture
     yield warning(
         "architectures-foreign",
         f"architectures {said}; engines pick the drafter's class by this name.",
@@ -78,41 +75,36 @@ def model_type(inputs: CheckInputs) -> Outcomes:
         "whatever its target is, and another config class brings other defaults.",
         'Set model_type to "qwen3".',
     )
-    if inputs.anatomy and inputs.anatomy.variant in ARCHITECTURES:
+    if inputs.anatomy and variant_named(inputs.anatomy.variant).architecture:
         yield Edit("model_type", "qwen3", "the weights are Qwen3 layers")
 
 
 def variant_against_weights(inputs: CheckInputs) -> Outcomes:
     if inputs.anatomy is None:
         return
-    found, claimed = inputs.anatomy.variant, inputs.spec.variant or "dflash"
-    if (found, family(claimed)) == ("dflash2", "dflash"):
+    found, claimed = variant_named(inputs.anatomy.variant), inputs.spec.variant_keys
+    if found.family != claimed.family:
+        is_plain = claimed.family == TABLE.keys_of(None).name
         yield error(
-            "dflash2-under-dflash1-config",
-            "The weights are DFlash 2, but the config is DFlash 1: an engine would refuse the "
-            "convolutions and the selector, or silently draft without them.",
-            WRITE_ANEW,
-        )
-    elif family(found) != family(claimed):
-        yield error(
-            "variant-mismatch",
-            f"The config is for {variant_named(claimed).title}, but the weights are those of "
-            f"{variant_named(found).title}.",
-            "Use the config that came with these weights.",
+            found.base_config_code if is_plain else "variant-mismatch",
+            f"The config is for {variant_named(claimed.name).title}, but the weights are those of "
+            f"{found.title}: an engine would refuse tensors, or silently draft without them.",
+            WRITE_ANEW if found.is_supported else "Use the config that came with these weights.",
         )
     elif inputs.geometry is None:
-        message = f"The layers of {variant_named(found).title} are laid out in an unknown way."
+        message = f"The layers of {found.title} are laid out in an unknown way."
         yield info("weights-not-checked", f"{message} Their shapes were not checked.")
 
 
-def dflash2_keys(inputs: CheckInputs) -> Outcomes:
-    missing = [name for name in DFLASH2_KEYS if inputs.omits(name)]
-    if inputs.spec.variant == "dflash2" and missing:
+def own_keys(inputs: CheckInputs) -> Outcomes:
+    variant = variant_named(inputs.spec.variant)
+    needed = (field for field in variant.fields if not (field.switch or field.optional))
+    if missing := [field.name for field in needed if inputs.omits(field.name)]:
         yield warning(
             "dflash2-key-missing",
-            f"A DFlash 2 config needs {', '.join(missing)}.",
-            "Add them; `dflash-forge inspect` shows all but selector_top_k.",
+            f"The config of {variant.title} needs {', '.join(missing)}.",
+            "Add them; `dflash-forge inspect` shows those that the shapes fix.",
         )
 
 
-RULES = (variant_against_weights, architectures, model_type, dflash2_keys)
+RULES = (variant_against_weights, architectures, model_type, own_keys)

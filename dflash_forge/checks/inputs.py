@@ -11,16 +11,18 @@ from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
 from dflash_forge.checks.edits import Edit, apply_edits
 from dflash_forge.checks.typed import ROPE_GROUPS, Typed, retype
 from dflash_forge.config.dialects import dialect_of, read_spec
-from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.model import ResolvedConfig, StatedConfig
+from dflash_forge.config.resolve import resolve
 from dflash_forge.config.speculators import LAYERS
 from dflash_forge.engines import config_class
 from dflash_forge.engines.effective import Config, EffectiveConfig, NoValue, lookup
+from dflash_forge.engines.registry import home_engine
 from dflash_forge.findings import Finding, ForgeError, Severity
 from dflash_forge.references.matching import matching, same_shape
 from dflash_forge.references.records import Reference, all_references
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.variants.registry import TABLE, variant_named
 
-DFLASH_FAMILY = ("dflash", "dflash2", "dspark", "domino", "laguna", "mimo", "muse_glimmer")
 _DFLASH_MARKS = ("dflash_config", "target_layer_ids", "mask_token_id", "block_size")
 
 
@@ -28,7 +30,7 @@ _DFLASH_MARKS = ("dflash_config", "target_layer_ids", "mask_token_id", "block_si
 class CheckInputs:
     origin: str
     typed: Typed
-    spec: DrafterSpec
+    spec: StatedConfig
     layout: str  # "z-lab", "speculators" or "gguf"
     anatomy: Anatomy | None = None
     target: TargetFacts | None = None
@@ -44,7 +46,7 @@ class CheckInputs:
     @property
     def is_dflash(self) -> bool:
         marked = self.layout == "z-lab" and any(key in self.config for key in _DFLASH_MARKS)
-        return marked or self.spec.variant in DFLASH_FAMILY
+        return marked or variant_named(self.spec.variant).is_dflash
 
     def place(self, key: str) -> str:
         """The path of a key of the transformer, which the speculators layout nests."""
@@ -56,7 +58,7 @@ class CheckInputs:
     def omits(self, name: str) -> bool:
         """Whether a field is left out, as opposed to being there but unusable."""
         unusable = {path.rpartition(".")[2] for path in self.typed.dropped}
-        return getattr(self.spec, name) is None and name not in unusable
+        return self.spec.get(name) is None and name not in unusable
 
     @cached_property
     def loaded(self) -> EffectiveConfig:
@@ -64,6 +66,19 @@ class CheckInputs:
         effective = EffectiveConfig(self.config)
         config_class.load_by_model_type(effective, self.place(""), fallback="qwen3")
         return effective
+
+    @cached_property
+    def resolved(self) -> ResolvedConfig:
+        """What the config means to the engine whose layout it has. Every command uses this."""
+        known = resolve(self.spec, self.anatomy, self.target)
+        # Default taps and layer types follow from these two.
+        depths = {
+            self.place("num_hidden_layers"): "num_hidden_layers",
+            "num_target_layers": "num_target_layers",
+        }
+        filled = [Edit(path, known[name], "") for path, name in depths.items() if known.get(name)]
+        loaded = home_engine(self.layout).read(apply_edits(self.config, filled), self.target)
+        return resolve(self.spec, self.anatomy, self.target, loaded.defaults())
 
     @cached_property
     def references(self) -> tuple[Reference, ...]:
@@ -81,7 +96,7 @@ class CheckInputs:
         )
 
     def is_as_published(self, name: str) -> bool:
-        value = getattr(self.spec, name)
+        value = self.spec.get(name)
         return any(reference.values.get(name) == value for reference in self.references)
 
 
@@ -101,10 +116,10 @@ def examine(
     """Read as much of a config as can be read. `typed.findings` says what could not."""
     typed = retype(config, origin)
     try:
-        spec = read_spec(typed.config, origin)
+        spec = read_spec(typed.config, origin, TABLE)
     except ForgeError as failure:  # only the open-ended RoPE objects can still be at fault
         typed = _without_rope_groups(typed, failure.finding)
-        spec = read_spec(typed.config, origin)
+        spec = read_spec(typed.config, origin, TABLE)
     return CheckInputs(
         origin, typed, spec, "gguf" if from_gguf else dialect_of(config), anatomy, target
     )
@@ -122,15 +137,13 @@ def _without_rope_groups(typed: Typed, finding: Finding) -> Typed:
     return Typed(config, typed.retyped, (*typed.dropped, "rope_theta"), (*typed.findings, finding))
 
 
-def _anatomy_claimed(spec: DrafterSpec) -> Anatomy:
+def _anatomy_claimed(spec: StatedConfig) -> Anatomy:
     """The anatomy that weights would have if the config were right."""
-    sizes = {**spec.stated(), "num_taps": len(spec.target_layer_ids or ())}
+    sizes = {**spec.values, "num_taps": len(spec.target_layer_ids or ())}
     return Anatomy(
-        spec.variant or "dflash",
+        spec.variant_keys.name,
         Geometry(*(sizes.get(part.name, 0) for part in fields(Geometry))),
         attention_bias=bool(spec.attention_bias),
         draft_vocab_size=spec.draft_vocab_size,
-        conv_kernel_size=spec.conv_kernel_size,
-        conv_group_size=spec.conv_group_size,
-        selector_rank=spec.selector_rank,
+        variant_shapes={f.name: spec[f.name] for f in spec.variant_keys.fields if f.seen_in},
     )

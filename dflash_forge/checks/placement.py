@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dflash_forge.checks.edits import Edit
 from dflash_forge.checks.inputs import CheckInputs, Outcomes
-from dflash_forge.config.keys import KEYS, NESTED
+from dflash_forge.config.field import NESTED
 from dflash_forge.findings import warning
+from dflash_forge.variants.registry import FIELDS
 
 _SAME_VALUE = "the same value, where every engine looks"
 
@@ -45,7 +46,7 @@ def misplaced(inputs: CheckInputs) -> Outcomes:
     if inputs.layout != "z-lab":
         return
     for name, (place, readers) in _PORTABLE_PLACES.items():
-        found = [path for path in KEYS[name].read if inputs.get(path) is not None]
+        found = [path for path in FIELDS[name].read if inputs.get(path) is not None]
         if found and place not in found:
             yield warning(
                 "config-key-misplaced",
@@ -56,7 +57,7 @@ def misplaced(inputs: CheckInputs) -> Outcomes:
 
 
 def conflicts(inputs: CheckInputs) -> Outcomes:
-    for name, key in KEYS.items():
+    for name, key in FIELDS.items():
         if name in ("block_size", "rope_theta", "dtype"):  # the first two have their own rules
             continue
         given = {path: value for path in key.read if (value := inputs.get(path)) is not None}

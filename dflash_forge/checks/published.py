@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 
 from dflash_forge.checks.inputs import CheckInputs, Outcomes
-from dflash_forge.checks.meaning import meaning, same
-from dflash_forge.config.model import FULL
+from dflash_forge.config.compare import comparable, same
 from dflash_forge.findings import warning
 
 # The taps have rules of their own. For the optional fields, null is a value like any other.
@@ -15,9 +14,9 @@ _OPTIONAL = ("layer_types", "rope_scaling", "is_causal")
 
 
 def against_references(inputs: CheckInputs) -> Outcomes:
-    ours = meaning(inputs.spec)
-    ours["layer_types"] = ours["layer_types"] or [FULL] * (ours["num_hidden_layers"] or 0)
-    theirs = [(reference, meaning(reference.spec)) for reference in inputs.references]
+    ours = comparable(inputs.spec)
+    ours["layer_types"] = list(inputs.resolved.get("layer_types") or ())
+    theirs = [(reference, comparable(reference.spec)) for reference in inputs.references]
     for name in (*_STATED, *_OPTIONAL):
         known = {r.name: values[name] for r, values in theirs if name in r.values}
         if not known or (ours[name] is None and name in _STATED):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dflash_forge.checks.edits import Edit
 from dflash_forge.checks.inputs import CheckInputs, Outcomes
-from dflash_forge.checks.meaning import same
 from dflash_forge.checks.typed import ROPE_GROUPS
+from dflash_forge.config.compare import same
 from dflash_forge.engines.config_class import DEFAULT_THETA
 from dflash_forge.engines.effective import NoValue
 from dflash_forge.findings import warning

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from dflash_forge.checks.edits import Edit, apply_edits
-from dflash_forge.config.keys import KEYS, NESTED
+from dflash_forge.config.field import NESTED
 from dflash_forge.config.provenance import jsonable
 from dflash_forge.config.speculators import LAYERS, NON_CAUSAL, TAPS
 from dflash_forge.config.values import COUNT, FLAG, ID, IDS, NUMBER, OBJECT, TEXT, TEXTS, Kind
 from dflash_forge.engines.effective import Config, NoValue, lookup
 from dflash_forge.findings import Finding, ForgeError, error, listed, warning
 from dflash_forge.io import limits
+from dflash_forge.variants.registry import FIELDS
 
 ROPE_GROUPS = ("rope_parameters", "rope_scaling")
 
@@ -30,7 +31,7 @@ _IN_ROPE_GROUP = {
 }
 _ZLAB_PLACES: dict[str, Kind] = {
     **dict.fromkeys((NESTED, *ROPE_GROUPS), OBJECT),
-    **{place: key.kind for key in KEYS.values() for place in key.read},
+    **{place: key.kind for key in FIELDS.values() for place in key.read},
     **{f"{group}.{key}": kind for group in ROPE_GROUPS for key, kind in _IN_ROPE_GROUP.items()},
     "architectures": TEXTS,
     "model_type": TEXT,

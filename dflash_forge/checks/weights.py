@@ -7,7 +7,6 @@ from typing import Any
 
 from dflash_forge.checks.edits import Edit
 from dflash_forge.checks.inputs import CheckInputs, Outcomes, error_if
-from dflash_forge.config.model import DFLASH2_SHAPES
 from dflash_forge.engines.effective import NoValue
 from dflash_forge.findings import Finding, error, info, warning
 
@@ -19,7 +18,7 @@ _FROM_SHAPES = "the tensor shapes"
 def sizes(inputs: CheckInputs) -> Outcomes:
     found = asdict(inputs.geometry) if inputs.geometry else {}
     for name in _SIZES:
-        stated, true = getattr(inputs.spec, name), found.get(name)
+        stated, true = inputs.spec.get(name), found.get(name)
         if inputs.omits(name):
             yield _omitted(inputs, name, true)
         elif stated is not None and true is not None and stated != true:
@@ -79,7 +78,7 @@ def features(inputs: CheckInputs) -> Outcomes:
         return
     pairs: dict[str, tuple[Any, Any]] = {
         "vocab_size": (spec.vocab_size, anatomy.vocab_size or spec.vocab_size),
-        **{name: (getattr(spec, name), getattr(anatomy, name)) for name in DFLASH2_SHAPES},
+        **{name: (spec.get(name), true) for name, true in anatomy.variant_shapes.items()},
     }
     pairs = {name: pair for name, pair in pairs.items() if None not in pair}
     if inputs.layout != "gguf":  # there the tensors alone decide

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import os
 import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checks.inputs import CheckInputs, examine
 from dflash_forge.config.dialects import read_spec, recorded_target
-from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.model import ResolvedConfig, StatedConfig
 from dflash_forge.config.zlab import write_zlab
-from dflash_forge.findings import Finding, ForgeError
+from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.io import files, hub, jsontext, limits
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
+from dflash_forge.variants.registry import TABLE
 
 CONFIG_NAME = "config.json"
 
@@ -32,8 +36,25 @@ class ConfigFile:
     from_gguf: bool = False
 
     @property
-    def spec(self) -> DrafterSpec:
-        return read_spec(self.raw, self.origin)
+    def spec(self) -> StatedConfig:
+        return read_spec(self.raw, self.origin, TABLE)
+
+    def examined(
+        self, anatomy: Anatomy | None = None, target: TargetFacts | None = None
+    ) -> CheckInputs:
+        return examine(
+            self.raw, self.origin, anatomy=anatomy, target=target, from_gguf=self.from_gguf
+        )
+
+    def usable(
+        self, anatomy: Anatomy | None = None, target: TargetFacts | None = None
+    ) -> CheckInputs:
+        """As `examined`, but a value that cannot be read is refused, not left to a default."""
+        inputs = self.examined(anatomy, target)
+        for finding in inputs.typed.findings:
+            if finding.severity == "error":
+                raise ForgeError(finding.code, finding.message, finding.fix)
+        return inputs
 
     @property
     def recorded_target(self) -> str | None:
@@ -48,7 +69,7 @@ def find_config(source: files.PathLike) -> ConfigFile | None:
     if place.suffix.lower() == ".gguf":
         from dflash_forge.config.gguf import read_gguf_spec
 
-        spec = read_gguf_spec(open_checkpoint(place).metadata, str(place))
+        spec = read_gguf_spec(open_checkpoint(place).metadata, str(place), TABLE)
         return ConfigFile(str(place), write_zlab(spec), from_gguf=True)
     if place.is_dir() or place.name.endswith(WEIGHT_SUFFIXES):
         place = (place if place.is_dir() else place.parent) / CONFIG_NAME
@@ -84,6 +105,13 @@ def require_target(given: files.PathLike | None, config: ConfigFile | None) -> T
             "Pass --target with the hub id or folder of the model that the drafter serves.",
         )
     return load_target(source)
+
+
+def defaults_used(config: ResolvedConfig, origin: str) -> list[Finding]:
+    used = ", ".join(f"{name} {json.dumps(value)}" for name, value in config.defaulted.items())
+    message = f"{origin} leaves values out, so its loader's defaults were used: {used}."
+    fix = "State them in the config, if the drafter was trained with others."
+    return [warning("config-fallback", message, fix)] if used else []
 
 
 def require_local(checkpoint: Checkpoint) -> None:

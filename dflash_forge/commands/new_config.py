@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,7 @@ from dflash_forge.checkpoint.open import STANDARD_NAMES
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile
 from dflash_forge.commands.replaceable import CONFIG
-from dflash_forge.config.keys import ARCHITECTURES
-from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.model import StatedConfig
 from dflash_forge.config.provenance import NOTE_KEY, Note, Sourced
 from dflash_forge.config.schema import schema_problems
 from dflash_forge.config.zlab import write_zlab
@@ -33,15 +31,15 @@ def assumed_names(fields: Mapping[str, Sourced]) -> tuple[str, ...]:
 
 
 def build_config(
-    spec: DrafterSpec, fields: Mapping[str, Sourced], checkpoint: Checkpoint, target: TargetFacts
+    spec: StatedConfig, fields: Mapping[str, Sourced], checkpoint: Checkpoint, target: TargetFacts
 ) -> dict[str, Any]:
     """The portable config with its note of target and assumptions, checked against the schema."""
     extras = {"tie_word_embeddings": False, **spec.extras}
     if checkpoint.folder and files.occupied(checkpoint.folder / f"{_REMOTE_MODULE}.py"):
-        model_class = ARCHITECTURES[spec.variant or "dflash"]
+        model_class = spec.variant_keys.architecture
         extras.setdefault("auto_map", {"AutoModel": f"{_REMOTE_MODULE}.{model_class}"})
     extras[NOTE_KEY] = Note(target.name, assumed_names(fields)).to_json()
-    config = write_zlab(replace(spec, extras=extras))
+    config = write_zlab(spec.replace(extras=extras))
     if problems := schema_problems(config):
         raise ForgeError(
             "config-not-written",

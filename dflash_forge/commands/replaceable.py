@@ -9,7 +9,7 @@ from dflash_forge.checkpoint.open import STANDARD_NAMES, WEIGHT_SUFFIXES, open_c
 from dflash_forge.checkpoint.table import MASK_FILE
 from dflash_forge.commands.inputs import CONFIG_NAME
 from dflash_forge.config.dialects import dialect_of
-from dflash_forge.config.keys import NESTED
+from dflash_forge.config.field import NESTED
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.findings import ForgeError
 from dflash_forge.io import files, jsontext

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.model import FieldTable, StatedConfig
 from dflash_forge.config.provenance import read_note
 from dflash_forge.config.speculators import LAYERS, TAPS, read_speculators, verifier_name
 from dflash_forge.config.zlab import read_zlab
@@ -17,9 +17,9 @@ def dialect_of(config: dict[str, Any]) -> Dialect:
     return "speculators" if any(key in config for key in marks) else "z-lab"
 
 
-def read_spec(config: dict[str, Any], origin: str) -> DrafterSpec:
+def read_spec(config: dict[str, Any], origin: str, table: FieldTable) -> StatedConfig:
     read = read_speculators if dialect_of(config) == "speculators" else read_zlab
-    return read(config, origin)
+    return read(config, origin, table)
 
 
 def recorded_target(config: dict[str, Any], origin: str) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from dflash_forge.config.model import FULL, SLIDING, DrafterSpec
+from dflash_forge.config.model import FULL, SLIDING, FieldTable, StatedConfig
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.findings import ForgeError
 from dflash_forge.io import limits
@@ -14,32 +14,8 @@ from dflash_forge.io.jsontext import parse_json
 ARCHITECTURE = "dflash"
 _NOTE = f"{NOTE_KEY}.note"
 
-# Fields that a key after "dflash." holds unchanged.
-_PLAIN_KEYS: dict[str, tuple[str, type]] = {
-    "num_hidden_layers": ("block_count", int),
-    "max_position_embeddings": ("context_length", int),
-    "hidden_size": ("embedding_length", int),
-    "intermediate_size": ("feed_forward_length", int),
-    "num_attention_heads": ("attention.head_count", int),
-    "num_key_value_heads": ("attention.head_count_kv", int),
-    "head_dim": ("attention.key_length", int),
-    "rms_norm_eps": ("attention.layer_norm_rms_epsilon", float),
-    "is_causal": ("attention.causal", bool),
-    "attention_value_scale": ("attention.value_scale", float),
-    "sliding_window": ("attention.sliding_window", int),
-    "rope_theta": ("rope.freq_base", float),
-    "block_size": ("block_size", int),
-    "hidden_act": ("hidden_activation", str),
-    "conv_kernel_size": ("conv_kernel_size", int),
-    "conv_group_size": ("conv_group_size", int),
-    "selector_rank": ("selector_rank", int),
-    "selector_top_k": ("selector_top_k", int),
-    "output_multiplier": ("logit_scale", float),
-    "final_logit_softcapping": ("final_logit_softcapping", float),
-    "input_embedding_scale": ("embedding_scale", float),
-    "sample_from_anchor": ("sample_from_anchor", bool),
-}
-# The same for the entries of `rope_scaling`, after "dflash.rope.scaling.".
+_TYPES = {"integer": int, "number": float, "boolean": bool, "string": str}
+# The keys and types of the entries of `rope_scaling`, after "dflash.rope.scaling.".
 SCALING_KEYS: dict[str, tuple[str, type]] = {
     "rope_type": ("type", str),
     "factor": ("factor", float),
@@ -55,7 +31,13 @@ _DERIVED_KEYS = ("attention.value_length", "rope.dimension_sections", "has_confi
 _TYPE_NAMES = {int: "whole number", float: "number", bool: "true or false value", str: "string"}
 
 
-def read_gguf_spec(metadata: dict[str, Any], origin: str) -> DrafterSpec:
+def _plain_keys(table: FieldTable) -> dict[str, tuple[str, type]]:
+    """The key and type of each field that GGUF holds unchanged."""
+    fields = table.fields.items()
+    return {name: (f.gguf, _TYPES[f.kind.schema["type"]]) for name, f in fields if f.gguf}
+
+
+def read_gguf_spec(metadata: dict[str, Any], origin: str, table: FieldTable) -> StatedConfig:
     """What a GGUF drafter says. Unknown "dflash." keys are kept under `extras["gguf"]`."""
     if (architecture := metadata.get("general.architecture")) != ARCHITECTURE:
         raise ForgeError(
@@ -64,7 +46,7 @@ def read_gguf_spec(metadata: dict[str, Any], origin: str) -> DrafterSpec:
             "Name the drafter's file: the one that llama-server is given with -md.",
         )
     keys = _Keys(metadata, origin)
-    stated = {name: keys.take(key, kind) for name, (key, kind) in _PLAIN_KEYS.items()}
+    stated = {name: keys.take(key, kind) for name, (key, kind) in _plain_keys(table).items()}
     for role in ("mask", "bos", "eos"):
         stated[f"{role}_token_id"] = keys.take(f"{role}_token_id", int, prefix="tokenizer.ggml")
     if (layers := keys.take_list("target_layers", int)) is not None:
@@ -75,8 +57,9 @@ def read_gguf_spec(metadata: dict[str, Any], origin: str) -> DrafterSpec:
     stated["layer_types"] = _layer_types(keys, stated)
     if stated["is_causal"] is None and SLIDING in (stated["layer_types"] or ()):
         stated["is_causal"] = False  # here, unlike in a config.json, silence means no layer is
-    return DrafterSpec(
-        variant=_variant(stated),
+    marked = (each for each in table.variants if stated.get(each.marked_by or "") is not None)
+    return table.stated(
+        next(marked, table.keys_of(None)).name,
         vocab_size=_vocab_size(keys),
         rope_scaling=_rope_scaling(keys),
         extras={**_note(metadata, origin), **keys.unread()},
@@ -84,14 +67,14 @@ def read_gguf_spec(metadata: dict[str, Any], origin: str) -> DrafterSpec:
     )
 
 
-def write_gguf_spec(spec: DrafterSpec) -> dict[str, Any]:
+def write_gguf_spec(spec: StatedConfig) -> dict[str, Any]:
     """The metadata for every field that has a key. Python's type decides the GGUF type."""
     values = {
         key: kind(value)
-        for name, (key, kind) in _PLAIN_KEYS.items()
-        if (value := getattr(spec, name)) is not None
+        for name, (key, kind) in _plain_keys(spec.table).items()
+        if (value := spec.get(name)) is not None
     }
-    if spec.variant != "dspark":
+    if spec.variant_keys.marked_by != "sample_from_anchor":  # the key would name another variant
         values.pop("sample_from_anchor", None)
     values["attention.value_length"] = spec.head_dim
     values["target_layers"] = [layer + 1 for layer in spec.target_layer_ids or ()] or None
@@ -154,12 +137,6 @@ def _note(metadata: dict[str, Any], origin: str) -> dict[str, Any]:
     if _NOTE not in metadata:
         return {}
     return {NOTE_KEY: parse_json(str(metadata[_NOTE]), f"{_NOTE} in {origin}").value}
-
-
-def _variant(stated: dict[str, Any]) -> str:
-    if stated["sample_from_anchor"] is not None:
-        return "dspark"
-    return "dflash2" if stated["selector_rank"] else "dflash"
 
 
 def _layer_types(keys: _Keys, stated: dict[str, Any]) -> tuple[str, ...] | None:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any
 
-from dflash_forge.config.keys import ARCHITECTURES, KEYS, NESTED
-from dflash_forge.config.model import DrafterSpec
-from dflash_forge.config.rope import ROPE_KEYS
+from dflash_forge.config.field import NESTED, VariantKeys
+from dflash_forge.config.model import FieldTable, StatedConfig
 from dflash_forge.config.values import FLAG, IDS, OBJECT, TEXT
 from dflash_forge.config.zlab import read_zlab, write_zlab
 
@@ -17,42 +15,42 @@ LAYERS = "transformer_layer_config"
 TAPS = "aux_hidden_state_layer_ids"
 NON_CAUSAL = "sliding_window_non_causal"
 
-# What lives under LAYERS; every other field is at the top level.
-_LAYER_KEYS = (
-    *("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
-    *("head_dim", "intermediate_size", "hidden_act", "attention_bias", "vocab_size"),
-    *("layer_types", "sliding_window", "use_sliding_window", "max_position_embeddings"),
-    *("rms_norm_eps", "bos_token_id", "eos_token_id", "pad_token_id", "model_type", *ROPE_KEYS),
-)
-_AUTO_MAPS = {
-    "dflash": {"": "config.DFlashSpeculatorConfig"},
-    "dflash2": {"": "config.DFlash2SpeculatorConfig"},
-}
+
+def _layer_keys(table: FieldTable) -> list[str]:
+    """What lives under LAYERS; every other field is at the top level."""
+    names = [name for name, field in table.fields.items() if field.in_layer_config]
+    return [*names, "use_sliding_window", "model_type", "rope_parameters"]
 
 
-def read_speculators(config: dict[str, Any], origin: str) -> DrafterSpec:
+def _auto_map(keys: VariantKeys) -> dict[str, str] | None:
+    return {"": f"config.{keys.speculators_class}"} if keys.speculators_class else None
+
+
+def read_speculators(config: dict[str, Any], origin: str, table: FieldTable) -> StatedConfig:
     top = deepcopy(config)
     layers = OBJECT.read(top.pop(LAYERS, None) or {}, LAYERS, origin)
     variant = TEXT.read(
         top.pop("speculators_model_type", None) or "dflash", "speculators_model_type", origin
     )
     taps, non_causal = top.pop(TAPS, None), top.pop(NON_CAUSAL, None)
-    if top.get("auto_map") in _AUTO_MAPS.values():
+    keys = table.keys_of(variant)
+    if top.get("auto_map") in [_auto_map(each) for each in table.variants if _auto_map(each)]:
         del top["auto_map"]
-    known = {key: layers.pop(key) for key in (*_LAYER_KEYS, *KEYS) if key in layers}
-    spec = read_zlab({**known, **top, "architectures": [ARCHITECTURES["dflash"]]}, origin)
+    known = {key: layers.pop(key) for key in (*_layer_keys(table), *table.fields) if key in layers}
+    spec = read_zlab(
+        {**known, **top, "architectures": [table.keys_of(None).architecture]}, origin, table
+    )
 
     if non_causal is None:
-        non_causal = variant == "dflash2"
+        non_causal = keys.speculators_non_causal
     # Full layers are bidirectional either way, so the key matters only where a layer slides.
     bidirectional = FLAG.read(non_causal, NON_CAUSAL, origin) and (
-        spec.slides or variant == "dflash2"
+        spec.slides or keys.speculators_non_causal
     )
     extras = {**spec.extras, **({LAYERS: layers} if layers else {})}
-    if variant not in ARCHITECTURES and "architectures" in top:
+    if not keys.architecture and "architectures" in top:
         extras["architectures"] = top["architectures"]
-    return replace(
-        spec,
+    return spec.replace(
         variant=variant,
         target_layer_ids=(
             spec.target_layer_ids
@@ -65,23 +63,23 @@ def read_speculators(config: dict[str, Any], origin: str) -> DrafterSpec:
 
 
 def write_speculators(
-    spec: DrafterSpec, target_name: str, target_architectures: Sequence[str] = ()
+    spec: StatedConfig, target_name: str, target_architectures: Sequence[str] = ()
 ) -> dict[str, Any]:
     """This layout cannot make a full-attention layer causal; the caller checks for that."""
-    top = write_zlab(replace(spec, target_layer_ids=None, is_causal=None))
+    top = write_zlab(spec.replace(target_layer_ids=None, is_causal=None))
     nested = top.pop(NESTED)
-    top.update({key: nested.pop(key) for key in KEYS if key in nested})
-    layers = {key: top.pop(key) for key in _LAYER_KEYS if key in top}
-    variant = spec.variant or "dflash"
-    drafts = spec.block_size and spec.block_size - (not spec.sample_from_anchor)
+    top.update({key: nested.pop(key) for key in spec.table.fields if key in nested})
+    layers = {key: top.pop(key) for key in _layer_keys(spec.table) if key in top}
+    variant = spec.variant_keys.name
+    drafts = spec.block_size and spec.drafts_per_step
     proposal = {
         "proposal_type": "greedy",
         "speculative_tokens": drafts,
         "verifier_accept_k": 1,
         "accept_tolerance": 0.0,
     }
-    if variant in _AUTO_MAPS:
-        top["auto_map"] = _AUTO_MAPS[variant]
+    if auto_map := _auto_map(spec.variant_keys):
+        top["auto_map"] = auto_map
     if "speculators_version" in spec.extras:
         top["speculators_version"] = spec.extras["speculators_version"]
     return {

@@ -5,8 +5,8 @@ from __future__ import annotations
 from copy import deepcopy
 from typing import Any
 
-from dflash_forge.config.keys import ARCHITECTURE_PARTS, ARCHITECTURES, KEYS, NESTED
-from dflash_forge.config.model import SLIDING, DrafterSpec
+from dflash_forge.config.field import NESTED
+from dflash_forge.config.model import SLIDING, FieldTable, StatedConfig
 from dflash_forge.config.provenance import jsonable
 from dflash_forge.config.rope import ROPE_KEYS, Rope, read_rope, rope_parameters
 from dflash_forge.config.values import FLAG, IDS, OBJECT
@@ -16,7 +16,7 @@ _VLLM_TAPS = "eagle_aux_hidden_state_layer_ids"
 _SPECULATORS_ONLY = ("speculators_config", "speculators_version", "transformer_layer_config")
 
 
-def read_zlab(config: dict[str, Any], origin: str) -> DrafterSpec:
+def read_zlab(config: dict[str, Any], origin: str, table: FieldTable) -> StatedConfig:
     """What the file means to say. What each engine makes of it is the business of `engines`."""
     rope = read_rope(config, origin)
     rest = deepcopy({key: value for key, value in config.items() if key not in ROPE_KEYS})
@@ -27,9 +27,9 @@ def read_zlab(config: dict[str, Any], origin: str) -> DrafterSpec:
         return (nested if section == NESTED else rest).pop(key, None)
 
     values: dict[str, Any] = {}
-    for name, key in KEYS.items():
+    for name, key in table.fields.items():
         given = [(place, value) for place in key.read if (value := take(place)) is not None]
-        if given:
+        if given and name not in ROPE_KEYS:
             values[name] = key.kind.read(given[0][1], given[0][0], origin)
     values.update(
         rope_theta=rope.theta,
@@ -46,27 +46,27 @@ def read_zlab(config: dict[str, Any], origin: str) -> DrafterSpec:
         switched_on=FLAG.read(take("use_sliding_window") or False, "use_sliding_window", origin),
     )
 
-    variant = _variant(config, values, nested)
-    if variant in ARCHITECTURES:  # the writer spells these out itself
+    variant = _variant(config, values, nested, table)
+    if variant and table.keys_of(variant).architecture:  # the writer spells these out itself
         take("architectures"), take("model_type")
     extras = {**rest, NESTED: nested, "rope_parameters": rope.other}
     for section in (NESTED, "rope_parameters"):
         if not extras[section]:
             del extras[section]
-    return DrafterSpec(variant=variant, **values, extras=extras)
+    return table.stated(variant, **values, extras=extras)
 
 
-def write_zlab(spec: DrafterSpec) -> dict[str, Any]:
+def write_zlab(spec: StatedConfig) -> dict[str, Any]:
     """The portable form: each value stands in every place where some engine looks for it."""
     extras = {k: v for k, v in deepcopy(spec.extras).items() if k not in _SPECULATORS_ONLY}
     config: dict[str, Any] = {
-        "architectures": [ARCHITECTURES.get(spec.variant or "", ARCHITECTURES["dflash"])],
+        "architectures": [spec.variant_keys.architecture or spec.table.keys_of(None).architecture],
         "model_type": "qwen3",
     }
     nested = extras.pop(NESTED, {})
-    for name, key in KEYS.items():
-        if (value := getattr(spec, name)) is not None:
-            for place in key.write:
+    for name, key in spec.table.fields.items():
+        if (value := spec.get(name)) is not None:
+            for place in key.written:
                 (nested if "." in place else config)[place.rpartition(".")[2]] = jsonable(value)
     rope = Rope(
         spec.rope_theta,
@@ -76,7 +76,7 @@ def write_zlab(spec: DrafterSpec) -> dict[str, Any]:
     )
     if rope != Rope():
         config["rope_parameters"] = rope_parameters(rope)
-    if spec.is_causal is not None and spec.variant == "laguna":
+    if spec.is_causal is not None and spec.variant_keys.nests_causal:
         nested["causal"] = spec.is_causal
     config.setdefault("sliding_window", None)
     config["use_sliding_window"] = spec.slides or spec.sliding_window is not None
@@ -96,11 +96,19 @@ def _settle_window(values: dict[str, Any], *, all_slide: bool, switched_on: bool
         values["sliding_window"] = None
 
 
-def _variant(config: dict[str, Any], values: dict[str, Any], nested: dict[str, Any]) -> str | None:
-    if nested.get("projector_type") in ("dspark", "domino"):
-        return str(nested["projector_type"])
-    names = str(config.get("architectures")).lower()
-    variant = next((v for part, v in ARCHITECTURE_PARTS.items() if part.lower() in names), None)
-    if variant is None and (NESTED in config or "target_layer_ids" in values):
-        variant = "dflash2" if "selector_rank" in values else "dflash"
-    return "mimo" if variant == "dflash" and values.get("attention_sink_bias") else variant
+def _variant(
+    config: dict[str, Any], values: dict[str, Any], nested: dict[str, Any], table: FieldTable
+) -> str | None:
+    projector, classes = nested.get("projector_type"), str(config.get("architectures")).lower()
+    fitting = [each for each in table.variants if projector and each.projector_type == projector]
+    fitting += [
+        each
+        for each in table.variants
+        if each.architecture_part and each.architecture_part.lower() in classes
+    ]
+    marked = [each for each in table.variants if values.get(each.marked_by or "")]
+    if not fitting and (NESTED in config or "target_layer_ids" in values):
+        fitting = [*(each for each in marked if each.fields), table.keys_of(None)]
+    if not fitting:
+        return None
+    return next((each for each in marked if each.base == fitting[0].name), fitting[0]).name

@@ -1,14 +1,15 @@
-"""The vocabulary in which an engine's rules are written."""
+"""The config as one engine ends up with it, and the rules that engines share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from dflash_forge.config.model import DFLASH2_KEYS, FULL, SLIDING
-from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.config.model import FULL, SLIDING, causal_layers
+from dflash_forge.variants.dflash2 import DFLASH2_KEYS
+from dflash_forge.variants.registry import variant_named
 
 Config = dict[str, Any]
 
@@ -91,6 +92,16 @@ class EffectiveConfig:
         use = self.values.get(name)
         return None if use is None or isinstance(use.value, NoValue) else use.value
 
+    def defaults(self) -> dict[str, Any]:
+        """What the engine supplies for keys that the file leaves out."""
+        supplied = {name: self.value(name) for name, each in self.values.items() if not each.key}
+        supplied.pop("is_causal", None)  # one flag per layer, which follows from layer_types
+        return {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in supplied.items()
+            if value is not None
+        }
+
     def stop(self, *, code: str, message: str, fix: str) -> None:
         self.stops.append(EngineIssue(code, message, fix, self.source))
 
@@ -99,51 +110,55 @@ class EffectiveConfig:
 
 
 @dataclass(frozen=True)
-class KnownFault:
-    """A fault of the releases from `since` up to, but not including, `fixed`."""
+class VariantSupport:
+    """An engine's entry for one variant."""
 
-    since: str
-    fixed: str
-    apply: Callable[[EffectiveConfig], None]  # changes a reading of the current release into theirs
-
-
-@dataclass(frozen=True)
-class Engine:
-    name: str  # as given to --engine
-    title: str
-    version: str  # the release that the rules were read from
-    read: Callable[[Config, TargetFacts | None], EffectiveConfig]
-    casts: frozenset[str] = frozenset()  # fields that it converts when they are written as text
-    strictly_typed: bool = True  # whether a refusal by the config class stops it
-    reads_gguf: bool = False  # whether the rules hold for a GGUF file too
-    known_faults: tuple[KnownFault, ...] = ()
+    architectures: tuple[str, ...] = ()  # its class names there, if it has its own
+    read_keys: Callable[[EffectiveConfig], None] | None = None  # the rules for its own keys
+    exported: bool = True
+    since: str | None = None  # the first release with a class for it, if that came later
 
 
 def plain_layer_types(layer_types: Iterable[str]) -> list[str]:
     return [SLIDING if kind == SLIDING else FULL for kind in layer_types]
 
 
-def use_causality(
-    effective: EffectiveConfig, *paths: str, causal_by_default: Sequence[str]
-) -> None:
-    """One flag per layer. A stated value holds for all; otherwise the layer's type decides."""
-    stated = effective.take("is_causal", *paths, skip_null=True)
-    layer_types = effective.value("layer_types") or []
-    flags = [kind in causal_by_default if stated is None else stated for kind in layer_types]
-    effective.revise("is_causal", flags)
+def use_causality(effective: EffectiveConfig, *paths: str, default: bool | None = None) -> None:
+    """One flag per layer. `default` stands in where no path has a value."""
+    stated = effective.take("is_causal", *paths, default=default, skip_null=True)
+    effective.revise("is_causal", list(causal_layers(effective.value("layer_types") or (), stated)))
 
 
-def require_architecture(effective: EffectiveConfig, accepted: Iterable[str]) -> str | None:
-    """The first listed architecture that the engine has a class for."""
+def variant_of_class(
+    effective: EffectiveConfig, variants: Mapping[str, VariantSupport]
+) -> str | None:
+    """The variant of the first listed architecture that the engine has a class for."""
     listed = effective.get("architectures") or []
-    known = next((name for name in listed if name in accepted), None)
+    classes = {name: variant for variant, entry in variants.items() for name in entry.architectures}
+    return next((classes[name] for name in listed if name in classes), None)
+
+
+def require_architecture(
+    effective: EffectiveConfig, variants: Mapping[str, VariantSupport]
+) -> str | None:
+    known = variant_of_class(effective, variants)
+    effective.set(
+        "variant", variant_named(known).family if known else NoValue.UNKNOWN, key="architectures"
+    )
     if known is None:
         effective.stop(
             code="architectures-foreign",
-            message=f"has no drafter class for architectures {listed}",
+            message=f"has no drafter class for architectures {effective.get('architectures')}",
             fix='Set architectures to ["DFlashDraftModel"], or ["DFlash2DraftModel"] for DFlash 2.',
         )
-    return str(known) if known else None
+    return known
+
+
+def read_variant_keys(
+    effective: EffectiveConfig, variants: Mapping[str, VariantSupport], variant: str | None
+) -> None:
+    if variant and variant in variants and (read_keys := variants[variant].read_keys):
+        read_keys(effective)
 
 
 def require_dflash2_keys(effective: EffectiveConfig, *prefixes: str) -> None:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 
-from dflash_forge.engines.effective import Config, EffectiveConfig, Engine
-from dflash_forge.engines.serving import Serving
+from dflash_forge.engines.effective import Config, EffectiveConfig
+from dflash_forge.engines.engine import Engine
 from dflash_forge.findings import ForgeError
 from dflash_forge.targets.facts import TargetFacts
 
-_FOLDERS = ("zlab", "vllm", "sglang", "llama_cpp", "speculators")
-ENGINES = tuple(import_module(f"{__package__}.{name}.config").ENGINE for name in _FOLDERS)
-_SERVING = (import_module(f"{__package__}.{name}.serving").SERVING for name in _FOLDERS)
-SERVING: dict[str, Serving] = {each.name: each for each in _SERVING}
+_FOLDERS = sorted(path.parent.name for path in Path(__file__).parent.glob("*/__init__.py"))
+ENGINES: list[Engine] = [import_module(f"{__package__}.{name}").ENGINE for name in _FOLDERS]
+ENGINES.sort(key=lambda engine: engine.order)
+SERVING = {engine.name: engine.serving for engine in ENGINES}
 SERVERS = {name: serving.server for name, serving in SERVING.items() if serving.server}
 
 
@@ -38,6 +39,11 @@ class Release:
         return effective
 
 
+def home_engine(layout: str) -> Engine:
+    """The engine that defines a layout. GGUF metadata is read as a z-lab config."""
+    return parse_engine("z-lab" if layout == "gguf" else layout).engine
+
+
 def parse_engine(text: str) -> Release:
     name, _, version = text.strip().replace("==", "@").partition("@")
     engine = next((entry for entry in ENGINES if _letters(entry.name) == _letters(name)), None)
@@ -48,7 +54,7 @@ def parse_engine(text: str) -> Release:
             f"Use one of {', '.join(entry.name for entry in ENGINES)}.",
         )
     version = version.strip().removeprefix("v") or engine.version
-    if engine.known_faults and not re.match(r"\d{1,9}\.\d{1,9}(?!\d)", version):
+    if engine.known_faults and len(_numbers(version)) < 2:
         raise ForgeError(
             "engine-unknown",
             f"{version!r} is not a {engine.title} version.",
@@ -62,6 +68,11 @@ def _letters(name: str) -> str:
 
 
 def _numbers(version: str) -> tuple[int, ...]:
-    """0.22, 0.22.0rc1 and 0.22.0+cu129 all count as 0.22.0."""
-    match = re.match(r"\d{1,9}(\.\d{1,9}){0,2}", version)
-    return (*map(int, match[0].split(".")), 0, 0)[:3] if match else ()
+    """0.22.0rc1 and 0.22.0+cu129 count as 0.22.0. Empty if it is no version."""
+    from packaging.version import Version
+
+    try:
+        release = Version(version).release
+    except ValueError:
+        return ()
+    return (*release, 0)[: max(3, len(release))] if len(release) > 1 else release

@@ -1,4 +1,4 @@
-"""The vocabulary in which an engine's launch line and counters are described."""
+"""How an engine is started with a drafter, and how it counts accepted drafts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.config.model import SLIDING, DrafterSpec
+from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.findings import Finding, error, warning
 
 
@@ -16,28 +16,13 @@ from dflash_forge.findings import Finding, error, warning
 class Deployment:
     """A drafter with a complete spec, and how it is to be run."""
 
-    spec: DrafterSpec
+    spec: ResolvedConfig
     anatomy: Anatomy
     drafter: str  # the path that the engine is given
     target: str
     target_revision: str | None = None
     tensor_parallel: int = 1
     mask_embedding: Path | None = None
-
-    @property
-    def block_size(self) -> int:
-        assert self.spec.block_size
-        return self.spec.block_size
-
-    @property
-    def drafts_per_step(self) -> int:
-        return self.block_size - (not self.spec.sample_from_anchor)
-
-    @property
-    def overrides_causality(self) -> bool:
-        """Whether some layer departs from the rule that only sliding layers are causal."""
-        stated, kinds = self.spec.is_causal, self.spec.layer_types or ()
-        return stated is not None and any((kind == SLIDING) != stated for kind in kinds)
 
 
 @dataclass(frozen=True)
@@ -75,9 +60,7 @@ class Server:
 
 @dataclass(frozen=True)
 class Serving:
-    name: str  # as in `engines.registry`
     layout: Literal["z-lab", "speculators", "gguf"]
-    variants: frozenset[str]
     draft_tokens: Callable[[Deployment], int]  # the number that the launch line carries
     command: Callable[[Deployment], list[str]]
     minimum: Callable[[Deployment], Requirement]
@@ -87,6 +70,14 @@ class Serving:
     skips_unknown_tensors: bool = False
     tolerated_prefixes: frozenset[str] = frozenset()
     server: Server | None = None
+
+
+def latest_of(needs: Iterable[tuple[object, str | None, str]]) -> Requirement:
+    """Each need is whether it applies, the first release that meets it, and why."""
+    from packaging.version import Version
+
+    applying = (Requirement(since, why) for applies, since, why in needs if applies and since)
+    return max(applying, key=lambda each: Version(each.version))
 
 
 def cannot_express(engine: str, what: str) -> Finding:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
-from dflash_forge.config.model import FIELD_NAMES, SLIDING, DrafterSpec
+from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.config.model import SLIDING, StatedConfig
 from dflash_forge.config.provenance import Source, Sourced
 from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.infer.conventions import USUAL_WINDOW, conventions
@@ -18,9 +18,10 @@ from dflash_forge.references.matching import Matches, matching
 from dflash_forge.references.records import Reference
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.tokens import mask_objection
+from dflash_forge.variants.registry import FIELDS, TABLE
 
 # What a published drafter's config can tell that its shapes and its target cannot.
-FROM_REFERENCE = FIELD_NAMES[FIELD_NAMES.index("target_layer_ids") : FIELD_NAMES.index("dtype")]
+FROM_REFERENCE = TABLE.fixed_by("training")
 
 # A lookalike's target may use other positions, so these follow the user's target instead.
 _FOLLOW_TARGET = ("rope_theta", "rms_norm_eps", "max_position_embeddings")
@@ -34,9 +35,9 @@ class Inference:
     findings: tuple[Finding, ...]
 
     @property
-    def spec(self) -> DrafterSpec:
+    def spec(self) -> StatedConfig:
         values = {name: field.value for name, field in self.fields.items()}
-        return DrafterSpec(variant=self.variant, **values)
+        return TABLE.stated(self.variant, **values)
 
 
 def infer_fields(
@@ -52,7 +53,7 @@ def infer_fields(
     matches = matching(anatomy, target, references)
     fields = {
         **_from_target(target),
-        **_from_shapes(anatomy, geometry),
+        **_from_shapes(anatomy),
         **conventions(anatomy, geometry, target),
         "sliding_window": USUAL_WINDOW,
     }
@@ -69,7 +70,7 @@ def infer_fields(
             "Give the id that the drafter was trained with: --set mask_token_id=N.",
         )
     findings += _caveats(fields, matches, anatomy, target)
-    ordered = {name: fields[name] for name in FIELD_NAMES if name in fields}
+    ordered = {name: fields[name] for name in FIELDS if name in fields}
     return Inference(anatomy.variant, ordered, matches, tuple(findings))
 
 
@@ -80,28 +81,12 @@ def _from_target(target: TargetFacts) -> dict[str, Sourced]:
     }
 
 
-def _from_shapes(anatomy: Anatomy, geometry: Geometry) -> dict[str, Sourced]:
-    biases = "projections have biases" if anatomy.attention_bias else "no bias tensors"
-    seen = {
-        "hidden_size": (geometry.hidden_size, "length of hidden_norm"),
-        "num_hidden_layers": (geometry.num_hidden_layers, "count of layers"),
-        "num_attention_heads": (geometry.num_attention_heads, "q_proj rows / head_dim"),
-        "num_key_value_heads": (geometry.num_key_value_heads, "k_proj rows / head_dim"),
-        "head_dim": (geometry.head_dim, "length of q_norm"),
-        "intermediate_size": (geometry.intermediate_size, "gate_proj rows"),
-        "attention_bias": (anatomy.attention_bias, biases),
-        "has_own_lm_head": (anatomy.has_lm_head or None, "lm_head is in the file"),
-        "draft_vocab_size": (anatomy.draft_vocab_size, "length of d2t"),
-        "conv_kernel_size": (anatomy.conv_kernel_size, "shape of base_kernel"),
-        "conv_group_size": (anatomy.conv_group_size, "kernel_projection rows"),
-        "selector_rank": (anatomy.selector_rank, "codebook columns"),
-        "vocab_size": (anatomy.vocab_size, "rows of its own token tables"),
-        "dtype": (anatomy.dtype, "type of the stored weights"),
-    }
+def _from_shapes(anatomy: Anatomy) -> dict[str, Sourced]:
+    seen = anatomy.config_values | {"has_own_lm_head": anatomy.has_lm_head or None}
     return {
-        name: Sourced(value, "shape", reason)
-        for name, (value, reason) in seen.items()
-        if value is not None
+        name: Sourced(value, "shape", FIELDS[name].seen_in)
+        for name, value in seen.items()
+        if value is not None and FIELDS[name].seen_in
     }
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Geometry
-from dflash_forge.config.keys import KEYS, NESTED
-from dflash_forge.config.model import DFLASH2_KEYS, FULL, SLIDING
+from dflash_forge.config.field import NESTED
+from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.config.rope import read_rope
 from dflash_forge.config.values import IDS, TEXTS
@@ -16,10 +16,9 @@ from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.io import jsontext
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.tokens import mask_objection
+from dflash_forge.variants.registry import FIELDS, TABLE
 
 _LAYER_WORDS = {"s": SLIDING, "sliding": SLIDING, "f": FULL, "full": FULL}
-# Shapes show these by the absence of a tensor, so the report leaves them out when they are off.
-_OFF_UNLESS_SEEN = ("attention_sink_bias", "has_own_lm_head", "draft_vocab_size")
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -32,7 +31,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         name = _field_name(key)
         if text.lower() in ("none", "null"):
             value: Any = None
-        elif KEYS[name].kind in (IDS, TEXTS):
+        elif FIELDS[name].kind in (IDS, TEXTS):
             value = [item.strip("\"'") for item in text.strip("[]()").replace(",", " ").split()]
         elif text.startswith(("{", "[", '"')):
             value = jsontext.parse_json(text, f"--set {key}").value
@@ -69,21 +68,21 @@ def apply_overrides(
 
 def _field_name(key: str) -> str:
     name = key.removeprefix(f"{NESTED}.").removeprefix("rope_parameters.").replace("-", "_")
-    if name in KEYS:
+    if name in FIELDS:
         return name
     from difflib import get_close_matches
 
-    close = get_close_matches(name, KEYS, n=1)
+    close = get_close_matches(name, FIELDS, n=1)
     raise _refusal(
         f"--set names {key}, which is not a field of a drafter config.",
-        f"Did you mean {close[0]}?" if close else f"The fields are: {', '.join(KEYS)}.",
+        f"Did you mean {close[0]}?" if close else f"The fields are: {', '.join(FIELDS)}.",
     )
 
 
 def _typed(name: str, given: Any) -> Any:
     if given is None:
         return None
-    value = KEYS[name].kind.read(given, name, "--set")
+    value = FIELDS[name].kind.read(given, name, "--set")
     if name == "layer_types":
         return tuple(_LAYER_WORDS.get(word.lower(), word) for word in value)
     if name == "rope_scaling":
@@ -105,7 +104,7 @@ def _check_against_shapes(
         allowed, reason = [before.value], f"{before.value} ({before.reason})"
     elif name == "target_hidden_size":
         allowed, reason = [None, geometry.hidden_size], str(geometry.hidden_size)
-    elif name in (*_OFF_UNLESS_SEEN, *DFLASH2_KEYS) and before is None:
+    elif before is None and (FIELDS[name].fixed_by == "shape" or name in TABLE.variant_fields):
         whole = [fields["vocab_size"].value] if name == "draft_vocab_size" else [False]
         allowed, reason = [None, *whole], "no tensor that it would describe"
     else:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.findings import ForgeError
 
 KeysValues = tuple[Tensor, Tensor]  # each [batch, kv heads, positions, head dim]
@@ -38,16 +38,17 @@ class Rotation:
 class Rope:
     """Not a module, so that casting the drafter never rounds the frequencies."""
 
-    def __init__(self, spec: DrafterSpec, head_dim: int) -> None:
-        self.interleaved = spec.rope_is_neox_style is False
+    def __init__(self, spec: ResolvedConfig) -> None:
+        self.interleaved = not spec.rope_is_neox_style
         parameters = {"rope_type": "default", **(spec.rope_scaling or {})}
+        settings = {
+            "head_dim": int(spec.head_dim * spec.partial_rotary_factor),
+            "max_position_embeddings": spec.max_position_embeddings,
+            "rope_parameters": {**parameters, "rope_theta": spec.rope_theta},
+        }
         try:
-            config = Qwen3Config(
-                head_dim=int(head_dim * (spec.partial_rotary_factor or 1.0)),
-                max_position_embeddings=spec.max_position_embeddings or 32768,
-                rope_parameters={**parameters, "rope_theta": spec.rope_theta},
-            )
-            self.table = Qwen3RotaryEmbedding(config)
+            with torch.device("cpu"):  # also while the weights are built on the meta device
+                self.table = Qwen3RotaryEmbedding(Qwen3Config(**settings))
         except Exception as cause:  # transformers has no one type for a bad config
             raise ForgeError(
                 "config-value-invalid",
@@ -87,33 +88,33 @@ def visibility(
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
-        self.eps = 0.0  # set by Drafter.configure
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         return self.weight * F.rms_norm(x.float(), x.shape[-1:], eps=self.eps).to(x.dtype)
 
 
 class Attention(nn.Module):
-    def __init__(
-        self, hidden: int, heads: int, kv_heads: int, head_dim: int, *, bias: bool
-    ) -> None:
+    def __init__(self, spec: ResolvedConfig) -> None:
         super().__init__()
+        hidden, head_dim, bias = spec.hidden_size, spec.head_dim, spec.attention_bias
+        heads, kv_heads = spec.num_attention_heads, spec.num_key_value_heads
         self.head_dim = head_dim
         self.q_proj = nn.Linear(hidden, heads * head_dim, bias=bias)
         self.k_proj = nn.Linear(hidden, kv_heads * head_dim, bias=bias)
         self.v_proj = nn.Linear(hidden, kv_heads * head_dim, bias=bias)
         self.o_proj = nn.Linear(heads * head_dim, hidden, bias=bias)
-        self.q_norm = RMSNorm(head_dim)
-        self.k_norm = RMSNorm(head_dim)
-        self.value_scale: float | None = None  # set by Drafter.configure
+        self.q_norm = RMSNorm(head_dim, spec.rms_norm_eps)
+        self.k_norm = RMSNorm(head_dim, spec.rms_norm_eps)
+        self.value_scale = spec.attention_value_scale
 
     def keys_values(self, x: Tensor, rotate: Rotation) -> KeysValues:
         keys = rotate(self.k_norm(self._heads(self.k_proj(x))))
         values = self._heads(self.v_proj(x))
-        return keys, values if self.value_scale is None else values * self.value_scale
+        return keys, values if self.value_scale == 1 else values * self.value_scale
 
     def forward(self, x: Tensor, context: KeysValues, rotate: Rotation, mask: Tensor) -> Tensor:
         queries = rotate(self.q_norm(self._heads(self.q_proj(x))))

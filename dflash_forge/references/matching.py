@@ -7,12 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.config.model import DFLASH2_SHAPES
 from dflash_forge.references.records import Reference, all_references
 from dflash_forge.targets.bundled import bundled_target
 from dflash_forge.targets.facts import TargetFacts
-
-_SHAPE_DETAILS = ("attention_bias", *DFLASH2_SHAPES)
 
 
 @dataclass(frozen=True)
@@ -46,12 +43,11 @@ def matching(
 def same_shape(reference: Reference, anatomy: Anatomy) -> bool:
     if reference.variant != anatomy.variant or reference.geometry is None:
         return False
+    details = {"attention_bias": anatomy.attention_bias, **anatomy.variant_shapes}
     return (
         reference.geometry == anatomy.geometry
         and reference.values.get("draft_vocab_size") == anatomy.draft_vocab_size
-        and all(
-            reference.values.get(name) in (None, getattr(anatomy, name)) for name in _SHAPE_DETAILS
-        )
+        and all(reference.values.get(name) in (None, value) for name, value in details.items())
     )
 
 

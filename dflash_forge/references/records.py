@@ -7,8 +7,9 @@ from functools import cache
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Geometry
-from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.model import StatedConfig
 from dflash_forge.io.resources import bundled_records
+from dflash_forge.variants.registry import TABLE
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Reference:
     note: str = ""
 
     @property
-    def spec(self) -> DrafterSpec:
-        return DrafterSpec(variant=self.variant, **self.values)
+    def spec(self) -> StatedConfig:
+        return TABLE.stated(self.variant, **self.values)
 
     @property
     def geometry(self) -> Geometry | None:

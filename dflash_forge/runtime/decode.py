@@ -8,12 +8,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
+from dflash_forge.layers.proposer import Proposer
 from dflash_forge.runtime.rewind import Verifier, cache_is_croppable
 from dflash_forge.runtime.sampling import Sampler
 from dflash_forge.runtime.target import Target
-from dflash_forge.variants.dflash.model import Drafter
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Decoded:
 
 
 class Speculator:
-    def __init__(self, target: Target, drafter: Drafter, layers: Sequence[int]) -> None:
+    def __init__(self, target: Target, drafter: Proposer, layers: Sequence[int]) -> None:
         self.target, self.drafter, self.layers = target, drafter, layers
         self.cut = cache_is_croppable(target, drafter.drafts_per_step + 1)
         self.taps: dict[int, list[Tensor]] = {}
@@ -39,7 +38,7 @@ class Speculator:
         on_step: Callable[[int], None] = lambda new: None,
     ) -> Decoded:
         target, drafter = self.target, self.drafter
-        limit, steps, context = len(prompt) + new_tokens, [], DynamicCache()
+        limit, steps, drafting = len(prompt) + new_tokens, [], drafter.live()
         with target.capture(self.layers, self._take):
             self.taps, cache = {}, target.new_cache()
             first, _ = sampler.pick(target.prefill(torch.tensor([prompt]), cache))
@@ -49,55 +48,22 @@ class Speculator:
             while len(tokens) < limit and tokens[-1] not in stop_ids:
                 start = len(tokens) - 1
                 anchor = torch.tensor(tokens[-1:], device=target.device)
-                hidden = self._draft(features, context, anchor, start, limit)
-                drafts, proposed = propose(drafter, hidden, anchor, sampler)
+                drafts, proposed = drafting.propose(features, tokens, limit, sampler.pick)
                 self.taps = {}
                 logits = verifier.verify(torch.cat([anchor, drafts]), start)
                 new = _until_stop(sampler.accept(drafts, proposed, logits), stop_ids)
-                features = self._features()[:, : len(new)]
+                features = self._features()[: len(new)]
                 verifier.keep(len(new))
                 tokens += new
                 steps.append(len(new))
                 on_step(len(tokens) - len(prompt))
         return Decoded(tokens, steps, time.perf_counter() - began)
 
-    def _draft(
-        self, features: Tensor, cache: DynamicCache, anchor: Tensor, start: int, limit: int
-    ) -> Tensor:
-        """Hidden states [drafts, hidden]. The block shrinks at the token limit, as z-lab's does."""
-        drafter = self.drafter
-        context = drafter.context(drafter.fc(features), cache)
-        block = drafter.blocks(anchor[None])[:, :, : limit - start]
-        hidden: Tensor = drafter(context, block, anchor.new_tensor([[start]]))
-        return hidden[0, 0, : limit - start - 2]
-
     def _take(self, layer: int, states: Tensor) -> None:
-        self.taps.setdefault(layer, []).append(states.to(self.drafter.fc.weight))
+        self.taps.setdefault(layer, []).append(states[0].to(self.target.device))
 
     def _features(self) -> Tensor:
-        return torch.cat([torch.cat(self.taps[layer], dim=1) for layer in self.layers], dim=-1)
-
-
-def propose(
-    drafter: Drafter, hidden: Tensor, anchor: Tensor, sampler: Sampler
-) -> tuple[Tensor, Tensor | None]:
-    """A draft for each row of `hidden`, and their distributions over the target's ids."""
-    if drafter.candidate_selector is None or not len(hidden):
-        rows, proposed = sampler.pick(drafter.logits(hidden))
-        drafts, ids = drafter.target_ids(rows), drafter.token_ids
-    else:
-        logits, ids = drafter.shortlist(hidden)
-        chain, distributions = [anchor], []
-        for state, scores, candidates in zip(hidden, logits, ids, strict=True):
-            scores = scores + drafter.candidate_selector(state, chain[-1][0], candidates)
-            index, distribution = sampler.pick(scores[None])
-            chain.append(candidates[index])
-            distributions += [] if distribution is None else [distribution]
-        drafts, proposed = torch.cat(chain[1:]), torch.cat(distributions) if distributions else None
-    if proposed is None or ids is None:
-        return drafts, proposed
-    spread = proposed.new_zeros(len(proposed), len(drafter.embedding))
-    return drafts, spread.scatter_add_(1, ids.expand_as(proposed), proposed)
+        return torch.cat([torch.cat(self.taps[layer]) for layer in self.layers], dim=-1)
 
 
 def _until_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:

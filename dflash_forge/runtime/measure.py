@@ -6,11 +6,14 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+
+from torch import Tensor
 
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.findings import Finding, error, info
 from dflash_forge.io.writing import Output
 from dflash_forge.layers.cpu_products import lay_out_for_blocks
@@ -24,7 +27,8 @@ from dflash_forge.runtime.sampling import Sampler, Sampling
 from dflash_forge.runtime.target import NORMED, Target, layers_for, loaded_target
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import Trace, TraceInfo, trace_output
-from dflash_forge.runtime.weights import load_drafter
+from dflash_forge.runtime.weights import check_drafter, load_drafter
+from dflash_forge.variants.dflash.model import Drafter
 
 BASELINE_PROMPTS, BASELINE_TOKENS = 2, 16  # a plain step always costs the same, so few will do
 
@@ -42,60 +46,60 @@ class Measured:
     findings: tuple[Finding, ...] = ()
 
 
-class Bench:
-    """Drafters on their device, and the target's files. The first drafter is the one under test."""
+@dataclass(frozen=True)
+class SmokeSetup:
+    """What is to be measured, and where. The first drafter is the one under test."""
 
-    def __init__(
-        self,
-        files: TargetFiles,
-        placement: Placement,
-        drafters: Sequence[tuple[Checkpoint, DrafterSpec]],
-        progress: Progress,
-        *,
-        raw_last_tap: bool = False,
-    ) -> None:
-        self.files, self.placement, self.progress = files, placement, progress
-        progress("Loading the drafter", 0, 1)
-        self.drafters = [load_drafter(*each, placement.home, placement.dtype) for each in drafters]
-        for drafter in self.drafters:
+    files: TargetFiles
+    placement: Placement
+    drafters: Sequence[tuple[Checkpoint, ResolvedConfig]]
+    progress: Progress
+    raw_last_tap: bool = False
+
+    @property
+    def layers(self) -> list[tuple[int, ...]]:
+        depth, raw = self.files.facts.num_hidden_layers, self.raw_last_tap
+        return [layers_for(spec.target_layer_ids, depth, raw_last=raw) for _, spec in self.drafters]
+
+    def load_drafters(self, target: Target | None = None) -> list[Drafter]:
+        """With a loaded target, they share its embedding and head."""
+        home, dtype = self.placement.home, self.placement.dtype
+
+        @cache
+        def tables() -> tuple[Tensor, Tensor]:
+            embedding, head = (target and target.vocabulary()) or self.files.vocabulary()
+            return embedding, head.to(home, dtype)
+
+        self.progress("Loading the drafter", 0, 1)
+        drafters = [load_drafter(*each, tables, home, dtype) for each in self.drafters]
+        for drafter in drafters:
             lay_out_for_blocks(drafter)
-        depth = files.facts.num_hidden_layers
-        self.layers = [
-            layers_for(spec.target_layer_ids or (), depth, raw_last=raw_last_tap)
-            for _, spec in drafters
-        ]
+        return drafters
 
-    def replay(self, trace: Trace) -> Measured:
+    def replay(self, trace: Trace, drafters: Sequence[Drafter] | None = None) -> Measured:
         trace.require_target(self.files)
-        self.lend(None)
         paired = [
             replay(drafter, trace, layers, progress=self.progress)
-            for drafter, layers in zip(self.drafters, self.layers, strict=True)
+            for drafter, layers in zip(drafters or self.load_drafters(), self.layers, strict=True)
         ]
         replies = [rollout.tokens[rollout.prompt_length :] for rollout in trace.rollouts]
         return Measured(paired[0], replies, paired)
 
     @contextmanager
     def live(self, chat: Chat, new_tokens: int, sampling: Sampling) -> Iterator[Live]:
+        for each in self.drafters:
+            check_drafter(*each)  # before the minutes that the target takes to load
         with loaded_target(self.files, self.placement, self.progress) as target:
-            self.lend(target)
             yield Live(self, target, chat, new_tokens, sampling)
-
-    def lend(self, target: Target | None) -> None:
-        if wanting := [drafter for drafter in self.drafters if not drafter.has_vocabulary]:
-            embedding, head = (target and target.vocabulary()) or self.files.vocabulary()
-            head = head.to(self.placement.home, self.placement.dtype)
-            for drafter in wanting:
-                drafter.borrow(embedding, head)
 
 
 class Live:
     def __init__(
-        self, bench: Bench, target: Target, chat: Chat, new_tokens: int, sampling: Sampling
+        self, setup: SmokeSetup, target: Target, chat: Chat, new_tokens: int, sampling: Sampling
     ) -> None:
-        self.bench, self.target, self.chat, self.new_tokens = bench, target, chat, new_tokens
-        self.sampler = Sampler(sampling, target.device)
-        self.speculator = Speculator(target, bench.drafters[0], bench.layers[0])
+        self.setup, self.target, self.chat, self.new_tokens = setup, target, chat, new_tokens
+        self.sampler, self.drafters = Sampler(sampling, target.device), setup.load_drafters(target)
+        self.speculator = Speculator(target, self.drafters[0], setup.layers[0])
 
     def measure(
         self, prompts: Sequence[Prompt], ids: list[list[int]], save: Output | None
@@ -124,7 +128,7 @@ class Live:
 
         def on_step(new: int) -> None:
             done = len(decoded) * self.new_tokens + new
-            self.bench.progress("Drafting and verifying", done, len(ids) * self.new_tokens)
+            self.setup.progress("Drafting and verifying", done, len(ids) * self.new_tokens)
 
         for prompt in ids:
             stops = self.chat.stop_ids
@@ -137,15 +141,15 @@ class Live:
         self, prompts: Sequence[Prompt], ids: list[list[int]], save: Output | None
     ) -> tuple[list[list[int]], list[Steps]]:
         """The target's own greedy texts and, if there are two drafters, their steps on them."""
-        bench, stops, spare = self.bench, self.chat.stop_ids, self.bench.placement.spare
-        compared = len(bench.drafters) > 1
+        setup, stops, spare = self.setup, self.chat.stop_ids, self.setup.placement.spare
+        compared = len(setup.drafters) > 1
         if not (save or compared):
             wanted = ids if self.sampler.greedy else []
-            return generate(self.target, wanted, self.new_tokens, stops, spare, bench.progress), []
-        tapped = sorted({layer for layers in bench.layers for layer in layers})
+            return generate(self.target, wanted, self.new_tokens, stops, spare, setup.progress), []
+        tapped = sorted({layer for layers in setup.layers for layer in layers})
         about = TraceInfo(
-            bench.files.facts.name,
-            bench.files.fingerprint,
+            setup.files.facts.name,
+            setup.files.fingerprint,
             (*range(self.target.depth), NORMED) if save else tuple(tapped),
             tuple(prompts),
             self.new_tokens,
@@ -160,9 +164,9 @@ class Live:
                 stops,
                 output,
                 spare=spare,
-                progress=bench.progress,
+                progress=setup.progress,
             )
-            paired = bench.replay(trace).paired if compared else []
+            paired = setup.replay(trace, self.drafters).paired if compared else []
         return [rollout.tokens for rollout in trace.rollouts], paired
 
     def _baseline(self, ids: list[list[int]]) -> list[Decoded]:
@@ -170,7 +174,7 @@ class Live:
         middle = max(len(ids) // 2 - 1, 0)
         chosen, decoded = by_length[middle : middle + BASELINE_PROMPTS], []
         for done, prompt in enumerate(chosen):
-            self.bench.progress("Timing plain decoding", done, len(chosen))
+            self.setup.progress("Timing plain decoding", done, len(chosen))
             count = min(self.new_tokens, BASELINE_TOKENS)
             decoded.append(decode_plainly(self.target, prompt, count, (), self.sampler))
         return decoded

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -9,9 +11,10 @@ from torch import Tensor
 
 from dflash_forge.checkpoint.linears import PARTS
 from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
-from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.findings import ForgeError
 from dflash_forge.io import files
+from dflash_forge.layers.decoder import Vocabulary
 from dflash_forge.runtime.tensors import read_tensor
 from dflash_forge.variants.dflash.model import Drafter
 from dflash_forge.variants.registry import dissect
@@ -19,13 +22,15 @@ from dflash_forge.variants.registry import dissect
 _FP8_BLOCK = 128
 
 
-def load_drafter(
-    checkpoint: Checkpoint,
-    spec: DrafterSpec,
-    device: torch.device | str = "cpu",
-    dtype: torch.dtype = torch.float32,
-) -> Drafter:
-    """The frozen drafter. It still has to `borrow` the target's embedding and head."""
+def build_drafter(spec: ResolvedConfig, vocabulary: Vocabulary) -> Drafter:
+    """The variant's model, with fresh weights."""
+    model = import_module(f"dflash_forge.variants.{spec.variant_keys.name}.model")
+    drafter: Drafter = model.Drafter(spec, vocabulary)
+    return drafter
+
+
+def check_drafter(checkpoint: Checkpoint, spec: ResolvedConfig) -> list[str]:
+    """Refuse, from the header, a drafter that would not load. Gives its parameters' names."""
     anatomy = dissect(checkpoint)
     if anatomy.quantization not in (None, "fp8") and checkpoint.format != "gguf":
         raise ForgeError(
@@ -34,46 +39,68 @@ def load_drafter(
             "Measure the unquantized weights; their config holds for these too.",
         )
     with torch.device("meta"):
-        drafter = Drafter(spec)
-    drafter.configure(spec)  # RoPE's frequencies were made on the meta device too
-    unused = set(checkpoint.tensors) - {*anatomy.ignored, "t2d"}
-
-    def take(name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        _check_shape(checkpoint, name, shape)
-        unused.difference_update({name, *(name.removesuffix("weight") + part for part in PARTS)})
-        return _dequantized(checkpoint, name).to(device, dtype)
-
-    state = {name: take(name, tuple(empty.shape)) for name, empty in drafter.state_dict().items()}
-    drafter.load_state_dict(state, assign=True)
-    if anatomy.has_embedding:
-        drafter.embedding = take("embed_tokens.weight")
-    if anatomy.has_lm_head:
-        drafter.head = take("lm_head.weight")
-    if "d2t" in unused:
-        unused.remove("d2t")
-        drafter.token_ids = _token_ids(checkpoint, spec).to(device)
-    if unused:
+        needed = build_drafter(spec, Vocabulary(torch.empty(1), torch.empty(1))).state_dict()
+    for name, empty in needed.items():
+        _check_shape(checkpoint, name, tuple(empty.shape))
+    used = {*needed, "embed_tokens.weight", "lm_head.weight", "d2t", "t2d", *anatomy.ignored}
+    scales = {name.removesuffix("weight") + part for name in used for part in PARTS}
+    if unused := checkpoint.tensors.keys() - used - scales:
         raise ForgeError(
             "tensor-unknown",
             f"{checkpoint.source} holds {len(unused)} tensor(s) that this drafter has no place "
             f"for, such as {min(unused)}, so a run would not measure these weights.",
             "Check the config with `dflash-forge validate`, or remove leftover tensors.",
         )
-    if checkpoint.folder and files.occupied(checkpoint.folder / MASK_FILE):
-        drafter.mask_row = read_mask_row(checkpoint.folder / MASK_FILE, spec).to(device, dtype)
+    _mask_row(checkpoint, spec)
+    return list(needed)
+
+
+def load_drafter(
+    checkpoint: Checkpoint,
+    spec: ResolvedConfig,
+    target_tables: Callable[[], tuple[Tensor, Tensor]],
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> Drafter:
+    """The frozen drafter. `target_tables` gives the embedding and head, if it lacks its own."""
+
+    def take(name: str) -> Tensor | None:
+        return (
+            _dequantized(checkpoint, name).to(device, dtype) if name in checkpoint.tensors else None
+        )
+
+    state = {name: take(name) for name in check_drafter(checkpoint, spec)}
+    ids = _token_ids(checkpoint, spec).to(device) if "d2t" in checkpoint.tensors else None
+    embedding, head = take("embed_tokens.weight"), take("lm_head.weight")
+    if embedding is None or head is None:
+        its_embedding, its_head = target_tables()
+        embedding = its_embedding if embedding is None else embedding
+        if head is None:
+            head = (its_head if ids is None else its_head[ids.to(its_head.device)]).to(
+                device, dtype
+            )
+    vocabulary = Vocabulary(embedding, head, ids, _mask_row(checkpoint, spec))
+    with torch.device("meta"):
+        drafter = build_drafter(spec, vocabulary)
+    drafter.load_state_dict(state, assign=True)
     return drafter.requires_grad_(False)
 
 
-def _check_shape(checkpoint: Checkpoint, name: str, shape: tuple[int, ...] | None) -> None:
+def _mask_row(checkpoint: Checkpoint, spec: ResolvedConfig) -> Tensor | None:
+    path = checkpoint.folder and checkpoint.folder / MASK_FILE
+    return read_mask_row(path, spec) if path and files.occupied(path) else None
+
+
+def _check_shape(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
     fix = "`dflash-forge validate` shows where the config and the weights disagree."
     if name not in checkpoint.tensors:
         raise ForgeError(
             "tensor-missing", f"The config needs {name}, which {checkpoint.source} lacks.", fix
         )
-    if shape not in (None, stored := checkpoint.tensors[name].shape):
+    if shape != (stored := checkpoint.tensors[name].shape):
         raise ForgeError(
             "tensor-contradiction",
-            f"The config makes {name} {list(shape or ())}, "
+            f"The config makes {name} {list(shape)}, "
             f"but in {checkpoint.source} it is {list(stored)}.",
             fix,
         )
@@ -99,11 +126,11 @@ def _dequantized(checkpoint: Checkpoint, name: str) -> Tensor:
     return weight * scale
 
 
-def _token_ids(checkpoint: Checkpoint, spec: DrafterSpec) -> Tensor:
+def _token_ids(checkpoint: Checkpoint, spec: ResolvedConfig) -> Tensor:
     ids = read_tensor(checkpoint.tensors["d2t"]).long()
     if checkpoint.format != "gguf":  # GGUF stores ids; safetensors, offsets from the row
         ids = ids + torch.arange(len(ids))
-    if ids.min() < 0 or (spec.vocab_size and ids.max() >= spec.vocab_size):
+    if ids.min() < 0 or ids.max() >= spec.vocab_size:
         raise ForgeError(
             "tensor-contradiction",
             f"d2t in {checkpoint.source} points outside the target's vocabulary.",
@@ -118,7 +145,7 @@ def mask_file_token(checkpoint: Checkpoint) -> int | None:
     return _read_mask_file(path)[1] if path and files.occupied(path) else None
 
 
-def read_mask_row(path: Path, spec: DrafterSpec) -> Tensor:
+def read_mask_row(path: Path, spec: ResolvedConfig) -> Tensor:
     row, token = _read_mask_file(path)
     if row.numel() != spec.hidden_size:
         raise _invalid_mask(path, f"holds {row.numel()} values, not {spec.hidden_size}")

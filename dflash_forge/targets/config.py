@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from dflash_forge.config.dialects import dialect_of
-from dflash_forge.config.keys import NESTED
+from dflash_forge.config.field import NESTED
 from dflash_forge.config.rope import read_rope
 from dflash_forge.config.values import COUNT, IDS, NUMBER, TEXT, TEXTS, TOKEN_IDS, Kind
 from dflash_forge.findings import ForgeError

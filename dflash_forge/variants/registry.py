@@ -3,83 +3,47 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.shapes import Shapes
 from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.config.model import FieldTable
 from dflash_forge.findings import Finding, ForgeError, info, listed, warning
-from dflash_forge.variants.dflash.shapes import read_dflash1
-from dflash_forge.variants.dflash2.shapes import read_dflash2
+from dflash_forge.variants.variant import Variant
 
-
-@dataclass(frozen=True)
-class Variant:
-    name: str
-    title: str
-    signature: str  # a pattern that some tensor name matches
-    read: Callable[[Shapes, str], Anatomy] | None = None
-    unless: str | None = None  # a pattern that no tensor name may match
-    supported: bool = False  # every tensor is understood, so a config can be written
-
-
-# The first that fits wins.
-VARIANTS = (
-    Variant(
-        "mtp",
-        "a multi-token prediction (MTP) head",
-        r"^mtp\.|pre_fc_norm_(hidden|embedding)|(^|\.)eh_proj\.",
-        # A whole model may carry an MTP head along; its own layers give it away.
-        unless=r"^(language_model\.)?(model\.)?layers\.1\.(?!eh_proj|enorm|hnorm)",
-    ),
-    Variant(
-        "eagle3",
-        "an EAGLE-3 drafter",
-        r"^midlayer\.|^layers\.0\.hidden_norm\.",
-        unless=r"^hidden_norm\.",
-    ),
-    Variant("dspark", "a DSpark drafter", r"^markov_head\.", read_dflash1),
-    Variant("domino", "a Domino drafter", r"^(prefix_gru|corrector|embed_proj)\.", read_dflash1),
-    Variant(
-        "dflash2",
-        "a DFlash 2 drafter",
-        r"^candidate_selector\.|^layers\.\d+\.(attention|mlp)_conv\.",
-        read_dflash2,
-        supported=True,
-    ),
-    Variant("laguna", "a Laguna DFlash drafter", r"^aux_hidden_norms\.", read_dflash1),
-    Variant(
-        "mimo",
-        "a MiMo DFlash drafter",
-        r"self_attn\.attention_sink_bias$",
-        read_dflash1,
-        unless=r"\.experts\.",
-    ),
-    Variant(
-        "muse_glimmer",
-        "a Muse Glimmer assistant",
-        r"^encoder\.(fc|output_norm_enc)\.",
-        read_dflash1,
-    ),
-    Variant("dflash", "a DFlash 1 drafter", r"^hidden_norm\.", read_dflash1, supported=True),
+_OTHER_MODELS = (
     # EAGLE-1 and -2 have fc too, but no final norm.
-    Variant("eagle", "an EAGLE drafter", r"^fc\.", unless=r"^norm\.|\.q_norm\."),
-    Variant("dflash", "a DFlash 1 drafter", r"^fc\.", read_dflash1, supported=True),
     Variant(
-        "llm",
-        "an ordinary language model",
-        r"(^|\.)(embed_tokens|wte|tok_embeddings|word_embeddings|token_embd|embed_in|lm_head)\.",
+        name="eagle",
+        title="an EAGLE drafter",
+        signature=r"^fc\.",
+        unless=r"^(hidden_)?norm\.|\.q_norm\.",
+        order=10,
     ),
-    Variant("unknown", "not a model that dflash-forge knows", r""),
+    Variant(
+        name="llm",
+        title="an ordinary language model",
+        signature=r"(^|\.)(embed_tokens|wte|(tok|word)_embeddings|token_embd|embed_in|lm_head)\.",
+        order=30,
+        advice="Give the drafter's weights here, and this model as --target.",
+    ),
+    Variant(name="unknown", title="not a model that dflash-forge knows", signature="", order=40),
 )
+_FOLDERS = sorted(path.parent.name for path in Path(__file__).parent.glob("*/__init__.py"))
+VARIANTS: list[Variant] = [import_module(f"{__package__}.{name}").VARIANT for name in _FOLDERS]
+VARIANTS = sorted([*VARIANTS, *_OTHER_MODELS], key=lambda variant: variant.order)
+TABLE = FieldTable(VARIANTS)
+FIELDS = TABLE.fields
 
 _TRAINING_ONLY = re.compile(
     r"^(verifier|teacher|target)[_.]|^(optimizer|loss|ema)[_.]|(^|\.)inv_freq$|\._extra_state$"
 )
 
 
-def variant_named(name: str) -> Variant:
+def variant_named(name: str | None) -> Variant:
     return next((variant for variant in VARIANTS if variant.name == name), VARIANTS[-1])
 
 
@@ -87,13 +51,13 @@ def dissect(checkpoint: Checkpoint) -> Anatomy:
     """Name the variant and read its geometry. Raises if a DFlash drafter's tensors are amiss."""
     ignored = tuple(sorted(filter(_TRAINING_ONLY.search, checkpoint.tensors)))
     variant = _detect(checkpoint.tensors.keys() - set(ignored))
-    if variant.read is None:
+    if variant.read_shapes is None:
         return Anatomy(variant.name)
     shapes = Shapes(checkpoint)
     try:
-        anatomy = variant.read(shapes, variant.name)
+        anatomy = variant.read_shapes(shapes, variant.name)
     except ForgeError:
-        if variant.supported:
+        if variant.is_supported:
             raise
         return Anatomy(variant.name)  # a relative may lay its layers out in its own way
     findings: list[Finding] = []
@@ -101,7 +65,7 @@ def dissect(checkpoint: Checkpoint) -> Anatomy:
         message = f"Training-only tensors are ignored: {listed(ignored)}."
         findings.append(info("tensor-training-only", message))
     unknown = sorted(checkpoint.tensors.keys() - shapes.explained - set(ignored))
-    if unknown and variant.supported:
+    if unknown and variant.is_supported:
         findings.append(
             warning(
                 "tensor-unknown",
@@ -114,20 +78,16 @@ def dissect(checkpoint: Checkpoint) -> Anatomy:
 
 
 def require_supported(anatomy: Anatomy, source: str) -> None:
-    """Refuse anything but DFlash 1 and 2, by name."""
+    """Refuse, by name, a model for which no config can be written."""
     variant = variant_named(anatomy.variant)
-    if variant.supported:
+    if variant.is_supported:
         return
-    if variant.name == "llm":
-        fix = "Give the drafter's weights here, and this model as --target."
-    elif variant.read:
-        fix = "Use the config that its trainer wrote; `dflash-forge validate` can check that one."
-    else:
-        fix = "Use the tools of the project that trained it."
+    own = "Use the config that its trainer wrote; `dflash-forge validate` can check that one."
+    handled = " or ".join(sorted(each.title for each in VARIANTS if each.is_supported))
     raise ForgeError(
         "variant-unsupported",
-        f"{source} is {variant.title}; this command handles DFlash 1 and DFlash 2 only.",
-        fix,
+        f"{source} is {variant.title}; this command handles only {handled}.",
+        own if variant.is_dflash else variant.advice,
     )
 
 

@@ -11,6 +11,7 @@ from dflash_forge.checkpoint.gguf_names import gguf_name, zlab_name
 from dflash_forge.checkpoint.values import read_values
 from dflash_forge.config.gguf import read_gguf_spec
 from dflash_forge.findings import ForgeError
+from dflash_forge.variants.registry import TABLE
 from tests.support.export import write_gguf
 from tests.support.fuzzing import CASES, mutated_bytes
 
@@ -124,6 +125,6 @@ def test_fuzzed_files_are_read_or_refused(tmp_path):
             checkpoint = read_gguf(path)
             assert all(t.offset + t.nbytes <= len(content) for t in checkpoint.tensors.values())
             json.dumps(checkpoint.metadata, allow_nan=False)
-            read_gguf_spec(checkpoint.metadata, "fuzzed")
+            read_gguf_spec(checkpoint.metadata, "fuzzed", TABLE)
             read += 1
     assert 0 < read < CASES

@@ -16,6 +16,7 @@ from dflash_forge.config.speculators import write_speculators
 from dflash_forge.engines.registry import ENGINES, parse_engine
 from dflash_forge.io.jsontext import dump_json
 from dflash_forge.targets.bundled import bundled_target
+from dflash_forge.variants.registry import TABLE
 from tests.support.checkpoints import write_sparse, write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.fuzzing import CASES
@@ -32,7 +33,7 @@ from tests.support.validate import (
     write_drafter,
 )
 
-SPECULATORS = write_speculators(read_spec(TRUE, "true"), TARGET)
+SPECULATORS = write_speculators(read_spec(TRUE, "true", TABLE), TARGET)
 
 
 def test_a_folder_brings_its_weights_and_its_recorded_target(qwen36_weights):

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -9,6 +8,7 @@ from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.config.speculators import write_speculators
 from dflash_forge.config.zlab import write_zlab
 from dflash_forge.references.records import all_references, find_reference
+from dflash_forge.variants.registry import TABLE
 from scripts.add_record import known_values
 
 TRUE = find_reference("z-lab/Qwen3.6-27B-DFlash").spec
@@ -16,7 +16,7 @@ SUPPORTED = [r for r in all_references() if r.whole and r.variant in ("dflash", 
 
 
 def read(config):
-    return read_spec(json.loads(json.dumps(config)), "config.json")
+    return read_spec(json.loads(json.dumps(config)), "config.json", TABLE)
 
 
 @pytest.mark.parametrize("reference", SUPPORTED, ids=lambda reference: reference.name)
@@ -61,10 +61,8 @@ def test_a_value_of_the_wrong_kind_is_named(value):
 
 
 def test_nothing_is_filled_in():
-    assert read({"dflash_config": {"block_size": 8}}).stated() == {
-        "variant": "dflash",
-        "block_size": 8,
-    }
+    spec = read({"dflash_config": {"block_size": 8}})
+    assert (spec.variant, spec.values) == ("dflash", {"block_size": 8})
 
 
 def test_use_swa_makes_every_layer_slide():
@@ -91,5 +89,5 @@ def test_every_published_config_matches_its_record_and_round_trips(shared):
         spec = read(config)
         if spec.variant and reference.layout == "z-lab":
             again = read(write_zlab(spec))
-            assert replace(again, extras={}) == replace(spec, extras={})
+            assert again.replace(extras={}) == spec.replace(extras={})
             assert spec.extras.items() <= again.extras.items()

@@ -1,13 +1,14 @@
 import pytest
 
 from dflash_forge.config.gguf import read_gguf_spec, write_gguf_spec
-from dflash_forge.config.model import FULL, SLIDING, DrafterSpec
+from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.findings import ForgeError
+from dflash_forge.variants.registry import TABLE
 
 
 def read(**keys):
     metadata = {f"dflash.{key.replace('__', '.')}": value for key, value in keys.items()}
-    return read_gguf_spec({"general.architecture": "dflash", **metadata}, "draft.gguf")
+    return read_gguf_spec({"general.architecture": "dflash", **metadata}, "draft.gguf", TABLE)
 
 
 def test_stored_layer_numbers_are_one_above_the_taps():
@@ -15,7 +16,7 @@ def test_stored_layer_numbers_are_one_above_the_taps():
 
 
 def test_nothing_is_filled_in():
-    assert read().stated() == {"variant": "dflash"}
+    assert (read().variant, read().values) == ("dflash", {})
 
 
 def test_without_a_causal_key_sliding_layers_are_not_causal():
@@ -39,11 +40,11 @@ def test_a_wrong_type_names_its_key(keys):
 
 def test_a_target_model_is_refused():
     with pytest.raises(ForgeError, match="'llama', not a DFlash drafter"):
-        read_gguf_spec({"general.architecture": "llama"}, "target.gguf")
+        read_gguf_spec({"general.architecture": "llama"}, "target.gguf", TABLE)
 
 
 def test_what_is_written_reads_back():
-    spec = DrafterSpec(
+    spec = TABLE.stated(
         variant="dflash2",
         head_dim=64,
         selector_rank=8,
@@ -56,4 +57,7 @@ def test_what_is_written_reads_back():
         sliding_window=32,
         is_causal=True,
     )
-    assert read_gguf_spec({"general.architecture": "dflash", **write_gguf_spec(spec)}, "") == spec
+    assert (
+        read_gguf_spec({"general.architecture": "dflash", **write_gguf_spec(spec)}, "", TABLE)
+        == spec
+    )

@@ -8,9 +8,10 @@ from dflash_forge.config.dialects import read_spec
 from dflash_forge.config.speculators import write_speculators
 from dflash_forge.engines.registry import ENGINES, parse_engine
 from dflash_forge.targets.bundled import bundled_target
+from dflash_forge.variants.registry import TABLE
 from tests.support.validate import FAULTS, GONE, MASK, TAPS, TARGET, TRUE, F, S, changed
 
-SPECULATORS = write_speculators(read_spec(TRUE, "true"), TARGET)
+SPECULATORS = write_speculators(read_spec(TRUE, "true", TABLE), TARGET)
 SWA = {"dflash_config.use_swa": True, "dflash_config.swa_window_size": 512, "layer_types": [F] * 5}
 NESTED_FACTOR = FAULTS["nested partial rotary"].changes
 DFLASH2 = {

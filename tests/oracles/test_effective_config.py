@@ -5,8 +5,8 @@ import json
 import pytest
 
 from dflash_forge import validate
-from dflash_forge.checks.meaning import NEUTRAL
 from dflash_forge.targets.load import load_target
+from dflash_forge.variants.registry import FIELDS
 from tests.oracles.engines import ORACLES
 from tests.oracles.refusals import describe, explains
 from tests.support.fixtures import BLOCK_DRAFTERS, DRAFTERS, TARGETS
@@ -126,7 +126,8 @@ def _write_folder(folder, config, target):
 
 
 def _flat(view):
-    values = NEUTRAL | {name: row.value for name, row in view.effective.items()}
+    values = {name: field.off for name, field in FIELDS.items() if field.switch}
+    values |= {"mrope_section": None} | {name: row.value for name, row in view.effective.items()}
     scaling = values["rope_scaling"] or {"rope_type": "default"}
     return values | {"rope_type": scaling["rope_type"], "rope_factor": scaling.get("factor")}
 

@@ -17,6 +17,7 @@ from dflash_forge.commands.export.job import export
 from dflash_forge.commands.inputs import require_config
 from dflash_forge.config.gguf import read_gguf_spec
 from dflash_forge.runtime.weights import load_drafter
+from dflash_forge.variants.registry import TABLE
 from tests.support.export import DFLASH2, MIXED, SLIDING, YARN, reduced_head, write_drafter
 
 pytestmark = pytest.mark.oracle
@@ -46,8 +47,11 @@ def target(tmp_path_factory):
 
 
 def our_logits(source, target, features, tokens, anchors):
-    drafter = load_drafter(open_checkpoint(source), require_config(source).spec)
-    drafter.borrow(target.model.model.embed_tokens.weight, target.model.lm_head.weight)
+    drafter = load_drafter(
+        open_checkpoint(source),
+        require_config(source).usable().resolved,
+        lambda: (target.model.model.embed_tokens.weight, target.model.lm_head.weight),
+    )
     context = drafter.context(drafter.fc(features))
     return drafter.logits(drafter(context, drafter.blocks(tokens[:, anchors]), anchors[None]))[0]
 
@@ -119,7 +123,7 @@ def test_vllm_parses_the_same_spec(tmp_path, target, changes, through_speculator
         *("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
         *("head_dim", "intermediate_size", "vocab_size", "rms_norm_eps", "max_position_embeddings"),
     ):
-        assert getattr(config, name) == getattr(spec, name)
+        assert getattr(config, name) == spec.get(name)
     rope = {"rope_type": "default", "rope_theta": 50000, **changes.get("rope_scaling", {})}
     assert config.rope_parameters == rope
     assert (
@@ -188,8 +192,8 @@ def test_the_gguf_matches_llama_cpps_converter(
         assert our_tensors[name].tensor_type == tensor.tensor_type, name
         np.testing.assert_array_equal(our_tensors[name].data, tensor.data, name, strict=True)
 
-    read = read_gguf_spec(open_checkpoint(tmp_path / "ref.gguf").metadata, "ref.gguf").stated()
-    stated = require_config(source).spec.stated()
+    read = read_gguf_spec(open_checkpoint(tmp_path / "ref.gguf").metadata, "ref.gguf", TABLE).values
+    stated = require_config(source).spec.values
     for name in ("target_layer_ids", "mask_token_id", "layer_types", "rms_norm_eps", "vocab_size"):
         assert read[name] == stated[name]
     assert read.get("rope_scaling") == stated.get("rope_scaling")

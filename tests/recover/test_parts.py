@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -33,9 +31,8 @@ THOROUGH = Effort.of(1800, on_cpu=True)
 def test_the_score_is_the_cross_entropy_of_zlabs_drafter(planted):
     pytest.importorskip("dflash")
     trace = open_trace(planted.trace)
-    drafter = load_drafter(open_checkpoint(planted.drafter), TRUTH)
     embedding, head = TargetFiles.fetch(load_target(planted.target)).vocabulary()
-    drafter.borrow(embedding, head)
+    drafter = load_drafter(open_checkpoint(planted.drafter), TRUTH, lambda: (embedding, head))
     batch = split(trace, THOROUGH)[0].batches[-1]
     scorer = scoring.Scorer(drafter, trace, batch.prompts, Clock())
     ours = scorer.loss_with_mask(
@@ -97,7 +94,7 @@ def test_the_standard_error_counts_prompts_not_their_correlated_parts():
 @given(st.data(), st.integers(1, 12))
 def test_every_tap_move_is_an_increasing_set_of_real_layers(data, depth):
     taps = tuple(sorted(data.draw(st.sets(st.integers(0, depth - 1), min_size=1))))
-    start = Candidate(replace(TRUTH, num_target_layers=depth, target_layer_ids=taps))
+    start = Candidate(TRUTH.replace(num_target_layers=depth, target_layer_ids=taps))
     rivals = Rivals(start, TargetFacts("target", "local", 32, depth, 96), 100)
     for slot in range(len(taps)):
         moves = rivals.taps(start, slot)

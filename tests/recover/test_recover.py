@@ -11,6 +11,7 @@ from dflash_forge.commands.recover.job import recover
 from dflash_forge.commands.recover.search import clock, tracing
 from dflash_forge.config.dialects import read_spec
 from dflash_forge.runtime.trace import open_trace
+from dflash_forge.variants.registry import TABLE
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.models import DFLASH2, random_drafter
 from tests.support.recover import DEPTH, ITS_TWIN, MASK, TRUTH, made_up_trace, tiny_target
@@ -34,7 +35,7 @@ def test_finds_the_truth_from_a_dead_start(from_wrong_config):
     assert_fits_schema(report, "recover")
     assert report["start"]["acceptance_length"] < 1.1 < 2 < report["acceptance_length"]
     assert json.loads((folder / "found.json").read_text()) == report["config"]
-    found = read_spec(report["config"], "found")
+    found = read_spec(report["config"], "found", TABLE)
     assert (found.target_layer_ids, found.rope_theta) == (TRUTH.target_layer_ids, TRUTH.rope_theta)
     assert found.mask_token_id in (MASK, ITS_TWIN)
     assert report["last_tap"] == "raw"
@@ -79,9 +80,9 @@ def test_a_true_config_is_kept_and_nothing_is_overwritten(planted):
     assert "tap at 3" in outcome.stdout
     assert config.read_text() == before
     beside = planted.drafter / "config.recovered.json"
-    found = read_spec(json.loads(beside.read_text()), "found")
+    found = read_spec(json.loads(beside.read_text()), "found", TABLE)
     for name in ("target_layer_ids", "mask_token_id", "rope_theta", "block_size", "layer_types"):
-        assert getattr(found, name) == getattr(TRUTH, name)
+        assert found.get(name) == getattr(TRUTH, name)
     assert refusal(*planted.arguments)["code"] == "output-exists"
     beside.unlink()
 

@@ -6,11 +6,13 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from dflash_forge.runtime import decode, rewind
+from dflash_forge.layers.decoder import Vocabulary
+from dflash_forge.runtime import rewind
 from dflash_forge.runtime.decode import Speculator, decode_plainly, divergence
 from dflash_forge.runtime.greedy import generate
 from dflash_forge.runtime.sampling import Sampler, Sampling
 from dflash_forge.runtime.target import NORMED, Target
+from dflash_forge.variants.dflash.model import Drafter
 from tests.support.models import DFLASH2, VOCABULARY, random_drafter
 from tests.support.targets import FAMILIES, plain_text, random_target
 
@@ -31,8 +33,7 @@ def family_and_text(family):
 
 
 def speculator(target, **changes):
-    drafter = random_drafter(**changes)
-    drafter.borrow(*target.vocabulary())
+    drafter = random_drafter(vocabulary=Vocabulary(*target.vocabulary()), **changes)
     return Speculator(target, drafter, drafter.spec.target_layer_ids)
 
 
@@ -46,7 +47,7 @@ def script_drafts(monkeypatch, text, start, right):
         known[0] += count + 1
         return drafts, None
 
-    monkeypatch.setattr(decode, "propose", propose)
+    monkeypatch.setattr(Drafter, "propose", propose)
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -138,14 +139,15 @@ def test_a_near_tie_is_told_from_a_divergence():
 
 @pytest.mark.parametrize("kind", ["plain", "reduced", "dflash2", "nan"])
 def test_sampling_keeps_the_targets_distribution(kind):
-    drafter = random_drafter(**(DFLASH2 if kind == "dflash2" else {}))
-    drafter.token_ids = torch.tensor([0, 2, 5]) if kind == "reduced" else None
-    drafter.borrow(torch.randn(6, 32), torch.randn(6, 32) * 0.2)
+    torch.manual_seed(0)
+    ids = torch.tensor([0, 2, 5]) if kind == "reduced" else None
+    vocabulary = Vocabulary(torch.randn(6, 32), torch.randn(6 if ids is None else 3, 32) * 0.2, ids)
+    drafter = random_drafter(vocabulary=vocabulary, **(DFLASH2 if kind == "dflash2" else {}))
     hidden = torch.randn(2, 32) * (torch.nan if kind == "nan" else 1)
     logits = torch.tensor([[2.0, 1.5, 0, 1, -9, 0.5], [0, 1, 2, 0, -9, 1], [1, 0, 0, 0, 0, 0]])
     sampler, runs = Sampler(Sampling(temperature=0.8)), 1500
     outputs = [
-        sampler.accept(*decode.propose(drafter, hidden, torch.tensor([1]), sampler), logits)
+        sampler.accept(*drafter.propose(hidden, torch.tensor([1]), sampler.pick), logits)
         for _ in range(runs)
     ]
     for position in (0, 1):

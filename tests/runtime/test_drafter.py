@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from transformers import DynamicCache
@@ -26,14 +24,13 @@ KINDS = {
 ANCHORS = torch.tensor([[1, 2, 9, 19], [20, 3, 3, 11]])
 
 
-def inputs(drafter):
-    torch.manual_seed(1)
-    drafter.borrow(torch.randn(VOCABULARY, HIDDEN), torch.randn(VOCABULARY, HIDDEN))
+def inputs():
+    torch.manual_seed(2)
     return torch.randn(2, 20, 2 * HIDDEN), torch.randint(VOCABULARY, ANCHORS.shape)
 
 
 def draft_logits(drafter):
-    features, tokens = inputs(drafter)
+    features, tokens = inputs()
     context = drafter.context(drafter.fc(features))
     return drafter.logits(drafter(context, drafter.blocks(tokens), ANCHORS))
 
@@ -42,7 +39,7 @@ def draft_logits(drafter):
 def test_logits_match_zlab(kind):
     pytest.importorskip("dflash")
     drafter = random_drafter(**KINDS[kind])
-    features, tokens = inputs(drafter)
+    features, tokens = inputs()
     ours, twin = draft_logits(drafter), zlab_twin(drafter)
     for row, column in torch.ones_like(ANCHORS).nonzero():
         anchor = ANCHORS[row, column]
@@ -59,7 +56,7 @@ def test_logits_match_zlab(kind):
 @pytest.mark.parametrize("kind", ["sliding", "yarn", "dflash2"])
 def test_a_cache_gives_the_same_blocks(kind):
     drafter = random_drafter(**KINDS[kind])
-    features, tokens = inputs(drafter)
+    features, tokens = inputs()
     expected, cache, seen = draft_logits(drafter), DynamicCache(), 0
     for column, anchor in enumerate(ANCHORS[0]):
         context = drafter.context(drafter.fc(features[:1, seen:anchor]), cache)
@@ -72,25 +69,27 @@ def test_a_cache_gives_the_same_blocks(kind):
 
 def test_anchors_beyond_one_pass_give_the_same_blocks():
     drafter = random_drafter(**MIXED)
-    features, tokens = inputs(drafter)
+    features, tokens = inputs()
     context = drafter.context(drafter.fc(features))
     hidden = drafter(context, drafter.blocks(tokens.repeat(1, 30)), ANCHORS.repeat(1, 30))
     expected = draft_logits(drafter).repeat(1, 30, 1, 1)
     torch.testing.assert_close(drafter.logits(hidden), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_configure_equals_building_anew():
+def test_another_config_on_shared_weights_equals_building_anew():
     changes = {**MIXED, "rope_theta": 1e6, "block_size": 3, "mask_token_id": 9, "rms_norm_eps": 0.1}
-    drafter = random_drafter()
-    drafter.configure(replace(drafter.spec, **changes))
+    first = random_drafter()
+    drafter = first.with_config(first.spec.replace(**changes))
+    assert drafter.fc.weight.data_ptr() == first.fc.weight.data_ptr()
+    assert torch.equal(draft_logits(first), draft_logits(random_drafter()))
     assert torch.equal(draft_logits(drafter), draft_logits(random_drafter(**changes)))
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_partial_and_interleaved_rope_give_transformers_scores(interleaved):
-    spec = replace(SPEC, partial_rotary_factor=0.5, rope_is_neox_style=not interleaved)
+    spec = SPEC.replace(partial_rotary_factor=0.5, rope_is_neox_style=not interleaved)
     queries, keys = torch.randn(2, 1, 1, 9, 16)
-    rotate = Rope(spec, 16).at(torch.arange(9)[None], queries)
+    rotate = Rope(spec).at(torch.arange(9)[None], queries)
     angles = (torch.arange(9)[:, None] / 500 ** (torch.arange(4) / 4)).repeat(1, 1, 2)
     family = modeling_glm if interleaved else modeling_gpt_neox
     q, k = family.apply_rotary_pos_emb(queries, keys, angles.cos(), angles.sin())
@@ -102,7 +101,6 @@ def test_scales_equal_scaled_weights():
         random_drafter(attention_value_scale=0.5, input_embedding_scale=4.0),
         random_drafter(),
     )
-    inputs(plain)
     plain.embedding *= 4
     for layer in plain.layers:
         layer.self_attn.v_proj.weight *= 0.5
@@ -111,7 +109,7 @@ def test_scales_equal_scaled_weights():
 
 def test_gradients_reach_the_mask_and_only_the_past():
     drafter = random_drafter()
-    features, tokens = inputs(drafter)
+    features, tokens = inputs()
     mask, features = torch.randn(HIDDEN, requires_grad=True), features.requires_grad_()
     hidden = drafter(drafter.context(drafter.fc(features)), drafter.blocks(tokens, mask), ANCHORS)
     hidden[0, 2].sum().backward()

@@ -1,7 +1,6 @@
 """Trained drafters on their real target. One trace serves every config."""
 
 import json
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -37,10 +36,8 @@ class Rig:
         self.files, self.target, self.chat = files, target, Chat(files)
 
     def drafter(self, folder, **changes):
-        spec = replace(require_config(folder).spec, **changes)
-        drafter = load_drafter(open_checkpoint(folder), spec)
-        drafter.borrow(*self.target.vocabulary())
-        return drafter
+        spec = require_config(folder).usable().resolved.replace(**changes)
+        return load_drafter(open_checkpoint(folder), spec, self.target.vocabulary)
 
     def record(self, prompts, path):
         info = TraceInfo(TARGET, self.files.fingerprint, tuple(range(30)), tuple(prompts), 48)

@@ -163,7 +163,7 @@ def test_alone_it_uses_the_folder_and_its_recorded_target(pair, tmp_path, monkey
 
 
 def test_the_speculators_layout_gives_the_same_steps(pair, tmp_path):
-    config = write_speculators(SPEC, str(pair.target), ["Qwen3ForCausalLM"])
+    config = write_speculators(SPEC.as_stated(), str(pair.target), ["Qwen3ForCausalLM"])
     (tmp_path / "c.json").write_text(json.dumps(config))
     outcome = forge("smoke", pair.drafter, "--config", tmp_path / "c.json", *pair.trace, "--json")
     assert outcome.json["prompts"] == pair.first.json["prompts"]

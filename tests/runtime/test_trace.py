@@ -13,13 +13,15 @@ from safetensors.torch import load_file, save_file
 
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.findings import ForgeError
+from dflash_forge.layers.decoder import Vocabulary
+from dflash_forge.layers.proposer import LiveDrafts, Proposer, ReplayDrafts
 from dflash_forge.runtime.decode import Speculator
 from dflash_forge.runtime.greedy import generate, record_trace
 from dflash_forge.runtime.replay import replay
 from dflash_forge.runtime.sampling import Sampler, Sampling
 from dflash_forge.runtime.target import NORMED, Target, layers_for
 from dflash_forge.runtime.trace import TraceInfo, open_trace, trace_output
-from tests.support.models import DEPTH, DFLASH2, VOCABULARY, zlab_twin
+from tests.support.models import DEPTH, DFLASH2, VOCABULARY, random_drafter, zlab_twin
 from tests.support.targets import fitted_drafter, random_target
 
 PROMPTS = [
@@ -42,7 +44,9 @@ def pair(kind):
     target = Target(random_target())
     texts = [text[: 8 + NEW] for text in generate(target, PROMPTS, NEW, ())]
     drafter = fitted_drafter(target.model, texts, 35, **KINDS[kind])
-    if selector := drafter.candidate_selector:  # untrained, so made loud enough to matter
+    if selector := getattr(
+        drafter, "candidate_selector", None
+    ):  # untrained, so made loud enough to matter
         selector.predecessor_codebook.mul_(30), selector.successor_codebook.mul_(30)
     return target, drafter, layers_for(drafter.spec.target_layer_ids, DEPTH)
 
@@ -96,11 +100,49 @@ def test_replay_sees_a_winner_that_the_text_never_uses(tmp_path):
     assert steps != replay(fitted, trace, layers)
 
 
+class Bigrams(Proposer, LiveDrafts, ReplayDrafts):
+    """Drafts a token at a time from the one before, with no logits that replay could rank."""
+
+    drafts_per_step = 4
+
+    def __init__(self, texts):
+        self.next = torch.zeros(VOCABULARY, dtype=torch.long)
+        for text in texts:
+            self.next[text[:-1]] = torch.tensor(text[1:])
+
+    def live(self):
+        return self
+
+    def replaying(self, features, texts):
+        return self
+
+    def propose(self, features, text, limit, pick):
+        chain = text[-1:]
+        while len(chain) <= min(self.drafts_per_step, limit - len(text) - 1):
+            chain.append(int(self.next[chain[-1]]))
+        return torch.tensor(chain)[1:], None
+
+    def states(self, rows, anchors, limits):
+        return torch.zeros(len(rows), self.drafts_per_step, 1)
+
+    def choose(self, states, previous):
+        return self.next[torch.cat(previous)]
+
+
+def test_a_proposer_of_another_kind_replays_as_it_runs(tmp_path):
+    target = pair("dflash")[0]
+    trace = record(target, tmp_path / "trace")
+    drafter = Bigrams(rollout.tokens for rollout in trace.rollouts)
+    steps = replay(drafter, trace, (0,))
+    assert steps == [each.steps for each in live(target, drafter, (0,))]
+    assert {1, 2, 3} <= {*chain(*steps)}
+
+
 def test_replay_of_a_reduced_vocabulary(tmp_path):
     target, fitted, layers = pair("dflash")
-    drafter = copy.deepcopy(fitted)
-    drafter.token_ids = torch.arange(VOCABULARY - 1, 20, -1)
-    drafter.head = drafter.head[drafter.token_ids]
+    ids = torch.arange(VOCABULARY - 1, 20, -1)
+    drafter = random_drafter(vocabulary=Vocabulary(fitted.embedding, fitted.head[ids], ids))
+    drafter.load_state_dict(fitted.state_dict())
     steps = replay(drafter, record(target, tmp_path / "trace"), layers)
     assert steps == [each.steps for each in live(target, drafter, layers)]
     assert max(chain(*steps)) > 2

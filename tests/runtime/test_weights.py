@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -14,7 +12,7 @@ from tests.support.targets import FAMILIES, random_target, save_drafter, save_ta
 
 
 def load(folder, spec=SPEC):
-    return load_drafter(open_checkpoint(folder), spec)
+    return load_drafter(open_checkpoint(folder), spec, lambda: torch.zeros(2, VOCABULARY, HIDDEN))
 
 
 def refused(folder, spec=SPEC):
@@ -35,23 +33,22 @@ def test_every_weight_arrives(changes, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "code"),
     [
-        ({"num_hidden_layers": 3, "layer_types": None}, "tensor-missing"),
+        ({"num_hidden_layers": 3, "layer_types": ("full_attention",) * 3}, "tensor-missing"),
         ({"attention_bias": True}, "tensor-missing"),
-        ({"num_hidden_layers": 1, "layer_types": None}, "tensor-unknown"),
+        ({"num_hidden_layers": 1, "layer_types": ("full_attention",)}, "tensor-unknown"),
         ({"target_layer_ids": (0, 1, 2)}, "tensor-contradiction"),
     ],
 )
 def test_nothing_is_made_up_or_left_out(changes, code, tmp_path):
-    assert refused(save_drafter(random_drafter(), tmp_path), replace(SPEC, **changes)) == code
+    assert refused(save_drafter(random_drafter(), tmp_path), SPEC.replace(**changes)) == code
 
 
 def test_own_tables_win_and_d2t_holds_offsets(tmp_path):
     embedding, head = torch.randn(VOCABULARY, HIDDEN), torch.eye(3, HIDDEN)
     own = {"embed_tokens.weight": embedding, "lm_head.weight": head, "d2t": torch.tensor([4, 9, 9])}
     drafter = load(save_drafter(random_drafter(), tmp_path, **own))
-    drafter.borrow(torch.zeros(VOCABULARY, HIDDEN), torch.zeros(VOCABULARY, HIDDEN))
     assert torch.equal(drafter.blocks(torch.tensor([[7]]))[0, 0, :2], embedding[[7, 5]])
-    assert drafter.choose(head, torch.zeros(3)).tolist() == [4, 10, 11]
+    assert drafter.choose([head], [torch.zeros(3)]).tolist() == [4, 10, 11]
     own["d2t"] = torch.tensor([0, 0, VOCABULARY])
     assert refused(save_drafter(random_drafter(), tmp_path, **own)) == "tensor-contradiction"
 
@@ -61,7 +58,6 @@ def test_a_separate_mask_embedding_replaces_the_row(tmp_path):
     for saved in ({"mask_token_id": 5, "embedding": row[None]}, row):
         torch.save(saved, path)
         drafter = load(tmp_path)
-        drafter.borrow(torch.zeros(VOCABULARY, HIDDEN), torch.zeros(VOCABULARY, HIDDEN))
         assert torch.equal(drafter.blocks(torch.tensor([[7]]))[0, 0, 1:], row.expand(5, -1))
     for saved in ({"mask_token_id": 6, "embedding": row}, row[:3], {"embedding": SPEC}):
         torch.save(saved, path)

@@ -1,15 +1,15 @@
 """Small random drafters and targets, and z-lab's drafter with the same weights."""
 
-from dataclasses import replace
-
 import torch
 from transformers import Qwen3Config
 
-from dflash_forge.config.model import DrafterSpec
-from dflash_forge.variants.dflash.model import Drafter
+from dflash_forge.config.resolve import resolve
+from dflash_forge.layers.decoder import Vocabulary
+from dflash_forge.runtime.weights import build_drafter
+from dflash_forge.variants.registry import TABLE
 
 HIDDEN, VOCABULARY, DEPTH = 32, 96, 4
-SPEC = DrafterSpec(
+STATED = TABLE.stated(
     variant="dflash",
     hidden_size=HIDDEN,
     num_hidden_layers=2,
@@ -27,6 +27,7 @@ SPEC = DrafterSpec(
     max_position_embeddings=256,
     layer_types=("full_attention",) * 2,
 )
+SPEC = resolve(STATED)
 DFLASH2 = {
     "variant": "dflash2",
     "conv_kernel_size": 3,
@@ -36,9 +37,11 @@ DFLASH2 = {
 }
 
 
-def random_drafter(seed=0, **changes):
+def random_drafter(seed=0, vocabulary=None, **changes):
+    torch.manual_seed(1)
+    vocabulary = vocabulary or Vocabulary(*torch.randn(2, VOCABULARY, HIDDEN))
     torch.manual_seed(seed)
-    drafter = Drafter(replace(SPEC, **changes)).requires_grad_(False)
+    drafter = build_drafter(SPEC.replace(**changes), vocabulary).requires_grad_(False)
     for parameter in drafter.parameters():
         parameter.add_(torch.randn_like(parameter) * 0.2)
     return drafter
@@ -47,7 +50,7 @@ def random_drafter(seed=0, **changes):
 def zlab_twin(drafter):
     from dflash.model import DFlash2DraftModel, DFlashDraftModel
 
-    values = drafter.spec.stated()
+    values = dict(drafter.spec.as_stated().values)
     values["rope_parameters"] = {
         "rope_type": "default",
         "rope_theta": values.pop("rope_theta"),
@@ -55,7 +58,9 @@ def zlab_twin(drafter):
     }
     values["layer_types"] = list(values["layer_types"])
     config = Qwen3Config(**values, use_sliding_window=drafter.spec.slides)
-    twin = (DFlash2DraftModel if drafter.candidate_selector else DFlashDraftModel)(config)
+    twin = (DFlash2DraftModel if hasattr(drafter, "candidate_selector") else DFlashDraftModel)(
+        config
+    )
     weights = drafter.state_dict().items()
     twin.load_state_dict({k.replace("codebook", "codebook.weight"): v for k, v in weights})
     return twin.eval()

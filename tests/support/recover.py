@@ -4,7 +4,7 @@ The text is random, so only the target's features can predict it: every layer's 
 token five places ahead, in a code that drifts from layer to layer as a residual stream does.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -21,8 +21,7 @@ from tests.support.targets import save_drafter, save_target
 
 DEPTH, AHEAD, PROMPT, REPLY = 8, 5, 8, 48
 MASK, ITS_TWIN = 40, 77  # two equal rows of the embedding
-TRUTH = replace(
-    SPEC,
+TRUTH = SPEC.replace(
     num_target_layers=DEPTH,
     num_hidden_layers=1,
     layer_types=("full_attention",),

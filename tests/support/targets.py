@@ -1,7 +1,6 @@
 """Small random targets of each family, and a small drafter trained on one."""
 
 import json
-from dataclasses import replace
 
 import torch
 import transformers as hf
@@ -10,7 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.nn import functional as F
 
 from dflash_forge.config.zlab import write_zlab
-from dflash_forge.variants.dflash.model import Drafter
+from dflash_forge.layers.decoder import Vocabulary
+from dflash_forge.runtime.weights import build_drafter
 from tests.support.models import DEPTH, HIDDEN, SPEC, VOCABULARY
 
 _SIZES = {
@@ -105,7 +105,7 @@ def save_drafter(drafter, folder, **tensors):
 
 
 def save_config(spec, path, **changes):
-    path.write_text(json.dumps(write_zlab(replace(spec, **changes))))
+    path.write_text(json.dumps(write_zlab(spec.replace(**changes).as_stated())))
     return path
 
 
@@ -121,8 +121,10 @@ def plain_text(model, prompt, new_tokens):
 def fitted_drafter(model, texts, steps, **changes):
     """A drafter that has partly learnt these texts, which are of one length, by heart."""
     torch.manual_seed(0)
-    drafter, tokens = Drafter(replace(SPEC, **changes)), torch.tensor(texts)
-    drafter.borrow(model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+    vocabulary = Vocabulary(
+        model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    )
+    drafter, tokens = build_drafter(SPEC.replace(**changes), vocabulary), torch.tensor(texts)
     states = model(tokens, output_hidden_states=True).hidden_states
     features = torch.cat([states[tap + 1] for tap in drafter.spec.target_layer_ids], dim=-1)
     ahead = 1 + torch.arange(drafter.drafts_per_step)

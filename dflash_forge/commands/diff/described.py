@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checks.attention import window_is_switched_off
 from dflash_forge.checks.identity import has_foreign_architectures, has_foreign_model_type
 from dflash_forge.checks.inputs import CheckInputs
-from dflash_forge.checks.meaning import NEUTRAL, family, meaning
-from dflash_forge.config.keys import ARCHITECTURES, NESTED
-from dflash_forge.config.model import DFLASH2_KEYS, DFLASH2_SHAPES
+from dflash_forge.config.compare import comparable
+from dflash_forge.config.field import NESTED
 from dflash_forge.config.speculators import LAYERS
-from dflash_forge.engines.config_class import QWEN3_DEFAULTS
 from dflash_forge.references.records import Reference
+from dflash_forge.variants.registry import FIELDS, TABLE, variant_named
 
 # Nothing depends on these, so one side's silence is no difference.
-_INFORMATIVE = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype")
+_INFORMATIVE = [name for name in TABLE.fixed_by("saving") if FIELDS[name].rating == "none"]
 # What a layout has no key for.
 _NOT_HELD = {
     "speculators": ("num_target_layers",),
@@ -47,17 +46,12 @@ class Described:
 
 
 def describe_config(inputs: CheckInputs) -> Described:
-    values = meaning(inputs.spec)
-    filled = {name: inputs.loaded.value(name) for name in (*QWEN3_DEFAULTS, "layer_types")}
-    filled["block_size"] = 8 if inputs.layout == "speculators" else 16
-    filled = {name: value for name, value in filled.items() if values[name] is None and value}
+    values, filled = comparable(inputs.resolved), set(inputs.resolved.defaulted)
     if (theta := inputs.loaded.value("rope_theta")) not in (None, values["rope_theta"]):
-        filled["rope_theta"] = theta
-    values |= filled
-    if filled.get("layer_types") and len(set(filled["layer_types"])) == 1:
-        values["is_causal"] = values["is_causal"] or None
+        values["rope_theta"] = theta  # rope_scaling has replaced the group that held it
+        filled.add("rope_theta")
     for name in (*_INFORMATIVE, *_NOT_HELD.get(inputs.layout, ())):
-        if values[name] in (None, NEUTRAL.get(name)):
+        if values[name] in (None, FIELDS[name].off):
             del values[name]
     if values["target_layer_ids"]:
         values["num_taps"] = len(values["target_layer_ids"])
@@ -68,8 +62,9 @@ def describe_reference(reference: Reference) -> Described:
     """A record of a whole config knows that the features it does not mention are off."""
     seen = {*reference.values, "variant"}
     if reference.whole:
-        seen |= {*NEUTRAL, *DFLASH2_KEYS, "is_causal", "quantization_config", "sliding_window"}
-    values = {name: value for name, value in meaning(reference.spec).items() if name in seen}
+        seen |= {name for name, each in FIELDS.items() if each.switch or each.optional}
+        seen |= {"mrope_section", *TABLE.variant_fields}
+    values = {name: value for name, value in comparable(reference.spec).items() if name in seen}
     values = {k: v for k, v in values.items() if v is not None or k not in _INFORMATIVE}
     if values.get("target_layer_ids"):
         values["num_taps"] = len(values["target_layer_ids"])
@@ -77,12 +72,14 @@ def describe_reference(reference: Reference) -> Described:
 
 
 def describe_weights(anatomy: Anatomy) -> Described:
-    values: dict[str, Any] = {"variant": family(anatomy.variant)}
+    values: dict[str, Any] = {"variant": variant_named(anatomy.variant).family}
     if anatomy.geometry:
-        shown = ("attention_bias", "attention_sink_bias", "draft_vocab_size", *DFLASH2_SHAPES)
-        values |= asdict(anatomy.geometry) | {name: getattr(anatomy, name) for name in shown}
-    if anatomy.vocab_size:
-        values["vocab_size"] = anatomy.vocab_size
+        shown = anatomy.config_values.items()
+        values |= {name: None for name in TABLE.variant_fields if FIELDS[name].fixed_by == "shape"}
+        values |= {
+            name: v or FIELDS[name].off for name, v in shown if FIELDS[name].fixed_by != "saving"
+        }
+        values["num_taps"] = anatomy.geometry.num_taps
     return Described(values)
 
 
@@ -99,10 +96,13 @@ def _misspelt(inputs: CheckInputs) -> dict[str, tuple[Any, Any]]:
     found: dict[str, tuple[Any, Any]] = {}
     if window_is_switched_off(inputs):
         found["use_sliding_window"] = (False, True)
-    if inputs.spec.variant in ARCHITECTURES:
+    for name, origin in inputs.resolved.origins.items():
+        value = inputs.resolved.get(name)
+        if origin == "shape" and inputs.loaded.value(name) not in (None, value):
+            found[name] = (None, value)
+    if usual := variant_named(inputs.spec.variant).architecture:
         if has_foreign_architectures(inputs):
-            usual = [ARCHITECTURES[inputs.spec.variant]]
-            found["architectures"] = (inputs.get("architectures"), usual)
+            found["architectures"] = (inputs.get("architectures"), [usual])
         if has_foreign_model_type(inputs):
             found["model_type"] = (inputs.get("model_type"), "qwen3")
     return found

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-Impact = Literal["breaks", "acceptance", "none"]
+from dflash_forge.config.field import Impact as Impact
+
 IMPACTS: tuple[Impact, ...] = ("breaks", "acceptance", "none")
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dflash_forge.checks.meaning import same
 from dflash_forge.commands.diff.described import Described, describe_reference
 from dflash_forge.commands.diff.fields import compare_fields
+from dflash_forge.config.compare import same
 from dflash_forge.references.records import Reference, all_references
 
 # Hidden size, vocabulary and depth name the target, so they count for more than the rest.

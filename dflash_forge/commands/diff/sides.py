@@ -9,7 +9,6 @@ from pathlib import Path
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.checks.inputs import examine
 from dflash_forge.commands.diff.described import (
     Described,
     describe_config,
@@ -76,7 +75,7 @@ def _is_config(path: Path) -> bool:
 
 
 def _describes_target(config: ConfigFile) -> bool:
-    inputs = examine(config.raw, config.origin)
+    inputs = config.examined()
     return not inputs.is_dflash and inputs.spec.variant is None
 
 
@@ -111,10 +110,7 @@ def _drafter_side(
     if config is None:
         drafter = describe_weights(anatomy) if anatomy else Described({})
         return Side(name, "checkpoint", drafter, None, checkpoint, anatomy, findings=notes)
-    inputs = examine(config.raw, config.origin, from_gguf=config.from_gguf)
-    for finding in inputs.typed.findings:
-        if finding.severity == "error":
-            raise ForgeError(finding.code, finding.message, finding.fix)
+    inputs = config.usable(anatomy)
     return Side(
         name,
         "config and checkpoint" if checkpoint else "config",

@@ -9,15 +9,14 @@ from typing import Any
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checks.engine_view import view_of, with_named_engine
-from dflash_forge.checks.inputs import examine
+from dflash_forge.checks.inputs import CheckInputs, examine
 from dflash_forge.checks.rules import diagnose
-from dflash_forge.commands.export.complete import complete
-from dflash_forge.commands.inputs import ConfigFile
-from dflash_forge.config.model import DrafterSpec
+from dflash_forge.commands.inputs import ConfigFile, defaults_used
+from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.config.provenance import NOTE_KEY, Note, read_note
 from dflash_forge.config.zlab import write_zlab
-from dflash_forge.engines.registry import SERVING, Release
-from dflash_forge.engines.serving import Serving
+from dflash_forge.engines.engine import Engine
+from dflash_forge.engines.registry import ENGINES, Release
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.variants.registry import variant_named
@@ -31,20 +30,21 @@ _AMBIGUITIES = (
 )
 
 
-def require_exportable(checkpoint: Checkpoint, anatomy: Anatomy, serving: Serving) -> None:
-    if anatomy.variant not in serving.variants:
-        others = [name for name, other in SERVING.items() if anatomy.variant in other.variants]
+def require_exportable(checkpoint: Checkpoint, anatomy: Anatomy, engine: Engine) -> None:
+    serving = engine.serving
+    if not engine.exports(anatomy.variant):
+        others = [other.name for other in ENGINES if other.exports(anatomy.variant)]
         raise ForgeError(
             "variant-unsupported",
             f"{checkpoint.source} is {variant_named(anatomy.variant).title}, "
-            f"which cannot be exported for {serving.name}.",
+            f"which cannot be exported for {engine.name}.",
             f"Export it for {' or '.join(others)}." if others else "Name a DFlash drafter.",
         )
     for finding in anatomy.findings:
         if finding.code == "tensor-unknown" and not serving.skips_unknown_tensors:
             raise ForgeError(
                 "engine-cannot-express",
-                f"{finding.message} {serving.name} would fail to load them.",
+                f"{finding.message} {engine.name} would fail to load them.",
                 "Save the drafter without them, or export for another engine.",
             )
     lacks_t2d = anatomy.draft_vocab_size and "t2d" not in checkpoint.tensors
@@ -55,16 +55,20 @@ def require_exportable(checkpoint: Checkpoint, anatomy: Anatomy, serving: Servin
 
 def checked_spec(
     config: ConfigFile, anatomy: Anatomy, target: TargetFacts
-) -> tuple[DrafterSpec, list[Finding]]:
+) -> tuple[ResolvedConfig, list[Finding]]:
     """The complete spec. Raises if the weights or the target contradict it."""
     note = Note(target.name, read_note(config.raw, config.origin).assumed)
-    spec, findings = complete(config.spec, anatomy, target, config.origin)
-    spec = replace(spec, extras={**spec.extras, NOTE_KEY: note.to_json()})
+    inputs = config.usable(anatomy, target)
+    _refuse_guesses(inputs)
+    # vLLM has no default activation for the speculators layout.
+    spec = inputs.resolved.replace(hidden_act=inputs.resolved.hidden_act)
+    findings = defaults_used(spec, config.origin)
+    spec = spec.replace(extras={**spec.extras, NOTE_KEY: note.to_json()})
 
     def faults(raw: dict[str, Any]) -> tuple[Finding, ...]:
         return diagnose(examine(raw, config.origin, anatomy=anatomy, target=target)).findings
 
-    findings += faults(write_zlab(spec))
+    findings += faults(write_zlab(spec.as_stated()))
     refuse_errors(findings)
     findings += [
         replace(found, severity="warning", fix="Check the value in the exported config.")
@@ -75,6 +79,25 @@ def checked_spec(
         message = f"These values are assumed, not measured: {', '.join(note.assumed)}."
         findings.append(warning("values-assumed", message, "Run `dflash-forge recover` first."))
     return spec, [*config.findings, *findings]
+
+
+def _refuse_guesses(inputs: CheckInputs) -> None:
+    """An export would turn a loader's default for these into a stated value."""
+    spec, origin = inputs.resolved, inputs.origin
+    unsafe = ["target_layer_ids", "mask_token_id", "block_size", "rope_theta"]
+    if inputs.spec.sliding_window:
+        unsafe.append("layer_types")
+    if inputs.geometry is None:
+        unsafe += ["num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
+    if missing := [*spec.missing, *(name for name in unsafe if name in spec.defaulted)]:
+        raise ForgeError(
+            "config-key-missing",
+            f"{origin} does not give {', '.join(missing)}, and the weights cannot show that.",
+            "Add it, or write a whole config with `dflash-forge infer-config` or `recover`.",
+        )
+    if spec.block_size < 2:
+        message = f"{origin} sets block_size to {spec.block_size}, which leaves room for no draft."
+        raise ForgeError("config-value-invalid", message, "Use the block size from training.")
 
 
 def engine_findings(

@@ -14,7 +14,7 @@ from dflash_forge.commands.export.gguf_file import (
 )
 from dflash_forge.commands.export.tensors import FLOAT_BYTES, Outgoing, with_row
 from dflash_forge.commands.export.vocabulary import tokenizer_metadata
-from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.engines.serving import Deployment
 from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.io import hub
@@ -35,7 +35,7 @@ def export_gguf(
     spec = deployment.spec
     outgoing = gguf_tensors(checkpoint, deployment.anatomy, spec)
     tokenizer, findings = tokenizer_metadata(target)
-    if spec.input_embedding_scale is None and (scale := borrowed_scale(target)):
+    if spec.origins["input_embedding_scale"] == "off" and (scale := borrowed_scale(target)):
         message = (
             f"The config gives no input_embedding_scale, so {scale:g} was written, "
             "as llama.cpp's converter does for a Gemma target."
@@ -52,7 +52,7 @@ def export_gguf(
 
 
 def _embedding_with_mask(
-    mask_file: Path, checkpoint: Checkpoint, spec: DrafterSpec, target: TargetFacts
+    mask_file: Path, checkpoint: Checkpoint, spec: ResolvedConfig, target: TargetFacts
 ) -> Outgoing:
     """llama.cpp has no separate mask vector, so the drafter gets a table of its own."""
     table = checkpoint.tensors.get("embed_tokens.weight") or _target_embedding(target)
@@ -66,7 +66,6 @@ def _embedding_with_mask(
     require_run_extra()  # the file is a pickle, and only torch reads one safely
     from dflash_forge.runtime.weights import read_mask_row
 
-    assert spec.mask_token_id is not None
     row = read_mask_row(mask_file, spec).float().numpy()
     return with_row(_EMBEDDING, table, spec.mask_token_id, row)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import sqrt
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.export import tensors
 from dflash_forge.commands.export.tensors import Outgoing
 from dflash_forge.config.gguf import ARCHITECTURE, write_gguf_spec
-from dflash_forge.config.model import FULL, DrafterSpec
+from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.findings import ForgeError
 from dflash_forge.progress import Progress
 from dflash_forge.targets.facts import TargetFacts
@@ -27,14 +26,13 @@ _FILE_TYPES = {"F32": "ALL_F32", "F16": "MOSTLY_F16", "BF16": "MOSTLY_BF16"}
 _SCALARS = {bool: "BOOL", int: "UINT32", float: "FLOAT32", str: "STRING"}
 
 
-def gguf_metadata(spec: DrafterSpec, target: TargetFacts) -> dict[str, Any]:
+def gguf_metadata(spec: ResolvedConfig, target: TargetFacts) -> dict[str, Any]:
     """The spec as llama.cpp must be told it, with what it would not take from the target."""
-    if spec.is_causal is None:
-        spec = replace(spec, is_causal=FULL not in (spec.layer_types or (FULL,)))
-    if spec.input_embedding_scale is None:
-        spec = replace(spec, input_embedding_scale=borrowed_scale(target))
-    metadata = write_gguf_spec(spec)
-    if target.mrope_section and spec.head_dim:
+    stated = spec.as_stated().replace(is_causal=all(spec.causal))
+    if stated.input_embedding_scale is None:
+        stated = stated.replace(input_embedding_scale=borrowed_scale(target))
+    metadata = write_gguf_spec(stated)
+    if target.mrope_section:
         # Such a target's positions have four parts; the drafter rotates by the first alone.
         metadata[f"{ARCHITECTURE}.rope.dimension_sections"] = [spec.head_dim // 2, 0, 0, 0]
     return metadata
@@ -46,9 +44,8 @@ def borrowed_scale(target: TargetFacts) -> float | None:
     return sqrt(target.hidden_size) if is_gemma else None
 
 
-def gguf_tensors(checkpoint: Checkpoint, anatomy: Anatomy, spec: DrafterSpec) -> list[Outgoing]:
+def gguf_tensors(checkpoint: Checkpoint, anatomy: Anatomy, spec: ResolvedConfig) -> list[Outgoing]:
     """Matrices keep their bits; what ggml applies element by element becomes F32."""
-    assert spec.head_dim and spec.vocab_size
     outgoing = []
     for name, tensor in checkpoint.tensors.items():
         if name in anatomy.ignored or name == "t2d":
@@ -66,8 +63,8 @@ def gguf_tensors(checkpoint: Checkpoint, anatomy: Anatomy, spec: DrafterSpec) ->
             each = tensors.unchanged(new_name, tensor)
         else:
             each = tensors.converted(new_name, tensor, "F32")
-        if spec.rope_is_neox_style is False and new_name.endswith(_ROTATED):
-            rotated = int(spec.head_dim * (spec.partial_rotary_factor or 1))
+        if not spec.rope_is_neox_style and new_name.endswith(_ROTATED):
+            rotated = int(spec.head_dim * spec.partial_rotary_factor)
             each = tensors.deinterleaved(each, spec.head_dim, rotated)
         outgoing.append(each)
     return outgoing

@@ -22,10 +22,11 @@ from dflash_forge.commands.inputs import CONFIG_NAME, find_config, require_confi
 from dflash_forge.commands.new_config import inferred_config
 from dflash_forge.commands.replaceable import GGUF_NAME, exported_kind
 from dflash_forge.commands.running import open_local
-from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.config.speculators import write_speculators
 from dflash_forge.config.zlab import write_zlab
-from dflash_forge.engines.registry import SERVING, parse_engine
+from dflash_forge.engines.engine import Engine
+from dflash_forge.engines.registry import parse_engine
 from dflash_forge.engines.serving import Deployment, Serving
 from dflash_forge.findings import Finding, ForgeError, info
 from dflash_forge.io import files, hub
@@ -57,15 +58,15 @@ def export(
     weights, or else an inferred one.
     """
     release = parse_engine(engine)
-    serving, folder = SERVING[release.engine.name], files.as_path(output).absolute()
+    serving, folder = release.engine.serving, files.as_path(output).absolute()
     checkpoint = open_local(drafter, progress)
     anatomy = dissect(checkpoint)
-    checks.require_exportable(checkpoint, anatomy, serving)
+    checks.require_exportable(checkpoint, anatomy, release.engine)
     given = find_config(checkpoint.files[0]) if config is None else require_config(config)
     facts = require_target(target, given)
     given = given or inferred_config(checkpoint, anatomy, facts)
     spec, findings = checks.checked_spec(given, anatomy, facts)
-    sizes = _check_parallelism(serving, tensor_parallel, spec, facts)
+    sizes = _check_parallelism(release.engine, tensor_parallel, spec, facts)
 
     is_gguf = serving.layout == "gguf"
     served, revision = _served_target(facts)
@@ -105,7 +106,7 @@ def export(
 
     findings += destination.findings
     return ExportReport(
-        engine=serving.name,
+        engine=release.engine.name,
         layout=serving.layout,
         drafter=checkpoint.source,
         target=facts.name,
@@ -132,13 +133,13 @@ def _mask_embedding(checkpoint: Checkpoint) -> Path | None:
 
 
 def _check_parallelism(
-    serving: Serving, size: int, spec: DrafterSpec, target: TargetFacts
+    engine: Engine, size: int, spec: ResolvedConfig, target: TargetFacts
 ) -> tuple[int, ...]:
-    if serving.shards:
+    if engine.serving.shards:
         require_parallel_size(size, spec, target)
         return parallel_sizes(spec, target)
     if size != 1:
-        message = f"The launch command for {serving.name} has no tensor parallelism."
+        message = f"The launch command for {engine.name} has no tensor parallelism."
         raise ForgeError("tensor-parallel-invalid", message, "Leave out --tp.")
     return (1,)
 
@@ -162,8 +163,10 @@ def _config_for(
     serving: Serving, deployment: Deployment, target: TargetFacts
 ) -> dict[str, Any] | None:
     if serving.layout == "speculators":
-        return write_speculators(deployment.spec, deployment.target, target.architectures)
-    return write_zlab(deployment.spec) if serving.layout == "z-lab" else None
+        return write_speculators(
+            deployment.spec.as_stated(), deployment.target, target.architectures
+        )
+    return write_zlab(deployment.spec.as_stated()) if serving.layout == "z-lab" else None
 
 
 def _remote_modules(config: dict[str, Any], checkpoint: Checkpoint) -> list[Path]:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dflash_forge.config.model import DrafterSpec
+from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.findings import ForgeError
 from dflash_forge.targets.facts import TargetFacts
 
 _LARGEST = 128
 
 
-def parallel_sizes(spec: DrafterSpec, target: TargetFacts) -> tuple[int, ...]:
+def parallel_sizes(spec: ResolvedConfig, target: TargetFacts) -> tuple[int, ...]:
     return tuple(size for size in range(1, _LARGEST + 1) if not _obstacle(size, spec, target))
 
 
-def require_parallel_size(size: int, spec: DrafterSpec, target: TargetFacts) -> None:
+def require_parallel_size(size: int, spec: ResolvedConfig, target: TargetFacts) -> None:
     if obstacle := _obstacle(size, spec, target):
         raise ForgeError(
             "tensor-parallel-invalid",
@@ -22,7 +22,7 @@ def require_parallel_size(size: int, spec: DrafterSpec, target: TargetFacts) -> 
         )
 
 
-def _obstacle(size: int, spec: DrafterSpec, target: TargetFacts) -> str | None:
+def _obstacle(size: int, spec: ResolvedConfig, target: TargetFacts) -> str | None:
     if size < 1:
         return "is not a number of GPUs"
     for owner, model in (("drafter", spec), ("target", target)):
@@ -31,6 +31,6 @@ def _obstacle(size: int, spec: DrafterSpec, target: TargetFacts) -> str | None:
             return f"neither divides the {owner}'s {kv_heads} KV heads nor is a multiple of them"
         if heads and heads % size:
             return f"does not divide the {owner}'s {heads} attention heads"
-    if (spec.intermediate_size or 0) % size:
+    if spec.intermediate_size % size:
         return f"does not divide the drafter's MLP size, {spec.intermediate_size}"
     return None

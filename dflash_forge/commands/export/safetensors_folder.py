@@ -38,7 +38,7 @@ def changes_needed(checkpoint: Checkpoint, anatomy: Anatomy, serving: Serving) -
     ]
     changes = []
     if renamed:
-        message = f"{len(renamed)} tensor(s) were renamed for {serving.name}, as {renamed[0]}."
+        message = f"{len(renamed)} tensor(s) were renamed for this engine, as {renamed[0]}."
         changes.append(info("weights-rewritten", message))
     if anatomy.ignored and (renamed or not serving.skips_unknown_tensors):
         message = f"Training-only tensors were left out: {', '.join(anatomy.ignored[:5])}."

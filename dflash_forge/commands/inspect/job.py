@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.inputs import require_local
 from dflash_forge.commands.inspect.report import InspectReport
-from dflash_forge.config.model import DFLASH2_SHAPES
 from dflash_forge.io import files
 from dflash_forge.progress import Progress, silent
 from dflash_forge.references.matching import same_shape
 from dflash_forge.references.records import all_references
 from dflash_forge.targets.bundled import fitting_targets
-from dflash_forge.variants.registry import dissect
+from dflash_forge.variants.registry import TABLE, dissect, variant_named
 
 if TYPE_CHECKING:
     pass
@@ -26,7 +25,7 @@ _NOT_IN_SHAPES = (
 )
 _FEATURES = (
     *("attention_bias", "attention_sink_bias", "has_embedding", "has_lm_head", "vocab_size"),
-    *("draft_vocab_size", *DFLASH2_SHAPES, "quantization"),
+    *("draft_vocab_size", "quantization"),
 )
 
 
@@ -56,7 +55,7 @@ def inspect(
         size_bytes=table.size,
         variant=anatomy.variant,
         geometry=geometry,
-        features={name: getattr(anatomy, name) for name in _FEATURES} if geometry else {},
+        features=_features(anatomy) if geometry else {},
         parameters=sum(tensor.elements for tensor in table.tensors.values()),
         dtypes=dict(Counter(tensor.dtype for tensor in table.tensors.values()).most_common()),
         metadata=table.metadata,
@@ -80,4 +79,11 @@ def inspect(
 def _cannot_tell(anatomy: Anatomy) -> tuple[str, ...]:
     if anatomy.geometry is None:
         return ()
-    return (*_NOT_IN_SHAPES, *(["selector_top_k"] if anatomy.selector_rank else []))
+    own = variant_named(anatomy.variant).fields
+    return (*_NOT_IN_SHAPES, *(field.name for field in own if field.fixed_by == "training"))
+
+
+def _features(anatomy: Anatomy) -> dict[str, Any]:
+    own = (name for name in TABLE.fixed_by("shape") if name in TABLE.variant_fields)
+    common = {name: getattr(anatomy, name) for name in _FEATURES}
+    return common | dict.fromkeys(own) | anatomy.variant_shapes

@@ -10,9 +10,9 @@ from dflash_forge.commands.recover.report import Rival, Slot
 from dflash_forge.commands.recover.search.candidate import SEARCHED
 from dflash_forge.commands.recover.search.confirm import Evidence, Trial
 from dflash_forge.commands.recover.search.outcome import Outcome
-from dflash_forge.config.model import FIELD_NAMES
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.runtime.target import NORMED
+from dflash_forge.variants.registry import FIELDS
 
 _MOST_ALTERNATIVES = 6
 _TWIN_NATS = 0.01
@@ -32,19 +32,19 @@ _WHAT_SEPARATES = {
 def sourced_fields(before: Mapping[str, Sourced], outcome: Outcome) -> dict[str, Sourced]:
     fields = dict(before)
     for name in SEARCHED:
-        value, old = getattr(outcome.best.spec, name), before.get(name)
+        value, old = outcome.best.stated(name), before.get(name)
         if (old is None and value is None) or (old and old.source == "shape"):
             continue
         kept = old if old and old.value == value else None
         fields[name] = _sourced(name, value, kept, outcome)
-    return {name: fields[name] for name in FIELD_NAMES if name in fields}
+    return {name: fields[name] for name in FIELDS if name in fields}
 
 
 def _sourced(name: str, value: Any, kept: Sourced | None, outcome: Outcome) -> Sourced:
     """`kept` is what was believed before the search, if the value is still that."""
     if name in outcome.found.differences(outcome.best):
         reason = "as given; another value scores better, but accepted no more drafts"
-        return Sourced(value, "assumed", reason, (getattr(outcome.found.spec, name),))
+        return Sourced(value, "assumed", reason, (outcome.found.stated(name),))
     published = kept if kept and kept.source == "reference" else None
     if name == "block_size" and outcome.block_ties:
         # Drafts past the trained length are merely poor, as late drafts are anyway.
@@ -130,8 +130,10 @@ def slots(outcome: Outcome) -> tuple[Slot, ...]:
 def _value(name: str, trial: Trial) -> Any:
     rival = trial.rival
     if name == "is_causal" and rival.spec.is_causal is None:
-        return rival.causal[0] if len(set(rival.causal)) == 1 else rival.causal  # by layer
-    return getattr(rival.spec, name)
+        return (
+            rival.spec.causal[0] if len(set(rival.spec.causal)) == 1 else rival.spec.causal
+        )  # by layer
+    return rival.stated(name)
 
 
 def _rival(value: Any, trial: Trial) -> Rival:

@@ -39,7 +39,7 @@ from dflash_forge.runtime.devices import Placement, Request
 from dflash_forge.runtime.quiet import quiet_transformers
 from dflash_forge.runtime.target_files import TargetFiles, place
 from dflash_forge.runtime.trace import Trace, open_trace, trace_output
-from dflash_forge.runtime.weights import load_drafter
+from dflash_forge.runtime.weights import check_drafter, load_drafter
 
 BESIDE_A_CONFIG = "config.recovered.json"
 
@@ -88,7 +88,7 @@ class Run:
     ) -> RecoverReport:
         placement, target, effort = self._prepare(request, with_target=True)
         # A drafter that cannot load should fail before the target is traced, not after.
-        load_drafter(self.checkpoint, self.initial.start.candidate.spec, "meta", placement.dtype)
+        check_drafter(self.checkpoint, self.initial.start.candidate.spec)
         chat = Chat(target, thinking=thinking)
         prompts = prompts_to_trace(own, effort.prompts)
         self.findings += [*chat.findings, *recover_findings.on_prompts(own, prompts)]
@@ -145,10 +145,12 @@ class Run:
         with self.clock.catching_interrupt(), quiet_transformers():
             self.progress("Loading the drafter", 0, 1)
             drafter = load_drafter(
-                self.checkpoint, start.candidate.spec, placement.home, placement.dtype
+                self.checkpoint,
+                start.candidate.spec,
+                target.vocabulary,
+                placement.home,
+                placement.dtype,
             )
-            if not drafter.has_vocabulary:
-                drafter.borrow(*target.vocabulary())
             outcome = search(drafter, trace, self.facts, start, effort, self.clock, self.progress)
         settings = RecoverSettings(
             budget=self.clock.budget,
@@ -165,7 +167,9 @@ class Run:
         fields, config, output = {}, None, None
         if outcome.is_alive:
             fields = recover_fields.sourced_fields(self.initial.fields, outcome)
-            config = build_config(outcome.best.spec, fields, self.checkpoint, self.facts)
+            config = build_config(
+                outcome.best.spec.as_stated(), fields, self.checkpoint, self.facts
+            )
             output = self._write(jsontext.dump_json(config))
             self.findings += recover_findings.remarks(outcome, self.initial, self.facts)
             self.findings += loading_advice(self.checkpoint, output)
@@ -210,11 +214,11 @@ class Run:
         return self.output.path
 
     def _changes(self, outcome: Outcome) -> tuple[Change, ...]:
-        given, found = self.initial.start.candidate.spec, outcome.best.spec
+        given, found = self.initial.start.candidate, outcome.best
         return tuple(
             Change(
-                {name: getattr(given, name) for name in cost.fields},
-                {name: getattr(found, name) for name in cost.fields},
+                {name: given.stated(name) for name in cost.fields},
+                {name: found.stated(name) for name in cost.fields},
                 cost.acceptance,
                 cost.margin.nats,
                 cost.is_clear,

@@ -10,16 +10,16 @@ from dflash_forge.commands.inputs import ConfigFile
 from dflash_forge.commands.recover.search.candidate import SEARCHED, Candidate
 from dflash_forge.commands.recover.search.outcome import Start
 from dflash_forge.commands.runnable import runnable
-from dflash_forge.config.model import FULL, DrafterSpec
+from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.config.provenance import Sourced
+from dflash_forge.config.resolve import resolve
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.infer.fields import FROM_REFERENCE, Inference, infer_fields
 from dflash_forge.runtime.weights import mask_file_token
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.variants.registry import dissect, require_supported
+from dflash_forge.variants.registry import TABLE, dissect, require_supported
 
-_CARRIED = (*FROM_REFERENCE, "bos_token_id", "eos_token_id", "pad_token_id", "quantization_config")
-_NEVER_UNSET = ("max_position_embeddings", "hidden_act", "quantization_config")
+_CARRIED = [name for name in (*FROM_REFERENCE, *TABLE.fixed_by("saving")) if name != "dtype"]
 _UNRUNNABLE = ("shape-mismatch", "config-key-missing", "config-value-invalid")
 
 
@@ -40,17 +40,17 @@ def starting_point(
     fields, findings = dict(inference.fields), [*anatomy.findings]
     findings += [each for each in inference.findings if each.code == "quantization-config-needed"]
     given = file and _runnable(checkpoint, file, target, findings)
-    inferred = DrafterSpec(anatomy.variant, **{name: field.value for name, field in fields.items()})
+    inferred = resolve(inference.spec)
     spec = inferred
     if given:
         carried = _carried(given)
-        spec = replace(inferred, extras=given.extras, **carried)
+        spec = inferred.replace(extras=given.extras, **carried)
         for name, value in carried.items():
             if value is not None or name in fields:
                 fields[name] = Sourced(value, "assumed" if name in SEARCHED else "user", "as given")
     if (token := mask_file_token(checkpoint)) is not None:
         fields["mask_token_id"] = Sourced(token, "shape", "stated in mask_embedding.pt")
-        spec = replace(spec, mask_token_id=token)
+        spec = spec.replace(mask_token_id=token)
 
     first = Candidate(spec)
     usual = Candidate(inferred).but(mask_token_id=spec.mask_token_id)
@@ -80,7 +80,7 @@ def _infer(checkpoint: Checkpoint, target: TargetFacts) -> Inference:
 
 def _runnable(
     checkpoint: Checkpoint, file: ConfigFile, target: TargetFacts, findings: list[Finding]
-) -> DrafterSpec | None:
+) -> ResolvedConfig | None:
     """A config too broken to run is what recover is for, so it is reported and set aside."""
     try:
         given = runnable(checkpoint, file, target)
@@ -96,9 +96,10 @@ def _runnable(
     return given.spec
 
 
-def _carried(given: DrafterSpec) -> dict[str, Any]:
+def _carried(given: ResolvedConfig) -> dict[str, Any]:
     """The user's values for all that neither the shapes nor the target fix."""
-    values = {name: getattr(given, name) for name in _CARRIED}
-    values["layer_types"] = given.layer_types or (FULL,) * (given.num_hidden_layers or 0)
+    stated = given.as_stated()
+    values = {name: stated[name] for name in _CARRIED}
     values["sliding_window"] = given.sliding_window if given.slides else None
-    return {name: v for name, v in values.items() if v is not None or name not in _NEVER_UNSET}
+    unset = [name for name in ("hidden_act", "quantization_config") if values[name] is None]
+    return {name: value for name, value in values.items() if name not in unset}

@@ -28,7 +28,7 @@ from dflash_forge.io.writing import Output
 from dflash_forge.progress import Progress
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.devices import Request, peak_memory
-from dflash_forge.runtime.measure import Bench, Live, Measured, Steps
+from dflash_forge.runtime.measure import Live, Measured, SmokeSetup, Steps
 from dflash_forge.runtime.sampling import Sampling
 from dflash_forge.runtime.target_files import TargetFiles, place
 from dflash_forge.runtime.trace import open_trace
@@ -67,15 +67,15 @@ class Run:
 
     def replay(self, request: Request, path: Path) -> SmokeReport:
         trace = open_trace(path)
-        bench = self._bench(request, target=False)
-        chat = Chat(bench.files, thinking=trace.info.thinking)
-        measured = bench.replay(trace)
-        settings = self._settings(bench, chat, trace.info.max_new_tokens, Sampling(), str(path))
-        verdict = self._judge(bench, trace.info.prompts, measured.steps)
-        alive = _pooled(bench, measured.steps).length > CHANCE
+        setup = self._setup(request, target=False)
+        chat = Chat(setup.files, thinking=trace.info.thinking)
+        measured = setup.replay(trace)
+        settings = self._settings(setup, chat, trace.info.max_new_tokens, Sampling(), str(path))
+        verdict = self._judge(setup, trace.info.prompts, measured.steps)
+        alive = _pooled(setup, measured.steps).length > CHANCE
         if verdict.name == "broken" and alive and trace.info.prompts != BUILT_IN_PROMPTS:
             verdict = _DEAD_OR_FOREIGN
-        return self._report(bench, chat, trace.info.prompts, settings, measured, verdict)
+        return self._report(setup, chat, trace.info.prompts, settings, measured, verdict)
 
     def live(
         self,
@@ -86,13 +86,13 @@ class Run:
         thinking: bool,
         save: Output | None,
     ) -> SmokeReport:
-        bench = self._bench(request, target=True)
-        chat = Chat(bench.files, thinking=thinking)
+        setup = self._setup(request, target=True)
+        chat = Chat(setup.files, thinking=thinking)
         ids = chat.encode(prompts, new_tokens)
-        with bench.live(chat, new_tokens, sampling) as live:
+        with setup.live(chat, new_tokens, sampling) as live:
             measured = live.measure(prompts, ids, save)
-            acceptance = _pooled(bench, measured.steps)
-            verdict = self._judge(bench, prompts, measured.steps)
+            acceptance = _pooled(setup, measured.steps)
+            verdict = self._judge(setup, prompts, measured.steps)
             if verdict.name == "broken" and acceptance.accepted and prompts != BUILT_IN_PROMPTS:
                 verdict = _second_opinion(live, acceptance) or verdict
         if measured.lossless is False:
@@ -101,37 +101,39 @@ class Run:
             verdict = Verdict("inconclusive", warning("verdict-inconclusive", message, fix))
         if sampling.temperature:
             measured = replace(measured, findings=(*measured.findings, _SAMPLED))
-        settings = self._settings(bench, chat, new_tokens, sampling, None)
-        return self._report(bench, chat, prompts, settings, measured, verdict)
+        settings = self._settings(setup, chat, new_tokens, sampling, None)
+        return self._report(setup, chat, prompts, settings, measured, verdict)
 
-    def _judge(self, bench: Bench, prompts: Sequence[Prompt], steps: Steps) -> Verdict:
+    def _judge(self, setup: SmokeSetup, prompts: Sequence[Prompt], steps: Steps) -> Verdict:
         code = [each for prompt, each in zip(prompts, steps, strict=True) if prompt.kind == "code"]
-        return judge(_pooled(bench, steps), code=_pooled(bench, code), recover=self.recover)
+        return judge(_pooled(setup, steps), code=_pooled(setup, code), recover=self.recover)
 
-    def _bench(self, request: Request, *, target: bool) -> Bench:
+    def _setup(self, request: Request, *, target: bool) -> SmokeSetup:
         checkpoints = [each.checkpoint for each in self.drafters]
         placement = place(request, self.facts, checkpoints, target=target)
         self.progress(f"Running on {placement.description}", 0, 1)
         drafters = [(each.checkpoint, each.spec) for each in self.drafters]
         fetched = TargetFiles.fetch(self.facts, self.progress)
-        return Bench(fetched, placement, drafters, self.progress, raw_last_tap=self.raw_last_tap)
+        return SmokeSetup(
+            fetched, placement, drafters, self.progress, raw_last_tap=self.raw_last_tap
+        )
 
     def _settings(
-        self, bench: Bench, chat: Chat, new_tokens: int, sampling: Sampling, trace: str | None
+        self, setup: SmokeSetup, chat: Chat, new_tokens: int, sampling: Sampling, trace: str | None
     ) -> SmokeSettings:
         return SmokeSettings(
             max_new_tokens=new_tokens,
             **asdict(sampling),
             thinking=chat.thinking,
             raw_last_tap=self.raw_last_tap,
-            device=bench.placement.description,
-            dtype=str(bench.placement.dtype).removeprefix("torch."),
+            device=setup.placement.description,
+            dtype=str(setup.placement.dtype).removeprefix("torch."),
             trace=trace,
         )
 
     def _report(
         self,
-        bench: Bench,
+        setup: SmokeSetup,
         chat: Chat,
         prompts: Sequence[Prompt],
         settings: SmokeSettings,
@@ -142,7 +144,7 @@ class Run:
         findings = (
             *self.facts.findings,
             *self._config_findings(),
-            *bench.placement.findings,
+            *setup.placement.findings,
             *chat.findings,
             *measured.findings,
             verdict.finding,
@@ -152,22 +154,22 @@ class Run:
             target=self.facts.name,
             config=tested.config,
             config_source=tested.origin or "inferred",
-            block_size=bench.drafters[0].block_size,
+            block_size=tested.spec.block_size,
             versions=versions(),
             settings=settings,
             verdict=verdict.name,
-            acceptance=_pooled(bench, measured.steps),
+            acceptance=_pooled(setup, measured.steps),
             lossless=measured.lossless,
             tokens_per_second=measured.tokens_per_second,
             baseline_tokens_per_second=measured.baseline_tokens_per_second,
-            peak_memory=peak_memory(bench.placement),
+            peak_memory=peak_memory(setup.placement),
             prompts=tuple(
-                PromptResult(prompt, chat.decode(reply), len(reply), _pooled(bench, [steps]))
+                PromptResult(prompt, chat.decode(reply), len(reply), _pooled(setup, [steps]))
                 for prompt, reply, steps in zip(
                     prompts, measured.replies, measured.steps, strict=True
                 )
             ),
-            against=self._comparison(bench, measured),
+            against=self._comparison(measured),
             findings=findings,
         )
 
@@ -182,17 +184,17 @@ class Run:
             if finding.code in ("config-inferred", "config-fallback")
         ]
         last = self.facts.num_hidden_layers - 1
-        if any(last in (each.spec.target_layer_ids or ()) for each in self.drafters):
+        if any(last in each.spec.target_layer_ids for each in self.drafters):
             how = "raw" if self.raw_last_tap else "after the final norm, as z-lab's loop reads it"
             fix = f"Run {'without' if self.raw_last_tap else 'with'} --raw-last-tap to compare."
             findings.append(info("last-tap-read", f"Layer {last}, the last, was read {how}.", fix))
         return findings
 
-    def _comparison(self, bench: Bench, measured: Measured) -> Comparison | None:
+    def _comparison(self, measured: Measured) -> Comparison | None:
         if self.against is None:
             return None
         ours, theirs = measured.paired
-        acceptance = Acceptance.of(chain(*theirs), bench.drafters[1].drafts_per_step)
+        acceptance = Acceptance.of(chain(*theirs), self.drafters[1].spec.drafts_per_step)
         difference = paired_difference(ours, theirs)
         return Comparison(self.against, self.drafters[1].config, acceptance, difference)
 
@@ -214,15 +216,15 @@ _SAMPLED = info(
 )
 
 
-def _pooled(bench: Bench, steps: Steps) -> Acceptance:
-    return Acceptance.of(chain(*steps), bench.drafters[0].drafts_per_step)
+def _pooled(setup: SmokeSetup, steps: Steps) -> Acceptance:
+    return Acceptance.of(chain(*steps), setup.drafters[0][1].drafts_per_step)
 
 
 def _second_opinion(live: Live, acceptance: Acceptance) -> Verdict | None:
     """A sound drafter can look dead on text far from its training, so code gets the last word."""
     code = [prompt for prompt in BUILT_IN_PROMPTS if prompt.kind == "code"]
     decoded = live.speculate(live.chat.encode(code, 0))
-    control = _pooled(live.bench, [each.steps for each in decoded])
+    control = _pooled(live.setup, [each.steps for each in decoded])
     if control.interval[0] <= MISCONFIGURED[0]:
         return None
     message = (

@@ -10,7 +10,7 @@ from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checks.edits import Edit, apply_edits
 from dflash_forge.checks.engine_view import EngineView, view_of, with_all_engines, with_named_engine
-from dflash_forge.checks.inputs import CheckInputs, examine
+from dflash_forge.checks.inputs import CheckInputs
 from dflash_forge.checks.rules import diagnose
 from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile, find_config, require_config
 from dflash_forge.commands.replaceable import CONFIG
@@ -133,13 +133,7 @@ def _found_but_unusable(finding: Finding) -> list[Finding]:
 
 
 def _check(file: ConfigFile, evidence: _Evidence) -> tuple[ValidateReport, tuple[Edit, ...]]:
-    inputs = examine(
-        file.raw,
-        file.origin,
-        anatomy=evidence.anatomy,
-        target=evidence.target,
-        from_gguf=file.from_gguf,
-    )
+    inputs = file.examined(evidence.anatomy, evidence.target)
     diagnosis = diagnose(inputs)
     findings = list(diagnosis.findings)
     views: tuple[EngineView, ...] = ()

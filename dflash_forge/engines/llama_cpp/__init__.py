@@ -1,0 +1,27 @@
+"""llama.cpp"""
+
+from dflash_forge.engines.engine import Engine
+from dflash_forge.engines.llama_cpp.config import VARIANTS, read
+from dflash_forge.engines.llama_cpp.serving import SERVING
+from dflash_forge.variants.dflash2 import DFLASH2_KEYS
+
+ENGINE = Engine(
+    name="llama.cpp",
+    title="llama.cpp",
+    version="f5e6915c2",
+    read=read,
+    variants=VARIANTS,
+    serving=SERVING,
+    order=3,
+    strictly_typed=False,
+    reads_gguf=True,
+    casts=frozenset(
+        {
+            *DFLASH2_KEYS,
+            "attention_value_scale",
+            "final_logit_softcapping",
+            "input_embedding_scale",
+            "output_multiplier",
+        }
+    ),
+)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dflash_forge.config.dialects import dialect_of
-from dflash_forge.config.model import DFLASH2_KEYS, FULL, SLIDING
+from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.engines import config_class
 from dflash_forge.engines.effective import (
     Config,
     EffectiveConfig,
-    Engine,
     NoValue,
+    VariantSupport,
     plain_layer_types,
+    read_variant_keys,
     refuse_speculators_layout,
     require_architecture,
     require_dflash2_keys,
@@ -21,15 +22,14 @@ from dflash_forge.targets.facts import TargetFacts
 
 _CONVERTER = "conversion/qwen.py"
 _DSPARK = ("Qwen3DSparkModel", "DSparkDraftModel", "DSparkSpeculator")
-_ARCHITECTURES = ("DFlashDraftModel", "DFlash2DraftModel", *_DSPARK)
+_MUSE = ("MuseGlimmerAssistantModel",)
+_OWN_CONVERTER = {"z-lab": _MUSE, "speculators": (*_MUSE, *_DSPARK)}  # classes, by layout
 
 
 def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
     effective = EffectiveConfig(config, _CONVERTER)
-    dspark = any(name in _DSPARK for name in config.get("architectures") or [])
-    if "MuseGlimmerAssistantModel" in (config.get("architectures") or []) or (
-        dspark and dialect_of(config) == "speculators"
-    ):
+    listed = set(config.get("architectures") or [])
+    if listed & set(_OWN_CONVERTER[dialect_of(config)]):
         effective.caution(
             code="engine-not-verified",
             message="converts this layout with code whose rules are not recorded here",
@@ -38,7 +38,7 @@ def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
         return effective
     if dialect_of(config) == "speculators":
         return refuse_speculators_layout(effective)
-    require_architecture(effective, _ARCHITECTURES)
+    variant = require_architecture(effective, VARIANTS)
     _load(effective)
 
     effective.source = _CONVERTER
@@ -51,8 +51,7 @@ def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
     effective.set("attention_sink_bias", NoValue.UNUSED, note="decided by the tensors")
     if effective.has("dflash_config.conv_kernel_size"):
         require_dflash2_keys(effective, "dflash_config.")
-    if dspark:
-        effective.take("sample_from_anchor", "sample_from_anchor", default=True)
+    read_variant_keys(effective, VARIANTS, variant)
     _read_mask(effective, target)
     _read_scales(effective, target)
     _read_attention(effective)
@@ -123,7 +122,7 @@ def _read_attention(effective: EffectiveConfig) -> None:
     if SLIDING not in effective.value("layer_types"):
         effective.set("sliding_window", None)
     effective.source = "common/speculative.cpp"
-    use_causality(effective, "is_causal", "dflash_config.causal", causal_by_default=[])
+    use_causality(effective, "is_causal", "dflash_config.causal", default=False)
     effective.revise("is_causal", effective.value("is_causal"), "one value serves all layers")
 
 
@@ -141,20 +140,14 @@ def _read_taps(effective: EffectiveConfig, target: TargetFacts | None) -> None:
         require_taps_below(effective, target.num_hidden_layers, lowest=-1)
 
 
-ENGINE = Engine(
-    name="llama.cpp",
-    title="llama.cpp",
-    version="f5e6915c2",
-    read=read,
-    strictly_typed=False,
-    reads_gguf=True,
-    casts=frozenset(
-        {
-            *DFLASH2_KEYS,
-            "attention_value_scale",
-            "final_logit_softcapping",
-            "input_embedding_scale",
-            "output_multiplier",
-        }
-    ),
-)
+def _read_dspark(effective: EffectiveConfig) -> None:
+    effective.take("sample_from_anchor", "sample_from_anchor", default=True)
+
+
+VARIANTS = {
+    "dflash": VariantSupport(("DFlashDraftModel",)),
+    "dflash2": VariantSupport(("DFlash2DraftModel",)),
+    "mimo": VariantSupport(),
+    "muse_glimmer": VariantSupport(_MUSE),
+    "dspark": VariantSupport(_DSPARK, _read_dspark, exported=False),
+}

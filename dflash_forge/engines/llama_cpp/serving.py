@@ -27,7 +27,12 @@ _SCALING_FIXED = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 def _command(deployment: Deployment) -> list[str]:
     return [
         *("llama-server", "-m", deployment.target, "-md", deployment.drafter),
-        *("--spec-type", "draft-dflash", "--spec-draft-n-max", str(deployment.drafts_per_step)),
+        *(
+            "--spec-type",
+            "draft-dflash",
+            "--spec-draft-n-max",
+            str(deployment.spec.drafts_per_step),
+        ),
         "--metrics",
     ]
 
@@ -45,11 +50,11 @@ def _objections(deployment: Deployment) -> Iterator[Finding]:
         yield cannot_express(_TITLE, f"{anatomy.quantization} weights (use the unquantized ones)")
     if spec.sample_from_anchor:
         yield cannot_express(_TITLE, "sample_from_anchor outside DSpark")
-    if spec.hidden_act not in (None, *_ACTIVATIONS):
+    if spec.hidden_act not in _ACTIVATIONS:
         yield cannot_express(_TITLE, f"the activation {spec.hidden_act}")
     if scaling.get("rope_type") not in (None, "linear", "yarn"):
         yield cannot_express(_TITLE, f"{scaling['rope_type']} RoPE scaling in a drafter")
-    if (top_k := spec.selector_top_k) and top_k * (top_k + 1) > (spec.hidden_size or 0):
+    if (top_k := spec.get("selector_top_k")) and top_k * (top_k + 1) > spec.hidden_size:
         yield cannot_express(_TITLE, f"selector_top_k {top_k} at hidden size {spec.hidden_size}")
     unread = [
         name
@@ -61,7 +66,7 @@ def _objections(deployment: Deployment) -> Iterator[Finding]:
             f"llama.cpp does not read these RoPE settings of a drafter: {', '.join(unread)}.",
             "Measure the effect with `dflash-forge probe --smoke`.",
         )
-    if spec.is_causal is None and len(set(spec.layer_types or ())) > 1:
+    if len(set(spec.causal)) > 1:
         yield will_ignore(
             "This drafter's sliding layers are causal and its full layers are not, but llama.cpp "
             "has one causality for all layers. Every layer will run as not causal.",
@@ -80,10 +85,8 @@ def _read_reply(reply: dict[str, Any]) -> Counts | None:
 
 
 SERVING = Serving(
-    name="llama.cpp",
     layout="gguf",
-    variants=frozenset({"dflash", "dflash2", "mimo", "muse_glimmer"}),
-    draft_tokens=lambda deployment: deployment.drafts_per_step,
+    draft_tokens=lambda deployment: deployment.spec.drafts_per_step,
     command=_command,
     minimum=_minimum,
     objections=_objections,

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from dflash_forge.config.dialects import dialect_of
-from dflash_forge.config.model import DFLASH2_KEYS, SLIDING
 from dflash_forge.config.taps import even_taps
 from dflash_forge.engines import config_class
 from dflash_forge.engines.effective import (
     Config,
     EffectiveConfig,
-    Engine,
     NoValue,
+    VariantSupport,
     capture_in_layer_order,
     plain_layer_types,
+    read_variant_keys,
     refuse_speculators_layout,
     require_architecture,
     require_dflash2_keys,
@@ -24,15 +24,6 @@ from dflash_forge.targets.facts import TargetFacts
 
 _MODEL = "srt/models/dflash.py"
 _PARSER = "srt/speculative/dflash_utils.py"
-_VARIANTS = {
-    "DFlashDraftModel": "dflash",
-    "DFlash2DraftModel": "dflash2",
-    "DFlash2BeamDraftModel": "dflash2",
-    "MiniMaxDFlash2DraftModel": "dflash2",
-    "DFlash2DominoDraftModel": "domino",
-    "DFlashLagunaForCausalLM": "laguna",
-    "MuseGlimmerAssistantModel": "dflash",
-}
 
 
 def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
@@ -46,21 +37,16 @@ def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
         return effective
     if dialect_of(config) == "speculators":
         return refuse_speculators_layout(effective)
-    architecture = require_architecture(effective, _VARIANTS)
-    variant = _VARIANTS[architecture] if architecture else NoValue.UNKNOWN
+    variant = require_architecture(effective, VARIANTS)
     if effective.get("dflash_config.projector_type") == "domino":
-        variant = "domino"
-    effective.set("variant", variant, key="architectures")
+        variant = effective.revise("variant", "domino")
     config_class.load_by_model_type(effective)
 
     effective.source = _PARSER
     effective.take_nested_first("block_size", 16)
     effective.take("attention_sink_bias", "dflash_config.attention_sink_bias", default=False)
     effective.take("attention_value_scale", "dflash_config.attention_value_scale")
-    if variant == "dflash2":
-        require_dflash2_keys(effective, "dflash_config.")
-        effective.take("output_multiplier", "dflash_config.output_multiplier", default=1.0)
-        effective.take("final_logit_softcapping", "dflash_config.final_logit_softcapping")
+    read_variant_keys(effective, VARIANTS, variant)
     _read_taps(effective, target)
     _read_mask(effective, target)
     _read_attention(effective)
@@ -141,7 +127,7 @@ def _read_attention(effective: EffectiveConfig) -> None:
             message=f"has no {effective.value('hidden_act')} activation for drafters",
             fix="Use another engine if the drafter was really trained with it.",
         )
-    use_causality(effective, "is_causal", causal_by_default=[SLIDING])
+    use_causality(effective, "is_causal")
     effective.source = _PARSER
     if (
         effective.value("sliding_window") is None
@@ -160,20 +146,21 @@ def _read_rope(effective: EffectiveConfig) -> None:
     effective.take("partial_rotary_factor", "partial_rotary_factor", default=1.0)
 
 
-ENGINE = Engine(
-    name="sglang",
-    title="SGLang",
-    version="1.0.1",
-    read=read,
-    casts=frozenset(
-        {
-            *DFLASH2_KEYS,
-            "block_size",
-            "final_logit_softcapping",
-            "num_target_layers",
-            "output_multiplier",
-            "partial_rotary_factor",
-            "target_layer_ids",
-        }
+def _read_dflash2(effective: EffectiveConfig) -> None:
+    require_dflash2_keys(effective, "dflash_config.")
+    effective.take("output_multiplier", "dflash_config.output_multiplier", default=1.0)
+    effective.take("final_logit_softcapping", "dflash_config.final_logit_softcapping")
+
+
+VARIANTS = {
+    "dflash": VariantSupport(("DFlashDraftModel",)),
+    "dflash2": VariantSupport(
+        ("DFlash2DraftModel", "DFlash2BeamDraftModel", "MiniMaxDFlash2DraftModel"),
+        _read_dflash2,
+        since="0.5.19",
     ),
-)
+    "domino": VariantSupport(("DFlash2DominoDraftModel",), since="1.0.1"),
+    "laguna": VariantSupport(("DFlashLagunaForCausalLM",), since="1.0.1"),
+    "mimo": VariantSupport(since="1.0.1"),
+    "muse_glimmer": VariantSupport(("MuseGlimmerAssistantModel",), since="1.0.1"),
+}

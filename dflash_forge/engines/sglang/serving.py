@@ -14,8 +14,10 @@ from dflash_forge.engines.serving import (
     cannot_express,
     count_of,
     counts_from_histogram,
+    latest_of,
     own_vocabulary_ignored,
 )
+from dflash_forge.engines.sglang.config import VARIANTS
 from dflash_forge.findings import Finding
 
 
@@ -29,23 +31,20 @@ def _command(deployment: Deployment) -> list[str]:
         *command,
         *("--speculative-algorithm", "DFLASH"),
         *("--speculative-draft-model-path", deployment.drafter),
-        *("--speculative-num-draft-tokens", str(deployment.block_size)),
+        *("--speculative-num-draft-tokens", str(deployment.spec.block_size)),
     ]
 
 
 def _minimum(deployment: Deployment) -> Requirement:
-    variant = deployment.anatomy.variant
-    if deployment.mask_embedding:
-        return Requirement("1.0.1", "it reads mask_embedding.pt, and 0.5.19 does not")
-    if variant == "dflash2":
-        return Requirement("0.5.19", "it has a class for DFlash 2, and 0.5.17 does not")
-    if variant != "dflash":
-        return Requirement("1.0.1", f"earlier releases were not checked for the {variant} variant")
-    if deployment.overrides_causality:
-        return Requirement("0.5.17", "earlier releases do not read is_causal")
-    if deployment.spec.slides:
-        return Requirement("0.5.14", "earlier releases run sliding layers as full attention")
-    return Requirement("0.5.11", "earlier releases have no DFlash")
+    spec, variant = deployment.spec, deployment.anatomy.variant
+    needs = (
+        (deployment.mask_embedding, "1.0.1", "it reads mask_embedding.pt, and 0.5.19 does not"),
+        (True, VARIANTS[variant].since, f"no earlier release is known to serve {variant}"),
+        (spec.overrides_causality, "0.5.17", "earlier releases do not read is_causal"),
+        (spec.slides, "0.5.14", "earlier releases run sliding layers as full attention"),
+        (True, "0.5.11", "earlier releases have no DFlash"),
+    )
+    return latest_of(needs)
 
 
 def _objections(deployment: Deployment) -> Iterator[Finding]:
@@ -84,10 +83,8 @@ def _read_stats(stats: Any) -> Counts | None:
 
 
 SERVING = Serving(
-    name="sglang",
     layout="z-lab",
-    variants=frozenset({"dflash", "dflash2", "domino", "laguna", "mimo", "muse_glimmer"}),
-    draft_tokens=lambda deployment: deployment.block_size,
+    draft_tokens=lambda deployment: deployment.spec.block_size,
     command=_command,
     minimum=_minimum,
     objections=_objections,

@@ -1,0 +1,17 @@
+"""speculators"""
+
+from dflash_forge.engines.engine import Engine
+from dflash_forge.engines.speculators.config import VARIANTS, read
+from dflash_forge.engines.speculators.serving import SERVING
+from dflash_forge.variants.dflash2 import DFLASH2_KEYS
+
+ENGINE = Engine(
+    name="speculators",
+    title="speculators",
+    version="0.9.0",
+    read=read,
+    variants=VARIANTS,
+    serving=SERVING,
+    order=4,
+    casts=frozenset({*DFLASH2_KEYS, "draft_vocab_size", "mask_token_id", "target_hidden_size"}),
+)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from dflash_forge.config.dialects import dialect_of
-from dflash_forge.config.model import DFLASH2_KEYS, FULL, SLIDING
+from dflash_forge.config.model import FULL, SLIDING, causal_layers
 from dflash_forge.engines import config_class
 from dflash_forge.engines.effective import (
     Config,
     EffectiveConfig,
-    Engine,
     NoValue,
+    VariantSupport,
     plain_layer_types,
+    read_variant_keys,
     require_taps_below,
 )
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.variants.dflash2 import DFLASH2_KEYS
+from dflash_forge.variants.registry import variant_named
 
 _DFLASH2_DEFAULTS = dict(zip(DFLASH2_KEYS, (2, 16, 256, 16), strict=True))
 
@@ -44,7 +47,7 @@ def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
     effective.source = "models/dflash/attention.py"
     key = "sliding_window_non_causal" if effective.has("sliding_window_non_causal") else None
     effective.set(
-        "is_causal", [not non_causal and kind == SLIDING for kind in layer_types], key=key
+        "is_causal", list(causal_layers(layer_types, False if non_causal else None)), key=key
     )
     return effective
 
@@ -65,11 +68,16 @@ def _read_own_layout(effective: EffectiveConfig) -> bool:
     config_class.load_by_model_type(effective, "transformer_layer_config.", fallback="qwen3")
     effective.source = "models/dflash/config.py"
     variant = effective.take("variant", "speculators_model_type")
+    keys = variant_named(variant)
     effective.take("block_size", "block_size", default=8)
     effective.take("draft_vocab_size", "draft_vocab_size", default=32000)
     effective.take("target_hidden_size", "target_hidden_size")
     effective.take("mask_token_id", "mask_token_id")
-    effective.take("sample_from_anchor", "sample_from_anchor", default=variant == "dspark")
+    effective.take(
+        "sample_from_anchor",
+        "sample_from_anchor",
+        default="sample_from_anchor" in (keys.defaults or {}),
+    )
     if ids := effective.take("target_layer_ids", "aux_hidden_state_layer_ids"):
         effective.revise("target_layer_ids", [layer - 1 for layer in ids])
     else:
@@ -78,11 +86,8 @@ def _read_own_layout(effective: EffectiveConfig) -> bool:
             message="cannot size fc without aux_hidden_state_layer_ids",
             fix="Set it to the taps plus one.",
         )
-    if variant == "dflash2":
-        effective.source = "models/dflash2/config.py"
-        for name, default in _DFLASH2_DEFAULTS.items():
-            effective.take(name, name, default=default)
-    return bool(effective.get("sliding_window_non_causal", variant == "dflash2"))
+    read_variant_keys(effective, VARIANTS, variant)
+    return bool(effective.get("sliding_window_non_causal", keys.speculators_non_causal))
 
 
 def _convert(effective: EffectiveConfig, target: TargetFacts | None) -> bool:
@@ -116,10 +121,10 @@ def _convert(effective: EffectiveConfig, target: TargetFacts | None) -> bool:
     return False
 
 
-ENGINE = Engine(
-    name="speculators",
-    title="speculators",
-    version="0.9.0",
-    read=read,
-    casts=frozenset({*DFLASH2_KEYS, "draft_vocab_size", "mask_token_id", "target_hidden_size"}),
-)
+def _read_dflash2(effective: EffectiveConfig) -> None:
+    effective.source = "models/dflash2/config.py"
+    for name, default in _DFLASH2_DEFAULTS.items():
+        effective.take(name, name, default=default)
+
+
+VARIANTS = {"dflash": VariantSupport(), "dflash2": VariantSupport(read_keys=_read_dflash2)}

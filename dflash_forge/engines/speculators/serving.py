@@ -24,10 +24,9 @@ _LOAD = (
 
 def _objections(deployment: Deployment) -> Iterator[Finding]:
     spec, anatomy = deployment.spec, deployment.anatomy
-    mixed = len(set(spec.layer_types or ())) > 1
-    if spec.is_causal and FULL in (spec.layer_types or ()):
+    if spec.is_causal and FULL in spec.layer_types:
         yield cannot_express(_TITLE, "a causal full-attention layer")
-    if spec.is_causal is None and mixed:
+    if len(set(spec.causal)) > 1:
         yield warning(
             "layout-misread-by-vllm",
             "speculators reads this folder rightly, but vLLM would make its full layers causal.",
@@ -43,10 +42,8 @@ def _objections(deployment: Deployment) -> Iterator[Finding]:
 
 
 SERVING = Serving(
-    name="speculators",
     layout="speculators",
-    variants=frozenset({"dflash", "dflash2"}),
-    draft_tokens=lambda deployment: deployment.drafts_per_step,
+    draft_tokens=lambda deployment: deployment.spec.drafts_per_step,
     command=lambda deployment: ["python", "-c", _LOAD, deployment.drafter],
     minimum=lambda deployment: Requirement("0.9.0", "the release whose loader was run"),
     objections=_objections,

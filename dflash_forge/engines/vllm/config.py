@@ -3,37 +3,27 @@
 from __future__ import annotations
 
 from dflash_forge.config.dialects import dialect_of
-from dflash_forge.config.model import DFLASH2_KEYS, SLIDING
+from dflash_forge.config.model import SLIDING, causal_layers
 from dflash_forge.engines import config_class
 from dflash_forge.engines.effective import (
     Config,
     EffectiveConfig,
-    Engine,
     NoValue,
+    VariantSupport,
     capture_in_layer_order,
     plain_layer_types,
+    read_variant_keys,
     require_architecture,
     require_dflash2_keys,
     require_taps_below,
     require_window,
     use_causality,
 )
-from dflash_forge.engines.vllm.faults import KNOWN_FAULTS
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.variants.registry import variant_named
 
 _MODEL = "model_executor/models/qwen3_dflash.py"
-_VARIANTS = {
-    "DFlashDraftModel": "dflash",
-    "DFlash2DraftModel": "dflash2",
-    "DFlash2BeamDraftModel": "dflash2",
-    "DFlash2RicursiveDraftModel": "dflash2",
-    "DFlashLagunaForCausalLM": "laguna",
-    "LagunaForCausalLM": "laguna",  # vLLM puts "DFlash" before a name that lacks it
-    "DFlashMuseGlimmerAssistantModel": "dflash",
-    "MuseGlimmerAssistantModel": "dflash",
-    "DSparkDraftModel": "dspark",
-    "Qwen3DSparkModel": "dspark",
-}
+_CAUSALITY_FROM_WINDOW_KEY = ("dflash", "dflash2")
 _SPECULATORS_KEYS = (
     "aux_hidden_state_layer_ids",
     "mask_token_id",
@@ -67,12 +57,9 @@ def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
 
 def _read_zlab_layout(effective: EffectiveConfig, target: TargetFacts | None) -> None:
     effective.source = "model_executor/models/registry.py"
-    architecture = require_architecture(effective, _VARIANTS)
-    variant = _VARIANTS[architecture] if architecture else NoValue.UNKNOWN
-    effective.set("variant", variant, key="architectures")
+    variant = require_architecture(effective, VARIANTS)
     config_class.load_by_model_type(effective)
     _read_taps(effective, target)
-    _read_anchor(effective)
 
     effective.source = _MODEL
     effective.take_nested_first("mask_token_id")
@@ -82,19 +69,33 @@ def _read_zlab_layout(effective: EffectiveConfig, target: TargetFacts | None) ->
     effective.take("attention_value_scale", "dflash_config.attention_value_scale")
     _read_attention(effective)
 
-    if variant == "dflash2":
-        effective.source = "model_executor/models/qwen3_dflash2.py"
-        require_dflash2_keys(effective, "dflash_config.")
-        for name in ("input_embedding_scale", "output_multiplier"):
-            effective.take(name, f"dflash_config.{name}", default=1.0)
-        effective.take("final_logit_softcapping", "dflash_config.final_logit_softcapping")
-    if variant == "laguna" and len(set(effective.value("layer_types"))) > 1:
+    read_variant_keys(effective, VARIANTS, variant)
+    if "sample_from_anchor" not in effective.values:
+        _read_anchor(effective)
+
+
+def _read_dflash2(effective: EffectiveConfig) -> None:
+    effective.source = "model_executor/models/qwen3_dflash2.py"
+    require_dflash2_keys(effective, "dflash_config.")
+    for name in ("input_embedding_scale", "output_multiplier"):
+        effective.take(name, f"dflash_config.{name}", default=1.0)
+    effective.take("final_logit_softcapping", "dflash_config.final_logit_softcapping")
+
+
+def _read_laguna(effective: EffectiveConfig) -> None:
+    if len(set(effective.value("layer_types"))) > 1:
         effective.source = "model_executor/models/laguna_dflash.py"
         effective.stop(
             code="engine-unsupported",
             message="needs every layer of a Laguna drafter to have the same type",
             fix="Check layer_types against the drafter's training config.",
         )
+
+
+def _read_dspark(effective: EffectiveConfig) -> None:
+    """It has a method of its own, where dflash_config.sample_from_anchor is not read."""
+    effective.source = "v1/worker/gpu/spec_decode/dspark/config.py"
+    effective.take("sample_from_anchor", "sample_from_anchor", default=True)
 
 
 def _read_taps(effective: EffectiveConfig, target: TargetFacts | None) -> None:
@@ -121,10 +122,6 @@ def _read_taps(effective: EffectiveConfig, target: TargetFacts | None) -> None:
 
 
 def _read_anchor(effective: EffectiveConfig) -> None:
-    if effective.value("variant") == "dspark":
-        effective.source = "v1/worker/gpu/spec_decode/dspark/config.py"
-        effective.take("sample_from_anchor", "sample_from_anchor", default=True)
-        return
     effective.source = "v1/worker/gpu/spec_decode/dflash/config.py"
     keys = ("dflash_config.sample_from_anchor", "sample_from_anchor")
     effective.take("sample_from_anchor", *keys, default=False, skip_null=True)
@@ -138,7 +135,7 @@ def _read_anchor(effective: EffectiveConfig) -> None:
 
 def _read_attention(effective: EffectiveConfig) -> None:
     # Causality follows the listed types, even where use_swa then makes every layer slide.
-    use_causality(effective, "is_causal", "dflash_config.causal", causal_by_default=[SLIDING])
+    use_causality(effective, "is_causal", "dflash_config.causal")
     listed = effective.value("layer_types")
     if effective.get("dflash_config.use_swa") and SLIDING not in listed:
         effective.set("layer_types", [SLIDING] * len(listed), key="dflash_config.use_swa")
@@ -163,7 +160,7 @@ def _read_speculators_layout(effective: EffectiveConfig) -> None:
         effective.revise("target_layer_ids", [layer - 1 for layer in ids])
     effective.take("mask_token_id", "mask_token_id")
     effective.take("sample_from_anchor", "sample_from_anchor", default=False)
-    if variant == "dflash2":
+    if variant_named(variant).fields:
         require_dflash2_keys(effective, "")
 
     # The inner object is copied as it stands: no config class fills or clears anything.
@@ -172,10 +169,10 @@ def _read_speculators_layout(effective: EffectiveConfig) -> None:
     config_class.load_as_written(effective, inner, defaults, theta=1_000_000.0)
     effective.take("rope_is_neox_style", f"{inner}is_neox_style", default=True)
     require_window(effective)
-    use_causality(effective, f"{inner}is_causal", causal_by_default=[SLIDING])
-    if variant != "dspark" and effective.values["is_causal"].key is None:
+    use_causality(effective, f"{inner}is_causal")
+    if variant in _CAUSALITY_FROM_WINDOW_KEY and effective.values["is_causal"].key is None:
         key = "sliding_window_non_causal"
-        flags = [not effective.get(key, True)] * len(effective.value("layer_types"))
+        flags = list(causal_layers(effective.value("layer_types"), not effective.get(key, True)))
         note = f"{key} is applied to full layers too"
         effective.set("is_causal", flags, key=key if effective.has(key) else None, note=note)
 
@@ -212,19 +209,22 @@ def _check_activation(effective: EffectiveConfig) -> None:
         )
 
 
-ENGINE = Engine(
-    name="vllm",
-    title="vLLM",
-    version="0.35.0",
-    read=read,
-    casts=frozenset(
-        {
-            *DFLASH2_KEYS,
-            "final_logit_softcapping",
-            "input_embedding_scale",
-            "mask_token_id",
-            "output_multiplier",
-        }
+VARIANTS = {
+    "dflash": VariantSupport(("DFlashDraftModel",)),
+    "dflash2": VariantSupport(
+        ("DFlash2DraftModel", "DFlash2BeamDraftModel", "DFlash2RicursiveDraftModel"),
+        _read_dflash2,
+        since="0.28.0",
     ),
-    known_faults=KNOWN_FAULTS,
-)
+    # vLLM puts "DFlash" before a name that lacks it.
+    "laguna": VariantSupport(
+        ("DFlashLagunaForCausalLM", "LagunaForCausalLM"), _read_laguna, since="0.25.0"
+    ),
+    "mimo": VariantSupport(since="0.25.0"),
+    "muse_glimmer": VariantSupport(
+        ("DFlashMuseGlimmerAssistantModel", "MuseGlimmerAssistantModel"), since="0.28.0"
+    ),
+    "dspark": VariantSupport(
+        ("DSparkDraftModel", "Qwen3DSparkModel"), _read_dspark, exported=False
+    ),
+}

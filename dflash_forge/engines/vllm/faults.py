@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dflash_forge.config.model import FULL, SLIDING
-from dflash_forge.engines.effective import EffectiveConfig, KnownFault
+from dflash_forge.engines.effective import EffectiveConfig
+from dflash_forge.engines.engine import KnownFault
+from dflash_forge.variants.dflash2 import DFLASH2_KEYS
 
 _MODEL = "model_executor/models/qwen3_dflash.py"
 
@@ -61,7 +63,7 @@ def _mixed_layers_refused(effective: EffectiveConfig) -> None:
 
 
 def _no_dflash2(effective: EffectiveConfig) -> None:
-    if effective.value("variant") == "dflash2":
+    if effective.values.keys() >= set(DFLASH2_KEYS):
         effective.source = "model_executor/models/registry.py"
         effective.stop(
             code="engine-too-old",

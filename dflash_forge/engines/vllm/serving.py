@@ -13,14 +13,16 @@ from dflash_forge.engines.serving import (
     Serving,
     count_of,
     counts_from_histogram,
+    latest_of,
 )
+from dflash_forge.engines.vllm.config import VARIANTS
 
 
 def _command(deployment: Deployment) -> list[str]:
     settings = {
         "method": "dflash",
         "model": deployment.drafter,
-        "num_speculative_tokens": deployment.drafts_per_step,
+        "num_speculative_tokens": deployment.spec.drafts_per_step,
     }
     command = ["vllm", "serve", deployment.target]
     if deployment.target_revision:
@@ -32,23 +34,33 @@ def _command(deployment: Deployment) -> list[str]:
 
 def _minimum(deployment: Deployment) -> Requirement:
     spec, variant = deployment.spec, deployment.anatomy.variant
-    if spec.attention_value_scale is not None:
-        return Requirement("0.35.0", "it reads attention_value_scale, and 0.30.0 does not")
-    if spec.sample_from_anchor:
-        return Requirement("0.35.0", "earlier releases were not checked for sample_from_anchor")
-    if variant in ("dflash2", "muse_glimmer"):
-        return Requirement("0.28.0", f"earlier releases have no class for the {variant} variant")
-    if deployment.overrides_causality:
-        return Requirement("0.28.0", "earlier releases do not read is_causal")
-    if len(set(spec.layer_types or ())) > 1:
-        return Requirement("0.26.0", "earlier releases cannot mix sliding and full layers")
-    if spec.slides:
-        return Requirement("0.25.0", "earlier releases run sliding layers as full attention")
-    if deployment.mask_embedding:
-        return Requirement("0.25.0", "earlier releases ignore mask_embedding.pt")
-    if variant != "dflash":
-        return Requirement("0.25.0", f"earlier releases have no class for the {variant} variant")
-    return Requirement("0.22.0", "DFlash came in 0.20.0, but read every tap one layer early")
+    needs = (
+        (
+            spec.attention_value_scale != 1,
+            "0.35.0",
+            "it reads attention_value_scale, and 0.30.0 does not",
+        ),
+        (
+            spec.sample_from_anchor,
+            "0.35.0",
+            "earlier releases were not checked for sample_from_anchor",
+        ),
+        (
+            True,
+            VARIANTS[variant].since,
+            f"earlier releases have no class for the {variant} variant",
+        ),
+        (spec.overrides_causality, "0.28.0", "earlier releases do not read is_causal"),
+        (
+            len(set(spec.layer_types)) > 1,
+            "0.26.0",
+            "earlier releases cannot mix sliding and full layers",
+        ),
+        (spec.slides, "0.25.0", "earlier releases run sliding layers as full attention"),
+        (deployment.mask_embedding, "0.25.0", "earlier releases ignore mask_embedding.pt"),
+        (True, "0.22.0", "DFlash came in 0.20.0, but read every tap one layer early"),
+    )
+    return latest_of(needs)
 
 
 def _read_reply(reply: dict[str, Any]) -> Counts | None:
@@ -60,10 +72,8 @@ def _read_reply(reply: dict[str, Any]) -> Counts | None:
 
 
 SERVING = Serving(
-    name="vllm",
     layout="z-lab",
-    variants=frozenset({"dflash", "dflash2", "laguna", "mimo", "muse_glimmer"}),
-    draft_tokens=lambda deployment: deployment.drafts_per_step,
+    draft_tokens=lambda deployment: deployment.spec.drafts_per_step,
     command=_command,
     minimum=_minimum,
     shards=True,

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from dflash_forge.config.dialects import dialect_of
-from dflash_forge.config.model import SLIDING
 from dflash_forge.config.taps import even_taps
 from dflash_forge.engines import config_class
 from dflash_forge.engines.effective import (
     Config,
     EffectiveConfig,
-    Engine,
     NoValue,
+    VariantSupport,
     plain_layer_types,
+    read_variant_keys,
     refuse_speculators_layout,
     require_dflash2_keys,
     require_taps_below,
     require_window,
     use_causality,
+    variant_of_class,
 )
 from dflash_forge.targets.facts import TargetFacts
 
@@ -31,9 +32,9 @@ def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
             message="cannot open a config without model_type",
             fix='Set model_type to "qwen3".',
         )
-    second = "DFlash2DraftModel" in (config.get("architectures") or [])
-    effective.set("variant", "dflash2" if second else "dflash", key="architectures")
-
+    variant = effective.set(
+        "variant", variant_of_class(effective, VARIANTS) or "dflash", key="architectures"
+    )
     # The model class names Qwen3Config itself, whatever model_type says.
     config_class.load_qwen3(effective)
     config_class.use_transformers_rotary(effective)
@@ -46,8 +47,7 @@ def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
     effective.take_nested_first("input_embedding_scale", 1.0)
     effective.take_nested_first("output_multiplier", 1.0)
     effective.take_nested_first("final_logit_softcapping")
-    if second:
-        require_dflash2_keys(effective, "dflash_config.", "")
+    read_variant_keys(effective, VARIANTS, variant)
     return effective
 
 
@@ -97,24 +97,13 @@ def _read_attention(effective: EffectiveConfig) -> None:
     if layer_types != plain_layer_types(layer_types):
         effective.revise("layer_types", plain_layer_types(layer_types))
     require_window(effective)
-    use_causality(effective, "is_causal", causal_by_default=[SLIDING])
+    use_causality(effective, "is_causal")
 
 
-ENGINE = Engine(
-    name="z-lab",
-    title="z-lab's loader",
-    version="0.1.0",
-    read=read,
-    casts=frozenset(
-        {
-            "block_size",
-            "conv_group_size",
-            "conv_kernel_size",
-            "final_logit_softcapping",
-            "input_embedding_scale",
-            "output_multiplier",
-            "selector_rank",
-            "selector_top_k",
-        }
+VARIANTS = {
+    "dflash": VariantSupport(),  # whatever the class name, unless it is the one below
+    "dflash2": VariantSupport(
+        ("DFlash2DraftModel",),
+        lambda effective: require_dflash2_keys(effective, "dflash_config.", ""),
     ),
-)
+}

@@ -20,7 +20,7 @@ _TITLE = "z-lab's loader"
 def _command(deployment: Deployment) -> list[str]:
     return [
         *("dflash", "generate", "transformers", "--model", deployment.target),
-        *("--draft", deployment.drafter, "--block-size", str(deployment.block_size)),
+        *("--draft", deployment.drafter, "--block-size", str(deployment.spec.block_size)),
         "Write a Python function that reverses a string.",
     ]
 
@@ -45,10 +45,8 @@ def _objections(deployment: Deployment) -> Iterator[Finding]:
 
 
 SERVING = Serving(
-    name="z-lab",
     layout="z-lab",
-    variants=frozenset({"dflash", "dflash2"}),
-    draft_tokens=lambda deployment: deployment.block_size,
+    draft_tokens=lambda deployment: deployment.spec.block_size,
     command=_command,
     minimum=lambda deployment: Requirement("0.1.0", "the release whose loader was run"),
     objections=_objections,

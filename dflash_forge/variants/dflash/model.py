@@ -11,138 +11,61 @@ and scoring draft many blocks of many sequences at once, through the same code:
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
-from transformers.activations import ACT2FN
 
-from dflash_forge.config.model import FULL, SLIDING, DrafterSpec
-from dflash_forge.findings import ForgeError
-from dflash_forge.layers.attention import Attention, KeysValues, RMSNorm, Rope, Rotation, visibility
+from dflash_forge.config.model import SLIDING, ResolvedConfig
+from dflash_forge.layers.attention import KeysValues, RMSNorm, Rope, visibility
 from dflash_forge.layers.cpu_products import head_product
-from dflash_forge.variants.dflash2.model import BlockConv, Selector
+from dflash_forge.layers.decoder import Layer, Vocabulary
+from dflash_forge.layers.proposer import LiveDrafts, Pick, Proposal, Proposer, ReplayDrafts
 
 # Blocks that share a pass pay for each other's masked keys, so a pass is kept short.
 CPU_PASS_POSITIONS = 256
 GPU_PASS_POSITIONS = 2048
 
 
-def required(spec: DrafterSpec, name: str) -> Any:
-    value = getattr(spec, name)
-    if value is None:
-        raise ForgeError(
-            "config-key-missing",
-            f"The drafter cannot run: its config does not give {name}.",
-            "Add it, or write a full config with `dflash-forge infer-config`.",
-        )
-    return value
+class Drafter(nn.Module, Proposer):
+    layer_class: type[Layer] = Layer
 
-
-class MLP(nn.Module):
-    def __init__(self, hidden: int, inner: int) -> None:
+    def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(hidden, inner, bias=False)
-        self.up_proj = nn.Linear(hidden, inner, bias=False)
-        self.down_proj = nn.Linear(inner, hidden, bias=False)
-        self.activation: Callable[[Tensor], Tensor] = nn.SiLU()
-
-    def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
-        return output
-
-
-class Layer(nn.Module):
-    def __init__(self, spec: DrafterSpec) -> None:
-        super().__init__()
-        hidden = required(spec, "hidden_size")
-        self.input_layernorm = RMSNorm(hidden)
-        self.self_attn = Attention(
-            hidden,
-            required(spec, "num_attention_heads"),
-            required(spec, "num_key_value_heads"),
-            required(spec, "head_dim"),
-            bias=bool(spec.attention_bias),
-        )
-        self.post_attention_layernorm = RMSNorm(hidden)
-        self.mlp = MLP(hidden, required(spec, "intermediate_size"))
-        self.attention_conv = self._conv(spec)
-        self.mlp_conv = self._conv(spec)
-
-    @staticmethod
-    def _conv(spec: DrafterSpec) -> BlockConv | None:
-        if spec.variant != "dflash2":
-            return None
-        sizes = ("hidden_size", "conv_kernel_size", "conv_group_size")
-        return BlockConv(*(required(spec, name) for name in sizes))
-
-    def forward(self, x: Tensor, context: KeysValues, rotate: Rotation, mask: Tensor) -> Tensor:
-        def attend(blocks: Tensor) -> Tensor:
-            mixed: Tensor = self.self_attn(blocks.flatten(1, 2), context, rotate, mask)
-            return mixed.view_as(blocks)
-
-        normed = self.input_layernorm(x)
-        x = x + (self.attention_conv(normed, attend) if self.attention_conv else attend(normed))
-        normed = self.post_attention_layernorm(x)
-        update: Tensor = self.mlp_conv(normed, self.mlp) if self.mlp_conv else self.mlp(normed)
-        return x + update
-
-
-class Drafter(nn.Module):
-    embedding: Tensor  # [vocabulary, hidden]
-    head: Tensor  # [draft vocabulary, hidden]
-
-    def __init__(self, spec: DrafterSpec) -> None:
-        super().__init__()
-        hidden = required(spec, "hidden_size")
-        taps = len(required(spec, "target_layer_ids"))
-        self.fc = nn.Linear(taps * hidden, hidden, bias=False)
-        self.hidden_norm = RMSNorm(hidden)
+        self.spec, self.vocabulary, hidden = spec, vocabulary, spec.hidden_size
+        self.embedding, self.head = vocabulary.embedding.detach(), vocabulary.head.detach()
+        self.fc = nn.Linear(len(spec.target_layer_ids) * hidden, hidden, bias=False)
+        self.hidden_norm = RMSNorm(hidden, spec.rms_norm_eps)
         self.layers: Any = nn.ModuleList(
-            Layer(spec) for _ in range(required(spec, "num_hidden_layers"))
+            self.layer_class(spec) for _ in range(spec.num_hidden_layers)
         )
-        self.norm = RMSNorm(hidden)
-        self.candidate_selector = None
-        if spec.variant == "dflash2":
-            sizes = required(spec, "vocab_size"), required(spec, "selector_rank")
-            self.candidate_selector = Selector(hidden, *sizes)
-        self.token_ids: Tensor | None = None  # the target's id for each row of a reduced head
-        self.mask_row: Tensor | None = None  # from mask_embedding.pt
-        self.configure(spec)
+        self.norm = RMSNorm(hidden, spec.rms_norm_eps)
+        self.rope = Rope(spec)
+        windows = [spec.sliding_window if kind == SLIDING else None for kind in spec.layer_types]
+        self.reach = list(zip(spec.causal, windows, strict=True))
+        # Drafts come from this many of the highest logits; None if a head can raise any token.
+        self.shortlist_size: int | None = 1
 
-    def configure(self, spec: DrafterSpec) -> None:
-        """Adopt the values that no weight shape depends on. Cheap: nothing is reloaded."""
-        self.spec = spec
-        self.block_size: int = required(spec, "block_size")
-        required(spec, "rope_theta")
-        self.rope = Rope(spec, required(spec, "head_dim"))
-        self.reach = [_reach(spec, kind) for kind in spec.layer_types or [FULL] * len(self.layers)]
-        for module in self.modules():
-            if isinstance(module, RMSNorm):
-                module.eps = required(spec, "rms_norm_eps")
-            elif isinstance(module, Attention):
-                module.value_scale = spec.attention_value_scale
-            elif isinstance(module, MLP):
-                module.activation = _activation(spec.hidden_act or "silu")
-
-    def borrow(self, embedding: Tensor, head: Tensor) -> None:
-        """Use the target's embedding and head, unless the checkpoint brought its own."""
-        if not hasattr(self, "embedding"):
-            self.embedding = embedding.detach()
-        if not hasattr(self, "head"):
-            rows = head if self.token_ids is None else head[self.token_ids.to(head.device)]
-            self.head = rows.detach().to(self.fc.weight)
-
-    @property
-    def has_vocabulary(self) -> bool:
-        return hasattr(self, "embedding") and hasattr(self, "head")
+    def with_config(self, spec: ResolvedConfig) -> Drafter:
+        """A drafter that shares these weights. Only values that no shape depends on may differ."""
+        with torch.device("meta"):
+            other = type(self)(spec, self.vocabulary)
+        other.load_state_dict(self.state_dict(), assign=True)
+        return other.requires_grad_(False)
 
     @property
     def drafts_per_step(self) -> int:
-        return self.block_size if self.spec.sample_from_anchor else self.block_size - 1
+        return self.spec.drafts_per_step
+
+    def live(self) -> LiveDrafts:
+        return _Live(self)
+
+    def replaying(self, features: Sequence[Tensor], texts: Tensor) -> ReplayDrafts:
+        return _Replay(self, features, texts)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens.to(self.embedding.device), self.embedding).to(self.fc.weight)
@@ -150,14 +73,14 @@ class Drafter(nn.Module):
     def blocks(self, anchor_tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         """[batch, anchors] -> [batch, anchors, block, hidden]. `mask` replaces the mask's row."""
         if mask is None:
-            mask = self.mask_row
+            mask = self.vocabulary.mask_row
         if mask is None:
-            mask = self.embedding[required(self.spec, "mask_token_id")]
+            mask = self.embedding[self.spec.mask_token_id]
         anchors = self.embed(anchor_tokens)[:, :, None]
-        masks = mask.to(anchors).expand(*anchor_tokens.shape, self.block_size - 1, -1)
+        masks = mask.to(anchors).expand(*anchor_tokens.shape, self.spec.block_size - 1, -1)
         blocks = torch.cat([anchors, masks], dim=2)
         scale = self.spec.input_embedding_scale
-        return blocks if scale is None else blocks * scale
+        return blocks if scale == 1 else blocks * scale
 
     def context(self, projected: Tensor, cache: DynamicCache | None = None) -> list[KeysValues]:
         """Each layer's keys and values for `fc`'s output [batch, positions, hidden].
@@ -184,7 +107,7 @@ class Drafter(nn.Module):
         count = max(1, limit // blocks.shape[2])
         parts = zip(blocks.split(count, dim=1), anchors.split(count, dim=1), strict=True)
         hidden = torch.cat([self._pass(context, *part, ends) for part in parts], dim=1)
-        return hidden if self.spec.sample_from_anchor else hidden[:, :, 1:]
+        return hidden[:, :, self.spec.block_size - self.drafts_per_step :]
 
     def _pass(
         self, context: list[KeysValues], x: Tensor, anchors: Tensor, ends: Tensor | None
@@ -201,7 +124,7 @@ class Drafter(nn.Module):
     def logits(self, hidden: Tensor, head: Tensor | None = None) -> Tensor:
         """Logits over the rows of the drafter's head, or of `head` (some of those rows, say)."""
         logits = head_product(hidden, self.head if head is None else head)
-        if self.spec.output_multiplier is not None:
+        if self.spec.output_multiplier != 1:
             logits = logits * self.spec.output_multiplier
         if cap := self.spec.final_logit_softcapping:
             logits = torch.tanh(logits / cap) * cap
@@ -209,35 +132,65 @@ class Drafter(nn.Module):
 
     def target_ids(self, rows: Tensor) -> Tensor:
         """Rows of the head as the target's token ids."""
-        return rows if self.token_ids is None else self.token_ids[rows]
+        return rows if self.vocabulary.token_ids is None else self.vocabulary.token_ids[rows]
 
-    def shortlist(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """DFlash 2's candidates at each position: their logits, and the target's ids for them."""
-        count = min(required(self.spec, "selector_top_k"), len(self.head))
-        logits, rows = self.logits(hidden).topk(count)
-        return logits, self.target_ids(rows)
+    def choose(self, hidden: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
+        """As `ReplayDrafts.choose`. DFlash 1 has no use for the tokens before."""
+        return self.target_ids(self.logits(torch.cat(list(hidden))).argmax(-1))
 
-    def choose(self, hidden: Tensor, previous: Tensor) -> Tensor:
-        """The greedy draft at each position, given the token before it (DFlash 1 ignores that)."""
-        if self.candidate_selector is None:
-            return self.target_ids(self.logits(hidden).argmax(-1))
-        logits, ids = self.shortlist(hidden)
-        scores = logits + self.candidate_selector(hidden, previous, ids)
-        return ids.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
+    def propose(self, hidden: Tensor, anchor: Tensor, pick: Pick) -> Proposal:
+        """A draft for each row of `hidden` [drafts, hidden]."""
+        rows, proposed = pick(self.logits(hidden))
+        return self.target_ids(rows), self.over_target_ids(proposed, self.vocabulary.token_ids)
 
-
-def _reach(spec: DrafterSpec, layer_type: str) -> tuple[bool, int | None]:
-    """Whether a layer is causal, and its window."""
-    slides = layer_type == SLIDING
-    causal = slides if spec.is_causal is None else spec.is_causal
-    return causal, required(spec, "sliding_window") if slides else None
+    def over_target_ids(self, proposed: Tensor | None, ids: Tensor | None) -> Tensor | None:
+        """Distributions over the tokens `ids`, spread over the target's whole vocabulary."""
+        if proposed is None or ids is None:
+            return proposed
+        spread = proposed.new_zeros(len(proposed), len(self.embedding))
+        return spread.scatter_add_(1, ids.expand_as(proposed), proposed)
 
 
-def _activation(name: str) -> Any:
-    if name not in ACT2FN:
-        raise ForgeError(
-            "config-value-invalid",
-            f"The drafter's hidden_act is {name!r}, which transformers does not know.",
-            'Correct it; published drafters use "silu".',
-        )
-    return ACT2FN[name]
+class _Live(LiveDrafts):
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter, self.cache = drafter, DynamicCache()
+
+    def propose(self, features: Tensor, text: list[int], limit: int, pick: Pick) -> Proposal:
+        """The block shrinks at the token limit, as z-lab's does."""
+        drafter, start = self.drafter, len(text) - 1
+        context = drafter.context(drafter.fc(features[None].to(drafter.fc.weight)), self.cache)
+        anchor = torch.tensor(text[-1:], device=drafter.fc.weight.device)
+        block = drafter.blocks(anchor[None])[:, :, : limit - start]
+        hidden = drafter(context, block, anchor.new_tensor([[start]]))
+        return drafter.propose(hidden[0, 0, : limit - start - 2], anchor, pick)
+
+
+class _Replay(ReplayDrafts):
+    def __init__(self, drafter: Drafter, features: Sequence[Tensor], texts: Tensor) -> None:
+        self.drafter, like = drafter, drafter.fc.weight
+        self.texts = texts.to(like.device)
+        projected = [drafter.fc(each.to(like)) for each in features]
+        self.context = drafter.context(pad_sequence(projected, batch_first=True))
+        ids = drafter.target_ids(torch.arange(len(drafter.head), device=like.device))
+        used = torch.isin(ids, self.texts)
+        self.used_ids, self.used_head = ids[used], drafter.head[used]
+
+    def states(self, rows: Tensor, anchors: Tensor, limits: Tensor) -> Tensor:
+        seen = int(anchors.max())
+        rows, anchors, limits = torch.stack([rows, anchors, limits]).to(self.texts.device)
+        context = [(keys[rows, :, :seen], values[rows, :, :seen]) for keys, values in self.context]
+        blocks = self.drafter.blocks(self.texts[rows, anchors][:, None])
+        hidden: Tensor = self.drafter(context, blocks, anchors[:, None], limits)
+        return hidden[:, 0]
+
+    def choose(self, states: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
+        return self.drafter.choose(states, previous)
+
+    def may_choose(self, states: Tensor, tokens: Tensor) -> Tensor:
+        """The head is most of the cost, so only the rows of tokens in these texts are tried."""
+        if self.drafter.shortlist_size is None:
+            return super().may_choose(states, tokens)
+        is_token = self.used_ids == tokens[..., None]
+        logits = self.drafter.logits(states, self.used_head)
+        better = logits > (logits * is_token).sum(-1, keepdim=True)
+        return is_token.any(-1) & (better.sum(-1) < self.drafter.shortlist_size)

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from dflash_forge.config.model import ResolvedConfig
+from dflash_forge.layers.attention import KeysValues, Rotation
+from dflash_forge.layers.decoder import Layer, Vocabulary
+from dflash_forge.layers.proposer import Pick, Proposal
+from dflash_forge.variants.dflash import model as dflash
 
 
 class BlockConv(nn.Module):
@@ -47,3 +54,52 @@ class Selector(nn.Module):
         """What to add to the logits of `candidates` [..., k], given `previous` tokens [...]."""
         query = self.predecessor_codebook[previous] * self.hidden_projection(hidden)
         return torch.einsum("...r,...kr->...k", query, self.successor_codebook[candidates])
+
+
+class ConvLayer(Layer):
+    def __init__(self, spec: ResolvedConfig) -> None:
+        super().__init__(spec)
+        sizes = spec.hidden_size, spec["conv_kernel_size"], spec["conv_group_size"]
+        self.attention_conv, self.mlp_conv = BlockConv(*sizes), BlockConv(*sizes)
+
+    def attend(self, x: Tensor, context: KeysValues, rotate: Rotation, mask: Tensor) -> Tensor:
+        attend = partial(super().attend, context=context, rotate=rotate, mask=mask)
+        output: Tensor = self.attention_conv(x, attend)
+        return output
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.mlp_conv(x, self.mlp)
+        return output
+
+
+class Drafter(dflash.Drafter):
+    layer_class = ConvLayer
+    shortlist_size: int
+
+    def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
+        super().__init__(spec, vocabulary)
+        self.candidate_selector = Selector(spec.hidden_size, spec.vocab_size, spec["selector_rank"])
+        self.shortlist_size = min(spec["selector_top_k"], len(self.head))
+
+    def choose(self, hidden: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
+        states = torch.cat(list(hidden))
+        logits, ids = self._shortlist(states)
+        scores = logits + self.candidate_selector(states, torch.cat(list(previous)), ids)
+        return ids.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
+
+    def propose(self, hidden: Tensor, anchor: Tensor, pick: Pick) -> Proposal:
+        logits, ids = self._shortlist(hidden)
+        chain, distributions = [anchor], []
+        for state, scores, candidates in zip(hidden, logits, ids, strict=True):
+            scores = scores + self.candidate_selector(state, chain[-1][0], candidates)
+            index, distribution = pick(scores[None])
+            chain.append(candidates[index])
+            if distribution is not None:
+                distributions.append(distribution)
+        proposed = torch.cat(distributions) if distributions else None
+        return torch.cat(chain)[1:], self.over_target_ids(proposed, ids)
+
+    def _shortlist(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The candidates at each position: their logits, and the target's ids for them."""
+        logits, rows = self.logits(hidden).topk(self.shortlist_size)
+        return logits, self.target_ids(rows)

@@ -28,10 +28,5 @@ def read_dflash2(shapes: Shapes, variant: str) -> Anatomy:
             shapes.expect(f"layers.{layer}.{conv}.base_kernel", 2, kernel, hidden)
             shapes.expect_linear(f"layers.{layer}.{conv}.kernel_projection", rows, hidden)
 
-    return replace(
-        anatomy,
-        vocab_size=vocabulary,
-        conv_kernel_size=kernel,
-        conv_group_size=group_size,
-        selector_rank=rank,
-    )
+    own = {"conv_kernel_size": kernel, "conv_group_size": group_size, "selector_rank": rank}
+    return replace(anatomy, vocab_size=vocabulary, variant_shapes=own)

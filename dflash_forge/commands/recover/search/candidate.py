@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dflash_forge.config.model import SLIDING, DrafterSpec
+from dflash_forge.config.model import SLIDING, ResolvedConfig
 from dflash_forge.runtime.target import NORMED, layers_for
 
 ROPE_FIELDS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "rope_is_neox_style")
@@ -24,37 +24,37 @@ SEARCHED = (*(name for group in GROUPS for name in group), *DRAFT_FIELDS)
 
 @dataclass(frozen=True)
 class Candidate:
-    spec: DrafterSpec
+    spec: ResolvedConfig
     raw_last: bool = False  # the target's last layer, if tapped, is read before the final norm
     scrambled: bool = False  # a control: the target's features arrive at the wrong positions
 
     def but(self, **changes: Any) -> Candidate:
-        return replace(self, spec=replace(self.spec, **changes))
+        return replace(self, spec=self.spec.replace(**changes))
 
     def taking(self, names: tuple[str, ...], other: Candidate) -> Candidate:
         """This candidate with another's values for some fields."""
         raw_last = other.raw_last if "target_layer_ids" in names else self.raw_last
-        changed = self.but(**{name: getattr(other.spec, name) for name in names})
+        changed = self.but(**{name: other.stated(name) for name in names})
         return replace(changed, raw_last=raw_last)
 
     @property
     def taps(self) -> tuple[int, ...]:
-        return self.spec.target_layer_ids or ()
+        return self.spec.target_layer_ids
 
     @property
     def depth(self) -> int:
-        return self.spec.num_target_layers or 0
+        return self.spec.num_target_layers
 
     @property
     def block(self) -> int:
-        return self.spec.block_size or 0
+        return self.spec.block_size
 
     @property
     def layers(self) -> tuple[int, ...]:
         """The taps as a trace names them."""
         return layers_for(self.taps, self.depth, raw_last=self.raw_last)
 
-    def reading(self, slot: int, layer: int) -> Candidate:
+    def with_tap(self, slot: int, layer: int) -> Candidate:
         """With one slot moved to a trace's layer, pushing others aside to keep the order."""
         tap = self.depth - 1 if layer == NORMED else layer
         taps = tuple(
@@ -64,13 +64,9 @@ class Candidate:
         raw_last = layer != NORMED if tap == self.depth - 1 else self.raw_last
         return replace(self.but(target_layer_ids=taps), raw_last=raw_last)
 
-    @property
-    def causal(self) -> tuple[bool, ...]:
-        """Of each layer."""
-        stated = self.spec.is_causal
-        return tuple(
-            kind == SLIDING if stated is None else stated for kind in self.spec.layer_types or ()
-        )
+    def stated(self, name: str) -> Any:
+        """A field's value as a config would state it: None for a feature that is off."""
+        return None if self.spec.origins[name] == "off" else self.spec[name]
 
     def meaning(self, name: str) -> Any:
         """A field's value, such that two spellings of the same thing are equal."""
@@ -78,14 +74,10 @@ class Candidate:
             case "target_layer_ids":
                 return self.layers
             case "rope_theta":
-                return float(self.spec.rope_theta or 0)
+                return float(self.spec.rope_theta)
             case "is_causal":
-                return self.causal
-            case "rope_is_neox_style":
-                return self.spec.rope_is_neox_style is not False
-            case "partial_rotary_factor":
-                return self.spec.partial_rotary_factor or 1.0
-        return getattr(self.spec, name)
+                return self.spec.causal
+        return self.spec.get(name)
 
     def differences(self, other: Candidate) -> list[str]:
         return [name for name in SEARCHED if self.meaning(name) != other.meaning(name)]
@@ -94,9 +86,7 @@ class Candidate:
         """Equal for candidates that give the same logits on texts of up to `length` tokens."""
         spec = self.spec
         bites = (spec.sliding_window or length) < length
-        windows = [
-            bites and kind == SLIDING and spec.sliding_window for kind in spec.layer_types or ()
-        ]
+        windows = [bites and kind == SLIDING and spec.sliding_window for kind in spec.layer_types]
         names = ("target_layer_ids", "mask_token_id", "block_size", "rms_norm_eps", "is_causal")
         values = map(self.meaning, (*names, *ROPE_FIELDS))
         return repr([self.scrambled, windows, *values])

@@ -45,7 +45,7 @@ class Climb:
         self.block = rivals.start.block  # `best` may be scored at a smaller one
         self.block_ties: tuple[int, ...] = ()
         self.masks = list(usual_masks)
-        self.searches_mask = scorer.drafter.mask_row is None
+        self.searches_mask = scorer.drafter.vocabulary.mask_row is None
 
     @property
     def found(self) -> Candidate:
@@ -165,13 +165,13 @@ class Climb:
     def _mask_moves(self, best: Candidate) -> list[Candidate]:
         if not self.searches_mask:
             return []
-        nearest = masks.rows_nearest(self.scorer.drafter, best.spec.mask_token_id or 0, PROPOSALS)
+        nearest = masks.rows_nearest(self.scorer.drafter, best.spec.mask_token_id, PROPOSALS)
         return self.rivals.masks(best, [*nearest, *self.masks])
 
     def _drop_needless_layout(self) -> None:
-        """Causality or a window taken up while other fields were wrong must earn its place."""
+        """Drop causality or a window chosen while other fields were wrong, unless it still wins."""
         self.best = self._race(self.best.but(is_causal=None), [self.best], STRONG)
-        for layer in range(len(self.best.causal)):
+        for layer in range(len(self.best.spec.causal)):
             self.best = self._race(self.rivals.unslid(self.best, layer), [self.best], STRONG)
 
     def _keep_what_ties(self, start_is_given: bool) -> None:
@@ -181,6 +181,6 @@ class Climb:
             self.announce("Comparing with the start")
             self.best = self._race(self.best.taking(names, start), [self.best], 2 * SOME)
         for slot, layer in enumerate(start.layers if start_is_given else ()):
-            kept = self.best.reading(slot, layer)
+            kept = self.best.with_tap(slot, layer)
             if sum(a != b for a, b in zip(kept.layers, self.best.layers, strict=True)) == 1:
                 self.best = self._race(kept, [self.best], SOME)

@@ -87,7 +87,7 @@ def _rivals(climb: Climb) -> list[Candidate]:
         found += [rival for rival in rivals.taps(best, slot) if _moved(best, rival) == [slot]]
         found += rivals.taps(best, slot, within=1)
     if climb.searches_mask:
-        nearest = masks.rows_nearest(climb.scorer.drafter, best.spec.mask_token_id or 0, PROPOSALS)
+        nearest = masks.rows_nearest(climb.scorer.drafter, best.spec.mask_token_id, PROPOSALS)
         found += rivals.masks(best, [*nearest, *climb.masks])
     for kind in (rivals.thetas, rivals.near_thetas, rivals.scalings, rivals.rotations):
         found += kind(best)

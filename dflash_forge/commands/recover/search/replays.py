@@ -20,8 +20,7 @@ class Replays:
         self._steps: dict[str, list[list[int]]] = {}
 
     def acceptance(self, candidate: Candidate) -> Acceptance:
-        drafts = candidate.block - (not candidate.spec.sample_from_anchor)
-        return Acceptance.of(chain(*self._replay(candidate)), drafts)
+        return Acceptance.of(chain(*self._replay(candidate)), candidate.spec.drafts_per_step)
 
     def difference(self, first: Candidate, second: Candidate) -> PairedDifference:
         return paired_difference(self._replay(first), self._replay(second))
@@ -29,7 +28,7 @@ class Replays:
     def drafting_more(self, best: Candidate, sizes: Sequence[int]) -> Candidate:
         """A short block scores well on the drafts that it makes; only acceptance shows the rest."""
         steps = [{"block_size": size} for size in sorted(set(sizes)) if size > best.block]
-        if top_k := best.spec.selector_top_k:
+        if top_k := best.spec.get("selector_top_k"):
             steps += [
                 {"selector_top_k": k} for k in (16, 32) if top_k < k <= len(self.drafter.head)
             ]
@@ -42,8 +41,6 @@ class Replays:
     def _replay(self, candidate: Candidate) -> list[list[int]]:
         key = repr([candidate.meaning(name) for name in SEARCHED])
         if key not in self._steps:
-            self.drafter.configure(candidate.spec)
-            self._steps[key] = replay(
-                self.drafter, self.trace, candidate.layers, indices=self.prompts
-            )
+            drafter = self.drafter.with_config(candidate.spec)
+            self._steps[key] = replay(drafter, self.trace, candidate.layers, indices=self.prompts)
         return self._steps[key]

@@ -34,7 +34,7 @@ class Rivals:
             for layer in range(slot, best.depth - (len(taps) - 1 - slot))
             if within is None or abs(layer - taps[slot]) <= within
         ]
-        return [best.reading(slot, layer) for layer in [*layers, *[NORMED] * (last in layers)]]
+        return [best.with_tap(slot, layer) for layer in [*layers, *[NORMED] * (last in layers)]]
 
     def shifts(self, best: Candidate) -> list[Candidate]:
         """All taps one layer up or down: the usual slip between layer-numbering conventions."""
@@ -53,10 +53,10 @@ class Rivals:
 
     def near_thetas(self, best: Candidate) -> list[Candidate]:
         """The next value of all on each side, and the next usual one."""
-        own = best.spec.rope_theta or 1.0
+        own = best.spec.rope_theta
 
         def distance(rival: Candidate) -> float:
-            return log((rival.spec.rope_theta or 1.0) / own)
+            return log((rival.spec.rope_theta) / own)
 
         usual, near = self.thetas(best), []
         for values, side in product((usual, usual + self.thetas(best, rare=True)), (-1, 1)):
@@ -65,7 +65,7 @@ class Rivals:
         return near
 
     def scalings(self, best: Candidate) -> list[Candidate]:
-        longest = best.spec.max_position_embeddings or 32768
+        longest = best.spec.max_position_embeddings
         own = best.spec.rope_scaling or {}
         original = "original_max_position_embeddings"
         llama = {"rope_type": "llama3", "low_freq_factor": 0.25, "high_freq_factor": 1.0}
@@ -87,10 +87,9 @@ class Rivals:
         return [best.but(rope_scaling=value) for value in values]
 
     def rotations(self, best: Candidate) -> list[Candidate]:
-        """RoPE interleaved or by halves; on all dimensions, or on the target's share of them."""
-        by_halves = best.spec.rope_is_neox_style is not False
+        """The other RoPE style; and RoPE on all dimensions, or on as many as the target's."""
         return [
-            best.but(rope_is_neox_style=False if by_halves else None),
+            best.but(rope_is_neox_style=False if best.spec.rope_is_neox_style else None),
             best.but(partial_rotary_factor=None),
             best.but(partial_rotary_factor=self.target.partial_rotary_factor),
         ]
@@ -104,7 +103,7 @@ class Rivals:
 
     def layouts(self, best: Candidate) -> list[Candidate]:
         """Which layers slide and which are causal, at a few windows."""
-        own = best.spec.layer_types or ()
+        own = best.spec.layer_types
         count = len(own)
         patterns = [
             (FULL,) * count,
@@ -133,7 +132,7 @@ class Rivals:
 
     def unslid(self, best: Candidate, layer: int) -> Candidate:
         kinds = tuple(
-            FULL if at == layer else kind for at, kind in enumerate(best.spec.layer_types or ())
+            FULL if at == layer else kind for at, kind in enumerate(best.spec.layer_types)
         )
         window = best.spec.sliding_window if SLIDING in kinds else None
         return best.but(layer_types=kinds, sliding_window=window)

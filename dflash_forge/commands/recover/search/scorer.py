@@ -36,10 +36,11 @@ class Scorer:
         self.sharpness = 1.0  # the inverse of the temperature
         self.passes = 0  # of the drafter over a batch
         self._losses: dict[tuple[str, Batch], Losses] = {}
+        self._drafters: dict[str, Drafter] = {}  # they share one set of weights
         self._reduce_head(prompts)
         # fc is linear, so moving one tap leaves the other slots' products as they were.
         size = 4 * self.length * drafter.fc.out_features * drafter.fc.weight.itemsize
-        self._taps = len(drafter.spec.target_layer_ids or ())
+        self._taps = len(drafter.spec.target_layer_ids)
         self._product = lru_cache(max(2 * self._taps, CACHED_BYTES // size))(self._project)
 
     def margin(
@@ -104,9 +105,9 @@ class Scorer:
         if self.clock.spent(BUDGET_SHARE):
             raise Stopped
         self.passes += 1
-        drafter = self.drafter
-        if drafter.spec is not candidate.spec:
-            drafter.configure(candidate.spec)
+        if (key := self.key(candidate)) not in self._drafters:
+            self._drafters[key] = self.drafter.with_config(candidate.spec)
+        drafter = self._drafters[key]
         products = [self._product(batch.prompts, *pair) for pair in enumerate(candidate.layers)]
         projected = sum(products[1:], products[0])
         if candidate.scrambled:

@@ -1,0 +1,13 @@
+"""Domino: DFlash with a recurrent correction of its logits."""
+
+from dflash_forge.variants.dflash.shapes import read_dflash1
+from dflash_forge.variants.variant import Variant
+
+VARIANT = Variant(
+    name="domino",
+    title="a Domino drafter",
+    signature=r"^(prefix_gru|corrector|embed_proj)\.",
+    read_shapes=read_dflash1,
+    architecture_part="Domino",
+    projector_type="domino",
+)

@@ -1,0 +1,13 @@
+"""EAGLE-3: one layer that drafts a token at a time."""
+
+from dflash_forge.variants.variant import Variant
+
+VARIANT = Variant(
+    name="eagle3",
+    title="an EAGLE-3 drafter",
+    signature=r"^midlayer\.|^layers\.0\.hidden_norm\.",
+    unless=r"^hidden_norm\.",
+    order=-1,
+    architecture_part="Eagle3",
+    misplaced_config_code="config-is-eagle3",
+)

@@ -1,0 +1,16 @@
+"""poolside's DFlash, with a norm for each tap and gated attention."""
+
+from dflash_forge.variants.dflash.shapes import read_dflash1
+from dflash_forge.variants.variant import Variant
+
+VARIANT = Variant(
+    name="laguna",
+    title="a Laguna DFlash drafter",
+    signature=r"^aux_hidden_norms\.",
+    read_shapes=read_dflash1,
+    order=2,
+    architecture_part="DFlashLaguna",
+    model_type="laguna",
+    nests_causal=True,
+    flexible_fc=True,
+)
