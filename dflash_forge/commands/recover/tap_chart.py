@@ -22,7 +22,8 @@ def print_tap_chart(out: Console, slots: Sequence[Slot]) -> None:
     columns: list[int | str] = [
         *range(1 + max((x for x in tried if isinstance(x, int)), default=0))
     ]
-    columns += ["normed"] * ("normed" in tried)
+    if "normed" in tried:
+        columns.append("normed")
     out.print(Text("Score by target layer, with the other taps as found", "bold"))
     width = max(10, out.width - _LABEL_WIDTH)
     for at in range(0, len(columns), width):

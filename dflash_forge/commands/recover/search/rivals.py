@@ -34,7 +34,9 @@ class Rivals:
             for layer in range(slot, best.depth - (len(taps) - 1 - slot))
             if within is None or abs(layer - taps[slot]) <= within
         ]
-        return [best.with_tap(slot, layer) for layer in [*layers, *[NORMED] * (last in layers)]]
+        if last in layers:
+            layers.append(NORMED)
+        return [best.with_tap(slot, layer) for layer in layers]
 
     def shifts(self, best: Candidate) -> list[Candidate]:
         """All taps one layer up or down: the usual slip between layer-numbering conventions."""

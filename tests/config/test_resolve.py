@@ -1,0 +1,121 @@
+"""Every command fills a config's gaps with the same values."""
+
+import json
+from contextlib import suppress
+
+import pytest
+
+from dflash_forge import ForgeError, diff, export, validate
+from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.commands.diff.sides import open_side
+from dflash_forge.commands.inputs import require_config
+from dflash_forge.commands.runnable import runnable
+from dflash_forge.config.compare import comparable, same
+from dflash_forge.config.resolve import resolve
+from dflash_forge.targets.load import load_target
+from dflash_forge.variants.registry import FIELDS, TABLE, variant_named
+from tests.support.checkpoints import drafter_shapes, reduced_vocabulary, write_sparse, write_target
+from tests.support.fixtures import BLOCK_DRAFTERS, DRAFTERS
+from tests.support.validate import GONE, changed, write_config
+
+SECTIONS = ("dflash_config", "transformer_layer_config", "rope_parameters")
+
+
+def keys_of(config, prefix=""):
+    for key, value in config.items():
+        if key in SECTIONS and value:
+            yield from keys_of(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key
+
+
+def lay_out(config, folder):
+    """Sparse weights and a target that fit the whole config."""
+    spec = config.usable().resolved
+    taps = spec.target_layer_ids
+    shapes = drafter_shapes(
+        spec.hidden_size, spec.num_hidden_layers, spec.num_attention_heads,
+        spec.num_key_value_heads, spec.head_dim, spec.intermediate_size, len(taps),
+        bias=spec.attention_bias, dflash2=bool(spec.get("selector_rank")), vocab=spec.vocab_size,
+        kernel=spec.get("conv_kernel_size"), group=spec.get("conv_group_size"),
+        rank=spec.get("selector_rank"),
+    )  # fmt: skip
+    if spec.draft_vocab_size:
+        shapes |= reduced_vocabulary(spec.hidden_size, spec.vocab_size, spec.draft_vocab_size)
+    write_sparse(folder / "drafter/model.safetensors", shapes)
+    depth = max(spec.get("num_target_layers") or 0, max(taps) + 2)
+    return write_target(folder / "target", spec.hidden_size, depth, spec.vocab_size)
+
+
+def disagreements(path, folder):
+    """Over each key removed in turn. Also counts the runs that were not refused."""
+    whole = require_config(path)
+    target, drafter, found, compared = lay_out(whole, folder), folder / "drafter", [], 0
+    for index, key in enumerate(keys_of(whole.raw)):
+        file = require_config(
+            write_config(drafter / "config.json", changed({key: GONE}, whole.raw))
+        )
+        try:
+            ran = runnable(open_checkpoint(drafter), file, load_target(target)).spec
+        except ForgeError:
+            continue
+        compared += 1
+        meant, others = comparable(ran), {}
+        side = open_side(drafter).drafter
+        others["diff"] = side.values if side else {}
+        for view in validate(drafter, target=target, engine=file.examined().layout).engines:
+            rows = view.effective.items()
+            others["validate"] = {n: row.value for n, row in rows if row.status == "default"}
+        with suppress(ForgeError):
+            export(drafter, folder / f"out{index}", engine="vllm", target=target)
+            others["export"] = comparable(require_config(folder / f"out{index}").spec)
+        # An engine looks at neither weights nor target, and diff is given no target.
+        open_fields = [name for name in ran.defaulted if name in FIELDS]
+        found += [
+            (key, command, name, values[name], meant[name])
+            for command, values in others.items()
+            for name in (FIELDS if command == "export" else open_fields)
+            if name in values and not same(values[name], meant[name])
+        ]
+    return found, compared
+
+
+def is_runnable(path):
+    return variant_named(require_config(path).spec.variant).is_supported
+
+
+@pytest.mark.parametrize("name", [name for name in BLOCK_DRAFTERS if is_runnable(DRAFTERS[name])])
+def test_commands_agree_whichever_key_is_removed(name, tmp_path):
+    found, compared = disagreements(DRAFTERS[name], tmp_path)
+    assert (found, compared > 10) == ([], True)
+
+
+def test_commands_agree_on_every_published_config(shared, tmp_path):
+    paths = list(filter(is_runnable, sorted(shared.glob("published/drafters/*/config.json"))))
+    assert len(paths) > 10
+    for path in paths:
+        assert disagreements(path, tmp_path / path.parent.name)[0] == [], path
+
+
+def test_the_speculators_layout_has_its_own_default_block(tmp_path):
+    path = next(
+        path for path in DRAFTERS.values() if "transformer_layer_config" in path.read_text()
+    )
+    config = json.loads(path.read_text())
+    silent = write_config(tmp_path / "silent.json", changed({"block_size": GONE}, config))
+    assert require_config(silent).usable().resolved.block_size == 8
+    (row,) = diff(silent, write_config(tmp_path / "b.json", config | {"block_size": 5})).differences
+    assert (row.field, row.a) == ("block_size", 8)
+
+
+def test_each_value_has_its_origin_and_a_gap_raises(tmp_path):
+    target = load_target(write_target(tmp_path))
+    stated = TABLE.stated("dflash", block_size=4)
+    spec = resolve(stated, target=target, defaults={"block_size": 16, "rope_theta": 1e4})
+    names = ("block_size", "vocab_size", "rope_theta", "output_multiplier")
+    assert [(spec[name], spec.origins[name]) for name in names] == [
+        (4, "stated"), (200, "target"), (1e4, "default"), (1.0, "off"),
+    ]  # fmt: skip
+    assert "mask_token_id" in spec.missing
+    with pytest.raises(ForgeError, match="mask_token_id"):
+        spec["mask_token_id"]
