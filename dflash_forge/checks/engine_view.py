@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from dflash_forge.checks.inputs import CheckInputs
@@ -14,6 +14,7 @@ from dflash_forge.engines.config_class import TYPED_KEYS
 from dflash_forge.engines.effective import EffectiveConfig, EffectiveValue, EngineIssue, NoValue
 from dflash_forge.engines.registry import Release
 from dflash_forge.findings import Finding, error, info, warning
+from dflash_forge.typed_json import JsonObject
 from dflash_forge.variants.registry import FIELDS, TABLE, variant_named
 
 Status = Literal["stated", "differs", "default", "unused", "unknown"]
@@ -34,7 +35,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class EngineView:
+class EngineView(JsonObject):
     """One engine's view of a config. `effective` is empty if it cannot read the layout."""
 
     name: str
@@ -48,10 +49,6 @@ class EngineView:
     @property
     def differing(self) -> dict[str, Setting]:
         return {name: row for name, row in self.effective.items() if row.status == "differs"}
-
-    def to_json(self) -> dict[str, Any]:
-        view = asdict(self)
-        return view | {"stops": list(view["stops"]), "cautions": list(view["cautions"])}
 
 
 def view_of(release: Release, inputs: CheckInputs) -> EngineView:

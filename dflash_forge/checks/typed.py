@@ -8,12 +8,12 @@ from typing import Any
 
 from dflash_forge.checks.edits import Edit, apply_edits
 from dflash_forge.config.field import NESTED
-from dflash_forge.config.provenance import jsonable
 from dflash_forge.config.speculators import LAYERS, NON_CAUSAL, TAPS
 from dflash_forge.config.values import COUNT, FLAG, ID, IDS, NUMBER, OBJECT, TEXT, TEXTS, Kind
 from dflash_forge.engines.effective import Config, NoValue, lookup
 from dflash_forge.findings import Finding, ForgeError, error, listed, warning
 from dflash_forge.io import limits
+from dflash_forge.typed_json import jsonable
 from dflash_forge.variants.registry import FIELDS
 
 ROPE_GROUPS = ("rope_parameters", "rope_scaling")

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from dflash_forge.findings import ForgeError, too_new
 from dflash_forge.typed_json import JsonObject
-from dflash_forge.typed_json import jsonable as jsonable
 
 Source = Literal["shape", "target", "reference", "assumed", "measured", "user"]
 

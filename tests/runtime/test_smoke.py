@@ -172,7 +172,7 @@ def test_the_speculators_layout_gives_the_same_steps(pair, tmp_path):
 def test_values_left_out_are_named(pair, tmp_path):
     config = save_config(SPEC, tmp_path / "c.json", rope_theta=None, head_dim=None)
     text = forge(*pair.run, *pair.trace, "--config", config).text
-    assert "fallbacks were measured: rope_theta 10000.0" in text
+    assert "defaults were used: rope_theta 10000.0" in text
 
 
 def test_sampling_is_seeded_and_thinking_reaches_the_template(pair):

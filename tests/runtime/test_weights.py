@@ -59,7 +59,7 @@ def test_a_separate_mask_embedding_replaces_the_row(tmp_path):
         torch.save(saved, path)
         drafter = load(tmp_path)
         assert torch.equal(drafter.blocks(torch.tensor([[7]]))[0, 0, 1:], row.expand(5, -1))
-    for saved in ({"mask_token_id": 6, "embedding": row}, row[:3], {"embedding": SPEC}):
+    for saved in ({"mask_token_id": 6, "embedding": row}, row[:3], {"embedding": tmp_path}):
         torch.save(saved, path)
         assert refused(tmp_path) == "mask-embedding-invalid"
     torch.save({"mask_token_id": torch.tensor(6), "embedding": row}, path)
