@@ -46,8 +46,7 @@ def build_schema(references: Sequence[Reference]) -> Schema:
         for name in in_dflash2
         if all(r.values.get(name) is None for r in whole if r.variant != "dflash2")
     ]
-    variants = {reference.variant for reference in whole} | {"muse_glimmer"}
-    parts = [each.architecture_part for each in VARIANTS if each.name in variants]
+    parts = [each.architecture_part for each in VARIANTS if each.is_dflash]
     properties: Schema = {
         "architectures": {
             "type": "array",
