@@ -1,7 +1,7 @@
 import pytest
 
 from dflash_forge import ForgeError
-from dflash_forge.acceptance.prompts import Prompt, read_prompts
+from dflash_forge.acceptance.prompts import Prompt, prompts_from, read_prompts
 from dflash_forge.io import limits
 
 BOTH = [Prompt.from_text("Add 2, 3"), Prompt.from_text("Café?")]
@@ -53,3 +53,80 @@ def test_bad_prompt_files_name_the_place(tmp_path, text, words):
     (tmp_path / "p.json").write_text(text)
     with pytest.raises(ForgeError, match=words):
         read_prompts(tmp_path / "p.json")
+
+
+def read(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.csv", 'id,prompt\r\n1,"Add 2, 3"\r\n,\r\n2,Café?\r\n'),
+        ("p.csv", '\ufeff"Prompt";"act"\nAdd 2, 3;a\nCafé?;b'),
+        ("p.csv", "My prompts\n\nprompt\nAdd 2, 3\nCafé?"),
+        ("p.tsv", "question\tanswer\nAdd 2, 3\t5\nCafé?\t"),
+        ("p.txt", 'prompt,kind\n"Add 2, 3",maths\nCafé?,chat'),
+        ("p.jsonl", '{"turns": ["Add 2, 3", "Now double it"]}\n{"turns": ["Café?"]}'),
+        ("p.json", '{"prompts": ["Add 2, 3", "Café?"]}'),
+    ],
+)
+def test_tables_and_benchmarks_give_the_same_prompts(tmp_path, name, text):
+    assert read(tmp_path, name, text) == BOTH
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.jsonl", '{"system": "Be brief", "prompt": "a\\nb"}'),
+        ("p.jsonl", '{"system": "Be brief", "messages": [{"role": "user", "content": "a\\nb"}]}'),
+        ("p.csv", 'system,prompt\nBe brief,"a\nb"'),
+    ],
+)
+def test_a_system_key_becomes_the_first_message(tmp_path, name, text):
+    (prompt,) = read(tmp_path, name, text)
+    assert [tuple(each.values()) for each in prompt.messages] == [
+        ("system", "Be brief"),
+        ("user", "a\nb"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [r'"C:\new"', '"b"'],
+        ['"a"', "# a heading", '"b"'],
+        ['"Yes" or "no"'],
+        ["- one", "- two"],
+        ["x = [1, 2]", "['a'] is of which type?"],
+    ],
+)
+def test_plain_text_is_taken_literally(tmp_path, lines):
+    assert read(tmp_path, "p.txt", "\n".join(lines)) == [Prompt.from_text(each) for each in lines]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("p.yaml", "- a\n- b", "is YAML"),
+        ("p.txt", "prompts:\n  - a", "is YAML"),
+        ("p.txt", r"{\rtf1\ansi a}", "RTF"),
+        ("p.txt", "['a',\n 'b']", "is Python"),
+        ("p.txt", 'PROMPTS = [\n    "a",\n]\n', "is Python"),
+        ("p.xlsx", b"PK\x03\x04\xff", "spreadsheet"),
+        ("p.csv", "id,text\n1,a", "no header names"),
+        ("p.csv", "id,prompt\n1,a\n2,b, c", "line 3, has 3 cells"),
+        ("p.csv", 'id,prompt\n1,"a\n2,b', "not valid CSV"),
+        ("p.json", '{"system": "a", "messages": [{"role": "system", "content": "b"}]}', "Keep one"),
+    ],
+)
+def test_other_formats_are_refused_by_name(tmp_path, name, text, words):
+    with pytest.raises(ForgeError, match=words):
+        read(tmp_path, name, text)
+
+
+def test_a_list_holds_what_a_file_may():
+    assert prompts_from(["Add 2, 3", {"messages": BOTH[1].messages}]) == BOTH
+    with pytest.raises(ForgeError, match=r"prompts\[1\] is not a prompt"):
+        prompts_from(["a", {"text": "b"}])
