@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from dflash_forge.engines.serving import Counts, Server
+from dflash_forge.engines.server import Counts, Server
 
 _PER_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
 _LONGEST_LINE = 4096

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import TypedDict
 
 from dflash_forge.acceptance.statistics import Acceptance
-from dflash_forge.engines.serving import Counts
+from dflash_forge.engines.server import Counts
 
 
 class Figures(TypedDict):

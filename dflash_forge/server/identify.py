@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from dflash_forge.engines.registry import SERVERS
-from dflash_forge.engines.serving import Server
+from dflash_forge.engines.server import Server
 from dflash_forge.findings import ForgeError
 from dflash_forge.server.client import Client
 
@@ -32,8 +32,10 @@ def identify(client: Client, engine: str | None, model: str | None) -> Identity:
             f"Neither /v1/models nor /metrics at {client.url} names vLLM, SGLang or llama.cpp.",
             "Give the address of the engine itself, or name it with --engine.",
         )
-    path, key = SERVERS[engine].version_at
-    version = client.get_optional_json(path).get(key)
+    server = SERVERS[engine]
+    info = next(filter(None, map(client.get_optional_json, server.info_paths)), {})
+    path, key = server.version_at
+    version = info.get(key) or client.get_optional_json(path).get(key)
     served = next((card["id"] for card in cards if isinstance(card.get("id"), str)), None)
     shown = client.redact(version)[:100] if isinstance(version, str) else None
     return Identity(engine, shown, model or served)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.engines.serving import Counts, count_of
+from dflash_forge.engines.server import Counts, count_of
 from dflash_forge.server.client import Client
 from dflash_forge.server.counters import Counters, read_counters
 from dflash_forge.server.figures import Figures, figures_json

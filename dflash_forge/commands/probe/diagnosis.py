@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from dflash_forge.commands.probe.smoke_report import SmokeResult
-from dflash_forge.engines.serving import Counts
+from dflash_forge.engines.server import Counts
 from dflash_forge.findings import Finding, Severity, error, info, warning
 from dflash_forge.server.figures import cautious_acceptance, drafts_per_step, length_of
 from dflash_forge.server.identify import Identity

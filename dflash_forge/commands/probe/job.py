@@ -12,7 +12,7 @@ from dflash_forge.commands.probe.report import ProbeReport
 from dflash_forge.commands.probe.smoke_report import read_smoke_report
 from dflash_forge.commands.smoke.job import NEW_TOKENS
 from dflash_forge.engines.registry import SERVERS, parse_engine
-from dflash_forge.engines.serving import Counts
+from dflash_forge.engines.server import Counts
 from dflash_forge.findings import Finding, ForgeError, error, info, warning
 from dflash_forge.io import files
 from dflash_forge.progress import Progress, silent

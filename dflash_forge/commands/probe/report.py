@@ -9,7 +9,7 @@ from dflash_forge import __version__
 from dflash_forge.commands.probe.diagnosis import Diagnosis
 from dflash_forge.commands.probe.smoke_report import SmokeResult
 from dflash_forge.commands.report import Report
-from dflash_forge.engines.serving import Counts
+from dflash_forge.engines.server import Counts
 from dflash_forge.server.figures import Figures, drafts_per_step, figures_json
 from dflash_forge.server.identify import Identity
 from dflash_forge.server.measure import ProbeSettings, Sample

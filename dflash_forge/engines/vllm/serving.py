@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 from dflash_forge.engines.serving import (
-    Counts,
     Deployment,
     Requirement,
-    Server,
     Serving,
-    count_of,
-    counts_from_histogram,
     latest_of,
 )
 from dflash_forge.engines.vllm.config import VARIANTS
+from dflash_forge.engines.vllm.server import SERVER
 
 
 def _command(deployment: Deployment) -> list[str]:
@@ -63,33 +59,11 @@ def _minimum(deployment: Deployment) -> Requirement:
     return latest_of(needs)
 
 
-def _read_reply(reply: dict[str, Any]) -> Counts | None:
-    """Replies carry counts only if the server was started with per-request metrics."""
-    match reply:
-        case {"metrics": {"speculative_decoding": {"acceptance_histogram": histogram} as stats}}:
-            return counts_from_histogram(histogram, count_of(stats, "num_draft_tokens"))
-    return None
-
-
 SERVING = Serving(
     layout="z-lab",
     draft_tokens=lambda deployment: deployment.spec.drafts_per_step,
     command=_command,
     minimum=_minimum,
     shards=True,
-    server=Server(
-        owner="vllm",
-        version_at=("/version", "version"),
-        read_reply=_read_reply,
-        token_counter="generation_tokens_total",
-        request={"repetition_penalty": 1.0},
-        how_to_enable="Start it with --speculative-config, and without --disable-log-stats.",
-        count_flag="num_speculative_tokens",
-        count_offset=0,
-        likely_causes=(
-            "a release before 0.22.0 reads every tap one layer early",
-            "a release before 0.26.0 mishandles sliding layers",
-            "in the speculators layout, sliding_window_non_causal: false makes all layers causal",
-        ),
-    ),
+    server=SERVER,
 )
