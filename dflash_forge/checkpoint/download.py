@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import posixpath
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from dflash_forge.checkpoint.table import MASK_FILE
 from dflash_forge.findings import ForgeError
 from dflash_forge.io import files, hub
+from dflash_forge.io.hub_errors import refusal
 from dflash_forge.progress import Progress, silent
 
 _WANTED = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", MASK_FILE)
@@ -33,28 +36,44 @@ def _reporting(progress: Progress, stage: str) -> type[tqdm]:
     return Bar
 
 
-def local_copy(source: files.PathLike, progress: Progress = silent) -> Path:
-    """The path itself, or where a hub repo (or the part of it that a URL names) now lies."""
+def local_copy(
+    source: files.PathLike, progress: Progress = silent, only: Sequence[str] = ()
+) -> Path:
+    """The path itself, or where a hub repo (or the part of it that a URL names) now lies.
+
+    `only` names the repo's files to fetch, in place of the usual ones.
+    """
     repo = hub.locate(source)
     if isinstance(repo, Path):
         return repo
     folder = posixpath.dirname(repo.path) if "." in posixpath.basename(repo.path) else repo.path
     cached = cached_folder(repo, folder)
+    wanted = [posixpath.join(folder, pattern) for pattern in _WANTED]
+    unwanted = [posixpath.join(folder, "*/*"), "consolidated*"]
+    if only:
+        wanted, unwanted = [glob.escape(name) for name in only], []
+        held = [hub.cached_file(repo, name) for name in only]
+        cached = held[0].parent if held[0] and all(held) else None
+        folder = posixpath.dirname(only[0])
     try:
         hub.check_online(repo)
         snapshot = snapshot_download(
             repo.id,
             revision=repo.revision,
-            allow_patterns=[posixpath.join(folder, pattern) for pattern in _WANTED],
-            ignore_patterns=[posixpath.join(folder, "*/*"), "consolidated*"],
+            allow_patterns=wanted,
+            ignore_patterns=unwanted,
             tqdm_class=_reporting(progress, f"Downloading {repo}"),
         )
     except Exception as failure:  # the HTTP library, and so its errors, differ between releases
         if cached:
-            return cached / posixpath.relpath(repo.path or ".", folder or ".")
+            return Path(
+                posixpath.normpath(cached / posixpath.relpath(repo.path or ".", folder or "."))
+            )
         if isinstance(failure, ForgeError):
             raise
-        hub.read_start(repo, "config.json", 1)  # explains a gated repo, a bad token, and so on
+        if (response := getattr(failure, "response", None)) is not None:
+            raise refusal(str(repo), response.status_code, response.headers) from None
+        hub.read_start(repo, "config.json", 1)  # explains a failure that the library has wrapped
         cause = getattr(failure, "strerror", None) or type(failure).__name__
         raise ForgeError(
             "download-failed",

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files
+from dflash_forge.findings import Finding, ForgeError, info, warning
+from dflash_forge.io import files, limits
+from dflash_forge.io.hub_errors import not_found, refusal, requested_wait
+from dflash_forge.io.hub_errors import unreachable as unreachable
 
 TIMEOUT_SECONDS = 15.0
+RETRY_WAITS = (0.25, 0.5, 1.0, 2.0, 4.0)  # seconds before each new try
+RETRY_SECONDS = 20.0  # no new try starts later than this after the first
 # The hub gave no file, as opposed to a file that is unusable.
 ACCESS_FAILURES = (
     *("hub-forbidden", "hub-gated", "hub-not-found", "hub-offline", "hub-rate-limited"),
-    *("hub-revision-not-found", "hub-unreachable"),
+    *("hub-revision-not-found", "hub-unreachable", "hub-disabled", "hub-egress-limit"),
 )
 
+_TRANSIENT = (408, 429, 500, 502, 503, 504)
 _NAME = r"\w[\w.-]{0,95}"
 _HUB_ID = re.compile(rf"(?:hf://)?({_NAME}/{_NAME})/?(?:@(\S+))?", re.ASCII)
 _HUB_URL = re.compile(
@@ -65,13 +70,10 @@ def locate(source: files.PathLike) -> Path | Repo:
 
 def read_file(repo: Repo, name: str, limit: int) -> bytes | None:
     """A whole file, or None if the repo does not have it."""
-    with _request(repo, name, {}) as response:
-        if response is None:
-            return None
-        data = _take(response, limit + 1)
-    if len(data) > limit:
+    reply = _get_file(repo, name, limit + 1, {})
+    if reply and len(reply.data) > limit:
         raise files.too_large(f"{repo}/{name}", limit)
-    return data
+    return reply.data if reply else None
 
 
 def read_start(repo: Repo, name: str, count: int) -> tuple[bytes, int | None] | None:
@@ -80,25 +82,30 @@ def read_start(repo: Repo, name: str, count: int) -> tuple[bytes, int | None] | 
     A server that ignores Range sends the whole file; the connection closes after `count` bytes.
     """
     headers = {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
-    with _request(repo, name, headers) as response:
-        if response is None:
-            return None
-        if response.status_code == 416:
-            return b"", 0
-        size_header = "content-range" if response.status_code == 206 else "content-length"
-        size = response.headers.get(size_header, "").rpartition("/")[2]
-        return _take(response, count), int(size) if size.isdecimal() else None
+    if (reply := _get_file(repo, name, count, headers)) is None:
+        return None
+    if reply.status == 416:
+        return b"", 0
+    size_header = "content-range" if reply.status == 206 else "content-length"
+    size = reply.headers.get(size_header, "").rpartition("/")[2]
+    return reply.data, int(size) if size.isdecimal() else None
 
 
 def list_files(repo: Repo) -> list[str]:
     """The repo's file names; none if the server keeps no listing, as some mirrors do not."""
-    from huggingface_hub import HfApi
+    from huggingface_hub import constants
 
+    check_online(repo)
+    url = f"{constants.ENDPOINT}/api/models/{repo.id}"
+    if repo.revision:
+        url += f"/revision/{quote(repo.revision, safe='')}"
+    reply = _get(repo, url, limits.LARGE_JSON_BYTES, {})
+    if reply.status in _TRANSIENT:
+        raise refusal(str(repo), reply.status, reply.headers)
     try:
-        model = HfApi().model_info(repo.id, revision=repo.revision, timeout=TIMEOUT_SECONDS)
-    except Exception:  # the listing is only a fallback; the caller reports what it lacks
+        return [str(each["rfilename"]) for each in json.loads(reply.data)["siblings"]]
+    except (LookupError, RecursionError, TypeError, ValueError):
         return []
-    return [sibling.rfilename for sibling in model.siblings or ()]
 
 
 def cached_file(repo: Repo, name: str) -> Path | None:
@@ -133,24 +140,60 @@ def check_online(repo: Repo) -> None:
         raise unreachable(repo, "its address does not resolve") from None
 
 
-def unreachable(repo: Repo, cause: str) -> ForgeError:
-    return ForgeError(
-        "hub-unreachable",
-        f"The hub cannot be reached to read {repo}: {cause}.",
-        "Check the network, any proxy and HF_ENDPOINT, or give a local path to work offline.",
-    )
+def cache_notice(repo: Repo, cached: Path, failure: ForgeError) -> Finding:
+    """For a drafter that was read from the cache because the hub did not serve it."""
+    message = f"The hub cache's copy of {repo} was used, and may be out of date: {cached.parent}."
+    if failure.finding.code == "hub-offline":
+        return info("drafter-not-live", f"{message} HF_HUB_OFFLINE is set.")
+    return warning("drafter-not-live", f"{message} {failure.finding.message}", failure.finding.fix)
 
 
-@contextmanager
-def _request(repo: Repo, name: str, headers: dict[str, str]) -> Iterator[Any]:
+@dataclass(frozen=True)
+class _Reply:
+    status: int
+    headers: Mapping[str, str]
+    data: bytes
+
+
+def _get_file(repo: Repo, name: str, count: int, headers: dict[str, str]) -> _Reply | None:
     check_online(repo)
-    from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+    from huggingface_hub import hf_hub_url
 
     try:
         url = hf_hub_url(repo.id, name, revision=repo.revision)
     except ValueError:
-        raise _not_found(repo) from None
+        raise not_found(repo) from None
+    reply = _get(repo, url, count, headers)
+    if reply.status == 404 and reply.headers.get("x-error-code") in (None, "EntryNotFound"):
+        return None
+    if reply.status not in (200, 206, 416):
+        raise refusal(str(repo), reply.status, reply.headers)
+    return reply
+
+
+def _get(repo: Repo, url: str, count: int, headers: dict[str, str]) -> _Reply:
+    """Retries what huggingface_hub does, whose own loop waits out a rate limit for minutes."""
+    deadline = time.monotonic() + RETRY_SECONDS
+    for wait in RETRY_WAITS:
+        try:
+            reply = _get_once(repo, url, count, headers)
+        except ForgeError:
+            if time.monotonic() + wait > deadline:
+                raise
+        else:
+            wait = max(wait, requested_wait(reply.status, reply.headers) or 0)
+            if reply.status not in _TRANSIENT or time.monotonic() + wait > deadline:
+                return reply
+        time.sleep(wait)
+    return _get_once(repo, url, count, headers)
+
+
+def _get_once(repo: Repo, url: str, count: int, headers: dict[str, str]) -> _Reply:
+    """At most `count` bytes of the body."""
+    from huggingface_hub import get_session
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    data, deadline = bytearray(), time.monotonic() + 20 * TIMEOUT_SECONDS
     try:
         with get_session().stream(
             "GET",
@@ -159,71 +202,13 @@ def _request(repo: Repo, name: str, headers: dict[str, str]) -> Iterator[Any]:
             timeout=TIMEOUT_SECONDS,
             follow_redirects=True,
         ) as response:
-            reason = response.headers.get("x-error-code")
-            if response.status_code == 404 and reason in (None, "EntryNotFound"):
-                yield None
-            elif response.status_code in (200, 206, 416):
-                yield response
-            else:
-                raise _refusal(repo, response.status_code, response.headers)
-    except ForgeError:
-        raise
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= count:
+                    break
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+            return _Reply(response.status_code, response.headers, bytes(data[:count]))
     except Exception as failure:  # the HTTP library, and so its errors, differ between releases
         # Only the type is shown: the text of a header error would hold the token.
         raise unreachable(repo, type(failure).__name__) from None
-
-
-def _take(response: Any, count: int) -> bytes:
-    data = bytearray()
-    deadline = time.monotonic() + 20 * TIMEOUT_SECONDS
-    for chunk in response.iter_bytes():
-        data += chunk
-        if len(data) >= count:
-            break
-        if time.monotonic() > deadline:
-            raise TimeoutError
-    return bytes(data[:count])
-
-
-def _refusal(repo: Repo, status: int, headers: Mapping[str, str]) -> ForgeError:
-    reason = headers.get("x-error-code")
-    if reason == "GatedRepo":
-        return ForgeError(
-            "hub-gated",
-            f"{repo} is gated, and your token, if any, has no access to it.",
-            f"Request access at https://huggingface.co/{repo.id}, "
-            "then run `hf auth login` or set HF_TOKEN.",
-        )
-    if reason == "RevisionNotFound":
-        return ForgeError(
-            "hub-revision-not-found",
-            f"{repo.id} has no revision {repo.revision or 'main'}.",
-            "Check the branch, tag or commit after the @.",
-        )
-    if status == 403 or "Invalid credentials" in headers.get("x-error-message", ""):
-        return ForgeError(
-            "hub-forbidden",
-            f"The hub refused access to {repo} (HTTP {status}).",
-            "Check that your token is valid and may read this repo (`hf auth login`).",
-        )
-    if status in (401, 404):
-        return _not_found(repo)
-    if status == 429:
-        wait = re.search(
-            r"(?:^|\bt=)(\d+)", headers.get("retry-after", headers.get("ratelimit", ""))
-        )
-        return ForgeError(
-            "hub-rate-limited",
-            f"The hub's rate limit stopped the request for {repo}.",
-            f"Try again in {f'{wait[1]} seconds' if wait else 'a few minutes'}; "
-            "logging in (`hf auth login`) raises the limit.",
-        )
-    return unreachable(repo, f"it answered HTTP {status}")
-
-
-def _not_found(repo: Repo) -> ForgeError:
-    return ForgeError(
-        "hub-not-found",
-        f"{repo} was not found, as a path or on the hub (a private repo looks the same).",
-        "Check the spelling; for a private repo, run `hf auth login` or set HF_TOKEN.",
-    )

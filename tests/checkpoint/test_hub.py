@@ -15,6 +15,8 @@ from tests.support.checkpoints import drafter_shapes, write_shards, write_sparse
 from tests.support.cli import forge, refusal
 from tests.support.hub_server import running_hub
 
+DISABLED = "Access to this resource is disabled."
+
 
 @pytest.fixture
 def served(hub, qwen36_weights):
@@ -103,6 +105,8 @@ def test_a_redirect_keeps_the_range_and_drops_the_token(served, monkeypatch):
         ((403, {}), "hub-forbidden", "token"),
         ((429, {"Retry-After": "42"}), "hub-rate-limited", "42 seconds"),
         ((429, {"RateLimit": '"resolvers";r=0;t=55'}), "hub-rate-limited", "55 seconds"),
+        ((402, {"X-Error-Code": "EgressLimitReached"}), "hub-egress-limit", "allowance"),
+        ((403, {"X-Error-Message": DISABLED}), "hub-disabled", "another repo"),
         ((503, {}), "hub-unreachable", "network"),
         ((200, {}, b"<!DOCTYPE html><title>Log in</title>"), "file-html", "hf download"),
     ],
@@ -112,6 +116,26 @@ def test_each_refusal_has_its_own_advice(hub, reply, code, advice):
     finding = refusal("inspect", "org/drafter")
     assert finding["code"] == code
     assert advice in finding["fix"]
+
+
+@pytest.mark.parametrize(
+    "reply", [(408, {}), (429, {}), (500, {}), (503, {}), (206, {"Content-Length": 99}, b"cut off")]
+)
+def test_a_passing_failure_is_tried_again(served, reply):
+    served.first_replies = [reply] * 3
+    assert taps("org/drafter") == 5
+
+
+@pytest.mark.parametrize("reply", [(403, {}), (402, {}), (429, {"Retry-After": "300"})])
+def test_what_a_retry_cannot_cure_is_asked_once(served, reply):
+    served.reply = reply
+    refusal("inspect", "org/drafter")
+    assert len(served.requests) == 1
+
+
+def test_a_listing_that_fails_is_not_taken_for_an_empty_repo(hub):
+    hub.first_replies, hub.reply = [(404, {"X-Error-Code": "EntryNotFound"})] * 2, (503, {})
+    assert refusal("inspect", "org/drafter")["code"] == "hub-unreachable"
 
 
 def test_offline_mode_sends_nothing(served, monkeypatch):

@@ -17,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.repos = {}  # (id, revision) -> folder
         self.token = None  # if set, every repo is gated
         self.reply = None  # (status, headers) to give to every request
+        self.first_replies = []  # given once each, before any other
         self.redirect_to = None
         self.honours_range = True
         self.stall = None  # an event to wait for before answering
@@ -33,6 +34,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.path, dict(self.headers)))
         if hub.stall:
             hub.stall.wait(30)
+        if hub.first_replies:
+            return self.answer(*hub.first_replies.pop(0))
         if hub.reply:
             return self.answer(*hub.reply)
         if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
