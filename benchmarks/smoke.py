@@ -11,10 +11,8 @@ import argparse
 import json
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -23,6 +21,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.measure import FORGE, measure
+from benchmarks.zlab_loop import race, zlab_loop
 from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
 from dflash_forge.acceptance.statistics import Acceptance, paired_difference
 from dflash_forge.acceptance.verdict import judge
@@ -64,40 +63,21 @@ def traced(folder: Path, device: str) -> Iterator[tuple[Live, Trace]]:
         )
 
 
-def loop(folder: Path, device: str, clock: Callable[[], float] = time.perf_counter) -> None:
-    from dflash.model import DFlashDraftModel, dflash_generate  # type: ignore[import-untyped]
-
-    warnings.simplefilter("ignore", FutureWarning)
+def loop(folder: Path, device: str) -> None:
     stock = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32).to(device)
-    theirs = DFlashDraftModel.from_pretrained(folder, dtype=torch.float32).to(device)
     with traced(folder, device) as (live, trace):
-
-        def zlab(target: Any, prompt: list[int]) -> Any:
-            ids, stops = torch.tensor([prompt], device=device), list(live.chat.stop_ids)
-            return dflash_generate(theirs, target, ids, NEW_TOKENS, stops)[0].tolist()
-
-        loops: dict[str, Callable[[list[int]], Any]] = {
-            "z-lab's loop": partial(zlab, stock),
-            "z-lab's loop, on the target as we arrange it": partial(zlab, live.target.model),
-            "our loop": lambda prompt: live.speculate([prompt])[0].tokens,
+        loops = {
+            "z-lab's loop, on the same target": zlab_loop(live, folder, live.target.model),
+            "z-lab's loop, on transformers' own target": zlab_loop(live, folder, stock),
         }
-        seconds = dict.fromkeys(loops, 0.0)
-        for turn, rollout in enumerate([trace.rollouts[0], *trace.rollouts]):
-            for name, decode in loops.items():
-                began = clock()
-                tokens = decode(rollout.tokens[: rollout.prompt_length])
-                seconds[name] += clock() - began if turn else 0  # the first turn warms up
-                assert tokens == rollout.tokens, f"{name} is not lossless"
-        began = clock()
+        prompts = [rollout.tokens[: rollout.prompt_length] for rollout in trace.rollouts]
+        print(f"float32, {device}, {torch.get_num_threads()} threads, prefill included\n")
+        race(live, loops, prompts * 2)
+        began = time.perf_counter()
         replay(live.drafters[0], trace, live.setup.layers[0])
-        seconds["replay of a trace"] = clock() - began
+        seconds = time.perf_counter() - began
     new = sum(len(rollout.tokens) - rollout.prompt_length for rollout in trace.rollouts)
-    print(f"{new} tokens, prefill included, float32, {device}, {torch.get_num_threads()} threads\n")
-    print("| Run | Seconds | Tokens/s | Against z-lab's loop | Against our loop |")
-    print("|---|---|---|---|---|")
-    for name, spent in seconds.items():
-        ratios = (f"{seconds[other] / spent:.2f}x" for other in ("z-lab's loop", "our loop"))
-        print(f"| {name} | {spent:.2f} | {new / spent:.1f} | {' | '.join(ratios)} |")
+    print(f"| replay of a trace | {new / seconds:.1f} | | |")
 
 
 def command(folder: Path, device: str) -> None:

@@ -114,8 +114,9 @@ def _figures(out: Console, report: SmokeReport) -> None:
     rows.add_row("Acceptance length", styled(length, "bold"))
     rows.add_row("Lossless", _LOSSLESS[report.lossless])
     if (ours := report.tokens_per_second) and (plain := report.baseline_tokens_per_second):
-        speed = f"{ours:.1f} tokens/s, plain decoding {plain:.1f} ({ours / plain:.2f}x)"
-        rows.add_row("Speed here", speed)
+        rows.add_row("Speed here", f"{ours:.1f} tokens/s, plain decoding {plain:.1f}")
+    if report.speedup and report.speedup_interval:
+        rows.add_row("Speed-up", estimate(report.speedup, report.speedup_interval))
     memory = (f"{size / 2**30:.1f} GiB on {name}" for name, size in report.peak_memory.items())
     rows.add_row("Peak memory", ", ".join(memory))
     out.print(rows)

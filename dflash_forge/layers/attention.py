@@ -57,6 +57,8 @@ class Rope:
             ) from cause
 
     def at(self, positions: Tensor, like: Tensor) -> Rotation:
+        if self.table.inv_freq.device != like.device:
+            self.table.to(like.device)  # or it would be copied there at every call
         cos, sin = self.table(like, positions)
         return Rotation(cos[:, None], sin[:, None], self.interleaved)
 
@@ -120,7 +122,12 @@ class Attention(nn.Module):
         queries = rotate(self.q_norm(self._heads(self.q_proj(x))))
         own = self.keys_values(x, rotate)
         keys, values = (torch.cat(pair, dim=2) for pair in zip(context, own, strict=True))
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
+        # With a mask, `enable_gqa` rules out CUDA's fast kernels. So the heads that share keys
+        # go in as one head with more queries.
+        group = queries.shape[1] // keys.shape[1]
+        grouped = queries.unflatten(1, (-1, group)).flatten(2, 3)
+        mixed = F.scaled_dot_product_attention(grouped, keys, values, mask.repeat(1, 1, group, 1))
+        mixed = mixed.unflatten(2, (group, -1)).flatten(1, 2)
         output: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
         return output
 

@@ -1,110 +1,112 @@
-"""The draft-verify loop, and plain decoding to hold it against."""
+"""The draft-verify loop."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from dflash_forge.layers.proposer import Proposer
-from dflash_forge.runtime.rewind import Verifier, cache_is_croppable
+from dflash_forge.runtime.finite import FiniteCheck
+from dflash_forge.runtime.rewind import Verifier
 from dflash_forge.runtime.sampling import Sampler
 from dflash_forge.runtime.target import Target
 
+# A CPU pays for every token of a pass. So there the drafts that the drafter gives less than this
+# chance of being reached wait for a second pass, which is rarely needed. The steps stay the same.
+LIKELY = 0.03
+
 
 @dataclass(frozen=True)
-class Decoded:
-    tokens: list[int]  # the prompt and the reply
-    steps: list[int]  # the tokens that each step committed; the prefill's is in none of them
-    seconds: float  # of those steps
-
-
 class Speculator:
-    def __init__(self, target: Target, drafter: Proposer, layers: Sequence[int]) -> None:
-        self.target, self.drafter, self.layers = target, drafter, layers
-        self.cut = cache_is_croppable(target, drafter.drafts_per_step + 1)
-        self.taps: dict[int, list[Tensor]] = {}
+    target: Target
+    drafter: Proposer
+    layers: Sequence[int]
+    finite: FiniteCheck = field(default_factory=FiniteCheck)
+
+    def decode(
+        self, prompt: list[int], new_tokens: int, stop_ids: Collection[int], sampler: Sampler
+    ) -> Reply:
+        reply = Reply(self, prompt, new_tokens, stop_ids, sampler)
+        while not reply.is_finished:
+            reply.step()
+        return reply
+
+
+class Reply:
+    """One reply, a step at a time. On a GPU the host waits once a step, for the accepted tokens."""
 
     @torch.inference_mode()
-    def decode(
+    def __init__(
         self,
+        speculator: Speculator,
         prompt: list[int],
         new_tokens: int,
         stop_ids: Collection[int],
         sampler: Sampler,
-        on_step: Callable[[int], None] = lambda new: None,
-    ) -> Decoded:
-        target, drafter = self.target, self.drafter
-        limit, steps, drafting = len(prompt) + new_tokens, [], drafter.live()
-        with target.capture(self.layers, self._take):
-            self.taps, cache = {}, target.new_cache()
-            first, _ = sampler.pick(target.prefill(torch.tensor([prompt]), cache))
-            tokens, features = [*prompt, int(first)], self._features()
-            verifier = Verifier(target, cache, drafter.drafts_per_step + 1, cut=self.cut)
-            began = time.perf_counter()
-            while len(tokens) < limit and tokens[-1] not in stop_ids:
-                start = len(tokens) - 1
-                anchor = torch.tensor(tokens[-1:], device=target.device)
-                drafts, proposed = drafting.propose(features, tokens, limit, sampler.pick)
-                self.taps = {}
-                logits = verifier.verify(torch.cat([anchor, drafts]), start)
-                new = _until_stop(sampler.accept(drafts, proposed, logits), stop_ids)
-                features = self._features()[: len(new)]
-                verifier.keep(len(new))
-                tokens += new
-                steps.append(len(new))
-                on_step(len(tokens) - len(prompt))
-        return Decoded(tokens, steps, time.perf_counter() - began)
+    ) -> None:
+        self.target, self.layers = speculator.target, speculator.layers
+        self.drafting, self.finite = speculator.drafter.live(), speculator.finite
+        self.limit, self.stop_ids, self.sampler = len(prompt) + new_tokens, stop_ids, sampler
+        self.in_stages = sampler.greedy and self.target.device.type == "cpu"
+        self.taps: dict[int, list[Tensor]] = {}
+        self.confidences: list[Tensor] = []
+        cache = self.target.new_cache()
+        with self.target.capture(self.layers, self._take):
+            first, _ = sampler.pick(self.target.prefill(torch.tensor([prompt]), cache))
+        self.verifier = Verifier(self.target, cache)
+        self.features = self._tapped()  # of the tokens that the drafter has not seen yet
+        self.tokens = [*prompt, int(first)]
+        self.steps: list[int] = []  # the tokens that each committed; the prefill's is in none
+
+    @property
+    def is_finished(self) -> bool:
+        return len(self.tokens) >= self.limit or self.tokens[-1] in self.stop_ids
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        start, self.confidences = len(self.tokens), []
+        drafts, proposed = self.drafting.propose(self.features, self.tokens, self.limit, self._pick)
+        likely = self._likely(len(drafts))
+        self.features = self._verify(drafts[:likely], proposed)
+        if likely < len(drafts) and not self.is_finished:
+            all_were_right = self.tokens[start:] == drafts[: likely + 1].tolist()
+            if all_were_right:
+                self.features = torch.cat([self.features, self._verify(drafts[likely + 1 :], None)])
+        self.steps.append(len(self.tokens) - start)
+
+    def _verify(self, drafts: Tensor, proposed: Tensor | None) -> Tensor:
+        """Commit the accepted drafts and the target's own token. Gives the new features."""
+        block = torch.cat([drafts.new_full((1,), self.tokens[-1]), drafts])
+        with self.target.capture(self.layers, self._take):
+            logits = self.verifier.verify(block, len(self.tokens) - 1)
+        features = self._tapped()
+        new = _until_stop(self.sampler.accept(drafts, proposed, logits), self.stop_ids)
+        self.verifier.keep(len(new))
+        self.tokens += new
+        return features[: len(new)]
+
+    def _pick(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        self.finite.see(logits.amax(-1))
+        if self.in_stages:
+            self.confidences.append(logits.softmax(-1).amax(-1))
+        return self.sampler.pick(logits)
+
+    def _likely(self, drafts: int) -> int:
+        if not self.confidences:
+            return drafts
+        return int((torch.cat(self.confidences).cumprod(0) >= LIKELY).sum())
 
     def _take(self, layer: int, states: Tensor) -> None:
         self.taps.setdefault(layer, []).append(states[0].to(self.target.device))
 
-    def _features(self) -> Tensor:
-        return torch.cat([torch.cat(self.taps[layer]) for layer in self.layers], dim=-1)
+    def _tapped(self) -> Tensor:
+        taps, self.taps = self.taps, {}
+        return torch.cat([torch.cat(taps[layer]) for layer in self.layers], dim=-1)
 
 
 def _until_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
     stop = next((index for index, token in enumerate(tokens) if token in stop_ids), len(tokens))
     return tokens[: stop + 1]
-
-
-@torch.inference_mode()
-def decode_plainly(
-    target: Target, prompt: list[int], new_tokens: int, stop_ids: Collection[int], sampler: Sampler
-) -> Decoded:
-    cache = target.new_cache()
-    first, _ = sampler.pick(target.prefill(torch.tensor([prompt]), cache))
-    tokens = [*prompt, int(first)]
-    began = time.perf_counter()
-    while len(tokens) < len(prompt) + new_tokens and tokens[-1] not in stop_ids:
-        logits = target.forward(torch.tensor([tokens[-1:]]), cache, len(tokens) - 1)
-        tokens.append(int(sampler.pick(logits[0])[0]))
-    return Decoded(tokens, [1] * (len(tokens) - len(prompt) - 1), time.perf_counter() - began)
-
-
-@dataclass(frozen=True)
-class Divergence:
-    """Where two greedy decodings part, and how far the worse choice lies below the best logit."""
-
-    position: int
-    margin: float
-    tolerance: float  # what rounding in the target's dtype explains
-
-    @property
-    def is_near_tie(self) -> bool:
-        return self.margin <= self.tolerance
-
-
-@torch.inference_mode()
-def divergence(target: Target, ours: list[int], plain: list[int]) -> Divergence | None:
-    """Judged by a fresh pass over the shared text, which no cache can have spoiled."""
-    position = next((i for i, (a, b) in enumerate(zip(ours, plain, strict=False)) if a != b), None)
-    if position is None:
-        return None
-    logits = target.prefill(torch.tensor([plain[:position]]), target.new_cache())[0].float()
-    margin = logits.max() - logits[[ours[position], plain[position]]].min()
-    rounding = max(4 * torch.finfo(target.model.dtype).eps, 1e-4)
-    return Divergence(position, float(margin), rounding * float(logits.abs().max()))

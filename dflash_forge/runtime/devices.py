@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
@@ -87,6 +87,12 @@ class Placement:
     offloads: bool = False
     spare: int = WORKING_BYTES  # bytes left for batches
     findings: tuple[Finding, ...] = ()
+    planned: dict[str, int] = field(default_factory=dict)  # the most bytes, by device
+    packed: bool = False  # quantized weights keep their size, and are decoded at each use
+
+    @property
+    def drafter_dtype(self) -> torch.dtype:
+        return drafter_dtype(self.dtype)
 
     @property
     def gpus(self) -> tuple[int, ...]:
@@ -95,6 +101,11 @@ class Placement:
     @property
     def description(self) -> str:
         return ", ".join(f"cuda:{index}" for index in self.gpus) or self.home.type
+
+
+def drafter_dtype(target: torch.dtype) -> torch.dtype:
+    """Drafters are trained in bfloat16, and DFlash 2's activations overflow float16."""
+    return torch.bfloat16 if target == torch.float16 else target
 
 
 def plan(request: Request, sizes: Sizes, machine: Machine) -> Placement:

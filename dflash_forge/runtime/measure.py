@@ -6,31 +6,34 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from torch import Tensor
 
+from dflash_forge.acceptance import speed
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.findings import Finding, error, info
+from dflash_forge.findings import Finding, info
 from dflash_forge.io.writing import Output
 from dflash_forge.layers.cpu_products import lay_out_for_blocks
 from dflash_forge.progress import Progress
 from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.decode import Decoded, Speculator, decode_plainly, divergence
+from dflash_forge.runtime.decode import Reply, Speculator
 from dflash_forge.runtime.devices import Placement
-from dflash_forge.runtime.greedy import generate, record_trace
+from dflash_forge.runtime.finite import FiniteCheck
+from dflash_forge.runtime.greedy import record_trace
+from dflash_forge.runtime.lossless import LosslessCheck
 from dflash_forge.runtime.replay import replay
 from dflash_forge.runtime.sampling import Sampler, Sampling
 from dflash_forge.runtime.target import NORMED, Target, layers_for, loaded_target
 from dflash_forge.runtime.target_files import TargetFiles
+from dflash_forge.runtime.threads import Threads, spare_threads
 from dflash_forge.runtime.trace import Trace, TraceInfo, trace_output
+from dflash_forge.runtime.turns import finish_in_turns
 from dflash_forge.runtime.weights import check_drafter, load_drafter
 from dflash_forge.variants.dflash.model import Drafter
-
-BASELINE_PROMPTS, BASELINE_TOKENS = 2, 16  # a plain step always costs the same, so few will do
 
 Steps = list[list[int]]  # the length of each step, for each prompt
 
@@ -43,6 +46,8 @@ class Measured:
     lossless: bool | None = None
     tokens_per_second: float | None = None
     baseline_tokens_per_second: float | None = None
+    speedup: speed.Speedup | None = None
+    target_passes: int = 0
     findings: tuple[Finding, ...] = ()
 
 
@@ -63,7 +68,7 @@ class SmokeSetup:
 
     def load_drafters(self, target: Target | None = None) -> list[Drafter]:
         """With a loaded target, they share its embedding and head."""
-        home, dtype = self.placement.home, self.placement.dtype
+        home, dtype = self.placement.home, self.placement.drafter_dtype
 
         @cache
         def tables() -> tuple[Tensor, Tensor]:
@@ -78,74 +83,104 @@ class SmokeSetup:
 
     def replay(self, trace: Trace, drafters: Sequence[Drafter] | None = None) -> Measured:
         trace.require_target(self.files)
+        finite = FiniteCheck()
         paired = [
-            replay(drafter, trace, layers, progress=self.progress)
+            replay(drafter, trace, layers, progress=self.progress, finite=finite)
             for drafter, layers in zip(drafters or self.load_drafters(), self.layers, strict=True)
         ]
         replies = [rollout.tokens[rollout.prompt_length :] for rollout in trace.rollouts]
-        return Measured(paired[0], replies, paired)
+        return Measured(paired[0], replies, paired, findings=tuple(finite.findings))
 
     @contextmanager
     def live(self, chat: Chat, new_tokens: int, sampling: Sampling) -> Iterator[Live]:
         for each in self.drafters:
             check_drafter(*each)  # before the minutes that the target takes to load
-        with loaded_target(self.files, self.placement, self.progress) as target:
-            yield Live(self, target, chat, new_tokens, sampling)
+        with (
+            loaded_target(self.files, self.placement, self.progress) as target,
+            spare_threads() as threads,
+        ):
+            yield Live(self, target, chat, new_tokens, sampling, threads)
 
 
 class Live:
     def __init__(
-        self, setup: SmokeSetup, target: Target, chat: Chat, new_tokens: int, sampling: Sampling
+        self,
+        setup: SmokeSetup,
+        target: Target,
+        chat: Chat,
+        new_tokens: int,
+        sampling: Sampling,
+        threads: Threads,
     ) -> None:
         self.setup, self.target, self.chat, self.new_tokens = setup, target, chat, new_tokens
-        self.sampler, self.drafters = Sampler(sampling, target.device), setup.load_drafters(target)
+        self.sampling, self.sampler = sampling, Sampler(sampling, target.device)
+        self.drafters, self.threads = setup.load_drafters(target), threads
         self.speculator = Speculator(target, self.drafters[0], setup.layers[0])
 
     def measure(
         self, prompts: Sequence[Prompt], ids: list[list[int]], save: Output | None
     ) -> Measured:
-        plain, paired = self._plain(prompts, ids, save)
-        self.speculator.decode(ids[0][-8:], 3, (), self.sampler)  # kernels are chosen on first use
-        decoded = self.speculate(ids)
-        findings = [] if self.speculator.cut else [_RERUN]
-        findings += save.findings if save else []
-        lossless = None
-        if plain and self.sampler.greedy:
-            findings += self._divergences(prompts, decoded, plain)
-            lossless = not any(finding.severity == "error" for finding in findings)
+        traced = self._traced(prompts, ids, save) if save or len(self.drafters) > 1 else None
+        check, replies, turns = LosslessCheck(self.target), [], []
+        plain_sampler = Sampler(self.sampling, self.target.device)
+        # Kernels are chosen on first use, which must not be timed.
+        warm_up = Reply(self.speculator, ids[0][-8:], 3, (), self.sampler)
+        finish_in_turns(warm_up, plain_sampler, self.threads.adjust)
+        for done, (prompt, tokens) in enumerate(zip(prompts, ids, strict=True)):
+            reply = self._start(tokens)
+            on_step = partial(self._on_step, reply, done, len(ids))
+            timed = finish_in_turns(reply, plain_sampler, on_step)
+            if self.sampler.greedy:
+                check.add(prompt.label, reply.tokens, len(tokens), timed.plain)
+            replies.append((reply.steps, reply.tokens[len(tokens) :]))
+            turns += timed.turns
+        if self.setup.placement.packed or self.setup.placement.offloads:
+            turns = []  # their time goes into fetching weights
+        findings = [
+            *(self.speculator.finite.findings or (traced.findings if traced else ())),
+            *(save.findings if save else ()),
+            *check.findings,
+            *self._speed_findings(turns, warm_up),
+        ]
         return Measured(
-            [each.steps for each in decoded],
-            [each.tokens[len(prompt) :] for each, prompt in zip(decoded, ids, strict=True)],
-            paired,
-            lossless,
-            _speed(decoded),
-            _speed(self._baseline(ids)),
-            tuple(findings),
+            steps=[steps for steps, _ in replies],
+            replies=[tokens for _, tokens in replies],
+            paired=traced.paired if traced else [],
+            lossless=check.passed if self.sampler.greedy else None,
+            tokens_per_second=speed.tokens_per_second(turns),
+            baseline_tokens_per_second=speed.plain_tokens_per_second(turns),
+            speedup=speed.speedup(turns),
+            target_passes=self.target.passes,
+            findings=tuple(findings),
         )
 
-    def speculate(self, ids: list[list[int]]) -> list[Decoded]:
-        decoded: list[Decoded] = []
+    def speculate(self, ids: list[list[int]]) -> Steps:
+        """The steps alone, with no timing and no check."""
+        steps = []
+        for done, tokens in enumerate(ids):
+            reply = self._start(tokens)
+            while not reply.is_finished:
+                reply.step()
+                self._on_step(reply, done, len(ids))
+            steps.append(reply.steps)
+        return steps
 
-        def on_step(new: int) -> None:
-            done = len(decoded) * self.new_tokens + new
-            self.setup.progress("Drafting and verifying", done, len(ids) * self.new_tokens)
+    def _start(self, prompt: list[int]) -> Reply:
+        return Reply(self.speculator, prompt, self.new_tokens, self.chat.stop_ids, self.sampler)
 
-        for prompt in ids:
-            stops = self.chat.stop_ids
-            decoded.append(
-                self.speculator.decode(prompt, self.new_tokens, stops, self.sampler, on_step)
-            )
-        return decoded
+    def _on_step(self, reply: Reply, replies_done: int, replies: int) -> None:
+        done = replies_done * self.new_tokens + 1 + sum(reply.steps)
+        self._progress("Drafting and verifying", done, replies * self.new_tokens)
 
-    def _plain(
+    def _progress(self, stage: str, done: int, total: int) -> None:
+        self.threads.adjust()
+        self.setup.progress(stage, done, total)
+
+    def _traced(
         self, prompts: Sequence[Prompt], ids: list[list[int]], save: Output | None
-    ) -> tuple[list[list[int]], list[Steps]]:
-        """The target's own greedy texts and, if there are two drafters, their steps on them."""
-        setup, stops, spare = self.setup, self.chat.stop_ids, self.setup.placement.spare
-        compared = len(setup.drafters) > 1
-        if not (save or compared):
-            wanted = ids if self.sampler.greedy else []
-            return generate(self.target, wanted, self.new_tokens, stops, spare, setup.progress), []
+    ) -> Measured | None:
+        """Record the target's own greedy texts and, if there are two drafters, replay both."""
+        setup = self.setup
         tapped = sorted({layer for layers in setup.layers for layer in layers})
         about = TraceInfo(
             setup.files.facts.name,
@@ -156,62 +191,37 @@ class Live:
             self.chat.thinking,
         )
         with tempfile.TemporaryDirectory(prefix="dflash-forge-") as folder:
-            output = save or trace_output(Path(folder, "trace.safetensors"))
             trace = record_trace(
                 self.target,
                 about,
                 ids,
-                stops,
-                output,
-                spare=spare,
-                progress=setup.progress,
+                self.chat.stop_ids,
+                save or trace_output(Path(folder, "trace.safetensors")),
+                spare=setup.placement.spare,
+                progress=self._progress,
             )
-            paired = setup.replay(trace, self.drafters).paired if compared else []
-        return [rollout.tokens for rollout in trace.rollouts], paired
+            return setup.replay(trace, self.drafters) if len(self.drafters) > 1 else None
 
-    def _baseline(self, ids: list[list[int]]) -> list[Decoded]:
-        by_length = sorted(ids, key=len)
-        middle = max(len(ids) // 2 - 1, 0)
-        chosen, decoded = by_length[middle : middle + BASELINE_PROMPTS], []
-        for done, prompt in enumerate(chosen):
-            self.setup.progress("Timing plain decoding", done, len(chosen))
-            count = min(self.new_tokens, BASELINE_TOKENS)
-            decoded.append(decode_plainly(self.target, prompt, count, (), self.sampler))
-        return decoded
-
-    def _divergences(
-        self, prompts: Sequence[Prompt], decoded: list[Decoded], plain: list[list[int]]
-    ) -> list[Finding]:
-        parted = [
-            (prompt, found)
-            for prompt, ours, theirs in zip(prompts, decoded, plain, strict=True)
-            if (found := divergence(self.target, ours.tokens, theirs))
-        ]
-        if real := [(prompt, found) for prompt, found in parted if not found.is_near_tie]:
-            prompt, found = real[0]
-            message = (
-                f'{len(real)} replies differ from plain decoding. For "{prompt.label}" the logits '
-                f"are {found.margin:.3g} apart, and rounding explains {found.tolerance:.3g}."
+    def _speed_findings(self, turns: list[speed.Turn], reply: Reply) -> Iterator[Finding]:
+        if not turns:
+            return
+        if reply.verifier.reruns_target:
+            yield info(
+                "rollback-by-rerun",
+                "This target's recurrent state cannot be taken back alone, so each rejection "
+                "costs a second pass. Acceptance is exact; the speed is understated.",
             )
-            fix = "Try --dtype float32. If it persists, report it: no drafter can cause this."
-            return [error("not-lossless", message, fix)]
-        if parted:
-            widest = max(found.margin for _, found in parted)
-            message = (
-                f"{len(parted)} of {len(prompts)} replies part from plain decoding at a near-tie "
-                f"(logits at most {widest:.2g} apart). That is rounding, not a fault."
+        if self.target.device.type == "cpu" and self.threads.fewest < self.threads.most:
+            yield info(
+                "host-busy",
+                f"Other processes were using the CPU, so at times {self.threads.fewest} of "
+                f"{self.threads.most} threads ran. The speeds would differ on an idle machine.",
             )
-            return [info("near-tie", message)]
-        return []
-
-
-_RERUN = info(
-    "rollback-by-rerun",
-    "This transformers cannot cut the target's recurrent state, so each rejection costs a second "
-    "pass. Acceptance is exact; the speed is understated.",
-)
-
-
-def _speed(decoded: Sequence[Decoded]) -> float | None:
-    tokens = sum(sum(each.steps) for each in decoded)
-    return tokens / sum(each.seconds for each in decoded) if tokens else None
+        if speed.speedup(turns) is None:
+            few = len(turns) < speed.FEWEST_TURNS
+            cause = "too few steps were timed" if few else "the timings vary too much"
+            yield info(
+                "speedup-unclear",
+                f"No speed-up is given, because {cause}.",
+                "Use more prompts or a larger --max-new-tokens, on an idle machine.",
+            )

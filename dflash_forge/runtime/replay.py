@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dflash_forge.layers.proposer import Proposer
 from dflash_forge.progress import Progress, silent
+from dflash_forge.runtime.finite import FiniteCheck
 from dflash_forge.runtime.trace import Trace
 
 GROUP_TOKENS = 8192  # of the sequences that are replayed together
@@ -30,6 +31,7 @@ def replay(
     *,
     indices: Sequence[int] | None = None,
     progress: Progress = silent,
+    finite: FiniteCheck | None = None,
 ) -> list[list[int]]:
     """The length of every step that live greedy decoding would take, for each sequence."""
     trace.require_layers(layers)
@@ -37,7 +39,8 @@ def replay(
     steps: dict[int, list[int]] = {}
     for group in _groups(trace, indices):
         progress("Replaying the trace", len(steps), len(indices))
-        steps.update(zip(group, _Replay(drafter, trace, group, layers).run(), strict=True))
+        replayed = _Replay(drafter, trace, group, layers, finite or FiniteCheck()).run()
+        steps.update(zip(group, replayed, strict=True))
     return [steps[index] for index in indices]
 
 
@@ -60,8 +63,14 @@ class _Block:
 
 class _Replay:
     def __init__(
-        self, drafter: Proposer, trace: Trace, indices: list[int], layers: Sequence[int]
+        self,
+        drafter: Proposer,
+        trace: Trace,
+        indices: list[int],
+        layers: Sequence[int],
+        finite: FiniteCheck,
     ) -> None:
+        self.finite = finite
         self.rollouts = [trace.rollouts[index] for index in indices]
         padding = [0] * (drafter.drafts_per_step + 1)
         texts = [torch.tensor(rollout.tokens + padding) for rollout in self.rollouts]
@@ -107,6 +116,7 @@ class _Replay:
     def _draft(self, wanted: dict[int, int]) -> None:
         rows, anchors = torch.tensor([list(wanted), list(wanted.values())])
         states = self.drafts.states(rows, anchors, self.limits[rows])
+        self.finite.see(states)
         span = anchors[:, None] + torch.arange(states.shape[1] + 1)
         texts = self.tokens[rows[:, None], span].to(states.device)  # each from its anchor on
         bounds = self.drafts.may_choose(states, texts[:, 1:]).cumprod(-1).sum(-1).tolist()

@@ -41,18 +41,20 @@ class Sampler:
         `proposed` [drafts, at most vocabulary] is what the drafts were drawn from.
         """
         if proposed is None:
-            wanted, drafted = logits.argmax(-1).tolist(), drafts.tolist()
+            values = torch.cat([drafts, logits.argmax(-1)]).tolist()  # one wait for the device
+            drafted, wanted = values[: len(drafts)], values[len(drafts) :]
             count = next((i for i, token in enumerate(drafted) if token != wanted[i]), len(drafted))
-            return list(wanted[: count + 1])
+            return wanted[: count + 1]
         target = self._distribution(logits)
         # The row after the last draft proposes nothing, so its residual is the target's own.
         proposed = F.pad(proposed, (0, target.shape[1] - proposed.shape[1], 0, 1))
         p, q = (each[:-1].gather(1, drafts[:, None])[:, 0] for each in (target, proposed))
         chance = torch.rand(len(drafts), generator=self.generator, device=p.device)
-        count = int((chance * q < p).cumprod(0).sum())
-        residual = (target[count] - proposed[count]).clamp(min=0)
-        residual = residual if residual.sum() > 0 else target[count]
-        return [*drafts[:count].tolist(), int(self._draw(residual[None]))]
+        row = (chance * q < p).cumprod(0).sum(0, keepdim=True)  # of the first rejected draft
+        residual = (target[row] - proposed[row]).clamp(min=0)
+        own = self._draw(torch.where(residual.sum() > 0, residual, target[row]))
+        count, token, *drafted = torch.cat([row, own, drafts]).tolist()
+        return [*drafted[:count], token]
 
     def _distribution(self, logits: Tensor) -> Tensor:
         # A drafter full of NaN proposes at random, and is then rejected like any other.

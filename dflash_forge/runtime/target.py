@@ -42,6 +42,7 @@ class Target:
         text = model.config.get_text_config(decoder=True)
         self.depth: int = text.num_hidden_layers
         self.hidden_size: int = text.hidden_size
+        self.passes = 0
         self.decoder, self.layers = _decoder_of(model, self.depth)
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
@@ -53,6 +54,7 @@ class Target:
 
     def forward(self, tokens: Tensor, cache: DynamicCache, start: int, keep: int = 1) -> Tensor:
         """Logits of the last `keep` of `tokens` [batch, count], which begin at `start`."""
+        self.passes += 1
         positions = torch.arange(start, start + tokens.shape[1], device=self._entry)
         output = self.model(
             input_ids=tokens.to(self._entry),

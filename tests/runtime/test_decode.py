@@ -4,11 +4,9 @@ from itertools import cycle
 
 import pytest
 import torch
-from transformers import DynamicCache
 
 from dflash_forge.layers.decoder import Vocabulary
-from dflash_forge.runtime import rewind
-from dflash_forge.runtime.decode import Speculator, decode_plainly, divergence
+from dflash_forge.runtime.decode import Reply, Speculator
 from dflash_forge.runtime.greedy import generate
 from dflash_forge.runtime.sampling import Sampler, Sampling
 from dflash_forge.runtime.target import NORMED, Target
@@ -60,33 +58,16 @@ def test_output_is_plain_greedy_decoding(family, script, monkeypatch):
     assert (decoded.tokens, decoded.steps) == (text, steps)
 
 
+@pytest.mark.parametrize("likely", range(5))
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])
-def test_restoring_a_copy_is_as_good_as_cutting(family, monkeypatch):
-    target, text = family_and_text(family)
-    script_drafts(monkeypatch, text, len(PROMPT), SCRIPTS["in part"][0])
-    loop = speculator(target)
-    loop.cut = False
-    assert loop.decode(PROMPT, NEW, (), GREEDY).tokens == text
-
-
-@pytest.mark.parametrize("kept", range(1, 7))
-def test_rollback_restores_the_recurrent_state(kept):
-    target, text = family_and_text("qwen3.5")
-    tokens, cache = torch.tensor(text), target.new_cache()
-    target.prefill(tokens[None, :7], cache)
-    verifier = rewind.Verifier(target, cache, 6, cut=rewind.cache_is_croppable(target, 6))
-    verifier.verify(torch.cat([tokens[7 : 7 + kept], torch.full((6 - kept,), 3)]), 7)
-    verifier.keep(kept)
-    logits = verifier.verify(tokens[7 + kept : 13 + kept], 7 + kept)
-    expected = target.model(tokens[None]).logits[0, 7 + kept : 13 + kept]
-    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
-
-
-def test_a_cache_that_keeps_too_few_states_is_not_cut(monkeypatch):
-    monkeypatch.setattr(
-        rewind, "_record", lambda cache, _: DynamicCache.activate_past_recording(cache)
-    )
-    assert not rewind.cache_is_croppable(family_and_text("qwen3.5")[0], 6)
+def test_verifying_in_two_stages_takes_the_same_steps(family, likely, monkeypatch):
+    (target, text), (right, steps) = family_and_text(family), SCRIPTS["in part"]
+    script_drafts(monkeypatch, text, len(PROMPT), right)
+    monkeypatch.setattr(Reply, "_likely", lambda _, drafts: min(likely, drafts))
+    before = target.passes
+    decoded = speculator(target).decode(PROMPT, NEW, (), GREEDY)
+    assert (decoded.tokens, decoded.steps) == (text, steps)
+    assert target.passes - before == 1 + len(steps) + sum(step > likely + 1 for step in steps)
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])
@@ -101,7 +82,6 @@ def test_a_stop_token_inside_an_accepted_run_ends_the_reply(monkeypatch):
     script_drafts(monkeypatch, text, len(PROMPT), [5])
     expected = text[: text.index(stop, len(PROMPT)) + 1]
     assert speculator(target).decode(PROMPT, NEW, {stop}, GREEDY).tokens == expected
-    assert decode_plainly(target, PROMPT, NEW, {stop}, GREEDY).tokens == expected
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -123,18 +103,6 @@ def test_taps_are_transformers_hidden_states(family):
         target.prefill(torch.tensor([PROMPT]), target.new_cache())
     states = target.model(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states
     torch.testing.assert_close(taken, {0: states[1], 2: states[3], NORMED: states[4]})
-
-
-def test_a_near_tie_is_told_from_a_divergence():
-    model = random_target()
-    text = plain_text(model, PROMPT, 2)
-    twin, stranger = (text[-1] + 1) % VOCABULARY, (text[-1] + 2) % VOCABULARY
-    model.lm_head.weight[twin] = model.lm_head.weight[text[-1]] * 0.995
-    assert divergence(Target(model), text, text) is None
-    assert not divergence(Target(model), [*text[:-1], twin], text).is_near_tie
-    rounded = Target(model.bfloat16())
-    assert divergence(rounded, [*text[:-1], twin], text).is_near_tie
-    assert not divergence(rounded, [*text[:-1], stranger], text).is_near_tie
 
 
 @pytest.mark.parametrize("kind", ["plain", "reduced", "dflash2", "nan"])

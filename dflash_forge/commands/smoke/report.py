@@ -76,6 +76,9 @@ class SmokeReport(Report):
     peak_memory: dict[str, int]  # bytes, by device
     prompts: tuple[PromptResult, ...]
     against: Comparison | None
+    speedup: float | None = None  # over plain decoding; None unless the timing is clear
+    speedup_interval: tuple[float, float] | None = None
+    planned_memory: dict[str, int] = field(default_factory=dict)  # bytes, by device
     format: Literal["dflash-forge-smoke"] = field(default="dflash-forge-smoke", init=False)
     version: Literal[1] = field(default=1, init=False)
 

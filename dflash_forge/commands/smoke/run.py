@@ -162,6 +162,9 @@ class Run:
             lossless=measured.lossless,
             tokens_per_second=measured.tokens_per_second,
             baseline_tokens_per_second=measured.baseline_tokens_per_second,
+            speedup=measured.speedup.value if measured.speedup else None,
+            speedup_interval=measured.speedup.interval if measured.speedup else None,
+            planned_memory=setup.placement.planned,
             peak_memory=peak_memory(setup.placement),
             prompts=tuple(
                 PromptResult(prompt, chat.decode(reply), len(reply), _pooled(setup, [steps]))
@@ -223,8 +226,7 @@ def _pooled(setup: SmokeSetup, steps: Steps) -> Acceptance:
 def _second_opinion(live: Live, acceptance: Acceptance) -> Verdict | None:
     """A sound drafter can look dead on text far from its training, so code gets the last word."""
     code = [prompt for prompt in BUILT_IN_PROMPTS if prompt.kind == "code"]
-    decoded = live.speculate(live.chat.encode(code, 0))
-    control = _pooled(live.setup, [each.steps for each in decoded])
+    control = _pooled(live.setup, live.speculate(live.chat.encode(code, 0)))
     if control.interval[0] <= MISCONFIGURED[0]:
         return None
     message = (

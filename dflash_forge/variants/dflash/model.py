@@ -159,9 +159,10 @@ class _Live(LiveDrafts):
         """The block shrinks at the token limit, as z-lab's does."""
         drafter, start = self.drafter, len(text) - 1
         context = drafter.context(drafter.fc(features[None].to(drafter.fc.weight)), self.cache)
-        anchor = torch.tensor(text[-1:], device=drafter.fc.weight.device)
+        # Filled on the device: a copy from the host would wait for the work queued there.
+        anchor = torch.full((1,), text[-1], device=drafter.fc.weight.device)
         block = drafter.blocks(anchor[None])[:, :, : limit - start]
-        hidden = drafter(context, block, anchor.new_tensor([[start]]))
+        hidden = drafter(context, block, anchor.new_full((1, 1), start))
         return drafter.propose(hidden[0, 0, : limit - start - 2], anchor, pick)
 
 

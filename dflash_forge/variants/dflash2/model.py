@@ -91,8 +91,8 @@ class Drafter(dflash.Drafter):
         logits, ids = self._shortlist(hidden)
         chain, distributions = [anchor], []
         for state, scores, candidates in zip(hidden, logits, ids, strict=True):
-            scores = scores + self.candidate_selector(state, chain[-1][0], candidates)
-            index, distribution = pick(scores[None])
+            scores = scores + self.candidate_selector(state[None], chain[-1], candidates[None])
+            index, distribution = pick(scores)
             chain.append(candidates[index])
             if distribution is not None:
                 distributions.append(distribution)

@@ -1,0 +1,93 @@
+"""Our draft-verify loop against z-lab's, taking turns on the same prompts."""
+
+from __future__ import annotations
+
+import inspect
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from math import exp, log, sqrt
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from transformers import DynamicCache
+
+from dflash_forge.acceptance.statistics import _t
+from dflash_forge.runtime.decode import Reply
+from dflash_forge.runtime.lossless import LosslessCheck
+from dflash_forge.runtime.measure import Live
+from dflash_forge.runtime.turns import finish_in_turns
+
+OURS = "our loop"
+
+Loop = Callable[[list[int]], list[int]]  # from a prompt to the prompt with its reply
+
+
+def zlab_loop(live: Live, folder: Path, target: Any) -> Loop:
+    from dflash import model as zlab
+
+    warnings.simplefilter("ignore", FutureWarning)
+    placement = live.setup.placement
+    drafter = zlab.DFlashDraftModel.from_pretrained(folder, dtype=placement.drafter_dtype)
+    drafter.to(placement.home)
+
+    def make_cache(config: Any) -> DynamicCache:
+        """Its own keeps no recurrent states to go back to. transformers 5.17 cannot keep any."""
+        cache = DynamicCache(config=config)
+        can_keep = inspect.signature(cache.activate_past_recording).parameters
+        cache.activate_past_recording(*([drafter.block_size] if can_keep else []))
+        return cache
+
+    def decode(prompt: list[int]) -> list[int]:
+        ids = torch.tensor([prompt], device=placement.home)
+        stops = list(live.chat.stop_ids) or None
+        with mock.patch.object(zlab, "_make_cache", make_cache):
+            return zlab.dflash_generate(drafter, target, ids, live.new_tokens, stops)[0].tolist()
+
+    return decode
+
+
+def race(live: Live, others: Mapping[str, Loop], prompts: Sequence[list[int]]) -> dict[str, float]:
+    """Print a table. Gives how many times as fast ours is, at least, as each correct loop."""
+
+    def ours(prompt: list[int]) -> list[int]:
+        stops = live.chat.stop_ids
+        return live.speculator.decode(prompt, live.new_tokens, stops, live.sampler).tokens
+
+    loops = {OURS: ours, **others}
+    seconds: dict[str, list[float]] = {name: [] for name in loops}  # a token, for each prompt
+    # These warm up, and plain decoding shows the checks how much rounding explains.
+    first = Reply(live.speculator, prompts[0], live.new_tokens, (), live.sampler)
+    plain = finish_in_turns(first, live.sampler, lambda: None).plain
+    for decode in others.values():
+        decode(prompts[0])
+    checks = {name: LosslessCheck(live.target) for name in loops}
+    for check in checks.values():
+        check.add(OURS, first.tokens, len(prompts[0]), plain)
+    for turn, prompt in enumerate(prompts):
+        for name in reversed(loops) if turn % 2 else loops:
+            began = time.perf_counter()
+            tokens = loops[name](prompt)
+            seconds[name].append((time.perf_counter() - began) / (len(tokens) - len(prompt)))
+            checks[name].add(name, tokens, len(prompt))
+    print("| Run | Tokens/s | Ours is faster by (95%) | Lossless |\n|---|---|---|---|")
+    least = {}
+    for name, spent in seconds.items():
+        lead = ""
+        if name != OURS:
+            low, ratio, high = _ratio(spent, seconds[OURS])
+            lead = f"{ratio:.2f}x ({low:.2f} to {high:.2f})"
+            least[name] = low
+        lossless = "yes" if checks[name].passed else "no"
+        print(f"| {name} | {1 / statistics.mean(spent):.1f} | {lead} | {lossless} |", flush=True)
+    assert checks[OURS].passed, checks[OURS].findings
+    return {name: low for name, low in least.items() if checks[name].passed}
+
+
+def _ratio(theirs: list[float], ours: list[float]) -> tuple[float, float, float]:
+    logs = [log(a / b) for a, b in zip(theirs, ours, strict=True)]
+    mean, half = statistics.mean(logs), _t(len(logs) - 1) * statistics.stdev(logs) / sqrt(len(logs))
+    return exp(mean - half), exp(mean), exp(mean + half)

@@ -1,0 +1,157 @@
+"""CUDA devices without a GPU: tensors stay in host memory, and each storage names its device.
+
+An operation across two devices raises, with the exceptions that CUDA makes. Kernels, memory use
+and asynchrony are not simulated.
+"""
+
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+CPU = torch.device("cpu")
+# These read only the shape or type of their other tensors, or copy from them.
+_ANY_DEVICES = {"copy_", "view_as", "expand_as", "reshape_as", "_has_compatible_shallow_copy_type"}
+_INDEXING = {"__getitem__", "__setitem__"}
+# These make the host wait for the device.
+_READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "equal"}
+
+
+class WrongDevice(RuntimeError):
+    pass
+
+
+def device_of(tensor):
+    with torch._C.DisableTorchFunction():
+        return getattr(tensor.untyped_storage(), "simulated_device", tensor.device)
+
+
+def _put(result, device):
+    for tensor in tree_leaves(result):
+        if isinstance(tensor, Tensor) and not tensor.is_meta:
+            tensor.untyped_storage().simulated_device = device
+    return result
+
+
+def _parsed(device):
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+def _real(device):
+    return CPU if device.type == "cuda" else device
+
+
+class SimulatedGpus(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.products = Counter()  # linear layers run, by device
+        self.waits = 0  # times that the host would have waited for a device
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        if name == "__get__":
+            return self._attribute(func, args[0])
+        if name in ("to", "cpu", "cuda", "type_as"):
+            return self._transfer(name, args, kwargs)
+        if name in ("__set__", "device", "_parse_to"):
+            return func(*args, **kwargs)
+        if kwargs.get("device") is not None:
+            return self._create(func, args, kwargs)
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        device = self._common_device(name, args, tensors)
+        if device.type != "cuda":
+            return func(*args, **kwargs)
+        if name in ("numpy", "__array__"):
+            raise WrongDevice(f"can't convert {device} device type tensor to numpy")
+        self.products[str(device)] += name == "linear"
+        self.waits += name in _READS or name == "new_tensor" or _indexes_on_host(name, args)
+        return _put(func(*args, **kwargs), device)
+
+    def _attribute(self, getter, tensor):
+        name, device = getter.__self__.__name__, device_of(tensor)
+        answers = {"device": device, "is_cpu": device == CPU, "is_cuda": device.type == "cuda"}
+        return answers[name] if name in answers else _put(getter(tensor), device)
+
+    def _transfer(self, name, args, kwargs):
+        tensor, *given = args
+        source = device = device_of(tensor)
+        dtype = tensor.dtype
+        if name in ("cpu", "cuda"):
+            device = _parsed(name)
+        for each in (*given, kwargs.get("device"), kwargs.get("dtype"), kwargs.get("other")):
+            if isinstance(each, Tensor):
+                device, dtype = device_of(each), each.dtype
+            elif isinstance(each, torch.dtype):
+                dtype = each
+            elif each is not None and not isinstance(each, bool):
+                device = _parsed(each)
+        if device != source and CPU in (device, source) and not kwargs.get("non_blocking"):
+            self.waits += 1
+        layout = kwargs.get("memory_format", torch.preserve_format)
+        copy = device != source or kwargs.get("copy", False)
+        return _put(tensor.to(_real(device), dtype, copy=copy, memory_format=layout), device)
+
+    def _create(self, func, args, kwargs):
+        device = _parsed(kwargs["device"])
+        result = func(*args, **kwargs | {"device": _real(device)})
+        if func.__name__ in ("tensor", "as_tensor", "asarray", "new_tensor"):
+            self.waits += device.type == "cuda"
+            result = result.clone()  # it may share the storage of its argument
+        return _put(result, device)
+
+    @staticmethod
+    def _common_device(name, args, tensors):
+        if not tensors:
+            return CPU
+        first = device_of(tensors[0])
+        if name in _ANY_DEVICES:
+            return first
+        if name in _INDEXING:  # indices may be on the host, and assigning to a slice is a copy
+            indices = [each for each in tree_leaves(args[1]) if isinstance(each, Tensor)]
+            values = [each for each in args[2:] if isinstance(each, Tensor) and indices]
+            tensors = [each for each in indices if device_of(each) != CPU] + values
+            devices = {first, *map(device_of, filter(_is_placed, tensors))}
+        else:
+            devices = set(map(device_of, filter(_is_placed, tensors))) or {CPU}
+        if len(devices) > 1:
+            found = " and ".join(sorted(map(str, devices)))
+            raise WrongDevice(f"Expected all tensors of {name} on one device, but found {found}")
+        return devices.pop()
+
+
+def _is_placed(tensor):
+    """A single number on the host goes with any device."""
+    return tensor.dim() > 0 or device_of(tensor) != CPU
+
+
+def _indexes_on_host(name, args):
+    """The host reads a mask to size the result, and a single index to take a view."""
+    return name == "__getitem__" and any(
+        isinstance(index, Tensor) and (index.dtype == torch.bool or not index.dim())
+        for index in tree_leaves(args[1])
+    )
+
+
+@contextmanager
+def simulated_gpus(free):
+    """GPUs with these many bytes free."""
+
+    class HostGenerator(torch.Generator):
+        def __new__(cls, device=None):
+            return super().__new__(cls)
+
+    replacements = {
+        "device_count": lambda: len(free),
+        "mem_get_info": lambda index: (free[_parsed(index).index],) * 2,
+        "max_memory_allocated": lambda index: 0,
+        "synchronize": lambda device=None: None,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(torch.cuda, **replacements))
+        stack.enter_context(mock.patch.object(torch, "Generator", HostGenerator))
+        yield stack.enter_context(SimulatedGpus())
