@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import mmap
 import struct
+from collections.abc import Collection
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -17,42 +18,80 @@ from typing import Any
 from dflash_forge.checkpoint.gguf_names import zlab_name
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.findings import ForgeError
-from dflash_forge.io import files, limits
+from dflash_forge.io import files, hub, limits
 
 MAGIC = b"GGUF"
 MAX_KEYS = 10_000
 MAX_STRINGS = 5_000_000  # over all arrays; a large tokenizer has under a million
+HUB_FIRST_READ = 2**24  # holds a vocabulary of 250,000 tokens and its merges
 LONGEST_KEPT_ARRAY = 256  # a longer one is reported as {"length": n}
 
 _FLOAT32, _BOOL, _STRING, _ARRAY = 6, 7, 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 10: "Q", 11: "q", 12: "d"}
 _FIXED_WIDTH = {**_NUMBERS, _FLOAT32: "f", _BOOL: "?"}
 _LENGTH = struct.Struct("<Q")
-# Name and bytes per value of the types that are not block-quantized, by ggml's type number.
-_PLAIN_TYPES = {
-    0: ("F32", 4),
-    1: ("F16", 2),
-    24: ("I8", 1),
-    25: ("I16", 2),
-    26: ("I32", 4),
-    27: ("I64", 8),
-    28: ("F64", 8),
-    30: ("BF16", 2),
+# By ggml's type number: the name, and the values and bytes in a block. These are the types that
+# need no import of the gguf package, and those that are newer than its latest release.
+_TYPES = {
+    0: ("F32", 1, 4),
+    1: ("F16", 1, 2),
+    24: ("I8", 1, 1),
+    25: ("I16", 1, 2),
+    26: ("I32", 1, 4),
+    27: ("I64", 1, 8),
+    28: ("F64", 1, 8),
+    30: ("BF16", 1, 2),
+    41: ("Q1_0", 128, 18),
+    42: ("Q2_0", 64, 18),
+    43: ("F8_E4M3", 1, 1),
 }
 _FETCH_AGAIN = "Download or convert the file again."
 
 
 def read_gguf(path: Path) -> Checkpoint:
     """Tensors under their z-lab names with torch-order shapes, and the metadata by GGUF key."""
+    checkpoint = read_gguf_part(path)
+    if checkpoint.metadata.get("split.count", 1) not in (0, 1):
+        raise ForgeError(
+            "gguf-unsupported",
+            f"{path} is one part of a split GGUF file.",
+            "Join the parts with llama-gguf-split --merge.",
+        )
+    return checkpoint
+
+
+def read_gguf_part(path: Path, whole: Collection[str] = ()) -> Checkpoint:
+    """One file, whether or not it is part of a split. Arrays named in `whole` are never cut."""
     with files.open_binary(path) as stream:
-        if stream.read(len(MAGIC)) != MAGIC:
-            raise _malformed(path, "it does not start with the letters GGUF")
+        _require_magic(path, stream.read(len(MAGIC)))
         with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return _read(_Cursor(path, content))
+            return _read(_Cursor(path, content), len(content), whole)
+
+
+def read_hub_gguf_part(repo: hub.Repo, name: str, whole: Collection[str]) -> Checkpoint | None:
+    """Nothing states a header's length, so a long one takes a second request."""
+
+    def read(count: int) -> Checkpoint | None:
+        if (start := hub.read_start(repo, name, count)) is None:
+            return None
+        _require_magic(f"{repo}/{name}", start[0][: len(MAGIC)])
+        return _read(_Cursor(f"{repo}/{name}", start[0]), start[1] or len(start[0]), whole)
+
+    try:
+        return read(HUB_FIRST_READ)
+    except ForgeError as failure:
+        if failure.finding.code != "checkpoint-truncated":
+            raise
+    return read(limits.HEADER_BYTES)
+
+
+def _require_magic(path: Path | str, start: bytes) -> None:
+    if start != MAGIC:
+        raise _malformed(path, "it does not start with the letters GGUF")
 
 
 class _Cursor:
-    def __init__(self, path: Path, content: mmap.mmap) -> None:
+    def __init__(self, path: Path | str, content: mmap.mmap | bytes) -> None:
         self.path, self.content, self.position = path, content, len(MAGIC)
         self.strings_left = MAX_STRINGS
 
@@ -73,11 +112,11 @@ class _Cursor:
         start = self.skip(*self.numbers("Q"))
         return self.content[start : self.position].decode(errors="replace")
 
-    def value(self, kind: int) -> Any:
+    def value(self, kind: int, *, whole: bool = False) -> Any:
         if kind == _STRING:
             return self.text()
         if kind == _ARRAY:
-            return self._array(*self.numbers("IQ"))
+            return self._array(*self.numbers("IQ"), whole=whole)
         if kind not in _FIXED_WIDTH:
             raise _malformed(self.path, f"a metadata value has the unknown type {kind}")
         (number,) = self.numbers(_FIXED_WIDTH[kind])
@@ -85,16 +124,27 @@ class _Cursor:
             return str(number)  # JSON has no spelling for it
         return _shortest_decimal(number) if kind == _FLOAT32 else number
 
-    def _array(self, kind: int, count: int) -> Any:
+    def _array(self, kind: int, count: int, *, whole: bool) -> Any:
         if kind != _STRING and kind not in _FIXED_WIDTH:
             raise _malformed(self.path, f"a metadata array holds the unsupported type {kind}")
         if count <= LONGEST_KEPT_ARRAY:
             return [self.value(kind) for _ in range(count)]
+        start = self.position
         if kind == _STRING:
             self._skip_strings(count)
-        else:
-            self.skip(struct.calcsize(f"<{_FIXED_WIDTH[kind]}") * count)
+            return self._strings(start, count) if whole else {"length": count}
+        self.skip(struct.calcsize(f"<{_FIXED_WIDTH[kind]}") * count)
+        if whole and count <= MAX_STRINGS:
+            return list(struct.unpack_from(f"<{count}{_FIXED_WIDTH[kind]}", self.content, start))
         return {"length": count}
+
+    def _strings(self, end: int, count: int) -> list[str]:
+        """Those that were just skipped, and so are known to lie within the file."""
+        strings, content, length_at = [], self.content, _LENGTH.unpack_from
+        for _ in range(count):
+            start, end = end + 8, end + 8 + length_at(content, end)[0]
+            strings.append(content[start:end].decode(errors="replace"))
+        return strings
 
     def _skip_strings(self, count: int) -> None:
         self.strings_left -= count
@@ -109,20 +159,21 @@ class _Cursor:
         self.skip(end - self.position)
 
 
-def _read(cursor: _Cursor) -> Checkpoint:
-    path, size = cursor.path, len(cursor.content)
+def _read(cursor: _Cursor, size: int, whole: Collection[str]) -> Checkpoint:
+    path = cursor.path
+    file = path if isinstance(path, Path) else None
     (version,) = cursor.numbers("I")
     if version not in (2, 3):
         found = "a big-endian" if version and not version & 0xFFFF else f"a version {version}"
         raise ForgeError(
             "gguf-unsupported",
             f"{path} is {found} GGUF file; little-endian versions 2 and 3 can be read.",
-            "Convert the drafter again, or use its safetensors checkpoint.",
+            "Convert it again, or use its safetensors checkpoint.",
         )
     tensor_count, key_count = cursor.numbers("QQ")
     if tensor_count > limits.TENSORS or key_count > MAX_KEYS:
         raise _too_large(path, f"more than {limits.TENSORS:,} tensors or {MAX_KEYS:,} keys")
-    metadata = _read_metadata(cursor, key_count)
+    metadata = _read_metadata(cursor, key_count, whole)
     entries = [_read_entry(cursor) for _ in range(tensor_count)]
 
     alignment = metadata.get("general.alignment", 32)
@@ -135,28 +186,22 @@ def _read(cursor: _Cursor) -> Checkpoint:
             raise _malformed(path, f"{name} does not start on a multiple of {alignment} bytes")
         if data_start + offset + nbytes > size:
             raise _truncated(path, f"{name} runs past the end of the file")
-        tensor = Tensor(name, dtype, shape, path, data_start + offset, nbytes)
+        tensor = Tensor(name, dtype, shape, file, data_start + offset, nbytes)
         if tensors.setdefault(zlab_name(name), tensor) is not tensor:
             raise _malformed(path, f"it lists the tensor {name} twice")
     for first, second in pairwise(sorted(tensors.values(), key=lambda t: (t.offset, t.nbytes))):
         if first.offset + first.nbytes > second.offset:
             raise _malformed(path, f"{first.stored_name} and {second.stored_name} overlap")
-    return Checkpoint(str(path), "gguf", tensors, size, metadata, (path,))
+    return Checkpoint(str(path), "gguf", tensors, size, metadata, (file,) if file else ())
 
 
-def _read_metadata(cursor: _Cursor, count: int) -> dict[str, Any]:
+def _read_metadata(cursor: _Cursor, count: int, whole: Collection[str]) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     for _ in range(count):
         key = _read_name(cursor)
         if key in metadata:
             raise _malformed(cursor.path, f"it lists the key {key} twice")
-        metadata[key] = cursor.value(*cursor.numbers("I"))
-    if metadata.get("split.count", 1) not in (0, 1):
-        raise ForgeError(
-            "gguf-unsupported",
-            f"{cursor.path} is one part of a split GGUF file.",
-            "Join the parts with llama-gguf-split --merge.",
-        )
+        metadata[key] = cursor.value(*cursor.numbers("I"), whole=key in whole)
     return metadata
 
 
@@ -180,10 +225,10 @@ def _read_entry(cursor: _Cursor) -> tuple[str, str, tuple[int, ...], int, int]:
     return name, dtype, shape, offset, math.prod(shape) // block_values * block_bytes
 
 
-def _tensor_type(path: Path, name: str, kind: int) -> tuple[str, int, int]:
+def _tensor_type(path: Path | str, name: str, kind: int) -> tuple[str, int, int]:
     """The type's name, and the values and bytes in one of its blocks."""
-    if kind in _PLAIN_TYPES:
-        return _PLAIN_TYPES[kind][0], 1, _PLAIN_TYPES[kind][1]
+    if kind in _TYPES:
+        return _TYPES[kind]
     import gguf
 
     if kind not in gguf.GGML_QUANT_SIZES:
@@ -206,14 +251,14 @@ def _shortest_decimal(number: float) -> float:
     return number
 
 
-def _malformed(path: Path, cause: str) -> ForgeError:
+def _malformed(path: Path | str, cause: str) -> ForgeError:
     return ForgeError("gguf-malformed", f"{path} is not a valid GGUF file: {cause}.", _FETCH_AGAIN)
 
 
-def _truncated(path: Path, cause: str) -> ForgeError:
+def _truncated(path: Path | str, cause: str) -> ForgeError:
     return ForgeError("checkpoint-truncated", f"{path} is cut short: {cause}.", _FETCH_AGAIN)
 
 
-def _too_large(path: Path, what: str) -> ForgeError:
-    message = f"{path} claims {what}, far more than any drafter has."
+def _too_large(path: Path | str, what: str) -> ForgeError:
+    message = f"{path} claims {what}, far more than any model has."
     return ForgeError("limit-exceeded", message, _FETCH_AGAIN)

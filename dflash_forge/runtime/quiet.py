@@ -8,21 +8,12 @@ from typing import Any
 
 from transformers.utils import logging
 
-from dflash_forge.progress import Progress, silent
-
 
 @contextmanager
-def quiet_transformers(progress: Progress = silent) -> Iterator[None]:
-    """Callers raise what matters in those logs as errors. The loading bar goes to `progress`."""
-
-    def counted(items: Any) -> Iterator[Any]:
-        for done, item in enumerate(items):
-            progress("Loading the target", done, len(items))
-            yield item
+def quiet_transformers() -> Iterator[None]:
+    """Callers raise what matters in those logs as errors."""
 
     def bar(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args and kwargs.get("desc") == "Loading weights":
-            return counted(args[0])
         return factory(*args, **{**kwargs, "disable": True})
 
     verbosity, hook = logging.get_verbosity(), logging.set_tqdm_hook(bar)

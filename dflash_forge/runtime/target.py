@@ -1,29 +1,25 @@
-"""The target model, through transformers and accelerate."""
+"""The target model, run through transformers."""
 
 from __future__ import annotations
 
 import gc
 import inspect
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from accelerate import infer_auto_device_map
 from torch import Tensor, nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    DynamicCache,
-)
+from transformers import DynamicCache
 
-from dflash_forge.findings import ForgeError
+from dflash_forge.findings import Finding, ForgeError
 from dflash_forge.layers.cpu_products import lay_out_for_blocks
 from dflash_forge.progress import Progress, silent
 from dflash_forge.runtime.devices import Placement, out_of_memory_advice
 from dflash_forge.runtime.quiet import quiet_transformers
+from dflash_forge.runtime.resident import load_model
+from dflash_forge.runtime.sanity import SCORED_TOKENS, check_loss, sample_tokens
 from dflash_forge.runtime.target_files import TargetFiles
 
 NORMED = -1  # as a layer: the last layer's output after the final norm
@@ -43,33 +39,51 @@ class Target:
         self.depth: int = text.num_hidden_layers
         self.hidden_size: int = text.hidden_size
         self.passes = 0
-        self.decoder, self.layers = _decoder_of(model, self.depth)
+        self.decoder, self.layers = decoder_of(model, self.depth)
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         embedding = model.get_input_embeddings().weight
         self._entry = self.device if embedding.is_meta else embedding.device
+        self.passes = 0
+        self.findings: list[Finding] = []  # from the check after loading
 
     def new_cache(self) -> DynamicCache:
         return DynamicCache(config=self.model.config)
 
-    def forward(self, tokens: Tensor, cache: DynamicCache, start: int, keep: int = 1) -> Tensor:
-        """Logits of the last `keep` of `tokens` [batch, count], which begin at `start`."""
+    def forward(
+        self,
+        tokens: Tensor,
+        cache: DynamicCache,
+        start: int,
+        keep: int = 1,
+        padding: Tensor | None = None,
+    ) -> Tensor:
+        """Logits of the last `keep` of `tokens` [batch, count], which begin at `start`.
+
+        `padding` [batch] counts the places on the left of each row that hold no token.
+        """
         self.passes += 1
-        positions = torch.arange(start, start + tokens.shape[1], device=self._entry)
+        places = torch.arange(start + tokens.shape[1], device=self._entry).expand(len(tokens), -1)
+        inputs: dict[str, Any] = {self._cache_name: cache}
+        if padding is not None:
+            places = places - padding.to(self._entry)[:, None]
+            inputs["attention_mask"], places = places >= 0, places.clamp(min=0)
         output = self.model(
             input_ids=tokens.to(self._entry),
-            position_ids=positions.expand(len(tokens), -1),
+            position_ids=places[:, start:],
             use_cache=True,
             logits_to_keep=keep,
-            **{self._cache_name: cache},
+            **inputs,
         )
         logits: Tensor = output.logits[:, -keep:].to(self.device)
         return logits
 
-    def prefill(self, tokens: Tensor, cache: DynamicCache, start: int = 0) -> Tensor:
+    def prefill(
+        self, tokens: Tensor, cache: DynamicCache, start: int = 0, padding: Tensor | None = None
+    ) -> Tensor:
         """Logits [batch, vocabulary] for what follows. In pieces, to bound the activations."""
         for piece in tokens.split(max(PREFILL_POSITIONS // len(tokens), 2), dim=1):
-            logits = self.forward(piece, cache, start)
+            logits = self.forward(piece, cache, start, padding=padding)
             start += piece.shape[1]
         if logits.amax().isnan():
             raise ForgeError(
@@ -95,7 +109,7 @@ class Target:
     def vocabulary(self) -> tuple[Tensor, Tensor] | None:
         """The embedding and the output head, unless they are offloaded or quantized."""
         pair = self.model.get_input_embeddings().weight, self.model.get_output_embeddings().weight
-        usable = all(not x.is_meta and x.is_floating_point() and x.itemsize > 1 for x in pair)
+        usable = all(isinstance(weight, Tensor) and not weight.is_meta for weight in pair)
         return pair if usable else None
 
 
@@ -103,13 +117,9 @@ class Target:
 def loaded_target(
     files: TargetFiles, placement: Placement, progress: Progress = silent
 ) -> Iterator[Target]:
-    """The target, for the length of the block; then its memory and offload folder are freed."""
-    with (
-        tempfile.TemporaryDirectory(prefix="dflash-forge-") as folder,
-        quiet_transformers(progress),
-    ):
-        target = Target(_load_model(files, placement, folder), placement.home)
-        lay_out_for_blocks(target.model, target.model.get_output_embeddings())
+    """The target, checked, for the length of the block; then its memory is freed."""
+    with quiet_transformers():
+        target = _checked_target(files, placement, progress)
         try:
             yield target
         finally:
@@ -118,44 +128,36 @@ def loaded_target(
             torch.cuda.empty_cache()
 
 
-def _load_model(files: TargetFiles, placement: Placement, offload_folder: str) -> Any:
-    name = files.facts.name
-    shared = placement.offloads or len(placement.budgets) > 1
-    try:
-        with out_of_memory_advice():
-            config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-            is_text = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-            auto = AutoModelForCausalLM if is_text else AutoModelForImageTextToText
-            model, loading = auto.from_pretrained(
-                files.folder,
-                dtype=placement.dtype,
-                device_map="auto" if shared else {"": placement.home},
-                max_memory=dict(placement.budgets) if shared else None,
-                offload_folder=offload_folder,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-    except ForgeError:
-        raise
-    except Exception as failure:  # transformers has no one type for a model it cannot load
-        cause = " ".join(str(failure).split())[:300].rstrip(".")
-        raise ForgeError(
-            "target-unsupported",
-            f"transformers cannot load {name}: {cause}.",
-            "Upgrade transformers, or install what it asks for. A repo's own code is never run.",
-        ) from failure
-    if missing := sorted(loading["missing_keys"]):
-        raise ForgeError(
-            "tensor-missing",
-            f"{name} lacks {len(missing)} tensor(s), such as {missing[0]}, "
-            "which transformers would fill with random values.",
-            "Download the target again in full.",
+def _checked_target(files: TargetFiles, placement: Placement, progress: Progress) -> Target:
+    with out_of_memory_advice():
+        model = load_model(
+            files.weights,
+            placement.dtype,
+            placement.home,
+            _device_map(files, placement),
+            packed=placement.packed,
+            progress=progress,
         )
-    return model
+        lay_out_for_blocks(model, model.get_output_embeddings())
+        target = Target(model, placement.home)
+        target.findings += files.weights.findings
+        if tokens := sample_tokens(files):
+            with torch.inference_mode():
+                cache, keep = target.new_cache(), SCORED_TOKENS + 1
+                logits = target.forward(torch.tensor([tokens]), cache, 0, keep)[0]
+            target.findings += check_loss(files, tokens, logits)
+    return target
 
 
-def _decoder_of(model: Any, depth: int) -> tuple[nn.Module, nn.ModuleList]:
+def _device_map(files: TargetFiles, placement: Placement) -> Any:
+    if not placement.offloads and len(placement.budgets) == 1:
+        return {"": placement.home}
+    model = files.weights.sized_model(placement.dtype, packed=True)
+    whole = list(model._no_split_modules)
+    return infer_auto_device_map(model, dict(placement.budgets), no_split_module_classes=whole)
+
+
+def decoder_of(model: Any, depth: int) -> tuple[nn.Module, nn.ModuleList]:
     for module in model.get_decoder().modules():
         for child in module.children():
             if isinstance(child, nn.ModuleList) and len(child) == depth:

@@ -13,7 +13,14 @@ from dflash_forge.findings import ForgeError
 from dflash_forge.targets.facts import TargetFacts
 
 # Where multimodal wrappers keep their language model.
-_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
+_TEXT_SECTIONS = (
+    *("text_config", "llm_config", "language_config", "thinker_config"),
+    *("vlm_config", "decoder"),
+)
+_DEPTH_KEYS = (
+    *("num_hidden_layers", "num_layers", "n_layer", "n_layers"),
+    *("decoder_layers", "num_decoder_layers", "layers"),
+)
 
 
 def read_target_config(config: dict[str, Any], file: str, name: str, origin: str) -> TargetFacts:
@@ -30,8 +37,8 @@ def read_target_config(config: dict[str, Any], file: str, name: str, origin: str
         given = (key for key in keys if text.get(key) is not None)
         return next((kind.read(text[key], key, file) for key in given), None)
 
-    def require(*keys: str) -> int:
-        value: int | None = find(COUNT, *keys)
+    def require(*keys: str, otherwise: int | None = None) -> int:
+        value: int | None = find(COUNT, *keys) or otherwise
         if value is None or not 0 < value < 2**31:
             raise ForgeError(
                 "target-config-invalid",
@@ -45,11 +52,15 @@ def read_target_config(config: dict[str, Any], file: str, name: str, origin: str
     )
     rope = read_rope(text, file)
     mrope = rope.other.get("mrope_section")
+    layer_types = find(TEXTS, "layer_types", "layers_block_type") or ()
+    # Nemotron-H lists its layers, or spells them with a letter each, and need not count them.
+    listed = len(layer_types or find(TEXT, "hybrid_override_pattern") or "")
+    dtypes = (section.get(key) for section in (config, text) for key in ("dtype", "torch_dtype"))
     return TargetFacts(
         name=name,
         origin=origin,
-        hidden_size=require("hidden_size", "n_embd", "d_model"),
-        num_hidden_layers=require("num_hidden_layers", "num_layers", "n_layer", "n_layers"),
+        hidden_size=require("hidden_size", "n_embd", "d_model", "embed_dim", "emb_dim"),
+        num_hidden_layers=require(*_DEPTH_KEYS, otherwise=listed),
         vocab_size=require("vocab_size", "padded_vocab_size"),
         model_type=find(TEXT, "model_type"),
         architectures=TEXTS.read(config.get("architectures") or [], "architectures", file),
@@ -67,10 +78,12 @@ def read_target_config(config: dict[str, Any], file: str, name: str, origin: str
         max_position_embeddings=find(COUNT, "max_position_embeddings", "n_positions"),
         final_logit_softcapping=find(NUMBER, "final_logit_softcapping"),
         output_multiplier=find(NUMBER, "output_multiplier"),
-        layer_types=tuple(sorted(set(find(TEXTS, "layer_types") or ()))),
+        layer_types=tuple(sorted(set(layer_types))),
         bos_token_id=bos[0] if bos else None,
         eos_token_ids=eos,
         pad_token_id=pad[0] if pad else None,
+        dtype=next((each.removeprefix("torch.") for each in dtypes if isinstance(each, str)), None),
+        remote_config="AutoConfig" in str(config.get("auto_map")),
     )
 
 

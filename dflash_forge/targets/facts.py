@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dflash_forge.findings import Finding
+from dflash_forge.targets.adapter import Adapter
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,11 @@ class TargetFacts:
     tokens: TokenFacts | None = None
     hub_id: str | None = None  # which published model this is, if that is certain
     findings: tuple[Finding, ...] = ()
+    dtype: str | None = None  # "bfloat16", "float16" or "float32"
+    quant_method: str | None = None  # as in quantization_config; "gguf" for GGUF's block types
+    quantization: str | None = None  # the same for people: "AWQ 4-bit"
+    remote_config: bool = False  # its config class is the repo's own code
+    remote_tokenizer: bool = False
+    is_gguf: bool = False
+    adapter: Adapter | None = None  # `name` is then the adapter, and the other facts its base's
+    base_model: str | None = None  # what an adapter or a GGUF file says it was made from

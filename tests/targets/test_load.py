@@ -43,8 +43,9 @@ def test_rope_spellings_also_inside_a_wrapper(tmp_path, rope, theta, scaling):
 def test_every_published_target_is_bundled_with_its_own_facts(shared):
     for config in sorted(shared.glob("published/targets/*/config.json")):
         name = config.parent.name.replace("--", "/")
-        local = replace(load_target(config), name=name, origin="bundled")
-        assert local == bundled_target(name).facts
+        local = replace(load_target(config), name=name, origin="bundled", findings=())
+        # That a tokenizer is the repo's own code shows only in a file that is not at hand.
+        assert local == replace(bundled_target(name).facts, remote_tokenizer=False)
         if (tokens := config.with_name("tokens.json")).exists():
             published = json.loads(tokens.read_text())
             assert local.tokens.length == published["tokenizer_length"]

@@ -1,0 +1,1 @@
+"""How each storage format turns into a target's ordinary weights."""
