@@ -44,7 +44,6 @@ class Target:
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         embedding = model.get_input_embeddings().weight
         self._entry = self.device if embedding.is_meta else embedding.device
-        self.passes = 0
         self.findings: list[Finding] = []  # from the check after loading
 
     def new_cache(self) -> DynamicCache:

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from dflash_forge.io.resources import bundled_records
+from dflash_forge.targets.cache import CacheShape
 from dflash_forge.targets.facts import TargetFacts, TokenFacts
 
 
@@ -27,6 +28,7 @@ def bundled_targets() -> tuple[BundledTarget, ...]:
                 origin="bundled",
                 hub_id=record["name"],
                 tokens=tokenizers.get(record.get("tokenizer")),
+                cache=CacheShape(**record["cache"]) if "cache" in record else None,
                 **{key: _frozen(value) for key, value in record["facts"].items()},
             ),
             record.get("config_digest"),

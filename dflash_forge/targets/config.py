@@ -10,6 +10,7 @@ from dflash_forge.config.field import NESTED
 from dflash_forge.config.rope import read_rope
 from dflash_forge.config.values import COUNT, IDS, NUMBER, TEXT, TEXTS, TOKEN_IDS, Kind
 from dflash_forge.findings import ForgeError
+from dflash_forge.targets.cache import read_cache_shape
 from dflash_forge.targets.facts import TargetFacts
 
 # Where multimodal wrappers keep their language model.
@@ -55,12 +56,14 @@ def read_target_config(config: dict[str, Any], file: str, name: str, origin: str
     layer_types = find(TEXTS, "layer_types", "layers_block_type") or ()
     # Nemotron-H lists its layers, or spells them with a letter each, and need not count them.
     listed = len(layer_types or find(TEXT, "hybrid_override_pattern") or "")
+    hidden = require("hidden_size", "n_embd", "d_model", "embed_dim", "emb_dim")
+    depth = require(*_DEPTH_KEYS, otherwise=listed)
     dtypes = (section.get(key) for section in (config, text) for key in ("dtype", "torch_dtype"))
     return TargetFacts(
         name=name,
         origin=origin,
-        hidden_size=require("hidden_size", "n_embd", "d_model", "embed_dim", "emb_dim"),
-        num_hidden_layers=require(*_DEPTH_KEYS, otherwise=listed),
+        hidden_size=hidden,
+        num_hidden_layers=depth,
         vocab_size=require("vocab_size", "padded_vocab_size"),
         model_type=find(TEXT, "model_type"),
         architectures=TEXTS.read(config.get("architectures") or [], "architectures", file),
@@ -83,6 +86,7 @@ def read_target_config(config: dict[str, Any], file: str, name: str, origin: str
         eos_token_ids=eos,
         pad_token_id=pad[0] if pad else None,
         dtype=next((each.removeprefix("torch.") for each in dtypes if isinstance(each, str)), None),
+        cache=read_cache_shape(text, depth),
         remote_config="AutoConfig" in str(config.get("auto_map")),
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from dflash_forge.findings import Finding
 from dflash_forge.targets.adapter import Adapter
+from dflash_forge.targets.cache import CacheShape
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class TargetFacts:
     quantization: str | None = None  # the same for people: "AWQ 4-bit"
     remote_config: bool = False  # its config class is the repo's own code
     remote_tokenizer: bool = False
+    cache: CacheShape | None = None
     is_gguf: bool = False
     adapter: Adapter | None = None  # `name` is then the adapter, and the other facts its base's
     base_model: str | None = None  # what an adapter or a GGUF file says it was made from
