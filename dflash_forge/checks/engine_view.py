@@ -12,7 +12,9 @@ from dflash_forge.config.compare import comparable, one_spelling, same
 from dflash_forge.config.model import FULL, causal_layers
 from dflash_forge.engines.config_class import TYPED_KEYS
 from dflash_forge.engines.effective import EffectiveConfig, EffectiveValue, EngineIssue, NoValue
+from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.registry import Release
+from dflash_forge.engines.setup import Launch, Setup, Weights
 from dflash_forge.findings import Finding, error, info, warning
 from dflash_forge.typed_json import JsonObject
 from dflash_forge.variants.registry import FIELDS, TABLE, variant_named
@@ -51,7 +53,22 @@ class EngineView(JsonObject):
         return {name: row for name, row in self.effective.items() if row.status == "differs"}
 
 
-def view_of(release: Release, inputs: CheckInputs) -> EngineView:
+def setup_of(
+    engine: Engine,
+    inputs: CheckInputs,
+    weights: Weights | None = None,
+    launch: Launch | None = None,
+) -> Setup:
+    effective = engine.read(inputs.config, inputs.target)
+    return Setup(effective, inputs.spec, inputs.anatomy, weights, inputs.target, launch)
+
+
+def view_of(
+    release: Release,
+    inputs: CheckInputs,
+    weights: Weights | None = None,
+    launch: Launch | None = None,
+) -> EngineView:
     engine = release.engine
     if inputs.layout == "gguf" and not engine.reads_gguf:
         effective = EffectiveConfig(inputs.config, "its loader")
@@ -61,9 +78,11 @@ def view_of(release: Release, inputs: CheckInputs) -> EngineView:
             fix="Validate the safetensors checkpoint that the file was made from.",
         )
     else:
-        effective = release.read(inputs.config, inputs.target)
+        setup = setup_of(engine, inputs, weights, launch)
+        effective = setup.effective
         _refuse_miswritten(effective, release, inputs)
         _refuse_other_tap_count(effective, inputs)
+        _apply_known_faults(release, setup)
     return EngineView(
         engine.name,
         engine.title,
@@ -73,6 +92,27 @@ def view_of(release: Release, inputs: CheckInputs) -> EngineView:
         tuple(dict.fromkeys(effective.stops)),
         tuple(effective.cautions),
     )
+
+
+def _apply_known_faults(release: Release, setup: Setup) -> None:
+    """Turn the newest release's reading into that of `release`, and say what it does wrong."""
+    effective, faults = setup.effective, release.faults_for(setup)
+    for fault in faults:
+        advice = fault.advice(release.engine.title, setup)
+        issue = EngineIssue(fault.code, fault.describe(setup), advice, fault.source)
+        (effective.stops if fault.is_fatal(setup) else effective.cautions).append(issue)
+    for fault in faults:
+        if fault.reread:
+            effective.source = fault.source
+            fault.reread(effective)
+    if release.is_newer:
+        effective.source = "its source was not read"
+        effective.caution(
+            code="engine-not-verified",
+            message=f"is newer than {release.engine.version}, the last release that this tool "
+            "knows, and was taken to behave the same",
+            fix="Measure the running server with `dflash-forge probe`.",
+        )
 
 
 def _refuse_miswritten(effective: EffectiveConfig, release: Release, inputs: CheckInputs) -> None:
@@ -150,12 +190,12 @@ def with_named_engine(findings: Sequence[Finding], view: EngineView) -> list[Fin
             message = f"{merged[index].message} {sentence}"
             merged[index] = replace(merged[index], severity="error", message=message)
     merged += [warning(note.code, _sentence(view, note), note.fix) for note in view.cautions]
-    explained = {note.source for note in view.cautions}  # a known fault has said it already
     for name, row in view.effective.items():
         changed = row.status == "differs" or (row.status == "default" and name in _OFF)
-        if changed and row.source not in explained:
+        if changed and not _is_explained(row, view):
             merged.append(_differs(view, name, row))
-    if view.version != view.rules_version:
+    is_said = any(note.code == "engine-not-verified" for note in view.cautions)
+    if view.version != view.rules_version and not is_said:
         merged.append(
             info(
                 "engine-not-verified",
@@ -174,6 +214,11 @@ def with_all_engines(findings: Sequence[Finding], views: Sequence[EngineView]) -
         suffix = f" This stops {', '.join(stopped)}." if stopped else ""
         merged.append(replace(finding, message=finding.message + suffix))
     return merged
+
+
+def _is_explained(row: Setting, view: EngineView) -> bool:
+    """A fault that changed the value left a note on it, and has said so already."""
+    return bool(row.note) and any(note.source == row.source for note in view.cautions)
 
 
 def _sentence(view: EngineView, remark: EngineIssue) -> str:

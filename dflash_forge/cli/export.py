@@ -21,7 +21,10 @@ def command(
     ctx: typer.Context,
     drafter: options.Drafter,
     engine: Annotated[
-        str, typer.Option("--for", metavar="ENGINE", help=f"One of {', '.join(SERVING)}.")
+        str,
+        typer.Option(
+            "--for", metavar="ENGINE", help=f"One of {', '.join(SERVING)}; or NAME@VERSION."
+        ),
     ],
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
@@ -34,6 +37,10 @@ def command(
             "--tensor-parallel", "--tp", metavar="N", help="GPUs to split over (vllm, sglang)."
         ),
     ] = 1,
+    drafts: Annotated[
+        int | None,
+        typer.Option("--drafts", metavar="N", help="Drafts for each step. Default: a whole block."),
+    ] = None,
     target_gguf: Annotated[
         str | None,
         typer.Option("--target-gguf", metavar="FILE", help="For llama.cpp's launch command."),

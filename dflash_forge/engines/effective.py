@@ -116,7 +116,6 @@ class VariantSupport:
     architectures: tuple[str, ...] = ()  # its class names there, if it has its own
     read_keys: Callable[[EffectiveConfig], None] | None = None  # the rules for its own keys
     exported: bool = True
-    since: str | None = None  # the first release with a class for it, if that came later
 
 
 def plain_layer_types(layer_types: Iterable[str]) -> list[str]:

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from dflash_forge.engines.class_faults import class_faults
+from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.effective import Config, EffectiveConfig, VariantSupport
+from dflash_forge.engines.faults import KnownFault, Requirement, version_numbers
 from dflash_forge.engines.serving import Serving
+from dflash_forge.engines.setup import Setup
 from dflash_forge.targets.facts import TargetFacts
-
-
-@dataclass(frozen=True)
-class KnownFault:
-    """A fault of the releases from `since` up to, but not including, `fixed`."""
-
-    since: str
-    fixed: str
-    apply: Callable[[EffectiveConfig], None]  # turns the current release's config into theirs
 
 
 @dataclass(frozen=True)
@@ -32,6 +27,29 @@ class Engine:
     strictly_typed: bool = True  # whether a refusal by the config class stops it
     reads_gguf: bool = False  # whether the rules hold for a GGUF file too
     known_faults: tuple[KnownFault, ...] = ()
+    classes: ModelClasses | None = None  # where they were extracted from its source
+
+    @property
+    def releases(self) -> tuple[str, ...]:
+        """Those whose source was read, oldest first."""
+        return self.classes.releases if self.classes else (self.version,)
 
     def exports(self, variant: str) -> bool:
         return variant in self.variants and self.variants[variant].exported
+
+    def faults_for(self, setup: Setup) -> list[KnownFault]:
+        """The faults that bear on a setup, of any release."""
+        if not setup.effective.values:  # it does not read this layout, or we have no rules for it
+            return [fault for fault in self.known_faults if fault.fixed == self.releases[0]]
+        found = [fault for fault in self.known_faults if fault.holds(setup)]
+        return [*found, *(class_faults(self.classes, setup) if self.classes else ())]
+
+    def oldest_release(self, faults: Sequence[KnownFault]) -> Requirement:
+        """The release from which those of `faults` that were ever fixed are all gone."""
+        fixes = {fault.fixed: fault for fault in reversed(faults) if fault.fixed}
+        if not fixes:
+            return Requirement(self.releases[0], "no earlier release was checked")
+        version = max(fixes, key=version_numbers)
+        earlier = [each for each in self.releases if fixes[version].is_in(each)]
+        subject = earlier[-1] if earlier else "every earlier release"
+        return Requirement(version, f"{subject} {fixes[version].does}")

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from dflash_forge.engines.effective import Config, EffectiveConfig
 from dflash_forge.engines.engine import Engine
+from dflash_forge.engines.faults import KnownFault, version_numbers
+from dflash_forge.engines.setup import Setup
 from dflash_forge.findings import ForgeError
-from dflash_forge.targets.facts import TargetFacts
 
 _FOLDERS = sorted(path.parent.name for path in Path(__file__).parent.glob("*/__init__.py"))
 ENGINES: list[Engine] = [import_module(f"{__package__}.{name}").ENGINE for name in _FOLDERS]
@@ -25,18 +25,25 @@ class Release:
 
     engine: Engine
     version: str
+    is_named: bool = False  # by the user; otherwise it is the newest that was read
 
     def __str__(self) -> str:
         return f"{self.engine.title} {self.version}"
 
-    def read(self, config: Config, target: TargetFacts | None) -> EffectiveConfig:
-        effective = self.engine.read(config, target)
-        if self.version == self.engine.version:
-            return effective
-        for fault in self.engine.known_faults:
-            if _numbers(fault.since) <= _numbers(self.version) < _numbers(fault.fixed):
-                fault.apply(effective)
-        return effective
+    @property
+    def is_newer(self) -> bool:
+        """Whether it came after every release that was read."""
+        newest = version_numbers(self.engine.version)
+        return bool(newest) and version_numbers(self.version) > newest
+
+    @property
+    def silent_faults(self) -> list[KnownFault]:
+        """What can lower the acceptance of a server of this release, whatever it serves."""
+        faults = (fault for fault in self.engine.known_faults if fault.is_in(self.version))
+        return [fault for fault in faults if fault.effect in ("ruins", "weakens")]
+
+    def faults_for(self, setup: Setup) -> list[KnownFault]:
+        return [fault for fault in self.engine.faults_for(setup) if fault.is_in(self.version)]
 
 
 def home_engine(layout: str) -> Engine:
@@ -53,26 +60,15 @@ def parse_engine(text: str) -> Release:
             f"{name!r} is not an engine that this release knows.",
             f"Use one of {', '.join(entry.name for entry in ENGINES)}.",
         )
-    version = version.strip().removeprefix("v") or engine.version
-    if engine.known_faults and len(_numbers(version)) < 2:
+    version = version.strip().removeprefix("v")
+    if version and len(version_numbers(version)) < 2 <= len(engine.releases):
         raise ForgeError(
             "engine-unknown",
             f"{version!r} is not a {engine.title} version.",
             f"Write it as in {engine.name}@{engine.version}.",
         )
-    return Release(engine, version)
+    return Release(engine, version or engine.version, is_named=bool(version))
 
 
 def _letters(name: str) -> str:
     return re.sub(r"[^a-z]", "", name.lower())
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    """0.22.0rc1 and 0.22.0+cu129 count as 0.22.0. Empty if it is no version."""
-    from packaging.version import Version
-
-    try:
-        release = Version(version).release
-    except ValueError:
-        return ()
-    return (*release, 0)[: max(3, len(release))] if len(release) > 1 else release

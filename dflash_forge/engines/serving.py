@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.engines.server import Server
+from dflash_forge.engines.setup import Flags
 from dflash_forge.findings import Finding, error, warning
 
 
@@ -21,15 +23,11 @@ class Deployment:
     anatomy: Anatomy
     drafter: str  # the path that the engine is given
     target: str
+    drafts: int  # for each step
     target_revision: str | None = None
     tensor_parallel: int = 1
     mask_embedding: Path | None = None
-
-
-@dataclass(frozen=True)
-class Requirement:
-    version: str
-    reason: str
+    flags: Flags = field(default_factory=dict)  # that work around the engine's known faults
 
 
 @dataclass(frozen=True)
@@ -37,21 +35,13 @@ class Serving:
     layout: Literal["z-lab", "speculators", "gguf"]
     draft_tokens: Callable[[Deployment], int]  # the number that the launch line carries
     command: Callable[[Deployment], list[str]]
-    minimum: Callable[[Deployment], Requirement]
-    # What its config rules do not cover. An error refuses the export.
+    # What our writers cannot put into its layout. An error refuses the export.
     objections: Callable[[Deployment], Iterable[Finding]] = lambda deployment: ()
     shards: bool = False  # has tensor parallelism
     skips_unknown_tensors: bool = False
-    tolerated_prefixes: frozenset[str] = frozenset()
+    # Whether it reads a tensor, given its stored and its plain name. If not, export renames it.
+    reads_name: Callable[[str, str], bool] = operator.eq
     server: Server | None = None
-
-
-def latest_of(needs: Iterable[tuple[object, str | None, str]]) -> Requirement:
-    """Each need is whether it applies, the first release that meets it, and why."""
-    from packaging.version import Version
-
-    applying = (Requirement(since, why) for applies, since, why in needs if applies and since)
-    return max(applying, key=lambda each: Version(each.version))
 
 
 def cannot_express(engine: str, what: str) -> Finding:
@@ -61,12 +51,3 @@ def cannot_express(engine: str, what: str) -> Finding:
 
 def will_ignore(message: str, fix: str) -> Finding:
     return warning("engine-will-ignore", message, fix)
-
-
-def own_vocabulary_ignored(engine: str, *, embedding: bool, head: bool) -> Iterator[Finding]:
-    names = [name for name, held in (("embed_tokens", embedding), ("lm_head", head)) if held]
-    if names:
-        yield will_ignore(
-            f"{engine} uses the target's {' and '.join(names)} in place of the drafter's own.",
-            "That is harmless if they are copies; if they were trained, export for vllm.",
-        )

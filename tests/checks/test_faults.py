@@ -37,7 +37,9 @@ def alone(tmp_path, config, **options):
 
 @pytest.mark.parametrize("engine", [None, "z-lab", "vllm", "sglang", "speculators"])
 def test_the_true_config_draws_nothing(tmp_path, engine):
-    assert severities(validate(write_drafter(tmp_path), target=TARGET, engine=engine)) == {}
+    found = severities(validate(write_drafter(tmp_path), target=TARGET, engine=engine))
+    # z-lab's own loop cannot roll this hybrid target back.
+    assert found == ({"engine-target-unsupported": "warning"} if engine == "z-lab" else {})
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -74,9 +76,7 @@ def test_an_engine_s_own_choice_of_taps_has_to_fit_fc(tmp_path):
     assert severities(report)["tap-count-mismatch"] == "error"
     write_config(tmp_path / "config.json", FAULTS["no taps"].config)
     write_sparse(tmp_path / "model.safetensors", drafter_shapes(**QWEN36_27B | {"taps": 8}))
-    assert severities(validate(tmp_path, target=TARGET, engine="z-lab")) == {
-        "taps-missing": "error"
-    }
+    assert severities(validate(tmp_path, target=TARGET, engine="z-lab"))["taps-missing"] == "error"
 
 
 def test_head_counts_are_judged_against_the_weights_alone(tmp_path):

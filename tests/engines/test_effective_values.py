@@ -2,7 +2,7 @@
 
 import pytest
 
-from dflash_forge.checks.engine_view import view_of, with_named_engine
+from dflash_forge.checks.engine_view import view_of
 from dflash_forge.checks.inputs import examine
 from dflash_forge.config.dialects import read_spec
 from dflash_forge.config.speculators import write_speculators
@@ -79,31 +79,6 @@ def test_every_value_names_its_source_file(engine):
     sources = {row.source for row in view(engine.name, TRUE).effective.values()}
     assert sources
     assert all(source.endswith((".py", ".cpp")) for source in sources)
-
-
-EARLY, IGNORED, OLD = "engine-taps-early", "engine-sliding-ignored", "engine-too-old"
-
-
-@pytest.mark.parametrize(
-    ("version", "config", "codes"),
-    [
-        ("0.19.1", TRUE, [OLD]),
-        ("0.20.1", TRUE, [EARLY, IGNORED]),
-        ("0.21.0", SPECULATORS, [IGNORED]),
-        ("0.21.0", changed({"eagle_aux_hidden_state_layer_ids": [2, 17, 32, 47, 62]}), [IGNORED]),
-        ("v0.22", TRUE, [IGNORED]),
-        ("0.24.0", changed({"layer_types": [F] * 5}), []),
-        ("0.25.1", TRUE, [OLD]),
-        ("0.25.0", changed({"layer_types": [S] * 5}), []),
-        ("0.26.0+cu129", TRUE, []),
-        ("0.27.1", changed(DFLASH2), [OLD]),
-        ("0.28.0", changed(DFLASH2), []),
-        ("1.0", TRUE, []),
-    ],
-)
-def test_known_faults_by_version(version, config, codes):
-    found = [finding.code for finding in with_named_engine([], view(f"vllm@{version}", config))]
-    assert [code for code in found if code != "engine-differs"] == [*codes, "engine-not-verified"]
 
 
 def test_an_old_release_shows_what_it_really_uses():

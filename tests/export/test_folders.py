@@ -119,9 +119,9 @@ def test_tensor_parallelism_follows_the_heads(export, drafter, out, engine, flag
     ("changes", "vllm", "sglang"),
     [
         ({}, "0.22.0", "0.5.11"),
-        (SLIDING, "0.25.0", "0.5.14"),
+        (SLIDING, "0.26.0", "0.5.14"),
         (MIXED, "0.26.0", "0.5.14"),
-        ({**SLIDING, "is_causal": False}, "0.28.0", "0.5.17"),
+        ({**SLIDING, "is_causal": False}, "0.28.0", "0.5.18"),
         (DFLASH2, "0.28.0", "0.5.19"),
     ],
 )

@@ -11,12 +11,14 @@ from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checks.engine_view import view_of, with_named_engine
 from dflash_forge.checks.inputs import CheckInputs, examine
 from dflash_forge.checks.rules import diagnose
+from dflash_forge.commands.export.config_file import portable_name
+from dflash_forge.commands.export.workarounds import Plan
 from dflash_forge.commands.inputs import ConfigFile, defaults_used
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.config.provenance import NOTE_KEY, Note, read_note
 from dflash_forge.config.zlab import write_zlab
 from dflash_forge.engines.engine import Engine
-from dflash_forge.engines.registry import ENGINES, Release
+from dflash_forge.engines.registry import ENGINES
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.variants.registry import variant_named
@@ -57,7 +59,7 @@ def checked_spec(
     config: ConfigFile, anatomy: Anatomy, target: TargetFacts
 ) -> tuple[ResolvedConfig, list[Finding]]:
     """The complete spec. Raises if the weights or the target contradict it."""
-    note = Note(target.name, read_note(config.raw, config.origin).assumed)
+    note = Note(portable_name(target), read_note(config.raw, config.origin).assumed)
     inputs = config.usable(anatomy, target)
     _refuse_guesses(inputs)
     # vLLM has no default activation for the speculators layout.
@@ -100,12 +102,14 @@ def _refuse_guesses(inputs: CheckInputs) -> None:
         raise ForgeError("config-value-invalid", message, "Use the block size from training.")
 
 
-def engine_findings(
-    release: Release, config: dict[str, Any], anatomy: Anatomy, target: TargetFacts
-) -> list[Finding]:
-    """Read the exported config as the engine will, and report all that does not arrive."""
-    view = view_of(release, examine(config, "the exported config", anatomy=anatomy, target=target))
-    fix = "Measure the effect with `dflash-forge probe --smoke`, or export for another engine."
+def engine_findings(plan: Plan) -> list[Finding]:
+    """Read the export as the engine will, and report all that does not arrive."""
+    view = view_of(plan.release, plan.inputs, plan.weights, plan.launch)
+    if plan.release.engine.serving.layout == "gguf":
+        # Its config rules are those of its own converter, which an export does not go through.
+        codes = {fault.code for fault in plan.release.faults_for(plan.setup)}
+        return [found for found in with_named_engine([], view) if found.code in codes]
+    fix = "Measure the effect with `dflash-forge probe`, or export for another engine."
     return [
         replace(found, fix=fix) if found.code == "engine-differs" else found
         for found in with_named_engine([], view)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
+from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.export import checks
+from dflash_forge.commands.export.config_file import with_modules
 from dflash_forge.commands.export.folder import Placement, place
+from dflash_forge.commands.export.launch import TARGET_PLACEHOLDER, plan_launch, served_target
 from dflash_forge.commands.export.parallel import parallel_sizes, require_parallel_size
 from dflash_forge.commands.export.report import ExportReport
 from dflash_forge.commands.export.safetensors_folder import (
@@ -23,20 +25,17 @@ from dflash_forge.commands.new_config import inferred_config
 from dflash_forge.commands.replaceable import GGUF_NAME, exported_kind
 from dflash_forge.commands.running import open_local
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.config.speculators import write_speculators
-from dflash_forge.config.zlab import write_zlab
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.registry import parse_engine
-from dflash_forge.engines.serving import Deployment, Serving
+from dflash_forge.engines.serving import Deployment
+from dflash_forge.engines.setup import Weights
 from dflash_forge.findings import Finding, ForgeError, info
-from dflash_forge.io import files, hub
+from dflash_forge.io import files
 from dflash_forge.io.jsontext import dump_json
 from dflash_forge.io.writing import OutputFolder
 from dflash_forge.progress import Progress, silent
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.variants.registry import dissect
-
-_TARGET_PLACEHOLDER = "TARGET.gguf"
 
 
 def export(
@@ -47,6 +46,7 @@ def export(
     target: files.PathLike | None = None,
     config: files.PathLike | None = None,
     tensor_parallel: int = 1,
+    drafts: int | None = None,
     target_gguf: files.PathLike | None = None,
     copy: bool = False,
     force: bool = False,
@@ -55,7 +55,7 @@ def export(
     """Write `output` for `engine`, whole or not at all. Raises ForgeError if it would not load.
 
     `target` defaults to the one that the config records, and `config` to the one beside the
-    weights, or else an inferred one.
+    weights, or else an inferred one. `drafts` for each step defaults to a whole block.
     """
     release = parse_engine(engine)
     serving, folder = release.engine.serving, files.as_path(output).absolute()
@@ -69,30 +69,33 @@ def export(
     sizes = _check_parallelism(release.engine, tensor_parallel, spec, facts)
 
     is_gguf = serving.layout == "gguf"
-    served, revision = _served_target(facts)
-    deployment = Deployment(
+    deployment, plan = plan_launch(
+        release,
+        checkpoint,
         spec,
-        anatomy,
-        drafter=str(folder / GGUF_NAME if is_gguf else folder),
-        target=_target_gguf(target_gguf, Path(served)) if is_gguf else served,
-        target_revision=revision,
+        facts,
+        str(folder / GGUF_NAME if is_gguf else folder),
+        drafts=drafts,
         tensor_parallel=tensor_parallel,
-        mask_embedding=_mask_embedding(checkpoint),
+        target_gguf=target_gguf,
+        original=given.raw,
     )
-    written = _config_for(serving, deployment, facts)
-    findings += serving.objections(deployment)
-    findings += checks.engine_findings(release, written, anatomy, facts) if written else []
+    written, modules = with_modules(plan.config, checkpoint.files[0].parent)
+    findings += [*serving.objections(deployment), *checks.engine_findings(plan), *plan.findings]
     checks.refuse_errors(findings)
-    inputs = [*checkpoint.files, *filter(None, [given.path]), Path(served, CONFIG_NAME)]
+    inputs = [
+        *checkpoint.files,
+        *filter(None, [given.path]),
+        Path(served_target(facts)[0], CONFIG_NAME),
+    ]
     if target_gguf is not None:
         inputs.append(files.as_path(target_gguf))
-    modules = _remote_modules(written, checkpoint) if written else []
     kind_of = partial(exported_kind, modules=tuple(module.name for module in modules))
     destination = OutputFolder(folder, kind_of, force=force, inputs=inputs)
 
     placed: dict[str, Placement] = {GGUF_NAME: "written"}
     with destination.staged() as stage:
-        if written is None:
+        if is_gguf:
             from dflash_forge.commands.export.for_llama_cpp import export_gguf
 
             findings += export_gguf(stage / GGUF_NAME, checkpoint, deployment, facts, progress)
@@ -105,6 +108,10 @@ def export(
             placed |= _write_companions(written, modules, deployment, stage)
 
     findings += destination.findings
+    if force and not is_gguf:  # files that were there before may lead the engine astray
+        on_disk = Weights.found(open_checkpoint(folder), folder / CONFIG_NAME) or plan.weights
+        seen = checks.engine_findings(replace(plan, weights=on_disk))
+        findings += [found for found in seen if found.code == "engine-files"]
     return ExportReport(
         engine=release.engine.name,
         layout=serving.layout,
@@ -112,24 +119,14 @@ def export(
         target=facts.name,
         output=str(folder),
         files=placed,
-        config=written,
+        config=None if is_gguf else written,
         arguments=tuple(serving.command(deployment)),
         draft_tokens=serving.draft_tokens(deployment),
         tensor_parallel=tensor_parallel,
         tensor_parallel_sizes=sizes,
-        minimum_version=serving.minimum(deployment),
+        minimum_version=plan.minimum_version,
         findings=(*findings, *anatomy.findings, *facts.findings, *_advice(deployment, placed)),
     )
-
-
-def _mask_embedding(checkpoint: Checkpoint) -> Path | None:
-    path = checkpoint.files[0].with_name(MASK_FILE)
-    if checkpoint.format == "gguf" or not files.occupied(path):
-        return None
-    with files.open_binary(path) as stream:
-        if problem := files.impostor(stream.read(512), str(path)):
-            raise problem
-    return path
 
 
 def _check_parallelism(
@@ -142,38 +139,6 @@ def _check_parallelism(
         message = f"The launch command for {engine.name} has no tensor parallelism."
         raise ForgeError("tensor-parallel-invalid", message, "Leave out --tp.")
     return (1,)
-
-
-def _served_target(target: TargetFacts) -> tuple[str, str | None]:
-    """A hub id and its revision, or a folder."""
-    where = hub.locate(target.name)
-    if isinstance(where, hub.Repo):
-        return where.id, where.revision
-    return str(where if where.is_dir() else where.parent), None
-
-
-def _target_gguf(given: files.PathLike | None, folder: Path) -> str:
-    if given is not None:
-        return str(files.as_path(given).absolute())
-    found = list(folder.glob("*.gguf"))
-    return str(found[0]) if len(found) == 1 else _TARGET_PLACEHOLDER
-
-
-def _config_for(
-    serving: Serving, deployment: Deployment, target: TargetFacts
-) -> dict[str, Any] | None:
-    if serving.layout == "speculators":
-        return write_speculators(
-            deployment.spec.as_stated(), deployment.target, target.architectures
-        )
-    return write_zlab(deployment.spec.as_stated()) if serving.layout == "z-lab" else None
-
-
-def _remote_modules(config: dict[str, Any], checkpoint: Checkpoint) -> list[Path]:
-    """The files that `auto_map` names. They are copied, never run."""
-    names = sorted(set(re.findall(r"'(\w+)\.\w+'", str(config.get("auto_map")))))
-    beside = [checkpoint.files[0].with_name(f"{name}.py") for name in names]
-    return [path for path in beside if path.is_file()]
 
 
 def _write_companions(
@@ -193,9 +158,9 @@ def _advice(deployment: Deployment, placed: dict[str, Placement]) -> Iterator[Fi
             "mounted in the engine's container.",
             "Pass --copy for a folder that stands alone.",
         )
-    if deployment.target == _TARGET_PLACEHOLDER:
+    if deployment.target == TARGET_PLACEHOLDER:
         yield info(
             "target-gguf-needed",
-            f"{_TARGET_PLACEHOLDER} in the command stands for the target's own GGUF file.",
+            f"{TARGET_PLACEHOLDER} in the command stands for the target's own GGUF file.",
             "Replace it, or pass --target-gguf.",
         )

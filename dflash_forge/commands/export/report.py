@@ -8,7 +8,7 @@ from typing import Any
 
 from dflash_forge.commands.export.folder import Placement
 from dflash_forge.commands.report import Report
-from dflash_forge.engines.serving import Requirement
+from dflash_forge.engines.faults import Requirement
 from dflash_forge.typed_json import json_property
 
 

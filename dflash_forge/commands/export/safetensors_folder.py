@@ -32,9 +32,7 @@ def changes_needed(checkpoint: Checkpoint, anatomy: Anatomy, serving: Serving) -
     renamed = [
         f"{tensor.stored_name} to {name}"
         for name, tensor in checkpoint.tensors.items()
-        if name not in anatomy.ignored
-        and tensor.stored_name
-        not in (prefix + name for prefix in ("", *serving.tolerated_prefixes))
+        if name not in anatomy.ignored and not serving.reads_name(tensor.stored_name, name)
     ]
     changes = []
     if renamed:

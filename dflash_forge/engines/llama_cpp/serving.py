@@ -5,13 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dflash_forge.engines.llama_cpp.server import SERVER
-from dflash_forge.engines.serving import (
-    Deployment,
-    Requirement,
-    Serving,
-    cannot_express,
-    will_ignore,
-)
+from dflash_forge.engines.serving import Deployment, Serving, cannot_express, will_ignore
 from dflash_forge.findings import Finding
 
 _TITLE = "llama.cpp"
@@ -24,25 +18,14 @@ _SCALING_FIXED = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 def _command(deployment: Deployment) -> list[str]:
     return [
         *("llama-server", "-m", deployment.target, "-md", deployment.drafter),
-        *(
-            "--spec-type",
-            "draft-dflash",
-            "--spec-draft-n-max",
-            str(deployment.spec.drafts_per_step),
-        ),
+        *("--spec-type", "draft-dflash", "--spec-draft-n-max", str(deployment.drafts)),
         "--metrics",
     ]
-
-
-def _minimum(deployment: Deployment) -> Requirement:
-    return Requirement("f5e6915c2", "this commit was run; build 9222 rejects the architecture")
 
 
 def _objections(deployment: Deployment) -> Iterator[Finding]:
     spec, anatomy = deployment.spec, deployment.anatomy
     scaling = spec.rope_scaling or {}
-    if anatomy.attention_bias:
-        yield cannot_express(_TITLE, "attention biases in a drafter")
     if anatomy.quantization:
         yield cannot_express(_TITLE, f"{anatomy.quantization} weights (use the unquantized ones)")
     if spec.sample_from_anchor:
@@ -61,21 +44,20 @@ def _objections(deployment: Deployment) -> Iterator[Finding]:
     if unread:
         yield will_ignore(
             f"llama.cpp does not read these RoPE settings of a drafter: {', '.join(unread)}.",
-            "Measure the effect with `dflash-forge probe --smoke`.",
+            "Measure the effect with `dflash-forge probe`.",
         )
     if len(set(spec.causal)) > 1:
         yield will_ignore(
             "This drafter's sliding layers are causal and its full layers are not, but llama.cpp "
             "has one causality for all layers. Every layer will run as not causal.",
-            "Measure the cost with `dflash-forge probe --smoke`, or serve with vllm or sglang.",
+            "Measure the cost with `dflash-forge probe`, or serve with vllm or sglang.",
         )
 
 
 SERVING = Serving(
     layout="gguf",
-    draft_tokens=lambda deployment: deployment.spec.drafts_per_step,
+    draft_tokens=lambda deployment: deployment.drafts,
     command=_command,
-    minimum=_minimum,
     objections=_objections,
     server=SERVER,
 )

@@ -1,7 +1,10 @@
 """SGLang"""
 
+from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.sglang.config import VARIANTS, read
+from dflash_forge.engines.sglang.faults import CONFIG_FAULTS, LAUNCH_FAULTS
+from dflash_forge.engines.sglang.loader import LOADER_FAULTS
 from dflash_forge.engines.sglang.serving import SERVING
 from dflash_forge.variants.dflash2 import DFLASH2_KEYS
 
@@ -12,6 +15,12 @@ ENGINE = Engine(
     read=read,
     variants=VARIANTS,
     serving=SERVING,
+    known_faults=(*CONFIG_FAULTS, *LOADER_FAULTS, *LAUNCH_FAULTS),
+    classes=ModelClasses(
+        __name__,
+        "srt/models/registry.py",
+        "srt/model_executor/model_runner_components/attention_backend_setup.py",
+    ),
     order=2,
     casts=frozenset(
         {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from dflash_forge.config.dialects import dialect_of
 from dflash_forge.config.taps import even_taps
 from dflash_forge.engines import config_class
@@ -24,6 +26,8 @@ from dflash_forge.targets.facts import TargetFacts
 
 _MODEL = "srt/models/dflash.py"
 _PARSER = "srt/speculative/dflash_utils.py"
+# Targets that capture the input of each layer, and nothing after the last.
+_BEFORE_EACH_LAYER = re.compile(r"llama|qwen3|qwen3_moe|qwen3_next|qwen3_5.*")
 
 
 def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
@@ -51,6 +55,8 @@ def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
     _read_mask(effective, target)
     _read_attention(effective)
     _read_rope(effective)
+    effective.take("has_own_lm_head", "has_own_lm_head", default=False)
+    effective.set("has_embed_tokens", _is_nemotron_35(effective))
     return effective
 
 
@@ -67,7 +73,7 @@ def _read_taps(effective: EffectiveConfig, target: TargetFacts | None) -> None:
         s.code == "tap-out-of-range" for s in effective.stops
     ):
         _require_taps_below_stated_depth(effective, stated_depth)
-    if target and (target.model_type or "").startswith("qwen3_5"):
+    if target and _BEFORE_EACH_LAYER.fullmatch(target.model_type or ""):
         _refuse_last_layer(effective, target)
     effective.source = "srt/models/qwen2.py"
     capture_in_layer_order(effective)
@@ -87,7 +93,7 @@ def _require_taps_below_stated_depth(effective: EffectiveConfig, depth: int) -> 
 
 def _refuse_last_layer(effective: EffectiveConfig, target: TargetFacts) -> None:
     if target.num_hidden_layers - 1 in effective.value("target_layer_ids"):
-        effective.source = "srt/models/qwen3_5.py"
+        effective.source = "srt/models/qwen3_5.py, qwen2.py and llama.py"
         effective.stop(
             code="tap-last-layer",
             message="marks the layer after each tap, and this target has none after its last",
@@ -146,6 +152,19 @@ def _read_rope(effective: EffectiveConfig) -> None:
     effective.take("partial_rotary_factor", "partial_rotary_factor", default=1.0)
 
 
+def _is_nemotron_35(effective: EffectiveConfig) -> bool:
+    """The one drafter whose own embedding it reads, known by a set of keys."""
+    get, taps = effective.get, effective.value("target_layer_ids") or ()
+    return bool(
+        "DFlashDraftModel" in (get("architectures") or ())
+        and get("has_embed_tokens")
+        and not get("has_lm_head")
+        and get("quantization_config.quant_algo") == "W4A16_NVFP4"
+        and get("eagle_aux_hidden_state_layer_ids") == [tap + 1 for tap in taps]
+        and get("dflash_config.sample_from_anchor", get("sample_from_anchor")) is False
+    )
+
+
 def _read_dflash2(effective: EffectiveConfig) -> None:
     require_dflash2_keys(effective, "dflash_config.")
     effective.take("output_multiplier", "dflash_config.output_multiplier", default=1.0)
@@ -155,12 +174,10 @@ def _read_dflash2(effective: EffectiveConfig) -> None:
 VARIANTS = {
     "dflash": VariantSupport(("DFlashDraftModel",)),
     "dflash2": VariantSupport(
-        ("DFlash2DraftModel", "DFlash2BeamDraftModel", "MiniMaxDFlash2DraftModel"),
-        _read_dflash2,
-        since="0.5.19",
+        ("DFlash2DraftModel", "DFlash2BeamDraftModel", "MiniMaxDFlash2DraftModel"), _read_dflash2
     ),
-    "domino": VariantSupport(("DFlash2DominoDraftModel",), since="1.0.1"),
-    "laguna": VariantSupport(("DFlashLagunaForCausalLM",), since="1.0.1"),
-    "mimo": VariantSupport(since="1.0.1"),
-    "muse_glimmer": VariantSupport(("MuseGlimmerAssistantModel",), since="1.0.1"),
+    "domino": VariantSupport(("DFlash2DominoDraftModel",)),
+    "laguna": VariantSupport(("DFlashLagunaForCausalLM",)),
+    "mimo": VariantSupport(),
+    "muse_glimmer": VariantSupport(("MuseGlimmerAssistantModel",)),
 }

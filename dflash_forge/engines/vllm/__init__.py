@@ -1,8 +1,10 @@
 """vLLM"""
 
+from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.vllm.config import VARIANTS, read
-from dflash_forge.engines.vllm.faults import KNOWN_FAULTS
+from dflash_forge.engines.vllm.faults import CONFIG_FAULTS, LAUNCH_FAULTS
+from dflash_forge.engines.vllm.loader import LOADER_FAULTS
 from dflash_forge.engines.vllm.serving import SERVING
 from dflash_forge.variants.dflash2 import DFLASH2_KEYS
 
@@ -13,6 +15,12 @@ ENGINE = Engine(
     read=read,
     variants=VARIANTS,
     serving=SERVING,
+    known_faults=(*CONFIG_FAULTS, *LOADER_FAULTS, *LAUNCH_FAULTS),
+    classes=ModelClasses(
+        __name__,
+        "model_executor/models/registry.py",
+        "v1/worker/gpu/spec_decode/eagle/eagle3_utils.py",
+    ),
     order=1,
     casts=frozenset(
         {
@@ -23,5 +31,4 @@ ENGINE = Engine(
             "output_multiplier",
         }
     ),
-    known_faults=KNOWN_FAULTS,
 )

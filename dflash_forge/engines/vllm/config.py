@@ -212,17 +212,13 @@ def _check_activation(effective: EffectiveConfig) -> None:
 VARIANTS = {
     "dflash": VariantSupport(("DFlashDraftModel",)),
     "dflash2": VariantSupport(
-        ("DFlash2DraftModel", "DFlash2BeamDraftModel", "DFlash2RicursiveDraftModel"),
-        _read_dflash2,
-        since="0.28.0",
+        ("DFlash2DraftModel", "DFlash2BeamDraftModel", "DFlash2RicursiveDraftModel"), _read_dflash2
     ),
     # vLLM puts "DFlash" before a name that lacks it.
-    "laguna": VariantSupport(
-        ("DFlashLagunaForCausalLM", "LagunaForCausalLM"), _read_laguna, since="0.25.0"
-    ),
-    "mimo": VariantSupport(since="0.25.0"),
+    "laguna": VariantSupport(("DFlashLagunaForCausalLM", "LagunaForCausalLM"), _read_laguna),
+    "mimo": VariantSupport(),
     "muse_glimmer": VariantSupport(
-        ("DFlashMuseGlimmerAssistantModel", "MuseGlimmerAssistantModel"), since="0.28.0"
+        ("DFlashMuseGlimmerAssistantModel", "MuseGlimmerAssistantModel")
     ),
     "dspark": VariantSupport(
         ("DSparkDraftModel", "Qwen3DSparkModel"), _read_dspark, exported=False

@@ -1,81 +1,243 @@
-"""Faults of earlier vLLM releases. Each bound was checked in the released wheels around it."""
+"""vLLM's faults in reading a config and in starting. Each bound was read in the wheels."""
 
 from __future__ import annotations
 
-from dflash_forge.config.model import FULL, SLIDING
+from dflash_forge.config.model import causal_layers
+from dflash_forge.engines import common_faults as common
 from dflash_forge.engines.effective import EffectiveConfig
-from dflash_forge.engines.engine import KnownFault
-from dflash_forge.variants.dflash2 import DFLASH2_KEYS
+from dflash_forge.engines.faults import KnownFault, Workaround
+from dflash_forge.engines.setup import Setup, scaled_positions
 
-_MODEL = "model_executor/models/qwen3_dflash.py"
+FIRST = "0.20.0"
+MODEL = "model_executor/models/qwen3_dflash.py"
+
+# The defaults of `vllm serve`, as (--max-num-batched-tokens, --max-num-seqs): for GPUs of 70 GiB
+# or more other than the A100, and for the rest.
+_BATCH_DEFAULTS = ((8192, 1024), (2048, 256))
+_LISTED_TARGETS = (
+    *("llama", "qwen", "minicpm", "gpt_oss", "hunyuan_vl", "hunyuan_v1_dense", "afmoe"),
+    *("nemotron_h", "deepseek_v2", "deepseek_v3", "kimi_k2", "minimax_m2", "gemma4", "laguna"),
+)
+_INTERLEAVED_TARGETS = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm_moe_dsa")
+_GROWING_ROPE = (None, "linear", "llama3", "ntk", "proportional")
 
 
-def _no_dflash(effective: EffectiveConfig) -> None:
-    effective.source = "model_executor/models/registry.py"
-    effective.stop(
-        code="engine-too-old",
-        message="has no DFlash support; it came in 0.20.0",
-        fix="Upgrade vLLM.",
+def _taps(setup: Setup) -> list[int]:
+    return list(setup.effective.value("target_layer_ids") or ())
+
+
+def _tap_one_early(effective: EffectiveConfig) -> None:
+    early = [tap - 1 for tap in effective.value("target_layer_ids")]
+    effective.revise("target_layer_ids", early, "read one layer early")
+
+
+def _causal(setup: Setup) -> list[bool]:
+    return list(setup.effective.value("is_causal") or ())
+
+
+def _needs_top_level_causality(setup: Setup) -> bool:
+    kinds = setup.effective.value("layer_types") or ()
+    without = causal_layers(kinds, setup.effective.get("dflash_config.causal"))
+    return setup.key_of("is_causal") == "is_causal" and list(without) != _causal(setup)
+
+
+def _draft_slots(setup: Setup, default_requests: int) -> int:
+    return ((setup.drafts or 1) - 1) * (setup.number("--max-num-seqs") or default_requests)
+
+
+def _budget_is_spent(setup: Setup) -> str:
+    for default_budget, requests in _BATCH_DEFAULTS:
+        budget = setup.number("--max-num-batched-tokens") or default_budget
+        if (slots := _draft_slots(setup, requests)) >= budget:
+            return f"{setup.drafts} drafts take {slots:,} of {budget:,} tokens"
+    return ""
+
+
+def _larger_budget(setup: Setup) -> Workaround:
+    budget = _draft_slots(setup, _BATCH_DEFAULTS[0][1]) + 2048
+    return Workaround({"--max-num-batched-tokens": str(budget)})
+
+
+def _overflows(setup: Setup) -> bool:
+    dtype = setup.forced_dtype or (setup.target and setup.target.dtype)
+    return dtype == "float16" and bool(setup.effective.value("conv_kernel_size"))
+
+
+def _rope_scaling(setup: Setup) -> dict[str, object]:
+    return dict(setup.effective.value("rope_scaling") or {})
+
+
+def _rope_rows(setup: Setup) -> int | None:
+    """The length of the drafter's RoPE table. YaRN builds it from the original length."""
+    scaling = _rope_scaling(setup)
+    positions = setup.effective.value("max_position_embeddings")
+    if scaling.get("rope_type") == "yarn":
+        positions = scaling.pop("original_max_position_embeddings", positions)
+    return scaled_positions(positions, scaling) if isinstance(positions, int) else None
+
+
+def _outruns_rope(setup: Setup) -> str:
+    target, rows = setup.target, _rope_rows(setup)
+    own = target and scaled_positions(target.max_position_embeddings, target.rope_scaling)
+    served = setup.number("--max-model-len") or own
+    if not (rows and served and rows < served):
+        return ""
+    return f"its max_position_embeddings covers {rows:,} positions, and {served:,} are served"
+
+
+def _short_rope_table(*, grows: bool) -> KnownFault:
+    """From 0.33.0 the table grows to the served length, unless that would change the angles."""
+    return KnownFault(
+        code="engine-context",
+        since="0.24.0",
+        fixed="0.33.0" if grows else None,
+        effect="risks",
+        does="can crash on a request that is longer than the drafter's context",
+        source="config/speculative.py",
+        holds=lambda s: (
+            (_rope_scaling(s).get("rope_type") in _GROWING_ROPE) == grows and _outruns_rope(s)
+        ),
+        workaround=lambda setup: Workaround(
+            {"--max-model-len": str(_rope_rows(setup))}, cost="Longer requests are then refused."
+        ),
     )
 
 
-def _taps_one_early(effective: EffectiveConfig) -> None:
-    """Ids that are stored as taps + 1 were always read correctly."""
-    taps = effective.value("target_layer_ids")
-    if not taps or effective.values["target_layer_ids"].key != "dflash_config.target_layer_ids":
-        return
-    effective.source = "v1/worker/gpu_model_runner.py"
-    effective.revise("target_layer_ids", [tap - 1 for tap in taps], "read one layer early")
-    effective.caution(
+CONFIG_FAULTS = (
+    common.no_dflash(fixed=FIRST, source="model_executor/models/registry.py"),
+    KnownFault(
         code="engine-taps-early",
-        message="reads every tap one layer early (PR 40727, fixed in 0.22.0)",
-        fix="Upgrade vLLM, or add eagle_aux_hidden_state_layer_ids: "
-        f"{[tap + 1 for tap in taps]} at the top level.",
-    )
+        since=FIRST,
+        fixed="0.22.0",
+        effect="weakens",
+        does="reads every tap one layer early",
+        source="v1/worker/gpu_model_runner.py",
+        holds=lambda setup: setup.key_of("target_layer_ids") == "dflash_config.target_layer_ids",
+        workaround=lambda setup: Workaround(
+            keys={"eagle_aux_hidden_state_layer_ids": [tap + 1 for tap in _taps(setup)]}
+        ),
+        fix="`dflash-forge export` adds that key when --for names this release.",
+        reread=_tap_one_early,
+    ),
+    KnownFault(
+        code="engine-too-old",
+        since=FIRST,
+        fixed="0.25.0",
+        effect="stops",
+        does="reads the taps and the mask id only inside dflash_config",
+        source="v1/spec_decode/llm_base_proposer.py",
+        holds=lambda setup: (
+            setup.key_of("variant") == "architectures"
+            and any(setup.key_of(name) == name for name in ("target_layer_ids", "mask_token_id"))
+        ),
+        fix="Or move them there.",
+    ),
+    common.sliding_ignored(since=FIRST, fixed="0.25.0", source=MODEL),
+    KnownFault(
+        code="engine-too-old",
+        since="0.25.0",
+        fixed="0.26.0",
+        effect="stops",
+        does="refuses a mix of sliding and full layers",
+        source=MODEL,
+        holds=lambda setup: len(set(setup.effective.value("layer_types") or ())) > 1,
+    ),
+    KnownFault(
+        code="engine-will-ignore",
+        since="0.25.0",
+        fixed="0.26.0",
+        effect="weakens",
+        does="makes sliding layers causal only if dflash_config.causal says so",
+        source="v1/worker/gpu/spec_decode/dflash/utils.py",
+        holds=lambda s: set(_causal(s)) == {True} and not s.effective.get("dflash_config.causal"),
+    ),
+    KnownFault(
+        code="engine-will-ignore",
+        since=FIRST,
+        fixed="0.23.0",
+        effect="weakens",
+        does="does not read dflash_config.causal",
+        source="v1/spec_decode/dflash.py",
+        holds=lambda setup: bool(setup.effective.get("dflash_config.causal")),
+    ),
+    KnownFault(
+        code="engine-will-ignore",
+        since=FIRST,
+        fixed="0.28.0",
+        effect="weakens",
+        does="does not read is_causal",
+        source=MODEL,
+        holds=_needs_top_level_causality,
+    ),
+    KnownFault(
+        code="engine-too-old",
+        since=FIRST,
+        fixed="0.29.0",
+        effect="stops",
+        does="does not read DFlash 2 in the speculators layout",
+        source="transformers_utils/configs/speculators/algos.py",
+        holds=lambda setup: setup.key_of("conv_kernel_size") == "conv_kernel_size",
+    ),
+    common.field_ignored("rope_is_neox_style", True, since=FIRST, fixed="0.29.0", source=MODEL),
+    KnownFault(
+        code="engine-differs",
+        since="0.28.0",
+        fixed="0.29.0",
+        effect="weakens",
+        does="gives the drafter its target's interleaved RoPE, whatever the config says",
+        source="v1/worker/gpu/spec_decode/dflash/utils.py",
+        holds=lambda setup: (
+            setup.target_type.startswith(_INTERLEAVED_TARGETS)
+            and setup.effective.value("rope_is_neox_style")
+        ),
+    ),
+    common.field_ignored("attention_value_scale", 1, since=FIRST, fixed="0.31.0", source=MODEL),
+    KnownFault(
+        code="engine-too-old",
+        since=FIRST,
+        fixed="0.35.0",
+        effect="ruins",
+        does="refuses or ignores sample_from_anchor in a DFlash drafter",
+        source="v1/worker/gpu/spec_decode/dflash/speculator.py",
+        holds=lambda setup: (
+            setup.effective.value("sample_from_anchor")
+            and "sample_from_anchor" not in (setup.spec.variant_keys.defaults or {})
+        ),
+    ),
+)
 
-
-def _sliding_ignored(effective: EffectiveConfig) -> None:
-    layer_types = effective.value("layer_types") or []
-    if SLIDING not in layer_types:
-        return
-    effective.source = _MODEL
-    effective.revise("layer_types", [FULL] * len(layer_types), "sliding layers are ignored")
-    effective.revise("sliding_window", None, "sliding layers are ignored")
-    effective.revise("is_causal", [False] * len(layer_types), "sliding layers are ignored")
-    moot = ("sliding-window-off", "sliding-window-missing")
-    effective.stops[:] = [stop for stop in effective.stops if stop.code not in moot]
-    effective.caution(
-        code="engine-sliding-ignored",
-        message="runs sliding layers as full attention (PR 40898; 0.25.0 honours all-sliding "
-        "drafters, 0.26.0 mixed ones too)",
-        fix="Upgrade vLLM to 0.26.0 or later.",
-    )
-
-
-def _mixed_layers_refused(effective: EffectiveConfig) -> None:
-    if len(set(effective.value("layer_types") or [])) > 1:
-        effective.source = _MODEL
-        effective.stop(
-            code="engine-too-old",
-            message="refuses a mix of sliding and full layers (PR 40898; accepted from 0.26.0)",
-            fix="Upgrade vLLM to 0.26.0 or later.",
-        )
-
-
-def _no_dflash2(effective: EffectiveConfig) -> None:
-    if effective.values.keys() >= set(DFLASH2_KEYS):
-        effective.source = "model_executor/models/registry.py"
-        effective.stop(
-            code="engine-too-old",
-            message="has no DFlash 2 support; it came in 0.28.0",
-            fix="Upgrade vLLM to 0.28.0 or later.",
-        )
-
-
-KNOWN_FAULTS = (
-    KnownFault("0", "0.20.0", _no_dflash),
-    KnownFault("0.20.0", "0.22.0", _taps_one_early),
-    KnownFault("0.20.0", "0.25.0", _sliding_ignored),
-    KnownFault("0.25.0", "0.26.0", _mixed_layers_refused),
-    KnownFault("0.20.0", "0.28.0", _no_dflash2),
+LAUNCH_FAULTS = (
+    KnownFault(
+        code="engine-target-unsupported",
+        since=FIRST,
+        fixed="0.22.0",
+        effect="stops",
+        does="taps only targets whose model_type is on a short list",
+        source="config/speculative.py",
+        holds=lambda s: s.target_type and not any(n in s.target_type for n in _LISTED_TARGETS),
+    ),
+    KnownFault(
+        code="engine-token-budget",
+        since=FIRST,
+        fixed="0.28.0",
+        effect="stops",
+        does="raises at start when the drafts of all requests use up its token budget",
+        source="config/vllm.py",
+        holds=_budget_is_spent,
+        workaround=_larger_budget,
+        portable=True,
+    ),
+    KnownFault(
+        code="engine-dtype",
+        since="0.28.0",
+        effect="ruins",
+        does="runs the drafter in a float16 target's dtype, in which DFlash 2 overflows and "
+        "nothing is accepted",
+        source="v1/worker/gpu/spec_decode/speculator_config.py",
+        holds=_overflows,
+        workaround=lambda setup: Workaround({"--dtype": "bfloat16"}),
+    ),
+    _short_rope_table(grows=True),
+    _short_rope_table(grows=False),
+    common.remote_tokenizer(source="tokenizers/hf.py"),
 )

@@ -1,0 +1,182 @@
+"""The table of known faults: its bounds, and what validate makes of each kind of row."""
+
+import json
+
+import pytest
+
+from dflash_forge import validate
+from dflash_forge.checks.engine_view import setup_of
+from dflash_forge.checks.inputs import examine
+from dflash_forge.engines.faults import version_numbers
+from dflash_forge.engines.registry import ENGINES, parse_engine
+from dflash_forge.engines.setup import Launch
+from dflash_forge.targets.load import load_target
+from tests.support.fixtures import DRAFTERS, TARGETS
+from tests.support.validate import GONE, MASK, F, S, changed, severities, write_config
+
+EARLY, SLIDING, OLD = "engine-taps-early", "engine-sliding-ignored", "engine-too-old"
+IGNORED, BUDGET, CONTEXT = "engine-will-ignore", "engine-token-budget", "engine-context"
+SMALL_BLOCK = {"block_size": 8, "dflash_config.block_size": 8}
+NINE_DRAFTS = dict.fromkeys(SMALL_BLOCK, 10)
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 8192}
+
+
+@pytest.fixture
+def files(tmp_path):
+    def write(drafter, changes=None, target="dense", **target_changes):
+        config = json.loads(DRAFTERS[drafter].read_text())
+        if "dflash_config" in config:
+            config = changed(SMALL_BLOCK, config)
+        facts = json.loads(TARGETS[target].read_text())
+        facts.get("text_config", facts).update(target_changes)
+        return (
+            write_config(tmp_path / "drafter.json", changed(changes or {}, config)),
+            write_config(tmp_path / "target" / "config.json", facts),
+        )
+
+    return write
+
+
+def found(engine, config, target):
+    report = validate(config, target=target, engine=engine)
+    own = {issue.code for issue in (*report.engines[0].stops, *report.engines[0].cautions)}
+    return {code: severity for code, severity in severities(report).items() if code in own}
+
+
+def launched(engine, config, target, drafts, flags):
+    release = parse_engine(engine)
+    inputs = examine(json.loads(config.read_text()), "config", target=load_target(target))
+    setup = setup_of(release.engine, inputs, launch=Launch(drafts, flags))
+    return {fault.code: fault.is_fatal(setup) for fault in release.faults_for(setup)}
+
+
+@pytest.mark.parametrize("engine", ENGINES, ids=lambda engine: engine.name)
+def test_every_bound_is_a_release_that_was_read(engine):
+    assert engine.releases[-1] == engine.version
+    for fault in engine.known_faults:
+        assert {fault.since, fault.fixed} <= {"0", None, *engine.releases}, fault.does
+        assert not fault.fixed or version_numbers(fault.since) < version_numbers(fault.fixed)
+        assert fault.fixed or fault.fix or fault.workaround, fault.does
+
+
+@pytest.mark.parametrize(
+    ("engine", "last", "fixed", "drafter", "changes", "code"),
+    [
+        ("vllm", "0.19.1", "0.20.0", "flat", {}, OLD),
+        ("vllm", "0.21.0", "v0.22", "flat", {}, EARLY),
+        ("vllm", "0.24.0", "0.25.0", "flat", {MASK: GONE, "mask_token_id": 4990}, OLD),
+        ("vllm", "0.24.0", "0.25.0", "nested", {"layer_types": [S] * 3}, SLIDING),
+        ("vllm", "0.25.1", "0.26.0+cu129", "nested", {}, OLD),
+        ("vllm", "0.25.1", "0.26.0", "nested", {"layer_types": [S] * 3}, IGNORED),
+        ("vllm", "0.22.1", "0.23.0", "flat", {"dflash_config.causal": True}, IGNORED),
+        ("vllm", "0.27.1", "0.28.0", "nested", {"is_causal": False}, IGNORED),
+        ("vllm", "0.27.1", "0.28.0", "dflash2", {}, OLD),
+        ("vllm", "0.24.0", "0.25.0", "laguna", {}, OLD),
+        ("vllm", "0.27.1", "0.28.0", "flat", NINE_DRAFTS, BUDGET),
+        ("vllm", "0.28.0", "0.29.0", "speculators_dflash2", {}, OLD),
+        ("vllm", "0.28.0", "0.29.0", "flat", {"is_neox_style": False}, IGNORED),
+        ("vllm", "0.30.0", "0.31.0", "use_swa", {}, IGNORED),
+        ("vllm", "0.32.0", "0.33.0", "flat", {"max_position_embeddings": 4096}, CONTEXT),
+        ("vllm", "0.34.0", "0.35.0", "flat", {"sample_from_anchor": True}, OLD),
+        ("sglang", "0.4.0", "0.5.11", "flat", {}, OLD),
+        ("sglang", "0.5.13.post1", "0.5.14", "nested", {}, SLIDING),
+        ("sglang", "0.5.14", "0.5.15", "laguna", {}, OLD),
+        ("sglang", "0.5.16", "0.5.17", "flat", {"is_causal": True}, IGNORED),
+        ("sglang", "0.5.17", "0.5.18", "nested", {"is_causal": False}, IGNORED),
+        ("sglang", "0.5.18", "0.5.19", "dflash2", {}, OLD),
+        ("sglang", "0.5.19", "0.5.20", "use_swa", {}, IGNORED),
+        ("sglang", "0.5.23", "1.0.1", "use_swa", {"layer_types": [S] * 3}, OLD),
+    ],
+)  # fmt: skip
+def test_a_fault_ends_at_its_bound(files, engine, last, fixed, drafter, changes, code):
+    paths = files(drafter, changes)
+    assert code in found(f"{engine}@{last}", *paths)
+    assert code not in found(f"{engine}@{fixed}", *paths)
+
+
+@pytest.mark.parametrize("name", ["vllm", "sglang"])
+def test_a_plain_drafter_draws_nothing_in_any_release(files, name):
+    paths = files("flat", {"eagle_aux_hidden_state_layer_ids": [2, 8, 15, 22]})
+    for release in parse_engine(name).engine.releases:
+        assert found(f"{name}@{release}", *paths) == {}, release
+
+
+@pytest.mark.parametrize("engine", ["vllm@0.36.0", "vllm@1.0", "sglang@1.0.2", "z-lab@0.2.0"])
+def test_a_newer_release_is_said_to_be_so(files, engine):
+    config, target = files("flat")
+    findings = validate(config, target=target, engine=engine).findings
+    (note,) = [each for each in findings if each.code == "engine-not-verified"]
+    assert (note.severity, "is newer than" in note.message) == ("warning", True)
+
+
+@pytest.mark.parametrize(
+    ("engine", "architecture", "expected"),
+    [
+        ("vllm@0.23.0", "Qwen3NextForCausalLM", {"engine-target-unsupported": "error"}),
+        ("vllm@0.24.0", "Qwen3NextForCausalLM", {}),
+        ("vllm", "Glm4MoeForCausalLM", {"engine-target-unsupported": "error"}),
+        ("vllm@0.26.0", "Qwen3_5ForCausalLM", {"engine-target-unknown": "warning"}),
+        ("vllm", "HomeMadeForCausalLM", {"engine-target-unknown": "warning"}),
+        ("sglang@0.5.13", "Gemma4ForCausalLM", {"engine-target-unsupported": "error"}),
+        ("sglang@0.5.14", "Gemma4ForCausalLM", {}),
+        ("sglang", "Qwen2ForCausalLM", {"engine-target-unsupported": "error"}),
+    ],
+)
+def test_whether_the_target_can_be_tapped(files, engine, architecture, expected):
+    assert found(engine, *files("flat", architectures=[architecture])) == expected
+
+
+@pytest.mark.parametrize(
+    ("engine", "drafter", "changes", "target", "expected"),
+    [
+        ("vllm", "dflash2", {}, {"torch_dtype": "float16"}, "engine-dtype"),
+        ("vllm", "flat", {}, {"torch_dtype": "float16"}, None),
+        ("vllm", "yarn", {}, {"max_position_embeddings": 16384}, CONTEXT),
+        ("vllm", "flat", {"rope_scaling": YARN}, {"max_position_embeddings": 16384}, None),
+        ("vllm@0.28.0", "flat", {}, {"model_type": "deepseek_v3"}, "engine-differs"),
+        ("sglang", "flat", {}, {"torch_dtype": "float16"}, "engine-dtype"),
+        ("sglang", "flat", {"torch_dtype": "float32"}, {}, "engine-dtype"),
+        ("sglang", "flat", {"torch_dtype": GONE}, {"torch_dtype": "float16"}, None),
+        ("sglang", "flat", {}, {"max_position_embeddings": 8193}, CONTEXT),
+        ("sglang", "flat", {}, {"rope_scaling": {"rope_type": "linear", "factor": 2}}, CONTEXT),
+        ("sglang", "flat", {}, {"rope_scaling": YARN}, None),
+        ("sglang@0.5.13", "flat", {}, {"target": "hybrid"}, "engine-radix-cache"),
+        ("sglang@0.5.14", "flat", {}, {"target": "hybrid"}, None),
+        ("z-lab", "flat", {}, {"target": "hybrid"}, "engine-target-unsupported"),
+        ("z-lab", "flat", {"layer_types": [F] * 3}, {"target": "rope_by_layer_type"}, None),
+    ],
+)
+def test_faults_of_a_pair(files, engine, drafter, changes, target, expected):
+    paths = files(drafter, changes, **target)
+    assert found(engine, *paths) == ({expected: "warning"} if expected else {})
+
+
+@pytest.mark.parametrize(
+    ("engine", "drafts", "flags", "target", "expected"),
+    [
+        ("vllm@0.26.0", 8, {}, {}, {}),
+        ("vllm@0.26.0", 9, {}, {}, {BUDGET: True}),
+        ("vllm@0.26.0", 15, {"--max-num-batched-tokens": "14336"}, {}, {BUDGET: True}),
+        ("vllm@0.26.0", 15, {"--max-num-batched-tokens": "16k"}, {}, {}),
+        ("vllm@0.26.0", 15, {"--max-num-seqs": "64"}, {}, {}),
+        ("vllm@0.30.0", 7, {"--max-model-len": "32K"}, {}, {CONTEXT: False}),
+        ("sglang", 7, {"--context-length": "9000"}, {}, {CONTEXT: True}),
+        ("sglang", 7, {"--dtype": "bfloat16"}, {"torch_dtype": "float16"}, {}),
+        (
+            "sglang",
+            7,
+            {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"},
+            {"max_position_embeddings": 9000},
+            {},
+        ),
+    ],
+)
+def test_a_known_launch_line_decides(files, engine, drafts, flags, target, expected):
+    assert launched(engine, *files("flat", **target), drafts, flags) == expected
+
+
+def test_a_running_release_has_only_its_own_silent_faults():
+    codes = [{fault.code for fault in parse_engine(f"vllm@{version}").silent_faults}
+             for version in ("0.20.1+cu128", "0.21.1rc1.dev5+gabc", "0.26.0")]  # fmt: skip
+    assert [{EARLY, SLIDING} <= each for each in codes] == [True, True, False]
+    assert not any(BUDGET in each for each in codes)
