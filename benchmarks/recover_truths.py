@@ -17,12 +17,12 @@ from safetensors.torch import save_file
 from benchmarks.training.planted import PLANTED, SECOND_COUNT, SECOND_TARGET, Planted, plant
 from benchmarks.training.questions import openings, questions
 from benchmarks.training.rollouts import COUNT, write_rollouts
+from dflash_forge.acceptance.questions import built_in_questions
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.inputs import require_config
 from dflash_forge.commands.recover.job import recover
 from dflash_forge.commands.recover.report import RecoverReport
 from dflash_forge.commands.recover.search.candidate import Candidate
-from dflash_forge.commands.recover.search.questions import built_in_questions
 from dflash_forge.commands.recover.search.replays import Replays
 from dflash_forge.commands.recover.search.sample import MOST_PROMPTS
 from dflash_forge.commands.recover.start import starting_point
@@ -64,7 +64,8 @@ def row(folder: Path, name: str, budget: float | None) -> list[str]:
         fresh = openings(SECOND_COUNT + UNSEEN + MOST_PROMPTS)[SECOND_COUNT:]
         texts = {"unseen": fresh[:UNSEEN], "search": fresh[UNSEEN:]}
     else:
-        texts = {"unseen": questions(COUNT + UNSEEN)[COUNT:], "search": built_in_questions()}
+        asked = [prompt.messages[0]["content"] for prompt in built_in_questions()]
+        texts = {"unseen": questions(COUNT + UNSEEN)[COUNT:], "search": asked}
     model = planted.target.rpartition("/")[2]
     unseen, trace = paths = [folder / f"{use}-{model}.safetensors" for use in texts]
     for path, prompts in zip(paths, texts.values(), strict=True):

@@ -7,12 +7,12 @@ from torch.nn import functional as F
 
 from benchmarks.training.questions import questions
 from dflash_forge.acceptance.prompts import Prompt
+from dflash_forge.acceptance.questions import built_in_questions
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.recover.search import scorer as scoring
 from dflash_forge.commands.recover.search.candidate import Candidate
 from dflash_forge.commands.recover.search.clock import Clock
 from dflash_forge.commands.recover.search.margin import Losses, Margin, margin
-from dflash_forge.commands.recover.search.questions import built_in_questions
 from dflash_forge.commands.recover.search.race import reads_the_target
 from dflash_forge.commands.recover.search.rivals import Rivals
 from dflash_forge.commands.recover.search.sample import MOST_PROMPTS, Effort, split
@@ -116,7 +116,7 @@ def test_no_token_is_both_searched_and_held_out(planted):
 
 
 def test_the_search_prompts_are_distinct_and_never_trained_on():
-    asked = built_in_questions()
+    asked = [prompt.messages[0]["content"] for prompt in built_in_questions()]
     assert len(set(asked)) == len(asked) >= MOST_PROMPTS
     assert not set(asked) & set(questions(768))
 

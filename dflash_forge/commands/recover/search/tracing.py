@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 
 from dflash_forge.acceptance.prompts import Prompt
+from dflash_forge.acceptance.questions import built_in_questions
 from dflash_forge.commands.recover.search.clock import Clock
-from dflash_forge.commands.recover.search.questions import built_in_questions
 from dflash_forge.commands.recover.search.sample import NEW_TOKENS
 from dflash_forge.io.writing import Output
 from dflash_forge.progress import Progress
@@ -30,7 +30,7 @@ def every_layer(depth: int) -> tuple[int, ...]:
 
 def prompts_to_trace(own: Sequence[Prompt], count: int) -> list[Prompt]:
     """The user's prompts, and built-in ones too if those are too few to separate close layers."""
-    extra = [] if len(own) >= ENOUGH_PROMPTS else map(Prompt.from_text, built_in_questions())
+    extra = [] if len(own) >= ENOUGH_PROMPTS else built_in_questions()
     distinct = {repr(prompt.messages): prompt for prompt in (*own, *extra)}
     return list(distinct.values())[:count]
 

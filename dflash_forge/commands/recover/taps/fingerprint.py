@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -42,8 +43,7 @@ def _directions(states: Tensor, count: int) -> Tensor:
         vectors: Tensor = torch.linalg.eigh(scaled.T @ scaled).eigenvectors
         return vectors[:, -count:].clone()
     left = torch.linalg.eigh(scaled @ scaled.T).eigenvectors[:, -count:]
-    vectors = torch.linalg.qr(scaled.T @ left.flip(1)).Q
-    return vectors
+    return cast(Tensor, torch.linalg.qr(scaled.T @ left.flip(1)).Q)
 
 
 class SlotWeights:

@@ -1,9 +1,11 @@
-"""The prompts that a search traces when the user brings none, or too few."""
+"""Many short prompts, for measurements that need more text than smoke does."""
 
 from __future__ import annotations
 
 import itertools
 import random
+
+from dflash_forge.acceptance.prompts import Prompt
 
 _CODING = (
     "count the uppercase letters in a string|find the index of an item in a list"
@@ -45,7 +47,7 @@ _MATHS = (
 )
 
 
-def built_in_questions() -> list[str]:
+def built_in_questions() -> list[Prompt]:
     """Short code, chat and maths questions in a fixed order. Any first few are a fair mix."""
     rng = random.Random(0)
     code = [form.format(task) for form in _CODE for task in _CODING.split("|")]
@@ -55,7 +57,12 @@ def built_in_questions() -> list[str]:
         for form in _MATHS
         for first in rng.sample(range(12, 50), 8)
     ]
-    for kind in (code, chat, maths):
-        rng.shuffle(kind)
+    for texts in (code, chat, maths):
+        rng.shuffle(texts)
     mixed = itertools.zip_longest(code[::2], chat, code[1::2], maths)
-    return [question for group in mixed for question in group if question]
+    return [
+        Prompt.from_text(text, kind)
+        for group in mixed
+        for text, kind in zip(group, ("code", "chat", "code", "maths"), strict=True)
+        if text
+    ]
