@@ -1,8 +1,9 @@
-"""Record which model classes a release of vLLM or SGLang has, and which can be tapped.
+"""Record which model classes a release of an engine has, and which can be tapped.
 
-    python -m scripts.add_engine_release vllm 0.36.0 [--source FOLDER]
+    python -m scripts.add_engine_release vllm 0.36.0
+    python -m scripts.add_engine_release llama_cpp COMMIT --source CHECKOUT
 
-The wheel is downloaded unless FOLDER holds its Python files. The source is parsed, never run.
+The wheel is downloaded unless --source holds its files. The source is parsed, never run.
 The result goes into the engine's classes.json, whose format `engines/classes.py` describes.
 """
 
@@ -11,6 +12,7 @@ from __future__ import annotations
 import argparse
 import ast
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,9 +21,8 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from packaging.version import Version
-
 from dflash_forge.engines.classes import ABSENT, CAPTURES, FORMAT_VERSION, PRESENT
+from dflash_forge.engines.faults import version_numbers
 
 ENGINES = Path(__file__).parents[1] / "dflash_forge" / "engines"
 Marks = dict[str, dict[str, str]]  # "targets" or "drafters", then class name, then its mark
@@ -131,12 +132,67 @@ def read_sglang(root: Path) -> Marks:
     return marks
 
 
-READERS = {"vllm": read_vllm, "sglang": read_sglang}
+def _llama_cpp_architectures(root: Path) -> dict[str, bool]:
+    """Whether the graph of each LLM_ARCH_ fills `t_layer_inp`, itself or through one it reuses."""
+    header = (root / "src/models/models.h").read_text()
+    bodies = dict(re.findall(r"^struct (llama_model_\w+)(.*?)^};", header, re.M | re.S))
+    builders = {}
+    for path in (root / "src/models").glob("*.cpp"):
+        text = path.read_text()
+        builders |= dict.fromkeys(re.findall(r"(llama_model_\w+)::build_arch_graph", text), text)
+
+    def captures(model: str, seen: frozenset[str] = frozenset()) -> bool:
+        text = bodies.get(model, "") + builders.get(model, "")
+        pattern = r"(llama_model_\w+)::graph" if model in builders else r"public (llama_model_\w+)"
+        reused = set(re.findall(pattern, text)) - seen - {model}
+        return "t_layer_inp[" in text or any(captures(each, seen | {model}) for each in reused)
+
+    switch = (root / "src/llama-model.cpp").read_text()
+    cases = re.findall(r"((?:case LLM_ARCH_\w+:\s*)+)return new (\w+)", switch)
+    return {
+        name: captures(model) for labels, model in cases for name in re.findall(r"H_(\w+)", labels)
+    }
+
+
+def read_llama_cpp(root: Path) -> Marks:
+    """Targets go by their GGUF architecture, and by each class that the converter turns into it."""
+    captures = _llama_cpp_architectures(root)
+    names = re.findall(r'LLM_ARCH_(\w+),\s*"(.+?)"', (root / "src/llama-arch.cpp").read_text())
+    marks = {name: CAPTURES if captures[key] else PRESENT for key, name in names if key in captures}
+    constants = (root / "gguf-py/gguf/constants.py").read_text()
+    spelled = dict(re.findall(r'MODEL_ARCH\.(\w+):\s*"(.+?)"', constants))
+    for path in sorted((root / "conversion").glob("*.py")):
+        module = f"conversion.{path.stem}"
+        for node in statements(root, module):
+            if not isinstance(node, ast.ClassDef):
+                continue
+            members = (part for each in lineage(root, module, node.name) for part in each.body)
+            stated = next((ast.unparse(m) for m in members if _assigned(m) == "model_arch"), "")
+            architecture = spelled.get(stated.rpartition(".")[2], "")
+            chosen = re.findall(r"self\.model_arch = gguf.MODEL_ARCH.(\w+)", ast.unparse(node))
+            others = {marks.get(spelled.get(key, "")) for key in chosen}
+            if marks.get(architecture) == PRESENT and CAPTURES in others:
+                continue  # it picks the architecture when it runs
+            if architecture in marks and architecture != "clip":
+                marks |= dict.fromkeys(_registered_names(node), marks[architecture])
+    return {"targets": marks, "drafters": {}}
+
+
+def _registered_names(node: ast.ClassDef) -> Iterator[str]:
+    for decorator in node.decorator_list:
+        match decorator:
+            case ast.Call(func=ast.Attribute(attr="register"), args=names):
+                yield from map(ast.literal_eval, names)
+
+
+READERS = {"vllm": read_vllm, "sglang": read_sglang, "llama_cpp": read_llama_cpp}
 
 
 def record(path: Path, version: str, marks: Marks) -> None:
-    old = json.loads(path.read_text()) if path.exists() else {"releases": []}
-    releases = sorted({*old["releases"], version}, key=Version)
+    """Numbered releases add up. A commit has no order, so it replaces the one before."""
+    is_kept = path.exists() and version_numbers(version)
+    old = json.loads(path.read_text()) if is_kept else {"releases": []}
+    releases = sorted({*old["releases"], version}, key=lambda each: (version_numbers(each), each))
     new: dict[str, object] = {"version": FORMAT_VERSION, "releases": releases}
     for kind, found in marks.items():
         rows = {}
@@ -163,7 +219,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=READERS)
     parser.add_argument("version")
-    parser.add_argument("--source", type=Path, help="the unpacked wheel")
+    parser.add_argument("--source", type=Path, help="the unpacked wheel, or llama.cpp's checkout")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         root = given.source or download(f"{given.engine}=={given.version}", Path(scratch))

@@ -13,7 +13,7 @@ from dflash_forge.config.model import FULL, causal_layers
 from dflash_forge.engines.config_class import TYPED_KEYS
 from dflash_forge.engines.effective import EffectiveConfig, EffectiveValue, EngineIssue, NoValue
 from dflash_forge.engines.engine import Engine
-from dflash_forge.engines.registry import Release
+from dflash_forge.engines.registry import ENGINES, Release
 from dflash_forge.engines.setup import Launch, Setup, Weights
 from dflash_forge.findings import Finding, error, info, warning
 from dflash_forge.typed_json import JsonObject
@@ -60,7 +60,24 @@ def setup_of(
     launch: Launch | None = None,
 ) -> Setup:
     effective = engine.read(inputs.config, inputs.target)
+    _accept_registered_class(engine, effective)
     return Setup(effective, inputs.spec, inputs.anatomy, weights, inputs.target, launch)
+
+
+def _accept_registered_class(engine: Engine, effective: EffectiveConfig) -> None:
+    """The engine has more drafter classes than we have rules for."""
+    foreign = [stop for stop in effective.stops if stop.code == "architectures-foreign"]
+    registered = engine.classes.drafters if engine.classes and foreign else ()
+    known = [name for name in effective.get("architectures") or () if name in registered]
+    if known:
+        effective.stops.remove(foreign[0])
+        effective.source = foreign[0].source
+        effective.caution(
+            code="engine-not-verified",
+            message=f"has a class for {known[0]}, but only the rules that it shares with DFlash "
+            "were checked",
+            fix="Measure the running server with `dflash-forge probe`.",
+        )
 
 
 def view_of(
@@ -162,8 +179,21 @@ def _settings(effective: EffectiveConfig, inputs: CheckInputs) -> dict[str, Sett
             continue
         status = _status(name, value, said[name], use)
         shown = None if isinstance(value, NoValue) else value
-        settings[name] = Setting(shown, said[name], status, use.key, use.source, use.note)
+        note = use.note
+        if status in ("differs", "default") and not use.key and said[name] != _OFF.get(name):
+            note = "; ".join(filter(None, [note, _readers(name, said[name], inputs)]))
+        settings[name] = Setting(shown, said[name], status, use.key, use.source, note)
     return settings
+
+
+def _readers(name: str, stated: Any, inputs: CheckInputs) -> str:
+    """Which engines do take this value from the file, in their newest releases."""
+    titles = []
+    for engine in ENGINES:
+        use = engine.read(inputs.config, inputs.target).values.get(name)
+        if use and use.key and same(use.value, stated):
+            titles.append(engine.title)
+    return f"it is read by {', '.join(titles)}" if titles else ""
 
 
 def _status(name: str, value: Any, stated: Any, use: EffectiveValue) -> Status:

@@ -86,14 +86,16 @@ def names_not_read(
     """`is_read` takes a tensor's name in the file and its plain name."""
 
     def misnamed(setup: Setup) -> str:
-        if not setup.weights or not setup.anatomy or setup.weights.checkpoint.format == "gguf":
+        if not setup.weights or setup.weights.checkpoint.format == "gguf":
             return ""
+        if not setup.anatomy or not setup.anatomy.geometry:
+            return ""  # another class may have other names
         wrong = [
-            f"{tensor.stored_name} should be {name}"
+            tensor.stored_name
             for name, tensor in setup.weights.checkpoint.tensors.items()
             if name not in setup.anatomy.ignored and not is_read(tensor.stored_name, name)
         ]
-        return f"{wrong[0]}, and {len(wrong) - 1} more" if wrong[1:] else "".join(wrong)
+        return listed(wrong, most=2)
 
     return KnownFault(
         code="engine-tensor-names", effect=effect, does=does, source=source, holds=misnamed,

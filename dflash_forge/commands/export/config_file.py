@@ -17,7 +17,7 @@ _LOCAL_CLASS = re.compile(r"(\w{1,60})\.\w+")
 
 def portable_name(target: TargetFacts, local: str | None = None) -> str:
     """The target's hub id if it is known, and only otherwise its place on this machine."""
-    if Path(target.name).is_absolute() and target.hub_id:
+    if Path(target.name).is_absolute() and target.hub_id and not target.adapter:
         return target.hub_id
     return local or target.name
 

@@ -14,7 +14,7 @@ from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.engines.registry import Release
 from dflash_forge.engines.serving import Deployment
 from dflash_forge.engines.setup import Flags, Launch, Weights
-from dflash_forge.findings import ForgeError
+from dflash_forge.findings import ForgeError, warning
 from dflash_forge.io import files, hub
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.variants.registry import dissect
@@ -42,11 +42,18 @@ def plan_launch(
     """
     layout, anatomy = release.engine.serving.layout, dissect(checkpoint)
     served, revision = served_target(target)
+    if target.is_gguf and layout != "gguf":
+        raise ForgeError(
+            "engine-layout",
+            f"{target.name} is a GGUF file, which the command for {release.engine.title} cannot "
+            "name as its target.",
+            f"Pass {target.base_model or 'the hub id or folder of the model'} as --target.",
+        )
     deployment = Deployment(
         spec,
         anatomy,
         drafter=drafter,
-        target=_target_gguf(target_gguf, Path(served)) if layout == "gguf" else served,
+        target=_target_gguf(target_gguf, target) if layout == "gguf" else served,
         drafts=_draft_count(drafts, spec),
         target_revision=revision,
         tensor_parallel=tensor_parallel,
@@ -58,13 +65,20 @@ def plan_launch(
     plan = with_workarounds(
         Plan(release, config, replace(anatomy, ignored=()), weights, target, launch)
     )
+    if target.adapter:
+        unserved = warning(
+            "adapter-not-served",
+            f"The command serves {served}, without the adapter {target.name}.",
+            "Merge the adapter and pass the result as --target, or add the engine's LoRA flags.",
+        )
+        plan = replace(plan, findings=(*plan.findings, unserved))
     added = dict(item for item in plan.launch.flags.items() if item not in launch.flags.items())
     return replace(deployment, flags=added), plan
 
 
 def served_target(target: TargetFacts) -> tuple[str, str | None]:
     """A hub id and its revision, or a folder."""
-    where = hub.locate(target.name)
+    where = hub.locate(target.adapter.base if target.adapter else target.name)
     if isinstance(where, hub.Repo):
         return where.id, where.revision
     return str(where if where.is_dir() else where.parent), None
@@ -81,10 +95,12 @@ def _draft_count(drafts: int | None, spec: ResolvedConfig) -> int:
     return most if drafts is None else int(drafts)
 
 
-def _target_gguf(given: files.PathLike | None, folder: Path) -> str:
+def _target_gguf(given: files.PathLike | None, target: TargetFacts) -> str:
     if given is not None:
         return str(files.as_path(given).absolute())
-    found = list(folder.glob("*.gguf"))
+    if target.is_gguf and Path(target.name).is_absolute():
+        return target.name
+    found = list(Path(served_target(target)[0]).glob("*.gguf"))
     return str(found[0]) if len(found) == 1 else TARGET_PLACEHOLDER
 
 
@@ -109,5 +125,5 @@ def _planned_weights(checkpoint: Checkpoint, deployment: Deployment) -> Weights:
     }
     file = Path(STANDARD_NAMES[0])
     folder = {path.name for path in (file, deployment.mask_embedding) if path}
-    planned = replace(checkpoint, tensors=tensors, files=(file,), index=None)
+    planned = replace(checkpoint, metadata={}, tensors=tensors, files=(file,), index=None)
     return Weights(planned, frozenset(folder))

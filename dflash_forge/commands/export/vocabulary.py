@@ -89,7 +89,7 @@ def _read_tokenizer(target: TargetFacts) -> tuple[dict[str, int], list[str]]:
 
 
 def _fetch(target: TargetFacts) -> bytes | None:
-    place = hub.locate(target.name)
+    place = hub.locate(target.adapter.base if target.adapter else target.name)
     if isinstance(place, Path):
         path = (place if place.is_dir() else place.parent) / _FILE
     elif cached := hub.cached_file(place, _FILE):

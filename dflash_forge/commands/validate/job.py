@@ -19,6 +19,7 @@ from dflash_forge.config.provenance import read_note
 from dflash_forge.config.schema import schema_problems
 from dflash_forge.engines.effective import NoValue, lookup
 from dflash_forge.engines.registry import ENGINES, Release, parse_engine
+from dflash_forge.engines.setup import Weights
 from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.io import files, hub, jsontext
 from dflash_forge.io.writing import Output
@@ -139,11 +140,14 @@ def _check(file: ConfigFile, evidence: _Evidence) -> tuple[ValidateReport, tuple
     views: tuple[EngineView, ...] = ()
     if inputs.is_dflash:
         findings += _schema_findings(inputs, findings)
+        weights = Weights.found(evidence.checkpoint, file.path)
         if evidence.release:
-            views = (view_of(evidence.release, inputs),)
+            views = (view_of(evidence.release, inputs, weights),)
             findings = with_named_engine(findings, views[0])
         else:
-            views = tuple(view_of(Release(entry, entry.version), inputs) for entry in ENGINES)
+            views = tuple(
+                view_of(Release(entry, entry.version), inputs, weights) for entry in ENGINES
+            )
             findings = with_all_engines(findings, views)
     syntax = [replace(f, severity="error") if f.code in _NOT_JSON else f for f in file.findings]
     findings = [*syntax, *findings, *evidence.findings, *_assumptions(file)]

@@ -1,5 +1,6 @@
 """llama.cpp"""
 
+from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.llama_cpp.config import VARIANTS, read
 from dflash_forge.engines.llama_cpp.faults import KNOWN_FAULTS
@@ -14,6 +15,7 @@ ENGINE = Engine(
     variants=VARIANTS,
     serving=SERVING,
     known_faults=KNOWN_FAULTS,
+    classes=ModelClasses(__name__, "src/llama-arch.cpp", "src/llama-graph.cpp"),
     order=3,
     strictly_typed=False,
     reads_gguf=True,

@@ -4,8 +4,26 @@ from __future__ import annotations
 
 from dflash_forge.engines import loading
 from dflash_forge.engines.faults import KnownFault
+from dflash_forge.engines.setup import Setup
+
+
+def _fork_architecture(setup: Setup) -> str:
+    checkpoint = setup.weights.checkpoint if setup.weights else None
+    if checkpoint is None or checkpoint.format != "gguf":
+        return ""
+    name = checkpoint.metadata.get("general.architecture", "dflash")
+    return "" if name == "dflash" else f"this file has {name}, as its forks write it"
+
 
 KNOWN_FAULTS = (
+    KnownFault(
+        code="engine-layout",
+        effect="stops",
+        does="loads a DFlash drafter only under the architecture dflash",
+        source="src/llama-arch.cpp",
+        holds=_fork_architecture,
+        fix="Convert it with `dflash-forge export`.",
+    ),
     loading.files_not_found(
         r"model.*\.safetensors", "model*.safetensors", source="conversion/base.py"
     ),

@@ -51,7 +51,7 @@ LOADER_FAULTS = (
     loading.names_not_read(
         lambda stored, name: stored == name or name == "t2d",
         effect="stops",
-        does="strips no prefix from a tensor's name, and raises on a name that it lacks",
+        does="strips no prefix, and raises on tensors under other names than its own",
         source=MODEL,
     ),
     KnownFault(

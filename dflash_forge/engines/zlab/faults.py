@@ -8,10 +8,16 @@ from dflash_forge.engines.faults import KnownFault
 
 _MODEL = "dflash/model.py"
 
+
+def _reads_name(stored: str, name: str) -> bool:
+    is_plain = stored.removeprefix("model.") in (name, f"{name}.weight")
+    return is_plain and not name.startswith("encoder.")
+
+
 KNOWN_FAULTS = (
     loading.standard_names_only(),
     loading.names_not_read(
-        lambda stored, name: stored.removeprefix("model.") in (name, f"{name}.weight"),
+        _reads_name,
         effect="ruins",
         does="skips tensors under other names than its own, and drafts with random weights",
         source=_MODEL,
