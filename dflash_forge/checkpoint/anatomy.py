@@ -37,6 +37,10 @@ class Anatomy:
     quantization_config: dict[str, Any] | None = None  # where the scales imply one
     ignored: tuple[str, ...] = ()  # training-only tensors, by normalised name
     findings: tuple[Finding, ...] = ()
+    source: str | None = field(default=None, compare=False)  # the checkpoint's name, for advice
+    unexplained: tuple[str, ...] = ()  # tensors that its variant's known layout does not have
+    renamed: dict[str, str] = field(default_factory=dict)  # a trainer's names, and the usual ones
+    fork_layout: bool = False  # a GGUF file for a fork of llama.cpp
 
     @property
     def config_values(self) -> dict[str, Any]:

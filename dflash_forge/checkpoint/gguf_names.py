@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from typing import Any
+
+FORK_ARCHITECTURE = "dflash-draft"  # some forks put the target's family before it
 
 _MODULES = {
     "fc": "fc",
@@ -47,6 +51,17 @@ _ALIASES = {
 }
 _FROM_GGUF = {theirs: ours for ours, theirs in _TO_GGUF.items()}
 _FROM_GGUF["attn_norm_2.weight"] = "hidden_norm.weight"  # marks an EAGLE-3 layer
+_FROM_GGUF |= {  # the forks' names
+    "dflash_fc.weight": "fc.weight",
+    "dflash.fc.weight": "fc.weight",
+    "dflash_hidden_norm.weight": "hidden_norm.weight",
+    "dflash.hidden_norm.weight": "hidden_norm.weight",
+    "post_attention_norm.weight": "post_attention_layernorm.weight",
+}
+
+
+def is_fork_layout(metadata: Mapping[str, Any]) -> bool:
+    return str(metadata.get("general.architecture")).endswith(FORK_ARCHITECTURE)
 
 
 def gguf_name(name: str) -> str | None:

@@ -11,10 +11,13 @@ from dflash_forge.findings import ForgeError
 _WRAPPERS = re.compile(r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIXES = re.compile(r"^(?:(?:module|model|draft_model|drafter|draft)\.)+")
 _LAYER = re.compile(r"(?<![^.])(layers|blocks|blk|h|experts)\.([0-9]{1,9})(?=\.)")
+# TorchSpec's names, which its own exporter changes in the same way.
+_TRAINER_NAMES = {"context_proj": "fc", "context_norm": "hidden_norm", "final_norm": "norm"}
 
 
 def by_normal_name(tensors: Sequence[Tensor], origin: str) -> dict[str, Tensor]:
     names = [_PREFIXES.sub("", _WRAPPERS.sub("", tensor.stored_name)) for tensor in tensors]
+    names = _without_trainer_names(names)
     prefix = _drafter_prefix(names)
     table: dict[str, Tensor] = {}
     for name, tensor in zip(names, tensors, strict=True):
@@ -51,6 +54,25 @@ def _folded_name(pattern: str, names: list[str]) -> str:
         label = f"{numbers[0]}-{numbers[-1]}" if unbroken else ",".join(map(str, numbers))
         pattern = pattern.replace("*", f"{{{label}}}", 1)
     return pattern
+
+
+def trainer_names(tensors: dict[str, Tensor]) -> dict[str, str]:
+    """The modules that are stored under a trainer's name, with the name that engines expect."""
+    return {
+        theirs: ours
+        for theirs, ours in _TRAINER_NAMES.items()
+        if any(
+            n.startswith(f"{ours}.") and f"{theirs}." in t.stored_name for n, t in tensors.items()
+        )
+    }
+
+
+def _without_trainer_names(names: list[str]) -> list[str]:
+    parts = [name.partition(".") for name in names]
+    modules = {module for module, _, _ in parts}
+    if "context_proj" not in modules or modules & set(_TRAINER_NAMES.values()):
+        return names
+    return [_TRAINER_NAMES.get(module, module) + dot + rest for module, dot, rest in parts]
 
 
 def _drafter_prefix(names: list[str]) -> str:

@@ -15,6 +15,7 @@ class Shapes:
         self.source = checkpoint.source
         self.explained: set[str] = set()
         self.linears: dict[str, Linear] = {}
+        self.absent: str | None = None  # the tensor whose absence ended the reading
 
     def has_linear(self, name: str) -> bool:
         return any(f"{name}.{part}" in self.tensors for part in PARTS)
@@ -55,6 +56,7 @@ class Shapes:
         return total // unit
 
     def missing(self, name: str) -> ForgeError:
+        self.absent = name
         return ForgeError(
             "tensor-missing",
             f"{self.source} looks like a DFlash drafter but lacks {name}.",
@@ -65,7 +67,8 @@ class Shapes:
         return ForgeError(
             "tensor-contradiction",
             f"The tensors of {self.source} contradict each other: {cause}.",
-            "Save it again from one model, with any tensor-parallel or FSDP pieces merged.",
+            "Save it again from one model, with any tensor-parallel or FSDP pieces merged. "
+            "If an engine loads it as it is, it has a layout that dflash-forge does not know.",
         )
 
     def _mismatch(self, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> ForgeError:

@@ -7,6 +7,8 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from dflash_forge.findings import Finding
+
 MASK_FILE = "mask_embedding.pt"  # beside the weights; it replaces the mask token's row
 
 
@@ -33,6 +35,7 @@ class Checkpoint:
     metadata: dict[str, Any] = field(default_factory=dict)
     files: tuple[Path, ...] = ()  # weight files, symlinks unresolved; empty for a hub id
     index: Path | None = None  # the shard index, if there is one
+    findings: tuple[Finding, ...] = ()  # about where it was read from
 
     @property
     def folder(self) -> Path | None:

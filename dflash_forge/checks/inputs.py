@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
 from dflash_forge.checks.edits import Edit, apply_edits
 from dflash_forge.checks.typed import ROPE_GROUPS, Typed, retype
+from dflash_forge.config.bounds import rope_faults
 from dflash_forge.config.dialects import dialect_of, read_spec
 from dflash_forge.config.model import ResolvedConfig, StatedConfig
 from dflash_forge.config.resolve import resolve
@@ -17,7 +19,7 @@ from dflash_forge.config.speculators import LAYERS
 from dflash_forge.engines import config_class
 from dflash_forge.engines.effective import Config, EffectiveConfig, NoValue, lookup
 from dflash_forge.engines.registry import home_engine
-from dflash_forge.findings import Finding, ForgeError, Severity
+from dflash_forge.findings import Finding, ForgeError, Severity, error
 from dflash_forge.references.matching import matching, same_shape
 from dflash_forge.references.records import Reference, all_references
 from dflash_forge.targets.facts import TargetFacts
@@ -34,6 +36,8 @@ class CheckInputs:
     layout: str  # "z-lab", "speculators" or "gguf"
     anatomy: Anatomy | None = None
     target: TargetFacts | None = None
+    path: Path | None = None  # the JSON file, if it is one on this machine
+    engine: str | None = None  # the name of the engine in question
 
     @property
     def config(self) -> Config:
@@ -112,6 +116,7 @@ def examine(
     anatomy: Anatomy | None = None,
     target: TargetFacts | None = None,
     from_gguf: bool = False,
+    engine: str | None = None,
 ) -> CheckInputs:
     """Read as much of a config as can be read. `typed.findings` says what could not."""
     typed = retype(config, origin)
@@ -120,9 +125,14 @@ def examine(
     except ForgeError as failure:  # only the open-ended RoPE objects can still be at fault
         typed = _without_rope_groups(typed, failure.finding)
         spec = read_spec(typed.config, origin, TABLE)
-    return CheckInputs(
-        origin, typed, spec, "gguf" if from_gguf else dialect_of(config), anatomy, target
-    )
+    for name, fault in rope_faults(spec):
+        finding = error(
+            "config-value-invalid", f"In {origin}, {fault}.", f"Correct or remove {name}."
+        )
+        typed = _without_rope_groups(typed, finding)
+        spec = read_spec(typed.config, origin, TABLE)
+    layout = "gguf" if from_gguf else dialect_of(config)
+    return CheckInputs(origin, typed, spec, layout, anatomy, target, engine=engine)
 
 
 def error_if(contradiction: object) -> Severity:
@@ -131,7 +141,8 @@ def error_if(contradiction: object) -> Severity:
 
 
 def _without_rope_groups(typed: Typed, finding: Finding) -> Typed:
-    paths = [prefix + group for prefix in ("", f"{LAYERS}.") for group in ROPE_GROUPS]
+    keys = (*ROPE_GROUPS, "partial_rotary_factor")
+    paths = [prefix + key for prefix in ("", f"{LAYERS}.") for key in keys]
     edits = [Edit(path, NoValue.ABSENT, "unusable") for path in paths if lookup(typed.config, path)]
     config = apply_edits(typed.config, edits)
     return Typed(config, typed.retyped, (*typed.dropped, "rope_theta"), (*typed.findings, finding))

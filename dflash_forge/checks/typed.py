@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dflash_forge.checks.edits import Edit, apply_edits
+from dflash_forge.config.bounds import SCALING_PARAMETERS
 from dflash_forge.config.field import NESTED
+from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.config.speculators import LAYERS, NON_CAUSAL, TAPS
-from dflash_forge.config.values import COUNT, FLAG, ID, IDS, NUMBER, OBJECT, TEXT, TEXTS, Kind
+from dflash_forge.config.values import (
+    COUNT,
+    FLAG,
+    FRACTION,
+    ID,
+    IDS,
+    NUMBER,
+    OBJECT,
+    TEXT,
+    TEXTS,
+    THETA,
+    Kind,
+)
 from dflash_forge.engines.effective import Config, NoValue, lookup
 from dflash_forge.findings import Finding, ForgeError, error, listed, warning
-from dflash_forge.io import limits
 from dflash_forge.typed_json import jsonable
 from dflash_forge.variants.registry import FIELDS
 
@@ -21,12 +34,9 @@ ROPE_GROUPS = ("rope_parameters", "rope_scaling")
 _IN_ROPE_GROUP = {
     "rope_type": TEXT,
     "type": TEXT,
-    "rope_theta": NUMBER,
-    "partial_rotary_factor": NUMBER,
-    "factor": NUMBER,
-    "beta_fast": NUMBER,
-    "beta_slow": NUMBER,
-    "original_max_position_embeddings": COUNT,
+    "rope_theta": THETA,
+    "partial_rotary_factor": FRACTION,
+    **SCALING_PARAMETERS,
     "mrope_section": IDS,
 }
 _ZLAB_PLACES: dict[str, Kind] = {
@@ -37,6 +47,9 @@ _ZLAB_PLACES: dict[str, Kind] = {
     "model_type": TEXT,
     "use_sliding_window": FLAG,
     "max_window_layers": ID,
+    "tie_word_embeddings": FLAG,
+    "use_cache": FLAG,
+    **dict.fromkeys(("attention_dropout", "initializer_range"), replace(NUMBER, bound=None)),
     "add_swa_attention_sink_bias": FLAG,
     "eagle_aux_hidden_state_layer_ids": IDS,
     "dspark_target_layer_ids": IDS,
@@ -49,8 +62,10 @@ _PLACES = {
     "speculators_model_type": TEXT,
     TAPS: IDS,
     NON_CAUSAL: FLAG,
+    f"{NOTE_KEY}.version": COUNT,
 }
 _ZERO_MEANS_OFF = ("sliding_window", "swa_window_size", "final_logit_softcapping")
+_UNSET = {"num_target_layers": 0}  # as some trainers leave it
 
 
 @dataclass(frozen=True)
@@ -74,9 +89,9 @@ def retype(config: Config, origin: str) -> Typed:
             continue
         if path.rpartition(".")[2] in _ZERO_MEANS_OFF and value <= 0:
             removals.append(Edit(path, None, "off"))
-        elif bound := _broken_bound(path, kind, value):
+        elif value != _UNSET.get(path) and (bound := kind.broken_bound(value)):
             removals.append(Edit(path, NoValue.ABSENT, "unusable"))
-            message = f"In {origin}, {path} is {value}; it must be {bound}."
+            message = f"In {origin}, {path} is {json.dumps(value)[:80]}; it must be {bound}."
             findings.append(error("config-value-invalid", message, f"Correct {path}."))
         elif _is_miswritten(written, value, kind):
             retyped.append(Edit(path, value, "the same value, as the type that engines expect"))
@@ -90,27 +105,18 @@ def retype(config: Config, origin: str) -> Typed:
     )
 
 
-def _broken_bound(path: str, kind: Kind, value: Any) -> str | None:
-    if kind in (COUNT, NUMBER) and value <= 0:
-        return "above zero"
-    if path.endswith("num_hidden_layers") and value > limits.DRAFTER_LAYERS:
-        return f"at most {limits.DRAFTER_LAYERS}"
-    if path.endswith("partial_rotary_factor") and value > 1:
-        return "at most 1"
-    return None
-
-
 def _is_miswritten(written: Any, value: Any, kind: Kind) -> bool:
     """1e7 is a fine theta, but 16.0 is not a count and "16" is neither."""
-    if kind is NUMBER:
+    if kind.schema["type"] == "number":
         return isinstance(written, str)
     return json.dumps(written) != json.dumps(value)
 
 
 def _miswritten_finding(config: Config, edits: list[Edit]) -> Finding:
     shown = [f"{edit.path} is {json.dumps(lookup(config, edit.path))[:60]}" for edit in edits]
+    right = [json.dumps(edit.value)[:60] for edit in edits]
     return warning(
         "config-value-type",
-        f"Values have the wrong JSON type: {listed(shown)}.",
-        "Write numbers and booleans without quotes, and counts without a decimal point.",
+        f"Values have the wrong JSON type or spelling: {listed(shown)}.",
+        f"Write {listed(right)}.",
     )

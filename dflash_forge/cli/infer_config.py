@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,8 +12,9 @@ from dflash_forge.cli.fields import print_fields
 from dflash_forge.cli.output import console, print_command, print_findings, run, styled
 from dflash_forge.commands.infer_config.job import infer_config
 from dflash_forge.commands.infer_config.report import InferReport
-from dflash_forge.commands.new_config import shell_path
+from dflash_forge.commands.new_config import what_is_assumed
 from dflash_forge.infer.overrides import parse_assignments
+from dflash_forge.io.advice import NextSteps
 from dflash_forge.io.jsontext import dump_json
 from dflash_forge.variants.registry import variant_named
 
@@ -47,7 +47,10 @@ def command(
     ] = None,
     no_references: Annotated[
         bool,
-        typer.Option("--no-references", help="Use conventions alone, not the published drafters."),
+        typer.Option(
+            "--no-references",
+            help="For weights that you trained: use conventions alone, not the published drafters.",
+        ),
     ] = False,
     force: options.Force = False,
     as_json: options.Json = False,
@@ -80,19 +83,15 @@ def command(
 def _render(out: Console, report: InferReport) -> None:
     print_command(out, f"{report.drafter} is {variant_named(report.variant).title}.")
     print_command(out, f"Target: {report.target} ({_ORIGINS[report.target_origin]})")
+    print_findings(out, report.findings, gap=True)
     out.print()
     print_fields(out, report.fields)
-    print_findings(out, report.findings, gap=True)
     out.print()
     if report.output:
         print_command(out, f"Wrote {report.output}", "bold green")
-    if report.assumed:
-        out.print(styled(f"Assumed, not known: {', '.join(report.assumed)}.", "yellow"))
-    else:
-        out.print("Assumed: nothing.")
-    pair = [shell_path(report.drafter), "--target", report.target]
-    config = ["--config", shell_path(report.output)] if report.output else []
+    out.print(styled(what_is_assumed(report.fields), "yellow"))
+    steps = NextSteps(report.drafter, report.target, report.output)
     out.print("Next, measure it:")
-    print_command(out, "  " + shlex.join(["dflash-forge", "smoke", *pair, *config]))
+    print_command(out, f"  {steps.smoke()}")
     out.print("If acceptance is low, find the true values:")
-    print_command(out, "  " + shlex.join(["dflash-forge", "recover", *pair, *config]))
+    print_command(out, f"  {steps.recover()}")

@@ -5,22 +5,25 @@ from __future__ import annotations
 import json
 import os
 import posixpath
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.checks.inputs import CheckInputs, examine
 from dflash_forge.config.dialects import read_spec, recorded_target
 from dflash_forge.config.model import ResolvedConfig, StatedConfig
 from dflash_forge.config.zlab import write_zlab
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.io import files, hub, jsontext, limits
+from dflash_forge.io.advice import NextSteps
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
 from dflash_forge.variants.registry import TABLE
+
+if TYPE_CHECKING:
+    from dflash_forge.checks.inputs import CheckInputs
 
 CONFIG_NAME = "config.json"
 
@@ -34,6 +37,7 @@ class ConfigFile:
     path: Path | None = None  # the JSON file, if it is one on this machine
     findings: tuple[Finding, ...] = ()  # about its syntax
     from_gguf: bool = False
+    notices: tuple[Finding, ...] = ()  # about where it was read from
 
     @property
     def spec(self) -> StatedConfig:
@@ -42,9 +46,12 @@ class ConfigFile:
     def examined(
         self, anatomy: Anatomy | None = None, target: TargetFacts | None = None
     ) -> CheckInputs:
-        return examine(
+        from dflash_forge.checks.inputs import examine  # infer-config needs no rule and no engine
+
+        inputs = examine(
             self.raw, self.origin, anatomy=anatomy, target=target, from_gguf=self.from_gguf
         )
+        return replace(inputs, path=self.path)
 
     def usable(
         self, anatomy: Anatomy | None = None, target: TargetFacts | None = None
@@ -90,7 +97,7 @@ def require_config(source: files.PathLike) -> ConfigFile:
     raise ForgeError(
         "config-not-found",
         f"No {CONFIG_NAME} was found for {os.fspath(source)}.",
-        "Write one with `dflash-forge infer-config DRAFTER --target TARGET`.",
+        f"Write one: `{NextSteps(os.fspath(source), None).infer_config()}`",
     )
 
 
@@ -127,13 +134,18 @@ def require_local(checkpoint: Checkpoint) -> None:
 def _hub_config(repo: hub.Repo) -> ConfigFile | None:
     is_file = repo.path.endswith((".json", *WEIGHT_SUFFIXES))
     name = posixpath.join(posixpath.dirname(repo.path) if is_file else repo.path, CONFIG_NAME)
+    notices = []
     try:
         data = hub.read_file(repo, name, limits.CONFIG_BYTES)
-    except ForgeError:
-        if not (cached := hub.cached_file(repo, name)):
+    except ForgeError as failure:
+        cached = hub.cached_file(repo, name)
+        if not cached or failure.finding.code not in hub.ACCESS_FAILURES:
             raise
+        notices.append(hub.cache_notice(repo, cached, failure))
         data = files.read_bytes(cached, limits.CONFIG_BYTES)
     if data is None:
         return None
     document = jsontext.decode_json_object(data, f"{repo}/{name}")
-    return ConfigFile(f"{repo}/{name}", document.value, findings=document.findings)
+    return ConfigFile(
+        f"{repo}/{name}", document.value, findings=document.findings, notices=tuple(notices)
+    )

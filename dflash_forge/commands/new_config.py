@@ -3,60 +3,127 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.checkpoint.names import trainer_names
 from dflash_forge.checkpoint.open import STANDARD_NAMES
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile
 from dflash_forge.commands.replaceable import CONFIG
+from dflash_forge.config.bounds import value_faults
 from dflash_forge.config.model import StatedConfig
-from dflash_forge.config.provenance import NOTE_KEY, Note, Sourced
-from dflash_forge.config.schema import schema_problems
+from dflash_forge.config.provenance import NOTE_KEY, Note, Sourced, note_if_readable
 from dflash_forge.config.zlab import write_zlab
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.infer.fields import infer_fields
 from dflash_forge.io import files
+from dflash_forge.io.advice import NextSteps
+from dflash_forge.io.advice import shell_path as shell_path
 from dflash_forge.io.writing import Output
+from dflash_forge.references.matching import matching
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.typed_json import jsonable
+from dflash_forge.variants.registry import dissect
 
 _REMOTE_MODULE = "dflash"
+_EXPORT_RENAMES = "`dflash-forge export` writes a folder with the usual names."
 
 
 def assumed_names(fields: Mapping[str, Sourced]) -> tuple[str, ...]:
     return tuple(name for name, field in fields.items() if field.source == "assumed")
 
 
+def what_is_assumed(fields: Mapping[str, Sourced]) -> str:
+    sentences = []
+    if names := assumed_names(fields):
+        sentences.append(f"Assumed, not known: {', '.join(names)}.")
+    if names := tuple(name for name, field in fields.items() if field.source == "reference"):
+        sentences.append(
+            f"Right only if these are the published weights, which shapes cannot show: "
+            f"{', '.join(names)}."
+        )
+    return " ".join(sentences) or "Every value comes from the shapes, the target or you."
+
+
 def build_config(
-    spec: StatedConfig, fields: Mapping[str, Sourced], checkpoint: Checkpoint, target: TargetFacts
+    spec: StatedConfig,
+    fields: Mapping[str, Sourced],
+    checkpoint: Checkpoint,
+    target: TargetFacts,
+    *,
+    home_trained: bool = False,
+    recovered: bool = False,
 ) -> dict[str, Any]:
-    """The portable config with its note of target and assumptions, checked against the schema."""
-    extras = {"tie_word_embeddings": False, **spec.extras}
-    if checkpoint.folder and files.occupied(checkpoint.folder / f"{_REMOTE_MODULE}.py"):
-        model_class = spec.variant_keys.architecture
-        extras.setdefault("auto_map", {"AutoModel": f"{_REMOTE_MODULE}.{model_class}"})
-    extras[NOTE_KEY] = Note(target.name, assumed_names(fields)).to_json()
-    config = write_zlab(spec.replace(extras=extras))
-    if problems := schema_problems(config):
+    """The portable config, with its note of the target and of where its values came from."""
+    for name, fault in value_faults(spec):
         raise ForgeError(
             "config-not-written",
-            f"The config for {checkpoint.source} would be invalid: {'; '.join(problems)}.",
-            "Correct the value with --set KEY=VALUE.",
+            f"The config for {checkpoint.source} would be invalid: {fault}.",
+            "Give a sound VALUE: "
+            f"`{NextSteps(checkpoint.source, target.name).infer_config('--set', f'{name}=VALUE')}`",
         )
-    return config
+    extras = {"tie_word_embeddings": False, **spec.extras}
+    measured = {name: jsonable(f.value) for name, f in fields.items() if f.source == "measured"}
+    note = Note(assumed=assumed_names(fields), measured=measured if measured or recovered else None)
+    if (
+        home_trained
+        or note_if_readable(extras).home_trained
+        or _has_own_taps(measured, checkpoint, target)
+    ):
+        note = replace(note, weights="home-trained")
+    elif any(field.source == "reference" for field in fields.values()):
+        note = replace(note, weights="published")
+    if _has_module(checkpoint, _REMOTE_MODULE):
+        model_class = spec.variant_keys.architecture
+        extras.setdefault("auto_map", {"AutoModel": f"{_REMOTE_MODULE}.{model_class}"})
+    return write_zlab(spec.replace(extras=for_publishing(extras, note, checkpoint, target)))
+
+
+def for_publishing(
+    extras: Mapping[str, Any], note: Note, checkpoint: Checkpoint, target: TargetFacts
+) -> dict[str, Any]:
+    """A config's other keys with this note, and without what holds only on this machine."""
+    kept = {key: value for key, value in extras.items() if key != "_name_or_path"}
+    # A reference into another repo is written "org/name--module.Class".
+    modules = re.findall(r"'(\w+)\.\w+'", str(kept.get("auto_map")))
+    if not all(_has_module(checkpoint, module) for module in modules):
+        del kept["auto_map"]
+    return kept | {NOTE_KEY: replace(note, target=public_name(target)).to_json()}
+
+
+def public_name(target: TargetFacts) -> str:
+    """The hub id of a local copy, where that is certain."""
+    is_copy = target.origin == "local" and target.adapter is None
+    return target.hub_id if is_copy and target.hub_id else target.name
+
+
+def _has_module(checkpoint: Checkpoint, module: str) -> bool:
+    return checkpoint.folder is not None and files.occupied(checkpoint.folder / f"{module}.py")
+
+
+def _has_own_taps(measured: Mapping[str, Any], checkpoint: Checkpoint, target: TargetFacts) -> bool:
+    """Whether the measured taps rule out every published drafter that the shapes allow."""
+    if "target_layer_ids" not in measured:
+        return False
+    published = [r.values["target_layer_ids"] for r in matching(dissect(checkpoint), target).exact]
+    return bool(published) and tuple(measured["target_layer_ids"]) not in published
 
 
 def inferred_config(checkpoint: Checkpoint, anatomy: Anatomy, target: TargetFacts) -> ConfigFile:
     """For a command that needs a config and was given bare weights."""
     inference = infer_fields(anatomy, target, checkpoint.source)
+    steps = NextSteps(checkpoint.source, target.name)
     notice = warning(
         "config-inferred",
         f"{checkpoint.source} has no config.json, so one was inferred, and not saved beside it. "
-        f"Assumed: {', '.join(assumed_names(inference.fields)) or 'nothing'}.",
-        "Write it with `dflash-forge infer-config`, or name another with --config.",
+        f"{what_is_assumed(inference.fields)}",
+        f"Name another with --config, or write it: `{steps.infer_config()}`",
     )
     raw = build_config(inference.spec, inference.fields, checkpoint, target)
     return ConfigFile("the inferred config", raw, findings=(*inference.findings, notice))
@@ -94,12 +161,15 @@ def loading_advice(checkpoint: Checkpoint, config_file: Path | None) -> list[Fin
                 "Check that metadata with `dflash-forge validate`.",
             )
         ]
-    if renamed:
+    if names := trainer_names(checkpoint.tensors):
+        message = f"The weights have TorchSpec's {', '.join(names)}, which engines do not know."
+        findings.append(warning("weights-renamed", message, _EXPORT_RENAMES))
+    elif renamed:
         findings.append(
             warning(
                 "weights-prefixed",
                 f"Tensor names carry a prefix ({renamed[0]}), which not every engine strips.",
-                "`dflash-forge export` writes a folder with plain names.",
+                _EXPORT_RENAMES,
             )
         )
     if checkpoint.folder and (command := _link_command(checkpoint, config_file)):
@@ -124,9 +194,3 @@ def _link_command(checkpoint: Checkpoint, config_file: Path | None) -> str | Non
         return "Gather both in a new folder with `dflash-forge export`."
     source = Path(weights.name) if beside else weights.absolute()
     return f"Link it: {shlex.join(['ln', '-s', shell_path(source), shell_path(link)])}"
-
-
-def shell_path(path: files.PathLike) -> str:
-    """A path that no command takes for an option."""
-    text = os.fspath(path)
-    return f"./{text}" if text.startswith("-") else text

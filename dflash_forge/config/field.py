@@ -76,6 +76,8 @@ class VariantKeys:
     model_type: str = "qwen3"
     projector_type: str | None = None  # a dflash_config.projector_type that names it
     marked_by: str | None = None  # a field that names it where nothing else does
+    head_size_key: str | None = None  # where this is 0, it has no tensors beyond DFlash's
+    own_keys: tuple[str, ...] = ()  # the beginnings of its own keys that are not fields
     nests_causal: bool = False  # its loaders read causality from dflash_config.causal
     speculators_class: str | None = None
     speculators_non_causal: bool = False  # the default of sliding_window_non_causal

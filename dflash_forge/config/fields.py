@@ -5,18 +5,34 @@ from __future__ import annotations
 from typing import Any
 
 from dflash_forge.config.field import NESTED, Field
-from dflash_forge.config.values import COUNT, FLAG, ID, IDS, NUMBER, OBJECT, TEXT, TEXTS, TOKEN_IDS
+from dflash_forge.config.values import (
+    ACTIVATION,
+    COUNT,
+    DEPTH,
+    DTYPE,
+    EPSILON,
+    FLAG,
+    FRACTION,
+    ID,
+    IDS,
+    NUMBER,
+    OBJECT,
+    TEXTS,
+    THETA,
+    TOKEN_IDS,
+    Kind,
+)
 
 FIXES_SHAPES = "it fixes the shapes of tensors"
 _ROPE = "queries and keys are rotated differently than in training"
 _LOGITS = "draft probabilities are scaled differently"
 
 
-def _size(seen_in: str, gguf: str) -> Field[int]:
-    return Field(COUNT, "shape", FIXES_SHAPES, in_layer_config=True, gguf=gguf, seen_in=seen_in)
+def _size(seen_in: str, gguf: str, kind: Kind = COUNT) -> Field[int]:
+    return Field(kind, "shape", FIXES_SHAPES, in_layer_config=True, gguf=gguf, seen_in=seen_in)
 
 
-def _token_id(kind: Any = ID) -> Field[Any]:
+def _token_id(kind: Kind = ID) -> Field[Any]:
     why = "the target starts and stops the text, not the drafter"
     return Field(kind, "saving", why, impact="none", optional=True, in_layer_config=True)
 
@@ -26,7 +42,7 @@ class CommonFields:
     """The fields of every variant. A variant's own are in its folder."""
 
     hidden_size = _size("length of hidden_norm", "embedding_length")
-    num_hidden_layers = _size("count of layers", "block_count")
+    num_hidden_layers = _size("count of layers", "block_count", DEPTH)
     num_attention_heads = _size("q_proj rows / head_dim", "attention.head_count")
     num_key_value_heads = _size("k_proj rows / head_dim", "attention.head_count_kv")
     head_dim = _size("length of q_norm", "attention.key_length")
@@ -60,12 +76,12 @@ class CommonFields:
         COUNT, "training", "another number of tokens is drafted at once",
         nested=True, also_written=("block_size",), gguf="block_size")
     rope_theta = Field[float](
-        NUMBER, "training", _ROPE,
+        THETA, "training", _ROPE,
         also_read=("rope_parameters.rope_theta",), in_layer_config=True, gguf="rope.freq_base")
     # `rope_type` and its parameters; None is plain RoPE.
     rope_scaling = Field[dict[str, Any] | None](
         OBJECT, "training", _ROPE, switch=True, in_layer_config=True)
-    partial_rotary_factor = Field[float](NUMBER, "training", _ROPE, off=1.0, in_layer_config=True)
+    partial_rotary_factor = Field[float](FRACTION, "training", _ROPE, off=1.0, in_layer_config=True)
     # vLLM reads only the second spelling, llama.cpp only the first.
     rope_is_neox_style = Field[bool](
         FLAG, "training", _ROPE, off=True, also_written=("is_neox_style",))
@@ -73,10 +89,10 @@ class CommonFields:
         COUNT, "training", "it bounds the context length and changes no draft",
         impact="none", in_layer_config=True, gguf="context_length")
     rms_norm_eps = Field[float](
-        NUMBER, "training", "every norm gives a slightly different output",
+        EPSILON, "training", "every norm gives a slightly different output",
         in_layer_config=True, gguf="attention.layer_norm_rms_epsilon")
     hidden_act = Field[str](
-        TEXT, "training", "the MLP computes another function",
+        ACTIVATION, "training", "the MLP computes another function",
         off="silu", in_layer_config=True, gguf="hidden_activation")
     layer_types = Field[tuple[str, ...]](
         TEXTS, "training", "a sliding layer sees less context and is causal by default",
@@ -107,7 +123,7 @@ class CommonFields:
     eos_token_id = _token_id(TOKEN_IDS)
     pad_token_id = _token_id()
     dtype = Field[str | None](
-        TEXT, "saving", "weights are cast on loading",
+        DTYPE, "saving", "weights are cast on loading",
         impact="none", optional=True, also_read=("torch_dtype",),
         seen_in="type of the stored weights")
     quantization_config = Field[dict[str, Any] | None](

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from dflash_forge.checkpoint.gguf_names import FORK_ARCHITECTURE, is_fork_layout
 from dflash_forge.config.model import FULL, SLIDING, FieldTable, StatedConfig
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.findings import ForgeError
@@ -27,7 +28,10 @@ SCALING_KEYS: dict[str, tuple[str, type]] = {
     "beta_slow": ("yarn_beta_slow", float),
 }
 # Keys that repeat another key, a tensor or a fact about the target.
-_DERIVED_KEYS = ("attention.value_length", "rope.dimension_sections", "has_confidence_head")
+_DERIVED_KEYS = (
+    *("attention.value_length", "rope.dimension_sections", "has_confidence_head"),
+    *("n_target_features", "n_target_layers"),
+)
 _TYPE_NAMES = {int: "whole number", float: "number", bool: "true or false value", str: "string"}
 
 
@@ -39,11 +43,15 @@ def _plain_keys(table: FieldTable) -> dict[str, tuple[str, type]]:
 
 def read_gguf_spec(metadata: dict[str, Any], origin: str, table: FieldTable) -> StatedConfig:
     """What a GGUF drafter says. Unknown "dflash." keys are kept under `extras["gguf"]`."""
-    if (architecture := metadata.get("general.architecture")) != ARCHITECTURE:
+    architecture = metadata.get("general.architecture")
+    if is_fork_layout(metadata):
+        metadata = _as_upstream(metadata, origin)
+    elif architecture != ARCHITECTURE:
         raise ForgeError(
             "gguf-not-dflash",
-            f"{origin} is a GGUF file of the architecture {architecture!r}, not a DFlash drafter.",
-            "Name the drafter's file: the one that llama-server is given with -md.",
+            f"{origin} has the GGUF architecture {architecture!r}. A drafter's keys are read "
+            f"only under {ARCHITECTURE} and {FORK_ARCHITECTURE}, so nothing in it was checked.",
+            "If it is the target, name the drafter's file: the one given to llama-server with -md.",
         )
     keys = _Keys(metadata, origin)
     stated = {name: keys.take(key, kind) for name, (key, kind) in _plain_keys(table).items()}
@@ -130,6 +138,22 @@ class _Keys:
             f"{key} in {self.origin} is not {expected}.",
             "Export the drafter again from its safetensors checkpoint.",
         )
+
+
+def _as_upstream(metadata: dict[str, Any], origin: str) -> dict[str, Any]:
+    """The forks keep the mask id beside the other keys, and number taps as z-lab does."""
+    prefix = f"{metadata['general.architecture']}."
+    renamed = dict(metadata)
+    for key, value in metadata.items():
+        if key.startswith(prefix):
+            name = key.removeprefix(prefix).removeprefix(f"{ARCHITECTURE}.")
+            renamed[f"{ARCHITECTURE}.{name}"] = value
+    keys = _Keys(renamed, origin)
+    if (taps := keys.take_list("target_layer_ids", int)) is not None:
+        keys.left[f"{ARCHITECTURE}.target_layers"] = [tap + 1 for tap in taps]
+    if (mask := keys.take("mask_token_id", int)) is not None:
+        keys.left["tokenizer.ggml.mask_token_id"] = mask
+    return keys.left
 
 
 def _note(metadata: dict[str, Any], origin: str) -> dict[str, Any]:

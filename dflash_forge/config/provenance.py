@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from dflash_forge.config.values import COUNT
 from dflash_forge.findings import ForgeError, too_new
-from dflash_forge.typed_json import JsonObject
+from dflash_forge.typed_json import OPTIONAL, JsonObject
 
 Source = Literal["shape", "target", "reference", "assumed", "measured", "user"]
 
@@ -31,19 +32,42 @@ class Note(JsonObject):
     version: int = field(default=NOTE_VERSION, init=False)
     target: str | None = None
     assumed: tuple[str, ...] = ()
+    # "published" is a match by shape, which home-trained weights of that shape would be too.
+    weights: Literal["published", "home-trained"] | None = field(default=None, metadata=OPTIONAL)
+    # The values as recover measured them. None if recover did not write the config.
+    measured: dict[str, Any] | None = field(default=None, metadata=OPTIONAL)
+
+    @property
+    def home_trained(self) -> bool:
+        return self.weights == "home-trained"
 
 
 def read_note(config: dict[str, Any], origin: str) -> Note:
     """The note in a config; an empty one if the config was written by something else."""
     if NOTE_KEY not in config:
         return Note()
-    match config[NOTE_KEY]:
-        case {"version": int(version)} if version > NOTE_VERSION:
-            raise too_new(origin, f"{NOTE_KEY} note", version, NOTE_VERSION)
-        case {"version": 1, "target": str() | None as target, "assumed": list(assumed)}:
-            return Note(target, tuple(map(str, assumed)))
+    note = config[NOTE_KEY] if isinstance(config[NOTE_KEY], dict) else {}
+    try:
+        version = COUNT.convert(note.get("version"))
+    except (ValueError, OverflowError):
+        version = 0
+    if version > NOTE_VERSION:
+        raise too_new(origin, f"{NOTE_KEY} note", version, NOTE_VERSION)
+    match version, note.get("target"), note.get("assumed", []), note.get("measured"):
+        case 1, str() | None as target, list(assumed), dict() | None as measured:
+            weights = note.get("weights")
+            known = weights if weights in ("published", "home-trained") else None
+            return Note(target, tuple(map(str, assumed)), known, measured)
     raise ForgeError(
         "config-value-invalid",
         f"{origin} has a damaged {NOTE_KEY} key.",
         "Delete that key; engines do not read it.",
     )
+
+
+def note_if_readable(config: dict[str, Any]) -> Note:
+    """For a caller that can do without the note, or reports its damage in another way."""
+    try:
+        return read_note(config, "")
+    except ForgeError:
+        return Note()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from dflash_forge.config.bounds import SCALING_PARAMETERS
 from dflash_forge.config.values import NUMBER, OBJECT
 
 ROPE_KEYS = ("rope_theta", "rope_parameters", "rope_scaling", "partial_rotary_factor")
@@ -43,8 +44,8 @@ def read_rope(config: dict[str, Any], origin: str) -> Rope:
     if rope_type in ("default", "mrope"):
         return Rope(theta, None, partial, {**other, **settings})
     for key, value in settings.items():
-        if isinstance(value, str):
-            settings[key] = NUMBER.read(value, key, origin)
+        if isinstance(value, str) and key in SCALING_PARAMETERS:
+            settings[key] = SCALING_PARAMETERS[key].read(value, key, origin)
     return Rope(theta, {"rope_type": rope_type, **settings}, partial, other)
 
 

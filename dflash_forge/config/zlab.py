@@ -38,6 +38,8 @@ def read_zlab(config: dict[str, Any], origin: str, table: FieldTable) -> StatedC
     )
     if (shifted := take(_VLLM_TAPS)) is not None and "target_layer_ids" not in values:
         values["target_layer_ids"] = tuple(i - 1 for i in IDS.read(shifted, _VLLM_TAPS, origin))
+    if values.get("num_target_layers") == 0:  # some trainers leave it at that
+        del values["num_target_layers"]
     if values.get("draft_vocab_size") == values.get("vocab_size"):
         values["draft_vocab_size"] = None
     _settle_window(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
+from dflash_forge.config.bounds import scaling_fault
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.infer.taps import conventional_taps
 from dflash_forge.targets.facts import TargetFacts
@@ -44,6 +45,8 @@ def _rope_scaling(target: TargetFacts) -> Sourced:
     scaling = target.rope_scaling
     if scaling is None:
         return assumed(None, "the target has none")
+    if scaling_fault(scaling):
+        return assumed(None, "the target's is not one that a drafter's layers can take")
     if scaling["rope_type"] == "yarn":
         return assumed(scaling, "drafters usually copy their target's YaRN", None)
     return assumed(None, f"published drafters do not copy {scaling['rope_type']} scaling", scaling)

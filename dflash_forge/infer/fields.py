@@ -14,6 +14,8 @@ from dflash_forge.infer.conventions import USUAL_WINDOW, conventions
 from dflash_forge.infer.fit import require_fit
 from dflash_forge.infer.mask import conventional_mask
 from dflash_forge.infer.overrides import apply_overrides
+from dflash_forge.io import files
+from dflash_forge.io.advice import NextSteps
 from dflash_forge.references.matching import Matches, matching
 from dflash_forge.references.records import Reference
 from dflash_forge.targets.facts import TargetFacts
@@ -47,10 +49,15 @@ def infer_fields(
     *,
     overrides: Mapping[str, Any] | None = None,
     references: Sequence[Reference] | None = None,
+    replacing: files.PathLike | None = None,
 ) -> Inference:
-    """`references` defaults to all the published drafters; pass () for conventions alone."""
-    geometry = require_fit(anatomy, target, source)
+    """`references` defaults to all the published drafters; pass () for conventions alone.
+
+    `replacing` is the config that the commands in the advice are to write over.
+    """
+    geometry = require_fit(anatomy, target, source, may_be_padded=True)
     matches = matching(anatomy, target, references)
+    steps = NextSteps(anatomy.source, target.name)
     fields = {
         **_from_target(target),
         **_from_shapes(anatomy),
@@ -60,16 +67,16 @@ def infer_fields(
     if mask := conventional_mask(target, matches.family):
         fields["mask_token_id"] = mask
     _adopt_references(fields, matches, target)
-    findings = apply_overrides(fields, overrides or {}, geometry, target)
+    findings = apply_overrides(fields, overrides or {}, anatomy, target)
     _settle_window(fields)
     if "mask_token_id" not in fields:
         raise ForgeError(
             "mask-undetermined",
             f"Every token of {target.name} is pad, bos, eos or ordinary text, "
             "so there is no conventional mask token.",
-            "Give the id that the drafter was trained with: --set mask_token_id=N.",
+            f"Give the id N from training: `{steps.infer_config('--set', 'mask_token_id=N')}`",
         )
-    findings += _caveats(fields, matches, anatomy, target)
+    findings += _caveats(fields, matches, anatomy, target, replace(steps, config=replacing))
     ordered = {name: fields[name] for name in FIELDS if name in fields}
     return Inference(anatomy.variant, ordered, matches, tuple(findings))
 
@@ -110,7 +117,8 @@ def _adopt_references(fields: dict[str, Sourced], matches: Matches, target: Targ
             others += [before.value, *before.alternatives]
         elif before:
             others.append(before.value)
-        reason = "as published" if source == "reference" else f"borrowed from {knowing[0].name}"
+        lenders = _names([r for r in knowing if r.values[name] == value])
+        reason = "as published" if source == "reference" else f"borrowed from {lenders}"
         distinct = [x for i, x in enumerate(others) if x != value and x not in others[:i]]
         fields[name] = Sourced(value, source, reason, tuple(distinct))
 
@@ -132,7 +140,11 @@ def _settle_window(fields: dict[str, Sourced]) -> None:
 
 
 def _caveats(
-    fields: dict[str, Sourced], matches: Matches, anatomy: Anatomy, target: TargetFacts
+    fields: dict[str, Sourced],
+    matches: Matches,
+    anatomy: Anatomy,
+    target: TargetFacts,
+    steps: NextSteps,
 ) -> list[Finding]:
     findings = []
     if matches.exact:
@@ -141,7 +153,7 @@ def _caveats(
                 "reference-matched",
                 f"Variant, geometry and target match {_names(matches.exact)}. "
                 "A home-trained drafter of the same shape would match too.",
-                "If these are not the published weights, pass --no-references.",
+                f"If you trained these weights: `{steps.infer_config('--no-references')}`",
             )
         )
     elif matches.lookalike:
@@ -159,7 +171,8 @@ def _caveats(
                 "mask-unchecked",
                 f"No tokenizer of {target.name} is at hand, so mask_token_id "
                 f"{fields['mask_token_id'].value} was not checked for collisions with real tokens.",
-                "Pass a target folder that holds tokenizer.json, or --set mask_token_id=N.",
+                "Name a target folder that holds tokenizer.json, or give the id N from training: "
+                f"`{steps.infer_config('--set', 'mask_token_id=N')}`",
             )
         )
     if anatomy.quantization and "quantization_config" not in fields:
@@ -168,7 +181,8 @@ def _caveats(
                 "quantization-config-needed",
                 f"The weights are quantized ({anatomy.quantization}), and shapes do not tell "
                 "the quantization_config that engines need to load them.",
-                "Pass the one that the quantizer wrote: --set quantization_config='{...}'.",
+                "Give the one that the quantizer wrote: "
+                f"`{steps.infer_config('--set', 'quantization_config={...}')}`",
             )
         )
     return findings

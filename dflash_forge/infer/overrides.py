@@ -6,7 +6,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dflash_forge.checkpoint.anatomy import Geometry
+from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
+from dflash_forge.config.bounds import scaling_fault
 from dflash_forge.config.field import NESTED
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.config.provenance import Sourced
@@ -15,6 +16,7 @@ from dflash_forge.config.values import IDS, TEXTS
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.io import jsontext
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.padding import lacks_only_padding
 from dflash_forge.targets.tokens import mask_objection
 from dflash_forge.variants.registry import FIELDS, TABLE
 
@@ -46,16 +48,21 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 def apply_overrides(
     fields: dict[str, Sourced],
     overrides: Mapping[str, Any],
-    geometry: Geometry,
+    anatomy: Anatomy,
     target: TargetFacts,
 ) -> list[Finding]:
     """Write the overrides into `fields`. What cannot work is refused; what is odd is reported."""
     findings: list[Finding] = []
+    geometry = anatomy.geometry
+    assert geometry
     for key, given in overrides.items():
         name = _field_name(key)
         value = _typed(name, given)
         before = fields.get(name)
         _check_against_shapes(name, value, fields, geometry)
+        if name == "quantization_config" and bool(value) != bool(anatomy.quantization):
+            stored = anatomy.quantization or "not quantized"
+            raise _refusal(f"--set {name} contradicts the weights, which are {stored}.", "Drop it.")
         if problem := _impossibility(name, value, geometry, target):
             raise _refusal(f"--set {name}={json.dumps(value)} {problem}.", "Correct or drop it.")
         if doubt := _doubt(name, value, before, target):
@@ -82,7 +89,10 @@ def _field_name(key: str) -> str:
 def _typed(name: str, given: Any) -> Any:
     if given is None:
         return None
+    given = json.loads(json.dumps(given, default=_plain))
     value = FIELDS[name].kind.read(given, name, "--set")
+    if bound := FIELDS[name].kind.broken_bound(value):
+        raise _refusal(f"--set {name}={json.dumps(value)} must be {bound}.", "Correct or drop it.")
     if name == "layer_types":
         return tuple(_LAYER_WORDS.get(word.lower(), word) for word in value)
     if name == "rope_scaling":
@@ -94,6 +104,11 @@ def _typed(name: str, given: Any) -> Any:
             )
         return rope.scaling
     return value
+
+
+def _plain(value: Any) -> Any:
+    """numpy's and torch's numbers and arrays as Python's."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _check_against_shapes(
@@ -118,19 +133,29 @@ def _check_against_shapes(
 
 def _impossibility(name: str, value: Any, geometry: Geometry, target: TargetFacts) -> str | None:
     if value is None:
-        return "leaves each engine to its own default" if name == "layer_types" else None
-    depth, layers = target.num_hidden_layers, geometry.num_hidden_layers
+        field = FIELDS[name]
+        is_needed = not (field.switch or field.optional or field.rating == "none")
+        return "leaves each engine to its own default" if is_needed else None
+    depth, rows, layers = target.num_hidden_layers, target.vocab_size, geometry.num_hidden_layers
     if name == "target_layer_ids":
         if len(value) != geometry.num_taps:
             return f"has {len(value)} ids, but fc reads {geometry.num_taps} taps"
         if not all(0 <= tap < depth for tap in value):
             return f"is outside the target's layers, 0 to {depth - 1}"
+        if len(set(value)) < len(value):
+            return "names a layer twice, and servers capture each only once"
+    if name == "num_target_layers" and value != depth:
+        return f"is not the target's depth, {depth}"
+    if name == "vocab_size" and value != rows and not lacks_only_padding(value, target):
+        return f"is not the target's vocabulary, {rows}"
+    if name == "layer_types" and set(value) - {FULL, SLIDING}:
+        return "holds a type other than full and sliding"
     if name == "layer_types" and len(value) != layers:
         return f"has {len(value)} entries, but the weights have {layers} layers"
-    if name == "mask_token_id" and not 0 <= value < target.vocab_size:
+    if name == "mask_token_id" and not 0 <= value < rows:
         return mask_objection(target, value)
-    if name == "rope_scaling" and not {"factor", "long_factor"} & value.keys():
-        return "gives no factor"
+    if name == "rope_scaling" and (fault := scaling_fault(value)):
+        return f"cannot be built: {fault}"
     if name == "block_size" and value < 2:
         return "leaves no room for a draft after the anchor token"
     return None

@@ -8,33 +8,24 @@ from importlib import import_module
 from pathlib import Path
 
 from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.checkpoint.gguf_names import is_fork_layout
+from dflash_forge.checkpoint.names import trainer_names
 from dflash_forge.checkpoint.shapes import Shapes
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.model import FieldTable
 from dflash_forge.findings import Finding, ForgeError, info, listed, warning
+from dflash_forge.variants.others import OTHER_MODELS
+from dflash_forge.variants.unfamiliar import (
+    UNFAMILIAR,
+    has_drafter_outline,
+    is_laid_out_otherwise,
+    unfamiliar_layout,
+)
 from dflash_forge.variants.variant import Variant
 
-_OTHER_MODELS = (
-    # EAGLE-1 and -2 have fc too, but no final norm.
-    Variant(
-        name="eagle",
-        title="an EAGLE drafter",
-        signature=r"^fc\.",
-        unless=r"^(hidden_)?norm\.|\.q_norm\.",
-        order=10,
-    ),
-    Variant(
-        name="llm",
-        title="an ordinary language model",
-        signature=r"(^|\.)(embed_tokens|wte|(tok|word)_embeddings|token_embd|embed_in|lm_head)\.",
-        order=30,
-        advice="Give the drafter's weights here, and this model as --target.",
-    ),
-    Variant(name="unknown", title="not a model that dflash-forge knows", signature="", order=40),
-)
 _FOLDERS = sorted(path.parent.name for path in Path(__file__).parent.glob("*/__init__.py"))
 VARIANTS: list[Variant] = [import_module(f"{__package__}.{name}").VARIANT for name in _FOLDERS]
-VARIANTS = sorted([*VARIANTS, *_OTHER_MODELS], key=lambda variant: variant.order)
+VARIANTS = sorted([*VARIANTS, *OTHER_MODELS], key=lambda variant: variant.order)
 TABLE = FieldTable(VARIANTS)
 FIELDS = TABLE.fields
 
@@ -49,17 +40,28 @@ def variant_named(name: str | None) -> Variant:
 
 def dissect(checkpoint: Checkpoint) -> Anatomy:
     """Name the variant and read its geometry. Raises if a DFlash drafter's tensors are amiss."""
+    anatomy = _read_anatomy(checkpoint)
+    findings = (*checkpoint.findings, *anatomy.findings)
+    return replace(anatomy, source=checkpoint.source, findings=findings)
+
+
+def _read_anatomy(checkpoint: Checkpoint) -> Anatomy:
     ignored = tuple(sorted(filter(_TRAINING_ONLY.search, checkpoint.tensors)))
-    variant = _detect(checkpoint.tensors.keys() - set(ignored))
+    names = checkpoint.tensors.keys() - set(ignored)
+    variant = _detect(names)
     if variant.read_shapes is None:
+        if variant.is_last_resort and has_drafter_outline(checkpoint):
+            return unfamiliar_layout(UNFAMILIAR, checkpoint, names, "fc and hidden_norm")
         return Anatomy(variant.name)
     shapes = Shapes(checkpoint)
     try:
         anatomy = variant.read_shapes(shapes, variant.name)
     except ForgeError:
-        if variant.is_supported:
-            raise
-        return Anatomy(variant.name)  # a relative may lay its layers out in its own way
+        if not variant.is_supported:  # a relative may lay its layers out in its own way
+            return Anatomy(variant.name)
+        if is_laid_out_otherwise(names, shapes.absent):
+            return unfamiliar_layout(variant, checkpoint, names, shapes.absent)
+        raise
     findings: list[Finding] = []
     if ignored:
         message = f"Training-only tensors are ignored: {listed(ignored)}."
@@ -74,7 +76,14 @@ def dissect(checkpoint: Checkpoint) -> Anatomy:
                 "If it needs them to draft, it is another variant and this reading is incomplete.",
             )
         )
-    return replace(anatomy, ignored=ignored, findings=tuple(findings))
+    return replace(
+        anatomy,
+        ignored=ignored,
+        unexplained=tuple(unknown),
+        renamed=trainer_names(checkpoint.tensors),
+        fork_layout=is_fork_layout(checkpoint.metadata),
+        findings=tuple(findings),
+    )
 
 
 def require_supported(anatomy: Anatomy, source: str) -> None:
@@ -84,9 +93,10 @@ def require_supported(anatomy: Anatomy, source: str) -> None:
         return
     own = "Use the config that its trainer wrote; `dflash-forge validate` can check that one."
     handled = " or ".join(sorted(each.title for each in VARIANTS if each.is_supported))
+    layout = [found.message for found in anatomy.findings if found.code == "layout-unfamiliar"]
     raise ForgeError(
         "variant-unsupported",
-        f"{source} is {variant.title}; this command handles only {handled}.",
+        " ".join([f"{source} is {variant.title}; this command handles only {handled}.", *layout]),
         own if variant.is_dflash else variant.advice,
     )
 

@@ -22,7 +22,11 @@ class Variant(VariantKeys):
     # What trainers usually choose, by number of layers. With this, every tensor must be
     # understood, and the folder's model.py must hold a `Drafter`.
     conventions: Callable[[int], dict[str, Sourced]] | None = None
+    # For a drafter that is run but not configured here: the folder has a `prepare.py` and a
+    # `model.py`.
+    runs_as_given: bool = False
     flexible_fc: bool = False  # loaders cut fc down to the listed taps
+    is_last_resort: bool = False  # its signature says only that no drafter's did fit
     misplaced_config_code: str = "config-not-dflash"  # its config beside DFlash weights
     base_config_code: str = "variant-mismatch"  # its weights under a DFlash 1 config
     advice: str = "Use the tools of the project that trained it."  # where it is not supported

@@ -39,7 +39,7 @@ def test_a_wrong_type_names_its_key(keys):
 
 
 def test_a_target_model_is_refused():
-    with pytest.raises(ForgeError, match="'llama', not a DFlash drafter"):
+    with pytest.raises(ForgeError, match="architecture 'llama'"):
         read_gguf_spec({"general.architecture": "llama"}, "target.gguf", TABLE)
 
 

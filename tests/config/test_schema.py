@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from dflash_forge.config.schema import SCHEMA_NAME, schema_problems
+from dflash_forge.config.schema import SCHEMA_NAME, schema_problem
 from dflash_forge.config.zlab import write_zlab
 from dflash_forge.io.resources import data_folder
 from dflash_forge.references.records import all_references, find_reference
@@ -24,8 +24,8 @@ def test_every_schema_is_well_formed(path):
 
 
 def test_every_whole_record_passes():
-    assert {r.name: schema_problems(write_zlab(r.spec)) for r in WHOLE} == {
-        r.name: [] for r in WHOLE
+    assert {r.name: schema_problem(write_zlab(r.spec)) for r in WHOLE} == {
+        r.name: None for r in WHOLE
     }
 
 
@@ -34,7 +34,7 @@ def test_every_whole_published_config_passes(shared):
         folder = shared / "published/drafters" / reference.name.replace("/", "--")
         (path,) = [*folder.glob("config.json"), *folder.glob("partial.json")]
         jsonschema.validate(json.loads(path.read_text()), SCHEMA)
-        assert schema_problems(json.loads(path.read_text())) == []
+        assert schema_problem(json.loads(path.read_text())) is None
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_every_whole_published_config_passes(shared):
         ({"num_hidden_layers": 0}, {}, "num_hidden_layers"),
         ({"architectures": ["Qwen3ForCausalLM"]}, {}, "architectures"),
         ({"architectures": ["LlamaForCausalLMEagle3"]}, {}, "architectures"),
-        ({"architectures": ["DFlash2DraftModel"]}, {}, "selector_rank"),
+        ({"architectures": ["DFlash2DraftModel"]}, {}, "conv_kernel_size"),
         ({"layer_types": ["linear_attention"] * 5}, {}, "layer_types"),
         ({"sliding_window": None}, {}, "sliding_window"),
         ({"rope_theta": None, "rope_parameters": None}, {}, "rope_theta"),
@@ -60,5 +60,5 @@ def test_every_whole_published_config_passes(shared):
 def test_broken_configs_fail(top, nested, named):
     config = write_zlab(find_reference("z-lab/Qwen3.6-27B-DFlash").spec) | top
     config["dflash_config"] |= nested
-    assert named in " ".join(schema_problems(config))
+    assert named in schema_problem(config)
     assert not jsonschema.Draft7Validator(SCHEMA).is_valid(config)

@@ -68,7 +68,7 @@ def test_the_qwen36_drafter_gets_its_published_config(qwen36_weights):
             "mask_token_id": 248070,
             "block_size": 16,
         },
-        "dflash_forge": {"version": 1, "target": QWEN, "assumed": []},
+        "dflash_forge": {"version": 1, "target": QWEN, "assumed": [], "weights": "published"},
     }
     sources = {name: field["source"] for name, field in outcome.json["fields"].items()}
     assert (sources["head_dim"], sources["vocab_size"]) == ("shape", "target")
@@ -90,7 +90,7 @@ def test_the_same_shape_gets_each_targets_own_layers(qwen36_weights):
     assert older.references == ("z-lab/Qwen3.5-27B-DFlash@old",)
     assert older.fields["layer_types"].value == (FULL,) * 5
     assert older.fields["rope_theta"].source == "assumed"  # the record does not know it
-    assert "home-trained" in older.findings[-1].message
+    assert any("home-trained" in found.message for found in older.findings)
 
 
 def test_another_targets_drafter_lends_only_assumptions(qwen36_weights):

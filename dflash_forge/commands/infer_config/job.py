@@ -13,8 +13,11 @@ from dflash_forge.commands.new_config import (
     config_path,
     loading_advice,
 )
+from dflash_forge.config.provenance import Sourced
+from dflash_forge.findings import Finding, info
 from dflash_forge.infer.fields import infer_fields
 from dflash_forge.io import files, jsontext
+from dflash_forge.io.advice import NextSteps
 from dflash_forge.targets.load import load_target
 from dflash_forge.variants.registry import dissect, require_supported
 
@@ -38,20 +41,24 @@ def infer_config(
     anatomy = dissect(checkpoint)
     require_supported(anatomy, checkpoint.source)
     facts = load_target(target)
+    path = config_path(output, checkpoint) if write or output is not None else None
     inference = infer_fields(
         anatomy,
         facts,
         checkpoint.source,
         overrides=overrides,
         references=None if use_references else (),
+        replacing=path,
     )
-    config = build_config(inference.spec, inference.fields, checkpoint, facts)
-    path = config_path(output, checkpoint) if write or output is not None else None
+    config = build_config(
+        inference.spec, inference.fields, checkpoint, facts, home_trained=not use_references
+    )
     findings = [*anatomy.findings, *facts.findings, *inference.findings]
     if path:
         destination = config_output(path, checkpoint, facts, force=force)
         destination.write_text(jsontext.dump_json(config))
         findings += destination.findings
+    findings += _unmeasured_taps(inference.fields, NextSteps(checkpoint.source, facts.name, path))
     return InferReport(
         drafter=checkpoint.source,
         variant=anatomy.variant,
@@ -63,3 +70,15 @@ def infer_config(
         output=path,
         findings=(*findings, *loading_advice(checkpoint, path)),
     )
+
+
+def _unmeasured_taps(fields: Mapping[str, Sourced], steps: NextSteps) -> list[Finding]:
+    taps = fields["target_layer_ids"]
+    if taps.source == "user":
+        return []
+    origin = "those of the published drafter" if taps.source == "reference" else "assumed"
+    message = (
+        f"The taps {list(taps.value)} are {origin}. If training used others, nothing fails and "
+        "almost no draft is accepted."
+    )
+    return [info("taps-assumed", message, f"Read them from the weights: `{steps.recover_taps()}`")]

@@ -16,7 +16,7 @@ from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile, find_config, r
 from dflash_forge.commands.replaceable import CONFIG
 from dflash_forge.commands.validate.report import Repair, ValidateReport
 from dflash_forge.config.provenance import read_note
-from dflash_forge.config.schema import schema_problems
+from dflash_forge.config.schema import schema_problem
 from dflash_forge.engines.effective import NoValue, lookup
 from dflash_forge.engines.registry import ENGINES, Release, parse_engine
 from dflash_forge.engines.setup import Weights
@@ -168,10 +168,9 @@ def _schema_findings(inputs: CheckInputs, findings: list[Finding]) -> list[Findi
     """The rules name the usual violations, with better advice; the schema catches the rest."""
     if inputs.layout != "z-lab" or any(found.severity != "info" for found in findings):
         return []
-    return [
-        warning("schema-violation", f"The config does not fit the schema: {line}.", "Correct it.")
-        for line in schema_problems(inputs.config)
-    ]
+    problem = schema_problem(inputs.config)
+    message = f"The config does not fit the schema: {problem}."
+    return [warning("schema-violation", message, "Correct it.")] if problem else []
 
 
 def _assumptions(file: ConfigFile) -> list[Finding]:

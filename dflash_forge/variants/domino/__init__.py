@@ -10,4 +10,8 @@ VARIANT = Variant(
     read_shapes=read_dflash1,
     architecture_part="Domino",
     projector_type="domino",
+    own_keys=(
+        *("emb_dim", "gru_hidden_dim", "pure_draft_prefix_len", "shift_label"),
+        *("conditional_head", "corrector"),
+    ),
 )

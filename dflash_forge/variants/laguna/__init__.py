@@ -11,6 +11,7 @@ VARIANT = Variant(
     order=2,
     architecture_part="DFlashLaguna",
     model_type="laguna",
+    own_keys=("gating", "num_experts"),
     nests_causal=True,
     flexible_fc=True,
 )
