@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from transformers import DynamicCache
 
-from dflash_forge.acceptance.statistics import _t
+from dflash_forge.acceptance.statistics import student_t
 from dflash_forge.runtime.decode import Reply
 from dflash_forge.runtime.lossless import LosslessCheck
 from dflash_forge.runtime.measure import Live
@@ -89,5 +89,8 @@ def race(live: Live, others: Mapping[str, Loop], prompts: Sequence[list[int]]) -
 
 def _ratio(theirs: list[float], ours: list[float]) -> tuple[float, float, float]:
     logs = [log(a / b) for a, b in zip(theirs, ours, strict=True)]
-    mean, half = statistics.mean(logs), _t(len(logs) - 1) * statistics.stdev(logs) / sqrt(len(logs))
+    mean, half = (
+        statistics.mean(logs),
+        student_t(len(logs) - 1) * statistics.stdev(logs) / sqrt(len(logs)),
+    )
     return exp(mean - half), exp(mean), exp(mean + half)

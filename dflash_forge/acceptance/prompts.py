@@ -25,6 +25,11 @@ class Prompt:
     def from_text(cls, text: str, kind: str = "custom") -> Prompt:
         return cls(({"role": "user", "content": text},), kind)
 
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """A key under which to find the same prompt again."""
+        return tuple(message["content"] for message in self.messages)
+
     @json_property
     def label(self) -> str:
         """The last message on one line, for tables."""

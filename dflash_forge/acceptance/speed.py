@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import exp, sqrt
 
-from dflash_forge.acceptance.statistics import _t
+from dflash_forge.acceptance.statistics import student_t
 
 FEWEST_TURNS = 6
 GROUPS = 12  # a slow spell lasts for several turns, so neighbours count as one observation
@@ -52,6 +52,6 @@ def speedup(turns: Sequence[Turn]) -> Speedup | None:
         drafting = turn.seconds / seconds - turn.steps / steps
         pulls[index * len(pulls) // len(turns)] += plain - drafting
     freedom = len(pulls) - 1
-    factor = exp(_t(freedom) * sqrt(sum(pull**2 for pull in pulls) * len(pulls) / freedom))
+    factor = exp(student_t(freedom) * sqrt(sum(pull**2 for pull in pulls) * len(pulls) / freedom))
     value = tokens / seconds * plain_seconds / len(turns)
     return Speedup(value, (value / factor, value * factor)) if factor**2 <= WIDEST else None

@@ -55,7 +55,7 @@ class Acceptance(JsonObject):
         # A score interval for counts: it is shifted upwards because step lengths are skewed to the
         # right, and it keeps some width when every step has the same length.
         dispersion = max(variance * self.steps / max(self.accepted, 1), 1)
-        scale = _t(self.steps - 1) ** 2 / self.steps
+        scale = student_t(self.steps - 1) ** 2 / self.steps
         shift = scale * dispersion / 2
         half = sqrt(scale * variance + shift**2)
         low = self.length + shift - half if variance else self.length - half
@@ -105,8 +105,20 @@ def paired_difference(
     # Only stretches where the two differ are evidence; one or two of them prove nothing.
     differing = sum(in_a != in_b for _, in_a, in_b in stretches)
     floor = a * b / tokens * sqrt(differing)
-    half = _t(max(differing - 1, 1)) * max(sqrt(variance), floor)
+    half = student_t(max(differing - 1, 1)) * max(sqrt(variance), floor)
     return PairedDifference(a - b, (a - b - half, a - b + half))
+
+
+def ratio_errors(parts: Sequence[tuple[float, float]]) -> tuple[float, list[float]]:
+    """A pooled ratio such as tokens a second, and each part's share of its error."""
+    top, bottom = (sum(column) for column in zip(*parts, strict=True))
+    return top / bottom, [(each - top / bottom * under) / bottom for each, under in parts]
+
+
+def half_width(errors: Sequence[float]) -> float:
+    """Of the 95% interval of a figure whose independent parts, two or more, have these errors."""
+    count = len(errors)
+    return student_t(count - 1) * sqrt(sum(each**2 for each in errors) * count / (count - 1))
 
 
 def _stretches(first: Sequence[int], second: Sequence[int]) -> Iterator[tuple[int, int, int]]:
@@ -119,7 +131,7 @@ def _stretches(first: Sequence[int], second: Sequence[int]) -> Iterator[tuple[in
         yield end - start, a[end] - a[start], b[end] - b[start]
 
 
-def _t(freedom: int) -> float:
+def student_t(freedom: int) -> float:
     """Student's 97.5% quantile, to within 0.03."""
     if freedom <= len(_SMALL_SAMPLE_T):
         return _SMALL_SAMPLE_T[freedom - 1]

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dflash_forge.cli import options
 from dflash_forge.cli.jobs import bind
-from dflash_forge.cli.output import print_command, print_facts, print_findings, run, styled, table
+from dflash_forge.cli.output import (
+    estimate,
+    print_command,
+    print_facts,
+    print_findings,
+    run,
+    styled,
+    table,
+)
 from dflash_forge.cli.report_file import ReportOption, with_markdown
+from dflash_forge.commands.probe.against import Against
 from dflash_forge.commands.probe.job import DEFAULT_TIMEOUT, probe
 from dflash_forge.commands.probe.report import ProbeReport
 from dflash_forge.commands.smoke.job import NEW_TOKENS
 from dflash_forge.engines.registry import SERVERS
+from dflash_forge.server.measure import Sample
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -32,11 +43,40 @@ def command(
             "--smoke", metavar="FILE", help="Output of `smoke --json` to replay and compare with."
         ),
     ] = None,
+    config: Annotated[
+        str | None,
+        typer.Option(
+            "--config",
+            "--drafter",
+            metavar="DRAFTER",
+            help="The served drafter or its config, to check. Default: the one the server names.",
+        ),
+    ] = None,
+    target: options.RecordedTarget = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Output of `probe --json` to replay and compare with."),
+    ] = None,
+    watch: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Read the counters under real traffic; send nothing."),
+    ] = None,
     prompts: options.Prompts = None,
     max_new_tokens: Annotated[
         int | None,
-        typer.Option(metavar="N", help=f"Default: as in --smoke, or {NEW_TOKENS}."),
+        typer.Option(metavar="N", help=f"Default: as replayed, or {NEW_TOKENS}."),
     ] = None,
+    thinking: Annotated[
+        bool | None,
+        typer.Option("--thinking/--no-thinking", help="The chat template's thinking switch."),
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="Default: as replayed, or 0 (greedy).")
+    ] = None,
+    top_p: Annotated[float | None, typer.Option(metavar="P", help="When sampling.")] = None,
+    top_k: Annotated[int | None, typer.Option(metavar="K", help="When sampling; 0 is off.")] = None,
+    min_p: Annotated[float | None, typer.Option(metavar="P", help="When sampling.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="When sampling.")] = None,
     engine: Annotated[
         str | None,
         typer.Option(metavar="ENGINE", help=f"One of {', '.join(SERVERS)}. Default: detected."),
@@ -55,46 +95,63 @@ def command(
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
-    """Measure the acceptance of a running server, and compare it with smoke's.
+    """Measure the acceptance of a running server, and look for the cause if it is low.
 
-    Example: dflash-forge probe http://localhost:8000 --smoke smoke.json
+    Example: dflash-forge probe http://localhost:8000 --config drafter/
     """
     job = bind(probe, ctx.params)
-    run(with_markdown(job, "probe", report, force=force, inputs=(smoke, prompts)), _render, as_json)
+    inputs = (smoke, prompts, against, config)
+    run(with_markdown(job, "probe", report, force=force, inputs=inputs), _render, as_json)
 
 
 def _render(out: Console, report: ProbeReport) -> None:
-    figures, identity = report.to_json(), report.identity
-    engine = f"{identity.engine} {identity.version or '(version unknown)'}"
+    engine = f"{report.identity.engine} {report.identity.version or '(version unknown)'}"
     print_command(out, f"{report.url} is {engine}.", "bold")
+    if report.counts and report.samples:
+        _print_prompts(out, report.samples)
     if report.counts:
-        prompts = table("prompt", "length", "steps")
-        for each in figures["prompts"][:_MOST_PROMPTS]:
-            prompts.add_row(*map(styled, (each["label"], _length(each), each["steps"])))
-        if len(report.samples) > _MOST_PROMPTS:
-            prompts.add_row(
-                styled(f"{len(report.samples) - _MOST_PROMPTS} more; see --json", "dim")
-            )
+        print_facts(out, _summary(report).items())
+    if report.against:
         out.print()
-        out.print(prompts)
-        print_facts(out, _summary(report, figures).items())
+        print_command(out, f"This run against {report.against.name}", "bold")
+        print_facts(out, _comparison(report.against).items())
     print_findings(out, report.findings, gap=True)
 
 
-def _summary(report: ProbeReport, figures: dict[str, Any]) -> dict[str, str | None]:
-    interval, smoke = figures["acceptance_interval"], report.smoke
-    spread = f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
+def _print_prompts(out: Console, samples: Sequence[Sample]) -> None:
+    rows = table("prompt", "length", "steps")
+    for sample in samples[:_MOST_PROMPTS]:
+        length, steps = sample.figures["acceptance_length"], sample.figures["steps"]
+        rows.add_row(*map(styled, (sample.prompt.label, f"{length:.2f}" if length else "-", steps)))
+    if len(samples) > _MOST_PROMPTS:
+        rows.add_row(styled(f"{len(samples) - _MOST_PROMPTS} more; see --json", "dim"))
+    out.print()
+    out.print(rows)
+
+
+def _summary(report: ProbeReport) -> dict[str, str | None]:
+    figures, smoke, rate = report.figures, report.smoke, report.figures["acceptance_rate"]
+    length = estimate(figures["acceptance_length"] or 1, figures["acceptance_interval"])
+    timed = f"all traffic in {report.watched.seconds:.0f} s" if report.watched else "with prefill"
     return {
         "model": report.identity.model,
-        "acceptance length": f"{_length(figures)}{spread} over {figures['steps']} steps",
-        "per position": " ".join(f"{rate:.2f}" for rate in figures["per_position"]),
-        "tokens per second": f"{report.tokens_per_second:.1f}, prefill included",
+        "config checked": report.checked_config,
+        "acceptance length": f"{length} over {figures['steps']} steps",
+        "drafts accepted": None if rate is None else f"{rate:.1%} (logged as {report.logged_as})",
+        "per position": " ".join(f"{share:.2f}" for share in figures["per_position"]),
+        "tokens per second": f"{report.tokens_per_second:.1f}, {timed}",
         "verdict": report.verdict,
         "smoke": f"{smoke.acceptance_length:.2f}, {smoke.verdict}" if smoke else None,
         "diagnosis": report.diagnosis,
     }
 
 
-def _length(figures: dict[str, Any]) -> str:
-    length = figures["acceptance_length"]
-    return "none" if length is None else f"{length:.2f}"
+def _comparison(other: Against) -> dict[str, str]:
+    rows = {"acceptance length": "not compared", "speed ratio": "not compared"}
+    if other.difference is not None:
+        difference = estimate(other.difference, other.difference_interval, "+.2f")
+        rows["acceptance length"] = f"{difference}: {other.outcome}"
+    if other.speed_ratio is not None:
+        ratio = estimate(other.speed_ratio, other.speed_interval)
+        rows["speed ratio"] = f"{ratio}: {other.speed_outcome}"
+    return rows

@@ -20,18 +20,23 @@ _SETUP = {
     "url": "Server",
     "engine": "Engine",
     "model": "Model",
+    "checked_config": "Served config",
+    "watched_seconds": "Seconds watched",
 }
 _FIGURES = {
     "verdict": "Verdict",
     "diagnosis": "Diagnosis",
     "acceptance_length": "Acceptance length",
     "steps": "Verify steps",
+    "logged_as": "As the engine logs it",
     "per_position": "Accepted at each draft position",
     "complete": "The search ran to its end",
-    "lossless": "Same tokens as plain decoding",
+    "lossless": "Every token is the target's own choice",
     "tokens_per_second": "Tokens per second",
     "baseline_tokens_per_second": "Tokens per second without the drafter",
+    "speedup": "Speed-up",
 }
+_INTERVALS = {"acceptance_length": "acceptance_interval", "speedup": "speedup_interval"}
 _COMPARISONS = {
     "smoke": "Acceptance length in smoke",
     "against": "Acceptance length of the other drafter",
@@ -64,13 +69,16 @@ def _setup(report: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
 
 def _figures(report: Mapping[str, Any]) -> str:
     rows = [
-        (label, _length(report) if key == "acceptance_length" else _figure(report[key]))
+        (label, _estimate(report[key], report.get(_INTERVALS.get(key, ""))))
         for key, label in _FIGURES.items()
         if report.get(key) not in (None, [])
     ]
     rows += [
         (label, _length(report[key])) for key, label in _COMPARISONS.items() if report.get(key)
     ]
+    if (other := report.get("against") or {}).get("speed_ratio"):
+        ratio = _estimate(other["speed_ratio"], other.get("speed_interval"))
+        rows.append(("Speed over the other run's", ratio))
     if not rows:
         return ""
     meaning = (

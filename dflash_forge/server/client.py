@@ -11,6 +11,7 @@ from urllib.parse import quote, urlsplit
 
 from dflash_forge import __version__
 from dflash_forge.findings import ForgeError
+from dflash_forge.io.deadline import within
 
 MAX_REPLY_BYTES = 32_000_000
 _ENDPOINT = re.compile(r"(/v1(/(chat/)?completions|/models)?|/metrics|/health)?/*$")
@@ -34,11 +35,14 @@ class Client:
         headers = {"User-Agent": f"dflash-forge/{__version__}", "Accept-Encoding": "identity"}
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
+        certificates = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if self.url.startswith("https:"):
+            certificates.load_default_certs()  # the system's, where a company's own are kept
         self._http = httpx.Client(
             headers=headers,
             timeout=timeout,
             trust_env=False,
-            verify=ssl.create_default_context(),  # the system's certificates, not certifi's
+            verify=certificates,
             limits=httpx.Limits(max_keepalive_connections=0),  # so nothing is left to close
         )
 
@@ -73,6 +77,13 @@ class Client:
             "Give the address of the engine itself, not of a gateway or a web page.",
         )
 
+    def cut_off(self, path: str) -> ForgeError:
+        return ForgeError(
+            "server-reply-incomplete",
+            f"The reply of {self.url} to {path} is cut off.",
+            "Look at the server's log, and give the address of the engine itself, not of a proxy.",
+        )
+
     def redact(self, text: str) -> str:
         """Servers echo requests in their errors, so their text passes here before it is shown."""
         if not self._key:
@@ -84,18 +95,8 @@ class Client:
     def _exchange(self, method: str, path: str, body: dict[str, Any] | None) -> tuple[int, str]:
         import httpx
 
-        deadline, content = time.monotonic() + self._timeout, bytearray()
-        # Escaped to ASCII, because a prompt can hold half a surrogate pair.
-        sent = None if body is None else json.dumps(body)
         try:
-            with self._http.stream(method, self.url + path, content=sent, headers=_JSON) as reply:
-                for piece in reply.iter_raw():
-                    content += piece
-                    if time.monotonic() > deadline:
-                        raise TimeoutError
-                    if len(content) > MAX_REPLY_BYTES:
-                        raise self.not_understood(f"it sent more than {MAX_REPLY_BYTES:,} bytes")
-                return reply.status_code, content.decode(errors="replace")
+            return within(self._timeout, lambda: self._request(method, path, body))
         except (TimeoutError, httpx.TimeoutException):
             raise ForgeError(
                 "server-timeout",
@@ -110,6 +111,24 @@ class Client:
                 "Check the scheme, host and port, and that the server has finished starting.",
             ) from None
 
+    def _request(self, method: str, path: str, body: dict[str, Any] | None) -> tuple[int, str]:
+        import httpx
+
+        deadline, content = time.monotonic() + self._timeout, bytearray()
+        # Escaped to ASCII, because a prompt can hold half a surrogate pair.
+        sent = None if body is None else json.dumps(body)
+        with self._http.stream(method, self.url + path, content=sent, headers=_JSON) as reply:
+            try:
+                for piece in reply.iter_raw():
+                    content += piece
+                    if time.monotonic() > deadline:
+                        raise TimeoutError
+                    if len(content) > MAX_REPLY_BYTES:
+                        raise self.not_understood(f"it sent more than {MAX_REPLY_BYTES:,} bytes")
+            except (httpx.RemoteProtocolError, httpx.ReadError):
+                raise self.cut_off(path) from None
+            return reply.status_code, content.decode(errors="replace")
+
     def _checked(self, path: str, status: int, text: str) -> str:
         if status == 200:
             return text
@@ -122,7 +141,7 @@ class Client:
         if 300 <= status < 400:
             raise ForgeError(
                 "server-redirect",
-                f"{self.url} redirects {path} (HTTP {status}), and probe follows no redirect.",
+                f"{self.url} redirects {path} (HTTP {status}), and no redirect is followed.",
                 "Give the final address; often that is https:// in place of http://.",
             )
         said = " ".join(self.redact(_error_text(text)).split())[:300]

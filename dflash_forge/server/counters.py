@@ -1,4 +1,4 @@
-"""The speculation counters that vLLM and llama.cpp publish at /metrics, under the same names."""
+"""The speculation counters at /metrics. vLLM and llama.cpp use the same names."""
 
 from __future__ import annotations
 
@@ -9,10 +9,16 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from dflash_forge.engines.server import Counts, Server
+from dflash_forge.engines.server import Counts, RequestCounters, Server
+from dflash_forge.findings import ForgeError
+from dflash_forge.server.client import Client
 
 _PER_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
+_TOTALS = tuple(
+    f"spec_decode_num_{name}_total" for name in ("drafts", "accepted_tokens", "draft_tokens")
+)
 _LONGEST_LINE = 4096
+_READS = 3
 
 
 @dataclass(frozen=True)
@@ -33,27 +39,60 @@ class Counters:
         return Counters(Counts(*sums, reached), tokens)
 
 
+def fetch_counters(client: Client, server: Server) -> Counters | None:
+    """None if the server has none. Raises if the page is cut off each time that it is read."""
+    for _ in range(_READS):
+        try:
+            page = client.get_text("/metrics")
+        except ForgeError as failure:
+            if failure.finding.code != "server-reply-incomplete":
+                raise
+            continue
+        if not page:
+            return None
+        counters = read_counters(page, server)
+        if page.endswith("\n") and (counters or not any(name in page for name in _TOTALS)):
+            return counters
+        if server.owner not in page and not page.startswith("#"):
+            return None  # some other page, such as a gateway's
+    raise client.cut_off("/metrics")
+
+
 def read_counters(page: str, server: Server) -> Counters | None:
-    """None if the page has no speculation counters."""
-    totals: defaultdict[str, float] = defaultdict(float)
+    """None unless the page has every speculation counter for each engine behind the address."""
+    series: defaultdict[str, list[float]] = defaultdict(list)
     positions: defaultdict[int, float] = defaultdict(float)
     for sample in _samples(page, server.owner):
         # After the prefix comes a colon, or an underscore where an exporter has replaced it.
         name = sample.name[len(server.owner) + 1 :]
-        totals[name] += sample.value
+        series[name].append(sample.value)
         position = sample.labels.get("position", "")
         if name == _PER_POSITION and position.isdecimal() and len(position) <= 3:
             positions[int(position)] += sample.value
-    if "spec_decode_num_drafts_total" not in totals:
+    if server.request_counters:
+        return _from_requests(series, server.request_counters)
+    engines = len(series[_TOTALS[0]])
+    if not engines or any(len(series[name]) != engines for name in _TOTALS):
         return None
-    counts = Counts(
-        steps=round(totals["spec_decode_num_drafts_total"]),
-        accepted=round(totals["spec_decode_num_accepted_tokens_total"]),
-        drafted=round(totals["spec_decode_num_draft_tokens_total"]),
-        reached=tuple(round(positions[i]) for i in range(max(positions, default=-1) + 1)),
+    steps, accepted, drafted = (round(sum(series[name])) for name in _TOTALS)
+    reached = tuple(round(positions[i]) for i in range(max(positions, default=-1) + 1))
+    tokens = series[server.token_counter or ""]
+    return Counters(
+        Counts(steps, accepted, drafted, reached), round(sum(tokens)) if tokens else None
     )
-    tokens = totals.get(server.token_counter or "")
-    return Counters(counts, None if tokens is None else round(tokens))
+
+
+def _from_requests(
+    series: defaultdict[str, list[float]], names: RequestCounters
+) -> Counters | None:
+    """Each step commits one token of the target's own, and the prefill gives a request's first."""
+    if not (series[names.steps] and series[names.tokens] and series[names.requests]):
+        return None
+    steps, tokens, requests = (
+        round(sum(series[name])) for name in (names.steps, names.tokens, names.requests)
+    )
+    drafts = max(round(max(series[names.block_size], default=0)) - 1, 0)
+    return Counters(Counts(steps, max(tokens - requests - steps, 0), steps * drafts), tokens)
 
 
 def _samples(page: str, prefix: str) -> Iterator[Any]:

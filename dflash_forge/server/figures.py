@@ -15,6 +15,7 @@ class Figures(TypedDict):
     acceptance_interval: tuple[float, float] | None
     per_position: tuple[float, ...]  # empty if the engine does not count by position
     steps: int
+    acceptance_rate: float | None  # accepted drafts over all drafts, as the engine logs it
 
 
 def pooled(parts: Sequence[Counts]) -> Counts:
@@ -31,6 +32,10 @@ def pooled(parts: Sequence[Counts]) -> Counts:
 
 def length_of(counts: Counts) -> float:
     return 1 + counts.accepted / max(counts.steps, 1)
+
+
+def rate_of(counts: Counts) -> float | None:
+    return counts.accepted / counts.drafted if counts.drafted else None
 
 
 def acceptance_of(counts: Counts) -> Acceptance | None:
@@ -52,7 +57,7 @@ def cautious_acceptance(counts: Counts) -> Acceptance:
 def drafts_per_step(counts: Counts) -> int | None:
     """Blocks shrink at the end of a reply, so without positions only an even count tells."""
     if counts.reached:
-        return len(counts.reached)
+        return max(len(counts.reached), counts.drafted // max(counts.steps, 1))
     even = counts.steps and not counts.estimated and counts.drafted % counts.steps == 0
     return (counts.drafted // counts.steps or None) if even else None
 
@@ -65,4 +70,5 @@ def figures_json(counts: Counts | None) -> Figures:
         acceptance_interval=acceptance.interval if acceptance else None,
         per_position=acceptance.per_position if acceptance else (),
         steps=counts.steps if counts else 0,
+        acceptance_rate=rate_of(counts) if counts else None,
     )

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from dflash_forge.engines.registry import SERVERS
-from dflash_forge.engines.server import Server
+from dflash_forge.engines.server import Served, Server, text_of
 from dflash_forge.findings import ForgeError
 from dflash_forge.server.client import Client
 
@@ -16,6 +16,7 @@ class Identity:
     engine: str
     version: str | None
     model: str | None
+    served: Served = field(default_factory=Served)
 
     @property
     def server(self) -> Server:
@@ -36,9 +37,11 @@ def identify(client: Client, engine: str | None, model: str | None) -> Identity:
     info = next(filter(None, map(client.get_optional_json, server.info_paths)), {})
     path, key = server.version_at
     version = info.get(key) or client.get_optional_json(path).get(key)
-    served = next((card["id"] for card in cards if isinstance(card.get("id"), str)), None)
+    card = next((card for card in cards if isinstance(card.get("id"), str)), {})
     shown = client.redact(version)[:100] if isinstance(version, str) else None
-    return Identity(engine, shown, model or served)
+    served = server.read_info(info)
+    served = replace(served, target=served.target or text_of(card, "root"))
+    return Identity(engine, shown, model or card.get("id"), served)
 
 
 def _by_owner(cards: list[dict[str, object]]) -> str | None:

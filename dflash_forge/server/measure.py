@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.engines.server import Counts, count_of
+from dflash_forge.findings import Finding, ForgeError
+from dflash_forge.progress import Progress
 from dflash_forge.server.client import Client
-from dflash_forge.server.counters import Counters, read_counters
+from dflash_forge.server.counters import Counters, fetch_counters
 from dflash_forge.server.figures import Figures, figures_json
 from dflash_forge.server.identify import Identity
 from dflash_forge.typed_json import HIDDEN, INLINE, inline_property, json_property
@@ -18,6 +21,8 @@ from dflash_forge.typed_json import HIDDEN, INLINE, inline_property, json_proper
 SETTLE_SECONDS = 2.0
 _POLL_SECONDS = 0.05
 _ATTEMPTS = 3
+# After so many in a row, the other prompts are not sent.
+_MOST_REFUSALS, _MOST_SILENCES = 10, 2
 _SHORTEST_WITH_A_DRAFT = 3
 
 
@@ -28,12 +33,19 @@ class ProbeSettings:
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
+    min_p: float = 0.0
+    seed: int | None = None
 
     @property
     def sampling(self) -> dict[str, float]:
         """Every filter is stated, because each engine has defaults of its own."""
-        filters = {"top_p": self.top_p, "top_k": self.top_k or -1, "min_p": 0.0}
-        return {"temperature": self.temperature, **(filters if self.temperature else {})}
+        filters = {
+            "top_p": self.top_p,
+            "top_k": self.top_k if self.top_k > 0 else -1,
+            "min_p": self.min_p,
+        }
+        is_plain = not (self.temperature or self.top_k > 0 or self.min_p or self.top_p < 1)
+        return {"temperature": self.temperature, **({} if is_plain else filters)}
 
 
 @dataclass(frozen=True)
@@ -60,12 +72,43 @@ class Sample:
         return figures_json(self.counts)
 
 
+@dataclass(frozen=True)
+class FailedPrompt:
+    number: int  # counting from 1
+    label: str
+    cause: Finding
+
+
 class Prober:
     def __init__(self, client: Client, identity: Identity, settings: ProbeSettings) -> None:
         self.client, self.identity, self.settings = client, identity, settings
         self.server = identity.server
+        self.cut_off: ForgeError | None = None  # if the last /metrics page was
         self.latest = self._counters()
         self.always_busy = self.native_only = False
+
+    def send(
+        self, prompts: Sequence[Prompt], progress: Progress
+    ) -> tuple[list[Sample], list[FailedPrompt]]:
+        """A failed prompt costs no other. Raises the first failure if none succeeded."""
+        samples, failed, in_a_row = [], [], 0
+        for number, prompt in enumerate(prompts, 1):
+            try:
+                sample = self.sample(prompt)
+            except ForgeError as failure:
+                failed.append(FailedPrompt(number, prompt.label, failure.finding))
+                in_a_row += 1
+                refused = failure.finding.code == "server-error"
+                if in_a_row >= (_MOST_REFUSALS if refused else _MOST_SILENCES):
+                    break
+            else:
+                samples.append(replace(sample, text=self.client.redact(sample.text)))
+                in_a_row = 0
+            progress("Sending prompts", number, len(prompts))
+        if not samples:
+            cause = failed[0].cause
+            raise ForgeError(cause.code, cause.message, cause.fix)
+        return samples, failed
 
     def sample(self, prompt: Prompt) -> Sample:
         """Repeats a request that others overlapped, unless that has already proved hopeless."""
@@ -73,6 +116,8 @@ class Prober:
             sample = self._attempt(prompt)
             if not sample.polluted:
                 break
+        if sample.counts is None and self.cut_off:
+            raise self.cut_off
         self.always_busy = sample.polluted
         return sample
 
@@ -93,8 +138,15 @@ class Prober:
         )
 
     def _counters(self) -> Counters | None:
-        page = self.client.get_text("/metrics") if self.server.token_counter else None
-        return read_counters(page, self.server) if page else None
+        """A page that is cut off is no loss where the replies hold counts too."""
+        self.cut_off = None
+        try:
+            return fetch_counters(self.client, self.server) if self.server.token_counter else None
+        except ForgeError as failure:
+            if failure.finding.code != "server-reply-incomplete":
+                raise
+            self.cut_off = failure
+            return None
 
     def _increase(self, before: Counters, sample: Sample) -> Counters | None:
         """With counts in the reply to fall back on, the counters are not waited for."""
@@ -124,6 +176,7 @@ class Prober:
             "messages": list(prompt.messages),
             "max_tokens": self.settings.max_new_tokens,
             **self.settings.sampling,
+            **({} if self.settings.seed is None else {"seed": self.settings.seed}),
             "chat_template_kwargs": {"enable_thinking": self.settings.thinking},
             **self.server.request,
         }

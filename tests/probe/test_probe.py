@@ -266,6 +266,16 @@ def test_smokes_prompts_and_settings_are_replayed(smoke):
     assert (last["temperature"], last["top_p"], last["top_k"]) == (0.5, 0.9, -1)
 
 
+def test_settings_survive_a_tool_that_writes_integers_as_floats(smoke):
+    run(server := Vllm(), *smoke("healthy", GOOD, settings={"max_new_tokens": 8.0, "top_k": 5.0}))
+    assert (server.bodies[-1]["max_tokens"], server.bodies[-1]["top_k"]) == (8, 5)
+
+
+def test_other_settings_than_smokes_do_not_blame_the_engine(smoke):
+    outcome = run(Vllm((0, 1) * 4), *smoke("healthy", GOOD), "--temperature", 1.5)
+    assert outcome.json["diagnosis"] == "inconclusive"
+
+
 def test_the_report_that_smoke_writes_is_understood(tmp_path):
     acceptance = Acceptance.of(GOOD * 8, 7)
     report = smoke_report.SmokeReport(
@@ -286,7 +296,7 @@ def test_a_small_gap_on_other_text_proves_nothing(smoke):
 
 
 def test_other_text_is_the_first_suspect(smoke):
-    outcome = run(Vllm((0,) * 8, text="<think> Let me see"), *smoke("healthy", GOOD))
+    outcome = run(Vllm((0,) * 8, text="<think> Let me see"), *smoke("healthy", GOOD, drafter="d"))
     fix = outcome.json["findings"][0]["fix"]
     assert fix.startswith("Likely causes: its replies differ")
     assert "--engine vllm@0.35.0" in fix
@@ -308,6 +318,7 @@ def test_too_few_drafts_are_named_as_the_cause(smoke, engine, advice):
         ({"version": 2}, "format-too-new"),
         ({"format": "dflash-forge-probe"}, "smoke-report-invalid"),
         ({"acceptance_length": "high"}, "smoke-report-invalid"),
+        ({"settings": {"max_new_tokens": 8.5}}, "smoke-report-invalid"),
         ({"prompts": [{"messages": [1]}]}, "smoke-report-invalid"),
     ],
 )

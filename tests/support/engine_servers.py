@@ -41,6 +41,7 @@ class StandIn:
         return len(self.accepted) * self.width
 
     def count(self, accepted):
+        self.totals["requests"] += 1
         self.totals["tokens"] += 1 + len(accepted) + sum(accepted)
         for drafts in accepted if self.speculating else ():
             self.totals.update(steps=1, accepted=drafts, drafted=self.width)
@@ -103,7 +104,7 @@ class Vllm(StandIn):
 
 
 class Sglang(StandIn):
-    """1.0.1: spec_decoding_metrics.py, serving_chat.py. `old`: 0.5.11's tokenizer_manager.py."""
+    """1.0.1: spec_decoding_metrics.py, serving_chat.py, metrics_collector.py. `old`: 0.5.11."""
 
     owner = "sglang"
     pages = {"/get_server_info": {"version": "1.0.1", "api_key": "server secret"}}  # noqa: RUF012
@@ -111,6 +112,11 @@ class Sglang(StandIn):
 
     def metric_lines(self):
         yield 'sglang:spec_accept_length{tp_rank="0"} 9.0'
+        yield f'sglang:spec_num_draft_tokens{{tp_rank="0"}} {self.width + 1}'
+        yield f'sglang:num_requests_total{{is_streaming="false"}} {self.totals["requests"]}'
+        yield f'sglang:generation_tokens_total{{is_streaming="false"}} {self.totals["tokens"]}'
+        if self.speculating:
+            yield f"sglang:spec_verify_calls_total {self.totals['steps']}"
 
     def meta_info(self):
         names = (

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Literal
 
+from dflash_forge.commands.new_config import shell_path
 from dflash_forge.commands.probe.smoke_report import SmokeResult
+from dflash_forge.commands.probe.suspects import Suspects
 from dflash_forge.engines.server import Counts
 from dflash_forge.findings import Finding, Severity, error, info, warning
+from dflash_forge.io import files
 from dflash_forge.server.figures import cautious_acceptance, drafts_per_step, length_of
 from dflash_forge.server.identify import Identity
 from dflash_forge.server.measure import Sample
@@ -20,27 +25,38 @@ _OPENING = 12  # characters; replies that part this early were not asked the sam
 
 
 def diagnose(
-    counts: Counts, samples: Sequence[Sample], smoke: SmokeResult, identity: Identity
+    counts: Counts,
+    samples: Sequence[Sample],
+    smoke: SmokeResult,
+    identity: Identity,
+    suspects: Suspects,
+    same_settings: bool,
 ) -> tuple[Diagnosis, list[Finding]]:
+    smoke = smoke.on([sample.prompt for sample in samples])
     length, drafts = length_of(counts), drafts_per_step(counts)
     expected = smoke.length_with(drafts)
     figures = f"The server commits {length:.2f} tokens a step; smoke's run gives {expected:.2f}."
     findings = list(_draft_count(drafts, smoke, identity))
-    if doubt := _doubt(counts, samples, smoke, expected):
+    doubt = _doubt(counts, samples, smoke, expected)
+    if not same_settings and length < expected * (1 - TOLERANCE):
+        doubt = "Smoke ran with other sampling or thinking settings."
+    if doubt:
         fix = "Probe an idle server with a fresh smoke report, on more prompts or more tokens."
         return "inconclusive", [warning("probe-inconclusive", f"{figures} {doubt}", fix), *findings]
 
     if smoke.verdict != "broken" and length < expected * (1 - TOLERANCE):
         state = "are good" if smoke.verdict == "healthy" else "do better than this"
         message = f"{figures} The drafter and config {state}: the engine is using them wrongly."
-        misuse = error("engine-misuses-drafter", message, _causes(samples, smoke, identity))
+        misuse = error(
+            "engine-misuses-drafter", message, _causes(samples, smoke, identity, suspects)
+        )
         return "engine", [misuse, *findings]
     if smoke.verdict in ("broken", "weak"):
         message = (
             f"{figures} Smoke calls that {smoke.verdict}, with no engine involved: the fault "
             "lies in the drafter or its config."
         )
-        fix = "Run `dflash-forge validate`, then `dflash-forge recover`."
+        fix = _recover_advice(smoke)
         severity: Severity = "error" if smoke.verdict == "broken" else "warning"
         return "drafter", [Finding("drafter-at-fault", severity, message, fix), *findings]
     if length < smoke.acceptance_length * (1 - TOLERANCE) and findings:
@@ -85,8 +101,21 @@ def _draft_count(drafts: int | None, smoke: SmokeResult, identity: Identity) -> 
         )
 
 
-def _causes(samples: Sequence[Sample], smoke: SmokeResult, identity: Identity) -> str:
-    causes = ["it was started with another config or drafter than smoke measured"]
+def _recover_advice(smoke: SmokeResult) -> str:
+    if smoke.drafter is None:
+        return "Run recover on the drafter that smoke measured."
+    words = ["dflash-forge", "recover", shell_path(smoke.drafter)]
+    if smoke.target:
+        words += ["--target", smoke.target]
+    if smoke.config_source and files.occupied(Path(smoke.config_source)):
+        words += ["--config", shell_path(smoke.config_source)]
+    return f"Search for the true config: {shlex.join(words)}"
+
+
+def _causes(
+    samples: Sequence[Sample], smoke: SmokeResult, identity: Identity, suspects: Suspects
+) -> str:
+    causes = [*suspects.causes, "it was started with another config or drafter than smoke measured"]
     causes += identity.server.likely_causes
     pairs = _reply_pairs(samples, smoke)
     apart = sum(_shared_start(*pair) < min(_OPENING, *map(len, pair)) for pair in pairs)
@@ -96,13 +125,11 @@ def _causes(samples: Sequence[Sample], smoke: SmokeResult, identity: Identity) -
             "its replies differ from the first words, so it has another target model, "
             "quantization, chat template or thinking mode",
         )
-    release = identity.engine
-    if identity.engine == "vllm" and identity.version:
-        release += f"@{identity.version}"
-    return (
-        f"Likely causes: {'; '.join(causes)}. Run `dflash-forge validate --engine {release}` on "
-        "the served drafter, or serve a folder from `dflash-forge export`."
-    )
+    advice = f"Likely causes: {'; '.join(causes)}."
+    if smoke.drafter and suspects.checked is None:
+        words = ["dflash-forge", "validate", shell_path(smoke.drafter)]
+        advice += f" See what the engine reads: {shlex.join([*words, '--engine', suspects.engine])}"
+    return advice
 
 
 def _same_text(samples: Sequence[Sample], smoke: SmokeResult) -> bool:
@@ -117,8 +144,9 @@ def _shared_start(first: str, second: str) -> int:
 
 
 def _reply_pairs(samples: Sequence[Sample], smoke: SmokeResult) -> list[tuple[str, str]]:
+    replies = {smoke.prompts[index].texts: text for index, text in smoke.replies.items()}
     return [
-        (sample.text.strip(), smoke.replies[index].strip())
-        for index, sample in enumerate(samples)
-        if sample.text and index in smoke.replies and sample.prompt == smoke.prompts[index]
+        (sample.text.strip(), replies[sample.prompt.texts].strip())
+        for sample in samples
+        if sample.text and sample.prompt.texts in replies
     ]

@@ -1,97 +1,121 @@
-"""Acceptance of a running vLLM, SGLang or llama.cpp server, in smoke's terms."""
+"""Acceptance of a running vLLM, SGLang or llama.cpp server, and the likely cause if it is low."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS, prompts_from
-from dflash_forge.acceptance.verdict import judge
+from dflash_forge.commands.probe import caveats
+from dflash_forge.commands.probe.against import compare, comparison_caveats, replayable_prompts
 from dflash_forge.commands.probe.diagnosis import diagnose
+from dflash_forge.commands.probe.options import check_options, same_decoding, server_name
 from dflash_forge.commands.probe.report import ProbeReport
-from dflash_forge.commands.probe.smoke_report import read_smoke_report
+from dflash_forge.commands.probe.smoke_report import SmokeResult, read_smoke_report
+from dflash_forge.commands.probe.stored import read_run
+from dflash_forge.commands.probe.suspects import Suspects, find_suspects
+from dflash_forge.commands.probe.verdict import judge_server
 from dflash_forge.commands.smoke.job import NEW_TOKENS
-from dflash_forge.engines.registry import SERVERS, parse_engine
 from dflash_forge.engines.server import Counts
-from dflash_forge.findings import Finding, ForgeError, error, info, warning
+from dflash_forge.findings import Finding, warning
 from dflash_forge.io import files
 from dflash_forge.progress import Progress, silent
 from dflash_forge.server.client import Client
-from dflash_forge.server.figures import cautious_acceptance, pooled
+from dflash_forge.server.figures import pooled
 from dflash_forge.server.identify import Identity, identify
 from dflash_forge.server.measure import Prober, ProbeSettings, Sample
+from dflash_forge.server.watch import watch_counters
 
 DEFAULT_TIMEOUT = 120.0
-_LONGEST_TIMEOUT = 86_400
+_UNJUDGED = "inconclusive"
 
 
 def probe(
     url: str,
     *,
     smoke: files.PathLike | None = None,
-    prompts: files.PathLike | Sequence[str] | None = None,
+    prompts: files.PathLike | Sequence[Any] | None = None,
     max_new_tokens: int | None = None,
     engine: str | None = None,
     model: str | None = None,
     api_key: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     progress: Progress = silent,
+    config: files.PathLike | None = None,
+    target: files.PathLike | None = None,
+    against: files.PathLike | None = None,
+    watch: float | None = None,
+    thinking: bool | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    min_p: float | None = None,
+    seed: int | None = None,
 ) -> ProbeReport:
     """Send prompts to `url`, and to no other address. Raises ForgeError if it cannot be used.
 
-    `smoke` is a file with the output of `smoke --json`: its prompts and settings are replayed, and
-    its figures compared. `timeout` is in seconds, for each request.
+    `smoke` and `against` are files with the JSON of smoke and of an earlier probe: their prompts
+    and settings are replayed unless others are given, and their figures compared. `config` is the
+    served drafter. `watch` reads the counters for so many seconds in place of sending prompts.
+    `timeout` is in seconds, for each request.
     """
-    if not 0 < timeout <= _LONGEST_TIMEOUT:
-        raise ForgeError(
-            "option-invalid", f"--timeout {timeout:g} is out of range.", "Give it in seconds."
-        )
-    if max_new_tokens is not None and max_new_tokens < 3:
-        message = f"--max-new-tokens {max_new_tokens} leaves no room for a draft."
-        raise ForgeError("option-invalid", message, "Ask for at least 3.")
+    options = {"max_new_tokens": max_new_tokens, "thinking": thinking, "seed": seed}
+    sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
+    given: dict[str, Any] = {k: v for k, v in (options | sampling).items() if v is not None}
+    check_options(given, timeout=timeout, watch=watch, prompts=prompts, smoke=smoke)
     client = Client(url, api_key=api_key, timeout=timeout)
-    earlier = None if smoke is None else read_smoke_report(files.as_path(smoke))
-    replayed = earlier.prompts if earlier else ()
-    asked = tuple(prompts_from(prompts)) if prompts is not None else replayed or BUILT_IN_PROMPTS
-    settings = (earlier and earlier.settings) or ProbeSettings(NEW_TOKENS)
-    settings = replace(settings, max_new_tokens=max_new_tokens or settings.max_new_tokens)
+    smoked = None if smoke is None else read_smoke_report(files.as_path(smoke))
+    earlier = None if against is None else read_run(files.as_path(against), "probe")
 
-    identity = identify(client, _server_name(engine), model)
-    prober, samples = Prober(client, identity, settings), []
-    for prompt in asked:
-        sample = prober.sample(prompt)
-        samples.append(replace(sample, text=client.redact(sample.text)))
-        progress("Sending prompts", len(samples), len(asked))
+    replayed, stored = BUILT_IN_PROMPTS, ProbeSettings(NEW_TOKENS)
+    if smoked:
+        replayed, stored = smoked.prompts or replayed, smoked.settings
+    elif earlier:
+        replayed, stored = replayable_prompts(earlier) or replayed, earlier.settings_or(NEW_TOKENS)
+    asked = replayed if prompts is None else tuple(prompts_from(prompts))
+    settings = replace(stored, **given)
 
-    counts = _total(samples)
-    findings = list(_caveats(samples, counts, identity))
-    verdict, diagnosis = "inconclusive", None
-    if counts:
-        verdict, judged = _judge(counts, samples)
-        if earlier:
-            diagnosis, judged = diagnose(counts, samples, earlier, identity)
-        findings = [*judged, *findings]
-    if earlier and replayed and asked != replayed:
+    identity = identify(client, server_name(engine), model)
+    suspects = find_suspects(client.url, identity, engine, config, target)
+    if watch is None:
+        samples, failed = Prober(client, identity, settings).send(asked, progress)
+        report = ProbeReport(
+            client.url, identity, settings, tuple(samples), _total(samples), _UNJUDGED
+        )
+        report = replace(report, failed_prompts=tuple(failed))
+        notes = [
+            *caveats.failure_caveats(failed, len(asked) - len(samples) - len(failed)),
+            *caveats.sample_caveats(samples, report.counts, identity),
+        ]
+    else:
+        report, notes = _watched(client, identity, watch, progress)
+    if smoked and smoked.prompts and asked != replayed:
         message = "These are not the prompts that smoke ran, so the two figures may not compare."
-        findings.append(warning("prompts-differ", message, "Leave out --prompts."))
-    return ProbeReport(
-        client.url,
-        replace(identity, model=identity.model and client.redact(identity.model)),
-        settings,
-        tuple(samples),
-        counts,
-        verdict,
-        earlier,
-        diagnosis or ("inconclusive" if earlier else None),
-        findings=tuple(findings),
+        notes.append(warning("prompts-differ", message, "Leave out --prompts."))
+    if earlier and against is not None:
+        comparison = compare(os.fspath(against), earlier, report.samples, report.counts)
+        notes += comparison_caveats(comparison, earlier, report.samples, identity.model)
+        if comparison.paired_prompts and settings != earlier.settings_or(NEW_TOKENS):
+            message = f"{comparison.name} was measured with other settings, which also count."
+            notes.append(warning("settings-differ", message, "Give no option that changes them."))
+        report = replace(report, against=comparison)
+    report = _judged(report, smoked, suspects)
+    return replace(
+        report,
+        identity=replace(identity, model=identity.model and client.redact(identity.model)),
+        findings=(*report.findings, *notes),
     )
 
 
-def _server_name(engine: str | None) -> str | None:
-    name = None if engine is None else parse_engine(engine).engine.name
-    if name is not None and name not in SERVERS:
-        raise ForgeError("engine-unknown", f"{name} has no server.", f"Use {', '.join(SERVERS)}.")
-    return name
+def _watched(
+    client: Client, identity: Identity, seconds: float, progress: Progress
+) -> tuple[ProbeReport, list[Finding]]:
+    watched = watch_counters(client, identity, seconds, progress)
+    counts = watched.increase.counts if watched.increase and watched.increase.counts.steps else None
+    report = ProbeReport(client.url, identity, None, (), counts, _UNJUDGED, watched=watched)
+    return report, list(caveats.watch_caveats(watched, identity))
 
 
 def _total(samples: Sequence[Sample]) -> Counts | None:
@@ -101,45 +125,20 @@ def _total(samples: Sequence[Sample]) -> Counts | None:
     return counts if counts.steps else None
 
 
-def _judge(counts: Counts, samples: Sequence[Sample]) -> tuple[str, list[Finding]]:
-    if all(sample.polluted for sample in samples):
-        return "inconclusive", []
-    code = _total([s for s in samples if s.prompt.kind == "code" and not s.polluted])
-    verdict = judge(cautious_acceptance(counts), code=cautious_acceptance(code) if code else None)
-    if verdict.name == "healthy":
-        return verdict.name, []
-    fix = "To tell the drafter from the engine, run `smoke --json` and pass its output as --smoke."
-    return verdict.name, [replace(verdict.finding, fix=fix)]
-
-
-def _caveats(
-    samples: Sequence[Sample], counts: Counts | None, identity: Identity
-) -> Iterator[Finding]:
-    shared, polluted = sum(s.shared for s in samples), sum(s.polluted for s in samples)
-    if shared:
-        outcome = "those are left out of the total" if polluted else "the replies' counts were used"
-        if polluted == len(samples):
-            outcome = "the figures include their drafts"
-        yield warning(
-            "other-traffic",
-            f"The server's counters did not rise by the reply alone for {shared} of {len(samples)} "
-            f"prompts, as with other traffic, a restart or rounded counters; {outcome}.",
-            "Probe one idle server, not a load balancer.",
-        )
-    if counts is None and not shared:
-        longest = max(sample.tokens for sample in samples)
-        fix = identity.server.how_to_enable if longest >= 3 else "Use prompts with longer replies."
-        message = f"{identity.engine} reported no draft for any of these prompts."
-        yield error("no-speculation", f"{message} It is not speculating, or hides its counts.", fix)
-    elif counts is None:
-        yield error("no-speculation", "No usable counts were left.", "Probe again.")
-    elif counts.estimated and not shared:
-        message = "The server has no /metrics, so steps were worked out from token counts."
-        yield info("steps-estimated", message, "Start it with --metrics to see each position.")
-    if not all(sample.templated for sample in samples):
-        yield warning(
-            "no-chat-template",
-            f"This {identity.engine} gives counts only for plain text, so the prompts went in "
-            "without the chat template, which usually lowers acceptance.",
-            "Upgrade the engine.",
-        )
+def _judged(report: ProbeReport, smoke: SmokeResult | None, suspects: Suspects) -> ProbeReport:
+    """With its verdict, its diagnosis and the findings that explain them."""
+    counts, samples = report.counts, report.samples
+    verdict, findings = report.verdict, []
+    if counts and (report.watched or not all(sample.polluted for sample in samples)):
+        code = _total([s for s in samples if s.prompt.kind == "code" and not s.polluted])
+        verdict, finding = judge_server(counts, code, suspects.next_step())
+        findings = [finding] if finding else []
+    report = replace(report, verdict=verdict, checked_config=suspects.checked, smoke=smoke)
+    if smoke and counts and report.settings:
+        alike = same_decoding(report.settings, smoke.settings)
+        diagnosis, findings = diagnose(counts, samples, smoke, report.identity, suspects, alike)
+        report = replace(report, diagnosis=diagnosis)
+    elif smoke:
+        report = replace(report, diagnosis="inconclusive")
+    is_well = verdict == "healthy" and report.diagnosis != "engine"
+    return replace(report, findings=(*findings, *suspects.findings(is_well=is_well)))

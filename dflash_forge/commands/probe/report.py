@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dflash_forge import __version__
+from dflash_forge.commands.probe.against import Against
 from dflash_forge.commands.probe.diagnosis import Diagnosis
 from dflash_forge.commands.probe.smoke_report import SmokeResult
 from dflash_forge.commands.report import Report
 from dflash_forge.engines.server import Counts
 from dflash_forge.server.figures import Figures, drafts_per_step, figures_json
 from dflash_forge.server.identify import Identity
-from dflash_forge.server.measure import ProbeSettings, Sample
+from dflash_forge.server.measure import FailedPrompt, ProbeSettings, Sample
+from dflash_forge.server.watch import Watched
 from dflash_forge.typed_json import HIDDEN, inline_property, json_property
 
 
@@ -36,12 +38,16 @@ class _Setup:
 class ProbeReport(Report):
     url: str
     identity: Identity = field(metadata=HIDDEN)
-    settings: ProbeSettings
+    settings: ProbeSettings | None  # None with --watch
     samples: tuple[Sample, ...] = field(metadata=HIDDEN)
     counts: Counts | None = field(metadata=HIDDEN)  # None if the server does not speculate
     verdict: str
     smoke: SmokeResult | None = None
     diagnosis: Diagnosis | None = None  # needs a smoke report
+    against: Against | None = None
+    failed_prompts: tuple[FailedPrompt, ...] = ()
+    checked_config: str | None = None  # the served drafter, if it was known and could be read
+    watched: Watched | None = field(default=None, metadata=HIDDEN)
     format: Literal["dflash-forge-probe"] = field(default="dflash-forge-probe", init=False)
     version: Literal[1] = field(default=1, init=False)
 
@@ -63,8 +69,21 @@ class ProbeReport(Report):
 
     @json_property
     def tokens_per_second(self) -> float:
-        """Over whole requests, so the prefill and the network count."""
+        """Over whole requests, prefill included. With --watch, over all of the server's traffic."""
+        if self.watched:
+            increase = self.watched.increase
+            return ((increase.tokens or 0) if increase else 0) / self.watched.seconds
         return sum(s.tokens for s in self.samples) / sum(s.seconds for s in self.samples)
+
+    @json_property
+    def watched_seconds(self) -> float | None:
+        return self.watched.seconds if self.watched else None
+
+    @json_property
+    def logged_as(self) -> str | None:
+        """The acceptance rate as the engine's log words it."""
+        rate = self.figures["acceptance_rate"]
+        return None if rate is None else self.identity.server.logged_rate.format(rate)
 
     @json_property
     def _prompts(self) -> tuple[Sample, ...]:
