@@ -28,9 +28,10 @@ from dflash_forge.commands.recover.search.tracing import every_layer
 from dflash_forge.config.model import FULL
 from dflash_forge.config.resolve import resolve
 from dflash_forge.layers.decoder import Vocabulary
-from dflash_forge.runtime.trace import Trace, TraceInfo, open_trace, trace_output, write_trace
+from dflash_forge.runtime.trace import Trace, TraceInfo
 from dflash_forge.variants.dflash.model import Drafter
 from dflash_forge.variants.registry import TABLE
+from tests.support.traces import write_trace
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
 HIDDEN, DEPTH, VOCABULARY = 5120, 64, 248_320
@@ -100,14 +101,12 @@ def _synthetic_trace(path: Path) -> Trace:
     prompts = (Prompt.from_text("synthetic"),) * USUAL_PROMPTS
     about = TraceInfo("synthetic", "", every_layer(DEPTH), prompts, NEW_TOKENS)
     length, used = PROMPT_TOKENS + NEW_TOKENS, torch.randperm(VOCABULARY)[:DISTINCT_TOKENS]
-    with write_trace(
-        trace_output(path), about, [PROMPT_TOKENS] * len(prompts), HIDDEN, torch.bfloat16
-    ) as writer:
-        for index in range(len(prompts)):
-            writer.write_tokens(index, used[torch.randint(len(used), (length,))].tolist())
-            for layer in about.layers if index < 3 else ():
-                writer.write_hidden(index, layer, 0, torch.randn(length - 1, HIDDEN))
-    return open_trace(path)
+    texts = used[torch.randint(len(used), (len(prompts), length))].tolist()
+
+    def states(index: int) -> list[torch.Tensor]:
+        return [torch.randn(length - 1, HIDDEN) for _ in about.layers if index < 3]
+
+    return write_trace(path, about, texts, PROMPT_TOKENS, states, HIDDEN, torch.bfloat16)
 
 
 def _random_drafter() -> Drafter:

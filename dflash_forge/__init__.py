@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from dflash_forge.commands.recover.report import RecoverReport
     from dflash_forge.commands.smoke.job import smoke
     from dflash_forge.commands.smoke.report import SmokeReport
+    from dflash_forge.commands.trace.job import trace
+    from dflash_forge.commands.trace.report import TraceReport
     from dflash_forge.commands.validate.job import validate
     from dflash_forge.commands.validate.report import ValidateReport
     from dflash_forge.config.provenance import Sourced
@@ -46,6 +48,7 @@ __all__ = [
     "RecoverReport",
     "SmokeReport",
     "Sourced",
+    "TraceReport",
     "ValidateReport",
     "diff",
     "export",
@@ -55,6 +58,7 @@ __all__ = [
     "probe",
     "recover",
     "smoke",
+    "trace",
     "validate",
 ]
 
@@ -73,6 +77,7 @@ _HOMES = {
     "RecoverReport": "commands.recover.report",
     "SmokeReport": "commands.smoke.report",
     "Sourced": "config.provenance",
+    "TraceReport": "commands.trace.report",
     "ValidateReport": "commands.validate.report",
     "diff": "commands.diff.job",
     "export": "commands.export.job",
@@ -82,6 +87,7 @@ _HOMES = {
     "probe": "commands.probe.job",
     "recover": "commands.recover.job",
     "smoke": "commands.smoke.job",
+    "trace": "commands.trace.job",
     "validate": "commands.validate.job",
 }
 

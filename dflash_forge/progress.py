@@ -8,5 +8,17 @@ from collections.abc import Callable
 Progress = Callable[[str, int, int], None]
 
 
+class Notice(str):
+    """In place of a stage: a sentence that should stay on the screen."""
+
+
+class Countdown(str):
+    """A stage whose units are seconds, so that the time left needs no estimate."""
+
+
+def announce(progress: Progress, sentence: str) -> None:
+    progress(Notice(sentence), 0, 1)
+
+
 def silent(stage: str, done: int, total: int) -> None:
     """For callers that show no progress."""

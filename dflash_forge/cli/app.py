@@ -13,7 +13,17 @@ import typer
 from dflash_forge import __version__
 from dflash_forge.findings import ForgeError
 
-COMMANDS = ("inspect", "infer-config", "validate", "diff", "smoke", "recover", "export", "probe")
+COMMANDS = (
+    "inspect",
+    "infer-config",
+    "validate",
+    "diff",
+    "smoke",
+    "recover",
+    "export",
+    "probe",
+    "trace",
+)
 
 
 def _print_version(wanted: bool) -> None:

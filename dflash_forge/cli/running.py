@@ -6,6 +6,10 @@ from typing import Annotated
 
 import typer
 
+from dflash_forge.commands.text_source import NEW_TOKENS
+
+REPLIES_FROM = {"target": "by the target", "server": "by the server", "text": "from --text"}
+
 Gpus = Annotated[
     str | None,
     typer.Option(
@@ -38,6 +42,22 @@ SaveTrace = Annotated[
 Trace = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="Use a saved trace instead of running the target."),
+]
+Text = Annotated[
+    str | None,
+    typer.Option(
+        "--text", metavar="FILE", help="Conversations with their replies: one pass over the target."
+    ),
+]
+Server = Annotated[
+    str | None,
+    typer.Option(
+        "--server", metavar="URL", help="Your running server writes the replies: one pass, too."
+    ),
+]
+MaxNewTokens = Annotated[
+    int | None,
+    typer.Option(metavar="N", help=f"For each reply. Default: {NEW_TOKENS}, or all of --text."),
 ]
 Thinking = Annotated[
     bool, typer.Option("--thinking/--no-thinking", help="The chat template's thinking switch.")

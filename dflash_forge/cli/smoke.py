@@ -10,7 +10,7 @@ from dflash_forge.cli import options, running
 from dflash_forge.cli.jobs import bind
 from dflash_forge.cli.output import estimate, print_command, print_findings, run, styled, table
 from dflash_forge.cli.report_file import ReportOption, with_markdown
-from dflash_forge.commands.smoke.job import NEW_TOKENS, smoke
+from dflash_forge.commands.smoke.job import smoke
 from dflash_forge.commands.smoke.report import Comparison, SmokeReport
 
 if TYPE_CHECKING:
@@ -32,9 +32,9 @@ def command(
         typer.Option(metavar="OTHER", help="Compare with another config or drafter, paired."),
     ] = None,
     prompts: options.Prompts = None,
-    max_new_tokens: Annotated[
-        int | None, typer.Option(metavar="N", help=f"For each prompt. Default: {NEW_TOKENS}.")
-    ] = None,
+    text: running.Text = None,
+    server: running.Server = None,
+    max_new_tokens: running.MaxNewTokens = None,
     temperature: Annotated[float, typer.Option(metavar="T", help="0 decodes greedily.")] = 0.0,
     top_p: Annotated[float, typer.Option(metavar="P", help="When sampling.")] = 1.0,
     top_k: Annotated[int, typer.Option(metavar="K", help="When sampling; 0 is off.")] = 0,
@@ -59,7 +59,7 @@ def command(
     Example: dflash-forge smoke drafter/ --target Qwen/Qwen3.6-27B --gpus 0,1
     """
     job = bind(smoke, ctx.params, log=True)
-    inputs = (prompts, config, against, trace, save_trace)
+    inputs = (prompts, text, config, against, trace, save_trace)
     run(with_markdown(job, "smoke", report, force=force, inputs=inputs), _render, as_json)
 
 
@@ -112,6 +112,9 @@ def _figures(out: Console, report: SmokeReport) -> None:
     rows = table("", "")
     length = f"{estimate(acceptance.length, acceptance.interval)} in {acceptance.steps} steps"
     rows.add_row("Acceptance length", styled(length, "bold"))
+    if report.source != "target":
+        rows.add_row("Replies", running.REPLIES_FROM[report.source])
+    rows.add_row("Target passes", f"{report.target_passes:,}")
     rows.add_row("Lossless", _LOSSLESS[report.lossless])
     if (ours := report.tokens_per_second) and (plain := report.baseline_tokens_per_second):
         rows.add_row("Speed here", f"{ours:.1f} tokens/s, plain decoding {plain:.1f}")

@@ -65,7 +65,7 @@ class _Guard:
         """A hidden folder on the output's file system, removed however the block ends."""
         new_parents = [each for each in (parent, *parent.parents) if not occupied(each)]
         stage = parent / f".dflash-forge-{os.urandom(4).hex()}.partial"
-        with _explained(self.path), exit_on_termination():
+        with explained(self.path), exit_on_termination():
             try:
                 parent.mkdir(parents=True, exist_ok=True)
                 self.findings += _leftovers(parent)
@@ -93,17 +93,17 @@ class Output(_Guard):
         super().__init__(path, force, inputs)
         self.kind = kind
         self.backup: Path | None = None
-        with _explained(path):
+        with explained(path):
             # A device or a pipe, such as /dev/null, is written to: replacing it would destroy it.
-            self._is_stream = path.is_char_device() or path.is_fifo()
-            if not self._is_stream:
+            self.is_stream = path.is_char_device() or path.is_fifo()
+            if not self.is_stream:
                 self._allow(path, kind)
 
     def require_writable(self) -> None:
         """For output that is written only after minutes of work."""
         folder = next(each for each in self.path.absolute().parents if occupied(each))
-        with _explained(self.path):
-            if not self._is_stream:
+        with explained(self.path):
+            if not self.is_stream:
                 tempfile.TemporaryFile(dir=folder).close()
 
     @contextmanager
@@ -112,8 +112,8 @@ class Output(_Guard):
 
         A link at the output's path is replaced, not followed, so no hub-cache blob is changed.
         """
-        if self._is_stream:
-            with _explained(self.path):
+        if self.is_stream:
+            with explained(self.path):
                 yield self.path
             return
         with self._stage(self.path.parent) as stage:
@@ -147,7 +147,7 @@ class OutputFolder(_Guard):
     ) -> None:
         super().__init__(path, force, inputs)
         self.kind_of = kind_of
-        with _explained(path):
+        with explained(path):
             for each in self.inputs:
                 homes = os.path.realpath(each.parent), str(Path(os.path.realpath(each)).parent)
                 if os.path.realpath(path) in homes and kind_of(each.name):
@@ -255,7 +255,7 @@ def _leftovers(folder: Path) -> list[Finding]:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as failure:

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-from transformers import AutoTokenizer
-
+from dflash_forge.acceptance.conversations import Reply
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.runtime.quiet import quiet_transformers
 from dflash_forge.runtime.target_files import TargetFiles
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
-
 
 class Chat:
     def __init__(self, files: TargetFiles, *, thinking: bool = False) -> None:
         self.facts, self.thinking = files.facts, thinking
-        self.tokenizer = _load_tokenizer(files)
+        self.tokenizer = files.tokenizer()
         stops = {*files.facts.eos_token_ids, self.tokenizer.eos_token_id}
         self.stop_ids: frozenset[int] = frozenset(stops - {None})
 
@@ -59,12 +55,36 @@ class Chat:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True))
 
+    def encode_reply(self, prompt: Prompt, reply: Reply) -> list[int]:
+        """Up to its first stop token. Reasoning is put back as the chat template marks it."""
+        text = reply.text
+        if reply.reasoning and self.tokenizer.chat_template is not None:
+            thought = dict.fromkeys(("reasoning_content", "thinking"), reply.reasoning)
+            asked = self._render(prompt)
+            whole = self._render(prompt, {"role": "assistant", "content": text, **thought})
+            last = text.strip() or reply.reasoning.strip()
+            if whole.startswith(asked) and last in whole[len(asked) :]:
+                text = whole[len(asked) : whole.rindex(last) + len(last)]
+        tokens = self.tokens_of(text)
+        stops = (at for at, token in enumerate(tokens, 1) if token in self.stop_ids)
+        return tokens[: next(stops, None)]
+
+    def tokens_of(self, text: str) -> list[int]:
+        with quiet_transformers():
+            return list(self.tokenizer(text, add_special_tokens=False).input_ids)
+
     def _encode(self, prompt: Prompt) -> list[int]:
         if self.tokenizer.chat_template is None:
             return list(self.tokenizer("\n".join(m["content"] for m in prompt.messages)).input_ids)
+        return self.tokens_of(self._render(prompt))
+
+    def _render(self, prompt: Prompt, *reply: dict[str, str]) -> str:
         try:
-            encoded = self.tokenizer.apply_chat_template(
-                list(prompt.messages), add_generation_prompt=True, enable_thinking=self.thinking
+            text = self.tokenizer.apply_chat_template(
+                [*prompt.messages, *reply],
+                add_generation_prompt=not reply,
+                enable_thinking=self.thinking,
+                tokenize=False,
             )
         except Exception as cause:  # a template raises what it likes
             raise ForgeError(
@@ -72,20 +92,4 @@ class Chat:
                 f'The chat template of {self.facts.name} refuses "{prompt.label}": {cause}.',
                 "Use the roles, and the order of turns, that this model expects.",
             ) from None
-        return list(encoded["input_ids"])
-
-
-def _load_tokenizer(files: TargetFiles) -> Any:
-    # Without its files transformers would build an empty tokenizer, and say nothing.
-    cause = "its files are missing"
-    if any((files.folder / name).exists() for name in _TOKENIZER_FILES):
-        try:
-            with quiet_transformers():
-                return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
-        except Exception as failure:  # transformers has no one type for a bad file
-            cause = str(failure).strip().partition("\n")[0]
-    raise ForgeError(
-        "tokenizer-invalid",
-        f"The tokenizer of {files.facts.name} cannot be loaded: {cause}.",
-        "Put the model's tokenizer.json and tokenizer_config.json beside its weights.",
-    )
+        return str(text)

@@ -1,34 +1,35 @@
-"""A trace: the target's greedy text and hidden states, in one safetensors file.
+"""A trace: texts and the target's hidden states on them, in one safetensors file.
 
-Every sequence has a fixed run of rows (its prompt plus the token limit), so each layer can be
-written in place as it is computed, and read back one sequence at a time.
+Every text has a fixed run of rows, so each layer can be written in place as it is computed, and
+read back one text at a time. docs/trace.md describes the format.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.checkpoint.header import read_file_header, write_header
+from dflash_forge.checkpoint.header import read_file_header
 from dflash_forge.checkpoint.table import Tensor as Stored
-from dflash_forge.findings import ForgeError, too_new
+from dflash_forge.findings import ForgeError, listed
 from dflash_forge.io import files, jsontext
 from dflash_forge.io.writing import FileKind, Output
 from dflash_forge.runtime.target import NORMED
 from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.tensors import FLOATS, NATIVE, read_rows, read_tensor
+from dflash_forge.runtime.tensors import FLOATS, read_rows, read_tensor
 
-FORMAT, VERSION = "dflash-forge-trace", 1
-_DTYPE_NAMES = {dtype: name for name, dtype in NATIVE.items()}
+FORMAT, VERSION = "dflash-forge-trace", 2
+PER_TEXT = ("prompt_lengths", "lengths", "limits", "own", "rows")  # version 1 has the first two
+OWN_SHARE = 0.85  # docs/trace.md argues it
+_RECORD_AGAIN = "Record a new one with `dflash-forge trace`."
 
 
 @dataclass(frozen=True)
@@ -39,74 +40,54 @@ class TraceInfo:
     prompts: tuple[Prompt, ...]
     max_new_tokens: int
     thinking: bool = False
+    source: str = "target"  # of the replies: "target", "server" or "text"
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """One prompt and the target's reply. Hidden states exist for every token but the last."""
+    """One prompt and its reply. A trace holds hidden states for every token but the last."""
 
     tokens: list[int]
     prompt_length: int
     limit: int  # the length at which decoding would have stopped
-    row: int  # its first, in the file
+    row: int = 0  # its first, in the file
+    own: int | None = None  # tokens of the reply that are the target's greedy choice
+
+    @classmethod
+    def asking(cls, prompt: Sequence[int], new_tokens: int) -> Rollout:
+        return cls(list(prompt), len(prompt), len(prompt) + new_tokens)
+
+    @property
+    def reply(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens that it can come to: a written reply may yet get its stop token."""
+        return min(len(self.tokens) + 1, self.limit) if self.reply else self.limit
+
+    def ends_in(self, stop_ids: Collection[int]) -> bool:
+        return len(self.tokens) > self.prompt_length and self.tokens[-1] in stop_ids
 
 
-class TraceWriter:
-    def __init__(
-        self,
-        stream: BinaryIO,
-        info: TraceInfo,
-        prompt_lengths: Sequence[int],
-        hidden_size: int,
-        dtype: torch.dtype,
-    ) -> None:
-        self.stream, self.dtype, self.row_bytes = stream, dtype, hidden_size * dtype.itemsize
-        self.rows = list(accumulate((n + info.max_new_tokens for n in prompt_lengths), initial=0))
-        count, total = len(prompt_lengths), self.rows[-1]
-        tensors = {name: ("I64", [count]) for name in ("prompt_lengths", "lengths")}
-        tensors["tokens"] = ("I64", [total])
-        for layer in info.layers:
-            tensors[_name(layer)] = (_DTYPE_NAMES[dtype], [total, hidden_size])
-        self.spans = write_header(stream, tensors, _metadata(info))
-        stream.truncate(max(span.stop for span in self.spans.values()))
-        self._write("prompt_lengths", 0, torch.tensor(prompt_lengths))
+@dataclass(frozen=True)
+class Authorship:
+    source: str
+    own_share: float | None  # of the replies' tokens; None where that could not be checked
 
-    def write_hidden(self, index: int, layer: int, position: int, states: Tensor) -> None:
-        """`states` [count, hidden] of sequence `index`, from `position` on."""
-        offset = (self.rows[index] + position) * self.row_bytes
-        self._write(_name(layer), offset, states.to(self.dtype))
+    @classmethod
+    def of(cls, source: str, texts: Sequence[Rollout]) -> Authorship:
+        counts = [text.own for text in texts if text.own is not None]
+        if len(counts) < len(texts):
+            return cls(source, None)
+        return cls(source, sum(counts) / sum(len(text.reply) for text in texts))
 
-    def write_tokens(self, index: int, tokens: Sequence[int]) -> None:
-        """The prompt and the reply."""
-        self._write("tokens", self.rows[index] * 8, torch.tensor(tokens))
-        self._write("lengths", index * 8, torch.tensor([len(tokens)]))
-
-    def _write(self, name: str, offset: int, values: Tensor) -> None:
-        self.stream.seek(self.spans[name].start + offset)
-        self.stream.write(values.cpu().contiguous().view(torch.uint8).numpy().data)
-
-
-def _is_trace(path: Path) -> bool:
-    try:
-        return read_file_header(path).metadata.get("format") == FORMAT
-    except ForgeError:
-        return False
-
-
-def trace_output(path: files.PathLike, *, force: bool = False) -> Output:
-    return Output(files.as_path(path), FileKind("a trace", _is_trace), force=force)
-
-
-@contextmanager
-def write_trace(
-    output: Output,
-    info: TraceInfo,
-    prompt_lengths: Sequence[int],
-    hidden_size: int,
-    dtype: torch.dtype,
-) -> Iterator[TraceWriter]:
-    with output.staged() as temporary, temporary.open("wb") as stream:
-        yield TraceWriter(stream, info, prompt_lengths, hidden_size, dtype)
+    @property
+    def is_own(self) -> bool:
+        """Whether acceptance on this text tells what a server would see."""
+        if self.own_share is None:
+            return self.source != "text"
+        return self.source == "target" or self.own_share >= OWN_SHARE
 
 
 @dataclass(frozen=True)
@@ -116,21 +97,33 @@ class Trace:
     rollouts: tuple[Rollout, ...]
     stored: dict[str, Stored]
 
+    @property
+    def authorship(self) -> Authorship:
+        return Authorship.of(self.info.source, self.rollouts)
+
+    @property
+    def new_tokens(self) -> int:
+        """The token limit of its replies."""
+        return max(text.limit - text.prompt_length for text in self.rollouts)
+
     def hidden(self, index: int, layer: int) -> Tensor:
-        """[tokens - 1, hidden] of one sequence, read from disk in the stored dtype."""
-        rollout = self.rollouts[index]
-        return read_rows(self.stored[_name(layer)], rollout.row, len(rollout.tokens) - 1)
+        """[tokens - 1, hidden] of one text, read from disk in the stored dtype."""
+        rollout, name = self.rollouts[index], tensor_name(layer)
+        states = read_rows(self.stored[name], rollout.row, len(rollout.tokens) - 1)
+        if not is_finite(states):
+            raise _invalid(self.path, f"it is damaged, with NaN or infinite states in {name}")
+        return states
 
     def features(self, index: int, layers: Sequence[int]) -> Tensor:
         """The input of a drafter's `fc`."""
         return torch.cat([self.hidden(index, layer) for layer in layers], dim=-1)
 
     def require_layers(self, layers: Sequence[int]) -> None:
-        if missing := [_name(layer) for layer in layers if layer not in self.info.layers]:
+        if missing := [tensor_name(layer) for layer in layers if layer not in self.info.layers]:
             raise ForgeError(
                 "trace-lacks-layer",
-                f"{self.path} does not hold {', '.join(missing)}.",
-                "Record a trace of every layer with --save-trace.",
+                f"{self.path} does not hold {listed(missing, 8)}.",
+                "Record every layer with `dflash-forge trace`, without --layers.",
             )
 
     def require_target(self, target: TargetFiles) -> None:
@@ -139,12 +132,27 @@ class Trace:
                 "trace-other-target",
                 f"{self.path} was recorded from {self.info.target}, "
                 f"and the weights of {target.facts.name} are not the ones it had.",
-                "Pass that model as --target, or record a new trace with --save-trace.",
+                "Pass that model as --target, or record a new trace with `dflash-forge trace`.",
             )
-        widths = {self.stored[_name(layer)].shape[1] for layer in self.info.layers}
+        widths = {self.stored[tensor_name(layer)].shape[1] for layer in self.info.layers}
         largest = max(max(rollout.tokens) for rollout in self.rollouts)
         if widths - {target.facts.hidden_size} or largest >= target.facts.vocab_size:
             raise _invalid(self.path, "its contents do not fit the target that it names")
+
+
+def is_finite(states: Tensor) -> bool:
+    return not states.numel() or all(map(torch.isfinite, states.aminmax()))
+
+
+def trace_output(path: files.PathLike, *, force: bool = False) -> Output:
+    return Output(files.as_path(path), FileKind("a trace", _is_trace), force=force)
+
+
+def _is_trace(path: Path) -> bool:
+    try:
+        return read_file_header(path).metadata.get("format") == FORMAT
+    except ForgeError:
+        return False
 
 
 def open_trace(path: Path) -> Trace:
@@ -154,34 +162,42 @@ def open_trace(path: Path) -> Trace:
         raise _invalid(path, "it is some other safetensors file")
     version = header.metadata.get("version", "")
     if version.isdecimal() and (len(version) > 9 or int(version) > VERSION):
-        raise too_new(path, "trace", version, VERSION)
+        raise ForgeError(
+            "format-too-new",
+            f"{path} is a version {version} trace; this release reads up to version {VERSION}.",
+            "Upgrade dflash-forge, or record a new trace with `dflash-forge trace`.",
+        )
     stored = {tensor.stored_name: tensor for tensor in header.tensors}
-    info = _read_info(jsontext.parse_json(header.metadata.get("info", "{}"), str(path)).value)
-    rollouts = info and version == str(VERSION) and _read_rollouts(info, stored)
+    info = read_info(jsontext.parse_json(header.metadata.get("info", "{}"), str(path)).value)
+    rollouts = info and version in ("1", "2") and _read_rollouts(info, stored, version)
     if not info or not rollouts:
         raise _invalid(path, "it is damaged")
     return Trace(path, info, rollouts, stored)
 
 
-def _metadata(info: TraceInfo) -> dict[str, Any]:
+def metadata(info: TraceInfo) -> dict[str, Any]:
+    return {"format": FORMAT, "version": str(VERSION), "info": json.dumps(write_info(info))}
+
+
+def write_info(info: TraceInfo) -> dict[str, Any]:
     prompts = [{"kind": prompt.kind, "messages": prompt.messages} for prompt in info.prompts]
-    described = json.dumps({**vars(info), "prompts": prompts})
-    return {"format": FORMAT, "version": str(VERSION), "info": described}
+    return {**vars(info), "prompts": prompts}
 
 
-def _read_info(value: Any) -> TraceInfo | None:
-    match value:
+def read_info(value: Any) -> TraceInfo | None:
+    match {"source": "target", **value} if isinstance(value, dict) else None:
         case {
             "target": str(target),
             "fingerprint": str(fingerprint),
             "layers": list(layers),
             "prompts": list(entries),
-            "max_new_tokens": int(new_tokens),
+            "max_new_tokens": int(new),
             "thinking": bool(thinking),
+            "source": "target" | "server" | "text" as source,
         } if all(isinstance(layer, int) for layer in layers):
             prompts = tuple(filter(None, map(_read_prompt, entries)))
             if len(prompts) == len(entries):
-                return TraceInfo(target, fingerprint, tuple(layers), prompts, new_tokens, thinking)
+                return TraceInfo(target, fingerprint, tuple(layers), prompts, new, thinking, source)
     return None
 
 
@@ -192,32 +208,39 @@ def _read_prompt(value: Any) -> Prompt | None:
     return None
 
 
-def _read_rollouts(info: TraceInfo, stored: dict[str, Stored]) -> tuple[Rollout, ...] | None:
-    names = ("prompt_lengths", "lengths", "tokens")
+def _read_rollouts(
+    info: TraceInfo, stored: dict[str, Stored], version: str
+) -> tuple[Rollout, ...] | None:
+    names = ("tokens", *(PER_TEXT[:2] if version == "1" else PER_TEXT))
     if any(n not in stored or (stored[n].dtype, len(stored[n].shape)) != ("I64", 1) for n in names):
         return None
-    starts, lengths, tokens = (read_tensor(stored[name]).tolist() for name in names)
-    if not len(starts) == len(lengths) == len(info.prompts) or min(tokens, default=-1) < 0:
+    tokens, *columns = (read_tensor(stored[name]).tolist() for name in names)
+    if {len(column) for column in columns} != {len(info.prompts)} or min(tokens, default=-1) < 0:
         return None
     for layer in info.layers:
-        states = stored.get(_name(layer))
+        states = stored.get(tensor_name(layer))
         if not states or states.dtype not in FLOATS or states.shape[:-1] != (len(tokens),):
             return None
-    rollouts, row = [], 0
-    for start, length in zip(starts, lengths, strict=True):
-        limit = start + info.max_new_tokens
-        if not 0 < start < length <= limit:
+    if version == "1":  # the target wrote each reply, and had room for all of its limit
+        limits = [start + info.max_new_tokens for start in columns[0]]
+        *rows, total = accumulate(limits, initial=0)
+        if total != len(tokens):
             return None
-        rollouts.append(Rollout(tokens[row : row + length], start, limit, row))
-        row += limit
-    return tuple(rollouts) if row == len(tokens) else None
+        columns += [limits, [length - start for start, length in zip(*columns, strict=True)], rows]
+    rollouts, end = [], 0
+    for start, length, limit, own, row in zip(*columns, strict=True):
+        if not (0 < start < length <= limit and -1 <= own <= length - start):
+            return None
+        if not end <= row <= len(tokens) - length:
+            return None
+        end = row + length
+        rollouts.append(Rollout(tokens[row:end], start, limit, row, None if own < 0 else own))
+    return tuple(rollouts)
 
 
-def _name(layer: int) -> str:
+def tensor_name(layer: int) -> str:
     return "hidden.normed" if layer == NORMED else f"hidden.{layer}"
 
 
 def _invalid(path: Path, cause: str) -> ForgeError:
-    return ForgeError(
-        "trace-invalid", f"{path} is not a usable trace: {cause}.", "Record one with --save-trace."
-    )
+    return ForgeError("trace-invalid", f"{path} is not a usable trace: {cause}.", _RECORD_AGAIN)

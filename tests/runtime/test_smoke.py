@@ -192,7 +192,7 @@ def test_each_family_loads_from_its_files(family, tmp_path):
     assert smoke(drafter, target, prompts=["Hi", "Hello"], max_new_tokens=5).lossless
 
 
-def test_a_target_split_between_memory_and_disk_gives_the_same_steps(pair, monkeypatch):
+def test_sampling_stays_live_on_a_target_split_between_memory_and_disk(pair, monkeypatch):
     devices, verify = set(), rewind.Verifier.verify
 
     def spy(self, *arguments):
@@ -200,7 +200,8 @@ def test_a_target_split_between_memory_and_disk_gives_the_same_steps(pair, monke
         return verify(self, *arguments)
 
     monkeypatch.setattr(rewind.Verifier, "verify", spy)
-    outcome = forge(*pair.run, *pair.text, "--max-memory", "140KB", "--dtype", "float32", "--json")
+    split = ("--max-memory", "140KB", "--dtype", "float32")
+    outcome = forge(*pair.run, *pair.text, *split, "--temperature", 1, "--top-k", 1, "--json")
     assert devices == {"cpu", "disk"}
     assert "target-offloaded" in outcome.codes
     assert outcome.json["prompts"] == pair.first.json["prompts"]

@@ -165,15 +165,6 @@ def test_a_trace_holds_transformers_hidden_states(family, tmp_path):
     assert trace.info.prompts[1] == Prompt.from_text("é 1")
 
 
-def test_an_interrupted_recording_leaves_no_file(tmp_path):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        record(Target(random_target()), tmp_path / "trace", progress=interrupt)
-    assert not list(tmp_path.iterdir())
-
-
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("trace") / "trace"
@@ -183,7 +174,7 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "code"),
     [
-        ({"version": "2"}, {}, "format-too-new"),
+        ({"version": "3"}, {}, "format-too-new"),
         ({"version": "one"}, {}, "trace-invalid"),
         ({"format": "pt"}, {}, "trace-invalid"),
         ({"info": json.dumps({"target": 3})}, {}, "trace-invalid"),

@@ -14,10 +14,11 @@ from benchmarks.training.train import read_rollouts, train
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.commands.recover.search.tracing import every_layer
 from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import TraceInfo, open_trace, trace_output, write_trace
+from dflash_forge.runtime.trace import TraceInfo, open_trace
 from dflash_forge.targets.load import load_target
 from tests.support.models import HIDDEN, SPEC, VOCABULARY
 from tests.support.targets import save_drafter, save_target
+from tests.support.traces import write_trace
 
 DEPTH, AHEAD, PROMPT, REPLY = 8, 5, 8, 48
 MASK, ITS_TWIN = 40, 77  # two equal rows of the embedding
@@ -72,13 +73,13 @@ def made_up_trace(path, target, count, seed):
     torch.manual_seed(seed)
     prompts = tuple(Prompt.from_text(f"text {index}") for index in range(count))
     about = TraceInfo(files.facts.name, files.fingerprint, every_layer(DEPTH), prompts, REPLY)
-    with write_trace(trace_output(path), about, [PROMPT] * count, HIDDEN, torch.float32) as writer:
-        for index in range(count):
-            tokens = torch.randint(VOCABULARY, (PROMPT + REPLY + AHEAD,))
-            writer.write_tokens(index, tokens[:-AHEAD].tolist())
-            for layer, code in zip(about.layers, codes, strict=True):
-                states = code[tokens[AHEAD:-1]]
-                writer.write_hidden(index, layer, 0, states + 0.5 * torch.randn_like(states))
+    texts = torch.randint(VOCABULARY, (count, PROMPT + REPLY + AHEAD))
+
+    def states(index):
+        exact = (code[texts[index, AHEAD:-1]] for code in codes)
+        return [each + 0.5 * torch.randn_like(each) for each in exact]
+
+    write_trace(path, about, texts[:, :-AHEAD].tolist(), PROMPT, states, HIDDEN)
     return path
 
 

@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from dflash_forge.acceptance.prompts import prompts_from
-from dflash_forge.commands.running import refuse_beside_trace
 from dflash_forge.commands.smoke.report import SmokeReport
+from dflash_forge.commands.text_source import NEW_TOKENS, Conversations, Prompts, TextSource
 from dflash_forge.findings import ForgeError
 from dflash_forge.io import files
 from dflash_forge.progress import Progress, silent
 from dflash_forge.runtime.extra import require_run_extra
 
-NEW_TOKENS = 48
-MOST_NEW_TOKENS = 131_072
+__all__ = ["NEW_TOKENS", "smoke"]
 
 
 def smoke(
@@ -23,7 +21,9 @@ def smoke(
     *,
     config: files.PathLike | None = None,
     against: files.PathLike | None = None,
-    prompts: files.PathLike | Sequence[str] | None = None,
+    prompts: Prompts | None = None,
+    text: Conversations | None = None,
+    server: str | None = None,
     max_new_tokens: int | None = None,
     temperature: float = 0.0,
     top_p: float = 1.0,
@@ -43,20 +43,21 @@ def smoke(
     """Measure a drafter's acceptance. Needs the `run` extra; raises ForgeError on bad input.
 
     `target` defaults to the one that the config records. `prompts` is a file, or a list of texts.
+    The replies come from `text` (conversations), `server` or `trace`, or else from the target.
     `against` is another config or drafter.
     """
     require_run_extra()
-    new_tokens = NEW_TOKENS if max_new_tokens is None else max_new_tokens
-    _check_numbers(new_tokens, temperature, top_p, top_k, seed)
-    if trace is not None:
-        refuse_beside_trace(
-            prompts=prompts is not None,
-            max_new_tokens=max_new_tokens is not None,
-            temperature=temperature > 0,
-            thinking=thinking,
-            save_trace=save_trace is not None,
-        )
-    chosen = prompts_from(prompts)
+    _check_sampling(temperature, top_p, top_k, seed)
+    source = TextSource.parse(
+        prompts=prompts,
+        text=text,
+        server=server,
+        trace=trace,
+        max_new_tokens=max_new_tokens,
+        thinking=thinking,
+    )
+    if source.kind != "target":
+        source.refuse(temperature=temperature > 0, save_trace=bool(source.trace and save_trace))
 
     progress("Starting torch", 0, 1)
     from dflash_forge.runtime.devices import Request, out_of_memory_advice
@@ -70,15 +71,11 @@ def smoke(
     save = None if save_trace is None else trace_output(save_trace, force=force)
     with out_of_memory_advice():
         run = Run(drafter, target, config, against, raw_last_tap, progress)
-        if trace is not None:
-            return run.replay(request, files.as_path(trace))
-        sampling = Sampling(temperature, top_p, top_k, seed)
-        return run.live(request, chosen, new_tokens, sampling, thinking, save)
+        return run.measure(source, request, Sampling(temperature, top_p, top_k, seed), save)
 
 
-def _check_numbers(tokens: int, temperature: float, top_p: float, top_k: int, seed: int) -> None:
+def _check_sampling(temperature: float, top_p: float, top_k: int, seed: int) -> None:
     for option, value, holds, wanted in (
-        ("--max-new-tokens", tokens, 0 < tokens <= MOST_NEW_TOKENS, f"1 to {MOST_NEW_TOKENS}"),
         ("--temperature", temperature, 0 <= temperature < math.inf, "0 (greedy) or more"),
         ("--top-p", top_p, 0 < top_p <= 1, "more than 0, up to 1"),
         ("--top-k", top_k, top_k >= 0, "0 (off) or more"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from dflash_forge.acceptance.estimate import Estimate
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.acceptance.statistics import Acceptance, PairedDifference
 from dflash_forge.acceptance.verdict import Name
@@ -79,6 +80,10 @@ class SmokeReport(Report):
     speedup: float | None = None  # over plain decoding; None unless the timing is clear
     speedup_interval: tuple[float, float] | None = None
     planned_memory: dict[str, int] = field(default_factory=dict)  # bytes, by device
+    target_passes: int = 0  # how many times its layers were run through
+    source: str = "target"  # of the replies: "target", "server" or "text"
+    own_share: float | None = None  # of their tokens that are its greedy choice; None in a live run
+    estimate: Estimate | None = None  # as it was stated before tracing; None without tracing
     format: Literal["dflash-forge-smoke"] = field(default="dflash-forge-smoke", init=False)
     version: Literal[1] = field(default=1, init=False)
 

@@ -7,11 +7,11 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import chain
-from pathlib import Path
 
 from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS, Prompt
 from dflash_forge.acceptance.statistics import Acceptance, paired_difference
 from dflash_forge.acceptance.verdict import CHANCE, MISCONFIGURED, Verdict, judge
+from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.inputs import (
     embedded_config,
     find_config,
@@ -22,16 +22,20 @@ from dflash_forge.commands.new_config import shell_path
 from dflash_forge.commands.runnable import Runnable, is_config, runnable
 from dflash_forge.commands.running import open_local, versions
 from dflash_forge.commands.smoke.report import Comparison, PromptResult, SmokeReport, SmokeSettings
+from dflash_forge.commands.text_source import TextSource
+from dflash_forge.commands.tracing import Tracer
 from dflash_forge.findings import Finding, info, warning
 from dflash_forge.io import files
 from dflash_forge.io.writing import Output
+from dflash_forge.layers.widening import widened_products
 from dflash_forge.progress import Progress
 from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.devices import Request, peak_memory
+from dflash_forge.runtime.devices import Placement, Request, peak_memory
 from dflash_forge.runtime.measure import Live, Measured, SmokeSetup, Steps
 from dflash_forge.runtime.sampling import Sampling
+from dflash_forge.runtime.target import NORMED
 from dflash_forge.runtime.target_files import TargetFiles, place
-from dflash_forge.runtime.trace import open_trace
+from dflash_forge.runtime.weights import check_drafter
 
 
 class Run:
@@ -65,29 +69,54 @@ class Run:
         file = find_config(against) or embedded_config(checkpoint)
         return runnable(checkpoint, file, self.facts)
 
-    def replay(self, request: Request, path: Path) -> SmokeReport:
-        trace = open_trace(path)
-        setup = self._setup(request, target=False)
-        chat = Chat(setup.files, thinking=trace.info.thinking)
-        measured = setup.replay(trace)
-        settings = self._settings(setup, chat, trace.info.max_new_tokens, Sampling(), str(path))
-        verdict = self._judge(setup, trace.info.prompts, measured.steps)
-        alive = _pooled(setup, measured.steps).length > CHANCE
-        if verdict.name == "broken" and alive and trace.info.prompts != BUILT_IN_PROMPTS:
-            verdict = _DEAD_OR_FOREIGN
-        return self._report(setup, chat, trace.info.prompts, settings, measured, verdict)
-
-    def live(
-        self,
-        request: Request,
-        prompts: Sequence[Prompt],
-        new_tokens: int,
-        sampling: Sampling,
-        thinking: bool,
-        save: Output | None,
+    def measure(
+        self, source: TextSource, request: Request, sampling: Sampling, save: Output | None
     ) -> SmokeReport:
-        setup = self._setup(request, target=True)
-        chat = Chat(setup.files, thinking=thinking)
+        """Live where the target writes the replies and fits. Sampling cannot be replayed."""
+        generates = source.kind == "target"
+        placement = place(request, self.facts, self._checkpoints) if generates else None
+        if source.server:
+            source.server.connect(self.facts.name)  # a wrong address should not cost a download
+        for each in self.drafters:
+            check_drafter(each.checkpoint, each.spec)
+        fetched = TargetFiles.fetch(self.facts, self.progress)
+        if placement and (sampling.temperature or not placement.offloads):
+            return self._live(self._setup(fetched, placement), source, sampling, save)
+        return self._replayed(Tracer(source, fetched, request, self.progress), save)
+
+    def _replayed(self, tracer: Tracer, save: Output | None) -> SmokeReport:
+        setup = self._setup(tracer.files, tracer.placement_for(self._checkpoints))
+        tapped = sorted({layer for layers in setup.layers for layer in layers})
+        layers = [*range(self.facts.num_hidden_layers), NORMED] if save else tapped
+        with (
+            tracer.trace(layers, save) as trace,
+            widened_products(setup.placement.home, setup.placement.drafter_dtype),
+        ):
+            measured = setup.replay(trace)
+        prompts, saved = trace.info.prompts, tracer.source.trace
+        verdict = self._judge(setup, prompts, measured.steps)
+        alive = _pooled(setup, measured.steps).length > CHANCE
+        if not tracer.authorship.is_own:
+            verdict = _FOREIGN
+        elif verdict.name == "broken" and alive and prompts != BUILT_IN_PROMPTS:
+            verdict = _DEAD_OR_FOREIGN
+        skipped = [_NOT_LIVE] if tracer.source.kind == "target" else []
+        measured = replace(measured, findings=(*tracer.findings, *skipped, *measured.findings))
+        path = str(saved) if saved else None
+        settings = self._settings(setup, tracer.chat, trace.new_tokens, Sampling(), path)
+        return replace(
+            self._report(setup, tracer.chat, prompts, settings, measured, verdict),
+            target_passes=tracer.passes,
+            source=tracer.authorship.source,
+            own_share=tracer.authorship.own_share,
+            estimate=tracer.estimate,
+        )
+
+    def _live(
+        self, setup: SmokeSetup, source: TextSource, sampling: Sampling, save: Output | None
+    ) -> SmokeReport:
+        prompts, new_tokens = source.prompts, source.new_tokens
+        chat = Chat(setup.files, thinking=source.thinking)
         ids = chat.encode(prompts, new_tokens)
         with setup.live(chat, new_tokens, sampling) as live:
             measured = live.measure(prompts, ids, save)
@@ -95,25 +124,30 @@ class Run:
             verdict = self._judge(setup, prompts, measured.steps)
             if verdict.name == "broken" and acceptance.accepted and prompts != BUILT_IN_PROMPTS:
                 verdict = _second_opinion(live, acceptance) or verdict
+            passes, loading = live.target.passes, live.target.findings
         if measured.lossless is False:
             message = "The output is not the target's own, so its acceptance proves nothing."
             fix = "Settle the not-lossless error first."
             verdict = Verdict("inconclusive", warning("verdict-inconclusive", message, fix))
-        if sampling.temperature:
-            measured = replace(measured, findings=(*measured.findings, _SAMPLED))
+        sampled = [_SAMPLED] if sampling.temperature else []
+        measured = replace(
+            measured, findings=(*loading, *chat.findings, *measured.findings, *sampled)
+        )
         settings = self._settings(setup, chat, new_tokens, sampling, None)
-        return self._report(setup, chat, prompts, settings, measured, verdict)
+        report = self._report(setup, chat, prompts, settings, measured, verdict)
+        return replace(report, target_passes=passes)
 
     def _judge(self, setup: SmokeSetup, prompts: Sequence[Prompt], steps: Steps) -> Verdict:
         code = [each for prompt, each in zip(prompts, steps, strict=True) if prompt.kind == "code"]
         return judge(_pooled(setup, steps), code=_pooled(setup, code), recover=self.recover)
 
-    def _setup(self, request: Request, *, target: bool) -> SmokeSetup:
-        checkpoints = [each.checkpoint for each in self.drafters]
-        placement = place(request, self.facts, checkpoints, target=target)
+    @property
+    def _checkpoints(self) -> list[Checkpoint]:
+        return [each.checkpoint for each in self.drafters]
+
+    def _setup(self, fetched: TargetFiles, placement: Placement) -> SmokeSetup:
         self.progress(f"Running on {placement.description}", 0, 1)
         drafters = [(each.checkpoint, each.spec) for each in self.drafters]
-        fetched = TargetFiles.fetch(self.facts, self.progress)
         return SmokeSetup(
             fetched, placement, drafters, self.progress, raw_last_tap=self.raw_last_tap
         )
@@ -145,7 +179,6 @@ class Run:
             *self.facts.findings,
             *self._config_findings(),
             *setup.placement.findings,
-            *chat.findings,
             *measured.findings,
             verdict.finding,
         )
@@ -206,10 +239,23 @@ _DEAD_OR_FOREIGN = Verdict(
     "inconclusive",
     warning(
         "verdict-inconclusive",
-        "Hardly a draft is accepted on this trace. A broken drafter does that, "
+        "Hardly a draft is accepted on this text. A broken drafter does that, "
         "and so does a sound one on text far from its training.",
-        "Run without --trace and --prompts, which tries code too.",
+        "Run it on the built-in prompts, which include code.",
     ),
+)
+_FOREIGN = Verdict(
+    "inconclusive",
+    warning(
+        "verdict-inconclusive",
+        "No verdict is given on text that is not shown to be the target's own.",
+        "Let the target write the replies, with --prompts or --server.",
+    ),
+)
+_NOT_LIVE = info(
+    "live-loop-skipped",
+    "The steps were replayed from the target's own replies, which gives the same acceptance. "
+    "The live loop was left out, so neither speed nor losslessness was measured.",
 )
 _SAMPLED = info(
     "sampled",

@@ -1,0 +1,106 @@
+"""The example drafter on each source of text, with a real llama.cpp as the server.
+
+    python -m benchmarks.sources PATH_TO_LLAMA_CPP
+
+Exits with 1 unless --text gives the live loop's steps, and --server is within 5% of probe. The
+last rows show how much of other text is the target's own choice, which sets the bar for a verdict.
+"""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.llama_cpp import EXAMPLE, TARGET, convert_target, forge, serving
+from dflash_forge import smoke
+from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
+from dflash_forge.commands.text_source import NEW_TOKENS
+from dflash_forge.runtime.chat import Chat
+from dflash_forge.runtime.devices import Request
+from dflash_forge.runtime.greedy import generate
+from dflash_forge.runtime.target import loaded_target
+from dflash_forge.runtime.target_files import TargetFiles, place
+from dflash_forge.targets.load import load_target
+
+RELATIVE = "HuggingFaceTB/SmolLM2-360M-Instruct"
+QUANTIZED = ("Q8_0", "Q4_K_M")
+
+
+def run(label: str, **options: Any) -> dict[str, Any]:
+    report = smoke(EXAMPLE, TARGET, device="cpu", **options).to_json()
+    own = "" if report["own_share"] is None else f"{report['own_share']:.1%}"
+    cells = f"{report['acceptance_length']:.2f} | {report['steps']} | {report['target_passes']}"
+    print(f"| {label} | {cells} | {own} | {report['verdict']} |", flush=True)
+    return report
+
+
+def conversations(report: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {"messages": [*each["messages"], {"role": "assistant", "content": each["text"]}]}
+        for each in report["prompts"]
+    ]
+
+
+def steps(report: dict[str, Any]) -> list[Any]:
+    return [(each["steps"], each["per_position"]) for each in report["prompts"]]
+
+
+def is_near_probe(binaries: Path, gguf: Path, label: str, work: Path, threads: str) -> bool:
+    exported = forge(
+        *("export", EXAMPLE, "--target", TARGET, "--for", "llama.cpp", "--target-gguf", gguf),
+        *("-o", work / label),
+    )
+    command = [binaries / "llama-server", *exported["arguments"][1:], "--threads", threads]
+    with serving(command, work / "server.log") as url:
+        probed = forge("probe", url, "--timeout", 600)
+        print(f"| probe, {label} | {probed['acceptance_length']:.2f} | {probed['steps']} | | | |")
+        served = run(f"`--server`, {label}", server=url)
+    return bool(abs(served["acceptance_length"] / probed["acceptance_length"] - 1) <= 0.05)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("llama_cpp", type=Path, help="a built checkout")
+    parser.add_argument("--threads", default="-1")
+    options = parser.parse_args()
+    binaries = options.llama_cpp / "build" / "bin"
+    print("| Text | Length | Steps | Passes | Own choice | Verdict |\n|---|---|---|---|---|---|")
+    live = run("the live loop")
+    passed = steps(run("`--text`, its own replies", text=conversations(live))) == steps(live)
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        gguf = convert_target(options.llama_cpp.resolve(), work / "F32.gguf")
+        passed &= is_near_probe(binaries, gguf, "F32", work, options.threads)
+        for kind in QUANTIZED:
+            smaller = work / f"{kind}.gguf"
+            command = [binaries / "llama-quantize", gguf, smaller, kind]
+            subprocess.run(command, check=True, capture_output=True)
+            is_near_probe(binaries, smaller, kind, work, options.threads)
+    run("`--text`, sampled at 0.7", text=conversations(run("live, at 0.7", temperature=0.7)))
+    run("`--text`, by SmolLM2-360M", text=written_by(RELATIVE))
+    sys.exit(0 if passed else 1)
+
+
+def written_by(model: str) -> list[dict[str, Any]]:
+    files = TargetFiles.fetch(load_target(model))
+    chat, placement = Chat(files), place(Request(device="cpu"), files.facts, [])
+    prompts = chat.encode(BUILT_IN_PROMPTS, NEW_TOKENS)
+    with loaded_target(files, placement) as target:
+        texts = generate(target, prompts, NEW_TOKENS, chat.stop_ids)
+    return [
+        {
+            "messages": [
+                *each.messages,
+                {"role": "assistant", "content": chat.decode(text[len(ids) :])},
+            ]
+        }
+        for each, ids, text in zip(BUILT_IN_PROMPTS, prompts, texts, strict=True)
+    ]
+
+
+if __name__ == "__main__":
+    main()

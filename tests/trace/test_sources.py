@@ -1,0 +1,147 @@
+"""Each source of text gives the steps of the live loop."""
+
+import json
+
+import pytest
+
+import dflash_forge
+from dflash_forge.acceptance.conversations import Reply
+from dflash_forge.acceptance.prompts import Prompt
+from dflash_forge.runtime.chat import Chat
+from dflash_forge.runtime.target_files import TargetFiles
+from dflash_forge.targets.load import load_target
+from tests.support.cli import assert_fits_schema, refusal
+from tests.support.targets import random_target, save_target
+from tests.support.traces import NEW, Serving, steps_of
+
+
+def test_the_live_run_has_ended_and_cut_replies_and_accepts_drafts(pair):
+    lengths = [each["new_tokens"] for each in pair.live["prompts"]]
+    assert min(lengths) < max(lengths) == NEW
+    assert pair.live["acceptance_length"] > 1.5
+    assert pair.live["target_passes"] > pair.live["steps"]
+
+
+@pytest.mark.parametrize("limit", [(), ("--max-new-tokens", NEW)])
+def test_the_targets_own_replies_as_text(pair, limit):
+    outcome = pair.smoke("--text", pair.text, *limit)
+    report = outcome.json
+    assert_fits_schema(report, "smoke")
+    assert steps_of(report) == steps_of(pair.live)
+    assert (report["target_passes"], report["own_share"], report["source"]) == (1, 1, "text")
+    assert (report["verdict"], report["max_new_tokens"]) == (pair.live["verdict"], NEW)
+    assert "the target needs 1 pass" in outcome.stderr
+
+
+def test_max_new_tokens_cuts_written_replies(pair):
+    report = dflash_forge.smoke(
+        pair.drafter, pair.target, text=pair.conversations, max_new_tokens=9
+    )
+    live = pair.smoke("--prompts", pair.prompts, "--max-new-tokens", 9).json
+    assert steps_of(report.to_json()) == steps_of(live)
+
+
+def test_foreign_text_gets_no_verdict_even_from_a_saved_trace(pair, tmp_path):
+    reply = pair.decode(pair.tokenizer("Not mine. " * 9).input_ids)
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": reply}]
+    (tmp_path / "logs.json").write_text(json.dumps([{"messages": turns}]))
+    first = pair.smoke("--text", tmp_path / "logs.json", "--save-trace", tmp_path / "trace")
+    for outcome in (first, pair.smoke("--trace", tmp_path / "trace")):
+        assert (outcome.status, outcome.json["verdict"]) == (0, "inconclusive")
+        assert outcome.json["steps"] > 50
+        assert outcome.json["own_share"] < 0.2
+        assert "text-foreign" in outcome.codes
+
+
+def test_a_target_that_does_not_fit_answers_together_and_is_replayed(pair):
+    outcome = pair.smoke(*pair.asked, "--max-memory", "1KB")
+    assert steps_of(outcome.json) == steps_of(pair.live)
+    assert NEW == outcome.json["target_passes"] <= outcome.json["estimate"]["target_passes"]
+    assert (outcome.json["lossless"], outcome.json["tokens_per_second"]) == (None, None)
+    assert {"target-offloaded", "live-loop-skipped"} <= set(outcome.codes)
+
+
+@pytest.mark.parametrize("owner", ["vllm", "sglang", "llamacpp", "another"])
+def test_a_server_writes_the_replies(pair, owner, monkeypatch):
+    monkeypatch.setenv("DFLASH_FORGE_API_KEY", "secret")
+    with Serving(pair=pair, owner=owner, key="secret") as server:
+        outcome = pair.smoke(*pair.asked, "--server", server.url)
+    assert steps_of(outcome.json) == steps_of(pair.live)
+    assert (outcome.json["target_passes"], outcome.json["source"]) == (1, "server")
+    assert ("server-text-retokenized" in outcome.codes) == (owner == "another")
+    assert {(body["model"], body["temperature"]) for body in server.bodies} == {("org/target", 0)}
+
+
+@pytest.mark.parametrize("owner", ["vllm", "sglang", "llamacpp", "another"])
+def test_a_servers_own_chat_template_is_followed_or_reported(pair, owner):
+    with Serving(pair=pair, owner=owner, system="Be brief. ") as server:
+        outcome = pair.smoke(*pair.asked, "--server", server.url)
+    if owner == "another":
+        assert {"server-template-differs", "text-foreign"} <= set(outcome.codes)
+    else:
+        assert outcome.json["own_share"] == 1
+
+
+def test_a_server_with_another_model_gets_no_verdict(pair, tmp_path):
+    other = save_target(random_target(seed=3), tmp_path)
+    with Serving(pair=pair, owner="vllm") as server:
+        report = dflash_forge.smoke(pair.drafter, other, server=server.url, max_new_tokens=20)
+    assert (report.verdict, report.ok) == ("inconclusive", True)
+    assert "text-foreign" in [finding.code for finding in report.findings]
+
+
+@pytest.mark.parametrize(
+    ("answer", "code"),
+    [
+        ({"choices": []}, "server-not-understood"),
+        ({"choices": [{"message": {}, "token_ids": [5, 10**6]}]}, "server-other-model"),
+    ],
+)
+def test_a_servers_unusable_answer(pair, answer, code):
+    def override(handler):
+        return handler.command == "POST" and handler.send(200, answer)
+
+    with Serving(pair=pair, override=override) as server:
+        assert pair.smoke("--server", server.url).codes == [code]
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "a prompt",
+        {"messages": [{"role": "user", "content": "no reply"}]},
+        {"messages": [{"role": "assistant", "content": "no prompt"}]},
+        {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": None}]},
+    ],
+)
+def test_text_without_a_reply_is_refused_by_its_line(pair, tmp_path, entry):
+    path = tmp_path / "logs.jsonl"
+    path.write_text(f"{json.dumps(pair.conversations[0])}\n{json.dumps(entry)}\n")
+    finding = refusal("smoke", pair.drafter, "-t", pair.target, "--text", path)
+    assert (finding["code"], "line 2" in finding["message"]) == ("text-invalid", True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--text", "TEXT", "--prompts", "TEXT"),
+        ("--text", "TEXT", "--server", "127.0.0.1:1"),
+        ("--text", "TEXT", "--temperature", 1),
+        ("--trace", "TEXT", "--text", "TEXT"),
+        ("--server", "127.0.0.1:1", "--temperature", 1),
+    ],
+)
+def test_sources_that_contradict_each_other(pair, options):
+    options = [pair.text if option == "TEXT" else option for option in options]
+    assert pair.smoke(*options).codes == ["option-invalid"]
+
+
+@pytest.mark.parametrize(("text", "whole"), [("Yes.", "Hm.</t>Yes."), ("", "Hm.")])
+def test_reasoning_is_put_back_where_the_template_has_it(pair, text, whole):
+    chat = Chat(TargetFiles.fetch(load_target(pair.target)), thinking=True)
+    chat.stop_ids = frozenset()
+    chat.tokenizer.chat_template = (
+        "{{ messages[0].content }}<t>{% for m in messages[1:] %}"
+        "{{ m.reasoning_content }}</t>{{ m.content }}<end>{% endfor %}"
+    )
+    assert chat.decode(chat.encode_reply(Prompt.from_text("Q"), Reply(text, "Hm."))) == whole

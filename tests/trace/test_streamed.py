@@ -1,0 +1,132 @@
+from functools import partial
+
+import pytest
+import torch
+import transformers as hf
+
+from dflash_forge.findings import ForgeError
+from dflash_forge.layers import widening
+from dflash_forge.runtime import stream_plan
+from dflash_forge.runtime.devices import Machine, Request
+from dflash_forge.runtime.greedy import Batching, extend
+from dflash_forge.runtime.stream_plan import TargetSize, stream_setting
+from dflash_forge.runtime.streamed import StreamedTarget
+from dflash_forge.runtime.target import NORMED
+from dflash_forge.runtime.target_files import TargetFiles
+from dflash_forge.runtime.trace import Rollout
+from dflash_forge.targets.load import load_target
+from tests.support import targets
+from tests.support.models import DEPTH
+from tests.support.targets import FAMILIES, plain_text, random_target, save_target
+
+GB = 10**9
+TEXTS = [[(7 * n * size + n * n) % 90 for n in range(size)] for size in (9, 70, 14, 3)]
+# Families whose layers hand more than their states to later ones, or whose logits are rescaled.
+OTHERS = {
+    "gemma4_text": {
+        **targets._SLIDING,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": 96,
+        "hidden_size_per_layer_input": 8,
+        "global_head_dim": 16,
+        "final_logit_softcapping": 5.0,
+    },
+    "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
+}
+
+
+def other_family(name):
+    config = hf.AutoConfig.for_model(name, **targets._SIZES | OTHERS[name])
+    return hf.AutoModelForCausalLM.from_config(config)
+
+
+def streamed(model, folder, dtype=torch.float32):
+    files = TargetFiles.fetch(load_target(save_target(model, folder)))
+    return StreamedTarget(files.weights, torch.device("cpu"), dtype)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *OTHERS])
+def test_one_pass_gives_the_ordinary_models_states_and_logits(family, tmp_path, monkeypatch):
+    if family in OTHERS:
+        monkeypatch.setitem(FAMILIES, family, partial(other_family, family))
+    model, states = random_target(family), {}
+    target = streamed(model, tmp_path)
+    target.run(TEXTS, [*range(DEPTH - 1), NORMED], states.__setitem__)
+    assert target.passes == 1
+    for index, text in enumerate(TEXTS):
+        expected = model(torch.tensor([text]), output_hidden_states=True)
+        ours = [*(each[index] for each in states.values()), *target.logits(states[NORMED][index])]
+        for one, other in zip(ours, [*expected.hidden_states[1:], expected.logits], strict=True):
+            torch.testing.assert_close(one, other[0], atol=1e-4 * other.abs().max(), rtol=0)
+
+
+def test_only_one_layer_is_in_memory_and_deeper_ones_are_not_run(tmp_path):
+    target, held, ran = streamed(random_target(), tmp_path), set(), set()
+
+    def look(*_):
+        weights = (layer.mlp.up_proj.weight for layer in target.target.layers)
+        held.add(sum(isinstance(each, torch.Tensor) and not each.is_meta for each in weights))
+
+    for index, layer in enumerate(target.target.layers):
+        layer.mlp.register_forward_hook(lambda *_, index=index: ran.add(index))
+    target.run(TEXTS, [0, 2], lambda *_: None, progress=look)
+    assert (held, ran) == ({1}, {0, 1, 2})
+
+
+def test_states_that_overflow_name_their_layer(tmp_path):
+    model = random_target()
+    model.model.layers[1].mlp.down_proj.weight.mul_(3e4)
+    with pytest.raises(ForgeError, match="layer 1 are not finite in float16"):
+        streamed(model, tmp_path, torch.float16).run(TEXTS, [2], lambda *_: None)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_padded_prompts_are_answered_together_as_each_is_alone(family, tmp_path):
+    model = random_target(family)
+    target, texts = streamed(model, tmp_path), [Rollout.asking(text, 6) for text in TEXTS]
+    batching = Batching(10**6, padded=True)
+    assert batching.passes(texts) == 6
+    with target.weights_in_files():
+        extend(target.target, texts, (), batching, lambda *_: None)
+    assert [text.tokens for text in texts] == [plain_text(model, text, 6) for text in TEXTS]
+    assert target.target.passes == 6
+
+
+QWEN_27B = TargetSize(torch.bfloat16, 5120, 27 * GB, 383 * 10**6, 24 * GB, 248_320 * 5120)
+
+
+@pytest.mark.parametrize(
+    ("free", "longest", "device"),
+    [([1 * GB, 3 * GB], 100, "cuda:1"), ([GB, GB], 100, "cpu"), ([3 * GB], 30_000, "cpu")],
+)
+def test_a_gpu_is_used_if_it_has_room_for_one_layer(free, longest, device):
+    machine = Machine(len(free), free.__getitem__, 20 * GB)
+    setting = stream_setting(Request(), QWEN_27B, longest, machine)
+    assert str(setting.device) == device
+    assert [finding.code for finding in setting.findings] == ["gpus-full"] * (device == "cpu")
+    if device == "cpu":
+        with pytest.raises(ForgeError, match="One layer"):
+            stream_setting(Request(gpus=(0,)), QWEN_27B, longest, machine)
+
+
+@pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_large_target_is_widened_where_the_cpu_lacks_bfloat16(native, dtype, monkeypatch):
+    monkeypatch.setattr(stream_plan, "has_native_bfloat16", lambda: native)
+    monkeypatch.setattr(TargetSize, "is_small", False)
+    setting = stream_setting(Request(), QWEN_27B, 100, Machine(0, int, 20 * GB))
+    assert (setting.dtype, setting.kept_dtype) == (dtype, torch.bfloat16)
+
+
+def test_widened_products_are_float32s_rounded_once(monkeypatch):
+    monkeypatch.setattr(widening, "has_native_bfloat16", lambda: False)
+    monkeypatch.setattr(widening, "PIECE", 100)
+    torch.manual_seed(0)
+    linear, rows = torch.nn.Linear(32, 50, bias=False).bfloat16(), torch.randn(2, 3, 32).bfloat16()
+    with (
+        torch.profiler.profile(record_shapes=True) as profile,
+        widening.widened_products(torch.device("cpu"), torch.bfloat16),
+    ):
+        product = linear(rows)
+    products = [event for event in profile.events() if event.name == "aten::linear"]
+    assert {event.input_shapes[1][0] for event in products} == {3, 2}
+    torch.testing.assert_close(product, (rows.float() @ linear.weight.float().T).bfloat16())
