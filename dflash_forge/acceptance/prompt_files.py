@@ -125,7 +125,7 @@ def _csv_header(line: str) -> tuple[str, list[str]] | None:
 
 def _csv_entries(text: str, path: Path) -> list[Entry]:
     stream = StringIO(text)
-    headers = ((n, _csv_header(line)) for n, line in enumerate(islice(stream, _TITLE_LINES), 1))
+    headers = ((n + 1, _csv_header(stream.readline(_OPENING))) for n in range(_TITLE_LINES))
     above, header = next(((n, header) for n, header in headers if header), (0, None))
     if header is None:
         message = f"{path} is CSV, and no header names a `prompt` column."

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import glob
+import os
 import posixpath
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
-from dflash_forge.checkpoint.table import MASK_FILE
-from dflash_forge.findings import ForgeError
+from dflash_forge.checkpoint.open import STANDARD_NAMES, open_checkpoint
+from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
+from dflash_forge.findings import Finding, ForgeError
 from dflash_forge.io import files, hub
 from dflash_forge.io.hub_errors import refusal
 from dflash_forge.progress import Progress, silent
@@ -43,20 +46,41 @@ def local_copy(
 
     `only` names the repo's files to fetch, in place of the usual ones.
     """
+    return _fetch(source, progress, only)[0]
+
+
+def local_checkpoint(source: files.PathLike, progress: Progress = silent) -> Checkpoint:
+    """A drafter whose values can be read. Its findings say if an earlier download had to do."""
+    path, findings = _fetch(source, progress, ())
+    return replace(open_checkpoint(path), source=os.fspath(source), findings=findings)
+
+
+def _fetch(
+    source: files.PathLike, progress: Progress, only: Sequence[str]
+) -> tuple[Path, tuple[Finding, ...]]:
     repo = hub.locate(source)
     if isinstance(repo, Path):
-        return repo
+        return repo, ()
     folder = posixpath.dirname(repo.path) if "." in posixpath.basename(repo.path) else repo.path
-    cached = cached_folder(repo, folder)
     wanted = [posixpath.join(folder, pattern) for pattern in _WANTED]
     unwanted = [posixpath.join(folder, "*/*"), "consolidated*"]
     if only:
         wanted, unwanted = [glob.escape(name) for name in only], []
-        held = [hub.cached_file(repo, name) for name in only]
-        cached = held[0].parent if held[0] and all(held) else None
-        folder = posixpath.dirname(only[0])
     try:
-        hub.check_online(repo)
+        return _download(repo, wanted, unwanted, progress) / repo.path, ()
+    except ForgeError as failure:
+        held = [hub.cached_file(repo, name) for name in only] or [_cached_weights(repo, folder)]
+        if not (held[0] and all(held)):
+            raise
+        name = only[0] if only else posixpath.join(folder, held[0].name)
+        snapshot = held[0].parents[name.count("/")]
+        return snapshot / repo.path, (hub.cache_notice(repo, held[0], failure),)
+
+
+def _download(repo: hub.Repo, wanted: list[str], unwanted: list[str], progress: Progress) -> Path:
+    # snapshot_download turns to the cache in silence if the hub does not answer, so ask it first.
+    hub.read_start(repo, "config.json", 1)
+    try:
         snapshot = snapshot_download(
             repo.id,
             revision=repo.revision,
@@ -65,27 +89,23 @@ def local_copy(
             tqdm_class=_reporting(progress, f"Downloading {repo}"),
         )
     except Exception as failure:  # the HTTP library, and so its errors, differ between releases
-        if cached:
-            return Path(
-                posixpath.normpath(cached / posixpath.relpath(repo.path or ".", folder or "."))
-            )
-        if isinstance(failure, ForgeError):
-            raise
         if (response := getattr(failure, "response", None)) is not None:
             raise refusal(str(repo), response.status_code, response.headers) from None
-        hub.read_start(repo, "config.json", 1)  # explains a failure that the library has wrapped
         cause = getattr(failure, "strerror", None) or type(failure).__name__
         raise ForgeError(
             "download-failed",
             f"{repo} could not be downloaded: {cause}.",
             f"Check the network and the free disk space, or run `hf download {repo.id}`.",
         ) from None
-    return Path(snapshot, repo.path)
+    return Path(snapshot)
 
 
 def cached_folder(repo: hub.Repo, folder: str = "") -> Path | None:
     """The hub cache's copy, if it holds weights."""
-    for name in ("model.safetensors", "model.safetensors.index.json"):
-        if cached := hub.cached_file(repo, posixpath.join(folder, name)):
-            return cached.parent
-    return None
+    weights = _cached_weights(repo, folder)
+    return weights.parent if weights else None
+
+
+def _cached_weights(repo: hub.Repo, folder: str) -> Path | None:
+    found = (hub.cached_file(repo, posixpath.join(folder, name)) for name in STANDARD_NAMES)
+    return next(filter(None, found), None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from dflash_forge.checkpoint.header import (
@@ -133,7 +134,8 @@ def _open_repo(repo: hub.Repo) -> Checkpoint:
         if failure.finding.code in hub.ACCESS_FAILURES:
             for name in names:
                 if cached := hub.cached_file(repo, name):
-                    return _open_file(cached)
+                    notice = hub.cache_notice(repo, cached, failure)
+                    return replace(_open_file(cached), findings=(notice,))
         raise
     listed = [posixpath.split(name) for name in hub.list_files(repo)]
     chosen = _choose_weights([name for parent, name in listed if parent == folder], str(repo))

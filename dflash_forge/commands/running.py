@@ -30,10 +30,10 @@ def open_local(source: files.PathLike, progress: Progress) -> Checkpoint:
     checkpoint = open_checkpoint(source)
     if checkpoint.files:
         return replace(checkpoint, source=os.fspath(source))
-    from dflash_forge.checkpoint.download import local_copy
+    from dflash_forge.checkpoint.download import local_checkpoint
 
     dissect(checkpoint)  # the header shows damaged weights before gigabytes arrive
-    return replace(open_checkpoint(local_copy(source, progress)), source=os.fspath(source))
+    return local_checkpoint(source, progress)
 
 
 def versions() -> dict[str, str]:

@@ -7,7 +7,8 @@ import threading
 import pytest
 from huggingface_hub import constants
 
-from dflash_forge import ForgeError
+from dflash_forge import ForgeError, infer_config
+from dflash_forge.checkpoint.download import local_checkpoint, local_copy
 from dflash_forge.io import hub as hub_module
 from dflash_forge.targets import load
 from dflash_forge.targets.load import load_target
@@ -162,16 +163,47 @@ def test_the_live_config_wins_over_bundled_facts(hub, tmp_path, monkeypatch):
         load_target("Qwen/Qwen3.6-27B@typo")
 
 
-def test_the_cache_serves_when_the_hub_does_not(hub, tmp_path):
+@pytest.fixture
+def cached(hub, tmp_path):
     repo = tmp_path / "hub-cache/models--org--both"
     snapshot = write_target(repo / "snapshots" / ("a" * 40))
     (snapshot / "model.safetensors").symlink_to(write_sparse(repo / "blobs/1f", drafter_shapes()))
     (repo / "refs").mkdir()
     (repo / "refs/main").write_text("a" * 40)
     hub.reply = (503, {})
+    return snapshot
+
+
+def test_the_cache_serves_when_the_hub_does_not(cached):
     assert taps("org/both") == 3
     target = load_target("org/both")
     assert (target.origin, target.name, target.hub_id) == ("hub cache", "org/both", "org/both")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "inspect org/both",
+        "infer-config org/both -t target -o new.json",
+        "validate org/both",
+        "export org/both -t target --for vllm -o out",
+    ],
+)
+def test_a_cached_drafter_is_never_used_in_silence(cached, tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    config = infer_config(cached, write_target(tmp_path / "target")).config
+    (cached / "config.json").write_text(json.dumps(config))
+    found = forge(*line.split(), "--json").json["findings"]
+    (notice,) = [each for each in found if each["code"] == "drafter-not-live"]
+    assert "HTTP 503" in notice["message"] and str(cached) in notice["message"]
+
+
+def test_a_failed_download_says_that_it_fell_back(cached):
+    checkpoint = local_checkpoint("org/both")
+    assert (checkpoint.folder, checkpoint.findings[0].code) == (cached, "drafter-not-live")
+    assert local_copy("org/both", only=["config.json"]) == cached
+    with pytest.raises(ForgeError, match="HTTP 503"):
+        local_copy("org/both", only=["config.json", "other.gguf"])
 
 
 def test_hf_endpoint_is_obeyed(served, tmp_path):
