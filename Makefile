@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 EXAMPLE := examples/smollm2-135m
 TARGET := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint oracles installs fuzz
+.PHONY: demo test lint oracles installs fuzz gpu-check
 
 demo: $(READY)
 	$(BIN)/dflash-forge inspect $(EXAMPLE)/model.safetensors
@@ -35,6 +35,10 @@ installs: $(READY)
 
 fuzz: $(READY)
 	FUZZ_CASES=100000 $(BIN)/python -m pytest -k fuzz
+
+# smoke and recover on a GPU, at full size. OPTIONS='--small --device cpu' rehearses it.
+gpu-check: $(READY)
+	$(BIN)/python -m benchmarks.gpu_check $(OPTIONS)
 
 # z-lab's package pins another transformers; only its model code is needed, as a test oracle.
 $(READY): pyproject.toml constraints.txt

@@ -6,7 +6,8 @@ import inspect
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from math import exp, log, sqrt
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,33 @@ import torch
 from transformers import DynamicCache
 
 from dflash_forge.acceptance.statistics import student_t
+from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.commands.inputs import require_config
+from dflash_forge.progress import silent
+from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.decode import Reply
+from dflash_forge.runtime.devices import Request
 from dflash_forge.runtime.lossless import LosslessCheck
-from dflash_forge.runtime.measure import Live
+from dflash_forge.runtime.measure import Live, SmokeSetup
+from dflash_forge.runtime.sampling import Sampling
+from dflash_forge.runtime.target_files import TargetFiles, place
 from dflash_forge.runtime.turns import finish_in_turns
+from dflash_forge.targets.load import load_target
 
 OURS = "our loop"
 
 Loop = Callable[[list[int]], list[int]]  # from a prompt to the prompt with its reply
+
+
+@contextmanager
+def live_pair(drafter: Path, target: str, request: Request, new_tokens: int) -> Iterator[Live]:
+    """The pair, loaded as smoke loads it."""
+    facts, checkpoint = load_target(target), open_checkpoint(drafter)
+    files, placement = TargetFiles.fetch(facts), place(request, facts, [checkpoint])
+    drafters = [(checkpoint, require_config(drafter).usable().resolved)]
+    setup = SmokeSetup(files, placement, drafters, silent)
+    with setup.live(Chat(files), new_tokens, Sampling()) as live:
+        yield live
 
 
 def zlab_loop(live: Live, folder: Path, target: Any) -> Loop:
@@ -37,8 +57,10 @@ def zlab_loop(live: Live, folder: Path, target: Any) -> Loop:
     def make_cache(config: Any) -> DynamicCache:
         """Its own keeps no recurrent states to go back to. transformers 5.17 cannot keep any."""
         cache = DynamicCache(config=config)
-        can_keep = inspect.signature(cache.activate_past_recording).parameters
-        cache.activate_past_recording(*([drafter.block_size] if can_keep else []))
+        if inspect.signature(cache.activate_past_recording).parameters:
+            cache.activate_past_recording(recurrent_states_to_keep=drafter.block_size)
+        else:
+            cache.activate_past_recording()
         return cache
 
     def decode(prompt: list[int]) -> list[int]:

@@ -21,6 +21,17 @@ class Vocabulary:
     token_ids: Tensor | None = None  # the target's id for each row of a reduced head
     mask_row: Tensor | None = None  # from mask_embedding.pt
 
+    def target_ids(self, rows: Tensor) -> Tensor:
+        """Rows of the head as the target's token ids."""
+        return rows if self.token_ids is None else self.token_ids[rows]
+
+    def over_target_ids(self, proposed: Tensor | None, ids: Tensor | None) -> Tensor | None:
+        """Distributions over the tokens `ids`, spread over the target's whole vocabulary."""
+        if proposed is None or ids is None:
+            return proposed
+        spread = proposed.new_zeros(len(proposed), len(self.embedding))
+        return spread.scatter_add_(1, ids.expand_as(proposed), proposed)
+
 
 class MLP(nn.Module):
     def __init__(self, spec: ResolvedConfig) -> None:

@@ -14,6 +14,8 @@ from typing import Any
 
 from torch import nn
 
+from dflash_forge.runtime.skeleton import decoder_of
+
 PLANNED_TOKENS = 4096  # of one prompt with its reply, for the size of the caches
 
 Where = int | str  # a GPU's index, "cpu", "mps" or "disk"
@@ -42,9 +44,10 @@ class Footprint:
         return sum(part.weights for part in (self.head, *self.body))
 
 
-def footprint(model: Any, layers: nn.ModuleList, itemsize: int) -> Footprint:
+def footprint(model: Any, itemsize: int) -> Footprint:
     names = {module: name for name, module in model.named_modules()}
     config = model.config.get_text_config(decoder=True)
+    _, layers = decoder_of(model, config.num_hidden_layers)
     body = [
         Part((names[layer],), _bytes([layer]), _cache_bytes(config, layer, itemsize))
         for layer in layers

@@ -1,4 +1,4 @@
-"""Where the target and the drafter go, decided from sizes before anything is loaded."""
+"""The devices: which were asked for, what is free on them, and what is put where."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 import torch
 
-from dflash_forge.findings import Finding, ForgeError, info, warning
+from dflash_forge.findings import Finding, ForgeError
+from dflash_forge.runtime.device_map import Where
 
 GIB = 1 << 30
-WORKING_BYTES = 2 * GIB  # per GPU: caches, logits, and layers that do not pack evenly
+WORKING_BYTES = 2 * GIB  # per GPU: activations, logits, and the kernels' own memory
 CPU_SHARE = 0.8  # of the available memory
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -56,17 +57,6 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Sizes:
-    target: int  # elements
-    drafter: int  # elements, with the embedding and head if it needs its own copies
-    stored_dtype: torch.dtype = torch.bfloat16
-    packed_bytes: int = 0  # the target's quantized weights, which keep their size
-
-    def target_bytes(self, dtype: torch.dtype) -> int:
-        return self.target * dtype.itemsize + self.packed_bytes
-
-
-@dataclass(frozen=True)
 class Machine:
     gpu_count: int
     gpu_free: Callable[[int], int]  # asked lazily: the question itself takes memory on that GPU
@@ -83,12 +73,12 @@ class Machine:
 class Placement:
     home: torch.device  # of the drafter, the taps and the tokens
     dtype: torch.dtype
-    budgets: dict[int | str, int]  # accelerate's max_memory for the target
-    offloads: bool = False
-    spare: int = WORKING_BYTES  # bytes left for batches
-    findings: tuple[Finding, ...] = ()
-    planned: dict[str, int] = field(default_factory=dict)  # the most bytes, by device
+    device_map: dict[str, Where]  # the target's modules; "" is all of them
     packed: bool = False  # quantized weights keep their size, and are decoded at each use
+    offloads: bool = False  # some are on "disk", or on "cpu" while they compute on a GPU
+    planned: dict[str, int] = field(default_factory=dict)  # the most bytes, by device
+    spare: int = WORKING_BYTES  # for the caches of a batch, over all layers
+    findings: tuple[Finding, ...] = ()
 
     @property
     def drafter_dtype(self) -> torch.dtype:
@@ -96,7 +86,7 @@ class Placement:
 
     @property
     def gpus(self) -> tuple[int, ...]:
-        return tuple(name for name in self.budgets if isinstance(name, int))
+        return tuple(sorted({at for at in self.device_map.values() if isinstance(at, int)}))
 
     @property
     def description(self) -> str:
@@ -106,99 +96,6 @@ class Placement:
 def drafter_dtype(target: torch.dtype) -> torch.dtype:
     """Drafters are trained in bfloat16, and DFlash 2's activations overflow float16."""
     return torch.bfloat16 if target == torch.float16 else target
-
-
-def plan(request: Request, sizes: Sizes, machine: Machine) -> Placement:
-    if request.gpus or request.device == "cuda" or (request.device is None and machine.gpu_count):
-        return _plan_gpus(request, sizes, machine)
-    if request.device == "mps" and not machine.mps_free:
-        raise ForgeError("gpu-not-found", "torch finds no MPS device.", "Use --device cpu.")
-    if request.device != "cpu" and machine.mps_free:
-        return _plan_one("mps", machine.mps_free, request, sizes)
-    return _plan_one("cpu", machine.cpu_free, request, sizes)
-
-
-def _plan_one(device: str, free: int, request: Request, sizes: Sizes) -> Placement:
-    def room(dtype: torch.dtype) -> int:
-        left = int(free * CPU_SHARE) - sizes.drafter * dtype.itemsize
-        return min(left, request.max_memory or left)
-
-    # Most CPUs are faster in float32, and it leaves no doubt about ties.
-    fits = device == "cpu" and sizes.target_bytes(torch.float32) <= room(torch.float32)
-    dtype = DTYPES.get(request.dtype or "", torch.float32 if fits else sizes.stored_dtype)
-    if room(dtype) <= 0:
-        raise ForgeError(
-            "out-of-memory",
-            f"The drafter needs {_gib(sizes.drafter * dtype.itemsize)}, and {_gib(free)} is free.",
-            "Free some memory, or use a larger machine.",
-        )
-    excess = sizes.target_bytes(dtype) - room(dtype)
-    findings = (_offloading(excess, "disk"),) if excess > 0 else ()
-    spare = min(WORKING_BYTES, int(free * (1 - CPU_SHARE)))
-    return Placement(
-        torch.device(device), dtype, {device: room(dtype)}, excess > 0, spare, findings
-    )
-
-
-def _plan_gpus(request: Request, sizes: Sizes, machine: Machine) -> Placement:
-    dtype = DTYPES.get(request.dtype or "", sizes.stored_dtype)
-    target, drafter = sizes.target_bytes(dtype), sizes.drafter * dtype.itemsize
-    free = {index: machine.gpu_free(index) for index in request.gpus or range(machine.gpu_count)}
-    if request.gpus is None:
-        free = _fewest(free, target, drafter) or {
-            index: size for index, size in free.items() if size > WORKING_BYTES + drafter
-        }
-        if not free and request.device is None:
-            return _cpu_instead(request, sizes, machine)
-    rooms = _rooms(free, drafter)
-    if not rooms or (sum(rooms.values()) < target and request.gpus and not request.max_memory):
-        raise _does_not_fit(free, target, drafter, machine)
-    budgets: dict[int | str, int] = {
-        index: min(room, request.max_memory or room) for index, room in rooms.items()
-    }
-    excess = target - sum(budgets.values())
-    if excess > 0:
-        budgets["cpu"] = int(machine.cpu_free * CPU_SHARE)
-    where = "the CPU" if excess <= budgets.get("cpu", 0) else "the CPU and disk"
-    return Placement(
-        torch.device("cuda", _home(free)),
-        dtype,
-        budgets,
-        excess > 0,
-        WORKING_BYTES + max(-excess, 0) // 2,
-        (_offloading(excess, where),) if excess > 0 else (),
-    )
-
-
-def _home(free: dict[int, int]) -> int:
-    return max(free, key=lambda index: (free[index], index))
-
-
-def _rooms(free: dict[int, int], drafter: int) -> dict[int, int]:
-    """What each GPU can hold of the target. Empty if not even the drafter fits."""
-    if not free or free[_home(free)] < WORKING_BYTES + drafter:
-        return {}
-    return {
-        index: max(size - WORKING_BYTES - (drafter if index == _home(free) else 0), 0)
-        for index, size in sorted(free.items())
-    }
-
-
-def _fewest(free: dict[int, int], target: int, drafter: int) -> dict[int, int]:
-    """The fewest GPUs that hold everything, emptiest first. Empty if all of them do not."""
-    chosen: dict[int, int] = {}
-    for index in sorted(free, key=lambda index: -free[index]):
-        chosen[index] = free[index]
-        rooms = _rooms(chosen, drafter)
-        if rooms and sum(rooms.values()) >= target:
-            return chosen
-    return {}
-
-
-def _cpu_instead(request: Request, sizes: Sizes, machine: Machine) -> Placement:
-    placement = _plan_one("cpu", machine.cpu_free, request, sizes)
-    note = info("gpus-full", "No GPU has room even for the drafter, so this runs on the CPU.")
-    return replace(placement, findings=(note, *placement.findings))
 
 
 def _check_present(gpus: Sequence[int], count: int) -> None:
@@ -211,32 +108,6 @@ def _check_present(gpus: Sequence[int], count: int) -> None:
             f"{choice if count else 'Check the driver and CUDA_VISIBLE_DEVICES, or use'} "
             "--device cpu.",
         )
-
-
-def _does_not_fit(free: dict[int, int], target: int, drafter: int, machine: Machine) -> ForgeError:
-    every = {index: machine.gpu_free(index) for index in range(machine.gpu_count)}
-    asked = free or every
-    options = []
-    if enough := _fewest(every, target, drafter):
-        options.append(f"--gpus {','.join(map(str, sorted(enough)))}, which fits")
-    if room := max(_rooms(free, drafter).values(), default=0) // GIB:
-        options.append(f"--max-memory {room}GiB to offload the rest to the CPU (slow)")
-    listing = ", ".join(f"GPU {index} has {_gib(size)} free" for index, size in asked.items())
-    return ForgeError(
-        "gpu-memory-short",
-        f"The target needs {_gib(target)}, the drafter {_gib(drafter)}, and each GPU "
-        f"{_gib(WORKING_BYTES)} to work in; {listing}.",
-        f"Stop what is running there, or use {', or '.join([*options, '--device cpu'])}.",
-    )
-
-
-def _offloading(excess: int, where: str) -> Finding:
-    return warning(
-        "target-offloaded",
-        f"At least {_gib(excess)} of the target is offloaded to {where}. "
-        "Acceptance is unaffected, but the run is slow and its speeds mean nothing.",
-        "Save a trace with --save-trace, so that later runs need not load the target.",
-    )
 
 
 @contextmanager
@@ -304,5 +175,5 @@ def _invalid(what: str, fix: str) -> ForgeError:
     return ForgeError("option-invalid", f"Cannot use {what}.", fix)
 
 
-def _gib(size: int) -> str:
+def gib(size: int) -> str:
     return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / (1 << 20):.0f} MiB"

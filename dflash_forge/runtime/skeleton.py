@@ -86,3 +86,15 @@ def _explained(name: str) -> Iterator[None]:
             f"transformers cannot load {name}: {cause}.",
             "Upgrade transformers, or install what it asks for. A repo's own code is never run.",
         ) from failure
+
+
+def decoder_of(model: Any, depth: int) -> tuple[nn.Module, nn.ModuleList]:
+    for module in model.get_decoder().modules():
+        for child in module.children():
+            if isinstance(child, nn.ModuleList) and len(child) == depth:
+                return module, child
+    raise ForgeError(
+        "target-unsupported",
+        f"The {depth} layers of {type(model).__name__} cannot be found, so none can be tapped.",
+        "Measure this pair in its serving engine, with `dflash-forge probe`.",
+    )

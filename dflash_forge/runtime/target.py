@@ -9,8 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from accelerate import infer_auto_device_map
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache
 
 from dflash_forge.findings import Finding, ForgeError
@@ -20,6 +19,7 @@ from dflash_forge.runtime.devices import Placement, out_of_memory_advice
 from dflash_forge.runtime.quiet import quiet_transformers
 from dflash_forge.runtime.resident import load_model
 from dflash_forge.runtime.sanity import SCORED_TOKENS, check_loss, sample_tokens
+from dflash_forge.runtime.skeleton import decoder_of
 from dflash_forge.runtime.target_files import TargetFiles
 
 NORMED = -1  # as a layer: the last layer's output after the final norm
@@ -38,12 +38,12 @@ class Target:
         text = model.config.get_text_config(decoder=True)
         self.depth: int = text.num_hidden_layers
         self.hidden_size: int = text.hidden_size
-        self.passes = 0
         self.decoder, self.layers = decoder_of(model, self.depth)
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         embedding = model.get_input_embeddings().weight
         self._entry = self.device if embedding.is_meta else embedding.device
+        self.passes = 0
         self.findings: list[Finding] = []  # from the check after loading
 
     def new_cache(self) -> DynamicCache:
@@ -133,7 +133,7 @@ def _checked_target(files: TargetFiles, placement: Placement, progress: Progress
             files.weights,
             placement.dtype,
             placement.home,
-            _device_map(files, placement),
+            placement.device_map,
             packed=placement.packed,
             progress=progress,
         )
@@ -146,23 +146,3 @@ def _checked_target(files: TargetFiles, placement: Placement, progress: Progress
                 logits = target.forward(torch.tensor([tokens]), cache, 0, keep)[0]
             target.findings += check_loss(files, tokens, logits)
     return target
-
-
-def _device_map(files: TargetFiles, placement: Placement) -> Any:
-    if not placement.offloads and len(placement.budgets) == 1:
-        return {"": placement.home}
-    model = files.weights.sized_model(placement.dtype, packed=True)
-    whole = list(model._no_split_modules)
-    return infer_auto_device_map(model, dict(placement.budgets), no_split_module_classes=whole)
-
-
-def decoder_of(model: Any, depth: int) -> tuple[nn.Module, nn.ModuleList]:
-    for module in model.get_decoder().modules():
-        for child in module.children():
-            if isinstance(child, nn.ModuleList) and len(child) == depth:
-                return module, child
-    raise ForgeError(
-        "target-unsupported",
-        f"The {depth} layers of {type(model).__name__} cannot be found, so none can be tapped.",
-        "Measure this pair in its serving engine, with `dflash-forge probe`.",
-    )

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,10 @@ from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.io import hub
 from dflash_forge.progress import Progress, silent
-from dflash_forge.runtime.devices import Machine, Placement, Request, Sizes, plan
+from dflash_forge.runtime.device_map import Footprint, footprint
+from dflash_forge.runtime.devices import Machine, Placement, Request
 from dflash_forge.runtime.formats.weight import Reader
+from dflash_forge.runtime.placement import Sizes, plan
 from dflash_forge.runtime.target_tokenizer import load_tokenizer
 from dflash_forge.runtime.target_weights import TargetWeights
 from dflash_forge.runtime.tensors import FLOATS, read_elements
@@ -110,15 +111,13 @@ def place(
     request: Request, facts: TargetFacts, drafters: Sequence[Checkpoint], *, target: bool = True
 ) -> Placement:
     """Plan from headers, before any download. `target=False` plans for the drafters alone."""
-    stored = open_stored(facts).checkpoint.tensors.values()
-    floats: Counter[str] = Counter()
-    for tensor in stored:
-        floats[tensor.dtype] += tensor.elements if tensor.dtype in FLOATS else 0
-    drafter = sum(tensor.elements for each in drafters for tensor in each.tensors.values())
-    sizes = Sizes(
-        target=floats.total() if target else 0,
-        drafter=drafter + facts.vocab_size * facts.hidden_size,  # with a copy of the head
-        stored_dtype=FLOATS.get(max(floats, key=floats.__getitem__, default=""), torch.bfloat16),
-        packed_bytes=sum(each.nbytes for each in stored if target and each.dtype not in FLOATS),
-    )
+    weights = planned_weights(facts)
+
+    @cache
+    def sized(dtype: torch.dtype, packed: bool) -> Footprint:
+        whole = footprint(weights.sized_model(dtype, packed=packed), dtype.itemsize)
+        return whole if target else Footprint(whole.head)
+
+    elements = sum(tensor.elements for each in drafters for tensor in each.tensors.values())
+    sizes = Sizes(sized, elements, weights.stored_dtype, weights.quantized)
     return plan(request, sizes, Machine.here())

@@ -4,6 +4,7 @@ An operation across two devices raises, with the exceptions that CUDA makes. Ker
 and asynchrony are not simulated.
 """
 
+import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -11,7 +12,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 # These read only the shape or type of their other tensors, or copy from them.
@@ -25,14 +25,19 @@ class WrongDevice(RuntimeError):
     pass
 
 
-def device_of(tensor):
-    with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), "simulated_device", tensor.device)
+def _device_of(tensor):
+    return getattr(tensor.untyped_storage(), "simulated_device", None) or tensor.device
+
+
+def _tensors(value):
+    if isinstance(value, tuple | list):
+        return [tensor for each in value for tensor in _tensors(each)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _put(result, device):
-    for tensor in tree_leaves(result):
-        if isinstance(tensor, Tensor) and not tensor.is_meta:
+    for tensor in _tensors(result):
+        if not tensor.is_meta:
             tensor.untyped_storage().simulated_device = device
     return result
 
@@ -47,22 +52,28 @@ def _real(device):
 
 
 class SimulatedGpus(TorchFunctionMode):
-    def __init__(self):
+    def __init__(self, without_transfers_in):
         super().__init__()
+        self.without_transfers_in = without_transfers_in
         self.products = Counter()  # linear layers run, by device
         self.waits = 0  # times that the host would have waited for a device
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        for kind in types:
+            if not issubclass(kind, Tensor):  # a stand-in for a tensor, whose own work is watched
+                with self:
+                    return kind.__torch_function__(func, types, args, kwargs)
         if name == "__get__":
             return self._attribute(func, args[0])
         if name in ("to", "cpu", "cuda", "type_as"):
-            return self._transfer(name, args, kwargs)
+            is_removed = sys._getframe(1).f_code.co_name == self.without_transfers_in
+            return self._transfer(name, args, kwargs, is_removed)
         if name in ("__set__", "device", "_parse_to"):
             return func(*args, **kwargs)
         if kwargs.get("device") is not None:
             return self._create(func, args, kwargs)
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        tensors = _tensors([*args, *kwargs.values()])
         device = self._common_device(name, args, tensors)
         if device.type != "cuda":
             return func(*args, **kwargs)
@@ -73,23 +84,28 @@ class SimulatedGpus(TorchFunctionMode):
         return _put(func(*args, **kwargs), device)
 
     def _attribute(self, getter, tensor):
-        name, device = getter.__self__.__name__, device_of(tensor)
+        name = getter.__self__.__name__
+        if name in ("shape", "dtype", "ndim"):
+            return getter(tensor)
+        device = _device_of(tensor)
         answers = {"device": device, "is_cpu": device == CPU, "is_cuda": device.type == "cuda"}
         return answers[name] if name in answers else _put(getter(tensor), device)
 
-    def _transfer(self, name, args, kwargs):
+    def _transfer(self, name, args, kwargs, is_removed):
         tensor, *given = args
-        source = device = device_of(tensor)
+        source = device = _device_of(tensor)
         dtype = tensor.dtype
         if name in ("cpu", "cuda"):
             device = _parsed(name)
         for each in (*given, kwargs.get("device"), kwargs.get("dtype"), kwargs.get("other")):
             if isinstance(each, Tensor):
-                device, dtype = device_of(each), each.dtype
+                device, dtype = _device_of(each), each.dtype
             elif isinstance(each, torch.dtype):
                 dtype = each
             elif each is not None and not isinstance(each, bool):
                 device = _parsed(each)
+        if is_removed:
+            device = source
         if device != source and CPU in (device, source) and not kwargs.get("non_blocking"):
             self.waits += 1
         layout = kwargs.get("memory_format", torch.preserve_format)
@@ -108,16 +124,16 @@ class SimulatedGpus(TorchFunctionMode):
     def _common_device(name, args, tensors):
         if not tensors:
             return CPU
-        first = device_of(tensors[0])
+        first = _device_of(tensors[0])
         if name in _ANY_DEVICES:
             return first
         if name in _INDEXING:  # indices may be on the host, and assigning to a slice is a copy
-            indices = [each for each in tree_leaves(args[1]) if isinstance(each, Tensor)]
+            indices = _tensors(args[1])
             values = [each for each in args[2:] if isinstance(each, Tensor) and indices]
-            tensors = [each for each in indices if device_of(each) != CPU] + values
-            devices = {first, *map(device_of, filter(_is_placed, tensors))}
+            tensors = [each for each in indices if _device_of(each) != CPU] + values
+            devices = {first, *map(_device_of, filter(_is_placed, tensors))}
         else:
-            devices = set(map(device_of, filter(_is_placed, tensors))) or {CPU}
+            devices = set(map(_device_of, filter(_is_placed, tensors))) or {CPU}
         if len(devices) > 1:
             found = " and ".join(sorted(map(str, devices)))
             raise WrongDevice(f"Expected all tensors of {name} on one device, but found {found}")
@@ -126,20 +142,19 @@ class SimulatedGpus(TorchFunctionMode):
 
 def _is_placed(tensor):
     """A single number on the host goes with any device."""
-    return tensor.dim() > 0 or device_of(tensor) != CPU
+    return tensor.dim() > 0 or _device_of(tensor) != CPU
 
 
 def _indexes_on_host(name, args):
     """The host reads a mask to size the result, and a single index to take a view."""
     return name == "__getitem__" and any(
-        isinstance(index, Tensor) and (index.dtype == torch.bool or not index.dim())
-        for index in tree_leaves(args[1])
+        index.dtype == torch.bool or not index.dim() for index in _tensors(args[1])
     )
 
 
 @contextmanager
-def simulated_gpus(free):
-    """GPUs with these many bytes free."""
+def simulated_gpus(free, without_transfers_in=None):
+    """GPUs with these many bytes free. Functions named `without_transfers_in` move nothing."""
 
     class HostGenerator(torch.Generator):
         def __new__(cls, device=None):
@@ -154,4 +169,4 @@ def simulated_gpus(free):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(torch.cuda, **replacements))
         stack.enter_context(mock.patch.object(torch, "Generator", HostGenerator))
-        yield stack.enter_context(SimulatedGpus())
+        yield stack.enter_context(SimulatedGpus(without_transfers_in))

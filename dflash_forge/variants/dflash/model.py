@@ -131,8 +131,7 @@ class Drafter(nn.Module, Proposer):
         return logits
 
     def target_ids(self, rows: Tensor) -> Tensor:
-        """Rows of the head as the target's token ids."""
-        return rows if self.vocabulary.token_ids is None else self.vocabulary.token_ids[rows]
+        return self.vocabulary.target_ids(rows)
 
     def choose(self, hidden: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
         """As `ReplayDrafts.choose`. DFlash 1 has no use for the tokens before."""
@@ -141,14 +140,8 @@ class Drafter(nn.Module, Proposer):
     def propose(self, hidden: Tensor, anchor: Tensor, pick: Pick) -> Proposal:
         """A draft for each row of `hidden` [drafts, hidden]."""
         rows, proposed = pick(self.logits(hidden))
-        return self.target_ids(rows), self.over_target_ids(proposed, self.vocabulary.token_ids)
-
-    def over_target_ids(self, proposed: Tensor | None, ids: Tensor | None) -> Tensor | None:
-        """Distributions over the tokens `ids`, spread over the target's whole vocabulary."""
-        if proposed is None or ids is None:
-            return proposed
-        spread = proposed.new_zeros(len(proposed), len(self.embedding))
-        return spread.scatter_add_(1, ids.expand_as(proposed), proposed)
+        tables = self.vocabulary
+        return tables.target_ids(rows), tables.over_target_ids(proposed, tables.token_ids)
 
 
 class _Live(LiveDrafts):

@@ -97,7 +97,7 @@ class Drafter(dflash.Drafter):
             if distribution is not None:
                 distributions.append(distribution)
         proposed = torch.cat(distributions) if distributions else None
-        return torch.cat(chain)[1:], self.over_target_ids(proposed, ids)
+        return torch.cat(chain)[1:], self.vocabulary.over_target_ids(proposed, ids)
 
     def _shortlist(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The candidates at each position: their logits, and the target's ids for them."""

@@ -1,0 +1,176 @@
+"""smoke and recover on a GPU, with a random pair of Qwen3.6-27B's shape. Needs no network.
+
+    python -m benchmarks.gpu_check                       # 58 GB of files under TMPDIR
+    python -m benchmarks.gpu_check --small --device cpu  # a rehearsal
+
+Random weights accept no draft, so this checks memory, speed and that the output is the target's
+own. Exits with 1 if a check fails.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks import random_pair
+from benchmarks.measure import FORGE
+from benchmarks.zlab_loop import live_pair, race, zlab_loop
+from dflash_forge.runtime.devices import GIB, Request, gib
+from tests.support.checkpoints import QWEN36_27B
+
+PROMPTS = [" ".join(f"w{100 * row + n}" for n in range(20 + 3 * row)) for row in range(4)]
+NEW_TOKENS, RACED_TOKENS, RECOVER_SECONDS = 24, 10, 45
+LEFT_FREE = 9 * GIB  # by a server that takes nine tenths of an 80 GB card, and a little more
+LEAST_OWN_SHARE = 0.6  # a random model's best logits lie so close that rounding reorders many
+
+
+class Check:
+    def __init__(self, work: Path, devices: dict[str, str]) -> None:
+        self.work, self.devices, self.failed = work, devices, False
+        self.target, self.drafter = work / "target", work / "drafter"
+        self.prompts = work / "prompts.json"
+        self.prompts.write_text(json.dumps(PROMPTS))
+
+    def expect(self, holds: object, what: str) -> None:
+        self.failed |= not holds
+        print(f"  {'ok' if holds else 'FAILED':6} {what}", flush=True)
+
+    def forge(self, command: str, *options: object) -> dict[str, Any] | None:
+        """Its report. A broken drafter exits with 1, which is what a random one must be called."""
+        devices = [word for name, value in self.devices.items() for word in (f"--{name}", value)]
+        words = [command, self.drafter, "--target", self.target, *devices, *options, "--json"]
+        done = subprocess.run([*FORGE, *map(str, words)], capture_output=True, text=True)
+        if done.returncode > 1 or not done.stdout or "Traceback" in done.stderr:
+            self.expect(False, f"{command} runs\n{done.stdout}{done.stderr[-3000:]}")
+            return None
+        report: dict[str, Any] = json.loads(done.stdout)
+        print(f"  findings: {', '.join(finding['code'] for finding in report['findings'])}")
+        for device, planned in report.get("planned_memory", {}).items():
+            if device != "cpu":  # a process's resident size includes the files that it maps
+                peak = report["peak_memory"][device]
+                self.expect(peak <= planned, f"{device}: planned {gib(planned)}, used {gib(peak)}")
+        return report
+
+    def smoke(self) -> Path | None:
+        """Gives a file with the conversations."""
+        report = self.forge("smoke", "--prompts", self.prompts, "--max-new-tokens", NEW_TOKENS)
+        if report is None:
+            return None
+        for finding in report["findings"]:
+            if finding["code"] in ("near-tie", "not-lossless"):
+                print(f"  {finding['message']}")
+        self.expect(report["lossless"], "the live loop runs, and is lossless")
+        self.expect(report["verdict"] == "broken", f"the random drafter is {report['verdict']}")
+        if report["tokens_per_second"]:
+            step = 1000 * report["acceptance_length"] / report["tokens_per_second"]
+            plain = 1000 / report["baseline_tokens_per_second"]
+            print(f"  a draft-verify step takes {step:.0f} ms, a plain step {plain:.0f} ms")
+        conversations = [
+            {"messages": [*each["messages"], {"role": "assistant", "content": each["text"]}]}
+            for each in report["prompts"]
+        ]
+        (self.work / "text.json").write_text(json.dumps(conversations))
+        return self.work / "text.json"
+
+    def beside_a_server(self, text: Path, gpus: list[int]) -> None:
+        taken = [
+            torch.empty(max(free - LEFT_FREE, 0), dtype=torch.uint8, device=gpu)
+            for gpu in gpus
+            for free in torch.cuda.mem_get_info(gpu)[:1]
+        ]
+        report = self.forge("smoke", "--text", text)
+        del taken
+        torch.cuda.empty_cache()
+        if report:
+            self.expect(report["target_passes"] == 1, f"{report['target_passes']} target pass")
+            share = report["own_share"]
+            self.expect(share > LEAST_OWN_SHARE, f"it agrees with {share:.0%} of the live tokens")
+
+    def recover(self, seconds: int) -> None:
+        if report := self.forge("recover", "--budget", seconds):
+            claimed = [k for k, field in report["fields"].items() if field["source"] == "measured"]
+            self.expect(not claimed, f"values called measured on random weights: {len(claimed)}")
+
+    def race(self) -> None:
+        request = Request.parse(**self.devices)
+        with live_pair(self.drafter, str(self.target), request, RACED_TOKENS) as live:
+            if len(live.setup.placement.device_map) > 1:
+                print("  skipped: z-lab's loop needs the whole target on one device")
+                return
+            theirs = {"z-lab's loop": zlab_loop(live, self.drafter, live.target.model)}
+            prompts = [live.chat.tokenizer(prompt).input_ids for prompt in PROMPTS]
+            for name, lead in race(live, theirs, prompts).items():
+                self.expect(lead > 1, f"ours is faster than {name}")
+
+
+@contextmanager
+def stage(title: str) -> Iterator[None]:
+    print(title, flush=True)
+    began = time.perf_counter()
+    yield
+    print(f"  {time.perf_counter() - began:.0f} s", flush=True)
+
+
+def build(check: Check, small: bool, layers: int | None, device: str) -> None:
+    text = dict(random_pair.SMALL_TEXT if small else random_pair.QWEN36_27B_TEXT)
+    text["num_hidden_layers"] = layers or text["num_hidden_layers"]
+    model = random_pair.empty_target(text)
+    needed, free = 2.15 * model.num_parameters(), shutil.disk_usage(check.work).free
+    if needed > free:
+        sys.exit(
+            f"The pair needs {gib(int(needed))} in {check.work.parent}, which has {gib(free)}. "
+            "Set TMPDIR to a larger place, or use fewer --layers."
+        )
+    random_pair.write_target(check.target, model, device)
+    sizes = random_pair.SMALL_DRAFTER if small else QWEN36_27B
+    random_pair.write_drafter(check.drafter, text, sizes, device)
+    torch.cuda.empty_cache()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--gpus", default="0", help="such as 0,1 (default: 0)")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--small", action="store_true", help="a tiny pair of the same kind")
+    parser.add_argument("--layers", type=int, choices=range(8, 65, 4), metavar="N")
+    options = parser.parse_args()
+    on_gpu = options.device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        sys.exit("torch finds no GPU. To rehearse: make gpu-check OPTIONS='--small --device cpu'")
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    devices = {"gpus": options.gpus} if on_gpu else {"device": "cpu", "dtype": "bfloat16"}
+    gpus = list(Request.parse(**devices).gpus or ())
+    names = ", ".join(map(torch.cuda.get_device_name, gpus)) or "CPU"
+    title = f"{names}, torch {torch.__version__}, transformers {transformers.__version__}"
+    with stage(title), tempfile.TemporaryDirectory(prefix="gpu-check-") as work:
+        check = Check(Path(work), devices)
+        with stage("Writing the pair"):
+            build(check, options.small, options.layers, f"cuda:{gpus[0]}" if gpus else "cpu")
+        with stage("smoke"):
+            text = check.smoke()
+        if text:
+            with stage(f"smoke --text, with {gib(LEFT_FREE)} left free on each GPU"):
+                check.beside_a_server(text, gpus)
+        with stage("recover"):
+            check.recover(RECOVER_SECONDS)
+        with stage("Our loop and z-lab's, on the same loaded target"):
+            check.race()
+        print("FAILED" if check.failed else "All checks passed")
+    sys.exit(check.failed)
+
+
+if __name__ == "__main__":
+    main()
