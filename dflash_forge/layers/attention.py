@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
@@ -14,6 +16,12 @@ from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.findings import ForgeError
 
 KeysValues = tuple[Tensor, Tensor]  # each [batch, kv heads, positions, head dim]
+
+
+def without_cudnn_attention() -> AbstractContextManager[None]:
+    """torch prefers cuDNN on H100 and later, where it builds a new plan for every new length."""
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(kernels)
 
 
 @dataclass(frozen=True)
@@ -126,7 +134,9 @@ class Attention(nn.Module):
         # go in as one head with more queries.
         group = queries.shape[1] // keys.shape[1]
         grouped = queries.unflatten(1, (-1, group)).flatten(2, 3)
-        mixed = F.scaled_dot_product_attention(grouped, keys, values, mask.repeat(1, 1, group, 1))
+        mask = mask.repeat(1, 1, group, 1)
+        with without_cudnn_attention():
+            mixed = F.scaled_dot_product_attention(grouped, keys, values, mask)
         mixed = mixed.unflatten(2, (group, -1)).flatten(1, 2)
         output: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
         return output

@@ -137,7 +137,6 @@ class Live:
         if self.setup.placement.packed or self.setup.placement.offloads:
             turns = []  # their time goes into fetching weights
         findings = [
-            *self.target.findings,
             *(self.speculator.finite.findings or (traced.findings if traced else ())),
             *(save.findings if save else ()),
             *check.findings,

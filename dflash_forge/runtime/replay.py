@@ -37,14 +37,14 @@ def replay(
     trace.require_layers(layers)
     indices = range(len(trace.rollouts)) if indices is None else indices
     steps: dict[int, list[int]] = {}
-    for group in _groups(trace, indices):
+    for group in replay_groups(trace, indices):
         progress("Replaying the trace", len(steps), len(indices))
         replayed = _Replay(drafter, trace, group, layers, finite or FiniteCheck()).run()
         steps.update(zip(group, replayed, strict=True))
     return [steps[index] for index in indices]
 
 
-def _groups(trace: Trace, indices: Sequence[int]) -> Iterator[list[int]]:
+def replay_groups(trace: Trace, indices: Sequence[int]) -> Iterator[list[int]]:
     group: list[int] = []
     for index in sorted(indices, key=lambda index: len(trace.rollouts[index].tokens)):
         if group and (len(group) + 1) * len(trace.rollouts[index].tokens) > GROUP_TOKENS:
@@ -53,6 +53,13 @@ def _groups(trace: Trace, indices: Sequence[int]) -> Iterator[list[int]]:
         group.append(index)
     if group:
         yield group
+
+
+def padded_texts(trace: Trace, indices: Sequence[int], drafter: Proposer) -> Tensor:
+    """The sequences' tokens, as `Proposer.replaying` takes them."""
+    padding = [0] * (drafter.drafts_per_step + 1)
+    texts = [torch.tensor(trace.rollouts[index].tokens + padding) for index in indices]
+    return pad_sequence(texts, batch_first=True)
 
 
 @dataclass
@@ -72,9 +79,7 @@ class _Replay:
     ) -> None:
         self.finite = finite
         self.rollouts = [trace.rollouts[index] for index in indices]
-        padding = [0] * (drafter.drafts_per_step + 1)
-        texts = [torch.tensor(rollout.tokens + padding) for rollout in self.rollouts]
-        self.tokens = pad_sequence(texts, batch_first=True)
+        self.tokens = padded_texts(trace, indices, drafter)
         self.limits = torch.tensor([rollout.limit for rollout in self.rollouts])
         self.drafts = drafter.replaying([trace.features(i, layers) for i in indices], self.tokens)
         self.blocks: list[dict[int, _Block]] = [{} for _ in indices]

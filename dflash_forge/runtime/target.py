@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from dflash_forge.findings import Finding, ForgeError
+from dflash_forge.layers.attention import without_cudnn_attention
 from dflash_forge.layers.cpu_products import lay_out_for_blocks
 from dflash_forge.progress import Progress, silent
 from dflash_forge.runtime.devices import Placement, out_of_memory_advice
@@ -67,13 +68,14 @@ class Target:
         if padding is not None:
             places = places - padding.to(self._entry)[:, None]
             inputs["attention_mask"], places = places >= 0, places.clamp(min=0)
-        output = self.model(
-            input_ids=tokens.to(self._entry),
-            position_ids=places[:, start:],
-            use_cache=True,
-            logits_to_keep=keep,
-            **inputs,
-        )
+        with without_cudnn_attention():
+            output = self.model(
+                input_ids=tokens.to(self._entry),
+                position_ids=places[:, start:],
+                use_cache=True,
+                logits_to_keep=keep,
+                **inputs,
+            )
         logits: Tensor = output.logits[:, -keep:].to(self.device)
         return logits
 

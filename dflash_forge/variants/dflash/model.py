@@ -33,6 +33,7 @@ GPU_PASS_POSITIONS = 2048
 
 class Drafter(nn.Module, Proposer):
     layer_class: type[Layer] = Layer
+    fills_trees = True  # each slot has a distribution of its own, as DDTree needs
 
     def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
         super().__init__()

@@ -74,6 +74,7 @@ class ConvLayer(Layer):
 
 class Drafter(dflash.Drafter):
     layer_class = ConvLayer
+    fills_trees = False
     shortlist_size: int
 
     def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
