@@ -18,9 +18,9 @@ import json, resource, subprocess, sys, time
 start = time.perf_counter()
 done = subprocess.run(sys.argv[1:], capture_output=True, text=True)
 seconds = time.perf_counter() - start
-peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-megabytes = peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-print(json.dumps([seconds, megabytes, done.returncode, done.stdout]))
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+megabytes = used.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+print(json.dumps([seconds, megabytes, done.returncode, done.stdout, used.ru_utime + used.ru_stime]))
 """
 
 
@@ -30,6 +30,7 @@ class Measurement:
     megabytes: float  # the highest resident size
     status: int
     stdout: str
+    cpu_seconds: float  # the median
 
 
 def measure(command: Sequence[object], runs: int = 1, **environment: str) -> Measurement:
@@ -45,5 +46,6 @@ def measure(command: Sequence[object], runs: int = 1, **environment: str) -> Mea
         )
         for _ in range(runs + (runs > 1))
     ][-runs:]
-    seconds, megabytes, statuses, outputs = zip(*results, strict=True)
-    return Measurement(statistics.median(seconds), max(megabytes), statuses[-1], outputs[-1])
+    seconds, megabytes, statuses, outputs, cpu = zip(*results, strict=True)
+    wall, cpu = statistics.median(seconds), statistics.median(cpu)
+    return Measurement(wall, max(megabytes), statuses[-1], outputs[-1], cpu)

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.measure import FORGE, measure
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 
-ROUNDS = 11
+ROUNDS = 15
 EXAMPLE = Path(__file__).parents[1] / "examples/smollm2-135m/model.safetensors"
 CACHED_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINIMAL = """
@@ -48,11 +48,17 @@ def main() -> None:
                 result = measure(command, HF_HUB_OFFLINE="1")
                 if result.status:
                     sys.exit(f"{label}: exit status {result.status}")
-                times[label].append(result.seconds)
-    medians = {label: statistics.median(seconds[1:]) for label, seconds in times.items()}
-    print("| Command | Seconds | Ratio |\n| --- | --- | --- |")
-    for label, seconds in medians.items():
-        print(f"| {label} | {seconds:.3f} | {seconds / medians['the minimal command']:.2f} |")
+                times[label].append((result.seconds, result.cpu_seconds))
+    medians = {
+        label: [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
+        for label, rounds in times.items()
+    }
+    least_wall, least_cpu = medians["the minimal command"]
+    print("| Command | Seconds | Ratio | CPU seconds | Ratio |")
+    print("| --- | --- | --- | --- | --- |")
+    for label, (wall, cpu) in medians.items():
+        ratios = f"{wall:.2f} | {wall / least_wall:.2f} | {cpu:.2f} | {cpu / least_cpu:.2f}"
+        print(f"| {label} | {ratios} |")
 
 
 if __name__ == "__main__":
