@@ -27,6 +27,9 @@ def layer_types(inputs: CheckInputs) -> Outcomes:
     if layers and len(listed) != layers:
         message = f"layer_types has {len(listed)} entries for {layers} layers."
         yield Finding("layer-types-length", error_if(geometry), message, _RELIST)
+        if inputs.is_copied and not foreign and len(set(listed)) == 1:
+            reason = "the one type in the list, for each layer of the weights"
+            yield Edit(inputs.place("layer_types"), [listed[0]] * layers, reason)
 
 
 def window_is_switched_off(inputs: CheckInputs) -> bool:

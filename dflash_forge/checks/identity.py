@@ -2,12 +2,30 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from dflash_forge.checks.edits import Edit
 from dflash_forge.checks.inputs import CheckInputs, Outcomes
+from dflash_forge.config.field import NESTED
 from dflash_forge.findings import Finding, error, info, warning
 from dflash_forge.variants.registry import TABLE, VARIANTS, variant_named
+from dflash_forge.variants.unfamiliar import UNFAMILIAR
 
-WRITE_ANEW = "Write a config for these weights with `dflash-forge infer-config`."
+_TARGET_CLASS_ENDINGS = ("ForCausalLM", "ForConditionalGeneration")
+
+
+def _write_anew(inputs: CheckInputs) -> str:
+    return f"Write a config for these weights: `{inputs.next_steps.infer_config()}`"
+
+
+def is_fully_known(inputs: CheckInputs) -> bool:
+    """Whether the class is one whose every key and tensor has a rule here, or is a mere slip."""
+    variant = variant_named(inputs.spec.variant)
+    if inputs.layout != "z-lab":
+        return variant.is_supported
+    if has_foreign_architectures(inputs):
+        return True
+    return variant_named(variant.family).architecture in inputs.get("architectures")
 
 
 def wrong_kind(inputs: CheckInputs) -> Finding | None:
@@ -20,18 +38,21 @@ def wrong_kind(inputs: CheckInputs) -> Finding | None:
             f"{inputs.origin} is the config of {claimed.title}, "
             f"but the weights are those of {found.title}."
         )
-        return error(claimed.misplaced_config_code, message, WRITE_ANEW)
+        return error(claimed.misplaced_config_code, message, _write_anew(inputs))
     if not inputs.is_dflash:
         kind = claimed.title if is_other_drafter else "some other model"
         return error(
             "config-not-dflash",
             f"{inputs.origin} has no DFlash keys; it looks like the config of {kind}.",
-            "Name the drafter's config, or write one with `dflash-forge infer-config`.",
+            "Name the drafter's config, or write one: "
+            f"`{replace(inputs.next_steps, config=None).infer_config()}`",
         )
-    if found and not found.is_dflash:
+    # A vendor's drafter may lie inside its target's checkpoint, under any names.
+    if found and not found.is_dflash and (is_fully_known(inputs) or found.architecture_part):
         return error(
             "weights-not-dflash",
-            f"The config is for DFlash, but the checkpoint is {found.title}.",
+            f"The config is for DFlash, but the checkpoint has no fc and hidden_norm of a DFlash "
+            f"drafter. By its tensor names it is {found.title}.",
             "Pass the drafter's own weights with --weights.",
         )
     return None
@@ -44,14 +65,26 @@ def has_foreign_architectures(inputs: CheckInputs) -> bool:
 
 
 def has_foreign_model_type(inputs: CheckInputs) -> bool:
-    usual = ("qwen3", inputs.spec.variant_keys.model_type)
-    return inputs.layout == "z-lab" and inputs.get("model_type") not in usual
+    """A vendor's own class may come with its own config class."""
+    stated, usual = inputs.get("model_type"), ("qwen3", inputs.spec.variant_keys.model_type)
+    is_foreign = stated is None or (stated not in usual and is_fully_known(inputs))
+    return inputs.layout == "z-lab" and is_foreign
 
 
 def architectures(inputs: CheckInputs) -> Outcomes:
     if not has_foreign_architectures(inputs):
         return
     listed = inputs.get("architectures")
+    has_own_tensors = inputs.anatomy is None or inputs.anatomy.unexplained or not inputs.geometry
+    if listed and has_own_tensors and not listed[0].endswith(_TARGET_CLASS_ENDINGS):
+        yield warning(
+            "architectures-foreign",
+            f"architectures is {listed}, a class that no engine known here has. The DFlash keys "
+            "were checked; whatever that class adds is unchecked.",
+            "Serve it with the code that came with it. A DFlash class name would be right only "
+            "if it has no tensors beyond DFlash's.",
+        )
+        return
     copied = inputs.target and tuple(listed or ()) == inputs.target.architectures != ()
     said = f"is {listed}{', as in the target' if copied else ''}" if listed else "is missing"
     certain = inputs.anatomy and variant_named(inputs.anatomy.variant).architecture
@@ -83,17 +116,50 @@ def variant_against_weights(inputs: CheckInputs) -> Outcomes:
     if inputs.anatomy is None:
         return
     found, claimed = variant_named(inputs.anatomy.variant), inputs.spec.variant_keys
-    if found.family != claimed.family:
-        is_plain = claimed.family == TABLE.keys_of(None).name
+    is_plain = claimed.family == TABLE.keys_of(None).name
+    if found is UNFAMILIAR:  # the anatomy's own finding says what was recognised
+        return
+    if not found.is_dflash:
+        message = f"No drafter was recognised among the tensors of {inputs.anatomy.source}."
+        fix = "If the drafter has a checkpoint of its own, name it with --weights."
+        yield warning("weights-not-checked", f"{message} Their shapes are unchecked.", fix)
+    elif found.family != claimed.family:
+        # Tensors that have no known name may well be those of the claimed variant.
+        if (
+            found.is_supported
+            and not is_plain
+            and (inputs.anatomy.unexplained or _is_headless(inputs))
+        ):
+            return
         yield error(
             found.base_config_code if is_plain else "variant-mismatch",
             f"The config is for {variant_named(claimed.name).title}, but the weights are those of "
             f"{found.title}: an engine would refuse tensors, or silently draft without them.",
-            WRITE_ANEW if found.is_supported else "Use the config that came with these weights.",
+            _write_anew(inputs)
+            if found.is_supported
+            else "Use the config that came with these weights.",
         )
     elif inputs.geometry is None:
         message = f"The layers of {found.title} are laid out in an unknown way."
         yield info("weights-not-checked", f"{message} Their shapes were not checked.")
+
+
+def _is_headless(inputs: CheckInputs) -> bool:
+    key = inputs.spec.variant_keys.head_size_key
+    return key is not None and 0 in (inputs.get(key), inputs.get(f"{NESTED}.{key}"))
+
+
+def headless(inputs: CheckInputs) -> Outcomes:
+    if _is_headless(inputs) and inputs.resolved.sample_from_anchor:
+        yield warning(
+            "drafts-from-anchor",
+            f"{inputs.spec.variant_keys.head_size_key} is 0, so this is a DFlash drafter with no "
+            "Markov head, which drafts from the anchor's slot too. Under a DFlash class name, an "
+            "engine that does not read sample_from_anchor, such as SGLang, shifts every draft "
+            "by one, and almost none is accepted.",
+            'Serve it with vLLM: set architectures to ["DFlashDraftModel"] and '
+            "dflash_config.sample_from_anchor to true.",
+        )
 
 
 def own_keys(inputs: CheckInputs) -> Outcomes:
@@ -107,4 +173,4 @@ def own_keys(inputs: CheckInputs) -> Outcomes:
         )
 
 
-RULES = (variant_against_weights, architectures, model_type, own_keys)
+RULES = (variant_against_weights, headless, architectures, model_type, own_keys)

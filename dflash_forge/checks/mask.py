@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dflash_forge.checks.inputs import CheckInputs, Outcomes, error_if
+from dflash_forge.checks.published import published_values
 from dflash_forge.findings import Finding, warning
 from dflash_forge.targets.tokens import mask_objection, token_roles
 
@@ -20,6 +21,8 @@ def mask(inputs: CheckInputs) -> Outcomes:
             f"mask_token_id {token} is outside the vocabulary{f' of {rows}' if rows else ''}.",
             _fix(inputs),
         )
+    elif inputs.is_measured("mask_token_id"):
+        return
     elif roles := _roles(inputs, token):
         yield warning(
             "mask-is-pad-or-eos",
@@ -39,11 +42,9 @@ def _roles(inputs: CheckInputs, token: int) -> list[str]:
 
 
 def _fix(inputs: CheckInputs) -> str:
-    for reference in inputs.references:
-        token = reference.values.get("mask_token_id")
-        if token not in (None, inputs.spec.mask_token_id):
-            return f"Use the id from training; {reference.name} has {token}."
-    return "Use the id from training, or find it with `dflash-forge recover`."
+    published = published_values(inputs, "mask_token_id").items()
+    others = "".join(f"; {token} in {names}" for names, token in published if token is not None)
+    return f"Use the id from training{others}. {inputs.how_to_tell('mask_token_id')}"
 
 
 RULES = (mask,)

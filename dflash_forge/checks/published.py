@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
 from dflash_forge.checks.inputs import CheckInputs, Outcomes
 from dflash_forge.config.compare import comparable, same
-from dflash_forge.findings import warning
+from dflash_forge.findings import Finding, warning
 
 # The taps have rules of their own. For the optional fields, null is a value like any other.
 _STATED = ("mask_token_id", "block_size", "rope_theta", "rms_norm_eps", "sliding_window")
@@ -16,19 +19,32 @@ _OPTIONAL = ("layer_types", "rope_scaling", "is_causal")
 def against_references(inputs: CheckInputs) -> Outcomes:
     ours = comparable(inputs.spec)
     ours["layer_types"] = list(inputs.resolved.get("layer_types") or ())
-    theirs = [(reference, comparable(reference.spec)) for reference in inputs.references]
     for name in (*_STATED, *_OPTIONAL):
-        known = {r.name: values[name] for r, values in theirs if name in r.values}
-        if not known or (ours[name] is None and name in _STATED):
+        known = published_values(inputs, name)
+        if not known or (ours[name] is None and name in _STATED) or inputs.is_measured(name):
             continue
         if not any(same(ours[name], value) for value in known.values()):
-            reference, value = next(iter(known.items()))
-            yield warning(
-                "differs-from-published",
-                f"{name} is {json.dumps(ours[name])[:200]}, but {reference}, which has the same "
-                f"shape, has {json.dumps(value)}.",
-                "Use that value if these are its weights; `dflash-forge recover` can tell.",
-            )
+            yield differs_from_published(inputs, name, ours[name], known)
+
+
+def published_values(inputs: CheckInputs, name: str) -> dict[str, Any]:
+    """Each value that the lookalikes have, under the names of all that have it."""
+    holders: dict[str, list[str]] = defaultdict(list)
+    for reference in inputs.references:
+        if name in reference.values:
+            holders[json.dumps(comparable(reference.spec)[name])].append(reference.name)
+    return {" and ".join(names): json.loads(value) for value, names in holders.items()}
+
+
+def differs_from_published(
+    inputs: CheckInputs, name: str, ours: Any, known: Mapping[str, Any]
+) -> Finding:
+    theirs = "; ".join(f"{json.dumps(value)} in {names}" for names, value in known.items())
+    return warning(
+        "differs-from-published",
+        f"{name} is {json.dumps(ours)[:200]}. Published drafters of this shape have {theirs}.",
+        f"That is a fault only if these are their weights. {inputs.how_to_tell(name)}",
+    )
 
 
 def norm_epsilon(inputs: CheckInputs) -> Outcomes:

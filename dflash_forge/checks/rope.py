@@ -8,7 +8,7 @@ from dflash_forge.checks.typed import ROPE_GROUPS
 from dflash_forge.config.compare import same
 from dflash_forge.engines.config_class import DEFAULT_THETA
 from dflash_forge.engines.effective import NoValue
-from dflash_forge.findings import warning
+from dflash_forge.findings import info, warning
 
 
 def _places(inputs: CheckInputs, key: str) -> dict[str, object]:
@@ -44,12 +44,25 @@ def theta(inputs: CheckInputs) -> Outcomes:
         )
         yield Edit(inputs.place("rope_theta"), stated, "the value in rope_parameters")
     elif stated and usual and not same(stated, usual) and not inputs.references:
+        if inputs.is_measured("rope_theta"):
+            return
         yield warning(
             "rope-theta-unlike-target",
             f"rope_theta is {stated:.10g}, but the target has {usual:.10g}. Most drafters are "
             "trained with their target's.",
-            "Check the training config, or measure both with `dflash-forge recover`.",
+            f"Check the training config. {inputs.how_to_tell('rope_theta')}",
         )
+
+
+def theta_in_one_place(inputs: CheckInputs) -> Outcomes:
+    stated = inputs.spec.rope_theta
+    if inputs.layout == "z-lab" and stated and inputs.get("rope_theta") is None:
+        yield info(
+            "rope-theta-one-place",
+            "rope_theta is not at the top level, where transformers 4 and some MLX loaders look.",
+            f"Also set rope_theta to {stated:.10g} at the top level.",
+        )
+        yield Edit("rope_theta", stated, "the same value, where every loader looks")
 
 
 def partial_rotary(inputs: CheckInputs) -> Outcomes:
@@ -79,4 +92,4 @@ def multimodal(inputs: CheckInputs) -> Outcomes:
         yield from (Edit(path, NoValue.ABSENT, "a drafter has no use for it") for path in places)
 
 
-RULES = (theta, partial_rotary, multimodal)
+RULES = (theta, theta_in_one_place, partial_rotary, multimodal)

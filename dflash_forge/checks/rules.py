@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dflash_forge.checks import (
+    assumed,
     attention,
     identity,
+    keys,
+    loadable,
     mask,
     placement,
     published,
@@ -21,7 +24,10 @@ from dflash_forge.findings import Finding
 
 RULES: tuple[Rule, ...] = tuple(
     rule
-    for module in (identity, weights, target, taps, mask, rope, attention, placement, published)
+    for module in (
+        *(identity, weights, target, taps, mask, rope, attention, placement, published),
+        *(loadable, keys, assumed),
+    )
     for rule in module.RULES
 )
 
@@ -42,4 +48,5 @@ def diagnose(inputs: CheckInputs) -> Diagnosis:
     repairs: dict[str, Edit] = {}
     for edit in (*edits, *inputs.typed.retyped):
         repairs.setdefault(edit.path, edit)
-    return Diagnosis((*inputs.typed.findings, *findings), tuple(repairs.values()))
+    findings = loadable.with_refusals([*inputs.typed.findings, *findings], inputs)
+    return Diagnosis(tuple(findings), tuple(repairs.values()))

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 from dflash_forge.checks.inputs import CheckInputs, Outcomes, error_if
+from dflash_forge.checks.published import differs_from_published, published_values
 from dflash_forge.config.taps import even_taps
 from dflash_forge.findings import Finding, error, warning
 
-_MEASURE = "Use the taps from training, or find them with `dflash-forge recover`."
 
-
-def _depth(inputs: CheckInputs) -> int | None:
-    """The target's depth; failing that the config's, unless that is just the number of taps."""
-    spec = inputs.spec
-    if inputs.target:
-        return inputs.target.num_hidden_layers
-    is_count = spec.num_target_layers == len(spec.target_layer_ids or ())
-    return None if is_count else spec.num_target_layers
+def _measure(inputs: CheckInputs) -> str:
+    return inputs.how_to_tell("target_layer_ids")
 
 
 def _named(inputs: CheckInputs, taps: tuple[int, ...]) -> str:
@@ -30,20 +24,20 @@ def count(inputs: CheckInputs) -> Outcomes:
         yield warning(
             "taps-missing",
             "The config names no taps. Each engine then picks its own, or fails.",
-            _MEASURE,
+            _measure(inputs),
         )
     elif taps and geometry and len(taps) != geometry.num_taps:
         message = f"The config lists {len(taps)} taps, but fc takes {geometry.num_taps}."
-        yield error("tap-count-mismatch", message, _MEASURE)
+        yield error("tap-count-mismatch", message, _measure(inputs))
 
 
 def bounds(inputs: CheckInputs) -> Outcomes:
-    taps, depth = inputs.spec.target_layer_ids or (), _depth(inputs)
+    taps, depth = inputs.spec.target_layer_ids or (), inputs.target_depth
     lowest = 0 if inputs.layout == "z-lab" else -1  # a stored 0 is the embedding's output
     if outside := tuple(tap for tap in taps if tap < lowest or (depth and tap >= depth)):
         layers = f"layers 0 to {depth - 1}" if depth else "layers"
         message = f"Taps {_named(inputs, outside)} are outside the target's {layers}."
-        yield Finding("tap-out-of-range", error_if(inputs.target), message, _MEASURE)
+        yield Finding("tap-out-of-range", error_if(inputs.target), message, _measure(inputs))
     elif depth and depth - 1 in taps and not inputs.is_as_published("target_layer_ids"):
         yield warning(
             "tap-last-layer",
@@ -57,24 +51,27 @@ def order(inputs: CheckInputs) -> Outcomes:
     taps = inputs.spec.target_layer_ids or ()
     if len(set(taps)) < len(taps):
         message = f"Taps {_named(inputs, taps)} name a layer more than once."
-        yield warning("taps-duplicate", message, _MEASURE)
+        yield warning("taps-duplicate", message, _measure(inputs))
     if list(taps) != sorted(taps):
         yield warning(
             "taps-unsorted",
             f"Taps {_named(inputs, taps)} are not in ascending order. z-lab's loader feeds fc in "
             "the listed order; vLLM and SGLang feed it in layer order.",
-            "Sort them, unless the drafter was trained in this order.",
+            f"Sort them, unless the drafter was trained in this order. {_measure(inputs)}",
         )
 
 
 def pattern(inputs: CheckInputs) -> Outcomes:
     """Taps that pass every hard check but look like a known slip."""
-    taps, depth = inputs.spec.target_layer_ids, _depth(inputs)
+    taps, depth = inputs.spec.target_layer_ids, inputs.target_depth
     if not taps or list(taps) != sorted(set(taps)) or inputs.is_as_published("target_layer_ids"):
+        return
+    if inputs.is_measured("target_layer_ids"):
         return
     if inputs.geometry and inputs.geometry.num_taps != len(taps):
         return
-    known = {f"those of {r.name}": r.values["target_layer_ids"] for r in inputs.references}
+    published = published_values(inputs, "target_layer_ids")
+    known = {f"those of {names}": tuple(value) for names, value in published.items()}
     if depth and not known:
         known[f"z-lab's even spacing over {depth} layers"] = even_taps(depth, len(taps))
     if taps in known.values():
@@ -87,7 +84,8 @@ def pattern(inputs: CheckInputs) -> Outcomes:
                 f"Taps {_named(inputs, taps)} are each one {'above' if 1 in shifts else 'below'} "
                 f"{name}. target_layer_ids are zero-based layers; speculators and GGUF store "
                 "each plus one.",
-                f"Use {_named(inputs, expected)}, unless the drafter was trained this way.",
+                f"Use {_named(inputs, expected)}, unless the drafter was trained this way. "
+                + _measure(inputs),
             )
             return
     spaced_for = taps[-1] + 3
@@ -96,15 +94,10 @@ def pattern(inputs: CheckInputs) -> Outcomes:
             "taps-other-depth",
             f"Taps {_named(inputs, taps)} are the even spacing for a target of {spaced_for} "
             f"layers; this one has {depth}.",
-            _MEASURE,
+            _measure(inputs),
         )
-    elif inputs.references:
-        name, expected = next(iter(known.items()))
-        yield warning(
-            "differs-from-published",
-            f"Taps are {list(taps)}, but {name}, which has the same shape, are {list(expected)}.",
-            "Use those if these are its weights; `dflash-forge recover` can tell.",
-        )
+    elif published:
+        yield differs_from_published(inputs, "target_layer_ids", list(taps), published)
 
 
 RULES = (count, bounds, order, pattern)

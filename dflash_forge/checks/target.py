@@ -7,6 +7,7 @@ from dflash_forge.checks.inputs import CheckInputs, Outcomes, error_if
 from dflash_forge.config.taps import even_taps
 from dflash_forge.findings import Finding, error, warning
 from dflash_forge.targets.bundled import fitting_targets
+from dflash_forge.targets.padding import lacks_only_padding
 
 _FROM_TARGET = "the target's config"
 
@@ -22,10 +23,12 @@ def _target_is_plausible(inputs: CheckInputs) -> bool:
     spec, target = inputs.spec, inputs.target
     if target is None or _width(inputs) != target.hidden_size:
         return False
+    if inputs.anatomy and inputs.anatomy.vocab_size not in (None, target.vocab_size):
+        return False
+    if inputs.is_copied:  # its numbers say nothing about the target of these weights
+        return True
     taps, depth = spec.target_layer_ids or (), spec.num_target_layers
     if any(tap >= target.num_hidden_layers for tap in taps):
-        return False
-    if inputs.anatomy and inputs.anatomy.vocab_size not in (None, target.vocab_size):
         return False
     if depth in (None, len(taps), target.num_hidden_layers):
         return True
@@ -56,6 +59,13 @@ def vocabulary(inputs: CheckInputs) -> Outcomes:
             f"vocab_size is missing, so engines silently use {default or 'a default'}.",
             fix,
         )
+    elif target and stated and lacks_only_padding(stated, target):
+        yield warning(
+            "vocab-mismatch",
+            f"vocab_size is {stated}, and {target.name} has {true}. The difference looks like "
+            "padding, which vLLM and SGLang accept.",
+            f"Nothing is needed for those. Other loaders want {true}.",
+        )
     elif target and stated and stated != true:
         message = f"vocab_size is {stated}, but {target.name} has {true}."
         yield error("vocab-mismatch", message, fix)
@@ -69,7 +79,8 @@ def depth(inputs: CheckInputs) -> Outcomes:
     true = target.num_hidden_layers if target else None
     fix = f"Set num_target_layers to {true or 'the number of layers of the target'}."
     if inputs.omits("num_target_layers") and inputs.layout == "z-lab":
-        yield warning("num-target-layers-missing", "num_target_layers is missing.", fix)
+        said = "0" if inputs.get("num_target_layers") == 0 else "missing"
+        yield warning("num-target-layers-missing", f"num_target_layers is {said}.", fix)
     elif stated is None or stated == true:
         return
     elif stated == len(taps) and (target or stated <= max(taps)):

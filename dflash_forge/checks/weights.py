@@ -7,12 +7,37 @@ from typing import Any
 
 from dflash_forge.checks.edits import Edit
 from dflash_forge.checks.inputs import CheckInputs, Outcomes, error_if
+from dflash_forge.config.provenance import NOTE_KEY, Note
 from dflash_forge.engines.effective import NoValue
 from dflash_forge.findings import Finding, error, info, warning
+from dflash_forge.targets.names import public_name
+from dflash_forge.variants.registry import variant_named
 
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
 _SIZES = ("hidden_size", "num_hidden_layers", *_HEAD_COUNTS, "head_dim", "intermediate_size")
+_DECIDE_ACCEPTANCE = (
+    *("target_layer_ids", "mask_token_id", "block_size", "rope_theta", "rope_scaling"),
+    *("layer_types", "sliding_window", "is_causal"),
+)
 _FROM_SHAPES = "the tensor shapes"
+
+
+def copied(inputs: CheckInputs) -> Outcomes:
+    """Mending the sizes leaves the other drafter's taps, so the note has to say that."""
+    if not (inputs.is_copied and inputs.anatomy):
+        return
+    fix = "Use the config that came with these weights."
+    if variant_named(inputs.anatomy.variant).is_supported:
+        fix = f"Write one for these weights: `{inputs.next_steps.infer_config()}`"
+    yield error(
+        "config-of-another-drafter",
+        "Several sizes contradict the weights, so the config seems to be another drafter's. Its "
+        "taps, mask and RoPE are then that drafter's too, and --fix cannot mend those.",
+        fix,
+    )
+    guessed = tuple(name for name in _DECIDE_ACCEPTANCE if inputs.spec.get(name) is not None)
+    note = Note(public_name(inputs.target) if inputs.target else None, guessed)
+    yield Edit(NOTE_KEY, note.to_json(), "these values were another drafter's")
 
 
 def sizes(inputs: CheckInputs) -> Outcomes:
@@ -23,9 +48,7 @@ def sizes(inputs: CheckInputs) -> Outcomes:
             yield _omitted(inputs, name, true)
         elif stated is not None and true is not None and stated != true:
             yield _contradicted(inputs, name, stated, true)
-        # Another depth needs other layer_types, which shapes cannot supply.
-        listed = len(inputs.spec.layer_types or ())
-        if true not in (None, stated) and (name != "num_hidden_layers" or listed in (0, true)):
+        if true not in (None, stated):
             yield Edit(inputs.place(name), true, _FROM_SHAPES)
 
 
@@ -94,8 +117,7 @@ def features(inputs: CheckInputs) -> Outcomes:
                 f"but the weights have {str(true).lower()}.",
                 f"Set {name} to {str(true).lower()}.",
             )
-            if name == "attention_bias":
-                yield Edit(inputs.place(name), true, _FROM_SHAPES)
+            yield from inputs.edits(name, true, _FROM_SHAPES)
 
 
 def own_head(inputs: CheckInputs) -> Outcomes:
@@ -106,6 +128,24 @@ def own_head(inputs: CheckInputs) -> Outcomes:
             "The weights hold their own embed_tokens or lm_head. vLLM and llama.cpp use those; "
             "z-lab's loader takes the target's, as SGLang does unless has_own_lm_head is set.",
             "If training changed them, serve with vLLM or llama.cpp.",
+        )
+
+
+def names(inputs: CheckInputs) -> Outcomes:
+    anatomy = inputs.anatomy
+    if anatomy is None:
+        return
+    if anatomy.renamed:
+        pairs = ", ".join(f"{theirs} for {ours}" for theirs, ours in anatomy.renamed.items())
+        message = f"The weights have TorchSpec's names, which engines do not know: {pairs}."
+        export = inputs.next_steps.export(inputs.engine or "vllm")
+        yield warning("weights-renamed", message, f"Have them renamed: `{export}`")
+    if anatomy.fork_layout:
+        yield warning(
+            "gguf-fork-layout",
+            "This drafter was converted for a fork of llama.cpp. Upstream llama.cpp has other "
+            "names for its architecture, keys and tensors, and does not load it.",
+            f"Convert it for upstream: `{inputs.next_steps.export('llama.cpp')}`",
         )
 
 
@@ -131,4 +171,4 @@ def quantization(inputs: CheckInputs) -> Outcomes:
             yield Edit("quantization_config", NoValue.ABSENT, "the weights are not quantized")
 
 
-RULES = (sizes, derived_head_dim, features, own_head, quantization)
+RULES = (copied, sizes, derived_head_dim, features, own_head, names, quantization)

@@ -12,6 +12,7 @@ from dflash_forge.cli import options
 from dflash_forge.cli.jobs import bind
 from dflash_forge.cli.output import print_findings, run, show_value, styled, table
 from dflash_forge.commands.diff.difference import Difference, Impact
+from dflash_forge.commands.diff.fields import NOT_RATED
 from dflash_forge.commands.diff.job import diff
 from dflash_forge.commands.diff.report import DiffReport
 
@@ -60,6 +61,7 @@ def _render(out: Console, report: DiffReport) -> None:
         out.print(styled(f"{label}  ", "dim") + styled(f"{name} ({kind})"), soft_wrap=True)
     if report.chosen_because:
         out.print(styled(f"B is the nearest reference: {report.chosen_because}."))
+    print_findings(out, report.findings, gap=True)
     if report.must_match:
         met = [row for row in report.must_match if row.impact == "none"]
         _print_rows(out, "must match, and does", "green", met)
@@ -69,16 +71,30 @@ def _render(out: Console, report: DiffReport) -> None:
         _print_rows(out, title, style, [d for d in report.differences if d.impact == impact])
     out.print()
     if report.not_compared:
-        out.print(styled(f"Known for one side only: {', '.join(report.not_compared)}.", "dim"))
+        out.print(styled(f"Not compared: {', '.join(report.not_compared)}.", "yellow"))
     if report.values:
         changed, compared = len(report.values.changes), report.values.compared
         out.print(styled(f"Values differ in {changed} of {compared} tensors."))
     elif "checkpoint" in report.a_kind and "checkpoint" in report.b_kind:
         out.print(styled("Tensor values were not read; pass --values.", "dim"))
-    print_findings(out, report.findings)
-    counts = Counter(difference.impact for difference in report.differences)
+    out.print(styled(_summary(report), "bold"))
+
+
+def _summary(report: DiffReport) -> str:
+    rated = [row for row in report.differences if row.reason != NOT_RATED]
+    counts = Counter(row.impact for row in rated)
     totals = [f"{title}: {counts[key]}" for key, (title, _) in _IMPACTS.items() if counts[key]]
-    out.print(styled(f"{', '.join(totals).capitalize() or 'No differences'}.", "bold"))
+    if unrated := len(report.differences) - len(rated):
+        totals.append(f"not rated: {unrated}")
+    if totals:
+        return f"{', '.join(totals).capitalize()}."
+    if report.must_match:
+        return "All that must match does. That cannot show whether the taps and the mask are right."
+    if "target_layer_ids" in report.not_compared:
+        return "What was compared agrees, but the taps were not compared."
+    has_weights = "checkpoint" in report.a_kind and "checkpoint" in report.b_kind
+    is_whole = not report.not_compared and (report.values or not has_weights)
+    return "No differences." if is_whole else "What was compared agrees."
 
 
 def _print_rows(out: Console, title: str, style: str, differences: Sequence[Difference]) -> None:

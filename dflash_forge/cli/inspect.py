@@ -58,6 +58,7 @@ def command(
 def _render(out: Console, report: InspectReport) -> None:
     title = f"{report.checkpoint} is {variant_named(report.variant).title}."
     print_command(out, title, "bold")
+    print_findings(out, report.findings, gap=True)
     print_facts(out, _summary(report))
     if report.tensors:
         out.print()
@@ -65,7 +66,10 @@ def _render(out: Console, report: InspectReport) -> None:
     if report.scan:
         out.print()
         print_scan(out, report.scan)
-    print_findings(out, report.findings, gap=True)
+    if report.next_command:
+        out.print()
+        out.print("Next:")
+        print_command(out, f"  {report.next_command}")
 
 
 def _summary(report: InspectReport) -> list[tuple[str, str]]:

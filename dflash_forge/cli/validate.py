@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _STATUS_STYLES = {"differs": "bold red", "default": "bold yellow", "unknown": "yellow"}
+_UNREADABLE = ("config-value-invalid", "config-unloadable")
 
 
 def command(
@@ -53,6 +54,14 @@ def command(
     fix: Annotated[
         bool, typer.Option("--fix", help="Apply the repairs that are certain; keeps a backup.")
     ] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on a warning too.")] = False,
+    no_references: Annotated[
+        bool,
+        typer.Option(
+            "--no-references",
+            help="For weights that you trained: no comparison with published ones.",
+        ),
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Check a config against its weights, its target and the engines.
@@ -60,7 +69,8 @@ def command(
     Example: dflash-forge validate drafter/ --target Qwen/Qwen3.6-27B --engine vllm
     """
     render = partial(_render, one_engine=engine is not None, fix=fix)
-    run(bind(validate, ctx.params), render, as_json)
+    arguments = {name: value for name, value in ctx.params.items() if name != "no_references"}
+    run(bind(validate, arguments | {"use_references": not no_references}), render, as_json)
 
 
 def _render(out: Console, report: ValidateReport, *, one_engine: bool, fix: bool) -> None:
@@ -73,20 +83,29 @@ def _render(out: Console, report: ValidateReport, *, one_engine: bool, fix: bool
         out.print(styled(f"{label}  ", "dim") + styled(text), soft_wrap=True)
     if report.backup:
         _print_repairs(out, report)
+    print_findings(out, report.findings, gap=True)
     if report.engines and one_engine:
         _print_effective(out, report.engines[0])
     elif report.engines:
-        _print_engines(out, report.engines)
+        _print_engines(out, report)
     out.print()
-    print_findings(out, report.findings)
     out.print(styled(_summary(report, fix), "bold"))
+    if report.next_command:
+        out.print("No check can prove the taps, the mask or RoPE right. Measure them:")
+        print_command(out, f"  {report.next_command}")
 
 
 def _summary(report: ValidateReport, fix: bool) -> str:
     counts = Counter(finding.severity for finding in report.findings)
-    line = f"{_counted(counts['error'], 'error')}, {_counted(counts['warning'], 'warning')}."
+    line = "No fault found in what was checked."
+    if counts["error"] or counts["warning"]:
+        line = f"{_counted(counts['error'], 'error')}, {_counted(counts['warning'], 'warning')}."
+    if report.unchecked:
+        line += f" Not checked: the {' and the '.join(report.unchecked)}."
+    if report.assumed:
+        line += f" Assumed, not known: {_counted(len(report.assumed), 'value')}."
     if report.repairs and not report.backup:
-        return f"{line} --fix would make {len(report.repairs)} of the changes."
+        return f"{line} --fix would make {_counted(len(report.repairs), 'change')}."
     if fix and not report.backup:
         return f"{line} No repair is certain, so nothing was changed."
     return line
@@ -107,19 +126,21 @@ def _print_repairs(out: Console, report: ValidateReport) -> None:
         out.print(styled(f"  {change if repair.key else f'rewritten as JSON: {repair.reason}'}"))
 
 
-def _print_engines(out: Console, views: tuple[EngineView, ...]) -> None:
+def _print_engines(out: Console, report: ValidateReport) -> None:
     rows = table("engine", "what it does with this config (--engine NAME shows more)")
     rows.columns[0].no_wrap = True
-    for view in views:
-        rows.add_row(styled(f"{view.name} {view.version}"), styled(*_outlook(view)))
+    for view in report.engines:
+        rows.add_row(styled(f"{view.name} {view.version}"), styled(*_outlook(view, report)))
     out.print()
     out.print(rows)
 
 
-def _outlook(view: EngineView) -> tuple[str, str]:
+def _outlook(view: EngineView, report: ValidateReport) -> tuple[str, str]:
     if view.stops:
         return f"stops: {view.stops[0].message}", "red"
-    parts = []
+    if any(found.code in _UNREADABLE and found.severity == "error" for found in report.findings):
+        return "cannot tell until the errors are mended", "yellow"
+    parts = [caution.message for caution in view.cautions[:1]]
     for status, verb in (
         ("differs", "changes"),
         ("default", "fills in"),
@@ -127,9 +148,11 @@ def _outlook(view: EngineView) -> tuple[str, str]:
     ):
         if names := [name for name, row in view.effective.items() if row.status == status]:
             parts.append(f"{verb} {', '.join(names)}")
-    if not view.effective:
-        parts.append("not verified")
-    return ("; ".join(parts), "yellow") if parts else ("reads it as written", "green")
+    if parts:
+        return "; ".join(parts), "yellow"
+    if "target" in report.unchecked:
+        return "reads its keys; whether it can serve the target is not checked", ""
+    return "reads it as written", "green"
 
 
 def _print_effective(out: Console, view: EngineView) -> None:

@@ -28,6 +28,7 @@ from dflash_forge.io.advice import shell_path as shell_path
 from dflash_forge.io.writing import Output
 from dflash_forge.references.matching import matching
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.names import public_name
 from dflash_forge.typed_json import jsonable
 from dflash_forge.variants.registry import dissect
 
@@ -95,12 +96,6 @@ def for_publishing(
     if not all(_has_module(checkpoint, module) for module in modules):
         del kept["auto_map"]
     return kept | {NOTE_KEY: replace(note, target=public_name(target)).to_json()}
-
-
-def public_name(target: TargetFacts) -> str:
-    """The hub id of a local copy, where that is certain."""
-    is_copy = target.origin == "local" and target.adapter is None
-    return target.hub_id if is_copy and target.hub_id else target.name
 
 
 def _has_module(checkpoint: Checkpoint, module: str) -> bool:

@@ -27,6 +27,7 @@ SCALING_PARAMETERS: dict[str, Kind] = {
     "truncate": FLAG,
 }
 _MAY_BE_ZERO = ("mscale", "mscale_all_dim")
+ROPE_PARAMETERS = {"rope_type", *SCALING_PARAMETERS, *_MAY_BE_ZERO, *ROPE_TYPES["longrope"]}
 
 
 def value_faults(spec: StatedConfig) -> Iterator[tuple[str, str]]:

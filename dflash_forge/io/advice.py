@@ -36,6 +36,9 @@ class NextSteps:
     def recover_taps(self) -> str:
         return self._command("recover", "--config", "--only", "taps")
 
+    def export(self, engine: str) -> str:
+        return self._command("export", "--config", "--for", engine, "-o", f"drafter-for-{engine}")
+
     def infer_config(self, *options: str) -> str:
         """It replaces the config, if there is one, and keeps a backup."""
         return self._command("infer-config", "-o", *options, *(["--force"] if self.config else []))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dflash_forge.commands.diff.described import Described
 from dflash_forge.commands.diff.difference import Difference
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.padding import lacks_only_padding
 
 _OWN_HEADS = "free: a drafter's heads are its own"
 _USUALLY_SAME = "free, though most drafters copy the target's"
@@ -26,11 +27,12 @@ def must_match(drafter: Described, target: TargetFacts) -> list[Difference]:
     width = values.get("target_hidden_size") or values.get("hidden_size")
     vocabulary, stated_depth = values.get("vocab_size"), values.get("num_target_layers")
     taps, mask = values.get("target_layer_ids"), values.get("mask_token_id")
+    is_covered = vocabulary == rows or lacks_only_padding(vocabulary or 0, target)
     requirements = (
         ("hidden_size", width, target.hidden_size, width == target.hidden_size,
          "the drafter reads the target's hidden states"),
-        ("vocab_size", vocabulary, rows, vocabulary == rows,
-         "the drafter uses the target's embedding and output head"),
+        ("vocab_size", vocabulary, rows, is_covered,
+         "the drafter uses the target's embedding and head, all but their padding"),
         ("num_target_layers", stated_depth, depth, stated_depth == depth,
          "it is the target's depth"),
         ("target_layer_ids", taps, f"0 to {depth - 1}", all(-1 <= t < depth for t in taps or ()),

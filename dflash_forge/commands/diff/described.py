@@ -9,10 +9,10 @@ from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checks.attention import window_is_switched_off
 from dflash_forge.checks.identity import has_foreign_architectures, has_foreign_model_type
 from dflash_forge.checks.inputs import CheckInputs
-from dflash_forge.config.compare import comparable
-from dflash_forge.config.field import NESTED
-from dflash_forge.config.speculators import LAYERS
+from dflash_forge.checks.other_keys import meaningful_keys
+from dflash_forge.config.compare import comparable, same
 from dflash_forge.references.records import Reference
+from dflash_forge.typed_json import jsonable
 from dflash_forge.variants.registry import FIELDS, TABLE, variant_named
 
 # Nothing depends on these, so one side's silence is no difference.
@@ -25,13 +25,7 @@ _NOT_HELD = {
         *("draft_vocab_size", "quantization_config", "rope_is_neox_style"),
     ),
 }
-# Keys that say how a file was saved, or repeat a field.
-_BOOKKEEPING = {
-    *("_name_or_path", "architectures", "attention_dropout", "auto_map", "dflash_forge"),
-    *("initializer_range", "max_window_layers", "model_type", "mrope_interleaved", "mrope_section"),
-    *("speculators_config", "speculators_version", "tie_word_embeddings", "transformers_version"),
-    "use_cache",
-}
+_VLLM_TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
 @dataclass(frozen=True)
@@ -43,6 +37,7 @@ class Described:
     other_keys: dict[str, Any] | None = None  # keys that no field explains, if all were seen
     # Spellings that stop an engine, by key: what is written, and what would work.
     misspelt: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    rivals: dict[str, Any] = field(default_factory=dict)  # by path; some engine prefers each
 
 
 def describe_config(inputs: CheckInputs) -> Described:
@@ -55,7 +50,13 @@ def describe_config(inputs: CheckInputs) -> Described:
             del values[name]
     if values["target_layer_ids"]:
         values["num_taps"] = len(values["target_layer_ids"])
-    return Described(values, frozenset(filled), _other_keys(inputs), _misspelt(inputs))
+    return Described(
+        values,
+        frozenset(filled),
+        meaningful_keys(inputs.spec),
+        _misspelt(inputs),
+        _rival_values(inputs),
+    )
 
 
 def describe_reference(reference: Reference) -> Described:
@@ -83,13 +84,21 @@ def describe_weights(anatomy: Anatomy) -> Described:
     return Described(values)
 
 
-def _other_keys(inputs: CheckInputs) -> dict[str, Any]:
-    """Without their sections, which differ between layouts."""
-    keys = dict(inputs.spec.extras)
-    for section in (NESTED, LAYERS, "rope_parameters", "gguf"):
-        if isinstance(keys.get(section), dict):
-            keys |= keys.pop(section)
-    return {key: value for key, value in keys.items() if key not in _BOOKKEEPING}
+def _rival_values(inputs: CheckInputs) -> dict[str, Any]:
+    """Second places for a field that hold another value than the one that the config means."""
+    places = {
+        path: name for name, each in FIELDS.items() for path in each.read if each.rating != "none"
+    }
+    meant = {path: jsonable(inputs.spec.get(name)) for path, name in places.items()}
+    meant[_VLLM_TAPS] = [tap + 1 for tap in inputs.spec.target_layer_ids or ()]
+    return {
+        path: value
+        for path in meant
+        if (value := inputs.get(path)) is not None
+        and meant[path] is not None
+        and not isinstance(value, dict)
+        and not same(value, meant[path])
+    }
 
 
 def _misspelt(inputs: CheckInputs) -> dict[str, tuple[Any, Any]]:

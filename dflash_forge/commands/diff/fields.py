@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from dflash_forge.checks.other_keys import KEY_USES
 from dflash_forge.commands.diff.described import Described
 from dflash_forge.commands.diff.difference import Difference, Impact
 from dflash_forge.config.compare import same
 from dflash_forge.config.fields import FIXES_SHAPES
 from dflash_forge.config.model import FULL, SLIDING
+from dflash_forge.engines.registry import parse_engine
 from dflash_forge.variants.registry import FIELDS, TABLE
 
 RATINGS: dict[str, tuple[Impact, str]] = {
@@ -19,7 +21,9 @@ RATINGS: dict[str, tuple[Impact, str]] = {
     "mrope_section": ("breaks", "vLLM refuses sections that do not add up to half a head"),
 }
 _REQUIRED = ("target_layer_ids", "mask_token_id", "num_target_layers", *TABLE.variant_fields)
+_ALWAYS_SET = ("target_layer_ids", "mask_token_id", "block_size", "rope_theta", "layer_types")
 _LEFT_OUT = "it is left out, and the default that engines use does not fit the weights"
+NOT_RATED = "no rule here reads this key; not rated"
 _SPELLINGS = {
     "use_sliding_window": "without it the window is cleared and sliding layers fail",
     "architectures": "engines pick the drafter's class by this name",
@@ -40,17 +44,22 @@ def compare_fields(a: Described, b: Described) -> list[Difference]:
                 if name in side.defaulted:
                     reason += f"; {label}'s value is a silent default"
             differences.append(Difference(name, a.values[name], b.values[name], impact, reason))
-    return [*differences, *_compare_spellings(a, b), *_compare_other_keys(a, b)]
+    return [
+        *differences,
+        *_compare_spellings(a, b),
+        *_compare_rivals(a, b),
+        *_compare_other_keys(a, b),
+    ]
 
 
 def not_compared(a: Described, b: Described) -> list[str]:
-    """Fields that matter, and that one side sets but the other does not know."""
+    """Fields that matter and that a side does not know, but for features that seem to be off."""
     return [
         name
         for name, (impact, _) in RATINGS.items()
         if impact != "none"
-        and (name in a.values) != (name in b.values)
-        and (a.values | b.values)[name] not in (None, False, 1)
+        and not (name in a.values and name in b.values)
+        and (name in _ALWAYS_SET or (a.values | b.values).get(name) not in (None, False, 1))
     ]
 
 
@@ -91,6 +100,23 @@ def _compare_spellings(a: Described, b: Described) -> Iterator[Difference]:
             yield Difference(key, first, second, "breaks", _SPELLINGS.get(key, _LEFT_OUT))
 
 
+def _compare_rivals(a: Described, b: Described) -> Iterator[Difference]:
+    for path in a.rivals | b.rivals:
+        first, second = a.rivals.get(path), b.rivals.get(path)
+        if not same(first, second) and not (_is_bare_weights(a) or _is_bare_weights(b)):
+            reason = "it contradicts the field's other place, and some engines take this one"
+            # A name of its own, so that it is not taken for the field that the config means.
+            name = f"{path} (top level)" if path in FIELDS else path
+            yield Difference(name, first, second, "acceptance", reason)
+
+
+def faults_of(side: Described) -> set[str]:
+    """The fields and keys that are wrong whatever the side is compared with."""
+    unloadable = (name for name in side.values if _unloadable(name, side.values))
+    rivals = (name for path in side.rivals for name in (path, f"{path} (top level)"))
+    return {*unloadable, *side.misspelt, *rivals}
+
+
 def _is_bare_weights(side: Described) -> bool:
     return "target_layer_ids" not in side.values
 
@@ -100,5 +126,10 @@ def _compare_other_keys(a: Described, b: Described) -> Iterator[Difference]:
         return
     for key in a.other_keys | b.other_keys:
         first, second = a.other_keys.get(key), b.other_keys.get(key)
-        if not same(first, second):
-            yield Difference(key, first, second, "none", "no rule here reads this key; not rated")
+        if same(first, second):
+            continue
+        if use := KEY_USES.get(key):
+            reason = f"{parse_engine(use.engine).engine.title} {use.does}"
+            yield Difference(key, first, second, "breaks" if use.reshapes else "acceptance", reason)
+        else:
+            yield Difference(key, first, second, "none", NOT_RATED)

@@ -7,13 +7,13 @@ from dataclasses import replace
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.diff.against_target import free_differences, must_match
 from dflash_forge.commands.diff.difference import IMPACTS, Difference
-from dflash_forge.commands.diff.fields import compare_fields, not_compared
-from dflash_forge.commands.diff.nearest import nearest_reference
+from dflash_forge.commands.diff.fields import compare_fields, faults_of, not_compared
+from dflash_forge.commands.diff.nearest import nearest_reference, why_another_drafter
 from dflash_forge.commands.diff.report import DiffReport
 from dflash_forge.commands.diff.sides import Side, open_side, reference_side
 from dflash_forge.commands.diff.tensors import compare_tensors
 from dflash_forge.commands.inputs import require_config, require_local
-from dflash_forge.findings import ForgeError, warning
+from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.io import files
 from dflash_forge.progress import Progress, silent
 
@@ -31,12 +31,12 @@ def diff(
     tensors too.
     """
     first = open_side(require_config(".").origin if a is None else a)
-    reason = None
+    reason = unrelated = None
     if b is not None:
         second = open_side(b)
     elif first.drafter:
         reference, reason = nearest_reference(first.drafter, first.recorded_target)
-        second = reference_side(reference)
+        second, unrelated = reference_side(reference), why_another_drafter(first, reference)
     else:
         raise _no_drafter(f"{first.name} is a target, not a drafter.")
     report = DiffReport(
@@ -49,13 +49,34 @@ def diff(
         findings=tuple(dict.fromkeys((*first.findings, *second.findings))),
     )
     report = _with_fields(report, first, second)
+    if unrelated and first.drafter:
+        report = _as_another_drafter(report, faults_of(first.drafter), unrelated)
     if first.checkpoint and second.checkpoint:
         rows = compare_tensors(first.checkpoint, second.checkpoint, _ignored(first, second))
         report = replace(report, differences=(*report.differences, *rows))
     if values:
         report = _with_values(report, first, second, progress)
     ranked = sorted(report.differences, key=lambda entry: IMPACTS.index(entry.impact))
-    return replace(report, differences=tuple(ranked))
+    findings = (*report.findings, *_taps_advice(report, first, second))
+    return replace(report, differences=tuple(ranked), findings=findings)
+
+
+def _as_another_drafter(report: DiffReport, faults: set[str], why: str) -> DiffReport:
+    """Beside a record of some other drafter, only the config's own faults count."""
+    free = f"free: {why}, so B is another drafter"
+    rows = (
+        row if row.field in faults else replace(row, impact="none", reason=free)
+        for row in report.differences
+    )
+    return replace(report, differences=tuple(rows))
+
+
+def _taps_advice(report: DiffReport, a: Side, b: Side) -> list[Finding]:
+    rows = (row for row in report.differences if row.field == "target_layer_ids")
+    if b.kind != "reference" or a.config is None or all(row.impact == "none" for row in rows):
+        return []
+    fix = a.config.examined(a.anatomy).how_to_tell("target_layer_ids")
+    return [info("differs-from-published", f"The taps are not those of {b.name}.", fix)]
 
 
 def _with_fields(report: DiffReport, a: Side, b: Side) -> DiffReport:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
+from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.diff.described import Described, describe_reference
 from dflash_forge.commands.diff.fields import compare_fields
+from dflash_forge.commands.diff.sides import Side
+from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile
 from dflash_forge.config.compare import same
+from dflash_forge.config.provenance import RECOVERED_NAME
+from dflash_forge.findings import ForgeError
 from dflash_forge.references.records import Reference, all_references
+from dflash_forge.variants.registry import dissect, variant_named
 
 # Hidden size, vocabulary and depth name the target, so they count for more than the rest.
 _WEIGHTS = {
@@ -22,6 +29,7 @@ _WEIGHTS = {
     "intermediate_size": 1,
     "num_taps": 1,
 }
+_OTHER_SHAPE = "A's weights have another shape"
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class _Candidate:
         """Lower is nearer. A replaced revision wins only where it fits without a difference."""
         reference = self.reference
         return (
-            not (self.for_target and "variant" in self.agreeing),
+            not self.for_target,
             len(self.agreeing) < len(_WEIGHTS) / 2,
             sum(_WEIGHTS[name] for name in self.disagreeing),
             self.differences > 0,
@@ -49,14 +57,20 @@ class _Candidate:
 
 def nearest_reference(drafter: Described, target: str | None) -> tuple[Reference, str]:
     """The reference, and why that one. `target` is the hub id that the config records."""
-    best, *others = sorted(
-        (
-            _candidate(reference, drafter, target)
-            for reference in all_references()
-            if reference.origin != "user-checkpoint"
-        ),
-        key=lambda candidate: candidate.rank,
-    )
+    variant = drafter.values.get("variant")
+    candidates = [
+        _candidate(reference, drafter, target)
+        for reference in all_references()
+        if reference.origin != "user-checkpoint"
+        and variant in (None, variant_named(reference.variant).family)
+    ]
+    if not candidates:
+        raise ForgeError(
+            "reference-not-found",
+            f"This is {variant_named(variant).title}, and none of that kind is on record.",
+            "Name a second config or checkpoint to compare it with.",
+        )
+    best, *others = sorted(candidates, key=lambda candidate: candidate.rank)
     reasons = [f"it is for the recorded target, {best.reference.target}"] if best.for_target else []
     reasons.append(f"it has the same {', '.join(best.agreeing) or 'nothing'}")
     if best.disagreeing:
@@ -79,3 +93,37 @@ def _candidate(reference: Reference, drafter: Described, target: str | None) -> 
         tuple(name for name in shared if name not in agreeing),
         sum(difference.impact != "none" for difference in compare_fields(drafter, theirs)),
     )
+
+
+def why_another_drafter(side: Side, reference: Reference) -> str | None:
+    """Why the side is known not to be the recorded drafter, so that it is free to differ."""
+    theirs = describe_reference(reference).values
+
+    def other_sizes(anatomy: Anatomy | None) -> set[str]:
+        own = asdict(anatomy.geometry) if anatomy and anatomy.geometry else {}
+        return {name for name, size in own.items() if size and theirs.get(name, size) != size}
+
+    if side.config is None:
+        return _OTHER_SHAPE if other_sizes(side.anatomy) else None
+    inputs = side.config.examined(side.anatomy or _weights_beside(side.config))
+    claimed = inputs.claimed_anatomy
+    if inputs.geometry not in (None, claimed.geometry):
+        return None  # the config does not even fit its own weights
+    if inputs.note.home_trained:
+        return "A is home-trained"
+    if inputs.geometry or inputs.note.assumed:  # infer-config takes its sizes from the weights
+        return _OTHER_SHAPE if other_sizes(claimed) else None
+    return (
+        "A lists another number of taps (validate checks it against the weights)"
+        if "num_taps" in other_sizes(claimed)
+        else None
+    )
+
+
+def _weights_beside(config: ConfigFile) -> Anatomy | None:
+    if config.path is None or config.path.name not in (CONFIG_NAME, RECOVERED_NAME):
+        return None
+    try:
+        return dissect(open_checkpoint(config.path.parent))
+    except ForgeError:
+        return None

@@ -16,7 +16,7 @@ class DiffReport(Report):
     b_kind: str
     differences: tuple[Difference, ...]
     must_match: tuple[Difference, ...] = ()  # against a target; `none` where a row is met
-    not_compared: tuple[str, ...] = ()  # fields that only one side knows
+    not_compared: tuple[str, ...] = ()  # fields that matter, and that a side does not know
     chosen_because: str | None = None  # if B is the nearest reference
     values: ValueComparison | None = None  # with --values
 

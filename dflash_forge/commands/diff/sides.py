@@ -16,8 +16,10 @@ from dflash_forge.commands.diff.described import (
     describe_weights,
 )
 from dflash_forge.commands.inputs import ConfigFile, embedded_config, find_config
+from dflash_forge.commands.recovered import unused_recovered
 from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.io import files, hub
+from dflash_forge.io.advice import shell_path
 from dflash_forge.references.records import Reference, find_reference
 from dflash_forge.targets.bundled import bundled_target
 from dflash_forge.targets.facts import TargetFacts
@@ -35,6 +37,7 @@ class Side:
     anatomy: Anatomy | None = None
     recorded_target: str | None = None
     findings: tuple[Finding, ...] = ()
+    config: ConfigFile | None = None
 
 
 def open_side(source: files.PathLike) -> Side:
@@ -103,6 +106,7 @@ def _drafter_side(
 ) -> Side:
     anatomy = None
     if checkpoint:
+        notes += checkpoint.findings
         try:
             anatomy = dissect(checkpoint)
         except ForgeError as failure:  # comparing tensors is how one finds what is amiss
@@ -111,6 +115,7 @@ def _drafter_side(
         drafter = describe_weights(anatomy) if anatomy else Described({})
         return Side(name, "checkpoint", drafter, None, checkpoint, anatomy, findings=notes)
     inputs = config.usable(anatomy)
+    notes += tuple(unused_recovered(config, checkpoint, ["diff", shell_path(config.origin)]))
     return Side(
         name,
         "config and checkpoint" if checkpoint else "config",
@@ -118,6 +123,7 @@ def _drafter_side(
         None,
         checkpoint,
         anatomy,
-        config.recorded_target,
-        (*config.findings, *inputs.typed.findings, *notes),
+        inputs.recorded_target,
+        (*config.findings, *config.notices, *inputs.typed.findings, *notes),
+        config,
     )

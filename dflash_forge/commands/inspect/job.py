@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.commands.inputs import require_local
+from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.commands.inputs import CONFIG_NAME, require_local
 from dflash_forge.commands.inspect.report import InspectReport
 from dflash_forge.io import files
+from dflash_forge.io.advice import NextSteps, forge_command, shell_path
 from dflash_forge.progress import Progress, silent
 from dflash_forge.references.matching import same_shape
 from dflash_forge.references.records import all_references
 from dflash_forge.targets.bundled import fitting_targets
 from dflash_forge.variants.registry import TABLE, dissect, variant_named
-
-if TYPE_CHECKING:
-    pass
 
 _NOT_IN_SHAPES = (
     *("target_layer_ids", "mask_token_id", "block_size", "rope_theta", "rope_scaling"),
@@ -72,8 +71,21 @@ def inspect(
         cannot_tell=_cannot_tell(anatomy),
         tensors=table.tensors if tensors else None,
         scan=result,
+        next_command=_next_command(table, anatomy),
         findings=(*anatomy.findings, *(result.findings if result else ())),
     )
+
+
+def _next_command(checkpoint: Checkpoint, anatomy: Anatomy) -> str | None:
+    """To check the config that the weights have, or to write one."""
+    if not (checkpoint.folder and anatomy.geometry):
+        return None
+    if checkpoint.format == "gguf" or files.occupied(checkpoint.folder / CONFIG_NAME):
+        return forge_command("validate", shell_path(checkpoint.source))
+    if not variant_named(anatomy.variant).is_supported:
+        return None
+    # Only the user knows the target, even where a single known one fits.
+    return NextSteps(checkpoint.source, None).infer_config()
 
 
 def _cannot_tell(anatomy: Anatomy) -> tuple[str, ...]:

@@ -64,6 +64,7 @@ class InspectReport(Report):
     cannot_tell: tuple[str, ...]
     tensors: dict[str, Tensor] | None = field(default=None, metadata=OPTIONAL)
     scan: Scan | None = field(default=None, metadata=OPTIONAL)  # with --scan
+    next_command: str | None = None
 
     @json_property
     def _tensors(self) -> list[_TensorRow] | None:

@@ -2,44 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES, open_checkpoint
-from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checks.assumed import assumed_values
 from dflash_forge.checks.edits import Edit, apply_edits
 from dflash_forge.checks.engine_view import EngineView, view_of, with_all_engines, with_named_engine
 from dflash_forge.checks.inputs import CheckInputs
+from dflash_forge.checks.ranking import ranked, with_consequence
 from dflash_forge.checks.rules import diagnose
-from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile, find_config, require_config
+from dflash_forge.commands.inputs import ConfigFile, require_config
+from dflash_forge.commands.recovered import unused_recovered
 from dflash_forge.commands.replaceable import CONFIG
+from dflash_forge.commands.validate.engines import with_likely_targets
+from dflash_forge.commands.validate.evidence import Evidence, config_to_check, gather
 from dflash_forge.commands.validate.report import Repair, ValidateReport
 from dflash_forge.config.provenance import read_note
 from dflash_forge.config.schema import schema_problem
 from dflash_forge.engines.effective import NoValue, lookup
 from dflash_forge.engines.registry import ENGINES, Release, parse_engine
 from dflash_forge.engines.setup import Weights
-from dflash_forge.findings import Finding, ForgeError, info, warning
-from dflash_forge.io import files, hub, jsontext
+from dflash_forge.findings import Finding, ForgeError, has_error, info, warning
+from dflash_forge.io import files, jsontext
+from dflash_forge.io.advice import shell_path
 from dflash_forge.io.writing import Output
-from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.load import load_target
-from dflash_forge.variants.registry import dissect
+from dflash_forge.variants.registry import variant_named
 
 _NOT_JSON = ("json-comment", "json-encoding", "json-trailing-comma")
-_SEVERITY_ORDER = ("error", "warning", "info")
-
-
-@dataclass(frozen=True)
-class _Evidence:
-    """What a config is checked against."""
-
-    checkpoint: Checkpoint | None
-    anatomy: Anatomy | None
-    target: TargetFacts | None
-    release: Release | None
-    findings: tuple[Finding, ...]
 
 
 def validate(
@@ -49,108 +40,77 @@ def validate(
     target: files.PathLike | None = None,
     engine: str | None = None,
     fix: bool = False,
+    strict: bool = False,
+    use_references: bool = True,
 ) -> ValidateReport:
     """Check a config file, a folder, a GGUF file or a hub id. Raises ForgeError on bad input.
 
     `engine` is a name, or a name and a version as in "vllm@0.20.1". `fix` applies the repairs
-    that are certain, and keeps a backup.
+    that are certain, and keeps a backup. With `strict`, a warning makes the report not `ok`.
+    Without `use_references`, the weights are taken to be home-trained.
     """
     release = None if engine is None else parse_engine(engine)
-    file = _find_config(config)
+    file = config_to_check(config)
     if fix and file.path is None:
         raise ForgeError(
             "needs-local-file",
             f"{file.origin} is not a JSON file on this machine, so it cannot be repaired.",
             "Fetch the folder with `hf download`, or export the GGUF file again.",
         )
-    evidence = _gather(config, file, weights, target, release)
-    report, edits = _check(file, evidence)
-    if not (fix and file.path and report.repairs):
-        return report
+    evidence = gather(config, file, weights, target)
+    check = partial(_check, evidence=evidence, release=release, use_references=use_references)
+    report, edits = check(file)
+    if fix and file.path and report.repairs:
+        backup = _rewrite(file.path, apply_edits(file.raw, edits))
+        repaired, _ = check(require_config(file.path))
+        report = replace(repaired, repairs=report.repairs, backup=str(backup))
+    findings = (*report.findings, *(_beyond_repair(file, evidence) if fix else ()))
+    return replace(report, strict=strict, findings=findings)
+
+
+def _rewrite(path: Path, config: dict[str, Any]) -> Path | None:
     # The user named this file, and it was just read as a drafter's config.
-    output = Output(file.path, replace(CONFIG, matches=lambda _: True), force=True)
-    output.write_text(jsontext.dump_json(apply_edits(file.raw, edits)))
-    repaired, _ = _check(require_config(file.path), evidence)
-    return replace(repaired, repairs=report.repairs, backup=str(output.backup))
-
-
-def _find_config(source: files.PathLike) -> ConfigFile:
-    """A folder without a config.json may hold a GGUF file, which is its own config."""
-    if found := find_config(source):
-        return found
-    place = hub.locate(source)
-    ggufs = list(place.glob("*.gguf")) if isinstance(place, Path) else []
-    return require_config(ggufs[0] if len(ggufs) == 1 else source)
-
-
-def _gather(
-    source: files.PathLike,
-    file: ConfigFile,
-    weights: files.PathLike | None,
-    target: files.PathLike | None,
-    release: Release | None,
-) -> _Evidence:
-    """What the user named must be usable. What was only found may fail, with a finding."""
-    findings: list[Finding] = []
-    checkpoint = anatomy = facts = None
-    if place := weights if weights is not None else _weights_beside(source, file):
-        try:
-            checkpoint = open_checkpoint(place)
-            anatomy = dissect(checkpoint)
-            findings += anatomy.findings
-        except ForgeError as failure:
-            if weights is not None:
-                raise
-            checkpoint = None
-            findings += _found_but_unusable(failure.finding)
     try:
-        name = target if target is not None else file.recorded_target
-        facts = None if name is None else load_target(name)
-        findings += facts.findings if facts else ()
-    except ForgeError as failure:
-        if target is not None or failure.finding.code == "format-too-new":
-            raise
-        message = f"The recorded target could not be used. {failure.finding.message}"
-        findings.append(warning("target-not-checked", message, "Name it with --target."))
-    return _Evidence(checkpoint, anatomy, facts, release, tuple(findings))
+        output = Output(path, replace(CONFIG, matches=lambda _: True), force=True)
+        output.write_text(jsontext.dump_json(config))
+    except ForgeError as failure:  # its advice is to name another output, and there is none here
+        fix = "Make the folder writable, or repair a copy of the config and give --weights."
+        raise ForgeError(failure.finding.code, failure.finding.message, fix) from None
+    return output.backup
 
 
-def _weights_beside(source: files.PathLike, file: ConfigFile) -> files.PathLike | None:
-    """Only config.json belongs to the weights beside it; another name may be any config."""
-    place = hub.locate(source)
-    if isinstance(place, hub.Repo) or place.name.lower().endswith(WEIGHT_SUFFIXES):
-        return source
-    if file.path is None:
-        return file.origin
-    return file.path.parent if file.path.name == CONFIG_NAME else None
-
-
-def _found_but_unusable(finding: Finding) -> list[Finding]:
-    if finding.code == "checkpoint-not-found":
-        return []
-    if finding.code in (*hub.ACCESS_FAILURES, "checkpoint-ambiguous"):
-        return [warning("weights-not-checked", finding.message, "Name them with --weights.")]
-    return [finding]
-
-
-def _check(file: ConfigFile, evidence: _Evidence) -> tuple[ValidateReport, tuple[Edit, ...]]:
-    inputs = file.examined(evidence.anatomy, evidence.target)
+def _check(
+    file: ConfigFile, evidence: Evidence, release: Release | None, use_references: bool
+) -> tuple[ValidateReport, tuple[Edit, ...]]:
+    inputs = replace(
+        file.examined(evidence.anatomy, evidence.target),
+        engine=release.engine.name if release else None,
+        use_references=use_references,
+    )
     diagnosis = diagnose(inputs)
-    findings = list(diagnosis.findings)
+    findings = [*diagnosis.findings, *_unused_recovered(file, evidence, inputs)]
+    findings = list(map(with_consequence, findings))
     views: tuple[EngineView, ...] = ()
     if inputs.is_dflash:
         findings += _schema_findings(inputs, findings)
         weights = Weights.found(evidence.checkpoint, file.path)
-        if evidence.release:
-            views = (view_of(evidence.release, inputs, weights),)
-            findings = with_named_engine(findings, views[0])
-        else:
-            views = tuple(
-                view_of(Release(entry, entry.version), inputs, weights) for entry in ENGINES
-            )
-            findings = with_all_engines(findings, views)
+        faults = {found.code for found in findings if found.severity != "info"}
+        views = tuple(
+            with_likely_targets(view_of(each, inputs, weights), each, inputs, faults)
+            for each in ([release] if release else [Release(e, e.version) for e in ENGINES])
+        )
+        findings = (
+            with_named_engine(findings, views[0]) if release else with_all_engines(findings, views)
+        )
     syntax = [replace(f, severity="error") if f.code in _NOT_JSON else f for f in file.findings]
-    findings = [*syntax, *findings, *evidence.findings, *_assumptions(file)]
+    findings = [
+        *syntax,
+        *findings,
+        *evidence.findings,
+        *_damaged_note(file),
+        *assumed_values(inputs),
+    ]
+    can_run = _can_configure(evidence) and evidence.target and not has_error(findings)
     report = ValidateReport(
         config=file.origin,
         layout=inputs.layout,
@@ -159,9 +119,45 @@ def _check(file: ConfigFile, evidence: _Evidence) -> tuple[ValidateReport, tuple
         target_origin=evidence.target.origin if evidence.target else None,
         engines=views,
         repairs=_repairs(file, diagnosis.repairs) if file.path and inputs.is_dflash else (),
-        findings=tuple(sorted(findings, key=lambda found: _SEVERITY_ORDER.index(found.severity))),
+        unchecked=tuple(
+            name
+            for name, known in (("weights", inputs.geometry), ("target", inputs.target))
+            if not known
+        ),
+        assumed=inputs.note.assumed,
+        next_command=inputs.next_steps.smoke() if can_run else None,
+        findings=ranked(findings),
     )
     return report, diagnosis.repairs
+
+
+def _can_configure(evidence: Evidence) -> bool:
+    return evidence.anatomy is not None and variant_named(evidence.anatomy.variant).is_supported
+
+
+def _unused_recovered(file: ConfigFile, evidence: Evidence, inputs: CheckInputs) -> list[Finding]:
+    command = ["validate"]
+    if evidence.checkpoint:
+        command += ["--weights", shell_path(evidence.checkpoint.source)]
+    if evidence.target:
+        command += ["--target", evidence.target.name]
+    if inputs.engine:
+        command += ["--engine", inputs.engine]
+    return unused_recovered(file, evidence.checkpoint, command)
+
+
+def _beyond_repair(file: ConfigFile, evidence: Evidence) -> list[Finding]:
+    """A new config helps only with faults of the config: not those of an engine or the target."""
+    if not _can_configure(evidence) or file.path is None:
+        return []
+    inputs = require_config(file.path).examined(evidence.anatomy, evidence.target)
+    codes = {found.code for found in diagnose(inputs).findings if found.severity == "error"}
+    if not codes or "target-mismatch" in codes:
+        return []
+    message = "The remaining errors have no repair that is certain."
+    return [
+        info("repair-incomplete", message, f"Start afresh: `{inputs.next_steps.infer_config()}`")
+    ]
 
 
 def _schema_findings(inputs: CheckInputs, findings: list[Finding]) -> list[Finding]:
@@ -173,16 +169,14 @@ def _schema_findings(inputs: CheckInputs, findings: list[Finding]) -> list[Findi
     return [warning("schema-violation", message, "Correct it.")] if problem else []
 
 
-def _assumptions(file: ConfigFile) -> list[Finding]:
+def _damaged_note(file: ConfigFile) -> list[Finding]:
     try:
-        assumed = read_note(file.raw, file.origin).assumed
+        read_note(file.raw, file.origin)
     except ForgeError as failure:
         if failure.finding.code == "format-too-new":
             raise
         return [replace(failure.finding, severity="warning")]
-    message = f"The config records these values as assumed: {', '.join(assumed)}."
-    fix = "Measure them with `dflash-forge recover`."
-    return [info("values-assumed", message, fix)] if assumed else []
+    return []
 
 
 def _repairs(file: ConfigFile, edits: tuple[Edit, ...]) -> tuple[Repair, ...]:

@@ -29,3 +29,12 @@ class ValidateReport(Report):
     engines: tuple[EngineView, ...]  # the named one, or all
     repairs: tuple[Repair, ...]  # applied if there is a backup; otherwise on offer
     backup: str | None = None
+    unchecked: tuple[str, ...] = ()  # "weights", "target"
+    assumed: tuple[str, ...] = ()  # the fields that the config records as guesses
+    next_command: str | None = None  # it measures what no check can show
+    strict: bool = False  # a warning fails too
+
+    @property
+    def ok(self) -> bool:
+        failing = ("error", "warning") if self.strict else ("error",)
+        return not any(finding.severity in failing for finding in self.findings)

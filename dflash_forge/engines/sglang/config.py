@@ -33,6 +33,14 @@ _BEFORE_EACH_LAYER = re.compile(r"llama|qwen3|qwen3_moe|qwen3_next|qwen3_5.*")
 def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
     effective = EffectiveConfig(config, _MODEL)
     if any("DSpark" in name for name in config.get("architectures") or []):
+        if 0 in (effective.get("markov_rank"), effective.get("dflash_config.markov_rank")):
+            effective.source = "srt/models/dspark.py"
+            effective.stop(
+                code="drafts-from-anchor",
+                message="refuses a DSpark drafter whose markov_rank is 0",
+                fix="Use another engine.",
+            )
+            return effective
         effective.caution(
             code="engine-not-verified",
             message="runs DSpark drafters under an algorithm whose rules are not recorded here",

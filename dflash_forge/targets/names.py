@@ -1,0 +1,26 @@
+"""The name under which a config records its target."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from dflash_forge.targets.facts import TargetFacts
+
+
+def public_name(target: TargetFacts) -> str:
+    """The hub id of a local copy, where that is certain."""
+    is_copy = target.origin == "local" and target.adapter is None
+    return target.hub_id if is_copy and target.hub_id else target.name
+
+
+def goes_by(target: TargetFacts, name: str) -> bool:
+    """A folder counts as a copy of the hub's model that it is named after."""
+    own = filter(None, (target.name, target.hub_id, target.base_model))
+    return _model_name(name) in map(_model_name, own)
+
+
+def _model_name(name: str) -> str:
+    """Without its owner, its folder or its revision."""
+    last = Path(name.removesuffix("/config.json")).name
+    return re.sub(r"^.*--|@.*$", "", last).lower()
