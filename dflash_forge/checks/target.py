@@ -51,6 +51,8 @@ def vocabulary(inputs: CheckInputs) -> Outcomes:
     stated, target = inputs.spec.vocab_size, inputs.target
     true = target.vocab_size if target else None
     fix = f"Set vocab_size to {true or 'that of the target'}, or check --target."
+    if inputs.omits("vocab_size") and inputs.layout == "gguf":
+        return  # llama.cpp counts the tokens of the tokenizer
     if inputs.omits("vocab_size"):
         default = inputs.loaded.value("vocab_size")
         yield Finding(

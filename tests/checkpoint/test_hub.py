@@ -186,6 +186,7 @@ def test_the_cache_serves_when_the_hub_does_not(cached):
         "inspect org/both",
         "infer-config org/both -t target -o new.json",
         "validate org/both",
+        "diff org/both org/both",
         "export org/both -t target --for vllm -o out",
     ],
 )

@@ -29,6 +29,7 @@ NEEDS_WEIGHTS = {
     "quantization-config-missing",
     "quantization-config-unneeded",
 }
+REFUSED_BY_TRANSFORMERS = ("four layer types", "linear attention", "size as text")
 
 
 def alone(tmp_path, config, **options):
@@ -66,7 +67,7 @@ def test_a_warning_becomes_an_error_only_for_the_engines_it_stops(tmp_path, name
 @pytest.mark.parametrize("name", [n for n, f in FAULTS.items() if f.code not in NEEDS_WEIGHTS])
 def test_without_weights_or_target_nothing_can_be_contradicted(tmp_path, name):
     report = alone(tmp_path, FAULTS[name].config)
-    assert report.ok
+    assert report.ok == (name not in REFUSED_BY_TRANSFORMERS)
     assert severities(report)
 
 

@@ -92,7 +92,7 @@ def test_unreadable_values_do_not_hide_the_other_faults(tmp_path):
     broken = {"hidden_size": "big", "num_attention_heads": 0, "rope_scaling": [], MASK: "248044"}
     report = validate(write_config(tmp_path / "config.json", changed(broken)), target=TARGET)
     codes = [found.code for found in report.findings if found.severity != "info"]
-    assert codes == ["config-value-invalid"] * 3 + ["config-value-type", "mask-is-pad-or-eos"]
+    assert codes == ["config-value-invalid"] * 3 + ["mask-is-pad-or-eos", "config-value-type"]
 
 
 def test_a_target_s_config_is_not_mistaken_for_a_drafter_s(tmp_path):

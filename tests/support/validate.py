@@ -134,7 +134,7 @@ FAULTS = {
     "quantized config": Fault(
         "quantization-config-unneeded", "error", {"quantization_config": {"quant_method": "fp8"}}
     ),
-    "size as text": Fault("config-value-type", "warning", {"hidden_size": "5120"}, ALL),
+    "size as text": Fault("config-value-type", "error", {"hidden_size": "5120"}, ALL),
     "mask as text": Fault(
         "config-value-type", "warning", {MASK: "248070"}, "z-lab sglang llama.cpp"
     ),
