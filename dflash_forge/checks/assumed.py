@@ -48,7 +48,7 @@ def other_target(inputs: CheckInputs) -> Outcomes:
             f"The config records the target {recorded}, but {target.name} was given. A drafter "
             "passes every check on any model of its target's shape, yet fits only the one that "
             "it was trained for.",
-            "A quantized copy of the recorded target is fine. For any other, measure the pair: "
+            "A copy of the recorded target is fine. For any other model, measure the pair: "
             f"`{inputs.next_steps.smoke()}`",
         )
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from dflash_forge.checks.edits import Edit
-from dflash_forge.checks.inputs import CheckInputs, Outcomes
+from dflash_forge.checks.inputs import CheckInputs, Outcomes, error_if
 from dflash_forge.config.bounds import SERVER_ROPE_TYPES, scaling_fault
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.config.rope import ROPE_KEYS
@@ -83,18 +83,18 @@ def servers_only(inputs: CheckInputs) -> Outcomes:
         if is_so:
             yield Finding(
                 "config-unloadable",
-                "error" if inputs.engine in _BUILT_BY_TRANSFORMERS else "warning",
+                error_if(inputs.engine in _BUILT_BY_TRANSFORMERS),
                 f"transformers cannot build a drafter with {what}, though {server} has it.",
                 f"Serve with {server}, if the drafter was trained with it.",
             )
 
 
 def with_refusals(findings: list[Finding], inputs: CheckInputs) -> list[Finding]:
-    """Where no engine is named, a fault that Qwen3Config refuses is an error too."""
-    if inputs.engine or not _section(inputs):
+    """A fault that Qwen3Config refuses is an error, also where no engine is named."""
+    if not _stops_at_refusal(inputs) or not _section(inputs):
         return findings
     refused = {stop.code for stop in inputs.loaded.stops} & {"layer-types-length"}
-    if set(inputs.spec.layer_types or ()) - {FULL, SLIDING}:
+    if set(inputs.spec.layer_types or ()) - {FULL, SLIDING, "linear_attention"}:
         refused.add("layer-types-foreign")
     strict = tuple(map(inputs.place, _STRICTLY_TYPED))
     if any(edit.path.startswith(strict) for edit in inputs.typed.retyped):
@@ -111,10 +111,13 @@ def _section(inputs: CheckInputs) -> dict[str, Any]:
     return section if is_qwen3 else {}
 
 
+def _stops_at_refusal(inputs: CheckInputs) -> bool:
+    return inputs.engine is None or parse_engine(inputs.engine).engine.strictly_typed
+
+
 def _refusal(inputs: CheckInputs, cause: str, fix: str) -> Finding:
-    is_stopped = inputs.engine is None or parse_engine(inputs.engine).engine.strictly_typed
     message = f"transformers cannot load or build this config: {cause}."
-    return Finding("config-unloadable", "error" if is_stopped else "warning", message, fix)
+    return Finding("config-unloadable", error_if(_stops_at_refusal(inputs)), message, fix)
 
 
 RULES = (nulls, rope, servers_only)

@@ -60,7 +60,7 @@ KEY_USES = {
     **_each("sglang", "shapes the swigluoai activation with it", "swiglu_alpha", "swiglu_limit"),
     **_each("sglang", "builds latent attention (MLA) from it",
             *_nested("attention_mode", "attention_modes"), "q_lora_rank", "kv_lora_rank",
-            "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", reshapes=True),
+            "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "rope_interleave", reshapes=True),
     **_each("sglang", "builds layers with hyper-connections from it",
             *_nested("use_hc", "hc_count", "hc_lowrank", "hc_per_branch_norm", "use_final_hc_mixer",
                      "use_attn_output_gate", "zero_centered_gamma", "clip_attn_output",

@@ -7,6 +7,11 @@ from pathlib import Path
 
 from dflash_forge.targets.facts import TargetFacts
 
+_QUANTIZED = re.compile(
+    r"[-_.](awq|gptq|gguf|mlx|bnb|ud|quantized|bf16|f16|(nv|mx)?fp\d+|int\d|\d-?bit|w\da\d+|i?q\d)"
+    r"([-_.].*)?$"
+)
+
 
 def public_name(target: TargetFacts) -> str:
     """The hub id of a local copy, where that is certain."""
@@ -15,12 +20,12 @@ def public_name(target: TargetFacts) -> str:
 
 
 def goes_by(target: TargetFacts, name: str) -> bool:
-    """A folder counts as a copy of the hub's model that it is named after."""
+    """A folder or a quantized model counts as a copy of the model that it is named after."""
     own = filter(None, (target.name, target.hub_id, target.base_model))
     return _model_name(name) in map(_model_name, own)
 
 
 def _model_name(name: str) -> str:
-    """Without its owner, its folder or its revision."""
+    """Without its owner, its folder, its revision or its quantization."""
     last = Path(name.removesuffix("/config.json")).name
-    return re.sub(r"^.*--|@.*$", "", last).lower()
+    return _QUANTIZED.sub("", re.sub(r"^.*--|@.*$", "", last).lower())

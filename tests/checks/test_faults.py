@@ -29,7 +29,7 @@ NEEDS_WEIGHTS = {
     "quantization-config-missing",
     "quantization-config-unneeded",
 }
-REFUSED_BY_TRANSFORMERS = ("four layer types", "linear attention", "size as text")
+REFUSED_BY_TRANSFORMERS = ("four layer types", "size as text")
 
 
 def alone(tmp_path, config, **options):
