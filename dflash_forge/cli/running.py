@@ -59,6 +59,10 @@ MaxNewTokens = Annotated[
     int | None,
     typer.Option(metavar="N", help=f"For each reply. Default: {NEW_TOKENS}, or all of --text."),
 ]
+Temperature = Annotated[float, typer.Option(metavar="T", help="0 decodes greedily.")]
+TopP = Annotated[float, typer.Option(metavar="P", help="When sampling.")]
+TopK = Annotated[int, typer.Option(metavar="K", help="When sampling; 0 is off.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="When sampling.")]
 Thinking = Annotated[
     bool, typer.Option("--thinking/--no-thinking", help="The chat template's thinking switch.")
 ]

@@ -36,6 +36,10 @@ def command(
         str | None, typer.Option(metavar="1,16,31", help="Keep only these layers. Default: all.")
     ] = None,
     max_new_tokens: running.MaxNewTokens = None,
+    temperature: running.Temperature = 0.0,
+    top_p: running.TopP = 1.0,
+    top_k: running.TopK = 0,
+    seed: running.Seed = 0,
     thinking: running.Thinking = False,
     gpus: running.Gpus = None,
     device: running.Device = None,

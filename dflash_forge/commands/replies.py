@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from dflash_forge.acceptance.prompts import Prompt
+from dflash_forge.acceptance.rollouts import Rollout
 from dflash_forge.commands.text_source import TextSource
 from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.progress import Progress
 from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.trace import Authorship, Rollout
+from dflash_forge.server.measure import ProbeSettings
 from dflash_forge.server.replies import Served
 
 
@@ -38,13 +39,14 @@ class ServerTexts:
         assert source.server
         self.server, self.source, self.chat = source.server, source, chat
         self.progress, self.extra = progress, extra
+        self.settings = ProbeSettings(source.new_tokens, source.thinking, **vars(source.sampling))
         self.retokenized = self.other_templates = 0
 
     def answer(self, index: int, asked: Rollout) -> Rollout:
         """That prompt of the source, with the server's reply."""
         source, prompt = self.source, self.source.prompts[index]
         self.progress("Asking the server for replies", index, len(source.prompts))
-        served = self.server.reply(prompt, source.new_tokens, source.thinking, **self.extra)
+        served = self.server.reply(prompt, self.settings, **self.extra)
         return self._text(prompt, asked.tokens, served)
 
     @property
@@ -80,24 +82,3 @@ class ServerTexts:
                 "Pass the model that it serves, or that model's unquantized base, as --target.",
             )
         return Rollout(tokens, len(ids), len(ids) + self.source.new_tokens)
-
-
-def on_authorship(authorship: Authorship) -> list[Finding]:
-    """How much of a text that the target did not write here is its own choice all the same."""
-    source, share = authorship.source, authorship.own_share
-    if source == "target":
-        return []
-    if share is None:
-        message = "The trace cannot tell how much of its text is the target's own choice."
-    else:
-        message = f"{share:.1%} of the replies' tokens are the target's own greedy choice."
-    if authorship.is_own:
-        return [info("text-own-share", message)]
-    fix = (
-        "Pass the model that the server runs as --target, and serve it with its own chat template."
-        if source == "server"
-        else "Use replies that this target wrote at temperature 0, with --thinking if it was on, "
-        "or pass the same file as --prompts."
-    )
-    message += " Acceptance on other text than its own says little about a drafter."
-    return [warning("text-foreign", message, fix)]

@@ -10,26 +10,21 @@ from functools import cached_property
 from pathlib import Path
 
 from dflash_forge.acceptance.estimate import Estimate
+from dflash_forge.acceptance.rollouts import Authorship, Rollout
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.commands.replies import ServerTexts, known_texts, on_authorship
+from dflash_forge.commands.replies import ServerTexts, known_texts
 from dflash_forge.commands.text_source import TextSource
 from dflash_forge.findings import Finding, ForgeError, info
 from dflash_forge.io.writing import Output, exit_on_termination
 from dflash_forge.progress import Progress, announce
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.devices import Placement, Request
+from dflash_forge.runtime.greedy import Choosing
 from dflash_forge.runtime.recording import Layout, Recording, recording
 from dflash_forge.runtime.stream_plan import TargetSize
 from dflash_forge.runtime.target_files import TargetFiles, place
 from dflash_forge.runtime.target_run import TargetRun
-from dflash_forge.runtime.trace import (
-    Authorship,
-    Rollout,
-    Trace,
-    TraceInfo,
-    open_trace,
-    trace_output,
-)
+from dflash_forge.runtime.trace import Trace, TraceInfo, open_trace, trace_output
 from dflash_forge.runtime.written import TakeTexts
 
 
@@ -103,12 +98,13 @@ class Tracer:
             source.new_tokens,
             source.thinking,
             source.kind,
+            source.sampling,
         )
         layout = Layout(info, self.files.facts.hidden_size, run.kept_dtype(self.stored_dtype))
         self._announce(run.estimate(layout.size(sum(text.capacity for text in run.texts))))
         with recording(output, layout, run.texts) as started:
             if source.kind == "target":
-                run.answer(self.stops(self.chat.stop_ids), started)
+                run.answer(self._choosing, started)
             else:
                 run.reader.record(self._written(started), started)
         trace = open_trace(output.path)
@@ -126,10 +122,14 @@ class Tracer:
             return trace.rollouts
         run = self._run
         self._announce(run.estimate(0, read_again=run.generates))
-        texts = run.answer(self.stops(self.chat.stop_ids)) if run.generates else self._written()
+        texts = run.answer(self._choosing) if run.generates else self._written()
         judged = run.reader.read(texts, layers, take)
         self._finish(judged)
         return judged
+
+    @property
+    def _choosing(self) -> Choosing:
+        return Choosing(self.stops(self.chat.stop_ids), self.source.sampling)
 
     @cached_property
     def _run(self) -> TargetRun:
@@ -160,10 +160,10 @@ class Tracer:
         trace.require_target(self.files)
         trace.require_layers(layers)
         self.authorship = trace.authorship
-        self.findings += on_authorship(self.authorship)
+        self.findings += self.authorship.findings
         return trace
 
     def _finish(self, texts: Sequence[Rollout]) -> None:
         self.passes = self._run.passes
-        self.authorship = Authorship.of(self.source.kind, texts)
-        self.findings += [*self.chat.findings, *self._run.findings, *on_authorship(self.authorship)]
+        self.authorship = Authorship.of(self.source.kind, self.source.sampling, texts)
+        self.findings += [*self.chat.findings, *self._run.findings, *self.authorship.findings]

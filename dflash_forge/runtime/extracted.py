@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from dflash_forge.acceptance.rollouts import Rollout
 from dflash_forge.checkpoint.header import read_file_header
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.findings import ForgeError
@@ -20,7 +21,7 @@ from dflash_forge.runtime.recording import Layout, recording
 from dflash_forge.runtime.streamed import StreamedTarget
 from dflash_forge.runtime.target import NORMED
 from dflash_forge.runtime.tensors import FLOATS, read_rows, read_tensor
-from dflash_forge.runtime.trace import Rollout, Trace, TraceInfo, is_finite, open_trace
+from dflash_forge.runtime.trace import Trace, TraceInfo, is_finite, open_trace
 from dflash_forge.runtime.written import choices_after, judged
 
 ROWS = 256  # read at once; a row holds every layer
@@ -101,7 +102,8 @@ def record_states(
         if target:
             choices = choices_after(texts, normed, target)
             for index, (text, (asked, _)) in enumerate(zip(texts, pairs, strict=True)):
-                if not asked.reply and len(text.tokens) < text.limit:  # the token left out
+                is_short = not asked.reply and len(text.tokens) < text.limit
+                if is_short and not info.sampling.temperature:  # by the token left out
                     texts[index] = replace(text, tokens=[*text.tokens, choices[index][-1]])
             texts = judged(texts, choices, stop_ids)
         writer.write_rollouts(texts)

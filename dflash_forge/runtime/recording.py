@@ -13,12 +13,13 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
+from dflash_forge.acceptance.rollouts import Rollout
 from dflash_forge.checkpoint.header import write_header
 from dflash_forge.findings import ForgeError
 from dflash_forge.io.resumable import Unfinished, resumable
 from dflash_forge.io.writing import Output
 from dflash_forge.runtime.tensors import NATIVE
-from dflash_forge.runtime.trace import PER_TEXT, Rollout, TraceInfo, metadata, tensor_name
+from dflash_forge.runtime.trace import PER_TEXT, TraceInfo, metadata, tensor_name
 
 _DTYPE_NAMES = {dtype: name for name, dtype in NATIVE.items()}
 

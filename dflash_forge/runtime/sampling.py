@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
+from dflash_forge.acceptance.sampling import Sampling
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0  # greedy
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int = 0
+__all__ = ["Sampler", "Sampling"]
 
 
 class Sampler:

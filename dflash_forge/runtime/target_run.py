@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
 import torch
 
 from dflash_forge.acceptance.estimate import Estimate
+from dflash_forge.acceptance.rollouts import Rollout
 from dflash_forge.findings import ForgeError, warning
 from dflash_forge.progress import Progress
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.devices import DTYPES, Machine, Placement, Request
-from dflash_forge.runtime.greedy import Batching, extend, record_replies
+from dflash_forge.runtime.greedy import Batching, Choosing, extend, record_replies
 from dflash_forge.runtime.recording import Recording
 from dflash_forge.runtime.stream_plan import Setting, TargetSize, seconds_for, stream_setting
 from dflash_forge.runtime.streamed import StreamedTarget
 from dflash_forge.runtime.target import Target, loaded_target
 from dflash_forge.runtime.target_files import TargetFiles, place
-from dflash_forge.runtime.trace import Rollout
+from dflash_forge.runtime.threads import spare_threads
 from dflash_forge.runtime.written import Reader
 
 
@@ -76,13 +77,18 @@ class TargetRun:
         seconds = seconds_for(self.size, self.setting, tokens * (1 + read_again), new, read)
         return Estimate(passes, seconds, disk_bytes)
 
-    def answer(self, stop_ids: Collection[int], into: Recording | None = None) -> Sequence[Rollout]:
-        """The texts with the target's greedy replies."""
-        with self._target() as target:
+    def answer(self, choosing: Choosing, into: Recording | None = None) -> Sequence[Rollout]:
+        """The texts with the target's replies."""
+        with self._target() as target, spare_threads() as threads:
+
+            def progress(stage: str, done: int, total: int) -> None:
+                threads.adjust()
+                self.progress(stage, done, total)
+
             if into:
-                record_replies(target, self.texts, stop_ids, into, self.batching, self.progress)
+                record_replies(target, self.texts, choosing, into, self.batching, progress)
             else:
-                extend(target, self.texts, stop_ids, self.batching, self.progress)
+                extend(target, self.texts, choosing, self.batching, progress)
             self._answering_passes = target.passes
         return self.texts
 

@@ -7,7 +7,7 @@ read back one text at a time. docs/trace.md describes the format.
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 
 from dflash_forge.acceptance.prompts import Prompt
+from dflash_forge.acceptance.rollouts import Authorship, Rollout
+from dflash_forge.acceptance.sampling import GREEDY, Sampling
 from dflash_forge.checkpoint.header import read_file_header
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.findings import ForgeError, listed
@@ -28,7 +30,6 @@ from dflash_forge.runtime.tensors import FLOATS, read_rows, read_tensor
 
 FORMAT, VERSION = "dflash-forge-trace", 2
 PER_TEXT = ("prompt_lengths", "lengths", "limits", "own", "rows")  # version 1 has the first two
-OWN_SHARE = 0.85  # docs/trace.md argues it
 _RECORD_AGAIN = "Record a new one with `dflash-forge trace`."
 
 
@@ -41,53 +42,7 @@ class TraceInfo:
     max_new_tokens: int
     thinking: bool = False
     source: str = "target"  # of the replies: "target", "server" or "text"
-
-
-@dataclass(frozen=True)
-class Rollout:
-    """One prompt and its reply. A trace holds hidden states for every token but the last."""
-
-    tokens: list[int]
-    prompt_length: int
-    limit: int  # the length at which decoding would have stopped
-    row: int = 0  # its first, in the file
-    own: int | None = None  # tokens of the reply that are the target's greedy choice
-
-    @classmethod
-    def asking(cls, prompt: Sequence[int], new_tokens: int) -> Rollout:
-        return cls(list(prompt), len(prompt), len(prompt) + new_tokens)
-
-    @property
-    def reply(self) -> list[int]:
-        return self.tokens[self.prompt_length :]
-
-    @property
-    def capacity(self) -> int:
-        """The most tokens that it can come to: a written reply may yet get its stop token."""
-        return min(len(self.tokens) + 1, self.limit) if self.reply else self.limit
-
-    def ends_in(self, stop_ids: Collection[int]) -> bool:
-        return len(self.tokens) > self.prompt_length and self.tokens[-1] in stop_ids
-
-
-@dataclass(frozen=True)
-class Authorship:
-    source: str
-    own_share: float | None  # of the replies' tokens; None where that could not be checked
-
-    @classmethod
-    def of(cls, source: str, texts: Sequence[Rollout]) -> Authorship:
-        counts = [text.own for text in texts if text.own is not None]
-        if len(counts) < len(texts):
-            return cls(source, None)
-        return cls(source, sum(counts) / sum(len(text.reply) for text in texts))
-
-    @property
-    def is_own(self) -> bool:
-        """Whether acceptance on this text tells what a server would see."""
-        if self.own_share is None:
-            return self.source != "text"
-        return self.source == "target" or self.own_share >= OWN_SHARE
+    sampling: Sampling = GREEDY
 
 
 @dataclass(frozen=True)
@@ -99,7 +54,7 @@ class Trace:
 
     @property
     def authorship(self) -> Authorship:
-        return Authorship.of(self.info.source, self.rollouts)
+        return Authorship.of(self.info.source, self.info.sampling, self.rollouts)
 
     @property
     def new_tokens(self) -> int:
@@ -181,11 +136,13 @@ def metadata(info: TraceInfo) -> dict[str, Any]:
 
 def write_info(info: TraceInfo) -> dict[str, Any]:
     prompts = [{"kind": prompt.kind, "messages": prompt.messages} for prompt in info.prompts]
-    return {**vars(info), "prompts": prompts}
+    return {**vars(info), "prompts": prompts, "sampling": vars(info.sampling)}
 
 
 def read_info(value: Any) -> TraceInfo | None:
-    match {"source": "target", **value} if isinstance(value, dict) else None:
+    match (
+        {"source": "target", "sampling": vars(GREEDY), **value} if isinstance(value, dict) else None
+    ):
         case {
             "target": str(target),
             "fingerprint": str(fingerprint),
@@ -194,10 +151,17 @@ def read_info(value: Any) -> TraceInfo | None:
             "max_new_tokens": int(new),
             "thinking": bool(thinking),
             "source": "target" | "server" | "text" as source,
+            "sampling": {
+                "temperature": float(temperature),
+                "top_p": float(top_p),
+                "top_k": int(top_k),
+                "seed": int(seed),
+            },
         } if all(isinstance(layer, int) for layer in layers):
             prompts = tuple(filter(None, map(_read_prompt, entries)))
             if len(prompts) == len(entries):
-                return TraceInfo(target, fingerprint, tuple(layers), prompts, new, thinking, source)
+                how = thinking, source, Sampling(temperature, top_p, top_k, seed)
+                return TraceInfo(target, fingerprint, tuple(layers), prompts, new, *how)
     return None
 
 

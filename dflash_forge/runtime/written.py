@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from dflash_forge.acceptance.rollouts import Rollout
 from dflash_forge.findings import Finding
 from dflash_forge.progress import Progress
 from dflash_forge.runtime.recording import Recording
@@ -15,7 +16,6 @@ from dflash_forge.runtime.sanity import check_loss, sample_tokens
 from dflash_forge.runtime.streamed import Carry, StreamedTarget
 from dflash_forge.runtime.target import NORMED
 from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import Rollout
 
 TakeTexts = Callable[[int, Sequence[Rollout], list[Tensor]], None]  # a layer, texts, their states
 

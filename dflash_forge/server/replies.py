@@ -1,4 +1,4 @@
-"""Greedy replies from the user's running server, as token ids where it gives them."""
+"""Replies from the user's running server, as token ids where it gives them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from dflash_forge.engines.registry import SERVERS
 from dflash_forge.engines.server import count_of
 from dflash_forge.findings import ForgeError
 from dflash_forge.server.client import Client
+from dflash_forge.server.measure import ProbeSettings
 
 TIMEOUT = 600  # seconds for one reply
 # The first is for vLLM and SGLang, the others for llama.cpp. Each ignores what it does not know.
@@ -33,7 +34,7 @@ class Replier:
     def __init__(self, url: str) -> None:
         key = os.environ.get("DFLASH_FORGE_API_KEY")
         self.client = Client(url, api_key=key, timeout=TIMEOUT)
-        self.request: dict[str, Any] = {"temperature": 0.0}
+        self.request: dict[str, Any] = {}
 
     def connect(self, target: str) -> None:
         """Of several served models, such as adapters, take the one that is named like `target`."""
@@ -49,12 +50,14 @@ class Replier:
                 if server.owner == card.get("owned_by"):
                     self.request |= server.request
 
-    def reply(self, prompt: Prompt, new_tokens: int, thinking: bool, **extra: Any) -> Served:
+    def reply(self, prompt: Prompt, settings: ProbeSettings, **extra: Any) -> Served:
         answer = self._post(
             "/v1/chat/completions",
             messages=list(prompt.messages),
-            max_tokens=new_tokens,
-            chat_template_kwargs={"enable_thinking": thinking},
+            max_tokens=settings.max_new_tokens,
+            chat_template_kwargs={"enable_thinking": settings.thinking},
+            **settings.sampling,
+            **({"seed": settings.seed} if settings.temperature else {}),
             **_ASK_FOR_IDS,
             **extra,
         )

@@ -2,15 +2,19 @@
 
 import json
 
+import numpy as np
 import pytest
+import torch
 
 import dflash_forge
 from dflash_forge.acceptance.conversations import Reply
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.target_files import TargetFiles
+from dflash_forge.runtime.trace import open_trace
 from dflash_forge.targets.load import load_target
-from tests.support.cli import assert_fits_schema, refusal
+from tests.support.cli import assert_fits_schema, forge, refusal
+from tests.support.simulated_gpus import simulated_gpus
 from tests.support.targets import random_target, save_target
 from tests.support.traces import NEW, Serving, steps_of
 
@@ -128,12 +132,30 @@ def test_text_without_a_reply_is_refused_by_its_line(pair, tmp_path, entry):
         ("--text", "TEXT", "--server", "127.0.0.1:1"),
         ("--text", "TEXT", "--temperature", 1),
         ("--trace", "TEXT", "--text", "TEXT"),
-        ("--server", "127.0.0.1:1", "--temperature", 1),
     ],
 )
 def test_sources_that_contradict_each_other(pair, options):
     options = [pair.text if option == "TEXT" else option for option in options]
     assert pair.smoke(*options).codes == ["option-invalid"]
+
+
+def test_a_server_samples_as_it_is_told_and_the_trace_says_so(pair, tmp_path):
+    sampled = ("--temperature", 0.5, "--top-k", 7, "--seed", 3)
+    with Serving(pair=pair, owner="vllm") as server:
+        pair.trace(tmp_path / "trace", *pair.asked, "--server", server.url, *sampled)
+    assert {(x["temperature"], x["top_k"], x["seed"]) for x in server.bodies} == {(0.5, 7, 3)}
+    outcome = pair.smoke("--trace", tmp_path / "trace")
+    assert (outcome.json["settings"]["temperature"], "sampled" in outcome.codes) == (0.5, True)
+
+
+def test_the_target_samples_a_trace_from_its_own_distribution(pair, tmp_path):
+    options = {"prompts": ["Hi"] * 400, "max_new_tokens": 1, "temperature": 2.0, "layers": [0]}
+    report = dflash_forge.trace(pair.target, tmp_path / "trace", **options)
+    trace = open_trace(tmp_path / "trace")
+    assert (report.own_share, trace.authorship.is_own) == (None, True)
+    drawn = torch.tensor([text.reply[0] for text in trace.rollouts]).bincount(minlength=96) / 400
+    wanted = (pair.model(torch.tensor(pair.ids[-1:])).logits[0, -1] / 2).softmax(-1)
+    assert (drawn - wanted).abs().max() < 0.05
 
 
 @pytest.mark.parametrize(("text", "whole"), [("Yes.", "Hm.</t>Yes."), ("", "Hm.")])
@@ -145,3 +167,19 @@ def test_reasoning_is_put_back_where_the_template_has_it(pair, text, whole):
         "{{ m.reasoning_content }}</t>{{ m.content }}<end>{% endfor %}"
     )
     assert chat.decode(chat.encode_reply(Prompt.from_text("Q"), Reply(text, "Hm."))) == whole
+
+
+def test_python_callers_may_pass_numpy_numbers_and_message_objects(pair):
+    chats = [{"messages": each["messages"][:1]} for each in pair.conversations]
+    numbers = {"max_new_tokens": np.int64(NEW), "seed": np.int64(1), "top_p": np.float32(1)}
+    report = dflash_forge.smoke(pair.drafter, pair.target, prompts=chats, **numbers)
+    assert steps_of(json.loads(json.dumps(report.to_json()))) == steps_of(pair.live)
+
+
+@pytest.mark.parametrize("source", ["text", "asked"])
+def test_a_gpu_too_full_for_the_target_runs_it_by_layers(pair, source):
+    options = ("--text", pair.text) if source == "text" else (*pair.asked, "--max-memory", "1KB")
+    with simulated_gpus(free=(10**6, 3 * 10**9)):
+        outcome = forge("smoke", pair.drafter, "-t", pair.target, *options, "--json")
+    assert "On cuda:1" in outcome.stderr
+    assert steps_of(outcome.json) == steps_of(pair.live)

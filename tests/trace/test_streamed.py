@@ -4,16 +4,16 @@ import pytest
 import torch
 import transformers as hf
 
+from dflash_forge.acceptance.rollouts import Rollout
 from dflash_forge.findings import ForgeError
 from dflash_forge.layers import widening
 from dflash_forge.runtime import stream_plan
 from dflash_forge.runtime.devices import Machine, Request
-from dflash_forge.runtime.greedy import Batching, extend
+from dflash_forge.runtime.greedy import Batching, Choosing, extend
 from dflash_forge.runtime.stream_plan import TargetSize, stream_setting
 from dflash_forge.runtime.streamed import StreamedTarget
 from dflash_forge.runtime.target import NORMED
 from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import Rollout
 from dflash_forge.targets.load import load_target
 from tests.support import targets
 from tests.support.models import DEPTH
@@ -87,7 +87,7 @@ def test_padded_prompts_are_answered_together_as_each_is_alone(family, tmp_path)
     batching = Batching(10**6, padded=True)
     assert batching.passes(texts) == 6
     with target.weights_in_files():
-        extend(target.target, texts, (), batching, lambda *_: None)
+        extend(target.target, texts, Choosing(()), batching, lambda *_: None)
     assert [text.tokens for text in texts] == [plain_text(model, text, 6) for text in TEXTS]
     assert target.target.passes == 6
 

@@ -19,6 +19,7 @@ from dflash_forge.commands.inputs import (
     require_target,
 )
 from dflash_forge.commands.new_config import shell_path
+from dflash_forge.commands.recovered import unused_recovered
 from dflash_forge.commands.runnable import Runnable, is_config, runnable
 from dflash_forge.commands.running import open_local, versions
 from dflash_forge.commands.smoke.report import Comparison, PromptResult, SmokeReport, SmokeSettings
@@ -59,8 +60,10 @@ class Run:
         self.drafters = [runnable(checkpoint, file, self.facts)]
         if against is not None:
             self.drafters.append(self._other(against))
-        words = ["dflash-forge", "recover", shell_path(drafter), "--target", self.facts.name]
-        self.recover = shlex.join(words + (["--config", shell_path(config)] if config else []))
+        words = [shell_path(drafter), "--target", self.facts.name]
+        self.unused = unused_recovered(file, checkpoint, ["smoke", *words, "--config"])
+        words += ["--config", shell_path(config)] if config else []
+        self.recover = shlex.join(["dflash-forge", "recover", *words])
 
     def _other(self, against: files.PathLike) -> Runnable:
         if is_config(against):
@@ -69,10 +72,8 @@ class Run:
         file = find_config(against) or embedded_config(checkpoint)
         return runnable(checkpoint, file, self.facts)
 
-    def measure(
-        self, source: TextSource, request: Request, sampling: Sampling, save: Output | None
-    ) -> SmokeReport:
-        """Live where the target writes the replies and fits. Sampling cannot be replayed."""
+    def measure(self, source: TextSource, request: Request, save: Output | None) -> SmokeReport:
+        """Live where the target writes the replies and fits. Only that can sample the drafts."""
         generates = source.kind == "target"
         placement = place(request, self.facts, self._checkpoints) if generates else None
         if source.server:
@@ -80,8 +81,8 @@ class Run:
         for each in self.drafters:
             check_drafter(each.checkpoint, each.spec)
         fetched = TargetFiles.fetch(self.facts, self.progress)
-        if placement and (sampling.temperature or not placement.offloads):
-            return self._live(self._setup(fetched, placement), source, sampling, save)
+        if placement and (source.sampling.temperature or not placement.offloads):
+            return self._live(self._setup(fetched, placement), source, save)
         return self._replayed(Tracer(source, fetched, request, self.progress), save)
 
     def _replayed(self, tracer: Tracer, save: Output | None) -> SmokeReport:
@@ -103,7 +104,7 @@ class Run:
         skipped = [_NOT_LIVE] if tracer.source.kind == "target" else []
         measured = replace(measured, findings=(*tracer.findings, *skipped, *measured.findings))
         path = str(saved) if saved else None
-        settings = self._settings(setup, tracer.chat, trace.new_tokens, Sampling(), path)
+        settings = self._settings(setup, tracer.chat, trace.new_tokens, trace.info.sampling, path)
         return replace(
             self._report(setup, tracer.chat, prompts, settings, measured, verdict),
             target_passes=tracer.passes,
@@ -112,10 +113,8 @@ class Run:
             estimate=tracer.estimate,
         )
 
-    def _live(
-        self, setup: SmokeSetup, source: TextSource, sampling: Sampling, save: Output | None
-    ) -> SmokeReport:
-        prompts, new_tokens = source.prompts, source.new_tokens
+    def _live(self, setup: SmokeSetup, source: TextSource, save: Output | None) -> SmokeReport:
+        prompts, new_tokens, sampling = source.prompts, source.new_tokens, source.sampling
         chat = Chat(setup.files, thinking=source.thinking)
         ids = chat.encode(prompts, new_tokens)
         with setup.live(chat, new_tokens, sampling) as live:
@@ -211,7 +210,7 @@ class Run:
 
     def _config_findings(self) -> list[Finding]:
         tested, *others = self.drafters
-        findings = list(tested.findings)
+        findings = [*tested.findings, *self.unused]
         # Of the other side, only what changes the meaning of the comparison.
         findings += [
             finding

@@ -6,6 +6,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from dflash_forge.acceptance.sampling import GREEDY
 from dflash_forge.commands.replies import ServerTexts, known_texts
 from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.trace.manifest import NAME, Manifest, read_manifest
@@ -74,7 +75,9 @@ class Extraction:
         size = self._size(sum(texts[index].capacity for index in missing))
         announce(self.progress, f"vLLM will write up to {in_bytes(size)} to {self.folder}.")
         require_room(self.folder / NAME, size)
-        source = TextSource("server", about.prompts, True, about.max_new_tokens, about.thinking)
+        source = TextSource(
+            "server", about.prompts, True, about.max_new_tokens, about.thinking, about.sampling
+        )
         asked = ServerTexts(replace(source, server=server), self.chat, self.progress, **REQUEST)
         try:
             for index in missing:
@@ -136,6 +139,7 @@ class Extraction:
             source.new_tokens,
             source.thinking,
             "text" if source.replies else "server",
+            source.sampling,
         )
         return Manifest(about, known_texts(source, Chat(self.files, thinking=source.thinking)))
 
@@ -150,6 +154,7 @@ class Extraction:
             "prompts": source.has_own_prompts and source.prompts != about.prompts,
             "replies": is_text and planned.texts != self.manifest.texts,
             "--max-new-tokens": source.is_limited and source.new_tokens != about.max_new_tokens,
+            "sampling": source.sampling not in (GREEDY, about.sampling),
             "--thinking": source.thinking and not about.thinking,
         }
         if names := [name for name, differs in differences.items() if differs]:

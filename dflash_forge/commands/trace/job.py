@@ -25,6 +25,10 @@ def trace(
     layers: str | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
     thinking: bool = False,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    seed: int = 0,
     force: bool = False,
     gpus: str | Sequence[int] | None = None,
     device: str | None = None,
@@ -46,6 +50,10 @@ def trace(
         server=None if reads else server,
         max_new_tokens=max_new_tokens,
         thinking=thinking,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
     )
     facts = require_target(target, None)
     chosen = None if layers is None else _parse_layers(layers, facts.num_hidden_layers)

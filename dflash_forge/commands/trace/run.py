@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from dflash_forge.commands.new_config import shell_path
-from dflash_forge.commands.replies import on_authorship
 from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.trace.extraction import Extraction
 from dflash_forge.commands.trace.report import TraceReport
@@ -58,7 +57,7 @@ class Run:
         missing, manifest = extraction.missing(), extraction.manifest
         if not missing:
             trace = extraction.to_trace(self.output, self.request)
-            findings = [*extraction.findings, *on_authorship(trace.authorship)]
+            findings = [*extraction.findings, *trace.authorship.findings]
             return self._report(trace, [*findings, *self.output.findings])
         again = ["dflash-forge", "trace", "--target", self.files.facts.name]
         again += ["--states", shell_path(folder), "--server", VLLM_ADDRESS]
