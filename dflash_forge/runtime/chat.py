@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import deepcopy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from dflash_forge.acceptance.conversations import Reply
 from dflash_forge.acceptance.prompts import Prompt
@@ -65,13 +69,31 @@ class Chat:
             last = text.strip() or reply.reasoning.strip()
             if whole.startswith(asked) and last in whole[len(asked) :]:
                 text = whole[len(asked) : whole.rindex(last) + len(last)]
-        tokens = self.tokens_of(text)
+        if trained := self._as_trained:
+            tokens = list(trained.encode(text, add_special_tokens=False).ids)
+        else:
+            tokens = self.tokens_of(text)
         stops = (at for at, token in enumerate(tokens, 1) if token in self.stop_ids)
         return tokens[: next(stops, None)]
 
     def tokens_of(self, text: str) -> list[int]:
         with quiet_transformers():
             return list(self.tokenizer(text, add_special_tokens=False).input_ids)
+
+    @cached_property
+    def _as_trained(self) -> Any:
+        """The tokenizer with the rules of tokenizer.json for splitting text, if there is one.
+
+        transformers replaces those with its class's own, which for SmolLM2 do not part digits. A
+        server's prompts are split so too, but a model writes the tokens that it was trained on.
+        """
+        path = Path(self.tokenizer.name_or_path, "tokenizer.json")
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if not (backend and self.tokenizer.name_or_path and path.is_file()):
+            return None
+        stored, trained = backend.from_file(str(path)), deepcopy(backend)
+        trained.normalizer, trained.pre_tokenizer = stored.normalizer, stored.pre_tokenizer
+        return trained
 
     def _encode(self, prompt: Prompt) -> list[int]:
         if self.tokenizer.chat_template is None:
