@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 GROUP = 64  # SmolLM2's width, 576, is no multiple of the usual 128
@@ -23,7 +24,8 @@ TEXTS = [
 
 
 def load(source):
-    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    (name,) = transformers.AutoConfig.from_pretrained(source).architectures
+    return getattr(transformers, name).from_pretrained(source, dtype=torch.bfloat16)
 
 
 def calibration(source):
@@ -56,10 +58,13 @@ def llm_compressor(scheme, source, out, **weights):
     from torch.utils.data import DataLoader
 
     model, group = load(source), preset_name_to_scheme(scheme, ["Linear"])
+    ignore = ["lm_head", "re:.*visual.*", "re:.*mlp.gate$", "re:.*shared_expert_gate$"]
     group.weights = group.weights.model_copy(update=weights)
-    recipe = QuantizationModifier(config_groups={"group_0": group}, ignore=["lm_head"])
+    recipe = QuantizationModifier(config_groups={"group_0": group}, ignore=ignore)
     data = DataLoader([{"input_ids": calibration(source)[0]}]) if scheme == "NVFP4" else None
-    oneshot(model=model, recipe=recipe, dataset=data)
+    oneshot(
+        model=model, processor=AutoTokenizer.from_pretrained(source), recipe=recipe, dataset=data
+    )
     model.save_pretrained(out, save_compressed=True)
 
 

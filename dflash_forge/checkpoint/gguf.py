@@ -11,6 +11,7 @@ import math
 import mmap
 import struct
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -57,11 +58,15 @@ def read_gguf(path: Path) -> Checkpoint:
             f"{path} is one part of a split GGUF file.",
             "Join the parts with llama-gguf-split --merge.",
         )
-    return checkpoint
+    tensors = {zlab_name(name): tensor for name, tensor in checkpoint.tensors.items()}
+    for name, tensor in checkpoint.tensors.items():
+        if (other := tensors[zlab_name(name)]) is not tensor:
+            raise _malformed(path, f"it lists one tensor twice, as {name} and {other.stored_name}")
+    return replace(checkpoint, tensors=tensors)
 
 
 def read_gguf_part(path: Path, whole: Collection[str] = ()) -> Checkpoint:
-    """One file, whether or not it is part of a split. Arrays named in `whole` are never cut."""
+    """One file of any model, under its own tensor names. Arrays named in `whole` are not cut."""
     with files.open_binary(path) as stream:
         _require_magic(path, stream.read(len(MAGIC)))
         with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -187,7 +192,7 @@ def _read(cursor: _Cursor, size: int, whole: Collection[str]) -> Checkpoint:
         if data_start + offset + nbytes > size:
             raise _truncated(path, f"{name} runs past the end of the file")
         tensor = Tensor(name, dtype, shape, file, data_start + offset, nbytes)
-        if tensors.setdefault(zlab_name(name), tensor) is not tensor:
+        if tensors.setdefault(name, tensor) is not tensor:
             raise _malformed(path, f"it lists the tensor {name} twice")
     for first, second in pairwise(sorted(tensors.values(), key=lambda t: (t.offset, t.nbytes))):
         if first.offset + first.nbytes > second.offset:

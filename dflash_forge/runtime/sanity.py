@@ -52,7 +52,7 @@ def check_loss(files: TargetFiles, tokens: list[int], logits: Tensor) -> list[Fi
     if files.weights.quantized or facts.adapter or files.checkpoint.format == "gguf":
         raise ForgeError(
             "target-garbled",
-            f"{message} Its files are damaged, or are not decoded here as its server decodes them.",
+            f"{message} It is damaged, quantized too hard, or not decoded here as in its server.",
             use_the_base(facts),
         )
     fix = "Unless it is untrained, download it again: no figure here says anything of the drafter."

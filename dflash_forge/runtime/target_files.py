@@ -25,7 +25,7 @@ from dflash_forge.runtime.target_tokenizer import load_tokenizer
 from dflash_forge.runtime.target_weights import TargetWeights
 from dflash_forge.runtime.tensors import FLOATS, read_elements
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.gguf_files import cached_parts, is_gguf
+from dflash_forge.targets.gguf_files import cached_parts, is_gguf, part_names
 from dflash_forge.targets.stored import StoredTarget, at_hand, open_stored
 
 _FINGERPRINT_TENSORS, _FINGERPRINT_VALUES = 2048, 256
@@ -94,9 +94,9 @@ def planned_weights(facts: TargetFacts) -> TargetWeights:
 
 def _downloaded(name: str, progress: Progress) -> Path:
     place = hub.locate(name)
-    return (is_gguf(place) and isinstance(place, hub.Repo) and cached_parts(place)) or local_copy(
-        name, progress
-    )
+    if isinstance(place, hub.Repo) and is_gguf(place):
+        return cached_parts(place) or local_copy(name, progress, only=part_names(place.path))
+    return local_copy(name, progress)
 
 
 def _sample(stored: Stored) -> bytes:

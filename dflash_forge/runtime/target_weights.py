@@ -32,10 +32,10 @@ class TargetWeights:
         self.config = skeleton.model_config(stored.config, self.name)
         model = self.empty_model(torch.float32)
         paths = {module: path for path, module in model.named_modules()}
-        self.embedding, self.head = (
-            f"{paths.get(module, 'lm_head')}.weight"
-            for module in (model.get_input_embeddings(), model.get_output_embeddings())
-        )
+        if model.get_output_embeddings() is None:
+            raise cannot_run(stored.facts, f"{type(model).__name__} names no output head")
+        self.embedding = f"{paths[model.get_input_embeddings()]}.weight"
+        self.head = f"{paths[model.get_output_embeddings()]}.weight"
         needed = _for_text(model, paths[model.get_decoder()], self.head)
         try:
             self.by_name = _named_weights(stored, model)

@@ -45,6 +45,24 @@ def choose_gguf(names: Iterable[str], origin: str, quantization: str = "") -> st
     return models.pop() if models else None
 
 
+def repo_files(repo: hub.Repo) -> list[str]:
+    """Those in the hub cache, if the hub does not list them."""
+    try:
+        return hub.list_files(repo)
+    except ForgeError as failure:
+        from huggingface_hub import snapshot_download
+
+        try:
+            folder = Path(
+                snapshot_download(
+                    repo.id, revision=repo.revision, local_files_only=True, allow_patterns=[]
+                )
+            )
+        except (OSError, ValueError):
+            raise failure from None
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+
+
 def part_names(name: str) -> list[str]:
     if not (part := _PART.fullmatch(name)) or not int(part[3]):
         return [name]

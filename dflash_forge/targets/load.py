@@ -5,22 +5,27 @@ from __future__ import annotations
 import re
 import threading
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint.open import STANDARD_NAMES
-from dflash_forge.findings import Finding, ForgeError, info, warning
+from dflash_forge.findings import Finding, ForgeError, info
 from dflash_forge.io import files, hub, jsontext
 from dflash_forge.targets.adapter import ADAPTER_CONFIG, base_not_found, read_adapter
 from dflash_forge.targets.bundled import bundled_target, bundled_targets
-from dflash_forge.targets.config import config_digest, read_target_config, token_ids
+from dflash_forge.targets.config import config_digest, read_target_config
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.folder import CONFIG, Folder, file_url
 from dflash_forge.targets.gguf import gguf_facts
-from dflash_forge.targets.gguf_files import cached_parts, choose_gguf, is_gguf, read_target_gguf
+from dflash_forge.targets.gguf_files import (
+    cached_parts,
+    choose_gguf,
+    is_gguf,
+    read_target_gguf,
+    repo_files,
+)
 from dflash_forge.targets.quantization import stated_quantization
-from dflash_forge.targets.tokenizer import read_tokenizer
+from dflash_forge.targets.tokenizer import with_tokens
 
 # How long the hub may take when there is a cached or bundled answer to fall back on.
 PATIENCE_SECONDS = 1.5
@@ -77,7 +82,7 @@ def _load_path(path: Path, adapters: bool) -> TargetFacts:
         return _load_adapter(config, folder, str(file.parent.absolute()))
     facts = read_target_config(config, str(file), str(path.absolute()), "local")
     facts = replace(facts, hub_id=_identify(file, config))
-    return _with_tokens(_with_quantization(facts, config, folder), folder)
+    return with_tokens(_with_quantization(facts, config, folder), folder)
 
 
 def _defining_file(folder: Path) -> Path:
@@ -101,8 +106,7 @@ def _load_gguf(place: Path | hub.Repo) -> TargetFacts:
 
 
 def _load_gguf_repo(repo: hub.Repo, quantization: str = "") -> TargetFacts:
-    hub.check_online(repo)
-    if name := choose_gguf(hub.list_files(repo), str(repo), quantization):
+    if name := choose_gguf(repo_files(repo), str(repo), quantization):
         return _load_gguf(replace(repo, path=name))
     wanted = f"{quantization} GGUF file" if quantization else "config.json, adapter or GGUF file"
     raise ForgeError(
@@ -162,11 +166,11 @@ def _load_repo(repo: hub.Repo, adapters: bool) -> TargetFacts:
     facts = _with_quantization(replace(facts, hub_id=repo.id), config, None if bundled else folder)
     # A tokenizer is tens of megabytes, so one that is already at hand is preferred.
     if cached and files.occupied(cached.parent / "tokenizer.json"):
-        return _with_tokens(facts, Folder(cached.parent))
+        return with_tokens(facts, Folder(cached.parent))
     if bundled and bundled.facts.tokens and bundled.facts.vocab_size == facts.vocab_size:
         known = bundled.facts
         return replace(facts, tokens=known.tokens, remote_tokenizer=known.remote_tokenizer)
-    return _with_tokens(facts, folder)
+    return with_tokens(facts, folder)
 
 
 def _hub_adapter(repo: hub.Repo, *, has_config: bool) -> dict[str, Any] | None:
@@ -183,6 +187,8 @@ def _brief(failure: ForgeError) -> str | None:
         "hub-unreachable": "the hub cannot be reached",
         "hub-gated": "the repo is gated",
         "hub-rate-limited": "the hub's rate limit was hit",
+        "hub-egress-limit": "the hub's download limit was hit",
+        "hub-disabled": "the repo is disabled",
         "hub-revision-not-found": None,
     }.get(failure.finding.code, "the hub did not serve its config")
 
@@ -209,36 +215,5 @@ def _fetch_config(repo: hub.Repo, patience: float | None) -> dict[str, Any] | No
 def _with_quantization(
     facts: TargetFacts, config: dict[str, Any], folder: Folder | None
 ) -> TargetFacts:
-    found = stated_quantization(config, facts.name, folder)
+    found = stated_quantization(config, folder)
     return replace(facts, quant_method=found.method, quantization=found.label) if found else facts
-
-
-def _with_tokens(facts: TargetFacts, folder: Folder) -> TargetFacts:
-    """A damaged tokenizer costs the mask check, not the whole job."""
-    read = cache(folder.read)
-    try:
-        facts = _with_stop_tokens(facts, read("generation_config.json"))
-        tokens = read_tokenizer(read, facts.name)
-        own_code = b'"AutoTokenizer"' in (read("tokenizer_config.json") or b"")  # in its auto_map
-        facts = replace(facts, remote_tokenizer=own_code)
-    except ForgeError as failure:
-        tokens = None
-        note = warning("tokenizer-invalid", failure.finding.message, failure.finding.fix)
-        facts = replace(facts, findings=(note,))
-    if tokens is None and (bundled := bundled_target(facts.hub_id)):
-        tokens = bundled.facts.tokens if bundled.facts.vocab_size == facts.vocab_size else None
-    return replace(facts, tokens=tokens)
-
-
-def _with_stop_tokens(facts: TargetFacts, data: bytes | None) -> TargetFacts:
-    if data is None:
-        return facts
-    file = f"{facts.name}/generation_config.json"
-    generation = jsontext.decode_json_object(data, file).value
-    stated = {"eos_token_id": list(facts.eos_token_ids)}
-    pad = token_ids("pad_token_id", file, {"pad_token_id": facts.pad_token_id}, generation)
-    return replace(
-        facts,
-        eos_token_ids=token_ids("eos_token_id", file, stated, generation),
-        pad_token_id=pad[0] if pad else None,
-    )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from dflash_forge.findings import ForgeError
 from dflash_forge.targets.folder import Folder
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
@@ -51,9 +50,7 @@ class Quantization:
 UNQUANTIZED = Quantization("", "")
 
 
-def stated_quantization(
-    config: dict[str, Any], name: str, folder: Folder | None
-) -> Quantization | None:
+def stated_quantization(config: dict[str, Any], folder: Folder | None) -> Quantization | None:
     """From a target's config, or else from ModelOpt's own file beside it."""
     sections = [config, *(value for value in config.values() if isinstance(value, dict))]
     stated = (section.get(key) for section in sections for key in QUANTIZATION_KEYS)
@@ -62,12 +59,8 @@ def stated_quantization(
         return None
     try:
         return _read({**settings, **(settings.get("quantization") or {})})
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise ForgeError(
-            "target-config-invalid",
-            f"The quantization settings of {name} are not in a known layout.",
-            "Download its config files again, or name the unquantized model as --target.",
-        ) from None
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        return Quantization("unknown", "unknown", "its settings are not in a known layout")
 
 
 def _read(settings: dict[str, Any]) -> Quantization:

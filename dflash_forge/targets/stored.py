@@ -17,7 +17,8 @@ from dflash_forge.targets.adapter import ADAPTER_WEIGHTS
 from dflash_forge.targets.base_model import cannot_run
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.folder import CONFIG, Folder, file_url
-from dflash_forge.targets.gguf import architecture_of, gguf_config, gguf_quantization
+from dflash_forge.targets.gguf import gguf_quantization
+from dflash_forge.targets.gguf_config import architecture_of, gguf_config
 from dflash_forge.targets.gguf_files import cached_parts, is_gguf, read_target_gguf
 from dflash_forge.targets.quantization import UNQUANTIZED, Quantization, stated_quantization
 
@@ -73,7 +74,7 @@ def _open_model(facts: TargetFacts, place: Place) -> StoredTarget:
         place = place.parent
     folder = Folder(place)
     config = folder.read_config(file) or {}
-    quantization = _decodable(stated_quantization(config, facts.name, folder), facts)
+    quantization = _decodable(stated_quantization(config, folder), facts)
     if isinstance(place, Path) and not any(files.occupied(place / x) for x in STANDARD_NAMES):
         raise ForgeError(
             "target-weights-missing",

@@ -4,16 +4,52 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from dflash_forge.findings import ForgeError
+from dflash_forge.findings import ForgeError, warning
 from dflash_forge.io import files, jsontext
-from dflash_forge.targets.facts import TokenFacts
+from dflash_forge.targets.bundled import bundled_target
+from dflash_forge.targets.config import token_ids
+from dflash_forge.targets.facts import TargetFacts, TokenFacts
+from dflash_forge.targets.folder import Folder
 
 ROLES = ("bos", "eos", "pad", "unk", "mask")
 _VOCABULARY, _MERGES = b'\n    "vocab": {\n', b'\n    },\n    "merges": ['
 
 ReadFile = Callable[[str], bytes | None]
+
+
+def with_tokens(facts: TargetFacts, folder: Folder) -> TargetFacts:
+    """A damaged tokenizer costs the mask check, not the whole job."""
+    read = cache(folder.read)
+    try:
+        facts = _with_stop_tokens(facts, read("generation_config.json"))
+        tokens = read_tokenizer(read, facts.name)
+        own_code = b'"AutoTokenizer"' in (read("tokenizer_config.json") or b"")  # in its auto_map
+        facts = replace(facts, remote_tokenizer=own_code)
+    except ForgeError as failure:
+        tokens = None
+        note = warning("tokenizer-invalid", failure.finding.message, failure.finding.fix)
+        facts = replace(facts, findings=(note,))
+    if tokens is None and (bundled := bundled_target(facts.hub_id)):
+        tokens = bundled.facts.tokens if bundled.facts.vocab_size == facts.vocab_size else None
+    return replace(facts, tokens=tokens)
+
+
+def _with_stop_tokens(facts: TargetFacts, data: bytes | None) -> TargetFacts:
+    if data is None:
+        return facts
+    file = f"{facts.name}/generation_config.json"
+    generation = jsontext.decode_json_object(data, file).value
+    stated = {"eos_token_id": list(facts.eos_token_ids)}
+    pad = token_ids("pad_token_id", file, {"pad_token_id": facts.pad_token_id}, generation)
+    return replace(
+        facts,
+        eos_token_ids=token_ids("eos_token_id", file, stated, generation),
+        pad_token_id=pad[0] if pad else None,
+    )
 
 
 def read_tokenizer(read_file: ReadFile, origin: str) -> TokenFacts | None:

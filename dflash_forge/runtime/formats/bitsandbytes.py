@@ -15,7 +15,7 @@ from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.runtime.formats.numbers import Plain, look_up, scalar
 from dflash_forge.runtime.formats.rearranged import Rearranged
 from dflash_forge.runtime.formats.scaled import Scaled
-from dflash_forge.runtime.formats.weight import Reader, Shape, Weight
+from dflash_forge.runtime.formats.weight import LayoutError, Reader, Shape, Weight
 from dflash_forge.targets.quantization import Quantization
 
 _PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
@@ -68,5 +68,7 @@ def take_bitsandbytes(
         if state := stored.pop(f"{name}.quant_state.bitsandbytes__{kind}", None):
             present = [part for part in _PARTS if f"{name}.{part}" in stored]
             tables = {part: stored.pop(f"{name}.{part}") for part in present}
+            if present not in (list(_PARTS), list(_PARTS[:2])):
+                raise LayoutError(f"{name} lacks its absmax or its quant_map")
             return name, _Codebook(stored.pop(name), state, tables)
     return None

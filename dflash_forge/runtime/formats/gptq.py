@@ -73,7 +73,7 @@ def take_gptq(
     if not (words and zeros and scales) or {len(x.shape) for x in (words, zeros, scales)} != {2}:
         raise LayoutError(f"{name} lacks the qzeros and scales matrices of GPTQ and AWQ")
     count, outputs = scales.shape
-    bits = zeros.shape[1] * 32 // outputs
+    bits = zeros.shape[1] * 32 // max(outputs, 1)
     values: Weight
     zero: Weight
     if words.shape[1] == outputs and 2 <= bits <= 8:

@@ -27,7 +27,7 @@ class LazyWeight:
         device: torch.device,
         held: dict[Stored, Tensor] | None = None,
     ) -> None:
-        self._weight, self._held = weight, held
+        self._weight, self._held = weight, held or {}
         self.dtype, self.device, self.shape = dtype, device, torch.Size(weight.shape)
         self.is_meta, self.is_cpu = False, device.type == "cpu"
 

@@ -68,7 +68,11 @@ def _block(shape: Shape, scale: Weight, stated: Sequence[int]) -> Shape:
     """The last block may be partial, so a size that the config states comes before division."""
     block = []
     for size, count in zip(shape, scale.shape, strict=False):
-        fitting = [each for each in (*stated, size // count) if each and -(-size // each) == count]
+        fitting = [
+            each
+            for each in (*stated, count and size // count)
+            if each and -(-size // each) == count
+        ]
         block += [size] if count == 1 else fitting[:1]
     if len(block) != len(shape) or len(scale.shape) != len(shape):
         name = scale.parts[0].stored_name
@@ -88,6 +92,8 @@ def take_scaled(
     if found is None or not Plain(stored[name]).quantized or "_scale" in name.rpartition(".")[2]:
         return None
     numbers = stored.pop(name)
+    if len(numbers.shape) < 2:
+        raise LayoutError(f"{name} has a scale, but is no matrix")
     scale = _scale(stored.pop(found), len(numbers.shape))
     values: Weight = Float4(numbers) if numbers.dtype == "U8" else Plain(numbers)
     zero: Weight | int = 0
@@ -98,9 +104,12 @@ def take_scaled(
         zero = _zero_points(zeros, values, scale)
     groups = stored.pop(f"{weight}_g_idx", None)
     result = Scaled(values, scale, quantization.block_sizes, zero=zero, column_groups=groups)
-    for suffix, divide in (("_scale_2", False), ("_global_scale", True)):
-        if overall := stored.pop(weight + suffix, None):
-            result = Scaled(result, scalar(overall, len(result.shape)), divide=divide)
+    if overall := stored.pop(f"{weight}_scale_2", None):  # ModelOpt's
+        result = Scaled(result, scalar(overall, len(result.shape)))
+    elif overall := stored.pop(f"{weight}_global_scale", None):  # compressed-tensors'
+        result = Scaled(result, scalar(overall, len(result.shape)), divide=True)
+    elif isinstance(values, Float4) and scale.stored.dtype == "F8_E4M3":
+        raise LayoutError(f"the NVFP4 weight {name} has no weight_scale_2 or weight_global_scale")
     if smoothing := stored.pop(f"{module}.pre_quant_scale", None):  # of the input, so by column
         result = Scaled(result, Plain(smoothing, (1, smoothing.elements)))
     stored.pop(f"{weight}_shape", None)
