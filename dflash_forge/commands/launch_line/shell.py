@@ -1,0 +1,177 @@
+"""Shell text as words that remember their place, so that one can change and the rest stay.
+
+shlex drops the layout, the comments and the difference between '$HOME' and "$HOME".
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dflash_forge.findings import ForgeError
+
+_SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*\)|\$\{[^}]*\}|`[^`\n]*`"
+_QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*\""""
+_LINE_END = r"\\[^\S\n]*(?=\n|\Z)|\\[^\S\n]+(?=#)"
+_TOKEN = re.compile(
+    rf"(?P<gap>(?:\s|{_LINE_END}|`#[^`\n]*`|#[^\n]*)+)"
+    r"|(?P<redirection>[0-9&]?[<>]+&?)"
+    r"|(?P<separator>[;&|()]+)"
+    rf"|(?P<word>(?:{_QUOTED}|{_SUBSTITUTION}|(?!{_LINE_END})\\.|[^\s'\"\\;&|()<>])+)",
+    re.DOTALL,
+)
+_PIECE = re.compile(rf"{_QUOTED}|(?:\\.|[^'\"\\])+", re.DOTALL)
+_VARIABLE = r"\$(?P<bare>\w+)|\$\{(?P<braced>\w+)(?::?[-=](?P<default>[^}]*))?\}"
+_EXPANSION = re.compile(rf"\\(?P<escaped>.)|{_VARIABLE}|{_SUBSTITUTION}", re.DOTALL)
+_DECORATION = re.compile(r"^[^\S\n]*(?:```\w*[^\S\n]*$|[$%>!](?:[^\S\n]|(?=vllm|python)))", re.M)
+_TYPOGRAPHY = re.compile("^[\u2013\u2014\u2018\u2019\u201c\u201d]|=[\u2018\u201c]")
+ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+
+
+@dataclass(frozen=True)
+class Word:
+    start: int
+    end: int
+    text: str  # as typed
+    value: str  # as the program gets it; a variable without a known value stays as it is
+    is_known: bool = True
+
+
+@dataclass(frozen=True)
+class Command:
+    words: tuple[Word, ...]
+    exported: Mapping[str, str]  # the variables that earlier commands exported
+    folder: Path  # that relative paths start from
+
+
+@dataclass(frozen=True)
+class Edit:
+    start: int
+    end: int
+    text: str
+
+
+@dataclass
+class Script:
+    text: str = ""  # the input, as a shell would accept it
+    commands: list[Command] = field(default_factory=list)
+    rejoined: list[str] = field(default_factory=list)  # flags that a shell would have cut off
+
+    def edited(self, edits: Iterable[Edit]) -> str:
+        text = self.text
+        for edit in reversed(sorted(edits, key=lambda each: (each.start, each.end))):
+            text = text[: edit.start] + edit.text + text[edit.end :]
+        return text.strip()
+
+    def removal(self, first: Word, last: Word) -> Edit:
+        """Takes the space or the line break before the words with them."""
+        return Edit(len(self.text[: first.start].rstrip(" \t\n\\")), last.end, "")
+
+    def gap_before(self, word: Word) -> str:
+        return self.text[self.removal(word, word).start : word.start] or " "
+
+
+def unreadable(cause: str, fix: str) -> ForgeError:
+    return ForgeError("launch-line-unreadable", f"The launch line {cause}.", fix)
+
+
+def parse_script(text: str, environment: Mapping[str, str]) -> Script:
+    """Read commands as they are pasted from a model card, a terminal or a script."""
+    text = _DECORATION.sub("", "\n".join(text.lstrip("\ufeff").splitlines())).strip()
+    if re.search(r"\s[`^][^\S\n]*\n", text):
+        raise unreadable("is for PowerShell or cmd", "Write it for a POSIX shell, on one line.")
+    script, shell = Script(), _Shell(dict(environment))
+    words: list[Word] = []
+    at, is_redirected = 0, False
+    while at < len(text):
+        if not (token := _TOKEN.match(text, at)):
+            raise unreadable(
+                f"has a quote that is not closed: {text[at : at + 30]}",
+                'Save the line in a file, and pass --command "$(cat FILE)".',
+            )
+        piece, at = token[0], token.end()
+        ends_command = token.lastgroup == "separator"
+        if token.lastgroup == "gap":
+            piece, ends_command = _mended_gap(piece, text[at:] if words else "", script)
+        elif token.lastgroup == "word" and not is_redirected:
+            words.append(shell.word(piece, len(script.text)))
+        if token.lastgroup != "gap":
+            is_redirected = token.lastgroup == "redirection"
+        script.text += piece
+        if words and (ends_command or at == len(text)):
+            script.commands.append(shell.note(tuple(words)))
+            words = []
+    return script
+
+
+def _mended_gap(gap: str, rest: str, script: Script) -> tuple[str, bool]:
+    """The gap as a shell needs it, and whether it ends a command."""
+    gap = re.sub(r"[^\S\n\t]", " ", gap)
+    lines = gap.split("\n")
+    if not rest or len(lines) == 1:
+        return re.sub(r"\\ *$", "", gap, flags=re.M), len(lines) > 1
+    if all(line.rstrip(" \t") == line and line.strip() == "\\" for line in lines[:-1]):
+        return (gap if "#" not in lines[-1] else " "), False
+    if not (rest.startswith("-") or (len(lines) == 2 and "\\" in lines[0].partition("#")[0])):
+        return re.sub(r"\\ *$", "", gap, flags=re.M), True
+    if "`#" not in gap:
+        script.rejoined.append(rest.split()[0].partition("=")[0])
+    return " \\\n" + lines[-1].partition("`")[0], False
+
+
+@dataclass
+class _Shell:
+    """What earlier commands leave behind for later ones."""
+
+    variables: dict[str, str]
+    exported: dict[str, str] = field(default_factory=dict)
+    folder: Path = Path()
+
+    def word(self, text: str, start: int) -> Word:
+        if _TYPOGRAPHY.search(text):
+            raise unreadable(
+                f"has a typographic dash or quote, which a shell takes as a letter: {text[:40]}",
+                "Type it again with -- and straight quotes.",
+            )
+        unknown: list[str] = []
+        value = "".join(self._unquoted(piece, unknown) for piece in _PIECE.findall(text))
+        return Word(start, start + len(text), text, value, is_known=not unknown)
+
+    def _unquoted(self, piece: str, unknown: list[str]) -> str:
+        if piece.startswith("'"):
+            return piece[1:-1]
+        is_quoted = piece.startswith('"')
+
+        def expanded(found: re.Match[str]) -> str:
+            if escaped := found["escaped"]:
+                is_literal = is_quoted and escaped not in '$`"\\\n'
+                return found[0] if is_literal else escaped.strip("\n")
+            name = "PWD" if found[0] in ("$(pwd)", "`pwd`") else found["bare"] or found["braced"]
+            value = self.variables.get(name) or found["default"]
+            if name == "PWD":
+                value = str(self.folder.absolute())
+            # Without quotes, a value with spaces is several words, which cannot be edited singly.
+            if value is None or "$" in value or (" " in value and piece == found[0]):
+                unknown.append(found[0])
+                return found[0]
+            return value
+
+        return _EXPANSION.sub(expanded, piece[1:-1] if is_quoted else piece)
+
+    def note(self, words: tuple[Word, ...]) -> Command:
+        command = Command(words, dict(self.exported), self.folder)
+        first, assigned = words[0].value, assignments(words)
+        if first == "cd" and len(words) == 2:
+            self.folder /= os.path.expanduser(words[1].value)  # noqa: PTH111  raises on ~nobody
+        elif first == "export" or all(ASSIGNMENT.match(word.text) for word in words):
+            self.variables |= assigned
+            self.exported |= assigned if first == "export" else {}
+        return command
+
+
+def assignments(words: Iterable[Word]) -> dict[str, str]:
+    pairs = (word.value.partition("=") for word in words if ASSIGNMENT.match(word.value))
+    return {name: value for name, _, value in pairs}
