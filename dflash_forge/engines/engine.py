@@ -9,6 +9,7 @@ from dflash_forge.engines.class_faults import class_faults
 from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.effective import Config, EffectiveConfig, VariantSupport
 from dflash_forge.engines.faults import KnownFault, Requirement, version_numbers
+from dflash_forge.engines.launch_syntax import LaunchSyntax
 from dflash_forge.engines.serving import Serving
 from dflash_forge.engines.setup import Setup
 from dflash_forge.targets.facts import TargetFacts
@@ -28,6 +29,7 @@ class Engine:
     reads_gguf: bool = False  # whether the rules hold for a GGUF file too
     known_faults: tuple[KnownFault, ...] = ()
     classes: ModelClasses | None = None  # where they were extracted from its source
+    launch_syntax: LaunchSyntax | None = None  # where --command can read its launch line
 
     @property
     def releases(self) -> tuple[str, ...]:

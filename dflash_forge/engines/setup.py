@@ -75,10 +75,7 @@ class Setup:
         return self.launch.flags.get(name) if self.launch else None
 
     def number(self, name: str) -> int | None:
-        """A flag's value, also in the forms 32k (thousands) and 32K (times 1,024)."""
-        match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([kKmM]?)", self.flag(name) or "")
-        units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-        return int(float(match[1]) * units[match[2]]) if match else None
+        return flag_number(self.flag(name))
 
     @property
     def drafts(self) -> int | None:
@@ -106,6 +103,13 @@ class Setup:
 
     def quantized(self, pattern: str = "") -> dict[str, str]:
         return self.weights.quantized(pattern) if self.weights else {}
+
+
+def flag_number(value: str | None) -> int | None:
+    """A flag's value, also in the forms 32k (thousands) and 32K (times 1,024)."""
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([kKmM]?)", value or "")
+    units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+    return int(float(match[1]) * units[match[2]]) if match else None
 
 
 def scaled_positions(positions: int | None, scaling: Mapping[str, Any] | None) -> int | None:

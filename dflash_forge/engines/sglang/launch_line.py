@@ -119,9 +119,9 @@ FLAG_FAULTS = (
     ),
     KnownFault(
         code="launch-flag-refused",
-        since="0.5.11",
+        since="0.5.16",
         effect="stops",
-        does="has no DFLASH on a CPU",
+        does="refuses DFLASH on a CPU",
         source=_HOOK,
         holds=lambda setup: setup.flag("--device") == "cpu",
         fix="Serve it on a GPU, or with llama.cpp.",
