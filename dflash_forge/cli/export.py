@@ -20,15 +20,23 @@ if TYPE_CHECKING:
 def command(
     ctx: typer.Context,
     drafter: options.Drafter,
-    engine: Annotated[
-        str,
-        typer.Option(
-            "--for", metavar="ENGINE", help=f"One of {', '.join(SERVING)}; or NAME@VERSION."
-        ),
-    ],
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
     ],
+    engine: Annotated[
+        str | None,
+        typer.Option(
+            "--for", metavar="ENGINE", help=f"One of {', '.join(SERVING)}; or NAME@VERSION."
+        ),
+    ] = None,
+    command: Annotated[
+        str | None,
+        typer.Option(
+            "--command",
+            metavar="LINE",
+            help="Your vLLM, SGLang or llama-server line, to be switched to this drafter.",
+        ),
+    ] = None,
     target: options.RecordedTarget = None,
     config: options.Config = None,
     tensor_parallel: Annotated[
@@ -67,4 +75,5 @@ def _render(out: Console, report: ExportReport) -> None:
     print_facts(out, facts)
     print_findings(out, report.findings, gap=True)
     out.print()
-    print_command(out, report.command)
+    for line in report.command.split("\n"):
+        print_command(out, line)

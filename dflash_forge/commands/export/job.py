@@ -13,6 +13,7 @@ from dflash_forge.commands.export import checks
 from dflash_forge.commands.export.config_file import with_modules
 from dflash_forge.commands.export.folder import Placement, place
 from dflash_forge.commands.export.launch import TARGET_PLACEHOLDER, plan_launch, served_target
+from dflash_forge.commands.export.own_line import drafts_to_keep, switch_line
 from dflash_forge.commands.export.parallel import parallel_sizes, require_parallel_size
 from dflash_forge.commands.export.report import ExportReport
 from dflash_forge.commands.export.safetensors_folder import (
@@ -21,12 +22,15 @@ from dflash_forge.commands.export.safetensors_folder import (
     write_weights,
 )
 from dflash_forge.commands.inputs import CONFIG_NAME, find_config, require_config, require_target
+from dflash_forge.commands.launch_line.models import line_target, release_of
+from dflash_forge.commands.launch_line.reading import LaunchLine, read_launch_line
+from dflash_forge.commands.launch_line.switching import with_flags
 from dflash_forge.commands.new_config import inferred_config
 from dflash_forge.commands.replaceable import GGUF_NAME, exported_kind
 from dflash_forge.commands.running import open_local
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.engines.engine import Engine
-from dflash_forge.engines.registry import parse_engine
+from dflash_forge.engines.registry import SERVING, Release, parse_engine
 from dflash_forge.engines.serving import Deployment
 from dflash_forge.engines.setup import Weights
 from dflash_forge.findings import Finding, ForgeError, info
@@ -42,7 +46,8 @@ def export(
     drafter: files.PathLike,
     output: files.PathLike,
     *,
-    engine: str,
+    engine: str | None = None,
+    command: str | None = None,
     target: files.PathLike | None = None,
     config: files.PathLike | None = None,
     tensor_parallel: int = 1,
@@ -56,30 +61,51 @@ def export(
 
     `target` defaults to the one that the config records, and `config` to the one beside the
     weights, or else an inferred one. `drafts` for each step defaults to a whole block.
+    `command` is a launch line to switch to this drafter. It gives the engine, and is never run.
     """
-    release = parse_engine(engine)
+    line = None if command is None else read_launch_line(command)
+    release = _release(engine, line)
     serving, folder = release.engine.serving, files.as_path(output).absolute()
     checkpoint = open_local(drafter, progress)
     anatomy = dissect(checkpoint)
     checks.require_exportable(checkpoint, anatomy, release.engine)
     given = find_config(checkpoint.files[0]) if config is None else require_config(config)
-    facts = require_target(target, given)
+    facts, line_findings = line_target(line, target) if line else (None, [])
+    facts = facts or require_target(target, given)
     given = given or inferred_config(checkpoint, anatomy, facts)
     spec, findings = checks.checked_spec(given, anatomy, facts)
+    if line:
+        drafts = drafts_to_keep(line, spec.drafts_per_step) if drafts is None else drafts
+        if tensor_parallel == 1:
+            tensor_parallel = line.tensor_parallel or 1
     sizes = _check_parallelism(release.engine, tensor_parallel, spec, facts)
 
     is_gguf = serving.layout == "gguf"
+    served = folder / GGUF_NAME if is_gguf else folder
+    own = None
+    if line and drafts is not None:
+        own, changes = switch_line(
+            line,
+            served,
+            facts,
+            drafts=drafts,
+            tensor_parallel=tensor_parallel,
+            target_gguf=target_gguf,
+        )
+        findings += [*line_findings, *changes]
     deployment, plan = plan_launch(
         release,
         checkpoint,
         spec,
         facts,
-        str(folder / GGUF_NAME if is_gguf else folder),
+        str(served),
         drafts=drafts,
         tensor_parallel=tensor_parallel,
         target_gguf=target_gguf,
         original=given.raw,
+        flags=own.line.flags if own else None,
     )
+    own = own and with_flags(own, deployment.flags)
     written, modules = with_modules(plan.config, checkpoint.files[0].parent)
     findings += [*serving.objections(deployment), *checks.engine_findings(plan), *plan.findings]
     checks.refuse_errors(findings)
@@ -93,6 +119,7 @@ def export(
     kind_of = partial(exported_kind, modules=tuple(module.name for module in modules))
     destination = OutputFolder(folder, kind_of, force=force, inputs=inputs)
 
+    in_container = bool(line and line.container)  # where a link out of the mount would dangle
     placed: dict[str, Placement] = {GGUF_NAME: "written"}
     with destination.staged() as stage:
         if is_gguf:
@@ -104,7 +131,7 @@ def export(
             if changes:
                 placed = write_weights(checkpoint, anatomy, facts.vocab_size, stage, progress)
             else:
-                placed = link_weights(checkpoint, stage, copy=copy)
+                placed = link_weights(checkpoint, stage, copy=copy or in_container)
             placed |= _write_companions(written, modules, deployment, stage)
 
     findings += destination.findings
@@ -112,6 +139,7 @@ def export(
         on_disk = Weights.found(open_checkpoint(folder), folder / CONFIG_NAME) or plan.weights
         seen = checks.engine_findings(replace(plan, weights=on_disk))
         findings += [found for found in seen if found.code == "engine-files"]
+    arguments = own.line.words if own else tuple(serving.command(deployment))
     return ExportReport(
         engine=release.engine.name,
         layout=serving.layout,
@@ -120,13 +148,26 @@ def export(
         output=str(folder),
         files=placed,
         config=None if is_gguf else written,
-        arguments=tuple(serving.command(deployment)),
+        arguments=arguments,
         draft_tokens=serving.draft_tokens(deployment),
         tensor_parallel=tensor_parallel,
         tensor_parallel_sizes=sizes,
         minimum_version=plan.minimum_version,
-        findings=(*findings, *anatomy.findings, *facts.findings, *_advice(deployment, placed)),
+        switched_line=own.text if own else None,
+        findings=(*findings, *anatomy.findings, *facts.findings, *_advice(arguments, placed)),
     )
+
+
+def _release(engine: str | None, line: LaunchLine | None) -> Release:
+    if line:
+        return release_of(line, engine)
+    if engine is None:
+        raise ForgeError(
+            "usage",
+            "No engine was named.",
+            f"Pass --for with one of {', '.join(SERVING)}, or your launch line with --command.",
+        )
+    return parse_engine(engine)
 
 
 def _check_parallelism(
@@ -150,7 +191,7 @@ def _write_companions(
     return {CONFIG_NAME: "written", **placed}
 
 
-def _advice(deployment: Deployment, placed: dict[str, Placement]) -> Iterator[Finding]:
+def _advice(arguments: tuple[str, ...], placed: dict[str, Placement]) -> Iterator[Finding]:
     if "symbolic link" in placed.values():
         yield info(
             "weights-linked",
@@ -158,7 +199,7 @@ def _advice(deployment: Deployment, placed: dict[str, Placement]) -> Iterator[Fi
             "mounted in the engine's container.",
             "Pass --copy for a folder that stands alone.",
         )
-    if deployment.target == TARGET_PLACEHOLDER:
+    if TARGET_PLACEHOLDER in arguments:
         yield info(
             "target-gguf-needed",
             f"{TARGET_PLACEHOLDER} in the command stands for the target's own GGUF file.",

@@ -9,11 +9,11 @@ from dflash_forge.targets.facts import TargetFacts
 _LARGEST = 128
 
 
-def parallel_sizes(spec: ResolvedConfig, target: TargetFacts) -> tuple[int, ...]:
+def parallel_sizes(spec: ResolvedConfig, target: TargetFacts | None) -> tuple[int, ...]:
     return tuple(size for size in range(1, _LARGEST + 1) if not _obstacle(size, spec, target))
 
 
-def require_parallel_size(size: int, spec: ResolvedConfig, target: TargetFacts) -> None:
+def require_parallel_size(size: int, spec: ResolvedConfig, target: TargetFacts | None) -> None:
     if obstacle := _obstacle(size, spec, target):
         raise ForgeError(
             "tensor-parallel-invalid",
@@ -22,10 +22,10 @@ def require_parallel_size(size: int, spec: ResolvedConfig, target: TargetFacts) 
         )
 
 
-def _obstacle(size: int, spec: ResolvedConfig, target: TargetFacts) -> str | None:
+def _obstacle(size: int, spec: ResolvedConfig, target: TargetFacts | None) -> str | None:
     if size < 1:
         return "is not a number of GPUs"
-    for owner, model in (("drafter", spec), ("target", target)):
+    for owner, model in (("drafter", spec), ("target", target or spec)):
         heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
         if kv_heads and kv_heads % size and size % kv_heads:
             return f"neither divides the {owner}'s {kv_heads} KV heads nor is a multiple of them"

@@ -26,8 +26,9 @@ class ExportReport(Report):
     tensor_parallel: int
     tensor_parallel_sizes: tuple[int, ...]
     minimum_version: Requirement
+    switched_line: str | None = None  # the user's own launch line, with its layout and variables
 
     @json_property
     def command(self) -> str:
         """The launch command, quoted for a POSIX shell."""
-        return shlex.join(self.arguments)
+        return self.switched_line or shlex.join(self.arguments)

@@ -92,7 +92,7 @@ def _method(line: LaunchLine) -> Iterator[Finding]:
     )
     if speculation.faults or (is_hidden and not speculation.method):
         return
-    if speculation.is_dflash and speculation.drafter or serves_speculators_model(line):
+    if (speculation.is_dflash and speculation.drafter) or serves_speculators_model(line):
         return
     if speculation.method and not speculation.is_dflash:
         message = f"The launch line has {title} draft with {speculation.method}, not with DFlash."

@@ -34,7 +34,7 @@ def serves_speculators_model(line: LaunchLine) -> bool:
     try:
         config = find_config(line.on_this_machine(line.target))
     except ForgeError:
-        return False  # served_target reports it
+        return False  # line_target reports it
     return config is not None and dialect_of(config.raw) == "speculators"
 
 
@@ -52,7 +52,7 @@ def served_drafter(line: LaunchLine) -> str:
     return source
 
 
-def served_target(
+def line_target(
     line: LaunchLine, given: files.PathLike | None
 ) -> tuple[TargetFacts | None, list[Finding]]:
     """The given target, or else the line's. None leaves it to the one that the config records."""

@@ -23,8 +23,9 @@ from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.launch_syntax import LaunchSyntax, Speculation, whole_number
 from dflash_forge.engines.registry import ENGINES
 from dflash_forge.engines.setup import Flags, Launch
-from dflash_forge.io import files, limits
+from dflash_forge.io import files
 
+_LONGEST = 20_000
 _FLAG = re.compile(r"--?[A-Za-z]")
 _SHELL_OPTION = re.compile(r"-[lexi]*c")
 # These name a server without starting it.
@@ -79,6 +80,11 @@ class LaunchLine:
         return Launch(self.drafts if self.speculation.is_dflash else None, self.flags)
 
     @property
+    def words(self) -> tuple[str, ...]:
+        """The server's command, without quotes."""
+        return tuple(word.value for word in self.command.words)
+
+    @property
     def target(self) -> str | None:
         return self.flags.get(self.syntax.target) or self.flags.get(self.syntax.hub_target or "")
 
@@ -116,9 +122,9 @@ class Outer:
 
 def read_launch_line(text: str) -> LaunchLine:
     """Raises ForgeError unless the text starts exactly one server."""
-    if len(text) > limits.LAUNCH_LINE_CHARACTERS:
+    if len(text) > _LONGEST:
         raise unreadable(
-            f"is longer than {limits.LAUNCH_LINE_CHARACTERS:,} characters",
+            f"is longer than {_LONGEST:,} characters",
             "Give only the command that starts the server.",
         )
     script = parse_script(text, os.environ)

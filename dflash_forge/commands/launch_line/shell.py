@@ -61,10 +61,11 @@ class Script:
     rejoined: list[str] = field(default_factory=list)  # flags that a shell would have cut off
 
     def edited(self, edits: Iterable[Edit]) -> str:
-        text = self.text
-        for edit in reversed(sorted(edits, key=lambda each: (each.start, each.end))):
-            text = text[: edit.start] + edit.text + text[edit.end :]
-        return text.strip()
+        pieces, at = [], 0
+        for edit in sorted(edits, key=lambda each: (each.start, each.end)):
+            pieces += [self.text[at : edit.start], edit.text]
+            at = edit.end
+        return "".join([*pieces, self.text[at:]]).strip()
 
     def removal(self, first: Word, last: Word) -> Edit:
         """Takes the space or the line break before the words with them."""

@@ -21,12 +21,6 @@ class Switched:
     findings: tuple[Finding, ...]
 
 
-def drafts_to_keep(line: LaunchLine, trained: int) -> int:
-    """A count that was chosen for a DFlash drafter stays, if this one's block holds it."""
-    chosen = line.speculation.drafts if line.speculation.is_dflash else None
-    return chosen if chosen and 0 < chosen <= trained else trained
-
-
 def switched(line: LaunchLine, drafter: Path, drafts: int, target: str) -> Switched:
     """`target` is used only if the line has a drafter in its target's place."""
     container, findings = line.container, list[Finding]()

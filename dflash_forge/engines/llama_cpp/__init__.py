@@ -4,6 +4,7 @@ from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.llama_cpp.config import VARIANTS, read
 from dflash_forge.engines.llama_cpp.faults import KNOWN_FAULTS
+from dflash_forge.engines.llama_cpp.launch_line import SYNTAX
 from dflash_forge.engines.llama_cpp.serving import SERVING
 from dflash_forge.variants.dflash2 import DFLASH2_KEYS
 
@@ -16,6 +17,7 @@ ENGINE = Engine(
     serving=SERVING,
     known_faults=KNOWN_FAULTS,
     classes=ModelClasses(__name__, "src/llama-arch.cpp", "src/llama-graph.cpp"),
+    launch_syntax=SYNTAX,
     order=3,
     strictly_typed=False,
     reads_gguf=True,

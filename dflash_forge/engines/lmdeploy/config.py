@@ -17,7 +17,11 @@ from dflash_forge.engines.effective import (
     require_window,
     use_causality,
 )
-from dflash_forge.engines.strict_rules import require_increasing_taps, require_key, require_layer_types
+from dflash_forge.engines.strict_rules import (
+    require_increasing_taps,
+    require_key,
+    require_layer_types,
+)
 from dflash_forge.targets.facts import TargetFacts
 
 MODEL = "pytorch/models/qwen3_dflash.py"

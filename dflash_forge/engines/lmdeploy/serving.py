@@ -94,7 +94,7 @@ KNOWN_FAULTS = (
     KnownFault(
         code="engine-dtype",
         effect="risks",
-        does="runs an AWQ target in float16 whatever --dtype says, and a drafter can overflow there",
+        does="runs an AWQ target in float16 whatever --dtype says, where a drafter can overflow",
         source=_CONFIG,
         holds=_is_awq,
         fix="If nothing is accepted, use a target that runs in bfloat16.",

@@ -4,6 +4,7 @@ from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.vllm.config import VARIANTS, read
 from dflash_forge.engines.vllm.faults import CONFIG_FAULTS, LAUNCH_FAULTS
+from dflash_forge.engines.vllm.launch_line import FLAG_FAULTS, SYNTAX
 from dflash_forge.engines.vllm.loader import LOADER_FAULTS
 from dflash_forge.engines.vllm.serving import SERVING
 from dflash_forge.variants.dflash2 import DFLASH2_KEYS
@@ -15,7 +16,8 @@ ENGINE = Engine(
     read=read,
     variants=VARIANTS,
     serving=SERVING,
-    known_faults=(*CONFIG_FAULTS, *LOADER_FAULTS, *LAUNCH_FAULTS),
+    known_faults=(*CONFIG_FAULTS, *LOADER_FAULTS, *LAUNCH_FAULTS, *FLAG_FAULTS),
+    launch_syntax=SYNTAX,
     classes=ModelClasses(
         __name__,
         "model_executor/models/registry.py",

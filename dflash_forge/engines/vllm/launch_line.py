@@ -135,7 +135,8 @@ def _draft_backend(setup: Setup) -> str:
 
 
 def _target_backend(setup: Setup) -> str:
-    return str(setup.flag("--attention-backend") or setup.flag("--attention-config.backend")).upper()
+    named = setup.flag("--attention-backend") or setup.flag("--attention-config.backend")
+    return str(named).upper()
 
 
 FLAG_FAULTS = (
