@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 TARGET_HELP = "The model that the drafter serves: a hub id, a folder or a config.json."
 
@@ -35,3 +36,31 @@ Prompts = Annotated[
         help="A JSON list, JSON Lines, or text with one prompt a line. Default: a built-in set.",
     ),
 ]
+
+
+class SingleValued(TyperCommand):
+    """A command that refuses two values for one option, where click would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = {
+            name: option
+            for option in self.params
+            if option.param_type_name == "option" and not getattr(option, "is_flag", False)
+            for name in option.opts
+        }
+        seen: dict[str | None, str] = {}
+        words = iter(args[: args.index("--")] if "--" in args else args)
+        for word in words:
+            name, joined, value = word.partition("=") if word.startswith("--") else _split(word)
+            if option := options.get(name):
+                value = value if joined else next(words, "")
+                if seen.setdefault(option.name, value) != value and not option.multiple:
+                    ctx.fail(
+                        f"{name} takes one value, and got {seen[option.name]!r} and {value!r}."
+                    )
+        return super().parse_args(ctx, args)
+
+
+def _split(word: str) -> tuple[str, str, str]:
+    """A short option may have its value attached, as in -oFILE."""
+    return word[:2], word[2:], word[2:]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
@@ -24,7 +25,14 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", bound=Report)
 
+INTERRUPTED = error("interrupted", "Interrupted.", "Run it again.")
+
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
+# Control characters but the tab, line separators, and what reverses the direction of text.
+_CONTROLS = "\x00-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069"
+_UNSAFE = re.compile(f"[{_CONTROLS}\ud800-\udfff]+")
+_UNSAFE_IN_A_PATH = re.compile(f"[{_CONTROLS}\udc80-\udcff]+")  # with bytes that are not UTF-8
+_QUOTED = re.compile(r"(?<!\w)'[^']*'")
 
 
 def run(job: Callable[[], R], render: Callable[[Console, R], None], as_json: bool) -> NoReturn:
@@ -45,7 +53,7 @@ def run(job: Callable[[], R], render: Callable[[Console, R], None], as_json: boo
         print_failure(finding, as_json=as_json)
         raise typer.Exit(2) from None
     except KeyboardInterrupt:
-        print_failure(error("interrupted", "Interrupted.", "Run it again."), as_json=as_json)
+        print_failure(INTERRUPTED, as_json=as_json)
         raise typer.Exit(130) from None
     if as_json:
         sys.stdout.write(dump_json(report.to_json()))
@@ -87,9 +95,9 @@ def styled(value: object, style: str = "") -> Text:
 
 def table(*headings: str) -> Table:
     """A borderless table whose cells wrap rather than lose their ends. Fill it with `styled`."""
-    from rich.table import Table
+    from dflash_forge.cli.tables import FittedTable
 
-    built = Table(box=None, pad_edge=False, show_header=any(headings), header_style="bold")
+    built = FittedTable(box=None, pad_edge=False, show_header=any(headings), header_style="bold")
     for heading in headings:
         built.add_column(heading, overflow="fold")
     return built
@@ -135,7 +143,22 @@ def print_facts(out: Console, facts: Iterable[tuple[str, str | None]]) -> None:
 
 def print_command(out: Console, command: str, style: str = "") -> None:
     """One unbroken line, so that a command or a path in it can be copied into a shell."""
-    out.print(styled(command, style), soft_wrap=True)
+    from rich.segment import Segment, Segments
+
+    # Segments, because Rich would turn a tab in a Text into spaces.
+    line = Segment(_pasteable(command), out.get_style(style or "none"))
+    out.print(Segments([line, Segment.line()]), soft_wrap=True)
+
+
+def _pasteable(command: str) -> str:
+    """A path keeps its odd spaces. What a terminal would act on is written as bash's $'...'."""
+
+    def spelled(found: re.Match[str]) -> str:
+        octets = "".join(f"\\x{byte:02x}" for byte in found[0].encode(errors="surrogateescape"))
+        return f"'$'{octets}''"
+
+    quoted = _QUOTED.sub(lambda word: _UNSAFE_IN_A_PATH.sub(spelled, word[0]), command)
+    return _UNSAFE.sub(lambda found: plain(found[0]), quoted)
 
 
 def _wrap(text: str, width: int) -> str:

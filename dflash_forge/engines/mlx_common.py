@@ -8,8 +8,7 @@ from dflash_forge.engines import common_faults as common
 from dflash_forge.engines import loading
 from dflash_forge.engines.effective import EffectiveConfig
 from dflash_forge.engines.faults import KnownFault
-from dflash_forge.engines.setup import Setup
-from dflash_forge.findings import listed
+from dflash_forge.engines.strict_rules import no_place_for
 
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "type", "mrope_section", "mrope_interleaved")
 _SCALINGS = ("linear", "llama3", "yarn", "longrope", "proportional")
@@ -32,24 +31,9 @@ def use_rope_scaling(effective: EffectiveConfig, group: str, *, also: tuple[str,
 def strict_loading(*, source: str, optional: tuple[str, ...] = ()) -> tuple[KnownFault, ...]:
     """`optional` names the parts of tensor names that this loader has a place for."""
 
-    def homeless(setup: Setup) -> str:
-        if not (setup.weights and setup.anatomy):
-            return ""
-        unknown = {*setup.anatomy.ignored, *setup.anatomy.unknown}
-        parts = {"embed_tokens", "lm_head", "d2t", "t2d", "bias", "attention_sink_bias"}
-        extra = parts.difference(optional)
-        tensors = setup.weights.checkpoint.tensors
-        return listed([name for name in tensors if name in unknown or extra & {*name.split(".")}])
-
+    parts = {"embed_tokens", "lm_head", "d2t", "t2d", "bias", "attention_sink_bias"}
     return (
         *loading.globbed_files(source=source)[:2],
-        KnownFault(
-            code="engine-tensor-names",
-            effect="stops",
-            does="raises on tensors that its drafter class has no parameter for",
-            source=source,
-            holds=homeless,
-            fix="Save the drafter without them if they are copies or unused; else use vLLM.",
-        ),
+        no_place_for(parts.difference(optional), source=source),
         common.mask_file_ignored(source=source),
     )

@@ -6,6 +6,9 @@ from typing import Any
 
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
+from dflash_forge.engines.faults import KnownFault
+from dflash_forge.engines.setup import Setup
+from dflash_forge.findings import listed
 
 
 def require_key(effective: EffectiveConfig, path: str, code: str) -> Any:
@@ -50,3 +53,27 @@ def require_increasing_taps(effective: EffectiveConfig) -> None:
             message="refuses taps that do not increase",
             fix="List each tap once, lowest first, if that is the order from training.",
         )
+
+
+def no_place_for(parts: set[str], *, source: str, skipped: str = "") -> KnownFault:
+    """Beside training-only and unknown tensors, it raises on those with one of these in a name."""
+
+    def homeless(setup: Setup) -> str | bool:
+        if not (setup.weights and setup.anatomy):
+            return False
+        names = [
+            name
+            for name in setup.weights.checkpoint.tensors
+            if (name in setup.anatomy.ignored or parts.intersection(name.split(".")))
+            and skipped not in name.split(".")
+        ]
+        return listed(names) or any(f.code == "tensor-unknown" for f in setup.anatomy.findings)
+
+    return KnownFault(
+        code="engine-tensor-names",
+        effect="stops",
+        does="raises on tensors that its drafter class has no parameter for",
+        source=source,
+        holds=homeless,
+        fix="Save the drafter without them if they are copies or unused; else use vLLM.",
+    )

@@ -10,7 +10,8 @@ from dflash_forge.engines.faults import KnownFault, Workaround, as_arguments
 from dflash_forge.engines.lmdeploy.config import MODEL
 from dflash_forge.engines.serving import Deployment, Serving, cannot_express
 from dflash_forge.engines.setup import Setup
-from dflash_forge.findings import Finding, listed
+from dflash_forge.engines.strict_rules import no_place_for
+from dflash_forge.findings import Finding
 
 _CONFIG = "pytorch/config.py"
 # The classes that read target_aux_hidden_state_layers.
@@ -22,14 +23,6 @@ _TAPPED = {
 
 def _reads_name(stored: str, name: str) -> bool:
     return stored.removeprefix("model.") == name
-
-
-def _homeless(setup: Setup) -> str:
-    if not (setup.anatomy and setup.weights):
-        return ""
-    tables = [name for name in ("d2t", "t2d") if name in setup.weights.checkpoint.tensors]
-    names = [*setup.anatomy.ignored, *setup.anatomy.unknown, *tables]
-    return listed([name for name in names if "rotary_emb." not in name])
 
 
 def _untapped(setup: Setup) -> str:
@@ -64,14 +57,7 @@ KNOWN_FAULTS = (
         does="raises on tensors under other names than its own",
         source=MODEL,
     ),
-    KnownFault(
-        code="engine-tensor-names",
-        effect="stops",
-        does="raises on tensors that its drafter class has no parameter for",
-        source=MODEL,
-        holds=_homeless,
-        fix="Save the drafter without them if they are unused; else use vLLM.",
-    ),
+    no_place_for({"d2t", "t2d"}, source=MODEL, skipped="rotary_emb"),
     loading.mlx_packing(source=MODEL),
     common.own_vocabulary_ignored(source=MODEL),
     common.mask_file_ignored(source=MODEL),
