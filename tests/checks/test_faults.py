@@ -3,9 +3,9 @@
 import pytest
 
 from dflash_forge.commands.validate.job import validate
-from dflash_forge.engines.registry import ENGINES
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 from tests.support.validate import (
+    ALL,
     FAULTS,
     GONE,
     MASK,
@@ -57,11 +57,11 @@ def test_each_fault_has_its_code_severity_and_fix(tmp_path, name):
 def test_a_warning_becomes_an_error_only_for_the_engines_it_stops(tmp_path, name):
     fault = FAULTS[name]
     write_config(tmp_path / "config.json", fault.config)
-    for engine in ENGINES:
-        report = validate(tmp_path, target=TARGET, engine=engine.name)
-        stopped = engine.name in fault.stops.split()
-        assert severities(report)[fault.code] == ("error" if stopped else "warning"), engine.name
-        assert report.ok != stopped, engine.name
+    for engine in ALL.split():
+        report = validate(tmp_path, target=TARGET, engine=engine)
+        stopped = engine in fault.stops.split()
+        assert severities(report)[fault.code] == ("error" if stopped else "warning"), engine
+        assert report.ok != stopped, engine
 
 
 @pytest.mark.parametrize("name", [n for n, f in FAULTS.items() if f.code not in NEEDS_WEIGHTS])

@@ -9,7 +9,7 @@ from dflash_forge.config.speculators import write_speculators
 from dflash_forge.engines.registry import ENGINES, parse_engine
 from dflash_forge.targets.bundled import bundled_target
 from dflash_forge.variants.registry import TABLE
-from tests.support.validate import FAULTS, GONE, MASK, TAPS, TARGET, TRUE, F, S, changed
+from tests.support.validate import ALL, FAULTS, GONE, MASK, TAPS, TARGET, TRUE, F, S, changed
 
 SPECULATORS = write_speculators(read_spec(TRUE, "true", TABLE), TARGET)
 SWA = {"dflash_config.use_swa": True, "dflash_config.swa_window_size": 512, "layer_types": [F] * 5}
@@ -64,13 +64,13 @@ def test_vllm_makes_full_layers_causal_in_the_speculators_layout():
 @pytest.mark.parametrize("name", [name for name, fault in FAULTS.items() if fault.stops])
 def test_stops_carry_the_code_of_their_fault(name):
     fault = FAULTS[name]
-    stopped = {e.name: {stop.code for stop in view(e.name, fault.config).stops} for e in ENGINES}
-    assert stopped == {e.name: {fault.code} if e.name in fault.stops else set() for e in ENGINES}
+    stopped = {e: {stop.code for stop in view(e, fault.config).stops} for e in ALL.split()}
+    assert stopped == {e: {fault.code} if e in fault.stops else set() for e in ALL.split()}
 
 
 def test_another_activation_stops_the_servers_and_is_lost_in_llama_cpp():
     config = changed({"hidden_act": "gelu"})
-    assert [e.name for e in ENGINES if view(e.name, config).stops] == ["vllm", "sglang"]
+    assert [e for e in ALL.split() if view(e, config).stops] == ["vllm", "sglang"]
     assert view("llama.cpp", config).differing["hidden_act"].value == "silu"
 
 

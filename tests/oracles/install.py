@@ -23,6 +23,13 @@ ENGINES = [
     "apache-tvm-ffi==0.1.11",
     "compressed-tensors==0.20.1",
 ]
+MLX = [
+    "mlx==0.32.5",
+    "mlx-cpu==0.32.5; sys_platform == 'linux'",
+    "mlx-metal==0.32.5; sys_platform == 'darwin'",
+    "mlx-lm==0.32.2",
+    "mlx-vlm==0.8.6",
+]
 # What their config code imports. None of these depends on torch.
 LIBRARIES = """
     aiohttp blake3 cachetools cbor2 cloudpickle datasets einops fastapi llguidance==1.7.6 loguru
@@ -64,6 +71,8 @@ PARTS = {
     "vllm": (unpack_wheel, "vllm==0.35.0"),
     "sglang": (unpack_wheel, "sglang==1.0.1"),
     "llama.cpp": (unpack_llama_cpp, "llama-cpp-python==0.3.38"),
+    "mlx": (install, "--no-deps", *MLX),
+    "lmdeploy": (unpack_wheel, "lmdeploy==0.18.0"),
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dflash_forge.config.dialects import dialect_of
-from dflash_forge.config.model import SLIDING, causal_layers
+from dflash_forge.config.model import SLIDING
 from dflash_forge.config.taps import even_taps
 from dflash_forge.engines import config_class
 from dflash_forge.engines.effective import (
@@ -76,17 +76,19 @@ def _read_attention(effective: EffectiveConfig) -> None:
     use_causality(effective, "dflash_config.causal", "causal")
     kinds, get = effective.value("layer_types"), effective.get
     window = get("dflash_config.swa_window_size", get("dflash_config.sliding_window"))
+    own_window = get("use_sliding_window") and get("sliding_window")
+    layers = zip(kinds, effective.value("is_causal"), strict=True)
     for is_refused, what in (
         (
-            effective.value("is_causal") != list(causal_layers(kinds, None)),
-            "has only causal sliding layers and non-causal full ones",
+            own_window and any((kind == SLIDING) != causal for kind, causal in layers),
+            "has, beside a window, only causal sliding layers and non-causal full ones",
         ),
         (
             get("dflash_config.use_swa", get("use_swa")) and SLIDING not in kinds,
             "refuses use_swa where layer_types lists no sliding layer",
         ),
         (
-            window and window != (get("use_sliding_window") and get("sliding_window")),
+            window and window != own_window,
             "refuses a window in dflash_config that is not the top-level one",
         ),
         (

@@ -112,6 +112,12 @@ def _read_dflash2(effective: EffectiveConfig) -> None:
         effective.take("sliding_window", *paths, skip_null=True)
     require_layer_types(effective)
     require_increasing_taps(effective)
+    if not 0 <= (effective.value("mask_token_id") or 0) < (effective.value("vocab_size") or 1):
+        effective.stop(
+            code="mask-out-of-range" if effective.values["mask_token_id"].key else "mask-missing",
+            message="refuses a mask id outside the vocabulary",
+            fix="Set dflash_config.mask_token_id to the id from training.",
+        )
     use_causality(effective, "is_causal", default=False)
     if effective.get("is_causal") or effective.get("hidden_act", "silu") != "silu":
         effective.stop(

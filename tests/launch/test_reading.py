@@ -1,0 +1,100 @@
+"""What is read from a launch line, and what is refused."""
+
+import shutil
+import subprocess
+from dataclasses import asdict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dflash_forge import ForgeError
+from dflash_forge.commands.launch_line.checking import summary_of
+from dflash_forge.commands.launch_line.reading import read_launch_line
+from dflash_forge.commands.launch_line.shell import parse_script
+from tests.launch.lines import LINES
+
+
+@pytest.mark.parametrize("name", LINES)
+def test_a_line_is_read(name):
+    expected = asdict(LINES[name])
+    read = asdict(summary_of(read_launch_line(expected.pop("text"))))
+    del expected["replaced"]
+    assert read == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "starts none"),
+        ("ollama run qwen", "starts none"),
+        ("echo vllm serve a/b", "starts none"),
+        ("vllm serve a/b -sc '{", "quote that is not closed"),
+        ("vllm serve a/b & vllm serve c/d", "starts 2 servers"),
+        ("vllm serve a/b \u2013tp 2", "typographic"),
+        ("vllm serve a/b -sc \u2018{}\u2019", "typographic"),
+        ("llama-server.exe -m a.gguf ^\n -c 4096", "PowerShell or cmd"),
+        ("vllm serve a/b " + "-x " * 10_000, "longer than"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_other_text_is_refused_with_its_cause(text, cause):
+    with pytest.raises(ForgeError, match=cause):
+        read_launch_line(text)
+
+
+def test_nothing_in_a_line_is_run(tmp_path):
+    line = read_launch_line(f"touch {tmp_path}/a; vllm serve $(touch {tmp_path}/b) -tp `nproc`")
+    assert (line.target, line.tensor_parallel) == (f"$(touch {tmp_path}/b)", None)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_variable_in_front_is_the_server_s_and_not_the_line_s():
+    line = read_launch_line("FORGE_TEST_MODEL=a/b vllm serve $FORGE_TEST_MODEL")
+    assert line.target == "$FORGE_TEST_MODEL"
+    assert line.flags["FORGE_TEST_MODEL"] == "a/b"
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_words_are_those_that_bash_makes():
+    text = r"""A='x y'; B=z; printf '%s\0' a\ b "c\"d" 'e\f' "g\h" "$A" ${B}/1 "${C:-w}" '$B' \$B \
+        "i\
+j" k#l "" --m="n o"'p' # comment"""
+    printed = subprocess.run(["bash", "-c", text], capture_output=True, text=True, env={}).stdout
+    words = parse_script(text, {}).commands[-1].words[2:]
+    assert [word.value for word in words] == printed.split("\0")[:-1]
+
+
+PIECES = (
+    *("vllm serve", "sglang serve", "llama-server", "docker run", "bash -c", "vllm/vllm-openai"),
+    *("-sc", "-sc.model", "-tp", "-v", "--mount", "--model", "--entrypoint", "-e", "cd", "export"),
+    *(
+        "a/b",
+        "{}",
+        "[1]",
+        "A=1",
+        "$A",
+        "${",
+        "$(",
+        ")",
+        "`",
+        "'",
+        '"',
+        "\\",
+        "\n",
+        "#",
+        ";",
+        ">",
+        "=",
+    ),
+)
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=10), st.sampled_from([" ", ""]))
+def test_any_text_is_read_or_refused(pieces, gap):
+    try:
+        line = read_launch_line(f"{pieces[0]} {gap.join(pieces[1:])}" if pieces else "")
+    except ForgeError as failure:
+        assert failure.finding.code == "launch-line-unreadable"
+    else:
+        assert summary_of(line).engine == line.engine.name
