@@ -32,7 +32,7 @@ _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold
 _CONTROLS = "\x00-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069"
 _UNSAFE = re.compile(f"[{_CONTROLS}\ud800-\udfff]+")
 _UNSAFE_IN_A_PATH = re.compile(f"[{_CONTROLS}\udc80-\udcff]+")  # with bytes that are not UTF-8
-_QUOTED = re.compile(r"(?<!\w)'[^']*'")
+_QUOTED = re.compile(r"""(?<!\w)'[^']*(?:'"'"'[^']*)*'""")  # as shlex writes it
 
 
 def run(job: Callable[[], R], render: Callable[[Console, R], None], as_json: bool) -> NoReturn:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from dataclasses import asdict
 from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +17,7 @@ from dflash_forge.cli.jobs import bind
 from dflash_forge.cli.output import print_command, print_findings, run, show_value, styled, table
 from dflash_forge.commands.validate.job import validate
 from dflash_forge.commands.validate.report import ValidateReport
+from dflash_forge.engines.registry import SERVING
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -48,7 +50,15 @@ def command(
             "--engine",
             "-e",
             metavar="NAME[@VERSION]",
-            help="Show what z-lab, vllm, sglang, llama.cpp or speculators will use.",
+            help=f"Show what one of {', '.join(SERVING)} will use.",
+        ),
+    ] = None,
+    command: Annotated[
+        str | None,
+        typer.Option(
+            "--command",
+            metavar="LINE",
+            help="Your vLLM, SGLang or llama-server line, to be checked too. It is never run.",
         ),
     ] = None,
     fix: Annotated[
@@ -68,8 +78,11 @@ def command(
 
     Example: dflash-forge validate drafter/ --target Qwen/Qwen3.6-27B --engine vllm
     """
-    render = partial(_render, one_engine=engine is not None, fix=fix)
+    render = partial(_render, one_engine=engine is not None or command is not None, fix=fix)
     arguments = {name: value for name, value in ctx.params.items() if name != "no_references"}
+    source = ctx.get_parameter_source("config")
+    if source and source.name == "DEFAULT":  # a launch line may name the drafter
+        arguments["config"] = None
     run(bind(validate, arguments | {"use_references": not no_references}), render, as_json)
 
 
@@ -81,6 +94,9 @@ def _render(out: Console, report: ValidateReport, *, one_engine: bool, fix: bool
         ("target ", target or "not checked; pass --target"),
     ):
         out.print(styled(f"{label}  ", "dim") + styled(text), soft_wrap=True)
+    if report.launch:
+        read = (f"{k} {v}" for k, v in asdict(report.launch).items() if v is not None)
+        out.print(styled("launch   ", "dim") + styled(", ".join(read)), soft_wrap=True)
     if report.backup:
         _print_repairs(out, report)
     print_findings(out, report.findings, gap=True)

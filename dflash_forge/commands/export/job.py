@@ -46,7 +46,7 @@ def export(
     drafter: files.PathLike,
     output: files.PathLike,
     *,
-    engine: str | None = None,
+    engine: str | None,
     command: str | None = None,
     target: files.PathLike | None = None,
     config: files.PathLike | None = None,
@@ -160,7 +160,7 @@ def export(
 
 def _release(engine: str | None, line: LaunchLine | None) -> Release:
     if line:
-        return release_of(line, engine)
+        return release_of(line, None if engine is None else parse_engine(engine))
     if engine is None:
         raise ForgeError(
             "usage",

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dflash_forge.checks.inputs import CheckInputs
 from dflash_forge.commands.export.parallel import require_parallel_size
 from dflash_forge.commands.launch_line.models import serves_speculators_model
 from dflash_forge.commands.launch_line.reading import LaunchLine
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.engines.setup import flag_number
 from dflash_forge.findings import Finding, ForgeError, error, info, listed, warning
-from dflash_forge.targets.facts import TargetFacts
 
+_SPLIT = {"num_attention_heads", "num_key_value_heads", "intermediate_size"}
 _REWRITE = "`dflash-forge export` with the same --command prints the line with that done."
 
 
@@ -45,14 +46,12 @@ def summary_of(line: LaunchLine) -> LaunchSummary:
     )
 
 
-def line_findings(
-    line: LaunchLine, spec: ResolvedConfig | None, target: TargetFacts | None
-) -> list[Finding]:
-    """`spec` is None where the config is too incomplete to say."""
+def line_findings(line: LaunchLine, inputs: CheckInputs) -> list[Finding]:
+    spec, target = inputs.resolved, inputs.target
     findings = [*line.speculation.faults, *_method(line), *unread_parts(line)]
-    if spec and line.speculation.is_dflash:
+    if line.speculation.is_dflash and inputs.spec.block_size:
         findings += _draft_count(line, spec)
-    if spec and line.tensor_parallel is not None:
+    if line.tensor_parallel is not None and not _SPLIT & set(spec.missing):
         try:
             require_parallel_size(line.tensor_parallel, spec, target)
         except ForgeError as failure:
@@ -105,7 +104,7 @@ def _method(line: LaunchLine) -> Iterator[Finding]:
 
 def _draft_count(line: LaunchLine, spec: ResolvedConfig) -> Iterator[Finding]:
     syntax, drafts, trained = line.syntax, line.drafts, spec.drafts_per_step
-    if drafts is None or drafts == trained or "block_size" in spec.defaulted:
+    if drafts is None or drafts == trained:
         return
     asks = f"{syntax.count} {drafts + syntax.count_offset} gives {drafts} drafts a step"
     if line.speculation.drafts is None:

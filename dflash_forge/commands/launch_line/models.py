@@ -13,9 +13,9 @@ from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
 
 
-def release_of(line: LaunchLine, named: str | None) -> Release:
+def release_of(line: LaunchLine, named: Release | None) -> Release:
     """A version that the user names wins over the image's tag."""
-    release = parse_engine(named or line.engine.name)
+    release = named or parse_engine(line.engine.name)
     if release.engine is not line.engine:
         raise ForgeError(
             "launch-engine-differs",
@@ -42,6 +42,9 @@ def served_drafter(line: LaunchLine) -> str:
     """Where the line's drafter is. Raises ForgeError if it names none that is here."""
     name = line.target if serves_speculators_model(line) else line.speculation.drafter
     fix = "Name the drafter as well: `dflash-forge validate DRAFTER --command LINE`."
+    if name is None and line.speculation.faults:
+        fault = line.speculation.faults[0]
+        raise ForgeError(fault.code, fault.message, fault.fix)
     if name is None:
         raise ForgeError("launch-no-drafter", "The launch line names no drafter.", fix)
     source = line.on_this_machine(name, line.speculation.drafter_revision)

@@ -11,6 +11,8 @@ from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checks.identity import is_fully_known
 from dflash_forge.checks.other_keys import KEY_USES, meaningful_keys
 from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile, find_config, require_config
+from dflash_forge.commands.launch_line.models import line_target
+from dflash_forge.commands.launch_line.reading import LaunchLine
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.io import files, hub
 from dflash_forge.targets.facts import TargetFacts
@@ -26,6 +28,7 @@ class Evidence:
     anatomy: Anatomy | None
     target: TargetFacts | None
     findings: tuple[Finding, ...]
+    line: LaunchLine | None = None
 
 
 def config_to_check(source: files.PathLike) -> ConfigFile:
@@ -42,6 +45,7 @@ def gather(
     file: ConfigFile,
     weights: files.PathLike | None,
     target: files.PathLike | None,
+    line: LaunchLine | None = None,
 ) -> Evidence:
     """What the user named must be usable. What was only found may fail, with a finding."""
     findings = list(file.notices)
@@ -56,16 +60,19 @@ def gather(
                 raise
             checkpoint = None
             findings += _found_but_unusable(failure.finding, file)
+    if line:
+        facts, remarks = line_target(line, target)
+        findings += remarks
     try:
         name = target if target is not None else file.recorded_target
-        facts = None if name is None else load_target(name)
+        facts = facts or (None if name is None else load_target(name))
         findings += facts.findings if facts else ()
     except ForgeError as failure:
         if target is not None or failure.finding.code == "format-too-new":
             raise
         message = f"The recorded target could not be used. {failure.finding.message}"
         findings.append(warning("target-not-checked", message, "Name it with --target."))
-    return Evidence(checkpoint, anatomy, facts, tuple(findings))
+    return Evidence(checkpoint, anatomy, facts, tuple(findings), line)
 
 
 def _weights_beside(source: files.PathLike, file: ConfigFile) -> files.PathLike | None:

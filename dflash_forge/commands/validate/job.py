@@ -14,6 +14,9 @@ from dflash_forge.checks.inputs import CheckInputs
 from dflash_forge.checks.ranking import ranked, with_consequence
 from dflash_forge.checks.rules import diagnose
 from dflash_forge.commands.inputs import ConfigFile, require_config
+from dflash_forge.commands.launch_line.checking import line_findings, summary_of
+from dflash_forge.commands.launch_line.models import release_of, served_drafter
+from dflash_forge.commands.launch_line.reading import read_launch_line
 from dflash_forge.commands.recovered import unused_recovered
 from dflash_forge.commands.replaceable import CONFIG
 from dflash_forge.commands.validate.engines import with_likely_targets
@@ -34,11 +37,12 @@ _NOT_JSON = ("json-comment", "json-encoding", "json-trailing-comma")
 
 
 def validate(
-    config: files.PathLike,
+    config: files.PathLike | None,
     *,
     weights: files.PathLike | None = None,
     target: files.PathLike | None = None,
     engine: str | None = None,
+    command: str | None = None,
     fix: bool = False,
     strict: bool = False,
     use_references: bool = True,
@@ -48,8 +52,15 @@ def validate(
     `engine` is a name, or a name and a version as in "vllm@0.20.1". `fix` applies the repairs
     that are certain, and keeps a backup. With `strict`, a warning makes the report not `ok`.
     Without `use_references`, the weights are taken to be home-trained.
+    `command` is a launch line to check too. It names the engine, the target and, if `config` is
+    None, the drafter.
     """
+    line = None if command is None else read_launch_line(command)
     release = None if engine is None else parse_engine(engine)
+    if line:
+        release = release_of(line, release)
+    if config is None:
+        config = served_drafter(line) if line else "."
     file = config_to_check(config)
     if fix and file.path is None:
         raise ForgeError(
@@ -57,7 +68,7 @@ def validate(
             f"{file.origin} is not a JSON file on this machine, so it cannot be repaired.",
             "Fetch the folder with `hf download`, or export the GGUF file again.",
         )
-    evidence = gather(config, file, weights, target)
+    evidence = gather(config, file, weights, target, line)
     check = partial(_check, evidence=evidence, release=release, use_references=use_references)
     report, edits = check(file)
     if fix and file.path and report.repairs:
@@ -87,16 +98,18 @@ def _check(
         engine=release.engine.name if release else None,
         use_references=use_references,
     )
-    diagnosis = diagnose(inputs)
+    diagnosis, line = diagnose(inputs), evidence.line
     findings = [*diagnosis.findings, *_unused_recovered(file, evidence, inputs)]
     findings = list(map(with_consequence, findings))
     views: tuple[EngineView, ...] = ()
     if inputs.is_dflash:
         findings += _schema_findings(inputs, findings)
+        findings += line_findings(line, inputs) if line else ()
+        launch = line.launch if line else None
         weights = Weights.found(evidence.checkpoint, file.path)
         faults = {found.code for found in findings if found.severity != "info"}
         views = tuple(
-            with_likely_targets(view_of(each, inputs, weights), each, inputs, faults)
+            with_likely_targets(view_of(each, inputs, weights, launch), each, inputs, faults)
             for each in ([release] if release else [Release(e, e.version) for e in ENGINES])
         )
         findings = (
@@ -126,6 +139,7 @@ def _check(
         ),
         assumed=inputs.note.assumed,
         next_command=inputs.next_steps.smoke() if can_run else None,
+        launch=summary_of(line) if line else None,
         findings=ranked(findings),
     )
     return report, diagnosis.repairs

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dflash_forge.checks.engine_view import EngineView
+from dflash_forge.commands.launch_line.checking import LaunchSummary
 from dflash_forge.commands.report import Report
 
 
@@ -33,6 +34,7 @@ class ValidateReport(Report):
     assumed: tuple[str, ...] = ()  # the fields that the config records as guesses
     next_command: str | None = None  # it measures what no check can show
     strict: bool = False  # a warning fails too
+    launch: LaunchSummary | None = None  # what was read from --command
 
     @property
     def ok(self) -> bool:

@@ -1,0 +1,110 @@
+"""`validate --command`: the line, the drafter and the target, checked together."""
+
+import json
+
+import pytest
+
+from tests.launch.lines import DRAFTER, LINES, TARGET
+from tests.support.cli import assert_fits_schema, forge, refusal
+from tests.support.validate import TRUE, changed, write_drafter
+
+SGLANG = f"sglang serve {TARGET} --speculative-draft-model-path drafter"
+DFLASH = f"{SGLANG} --speculative-algorithm DFLASH"
+
+
+@pytest.fixture(autouse=True)
+def drafter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_drafter(tmp_path / "drafter")
+    return tmp_path / "drafter"
+
+
+def vllm(flags="", **settings):
+    settings = {"method": "dflash", "model": "drafter", "num_speculative_tokens": 15, **settings}
+    stated = {key: value for key, value in settings.items() if value is not None}
+    return f"vllm serve {TARGET} -sc '{json.dumps(stated)}' {flags}"
+
+
+def faults(line, *options):
+    report = forge("validate", "--command", line, *options, "--json").json
+    assert_fits_schema(report, "validate")
+    return {f["code"]: f["severity"] for f in report["findings"] if f["severity"] != "info"}
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, line in LINES.items() if line.drafter == DRAFTER and not line.version]
+)
+def test_a_sound_line_draws_no_alarm(name, drafter):
+    assert faults(LINES[name].text.replace(DRAFTER, str(drafter))) == {}
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "severity"),
+    [
+        (vllm(num_speculative_tokens=16), "launch-draft-count", "warning"),
+        (vllm(num_speculative_tokens=0), "launch-draft-count", "error"),
+        (vllm(num_speculative_tokens=None), "launch-flag-refused", "error"),
+        (vllm(method="eagle3"), "launch-no-drafter", "error"),
+        (vllm(method=None), "launch-no-drafter", "error"),  # no "dflash" in the path either
+        (vllm("-tp 4", draft_tensor_parallel_size=2), "launch-flag-refused", "error"),
+        (vllm("--spec-tokens 7"), "launch-flag-refused", "error"),
+        (vllm("-tp 3"), "tensor-parallel-invalid", "error"),
+        (vllm("-pp 2"), "launch-flag-refused", "warning"),
+        (vllm("-tp $FORGE_TEST_GPUS"), "launch-line-partly-read", "warning"),
+        (vllm("--config more.yaml"), "launch-line-partly-read", "warning"),
+        (vllm().replace(TARGET, "/no/such/model"), "target-not-checked", "warning"),
+        (SGLANG, "launch-no-drafter", "error"),
+        (f"{DFLASH} --speculative-num-steps 3", "launch-flag-refused", "error"),
+        (f"{DFLASH} --pp-size 2", "launch-flag-refused", "error"),
+        (f"{DFLASH} --speculative-num-draft-tokens 17", "launch-draft-count", "warning"),
+    ],
+)
+def test_a_fault_of_the_line_is_named_alone(line, code, severity):
+    assert faults(line) == {code: severity}
+
+
+def test_the_line_s_target_is_the_one_checked():
+    assert "target-mismatch" in faults(vllm().replace(TARGET, "Qwen/Qwen3-8B"))
+
+
+def test_a_flag_cures_a_known_fault(drafter):
+    assert faults(vllm(), "--engine", "vllm@0.26.0") == {"engine-token-budget": "error"}
+    assert faults(vllm("--max-num-seqs 16"), "--engine", "vllm@0.26.0") == {}
+    write_drafter(drafter, changed({"max_position_embeddings": 40960}, TRUE))
+    assert faults(DFLASH)["engine-context"] == "error"
+    assert "engine-context" not in faults(f"{DFLASH} --context-len 32768")
+    assert "engine-context" not in faults(f"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1 {DFLASH}")
+
+
+def test_an_image_gives_the_release_and_a_mount_gives_the_drafter(drafter):
+    server = vllm("--max-num-seqs 8", model="/d").removeprefix("vllm serve")
+    line = f"docker run -v $(pwd)/drafter:/d vllm/vllm-openai:v0.20.1 {server}"
+    assert "engine-taps-early" in faults(line)
+    assert "engine-taps-early" not in faults(line, "--engine", "vllm@0.35.0")
+    unmounted = line.replace(":/d ", ":/e ")
+    assert "no mount" in refusal("validate", "--command", unmounted)["message"]
+
+
+def test_a_drafter_that_is_named_stands_in_for_the_line_s():
+    line = vllm(model="/on/the/server")
+    assert refusal("validate", "--command", line)["code"] == "file-not-found"
+    assert faults(line, "drafter") == {}
+    assert faults(f"vllm serve {TARGET}", "drafter") == {"launch-no-drafter": "error"}
+
+
+def test_json_that_lost_its_quotes_is_named():
+    line = f"vllm serve {TARGET} -sc {{method:dflash}}"
+    for named in ([], ["drafter"]):
+        assert "not a JSON object" in forge("validate", *named, "--command", line).text
+
+
+def test_llama_cpp_s_default_of_three_drafts_is_named():
+    line = "llama-server -m target.gguf -md drafter.gguf"
+    assert faults(line, "drafter", "--target", TARGET)["launch-draft-count"] == "warning"
+
+
+def test_a_speculators_folder_may_stand_in_the_target_s_place(drafter):
+    forge("export", drafter, "-t", TARGET, "--for", "speculators", "-o", "both")
+    report = forge("validate", "--command", "vllm serve both", "--json").json
+    assert (report["layout"], report["target"]) == ("speculators", TARGET)
+    assert "launch-no-drafter" not in str(report["findings"])
