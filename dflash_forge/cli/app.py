@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -11,6 +10,7 @@ from typing import Annotated
 import typer
 
 from dflash_forge import __version__
+from dflash_forge.cli.options import SingleValued
 from dflash_forge.findings import ForgeError
 
 COMMANDS = (
@@ -54,21 +54,17 @@ def build_app(arguments: Sequence[str]) -> typer.Typer:
     )
     app.callback()(_root)
     for name in [name for name in arguments[:1] if name in COMMANDS] or COMMANDS:
-        app.command(name)(import_module(f"dflash_forge.cli.{name.replace('-', '_')}").command)
+        module = import_module(f"dflash_forge.cli.{name.replace('-', '_')}")
+        app.command(name, cls=SingleValued)(module.command)
     return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     app = build_app(arguments)
-    try:
-        if "--json" in arguments:
-            sys.exit(_run_for_json(app, arguments))
-        app(arguments, prog_name="dflash-forge")
-    except BrokenPipeError:
-        # The reader, such as `head`, has left. Python would complain again when it flushes.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+    if "--json" in arguments:
+        sys.exit(_run_for_json(app, arguments))
+    app(arguments, prog_name="dflash-forge")
 
 
 def _run_for_json(app: typer.Typer, arguments: Sequence[str]) -> int:

@@ -101,7 +101,8 @@ class Client:
             raise ForgeError(
                 "server-timeout",
                 f"{self.url} did not answer {path} within {self._timeout:g} seconds.",
-                "Wait until the server is idle, raise --timeout, or lower --max-new-tokens.",
+                "Wait until the server is idle, or lower --max-new-tokens; "
+                "`dflash-forge probe` also has --timeout.",
             ) from None
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as problem:
             cause = str(problem).rstrip(".") or type(problem).__name__
@@ -136,7 +137,7 @@ class Client:
             raise ForgeError(
                 "server-unauthorized",
                 f"{self.url} " + ("refused the API key." if self._key else "wants an API key."),
-                "Put the server's key in DFLASH_FORGE_API_KEY, or pass --api-key.",
+                "Put the server's key in DFLASH_FORGE_API_KEY.",
             )
         if 300 <= status < 400:
             raise ForgeError(

@@ -14,7 +14,7 @@ import pytest
 from rich.console import Console
 
 from dflash_forge.cli.output import print_command, styled, table
-from tests.support.cli import forge
+from tests.support.cli import forge, refusal
 from tests.support.validate import TARGET, write_drafter
 
 FORGE = [sys.executable, "-m", "dflash_forge"]
@@ -107,3 +107,24 @@ def test_an_output_on_a_loop_of_links_is_named(tmp_path, qwen36_weights, command
     done = forge(*command, qwen36_weights, "-t", TARGET, "-o", output, *force, "--json")
     assert done.status == 2 or (force and not inside)  # --force may replace a link to nowhere
     assert any("loop" in finding["message"] for finding in done.json["findings"])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "smoke d --against a --against b",
+        "probe url --against=a --against b",
+        "validate d -t a --target b",
+        "export d --for vllm -oa -o b",
+    ],
+)
+def test_two_values_for_one_option_are_refused(arguments):
+    finding = refusal(*arguments.split())
+    assert finding["code"] == "usage"
+    assert "'a' and 'b'" in finding["message"]
+
+
+def test_an_option_may_repeat_its_value_or_be_a_list(qwen36_weights):
+    repeats = ("-t", TARGET, "--target", TARGET, "--force", "--force", "--json")
+    settings = ("--set", "block_size=8", "--set", "mask_token_id=248077")
+    assert forge("infer-config", qwen36_weights, *repeats, *settings).status == 0
