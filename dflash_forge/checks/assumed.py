@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 
+from dflash_forge.checks.edits import Edit
 from dflash_forge.checks.inputs import CheckInputs, Outcomes
+from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.findings import Finding, info, warning
 from dflash_forge.targets.names import goes_by
 from dflash_forge.variants.registry import FIELDS
@@ -18,7 +21,7 @@ def assumed_values(inputs: CheckInputs) -> list[Finding]:
         sentences.append(f"The config records these values as assumed: {', '.join(note.assumed)}.")
     if note.weights == "published" and not inputs.is_recovered:
         sentences.append(
-            "Its taps and mask are those of a published drafter, which was matched by shape alone."
+            "The taps and the mask are those of a published drafter, matched by shape alone."
         )
     if inputs.is_recovered:
         fix = f"recover has measured what it could. Check the result: `{steps.smoke()}`"
@@ -53,4 +56,10 @@ def other_target(inputs: CheckInputs) -> Outcomes:
         )
 
 
-RULES = (changed_since_measured, other_target)
+def home_training(inputs: CheckInputs) -> Outcomes:
+    if not inputs.use_references and not inputs.note.home_trained:
+        note = replace(inputs.note, weights="home-trained")
+        yield Edit(NOTE_KEY, note.to_json(), "--no-references: the weights are home-trained")
+
+
+RULES = (home_training, changed_since_measured, other_target)

@@ -10,6 +10,7 @@ from typing import Any
 from dflash_forge.checks.inputs import CheckInputs, Outcomes
 from dflash_forge.config.compare import comparable, same
 from dflash_forge.findings import Finding, warning
+from dflash_forge.io.advice import forge_command, shell_path
 
 # The taps have rules of their own. For the optional fields, null is a value like any other.
 _STATED = ("mask_token_id", "block_size", "rope_theta", "rms_norm_eps", "sliding_window")
@@ -40,10 +41,14 @@ def differs_from_published(
     inputs: CheckInputs, name: str, ours: Any, known: Mapping[str, Any]
 ) -> Finding:
     theirs = "; ".join(f"{json.dumps(value)} in {names}" for names, value in known.items())
+    fix = f"That is a fault only if these are their weights. {inputs.how_to_tell(name)}"
+    if inputs.path:
+        record = forge_command("validate", shell_path(inputs.path), "--no-references", "--fix")
+        fix += f"; or record that you trained them: `{record}`"
     return warning(
         "differs-from-published",
         f"{name} is {json.dumps(ours)[:200]}. Published drafters of this shape have {theirs}.",
-        f"That is a fault only if these are their weights. {inputs.how_to_tell(name)}",
+        fix,
     )
 
 

@@ -21,6 +21,7 @@ def theta(inputs: CheckInputs) -> Outcomes:
     usual = target.rope_theta if target else None
     places = _places(inputs, "rope_theta")
     loaded = inputs.loaded.value("rope_theta")
+    is_vouched_for = inputs.references or inputs.is_measured("rope_theta")
     if inputs.omits("rope_theta"):
         hint = f", most often the target's: {usual:.10g}" if usual else ", most often the target's"
         yield warning(
@@ -43,9 +44,7 @@ def theta(inputs: CheckInputs) -> Outcomes:
             f"Also set rope_theta to {stated:.10g} beside them.",
         )
         yield Edit(inputs.place("rope_theta"), stated, "the value in rope_parameters")
-    elif stated and usual and not same(stated, usual) and not inputs.references:
-        if inputs.is_measured("rope_theta"):
-            return
+    elif stated and usual and not same(stated, usual) and not is_vouched_for:
         yield warning(
             "rope-theta-unlike-target",
             f"rope_theta is {stated:.10g}, but the target has {usual:.10g}. Most drafters are "

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dflash_forge.checks.edits import Edit
 from dflash_forge.checks.inputs import CheckInputs, Outcomes, error_if
 from dflash_forge.config.taps import even_taps
+from dflash_forge.engines.effective import NoValue
 from dflash_forge.findings import Finding, error, warning
 from dflash_forge.targets.bundled import fitting_targets
 from dflash_forge.targets.padding import lacks_only_padding
@@ -73,6 +74,10 @@ def vocabulary(inputs: CheckInputs) -> Outcomes:
         yield error("vocab-mismatch", message, fix)
     if stated != true and _target_is_plausible(inputs):
         yield Edit(inputs.place("vocab_size"), true, _FROM_TARGET)
+        if true and (inputs.spec.pad_token_id or 0) >= true:  # an embedding would refuse it
+            yield from inputs.edits(
+                "pad_token_id", NoValue.ABSENT, "it is not a token of the target"
+            )
 
 
 def depth(inputs: CheckInputs) -> Outcomes:

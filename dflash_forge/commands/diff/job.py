@@ -73,9 +73,11 @@ def _as_another_drafter(report: DiffReport, faults: set[str], why: str) -> DiffR
 
 def _taps_advice(report: DiffReport, a: Side, b: Side) -> list[Finding]:
     rows = (row for row in report.differences if row.field == "target_layer_ids")
-    if b.kind != "reference" or a.config is None or all(row.impact == "none" for row in rows):
+    if b.kind != "reference" or all(row.impact == "none" for row in rows):
         return []
-    fix = a.config.examined(a.anatomy).how_to_tell("target_layer_ids")
+    if (inputs := a.examined()) is None:
+        return []
+    fix = inputs.how_to_tell("target_layer_ids")
     return [info("differs-from-published", f"The taps are not those of {b.name}.", fix)]
 
 

@@ -5,20 +5,17 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.diff.described import Described, describe_reference
 from dflash_forge.commands.diff.fields import compare_fields
 from dflash_forge.commands.diff.sides import Side
-from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile
 from dflash_forge.config.compare import same
-from dflash_forge.config.provenance import RECOVERED_NAME
 from dflash_forge.findings import ForgeError
 from dflash_forge.references.records import Reference, all_references
-from dflash_forge.variants.registry import dissect, variant_named
+from dflash_forge.variants.registry import variant_named
 
 # Hidden size, vocabulary and depth name the target, so they count for more than the rest.
 _WEIGHTS = {
-    "variant": 3,
+    "variant": 1,
     "hidden_size": 4,
     "vocab_size": 2,
     "num_target_layers": 2,
@@ -103,9 +100,8 @@ def why_another_drafter(side: Side, reference: Reference) -> str | None:
         own = asdict(anatomy.geometry) if anatomy and anatomy.geometry else {}
         return {name for name, size in own.items() if size and theirs.get(name, size) != size}
 
-    if side.config is None:
+    if (inputs := side.examined()) is None:
         return _OTHER_SHAPE if other_sizes(side.anatomy) else None
-    inputs = side.config.examined(side.anatomy or _weights_beside(side.config))
     claimed = inputs.claimed_anatomy
     if inputs.geometry not in (None, claimed.geometry):
         return None  # the config does not even fit its own weights
@@ -118,12 +114,3 @@ def why_another_drafter(side: Side, reference: Reference) -> str | None:
         if "num_taps" in other_sizes(claimed)
         else None
     )
-
-
-def _weights_beside(config: ConfigFile) -> Anatomy | None:
-    if config.path is None or config.path.name not in (CONFIG_NAME, RECOVERED_NAME):
-        return None
-    try:
-        return dissect(open_checkpoint(config.path.parent))
-    except ForgeError:
-        return None

@@ -9,14 +9,16 @@ from pathlib import Path
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checks.inputs import CheckInputs
 from dflash_forge.commands.diff.described import (
     Described,
     describe_config,
     describe_reference,
     describe_weights,
 )
-from dflash_forge.commands.inputs import ConfigFile, embedded_config, find_config
+from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile, embedded_config, find_config
 from dflash_forge.commands.recovered import unused_recovered
+from dflash_forge.config.provenance import RECOVERED_NAME
 from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.io import files, hub
 from dflash_forge.io.advice import shell_path
@@ -38,6 +40,12 @@ class Side:
     recorded_target: str | None = None
     findings: tuple[Finding, ...] = ()
     config: ConfigFile | None = None
+
+    def examined(self) -> CheckInputs | None:
+        """Its config, with the weights beside it even where only the config was named."""
+        if self.config is None:
+            return None
+        return self.config.examined(self.anatomy or _weights_beside(self.config))
 
 
 def open_side(source: files.PathLike) -> Side:
@@ -66,6 +74,15 @@ def reference_side(reference: Reference) -> Side:
     fix = "" if "@" in reference.name else "Add @main to a hub id to read the hub's current files."
     notes = (info("reference-bundled", message, fix if reference.origin == "published" else ""),)
     return Side(reference.name, "reference", describe_reference(reference), findings=notes)
+
+
+def _weights_beside(config: ConfigFile) -> Anatomy | None:
+    if config.path is None or config.path.name not in (CONFIG_NAME, RECOVERED_NAME):
+        return None
+    try:
+        return dissect(open_checkpoint(config.path.parent))
+    except ForgeError:
+        return None
 
 
 def _is_config(path: Path) -> bool:

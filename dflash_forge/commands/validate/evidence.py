@@ -13,6 +13,7 @@ from dflash_forge.checks.other_keys import KEY_USES, meaningful_keys
 from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile, find_config, require_config
 from dflash_forge.commands.launch_line.models import line_target
 from dflash_forge.commands.launch_line.reading import LaunchLine
+from dflash_forge.config.provenance import RECOVERED_NAME
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.io import files, hub
 from dflash_forge.targets.facts import TargetFacts
@@ -76,13 +77,13 @@ def gather(
 
 
 def _weights_beside(source: files.PathLike, file: ConfigFile) -> files.PathLike | None:
-    """Only config.json belongs to the weights beside it; another name may be any config."""
+    """A config under a name of the user's choice need not belong to the weights beside it."""
     place = hub.locate(source)
     if isinstance(place, hub.Repo) or place.name.lower().endswith(WEIGHT_SUFFIXES):
         return source
     if file.path is None:
         return file.origin
-    return file.path.parent if file.path.name == CONFIG_NAME else None
+    return file.path.parent if file.path.name in (CONFIG_NAME, RECOVERED_NAME) else None
 
 
 def _found_but_unusable(finding: Finding, file: ConfigFile) -> list[Finding]:
