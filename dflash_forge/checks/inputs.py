@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,8 @@ class CheckInputs:
     @property
     def is_dflash(self) -> bool:
         marked = self.layout == "z-lab" and any(key in self.config for key in _DFLASH_MARKS)
+        if self.layout == "speculators" and variant_named(self.spec.variant).is_last_resort:
+            marked = "block_size" in self.config  # a block drafter of a kind that is new here
         return marked or variant_named(self.spec.variant).is_dflash
 
     @property
@@ -220,8 +222,18 @@ def examine(
         )
         typed = _without_rope_groups(typed, finding)
         spec = read_spec(typed.config, origin, TABLE)
+    anatomy = _with_target_width(anatomy, spec)
     layout = "gguf" if from_gguf else dialect_of(config)
     return CheckInputs(origin, typed, spec, layout, anatomy, target, engine=engine)
+
+
+def _with_target_width(anatomy: Anatomy | None, spec: StatedConfig) -> Anatomy | None:
+    """Shapes alone count the taps in the drafter's own width; a wider target has fewer."""
+    if not (anatomy and anatomy.geometry and spec.target_hidden_size):
+        return anatomy
+    geometry = anatomy.geometry
+    taps, rest = divmod(geometry.num_taps * geometry.hidden_size, spec.target_hidden_size)
+    return anatomy if rest else replace(anatomy, geometry=replace(geometry, num_taps=taps))
 
 
 def error_if(contradiction: object) -> Severity:

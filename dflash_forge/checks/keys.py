@@ -41,9 +41,12 @@ def unread(inputs: CheckInputs) -> Outcomes:
         own = [path for path in meaningful_keys(inputs.spec) if path not in KEY_USES]
         classes = " ".join(inputs.get("architectures") or ())[:80]
         rest = f"its own layers and these keys: {listed(own, 8)}" if own else "its own layers"
+        title = (
+            variant.title if variant.is_dflash else f"a drafter of the kind {inputs.spec.variant}"
+        )
         yield info(
             "variant-partly-checked",
-            f"This is {variant.title} ({classes}). What it shares with DFlash was checked; "
+            f"This is {title} ({classes}). What it shares with DFlash was checked; "
             f"unchecked are {rest}.",
         )
         unknown = unknown if variant.own_keys and inputs.get("model_type") == "qwen3" else []

@@ -8,9 +8,10 @@ from dflash_forge.config.taps import even_taps
 from dflash_forge.engines.effective import NoValue
 from dflash_forge.findings import Finding, error, warning
 from dflash_forge.targets.bundled import fitting_targets
-from dflash_forge.targets.padding import lacks_only_padding
+from dflash_forge.targets.padding import is_padded_size, lacks_only_padding
 
 _FROM_TARGET = "the target's config"
+_IGNORE_VOCAB_SIZE = ("sglang", "z-lab", "llama.cpp")  # they take both tables from the target
 
 
 def _width(inputs: CheckInputs) -> int | None:
@@ -71,7 +72,10 @@ def vocabulary(inputs: CheckInputs) -> Outcomes:
         )
     elif target and stated and stated != true:
         message = f"vocab_size is {stated}, but {target.name} has {true}."
-        yield error("vocab-mismatch", message, fix)
+        has_tables = inputs.anatomy and inputs.anatomy.vocab_size
+        is_unread = inputs.engine in _IGNORE_VOCAB_SIZE and not has_tables
+        is_padded = is_padded_size(stated, target.vocab_size)
+        yield Finding("vocab-mismatch", error_if(not (is_unread and is_padded)), message, fix)
     if stated != true and _target_is_plausible(inputs):
         yield Edit(inputs.place("vocab_size"), true, _FROM_TARGET)
         if true and (inputs.spec.pad_token_id or 0) >= true:  # an embedding would refuse it
@@ -99,7 +103,11 @@ def depth(inputs: CheckInputs) -> Outcomes:
         )
     elif target:
         message = f"num_target_layers is {stated}, but {target.name} has {true} layers."
-        yield error("num-target-layers-mismatch", message, f"{fix[:-1]}, or check --target.")
+        # Only SGLang uses it beside explicit taps, as a bound on them.
+        severity = error_if(not taps or (max(taps) >= stated and inputs.engine is None))
+        yield Finding(
+            "num-target-layers-mismatch", severity, message, f"{fix[:-1]}, or check --target."
+        )
     if _target_is_plausible(inputs):
         yield Edit("num_target_layers", true, _FROM_TARGET)
         if inputs.get("dflash_config.num_target_layers") not in (None, true):

@@ -104,9 +104,8 @@ def _dtype(value: Any) -> str:
 
 _ID = {"type": "integer", "minimum": 0}
 
-# GGUF holds counts and numbers in 32 bits, and models compute with no more.
 COUNT = Kind("a whole number", _integer, {"type": "integer", "minimum": 1}).within(
-    "above zero and below 2**32", lambda count: 0 < count < 2**32
+    "above zero", lambda count: count > 0
 )
 DEPTH = COUNT.within(
     f"from 1 to {limits.DRAFTER_LAYERS}", lambda count: 0 < count <= limits.DRAFTER_LAYERS

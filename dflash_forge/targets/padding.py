@@ -12,4 +12,8 @@ def lacks_only_padding(vocab_size: int, target: TargetFacts) -> bool:
     """Whether a smaller vocabulary has every token of the target. Judged by size if need be."""
     if target.tokens:
         return target.tokens.length <= vocab_size < target.vocab_size
-    return 0 < target.vocab_size - vocab_size <= min(_MOST_PADDING, target.vocab_size // 100)
+    return is_padded_size(target.vocab_size, vocab_size)
+
+
+def is_padded_size(rows: int, unpadded: int) -> bool:
+    return 0 < rows - unpadded <= min(_MOST_PADDING, rows // 100)

@@ -77,7 +77,7 @@ def test_two_spellings_of_one_config_give_no_difference(compare, a, b):
         ({"architectures": ["Qwen3ForCausalLM"]}, "architectures", "breaks"),
         ({"max_position_embeddings": 4096}, "max_position_embeddings", "none"),
         ({"pad_token_id": 0}, "pad_token_id", "none"),
-        ({"dflash_config.my_own_key": 512}, "my_own_key", "none"),
+        ({"dflash_config.my_own_key": 512}, "dflash_config.my_own_key", "none"),
     ],
 )
 def test_ratings(compare, changes, field, impact):

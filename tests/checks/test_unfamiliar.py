@@ -7,6 +7,7 @@ from safetensors.numpy import load_file
 from dflash_forge import diff, export, infer_config, inspect, validate
 from dflash_forge.checkpoint.gguf_names import gguf_name
 from dflash_forge.config.dialects import read_spec
+from dflash_forge.config.speculators import write_speculators
 from dflash_forge.engines.registry import ENGINES
 from dflash_forge.variants.registry import TABLE, variant_named
 from tests.support.checkpoints import drafter_shapes, write_random, write_sparse, write_target
@@ -67,6 +68,7 @@ def test_a_lost_layer_is_still_missing_beside_a_stray_tensor(drafter):
 def test_every_class_in_the_engines_registries_is_a_known_relative():
     names = {name for engine in ENGINES if engine.classes for name in engine.classes.drafters}
     variants = {name: read_spec({"architectures": [name]}, "", TABLE).variant for name in names}
+    names = {name for name in names if not name.endswith("MTP")}  # one shares a DSpark module
     assert len(names) > 20
     assert [name for name in names if not variant_named(variants[name]).is_dflash] == []
 
@@ -153,6 +155,30 @@ def test_a_target_may_pad_its_vocabulary(drafter, tmp_path, rows, severity):
     folder, target = drafter(vocab_size=20_000), write_target(tmp_path / "target", vocab=rows)
     assert severities(validate(folder, target=target)) == {"vocab-mismatch": severity}
     assert diff(folder, target).ok == (severity == "warning")
+
+
+def test_an_error_needs_an_engine_that_fails(drafter, tmp_path):
+    target = write_target(tmp_path / "target", vocab=19_968, architectures=["Qwen3ForCausalLM"])
+    folder = drafter(vocab_size=20_000, num_target_layers=13)
+    assert not validate(folder, target=target, engine="vllm").ok
+    assert severities(validate(folder, target=target, engine="sglang")) == {
+        "vocab-mismatch": "warning",
+        "num-target-layers-mismatch": "warning",
+    }
+
+
+@pytest.mark.parametrize("width", [64, 40])
+def test_a_target_may_be_wider_than_its_drafter(drafter, tmp_path, width):
+    folder = drafter(PLAIN | EMBEDDING | {"fc.weight": (32, 3 * width)}, target_hidden_size=width)
+    assert validate(folder, target=write_target(tmp_path / "wide", hidden=width)).ok
+
+
+def test_a_new_kind_in_the_speculators_layout_is_checked_in_part(drafter):
+    folder = drafter(PLAIN | {"beam.weight": (8, 32)})
+    config = write_speculators(read_spec(drafter_config(), "", TABLE), "")
+    write_config(folder / "config.json", config | {"speculators_model_type": "beam"})
+    report = validate(folder)
+    assert report.ok and "the kind beam" in finding(report, "variant-partly-checked").message
 
 
 def test_a_config_is_written_for_token_tables_without_the_padding(drafter, tmp_path):

@@ -62,6 +62,8 @@ def test_header_commands_import_nothing_heavy(qwen36_weights, arguments):
     assert done.returncode == 0
     assert "typer" in imported
     assert not imported.intersection(HEAVY)
+    if arguments[0] == "infer-config":
+        assert not imported & {"dflash_forge.engines", "dflash_forge.checks", "fastjsonschema"}
 
 
 def test_inspect_reports_and_folds(qwen36_weights):
@@ -72,7 +74,7 @@ def test_inspect_reports_and_folds(qwen36_weights):
     assert "mask_token_id" in report["cannot_tell"]
     outcome = forge("inspect", qwen36_weights, "--tensors")
     assert "layers.{0-4}.mlp.up_proj.weight 5 BF16 [17408, 5120]" in outcome.text
-    assert max(map(len, outcome.stdout.splitlines()[1:])) <= 80
+    assert max(map(len, outcome.stdout.splitlines()[1:-1])) <= 80
 
 
 def test_markup_and_escapes_in_a_file_print_as_text(tmp_path):

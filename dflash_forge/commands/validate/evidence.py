@@ -101,4 +101,5 @@ def _has_own_layout(file: ConfigFile) -> bool:
     inputs = file.examined()
     keys = meaningful_keys(inputs.spec)
     reshaped = any(use.reshapes for path, use in KEY_USES.items() if path in keys)
+    reshaped |= inputs.spec.target_hidden_size not in (None, inputs.spec.hidden_size)
     return inputs.is_dflash and (reshaped or not is_fully_known(inputs))
