@@ -53,7 +53,7 @@ def wrong_kind(inputs: CheckInputs) -> Finding | None:
             "weights-not-dflash",
             f"The config is for DFlash, but the checkpoint has no fc and hidden_norm of a DFlash "
             f"drafter. By its tensor names it is {found.title}.",
-            "Pass the drafter's own weights with --weights.",
+            "Name the drafter's own weights.",
         )
     return None
 
@@ -121,7 +121,7 @@ def variant_against_weights(inputs: CheckInputs) -> Outcomes:
         return
     if not found.is_dflash:
         message = f"No drafter was recognised among the tensors of {inputs.anatomy.source}."
-        fix = "If the drafter has a checkpoint of its own, name it with --weights."
+        fix = "If the drafter has a checkpoint of its own, name that."
         yield warning("weights-not-checked", f"{message} Their shapes are unchecked.", fix)
     elif found.family != claimed.family:
         # Tensors that have no known name may well be those of the claimed variant.

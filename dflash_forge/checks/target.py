@@ -104,7 +104,7 @@ def depth(inputs: CheckInputs) -> Outcomes:
     elif target:
         message = f"num_target_layers is {stated}, but {target.name} has {true} layers."
         # Only SGLang uses it beside explicit taps, as a bound on them.
-        severity = error_if(not taps or (max(taps) >= stated and inputs.engine is None))
+        severity = error_if(not taps or max(taps) >= stated)
         yield Finding(
             "num-target-layers-mismatch", severity, message, f"{fix[:-1]}, or check --target."
         )

@@ -90,7 +90,7 @@ def derived_head_dim(inputs: CheckInputs) -> Outcomes:
             "head-dim-derived",
             f"head_dim is {head_dim}, which is hidden_size / heads. Drafters set it on its own, "
             "and every recorded one uses a power of two.",
-            "Pass --weights to check it against the length of q_norm.",
+            "Give `dflash-forge validate` the --weights, to check it against the length of q_norm.",
         )
 
 

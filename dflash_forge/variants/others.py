@@ -55,7 +55,7 @@ OTHER_MODELS = (
         signature=r"(^|\.)(embed_tokens|wte|(tok|word)_embeddings|token_embd|embed_in|lm_head)\.",
         order=30,
         is_last_resort=True,
-        advice="Give the drafter's weights here, and this model as --target.",
+        advice="Give the drafter's weights here; this model may be its target.",
     ),
     Variant(
         name="unknown",

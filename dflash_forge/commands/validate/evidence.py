@@ -90,7 +90,13 @@ def _found_but_unusable(finding: Finding, file: ConfigFile) -> list[Finding]:
     if finding.code == "checkpoint-not-found":
         return []
     if finding.code in (*hub.ACCESS_FAILURES, "checkpoint-ambiguous"):
-        return [warning("weights-not-checked", finding.message, "Name them with --weights.")]
+        return [
+            warning(
+                "weights-not-checked",
+                finding.message,
+                "Name them to `dflash-forge validate` with --weights.",
+            )
+        ]
     if finding.code in ("tensor-missing", "tensor-contradiction") and _has_own_layout(file):
         message = f"{finding.message} The config describes layers that are not known here."
         return [warning("weights-not-checked", message, "Load them in their engine to check them.")]

@@ -85,7 +85,7 @@ def _rewrite(path: Path, config: dict[str, Any]) -> Path | None:
         output = Output(path, replace(CONFIG, matches=lambda _: True), force=True)
         output.write_text(jsontext.dump_json(config))
     except ForgeError as failure:  # its advice is to name another output, and there is none here
-        fix = "Make the folder writable, or repair a copy of the config and give --weights."
+        fix = "Make the folder writable, or repair a copy: `dflash-forge validate` takes --weights."
         raise ForgeError(failure.finding.code, failure.finding.message, fix) from None
     return output.backup
 
