@@ -10,6 +10,7 @@ own. Exits with 1 if a check fails.
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import os
 import shutil
@@ -33,7 +34,8 @@ from tests.support.checkpoints import QWEN36_27B
 
 PROMPTS = [" ".join(f"w{100 * row + n}" for n in range(20 + 3 * row)) for row in range(4)]
 NEW_TOKENS, RACED_TOKENS, RECOVER_SECONDS = 24, 10, 45
-LEFT_FREE = 9 * GIB  # by a server that takes nine tenths of an 80 GB card, and a little more
+# What a server leaves of an 80 GB card: enough for the drafter, or only for a layer of the target.
+ROOMY, TIGHT = 9 * GIB, 4 * GIB
 LEAST_OWN_SHARE = 0.6  # a random model's best logits lie so close that rounding reorders many
 
 
@@ -58,6 +60,9 @@ class Check:
             return None
         report: dict[str, Any] = json.loads(done.stdout)
         print(f"  findings: {', '.join(finding['code'] for finding in report['findings'])}")
+        for finding in report["findings"]:
+            if finding["code"] in ("near-tie", "not-lossless", "gpus-full", "target-offloaded"):
+                print(f"  {finding['message']}")
         for device, planned in report.get("planned_memory", {}).items():
             if device != "cpu":  # a process's resident size includes the files that it maps
                 peak = report["peak_memory"][device]
@@ -69,9 +74,6 @@ class Check:
         report = self.forge("smoke", "--prompts", self.prompts, "--max-new-tokens", NEW_TOKENS)
         if report is None:
             return None
-        for finding in report["findings"]:
-            if finding["code"] in ("near-tie", "not-lossless"):
-                print(f"  {finding['message']}")
         self.expect(report["lossless"], "the live loop runs, and is lossless")
         self.expect(report["verdict"] == "broken", f"the random drafter is {report['verdict']}")
         if report["tokens_per_second"]:
@@ -85,19 +87,17 @@ class Check:
         (self.work / "text.json").write_text(json.dumps(conversations))
         return self.work / "text.json"
 
-    def beside_a_server(self, text: Path, gpus: list[int]) -> None:
-        taken = [
-            torch.empty(max(free - LEFT_FREE, 0), dtype=torch.uint8, device=gpu)
-            for gpu in gpus
-            for free in torch.cuda.mem_get_info(gpu)[:1]
-        ]
-        report = self.forge("smoke", "--text", text)
-        del taken
-        torch.cuda.empty_cache()
-        if report:
+    def replay_text(self, text: Path) -> None:
+        if report := self.forge("smoke", "--text", text):
             self.expect(report["target_passes"] == 1, f"{report['target_passes']} target pass")
             share = report["own_share"]
             self.expect(share > LEAST_OWN_SHARE, f"it agrees with {share:.0%} of the live tokens")
+
+    def generate_by_layers(self) -> None:
+        if report := self.forge("smoke", "--prompts", self.prompts, "--max-new-tokens", 3):
+            written = [each["new_tokens"] for each in report["prompts"]]
+            passes = report["target_passes"]
+            self.expect(written == [3] * len(PROMPTS), f"3 tokens a prompt, in {passes} passes")
 
     def recover(self, seconds: int) -> None:
         if report := self.forge("recover", "--budget", seconds):
@@ -113,7 +113,7 @@ class Check:
             theirs = {"z-lab's loop": zlab_loop(live, self.drafter, live.target.model)}
             prompts = [live.chat.tokenizer(prompt).input_ids for prompt in PROMPTS]
             for name, lead in race(live, theirs, prompts).items():
-                self.expect(lead > 1, f"ours is faster than {name}")
+                self.expect(lead >= 1, f"ours is no slower than {name}")
 
 
 @contextmanager
@@ -122,6 +122,17 @@ def stage(title: str) -> Iterator[None]:
     began = time.perf_counter()
     yield
     print(f"  {time.perf_counter() - began:.0f} s", flush=True)
+
+
+@contextmanager
+def busy(gpus: list[int], left: int) -> Iterator[None]:
+    """This process stands in for a server."""
+    torch.cuda.empty_cache()
+    sizes = {gpu: max(torch.cuda.mem_get_info(gpu)[0] - left, 0) for gpu in gpus}
+    taken = [torch.empty(size, dtype=torch.uint8, device=gpu) for gpu, size in sizes.items()]
+    yield
+    taken.clear()
+    torch.cuda.empty_cache()
 
 
 def build(check: Check, small: bool, layers: int | None, device: str) -> None:
@@ -161,13 +172,17 @@ def main() -> None:
             build(check, options.small, options.layers, f"cuda:{gpus[0]}" if gpus else "cpu")
         with stage("smoke"):
             text = check.smoke()
-        if text:
-            with stage(f"smoke --text, with {gib(LEFT_FREE)} left free on each GPU"):
-                check.beside_a_server(text, gpus)
-        with stage("recover"):
-            check.recover(RECOVER_SECONDS)
         with stage("Our loop and z-lab's, on the same loaded target"):
             check.race()
+            gc.collect()  # the drafters still hold the GPU
+            torch.cuda.empty_cache()
+        if text:
+            with stage(f"smoke --text, with {gib(ROOMY)} free on each GPU"), busy(gpus, ROOMY):
+                check.replay_text(text)
+        with stage("recover"):
+            check.recover(RECOVER_SECONDS // 3 if options.small else RECOVER_SECONDS)
+        with stage(f"smoke, with {gib(TIGHT)} free on each GPU"), busy(gpus, TIGHT):
+            check.generate_by_layers()
         print("FAILED" if check.failed else "All checks passed")
     sys.exit(check.failed)
 

@@ -61,6 +61,9 @@ def write_target(folder: Path, model: Any, device: str) -> None:
             torch.manual_seed(paths.index(path))
             module.apply(model._init_weights)
         tensors = {name: x.cpu() for name, x in module.state_dict(prefix=f"{path}.").items()}
+        for name, tensor in tensors.items():
+            if name.endswith("A_log"):  # a state that forgets at once would hide a wrong rollback
+                tensor.fill_(-4.0)
         module.to("meta")
         save_file(tensors, folder / f"{path}.safetensors", {"format": "pt"})
         return dict.fromkeys(tensors, f"{path}.safetensors")
