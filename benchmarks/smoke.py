@@ -1,6 +1,7 @@
 """Smoke's figures on the example pair, as Markdown tables.
 
 python -m benchmarks.smoke loop      our loop, z-lab's and trace replay, side by side
+python -m benchmarks.smoke busy      what other processes cost, with fixed and with spare threads
 python -m benchmarks.smoke command   the default command: wall time and peak memory
 python -m benchmarks.smoke wrong     what wrong values cost, and whether --against sees it
 """
@@ -9,10 +10,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,22 +24,17 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.measure import FORGE, measure
-from benchmarks.zlab_loop import race, zlab_loop
+from benchmarks.zlab_loop import live_pair, race, zlab_loop
 from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
 from dflash_forge.acceptance.statistics import Acceptance, paired_difference
 from dflash_forge.acceptance.verdict import judge
-from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.commands.inputs import require_config
-from dflash_forge.progress import silent
-from dflash_forge.runtime.chat import Chat
+from dflash_forge.runtime.decode import Reply
 from dflash_forge.runtime.devices import Request
 from dflash_forge.runtime.greedy import record_trace
-from dflash_forge.runtime.measure import Live, SmokeSetup
+from dflash_forge.runtime.measure import Live
 from dflash_forge.runtime.replay import replay
-from dflash_forge.runtime.sampling import Sampling
-from dflash_forge.runtime.target_files import TargetFiles, place
 from dflash_forge.runtime.trace import Trace, TraceInfo, trace_output
-from dflash_forge.targets.load import load_target
+from dflash_forge.runtime.turns import finish_in_turns
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
@@ -45,22 +43,16 @@ NEW_TOKENS = 48
 
 @contextmanager
 def traced(folder: Path, device: str) -> Iterator[tuple[Live, Trace]]:
-    facts, checkpoint = load_target(TARGET), open_checkpoint(folder)
-    files = TargetFiles.fetch(facts)
-    placement = place(Request.parse(device=device, dtype="float32"), facts, [checkpoint])
-    setup = SmokeSetup(
-        files, placement, [(checkpoint, require_config(folder).usable().resolved)], silent
-    )
-    chat, layers = Chat(files), tuple(range(facts.num_hidden_layers))
-    info = TraceInfo(TARGET, files.fingerprint, layers, BUILT_IN_PROMPTS, NEW_TOKENS)
-    ids = chat.encode(BUILT_IN_PROMPTS, NEW_TOKENS)
-    with tempfile.TemporaryDirectory() as scratch, setup.live(chat, NEW_TOKENS, Sampling()) as live:
-        yield (
-            live,
-            record_trace(
-                live.target, info, ids, chat.stop_ids, trace_output(Path(scratch, "trace"))
-            ),
-        )
+    request = Request.parse(device=device, dtype="float32")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        live_pair(folder, TARGET, request, NEW_TOKENS) as live,
+    ):
+        fingerprint, layers = live.setup.files.fingerprint, tuple(range(live.target.depth))
+        info = TraceInfo(TARGET, fingerprint, layers, BUILT_IN_PROMPTS, NEW_TOKENS)
+        ids = live.chat.encode(BUILT_IN_PROMPTS, NEW_TOKENS)
+        output = trace_output(Path(scratch, "trace"))
+        yield live, record_trace(live.target, info, ids, live.chat.stop_ids, output)
 
 
 def loop(folder: Path, device: str) -> None:
@@ -72,12 +64,36 @@ def loop(folder: Path, device: str) -> None:
         }
         prompts = [rollout.tokens[: rollout.prompt_length] for rollout in trace.rollouts]
         print(f"float32, {device}, {torch.get_num_threads()} threads, prefill included\n")
-        race(live, loops, prompts * 2)
-        began = time.perf_counter()
+        race(live, loops, prompts)
+        began = time.process_time()
         replay(live.drafters[0], trace, live.setup.layers[0])
-        seconds = time.perf_counter() - began
+        seconds = time.process_time() - began
     new = sum(len(rollout.tokens) - rollout.prompt_length for rollout in trace.rollouts)
-    print(f"| replay of a trace | {new / seconds:.1f} | | |")
+    print(f"| replay of a trace, in CPU time | {new / seconds:.1f} | | |")
+
+
+def busy(folder: Path, device: str) -> None:
+    request = Request.parse(device=device, dtype="float32")
+    with live_pair(folder, TARGET, request, 16) as live:
+        prompt, most = live.chat.encode(BUILT_IN_PROMPTS, 16)[1], live.threads.most
+
+        def row(name: str, on_step: Callable[[], None]) -> None:
+            reply = Reply(live.speculator, prompt, 16, (), live.sampler)
+            turns = finish_in_turns(reply, live.sampler, on_step).turns
+            step = sum(turn.seconds for turn in turns) / len(reply.steps)
+            plain = sum(turn.plain_seconds for turn in turns) / len(turns)
+            threads = torch.get_num_threads()
+            print(f"| {name} | {threads} | {1000 * step:.0f} | {1000 * plain:.0f} |", flush=True)
+
+        live.speculator.decode(prompt, 3, (), live.sampler)  # warms up
+        print("| Host | Threads | Draft-verify step, ms | Plain step, ms |\n|---|---|---|---|")
+        row("as it is", lambda: None)
+        with ExitStack() as stack:
+            for _ in range(most):
+                stack.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
+            row(f"{most} more busy processes", lambda: None)
+            live.threads.adjust()
+            row("the same, with spare threads", live.threads.adjust)
 
 
 def command(folder: Path, device: str) -> None:
@@ -132,6 +148,7 @@ def _cells(steps: list[list[int]], best: list[list[int]], drafts: int) -> str:
 def main() -> None:
     tables: dict[str, Callable[[Path, str], None]] = {
         "loop": loop,
+        "busy": busy,
         "command": command,
         "wrong": wrong,
     }

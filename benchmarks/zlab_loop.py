@@ -79,21 +79,25 @@ def race(live: Live, others: Mapping[str, Loop], prompts: Sequence[list[int]]) -
         stops = live.chat.stop_ids
         return live.speculator.decode(prompt, live.new_tokens, stops, live.sampler).tokens
 
+    # One thread's CPU time leaves out the waiting on a busy host.
+    is_alone = live.target.device.type == "cpu" and live.threads.most == 1
+    clock = time.process_time if is_alone else time.perf_counter
     loops = {OURS: ours, **others}
     seconds: dict[str, list[float]] = {name: [] for name in loops}  # a token, for each prompt
     # These warm up, and plain decoding shows the checks how much rounding explains.
     first = Reply(live.speculator, prompts[0], live.new_tokens, (), live.sampler)
-    plain = finish_in_turns(first, live.sampler, lambda: None).plain
+    plain = finish_in_turns(first, live.sampler, live.threads.adjust).plain
     for decode in others.values():
         decode(prompts[0])
     checks = {name: LosslessCheck(live.target) for name in loops}
     for check in checks.values():
         check.add(OURS, first.tokens, len(prompts[0]), plain)
     for turn, prompt in enumerate(prompts):
+        live.threads.adjust()
         for name in reversed(loops) if turn % 2 else loops:
-            began = time.perf_counter()
+            began = clock()
             tokens = loops[name](prompt)
-            seconds[name].append((time.perf_counter() - began) / (len(tokens) - len(prompt)))
+            seconds[name].append((clock() - began) / (len(tokens) - len(prompt)))
             checks[name].add(name, tokens, len(prompt))
     print("| Run | Tokens/s | Ours is faster by (95%) | Lossless |\n|---|---|---|---|")
     most = {}
