@@ -4,7 +4,6 @@ import warnings
 
 import pytest
 import torch
-from tests.support.formats import FORMATS, TOKENS, files_of, logits_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dflash_forge import smoke
@@ -16,6 +15,7 @@ from dflash_forge.runtime.resident import load_model
 from dflash_forge.runtime.sampling import Sampler, Sampling
 from dflash_forge.runtime.streamed import StreamedTarget
 from dflash_forge.runtime.target import NORMED, Target
+from tests.support.formats import FORMATS, TOKENS, files_of, logits_of
 from tests.support.models import DFLASH2, random_drafter
 from tests.support.simulated_gpus import simulated_gpus
 from tests.support.targets import FAMILIES, random_target, save_drafter, save_target

@@ -7,6 +7,7 @@ and asynchrony are not simulated.
 import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -19,6 +20,7 @@ _ANY_DEVICES = {"copy_", "view_as", "expand_as", "reshape_as", "_has_compatible_
 _INDEXING = {"__getitem__", "__setitem__"}
 # These make the host wait for the device.
 _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "equal"}
+_PROPERTIES = SimpleNamespace(memory_clock_rate=2_600_000, memory_bus_width=5120)
 
 
 class WrongDevice(RuntimeError):
@@ -79,6 +81,8 @@ class SimulatedGpus(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("numpy", "__array__"):
             raise WrongDevice(f"can't convert {device} device type tensor to numpy")
+        if name == "histc":  # only CUDA counts integers
+            args = (args[0].float(), *args[1:])
         self.products[str(device)] += name == "linear"
         self.waits += name in _READS or name == "new_tensor" or _indexes_on_host(name, args)
         return _put(func(*args, **kwargs), device)
@@ -164,6 +168,9 @@ def simulated_gpus(free, without_transfers_in=None):
         "device_count": lambda: len(free),
         "mem_get_info": lambda index: (free[_parsed(index).index],) * 2,
         "max_memory_allocated": lambda index: 0,
+        # transformers asks these when it chooses a kernel for experts.
+        "get_device_capability": lambda device=None: (9, 0),
+        "get_device_properties": lambda device=None: _PROPERTIES,
         "synchronize": lambda device=None: None,
     }
     with ExitStack() as stack:
