@@ -18,6 +18,7 @@ HOME = Path(__file__).parents[2] / "build" / "oracles"
 ENGINES = [
     "dflash==0.1.0",
     "speculators==0.9.0",
+    "specforge==0.2.0",
     "hs-connectors==0.9.0",
     "xgrammar==0.2.9",
     "apache-tvm-ffi==0.1.11",
