@@ -26,9 +26,13 @@ class Verdict:
 
 
 def judge(
-    acceptance: Acceptance, *, code: Acceptance | None = None, recover: str = "dflash-forge recover"
+    acceptance: Acceptance,
+    *,
+    code: Acceptance | None = None,
+    recover: str = "dflash-forge recover",
+    export: str = "dflash-forge export",
 ) -> Verdict:
-    """`code` is the part of the steps known to be on code; `recover`, the command to suggest."""
+    """`code` is the part of the steps known to be on code; the others are commands to suggest."""
     (low, high), steps = acceptance.interval, acceptance.steps
 
     def level(threshold: float) -> float:
@@ -39,9 +43,9 @@ def judge(
         return part.steps >= STEPS_TO_JUDGE and part.interval[0] > level(threshold)
 
     if clears(acceptance, MISCONFIGURED[1]):
-        return _healthy(_figure(acceptance))
+        return _healthy(_figure(acceptance), export)
     if code and clears(code, CODE):
-        return _healthy(f"{_figure(code)} on the code prompts")
+        return _healthy(f"{_figure(code)} on the code prompts", export)
     is_dead = acceptance.length <= level(DEAD) and high < level(MISCONFIGURED[0])
     if is_dead and steps >= STEPS_TO_CONDEMN:
         return _broken(acceptance, recover)
@@ -56,12 +60,12 @@ def _figure(acceptance: Acceptance) -> str:
     return f"Acceptance length {acceptance.length:.2f} ({low:.2f} to {high:.2f})"
 
 
-def _healthy(figure: str) -> Verdict:
+def _healthy(figure: str, export: str) -> Verdict:
     message = (
         f"{figure} is above what misconfigured drafters are reported to reach. "
         "The pair works, though a slightly wrong value could still be costing some speed."
     )
-    fix = "`dflash-forge export` writes a folder and a launch line for your engine."
+    fix = f"Write a folder and a launch line with `{export}`, or the same for your engine."
     return Verdict("healthy", info("verdict-healthy", message, fix))
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from dflash_forge.commands.new_config import shell_path
 from dflash_forge.commands.validate.job import validate
 from dflash_forge.commands.validate.report import ValidateReport
 from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.registry import Release, parse_engine
 from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.io import files, hub
+from dflash_forge.io.advice import NextSteps
 from dflash_forge.server.identify import Identity
 
 _MOST_FAULTS = 3  # the table lists the likeliest first
@@ -56,12 +56,19 @@ class Suspects:
     def next_step(self) -> str:
         if self.other_method:
             return f"The server speculates with {self.other_method}; the thresholds are DFlash's."
+        if self._has_workaround():
+            return (
+                f"Upgrade {self.release}, or serve an export that works around its faults: "
+                f"`{self._steps().export(self.engine)}`. If it stays low: {self._smoke()}"
+            )
         if self._config_findings:
             return (
                 f"Start with the findings on the served drafter. If it stays low: {self._smoke()}"
             )
         if self.validation:
-            return f"Nothing is wrong on paper. Measure it without the engine: {self._smoke()}"
+            gaps = " and the ".join(self.validation.unchecked)
+            found = "Nothing is wrong on paper" + (f" (not checked: the {gaps})." if gaps else ".")
+            return f"{found} Measure it without the engine: {self._smoke()}"
         check = f"dflash-forge probe {shlex.quote(self.url)} --config DRAFTER"
         if self.release and (fixes := [fault.fixed for fault in self._faults if fault.fixed]):
             return (
@@ -71,15 +78,21 @@ class Suspects:
             )
         return f"The cause may be the engine or the drafter. Name the one that it serves: {check}"
 
-    def _smoke(self) -> str:
+    def _has_workaround(self) -> bool:
+        """Whether an export for this release would mend a fault that lowers acceptance."""
+        faults = self.release.silent_faults if self.release else []
+        mended = {fault.code for fault in faults if fault.workaround}
+        return any(finding.code in mended for finding in self._config_findings)
+
+    def _steps(self) -> NextSteps:
         assert self.checked and self.validation
-        words = [shell_path(self.checked)]
         if self.checked.endswith(".json") and files.occupied(Path(self.checked)):
-            words = [shell_path(Path(self.checked).parent), "--config", *words]
-        if self.validation.target:
-            words += ["--target", self.validation.target]
+            return NextSteps(str(Path(self.checked).parent), self.validation.target, self.checked)
+        return NextSteps(self.checked, self.validation.target)
+
+    def _smoke(self) -> str:
         return (
-            f"dflash-forge smoke {shlex.join(words)} --json > smoke.json; "
+            f"{self._steps().smoke()} --json > smoke.json; "
             f"dflash-forge probe {shlex.quote(self.url)} --smoke smoke.json"
         )
 

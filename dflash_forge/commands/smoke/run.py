@@ -27,6 +27,7 @@ from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.tracing import Tracer
 from dflash_forge.findings import Finding, info, warning
 from dflash_forge.io import files
+from dflash_forge.io.advice import NextSteps
 from dflash_forge.io.writing import Output
 from dflash_forge.layers.widening import widened_products
 from dflash_forge.progress import Progress
@@ -64,6 +65,7 @@ class Run:
         self.unused = unused_recovered(file, checkpoint, ["smoke", *words, "--config"])
         words += ["--config", shell_path(config)] if config else []
         self.recover = shlex.join(["dflash-forge", "recover", *words])
+        self.export = NextSteps(os.fspath(drafter), self.facts.name, config).export("vllm")
 
     def _other(self, against: files.PathLike) -> Runnable:
         if is_config(against):
@@ -138,7 +140,12 @@ class Run:
 
     def _judge(self, setup: SmokeSetup, prompts: Sequence[Prompt], steps: Steps) -> Verdict:
         code = [each for prompt, each in zip(prompts, steps, strict=True) if prompt.kind == "code"]
-        return judge(_pooled(setup, steps), code=_pooled(setup, code), recover=self.recover)
+        return judge(
+            _pooled(setup, steps),
+            code=_pooled(setup, code),
+            recover=self.recover,
+            export=self.export,
+        )
 
     @property
     def _checkpoints(self) -> list[Checkpoint]:
