@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checks.assumed import assumed_values, other_target
 from dflash_forge.checks.engine_view import view_of, with_named_engine
 from dflash_forge.checks.inputs import CheckInputs, examine
 from dflash_forge.checks.rules import diagnose
-from dflash_forge.commands.export.config_file import portable_name
 from dflash_forge.commands.export.workarounds import Plan
 from dflash_forge.commands.inputs import ConfigFile, defaults_used
+from dflash_forge.commands.new_config import for_publishing
+from dflash_forge.commands.recovered import unused_recovered
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.config.provenance import NOTE_KEY, Note, read_note
+from dflash_forge.config.provenance import read_note
 from dflash_forge.config.zlab import write_zlab
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.registry import ENGINES
-from dflash_forge.findings import Finding, ForgeError, warning
+from dflash_forge.findings import Finding, ForgeError
+from dflash_forge.io.advice import shell_path
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.variants.registry import variant_named
 
@@ -56,19 +59,20 @@ def require_exportable(checkpoint: Checkpoint, anatomy: Anatomy, engine: Engine)
 
 
 def checked_spec(
-    config: ConfigFile, anatomy: Anatomy, target: TargetFacts
+    config: ConfigFile, checkpoint: Checkpoint, anatomy: Anatomy, target: TargetFacts, engine: str
 ) -> tuple[ResolvedConfig, list[Finding]]:
     """The complete spec. Raises if the weights or the target contradict it."""
-    note = Note(portable_name(target), read_note(config.raw, config.origin).assumed)
+    note = read_note(config.raw, config.origin)
     inputs = config.usable(anatomy, target)
     _refuse_guesses(inputs)
     # vLLM has no default activation for the speculators layout.
     spec = inputs.resolved.replace(hidden_act=inputs.resolved.hidden_act)
     findings = defaults_used(spec, config.origin)
-    spec = spec.replace(extras={**spec.extras, NOTE_KEY: note.to_json()})
+    spec = spec.replace(extras=for_publishing(spec.extras, note, checkpoint, target))
 
     def faults(raw: dict[str, Any]) -> tuple[Finding, ...]:
-        return diagnose(examine(raw, config.origin, anatomy=anatomy, target=target)).findings
+        seen = examine(raw, config.origin, anatomy=anatomy, target=target, engine=engine)
+        return diagnose(replace(seen, path=config.path)).findings
 
     findings += faults(write_zlab(spec.as_stated()))
     refuse_errors(findings)
@@ -77,9 +81,9 @@ def checked_spec(
         for found in faults(config.raw)
         if found.code in _AMBIGUITIES
     ]
+    findings += [found for found in other_target(inputs) if isinstance(found, Finding)]
     if note.assumed:
-        message = f"These values are assumed, not measured: {', '.join(note.assumed)}."
-        findings.append(warning("values-assumed", message, "Run `dflash-forge recover` first."))
+        findings += [replace(found, severity="warning") for found in assumed_values(inputs)]
     return spec, [*config.findings, *findings]
 
 
@@ -114,6 +118,17 @@ def engine_findings(plan: Plan) -> list[Finding]:
         replace(found, fix=fix) if found.code == "engine-differs" else found
         for found in with_named_engine([], view)
     ]
+
+
+def recovered_config_unused(
+    config: ConfigFile, checkpoint: Checkpoint, options: Mapping[str, object]
+) -> list[Finding]:
+    """`options` are this export's own, by flag; the advice repeats them with the other config."""
+    words = ["export", shell_path(checkpoint.source)]
+    for flag, value in options.items():
+        if value:
+            words += [flag] if value is True else [flag, str(value)]
+    return unused_recovered(config, checkpoint, [*words, "--force", "--config"])
 
 
 def refuse_errors(findings: Sequence[Finding]) -> None:

@@ -10,31 +10,23 @@ from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.config.speculators import write_speculators
 from dflash_forge.config.zlab import write_zlab
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.names import public_name
 
 _VLLM_TAPS = "eagle_aux_hidden_state_layer_ids"
 _LOCAL_CLASS = re.compile(r"(\w{1,60})\.\w+")
-
-
-def portable_name(target: TargetFacts, local: str | None = None) -> str:
-    """The target's hub id if it is known, and only otherwise its place on this machine."""
-    if Path(target.name).is_absolute() and target.hub_id and not target.adapter:
-        return target.hub_id
-    return local or target.name
 
 
 def exported_config(
     layout: str, spec: ResolvedConfig, original: dict[str, Any], verifier: str, target: TargetFacts
 ) -> dict[str, Any]:
     if layout == "speculators":
-        config = write_speculators(
-            spec.as_stated(), portable_name(target, verifier), target.architectures
+        name = public_name(target)
+        return write_speculators(
+            spec.as_stated(), verifier if name == target.name else name, target.architectures
         )
-    else:
-        config = write_zlab(spec.as_stated())
-        if original.get(_VLLM_TAPS):  # early vLLM releases and some vendors' classes need it
-            config[_VLLM_TAPS] = [tap + 1 for tap in spec.target_layer_ids]
-    if Path(str(config.get("_name_or_path"))).is_absolute():
-        del config["_name_or_path"]
+    config = write_zlab(spec.as_stated())
+    if original.get(_VLLM_TAPS):  # early vLLM releases and some vendors' classes need it
+        config[_VLLM_TAPS] = [tap + 1 for tap in spec.target_layer_ids]
     return config
 
 

@@ -73,7 +73,13 @@ def export(
     facts, line_findings = line_target(line, target) if line else (None, [])
     facts = facts or require_target(target, given)
     given = given or inferred_config(checkpoint, anatomy, facts)
-    spec, findings = checks.checked_spec(given, anatomy, facts)
+    spec, findings = checks.checked_spec(given, checkpoint, anatomy, facts, release.engine.name)
+    options = {
+        "--target": facts.name, "--for": engine, "-o": folder, "--command": command, "--copy": copy,
+        "--tp": tensor_parallel > 1 and tensor_parallel, "--drafts": drafts,
+        "--target-gguf": target_gguf,
+    }  # fmt: skip
+    findings += checks.recovered_config_unused(given, checkpoint, options)
     if line:
         drafts = drafts_to_keep(line, spec.drafts_per_step) if drafts is None else drafts
         if tensor_parallel == 1:
