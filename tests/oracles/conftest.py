@@ -1,11 +1,13 @@
 """Makes the engines that `python -m tests.oracles.install` fetched importable."""
 
+import json
 import os
+import subprocess
 import sys
 
 import pytest
 
-from tests.oracles.install import HOME, PARTS
+from tests.oracles.install import HOME, PARTS, release
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,3 +24,27 @@ def oracles():
 def oracle_environment(oracles):
     """Environment variables for a subprocess that imports what this process can."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+@pytest.fixture(scope="session")
+def in_release(tmp_path_factory):
+    """Run launch lines through one release, which is fetched the first time that it is needed."""
+
+    def run(engine, version, lines, load=False):
+        folders = [HOME.parents[1], *release(engine, version)]
+        environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(tmp_path_factory.mktemp("home")),
+            "PYTHONPATH": os.pathsep.join(map(str, folders)),
+            "HF_HUB_OFFLINE": "1",
+            "OMP_NUM_THREADS": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+        }
+        requests = json.dumps([{"arguments": line, "load": load} for line in lines])
+        command = [sys.executable, "-m", "tests.oracles.in_release", engine]
+        output = subprocess.check_output(
+            command, input=requests, env=environment, text=True, timeout=900
+        )
+        return json.loads(output.splitlines()[-1])
+
+    return run

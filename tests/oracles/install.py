@@ -4,6 +4,7 @@ Run as `python -m tests.oracles.install` in an environment with the `run` extra.
 compiled and the environment is not changed. Each part is fetched once.
 """
 
+import re
 import shutil
 import subprocess
 import sys
@@ -37,6 +38,7 @@ LIBRARIES = """
     msgspec openai orjson partial-json-parser pillow prometheus_client protobuf psutil py-cpuinfo
     pybase64 pydantic pydantic-settings python-dotenv pyzmq requests sentencepiece uvloop
 """.split()  # noqa: SIM905
+_COMPILED = r"\.(so|a|cubin|hsaco)(\.[0-9]+)*$"
 
 
 def pip(*arguments):
@@ -48,11 +50,11 @@ def install(folder, *arguments):
 
 
 def unpack_wheel(folder, requirement):
-    """Keep the Python files of a wheel and leave out its GPU libraries."""
+    """Keep the source and data files of a wheel, and leave out its compiled libraries."""
     with tempfile.TemporaryDirectory() as scratch:
         pip("download", "--no-deps", "--only-binary", ":all:", "--dest", scratch, requirement)
         with zipfile.ZipFile(next(Path(scratch).iterdir())) as wheel:
-            wanted = [name for name in wheel.namelist() if name.endswith((".py", "/METADATA"))]
+            wanted = [name for name in wheel.namelist() if not re.search(_COMPILED, name)]
             wheel.extractall(folder, wanted)
 
 
@@ -77,17 +79,31 @@ PARTS = {
 }
 
 
-def main():
-    HOME.mkdir(parents=True, exist_ok=True)
-    for name, (fetch, *arguments) in PARTS.items():
-        folder, stamp = HOME / name, HOME / f"{name}.txt"
-        wanted = "\n".join(arguments)
-        if stamp.exists() and stamp.read_text() == wanted:
-            continue
+def ensure(name, fetch, *arguments):
+    folder, stamp = HOME / name, HOME / f"{name}.txt"
+    wanted = "\n".join(arguments)
+    if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Fetching {name}", file=sys.stderr)
         shutil.rmtree(folder, ignore_errors=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
         fetch(folder, *arguments)
         stamp.write_text(wanted)
+    return folder
+
+
+def release(engine, version):
+    """The folders to import one release from: its own, and the transformers that it pins."""
+    folder = ensure(f"releases/{engine}-{version}", unpack_wheel, f"{engine}=={version}")
+    requirements = next(folder.glob("*.dist-info/METADATA")).read_text()
+    if not (pin := re.search(r"^Requires-Dist: transformers==(\S+)", requirements, re.M)):
+        return [folder]
+    packages = (f"transformers=={pin[1]}", "huggingface_hub==1.33.0")
+    return [folder, ensure(f"releases/transformers-{pin[1]}", install, "--no-deps", *packages)]
+
+
+def main():
+    for name, (fetch, *arguments) in PARTS.items():
+        ensure(name, fetch, *arguments)
 
 
 if __name__ == "__main__":

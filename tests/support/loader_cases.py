@@ -42,7 +42,7 @@ CASES = {
     "training state": Case({"vllm": NAMES}, extra={"verifier_norm.weight": (128,)}),
     "unknown tensor": Case({"vllm": "tensor-unknown"}, extra={"gate.weight": (1, 128)}),
     "another file name": Case({"z-lab": FILES}, file="drafter.safetensors"),
-    "packed MLP": Case(packed=_MLP),
+    "packed MLP": Case({"sglang": PACKING}, packed=_MLP),
     "packed layers": Case(packed=("_proj",)),
     "packed fc": Case({"sglang": PACKING}, packed=("_proj", "fc")),
 }

@@ -6,6 +6,8 @@ parameter was filled. A tensor that it cannot place leaves random weights and no
 
 from __future__ import annotations
 
+import re
+
 from dflash_forge.engines import common_faults as common
 from dflash_forge.engines import loading
 from dflash_forge.engines.faults import KnownFault
@@ -21,6 +23,22 @@ def _builds_quantized_fc(setup: Setup) -> bool:
     own_head = setup.effective.value("has_own_lm_head") and get("quantization_config")
     is_lilicorr = "LiLiCorrDraftModel" in (get("architectures") or ())
     return bool(setup.effective.value("has_embed_tokens") or own_head or is_lilicorr)
+
+
+def _left_unquantized(setup: Setup) -> str:
+    """Its layers have bare names such as o_proj, which an exclusion by path never matches."""
+    if not setup.weights or not setup.quantized(r"_proj$") or _builds_quantized_fc(setup):
+        return ""
+    settings = setup.effective.get("quantization_config") or {}
+    entries = re.findall(r"'([^']*)'", str(settings))
+    if any(
+        "proj" in entry and not re.search("layers|attn|mlp|projection", entry) for entry in entries
+    ):
+        return ""  # this exclusion may match a bare name
+    quantized = setup.quantized()
+    layers = (name.rpartition(".")[0] for name in setup.weights.checkpoint.tensors)
+    plain = [name for name in layers if name.endswith("_proj") and name not in quantized]
+    return f"{plain[0]} is not quantized" if plain else ""
 
 
 def reads_name(stored: str, name: str) -> bool:
@@ -83,6 +101,16 @@ LOADER_FAULTS = (
         source=MODEL,
         holds=loading.packed(r"\.(kernel|hidden)_projection$"),
         fix="Quantize the drafter with kernel_projection and hidden_projection left out.",
+    ),
+    KnownFault(
+        code="engine-quantization",
+        since="0.5.15",
+        effect="ruins",
+        does="builds every projection of a quantized drafter quantized, whatever paths the config "
+        "excludes, and leaves the unquantized ones unfilled",
+        source=MODEL,
+        holds=_left_unquantized,
+        fix="Quantize all of the layers' projections or none, or serve the drafter with vLLM.",
     ),
     KnownFault(
         code="engine-quantization",

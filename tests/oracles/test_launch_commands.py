@@ -1,0 +1,96 @@
+"""Printed commands, through the checks of the oldest release that export names and the newest."""
+
+import json
+import shutil
+from collections import defaultdict
+
+import pytest
+
+from dflash_forge import ForgeError, export
+from dflash_forge.engines.registry import parse_engine
+from dflash_forge.references.records import find_reference
+from tests.support.checkpoints import shapes_of_reference, write_sparse
+from tests.support.fixtures import DRAFTERS, TARGETS
+from tests.support.validate import published_configs, write_config
+from tests.test_fixtures import WEIGHTS
+
+pytestmark = pytest.mark.oracle
+
+FLOAT16, LONG = {"torch_dtype": "float16"}, {"max_position_embeddings": 16384}
+# The drafter, its target, and changes to the target. Each drafter has 11 drafts for a step.
+PAIRS = {
+    "plain": ("flat", "dense", {}),
+    "mixed layers, hybrid target": ("nested", "hybrid", {}),
+    "DFlash 2, float16 target": ("dflash2", "dense", FLOAT16),
+    "longer target": ("dflash2", "dense", LONG),
+}
+# The bare command on an engine's release, and how that release answers it.
+CURED = [
+    (
+        "vllm@0.26.0",
+        "mixed layers, hybrid target",
+        "--max-num-batched-tokens",
+        "does not allow any",
+    ),
+    ("sglang@0.5.11", "mixed layers, hybrid target", "--disable-radix-cache", "with radix cache"),
+    ("sglang@1.0.1", "longer target", "--context-length", "greater than the derived"),
+]
+
+
+def exported(folder, pair, engine):
+    drafter, target, changes = PAIRS[pair]
+    write_sparse(folder / "drafter" / "model.safetensors", WEIGHTS[drafter][1])
+    shutil.copy(DRAFTERS[drafter], folder / "drafter" / "config.json")
+    config = json.loads(TARGETS[target].read_text()) | changes
+    write_config(folder / "target" / "config.json", config)
+    return export(folder / "drafter", folder / "out", engine=engine, target=folder / "target")
+
+
+def assert_all_start(in_release, subtests, engine, reports):
+    by_release = defaultdict(dict)
+    for name, report in reports.items():
+        for version in (report.minimum_version.version, parse_engine(engine).version):
+            by_release[version][name] = report
+    for version, group in by_release.items():
+        results = in_release(engine, version, [report.arguments for report in group.values()])
+        for (name, report), result in zip(group.items(), results, strict=True):
+            with subtests.test(f"{name} on {version}"):
+                assert "error" not in result, result["error"]
+                assert result["draft_tokens"] == report.draft_tokens
+                assert result["dtypes"] == ["torch.bfloat16"] * 2
+                assert result.get("captures", True)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_printed_commands_pass(in_release, subtests, tmp_path, engine):
+    reports = {pair: exported(tmp_path / pair, pair, engine) for pair in PAIRS}
+    assert_all_start(in_release, subtests, engine, reports)
+
+
+@pytest.mark.parametrize(("engine", "pair", "flag", "refusal"), CURED)
+def test_a_workaround_is_needed_and_enough(in_release, tmp_path, engine, pair, flag, refusal):
+    line = list(exported(tmp_path, pair, engine).arguments)
+    at = line.index(flag)
+    bare = line[:at] + line[at + (1 if line[at + 1].startswith("--") else 2) :]
+    cured, refused = in_release(*engine.split("@"), [line, bare])
+    assert "error" not in cured, cured["error"]
+    assert refusal in refused["error"]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_commands_for_published_drafters_pass(in_release, subtests, shared, tmp_path, engine):
+    reports = {}
+    for path, target in published_configs(shared):
+        reference, folder = find_reference(path.parent.name), tmp_path / path.parent.name
+        # A target with code of its own cannot be opened from its config alone.
+        if not hasattr(target, "read_text") or "auto_map" in target.read_text():
+            continue
+        write_sparse(folder / "model.safetensors", shapes_of_reference(reference))
+        try:
+            report = export(folder, folder / "out", engine=engine, target=target, config=path)
+        except ForgeError as refusal:
+            print(path.parent.name, refusal)
+        else:
+            reports[path.parent.name] = report
+    print({k: (r.minimum_version.version, r.arguments[3:]) for k, r in reports.items()})
+    assert_all_start(in_release, subtests, engine, reports)
