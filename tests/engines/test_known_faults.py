@@ -11,6 +11,7 @@ from dflash_forge.engines.faults import version_numbers
 from dflash_forge.engines.registry import ENGINES, parse_engine
 from dflash_forge.engines.setup import Launch
 from dflash_forge.targets.load import load_target
+from scripts.build_faults_page import PAGE, faults_page
 from tests.support.fixtures import DRAFTERS, TARGETS
 from tests.support.validate import GONE, MASK, F, S, changed, severities, write_config
 
@@ -180,3 +181,7 @@ def test_a_running_release_has_only_its_own_silent_faults():
              for version in ("0.20.1+cu128", "0.21.1rc1.dev5+gabc", "0.26.0")]  # fmt: skip
     assert [{EARLY, SLIDING} <= each for each in codes] == [True, True, False]
     assert not any(BUDGET in each for each in codes)
+
+
+def test_the_manual_lists_the_tables():
+    assert PAGE.read_text() == faults_page(), "run python -m scripts.build_faults_page"

@@ -1,0 +1,51 @@
+"""Write docs/engine-faults.md from the engines' tables: python -m scripts.build_faults_page"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from dflash_forge.engines.engine import Engine
+from dflash_forge.engines.faults import KnownFault
+from dflash_forge.engines.registry import ENGINES
+
+PAGE = Path(__file__).parents[1] / "docs" / "engine-faults.md"
+
+_INTRODUCTION = """\
+# Known faults by release
+
+`validate`, `export` and `probe` read these tables; [engines](engines.md#known-faults) says how.
+`python -m scripts.build_faults_page` writes this page from them. Which drafter classes a release
+has, and which targets it can tap, is in each engine's `classes.json`.
+
+| Effect | Meaning |
+|---|---|
+| stops | the engine raises |
+| ruins | it runs, and next to nothing is accepted |
+| weakens | it runs, and fewer drafts may be accepted |
+| risks | it fails in cases that the files cannot show |
+"""
+
+
+def _releases(engine: Engine, fault: KnownFault) -> str:
+    faulty = [release for release in engine.releases if fault.is_in(release)]
+    if not faulty:
+        return f"before {fault.fixed}"
+    if fault.fixed is None:
+        return "all" if len(faulty) == len(engine.releases) else f"from {faulty[0]}"
+    return " to ".join(dict.fromkeys([faulty[0], faulty[-1]]))
+
+
+def faults_page() -> str:
+    lines = [_INTRODUCTION]
+    for engine in ENGINES:
+        lines += [f"## {engine.title}\n", "| Releases | Effect | It | Source |\n|---|---|---|---|"]
+        for fault in engine.known_faults:
+            does = fault.does.replace("*", r"\*")
+            cells = (_releases(engine, fault), fault.effect, does, f"`{fault.source}`")
+            lines.append(f"| {' | '.join(cells)} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(faults_page())
