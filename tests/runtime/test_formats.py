@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -28,7 +29,8 @@ ROUNDING = {
     **dict.fromkeys(("dense-ct-w4a16", "dense-ct-w4a16-asym", "hybrid-ct-w4a16"), 0.13),
     **dict.fromkeys(("dense-ct-mxfp4", "dense-bnb-nf4"), 0.13),
     **dict.fromkeys(("dense-auto-round", "dense-auto-round-awq"), 0.13),
-    "dense-gptq": 0.2,
+    "dense-gptq": 0.2,  # these two move weights on purpose, to keep the outputs close
+    "dense-awq": 0.26,
     "dense-auto-round-gptq-3bit": 0.23,
 }
 CPU = torch.device("cpu")
@@ -157,6 +159,14 @@ def test_ggmls_one_and_two_bit_types(tmp_path, kind, width, start):
     (tmp_path / "block").write_bytes(np.float16(0.5).tobytes() + bytes([0b11100100] * 16))
     numbers = gguf_numbers(Stored("w", kind, (1, width), tmp_path / "block", 0, 18))
     assert (2 * numbers.read(weight.Reader(CPU), torch.float32)[0, :4]).tolist() == start
+
+
+def test_reading_many_tensors_keeps_few_files_open(tmp_path):
+    (tmp_path / "experts").write_bytes(bytes(200))
+    reader, before = weight.Reader(CPU), len(psutil.Process().open_files())
+    for offset in range(200):
+        reader.whole(Stored("w", "U8", (1,), tmp_path / "experts", offset, 1))
+    assert len(psutil.Process().open_files()) < before + 50
 
 
 def drop(ending):

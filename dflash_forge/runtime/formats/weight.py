@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from math import prod
 
 import numpy as np
@@ -26,12 +27,13 @@ class LayoutError(Exception):
 
 
 class Reader:
-    """Hands stored tensors to a decoder on one device. Files stay mapped as long as it lives."""
+    """Hands stored tensors to a decoder on one device, from memory or from their mapped files."""
 
     def __init__(self, device: torch.device | str, held: dict[Stored, Tensor] | None = None):
         self.device = torch.device(device)
         self._held = held or {}
-        self._mapped: dict[Stored, Tensor] = {}
+        # Each mapping holds a file descriptor, and one layer's experts can be thousands of tensors.
+        self._map = lru_cache(maxsize=16)(_mapped)
 
     def whole(self, stored: Stored) -> Tensor:
         return self.in_place(stored).to(self.device)
@@ -41,11 +43,7 @@ class Reader:
         return tensor.index_select(dim, rows.to(tensor.device)).to(self.device)
 
     def in_place(self, stored: Stored) -> Tensor:
-        if stored in self._held:
-            return self._held[stored]
-        if stored not in self._mapped:
-            self._mapped[stored] = _mapped(stored)
-        return self._mapped[stored]
+        return self._held[stored] if stored in self._held else self._map(stored)
 
 
 def hold(parts: Iterable[Stored], device: torch.device | str) -> dict[Stored, Tensor]:
