@@ -30,7 +30,7 @@ def read_target_config(config: dict[str, Any], file: str, name: str, origin: str
         raise ForgeError(
             "target-is-drafter",
             f"{file} is a drafter's config, not a target's.",
-            "Pass the large model that the drafter was trained for as --target.",
+            "Pass the large model that the drafter was trained for as the target.",
         )
     text = _text_section(config)
 
@@ -44,7 +44,7 @@ def read_target_config(config: dict[str, Any], file: str, name: str, origin: str
             raise ForgeError(
                 "target-config-invalid",
                 f"{file} gives no usable {keys[0]}, so it does not describe a language model.",
-                "Pass the target's hub id, its folder or its whole config.json as --target.",
+                "Pass the target's hub id, its folder or its whole config.json as the target.",
             )
         return value
 

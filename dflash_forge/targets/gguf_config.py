@@ -80,14 +80,14 @@ def _refuse_other_files(header: _Header) -> None:
         raise ForgeError(
             "target-is-drafter",
             f"{header.file} is a drafter, not a target.",
-            "Pass the large model that the drafter was trained for as --target.",
+            "Pass the large model that the drafter was trained for as the target.",
         )
     kind = header.metadata.get("general.type", "model")
     if kind != "model" or header.architecture == "clip":
         raise ForgeError(
             "target-config-invalid",
             f"{header.file} is no language model: its general.type is {kind}.",
-            "Pass the file that llama.cpp gets as -m, or an adapter's PEFT folder, as --target.",
+            "Pass the file that llama.cpp gets as -m, or an adapter's PEFT folder, as the target.",
         )
 
 

@@ -72,7 +72,7 @@ def _load_path(path: Path, adapters: bool) -> TargetFacts:
         raise ForgeError(
             "target-config-invalid",
             f"{path} is a weights file, and the target is known by its config.",
-            "Pass the target's hub id, its folder or its config.json as --target.",
+            "Pass the target's hub id, its folder or its config.json as the target.",
         )
     file = _defining_file(path) if path.is_dir() else path
     if is_gguf(file):
