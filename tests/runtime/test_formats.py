@@ -20,6 +20,7 @@ from dflash_forge.runtime.skeleton import slots
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.targets.load import load_target
 from tests.support.formats import FORMATS, TOKENS, files_of, logits_of, wide_target, worst_error
+from tests.support.simulated_gpus import simulated_gpus
 
 # What rounding costs in each format. A misplaced code costs 1, and a zero point off by one 0.3.
 ROUNDING = {
@@ -77,6 +78,18 @@ def test_packed_weights_compute_the_same_in_the_planned_memory(name):
     planned = weights.sized_model(torch.float32, packed=True).parameters()
     assert sum({x.data_ptr(): x.nbytes for x in held}.values()) == sum(x.nbytes for x in planned)
     assert lazy
+
+
+@pytest.mark.parametrize("name", [*ROUNDING, "dense-dora"])
+def test_every_decoder_keeps_to_its_device(name):
+    """The first layer waits in host memory, and the second GPU holds the rest, packed."""
+    weights, expected = files_of(FORMATS / name).weights, logits_of(FORMATS / name)
+    places = {"model.embed_tokens": 1, "model.rotary_emb": 1, "model.norm": 1, "lm_head": 1}
+    places |= {"model.layers.0": "cpu", "model.layers.1": 1}
+    with simulated_gpus(free=(2**30, 2**30)):
+        model = load_model(weights, torch.float32, torch.device("cuda:0"), places, packed=True)
+        logits = model(TOKENS.to("cuda:1")).logits.cpu()
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_target_on_disk_holds_no_matrix_and_a_nested_load_gives_back_what_was_there():

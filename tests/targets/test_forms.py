@@ -1,10 +1,12 @@
 """GGUF, quantized and adapter targets, as the header commands read them."""
 
 import json
+import random
 
 import gguf
 import numpy as np
 import pytest
+from huggingface_hub import constants
 
 from dflash_forge import ForgeError
 from dflash_forge.checkpoint import gguf as gguf_header
@@ -113,6 +115,17 @@ def test_a_gguf_on_the_hub_is_read_from_its_start(hub, tmp_path, monkeypatch):
     assert refused("org/m-GGUF:Q8").code == "hub-not-found"
 
 
+def test_a_gguf_in_the_hub_cache_is_found_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    repo, commit = tmp_path / "models--org--m-GGUF", "a" * 40
+    (repo / "snapshots" / commit).mkdir(parents=True)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(commit)
+    write_gguf(repo / "snapshots" / commit / "m-Q8_0.gguf")
+    assert load_target("org/m-GGUF:Q8_0").origin == "hub cache"
+    assert refused("org/other:Q8_0").code == "hub-offline"
+
+
 @pytest.mark.parametrize(
     ("settings", "label"),
     [
@@ -174,3 +187,17 @@ def test_nemotron_h_is_as_deep_as_its_list_of_layers(tmp_path, layers):
 
 def test_a_cache_of_an_unknown_kind_is_not_guessed(tmp_path):
     assert load_target(write_target(tmp_path, layer_types=["conv"] * 12)).cache is None
+
+
+def test_a_damaged_gguf_header_is_read_or_refused(tmp_path):
+    sound, chance = write_gguf(tmp_path / "m.gguf").read_bytes(), random.Random(0)
+    outcomes = set()
+    for _ in range(300):
+        damaged = bytearray(sound)
+        damaged[chance.randrange(400)] = chance.choice([0, 1, 6, 7, 8, 9, 12, 255])
+        (tmp_path / "m.gguf").write_bytes(damaged)
+        try:
+            outcomes.add(load_target(tmp_path / "m.gguf").origin)
+        except ForgeError as failure:
+            outcomes.add(failure.finding.code)
+    assert {"local", "gguf-malformed", "target-config-invalid"} <= outcomes
