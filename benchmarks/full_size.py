@@ -4,13 +4,15 @@
 
 The weights are sparse files of zeros, which cost as much to multiply as real ones. No draft is
 accepted, which is the most work that a drafter can be. Exits with 1 unless each run makes one pass,
-stays under 12 GB and takes at most twice its floor.
+stays under 12 GB and takes at most twice its floor. Processor time is shown too, because other
+work on the host does not change it.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 import time
@@ -104,14 +106,17 @@ def operations(target: Shapes, drafter: Shapes, steps: int) -> tuple[int, int]:
     )
 
 
-def float32_rate() -> float:
-    """Operations a second in the model's largest product, at best."""
+def float32_rates() -> tuple[float, float]:
+    """Operations a second in the largest product, at best: by the clock, and by processor time."""
     rows, weight, times = torch.rand(1024, HIDDEN), torch.rand(17_408, HIDDEN), []
-    for _ in range(4):
-        began = time.perf_counter()
+    for _ in range(3):
+        began, used = time.perf_counter(), time.process_time()
         rows @ weight.T
-        times.append(time.perf_counter() - began)
-    return 2 * len(rows) * weight.numel() / min(times)
+        times.append((time.perf_counter() - began, time.process_time() - used))
+    wall, processor = (
+        2 * len(rows) * weight.numel() / min(each) for each in zip(*times, strict=True)
+    )
+    return wall, processor
 
 
 def reading_rate(folder: Path) -> float:
@@ -127,19 +132,21 @@ def reading_rate(folder: Path) -> float:
 def run(work: Path, depth: int, options: list[str]) -> bool:
     target, drafter = write_target(work / "target", depth), write_drafter(work / "drafter", depth)
     write_text(work / "text.json")
-    rate = float32_rate()
+    wall_rate, processor_rate = float32_rates()
     reading = 2 * sum(map(prod, target.values())) / reading_rate(work / "target")
     smoke = [*FORGE, "smoke", work / "drafter", "--target", work / "target", "--device", "cpu"]
+    before = sum(os.times()[2:4])
     done = measure([*smoke, "--text", work / "text.json", "--json", *options])
-    report = json.loads(done.stdout)
+    used, report = sum(os.times()[2:4]) - before, json.loads(done.stdout)
     if done.status > 1:
         sys.exit(done.stdout)
-    ours, drafters = (count / rate for count in operations(target, drafter, report["steps"]))
-    floor, gigabytes = max(ours + drafters, reading), done.megabytes / 1000
+    ours, drafters = operations(target, drafter, report["steps"])
+    floor = max((ours + drafters) / wall_rate, reading)
+    processor_floor, gigabytes = (ours + drafters) / processor_rate, done.megabytes / 1000
     print(
-        f"| {depth} | {report['target_passes']} | {gigabytes:.1f} GB | {done.seconds:.0f} s "
-        f"| {ours:.0f} + {drafters:.0f} s at {rate / 1e9:.0f} GFLOP/s | {reading:.0f} s "
-        f"| {done.seconds / floor:.2f} |",
+        f"| {depth} | {report['target_passes']} | {gigabytes:.1f} GB "
+        f"| {ours / 1e12:.1f} + {drafters / 1e12:.1f} | {done.seconds:.0f} s | {floor:.0f} s "
+        f"| {used:.0f} s | {processor_floor:.0f} s |",
         flush=True,
     )
     is_quick = done.seconds <= MOST_FLOORS * floor
@@ -150,8 +157,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--layers", type=int, nargs="+", default=[16, 64])
     known, for_smoke = parser.parse_known_args()
-    print("| Layers | Passes | Memory | Time | Target + drafter | Reading | Time / floor |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Layers | Passes | Memory | TFLOP | Time | Floor | Processor time | Its floor |")
+    print("|---|---|---|---|---|---|---|---|")
     passed = True
     for depth in known.layers:
         with tempfile.TemporaryDirectory() as work:
