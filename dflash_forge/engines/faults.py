@@ -42,6 +42,8 @@ class KnownFault:
     holds: Callable[[Setup], object]
     fix: str = ""  # beyond the upgrade and the workaround
     workaround: Callable[[Setup], Workaround] | None = None
+    # Some launch lines are free of it, so it is an error only where the line is known.
+    depends_on_launch: bool = False
     # The workaround does later releases no harm, so a command for any release may carry it.
     portable: bool = False
     # Turns the newest release's reading of a config into that of these releases.
@@ -58,7 +60,8 @@ class KnownFault:
 
     def is_fatal(self, setup: Setup) -> bool:
         """Without the launch line, a fault that a flag cures may already be cured."""
-        may_be_cured = not setup.launch and self.workaround and self.workaround(setup).flags
+        has_cure = self.depends_on_launch or (self.workaround and self.workaround(setup).flags)
+        may_be_cured = has_cure and not setup.launch
         return self.effect in ("stops", "ruins") and not may_be_cured
 
     def describe(self, setup: Setup) -> str:

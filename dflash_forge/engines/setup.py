@@ -29,6 +29,7 @@ class Launch:
 
     drafts: int | None = None  # for each step, without the anchor
     flags: Flags = field(default_factory=dict)
+    tensor_parallel: int | None = None  # where no flag gives it
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,15 @@ class Setup:
         if self.launch and self.launch.drafts is not None:
             return self.launch.drafts
         return self.spec.drafts_per_step if self.spec.block_size else None
+
+    @property
+    def tensor_parallel(self) -> int:
+        stated = self.number("--tensor-parallel-size") or self.number("--tp-size")
+        return stated or (self.launch and self.launch.tensor_parallel) or 1
+
+    @property
+    def is_dflash2(self) -> bool:
+        return bool(self.effective.value("selector_rank"))
 
     @property
     def forced_dtype(self) -> str | None:

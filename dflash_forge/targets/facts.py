@@ -8,6 +8,7 @@ from typing import Any
 from dflash_forge.findings import Finding
 from dflash_forge.targets.adapter import Adapter
 from dflash_forge.targets.cache import CacheShape
+from dflash_forge.targets.head import HeadForm
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class TargetFacts:
     dtype: str | None = None  # "bfloat16", "float16" or "float32"
     quant_method: str | None = None  # as in quantization_config; "gguf" for GGUF's block types
     quantization: str | None = None  # the same for people: "AWQ 4-bit"
+    quantized_head: HeadForm | None = None
     remote_config: bool = False  # its config class is the repo's own code
     remote_tokenizer: bool = False
     cache: CacheShape | None = None

@@ -216,4 +216,8 @@ def _with_quantization(
     facts: TargetFacts, config: dict[str, Any], folder: Folder | None
 ) -> TargetFacts:
     found = stated_quantization(config, folder)
-    return replace(facts, quant_method=found.method, quantization=found.label) if found else facts
+    if not found:
+        return facts
+    return replace(
+        facts, quant_method=found.method, quantization=found.label, quantized_head=found.head
+    )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dflash_forge.targets.folder import Folder
+from dflash_forge.targets.head import HeadForm, quantized_head
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 MODELOPT_FILE = "hf_quant_config.json"  # where ModelOpt wrote its settings before config.json
@@ -45,6 +46,7 @@ class Quantization:
     block_sizes: tuple[int, ...] = ()  # of groups and blocks, along any dimension
     integers: tuple[IntegerGroup, ...] = ()
     zero_offset: int = 1  # what GPTQ took off each zero point
+    head: HeadForm | None = None
 
 
 UNQUANTIZED = Quantization("", "")
@@ -58,7 +60,9 @@ def stated_quantization(config: dict[str, Any], folder: Folder | None) -> Quanti
     if not settings:
         return None
     try:
-        return _read({**settings, **(settings.get("quantization") or {})})
+        settings = {**settings, **(settings.get("quantization") or {})}
+        found = _read(settings)
+        return replace(found, head=quantized_head(found.method, settings))
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         return Quantization("unknown", "unknown", "its settings are not in a known layout")
 

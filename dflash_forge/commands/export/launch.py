@@ -59,7 +59,7 @@ def plan_launch(
         tensor_parallel=tensor_parallel,
         mask_embedding=_mask_embedding(checkpoint),
     )
-    launch = Launch(deployment.drafts, flags or {})
+    launch = Launch(deployment.drafts, flags or {}, tensor_parallel)
     config = exported_config(layout, spec, original or {}, served, target)
     weights = _planned_weights(checkpoint, deployment)
     plan = with_workarounds(

@@ -7,6 +7,7 @@ from dflash_forge.engines.sglang.faults import CONFIG_FAULTS, LAUNCH_FAULTS
 from dflash_forge.engines.sglang.launch_line import FLAG_FAULTS, SYNTAX
 from dflash_forge.engines.sglang.loader import LOADER_FAULTS
 from dflash_forge.engines.sglang.serving import SERVING
+from dflash_forge.engines.sglang.target_faults import TARGET_FAULTS
 from dflash_forge.variants.dflash2 import DFLASH2_KEYS
 
 ENGINE = Engine(
@@ -16,7 +17,7 @@ ENGINE = Engine(
     read=read,
     variants=VARIANTS,
     serving=SERVING,
-    known_faults=(*CONFIG_FAULTS, *LOADER_FAULTS, *LAUNCH_FAULTS, *FLAG_FAULTS),
+    known_faults=(*CONFIG_FAULTS, *LOADER_FAULTS, *TARGET_FAULTS, *LAUNCH_FAULTS, *FLAG_FAULTS),
     launch_syntax=SYNTAX,
     classes=ModelClasses(
         __name__,

@@ -14,10 +14,6 @@ MODEL = "model_executor/models/qwen3_dflash.py"
 # The defaults of `vllm serve`, as (--max-num-batched-tokens, --max-num-seqs): for GPUs of 70 GiB
 # or more other than the A100, and for the rest.
 _BATCH_DEFAULTS = ((8192, 1024), (2048, 256))
-_LISTED_TARGETS = (
-    *("llama", "qwen", "minicpm", "gpt_oss", "hunyuan_vl", "hunyuan_v1_dense", "afmoe"),
-    *("nemotron_h", "deepseek_v2", "deepseek_v3", "kimi_k2", "minimax_m2", "gemma4", "laguna"),
-)
 _INTERLEAVED_TARGETS = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm_moe_dsa")
 _GROWING_ROPE = (None, "linear", "llama3", "ntk", "proportional")
 
@@ -39,6 +35,10 @@ def _needs_top_level_causality(setup: Setup) -> bool:
     kinds = setup.effective.value("layer_types") or ()
     without = causal_layers(kinds, setup.effective.get("dflash_config.causal"))
     return setup.key_of("is_causal") == "is_causal" and list(without) != _causal(setup)
+
+
+def needs_v2_runner(setup: Setup) -> bool:
+    return setup.is_dflash2 or len(set(setup.effective.value("layer_types") or ())) > 1
 
 
 def _draft_slots(setup: Setup, default_requests: int) -> int:
@@ -191,6 +191,17 @@ CONFIG_FAULTS = (
             and setup.effective.value("rope_is_neox_style")
         ),
     ),
+    KnownFault(
+        code="rope-mrope",
+        since=FIRST,
+        fixed="0.29.0",
+        effect="risks",
+        does="refuses a drafter with mrope_section in its V1 model runner, the default for "
+        "hybrid targets",
+        source="v1/spec_decode/llm_base_proposer.py",
+        holds=lambda setup: setup.effective.value("mrope_section") and not needs_v2_runner(setup),
+        fix="Or remove mrope_section, which changes nothing for text.",
+    ),
     common.field_ignored("attention_value_scale", 1, since=FIRST, fixed="0.31.0", source=MODEL),
     KnownFault(
         code="engine-too-old",
@@ -207,15 +218,6 @@ CONFIG_FAULTS = (
 )
 
 LAUNCH_FAULTS = (
-    KnownFault(
-        code="engine-target-unsupported",
-        since=FIRST,
-        fixed="0.22.0",
-        effect="stops",
-        does="taps only targets whose model_type is on a short list",
-        source="config/speculative.py",
-        holds=lambda s: s.target_type and not any(n in s.target_type for n in _LISTED_TARGETS),
-    ),
     KnownFault(
         code="engine-token-budget",
         since=FIRST,

@@ -17,6 +17,7 @@ from dflash_forge.engines.launch_syntax import (
     whole_number,
 )
 from dflash_forge.engines.setup import Flags, Setup
+from dflash_forge.engines.vllm.faults import MODEL, needs_v2_runner
 from dflash_forge.findings import Finding
 
 _CONFIG = "--speculative-config"
@@ -134,6 +135,11 @@ def _draft_backend(setup: Setup) -> str:
     return str(named).upper()
 
 
+def _quantizes_drafter(setup: Setup) -> bool:
+    asked = setup.launch and _settings(setup.launch.flags).get("quantization")
+    return bool(asked) and not setup.spec.quantization_config
+
+
 def _target_backend(setup: Setup) -> str:
     named = setup.flag("--attention-backend") or setup.flag("--attention-config.backend")
     return str(named).upper()
@@ -183,6 +189,47 @@ FLAG_FAULTS = (
         source="v1/spec_decode/dflash.py",
         holds=lambda s: _needs_non_causal(s) and _target_backend(s) in _CAUSAL_ONLY_AT_FIRST,
         fix="Or use --attention-backend FLASH_ATTN.",
+    ),
+    KnownFault(
+        code="launch-flag-refused",
+        since="0.20.0",
+        fixed="0.21.0",
+        effect="stops",
+        does="gives the drafter the target's attention backend, and this one is for MLA only",
+        source="v1/spec_decode/dflash.py",
+        holds=lambda setup: "MLA" in _target_backend(setup),
+        fix="Or remove --attention-backend.",
+    ),
+    KnownFault(
+        code="launch-flag-refused",
+        since="0.20.0",
+        fixed="0.29.0",
+        effect="stops",
+        does="cannot quantize a drafter as it loads",
+        source="model_executor/model_loader/weight_utils.py",
+        holds=_quantizes_drafter,
+        fix=f"Or remove quantization from {_CONFIG}.",
+    ),
+    KnownFault(
+        code="launch-flag-refused",
+        since="0.29.0",
+        fixed="0.31.0",
+        effect="risks",
+        does="reads the attention weights of a drafter that it quantized as a plain matrix",
+        source=MODEL,
+        holds=_quantizes_drafter,
+        fix=f"Or remove quantization from {_CONFIG}.",
+    ),
+    KnownFault(
+        code="launch-flag-refused",
+        since="0.26.0",
+        fixed="0.34.0",
+        effect="risks",
+        does="refuses a mix of sliding and full layers in its V1 model runner, and there runs "
+        "DFlash 2 without its selector or refuses it",
+        source="config/vllm.py",
+        holds=lambda s: needs_v2_runner(s) and s.flag("VLLM_USE_V2_MODEL_RUNNER") == "0",
+        fix="Or remove VLLM_USE_V2_MODEL_RUNNER=0.",
     ),
     KnownFault(
         code="launch-flag-refused",
