@@ -17,7 +17,7 @@ __all__ = ["inline_property", "json_property"]  # mypy exports a renamed import 
 
 # For `field(metadata=...)`.
 HIDDEN = {"json": "hidden"}
-INLINE = {"json": "inline"}  # its keys become the parent's
+INLINE = {"json": "inline"}  # its keys become the parent's; None has no keys
 OPTIONAL = {"json": "optional"}  # left out where it is None
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def jsonable(value: Any) -> Any:
         for name, key in json_keys(kind).items():
             item = jsonable(getattr(value, key.attribute))
             if key.mode == "inline":
-                built.update(item)
+                built.update(item or {})
             elif item is not None or key.mode != "optional":
                 built[name] = item
         return built

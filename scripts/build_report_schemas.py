@@ -71,7 +71,8 @@ def _key_types(cls: type) -> dict[str, Any]:
             getter = getattr(cls, key.attribute).fget
             hint, description = get_type_hints(getter)["return"], inspect.getdoc(getter)
         if key.mode == "inline":
-            types |= _key_types(hint)
+            inner, *none = get_args(hint) or (hint,)
+            types |= {k: NotRequired[v] if none else v for k, v in _key_types(inner).items()}
             continue
         if key.mode == "optional":
             hint = reduce(or_, (each for each in get_args(hint) if each is not NoneType))
