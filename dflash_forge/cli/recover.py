@@ -22,10 +22,10 @@ from dflash_forge.cli.output import (
     table,
 )
 from dflash_forge.cli.report_file import ReportOption, with_markdown
-from dflash_forge.commands.new_config import shell_path
-from dflash_forge.commands.recover.job import recover
+from dflash_forge.commands.recover.job import NEW_TOKENS, recover
 from dflash_forge.commands.recover.report import RecoverReport
 from dflash_forge.commands.recover.tap_chart import print_tap_chart
+from dflash_forge.io.advice import NextSteps, shell_path
 from dflash_forge.io.jsontext import dump_json
 
 if TYPE_CHECKING:
@@ -39,6 +39,10 @@ def command(
     config: Annotated[
         str | None,
         typer.Option("--config", metavar="FILE", help="Start from this config, and judge it."),
+    ] = None,
+    only: Annotated[
+        str | None,
+        typer.Option(metavar="taps", help="Read the taps from the weights, in one pass, and stop."),
     ] = None,
     output: Annotated[
         str | None,
@@ -58,6 +62,12 @@ def command(
         ),
     ] = None,
     prompts: options.Prompts = None,
+    text: running.Text = None,
+    server: running.Server = None,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", help=f"For each reply. Default: {NEW_TOKENS}, or all of --text."),
+    ] = None,
     thinking: running.Thinking = False,
     save_trace: running.SaveTrace = None,
     trace: running.Trace = None,
@@ -71,7 +81,7 @@ def command(
 ) -> None:
     """Find the true taps, mask token, RoPE and attention by measurement.
 
-    Example: dflash-forge recover drafter.safetensors --target Qwen/Qwen3.6-27B --gpus 0,1
+    Example: dflash-forge recover drafter.safetensors --target Qwen/Qwen3.6-27B --only taps
     """
     to_stdout = output == "-"
     destination = {"write": not to_stdout, "output": None if to_stdout else output}
@@ -88,13 +98,12 @@ def command(
 
 def _render(out: Console, report: RecoverReport) -> None:
     settings = report.settings
+    text = f"{settings.search_prompts} prompts to search on, {settings.held_out_prompts} to confirm on"
+    if report.only:
+        text = f"the taps were read on {settings.tap_tokens:,} tokens"
     print_command(out, f"Drafter: {report.drafter}")
     print_command(out, f"Target:  {report.target}")
-    print_command(
-        out,
-        f"Run:     {settings.device}, {report.seconds:.0f} s; {settings.search_prompts} prompts "
-        f"to search on, {settings.held_out_prompts} others to confirm on",
-    )
+    print_command(out, f"Run:     {settings.device}, {report.seconds:.0f} s; {text}")
     if report.taps:
         out.print()
         print_tap_chart(out, report.taps)
@@ -107,17 +116,24 @@ def _render(out: Console, report: RecoverReport) -> None:
     if report.changes:
         out.print()
         _changes(out, report)
-    out.print()
     _acceptance(out, report)
     print_findings(out, report.findings, gap=True)
     if report.output:
         out.print()
         print_command(out, f"Wrote {report.output}", "bold green")
-        words = [shell_path(report.drafter), "--config", shell_path(report.output)]
-        if report.last_tap == "raw":
-            words.append("--raw-last-tap")
-        out.print("Next, decode with it:")
-        print_command(out, f"  dflash-forge smoke {shlex.join(words)}")
+        _next_steps(out, report)
+    out.print()
+    out.print(styled(report.answer, "bold"))
+
+
+def _next_steps(out: Console, report: RecoverReport) -> None:
+    steps = NextSteps(report.drafter, report.target, report.output)
+    raw = " --raw-last-tap" if report.last_tap == "raw" else ""
+    out.print("Next, decode with it:")
+    print_command(out, f"  {steps.smoke()}{raw}")
+    if report.only and report.output:
+        out.print("Or measure the other values too:")
+        print_command(out, f"  {steps.recover()} -o {shlex.quote(shell_path(report.output))} --force")
 
 
 def _changes(out: Console, report: RecoverReport) -> None:
@@ -135,9 +151,12 @@ def _changes(out: Console, report: RecoverReport) -> None:
 
 
 def _acceptance(out: Console, report: RecoverReport) -> None:
+    found, first = report.acceptance, report.start_acceptance
+    if not (found and first and report.gain):
+        return
+    out.print()
     out.print(styled("Acceptance length on prompts that the search did not use", "bold"))
     rows = table("", "")
-    found, first = report.acceptance, report.start_acceptance
     start = "inferred config" if report.start == "inferred" else "given config"
     rows.add_row(styled("best found"), styled(estimate(found.length, found.interval), "bold"))
     rows.add_row(styled(start), styled(estimate(first.length, first.interval)))

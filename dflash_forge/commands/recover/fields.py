@@ -7,21 +7,20 @@ from math import isfinite
 from typing import Any
 
 from dflash_forge.commands.recover.report import Rival, Slot
-from dflash_forge.commands.recover.search.candidate import SEARCHED
+from dflash_forge.commands.recover.search.candidate import SEARCHED, TAPS
 from dflash_forge.commands.recover.search.confirm import Evidence, Trial
 from dflash_forge.commands.recover.search.outcome import Outcome
 from dflash_forge.config.provenance import Sourced
+from dflash_forge.commands.recover.tap_findings import taps_field
+from dflash_forge.findings import listed
 from dflash_forge.runtime.target import NORMED
 from dflash_forge.variants.registry import FIELDS
 
 _MOST_ALTERNATIVES = 6
-_TWIN_NATS = 0.01
-# Only a shortlist of rows is raced, and among wrong rows one still wins by a little.
-_MASK_NATS = 0.02
+_MOST_TWINS = 32
 _MORE_TOKENS = "more tokens may separate them (--budget 1800)"
 _LONGER_TEXT = "prompts far longer than {length} tokens may separate them"
 _WHAT_SEPARATES = {
-    "target_layer_ids": _MORE_TOKENS,
     "rope_theta": "longer prompts or more tokens (--budget 1800) may separate them",
     "rope_scaling": _LONGER_TEXT,
     "layer_types": _LONGER_TEXT,
@@ -42,6 +41,8 @@ def sourced_fields(before: Mapping[str, Sourced], outcome: Outcome) -> dict[str,
 
 def _sourced(name: str, value: Any, kept: Sourced | None, outcome: Outcome) -> Sourced:
     """`kept` is what was believed before the search, if the value is still that."""
+    if name == TAPS:
+        return _taps(kept, outcome)
     if name in outcome.found.differences(outcome.best):
         reason = "as given; another value scores better, but accepted no more drafts"
         return Sourced(value, "assumed", reason, (outcome.found.stated(name),))
@@ -51,18 +52,40 @@ def _sourced(name: str, value: Any, kept: Sourced | None, outcome: Outcome) -> S
         others = tuple(size for size in outcome.block_ties if size != value)
         reason = "drafts do not reveal the trained size; time the sizes in your engine"
         return published or Sourced(value, "assumed", reason, others)
+    if name == "mask_token_id" and outcome.mask_twins:
+        rows = listed([str(row) for row in sorted((value, *outcome.mask_twins))], 4)
+        reason = f"one answer: rows {rows} are all but equal, so any of them will serve"
+        return published or Sourced(value, "assumed", reason, outcome.mask_twins[:_MOST_TWINS])
     evidence = _evidence(outcome).get(name)
     if evidence is None or not evidence.trials:
         why = "the best when the search stopped" if evidence is None else "accepted the most drafts"
         return kept or Sourced(value, "assumed", why)
     if evidence.is_settled and (rival := runner_up(name, evidence)):
         margin = f"{rival.margin:.3f} ± {rival.error:.3f} nats"
-        if name == "mask_token_id" and rival.margin < _MASK_NATS:
-            reason = f"ahead by only {margin}, so a row that was not tried may be better"
+        if name == "mask_token_id" and not outcome.mask_is_known:
+            reason = f"best of the rows tried, by {margin}, but the weights point to another"
             return published or Sourced(value, "assumed", reason, (rival.value,))
         return Sourced(value, "measured", f"beats the runner-up by {margin}", (rival.value,))
     reason = _why_open(name, evidence, outcome)
     return published or Sourced(value, "assumed", reason, _ties(name, evidence))
+
+
+def _taps(kept: Sourced | None, outcome: Outcome) -> Sourced:
+    taps, read = outcome.best.taps, taps_field(outcome.peaks)
+    if outcome.conflicts:
+        others = {read.value, outcome.found.taps} - {taps}
+        return Sourced(taps, "assumed", "the weights and drafter passes conflict", tuple(others))
+    if not outcome.is_complete:
+        return Sourced(taps, "assumed", "the best found, but the search stopped before its check")
+    if read.source == "measured":
+        return Sourced(taps, "measured", f"{read.reason}; no neighbour drafts much better")
+    undecided = [str(slot.layer) for slot in slots(outcome) if not slot.measured]
+    if not undecided and outcome.found.taps == taps:
+        return Sourced(taps, "measured", "settled by drafter passes where fc left doubt")
+    reason = f"neither fc nor drafter passes settle tap {', '.join(undecided)}; {_MORE_TOKENS}"
+    if kept and kept.source == "reference":
+        return kept
+    return Sourced(taps, "assumed", reason, _ties(TAPS, _evidence(outcome)[TAPS]))
 
 
 def _why_open(name: str, evidence: Evidence, outcome: Outcome) -> str:
@@ -76,18 +99,7 @@ def _why_open(name: str, evidence: Evidence, outcome: Outcome) -> str:
         and (outcome.best.spec.sliding_window or outcome.length) >= outcome.length
     ):
         advice = _LONGER_TEXT
-    if name == "mask_token_id" and all(map(_is_twin, evidence.ties)):
-        advice = "these embeddings act alike, as unused tokens' do, so any of them will serve"
-    advice = advice.format(length=outcome.length)
-    if name == "target_layer_ids":
-        undecided = [str(slot.layer) for slot in slots(outcome) if not slot.measured]
-        if 0 < len(undecided) < len(outcome.best.taps):
-            return f"settled but for tap {', '.join(undecided)}; {advice}"
-    return f"a tie; {advice}"
-
-
-def _is_twin(trial: Trial) -> bool:
-    return bool(trial.margin and abs(trial.margin.nats) + 2 * trial.margin.error < _TWIN_NATS)
+    return f"a tie; {advice.format(length=outcome.length)}"
 
 
 def _ties(name: str, evidence: Evidence) -> tuple[Any, ...]:
@@ -112,19 +124,18 @@ def runner_up(name: str, evidence: Evidence) -> Rival | None:
 
 
 def slots(outcome: Outcome) -> tuple[Slot, ...]:
-    """The evidence for the taps that score best."""
-    return tuple(
-        Slot(
-            _layer(outcome.found.layers[at]),
-            evidence.is_settled,
-            tuple(
-                _rival(_layer(trial.rival.layers[at]), trial)
-                for trial in sorted(evidence.trials, key=lambda trial: trial.rival.taps[at])
-                if trial.margin
-            ),
-        )
-        for at, evidence in enumerate(outcome.confirmation.slots if outcome.confirmation else ())
-    )
+    """The evidence for the taps that score best. After a conflict none is measured."""
+    found, result = outcome.found, []
+    for at, peak in enumerate(outcome.peaks):
+        evidence = outcome.confirmation.slots[at] if outcome.confirmation else Evidence(())
+        trials = sorted((t for t in evidence.trials if t.margin), key=lambda t: t.rival.taps[at])
+        # A peak in doubt still speaks against a layer that is not among its best.
+        is_plausible = not peak.stands_out or found.taps[at] in peak.ranking[:2]
+        is_settled = peak.is_clear or (evidence.is_settled and is_plausible)
+        is_trusted = outcome.is_complete and not outcome.conflicts
+        rivals = tuple(_rival(_layer(trial.rival.layers[at]), trial) for trial in trials)
+        result.append(Slot(_layer(found.layers[at]), is_settled and is_trusted, rivals, peak))
+    return tuple(result)
 
 
 def _value(name: str, trial: Trial) -> Any:

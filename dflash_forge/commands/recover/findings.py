@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-from dflash_forge.acceptance.prompts import Prompt
+from dflash_forge.commands.recover import tap_findings
+from dflash_forge.commands.recover.answer import why_dead
+from dflash_forge.commands.text_source import TextSource
 from dflash_forge.acceptance.verdict import DEAD, MISCONFIGURED
 from dflash_forge.commands.new_config import shell_path
 from dflash_forge.commands.recover.search.clock import Clock
@@ -16,29 +18,29 @@ from dflash_forge.findings import Finding, error, info, warning
 from dflash_forge.targets.facts import TargetFacts
 
 
-def on_prompts(own: Sequence[Prompt], traced: Sequence[Prompt]) -> Iterator[Finding]:
-    used = sum(prompt in own for prompt in traced) if len(own) < len(traced) else len(traced)
-    if own and used < len(traced):
+def on_prompts(given: TextSource, traced: TextSource) -> Iterator[Finding]:
+    own, count = given.prompts if given.has_own_prompts else (), len(traced.prompts)
+    used = sum(prompt in own for prompt in traced.prompts)
+    if own and used < count:
         message = (
-            f"{used} prompt(s) are too few to tell neighbouring layers apart, "
-            f"so {len(traced) - used} built-in ones were traced with them."
+            f"{used} prompt(s) are too few to tell close values apart, "
+            f"so {count - used} built-in ones were traced with them."
         )
         yield info("prompts-adjusted", message)
-    elif len(own) > len(traced):
-        message = f"The first {len(traced)} distinct prompts of {len(own)} were traced."
-        yield info("prompts-adjusted", message)
+    elif len(own) > count:
+        yield info("prompts-adjusted", f"The first {count} prompts of {len(own)} were traced.")
 
 
-def dead(outcome: Outcome, drafter: str, target: TargetFacts) -> Finding:
+def dead(outcome: Outcome, target: TargetFacts) -> Finding:
     length = outcome.acceptance.length
     seen = f"the best reaches an acceptance length of {length:.2f}"
-    if length > DEAD:
+    if length > DEAD or not outcome.is_own_text:
         seen = "the best does no better with the target's features than with misplaced ones"
     return error(
         "weights-not-for-target",
-        f"No config beats a dead drafter: {seen}. The weights in {drafter} do not belong to "
-        f"{target.name}, or are untrained. No config was written.",
-        "Check --target; `dflash-forge inspect --scan` tells whether the weights were trained.",
+        f"No config beats a dead drafter ({seen}): {why_dead(outcome, target)}. "
+        "No config was written.",
+        "Check --target, and that this is the checkpoint from the end of training.",
     )
 
 
@@ -57,7 +59,17 @@ def stopped(outcome: Outcome, clock: Clock, trace: str | None, output: Path | No
 def remarks(outcome: Outcome, initial: StartingPoint, target: TargetFacts) -> Iterator[Finding]:
     if outcome.last_tap:
         yield _last_tap(outcome, target)
-    if not outcome.is_complete:
+    yield from tap_findings.on_peaks(outcome.peaks, target)
+    if outcome.conflicts:
+        yield _conflict(outcome)
+    if (scale := outcome.best.spec.input_embedding_scale) != 1:
+        yield warning(
+            "embedding-scale-found",
+            f"The drafter does best with the target's embeddings multiplied by {scale:.4g}. "
+            "Not every engine reads input_embedding_scale.",
+            "`dflash-forge validate --engine NAME` tells whether yours does.",
+        )
+    if not (outcome.is_complete and outcome.is_own_text):
         return
     length = outcome.acceptance.length
     if initial.start.is_given and outcome.found.differences(outcome.best):
@@ -86,15 +98,19 @@ def remarks(outcome: Outcome, initial: StartingPoint, target: TargetFacts) -> It
         )
 
 
-def _last_tap(outcome: Outcome, target: TargetFacts) -> Finding:
-    slot = outcome.confirmation and outcome.confirmation.slots[-1]
-    sure = "" if slot and slot.is_settled else ", though that is not settled"
-    how = "before" if outcome.last_tap == "raw" else "after"
+def _conflict(outcome: Outcome) -> Finding:
+    read = [outcome.peaks[slot].tap for slot in outcome.conflicts]
     return warning(
-        "last-tap-found",
-        f"The drafter reads layer {target.num_hidden_layers - 1}, the target's last, and does best "
-        f"with it {outcome.last_tap}: {how} the final norm{sure}. No config key says which, and "
-        "engines differ; z-lab's loop reads it normed.",
-        "`dflash-forge validate --engine NAME` checks this tap for your engine; "
-        "`smoke` reads it raw with --raw-last-tap.",
+        "taps-conflict",
+        f"fc clearly shows taps {read}, yet the drafter does clearly better with other layers "
+        "there, so no tap is called measured. A drafter fine-tuned onto other taps could do this.",
+        "Look up the taps in the trainer's config, or search on text like the training data.",
     )
+
+
+def _last_tap(outcome: Outcome, target: TargetFacts) -> Finding:
+    slot = outcome.best.taps.index(outcome.best.depth - 1)
+    trials = outcome.confirmation.slots[slot].trials if outcome.confirmation else ()
+    by_passes = any(trial.beaten and trial.rival.taps == outcome.best.taps for trial in trials)
+    is_settled = by_passes or outcome.peaks[slot].last == outcome.last_tap
+    return tap_findings.last_tap(outcome.last_tap, target, is_settled=is_settled)

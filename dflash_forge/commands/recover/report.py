@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from dflash_forge.acceptance.statistics import Acceptance, PairedDifference
 from dflash_forge.commands.new_config import assumed_names
+from dflash_forge.commands.recover.peak import Peak
 from dflash_forge.commands.report import Report
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.typed_json import HIDDEN, INLINE, json_property
@@ -22,6 +23,7 @@ class RecoverSettings:
     search_prompts: int
     held_out_prompts: int
     longest_text: int  # in tokens
+    tap_tokens: int = 0  # that the taps were read on
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class Slot:
 
     layer: int | str
     measured: bool
-    rivals: tuple[Rival, ...]
+    rivals: tuple[Rival, ...]  # by drafter passes
+    peak: Peak | None = None  # what the weights say
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,11 @@ class RecoverReport(Report):
     fields: dict[str, Sourced]
     output: Path | None  # where the config was written, if it was
     last_tap: Literal["raw", "normed"] | None  # None unless the target's last layer is tapped
-    acceptance: Acceptance = field(metadata=INLINE)  # on prompts that the search did not use
+    # On prompts that the search did not use. With --only taps, nothing is drafted.
+    acceptance: Acceptance | None = field(metadata=INLINE)
     start: str  # the given config's origin, or "inferred"
-    start_acceptance: Acceptance = field(metadata=HIDDEN)
-    gain: PairedDifference
+    start_acceptance: Acceptance | None = field(metadata=HIDDEN)
+    gain: PairedDifference | None
     runners_up: dict[str, Rival]
     taps: tuple[Slot, ...]
     changes: tuple[Change, ...]
@@ -80,16 +84,21 @@ class RecoverReport(Report):
     versions: dict[str, str]
     seconds: float
     passes: int  # of the drafter over a batch of prompts
+    only: Literal["taps"] | None = None
+    answer: str = ""  # in one sentence: the config or the training, or else the taps
+    target_passes: int = 0
+    peak_memory: dict[str, int] = field(default_factory=dict)  # bytes, by device
+    planned_memory: dict[str, int] = field(default_factory=dict)
     format: Literal["dflash-forge-recover"] = field(default="dflash-forge-recover", init=False)
     version: Literal[1] = field(default=1, init=False)
 
     @property
-    def acceptance_length(self) -> float:
-        return self.acceptance.length
+    def acceptance_length(self) -> float | None:
+        return self.acceptance.length if self.acceptance else None
 
     @json_property
-    def _start(self) -> _Start:
-        return _Start(self.start, self.start_acceptance)
+    def _start(self) -> _Start | None:
+        return _Start(self.start, self.start_acceptance) if self.start_acceptance else None
 
     @json_property
     def assumed(self) -> tuple[str, ...]:

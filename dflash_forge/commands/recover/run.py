@@ -1,187 +1,135 @@
-"""The part of recover that needs torch: from its inputs, through the search, to its report."""
+"""A full recover: from its inputs, through the trace and the search, to its report."""
 
 from __future__ import annotations
 
-import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.commands.inputs import CONFIG_NAME, find_config, require_config, require_target
-from dflash_forge.commands.new_config import (
-    build_config,
-    config_output,
-    config_path,
-    loading_advice,
-)
 from dflash_forge.commands.recover import fields as recover_fields
 from dflash_forge.commands.recover import findings as recover_findings
+from dflash_forge.commands.recover.answer import config_or_training
+from dflash_forge.commands.recover.inputs import Inputs
 from dflash_forge.commands.recover.report import Change, RecoverReport, RecoverSettings
 from dflash_forge.commands.recover.search.clock import Clock
 from dflash_forge.commands.recover.search.outcome import Outcome, search
-from dflash_forge.commands.recover.search.sample import Effort
-from dflash_forge.commands.recover.search.tracing import (
-    every_layer,
-    prompts_to_trace,
-    record_every_layer,
-)
+from dflash_forge.commands.recover.search.sample import Effort, split
+from dflash_forge.commands.recover.search.taps.bases import Bases, every_layer
+from dflash_forge.commands.recover.search.taps.peaks import read_peaks
+from dflash_forge.commands.recover.search.taps.slots import read_slots
+from dflash_forge.commands.recover.search.tracing import StopsInTime, text_to_trace
 from dflash_forge.commands.recover.start import starting_point
-from dflash_forge.commands.running import open_local, versions
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files, hub, jsontext
-from dflash_forge.io.writing import Output
+from dflash_forge.commands.running import versions
+from dflash_forge.commands.text_source import TextSource
+from dflash_forge.commands.tracing import Tracer
+from dflash_forge.io.writing import Output, exit_on_termination
+from dflash_forge.layers.widening import widened_products
 from dflash_forge.progress import Progress
-from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.devices import Placement, Request
+from dflash_forge.runtime.devices import Placement, Request, peak_memory
 from dflash_forge.runtime.quiet import quiet_transformers
-from dflash_forge.runtime.target_files import TargetFiles, place
-from dflash_forge.runtime.trace import Trace, open_trace, trace_output
+from dflash_forge.runtime.target_files import TargetFiles
+from dflash_forge.runtime.trace import Trace, trace_output
 from dflash_forge.runtime.weights import check_drafter, load_drafter
 
-BESIDE_A_CONFIG = "config.recovered.json"
 
-
-class Run:
-    def __init__(
-        self,
-        drafter: files.PathLike,
-        target: files.PathLike | None,
-        config: files.PathLike | None,
-        clock: Clock,
-        progress: Progress,
-    ) -> None:
-        self.name, self.clock, self.progress = os.fspath(drafter), clock, progress
-        file = None if config is None else require_config(config)
-        self.checkpoint = open_local(drafter, progress)
-        self.facts = require_target(target, file or (None if target else find_config(drafter)))
-        self.initial = starting_point(self.checkpoint, file, self.facts)
-        self.findings = [*self.facts.findings, *self.initial.findings]
-        self.output: Output | None = None
-
-    def write_to(self, output: files.PathLike | None, *, force: bool) -> None:
-        """Checked now, so that minutes of search are not lost to an unwritable path."""
-        if output is None and not isinstance(hub.locate(self.name), Path):
-            path = Path(CONFIG_NAME)  # the weights are in the hub's cache, which is not ours
-        else:
-            path = config_path(output, self.checkpoint)
-        if output is None and files.occupied(path):
-            path = path.with_name(BESIDE_A_CONFIG)
-        self.output = config_output(path, self.checkpoint, self.facts, force=force)
-        self.output.require_writable()
-
-    def from_trace(self, request: Request, path: Path) -> RecoverReport:
-        trace = open_trace(path)
-        placement, target, effort = self._prepare(request, with_target=False)
-        trace.require_target(target)
-        trace.require_layers(every_layer(self.facts.num_hidden_layers))
-        return self._search(trace, target, placement, effort, is_kept=True)
-
-    def from_target(
-        self,
-        request: Request,
-        own: Sequence[Prompt],
-        thinking: bool,
-        save: Output | None,
-    ) -> RecoverReport:
-        placement, target, effort = self._prepare(request, with_target=True)
+class FullRun:
+    def __init__(self, inputs: Inputs, clock: Clock, progress: Progress) -> None:
+        self.inputs, self.clock, self.progress = inputs, clock, progress
+        self.initial = starting_point(inputs.checkpoint, inputs.given, inputs.facts)
+        inputs.findings += self.initial.findings
         # A drafter that cannot load should fail before the target is traced, not after.
-        check_drafter(self.checkpoint, self.initial.start.candidate.spec)
-        chat = Chat(target, thinking=thinking)
-        prompts = prompts_to_trace(own, effort.prompts)
-        self.findings += [*chat.findings, *recover_findings.on_prompts(own, prompts)]
-        with self._trace_output(save) as output:
-            trace = record_every_layer(
-                target,
-                placement,
-                chat,
-                prompts,
-                output,
-                clock=self.clock,
-                progress=self.progress,
-            )
-            self.findings += output.findings
-            return self._search(trace, target, placement, effort, is_kept=save is not None)
+        check_drafter(inputs.checkpoint, self.initial.start.candidate.spec)
 
-    def _prepare(
-        self, request: Request, *, with_target: bool
-    ) -> tuple[Placement, TargetFiles, Effort]:
-        placement = place(request, self.facts, [self.checkpoint], target=with_target)
-        self.progress(f"Running on {placement.description}", 0, 1)
-        self.findings += placement.findings
-        effort = Effort.of(self.clock.budget, on_cpu=placement.home.type == "cpu")
-        return placement, TargetFiles.fetch(self.facts, self.progress), effort
-
-    @contextmanager
-    def _trace_output(self, save: Output | None) -> Iterator[Output]:
-        if save:
-            yield save
-            return
-        path = Path(tempfile.mkdtemp(prefix="dflash-forge-"), "trace.safetensors")
-        try:
-            yield trace_output(path)
-        except KeyboardInterrupt:
-            if path.exists():
-                self.clock.interrupted = True
-                self.progress(f"The trace is kept in {path}", 1, 1)
-            raise
-        finally:
-            if not (self.clock.interrupted and path.exists()):
-                shutil.rmtree(path.parent, ignore_errors=True)
-
-    def _search(
-        self,
-        trace: Trace,
-        target: TargetFiles,
-        placement: Placement,
-        effort: Effort,
-        *,
-        is_kept: bool,
-    ) -> RecoverReport:
-        start = self.initial.start
-        # transformers logs remarks on rival RoPE settings, which are not the user's.
-        with self.clock.catching_interrupt(), quiet_transformers():
-            self.progress("Loading the drafter", 0, 1)
-            drafter = load_drafter(
-                self.checkpoint,
-                start.candidate.spec,
-                target.vocabulary,
-                placement.home,
-                placement.dtype,
-            )
-            outcome = search(drafter, trace, self.facts, start, effort, self.clock, self.progress)
+    def run(self, source: TextSource, request: Request, save: Output | None) -> RecoverReport:
+        inputs, clock = self.inputs, self.clock
+        traced = text_to_trace(source, clock.budget)
+        inputs.findings += recover_findings.on_prompts(source, traced)
+        target = TargetFiles.fetch(inputs.facts, self.progress)
+        tracer = Tracer(
+            traced,
+            target,
+            request,
+            self.progress,
+            stops=lambda ids: StopsInTime(ids, clock, len(traced.prompts)),
+            stored_dtype="float16" if request.dtype == "float16" else "bfloat16",
+        )
+        placement = tracer.placement_for([inputs.checkpoint])
+        with self._trace(tracer, save) as trace:
+            inputs.findings += dict.fromkeys([*placement.findings, *tracer.findings])
+            outcome, tap_tokens = self._search(trace, target, placement)
+        is_kept = save or source.trace or clock.interrupted
         settings = RecoverSettings(
-            budget=self.clock.budget,
+            budget=clock.budget,
             device=placement.description,
-            dtype=str(placement.dtype).removeprefix("torch."),
-            trace=str(trace.path) if is_kept or self.clock.interrupted else None,
+            dtype=str(placement.drafter_dtype).removeprefix("torch."),
+            trace=str(trace.path) if is_kept else None,
             search_prompts=len(outcome.searched.prompts),
             held_out_prompts=len(outcome.held_out.prompts),
             longest_text=outcome.length,
+            tap_tokens=tap_tokens,
         )
-        return self._report(outcome, settings)
+        return self._report(outcome, settings, placement, tracer.passes)
 
-    def _report(self, outcome: Outcome, settings: RecoverSettings) -> RecoverReport:
+    @contextmanager
+    def _trace(self, tracer: Tracer, save: Output | None) -> Iterator[Trace]:
+        """After Ctrl-C even a temporary trace is kept, to go on from."""
+        layers, folder = every_layer(self.inputs.facts.num_hidden_layers), None
+        if not (save or tracer.saved):
+            folder = Path(tempfile.mkdtemp(prefix="dflash-forge-"))
+            save = trace_output(folder / "trace.safetensors")
+        try:
+            with (
+                exit_on_termination(),
+                self.clock.catching_interrupt(),
+                tracer.trace(layers, save) as trace,
+            ):
+                yield trace
+        except KeyboardInterrupt:
+            if save and save.path.exists():
+                self.clock.interrupted = True
+                self.progress(f"The trace is kept in {save.path}", 1, 1)
+            raise
+        finally:
+            if folder and not (self.clock.interrupted and save and save.path.exists()):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _search(
+        self, trace: Trace, target: TargetFiles, placement: Placement
+    ) -> tuple[Outcome, int]:
+        """With the number of tokens that the taps were read on."""
+        checkpoint, start = self.inputs.checkpoint, self.initial.start
+        home, dtype = placement.home, placement.drafter_dtype
+        samples = split(trace, Effort.of(self.clock.budget, on_cpu=home.type == "cpu"))
+        bases = Bases.of_trace(target, trace, self.progress)
+        peaks = read_peaks(read_slots(checkpoint, target.facts), bases, self.progress)
+        self.progress("Loading the drafter", 0, 1)
+        # transformers logs remarks on rival RoPE settings, which are not the user's.
+        with quiet_transformers(), widened_products(home, dtype):
+            drafter = load_drafter(checkpoint, start.candidate.spec, target.vocabulary, home, dtype)
+            outcome = search(
+                drafter, trace, target.facts, start, peaks, samples, self.clock, self.progress
+            )
+        return outcome, bases.tokens
+
+    def _report(
+        self, outcome: Outcome, settings: RecoverSettings, placement: Placement, target_passes: int
+    ) -> RecoverReport:
+        inputs = self.inputs
         fields, config, output = {}, None, None
         if outcome.is_alive:
             fields = recover_fields.sourced_fields(self.initial.fields, outcome)
-            config = build_config(
-                outcome.best.spec.as_stated(), fields, self.checkpoint, self.facts
-            )
-            output = self._write(jsontext.dump_json(config))
-            self.findings += recover_findings.remarks(outcome, self.initial, self.facts)
-            self.findings += loading_advice(self.checkpoint, output)
+            inputs.findings += recover_findings.remarks(outcome, self.initial, inputs.facts)
+            config, output = inputs.publish(outcome.best.spec, fields)
         elif outcome.is_complete:
-            self.findings.append(recover_findings.dead(outcome, self.name, self.facts))
+            inputs.findings.append(recover_findings.dead(outcome, inputs.facts))
         if not outcome.is_complete:
-            self.findings.append(
-                recover_findings.stopped(outcome, self.clock, settings.trace, output)
-            )
+            stopped = recover_findings.stopped(outcome, self.clock, settings.trace, output)
+            inputs.findings.append(stopped)
         return RecoverReport(
-            drafter=self.name,
-            target=self.facts.name,
+            drafter=inputs.name,
+            target=inputs.facts.name,
             complete=outcome.is_complete,
             config=config,
             fields=fields,
@@ -198,20 +146,12 @@ class Run:
             versions=versions(),
             seconds=self.clock.elapsed,
             passes=outcome.passes,
-            findings=tuple(self.findings),
+            answer=config_or_training(outcome, self.initial, inputs.facts),
+            target_passes=target_passes,
+            peak_memory=peak_memory(placement),
+            planned_memory=dict(placement.planned),
+            findings=tuple(inputs.findings),
         )
-
-    def _write(self, text: str) -> Path | None:
-        """A failure here must not cost the result, which the report holds too."""
-        if self.output is None:
-            return None
-        try:
-            self.output.write_text(text)
-        except ForgeError as failure:
-            self.findings.append(failure.finding)
-            return None
-        self.findings += self.output.findings
-        return self.output.path
 
     def _changes(self, outcome: Outcome) -> tuple[Change, ...]:
         given, found = self.initial.start.candidate, outcome.best

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from dflash_forge.checkpoint.table import Checkpoint
@@ -11,7 +12,7 @@ from dflash_forge.commands.recover.search.candidate import SEARCHED, Candidate
 from dflash_forge.commands.recover.search.outcome import Start
 from dflash_forge.commands.runnable import runnable
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.config.provenance import Sourced
+from dflash_forge.config.provenance import Sourced, note_if_readable
 from dflash_forge.config.resolve import resolve
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.infer.fields import FROM_REFERENCE, Inference, infer_fields
@@ -20,6 +21,7 @@ from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.variants.registry import TABLE, dissect, require_supported
 
 _CARRIED = [name for name in (*FROM_REFERENCE, *TABLE.fixed_by("saving")) if name != "dtype"]
+_SCALE = "input_embedding_scale"
 _UNRUNNABLE = ("shape-mismatch", "config-key-missing", "config-value-invalid")
 
 
@@ -36,7 +38,8 @@ def starting_point(
 ) -> StartingPoint:
     anatomy = dissect(checkpoint)
     require_supported(anatomy, checkpoint.source)
-    inference = _infer(checkpoint, target)
+    home_trained = bool(file and note_if_readable(file.raw).home_trained)
+    inference = _infer(checkpoint, target, () if home_trained else None)
     fields, findings = dict(inference.fields), [*anatomy.findings]
     findings += [each for each in inference.findings if each.code == "quantization-config-needed"]
     given = file and _runnable(checkpoint, file, target, findings)
@@ -52,6 +55,11 @@ def starting_point(
         fields["mask_token_id"] = Sourced(token, "shape", "stated in mask_embedding.pt")
         spec = spec.replace(mask_token_id=token)
 
+    if _is_gemma(target) and spec.origins[_SCALE] == "off":
+        # Engines differ where the key is absent, so whichever scale wins is written down.
+        fields[_SCALE] = Sourced(1.0, "assumed", "as most trainers and engines have it")
+        spec = spec.replace(input_embedding_scale=1.0)
+
     first = Candidate(spec)
     usual = Candidate(inferred).but(mask_token_id=spec.mask_token_id)
     other_taps = inference.fields["target_layer_ids"].alternatives
@@ -65,15 +73,22 @@ def starting_point(
     )
 
 
-def _infer(checkpoint: Checkpoint, target: TargetFacts) -> Inference:
-    anatomy = dissect(checkpoint)
+def _is_gemma(target: TargetFacts) -> bool:
+    names = (target.model_type or "", *target.architectures)
+    return any(name.lower().startswith("gemma") for name in names)
+
+
+def _infer(
+    checkpoint: Checkpoint, target: TargetFacts, references: tuple[()] | None
+) -> Inference:
+    infer = partial(infer_fields, dissect(checkpoint), target, checkpoint.source, references=references)
     try:
-        return infer_fields(anatomy, target, checkpoint.source)
+        return infer()
     except ForgeError as failure:
         if failure.finding.code != "mask-undetermined":
             raise
     # The search tries every row, so any will do to begin with.
-    inference = infer_fields(anatomy, target, checkpoint.source, overrides={"mask_token_id": 0})
+    inference = infer(overrides={"mask_token_id": 0})
     mask = Sourced(0, "assumed", "the first row; this target has no conventional mask token")
     return replace(inference, fields={**inference.fields, "mask_token_id": mask})
 

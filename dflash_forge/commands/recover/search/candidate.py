@@ -8,11 +8,13 @@ from typing import Any
 from dflash_forge.config.model import SLIDING, ResolvedConfig
 from dflash_forge.runtime.target import NORMED, layers_for
 
+TAPS = "target_layer_ids"
 ROPE_FIELDS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "rope_is_neox_style")
 # What the smooth score decides. The fields of one group make sense only together.
 GROUPS = (
-    ("target_layer_ids",),
+    (TAPS,),
     ("mask_token_id",),
+    ("input_embedding_scale",),
     *((name,) for name in ROPE_FIELDS),
     ("layer_types", "sliding_window", "is_causal"),
     ("rms_norm_eps",),
@@ -55,12 +57,9 @@ class Candidate:
         return layers_for(self.taps, self.depth, raw_last=self.raw_last)
 
     def with_tap(self, slot: int, layer: int) -> Candidate:
-        """With one slot moved to a trace's layer, pushing others aside to keep the order."""
+        """With one slot moved to a trace's layer."""
         tap = self.depth - 1 if layer == NORMED else layer
-        taps = tuple(
-            tap if at == slot else (min if at < slot else max)(old, tap + at - slot)
-            for at, old in enumerate(self.taps)
-        )
+        taps = (*self.taps[:slot], tap, *self.taps[slot + 1 :])
         raw_last = layer != NORMED if tap == self.depth - 1 else self.raw_last
         return replace(self.but(target_layer_ids=taps), raw_last=raw_last)
 
@@ -88,5 +87,5 @@ class Candidate:
         bites = (spec.sliding_window or length) < length
         windows = [bites and kind == SLIDING and spec.sliding_window for kind in spec.layer_types]
         names = ("target_layer_ids", "mask_token_id", "block_size", "rms_norm_eps", "is_causal")
-        values = map(self.meaning, (*names, *ROPE_FIELDS))
+        values = map(self.meaning, (*names, "input_embedding_scale", *ROPE_FIELDS))
         return repr([self.scrambled, windows, *values])

@@ -5,25 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from dflash_forge.commands.recover.search import masks
-from dflash_forge.commands.recover.search.candidate import GROUPS, Candidate
-from dflash_forge.commands.recover.search.race import race
+from dflash_forge.commands.recover.peak import Peak
+from dflash_forge.commands.recover.search.candidate import GROUPS, TAPS, Candidate
+from dflash_forge.commands.recover.search.mask_search import MaskSearch
+from dflash_forge.commands.recover.search.race import ANY, CONFLICT, SOME, STRONG, race
 from dflash_forge.commands.recover.search.replays import Replays
 from dflash_forge.commands.recover.search.rivals import Rivals
 from dflash_forge.commands.recover.search.sample import Batch
 from dflash_forge.commands.recover.search.scorer import Scorer
 
-# Standard errors by which a rival must win. An unusual value needs real evidence.
-ANY, SOME, STRONG = 0.0, 1.0, 3.0
 SHORT_BLOCK = 4  # its three drafts carry most of the evidence, at a fraction of the cost
 BROAD_BATCHES = 4
 BROAD_ROUNDS = 4
 SETTLED_GAIN = 0.15  # nats; a broad round that gains less is the last
-PROPOSALS = 6
-MOST_MOVES = 6  # of one field in one close round
-CLOSE_ROUNDS = 3
-CLOSE_GAIN = 0.02  # nats; as SETTLED_GAIN
-BLOCK_BATCHES = 4
+MOST_MOVES = 6  # of one field
+BLOCK_BATCHES = 3
 CUT_COST = 0.02  # nats that a drafter may lose by the short block
 
 Moves = Callable[[Candidate], list[Candidate]]
@@ -37,6 +33,7 @@ class Climb:
         scorer: Scorer,
         rivals: Rivals,
         batches: Sequence[Batch],
+        peaks: Sequence[Peak],
         usual_masks: Sequence[int],
         announce: Callable[[str], None],
     ) -> None:
@@ -44,103 +41,108 @@ class Climb:
         self.best = rivals.start
         self.block = rivals.start.block  # `best` may be scored at a smaller one
         self.block_ties: tuple[int, ...] = ()
-        self.masks = list(usual_masks)
-        self.searches_mask = scorer.drafter.vocabulary.mask_row is None
+        self.masks = MaskSearch(scorer, usual_masks)
+        self.open_slots = [slot for slot, peak in enumerate(peaks) if not peak.is_clear]
 
     @property
     def found(self) -> Candidate:
         return self.best.but(block_size=self.block)
 
     def broadly(self, other_starts: Sequence[Candidate]) -> None:
-        scorer, block = self.scorer, min(self.block, SHORT_BLOCK)
+        scorer, rivals, block = self.scorer, self.rivals, min(self.block, SHORT_BLOCK)
         self.best = self.best.but(block_size=block)
-        if self.searches_mask:
-            self.masks += masks.rows_the_weights_know(scorer.drafter, 2 * PROPOSALS)
+        steps: list[tuple[Moves, float]] = [
+            (lambda _: [start.but(block_size=block) for start in other_starts], SOME),
+            (rivals.embedding_scales, STRONG),
+            (rivals.thetas, SOME),
+            (rivals.rotations, STRONG),
+            (rivals.last_tap, SOME),
+            *((partial(rivals.taps, slot=slot), SOME) for slot in reversed(self.open_slots)),
+            (rivals.layouts, STRONG),
+        ]
         for number in range(BROAD_ROUNDS):
+            self.announce(f"Broad search, round {number + 1}")
             # Fresh batches each round, so that no luck of one sample is kept.
             at = number * BROAD_BATCHES % len(self.batches)
             batches = [*self.batches[at:], *self.batches[:at]][:BROAD_BATCHES]
+            scorer.calibrate(self.best, batches[:1])
             before = self.best
-            scorer.calibrate(before, batches[:1])
-            steps = self._broad_steps(batches, number)
-            if number == 0:
-                steps.insert(0, (lambda _: [s.but(block_size=block) for s in other_starts], SOME))
-            for moves, bar in steps:
+            self.best = self.masks.choose(self.best, batches)
+            if number == 0 and not self.open_slots:
+                before = self.best  # the steps below already profit from the new mask
+            for moves, bar in steps[1:] if number else steps:
                 self.announce(f"Broad search, round {number + 1}")
                 self.best = race(scorer, self.best, moves(self.best), batches, bar=bar)
-            if number and scorer.margin(self.best, before, batches).nats < SETTLED_GAIN:
+            if scorer.margin(self.best, before, batches).nats < SETTLED_GAIN:
                 return
 
-    def _broad_steps(self, batches: Sequence[Batch], number: int) -> list[tuple[Moves, float]]:
-        def mask_moves(best: Candidate) -> list[Candidate]:
-            if not self.searches_mask:
-                return []
-            proposed = masks.rows_by_descent(self.scorer, best, batches, PROPOSALS)
-            # The first ones get a second chance, now that the other fields are nearer the truth.
-            return self.rivals.masks(best, [*self.masks, *proposed])
-
-        def tap_moves(best: Candidate, slot: int) -> list[Candidate]:
-            # Neighbouring layers are alike, so a round tries every second one.
-            moves = self.rivals.taps(best, slot)
-            return moves[number % 2 :: 2] + moves[-2:] + moves[:1]
-
-        slots = reversed(range(len(self.best.taps)))
-        return [
-            (mask_moves, SOME),
-            (self.rivals.thetas, SOME),
-            (self.rivals.rotations, STRONG),
-            *((partial(tap_moves, slot=slot), SOME) for slot in slots),
-            (self.rivals.layouts, STRONG),
-        ]
-
-    def closely(self, *, start_is_given: bool) -> None:
+    def closely(self) -> None:
         rivals = self.rivals
+        self.announce("Close calls")
         self.scorer.calibrate(self.best, self.batches[:2])
+        self._drop_needless_layout()
+        self._walk(rivals.layouts, STRONG)
+        self._walk(rivals.windows, SOME)
         self._choose_block()
+        self.announce("Close calls")
+        self.best = self.masks.choose(self.best, self.batches, descend=True)
+        self._walk(rivals.last_tap, ANY)
+        for slot in reversed(range(len(self.best.taps))):
+            neighbours = partial(rivals.taps, slot=slot, within=1)
+            if slot in self.open_slots:
+                self._walk(neighbours, ANY)
+            else:
+                self._walk(neighbours, STRONG, least=CONFLICT)
+        for moves in (rivals.embedding_scales, rivals.scalings, rivals.epsilons):
+            self._walk(moves, STRONG)
         self._drop_needless_layout()
-        if self.searches_mask:
-            self.masks += masks.rows_by_descent(self.scorer, self.best, self.batches, PROPOSALS)
-        slots = reversed(range(len(self.best.taps)))
-        taps = [(partial(rivals.taps, slot=slot, within=1), ANY) for slot in slots]
-        again: list[tuple[Moves, float]] = [*taps, (self._usual_thetas, ANY)]
-        steps: list[tuple[Moves, float]] = [
-            (rivals.layouts, STRONG),
-            (rivals.windows, SOME),
-            (self._mask_moves, SOME),
-            (rivals.scalings, STRONG),
-            (rivals.shifts, SOME),
-            *again,
-        ]
-        for number in range(CLOSE_ROUNDS):
-            before = self.best
-            self._walk(again if number else steps, f"Close calls, round {number + 1}")
-            if self.scorer.margin(self.best, before, self.batches[:8]).nats < CLOSE_GAIN:
-                break
-        unusual: list[Moves] = [
-            rivals.near_thetas,
-            partial(rivals.windows, rare=True),
-            rivals.epsilons,
-        ]
-        self._walk([(moves, STRONG) for moves in unusual], "Unusual values")
-        self._drop_needless_layout()
-        self._keep_what_ties(start_is_given)
+        self._keep_what_ties()
+
+    def at_a_distance(self, batches: Sequence[Batch], *, start_is_given: bool) -> None:
+        """Theta and the window. They change few predictions, so `batches` hold every position."""
+        rivals = self.rivals
+        walk = partial(self._walk, batches=batches, stage="Trying theta and windows", by_hits=True)
+        walk(rivals.windows, SOME)
+        walk(rivals.usual_thetas, ANY)
+        walk(rivals.near_thetas, STRONG)
+        walk(partial(rivals.windows, rare=True), STRONG)
+        if start_is_given:
+            given = self.best.taking(("rope_theta",), rivals.start)
+            self.best = race(self.scorer, given, [self.best], batches, bar=2 * SOME, by_hits=True)
 
     def draft_more(self, replays: Replays) -> None:
         found = replays.drafting_more(self.found, (8, max(self.block_ties, default=0), 16))
         self.best, self.block = found.but(block_size=self.best.block), found.block
 
-    def _walk(self, steps: Sequence[tuple[Moves, float]], stage: str) -> None:
-        """Follow each kind of move for as long as it wins."""
-        for moves, bar in steps:
+    def _walk(
+        self,
+        moves: Moves,
+        bar: float,
+        *,
+        least: float = 0.0,
+        batches: Sequence[Batch] = (),
+        stage: str = "Close calls",
+        by_hits: bool = False,
+    ) -> None:
+        """Follow one kind of move for as long as it wins."""
+        for _ in range(MOST_MOVES):
             self.announce(stage)
-            for _ in range(MOST_MOVES):
-                before = self.best
-                self.best = self._race(before, moves(before), bar)
-                if self.best is before:
-                    break
+            before = self.best
+            self.best = race(
+                self.scorer,
+                before,
+                moves(before),
+                batches or self.batches,
+                bar=bar,
+                least=least,
+                first=8 if by_hits else 2,
+                by_hits=by_hits,
+            )
+            if self.best is before:
+                return
 
-    def _race(self, holder: Candidate, rivals: Sequence[Candidate], bar: float) -> Candidate:
-        return race(self.scorer, holder, rivals, self.batches, bar=bar, first=2)
+    def _prefer(self, plainer: Candidate, bar: float) -> None:
+        self.best = race(self.scorer, plainer, [self.best], self.batches, bar=bar, first=2)
 
     def _choose_block(self) -> None:
         """The most usual size at which the first drafts are as good as at any."""
@@ -158,29 +160,19 @@ class Climb:
         if loss.nats > CUT_COST and loss.z > STRONG:
             self.best = self.found
 
-    def _usual_thetas(self, best: Candidate) -> list[Candidate]:
-        usual = [rival.spec.rope_theta for rival in self.rivals.thetas(best)]
-        return [rival for rival in self.rivals.near_thetas(best) if rival.spec.rope_theta in usual]
-
-    def _mask_moves(self, best: Candidate) -> list[Candidate]:
-        if not self.searches_mask:
-            return []
-        nearest = masks.rows_nearest(self.scorer.drafter, best.spec.mask_token_id, PROPOSALS)
-        return self.rivals.masks(best, [*nearest, *self.masks])
-
     def _drop_needless_layout(self) -> None:
         """Drop causality or a window chosen while other fields were wrong, unless it still wins."""
-        self.best = self._race(self.best.but(is_causal=None), [self.best], STRONG)
+        self._prefer(self.best.but(is_causal=None), STRONG)
         for layer in range(len(self.best.spec.causal)):
-            self.best = self._race(self.rivals.unslid(self.best, layer), [self.best], STRONG)
+            self._prefer(self.rivals.unslid(self.best, layer), STRONG)
 
-    def _keep_what_ties(self, start_is_given: bool) -> None:
-        """A starting value stays unless the evidence is against it."""
+    def _keep_what_ties(self) -> None:
+        """A starting value stays unless the evidence is against it. The weights chose the mask."""
         start = self.rivals.start
+        self.announce("Comparing with the start")
         for names in GROUPS:
-            self.announce("Comparing with the start")
-            self.best = self._race(self.best.taking(names, start), [self.best], 2 * SOME)
-        for slot, layer in enumerate(start.layers if start_is_given else ()):
-            kept = self.best.with_tap(slot, layer)
-            if sum(a != b for a, b in zip(kept.layers, self.best.layers, strict=True)) == 1:
-                self.best = self._race(kept, [self.best], SOME)
+            if names not in ((TAPS,), ("mask_token_id",)):
+                self._prefer(self.best.taking(names, start), 2 * SOME)
+        for slot in self.open_slots:
+            if start.taps[slot] not in self.best.taps:
+                self._prefer(self.best.with_tap(slot, start.layers[slot]), SOME)

@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dflash_forge.progress import Countdown, Notice, Progress
+
 
 class Stopped(Exception):
     """Unwinds the search, which keeps its best candidate so far."""
@@ -26,6 +28,26 @@ class Clock:
     def spent(self, share: float) -> bool:
         """Whether the user has asked to stop, or this share of the budget is gone."""
         return self.interrupted or (self.budget is not None and self.elapsed > share * self.budget)
+
+    def counting_down(self, progress: Progress) -> Progress:
+        """Progress that never shows more time left than the budget holds."""
+        budget, began, last = self.budget, 0.0, 0
+        if budget is None:
+            return progress
+
+        def show(stage: str, done: int, total: int) -> None:
+            nonlocal began, last
+            now = self.elapsed
+            if isinstance(stage, Notice):
+                return progress(stage, done, total)
+            if done < last or not done:
+                began = now
+            last, left = done, max(budget - now, 0)
+            if done:
+                left = min(left, (now - began) * max(total - done, 0) / done)
+            return progress(Countdown(stage), int(now), int(now) + int(left))
+
+        return show
 
     @contextmanager
     def catching_interrupt(self) -> Iterator[None]:

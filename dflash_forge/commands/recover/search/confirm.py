@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from dflash_forge.commands.recover.search import masks
 from dflash_forge.commands.recover.search.candidate import SEARCHED, Candidate
-from dflash_forge.commands.recover.search.climb import PROPOSALS, Climb
+from dflash_forge.commands.recover.search.climb import Climb
 from dflash_forge.commands.recover.search.clock import Stopped
 from dflash_forge.commands.recover.search.margin import Margin
-from dflash_forge.commands.recover.search.race import doubling, has_a_chance
-from dflash_forge.commands.recover.search.sample import Batch
+from dflash_forge.commands.recover.search.race import CONFLICT, doubling, has_a_chance
+from dflash_forge.commands.recover.search.sample import Batch, Sample
 from dflash_forge.commands.recover.search.scorer import Scorer
 
 PROOF = 3.0  # standard errors, with prompts as the observations
@@ -20,6 +19,8 @@ EARLY_PROOF = 4.0  # before all prompts are seen, since each look is another cha
 SMALLEST_MARGIN = 0.003  # nats; less could be a quirk of these prompts, however steady
 FEWEST_PROMPTS = 8
 ROUT_NATS, ROUT_Z = 0.05, 3.0  # a rival this far behind is scored no further
+_DISTANT = ("rope_theta",)
+_NEAR = tuple(name for name in SEARCHED if name not in _DISTANT)
 
 
 @dataclass(eq=False)
@@ -30,6 +31,13 @@ class Trial:
     beaten: bool = False
     proven: bool = False  # beaten over enough prompts to say so by itself
     closed: bool = False
+    is_check: bool = False  # of a tap that the weights show: all that matters is whether it conflicts
+
+    @property
+    def conflicts(self) -> bool:
+        margin = self.margin
+        is_sure = margin and margin.units >= FEWEST_PROMPTS and margin.z <= -PROOF
+        return bool(margin and is_sure and margin.nats < -CONFLICT)
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,7 @@ class Confirmation:
     complete: bool
 
 
-def confirm(climb: Climb, batches: Sequence[Batch]) -> Confirmation:
+def confirm(climb: Climb, held_out: Sample) -> Confirmation:
     best, scorer = climb.best, climb.scorer
     trials = _trials(best, _rivals(climb))
     fields = {name: Evidence(tuple(t for t in trials if name in t.fields)) for name in SEARCHED}
@@ -69,30 +77,33 @@ def confirm(climb: Climb, batches: Sequence[Batch]) -> Confirmation:
         Evidence(tuple(trial for trial in trials if _moved(best, trial.rival) == [slot]))
         for slot in range(len(best.taps))
     )
+    for slot, evidence in enumerate(slots):
+        for trial in evidence.trials:
+            trial.is_check = slot not in climb.open_slots and trial.rival.taps != best.taps
     complete = False
     with suppress(Stopped):
-        for seen in doubling(batches):
-            climb.announce("Confirming on other prompts")
-            _advance(scorer, best, [t for t in trials if not t.closed], seen, len(batches))
+        for names, batches in ((_NEAR, held_out.batches), (_DISTANT, held_out.dense)):
+            own = [trial for trial in trials if set(trial.fields) & set(names)]
+            for seen in doubling(batches):
+                climb.announce("Confirming on other prompts")
+                _advance(scorer, best, [t for t in own if not t.closed], seen, len(batches))
         for evidence in (*fields.values(), *slots):
-            _prove_runner_up(scorer, best, evidence, batches)
+            _prove_runner_up(scorer, best, evidence, held_out.batches)
         complete = True
     return Confirmation(fields, slots, complete)
 
 
 def _rivals(climb: Climb) -> list[Candidate]:
     best, rivals = climb.best, climb.rivals
-    found = [best.taking(("target_layer_ids",), rivals.start), *rivals.shifts(best)]
+    found = climb.masks.rivals(best) if climb.masks.is_needed else []
     for slot in range(len(best.taps)):
-        found += [rival for rival in rivals.taps(best, slot) if _moved(best, rival) == [slot]]
-        found += rivals.taps(best, slot, within=1)
-    if climb.searches_mask:
-        nearest = masks.rows_nearest(climb.scorer.drafter, best.spec.mask_token_id, PROPOSALS)
-        found += rivals.masks(best, [*nearest, *climb.masks])
-    for kind in (rivals.thetas, rivals.near_thetas, rivals.scalings, rivals.rotations):
+        found += rivals.taps(best, slot, within=None if slot in climb.open_slots else 1)
+    for kind in (
+        *(rivals.thetas, rivals.near_thetas, rivals.scalings, rivals.rotations),
+        *(rivals.embedding_scales, rivals.epsilons, rivals.layouts, rivals.windows),
+    ):
         found += kind(best)
-    found += [*rivals.epsilons(best), *rivals.layouts(best)]
-    return [*found, *rivals.windows(best), *rivals.windows(best, rare=True)]
+    return [*found, *rivals.windows(best, rare=True)]
 
 
 def _trials(winner: Candidate, rivals: Sequence[Candidate]) -> list[Trial]:
@@ -122,7 +133,7 @@ def _advance(
         bar = PROOF if len(seen) == total else EARLY_PROOF
         trial.proven = trial.beaten = margin.nats >= SMALLEST_MARGIN and margin.z >= bar
         hopeless = not has_a_chance(margin, PROOF, len(seen) / total, SMALLEST_MARGIN)
-        trial.closed = trial.beaten or hopeless
+        trial.closed = margin.nats > -CONFLICT if trial.is_check else trial.beaten or hopeless
 
 
 def _prove_runner_up(

@@ -21,7 +21,7 @@ LARGEST_STEP = 0.5  # of the temperature's inverse; a parabola is no guide furth
 class Losses:
     """Weighted sums over runs of neighbouring anchors."""
 
-    moments: NDArray[np.float64]  # [loss slope curvature, runs, draft positions]
+    moments: NDArray[np.float64]  # [loss slope curvature hits, runs, draft positions]
     weights: NDArray[np.float64]  # [runs, draft positions]
     prompts: NDArray[np.int64]  # [runs]
 
@@ -35,14 +35,18 @@ class Losses:
 
     def calibrated(self, positions: int) -> NDArray[np.float64]:
         """[runs], over the first draft positions."""
-        loss, slope, curvature = self.moments[:, :, :positions]
+        loss, slope, curvature = self.moments[:3, :, :positions]
         step = np.clip(-slope.sum(0) / (curvature.sum(0) + 1e-12), -LARGEST_STEP, LARGEST_STEP)
         return np.asarray((loss + step * slope + step**2 / 2 * curvature).sum(1))
+
+    def hits(self, positions: int) -> NDArray[np.float64]:
+        """[runs]: the probability that was given to the target's tokens."""
+        return np.asarray(self.moments[3, :, :positions].sum(1))
 
 
 @dataclass(frozen=True)
 class Margin:
-    """How much better one candidate predicts than another, in nats per token."""
+    """How much better one candidate predicts than another, in nats per token or in hits."""
 
     nats: float
     error: float  # one standard error
@@ -55,14 +59,18 @@ class Margin:
         return copysign(inf, self.nats) if self.nats else 0.0
 
 
-def margin(first: Losses, second: Losses, *, by_prompt: bool = False) -> Margin:
+def margin(first: Losses, second: Losses, *, by_prompt: bool = False, by_hits: bool = False) -> Margin:
     """Positive if `first` is better, on the draft positions that both have.
 
     Runs of one prompt are not quite independent: good enough to steer by, while whatever is
-    reported is computed `by_prompt`.
+    reported is computed `by_prompt`. Hits are bounded, so unlike the cross-entropy they are not
+    swamped by tokens that neither candidate could have drafted.
     """
     positions = min(first.weights.shape[1], second.weights.shape[1])
-    gains = second.calibrated(positions) - first.calibrated(positions)
+    if by_hits:
+        gains = first.hits(positions) - second.hits(positions)
+    else:
+        gains = second.calibrated(positions) - first.calibrated(positions)
     weights = first.weights[:, :positions].sum(1)
     if by_prompt:
         gains, weights = (

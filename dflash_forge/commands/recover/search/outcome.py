@@ -10,6 +10,8 @@ from typing import Literal
 
 from dflash_forge.acceptance.statistics import Acceptance, PairedDifference
 from dflash_forge.acceptance.verdict import DEAD
+from dflash_forge.commands.recover.peak import Peak, likeliest_taps
+from dflash_forge.commands.recover.search.masks import twins
 from dflash_forge.commands.recover.search.candidate import DRAFT_FIELDS, GROUPS, Candidate
 from dflash_forge.commands.recover.search.climb import Climb
 from dflash_forge.commands.recover.search.clock import Clock, Stopped
@@ -23,17 +25,16 @@ from dflash_forge.commands.recover.search.margin import Margin
 from dflash_forge.commands.recover.search.race import reads_the_target
 from dflash_forge.commands.recover.search.replays import Replays
 from dflash_forge.commands.recover.search.rivals import Rivals
-from dflash_forge.commands.recover.search.sample import Effort, Sample, split
+from dflash_forge.commands.recover.search.sample import Sample
 from dflash_forge.commands.recover.search.scorer import BUDGET_SHARE, Scorer
-from dflash_forge.findings import ForgeError
 from dflash_forge.progress import Progress
 from dflash_forge.runtime.trace import Trace
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.variants.dflash.model import Drafter
 
-REPLAYED_PROMPTS = 24  # for the last measurement
+REPLAYED_PROMPTS = 64  # for the last measurement
 HURRIED_PROMPTS = 8  # instead, once time is up
-DRAFTING_PROMPTS = 16
+DRAFTING_PROMPTS = 12
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,13 @@ class Outcome:
     best: Candidate  # that, unless the given config accepts more
     is_alive: bool
     is_complete: bool  # neither the budget nor the user cut it short
+    is_own_text: bool  # acceptance on it is what a server would see
     acceptance: Acceptance  # of `best`, on prompts that the search did not use
     start_acceptance: Acceptance
     gain: PairedDifference
+    peaks: tuple[Peak, ...]
+    mask_twins: tuple[int, ...]  # rows all but equal to that of the mask found
+    mask_is_known: bool  # the weights point to it
     confirmation: Confirmation | None
     block_ties: tuple[int, ...]
     costs: tuple[Cost, ...]
@@ -76,6 +81,17 @@ class Outcome:
     held_out: Sample
     length: int  # of the longest traced text
     passes: int  # of the drafter over a batch
+
+    @property
+    def conflicts(self) -> list[int]:
+        """The slots in which drafter passes overrule a clear peak."""
+        checked = self.confirmation.slots if self.confirmation else ()
+        return [
+            slot
+            for slot, (peak, tap) in enumerate(zip(self.peaks, self.best.taps, strict=True))
+            if peak.is_clear
+            and (peak.tap != tap or (checked and any(t.conflicts for t in checked[slot].trials)))
+        ]
 
     @property
     def last_tap(self) -> Literal["raw", "normed"] | None:
@@ -89,40 +105,45 @@ def search(
     trace: Trace,
     target: TargetFacts,
     start: Start,
-    effort: Effort,
+    peaks: Sequence[Peak],
+    samples: tuple[Sample, Sample],
     clock: Clock,
     progress: Progress,
 ) -> Outcome:
-    searched, held_out = _split(trace, effort)
+    searched, held_out = samples
     scorer = Scorer(drafter, trace, searched.prompts + held_out.prompts, clock)
-    rivals = Rivals(start.candidate, target, scorer.length)
-    expected = expected_passes(start.candidate, searched)
+    first = _with_peaks(start.candidate, peaks)
+    rivals = Rivals(first, target, scorer.length)
+    expected = _expected_passes(peaks, searched)
 
     def announce(stage: str) -> None:
         progress(stage, scorer.passes, max(expected, round(1.1 * scorer.passes)))
 
-    climb = Climb(scorer, rivals, searched.batches, start.masks, announce)
+    masks = (first.spec.mask_token_id, *start.masks)
+    climb = Climb(scorer, rivals, searched.batches, peaks, masks, announce)
     confirmation, complete = None, False
     with suppress(Stopped):
-        climb.broadly(start.others)
+        suggested = first.but(target_layer_ids=likeliest_taps(peaks))
+        climb.broadly([suggested, *(_with_peaks(other, peaks) for other in start.others)])
         if reads_the_target(scorer, climb.best, searched.batches[::-1]):
-            climb.closely(start_is_given=start.is_given)
+            climb.closely()
+            climb.at_a_distance(searched.dense + held_out.dense, start_is_given=start.is_given)
             announce("Trying longer drafts")
             climb.draft_more(Replays(drafter, trace, searched.prompts[:DRAFTING_PROMPTS]))
-            confirmation = confirm(climb, held_out.batches)
+            confirmation = confirm(climb, held_out)
         complete = confirmation is None or confirmation.complete
 
     announce("Measuring acceptance")
     scorer.clock = Clock()
-    count = REPLAYED_PROMPTS * effort.passes if complete else HURRIED_PROMPTS
+    count = REPLAYED_PROMPTS if complete else HURRIED_PROMPTS
     replays = Replays(drafter, trace, held_out.prompts[:count])
-    found = best = climb.found
+    found, alike = _with_usual_twin(climb.found, drafter, masks)
     # No config can say how the last layer is read, so the start is not blamed for that.
     before = replace(start.candidate, raw_last=found.raw_last and found.depth - 1 in found.taps)
-    if start.is_given and replays.difference(found, before).value < 0:
-        best = before
-    acceptance = replays.acceptance(best)
-    is_alive = acceptance.length > DEAD and reads_the_target(scorer, climb.best, held_out.batches)
+    best = _no_worse(found, before, peaks, replays) if start.is_given else found
+    acceptance, is_own = replays.acceptance(best), trace.authorship.is_own
+    accepts = acceptance.length > DEAD or not is_own
+    is_alive = accepts and reads_the_target(scorer, climb.best, held_out.batches)
     costs = []
     for names in _changed(before, best) if start.is_given and is_alive else ():
         if not clock.spent((1 + BUDGET_SHARE) / 2):
@@ -132,9 +153,13 @@ def search(
         best=best,
         is_alive=is_alive,
         is_complete=complete,
+        is_own_text=is_own,
         acceptance=acceptance,
         start_acceptance=replays.acceptance(before),
         gain=replays.difference(best, before),
+        peaks=tuple(peaks),
+        mask_twins=alike,
+        mask_is_known=bool({found.spec.mask_token_id, *alike} & set(climb.masks.known)),
         confirmation=confirmation,
         block_ties=climb.block_ties,
         costs=tuple(costs),
@@ -145,22 +170,43 @@ def search(
     )
 
 
-def expected_passes(start: Candidate, searched: Sample) -> int:
+def _with_peaks(candidate: Candidate, peaks: Sequence[Peak]) -> Candidate:
+    """With the taps that the weights show. A slot in doubt keeps its layer if the order allows."""
+    likeliest = likeliest_taps(peaks)
+    pairs = zip(peaks, candidate.taps, strict=True)
+    taps = tuple(peak.tap if peak.is_clear else own for peak, own in pairs)
+    if any(peak.is_clear for peak in peaks) and list(taps) != sorted(set(taps)):
+        taps = likeliest
+    is_raw = any(peak.is_clear and peak.last == "raw" for peak in peaks)
+    return replace(candidate.but(target_layer_ids=taps), raw_last=is_raw)
+
+
+def _with_usual_twin(
+    found: Candidate, drafter: Drafter, usual: Sequence[int]
+) -> tuple[Candidate, tuple[int, ...]]:
+    """With the most usual of the masks that are all but equal to its own; and the other ones."""
+    if drafter.vocabulary.mask_row is not None:
+        return found, ()
+    alike = [found.spec.mask_token_id, *twins(drafter, found.spec.mask_token_id)]
+    token = next((token for token in usual if token in alike), alike[0])
+    return found.but(mask_token_id=token), tuple(sorted(set(alike) - {token}))
+
+
+def _no_worse(
+    found: Candidate, given: Candidate, peaks: Sequence[Peak], replays: Replays
+) -> Candidate:
+    """The given config if it accepts more. Against clear peaks, its taps must do so clearly."""
+    gain = replays.difference(found, given)
+    if gain.is_clear and gain.value < 0:
+        return given
+    mended = replace(_with_peaks(given, peaks), raw_last=found.raw_last)
+    return mended if replays.difference(found, mended).value < 0 else found
+
+
+def _expected_passes(peaks: Sequence[Peak], searched: Sample) -> int:
     """A fit to the runs in docs/recover.md, for the progress bar."""
-    taps = len(start.taps)
-    return round(5 * taps * start.depth + (9 + taps) * 8 * math.pow(len(searched.batches), 0.7))
-
-
-def _split(trace: Trace, effort: Effort) -> tuple[Sample, Sample]:
-    searched, held_out = split(trace, effort)
-    if len(held_out.prompts) < 2:
-        raise ForgeError(
-            "trace-too-small",
-            f"{trace.path} holds {len(searched.prompts + held_out.prompts)} distinct prompt(s) "
-            "with a real reply; a search needs at least 4, and does best with 100.",
-            "Let recover record its own trace, from prompts that the target answers.",
-        )
-    return searched, held_out
+    raced = sum(len(peak.scores) for peak in peaks if not peak.is_clear)
+    return round(8 * raced + 5 * len(searched.dense) + 80 * math.pow(len(searched.batches), 0.7))
 
 
 def _changed(given: Candidate, best: Candidate) -> Sequence[tuple[str, ...]]:

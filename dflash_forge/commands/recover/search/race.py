@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from math import ceil, sqrt
 
 from dflash_forge.commands.recover.search.candidate import Candidate
@@ -11,9 +12,15 @@ from dflash_forge.commands.recover.search.margin import Margin
 from dflash_forge.commands.recover.search.sample import Batch
 from dflash_forge.commands.recover.search.scorer import Scorer
 
+# Standard errors by which a rival must win. An unusual value needs real evidence.
+ANY, SOME, STRONG = 0.0, 1.0, 3.0
 DROPPED_AT = 2.5  # standard errors behind
 DECIDED_AT = 3.5
+FINALISTS = 2
 NEGLIGIBLE = 0.0005  # nats
+# On text unlike its training data, a drafter can gain a little from a value that it never had, and
+# gain it steadily. So drafter passes overrule what the weights show only by this many nats.
+CONFLICT = 0.03
 
 
 def doubling(batches: Sequence[Batch], first: int = 1) -> Iterator[Sequence[Batch]]:
@@ -32,13 +39,16 @@ def race(
     batches: Sequence[Batch],
     *,
     bar: float,
+    least: float = 0.0,
     first: int = 1,
-    finalists: int = 2,
+    by_hits: bool = False,
 ) -> Candidate:
-    """The best rival if it beats `holder` by `bar` standard errors, or else `holder`.
+    """The best rival if it beats `holder` by `bar` standard errors and `least` nats, or else `holder`.
 
     Of rivals that behave alike, the first is taken.
     """
+    least = max(least, 0.0 if by_hits else NEGLIGIBLE)
+    margin = partial(scorer.margin, by_hits=by_hits)
     distinct = {scorer.key(holder): holder}
     for rival in rivals:
         distinct.setdefault(scorer.key(rival), rival)
@@ -47,18 +57,18 @@ def race(
         if not field:
             return holder
         scorer.score([holder, *field], seen)
-        gains = [(scorer.margin(rival, holder, seen), rival) for rival in field]
+        gains = [(margin(rival, holder, seen), rival) for rival in field]
         gains.sort(key=lambda pair: -pair[0].nats)
         gain, leader = gains[0]
         field = [
             rival
-            for own, rival in gains[: max(finalists, ceil(len(gains) / 3))]
-            if has_a_chance(own, bar, len(seen) / len(batches))
-            and scorer.margin(leader, rival, seen).z < DROPPED_AT
+            for own, rival in gains[: max(FINALISTS, ceil(len(gains) / 3))]
+            if has_a_chance(own, bar, len(seen) / len(batches), least)
+            and margin(leader, rival, seen).z < DROPPED_AT
         ]
-        if len(field) == 1 and field[0] is leader and gain.z > DECIDED_AT:
+        if len(field) == 1 and field[0] is leader and gain.nats > DECIDED_AT * gain.error + least:
             return leader
-    return leader if field and gain.nats > NEGLIGIBLE and gain.z > bar else holder
+    return leader if field and gain.nats > least and gain.z > bar else holder
 
 
 def reads_the_target(scorer: Scorer, candidate: Candidate, batches: Sequence[Batch]) -> bool:

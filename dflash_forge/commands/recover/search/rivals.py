@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
-from math import log
+from math import log, sqrt
 
 from dflash_forge.commands.recover.search.candidate import Candidate
 from dflash_forge.config.model import FULL, SLIDING
@@ -27,26 +26,25 @@ class Rivals:
     length: int  # of the longest traced text
 
     def taps(self, best: Candidate, slot: int, *, within: int | None = None) -> list[Candidate]:
-        """The slot at each layer that leaves room for the others, the last one raw and normed."""
-        taps, last = best.taps, best.depth - 1
+        """The slot at each layer that no other reads, the last one raw and normed."""
+        own, others = best.taps[slot], {*best.taps[:slot], *best.taps[slot + 1 :]}
         layers = [
             layer
-            for layer in range(slot, best.depth - (len(taps) - 1 - slot))
-            if within is None or abs(layer - taps[slot]) <= within
+            for layer in range(best.depth)
+            if layer not in others and (within is None or abs(layer - own) <= within)
         ]
-        if last in layers:
+        if best.depth - 1 in layers:
             layers.append(NORMED)
         return [best.with_tap(slot, layer) for layer in layers]
 
-    def shifts(self, best: Candidate) -> list[Candidate]:
-        """All taps one layer up or down: the usual slip between layer-numbering conventions."""
-        shifted = (tuple(tap + step for tap in best.taps) for step in (-1, 1))
-        return [
-            best.but(target_layer_ids=t) for t in shifted if min(t) >= 0 and max(t) < best.depth
-        ]
+    def last_tap(self, best: Candidate) -> list[Candidate]:
+        """The last layer before and after the final norm, if it is tapped."""
+        return [replace(best, raw_last=not best.raw_last)] if best.depth - 1 in best.taps else []
 
-    def masks(self, best: Candidate, tokens: Iterable[int]) -> list[Candidate]:
-        return [best.but(mask_token_id=token) for token in tokens]
+    def embedding_scales(self, best: Candidate) -> list[Candidate]:
+        """Gemma multiplies its embeddings by the root of their size. Trainers differ on that."""
+        scales = (self.start.stated("input_embedding_scale"), sqrt(self.target.hidden_size), 1.0)
+        return [best.but(input_embedding_scale=scale) for scale in scales]
 
     def thetas(self, best: Candidate, *, rare: bool = False) -> list[Candidate]:
         usual = (self.start.spec.rope_theta, self.target.rope_theta, *USUAL_THETAS)
@@ -58,13 +56,17 @@ class Rivals:
         own = best.spec.rope_theta
 
         def distance(rival: Candidate) -> float:
-            return log((rival.spec.rope_theta) / own)
+            return log(rival.spec.rope_theta / own)
 
         usual, near = self.thetas(best), []
         for values, side in product((usual, usual + self.thetas(best, rare=True)), (-1, 1)):
             beyond = [rival for rival in values if side * distance(rival) > 0]
             near += sorted(beyond, key=lambda rival: abs(distance(rival)))[:1]
         return near
+
+    def usual_thetas(self, best: Candidate) -> list[Candidate]:
+        usual = [rival.spec.rope_theta for rival in self.thetas(best)]
+        return [rival for rival in self.near_thetas(best) if rival.spec.rope_theta in usual]
 
     def scalings(self, best: Candidate) -> list[Candidate]:
         longest = best.spec.max_position_embeddings

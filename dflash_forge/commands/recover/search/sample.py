@@ -5,31 +5,38 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dflash_forge.findings import ForgeError
 from dflash_forge.runtime.trace import Trace
 
-NEW_TOKENS = 96
 ANCHORS = 32  # of one prompt in one batch
-PASSES = NEW_TOKENS // ANCHORS
-USUAL_PROMPTS, MOST_PROMPTS, FEWEST_PROMPTS = 96, 240, 20
+PASSES = 3  # each scores another third of a reply's positions
+SHORTEST_REPLY = PASSES + 1
+USUAL_PROMPTS, MOST_PROMPTS, FEWEST_PROMPTS = 48, 240, 20
+SECONDS_A_PROMPT = 3
 THOROUGH_SECONDS = 600
 _HELD_OUT = (1, 3)  # of every five prompts
+
+
+def prompt_count(budget: float | None) -> int:
+    """Work is set by counts, not by the clock, so a run that finishes is repeatable."""
+    if budget is None:
+        return USUAL_PROMPTS
+    if budget >= THOROUGH_SECONDS:
+        return MOST_PROMPTS
+    return max(FEWEST_PROMPTS, min(USUAL_PROMPTS, int(budget / SECONDS_A_PROMPT)))
 
 
 @dataclass(frozen=True)
 class Effort:
     prompts: int
-    passes: int  # each scores another third of every reply's positions
+    passes: int
     rows: int  # prompts in a batch
 
     @classmethod
     def of(cls, budget: float | None, *, on_cpu: bool) -> Effort:
-        """Work is set by counts, not by the clock, so a run that finishes is repeatable."""
-        rows = 2 if on_cpu else 4
-        if budget is not None and budget >= THOROUGH_SECONDS:
-            return cls(MOST_PROMPTS, PASSES, rows)
-        affordable = USUAL_PROMPTS if budget is None else int(budget / 3)
-        prompts = max(FEWEST_PROMPTS, min(USUAL_PROMPTS, affordable))
-        return cls(prompts, 1 if on_cpu else PASSES, rows)
+        prompts = prompt_count(budget)
+        passes = 1 if on_cpu and prompts < MOST_PROMPTS else PASSES
+        return cls(prompts, passes, 2 if on_cpu else 4)
 
 
 @dataclass(frozen=True)
@@ -44,10 +51,7 @@ class Sample:
 
     prompts: tuple[int, ...]
     batches: tuple[Batch, ...]
-
-    @property
-    def anchors(self) -> int:
-        return sum(len(anchors) for batch in self.batches for anchors in batch.anchors)
+    dense: tuple[Batch, ...]  # those, and the other passes too
 
 
 def split(trace: Trace, effort: Effort) -> tuple[Sample, Sample]:
@@ -55,10 +59,17 @@ def split(trace: Trace, effort: Effort) -> tuple[Sample, Sample]:
     distinct = {
         tuple(rollout.tokens[: rollout.prompt_length]): index
         for index, rollout in enumerate(trace.rollouts[: effort.prompts])
-        if len(rollout.tokens) - rollout.prompt_length > PASSES
+        if len(rollout.tokens) - rollout.prompt_length >= SHORTEST_REPLY
     }
     search = [index for at, index in enumerate(distinct.values()) if at % 5 not in _HELD_OUT]
     held_out = [index for at, index in enumerate(distinct.values()) if at % 5 in _HELD_OUT]
+    if len(held_out) < 2:
+        raise ForgeError(
+            "trace-too-small",
+            f"The text holds {len(distinct)} distinct prompt(s) with a real reply; "
+            f"a search needs at least 4, and does best with {USUAL_PROMPTS} or more.",
+            "Give more text, or let recover ask its own questions. --only taps needs less.",
+        )
     return _sample(trace, search, effort), _sample(trace, held_out, effort)
 
 
@@ -66,10 +77,10 @@ def _sample(trace: Trace, prompts: Sequence[int], effort: Effort) -> Sample:
     groups = [tuple(prompts[at : at + effort.rows]) for at in range(0, len(prompts), effort.rows)]
     batches = tuple(
         Batch(group, tuple(_anchors(trace, index, offset) for index in group))
-        for offset in range(effort.passes)
+        for offset in range(PASSES)
         for group in groups
     )
-    return Sample(tuple(prompts), batches)
+    return Sample(tuple(prompts), batches[: effort.passes * len(groups)], batches)
 
 
 def _anchors(trace: Trace, index: int, offset: int) -> range:

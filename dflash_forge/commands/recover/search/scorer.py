@@ -50,6 +50,7 @@ class Scorer:
         batches: Sequence[Batch],
         *,
         by_prompt: bool = False,
+        by_hits: bool = False,
     ) -> Margin:
         """Positive if `first` is better."""
         self.score([first, second], batches)
@@ -57,7 +58,7 @@ class Scorer:
             [self._losses[key, batch] for batch in batches]
             for key in map(self.key, (first, second))
         )
-        return margin(*map(Losses.join, sides), by_prompt=by_prompt)
+        return margin(*map(Losses.join, sides), by_prompt=by_prompt, by_hits=by_hits)
 
     def key(self, candidate: Candidate) -> str:
         return candidate.behaviour(self.length + candidate.block)
@@ -96,7 +97,7 @@ class Scorer:
         moments = _moments(logits * self.sharpness, labels) * weights
         runs = torch.cat([moments, weights[None]]).unflatten(2, (RUNS, -1)).sum(3).flatten(1, 2)
         sums = runs.cpu().double().numpy()
-        return Losses(sums[:3], sums[3], np.repeat(batch.prompts, RUNS))
+        return Losses(sums[:-1], sums[-1], np.repeat(batch.prompts, RUNS))
 
     def _predict(
         self, candidate: Candidate, batch: Batch, mask: Tensor | None = None
@@ -153,9 +154,10 @@ class Scorer:
 
 
 def _moments(logits: Tensor, labels: Tensor) -> Tensor:
-    """Cross-entropy, and its first two derivatives with respect to a factor on the logits."""
+    """Cross-entropy, its two derivatives by a factor on the logits, and the label's probability."""
     log_probabilities = logits.log_softmax(-1)
     weighted = log_probabilities.exp() * log_probabilities
     mean = weighted.sum(-1)
     loss = -log_probabilities.gather(-1, labels[..., None])[..., 0]
-    return torch.stack([loss, mean + loss, (weighted * log_probabilities).sum(-1) - mean**2])
+    curvature = (weighted * log_probabilities).sum(-1) - mean**2
+    return torch.stack([loss, mean + loss, curvature, (-loss).exp()])

@@ -6,16 +6,18 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from dflash_forge.commands.recover.search.taps.fingerprint import Basis
 from dflash_forge.findings import ForgeError
+from dflash_forge.progress import Progress
 from dflash_forge.runtime.target import NORMED
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import Rollout, Trace
 
 EMBEDDING = -2  # as a layer: what the first one is fed
 TOKENS = 1024
-FEWEST_TOKENS = 64
+FEWEST_IN_A_HALF = 4
 
 
 def every_layer(depth: int) -> tuple[int, ...]:
@@ -26,12 +28,16 @@ class Bases:
     def __init__(self, target: TargetFiles) -> None:
         self.target = target
         self.by_layer: dict[int, Basis] = {}
-        self.tokens = 0
+        self.tokens, self.dtype = 0, ""  # of the states
+        self.norm_signs = torch.ones(target.facts.hidden_size)  # -1 where the final norm negates
+        self._previous = torch.empty(0)  # one layer's states, to compare with the normed ones
 
     @classmethod
-    def of_trace(cls, target: TargetFiles, trace: Trace) -> Bases:
+    def of_trace(cls, target: TargetFiles, trace: Trace, progress: Progress) -> Bases:
         bases, texts = cls(target), _enough(trace.rollouts)
-        for layer in every_layer(target.facts.num_hidden_layers):
+        layers = every_layer(target.facts.num_hidden_layers)
+        for done, layer in enumerate(layers):
+            progress("Reading each layer's directions", done, len(layers))
             bases.take(layer, texts, [trace.hidden(index, layer) for index in range(len(texts))])
         return bases
 
@@ -50,15 +56,20 @@ class Bases:
             parts = list(parts[0].tensor_split(2))
         halves = [torch.cat(parts[first::2]) for first in (0, 1)]
         halves = [rows[:: max(1, len(rows) // TOKENS)] for rows in halves]
-        self.tokens = sum(map(len, halves))
-        if min(map(len, halves)) < FEWEST_TOKENS // 2:
+        self.tokens, self.dtype = sum(map(len, halves)), str(halves[0].dtype).removeprefix("torch.")
+        if min(map(len, halves)) < FEWEST_IN_A_HALF:
             raise ForgeError(
                 "trace-too-small",
                 f"The replies hold {self.tokens} tokens. Reading the taps takes two halves of at "
-                f"least {FEWEST_TOKENS // 2}, and does best with {TOKENS} in all.",
+                f"least {FEWEST_IN_A_HALF}, and does best with {TOKENS} in all.",
                 "Give more text, or none: recover has its own.",
             )
         self.by_layer[layer] = Basis.of(halves)
+        if layer == NORMED:
+            normed = torch.cat(halves).float()
+            together = ((normed - normed.mean(0)) * F.normalize(self._previous.float())).sum(0)
+            self.norm_signs = torch.where(together < 0, -1.0, 1.0)
+        self._previous = torch.cat(halves)
 
 
 def _used(text: Rollout) -> slice:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import sqrt
 from typing import cast
 
 import torch
@@ -17,6 +18,7 @@ from torch.nn import functional as F
 DIRECTIONS = 128
 FLIPS = 8
 SAMPLED_COLUMNS = 1024
+CLEAR_EXCESS = 0.1  # of the mean squared correlation; quantizing can add a little
 _TINY = 1e-12
 
 
@@ -72,12 +74,15 @@ class SlotWeights:
             for layer, other in others.items()
         }
 
-    def structure(self) -> float:
-        """The columns' mean squared correlation, as a multiple of independent columns'."""
+    def is_trained(self) -> bool | None:
+        """Whether the columns are more alike than independent ones; None where it is close."""
         columns = self.weight[:, :: 1 + (self.width - 1) // SAMPLED_COLUMNS]
-        count = columns.shape[1]
-        products = (columns.T @ columns).triu(1)
-        return float(products.square().sum()) * self.rows / max(count * (count - 1) / 2, 1)
+        pairs = max(columns.shape[1] * (columns.shape[1] - 1) / 2, 1)
+        excess = float((columns.T @ columns).triu(1).square().sum()) * self.rows / pairs - 1
+        error = sqrt(2 / pairs)
+        if excess < 4 * error:
+            return False
+        return True if excess > max(CLEAR_EXCESS, 6 * error) else None
 
     def _energies(self, directions: Tensor) -> Tensor:
         return (self.weight @ directions).square().sum(0)

@@ -3,6 +3,14 @@
 Every second passage makes one half, so each half holds advice, code, maths and prose.
 """
 
+from __future__ import annotations
+
+from dflash_forge.findings import ForgeError
+from dflash_forge.runtime.chat import Chat
+from dflash_forge.runtime.trace import Rollout
+
+PASSAGE_TOKENS = 128
+
 PASSAGES = (
     """\
 Question: My bread comes out dense. What am I doing wrong?
@@ -109,3 +117,17 @@ with and without a station; others estimate what canals would have cost instead.
 suggest that cheaper transport raised the value of land, and encouraged people to move.
 """,
 )
+
+
+def passages_for(chat: Chat) -> list[Rollout]:
+    """Each as the reply to its own first token."""
+    facts = chat.facts
+    length = min(PASSAGE_TOKENS, facts.max_position_embeddings or PASSAGE_TOKENS)
+    texts = [chat.tokens_of(passage)[:length] for passage in PASSAGES]
+    if not all(texts) or max(map(max, texts)) >= facts.vocab_size:
+        raise ForgeError(
+            "tokenizer-invalid",
+            f"The tokenizer of {facts.name} gives the model no usable tokens for plain text.",
+            "Put the model's own tokenizer files beside its weights.",
+        )
+    return [Rollout(tokens, 1, len(tokens)) for tokens in texts]

@@ -1,0 +1,57 @@
+"""Choosing the mask token.
+
+The mask's row is added at every draft position, so among all rows some tune the drafter to the text
+at hand, as a soft prompt would. Such a row beats the true one by a little, on held-out text too.
+So drafter passes choose among the rows that the weights know, and any other must win by far.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dflash_forge.commands.recover.search import masks
+from dflash_forge.commands.recover.search.candidate import Candidate
+from dflash_forge.commands.recover.search.race import CONFLICT, SOME, race
+from dflash_forge.commands.recover.search.sample import Batch
+from dflash_forge.commands.recover.search.scorer import Scorer
+
+MOST_KNOWN = 32
+PROPOSALS = 4
+FINALISTS = 6  # of the known rows
+
+
+class MaskSearch:
+    def __init__(self, scorer: Scorer, usual: Sequence[int]) -> None:
+        self.scorer, self.drafter = scorer, scorer.drafter
+        self.is_needed = self.drafter.vocabulary.mask_row is None
+        self.known = masks.rows_the_weights_know(self.drafter, MOST_KNOWN) if self.is_needed else []
+        self.others = list(usual)  # the most usual first
+        self._rounds = 0
+
+    def choose(
+        self, best: Candidate, batches: Sequence[Batch], *, descend: bool = False
+    ) -> Candidate:
+        """A second broad round means that the weights' row did not bring the drafter to life."""
+        if not self.is_needed:
+            return best
+        if descend or self._rounds:
+            self.others += masks.rows_by_descent(self.scorer, best, batches, PROPOSALS)
+        self._rounds += 1
+        first, *rest = self._with(best, self._distinct_known() or self.others)
+        known = race(self.scorer, first, rest, batches, bar=SOME)
+        others = self._with(best, masks.without_twins(self.drafter, self.others))
+        return race(self.scorer, known, others, batches, bar=SOME, least=CONFLICT)
+
+    def rivals(self, best: Candidate) -> list[Candidate]:
+        """One for each answer but the winner's."""
+        tokens = [best.spec.mask_token_id, *self._distinct_known(), *self.others]
+        return self._with(best, masks.without_twins(self.drafter, tokens)[1:])
+
+    def _distinct_known(self) -> list[int]:
+        usual = [token for token in self.others if token in self.known]
+        tokens = [*usual, *self.known]
+        return masks.without_twins(self.drafter, tokens)[:FINALISTS] if tokens else []
+
+    @staticmethod
+    def _with(best: Candidate, tokens: Sequence[int]) -> list[Candidate]:
+        return [best.but(mask_token_id=token) for token in tokens]
