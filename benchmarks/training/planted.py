@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.training.questions import openings, questions
 from benchmarks.training.rollouts import COUNT, DEFAULT_TARGET, write_rollouts
-from benchmarks.training.train import train_to_file
+from benchmarks.training.train import Recipe, train_to_file
 from dflash_forge.config.model import FULL, SLIDING, StatedConfig
 from dflash_forge.config.resolve import resolve
 from dflash_forge.variants.registry import TABLE
@@ -48,7 +48,7 @@ def _truth(
     return BASE.replace(block_size=block, **fields)  # type: ignore[arg-type]
 
 
-# The search was tuned on other drafters. To keep the test fair, replace any that it is tuned on.
+# The method and its bars were settled on these. fresh.py has those that they were not.
 PLANTED = {
     "a": Planted(_truth((3, 8, 22), 27182, 5e5, 7, layer_types=(SLIDING, FULL), sliding_window=16)),
     "b": Planted(
@@ -80,14 +80,19 @@ PLANTED = {
 }
 
 
+def shared_rollouts(folder: Path, target: str) -> Path:
+    path = folder / f"rollouts-{target.rpartition('/')[2]}.safetensors"
+    if not path.exists():
+        texts = openings(SECOND_COUNT) if target == SECOND_TARGET else questions(COUNT)
+        write_rollouts(path, target, texts)
+    return path
+
+
 def plant(folder: Path, name: str) -> Path:
     """The weights of one planted drafter, trained now unless `folder` already holds them."""
     planted, weights = PLANTED[name], folder / name / "model.safetensors"
     if not weights.exists():
-        rollouts = folder / f"rollouts-{planted.target.rpartition('/')[2]}.safetensors"
-        if not rollouts.exists():
-            texts = openings(SECOND_COUNT) if planted.target == SECOND_TARGET else questions(COUNT)
-            write_rollouts(rollouts, planted.target, texts)
+        rollouts = shared_rollouts(folder, planted.target)
         seed = list(PLANTED).index(name) + 1
         train_to_file(
             resolve(planted.truth),
@@ -96,6 +101,7 @@ def plant(folder: Path, name: str) -> Path:
             steps=STEPS,
             seed=seed,
             raw_last=planted.raw_last,
+            recipe=Recipe(autocast=True),
         )
     return weights
 

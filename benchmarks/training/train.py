@@ -39,6 +39,17 @@ RANDOM_TOKENS = 384
 
 
 @dataclass(frozen=True)
+class Recipe:
+    rate: float = LEARNING_RATE
+    scales_taps: bool = True  # to one size; real trainers feed them as they are
+    muon: bool = False  # for the matrices, in place of AdamW
+    autocast: bool = False  # products in bfloat16, which is faster on some CPUs
+
+
+USUAL = Recipe()
+
+
+@dataclass(frozen=True)
 class Rollouts:
     tokens: Tensor  # [rollouts, length]
     starts: Tensor  # where each reply begins
@@ -74,7 +85,7 @@ def train(
     steps: int,
     seed: int,
     resume: Path | None = None,
-    rate: float = LEARNING_RATE,
+    recipe: Recipe = USUAL,
 ) -> Drafter:
     torch.manual_seed(seed)
     rng = random.Random(seed)
@@ -84,6 +95,8 @@ def train(
             nn.init.normal_(module.weight, std=0.02)
     # Deep layers are far larger than shallow ones, and would drown them early in training.
     scale = data.features[:64][data.in_reply[:64]].float().square().mean((0, 2)).rsqrt()
+    if not recipe.scales_taps:
+        scale = torch.ones_like(scale)
     columns = scale.repeat_interleave(data.features.shape[-1])
     if resume:
         drafter.load_state_dict(load_file(resume))
@@ -91,25 +104,33 @@ def train(
     counts = data.tokens[:, 1:][data.in_reply].bincount(minlength=len(head))
     common = counts.argsort(descending=True, stable=True)[:COMMON_TOKENS]
     usable = data.in_reply.any(1).nonzero()[:, 0].tolist()
-    optimizer = torch.optim.AdamW(drafter.parameters(), rate, (0.9, 0.95), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: _share_of_rate(step, steps)
-    )
+    optimizers = _optimizers(drafter, recipe)
     recent = 0.0
     for step in range(1, steps + 1):
         rows = rng.sample(usable, ROLLOUTS_PER_STEP)
-        loss = _loss(drafter, data, rows, scale, common)
+        with torch.autocast("cpu", torch.bfloat16, enabled=recipe.autocast):
+            loss = _loss(drafter, data, rows, scale, common)
         loss.backward()
         nn.utils.clip_grad_norm_(drafter.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = recipe.rate * _share_of_rate(step - 1, steps)
+            optimizer.step()
+            optimizer.zero_grad()
         recent += loss.item()
         if step % 100 == 0:
             print(f"step {step}: loss {recent / 100:.3f}, {time.process_time():.0f} s", flush=True)
             recent = 0.0
     drafter.fc.weight.data *= columns
     return drafter.requires_grad_(False)
+
+
+def _optimizers(drafter: Drafter, recipe: Recipe) -> list[torch.optim.Optimizer]:
+    matrices = [each for each in drafter.parameters() if recipe.muon and each.dim() == 2]
+    others = [each for each in drafter.parameters() if not (recipe.muon and each.dim() == 2)]
+    adam = torch.optim.AdamW(others, recipe.rate, (0.9, 0.95), fused=True)
+    if not matrices:
+        return [adam]
+    return [adam, torch.optim.Muon(matrices, recipe.rate, adjust_lr_fn="match_rms_adamw")]
 
 
 def _share_of_rate(step: int, steps: int) -> float:
@@ -148,13 +169,16 @@ def train_to_file(
     seed: int,
     raw_last: bool,
     resume: Path | None = None,
+    recipe: Recipe = USUAL,
 ) -> None:
     trace = open_trace(rollouts)
     files = TargetFiles.fetch(load_target(trace.info.target))
     trace.require_target(files)
     taps, depth = spec.target_layer_ids, files.facts.num_hidden_layers
     data = read_rollouts(trace, layers_for(taps, depth, raw_last=raw_last))
-    drafter = train(spec, data, *files.vocabulary(), steps=steps, seed=seed, resume=resume)
+    drafter = train(
+        spec, data, *files.vocabulary(), steps=steps, seed=seed, resume=resume, recipe=recipe
+    )
     weights = {name: value.data.bfloat16() for name, value in drafter.named_parameters()}
     output.parent.mkdir(parents=True, exist_ok=True)
     save_file(weights, output, metadata={"format": "pt"})

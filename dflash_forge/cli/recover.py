@@ -98,7 +98,9 @@ def command(
 
 def _render(out: Console, report: RecoverReport) -> None:
     settings = report.settings
-    text = f"{settings.search_prompts} prompts to search on, {settings.held_out_prompts} to confirm on"
+    text = (
+        f"{settings.search_prompts} prompts to search on, {settings.held_out_prompts} to confirm on"
+    )
     if report.only:
         text = f"the taps were read on {settings.tap_tokens:,} tokens"
     print_command(out, f"Drafter: {report.drafter}")
@@ -133,7 +135,9 @@ def _next_steps(out: Console, report: RecoverReport) -> None:
     print_command(out, f"  {steps.smoke()}{raw}")
     if report.only and report.output:
         out.print("Or measure the other values too:")
-        print_command(out, f"  {steps.recover()} -o {shlex.quote(shell_path(report.output))} --force")
+        print_command(
+            out, f"  {steps.recover()} -o {shlex.quote(shell_path(report.output))} --force"
+        )
 
 
 def _changes(out: Console, report: RecoverReport) -> None:

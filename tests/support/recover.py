@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from benchmarks.training.train import read_rollouts, train
+from benchmarks.training.train import Recipe, read_rollouts, train
 from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.commands.recover.search.tracing import every_layer
+from dflash_forge.commands.recover.search.taps.bases import every_layer
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import TraceInfo, open_trace
 from dflash_forge.targets.load import load_target
@@ -88,6 +88,6 @@ def plant(folder):
     rollouts = open_trace(made_up_trace(folder / "rollouts.safetensors", target, 200, seed=1))
     data = read_rollouts(rollouts, TRUTH.target_layer_ids)
     vocabulary = TargetFiles.fetch(load_target(target)).vocabulary()
-    drafter = train(TRUTH, data, *vocabulary, steps=300, seed=0, rate=1e-2)
+    drafter = train(TRUTH, data, *vocabulary, steps=300, seed=0, recipe=Recipe(rate=1e-2))
     trace = made_up_trace(folder / "trace.safetensors", target, 40, seed=2)
     return Planted(target, trace, save_drafter(drafter, folder / "drafter"))

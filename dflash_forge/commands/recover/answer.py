@@ -37,5 +37,7 @@ def why_dead(outcome: Outcome, target: TargetFacts) -> str:
     if not any(peak.stands_out for peak in outcome.peaks):
         return why_no_peak(outcome.peaks, target)
     if all(peak.is_clear for peak in outcome.peaks):
-        return f"fc was trained on {target.name}, but the drafter has learnt too little to be of use"
+        return (
+            f"fc was trained on {target.name}, but the drafter has learnt too little to be of use"
+        )
     return f"the weights are hardly trained, or were trained for a relative of {target.name}"

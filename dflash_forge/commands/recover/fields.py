@@ -10,8 +10,8 @@ from dflash_forge.commands.recover.report import Rival, Slot
 from dflash_forge.commands.recover.search.candidate import SEARCHED, TAPS
 from dflash_forge.commands.recover.search.confirm import Evidence, Trial
 from dflash_forge.commands.recover.search.outcome import Outcome
-from dflash_forge.config.provenance import Sourced
 from dflash_forge.commands.recover.tap_findings import taps_field
+from dflash_forge.config.provenance import Sourced
 from dflash_forge.findings import listed
 from dflash_forge.runtime.target import NORMED
 from dflash_forge.variants.registry import FIELDS

@@ -31,7 +31,6 @@ from dflash_forge.runtime.target_run import TargetRun
 from dflash_forge.variants.registry import dissect, variant_named
 
 
-
 class TapsRun:
     def __init__(self, inputs: Inputs, clock: Clock, progress: Progress) -> None:
         self.inputs, self.clock, self.progress = inputs, clock, progress

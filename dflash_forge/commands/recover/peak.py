@@ -16,7 +16,7 @@ EMBEDDING_TAP = -1
 
 @dataclass(frozen=True)
 class Peak:
-    tap: int  # the layer that scores best, or -1 for the embedding
+    tap: int  # the layer that fits best, or -1 for the embedding
     last: Literal["raw", "normed"] | None  # None unless it is the last, and the weights tell
     score: float
     scores: tuple[float, ...]  # of each layer
@@ -57,7 +57,7 @@ class Peak:
     @property
     def ranking(self) -> list[int]:
         """The layers, best first."""
-        return sorted(range(len(self.scores)), key=lambda layer: -self.scores[layer])
+        return sorted(range(len(self.scores)), key=lambda at: (at != self.tap, -self.scores[at]))
 
 
 def likeliest_taps(peaks: Sequence[Peak]) -> tuple[int, ...]:

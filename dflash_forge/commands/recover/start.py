@@ -78,10 +78,10 @@ def _is_gemma(target: TargetFacts) -> bool:
     return any(name.lower().startswith("gemma") for name in names)
 
 
-def _infer(
-    checkpoint: Checkpoint, target: TargetFacts, references: tuple[()] | None
-) -> Inference:
-    infer = partial(infer_fields, dissect(checkpoint), target, checkpoint.source, references=references)
+def _infer(checkpoint: Checkpoint, target: TargetFacts, references: tuple[()] | None) -> Inference:
+    infer = partial(
+        infer_fields, dissect(checkpoint), target, checkpoint.source, references=references
+    )
     try:
         return infer()
     except ForgeError as failure:

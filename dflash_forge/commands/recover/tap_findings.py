@@ -75,7 +75,9 @@ def last_tap(how: str | None, target: TargetFacts, *, is_settled: bool) -> Findi
         seen = "; fc does not show whether before or after the final norm, but a full recover does"
     else:
         side = "before" if how == "raw" else "after"
-        seen = f", {how}: {side} the final norm{'' if is_settled else ', though that is not settled'}"
+        seen = (
+            f", {how}: {side} the final norm{'' if is_settled else ', though that is not settled'}"
+        )
     return warning(
         "last-tap-found",
         f"{reads}{seen}. No config key says which, and engines differ; "
@@ -100,5 +102,5 @@ def without_config(title: str, taps: Sequence[int]) -> Finding:
     return info(
         "taps-only",
         f"This is {title}, for which no config is written. The taps are zero-based layers. "
-        f"EAGLE-3's and speculators' configs, and GGUF, store {[tap + 1 for tap in taps]} for them.",
+        f"EAGLE-3's and speculators' configs, and GGUF, store {[tap + 1 for tap in taps]}.",
     )

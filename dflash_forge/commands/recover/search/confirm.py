@@ -31,7 +31,9 @@ class Trial:
     beaten: bool = False
     proven: bool = False  # beaten over enough prompts to say so by itself
     closed: bool = False
-    is_check: bool = False  # of a tap that the weights show: all that matters is whether it conflicts
+    is_check: bool = (
+        False  # of a tap that the weights show: all that matters is whether it conflicts
+    )
 
     @property
     def conflicts(self) -> bool:

@@ -59,7 +59,9 @@ class Margin:
         return copysign(inf, self.nats) if self.nats else 0.0
 
 
-def margin(first: Losses, second: Losses, *, by_prompt: bool = False, by_hits: bool = False) -> Margin:
+def margin(
+    first: Losses, second: Losses, *, by_prompt: bool = False, by_hits: bool = False
+) -> Margin:
     """Positive if `first` is better, on the draft positions that both have.
 
     Runs of one prompt are not quite independent: good enough to steer by, while whatever is

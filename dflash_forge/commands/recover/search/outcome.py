@@ -11,7 +11,6 @@ from typing import Literal
 from dflash_forge.acceptance.statistics import Acceptance, PairedDifference
 from dflash_forge.acceptance.verdict import DEAD
 from dflash_forge.commands.recover.peak import Peak, likeliest_taps
-from dflash_forge.commands.recover.search.masks import twins
 from dflash_forge.commands.recover.search.candidate import DRAFT_FIELDS, GROUPS, Candidate
 from dflash_forge.commands.recover.search.climb import Climb
 from dflash_forge.commands.recover.search.clock import Clock, Stopped
@@ -22,6 +21,7 @@ from dflash_forge.commands.recover.search.confirm import (
     confirm,
 )
 from dflash_forge.commands.recover.search.margin import Margin
+from dflash_forge.commands.recover.search.masks import twins
 from dflash_forge.commands.recover.search.race import reads_the_target
 from dflash_forge.commands.recover.search.replays import Replays
 from dflash_forge.commands.recover.search.rivals import Rivals

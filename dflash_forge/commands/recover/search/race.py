@@ -43,7 +43,7 @@ def race(
     first: int = 1,
     by_hits: bool = False,
 ) -> Candidate:
-    """The best rival if it beats `holder` by `bar` standard errors and `least` nats, or else `holder`.
+    """The best rival if it wins by `bar` standard errors and `least` nats, or else `holder`.
 
     Of rivals that behave alike, the first is taken.
     """

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dflash_forge.acceptance.rollouts import Rollout
 from dflash_forge.commands.recover.search.taps.fingerprint import Basis
 from dflash_forge.findings import ForgeError
 from dflash_forge.progress import Progress
 from dflash_forge.runtime.target import NORMED
 from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import Rollout, Trace
+from dflash_forge.runtime.trace import Trace
 
 EMBEDDING = -2  # as a layer: what the first one is fed
 TOKENS = 1024

@@ -5,9 +5,9 @@ Every second passage makes one half, so each half holds advice, code, maths and 
 
 from __future__ import annotations
 
+from dflash_forge.acceptance.rollouts import Rollout
 from dflash_forge.findings import ForgeError
 from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.trace import Rollout
 
 PASSAGE_TOKENS = 128
 

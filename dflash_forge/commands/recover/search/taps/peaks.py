@@ -18,7 +18,9 @@ from dflash_forge.runtime.target import NORMED
 
 NULL_ERRORS = 8  # by which a peak must clear the null, which is noisy for a narrow target
 RUNNERS_UP = 4
-LEAST_LEAD = 0.05  # of the score: what is expected at least, even over a layer that is all but equal
+LEAST_LEAD = (
+    0.05  # of the score: what is expected at least, even over a layer that is all but equal
+)
 SIGN_TRIALS = 32
 
 
@@ -51,6 +53,8 @@ def _peak(slot: SlotWeights, bases: Bases) -> Peak:
     null = slot.null(directions)
     # Random numbers score half a chi-square with `count` degrees of freedom.
     bar = max(null, count / 2) * max(TIMES_THE_NULL, 1 + NULL_ERRORS * sqrt(2 / count))
+    if scores[best] <= bar:
+        tap = max(range(depth), key=lambda layer: slot.share(by_layer[layer].whole))
     is_last = tap == depth - 1 and scores[best] > bar
     return Peak(
         tap=tap,
