@@ -59,7 +59,7 @@ def jsonable(value: Any) -> Any:
     """The value as JSON would return it: dataclasses become dicts, and tuples lists."""
     kind: type = type(value)
     if is_dataclass(value):
-        built = {}
+        built: dict[str, Any] = {}
         for name, key in json_keys(kind).items():
             item = jsonable(getattr(value, key.attribute))
             if key.mode == "inline":

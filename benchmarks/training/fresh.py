@@ -92,7 +92,7 @@ def plant_fresh(folder: Path, name: str) -> tuple[Path, str]:
         recipe=fresh.recipe,
     )
     if fresh.four_bits:
-        _pack_fc(weights)
+        pack_fc(weights)
     return weights, target
 
 
@@ -116,7 +116,7 @@ def _rollouts(folder: Path, target: str) -> Path:
     return path
 
 
-def _pack_fc(path: Path) -> None:
+def pack_fc(path: Path) -> None:
     """Rounded to the nearest, in compressed-tensors' layout."""
     tensors = load_file(path)
     weight = tensors.pop("fc.weight").float()

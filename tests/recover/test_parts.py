@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -16,12 +18,14 @@ from dflash_forge.commands.recover.search.margin import Losses, Margin, margin
 from dflash_forge.commands.recover.search.race import reads_the_target
 from dflash_forge.commands.recover.search.rivals import Rivals
 from dflash_forge.commands.recover.search.sample import MOST_PROMPTS, Effort, split
-from dflash_forge.commands.recover.search.tracing import prompts_to_trace
+from dflash_forge.commands.recover.search.tracing import text_to_trace
+from dflash_forge.commands.text_source import TextSource
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import open_trace
 from dflash_forge.runtime.weights import load_drafter
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
+from dflash_forge.variants.variant import assumed
 from tests.support.models import zlab_twin
 from tests.support.recover import TRUTH
 
@@ -92,15 +96,25 @@ def test_the_standard_error_counts_prompts_not_their_correlated_parts():
 
 
 @given(st.data(), st.integers(1, 12))
-def test_every_tap_move_is_an_increasing_set_of_real_layers(data, depth):
+def test_every_tap_move_is_to_a_real_layer_that_no_other_slot_reads(data, depth):
     taps = tuple(sorted(data.draw(st.sets(st.integers(0, depth - 1), min_size=1))))
     start = Candidate(TRUTH.replace(num_target_layers=depth, target_layer_ids=taps))
     rivals = Rivals(start, TargetFacts("target", "local", 32, depth, 96), 100)
     for slot in range(len(taps)):
         moves = rivals.taps(start, slot)
-        assert {move.taps[slot] for move in moves} == set(range(slot, depth - len(taps) + slot + 1))
-        for move in moves + rivals.shifts(start):
-            assert list(move.taps) == sorted(set(move.taps) & set(range(depth)))
+        assert {move.taps[slot] for move in moves} == set(range(depth)) - set(taps) | {taps[slot]}
+        assert all(len(set(move.taps)) == len(taps) for move in moves)
+
+
+def test_a_variants_conventions_name_its_rivals(monkeypatch):
+    conventions = {"selector_top_k": assumed(16, "usual", 4, 8)}
+    variant = SimpleNamespace(conventions=lambda layers: conventions)
+    monkeypatch.setattr(f"{Rivals.__module__}.variant_named", lambda name: variant)
+    monkeypatch.setattr(f"{Rivals.__module__}.NAMED_FIELDS", ("selector_top_k",))
+    start = Candidate(TRUTH.replace(selector_top_k=2))
+    *named, anchor = Rivals(start, TargetFacts("target", "local", 32, 8, 96), 100).named(start)
+    assert [rival.stated("selector_top_k") for rival in named] == [2, 16, 4, 8]
+    assert anchor.differences(start) == ["sample_from_anchor"]
 
 
 def test_no_token_is_both_searched_and_held_out(planted):
@@ -123,6 +137,11 @@ def test_the_search_prompts_are_distinct_and_never_trained_on():
 
 def test_only_a_short_list_of_prompts_is_topped_up():
     own = [Prompt.from_text(f"question {n}") for n in range(50)]
-    assert prompts_to_trace(own + own, 96) == own
-    topped_up = prompts_to_trace(own[:6], 96)
-    assert topped_up[:6] == own[:6] and len(topped_up) == 96
+
+    def traced(prompts):
+        texts = [prompt.messages[0]["content"] for prompt in prompts]
+        return list(text_to_trace(TextSource.parse(prompts=texts), 1800).prompts)
+
+    assert traced(own + own) == own
+    topped_up = traced(own[:6])
+    assert topped_up[:6] == own[:6] and len(topped_up) == MOST_PROMPTS

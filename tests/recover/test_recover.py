@@ -8,13 +8,23 @@ import torch
 from safetensors.torch import load_file
 
 from dflash_forge.commands.recover.job import recover
-from dflash_forge.commands.recover.search import clock, tracing
+from dflash_forge.commands.recover.search import clock
+from dflash_forge.commands.recover.search.taps.bases import every_layer
 from dflash_forge.config.dialects import read_spec
 from dflash_forge.runtime.trace import open_trace
 from dflash_forge.variants.registry import TABLE
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.models import DFLASH2, random_drafter
-from tests.support.recover import DEPTH, ITS_TWIN, MASK, TRUTH, made_up_trace, tiny_target
+from tests.support.recover import (
+    DEPTH,
+    ITS_TWIN,
+    MASK,
+    TRUTH,
+    clear_peak,
+    made_up_trace,
+    tiny_target,
+    trained,
+)
 from tests.support.targets import save_config, save_drafter
 
 
@@ -40,6 +50,7 @@ def test_finds_the_truth_from_a_dead_start(from_wrong_config):
     assert found.mask_token_id in (MASK, ITS_TWIN)
     assert report["last_tap"] == "raw"
     assert "target_layer_ids" in (folder / "page.md").read_text()
+    assert report["answer"].startswith("It is the config: correcting target_layer_ids, mask_")
 
 
 def test_only_what_is_right_is_called_measured(from_wrong_config):
@@ -77,7 +88,7 @@ def test_a_true_config_is_kept_and_nothing_is_overwritten(planted):
     outcome = forge(*planted.arguments, "--config", config)
     assert outcome.status == 0
     assert "remaining gap lies in the training" in outcome.text
-    assert "tap at 3" in outcome.stdout
+    assert "it is the training" in outcome.text.partition("Next, decode")[2]
     assert config.read_text() == before
     beside = planted.drafter / "config.recovered.json"
     found = read_spec(json.loads(beside.read_text()), "found", TABLE)
@@ -85,6 +96,29 @@ def test_a_true_config_is_kept_and_nothing_is_overwritten(planted):
         assert found.get(name) == getattr(TRUTH, name)
     assert refusal(*planted.arguments)["code"] == "output-exists"
     beside.unlink()
+
+
+def test_finds_a_drafting_anchor_and_scaled_embeddings(planted, tmp_path):
+    scale = TRUTH.hidden_size**0.5
+    drafter = trained(planted.target, sample_from_anchor=True, input_embedding_scale=scale)
+    report = recover(save_drafter(drafter, tmp_path), planted.target, trace=planted.trace)
+    found = {name: (field.value, field.source) for name, field in report.fields.items()}
+    assert found["sample_from_anchor"] == (True, "measured")
+    assert found["input_embedding_scale"] == (pytest.approx(scale), "measured")
+    assert "embedding-scale-found" in {finding.code for finding in report.findings}
+    assert read_spec(report.config, "found", TABLE).sample_from_anchor
+
+
+@pytest.mark.parametrize(("first", "conflicts"), [(3, False), (2, True)])
+def test_clear_peaks_are_held_against_drafter_passes(planted, monkeypatch, first, conflicts):
+    peaks = clear_peak(first), clear_peak(7, last="raw")
+    monkeypatch.setattr("dflash_forge.commands.recover.run.read_peaks", lambda *_: peaks)
+    report = recover(planted.drafter, planted.target, trace=planted.trace)
+    taps = report.fields["target_layer_ids"]
+    assert taps.value == TRUTH.target_layer_ids
+    assert ("taps-conflict" in {finding.code for finding in report.findings}) is conflicts
+    assert [taps.source == "measured", *(s.measured for s in report.taps)] == [not conflicts] * 3
+    assert {rival.value for rival in report.taps[0].rivals} == {2, 4}
 
 
 @pytest.mark.parametrize("variant", [{}, DFLASH2], ids=["dflash", "dflash2"])
@@ -100,7 +134,7 @@ def test_a_random_drafter_is_refused_after_a_real_trace(planted, tmp_path, monke
     assert "weights-not-for-target" in outcome.codes
     assert outcome.json["config"] is None
     assert [path.name for path in folder.iterdir()] == ["model.safetensors"]
-    assert open_trace(saved).info.layers == tracing.every_layer(DEPTH)
+    assert open_trace(saved).info.layers == every_layer(DEPTH)
 
 
 def interrupt_at(stage, least=0):
@@ -132,7 +166,7 @@ def test_ctrl_c_keeps_the_best_config_and_claims_nothing(planted, tmp_path):
 
 def test_ctrl_c_while_tracing_keeps_a_usable_trace(planted, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    report = recover(planted.drafter, planted.target, progress=interrupt_at("Tracing", 2000))
+    report = recover(planted.drafter, planted.target, progress=interrupt_at("Decoding", 1000))
     (stopped,) = [finding for finding in report.findings if finding.code == "search-stopped"]
     assert report.settings.trace in stopped.fix
     replies = [
@@ -174,14 +208,26 @@ def test_a_mask_file_settles_the_mask(planted, tmp_path):
 
 def test_bad_input_is_refused_before_any_search(planted, tmp_path):
     def code(*options):
-        return refusal(*planted.arguments, "-o", "-", *options)["code"]
+        given = {"--target": planted.target, "--trace": planted.trace, "-o": "-"}
+        rest = [word for pair in given.items() if pair[0] not in options for word in pair]
+        return refusal("recover", planted.drafter, *rest, *options)["code"]
 
     assert code("--budget", 0) == code("--budget", "nan") == code("--thinking") == "option-invalid"
+    assert code("--only", "mask") == code("--only", "taps", "--budget", 9) == "option-invalid"
     assert code("--target", tiny_target(tmp_path / "other", seed=1)) == "trace-other-target"
     few = made_up_trace(tmp_path / "few.safetensors", planted.target, 2, seed=3)
     assert code("--trace", few) == "trace-too-small"
     assert code("-o", planted.drafter / "model.safetensors", "--force") == "output-is-input"
     assert code("-o", few / "config.json") == "output-unwritable"
+
+
+def test_no_more_time_is_shown_than_the_budget_holds():
+    timer, left = clock.Clock(budget=60), []
+    show = timer.counting_down(lambda stage, done, total: left.append(total - done))
+    for done in range(4):
+        show("slow", done, 1000)
+        timer.started -= 25
+    assert left == [59, 34, 9, 0]
 
 
 def test_a_second_ctrl_c_is_not_caught():

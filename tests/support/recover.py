@@ -4,7 +4,7 @@ The text is random, so only the target's features can predict it: every layer's 
 token five places ahead, in a code that drifts from layer to layer as a residual stream does.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ import transformers as hf
 
 from benchmarks.training.train import Recipe, read_rollouts, train
 from dflash_forge.acceptance.prompts import Prompt
+from dflash_forge.commands.recover.peak import Peak
 from dflash_forge.commands.recover.search.taps.bases import every_layer
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import TraceInfo, open_trace
@@ -83,11 +84,23 @@ def made_up_trace(path, target, count, seed):
     return path
 
 
-def plant(folder):
-    target = tiny_target(folder / "target")
-    rollouts = open_trace(made_up_trace(folder / "rollouts.safetensors", target, 200, seed=1))
+def trained(target, **changes):
+    rollouts = open_trace(target.with_name("rollouts.safetensors"))
     data = read_rollouts(rollouts, TRUTH.target_layer_ids)
     vocabulary = TargetFiles.fetch(load_target(target)).vocabulary()
-    drafter = train(TRUTH, data, *vocabulary, steps=300, seed=0, recipe=Recipe(rate=1e-2))
+    spec = TRUTH.replace(**changes)
+    return train(spec, data, *vocabulary, steps=300, seed=0, recipe=Recipe(rate=1e-2))
+
+
+def plant(folder):
+    target = tiny_target(folder / "target")
+    made_up_trace(folder / "rollouts.safetensors", target, 200, seed=1)
+    drafter = trained(target)
     trace = made_up_trace(folder / "trace.safetensors", target, 40, seed=2)
     return Planted(target, trace, save_drafter(drafter, folder / "drafter"))
+
+
+def clear_peak(tap, **changes):
+    scores = tuple(1000.0 / (1 + abs(layer - tap)) for layer in range(DEPTH))
+    peak = Peak(tap, None, 1000.0, scores, 50.0, 150.0, 0.8, (tap, tap), trained=True)
+    return replace(peak, **changes)

@@ -10,6 +10,7 @@ from dflash_forge.commands.recover.report import Rival, Slot
 from dflash_forge.commands.recover.search.candidate import SEARCHED, TAPS
 from dflash_forge.commands.recover.search.confirm import Evidence, Trial
 from dflash_forge.commands.recover.search.outcome import Outcome
+from dflash_forge.commands.recover.search.race import CONFLICT
 from dflash_forge.commands.recover.tap_findings import taps_field
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.findings import listed
@@ -77,11 +78,14 @@ def _taps(kept: Sourced | None, outcome: Outcome) -> Sourced:
         return Sourced(taps, "assumed", "the weights and drafter passes conflict", tuple(others))
     if not outcome.is_complete:
         return Sourced(taps, "assumed", "the best found, but the search stopped before its check")
+    rival = runner_up(TAPS, _evidence(outcome)[TAPS])
+    closest = (rival.value,) if rival and rival.value != taps else ()
     if read.source == "measured":
-        return Sourced(taps, "measured", f"{read.reason}; no neighbour drafts much better")
+        reason = f"{read.reason}; no neighbour drafts much better"
+        return Sourced(taps, "measured", reason, closest)
     undecided = [str(slot.layer) for slot in slots(outcome) if not slot.measured]
     if not undecided and outcome.found.taps == taps:
-        return Sourced(taps, "measured", "settled by drafter passes where fc left doubt")
+        return Sourced(taps, "measured", "settled by drafter passes where fc left doubt", closest)
     reason = f"neither fc nor drafter passes settle tap {', '.join(undecided)}; {_MORE_TOKENS}"
     if kept and kept.source == "reference":
         return kept
@@ -129,8 +133,9 @@ def slots(outcome: Outcome) -> tuple[Slot, ...]:
     for at, peak in enumerate(outcome.peaks):
         evidence = outcome.confirmation.slots[at] if outcome.confirmation else Evidence(())
         trials = sorted((t for t in evidence.trials if t.margin), key=lambda t: t.rival.taps[at])
-        # A peak in doubt still speaks against a layer that is not among its best.
+        # A peak in doubt still speaks against a narrow win of a layer not among its best.
         is_plausible = not peak.stands_out or found.taps[at] in peak.ranking[:2]
+        is_plausible |= all(t.margin and t.margin.nats > CONFLICT for t in trials)
         is_settled = peak.is_clear or (evidence.is_settled and is_plausible)
         is_trusted = outcome.is_complete and not outcome.conflicts
         rivals = tuple(_rival(_layer(trial.rival.layers[at]), trial) for trial in trials)

@@ -22,7 +22,7 @@ from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.tracing import Tracer
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.config.zlab import write_zlab
-from dflash_forge.findings import error
+from dflash_forge.findings import ForgeError, error
 from dflash_forge.progress import Progress
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.devices import Request
@@ -34,11 +34,11 @@ from dflash_forge.variants.registry import dissect, variant_named
 class TapsRun:
     def __init__(self, inputs: Inputs, clock: Clock, progress: Progress) -> None:
         self.inputs, self.clock, self.progress = inputs, clock, progress
-        self.variant = variant_named(dissect(inputs.checkpoint).variant)
         self.slots = read_slots(inputs.checkpoint, inputs.facts)
         self.initial: StartingPoint | None = None
         self.stated: tuple[int, ...] | None = None
-        if self.variant.is_supported:
+        self.obstacle = _obstacle_to_a_config(inputs)
+        if not self.obstacle:
             self.initial = self._start(inputs.config_in_use())
 
     def _start(self, file: ConfigFile | None) -> StartingPoint:
@@ -101,7 +101,7 @@ class TapsRun:
                 spec = initial.start.candidate.spec.replace(target_layer_ids=taps)
                 config, output = inputs.publish(spec, fields)
             else:
-                inputs.findings.append(tap_findings.without_config(self.variant.title, taps))
+                inputs.findings.append(tap_findings.without_config(self.obstacle, taps))
             count = sum(peak.is_clear for peak in peaks)
             answer = f"Taps {list(taps)}: {count} of {len(taps)} are measured."
         return RecoverReport(
@@ -140,3 +140,12 @@ class TapsRun:
             return field
         reason = f"as given; fc suggests {list(field.value)}, but {field.reason}"
         return Sourced(stated, "assumed", reason, (field.value,))
+
+
+def _obstacle_to_a_config(inputs: Inputs) -> str:
+    """Empty if there is none. The taps need only fc, whatever is amiss with the other tensors."""
+    try:
+        variant = variant_named(dissect(inputs.checkpoint).variant)
+    except ForgeError as failure:
+        return failure.finding.message
+    return "" if variant.is_supported else f"This is {variant.title}."

@@ -98,9 +98,9 @@ def taps_differ(stated: Sequence[int] | None, peaks: Sequence[Peak], origin: str
     return [warning("taps-differ", message, "Use the taps that were read.")]
 
 
-def without_config(title: str, taps: Sequence[int]) -> Finding:
+def without_config(obstacle: str, taps: Sequence[int]) -> Finding:
     return info(
         "taps-only",
-        f"This is {title}, for which no config is written. The taps are zero-based layers. "
+        f"{obstacle} So no config is written. The taps are zero-based layers. "
         f"EAGLE-3's and speculators' configs, and GGUF, store {[tap + 1 for tap in taps]}.",
     )

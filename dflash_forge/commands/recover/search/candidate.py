@@ -7,20 +7,30 @@ from typing import Any
 
 from dflash_forge.config.model import SLIDING, ResolvedConfig
 from dflash_forge.runtime.target import NORMED, layers_for
+from dflash_forge.variants.registry import TABLE
 
-TAPS = "target_layer_ids"
+TAPS, ANCHOR = "target_layer_ids", "sample_from_anchor"
 ROPE_FIELDS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "rope_is_neox_style")
+# How much is drafted; acceptance has the last word on these.
+DRAFT_FIELDS = ("block_size", "selector_top_k")
+# A variant names the rivals of these, as the alternatives in its `conventions`.
+NAMED_FIELDS = (
+    ANCHOR,
+    *(
+        name
+        for name in TABLE.fixed_by("training")
+        if name in TABLE.variant_fields and name not in DRAFT_FIELDS
+    ),
+)
 # What the smooth score decides. The fields of one group make sense only together.
 GROUPS = (
     (TAPS,),
     ("mask_token_id",),
     ("input_embedding_scale",),
-    *((name,) for name in ROPE_FIELDS),
+    *((name,) for name in (*NAMED_FIELDS, *ROPE_FIELDS)),
     ("layer_types", "sliding_window", "is_causal"),
     ("rms_norm_eps",),
 )
-# How much is drafted; acceptance has the last word on these.
-DRAFT_FIELDS = ("block_size", "selector_top_k")
 SEARCHED = (*(name for group in GROUPS for name in group), *DRAFT_FIELDS)
 
 
@@ -87,5 +97,5 @@ class Candidate:
         bites = (spec.sliding_window or length) < length
         windows = [bites and kind == SLIDING and spec.sliding_window for kind in spec.layer_types]
         names = ("target_layer_ids", "mask_token_id", "block_size", "rms_norm_eps", "is_causal")
-        values = map(self.meaning, (*names, "input_embedding_scale", *ROPE_FIELDS))
+        values = map(self.meaning, (*names, "input_embedding_scale", *NAMED_FIELDS, *ROPE_FIELDS))
         return repr([self.scrambled, windows, *values])

@@ -53,6 +53,7 @@ class Climb:
         self.best = self.best.but(block_size=block)
         steps: list[tuple[Moves, float]] = [
             (lambda _: [start.but(block_size=block) for start in other_starts], SOME),
+            (rivals.named, STRONG),
             (rivals.embedding_scales, STRONG),
             (rivals.thetas, SOME),
             (rivals.rotations, STRONG),
@@ -93,7 +94,7 @@ class Climb:
                 self._walk(neighbours, ANY)
             else:
                 self._walk(neighbours, STRONG, least=CONFLICT)
-        for moves in (rivals.embedding_scales, rivals.scalings, rivals.epsilons):
+        for moves in (rivals.named, rivals.embedding_scales, rivals.scalings, rivals.epsilons):
             self._walk(moves, STRONG)
         self._drop_needless_layout()
         self._keep_what_ties()

@@ -31,9 +31,7 @@ class Trial:
     beaten: bool = False
     proven: bool = False  # beaten over enough prompts to say so by itself
     closed: bool = False
-    is_check: bool = (
-        False  # of a tap that the weights show: all that matters is whether it conflicts
-    )
+    is_check: bool = False  # of a tap that the weights show, so only a conflict matters
 
     @property
     def conflicts(self) -> bool:
@@ -101,7 +99,7 @@ def _rivals(climb: Climb) -> list[Candidate]:
     for slot in range(len(best.taps)):
         found += rivals.taps(best, slot, within=None if slot in climb.open_slots else 1)
     for kind in (
-        *(rivals.thetas, rivals.near_thetas, rivals.scalings, rivals.rotations),
+        *(rivals.named, rivals.thetas, rivals.near_thetas, rivals.scalings, rivals.rotations),
         *(rivals.embedding_scales, rivals.epsilons, rivals.layouts, rivals.windows),
     ):
         found += kind(best)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import product
 from math import log, sqrt
 
-from dflash_forge.commands.recover.search.candidate import Candidate
+from dflash_forge.commands.recover.search.candidate import ANCHOR, NAMED_FIELDS, Candidate
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.runtime.target import NORMED
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.variants.registry import variant_named
 
 USUAL_THETAS = (1e4, 1e5, 5e5, 1e6, 1e7)
 RARE_THETAS = (1e3, 4e3, 2.5e4, 5e4, 2.5e5, 2e6, 5e6, 2.5e7, 1e8)
@@ -40,6 +41,19 @@ class Rivals:
     def last_tap(self, best: Candidate) -> list[Candidate]:
         """The last layer before and after the final norm, if it is tapped."""
         return [replace(best, raw_last=not best.raw_last)] if best.depth - 1 in best.taps else []
+
+    def named(self, best: Candidate) -> list[Candidate]:
+        """What the variant names. The anchor's slot may draft in any: no tensor shows it."""
+        spec = best.spec
+        conventions = variant_named(spec.variant_keys.name).conventions
+        usual = conventions(spec.num_hidden_layers) if conventions else {}
+        rivals = [
+            best.but(**{name: value})
+            for name in NAMED_FIELDS
+            if name in usual
+            for value in (self.start.stated(name), usual[name].value, *usual[name].alternatives)
+        ]
+        return [*rivals, best.but(**{ANCHOR: None if spec.sample_from_anchor else True})]
 
     def embedding_scales(self, best: Candidate) -> list[Candidate]:
         """Gemma multiplies its embeddings by the root of their size. Trainers differ on that."""

@@ -5,6 +5,8 @@ Every second passage makes one half, so each half holds advice, code, maths and 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from dflash_forge.acceptance.rollouts import Rollout
 from dflash_forge.findings import ForgeError
 from dflash_forge.runtime.chat import Chat
@@ -119,7 +121,7 @@ suggest that cheaper transport raised the value of land, and encouraged people t
 )
 
 
-def passages_for(chat: Chat) -> list[Rollout]:
+def passages_for(chat: Chat) -> Sequence[Rollout]:
     """Each as the reply to its own first token."""
     facts = chat.facts
     length = min(PASSAGE_TOKENS, facts.max_position_embeddings or PASSAGE_TOKENS)

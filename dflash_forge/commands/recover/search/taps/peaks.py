@@ -18,9 +18,7 @@ from dflash_forge.runtime.target import NORMED
 
 NULL_ERRORS = 8  # by which a peak must clear the null, which is noisy for a narrow target
 RUNNERS_UP = 4
-LEAST_LEAD = (
-    0.05  # of the score: what is expected at least, even over a layer that is all but equal
-)
+LEAST_LEAD = 0.05  # of the score: expected even over a layer that is all but equal
 SIGN_TRIALS = 32
 
 

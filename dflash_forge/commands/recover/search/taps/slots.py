@@ -43,7 +43,7 @@ def read_slots(checkpoint: Checkpoint, target: TargetFacts) -> tuple[Tensor, ...
             f"fc in {checkpoint.source} holds NaN or infinite values.",
             "Use a checkpoint from before the training diverged.",
         )
-    return weight.split(target.hidden_size, dim=1)
+    return weight.chunk(weight.shape[1] // target.hidden_size, dim=1)
 
 
 def _find_fc(checkpoint: Checkpoint) -> tuple[str, Linear]:
@@ -74,10 +74,11 @@ def _decoded(checkpoint: Checkpoint, module: str, linear: Linear) -> Tensor:
         if not (bits := linear.bits_for(inputs)):
             raise LayoutError("nothing shows how many bits its integers have")
         integers.append(IntegerGroup(bits, None, ()))
-    if linear.scheme == "mlx" and "biases" in parts:
-        codes = unpack(reader.whole(linear.tensor).view(torch.int32), bits)
-        scales, biases = (reader.whole(parts[n]).float()[..., None] for n in ("scales", "biases"))
-        return (codes.view(*scales.shape[:2], -1) * scales + biases).flatten(1)
+        if linear.scheme == "mlx" and "biases" in parts:
+            codes = unpack(reader.whole(linear.tensor).view(torch.int32), bits)
+            scales, biases = (reader.whole(parts[name]).float() for name in ("scales", "biases"))
+            groups = codes.view(*scales.shape, -1)
+            return (groups * scales[..., None] + biases[..., None]).flatten(1)
     quantization = Quantization(linear.scheme or "", "", integers=tuple(integers))
     owner = linear.tensor.stored_name.rpartition(".")[0]
     weight = gather_weights(parts.values(), quantization)[f"{owner}.weight"]
