@@ -6,7 +6,7 @@ import json
 import re
 import ssl
 import time
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from dflash_forge import __version__
@@ -17,6 +17,12 @@ MAX_REPLY_BYTES = 32_000_000
 _ENDPOINT = re.compile(r"(/v1(/(chat/)?completions|/models)?|/metrics|/health)?/*$")
 _JSON = {"Content-Type": "application/json"}
 _ABSENT = (404, 405, 501)
+
+
+class Page(NamedTuple):
+    status: int
+    text: str
+    is_delimited: bool  # by a length or by chunks; else a broken connection looks like its end
 
 
 class Client:
@@ -46,14 +52,17 @@ class Client:
             limits=httpx.Limits(max_keepalive_connections=0),  # so nothing is left to close
         )
 
+    def get_page(self, path: str) -> Page | None:
+        """None if the server does not offer it."""
+        page = self._exchange("GET", path, None)
+        return None if page.status in _ABSENT else self._checked(path, page)
+
     def get_text(self, path: str) -> str | None:
-        """The page, or None if the server does not offer it."""
-        status, text = self._exchange("GET", path, None)
-        return None if status in _ABSENT else self._checked(path, status, text)
+        return page.text if (page := self.get_page(path)) else None
 
     def get_optional_json(self, path: str) -> dict[str, Any]:
         """The object at `path`; empty if the server gives anything else."""
-        status, text = self._exchange("GET", path, None)
+        status, text, _ = self._exchange("GET", path, None)
         return (_object(text) if status == 200 else None) or {}
 
     def get_json(self, path: str) -> dict[str, Any]:
@@ -61,13 +70,13 @@ class Client:
         return _object(self.get_text(path) or "") or {}
 
     def post_json(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        text = self._checked(path, *self._exchange("POST", path, body))
+        text = self._checked(path, self._exchange("POST", path, body)).text
         if (reply := _object(text)) is None:
             raise self.not_understood(f"its reply to {path} is not a JSON object")
         return reply
 
     def post_optional_json(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        status, text = self._exchange("POST", path, body)
+        status, text, _ = self._exchange("POST", path, body)
         return (_object(text) if status == 200 else None) or {}
 
     def not_understood(self, cause: str) -> ForgeError:
@@ -77,7 +86,7 @@ class Client:
             "Give the address of the engine itself, not of a gateway or a web page.",
         )
 
-    def cut_off(self, path: str) -> ForgeError:
+    def _cut_off(self, path: str) -> ForgeError:
         return ForgeError(
             "server-reply-incomplete",
             f"The reply of {self.url} to {path} is cut off.",
@@ -92,7 +101,7 @@ class Client:
             text = text.replace(spelling, "[API key]")
         return text
 
-    def _exchange(self, method: str, path: str, body: dict[str, Any] | None) -> tuple[int, str]:
+    def _exchange(self, method: str, path: str, body: dict[str, Any] | None) -> Page:
         import httpx
 
         try:
@@ -112,7 +121,7 @@ class Client:
                 "Check the scheme, host and port, and that the server has finished starting.",
             ) from None
 
-    def _request(self, method: str, path: str, body: dict[str, Any] | None) -> tuple[int, str]:
+    def _request(self, method: str, path: str, body: dict[str, Any] | None) -> Page:
         import httpx
 
         deadline, content = time.monotonic() + self._timeout, bytearray()
@@ -127,12 +136,14 @@ class Client:
                     if len(content) > MAX_REPLY_BYTES:
                         raise self.not_understood(f"it sent more than {MAX_REPLY_BYTES:,} bytes")
             except (httpx.RemoteProtocolError, httpx.ReadError):
-                raise self.cut_off(path) from None
-            return reply.status_code, content.decode(errors="replace")
+                raise self._cut_off(path) from None
+            is_delimited = "content-length" in reply.headers or "transfer-encoding" in reply.headers
+            return Page(reply.status_code, content.decode(errors="replace"), is_delimited)
 
-    def _checked(self, path: str, status: int, text: str) -> str:
+    def _checked(self, path: str, page: Page) -> Page:
+        status, text, _ = page
         if status == 200:
-            return text
+            return page
         if status in (401, 403):
             raise ForgeError(
                 "server-unauthorized",

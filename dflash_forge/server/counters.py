@@ -11,7 +11,7 @@ from typing import Any
 
 from dflash_forge.engines.server import Counts, RequestCounters, Server
 from dflash_forge.findings import ForgeError
-from dflash_forge.server.client import Client
+from dflash_forge.server.client import Client, Page
 
 _PER_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
 _TOTALS = tuple(
@@ -39,23 +39,50 @@ class Counters:
         return Counters(Counts(*sums, reached), tokens)
 
 
-def fetch_counters(client: Client, server: Server) -> Counters | None:
-    """None if the server has none. Raises if the page is cut off each time that it is read."""
+def fetch_counters(client: Client, server: Server, *, expected: bool = False) -> Counters | None:
+    """None if the server has none. Raises if the page is cut off each time that it is read.
+
+    A page that is cut at a line end looks whole, so absence is believed only after several reads,
+    and never where the counters are `expected` because they were there before.
+    """
+    is_absent = False
     for _ in range(_READS):
         try:
-            page = client.get_text("/metrics")
+            page = client.get_page("/metrics")
         except ForgeError as failure:
             if failure.finding.code != "server-reply-incomplete":
                 raise
             continue
-        if not page:
+        if page is None or _is_foreign(page.text, server):
             return None
-        counters = read_counters(page, server)
-        if page.endswith("\n") and (counters or not any(name in page for name in _TOTALS)):
+        if page.text.endswith("\n") and (counters := read_counters(page.text, server)):
             return counters
-        if server.owner not in page and not page.startswith("#"):
-            return None  # some other page, such as a gateway's
-    raise client.cut_off("/metrics")
+        is_absent |= not expected and _shows_absence(page, server)
+    if is_absent:
+        return None
+    raise ForgeError(
+        "server-reply-incomplete",
+        f"The page at {client.url}/metrics is cut off, or lacks the engine's counters, so it "
+        "cannot show whether the server speculates.",
+        f"Give the address of the engine itself, not of a proxy. {server.how_to_count}",
+    )
+
+
+def _is_foreign(text: str, server: Server) -> bool:
+    """Some other page, such as a gateway's."""
+    return server.owner not in text and not text.startswith("#")
+
+
+def _shows_absence(page: Page, server: Server) -> bool:
+    """Whether the page goes on past the place where the speculation counters would stand.
+
+    vLLM lists them before its token counter, and before its web server's metrics, which are all
+    that --disable-log-stats leaves.
+    """
+    own = server.request_counters
+    later = (own.tokens if own else server.token_counter or "", "http_request")
+    is_past = any(name in page.text for name in later) and "spec_decode_num_" not in page.text
+    return is_past and page.is_delimited and page.text.endswith("\n")
 
 
 def read_counters(page: str, server: Server) -> Counters | None:

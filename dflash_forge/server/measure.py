@@ -84,6 +84,7 @@ class Prober:
         self.client, self.identity, self.settings = client, identity, settings
         self.server = identity.server
         self.cut_off: ForgeError | None = None  # if the last /metrics page was
+        self.has_counters = False
         self.latest = self._counters()
         self.always_busy = self.native_only = False
 
@@ -140,13 +141,17 @@ class Prober:
     def _counters(self) -> Counters | None:
         """A page that is cut off is no loss where the replies hold counts too."""
         self.cut_off = None
+        if not self.server.token_counter:
+            return None
         try:
-            return fetch_counters(self.client, self.server) if self.server.token_counter else None
+            counters = fetch_counters(self.client, self.server, expected=self.has_counters)
         except ForgeError as failure:
             if failure.finding.code != "server-reply-incomplete":
                 raise
             self.cut_off = failure
             return None
+        self.has_counters |= counters is not None
+        return counters
 
     def _increase(self, before: Counters, sample: Sample) -> Counters | None:
         """With counts in the reply to fall back on, the counters are not waited for."""

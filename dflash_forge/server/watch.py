@@ -32,5 +32,5 @@ def watch_counters(
         while (left := began + seconds - time.monotonic()) > 0:
             progress("Watching", round(seconds - left), round(seconds))
             time.sleep(min(left, 1))
-    after = fetch_counters(client, server)
+    after = fetch_counters(client, server, expected=True)
     return Watched(after.since(before) if after else None, time.monotonic() - began)

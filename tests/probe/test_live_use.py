@@ -224,7 +224,7 @@ def test_no_cut_of_the_metrics_page_gives_a_wrong_figure(monkeypatch):
         return handler.path == "/metrics" and handler.send(200, page[: len(page) - characters])
 
     with server:
-        for cut in [(n, 0) for n in range(6, 34, 2)] + [(10, 3), (16, 3), (99, 3)]:
+        for cut in [(n, 0) for n in range(1, 38)] + [(6, 3), (12, 3), (99, 3)]:
             server.override = partial(cut_page, *cut)
             try:
                 report = dflash_forge.probe(server.url, prompts=["a"])
@@ -232,6 +232,37 @@ def test_no_cut_of_the_metrics_page_gives_a_wrong_figure(monkeypatch):
             except dflash_forge.ForgeError as failure:
                 outcomes.add(failure.finding.code)
     assert outcomes == {(2.75, 2), "server-reply-incomplete"}
+
+
+TOKENS_ALONE = "vllm:generation_tokens_total 9.0\n"
+
+
+@pytest.mark.parametrize("options", [(), ("--watch", 0.01)])
+def test_a_page_without_a_length_cannot_show_that_nothing_speculates(options):
+    def hang_up(handler):
+        page = f"HTTP/1.0 200 OK\r\n\r\n{TOKENS_ALONE}".encode()
+        return handler.path == "/metrics" and handler.wfile.write(page)
+
+    assert run(Vllm(override=hang_up), *options).codes == ["server-reply-incomplete"]
+
+
+@pytest.mark.parametrize("cut_reads", [{1}, {2, 3}, {3, 4, 5}, {4, 5, 6}])
+def test_counters_that_are_missing_for_a_while_are_not_taken_for_absent(cut_reads):
+    server = Vllm()
+    server.override = lambda h: (
+        h.path == "/metrics"
+        and server.requests.count("/metrics") in cut_reads
+        and h.send(200, TOKENS_ALONE)
+    )
+    outcome = run(server)
+    assert (outcome.status, outcome.json["acceptance_length"]) == (0, 3.25)
+    assert outcome.json["steps"] + 8 * len(outcome.json["failed_prompts"]) == 64
+
+
+def test_a_whole_page_without_the_engines_statistics_is_no_cut():
+    page = "# TYPE http_requests_total counter\nhttp_requests_total 1.0\n"
+    server = Vllm(override=lambda h: h.path == "/metrics" and h.send(200, page))
+    assert "--disable-log-stats" in finding(run(server), "no-speculation")["fix"]
 
 
 def test_a_metrics_page_that_breaks_off_once_is_read_again():

@@ -81,8 +81,8 @@ class Vllm(StandIn):
                 yield f"vllm:{name}_total{labels} {float(part)}"
                 yield f"vllm:{name}_created{labels} 1.7e+09"
 
-        yield "# TYPE vllm:generation_tokens_total counter"
-        yield from counter("generation_tokens", self.totals["tokens"])
+        yield "# TYPE process_open_fds gauge"
+        yield "process_open_fds 71.0"
         if self.speculating:
             yield from counter("spec_decode_num_drafts", self.totals["steps"])
             yield from counter("spec_decode_num_draft_tokens", self.totals["drafted"])
@@ -93,6 +93,8 @@ class Vllm(StandIn):
                     "spec_decode_num_accepted_tokens_per_pos", self.totals[at], label
                 )
                 yield from counter("spec_decode_num_verified_tokens_per_pos", 999, label)
+        yield "# TYPE vllm:generation_tokens_total counter"
+        yield from counter("generation_tokens", self.totals["tokens"])
 
     def extend(self, reply, body):
         stats = {
