@@ -1,0 +1,84 @@
+"""From a symptom to a healthy, exported drafter, by the printed commands alone."""
+
+import json
+import shlex
+import shutil
+
+import pytest
+
+from benchmarks.following import Follower
+from tests.journeys.world import TAPS, DecodingVllm, build_pair
+from tests.support.cli import forge
+from tests.support.validate import TRUE, changed
+
+NEWEST = "0.35.0"
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    return build_pair(tmp_path_factory.mktemp("pair"))
+
+
+@pytest.fixture
+def drafter(pair, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return shutil.copytree(pair[1], tmp_path / "my drafter")
+
+
+@pytest.fixture
+def user(pair, drafter):
+    def run(words):
+        outcome = forge(*words)
+        return outcome.status, outcome.stdout, outcome.stderr
+
+    return Follower(run, {"DRAFTER": str(drafter), "TARGET": str(pair[0]), "ENGINE": "vllm"})
+
+
+def own_line(pair, drafter):
+    settings = {"method": "dflash", "model": str(drafter), "num_speculative_tokens": 7}
+    return shlex.join(["vllm", "serve", str(pair[0]), "--speculative-config", json.dumps(settings)])
+
+
+def assert_cured(user, exported, version=NEWEST):
+    with DecodingVllm(exported.launch_line, version) as server:
+        report = forge("probe", server.url, "--json").json
+    assert report["verdict"] == "healthy", user.transcript
+    folder = json.loads(shlex.split(exported.launch_line)[-1])["model"]
+    with open(f"{folder}/config.json") as file:  # noqa: PTH123
+        assert json.load(file)["dflash_config"]["target_layer_ids"] == list(TAPS)
+
+
+def follow_from_a_slow_server(user, line, version):
+    with DecodingVllm(line, version) as server:
+        exported = user.until_exported(f"dflash-forge probe {server.url}")
+    assert "healthy" not in user.steps[0].stdout.splitlines()[0].lower()
+    return exported
+
+
+def test_wrong_taps(user, pair, drafter):
+    config = json.loads((drafter / "config.json").read_text())
+    config["dflash_config"]["target_layer_ids"] = [2, 3]
+    (drafter / "config.json").write_text(json.dumps(config))
+    assert_cured(user, follow_from_a_slow_server(user, own_line(pair, drafter), NEWEST))
+    assert "recover" in [step.name for step in user.steps]
+
+
+def test_a_config_copied_from_another_size(user, drafter):
+    (drafter / "config.json").write_text(json.dumps(changed({}, TRUE)))
+    exported = user.until_exported("dflash-forge validate DRAFTER --target TARGET")
+    assert user.steps[0].status == 1
+    assert_cured(user, exported)
+
+
+def test_a_bare_file(user, drafter):
+    (drafter / "config.json").unlink()
+    weights = (drafter / "model.safetensors").rename(drafter / "epoch 3.safetensors")
+    assert_cured(user, user.until_exported(f"dflash-forge inspect {shlex.quote(str(weights))}"))
+
+
+def test_a_sound_config_on_a_faulty_release(user, pair, drafter):
+    before = (drafter / "config.json").read_bytes()
+    exported = follow_from_a_slow_server(user, own_line(pair, drafter), "0.20.1")
+    assert_cured(user, exported, "0.20.1")
+    assert "recover" not in [step.name for step in user.steps]
+    assert (drafter / "config.json").read_bytes() == before
