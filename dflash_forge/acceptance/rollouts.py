@@ -67,7 +67,7 @@ class Authorship:
             )
             if self.source == "server":
                 message += " Sampled text cannot show that the server runs this target."
-            return [info("sampled", message, "Leave out --temperature to judge a config.")]
+            return [info("sampled", message, "Judge a config on greedy replies.")]
         if self.source == "target":
             return []
         if self.own_share is None:

@@ -32,7 +32,7 @@ def copied(inputs: CheckInputs) -> Outcomes:
     yield error(
         "config-of-another-drafter",
         "Several sizes contradict the weights, so the config seems to be another drafter's. Its "
-        "taps, mask and RoPE are then that drafter's too, and --fix cannot mend those.",
+        "taps, mask and RoPE are then that drafter's too, and no repair can tell those.",
         fix,
     )
     guessed = tuple(name for name in _DECIDE_ACCEPTANCE if inputs.spec.get(name) is not None)

@@ -68,7 +68,7 @@ def _render(out: Console, report: TraceReport) -> None:
         )
         if report.device:
             print_command(out, f"Passes:  {report.target_passes:,} on {report.device}")
-        print_command(out, f"Wrote:   {report.output} ({in_bytes(report.size)}), for --trace")
+        print_command(out, f"Wrote:   {report.output} ({in_bytes(report.size)}), to replay")
     if report.findings:
         out.print()
         print_findings(out, report.findings)

@@ -60,7 +60,9 @@ def runnable(checkpoint: Checkpoint, file: ConfigFile | None, target: TargetFact
         findings += defaults_used(spec, file.origin)
         if assumed := read_note(file.raw, file.origin).assumed:
             message = f"{file.origin} records these values as assumed: {', '.join(assumed)}."
-            fix = "`dflash-forge recover` measures them."
+            fix = f"Measure them: `{inputs.next_steps.recover()}`"
+            if inputs.is_recovered:
+                fix = "recover could not tell them apart. Take them from the training config."
             findings.append(info("values-assumed", message, fix))
     return Runnable(checkpoint, spec, given.raw, file.origin if file else None, tuple(findings))
 

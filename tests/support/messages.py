@@ -71,19 +71,53 @@ def _texts(node):
             yield from _texts(child)
 
 
+@cache
 def _messages_in(module, name):
     return {
         Message(module, name, text) for text in _texts(_definitions(module)[name]) if " " in text
     }
 
 
+@cache
+def _uses(module, name):
+    return tuple(_used_by(module, name))
+
+
 def _used_by(module, name):
-    imports = _imports(module)
+    imports, qualifiers = _imports(module), set()
     for node in _walk(_definitions(module)[name]):
-        if isinstance(node, ast.Name):
-            yield imports.get(node.id, (module, node.id))
-        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in imports:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in imports:
+            qualifiers.add(node.value)
             yield ".".join(imports[node.value.id]), node.attr
+        elif isinstance(node, ast.Name):
+            yield imports.get(node.id, (module, node.id))
+            if node.id in imports and node not in qualifiers:  # a module, handed on whole
+                yield from _everything_in(".".join(imports[node.id]))
+            if node.id == "import_module" and module.endswith(".registry"):
+                package = module.removesuffix("registry")
+                for other in _modules():
+                    if other.startswith(package) and _is_package(other):
+                        yield from _everything_in(other)
+
+
+def _everything_in(module):
+    return [(module, name) for name in _definitions(module)]
+
+
+def _is_package(module):
+    return PACKAGE.parent.joinpath(*module.split(".")).is_dir()
+
+
+def built_commands():
+    """Commands that are put together word by word, with a hole for each word that is not fixed."""
+    for module, tree in _modules().items():
+        for node in ast.walk(tree):
+            match node:
+                case ast.Call(ast.Name("forge_command"), [ast.Constant(), *_] as words) | (
+                    ast.List([ast.Constant("dflash-forge"), *words])
+                ):
+                    fixed = (w.value if isinstance(w, ast.Constant) else HOLE for w in words)
+                    yield Message(module, f"line {node.lineno}", " ".join(["dflash-forge", *fixed]))
 
 
 @cache
@@ -100,5 +134,5 @@ def messages_of(command):
         module, name = pending.pop()
         if (module, name) not in seen and name in _definitions(module):
             seen.add((module, name))
-            pending += _used_by(module, name)
+            pending += _uses(module, name)
     return frozenset().union(*(_messages_in(*each) for each in seen))

@@ -1,0 +1,129 @@
+"""Every command and flag that a message, a help text or a page of the manual names, parses."""
+
+import inspect
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+
+from dflash_forge.cli.app import COMMANDS, build_app
+from dflash_forge.io.advice import NextSteps
+from tests.support.messages import HOLE, PACKAGE, all_messages, built_commands, messages_of
+
+ROOT = Path(__file__).parents[2]
+PARSERS = typer.main.get_command(build_app([])).commands
+FLAGS = {
+    name: {"--help", "-h", *(flag for each in parser.params for flag in each.opts)}
+    | {flag for each in parser.params for flag in each.secondary_opts}
+    for name, parser in PARSERS.items()
+}
+OURS = set().union(*FLAGS.values())
+FLAG = re.compile(rf"(?<![\w\]){HOLE}-])(--[a-z][a-z0-9-]*|-[a-z][a-z]?)(?![\w-])")
+COMMAND = re.compile(r"(?:^ *(?:\$ )?|`|: |; )dflash-forge ([a-z][^`;\n]*)", re.MULTILINE)
+OTHER_PROGRAMS = re.compile(r"pip install|hf download|llama-[a-z]+|llama.cpp|ln -s|Start it with")
+# Code that several commands share, and that runs only if the flag was given or could have been.
+BEHIND_A_FLAG = {
+    "--set": ("infer.overrides", "infer.fields"),
+    "--command": ("commands.launch_line", "engines.vllm.launch_line"),
+    "--no-references": ("checks.assumed",),
+    "--force": ("io.writing",),
+    "-v": ("commands.launch_line.switching",),  # docker's
+}
+
+
+def fault_in(command):
+    """A mention may lack its arguments and a last flag's value; what it has must be right."""
+    name, *words = re.split(r" [>|#] ", command)[0].rstrip(".\\ ").split(" ", 1)
+    if name not in PARSERS:
+        return f"{name} is no command"
+    parser = PARSERS[name]
+    try:
+        arguments = shlex.split(" ".join(words))
+        for flag in FLAG.findall(" ".join(word for word in arguments if " " not in word)):
+            if flag not in FLAGS[name]:
+                return f"{name} has no {flag}"
+        if len(arguments) > 1 and HOLE not in command:
+            context = parser.context_class(parser)
+            _, left_over, _ = parser.make_parser(context).parse_args(arguments)
+            return f"{left_over} is left over" if left_over else None
+    except Exception as failure:  # typer's usage errors have no public class
+        return str(failure)
+    return None
+
+
+def faults_in(texts):
+    commands = ((place, command) for place, text in texts for command in COMMAND.findall(text))
+    return [f"{place}: {fault} in `{c}`" for place, c in commands if (fault := fault_in(c))]
+
+
+def foreign_flags(command, message):
+    named = [name for name in COMMANDS if re.search(rf"(dflash-forge |`){name}\b", message.text)]
+    module = message.module.removeprefix("dflash_forge.")
+    if re.fullmatch(r" ?--[a-z-]+ ?", message.text):
+        named = COMMANDS  # a part of a command that is built elsewhere
+    for flag in set(FLAG.findall(message.text)).difference(*(FLAGS[n] for n in (command, *named))):
+        is_an_engines = module.startswith("engines.") and flag not in OURS - {"--dtype"}
+        is_guarded = module.startswith(BEHIND_A_FLAG.get(flag, ()))
+        if not (is_an_engines or is_guarded or OTHER_PROGRAMS.search(message.text)):
+            yield f"{flag} in {module}.{message.owner}: {message.text}"
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("Run `dflash-forge mend`.", "mend is no command"),
+        ("Try: dflash-forge validate d -o out", "validate has no -o"),
+        ("`dflash-forge inspect a b`", "left over"),
+        ("`dflash-forge smoke d --target`", "requires an argument"),
+        ("$ dflash-forge validate 'd --fix", "quotation"),
+    ],
+)
+def test_a_wrong_command_is_noticed(text, fault):
+    (found,) = faults_in([("", text)])
+    assert fault in found
+
+
+def test_commands_in_messages_parse():
+    messages = [*all_messages(), *built_commands()]
+    assert sum("dflash-forge " in message.text for message in messages) > 50
+    assert not faults_in((f"{each.module}.{each.owner}", each.text) for each in messages)
+
+
+def test_commands_in_help_codes_and_the_manual_parse():
+    texts = [(name, parser.help) for name, parser in PARSERS.items()]
+    for path in (PACKAGE / "codes").glob("*.json"):
+        texts += [(path.name, str(entry)) for entry in json.loads(path.read_text()).values()]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+    texts += [(page.name, page.read_text().replace("\\\n", "")) for page in pages]
+    assert not faults_in(texts)
+
+
+@pytest.mark.parametrize("config", [None, "-odd dir/it's.json"])
+def test_each_next_step_is_a_whole_command(config):
+    steps = NextSteps("-odd dir", "org/target", config)
+    for name, method in inspect.getmembers(steps, inspect.ismethod):
+        if not name.startswith("_"):
+            needed = [
+                "vllm"
+                for each in inspect.signature(method).parameters.values()
+                if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+            ]
+            _, command, *words = shlex.split(method(*needed))
+            assert "./-odd dir" in PARSERS[command].make_context(command, words).params.values()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_advice_names_only_flags_of_the_command_that_prints_it(command):
+    """A message that is about another command's flag has to name that command."""
+    assert not sorted(f for each in messages_of(command) for f in foreign_flags(command, each))
+
+
+def test_messages_are_traced_through_the_tables_of_rules_engines_and_variants():
+    def modules(command):
+        return {each.module.removeprefix("dflash_forge.") for each in messages_of(command)}
+
+    assert {"checks.weights", "engines.vllm.faults", "variants.dflash2"} <= modules("export")
+    assert "checks.weights" not in modules("inspect")
