@@ -68,7 +68,14 @@ def _accept_registered_class(engine: Engine, effective: EffectiveConfig) -> None
     """The engine has more drafter classes than we have rules for."""
     foreign = [stop for stop in effective.stops if stop.code == "architectures-foreign"]
     registered = engine.classes.drafters if engine.classes and foreign else ()
-    known = [name for name in effective.get("architectures") or () if name in registered]
+    listed = effective.get("architectures") or ()
+    known = [name for name in listed if name in registered]
+    others = [
+        e.title for e in ENGINES if e.classes and any(n in e.classes.drafters for n in listed)
+    ]
+    if foreign and others and not known:  # another name would lose whatever that class adds
+        fix = f"Serve it with {' or '.join(others)}, which has that class."
+        effective.stops[effective.stops.index(foreign[0])] = replace(foreign[0], fix=fix)
     if known:
         effective.stops.remove(foreign[0])
         effective.source = foreign[0].source
@@ -129,6 +136,14 @@ def _apply_known_faults(release: Release, setup: Setup) -> None:
             message=f"is newer than {release.engine.version}, the last release that this tool "
             "knows, and was taken to behave the same",
             fix="Measure the running server with `dflash-forge probe`.",
+        )
+    elif release.is_unread and not any(fault.code == "engine-too-old" for fault in faults):
+        effective.source = "its source was not read"
+        effective.caution(
+            code="engine-not-verified",
+            message=f"may lack DFlash or a part of it: the rules are those of "
+            f"{release.engine.version}",
+            fix=f"Use {release.engine.title} {release.engine.version} or later.",
         )
 
 

@@ -56,6 +56,7 @@ KEY_USES = {
     **_each("vllm", "prefers it to a target_layer_ids at the top level", "dspark_target_layer_ids"),
     **_each("vllm", "takes it for the mask, if no other key names one",
             "dspark_noise_token_id", "pard_token", "ptd_token_id"),
+    **_each("vllm", "leaves RoPE out of some layers of a DFlash 2 drafter by it", "no_rope_layers"),
     **_each("sglang", "adds one to the weight of every norm", "use_gemma_norm"),
     **_each("sglang", "shapes the swigluoai activation with it", "swiglu_alpha", "swiglu_limit"),
     **_each("sglang", "builds latent attention (MLA) from it",
@@ -67,7 +68,7 @@ KEY_USES = {
                      "clip_mlp_output"), reshapes=True),
     **_each("sglang", "adds a residual from an MTP head to DFlash 2",
             *_nested("mtp_t1_residual", "mtp_t1_residual_type", "mtp_t1_residual_rank",
-                     "mtp_t1_residual_eps")),
+                     "mtp_t1_residual_eps", "mtp_t1_residual_norm_zero_centered_gamma")),
 }
 # fmt: on
 

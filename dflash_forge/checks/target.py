@@ -6,7 +6,7 @@ from dflash_forge.checks.edits import Edit
 from dflash_forge.checks.inputs import CheckInputs, Outcomes, error_if
 from dflash_forge.config.taps import even_taps
 from dflash_forge.engines.effective import NoValue
-from dflash_forge.findings import Finding, error, warning
+from dflash_forge.findings import Finding, error, info, warning
 from dflash_forge.targets.bundled import fitting_targets
 from dflash_forge.targets.padding import is_padded_size, lacks_only_padding
 
@@ -114,4 +114,15 @@ def depth(inputs: CheckInputs) -> Outcomes:
             yield Edit("dflash_config.num_target_layers", true, _FROM_TARGET)
 
 
-RULES = (hidden_size, vocabulary, depth)
+def target_class(inputs: CheckInputs) -> Outcomes:
+    target = inputs.target
+    if inputs.engine and target and not target.architectures:
+        yield info(
+            "engine-target-unknown",
+            f"{target.name} names no class under architectures, so whether the engine can tap "
+            "it is unchecked.",
+            "Pass the config.json that the engine is given as --target.",
+        )
+
+
+RULES = (hidden_size, vocabulary, depth, target_class)

@@ -107,6 +107,8 @@ def features(inputs: CheckInputs) -> Outcomes:
     if inputs.layout != "gguf":  # there the tensors alone decide
         pairs["attention_bias"] = (bool(spec.attention_bias), anatomy.attention_bias)
         pairs["attention_sink_bias"] = (bool(spec.attention_sink_bias), anatomy.attention_sink_bias)
+        if spec.has_own_lm_head:  # vLLM and SGLang then do not borrow the target's
+            pairs["has_own_lm_head"] = (True, anatomy.has_lm_head)
         rows = anatomy.draft_vocab_size or spec.vocab_size
         pairs["draft_vocab_size"] = (spec.draft_vocab_size or spec.vocab_size, rows)
     for name, (stated, true) in pairs.items():

@@ -42,16 +42,16 @@ class Engine:
     def faults_for(self, setup: Setup) -> list[KnownFault]:
         """The faults that bear on a setup, of any release."""
         if not setup.effective.values:  # it does not read this layout, or we have no rules for it
-            return [fault for fault in self.known_faults if fault.fixed == self.releases[0]]
+            return [fault for fault in self.known_faults if fault.since == "0" and fault.fixed]
         found = [fault for fault in self.known_faults if fault.holds(setup)]
         return [*found, *(class_faults(self.classes, setup) if self.classes else ())]
 
     def oldest_release(self, faults: Sequence[KnownFault]) -> Requirement:
         """The release from which those of `faults` that were ever fixed are all gone."""
         fixes = {fault.fixed: fault for fault in reversed(faults) if fault.fixed}
-        if not fixes:
+        version = max(fixes, key=version_numbers, default="0")
+        if not fixes or version_numbers(version) < version_numbers(self.releases[0]):
             return Requirement(self.releases[0], "no earlier release was checked")
-        version = max(fixes, key=version_numbers)
         earlier = [each for each in self.releases if fixes[version].is_in(each)]
         subject = earlier[-1] if earlier else "every earlier release"
         return Requirement(version, f"{subject} {fixes[version].does}")

@@ -124,6 +124,19 @@ def mlx_packing(*, source: str) -> KnownFault:
     )
 
 
+def quantized_unseen(*, since: str, fixed: str | None = None, source: str) -> KnownFault:
+    return KnownFault(
+        code="engine-quantization",
+        since=since,
+        fixed=fixed,
+        effect="risks",
+        does="cannot load every layer of a drafter quantized, and only the weights show which are",
+        source=source,
+        holds=lambda setup: setup.weights is None and bool(setup.spec.quantization_config),
+        fix="Give `dflash-forge validate` the --weights.",
+    )
+
+
 def quantization_unchecked(*, source: str) -> KnownFault:
     return KnownFault(
         code="engine-not-verified",

@@ -37,6 +37,14 @@ class Release:
         return bool(newest) and version_numbers(self.version) > newest
 
     @property
+    def is_unread(self) -> bool:
+        """Whether it came before every release that was read, or cannot be placed among them."""
+        oldest = self.engine.releases[0]
+        if not version_numbers(oldest) or not version_numbers(self.version):
+            return not (oldest.startswith(self.version) or self.version.startswith(oldest))
+        return version_numbers(self.version) < version_numbers(oldest)
+
+    @property
     def silent_faults(self) -> list[KnownFault]:
         """What can lower the acceptance of a server of this release, whatever it serves."""
         faults = (fault for fault in self.engine.known_faults if fault.is_in(self.version))

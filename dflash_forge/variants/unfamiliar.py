@@ -36,6 +36,8 @@ def is_laid_out_otherwise(names: Set[str], absent: str | None) -> bool:
         return False
     if not _LAYER.match(absent):
         return any(not _LAYER.match(name) for name in foreign)
+    if not layers:  # they may be there under another name
+        return bool(foreign)
     if any(_module(name) == _module(absent) for name in names):
         return False
     return len(layers) > 1 or any(map(_LAYER.match, foreign))

@@ -46,6 +46,7 @@ def finding(report, code):
     [
         (renamed(PLAIN, q_proj="q_a_proj", k_proj="kv_a_proj"), "layers.*.self_attn.q_a_proj"),
         (renamed(PLAIN, gate_proj="w1"), "layers.*.mlp.w1"),
+        (renamed(PLAIN, layers="blocks"), "blocks.0"),
         (renamed(PLAIN, norm="out_norm"), "out_norm"),
         (renamed(PLAIN, fc="mix", hidden_norm="mix_norm") | EMBEDDING, "mix"),
         ({k: v for k, v in PLAIN.items() if "q_norm" not in k and "k_norm" not in k}, "q_norm"),
@@ -86,6 +87,19 @@ def test_a_relative_keeps_its_class(drafter, target, name, own):
     report = validate(folder, target=target, engine="vllm", fix=True)
     assert report.ok and "architectures" not in [repair.key for repair in report.repairs]
     assert name in finding(report, "variant-partly-checked").message
+
+
+def test_a_class_that_only_another_engine_has_is_not_renamed(drafter):
+    report = validate(drafter(architectures=["DSpineDraftModel"]), engine="sglang")
+    assert "with vLLM" in finding(report, "architectures-foreign").fix
+
+
+def test_an_own_head_that_is_announced_must_be_there(drafter):
+    assert (
+        "has_own_lm_head"
+        in finding(validate(drafter(has_own_lm_head=True)), "shape-mismatch").message
+    )
+    assert validate(drafter(PLAIN | {"lm_head.weight": (200, 32)}, has_own_lm_head=True)).ok
 
 
 def test_an_unknown_class_with_tensors_of_its_own_is_not_renamed(drafter):

@@ -19,6 +19,8 @@ EARLY, SLIDING, OLD = "engine-taps-early", "engine-sliding-ignored", "engine-too
 IGNORED, BUDGET, CONTEXT = "engine-will-ignore", "engine-token-budget", "engine-context"
 SMALL_BLOCK = {"block_size": 8, "dflash_config.block_size": 8}
 NINE_DRAFTS = dict.fromkeys(SMALL_BLOCK, 10)
+MROPE = {"rope_type": "default", "mrope_section": [12, 10, 10]}
+FP8 = {"quant_method": "fp8"}
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 8192}
 
 
@@ -55,7 +57,8 @@ def launched(engine, config, target, drafts, flags):
 def test_every_bound_is_a_release_that_was_read(engine):
     assert engine.releases[-1] == engine.version
     for fault in engine.known_faults:
-        assert {fault.since, fault.fixed} <= {"0", None, *engine.releases}, fault.does
+        assert fault.since in ("0", *engine.releases), fault.does
+        assert fault.fixed in (None, *engine.releases) or fault.since == "0", fault.does
         assert not fault.fixed or version_numbers(fault.since) < version_numbers(fault.fixed)
         assert fault.fixed or fault.fix or fault.workaround, fault.does
 
@@ -79,6 +82,11 @@ def test_every_bound_is_a_release_that_was_read(engine):
         ("vllm", "0.30.0", "0.31.0", "use_swa", {}, IGNORED),
         ("vllm", "0.32.0", "0.33.0", "flat", {"max_position_embeddings": 4096}, CONTEXT),
         ("vllm", "0.34.0", "0.35.0", "flat", {"sample_from_anchor": True}, OLD),
+        ("lmdeploy", "0.17.0", "0.18.0", "flat", {}, OLD),
+        ("mlx-vlm", "0.4.4", "0.5.0", "flat", {}, OLD),
+        ("speculators", "0.4.0.1", "0.5.0", "flat", {}, OLD),
+        ("vllm", "0.28.0", "0.29.0", "flat", {"rope_scaling": MROPE}, "rope-mrope"),
+        ("vllm", "0.30.0", "0.31.0", "flat", {"quantization_config": FP8}, "engine-quantization"),
         ("sglang", "0.4.0", "0.5.11", "flat", {}, OLD),
         ("sglang", "0.5.13.post1", "0.5.14", "nested", {}, SLIDING),
         ("sglang", "0.5.14", "0.5.15", "laguna", {}, OLD),
@@ -108,6 +116,14 @@ def test_a_newer_release_is_said_to_be_so(files, engine):
     findings = validate(config, target=target, engine=engine).findings
     (note,) = [each for each in findings if each.code == "engine-not-verified"]
     assert (note.severity, "is newer than" in note.message) == ("warning", True)
+
+
+@pytest.mark.parametrize(
+    ("engine", "expected"),
+    [("llama.cpp@b9222", "warning"), ("llama.cpp@f5e6915", None), ("mlx-vlm@0.6.0", "warning")],
+)
+def test_a_release_that_was_not_read_is_said_to_be_so(files, engine, expected):
+    assert found(engine, *files("flat")).get("engine-not-verified") == expected
 
 
 @pytest.mark.parametrize(

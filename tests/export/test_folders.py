@@ -205,7 +205,7 @@ def test_tensors_are_renamed_only_for_an_engine_that_needs_it(export, drafter, o
         ("speculators", MIXED, 0, "layout-misread-by-vllm"),
         ("llama.cpp", MIXED, 0, "engine-will-ignore"),
         ("llama.cpp", {"bias": True}, 2, "engine-cannot-express"),
-        ("llama.cpp", {"max_position_embeddings": 2**40}, 2, "config-value-invalid"),
+        ("llama.cpp", {"max_position_embeddings": 2**40}, 2, "engine-cannot-express"),
         (
             "llama.cpp",
             {"rope_scaling": {"rope_type": "dynamic", "factor": 2}},

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from dflash_forge.commands.export.tensors import encode
 from tests.support.checkpoints import write_target
 from tests.support.cli import forge
-from tests.support.export import DFLASH2, MIXED, SLIDING, reduced_head, write_drafter
+from tests.support.export import DFLASH2, MIXED, SLIDING, reduced_head, write_drafter, write_gguf
 
 
 @pytest.fixture
@@ -138,3 +138,27 @@ def test_the_targets_tokenizer_is_embedded(read, target):
 def test_rounding_to_bf16_is_torchs():
     values = torch.cat([torch.linspace(-3, 3, 5000), 1 + torch.arange(8) / 256])
     assert encode(values.numpy(), "BF16").tolist() == values.bfloat16().view(torch.uint8).tolist()
+
+
+def test_quantized_tensors_keep_their_bits(export, read, tmp_path):
+    """The forks' drafters are published quantized, and only their names have to change."""
+    metadata, before = read()
+    kind, tensors = gguf.GGMLQuantizationType.Q8_0, {}
+    for name, tensor in before.items():
+        values = floats(tensor).numpy()
+        fits_blocks = values.ndim == 2 and values.shape[1] % 32 == 0
+        tensors[name] = (values, kind) if fits_blocks else values
+    keys = {k: v for k, v in metadata.items() if k.startswith("dflash.") or "mask_token" in k}
+    quantized = write_gguf(tmp_path / "quantized.gguf", tensors, keys)
+
+    assert export(quantized, "llama.cpp", to=tmp_path / "again").status == 0
+    given, written = (
+        {
+            each.name: (each.tensor_type, each.data.tobytes())
+            for each in gguf.GGUFReader(path).tensors
+        }
+        for path in (quantized, tmp_path / "again" / "drafter.gguf")
+    )
+    assert written == given and written["fc.weight"][0] == kind
+    refused = export(quantized, "vllm", to=tmp_path / "folder")
+    assert [each["code"] for each in refused.json["findings"]] == ["dtype-unsupported"]

@@ -12,7 +12,7 @@ from dflash_forge.checks.assumed import assumed_values, other_target
 from dflash_forge.checks.engine_view import view_of, with_named_engine
 from dflash_forge.checks.inputs import CheckInputs, examine
 from dflash_forge.checks.rules import diagnose
-from dflash_forge.commands.export.workarounds import Plan
+from dflash_forge.commands.export.workarounds import Plan, as_exported
 from dflash_forge.commands.inputs import ConfigFile, defaults_used
 from dflash_forge.commands.new_config import for_publishing
 from dflash_forge.commands.recovered import unused_recovered
@@ -25,6 +25,7 @@ from dflash_forge.findings import Finding, ForgeError
 from dflash_forge.io.advice import shell_path
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.variants.registry import variant_named
+from dflash_forge.variants.unfamiliar import UNFAMILIAR
 
 # Rewriting settles these by picking one spelling, so only the original shows them.
 _AMBIGUITIES = (
@@ -39,11 +40,14 @@ def require_exportable(checkpoint: Checkpoint, anatomy: Anatomy, engine: Engine)
     serving = engine.serving
     if not engine.exports(anatomy.variant):
         others = [other.name for other in ENGINES if other.exports(anatomy.variant)]
+        fix = f"Export it for {' or '.join(others)}." if others else "Name a DFlash drafter."
+        if anatomy.variant == UNFAMILIAR.name:
+            fix = "Serve the folder as its trainer wrote it; `dflash-forge validate` checks that."
         raise ForgeError(
             "variant-unsupported",
             f"{checkpoint.source} is {variant_named(anatomy.variant).title}, "
             f"which cannot be exported for {engine.name}.",
-            f"Export it for {' or '.join(others)}." if others else "Name a DFlash drafter.",
+            fix,
         )
     for finding in anatomy.findings:
         if finding.code == "tensor-unknown" and not serving.skips_unknown_tensors:
@@ -63,6 +67,7 @@ def checked_spec(
 ) -> tuple[ResolvedConfig, list[Finding]]:
     """The complete spec. Raises if the weights or the target contradict it."""
     note = read_note(config.raw, config.origin)
+    anatomy = as_exported(anatomy, checkpoint)
     inputs = config.usable(anatomy, target)
     _refuse_guesses(inputs)
     # vLLM has no default activation for the speculators layout.

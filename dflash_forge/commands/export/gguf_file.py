@@ -12,7 +12,7 @@ import numpy as np
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.gguf_names import gguf_name
-from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.commands.export import tensors
 from dflash_forge.commands.export.tensors import Outgoing
 from dflash_forge.config.gguf import ARCHITECTURE, write_gguf_spec
@@ -59,7 +59,7 @@ def gguf_tensors(checkpoint: Checkpoint, anatomy: Anatomy, spec: ResolvedConfig)
         if name == "d2t":
             was_ids = checkpoint.format == "gguf"
             each = tensors.vocabulary_map(tensor, spec.vocab_size, was_ids=was_ids, as_ids=True)
-        elif len(tensor.shape) == 2 and tensor.dtype in tensors.FLOAT_BYTES:
+        elif len(tensor.shape) == 2 and _keeps_its_type(tensor, checkpoint):
             each = tensors.unchanged(new_name, tensor)
         else:
             each = tensors.converted(new_name, tensor, "F32")
@@ -68,6 +68,19 @@ def gguf_tensors(checkpoint: Checkpoint, anatomy: Anatomy, spec: ResolvedConfig)
             each = tensors.deinterleaved(each, spec.head_dim, rotated)
         outgoing.append(each)
     return outgoing
+
+
+def _keeps_its_type(tensor: Tensor, checkpoint: Checkpoint) -> bool:
+    if checkpoint.format != "gguf":
+        return tensor.dtype in tensors.FLOAT_BYTES
+    if tensor.dtype not in gguf.GGMLQuantizationType.__members__:
+        raise ForgeError(
+            "dtype-unsupported",
+            f"{checkpoint.source} stores {tensor.stored_name} as {tensor.dtype}, which the gguf "
+            "package cannot write.",
+            "Run pip install --upgrade gguf, or export the unquantized checkpoint.",
+        )
+    return True
 
 
 def write_gguf(
@@ -79,7 +92,8 @@ def write_gguf(
     writer = gguf.GGUFWriter(path, ARCHITECTURE)
     writer.add_type("model")
     largest = max(outgoing, key=lambda each: each.nbytes)
-    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[largest.dtype]])
+    if largest.dtype in _FILE_TYPES:  # llama.cpp works out a quantized mix by itself
+        writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[largest.dtype]])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in metadata.items():
         _check_range(key, value)

@@ -9,7 +9,7 @@ from typing import Any
 from dflash_forge.checkpoint.open import STANDARD_NAMES
 from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
 from dflash_forge.commands.export.config_file import exported_config
-from dflash_forge.commands.export.workarounds import Plan, with_workarounds
+from dflash_forge.commands.export.workarounds import Plan, as_exported, with_workarounds
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.engines.registry import Release
 from dflash_forge.engines.serving import Deployment
@@ -40,7 +40,7 @@ def plan_launch(
     `flags` are those that the user starts the engine with. The deployment holds only the ones
     that a workaround adds or changes.
     """
-    layout, anatomy = release.engine.serving.layout, dissect(checkpoint)
+    layout, anatomy = release.engine.serving.layout, as_exported(dissect(checkpoint), checkpoint)
     served, revision = served_target(target)
     if target.is_gguf and layout != "gguf":
         raise ForgeError(

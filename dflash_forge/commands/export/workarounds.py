@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checks.engine_view import setup_of
 from dflash_forge.checks.inputs import CheckInputs, examine
 from dflash_forge.engines.faults import KnownFault, Requirement, version_numbers
@@ -39,6 +40,11 @@ class Plan:
     def minimum_version(self) -> Requirement:
         engine = self.release.engine
         return engine.oldest_release(engine.faults_for(self.setup))
+
+
+def as_exported(anatomy: Anatomy, checkpoint: Checkpoint) -> Anatomy:
+    """GGUF's block types are no matter for a config: each tensor carries its own."""
+    return replace(anatomy, quantization=None) if checkpoint.format == "gguf" else anatomy
 
 
 def with_workarounds(plan: Plan) -> Plan:

@@ -46,6 +46,7 @@ def _is_awq(setup: Setup) -> bool:
 
 
 KNOWN_FAULTS = (
+    common.no_dflash(fixed="0.18.0", source="pytorch/spec_decode/proposers"),
     loading.files_not_found(
         r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?",
         "model.safetensors, pytorch_model.bin or their indexes",

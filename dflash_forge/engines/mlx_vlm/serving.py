@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dflash_forge.config.model import SLIDING
+from dflash_forge.engines import common_faults as common
 from dflash_forge.engines import loading
 from dflash_forge.engines.faults import KnownFault, Workaround
 from dflash_forge.engines.mlx_common import strict_loading
@@ -39,6 +40,7 @@ def _foreign_packing(setup: Setup) -> str:
 
 
 KNOWN_FAULTS = (
+    common.no_dflash(fixed="0.5.0", source="speculative/drafters"),
     *strict_loading(source=_LOADER, optional=("embed_tokens", "attention_sink_bias")),
     loading.names_not_read(
         _reads_name,

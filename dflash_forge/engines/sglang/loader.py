@@ -76,6 +76,7 @@ LOADER_FAULTS = (
         since=FIRST, fixed="0.5.20", source="srt/speculative/dflash_worker_v2.py"
     ),
     loading.mlx_packing(source=MODEL),
+    loading.quantized_unseen(since=FIRST, source=MODEL),
     KnownFault(
         code="engine-quantization",
         effect="ruins",

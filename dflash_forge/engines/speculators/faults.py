@@ -8,6 +8,7 @@ from dflash_forge.engines import loading
 _MODEL = "models/dflash/core.py"
 
 KNOWN_FAULTS = (
+    common.no_dflash(fixed="0.5.0", source=_MODEL),
     loading.standard_names_only(),
     loading.quantization_unchecked(source=_MODEL),
     common.own_vocabulary_ignored(source=_MODEL),

@@ -90,6 +90,7 @@ LOADER_FAULTS = (
     ),
     common.mask_file_ignored(since=FIRST, fixed="0.25.0", source=MODEL),
     loading.mlx_packing(source="model_executor/layers/quantization/__init__.py"),
+    loading.quantized_unseen(since=FIRST, fixed="0.31.0", source=MODEL),
     _quantized(r"\.(o|gate|up|down)_proj$", "MLP or output projections", "0.22.0", MODEL),
     _quantized(r"\.(q|k|v|qkv)_proj$", "attention weights", "0.31.0", MODEL),
     _quantized(r"^lm_head$", "output rows", "0.31.0", MODEL),
