@@ -22,6 +22,12 @@ _DEPTH_KEYS = (
     *("num_hidden_layers", "num_layers", "n_layer", "n_layers"),
     *("decoder_layers", "num_decoder_layers", "layers"),
 )
+_MTP_KEYS = (
+    "mtp_num_hidden_layers",
+    "num_nextn_predict_layers",
+    "num_mtp_modules",
+    "num_mtp_layers",
+)
 
 
 def read_target_config(config: dict[str, Any], file: str, name: str, origin: str) -> TargetFacts:
@@ -87,6 +93,7 @@ def read_target_config(config: dict[str, Any], file: str, name: str, origin: str
         pad_token_id=pad[0] if pad else None,
         dtype=next((each.removeprefix("torch.") for each in dtypes if isinstance(each, str)), None),
         cache=read_cache_shape(text, depth),
+        mtp_layers=_mtp_layers(config | text),
         remote_config="AutoConfig" in str(config.get("auto_map")),
     )
 
@@ -115,6 +122,11 @@ def _text_section(config: dict[str, Any]) -> dict[str, Any]:
             # A few wrappers keep the vocabulary beside the text model instead of inside it.
             return {"vocab_size": config.get("vocab_size"), **inner}
     return config
+
+
+def _mtp_layers(section: dict[str, Any]) -> int | None:
+    counts = map(section.get, _MTP_KEYS)
+    return next((count for count in counts if type(count) is int and count >= 0), None)
 
 
 def _single(section: dict[str, Any], key: str, file: str) -> int | None:

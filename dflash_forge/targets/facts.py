@@ -59,6 +59,7 @@ class TargetFacts:
     remote_config: bool = False  # its config class is the repo's own code
     remote_tokenizer: bool = False
     cache: CacheShape | None = None
+    mtp_layers: int | None = None  # of a multi-token prediction head
     is_gguf: bool = False
     adapter: Adapter | None = None  # `name` is then the adapter, and the other facts its base's
     base_model: str | None = None  # what an adapter or a GGUF file says it was made from
