@@ -41,6 +41,14 @@ class Anatomy:
     unexplained: tuple[str, ...] = ()  # tensors that its variant's known layout does not have
     renamed: dict[str, str] = field(default_factory=dict)  # a trainer's names, and the usual ones
     fork_layout: bool = False  # a GGUF file for a fork of llama.cpp
+    settings: dict[str, Any] = field(default_factory=dict, compare=False)  # that a trainer saved
+    is_copy: dict[str, bool] = field(default_factory=dict)  # of the target's, by compared table
+
+    @property
+    def own_tables(self) -> tuple[str, ...]:
+        """Those that it holds, less any that were found to be copies of the target's."""
+        held = {"embed_tokens": self.has_embedding, "lm_head": self.has_lm_head}
+        return tuple(name for name in held if held[name] and not self.is_copy.get(name))
 
     @property
     def config_values(self) -> dict[str, Any]:

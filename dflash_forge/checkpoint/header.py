@@ -7,16 +7,14 @@ and writes only from memory. The tests check that it and this reader accept the 
 from __future__ import annotations
 
 import json
-import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from dflash_forge.checkpoint.table import Tensor
-from dflash_forge.findings import ForgeError
+from dflash_forge.findings import Finding, ForgeError
 from dflash_forge.io import files, jsontext, limits
 
 DTYPE_BITS = {
@@ -45,6 +43,9 @@ class Header:
     tensors: list[Tensor]
     metadata: dict[str, str]
     size: int
+    format: str = "safetensors"
+    settings: dict[str, Any] = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
 
 
 def read_file_header(path: Path) -> Header:
@@ -104,34 +105,28 @@ def too_many_tensors(origin: str) -> ForgeError:
     )
 
 
+def is_pickle(start: bytes) -> bool:
+    """A real header's length can begin with a pickle's bytes, but an object follows it."""
+    return start.startswith(_PICKLE_STARTS) and not start[_LENGTH_BYTES:].lstrip().startswith(b"{")
+
+
 def pickle_refused(origin: str) -> ForgeError:
-    is_local = files.occupied(Path(origin))
-    source = Path(origin).absolute() if is_local else Path(Path(origin).name)
-    script = (
-        "import sys, torch, safetensors.torch as s; "
-        'w = torch.load(sys.argv[1], "cpu", weights_only=True); '
-        "data = s.save({k: v.contiguous().clone() for k, v in w.items()}); "
-        'open(sys.argv[2], "xb").write(data)'  # fails if the file exists
-    )
-    names = (source.with_suffix(f"{f'.{n}' if n else ''}.safetensors") for n in count())
-    converted = next(name for name in names if not files.occupied(name))
     return ForgeError(
         "checkpoint-pickle",
-        f"{origin} is a PyTorch pickle, which can run code when opened and is not read here.",
-        f"{'Convert' if is_local else 'Download it, and convert'} it to safetensors: "
-        + shlex.join(["python", "-c", script, str(source), str(converted)]),
+        f"{origin} is a PyTorch pickle, which is read only from disk, and not under a "
+        ".safetensors name.",
+        "Give the path of a copy whose name ends in .pt; `hf download` fetches one from the hub.",
     )
 
 
 def _header_length(start: bytes, origin: str) -> int:
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
     opens_object = start[_LENGTH_BYTES:].lstrip().startswith(b"{")
-    # A real length can begin with a pickle's bytes, so other formats are tried only on failure.
     if length <= limits.HEADER_BYTES and opens_object:
         return length
     if problem := files.impostor(start, origin):
         raise problem
-    if start.startswith(_PICKLE_STARTS) and not opens_object:
+    if is_pickle(start):
         raise pickle_refused(origin)
     if len(start) <= _LENGTH_BYTES:
         raise _truncated(origin, "nearly all of its")
@@ -143,7 +138,7 @@ def _header_length(start: bytes, origin: str) -> int:
         )
     raise ForgeError(
         "checkpoint-unrecognised",
-        f"{origin} is not a safetensors or GGUF file: it starts with {start[:24]!r}.",
+        f"{origin} is not a safetensors, GGUF or PyTorch file: it starts with {start[:24]!r}.",
         "Name the weights file or its folder; if this is it, download it again.",
     )
 

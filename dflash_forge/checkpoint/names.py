@@ -5,24 +5,33 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from dflash_forge.checkpoint.table import Tensor
+from dflash_forge.checkpoint.table import MODELOPT_MODULE, Tensor
 from dflash_forge.findings import ForgeError
 
 _WRAPPERS = re.compile(r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIXES = re.compile(r"^(?:(?:module|model|draft_model|drafter|draft)\.)+")
+_HELD_DRAFTER = re.compile(r"(?<![^.])(?:dflash_module|draft_model)\.")
 _LAYER = re.compile(r"(?<![^.])(layers|blocks|blk|h|experts)\.([0-9]{1,9})(?=\.)")
+_HEADS_WRAPPER = "logit_head."  # in early DSpark and Domino checkpoints of SpecForge
 # TorchSpec's names, which its own exporter changes in the same way.
 _TRAINER_NAMES = {"context_proj": "fc", "context_norm": "hidden_norm", "final_norm": "norm"}
+# ModelOpt keeps the parts of DSpark's heads at the top.
+_FLAT_HEAD_NAMES = {
+    **{n: f"markov_head.{n}" for n in ("markov_w1", "markov_w2", "gate_proj", "joint_proj")},
+    "confidence_proj": "confidence_head.proj",
+}
 
 
 def by_normal_name(tensors: Sequence[Tensor], origin: str) -> dict[str, Tensor]:
-    names = [_PREFIXES.sub("", _WRAPPERS.sub("", tensor.stored_name)) for tensor in tensors]
-    names = _without_trainer_names(names)
+    names = _with_target_marked([_WRAPPERS.sub("", tensor.stored_name) for tensor in tensors])
+    names = [_PREFIXES.sub("", name) for name in names]
     prefix = _drafter_prefix(names)
+    names = [name.removeprefix(prefix).removeprefix(_HEADS_WRAPPER) for name in names]
+    names = _without_trainer_names(names)
     table: dict[str, Tensor] = {}
     for name, tensor in zip(names, tensors, strict=True):
         # z-lab's class holds the codebooks as embeddings, so saving it adds `.weight`.
-        name = name.removeprefix(prefix).replace("_codebook.weight", "_codebook")
+        name = name.replace("_codebook.weight", "_codebook")
         if name in table:
             raise ForgeError(
                 "tensor-contradiction",
@@ -58,21 +67,33 @@ def _folded_name(pattern: str, names: list[str]) -> str:
 
 def trainer_names(tensors: dict[str, Tensor]) -> dict[str, str]:
     """The modules that are stored under a trainer's name, with the name that engines expect."""
+    changed = {n: t.stored_name for n, t in tensors.items() if f".{n}" not in f".{t.stored_name}"}
     return {
         theirs: ours
-        for theirs, ours in _TRAINER_NAMES.items()
-        if any(
-            n.startswith(f"{ours}.") and f"{theirs}." in t.stored_name for n, t in tensors.items()
-        )
+        for theirs, ours in (_TRAINER_NAMES | _FLAT_HEAD_NAMES).items()
+        if any(n.startswith(f"{ours}.") and f"{theirs}." in old for n, old in changed.items())
     }
+
+
+def _with_target_marked(names: list[str]) -> list[str]:
+    """ModelOpt, among others, saves the drafter as one module beside the whole target."""
+    outside = {name for name in names if not _HELD_DRAFTER.search(name)}
+    # Trained offline, ModelOpt's target has lost its layers.
+    is_target = any(map(_LAYER.search, outside)) or any(MODELOPT_MODULE in n for n in names)
+    if len(outside) in (0, len(names)) or not is_target:
+        return names
+    return [f"target.{n}" if n in outside else _HELD_DRAFTER.split(n)[-1] for n in names]
 
 
 def _without_trainer_names(names: list[str]) -> list[str]:
     parts = [name.partition(".") for name in names]
     modules = {module for module, _, _ in parts}
-    if "context_proj" not in modules or modules & set(_TRAINER_NAMES.values()):
-        return names
-    return [_TRAINER_NAMES.get(module, module) + dot + rest for module, dot, rest in parts]
+    usual: dict[str, str] = {}
+    if "context_proj" in modules and not modules & set(_TRAINER_NAMES.values()):
+        usual |= _TRAINER_NAMES
+    if "markov_w1" in modules:
+        usual |= _FLAT_HEAD_NAMES
+    return [usual.get(module, module) + dot + rest for module, dot, rest in parts]
 
 
 def _drafter_prefix(names: list[str]) -> str:

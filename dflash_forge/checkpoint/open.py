@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import posixpath
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from dflash_forge.checkpoint import folders, trainer_files
+from dflash_forge.checkpoint.folders import STANDARD_NAMES as STANDARD_NAMES
 from dflash_forge.checkpoint.header import (
     FIRST_READ,
     Header,
+    is_pickle,
     parse_header,
-    pickle_refused,
     read_file_header,
     too_many_tensors,
 )
 from dflash_forge.checkpoint.names import by_normal_name
+from dflash_forge.checkpoint.rank_shards import RANK_SHARD, rank_shards_in, read_rank_shards
 from dflash_forge.checkpoint.shards import INDEX_SUFFIX, missing_shard, read_shards
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.findings import ForgeError
 from dflash_forge.io import files, hub, jsontext, limits
 
-# The names that engines look for, in the order that they prefer.
-STANDARD_NAMES = ("model.safetensors", "model.safetensors" + INDEX_SUFFIX)
-WEIGHT_SUFFIXES = (".safetensors", ".safetensors" + INDEX_SUFFIX, ".gguf")
-
-_SHARD_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.safetensors")
-_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-_TRAINING_STATE = ("optimizer", "scheduler", "training_", "rng_state", "mask_embedding")
+_DISTRIBUTED_SUFFIXES = (folders.DISTRIBUTED_INDEX, ".distcp")
+WEIGHT_SUFFIXES = (
+    *(".safetensors", ".safetensors" + INDEX_SUFFIX, ".gguf"),
+    *(*folders.PICKLE_SUFFIXES, ".bin" + INDEX_SUFFIX, *_DISTRIBUTED_SUFFIXES),
+)
 
 
 def open_checkpoint(source: files.PathLike) -> Checkpoint:
@@ -36,53 +36,29 @@ def open_checkpoint(source: files.PathLike) -> Checkpoint:
     place = hub.locate(source)
     if isinstance(place, hub.Repo):
         return _open_repo(place)
-    if place.is_dir():
-        place /= _choose_weights(_names_in(place), str(place))
-    return _open_file(place)
+    path = folders.weights_in(place) if place.is_dir() else place
+    return trainer_files.with_settings_beside(_open_file(path))
 
 
-def _names_in(folder: Path) -> list[str]:
-    try:
-        return sorted(path.name for path in folder.iterdir())
-    except OSError as failure:
-        raise ForgeError(
-            "file-unreadable",
-            f"{folder} cannot be listed: {failure.strerror}.",
-            "Check its permissions.",
-        ) from None
-
-
-def _choose_weights(names: Sequence[str], origin: str) -> str:
-    for name in STANDARD_NAMES:
-        if name in names:
-            return name
-    names = [name for name in names if not name.startswith((".", *_TRAINING_STATE))]
-    for suffix in (".safetensors" + INDEX_SUFFIX, ".safetensors", ".gguf"):
-        # A set of shards counts once.
-        found = {_SHARD_NAME.sub(r"\1", n): n for n in names if n.lower().endswith(suffix)}
-        if len(found) == 1:
-            return found.popitem()[1]
-        if found:
-            raise ForgeError(
-                "checkpoint-ambiguous",
-                f"{origin} holds several checkpoints: {', '.join(list(found.values())[:5])}.",
-                "Name the one you mean.",
-            )
-    for name in names:
-        if name.endswith(_PICKLE_SUFFIXES):
-            raise pickle_refused(f"{origin}/{name}")
-    raise ForgeError(
-        "checkpoint-not-found",
-        f"No .safetensors or .gguf weights were found in {origin}.",
-        "Check the name, or name the weights file itself.",
-    )
+def is_weights_file(path: Path) -> bool:
+    """By its name, or else by its first bytes: `epoch_3` and `model.pth.tar` are weights too."""
+    if path.name.lower().endswith(WEIGHT_SUFFIXES):
+        return True
+    if not path.is_file():
+        return False
+    with files.open_binary(path) as stream:
+        start = stream.read(16)
+    return start.startswith(b"GGUF") or start[4:9] == b"\0\0\0\0{" or is_pickle(start)
 
 
 def _open_file(path: Path) -> Checkpoint:
     if path.suffix == ".json":
         return _open_index(path)
-    if shard := _SHARD_NAME.fullmatch(path.name):
-        return _open_shard_set(path, shard[1], int(shard[3]))
+    if RANK_SHARD.fullmatch(path.name) and files.occupied(path):
+        ranks = rank_shards_in(path.parent)
+        return _assemble(str(path.parent), [read_rank_shards(ranks)], ranks)
+    if shard := folders.SHARD_NAME.fullmatch(path.name):
+        return _open_shard_set(path, shard[1], int(shard[3]), shard[4])
     if path.exists() and not path.is_file():
         raise ForgeError("file-unreadable", f"{path} is not a regular file.", "Name the weights.")
     with files.open_binary(path) as stream:
@@ -91,33 +67,45 @@ def _open_file(path: Path) -> Checkpoint:
         from dflash_forge.checkpoint.gguf import read_gguf
 
         return read_gguf(path)
-    return _assemble(str(path), [read_file_header(path)], (path,))
+    if path.name.endswith(_DISTRIBUTED_SUFFIXES):
+        header = trainer_files.read_distributed_folder(path.parent)
+        return _assemble(str(path.parent), [header], (path,))
+    return _assemble(str(path), [_read_header(path)], (path,))
+
+
+def _read_header(path: Path) -> Header:
+    with files.open_binary(path) as stream:
+        start = stream.read(FIRST_READ)
+    # A pickle under a safetensors name would pass every check here, and load in no engine.
+    if is_pickle(start) and path.suffix != ".safetensors":
+        return trainer_files.read_pickle(path)
+    return read_file_header(path)
 
 
 def _open_index(path: Path) -> Checkpoint:
     def read_header(name: str) -> Header | None:
         shard = path.parent / name
-        return read_file_header(shard) if files.occupied(shard) else None
+        return _read_header(shard) if files.occupied(shard) else None
 
     index = jsontext.read_json(path, limit=limits.LARGE_JSON_BYTES).value
     headers = read_shards(index, str(path), read_header)
     return _assemble(str(path), headers.values(), tuple(path.parent / n for n in headers), path)
 
 
-def _open_shard_set(path: Path, stem: str, count: int) -> Checkpoint:
+def _open_shard_set(path: Path, stem: str, count: int, suffix: str) -> Checkpoint:
     """One shard stands for its whole set, which its name spells out."""
-    index = path.with_name(f"{stem}.safetensors{INDEX_SUFFIX}")
+    index = path.with_name(f"{stem}{suffix}{INDEX_SUFFIX}")
     if files.occupied(index):
         return _open_index(index)
-    first = 0 if files.occupied(path.with_name(f"{stem}-00000-of-{count:05}.safetensors")) else 1
+    first = 0 if files.occupied(path.with_name(f"{stem}-00000-of-{count:05}{suffix}")) else 1
     shards = tuple(
-        path.with_name(f"{stem}-{number:05}-of-{count:05}.safetensors")
+        path.with_name(f"{stem}-{number:05}-of-{count:05}{suffix}")
         for number in range(first, count + 1)
     )
     for shard in shards:
         if not files.occupied(shard):
             raise missing_shard(str(path), shard.name, count)
-    return _assemble(str(path), map(read_file_header, shards), shards or (path,))
+    return _assemble(str(path), map(_read_header, shards), shards or (path,))
 
 
 def _open_repo(repo: hub.Repo) -> Checkpoint:
@@ -138,7 +126,7 @@ def _open_repo(repo: hub.Repo) -> Checkpoint:
                     return replace(_open_file(cached), findings=(notice,))
         raise
     listed = [posixpath.split(name) for name in hub.list_files(repo)]
-    chosen = _choose_weights([name for parent, name in listed if parent == folder], str(repo))
+    chosen = folders.choose_weights([n for parent, n in listed if parent == folder], str(repo))
     name = posixpath.join(folder, chosen)
     if repo.path.endswith(WEIGHT_SUFFIXES) or not (checkpoint := _open_hub_file(repo, name)):
         raise ForgeError(
@@ -185,13 +173,25 @@ def _hub_header(repo: hub.Repo, name: str) -> Header | None:
 def _assemble(
     source: str, headers: Iterable[Header], paths: tuple[Path, ...] = (), index: Path | None = None
 ) -> Checkpoint:
-    tensors, metadata, size = [], {}, 0
+    tensors, whole = [], Header([], {}, 0)
     for header in headers:
         tensors += header.tensors
-        metadata.update(header.metadata)
-        size += header.size
+        whole = replace(
+            header,
+            metadata=whole.metadata | header.metadata,
+            size=whole.size + header.size,
+            findings=whole.findings + header.findings,
+        )
         if len(tensors) > limits.TENSORS:
             raise too_many_tensors(source)
     return Checkpoint(
-        source, "safetensors", by_normal_name(tensors, source), size, metadata, paths, index
+        source,
+        whole.format,
+        by_normal_name(tensors, source),
+        whole.size,
+        whole.metadata,
+        paths,
+        index,
+        whole.findings,
+        whole.settings,
     )

@@ -57,12 +57,12 @@ def _tensors_by_shard(index: Any, origin: str) -> dict[str, set[str]]:
             "Check that it is the drafter's index.",
         )
     for shard in listed:
-        if not _stays_inside(shard):
+        if not stays_inside(shard):
             raise _bad_index(origin, f"it names {shard!r}, which is outside its folder")
     return dict(sorted(listed.items()))
 
 
-def _stays_inside(shard: str) -> bool:
+def stays_inside(shard: str) -> bool:
     # The name is judged, not where it leads: hub-cache shards are links out of their folder.
     spellings = (PurePosixPath(shard), PureWindowsPath(shard))
     return shard.isprintable() and all(

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dflash_forge.findings import Finding
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
 MASK_FILE = "mask_embedding.pt"  # beside the weights; it replaces the mask token's row
+MODELOPT_MODULE = "dflash_module."
 
 
 @dataclass(frozen=True)
@@ -18,8 +24,10 @@ class Tensor:
     dtype: str  # safetensors spelling: BF16, F32, F8_E4M3, ...
     shape: tuple[int, ...]  # as torch lists it: [out, in]
     file: Path | None  # None for a checkpoint read from the hub
-    offset: int  # from the start of the file
+    offset: int  # from the start of the file, or of what `gather` gives
     nbytes: int
+    # Gives the bytes of a pickled or sliced tensor, which need not be one span of `file`.
+    gather: Callable[[], NDArray[np.uint8]] | None = field(default=None, compare=False, repr=False)
 
     @property
     def elements(self) -> int:
@@ -29,13 +37,26 @@ class Tensor:
 @dataclass(frozen=True)
 class Checkpoint:
     source: str  # as the user named it, for messages
-    format: str  # "safetensors" or "gguf"
+    format: str  # "safetensors", "gguf" or "pytorch"; with "-distributed" if ranks saved slices
     tensors: dict[str, Tensor]  # by normalised name
     size: int  # bytes, over all shards
     metadata: dict[str, Any] = field(default_factory=dict)
     files: tuple[Path, ...] = ()  # weight files, symlinks unresolved; empty for a hub id
     index: Path | None = None  # the shard index, if there is one
     findings: tuple[Finding, ...] = ()  # about where it was read from
+    settings: dict[str, Any] = field(default_factory=dict)  # that a trainer saved, by file name
+    # By table, where it was compared: whether it equals the target's. A copy may be left out.
+    is_copy: dict[str, bool] = field(default_factory=dict)
+
+    @property
+    def is_training_format(self) -> bool:
+        """No engine loads these files as they are."""
+        return self.format not in ("safetensors", "gguf")
+
+    @property
+    def is_inside_target(self) -> bool:
+        """ModelOpt saves the target, with the drafter as one of its modules."""
+        return any(MODELOPT_MODULE in tensor.stored_name for tensor in self.tensors.values())
 
     @property
     def folder(self) -> Path | None:

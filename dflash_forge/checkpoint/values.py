@@ -49,6 +49,10 @@ def iter_bytes(tensor: Tensor, *, size: int = PIECE_BYTES) -> Iterator[Bytes]:
             f"Only the header of {tensor.stored_name} was fetched, and its values are needed.",
             "Download the checkpoint (hf download REPO --local-dir DIR) and name that folder.",
         )
+    if tensor.gather:
+        whole = tensor.gather()[tensor.offset : tensor.offset + tensor.nbytes]
+        yield from (whole[start : start + size].copy() for start in range(0, whole.size, size))
+        return
     buffer = np.empty(min(size, tensor.nbytes), np.uint8)
     with files.open_binary(tensor.file) as stream:
         stream.seek(tensor.offset)

@@ -124,12 +124,13 @@ def features(inputs: CheckInputs) -> Outcomes:
 
 def own_head(inputs: CheckInputs) -> Outcomes:
     anatomy = inputs.anatomy
-    if anatomy and inputs.layout == "z-lab" and (anatomy.has_embedding or anatomy.has_lm_head):
+    if anatomy and inputs.layout == "z-lab" and anatomy.own_tables:
         yield info(
             "own-embedding",
-            "The weights hold their own embed_tokens or lm_head. vLLM and llama.cpp use those; "
-            "z-lab's loader takes the target's, as SGLang does unless has_own_lm_head is set.",
-            "If training changed them, serve with vLLM or llama.cpp.",
+            f"The weights hold their own {' and '.join(anatomy.own_tables)}. vLLM and llama.cpp "
+            "use a drafter's own tables; z-lab's loader takes the target's, as SGLang does unless "
+            "has_own_lm_head is set.",
+            "Trained tables need vLLM or llama.cpp.",
         )
 
 

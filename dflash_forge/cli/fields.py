@@ -11,7 +11,7 @@ from dflash_forge.config.provenance import Sourced
 if TYPE_CHECKING:
     from rich.console import Console
 
-_SOURCE_STYLES = {"assumed": "yellow", "reference": "cyan", "user": "magenta"}
+_SOURCE_STYLES = {"assumed": "yellow", "reference": "cyan", "user": "magenta", "trainer": "blue"}
 
 
 def print_fields(out: Console, fields: Mapping[str, Sourced]) -> None:

@@ -14,7 +14,8 @@ Force = Annotated[bool, typer.Option("--force", help="Replace the output if it e
 Drafter = Annotated[
     str,
     typer.Argument(
-        metavar="DRAFTER", help="A safetensors file, a shard index, a folder or a hub id."
+        metavar="DRAFTER",
+        help="A safetensors or PyTorch file, a folder or a hub id.",
     ),
 ]
 Target = Annotated[str, typer.Option("--target", "-t", metavar="TARGET", help=TARGET_HELP)]

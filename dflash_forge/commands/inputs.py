@@ -5,15 +5,20 @@ from __future__ import annotations
 import json
 import os
 import posixpath
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES, open_checkpoint
+from dflash_forge.checkpoint.folders import model_folder
+from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES, is_weights_file, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.config.dialects import read_spec, recorded_target
+from dflash_forge.checkpoint.trainer_files import MODELOPT_STATE
+from dflash_forge.config.dialects import dialect_of, read_spec, recorded_target
+from dflash_forge.config.field import NESTED
 from dflash_forge.config.model import ResolvedConfig, StatedConfig
+from dflash_forge.config.provenance import NOTE_KEY, RECOVERED_NAME
 from dflash_forge.config.zlab import write_zlab
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.io import files, hub, jsontext, limits
@@ -26,6 +31,9 @@ if TYPE_CHECKING:
     from dflash_forge.checks.inputs import CheckInputs
 
 CONFIG_NAME = "config.json"
+_BESIDE_A_TARGETS = "drafter_config.json"
+# A config under one of these names belongs to the weights beside it.
+CONFIG_NAMES = (CONFIG_NAME, RECOVERED_NAME, _BESIDE_A_TARGETS)
 
 
 @dataclass(frozen=True)
@@ -78,12 +86,30 @@ def find_config(source: files.PathLike) -> ConfigFile | None:
 
         spec = read_gguf_spec(open_checkpoint(place).metadata, str(place), TABLE)
         return ConfigFile(str(place), write_zlab(spec), from_gguf=True)
-    if place.is_dir() or place.name.endswith(WEIGHT_SUFFIXES):
-        place = (place if place.is_dir() else place.parent) / CONFIG_NAME
+    if place.is_dir() and not files.occupied(place / CONFIG_NAME):
+        place = model_folder(place)
+    if place.is_dir() or is_weights_file(place):
+        place = config_in(place if place.is_dir() else place.parent)
         if not files.occupied(place):
             return None
     document = jsontext.read_json_object(place)
     return ConfigFile(str(place), document.value, place, document.findings)
+
+
+def config_in(folder: Path) -> Path:
+    """Where the drafter's config belongs. ModelOpt gives config.json to the target."""
+    usual = folder / CONFIG_NAME
+    if files.occupied(folder / MODELOPT_STATE):
+        with suppress(ForgeError):
+            is_drafters = has_drafter_keys(jsontext.read_json_object(usual).value)
+            if not is_drafters and open_checkpoint(folder).is_inside_target:
+                return folder / _BESIDE_A_TARGETS
+    return usual
+
+
+def has_drafter_keys(config: dict[str, Any]) -> bool:
+    marks = {NESTED, NOTE_KEY, "target_layer_ids"}
+    return dialect_of(config) == "speculators" or bool(config.keys() & marks)
 
 
 def embedded_config(checkpoint: Checkpoint) -> ConfigFile | None:

@@ -14,7 +14,7 @@ from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.names import trainer_names
 from dflash_forge.checkpoint.open import STANDARD_NAMES
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile
+from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile, config_in
 from dflash_forge.commands.replaceable import CONFIG
 from dflash_forge.config.bounds import value_faults
 from dflash_forge.config.model import StatedConfig
@@ -49,7 +49,9 @@ def what_is_assumed(fields: Mapping[str, Sourced]) -> str:
             f"Right only if these are the published weights, which shapes cannot show: "
             f"{', '.join(names)}."
         )
-    return " ".join(sentences) or "Every value comes from the shapes, the target or you."
+    return (
+        " ".join(sentences) or "Every value comes from the shapes, the target, the trainer or you."
+    )
 
 
 def build_config(
@@ -74,6 +76,7 @@ def build_config(
     note = Note(assumed=assumed_names(fields), measured=measured if measured or recovered else None)
     if (
         home_trained
+        or any(field.source == "trainer" for field in fields.values())
         or note_if_readable(extras).home_trained
         or _has_own_taps(measured, checkpoint, target)
     ):
@@ -128,7 +131,7 @@ def config_path(output: files.PathLike | None, checkpoint: Checkpoint) -> Path:
     """By default beside the weights."""
     path = (checkpoint.folder or Path()) if output is None else files.as_path(output)
     is_folder = os.path.isdir(path) or str(output).endswith("/")  # noqa: PTH112  never raises
-    return path / CONFIG_NAME if is_folder else path
+    return config_in(path) if is_folder else path
 
 
 def config_output(
@@ -156,8 +159,12 @@ def loading_advice(checkpoint: Checkpoint, config_file: Path | None) -> list[Fin
                 "Check that metadata with `dflash-forge validate`.",
             )
         ]
+    if checkpoint.is_training_format or checkpoint.is_inside_target:
+        message = f"{checkpoint.source} is a trainer's checkpoint, which no engine loads as it is."
+        fix = "`dflash-forge export` writes the weights alone, in a folder that an engine loads."
+        return [warning("weights-not-discoverable", message, fix)]
     if names := trainer_names(checkpoint.tensors):
-        message = f"The weights have TorchSpec's {', '.join(names)}, which engines do not know."
+        message = f"The weights have a trainer's {', '.join(names)}, which engines do not know."
         findings.append(warning("weights-renamed", message, _EXPORT_RENAMES))
     elif renamed:
         findings.append(

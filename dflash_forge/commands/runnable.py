@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
+from dflash_forge.checkpoint.folders import holds_weights
 from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checks.rules import diagnose
@@ -39,7 +40,7 @@ def is_config(source: files.PathLike) -> bool:
     if not isinstance(place, Path):
         return False
     if place.is_dir():
-        return not any(path.name.endswith(WEIGHT_SUFFIXES) for path in place.iterdir())
+        return not holds_weights(place)
     return place.suffix.lower() == ".json" and not os.fspath(place).endswith(WEIGHT_SUFFIXES)
 
 

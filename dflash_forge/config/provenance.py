@@ -9,7 +9,7 @@ from dflash_forge.config.values import COUNT
 from dflash_forge.findings import ForgeError, too_new
 from dflash_forge.typed_json import OPTIONAL, JsonObject
 
-Source = Literal["shape", "target", "reference", "assumed", "measured", "user"]
+Source = Literal["shape", "target", "reference", "assumed", "measured", "user", "trainer"]
 
 NOTE_KEY = "dflash_forge"
 NOTE_VERSION = 1

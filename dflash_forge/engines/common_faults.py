@@ -70,13 +70,18 @@ def mask_file_ignored(*, since: str = "0", fixed: str | None = None, source: str
 
 def own_vocabulary_ignored(*, source: str) -> KnownFault:
     def unused(setup: Setup) -> str:
-        anatomy, names = setup.anatomy, []
-        if anatomy and anatomy.has_embedding and not setup.effective.value("has_embed_tokens"):
-            names.append("embed_tokens")
-        is_read = setup.effective.value("has_own_lm_head") or (anatomy and anatomy.draft_vocab_size)
-        if anatomy and anatomy.has_lm_head and not is_read:
-            names.append("lm_head")
-        return " and ".join(names)
+        anatomy, value = setup.anatomy, setup.effective.value
+        if anatomy is None:
+            return ""
+        is_read = {
+            "embed_tokens": value("has_embed_tokens"),
+            "lm_head": value("has_own_lm_head") or anatomy.draft_vocab_size,
+        }
+        return " and ".join(
+            f"{name}, which {'differs' if name in anatomy.is_copy else 'may differ'}"
+            for name in anatomy.own_tables
+            if not is_read[name]
+        )
 
     return KnownFault(
         code="engine-will-ignore",
@@ -84,7 +89,7 @@ def own_vocabulary_ignored(*, source: str) -> KnownFault:
         does="uses the target's tables in place of the drafter's own",
         source=source,
         holds=unused,
-        fix="That is harmless if they are copies; if they were trained, serve with vLLM.",
+        fix="Trained tables need vLLM or llama.cpp.",
     )
 
 

@@ -14,6 +14,7 @@ from dflash_forge.infer.conventions import USUAL_WINDOW, conventions
 from dflash_forge.infer.fit import require_fit
 from dflash_forge.infer.mask import conventional_mask
 from dflash_forge.infer.overrides import apply_overrides
+from dflash_forge.infer.recorded import recorded_fields
 from dflash_forge.io import files
 from dflash_forge.io.advice import NextSteps
 from dflash_forge.references.matching import Matches, matching
@@ -57,6 +58,9 @@ def infer_fields(
     """
     geometry = require_fit(anatomy, target, source, may_be_padded=True)
     matches = matching(anatomy, target, references)
+    recorded, findings = recorded_fields(anatomy, geometry, target)
+    if recorded:  # then these are not the published weights
+        matches = Matches(family=matches.family)
     steps = NextSteps(anatomy.source, target.name)
     fields = {
         **_from_target(target),
@@ -67,7 +71,8 @@ def infer_fields(
     if mask := conventional_mask(target, matches.family):
         fields["mask_token_id"] = mask
     _adopt_references(fields, matches, target)
-    findings = apply_overrides(fields, overrides or {}, anatomy, target)
+    fields |= recorded
+    findings += apply_overrides(fields, overrides or {}, anatomy, target)
     _settle_window(fields)
     if "mask_token_id" not in fields:
         raise ForgeError(

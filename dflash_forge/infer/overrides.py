@@ -63,7 +63,7 @@ def apply_overrides(
         if name == "quantization_config" and bool(value) != bool(anatomy.quantization):
             stored = anatomy.quantization or "not quantized"
             raise _refusal(f"--set {name} contradicts the weights, which are {stored}.", "Drop it.")
-        if problem := _impossibility(name, value, geometry, target):
+        if problem := impossibility(name, value, geometry, target):
             raise _refusal(f"--set {name}={json.dumps(value)} {problem}.", "Correct or drop it.")
         if doubt := _doubt(name, value, before, target):
             message = f"--set {name}={json.dumps(value)} {doubt}."
@@ -131,7 +131,7 @@ def _check_against_shapes(
         )
 
 
-def _impossibility(name: str, value: Any, geometry: Geometry, target: TargetFacts) -> str | None:
+def impossibility(name: str, value: Any, geometry: Geometry, target: TargetFacts) -> str | None:
     if value is None:
         field = FIELDS[name]
         is_needed = not (field.switch or field.optional or field.rating == "none")

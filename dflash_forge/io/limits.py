@@ -2,6 +2,7 @@
 
 HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 TENSORS = 200_000
+PICKLE_ENTRIES = 1_000_000  # keys and list items, at every depth
 SHARDS = 10_000
 CONFIG_BYTES = 4 * 2**20
 LARGE_JSON_BYTES = 64 * 2**20  # shard indexes and tokenizers

@@ -1,25 +1,9 @@
-"""Whether the `run` extra is installed. This module itself needs none of it."""
+"""Whether models can be run. This module itself needs nothing of the `run` extra."""
 
 from __future__ import annotations
 
-import shlex
-import sys
-from importlib.util import find_spec
-
-from dflash_forge.findings import ForgeError
-
-REQUIREMENTS = {"accelerate": "1.10", "psutil": "5.9", "torch": "2.11", "transformers": "5.17"}
+from dflash_forge.io.extra import REQUIREMENTS, require_packages
 
 
 def require_run_extra() -> None:
-    missing = [name for name in REQUIREMENTS if not find_spec(name)]
-    if not missing:
-        return
-    # The packages are named, not the extra, because no index holds dflash-forge itself.
-    pip = [sys.executable, "-m", "pip", "install"]
-    installer = pip if find_spec("pip") else ["uv", "pip", "install", "--python", sys.executable]
-    raise ForgeError(
-        "run-extra-missing",
-        f"Running models needs dflash-forge[run]; not installed: {', '.join(missing)}.",
-        shlex.join([*installer, *(f"{name}>={least}" for name, least in REQUIREMENTS.items())]),
-    )
+    require_packages(REQUIREMENTS, "Running models")

@@ -30,6 +30,10 @@ def read_rows(stored: Stored, start: int, count: int) -> torch.Tensor:
 def read_elements(stored: Stored, start: int, count: int) -> torch.Tensor:
     assert stored.file
     values = torch.empty(count, dtype=NATIVE[stored.dtype])
+    if stored.gather:
+        first = stored.offset + start * values.itemsize
+        values.view(torch.uint8).numpy()[:] = stored.gather()[first : first + values.nbytes]
+        return values
     with files.open_binary(stored.file) as stream:
         stream.seek(stored.offset + start * values.itemsize)
         if stream.readinto(values.view(torch.uint8).numpy()) != values.nbytes:  # type: ignore[attr-defined]

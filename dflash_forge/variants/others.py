@@ -4,6 +4,14 @@ from dflash_forge.variants.dflash.shapes import read_dflash1
 from dflash_forge.variants.unfamiliar import UNFAMILIAR
 from dflash_forge.variants.variant import Variant
 
+LANGUAGE_MODEL = Variant(
+    name="llm",
+    title="an ordinary language model",
+    signature=r"(^|\.)(embed_tokens|wte|(tok|word)_embeddings|token_embd|embed_in|lm_head)\.",
+    order=30,
+    is_last_resort=True,
+    advice="Give the drafter's weights here; this model may be its target.",
+)
 OTHER_MODELS = (
     # The relatives of DFlash in the model registries of vLLM and SGLang.
     Variant(
@@ -49,14 +57,7 @@ OTHER_MODELS = (
         order=10,
     ),
     UNFAMILIAR,
-    Variant(
-        name="llm",
-        title="an ordinary language model",
-        signature=r"(^|\.)(embed_tokens|wte|(tok|word)_embeddings|token_embd|embed_in|lm_head)\.",
-        order=30,
-        is_last_resort=True,
-        advice="Give the drafter's weights here; this model may be its target.",
-    ),
+    LANGUAGE_MODEL,
     Variant(
         name="unknown",
         title="not a model that dflash-forge knows",

@@ -42,7 +42,13 @@ def dissect(checkpoint: Checkpoint) -> Anatomy:
     """Name the variant and read its geometry. Raises if a DFlash drafter's tensors are amiss."""
     anatomy = _read_anatomy(checkpoint)
     findings = (*checkpoint.findings, *anatomy.findings)
-    return replace(anatomy, source=checkpoint.source, findings=findings)
+    return replace(
+        anatomy,
+        source=checkpoint.source,
+        findings=findings,
+        settings=checkpoint.settings,
+        is_copy=checkpoint.is_copy,
+    )
 
 
 def _read_anatomy(checkpoint: Checkpoint) -> Anatomy:

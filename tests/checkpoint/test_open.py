@@ -1,11 +1,7 @@
 import json
 import os
 import pickle
-import shlex
 import struct
-import subprocess
-import sys
-import zipfile
 
 import pytest
 
@@ -117,22 +113,6 @@ def test_too_many_tensors(tmp_path, monkeypatch):
     single = write_sparse(tmp_path / "d.safetensors", drafter_shapes())
     for source in (single, write_shards(tmp_path / "s", drafter_shapes(), 3)):
         assert refusal("inspect", source)["code"] == "limit-exceeded"
-
-
-def test_the_printed_conversion_turns_a_pickle_into_a_checkpoint(tmp_path):
-    import torch
-
-    weights = {name: torch.ones(shape) for name, shape in drafter_shapes().items()}
-    torch.save(weights, tmp_path / "pytorch_model.bin")
-    assert zipfile.is_zipfile(tmp_path / "pytorch_model.bin")
-    assert refusal("inspect", tmp_path)["code"] == "checkpoint-pickle"
-    fix = refusal("inspect", tmp_path / "pytorch_model.bin")["fix"]
-    _, *arguments = shlex.split(fix.partition(": ")[2])
-    subprocess.run([sys.executable, *arguments], check=True)
-    assert inspect(tmp_path).variant == "dflash"
-    (tmp_path / "pytorch_model.safetensors").write_text("kept")
-    assert subprocess.run([sys.executable, *arguments], capture_output=True).returncode
-    assert (tmp_path / "pytorch_model.safetensors").read_text() == "kept"
 
 
 def test_a_missing_shard_is_named(tmp_path):

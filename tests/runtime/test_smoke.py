@@ -12,7 +12,8 @@ from transformers import AutoTokenizer
 from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
 from dflash_forge.commands.smoke.job import smoke
 from dflash_forge.config.speculators import write_speculators
-from dflash_forge.runtime import extra, rewind
+from dflash_forge.io import extra
+from dflash_forge.runtime import rewind
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.models import DFLASH2, SPEC, random_drafter
 from tests.support.targets import (

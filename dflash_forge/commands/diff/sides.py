@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES, open_checkpoint
+from dflash_forge.checkpoint.open import is_weights_file, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checks.inputs import CheckInputs
 from dflash_forge.commands.diff.described import (
@@ -16,9 +16,8 @@ from dflash_forge.commands.diff.described import (
     describe_reference,
     describe_weights,
 )
-from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile, embedded_config, find_config
+from dflash_forge.commands.inputs import CONFIG_NAMES, ConfigFile, embedded_config, find_config
 from dflash_forge.commands.recovered import unused_recovered
-from dflash_forge.config.provenance import RECOVERED_NAME
 from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.io import files, hub
 from dflash_forge.io.advice import shell_path
@@ -57,7 +56,7 @@ def open_side(source: files.PathLike) -> Side:
         if bundled_target(text):
             return _target_side(source)
     place = hub.locate(source)
-    if isinstance(place, Path) and place.is_file() and not _is_config(place):
+    if isinstance(place, Path) and place.is_file() and is_weights_file(place):
         checkpoint = open_checkpoint(place)
         return _drafter_side(text, embedded_config(checkpoint), checkpoint)
     config = find_config(source)
@@ -77,21 +76,12 @@ def reference_side(reference: Reference) -> Side:
 
 
 def _weights_beside(config: ConfigFile) -> Anatomy | None:
-    if config.path is None or config.path.name not in (CONFIG_NAME, RECOVERED_NAME):
+    if config.path is None or config.path.name not in CONFIG_NAMES:
         return None
     try:
         return dissect(open_checkpoint(config.path.parent))
     except ForgeError:
         return None
-
-
-def _is_config(path: Path) -> bool:
-    """By content, since a config may be saved under any name."""
-    if path.name.lower().endswith((*WEIGHT_SUFFIXES, ".bin", ".pt", ".pth", ".ckpt")):
-        return False
-    with files.open_binary(path) as stream:
-        start = stream.read(9)
-    return not (start.startswith(b"GGUF") or start[4:] == b"\0\0\0\0{")
 
 
 def _describes_target(config: ConfigFile) -> bool:

@@ -29,12 +29,16 @@ def changes_needed(checkpoint: Checkpoint, anatomy: Anatomy, serving: Serving) -
     """Why the engine cannot be given the files as they are; nothing if it can."""
     if checkpoint.format == "gguf":
         return [info("weights-rewritten", "The tensors were moved from GGUF to safetensors.")]
+    if checkpoint.is_training_format:
+        return [info("weights-rewritten", "The weights alone were written, as one plain file.")]
     renamed = [
         f"{tensor.stored_name} to {name}"
         for name, tensor in checkpoint.tensors.items()
         if name not in anatomy.ignored and not serving.reads_name(tensor.stored_name, name)
     ]
     changes = []
+    if any(checkpoint.is_copy.values()):
+        changes.append(info("weights-rewritten", "The weights were written without those copies."))
     if renamed:
         message = f"{len(renamed)} tensor(s) were renamed for this engine, as {renamed[0]}."
         changes.append(info("weights-rewritten", message))

@@ -74,7 +74,7 @@ def infer_config(
 
 def _unmeasured_taps(fields: Mapping[str, Sourced], steps: NextSteps) -> list[Finding]:
     taps = fields["target_layer_ids"]
-    if taps.source == "user":
+    if taps.source in ("user", "trainer"):
         return []
     origin = "those of the published drafter" if taps.source == "reference" else "assumed"
     message = (

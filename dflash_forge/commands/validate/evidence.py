@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES, open_checkpoint
+from dflash_forge.checkpoint.open import is_weights_file, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checks.identity import is_fully_known
 from dflash_forge.checks.other_keys import KEY_USES, meaningful_keys
-from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile, find_config, require_config
+from dflash_forge.commands.inputs import CONFIG_NAMES, ConfigFile, find_config, require_config
 from dflash_forge.commands.launch_line.models import line_target
 from dflash_forge.commands.launch_line.reading import LaunchLine
-from dflash_forge.config.provenance import RECOVERED_NAME
+from dflash_forge.commands.own_tables import with_tables_compared
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.io import files, hub
 from dflash_forge.targets.facts import TargetFacts
@@ -73,17 +73,20 @@ def gather(
             raise
         message = f"The recorded target could not be used. {failure.finding.message}"
         findings.append(warning("target-not-checked", message, "Name it with --target."))
+    if checkpoint and anatomy and facts:
+        anatomy, compared = with_tables_compared(checkpoint, anatomy, facts)
+        findings += compared
     return Evidence(checkpoint, anatomy, facts, tuple(findings), line)
 
 
 def _weights_beside(source: files.PathLike, file: ConfigFile) -> files.PathLike | None:
     """A config under a name of the user's choice need not belong to the weights beside it."""
     place = hub.locate(source)
-    if isinstance(place, hub.Repo) or place.name.lower().endswith(WEIGHT_SUFFIXES):
+    if isinstance(place, hub.Repo) or is_weights_file(place):
         return source
     if file.path is None:
         return file.origin
-    return file.path.parent if file.path.name in (CONFIG_NAME, RECOVERED_NAME) else None
+    return file.path.parent if file.path.name in CONFIG_NAMES else None
 
 
 def _found_but_unusable(finding: Finding, file: ConfigFile) -> list[Finding]:
