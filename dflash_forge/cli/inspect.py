@@ -21,7 +21,7 @@ from dflash_forge.cli.output import (
     table,
 )
 from dflash_forge.commands.inspect.job import inspect
-from dflash_forge.commands.inspect.report import InspectReport, Scan, TensorScan
+from dflash_forge.commands.inspect.report import InspectReport, Scan, TargetDrafters, TensorScan
 from dflash_forge.variants.registry import variant_named
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def command(
         str,
         typer.Argument(
             metavar="CHECKPOINT",
-            help="A safetensors or GGUF file, a shard index, a folder or a hub id.",
+            help="A safetensors, GGUF or PyTorch file, a shard index, a folder or a hub id.",
         ),
     ],
     tensors: Annotated[
@@ -48,7 +48,7 @@ def command(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Say what a checkpoint is, and what its shapes cannot tell.
+    """Say what a checkpoint is and what its shapes cannot tell, or list a target's drafters.
 
     Example: dflash-forge inspect drafter.safetensors --tensors
     """
@@ -59,7 +59,11 @@ def _render(out: Console, report: InspectReport) -> None:
     title = f"{report.checkpoint} is {variant_named(report.variant).title}."
     print_command(out, title, "bold")
     print_findings(out, report.findings, gap=True)
-    print_facts(out, _summary(report))
+    if report.tensor_count or not report.target:
+        print_facts(out, _summary(report))
+    if report.target:
+        out.print()
+        _print_drafters(out, report.target)
     if report.tensors:
         out.print()
         _print_tensors(out, report.tensors)
@@ -93,6 +97,18 @@ def _summary(report: InspectReport) -> list[tuple[str, str]]:
             rows.append(("same shape as", ", ".join(report.same_shape_as)))
         rows.append(("shapes cannot tell", ", ".join(report.cannot_tell)))
     return rows
+
+
+def _print_drafters(out: Console, target: TargetDrafters) -> None:
+    rows = table("published drafter", "variant", "backbone", "engines")
+    for each in target.drafters:
+        count = each.backbone_parameters
+        size = f"{count / 1e9:.2f}B, {2 * count / 1e9:.1f} GB" if count else "not on record"
+        rows.add_row(*map(styled, (each.name, each.variant, size, ", ".join(each.engines))))
+    rows.columns[0].no_wrap = True
+    out.print(rows if target.drafters else "No published drafter is on record for this model.")
+    answer = {True: "yes", False: "no", None: "cannot tell"}[target.has_mtp_head]
+    out.print(styled(f"MTP head: {answer} ({target.mtp_evidence})."))
 
 
 def _shortened(text: str) -> str:

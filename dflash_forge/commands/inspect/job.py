@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.checkpoint.open import is_weights_file, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.commands.inputs import CONFIG_NAME, require_local
-from dflash_forge.commands.inspect.report import InspectReport
-from dflash_forge.io import files
+from dflash_forge.commands.inputs import CONFIG_NAME, config_in, require_local
+from dflash_forge.commands.inspect.report import InspectReport, TargetDrafters
+from dflash_forge.findings import ForgeError
+from dflash_forge.io import files, hub
 from dflash_forge.io.advice import NextSteps, forge_command, shell_path
 from dflash_forge.progress import Progress, silent
 from dflash_forge.references.matching import same_shape
 from dflash_forge.references.records import all_references
-from dflash_forge.targets.bundled import fitting_targets
+from dflash_forge.targets.bundled import bundled_target, fitting_targets
+from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.variants.others import LANGUAGE_MODEL
 from dflash_forge.variants.registry import TABLE, dissect, variant_named
 
+_NO_WEIGHTS = (
+    "checkpoint-not-found",
+    "checkpoint-ambiguous",
+    "index-invalid",
+    "needs-local-file",
+)
+_DRAFTER_CLASS = re.compile("draft|eagle|dflash|dspark", re.IGNORECASE)
 _NOT_IN_SHAPES = (
     *("target_layer_ids", "mask_token_id", "block_size", "rope_theta", "rope_scaling"),
     *("layer_types", "sliding_window", "is_causal", "rms_norm_eps"),
@@ -35,12 +48,11 @@ def inspect(
     scan: bool = False,
     progress: Progress = silent,
 ) -> InspectReport:
-    """Say what a checkpoint is. Raises ForgeError on bad input.
+    """Say what a checkpoint is, or what can draft for a target. Raises ForgeError on bad input.
 
     `tensors` lists every tensor. `scan` reads the values too.
     """
-    table = open_checkpoint(checkpoint)
-    anatomy = dissect(table)
+    table, anatomy, target = _open(checkpoint, needs_weights=tensors or scan)
     geometry = anatomy.geometry
     result = None
     if scan:
@@ -72,15 +84,64 @@ def inspect(
         tensors=table.tensors if tensors else None,
         scan=result,
         next_command=_next_command(table, anatomy),
+        target=target,
         findings=(*anatomy.findings, *(result.findings if result else ())),
     )
+
+
+def _open(
+    source: files.PathLike, *, needs_weights: bool
+) -> tuple[Checkpoint, Anatomy, TargetDrafters | None]:
+    """A target is known by its config, so it needs no weights."""
+    try:
+        table = open_checkpoint(source)
+    except ForgeError as failure:
+        if needs_weights or not _may_be_known_by_config(source, failure):
+            raise
+        facts = _as_target(source)
+        if facts is None:
+            raise
+        table = Checkpoint(os.fspath(source), "config", {}, 0, findings=facts.findings)
+        anatomy = Anatomy(LANGUAGE_MODEL.name, findings=facts.findings)
+        return table, anatomy, _drafters(facts, None)
+    anatomy = dissect(table)
+    facts = _as_target(source) if variant_named(anatomy.variant) is LANGUAGE_MODEL else None
+    return table, anatomy, _drafters(facts, table) if facts else None
+
+
+def _may_be_known_by_config(source: files.PathLike, failure: ForgeError) -> bool:
+    """A hub that has just refused is asked again only if there is an answer to fall back on."""
+    place = hub.locate(source)
+    if isinstance(place, hub.Repo) and failure.finding.code in hub.ACCESS_FAILURES:
+        return bool(bundled_target(place.id) or hub.cached_file(place, CONFIG_NAME))
+    return failure.finding.code in _NO_WEIGHTS
+
+
+def _as_target(source: files.PathLike) -> TargetFacts | None:
+    from dflash_forge.targets.load import load_target
+
+    place = hub.locate(source)
+    if isinstance(place, Path) and is_weights_file(place):
+        source = place if place.suffix == ".gguf" else place.parent
+    try:
+        facts = load_target(source)
+    except ForgeError:
+        return None
+    # An EAGLE drafter's config has every key of a language model's.
+    return None if _DRAFTER_CLASS.search(str(facts.architectures)) else facts
+
+
+def _drafters(target: TargetFacts, weights: Checkpoint | None) -> TargetDrafters:
+    from dflash_forge.commands.inspect.target import drafters_for  # it loads every engine
+
+    return drafters_for(target, weights)
 
 
 def _next_command(checkpoint: Checkpoint, anatomy: Anatomy) -> str | None:
     """To check the config that the weights have, or to write one."""
     if not (checkpoint.folder and anatomy.geometry):
         return None
-    if checkpoint.format == "gguf" or files.occupied(checkpoint.folder / CONFIG_NAME):
+    if checkpoint.format == "gguf" or files.occupied(config_in(checkpoint.folder)):
         return forge_command("validate", shell_path(checkpoint.source))
     if not variant_named(anatomy.variant).is_supported:
         return None

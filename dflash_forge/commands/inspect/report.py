@@ -47,6 +47,25 @@ class _TensorRow:
 
 
 @dataclass(frozen=True)
+class PublishedDrafter:
+    name: str
+    variant: str
+    target: str  # the model that it was published for
+    layers: int | None
+    block_size: int | None
+    backbone_parameters: int | None  # of DFlash 1's tensors; another variant's own come on top
+    engines: tuple[str, ...]  # that load its variant, less those known not to tap this target
+
+
+@dataclass(frozen=True)
+class TargetDrafters:
+    name: str
+    drafters: tuple[PublishedDrafter, ...]
+    has_mtp_head: bool | None  # None where neither its config nor its weights tell
+    mtp_evidence: str
+
+
+@dataclass(frozen=True)
 class InspectReport(Report):
     checkpoint: str
     format: str
@@ -65,6 +84,7 @@ class InspectReport(Report):
     tensors: dict[str, Tensor] | None = field(default=None, metadata=OPTIONAL)
     scan: Scan | None = field(default=None, metadata=OPTIONAL)  # with --scan
     next_command: str | None = None
+    target: TargetDrafters | None = field(default=None, metadata=OPTIONAL)  # if it is a target
 
     @json_property
     def _tensors(self) -> list[_TensorRow] | None:
