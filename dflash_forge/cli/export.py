@@ -54,6 +54,15 @@ def command(
         typer.Option("--target-gguf", metavar="FILE", help="For llama.cpp's launch command."),
     ] = None,
     copy: Annotated[bool, typer.Option("--copy", help="Copy the weights; do not link.")] = False,
+    card: Annotated[
+        bool, typer.Option("--card", help="Add a model card for the hub, as README.md.")
+    ] = False,
+    figures: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--figures", metavar="FILE", help="A smoke or tune --json report to show in the card."
+        ),
+    ] = None,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:

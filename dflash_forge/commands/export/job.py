@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.export import checks
 from dflash_forge.commands.export.config_file import with_modules
+from dflash_forge.commands.export.copied_tables import without_copies
 from dflash_forge.commands.export.folder import Placement, place
 from dflash_forge.commands.export.launch import TARGET_PLACEHOLDER, plan_launch, served_target
 from dflash_forge.commands.export.own_line import drafts_to_keep, switch_line
@@ -26,7 +28,7 @@ from dflash_forge.commands.launch_line.models import line_target, release_of
 from dflash_forge.commands.launch_line.reading import LaunchLine, read_launch_line
 from dflash_forge.commands.launch_line.switching import with_flags
 from dflash_forge.commands.new_config import inferred_config
-from dflash_forge.commands.replaceable import GGUF_NAME, exported_kind
+from dflash_forge.commands.replaceable import CARD_NAME, GGUF_NAME, exported_kind
 from dflash_forge.commands.running import open_local
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.engines.engine import Engine
@@ -54,6 +56,8 @@ def export(
     drafts: int | None = None,
     target_gguf: files.PathLike | None = None,
     copy: bool = False,
+    card: bool = False,
+    figures: Sequence[files.PathLike] | files.PathLike | None = None,
     force: bool = False,
     progress: Progress = silent,
 ) -> ExportReport:
@@ -62,6 +66,7 @@ def export(
     `target` defaults to the one that the config records, and `config` to the one beside the
     weights, or else an inferred one. `drafts` for each step defaults to a whole block.
     `command` is a launch line to switch to this drafter. It gives the engine, and is never run.
+    `card` adds a model card; so does `figures`, the saved smoke or tune reports to show in it.
     """
     line = None if command is None else read_launch_line(command)
     release = _release(engine, line)
@@ -80,6 +85,8 @@ def export(
         "--target-gguf": target_gguf,
     }  # fmt: skip
     findings += checks.recovered_config_unused(given, checkpoint, options)
+    checkpoint, spec, compared = without_copies(checkpoint, anatomy, spec, facts, progress)
+    findings += compared
     if line:
         drafts = drafts_to_keep(line, spec.drafts_per_step) if drafts is None else drafts
         if tensor_parallel == 1:
@@ -115,6 +122,14 @@ def export(
     written, modules = with_modules(plan.config, checkpoint.files[0].parent)
     findings += [*serving.objections(deployment), *checks.engine_findings(plan), *plan.findings]
     checks.refuse_errors(findings)
+    reports = [figures] if isinstance(figures, str | os.PathLike) else list(figures or ())
+    card_text = None
+    if card or reports:
+        from dflash_forge.commands.export.card import Card  # it loads the hub's client
+
+        model_card = Card(checkpoint, deployment, plan, facts)
+        card_text = model_card.text(reports)
+        findings += model_card.findings
     inputs = [
         *checkpoint.files,
         *filter(None, [given.path]),
@@ -122,7 +137,8 @@ def export(
     ]
     if target_gguf is not None:
         inputs.append(files.as_path(target_gguf))
-    kind_of = partial(exported_kind, modules=tuple(module.name for module in modules))
+    module_names = tuple(module.name for module in modules)
+    kind_of = partial(exported_kind, modules=module_names, card=bool(card_text))
     destination = OutputFolder(folder, kind_of, force=force, inputs=inputs)
 
     in_container = bool(line and line.container)  # where a link out of the mount would dangle
@@ -139,6 +155,9 @@ def export(
             else:
                 placed = link_weights(checkpoint, stage, copy=copy or in_container)
             placed |= _write_companions(written, modules, deployment, stage)
+        if card_text:
+            (stage / CARD_NAME).write_text(card_text, encoding="utf-8")
+            placed[CARD_NAME] = "written"
 
     findings += destination.findings
     if force and not is_gguf:  # files that were there before may lead the engine astray
