@@ -1,0 +1,1 @@
+"""Checks and benchmarks of reading what trainers save."""
