@@ -28,7 +28,7 @@ def command(
         typer.Option(
             "--for", metavar="ENGINE", help=f"One of {', '.join(SERVING)}; or NAME@VERSION."
         ),
-    ],
+    ] = None,
     command: Annotated[
         str | None,
         typer.Option(

@@ -48,7 +48,7 @@ def export(
     drafter: files.PathLike,
     output: files.PathLike,
     *,
-    engine: str | None,
+    engine: str | None = None,
     command: str | None = None,
     target: files.PathLike | None = None,
     config: files.PathLike | None = None,
