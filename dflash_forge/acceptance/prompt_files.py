@@ -61,6 +61,8 @@ def invalid(message: str, fix: str = FORMATS) -> ForgeError:
 
 def _entries(text: str, path: Path) -> list[Entry]:
     suffix, opening = path.suffix.lower(), text.lstrip()[:_OPENING]
+    if opening.startswith("```") and suffix in (".csv", ".tsv", ".json", ".jsonl"):
+        raise invalid(f"{path} is inside a Markdown code fence.", "Remove the two ``` lines.")
     if suffix in (".csv", ".tsv"):
         return _csv_entries(text, path)
     if suffix == ".py" or (_PYTHON.match(opening) and text.rstrip().endswith(tuple("])}"))):

@@ -34,7 +34,7 @@ Prompts = Annotated[
     typer.Option(
         "--prompts",
         metavar="FILE",
-        help="A JSON list, JSON Lines, or text with one prompt a line. Default: a built-in set.",
+        help="JSON, JSON Lines, CSV, or text with one prompt a line. Default: a built-in set.",
     ),
 ]
 

@@ -41,7 +41,10 @@ class LaunchSyntax:
     flags: Mapping[str, tuple[str, ...]]
     abbreviates: bool = True  # as argparse does
     takes_positional: bool = True  # the target may stand alone, without its flag
-    switches: str = r"--(no|enable|disable|trust|enforce|skip|async)-.*"  # flags without a value
+    switches: str = (  # flags without a value, which the target may follow
+        r"--((no|enable|disable|trust|enforce|skip|async|use|return|allow|calculate|exclude)-.*"
+        r"|.*-(only|metrics|lb|loras)|headless|grpc|numa-bind|log-error-stack)"
+    )
     lists: str = "--(served-model-name|lora-.*|api-key|allowed-.*|.*-sizes|.*-bs)"  # with several
     accumulates: frozenset[str] = frozenset()  # flags whose repeats add up; elsewhere the last wins
     target: str

@@ -118,6 +118,24 @@ vllm serve {TARGET} \\
 """,
         "vllm", dtype="half",
     ),
+    "vllm, flags in an array": Line(
+        f"""readonly MODEL={TARGET}
+ARGS=(
+  --tensor-parallel-size 2  # don't go higher
+  # one token for each step
+  --spec-method mtp --spec-tokens 1 --max-model-len 8192
+)
+vllm serve "${{MODEL:?}}" "${{ARGS[@]}}" --port 8000""",
+        "vllm", None, 1, method="mtp", tensor_parallel=2, context=8192,
+        replaced=("--spec-method", "mtp", "--spec-tokens", "1"),
+    ),
+    "vllm, from a terminal": Line(
+        f"(venv) me@box:~/llm$ vllm serve --language-model-only {TARGET} -O3 -sc '{JSON}'", "vllm"
+    ),
+    "vllm, in tmux": Line(
+        f"tmux new -d -s llm 'python -m vllm.entrypoints.cli.main serve {TARGET} -tp=2'",
+        "vllm", None, None, method=None, tensor_parallel=2,
+    ),
     "sglang, model card": Line(
         f"""# Optional: overlap scheduling
 export SGLANG_ENABLE_SPEC_V2=1
@@ -169,7 +187,7 @@ python -m sglang.launch_server \\
         "llama-server -hf unsloth/Qwen3.6-27B-GGUF:UD-Q4_K_XL --spec-type ngram-mod "
         "--spec-type draft-mtp --spec-draft-n-max 2 --temp 0.6 -np 1 -ot '.ffn_.*_exps.=CPU'",
         "llama.cpp", None, 2, "unsloth/Qwen3.6-27B-GGUF:UD-Q4_K_XL", "ngram-mod,draft-mtp",
-        replaced=("ngram-mod", "draft-mtp", "2"),
+        replaced=("--spec-type", "ngram-mod", "draft-mtp", "2"),
     ),
     "llama.cpp, docker with variables": Line(
         """docker run --gpus all -v /models:/models -p 8080:8080 \\
@@ -177,6 +195,11 @@ python -m sglang.launch_server \\
   ghcr.io/ggml-org/llama.cpp:server-cuda \\
   --model-draft /models/drafter.gguf --spec-type draft-dflash --host 0.0.0.0""",
         **LLAMA, drafter="/models/drafter.gguf", drafts=3, context=8192,
+    ),
+    "llama.cpp, the full image": Line(
+        "docker --context gpu run -v /models:/models ghcr.io/ggml-org/llama.cpp:full-cuda --server "
+        "-m /models/target.gguf -n -1 --chat-template-kwargs '{\"enable_thinking\":false}'",
+        "llama.cpp", None, None, "/models/target.gguf", None,
     ),
     "llama.cpp, an old draft model": Line(
         "cd /models && llama-server --model target.gguf --model-draft small.gguf --draft-max 16 "

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_forge import ForgeError
-from dflash_forge.commands.launch_line.checking import summary_of
+from dflash_forge.commands.launch_line.checking import summary_of, unread_parts
 from dflash_forge.commands.launch_line.reading import read_launch_line
 from dflash_forge.commands.launch_line.shell import parse_script
 from tests.launch.lines import LINES
@@ -41,6 +41,20 @@ def test_a_line_is_read(name):
 def test_other_text_is_refused_with_its_cause(text, cause):
     with pytest.raises(ForgeError, match=cause):
         read_launch_line(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'vllm serve a/b "$@"',
+        'A=(-tp 2); if x; then A+=(--dtype half); fi; vllm serve a/b "${A[@]}"',
+        'if x; then A=(-tp 2); else A=(); fi; vllm serve a/b "${A[@]}"',
+    ],
+)
+def test_flags_that_depend_on_how_a_script_runs_are_not_guessed(text):
+    line = read_launch_line(text)
+    assert [finding.code for finding in unread_parts(line)] == ["launch-line-partly-read"]
+    assert list(line.flags) == ["--model"]
 
 
 def test_nothing_in_a_line_is_run(tmp_path):

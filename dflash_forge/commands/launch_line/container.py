@@ -50,7 +50,8 @@ class Container:
 def find_container(words: Sequence[Word], folder: Path) -> Container | None:
     names = [PurePosixPath(word.value).name for word in words]
     program = next((at for at, name in enumerate(names) if name in _PROGRAMS), len(names))
-    verbs = [at for at in (program + 1, program + 2) if names[at : at + 1] in (["run"], ["exec"])]
+    near = range(program + 1, program + 4)  # as in `docker --context gpu run`
+    verbs = [at for at in near if names[at : at + 1] in (["run"], ["exec"])]
     if not verbs:
         return None
     options: list[tuple[str, str]] = []

@@ -154,8 +154,8 @@ def _servers(script: Script, command: Command, *, nested: bool = False) -> Itera
         yield line(engine, syntax, start)
         return
     for before, word in zip(command.words, command.words[1:], strict=False):
-        is_script = _SHELL_OPTION.fullmatch(before.value) and " " in word.value
-        if is_script and not nested:
+        is_handed = _SHELL_OPTION.fullmatch(before.value) or command.words[0].value == "tmux"
+        if is_handed and " " in word.value and not nested:
             given = {**command.exported, **(container.environment if container else {})}
             for inner in _servers_inside(word, given):
                 environment = {**given, **inner.environment}
@@ -186,7 +186,7 @@ def _programs(
     if container and container.is_new and not {"bash", "sh"} & set(names[:1]):
         for engine, syntax in engines:
             if syntax.entrypoint and re.search(syntax.entrypoint, container.image.value):
-                yield engine, syntax, int(names[:1] == ["serve"])
+                yield engine, syntax, int(names[:1] in (["serve"], ["--server"]))
 
 
 def _options(words: Sequence[Word], syntax: LaunchSyntax) -> Iterator[Option]:

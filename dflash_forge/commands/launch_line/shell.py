@@ -24,9 +24,15 @@ _TOKEN = re.compile(
     re.DOTALL,
 )
 _PIECE = re.compile(rf"{_QUOTED}|(?:\\.|[^'\"\\])+", re.DOTALL)
-_VARIABLE = r"\$(?P<bare>\w+)|\$\{(?P<braced>\w+)(?::?[-=](?P<default>[^}]*))?\}"
-_EXPANSION = re.compile(rf"\\(?P<escaped>.)|{_VARIABLE}|{_SUBSTITUTION}", re.DOTALL)
-_DECORATION = re.compile(r"^[^\S\n]*(?:```\w*[^\S\n]*$|[$%>!](?:[^\S\n]|(?=vllm|python)))", re.M)
+_VARIABLE = r"\$(?P<bare>\w+)|\$\{(?P<braced>\w+)(?::?[-=](?P<default>[^}]*)|:?\?[^}]*)?\}"
+_EXPANSION = re.compile(rf"\\(?P<escaped>.)|{_VARIABLE}|{_SUBSTITUTION}|\$[@*]", re.DOTALL)
+_PROMPT = r"(?:\([\w.-]+\) )?(?:\[?[\w.-]+@[\w.-]+[: ][^\s$#]*[$#]|[$%>!])"
+_DECORATION = re.compile(
+    rf"^[^\S\n]*(?:```\w*[^\S\n]*$|{_PROMPT}(?:[^\S\n]|(?=vllm|python)))", re.MULTILINE
+)
+_ARRAY_START = re.compile(r"[A-Za-z_]\w*\+?=")
+_ARRAY_USE = re.compile(r'"?\$\{(\w+)\[@\]\}"?')
+_DECLARATIONS = ("export", "readonly", "local", "declare")
 _TYPOGRAPHY = re.compile("^[\u2013\u2014\u2018\u2019\u201c\u201d]|=[\u2018\u201c]")
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
@@ -42,7 +48,8 @@ class Word:
 
 @dataclass(frozen=True)
 class Command:
-    words: tuple[Word, ...]
+    words: tuple[Word, ...]  # those of an array have their place in its definition
+    end: int
     exported: Mapping[str, str]  # the variables that earlier commands exported
     folder: Path  # that relative paths start from
 
@@ -69,7 +76,10 @@ class Script:
 
     def removal(self, first: Word, last: Word) -> Edit:
         """Takes the space or the line break before the words with them."""
-        return Edit(len(self.text[: first.start].rstrip(" \t\n\\")), last.end, "")
+        before = self.text[: first.start].rstrip(" \t")
+        while before.endswith("\\\n"):  # a bare one, as in an array, may end a comment
+            before = before[:-2].rstrip(" \t")
+        return Edit(len(before), last.end, "")
 
     def gap_before(self, word: Word) -> str:
         return self.text[self.removal(word, word).start : word.start] or " "
@@ -87,6 +97,7 @@ def parse_script(text: str, environment: Mapping[str, str]) -> Script:
     script, shell = Script(), _Shell(dict(environment))
     words: list[Word] = []
     at, is_redirected = 0, False
+    array: str | None = None  # the start of the assignment whose elements are being read
     while at < len(text):
         if not (token := _TOKEN.match(text, at)):
             raise unreadable(
@@ -95,6 +106,16 @@ def parse_script(text: str, environment: Mapping[str, str]) -> Script:
             )
         piece, at = token[0], token.end()
         ends_command = token.lastgroup == "separator"
+        if piece.startswith("(") and words and _ARRAY_START.fullmatch(words[-1].text):
+            array, words, ends_command = words[-1].text, [], False
+        if array:
+            if ")" in piece and token.lastgroup == "separator":
+                shell.define_array(array, words)
+                array, words = None, []
+            elif token.lastgroup == "word":
+                words.append(shell.word(piece, len(script.text)))
+            script.text += piece
+            continue
         if token.lastgroup == "gap":
             piece, ends_command = _mended_gap(piece, text[at:] if words else "", script)
         elif token.lastgroup == "word" and not is_redirected:
@@ -130,6 +151,17 @@ class _Shell:
     variables: dict[str, str]
     exported: dict[str, str] = field(default_factory=dict)
     folder: Path = Path()
+    arrays: dict[str, list[Word] | None] = field(default_factory=dict)
+
+    def define_array(self, start: str, words: list[Word]) -> None:
+        """One that is set twice, or added to, depends on conditions that are not followed."""
+        name = start.rstrip("+=")
+        self.arrays[name] = None if name in self.arrays or start.endswith("+=") else words
+
+    def _elements(self, word: Word) -> list[Word]:
+        used = _ARRAY_USE.fullmatch(word.text)
+        elements = self.arrays.get(used[1]) if used else None
+        return [word] if elements is None else elements
 
     def word(self, text: str, start: int) -> Word:
         if _TYPOGRAPHY.search(text):
@@ -163,11 +195,12 @@ class _Shell:
         return _EXPANSION.sub(expanded, piece[1:-1] if is_quoted else piece)
 
     def note(self, words: tuple[Word, ...]) -> Command:
-        command = Command(words, dict(self.exported), self.folder)
+        expanded = tuple(each for word in words for each in self._elements(word))
+        command = Command(expanded or words, words[-1].end, dict(self.exported), self.folder)
         first, assigned = words[0].value, assignments(words)
         if first == "cd" and len(words) == 2:
             self.folder /= os.path.expanduser(words[1].value)  # noqa: PTH111  raises on ~nobody
-        elif first == "export" or all(ASSIGNMENT.match(word.text) for word in words):
+        elif first in _DECLARATIONS or all(ASSIGNMENT.match(word.text) for word in words):
             self.variables |= assigned
             self.exported |= assigned if first == "export" else {}
         return command

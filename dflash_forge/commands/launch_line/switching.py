@@ -65,7 +65,7 @@ def _removals(line: LaunchLine, names: tuple[str, ...]) -> Iterator[Edit]:
 
 def _settings(line: LaunchLine, flags: Flags) -> Iterator[Edit]:
     """A flag that the line has keeps its place and its spelling. The others go at the end."""
-    end = line.command.words[-1].end
+    end = line.command.end
     breaks = (line.script.gap_before(word) for word in reversed(line.arguments))
     gap = next((each for each in breaks if "\n" in each), " ")
     for name, value in flags.items():
@@ -107,6 +107,11 @@ def _changes(
         )
     elif old.drafter and old.drafter != new.drafter:
         yield info("launch-line-changed", f"This drafter replaces {old.drafter}.")
+    elif not (old.method or old.drafter or old.drafts or serves_speculators_model(before)):
+        for option in before.options:
+            if after.flags.get(option.name) != before.flags[option.name]:
+                message = f"The line's {option.name} could not be read, so none of it is kept."
+                yield warning("launch-line-changed", message, "Add its other settings again.")
     if old.drafts is not None and old.drafts != new.drafts and new.drafts is not None:
         count, offset = before.syntax.count, before.syntax.count_offset
         yield info(

@@ -52,7 +52,7 @@ def _switch(flags: Flags, drafter: str, drafts: int) -> Switch:
 SYNTAX = LaunchSyntax(
     programs=("llama-server", "llama-server.exe"),
     image=r"/llama\.cpp:",
-    entrypoint=r"llama\.cpp:server",
+    entrypoint=r"llama\.cpp:(server|full)",
     flags={
         "--model": ("-m", "LLAMA_ARG_MODEL"),
         "--hf-repo": ("-hf", "-hfr", "LLAMA_ARG_HF_REPO"),

@@ -129,7 +129,7 @@ FLAG_FAULTS = (
 )
 
 SYNTAX = LaunchSyntax(
-    programs=("sglang.launch_server", "sglang serve"),
+    programs=("sglang.launch_server", "sglang serve", "sglang_router.launch_server"),
     image=r"(^|/)lmsysorg/sglang",
     flags={
         "--model-path": ("--model",),

@@ -244,7 +244,11 @@ FLAG_FAULTS = (
 )
 
 SYNTAX = LaunchSyntax(
-    programs=("vllm serve", "vllm.entrypoints.openai.api_server"),
+    programs=(
+        "vllm serve",
+        "vllm.entrypoints.openai.api_server",
+        "vllm.entrypoints.cli.main serve",
+    ),
     image=r"(^|/)vllm/vllm-openai",
     entrypoint=r"vllm",
     flags={
