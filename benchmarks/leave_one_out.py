@@ -15,7 +15,7 @@ from dflash_forge.infer.fields import infer_fields
 from dflash_forge.references.records import Reference, all_references
 from dflash_forge.targets.bundled import bundled_target
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.variants.registry import dissect
+from dflash_forge.variants.registry import dissect, variant_named
 from tests.support.checkpoints import shapes_of_reference, write_sparse
 
 COLUMNS = {
@@ -65,9 +65,10 @@ def trials() -> list[Trial]:
     done = []
     with tempfile.TemporaryDirectory() as folder:
         for reference in all_references():
-            eligible = reference.origin == "published" and reference.variant in (
-                "dflash",
-                "dflash2",
+            # No DSpark or Domino checkpoint is on record, only the configs that they train from.
+            has_head = variant_named(reference.variant).has_other_forms
+            eligible = variant_named(reference.variant).is_supported and reference.origin == (
+                "training" if has_head else "published"
             )
             if not (eligible and reference.geometry and (target := target_of(reference))):
                 continue

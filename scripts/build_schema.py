@@ -1,6 +1,6 @@
 """Derive schemas/drafter-config.schema.json from the records in reference_configs/.
 
-The records decide which fields are required, of every drafter and of DFlash 2, and which values
+The records decide which fields are required, of every drafter and of each variant, and which values
 a field that names something may take. The table of fields says where each field may stand.
 
     python -m scripts.build_schema
@@ -11,14 +11,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from dflash_forge.config.field import NESTED
 from dflash_forge.config.model import SLIDING
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.config.schema import SCHEMA_NAME
 from dflash_forge.io import jsontext
 from dflash_forge.io.resources import data_folder
 from dflash_forge.references.records import Reference, all_references
-from dflash_forge.variants.dflash2 import VARIANT as DFLASH2
 from dflash_forge.variants.registry import FIELDS, VARIANTS
+from dflash_forge.variants.variant import Variant
 
 Schema = dict[str, Any]
 
@@ -39,13 +40,6 @@ NOTE = {
 def build_schema(references: Sequence[Reference]) -> Schema:
     whole = [r for r in references if r.whole and r.layout == "z-lab" and r.variant != "eagle3"]
     always = _always_stated(whole)
-    in_dflash2 = _always_stated([r for r in whole if r.variant == "dflash2"])
-    # Of those, the fields that no other variant has.
-    dflash2_only = [
-        name
-        for name in in_dflash2
-        if all(r.values.get(name) is None for r in whole if r.variant != "dflash2")
-    ]
     parts = [each.architecture_part for each in VARIANTS if each.is_dflash]
     properties: Schema = {
         "architectures": {
@@ -65,6 +59,9 @@ def build_schema(references: Sequence[Reference]) -> Schema:
                 nested = {"type": ["object", "null"], "properties": {}}
                 home = properties.setdefault(section, nested)["properties"]
             home[last] = _field(name, whole, nullable=name not in always or len(key.read) > 1)
+    for place in (place for each in VARIANTS for place in each.anchor_keys if "." in place):
+        flag = _field("sample_from_anchor", whole, nullable=True)
+        properties[NESTED]["properties"][place.rpartition(".")[2]] = flag
     at_top = [name for name in always if FIELDS[name].read == (name,)]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -75,9 +72,23 @@ def build_schema(references: Sequence[Reference]) -> Schema:
         "properties": properties,
         "allOf": [
             *(_somewhere(name) for name in always if name not in at_top),
-            _when("architectures", DFLASH2.architecture, dflash2_only),
+            *(_variant_rule(each, whole) for each in VARIANTS if each.fields),
             _when("layer_types", SLIDING, ["sliding_window"]),
         ],
+    }
+
+
+def _variant_rule(variant: Variant, references: Sequence[Reference]) -> Schema:
+    """The variant's own fields that all of its records state, and that have no silent meaning."""
+    stated = _always_stated([r for r in references if r.variant == variant.name])
+    needed = [f.name for f in variant.fields if f.name in stated and not (f.switch or f.optional)]
+    if variant.architecture_part and variant.architecture_part in str(variant.architecture):
+        return _when("architectures", str(variant.architecture), needed)
+    named = {"projector_type": {"const": variant.projector_type}}  # it has DFlash's class name
+    nested = {"type": "object", "required": [*named], "properties": named}
+    return {
+        "if": {"required": [NESTED], "properties": {NESTED: nested}},
+        "then": {"allOf": [_somewhere(name) for name in needed]},
     }
 
 

@@ -31,7 +31,7 @@ class Anatomy:
     has_lm_head: bool = False
     vocab_size: int | None = None  # rows of a tensor that spans the target's vocabulary
     draft_vocab_size: int | None = None  # rows of a reduced output head
-    variant_shapes: dict[str, int] = field(default_factory=dict)  # by the variant's own fields
+    variant_shapes: dict[str, Any] = field(default_factory=dict)  # by the variant's own fields
     dtype: str | None = None  # of the unquantized weights, as a config spells it
     quantization: str | None = None  # fp8, int4, nvfp4, ...
     quantization_config: dict[str, Any] | None = None  # where the scales imply one

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from dflash_forge.checks.edits import Edit
 from dflash_forge.checks.inputs import CheckInputs, Outcomes
-from dflash_forge.config.field import NESTED
 from dflash_forge.findings import Finding, error, info, warning
-from dflash_forge.variants.registry import TABLE, VARIANTS, variant_named
+from dflash_forge.variants.registry import TABLE, VARIANTS, is_handled, variant_named
 from dflash_forge.variants.unfamiliar import UNFAMILIAR
 
 _TARGET_CLASS_ENDINGS = ("ForCausalLM", "ForConditionalGeneration")
@@ -25,6 +24,8 @@ def is_fully_known(inputs: CheckInputs) -> bool:
         return variant.is_supported
     if has_foreign_architectures(inputs):
         return True
+    if variant.other_architectures:
+        return not variant.is_vendors(inputs.config)
     return variant_named(variant.family).architecture in inputs.get("architectures")
 
 
@@ -108,7 +109,7 @@ def model_type(inputs: CheckInputs) -> Outcomes:
         "whatever its target is, and another config class brings other defaults.",
         'Set model_type to "qwen3".',
     )
-    if inputs.anatomy and variant_named(inputs.anatomy.variant).architecture:
+    if inputs.geometry and inputs.anatomy and variant_named(inputs.anatomy.variant).architecture:
         yield Edit("model_type", "qwen3", "the weights are Qwen3 layers")
 
 
@@ -128,7 +129,7 @@ def variant_against_weights(inputs: CheckInputs) -> Outcomes:
         if (
             found.is_supported
             and not is_plain
-            and (inputs.anatomy.unexplained or _is_headless(inputs))
+            and (inputs.anatomy.unexplained or inputs.spec.is_headless)
         ):
             return
         yield error(
@@ -136,7 +137,7 @@ def variant_against_weights(inputs: CheckInputs) -> Outcomes:
             f"The config is for {variant_named(claimed.name).title}, but the weights are those of "
             f"{found.title}: an engine would refuse tensors, or silently draft without them.",
             _write_anew(inputs)
-            if found.is_supported
+            if is_handled(inputs.anatomy)
             else "Use the config that came with these weights.",
         )
     elif inputs.geometry is None:
@@ -144,30 +145,26 @@ def variant_against_weights(inputs: CheckInputs) -> Outcomes:
         yield info("weights-not-checked", f"{message} Their shapes were not checked.")
 
 
-def _is_headless(inputs: CheckInputs) -> bool:
-    key = inputs.spec.variant_keys.head_size_key
-    return key is not None and 0 in (inputs.get(key), inputs.get(f"{NESTED}.{key}"))
-
-
 def headless(inputs: CheckInputs) -> Outcomes:
-    if _is_headless(inputs) and inputs.resolved.sample_from_anchor:
+    if inputs.spec.is_headless and inputs.resolved.sample_from_anchor:
         yield warning(
             "drafts-from-anchor",
             f"{inputs.spec.variant_keys.head_size_key} is 0, so this is a DFlash drafter with no "
             "Markov head, which drafts from the anchor's slot too. Under a DFlash class name, an "
             "engine that does not read sample_from_anchor, such as SGLang, shifts every draft "
             "by one, and almost none is accepted.",
-            'Serve it with vLLM: set architectures to ["DFlashDraftModel"] and '
-            "dflash_config.sample_from_anchor to true.",
+            f"Serve it with vLLM: `{inputs.next_steps.export('vllm')}`",
         )
 
 
 def own_keys(inputs: CheckInputs) -> Outcomes:
     variant = variant_named(inputs.spec.variant)
     needed = (field for field in variant.fields if not (field.switch or field.optional))
-    if missing := [field.name for field in needed if inputs.omits(field.name)]:
+    held = (field for field in needed if field.gguf or inputs.layout != "gguf")
+    missing = [field.name for field in held if inputs.omits(field.name)]
+    if missing and not variant.is_vendors(inputs.config):
         yield warning(
-            "dflash2-key-missing",
+            variant.missing_key_code,
             f"The config of {variant.title} needs {', '.join(missing)}.",
             "Add them; `dflash-forge inspect` shows those that the shapes fix.",
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dflash_forge.checks import (
     assumed,
     attention,
+    heads,
     identity,
     keys,
     loadable,
@@ -26,7 +27,7 @@ RULES: tuple[Rule, ...] = tuple(
     rule
     for module in (
         *(identity, weights, target, taps, mask, rope, attention, placement, published),
-        *(loadable, keys, assumed),
+        *(heads, loadable, keys, assumed),
     )
     for rule in module.RULES
 )

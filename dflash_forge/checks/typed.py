@@ -27,7 +27,7 @@ from dflash_forge.config.values import (
 from dflash_forge.engines.effective import Config, NoValue, lookup
 from dflash_forge.findings import Finding, ForgeError, error, listed, warning
 from dflash_forge.typed_json import jsonable
-from dflash_forge.variants.registry import FIELDS
+from dflash_forge.variants.registry import FIELDS, VARIANTS
 
 ROPE_GROUPS = ("rope_parameters", "rope_scaling")
 
@@ -43,6 +43,7 @@ _ZLAB_PLACES: dict[str, Kind] = {
     **dict.fromkeys((NESTED, *ROPE_GROUPS), OBJECT),
     **{place: key.kind for key in FIELDS.values() for place in key.read},
     **{f"{group}.{key}": kind for group in ROPE_GROUPS for key, kind in _IN_ROPE_GROUP.items()},
+    **{place: FLAG for variant in VARIANTS for place in variant.anchor_keys},
     "architectures": TEXTS,
     "model_type": TEXT,
     "use_sliding_window": FLAG,

@@ -83,7 +83,7 @@ def build_config(
         note = replace(note, weights="home-trained")
     elif any(field.source == "reference" for field in fields.values()):
         note = replace(note, weights="published")
-    if _has_module(checkpoint, _REMOTE_MODULE):
+    if _has_module(checkpoint, _REMOTE_MODULE) and not spec.variant_keys.projector_type:
         model_class = spec.variant_keys.architecture
         extras.setdefault("auto_map", {"AutoModel": f"{_REMOTE_MODULE}.{model_class}"})
     return write_zlab(spec.replace(extras=for_publishing(extras, note, checkpoint, target)))

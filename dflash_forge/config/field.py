@@ -72,6 +72,8 @@ class VariantKeys:
     defaults: Mapping[str, Any] | None = None  # where its silence differs from a switch's `off`
     base: str | None = None  # the variant whose config it shares, apart from a name or a switch
     architecture: str | None = None  # the class name to write
+    # More names for that very class. If given, the variant's other classes are vendors' own.
+    other_architectures: tuple[str, ...] = ()
     architecture_part: str | None = None  # any class name that contains this is of this variant
     model_type: str = "qwen3"
     projector_type: str | None = None  # a dflash_config.projector_type that names it
@@ -79,9 +81,21 @@ class VariantKeys:
     head_size_key: str | None = None  # where this is 0, it has no tensors beyond DFlash's
     own_keys: tuple[str, ...] = ()  # the beginnings of its own keys that are not fields
     nests_causal: bool = False  # its loaders read causality from dflash_config.causal
+    anchor_keys: tuple[str, ...] = ()  # where its loaders look for sample_from_anchor, if they do
+    anchor_adds_draft: bool = True  # if not, the last slot is idle where the anchor's drafts
+    speculators_architecture: str | None = None  # where that layout has another class name
     speculators_class: str | None = None
     speculators_non_causal: bool = False  # the default of sliding_window_non_causal
 
     @property
     def family(self) -> str:
         return self.base or self.name
+
+    def is_vendors(self, config: Mapping[str, Any]) -> bool:
+        """Whether a config of this variant names a class that is not the one known here."""
+        listed = config.get("architectures")
+        names = [str(name) for name in listed] if isinstance(listed, list) else []
+        own = [name for name in names if (self.architecture_part or "") in name]
+        is_known = {self.architecture, *self.other_architectures}.issuperset(own)
+        is_plain = is_known and config.get("model_type") in (None, self.model_type)
+        return bool(self.other_architectures and own and not is_plain)

@@ -87,10 +87,15 @@ class _Values(CommonFields):
         return self.causal != causal_layers(self.get("layer_types") or (), None)
 
     @property
+    def is_headless(self) -> bool:
+        key = self.variant_keys.head_size_key
+        return key is not None and self.get(key) == 0
+
+    @property
     def drafts_per_step(self) -> int:
         """A block begins with the anchor, a known token whose slot usually drafts nothing."""
         block: int = self["block_size"]
-        return block if self.sample_from_anchor else block - 1
+        return block - 1 + bool(self.sample_from_anchor and self.variant_keys.anchor_adds_draft)
 
 
 @dataclass(frozen=True)

@@ -49,4 +49,9 @@ def resolve(
         # Where a relative has a class name of its own, the file's name for it is kept.
         named = variant and stated.table.keys_of(weights.variant).architecture_part
         variant = variant if named else weights.variant
+    if weights and stated.is_headless and weights.variant == stated.table.keys_of(None).name:
+        # Of the variant only the anchor's slot is left, and that is a field of DFlash's too.
+        variant = weights.variant
+        for own in stated.variant_keys.fields:
+            values[own.name], origins[own.name] = own.off, "off"
     return ResolvedConfig(stated.table, variant, values, stated.extras, origins)

@@ -48,7 +48,7 @@ def read_speculators(config: dict[str, Any], origin: str, table: FieldTable) -> 
         spec.slides or keys.speculators_non_causal
     )
     extras = {**spec.extras, **({LAYERS: layers} if layers else {})}
-    if not keys.architecture and "architectures" in top:
+    if "architectures" in top and (not keys.architecture or keys.is_vendors(top)):
         extras["architectures"] = top["architectures"]
     return spec.replace(
         variant=variant,
@@ -78,6 +78,9 @@ def write_speculators(
         "verifier_accept_k": 1,
         "accept_tolerance": 0.0,
     }
+    if spec.variant_keys.speculators_architecture and "architectures" not in spec.extras:
+        top["architectures"] = [spec.variant_keys.speculators_architecture]
+        del nested["projector_type"]
     if auto_map := _auto_map(spec.variant_keys):
         top["auto_map"] = auto_map
     if "speculators_version" in spec.extras:

@@ -49,8 +49,18 @@ def read_zlab(config: dict[str, Any], origin: str, table: FieldTable) -> StatedC
     )
 
     variant = _variant(config, values, nested, table)
-    if variant and table.keys_of(variant).architecture:  # the writer spells these out itself
+    keys = table.keys_of(variant)
+    for place in keys.anchor_keys:  # a name of the variant's own wins over the common one
+        if (flag := take(place)) is not None:
+            values["sample_from_anchor"] = FLAG.read(flag, place, origin)
+    if variant and keys.architecture and not keys.is_vendors(config):  # the writer spells these
         take("architectures"), take("model_type")
+    if (
+        keys.architecture
+        and keys.projector_type
+        and keys.projector_type == nested.get("projector_type")
+    ):
+        del nested["projector_type"]
     extras = {**rest, NESTED: nested, "rope_parameters": rope.other}
     for section in (NESTED, "rope_parameters"):
         if not extras[section]:
@@ -66,10 +76,18 @@ def write_zlab(spec: StatedConfig) -> dict[str, Any]:
         "model_type": "qwen3",
     }
     nested = extras.pop(NESTED, {})
-    for name, key in spec.table.fields.items():
-        if (value := spec.get(name)) is not None:
-            for place in key.written:
-                (nested if "." in place else config)[place.rpartition(".")[2]] = jsonable(value)
+    keys = spec.variant_keys
+    places = {name: (key.written, spec.get(name)) for name, key in spec.table.fields.items()}
+    if keys.anchor_keys:
+        anchor = spec.sample_from_anchor
+        if anchor is None and "sample_from_anchor" not in (keys.defaults or {}):
+            anchor = False  # SGLang refuses silence where the trainer takes it for that
+        places["sample_from_anchor"] = keys.anchor_keys, anchor
+    if keys.architecture and keys.projector_type:
+        nested.setdefault("projector_type", keys.projector_type)
+    for paths, value in places.values():
+        for place in paths if value is not None else ():
+            (nested if "." in place else config)[place.rpartition(".")[2]] = jsonable(value)
     rope = Rope(
         spec.rope_theta,
         spec.rope_scaling,

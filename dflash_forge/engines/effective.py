@@ -116,6 +116,7 @@ class VariantSupport:
     architectures: tuple[str, ...] = ()  # its class names there, if it has its own
     read_keys: Callable[[EffectiveConfig], None] | None = None  # the rules for its own keys
     exported: bool = True
+    method: str | None = None  # its name on the launch line, where that is not DFlash's
 
 
 def plain_layer_types(layer_types: Iterable[str]) -> list[str]:

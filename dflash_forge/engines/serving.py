@@ -24,6 +24,7 @@ class Deployment:
     drafter: str  # the path that the engine is given
     target: str
     drafts: int  # for each step
+    method: str | None = None  # as in `VariantSupport`
     target_revision: str | None = None
     tensor_parallel: int = 1
     mask_embedding: Path | None = None

@@ -39,10 +39,12 @@ def check_drafter(checkpoint: Checkpoint, spec: ResolvedConfig) -> list[str]:
             "Measure the unquantized weights; their config holds for these too.",
         )
     with torch.device("meta"):
-        needed = build_drafter(spec, Vocabulary(torch.empty(1), torch.empty(1))).state_dict()
+        drafter = build_drafter(spec, Vocabulary(torch.empty(1), torch.empty(1)))
+    needed = drafter.state_dict()
     for name, empty in needed.items():
         _check_shape(checkpoint, name, tuple(empty.shape))
     used = {*needed, "embed_tokens.weight", "lm_head.weight", "d2t", "t2d", *anatomy.ignored}
+    used.update(drafter.unused_tensors)
     scales = {name.removesuffix("weight") + part for name in used for part in PARTS}
     if unused := checkpoint.tensors.keys() - used - scales:
         raise ForgeError(

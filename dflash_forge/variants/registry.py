@@ -65,15 +65,20 @@ def _read_anatomy(checkpoint: Checkpoint) -> Anatomy:
     except ForgeError:
         if not variant.is_supported:  # a relative may lay its layers out in its own way
             return Anatomy(variant.name)
+        if variant.has_other_forms:
+            backbone = {name for name in names if not re.search(variant.signature, name)}
+            if is_laid_out_otherwise(backbone, shapes.absent):
+                return Anatomy(variant.name)
+            raise
         if is_laid_out_otherwise(names, shapes.absent):
             return unfamiliar_layout(variant, checkpoint, names, shapes.absent)
         raise
-    findings: list[Finding] = []
+    findings = list(anatomy.findings)
     if ignored:
         message = f"Training-only tensors are ignored: {listed(ignored)}."
         findings.append(info("tensor-training-only", message))
     unknown = sorted(checkpoint.tensors.keys() - shapes.explained - set(ignored))
-    if unknown and variant.is_supported:
+    if unknown and is_handled(anatomy):
         findings.append(
             warning(
                 "tensor-unknown",
@@ -92,12 +97,29 @@ def _read_anatomy(checkpoint: Checkpoint) -> Anatomy:
     )
 
 
+def is_handled(anatomy: Anatomy) -> bool:
+    """Whether a config can be written for these weights, and they can be run."""
+    variant = variant_named(anatomy.variant)
+    return variant.is_supported and not (variant.has_other_forms and not anatomy.variant_shapes)
+
+
+def head_fault(anatomy: Anatomy) -> Finding | None:
+    """Why the head could not be read, where the layers under it could."""
+    codes = ("tensor-missing", "tensor-contradiction")
+    return next((found for found in anatomy.findings if found.code in codes), None)
+
+
 def require_supported(anatomy: Anatomy, source: str) -> None:
     """Refuse, by name, a model for which no config can be written."""
     variant = variant_named(anatomy.variant)
-    if variant.is_supported:
+    if is_handled(anatomy):
         return
+    if fault := head_fault(anatomy):
+        raise ForgeError("variant-unsupported", fault.message, fault.fix)
     own = "Use the config that its trainer wrote; `dflash-forge validate` can check that one."
+    if variant.is_supported:
+        message = f"{source} is {variant.title} whose layers or head are of a form not known here."
+        raise ForgeError("variant-unsupported", message, own)
     handled = " or ".join(sorted(each.title for each in VARIANTS if each.is_supported))
     layout = [found.message for found in anatomy.findings if found.code == "layout-unfamiliar"]
     raise ForgeError(

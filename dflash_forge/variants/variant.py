@@ -25,9 +25,11 @@ class Variant(VariantKeys):
     # For a drafter that is run but not configured here: the folder has a `prepare.py` and a
     # `model.py`.
     runs_as_given: bool = False
+    has_other_forms: bool = False  # vendors give it other layers or heads, which are only named
     flexible_fc: bool = False  # loaders cut fc down to the listed taps
     is_last_resort: bool = False  # its signature says only that no drafter's did fit
     misplaced_config_code: str = "config-not-dflash"  # its config beside DFlash weights
+    missing_key_code: str = "config-key-missing"  # its config without one of its own fields
     base_config_code: str = "variant-mismatch"  # its weights under a DFlash 1 config
     advice: str = "Use the tools of the project that trained it."  # where it is not supported
 

@@ -52,7 +52,7 @@ def drafter_shapes(
 
 
 def shapes_of_reference(reference):
-    """The shapes of a published DFlash 1 or 2 drafter whose geometry is known."""
+    """The shapes of a recorded drafter whose geometry is known."""
     geometry, values = reference.geometry, reference.values
     return drafter_shapes(
         geometry.hidden_size, geometry.num_hidden_layers, geometry.num_attention_heads,
@@ -62,7 +62,35 @@ def shapes_of_reference(reference):
         kernel=values.get("conv_kernel_size"), group=values.get("conv_group_size"),
         rank=values.get("selector_rank"),
     ) | (reduced_vocabulary(geometry.hidden_size, values["vocab_size"], values["draft_vocab_size"])
-         if values.get("draft_vocab_size") else {})  # fmt: skip
+         if values.get("draft_vocab_size") else {}) | head_shapes(**values)  # fmt: skip
+
+
+def head_shapes(
+    hidden_size=32, vocab_size=200, *, markov_rank=0, markov_head_type="vanilla",
+    enable_confidence_head=False, confidence_head_with_markov=False, gru_hidden_dim=0, emb_dim=0,
+    draft_vocab_size=None, **_,
+):  # fmt: skip
+    """What DSpark or Domino adds, from their config keys."""
+    hidden, rank, shapes = hidden_size, markov_rank, {}
+    if rank:
+        shapes["markov_head.markov_w1.weight"] = (vocab_size, rank)
+        shapes["markov_head.markov_w2.weight"] = (draft_vocab_size or vocab_size, rank)
+    if rank and markov_head_type != "vanilla":
+        name, rows, inputs = {
+            "gated": ("gate_proj", rank, hidden + rank),
+            "rnn": ("joint_proj", 3 * rank, hidden + 2 * rank),
+        }[markov_head_type]
+        shapes[f"markov_head.{name}.weight"] = (rows, inputs)
+        shapes[f"markov_head.{name}.bias"] = (rows,)
+    if enable_confidence_head:
+        shapes["confidence_head.proj.weight"] = (1, hidden + rank * confidence_head_with_markov)
+        shapes["confidence_head.proj.bias"] = (1,)
+    if gru_hidden_dim:
+        shapes["prefix_gru.weight_ih_l0"] = (3 * gru_hidden_dim, hidden)
+        shapes["prefix_gru.weight_hh_l0"] = (3 * gru_hidden_dim, gru_hidden_dim)
+        shapes["embed_proj.0.weight"] = (emb_dim, hidden + gru_hidden_dim)
+        shapes["embed_proj.2.weight"] = (vocab_size, emb_dim)
+    return shapes
 
 
 def reduced_vocabulary(hidden, vocab, draft_vocab):

@@ -35,6 +35,15 @@ DFLASH2 = {
     "selector_rank": 12,
     "selector_top_k": 4,
 }
+_DSPARK = {"variant": "dspark", "markov_rank": 12, "sample_from_anchor": True}
+_DOMINO = {"variant": "domino", "gru_hidden_dim": 10, "emb_dim": 12, "pure_draft_prefix_len": 1}
+CHAINED = {
+    **{kind: _DSPARK | {"markov_head_type": kind} for kind in ("vanilla", "gated", "rnn")},
+    "rnn after the anchor": _DSPARK | {"markov_head_type": "rnn", "sample_from_anchor": False},
+    "no head": _DSPARK | {"markov_rank": 0},
+    "domino": _DOMINO | {"sample_from_anchor": True},
+    "domino unshifted": _DOMINO | {"sample_from_anchor": False, "pure_draft_prefix_len": 2},
+}
 
 
 def random_drafter(seed=0, vocabulary=None, **changes):

@@ -132,7 +132,9 @@ def fitted_drafter(model, texts, steps, **changes):
     for _ in range(steps):
         anchors = torch.randint(8, tokens.shape[1] - len(ahead), (len(texts), 12))
         blocks = drafter.blocks(tokens.gather(1, anchors))
-        logits = drafter.logits(drafter(drafter.context(drafter.fc(features)), blocks, anchors))
+        hidden = drafter(drafter.context(drafter.fc(features)), blocks, anchors)
+        previous = tokens.gather(1, (anchors[..., None] + ahead - 1).flatten(1))
+        logits = drafter.draft_logits(hidden, previous.view(hidden.shape[:-1]))
         truth = tokens.gather(1, (anchors[..., None] + ahead).flatten(1))
         optimizer.zero_grad()
         F.cross_entropy(logits.flatten(0, 2), truth.flatten()).backward()

@@ -23,6 +23,7 @@ _NOT_HELD = {
     "gguf": (
         *("num_target_layers", "attention_bias", "attention_sink_bias", "has_own_lm_head"),
         *("draft_vocab_size", "quantization_config", "rope_is_neox_style"),
+        *(name for name in TABLE.variant_fields if not FIELDS[name].gguf),
     ),
 }
 _VLLM_TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -76,9 +77,12 @@ def describe_weights(anatomy: Anatomy) -> Described:
     values: dict[str, Any] = {"variant": variant_named(anatomy.variant).family}
     if anatomy.geometry:
         shown = anatomy.config_values.items()
-        values |= {name: None for name in TABLE.variant_fields if FIELDS[name].fixed_by == "shape"}
+        own = (FIELDS[name] for name in TABLE.variant_fields)
+        values |= {each.name: each.off for each in own if each.fixed_by == "shape"}
         values |= {
-            name: v or FIELDS[name].off for name, v in shown if FIELDS[name].fixed_by != "saving"
+            name: FIELDS[name].off if v is None else v
+            for name, v in shown
+            if FIELDS[name].fixed_by != "saving"
         }
         values["num_taps"] = anatomy.geometry.num_taps
     return Described(values)

@@ -31,11 +31,19 @@ def gguf_metadata(spec: ResolvedConfig, target: TargetFacts) -> dict[str, Any]:
     stated = spec.as_stated().replace(is_causal=all(spec.causal))
     if stated.input_embedding_scale is None:
         stated = stated.replace(input_embedding_scale=borrowed_scale(target))
+    if _unloadable(spec):
+        stated = stated.replace(enable_confidence_head=False)
     metadata = write_gguf_spec(stated)
     if target.mrope_section:
         # Such a target's positions have four parts; the drafter rotates by the first alone.
         metadata[f"{ARCHITECTURE}.rope.dimension_sections"] = [spec.head_dim // 2, 0, 0, 0]
     return metadata
+
+
+def _unloadable(spec: ResolvedConfig) -> tuple[str, ...]:
+    """llama.cpp has only the confidence head that reads the Markov embedding too."""
+    is_narrow = spec["enable_confidence_head"] and not spec["confidence_head_with_markov"]
+    return ("confidence_head.",) if is_narrow else ()
 
 
 def borrowed_scale(target: TargetFacts) -> float | None:
@@ -48,7 +56,7 @@ def gguf_tensors(checkpoint: Checkpoint, anatomy: Anatomy, spec: ResolvedConfig)
     """Matrices keep their bits; what ggml applies element by element becomes F32."""
     outgoing = []
     for name, tensor in checkpoint.tensors.items():
-        if name in anatomy.ignored or name == "t2d":
+        if name in anatomy.ignored or name == "t2d" or name.startswith(_unloadable(spec)):
             continue
         if (new_name := gguf_name(name)) is None:
             raise ForgeError(

@@ -11,6 +11,7 @@ from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
 from dflash_forge.commands.export.config_file import exported_config
 from dflash_forge.commands.export.workarounds import Plan, as_exported, with_workarounds
 from dflash_forge.config.model import ResolvedConfig
+from dflash_forge.engines.effective import VariantSupport
 from dflash_forge.engines.registry import Release
 from dflash_forge.engines.serving import Deployment
 from dflash_forge.engines.setup import Flags, Launch, Weights
@@ -55,6 +56,7 @@ def plan_launch(
         drafter=drafter,
         target=_target_gguf(target_gguf, target) if layout == "gguf" else served,
         drafts=_draft_count(drafts, spec),
+        method=release.engine.variants.get(anatomy.variant, VariantSupport()).method,
         target_revision=revision,
         tensor_parallel=tensor_parallel,
         mask_embedding=_mask_embedding(checkpoint),

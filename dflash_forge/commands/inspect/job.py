@@ -22,7 +22,7 @@ from dflash_forge.references.records import all_references
 from dflash_forge.targets.bundled import bundled_target, fitting_targets
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.variants.others import LANGUAGE_MODEL
-from dflash_forge.variants.registry import TABLE, dissect, variant_named
+from dflash_forge.variants.registry import TABLE, dissect, is_handled, variant_named
 
 _NO_WEIGHTS = (
     "checkpoint-not-found",
@@ -143,7 +143,7 @@ def _next_command(checkpoint: Checkpoint, anatomy: Anatomy) -> str | None:
         return None
     if checkpoint.format == "gguf" or files.occupied(config_in(checkpoint.folder)):
         return forge_command("validate", shell_path(checkpoint.source))
-    if not variant_named(anatomy.variant).is_supported:
+    if not is_handled(anatomy):
         return None
     # Only the user knows the target, even where a single known one fits.
     return NextSteps(checkpoint.source, None).infer_config()
@@ -152,8 +152,9 @@ def _next_command(checkpoint: Checkpoint, anatomy: Anatomy) -> str | None:
 def _cannot_tell(anatomy: Anatomy) -> tuple[str, ...]:
     if anatomy.geometry is None:
         return ()
-    own = variant_named(anatomy.variant).fields
-    return (*_NOT_IN_SHAPES, *(field.name for field in own if field.fixed_by == "training"))
+    variant = variant_named(anatomy.variant)
+    own = [field.name for field in variant.fields if field.fixed_by == "training"]
+    return (*_NOT_IN_SHAPES, *own, *(["sample_from_anchor"] if variant.anchor_keys else []))
 
 
 def _features(anatomy: Anatomy) -> dict[str, Any]:

@@ -31,7 +31,7 @@ from dflash_forge.findings import Finding, ForgeError, has_error, info, warning
 from dflash_forge.io import files, jsontext
 from dflash_forge.io.advice import shell_path
 from dflash_forge.io.writing import Output
-from dflash_forge.variants.registry import variant_named
+from dflash_forge.variants.registry import is_handled
 
 _NOT_JSON = ("json-comment", "json-encoding", "json-trailing-comma")
 
@@ -116,10 +116,12 @@ def _check(
             with_named_engine(findings, views[0]) if release else with_all_engines(findings, views)
         )
     syntax = [replace(f, severity="error") if f.code in _NOT_JSON else f for f in file.findings]
+    said = {found.message for found in diagnosis.findings}
     findings = [
         *syntax,
         *findings,
-        *evidence.findings,
+        # A rule may have given one of these a higher severity.
+        *(found for found in evidence.findings if found.message not in said),
         *_damaged_note(file),
         *assumed_values(inputs),
     ]
@@ -146,7 +148,7 @@ def _check(
 
 
 def _can_configure(evidence: Evidence) -> bool:
-    return evidence.anatomy is not None and variant_named(evidence.anatomy.variant).is_supported
+    return evidence.anatomy is not None and is_handled(evidence.anatomy)
 
 
 def _unused_recovered(file: ConfigFile, evidence: Evidence, inputs: CheckInputs) -> list[Finding]:

@@ -3,6 +3,7 @@
 from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.llama_cpp.config import VARIANTS, read
+from dflash_forge.engines.llama_cpp.dspark import HEAD_FAULTS
 from dflash_forge.engines.llama_cpp.faults import KNOWN_FAULTS
 from dflash_forge.engines.llama_cpp.launch_line import SYNTAX
 from dflash_forge.engines.llama_cpp.serving import SERVING
@@ -15,7 +16,7 @@ ENGINE = Engine(
     read=read,
     variants=VARIANTS,
     serving=SERVING,
-    known_faults=KNOWN_FAULTS,
+    known_faults=(*KNOWN_FAULTS, *HEAD_FAULTS),
     classes=ModelClasses(__name__, "src/llama-arch.cpp", "src/llama-graph.cpp"),
     launch_syntax=SYNTAX,
     order=3,

@@ -18,12 +18,15 @@ from dflash_forge.engines.effective import (
     require_taps_below,
     use_causality,
 )
+from dflash_forge.engines.llama_cpp import dspark
 from dflash_forge.targets.facts import TargetFacts
 
 _CONVERTER = "conversion/qwen.py"
-_DSPARK = ("Qwen3DSparkModel", "DSparkDraftModel", "DSparkSpeculator")
 _MUSE = ("MuseGlimmerAssistantModel",)
-_OWN_CONVERTER = {"z-lab": _MUSE, "speculators": (*_MUSE, *_DSPARK)}  # classes, by layout
+_OWN_CONVERTER = {
+    "z-lab": _MUSE,
+    "speculators": (*_MUSE, *dspark.SUPPORT.architectures),
+}  # classes, by layout
 
 
 def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
@@ -140,14 +143,10 @@ def _read_taps(effective: EffectiveConfig, target: TargetFacts | None) -> None:
         require_taps_below(effective, target.num_hidden_layers, lowest=-1)
 
 
-def _read_dspark(effective: EffectiveConfig) -> None:
-    effective.take("sample_from_anchor", "sample_from_anchor", default=True)
-
-
 VARIANTS = {
     "dflash": VariantSupport(("DFlashDraftModel",)),
     "dflash2": VariantSupport(("DFlash2DraftModel",)),
     "mimo": VariantSupport(),
     "muse_glimmer": VariantSupport(_MUSE),
-    "dspark": VariantSupport(_DSPARK, _read_dspark, exported=False),
+    "dspark": dspark.SUPPORT,
 }

@@ -18,7 +18,8 @@ _SCALING_FIXED = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 def _command(deployment: Deployment) -> list[str]:
     return [
         *("llama-server", "-m", deployment.target, "-md", deployment.drafter),
-        *("--spec-type", "draft-dflash", "--spec-draft-n-max", str(deployment.drafts)),
+        *("--spec-type", deployment.method or "draft-dflash"),
+        *("--spec-draft-n-max", str(deployment.drafts)),
         "--metrics",
     ]
 
@@ -28,8 +29,8 @@ def _objections(deployment: Deployment) -> Iterator[Finding]:
     scaling = spec.rope_scaling or {}
     if anatomy.quantization:
         yield cannot_express(_TITLE, f"{anatomy.quantization} weights (use the unquantized ones)")
-    if spec.sample_from_anchor:
-        yield cannot_express(_TITLE, "sample_from_anchor outside DSpark")
+    if spec.sample_from_anchor and not spec.variant_keys.anchor_keys:
+        yield cannot_express(_TITLE, "sample_from_anchor without a Markov head")
     if spec.hidden_act not in _ACTIVATIONS:
         yield cannot_express(_TITLE, f"the activation {spec.hidden_act}")
     if scaling.get("rope_type") not in (None, "linear", "yarn"):

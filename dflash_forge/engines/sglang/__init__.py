@@ -3,6 +3,8 @@
 from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.sglang.config import VARIANTS, read
+from dflash_forge.engines.sglang.domino import DOMINO_FAULTS
+from dflash_forge.engines.sglang.dspark import DSPARK_FAULTS
 from dflash_forge.engines.sglang.faults import CONFIG_FAULTS, LAUNCH_FAULTS
 from dflash_forge.engines.sglang.launch_line import FLAG_FAULTS, SYNTAX
 from dflash_forge.engines.sglang.loader import LOADER_FAULTS
@@ -17,7 +19,15 @@ ENGINE = Engine(
     read=read,
     variants=VARIANTS,
     serving=SERVING,
-    known_faults=(*CONFIG_FAULTS, *LOADER_FAULTS, *TARGET_FAULTS, *LAUNCH_FAULTS, *FLAG_FAULTS),
+    known_faults=(
+        *CONFIG_FAULTS,
+        *LOADER_FAULTS,
+        *TARGET_FAULTS,
+        *LAUNCH_FAULTS,
+        *FLAG_FAULTS,
+        *DSPARK_FAULTS,
+        *DOMINO_FAULTS,
+    ),
     launch_syntax=SYNTAX,
     classes=ModelClasses(
         __name__,

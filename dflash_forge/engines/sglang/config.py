@@ -22,6 +22,7 @@ from dflash_forge.engines.effective import (
     require_window,
     use_causality,
 )
+from dflash_forge.engines.sglang import domino, dspark
 from dflash_forge.targets.facts import TargetFacts
 
 _MODEL = "srt/models/dflash.py"
@@ -32,18 +33,10 @@ _BEFORE_EACH_LAYER = re.compile(r"llama|qwen3|qwen3_moe|qwen3_next|qwen3_5.*")
 
 def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
     effective = EffectiveConfig(config, _MODEL)
-    if any("DSpark" in name for name in config.get("architectures") or []):
-        if 0 in (effective.get("markov_rank"), effective.get("dflash_config.markov_rank")):
-            effective.source = "srt/models/dspark.py"
-            effective.stop(
-                code="drafts-from-anchor",
-                message="refuses a DSpark drafter whose markov_rank is 0",
-                fix="Use another engine.",
-            )
-            return effective
+    if dspark.is_unrecorded(config):
         effective.caution(
             code="engine-not-verified",
-            message="runs DSpark drafters under an algorithm whose rules are not recorded here",
+            message="reads this class or layout of DSpark with rules that are not recorded here",
             fix="Measure the server with `dflash-forge probe`.",
         )
         return effective
@@ -52,6 +45,8 @@ def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
     variant = require_architecture(effective, VARIANTS)
     if effective.get("dflash_config.projector_type") == "domino":
         variant = effective.revise("variant", "domino")
+    elif variant == "domino":  # the class name alone builds no head
+        variant = effective.revise("variant", "dflash")
     config_class.load_by_model_type(effective)
 
     effective.source = _PARSER
@@ -184,7 +179,8 @@ VARIANTS = {
     "dflash2": VariantSupport(
         ("DFlash2DraftModel", "DFlash2BeamDraftModel", "MiniMaxDFlash2DraftModel"), _read_dflash2
     ),
-    "domino": VariantSupport(("DFlash2DominoDraftModel",)),
+    "domino": domino.SUPPORT,
+    "dspark": dspark.SUPPORT,
     "laguna": VariantSupport(("DFlashLagunaForCausalLM",)),
     "mimo": VariantSupport(),
     "muse_glimmer": VariantSupport(("MuseGlimmerAssistantModel",)),

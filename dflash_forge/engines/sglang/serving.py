@@ -20,14 +20,14 @@ def _command(deployment: Deployment) -> list[str]:
     return [
         *command,
         *as_arguments(deployment.flags),
-        *("--speculative-algorithm", "DFLASH"),
+        *("--speculative-algorithm", deployment.method or "DFLASH"),
         *("--speculative-draft-model-path", deployment.drafter),
         *("--speculative-num-draft-tokens", str(deployment.drafts + 1)),
     ]
 
 
 def _objections(deployment: Deployment) -> Iterator[Finding]:
-    if deployment.spec.sample_from_anchor:
+    if deployment.spec.sample_from_anchor and not deployment.spec.variant_keys.anchor_keys:
         yield cannot_express("SGLang", "sample_from_anchor under its DFLASH algorithm")
 
 

@@ -22,7 +22,8 @@ def _borrowed_head(setup: Setup) -> str | None:
 
 def _splits_quantized_head(setup: Setup) -> bool:
     is_split = setup.launch is None or setup.tensor_parallel > 1
-    return bool(_borrowed_head(setup)) and is_split and not setup.is_dflash2
+    has_own_path = setup.is_dflash2 or setup.effective.value("markov_rank")
+    return bool(_borrowed_head(setup)) and is_split and not has_own_path
 
 
 def _inherited_quantization(setup: Setup) -> str:

@@ -127,4 +127,16 @@ def _read_dflash2(effective: EffectiveConfig) -> None:
         effective.take(name, name, default=default)
 
 
-VARIANTS = {"dflash": VariantSupport(), "dflash2": VariantSupport(read_keys=_read_dflash2)}
+def _read_dspark(effective: EffectiveConfig) -> None:
+    effective.source = "models/dspark/config.py"
+    effective.take("markov_rank", "markov_rank", default=256)
+    effective.take("markov_head_type", "markov_head_type", default="vanilla")
+    for name in ("enable_confidence_head", "confidence_head_with_markov"):
+        effective.take(name, name, default=True)
+
+
+VARIANTS = {
+    "dflash": VariantSupport(),
+    "dflash2": VariantSupport(read_keys=_read_dflash2),
+    "dspark": VariantSupport(read_keys=_read_dspark),
+}

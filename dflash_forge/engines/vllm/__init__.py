@@ -3,6 +3,7 @@
 from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.vllm.config import VARIANTS, read
+from dflash_forge.engines.vllm.dspark import HEAD_FAULTS
 from dflash_forge.engines.vllm.faults import CONFIG_FAULTS, LAUNCH_FAULTS
 from dflash_forge.engines.vllm.launch_line import FLAG_FAULTS, SYNTAX
 from dflash_forge.engines.vllm.loader import LOADER_FAULTS
@@ -17,7 +18,14 @@ ENGINE = Engine(
     read=read,
     variants=VARIANTS,
     serving=SERVING,
-    known_faults=(*CONFIG_FAULTS, *LOADER_FAULTS, *TARGET_FAULTS, *LAUNCH_FAULTS, *FLAG_FAULTS),
+    known_faults=(
+        *CONFIG_FAULTS,
+        *LOADER_FAULTS,
+        *TARGET_FAULTS,
+        *LAUNCH_FAULTS,
+        *FLAG_FAULTS,
+        *HEAD_FAULTS,
+    ),
     launch_syntax=SYNTAX,
     classes=ModelClasses(
         __name__,

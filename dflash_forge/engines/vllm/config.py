@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from dflash_forge.config.dialects import dialect_of
 from dflash_forge.config.model import SLIDING, causal_layers
 from dflash_forge.engines import config_class
@@ -19,8 +21,8 @@ from dflash_forge.engines.effective import (
     require_window,
     use_causality,
 )
+from dflash_forge.engines.vllm import dspark
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.variants.registry import variant_named
 
 _MODEL = "model_executor/models/qwen3_dflash.py"
 _CAUSALITY_FROM_WINDOW_KEY = ("dflash", "dflash2")
@@ -31,6 +33,10 @@ _SPECULATORS_KEYS = (
     "speculators_config.verifier.name_or_path",
     "transformer_layer_config",
 )
+_SPECULATORS_VARIANTS: dict[str, Callable[[EffectiveConfig], None]] = {
+    "dflash2": lambda effective: require_dflash2_keys(effective, ""),
+    "dspark": dspark.read_head,
+}
 
 
 def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
@@ -70,6 +76,8 @@ def _read_zlab_layout(effective: EffectiveConfig, target: TargetFacts | None) ->
     _read_attention(effective)
 
     read_variant_keys(effective, VARIANTS, variant)
+    if variant is None and "DSpark" in str(effective.get("architectures")):
+        dspark.read_keys(effective)
     if "sample_from_anchor" not in effective.values:
         _read_anchor(effective)
 
@@ -90,12 +98,6 @@ def _read_laguna(effective: EffectiveConfig) -> None:
             message="needs every layer of a Laguna drafter to have the same type",
             fix="Check layer_types against the drafter's training config.",
         )
-
-
-def _read_dspark(effective: EffectiveConfig) -> None:
-    """It has a method of its own, where dflash_config.sample_from_anchor is not read."""
-    effective.source = "v1/worker/gpu/spec_decode/dspark/config.py"
-    effective.take("sample_from_anchor", "sample_from_anchor", default=True)
 
 
 def _read_taps(effective: EffectiveConfig, target: TargetFacts | None) -> None:
@@ -160,8 +162,8 @@ def _read_speculators_layout(effective: EffectiveConfig) -> None:
         effective.revise("target_layer_ids", [layer - 1 for layer in ids])
     effective.take("mask_token_id", "mask_token_id")
     effective.take("sample_from_anchor", "sample_from_anchor", default=False)
-    if variant_named(variant).fields:
-        require_dflash2_keys(effective, "")
+    if read_own_keys := _SPECULATORS_VARIANTS.get(variant):
+        read_own_keys(effective)
 
     # The inner object is copied as it stands: no config class fills or clears anything.
     inner = "transformer_layer_config."
@@ -220,7 +222,5 @@ VARIANTS = {
     "muse_glimmer": VariantSupport(
         ("DFlashMuseGlimmerAssistantModel", "MuseGlimmerAssistantModel")
     ),
-    "dspark": VariantSupport(
-        ("DSparkDraftModel", "Qwen3DSparkModel"), _read_dspark, exported=False
-    ),
+    "dspark": dspark.SUPPORT,
 }

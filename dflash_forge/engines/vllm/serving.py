@@ -11,7 +11,7 @@ from dflash_forge.engines.vllm.server import SERVER
 
 def _command(deployment: Deployment) -> list[str]:
     settings = {
-        "method": "dflash",
+        "method": deployment.method or "dflash",
         "model": deployment.drafter,
         "num_speculative_tokens": deployment.drafts,
     }

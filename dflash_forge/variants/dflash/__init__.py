@@ -6,13 +6,17 @@ from dflash_forge.variants.dflash.shapes import read_dflash1
 from dflash_forge.variants.variant import Variant, assumed
 
 
-def _conventions(layers: int) -> dict[str, Sourced]:
+def layer_conventions(layers: int, reason: str) -> dict[str, Sourced]:
     mostly_sliding = (SLIDING,) * (layers - 1) + (FULL,)
     return {
-        "block_size": assumed(16, "usual for DFlash 1", 8, 10),
-        "layer_types": assumed((FULL,) * layers, "usual for DFlash 1", mostly_sliding),
+        "layer_types": assumed((FULL,) * layers, reason, mostly_sliding),
         "is_causal": assumed(None, "unset: only sliding layers are causal", False),
     }
+
+
+def _conventions(layers: int) -> dict[str, Sourced]:
+    usual = "usual for DFlash 1"
+    return {"block_size": assumed(16, usual, 8, 10), **layer_conventions(layers, usual)}
 
 
 VARIANT = Variant(

@@ -33,6 +33,7 @@ GPU_PASS_POSITIONS = 2048
 
 class Drafter(nn.Module, Proposer):
     layer_class: type[Layer] = Layer
+    unused_tensors: tuple[str, ...] = ()  # a checkpoint may hold them; no draft depends on them
     fills_trees = True  # each slot has a distribution of its own, as DDTree needs
 
     def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
@@ -66,7 +67,7 @@ class Drafter(nn.Module, Proposer):
         return _Live(self)
 
     def replaying(self, features: Sequence[Tensor], texts: Tensor) -> ReplayDrafts:
-        return _Replay(self, features, texts)
+        return Replay(self, features, texts)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens.to(self.embedding.device), self.embedding).to(self.fc.weight)
@@ -108,7 +109,8 @@ class Drafter(nn.Module, Proposer):
         count = max(1, limit // blocks.shape[2])
         parts = zip(blocks.split(count, dim=1), anchors.split(count, dim=1), strict=True)
         hidden = torch.cat([self._pass(context, *part, ends) for part in parts], dim=1)
-        return hidden[:, :, self.spec.block_size - self.drafts_per_step :]
+        first = 0 if self.spec.sample_from_anchor else 1
+        return hidden[:, :, first : first + self.drafts_per_step]
 
     def _pass(
         self, context: list[KeysValues], x: Tensor, anchors: Tensor, ends: Tensor | None
@@ -130,6 +132,13 @@ class Drafter(nn.Module, Proposer):
         if cap := self.spec.final_logit_softcapping:
             logits = torch.tanh(logits / cap) * cap
         return logits
+
+    def draft_logits(self, hidden: Tensor, previous: Tensor, rows: Tensor | None = None) -> Tensor:
+        """Logits for blocks [..., drafts, hidden], given the token before each draft.
+
+        With `rows`, only for those rows of the head.
+        """
+        return self.logits(hidden, None if rows is None else self.head[rows])
 
     def target_ids(self, rows: Tensor) -> Tensor:
         return self.vocabulary.target_ids(rows)
@@ -160,15 +169,15 @@ class _Live(LiveDrafts):
         return drafter.propose(hidden[0, 0, : limit - start - 2], anchor, pick)
 
 
-class _Replay(ReplayDrafts):
+class Replay(ReplayDrafts):
     def __init__(self, drafter: Drafter, features: Sequence[Tensor], texts: Tensor) -> None:
         self.drafter, like = drafter, drafter.fc.weight
         self.texts = texts.to(like.device)
         projected = [drafter.fc(each.to(like)) for each in features]
         self.context = drafter.context(pad_sequence(projected, batch_first=True))
         ids = drafter.target_ids(torch.arange(len(drafter.head), device=like.device))
-        used = torch.isin(ids, self.texts)
-        self.used_ids, self.used_head = ids[used], drafter.head[used]
+        self.used = torch.isin(ids, self.texts)
+        self.used_ids, self.used_head = ids[self.used], drafter.head[self.used]
 
     def states(self, rows: Tensor, anchors: Tensor, limits: Tensor) -> Tensor:
         seen = int(anchors.max())
@@ -185,7 +194,11 @@ class _Replay(ReplayDrafts):
         """The head is most of the cost, so only the rows of tokens in these texts are tried."""
         if self.drafter.shortlist_size is None:
             return super().may_choose(states, tokens)
-        is_token = self.used_ids == tokens[..., None]
         logits = self.drafter.logits(states, self.used_head)
+        return self.ranks_within(logits, tokens, self.drafter.shortlist_size)
+
+    def ranks_within(self, logits: Tensor, tokens: Tensor, count: int) -> Tensor:
+        """Whether each token is among the `count` highest of `logits`, which span `used_ids`."""
+        is_token = self.used_ids == tokens[..., None]
         better = logits > (logits * is_token).sum(-1, keepdim=True)
-        return is_token.any(-1) & (better.sum(-1) < self.drafter.shortlist_size)
+        return is_token.any(-1) & (better.sum(-1) < count)

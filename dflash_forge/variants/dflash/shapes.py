@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
@@ -26,6 +27,20 @@ def read_dflash1(shapes: Shapes, variant: str) -> Anatomy:
         _check_layer(shapes, f"layers.{layer}", geometry, bias, sinks)
     anatomy = Anatomy(variant, geometry, attention_bias=bias, attention_sink_bias=sinks)
     return _with_vocabulary(shapes, _with_precision(shapes, anatomy, geometry), geometry)
+
+
+def read_with_head(
+    shapes: Shapes, variant: str, with_head: Callable[[Shapes, Anatomy, int], Anatomy]
+) -> Anatomy:
+    """DFlash 1 under a head. Where that is of another form, `variant_shapes` stays empty."""
+    anatomy = read_dflash1(shapes, variant)
+    assert anatomy.geometry
+    if any("_conv." in name for name in shapes.tensors):  # it is built on DFlash 2
+        return anatomy
+    try:
+        return with_head(shapes, anatomy, anatomy.geometry.hidden_size)
+    except ForgeError as failure:  # damage, or a vendor's own head: the config's class tells
+        return replace(anatomy, findings=(replace(failure.finding, severity="warning"),))
 
 
 def _feature_names(shapes: Shapes) -> tuple[str, str]:

@@ -43,6 +43,7 @@ VARIANT = Variant(
     marked_by="selector_rank",
     speculators_class="DFlash2SpeculatorConfig",
     speculators_non_causal=True,
+    missing_key_code="dflash2-key-missing",
     base_config_code="dflash2-under-dflash1-config",
 )
 DFLASH2_KEYS = tuple(field.name for field in VARIANT.fields)
