@@ -8,6 +8,7 @@ VARIANT = Variant(
     signature=r"^midlayer\.|^layers\.0\.hidden_norm\.",
     unless=r"^hidden_norm\.",
     order=-1,
+    runs_as_given=True,
     architecture_part="Eagle3",
     misplaced_config_code="config-is-eagle3",
 )

@@ -9,4 +9,5 @@ VARIANT = Variant(
     # A whole model may carry an MTP head along; its own layers give it away.
     unless=r"^(language_model\.)?(model\.)?layers\.1\.(?!eh_proj|enorm|hnorm)",
     order=-2,
+    runs_as_given=True,
 )
