@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dflash_forge.acceptance.statistics import Acceptance
     from dflash_forge.checkpoint.anatomy import Geometry
+    from dflash_forge.commands.compare.job import compare
+    from dflash_forge.commands.compare.report import CompareReport
     from dflash_forge.commands.diff.difference import Difference
     from dflash_forge.commands.diff.job import diff
     from dflash_forge.commands.diff.report import DiffReport
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from dflash_forge.commands.smoke.report import SmokeReport
     from dflash_forge.commands.trace.job import trace
     from dflash_forge.commands.trace.report import TraceReport
+    from dflash_forge.commands.tune.job import tune
+    from dflash_forge.commands.tune.report import TuneReport
     from dflash_forge.commands.validate.job import validate
     from dflash_forge.commands.validate.report import ValidateReport
     from dflash_forge.config.provenance import Sourced
@@ -36,6 +40,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Acceptance",
+    "CompareReport",
     "DiffReport",
     "Difference",
     "ExportReport",
@@ -49,7 +54,9 @@ __all__ = [
     "SmokeReport",
     "Sourced",
     "TraceReport",
+    "TuneReport",
     "ValidateReport",
+    "compare",
     "diff",
     "export",
     "infer_config",
@@ -59,12 +66,14 @@ __all__ = [
     "recover",
     "smoke",
     "trace",
+    "tune",
     "validate",
 ]
 
 # Each name is imported on first use, so that one command does not pay for all the others.
 _HOMES = {
     "Acceptance": "acceptance.statistics",
+    "CompareReport": "commands.compare.report",
     "DiffReport": "commands.diff.report",
     "Difference": "commands.diff.difference",
     "ExportReport": "commands.export.report",
@@ -78,7 +87,9 @@ _HOMES = {
     "SmokeReport": "commands.smoke.report",
     "Sourced": "config.provenance",
     "TraceReport": "commands.trace.report",
+    "TuneReport": "commands.tune.report",
     "ValidateReport": "commands.validate.report",
+    "compare": "commands.compare.job",
     "diff": "commands.diff.job",
     "export": "commands.export.job",
     "infer_config": "commands.infer_config.job",
@@ -88,6 +99,7 @@ _HOMES = {
     "recover": "commands.recover.job",
     "smoke": "commands.smoke.job",
     "trace": "commands.trace.job",
+    "tune": "commands.tune.job",
     "validate": "commands.validate.job",
 }
 

@@ -1,3 +1,4 @@
+import gc
 import signal
 from pathlib import Path
 
@@ -12,6 +13,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    # Each freed target starts a collection, which need not walk all of transformers again.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,8 @@ COMMANDS = (
     "diff",
     "smoke",
     "recover",
+    "compare",
+    "tune",
     "export",
     "probe",
     "trace",

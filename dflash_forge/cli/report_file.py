@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from dflash_forge.commands.markdown import markdown_report
 from dflash_forge.commands.replaceable import MARKDOWN_REPORT
 from dflash_forge.commands.report import Report
+from dflash_forge.commands.tune.chart import CHART
 from dflash_forge.findings import ForgeError
 from dflash_forge.io import files
 from dflash_forge.io.writing import Output
@@ -30,6 +31,7 @@ def with_markdown(
     *,
     force: bool,
     inputs: Iterable[str | None],
+    chart: Callable[[dict[str, Any]], str] | None = None,
 ) -> Callable[[], R]:
     """The job, followed by writing its page. A failure to write never costs the measurement."""
     if path is None:
@@ -38,11 +40,18 @@ def with_markdown(
     def job_and_page() -> R:
         read = [files.as_path(each) for each in inputs if each]
         page = Output(files.as_path(path), MARKDOWN_REPORT, force=force, inputs=read)
+        picture = chart and Output(
+            page.path.with_suffix(".svg"), CHART, force=force, inputs=[*read, page.path]
+        )
         report = job()
+        figures, written = report.to_json(), []
         try:
-            page.write_text(markdown_report(command, report.to_json()))
+            if chart and picture and (drawn := chart(figures)):
+                picture.write_text(drawn)
+                figures["chart"], written = picture.path.name, picture.findings
+            page.write_text(markdown_report(command, figures))
         except ForgeError as failure:
             return replace(report, findings=(*report.findings, failure.finding))
-        return replace(report, findings=(*report.findings, *page.findings))
+        return replace(report, findings=(*report.findings, *written, *page.findings))
 
     return job_and_page

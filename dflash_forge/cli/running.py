@@ -66,3 +66,9 @@ Seed = Annotated[int, typer.Option(metavar="N", help="When sampling.")]
 Thinking = Annotated[
     bool, typer.Option("--thinking/--no-thinking", help="The chat template's thinking switch.")
 ]
+RawLastTap = Annotated[
+    bool, typer.Option("--raw-last-tap", help="Read a tap on the last layer before the final norm.")
+]
+MinAcceptance = Annotated[
+    float | None, typer.Option(metavar="X", help="Exit with 1 below this acceptance length.")
+]

@@ -40,10 +40,8 @@ def command(
     top_k: running.TopK = 0,
     seed: running.Seed = 0,
     thinking: running.Thinking = False,
-    raw_last_tap: Annotated[
-        bool,
-        typer.Option("--raw-last-tap", help="Read a tap on the last layer before the final norm."),
-    ] = False,
+    raw_last_tap: running.RawLastTap = False,
+    min_acceptance: running.MinAcceptance = None,
     save_trace: running.SaveTrace = None,
     trace: running.Trace = None,
     gpus: running.Gpus = None,

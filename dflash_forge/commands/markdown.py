@@ -1,4 +1,4 @@
-"""One page of Markdown from the JSON report of smoke, recover or probe."""
+"""One page of Markdown from the JSON report of a command that measures."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from urllib.parse import quote
 
 from dflash_forge import __version__
 
@@ -26,6 +27,7 @@ _SETUP = {
 _FIGURES = {
     "verdict": "Verdict",
     "diagnosis": "Diagnosis",
+    "recommended_drafts": "Recommended drafts a step",
     "acceptance_length": "Acceptance length",
     "steps": "Verify steps",
     "logged_as": "As the engine logs it",
@@ -50,6 +52,8 @@ def markdown_report(command: str, report: Mapping[str, Any]) -> str:
         f"# dflash-forge {_text(command)} report",
         _table(("Setup", ""), _setup(report)),
         _section("Figures", _figures(report)),
+        _section("Ranking", _ranking(report.get("ranking") or ())),
+        _section("Draft counts", _counts(report)),
         _section("Findings", _findings(report.get("findings") or ())),
         _section("Prompts", _prompts(report.get("prompts"))),
         _section("Changes", _changes(report.get("changes") or ())),
@@ -99,6 +103,40 @@ def _estimate(value: Any, interval: Any) -> str:
         case [low, high]:
             return f"{_figure(value)} (95% interval {_figure(low)} to {_figure(high)})"
     return _figure(value)
+
+
+def _ranking(ranking: Sequence[Mapping[str, Any]]) -> str:
+    rows = [
+        (
+            _text(each["name"]),
+            _figure(each["drafts_per_step"]),
+            _length(each),
+            _estimate(each["against_best"]["value"], each["against_best"]["interval"]),
+            _figure(each["tied_with_best"]),
+            ", ".join(f"{_text(kind)} {length:.2f}" for kind, length in each["by_kind"].items()),
+        )
+        for each in ranking
+    ]
+    headings = ("Drafter", "Drafts", "Acceptance length", "Against the best", "Tied", "By kind")
+    return _table(headings, rows)
+
+
+def _counts(report: Mapping[str, Any]) -> str:
+    rows = [
+        (
+            _figure(each["drafts"]),
+            _length(each),
+            _figure(each["tokens_per_second"]),
+            _figure(each["speedup"]),
+        )
+        for each in report.get("counts") or ()
+    ]
+    parts = [_table(("Drafts", "Acceptance length", "Tokens per second", "Speed-up"), rows)]
+    if sources := dict.fromkeys(each["source"] for each in report.get("timings") or ()):
+        parts.append(f"Step costs are from {_text(', '.join(sources))}.")
+    if chart := report.get("chart"):
+        parts.append(f"![Acceptance and speed by draft count]({quote(chart)})")
+    return "\n\n".join(filter(None, parts))
 
 
 def _changes(changes: Sequence[Mapping[str, Any]]) -> str:

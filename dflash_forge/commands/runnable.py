@@ -20,7 +20,7 @@ from dflash_forge.findings import Finding, ForgeError, info
 from dflash_forge.infer.fit import require_fit
 from dflash_forge.io import files, hub
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.variants.registry import TABLE, dissect
+from dflash_forge.variants.registry import TABLE, dissect, variant_named
 
 LARGEST_BLOCK = 256
 
@@ -32,6 +32,10 @@ class Runnable:
     config: dict[str, Any]
     origin: str | None  # of the config; None if it was inferred
     findings: tuple[Finding, ...]
+
+    @property
+    def is_dflash(self) -> bool:
+        return variant_named(self.spec.variant).is_dflash
 
 
 def is_config(source: files.PathLike) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -51,6 +51,19 @@ class Measured:
     findings: tuple[Finding, ...] = ()
 
 
+def shared_tables(
+    files: TargetFiles, placement: Placement, target: Target | None = None
+) -> Callable[[], tuple[Tensor, Tensor]]:
+    """The target's embedding and head, read once, when the first drafter needs them."""
+
+    @cache
+    def tables() -> tuple[Tensor, Tensor]:
+        embedding, head = (target and target.vocabulary()) or files.vocabulary()
+        return embedding, head.to(placement.home, placement.drafter_dtype)
+
+    return tables
+
+
 @dataclass(frozen=True)
 class SmokeSetup:
     """What is to be measured, and where. The first drafter is the one under test."""
@@ -69,12 +82,7 @@ class SmokeSetup:
     def load_drafters(self, target: Target | None = None) -> list[Drafter]:
         """With a loaded target, they share its embedding and head."""
         home, dtype = self.placement.home, self.placement.drafter_dtype
-
-        @cache
-        def tables() -> tuple[Tensor, Tensor]:
-            embedding, head = (target and target.vocabulary()) or self.files.vocabulary()
-            return embedding, head.to(home, dtype)
-
+        tables = shared_tables(self.files, self.placement, target)
         self.progress("Loading the drafter", 0, 1)
         drafters = [load_drafter(*each, tables, home, dtype) for each in self.drafters]
         for drafter in drafters:

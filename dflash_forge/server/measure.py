@@ -125,7 +125,7 @@ class Prober:
     def _attempt(self, prompt: Prompt) -> Sample:
         before = self._counters()
         moved_while_idle = before != self.latest
-        sample = self._request(prompt)
+        sample = self.request(prompt)
         own = sample.counts
         if before is None or (own and not own.estimated):
             return sample
@@ -164,7 +164,8 @@ class Prober:
                 return increase
             time.sleep(_POLL_SECONDS)
 
-    def _request(self, prompt: Prompt) -> Sample:
+    def request(self, prompt: Prompt) -> Sample:
+        """One request, without reading the counters, so several threads may call it."""
         if self.native_only:
             return self._native(prompt) or self._chat(prompt)
         sample = self._chat(prompt)

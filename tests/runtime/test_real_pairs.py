@@ -20,6 +20,7 @@ from dflash_forge.runtime.sampling import Sampler, Sampling
 from dflash_forge.runtime.target import loaded_target
 from dflash_forge.runtime.target_files import TargetFiles, place
 from dflash_forge.runtime.trace import TraceInfo, trace_output
+from dflash_forge.runtime.tree import replay_trees
 from dflash_forge.runtime.weights import load_drafter
 from dflash_forge.targets.load import load_target
 from tests.support.cli import forge
@@ -81,6 +82,16 @@ def test_a_folder_with_a_gguf_file_runs_under_that_files_config(trace, tmp_path)
 def test_a_wrong_value_is_seen_on_the_example(rig, trace, wrong):
     difference = paired_difference(rig.steps(EXAMPLE, trace), rig.steps(EXAMPLE, trace, **wrong))
     assert difference.interval[0] > 0
+
+
+def test_trees_accept_what_ddtrees_own_loop_accepts(rig, trace):
+    """The counts are those of `ddtree_generate` in liranringel/ddtree at c96427a."""
+    drafter = rig.drafter(EXAMPLE)
+    small, large = replay_trees(drafter, trace, drafter.spec.target_layer_ids, (8, 32))
+    assert small[0][:7] == [8, 6, 8, 8, 6, 5, 3]
+    assert large[0][:7] == [8, 8, 8, 8, 6, 3, 6]
+    assert small[5][:25] == [int(digit) for digit in "2221322111221113113412212"]
+    assert large[5][:21] == [int(digit) for digit in "232422222111311442212"]
 
 
 def test_zlabs_loop_ours_and_the_trace_agree_at_every_step(rig, trace, monkeypatch):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from dflash_forge.acceptance.minimum import below_minimum, check_minimum
 from dflash_forge.commands.smoke.report import SmokeReport
 from dflash_forge.commands.text_source import NEW_TOKENS, Conversations, Prompts, TextSource
 from dflash_forge.io import files
@@ -29,6 +31,7 @@ def smoke(
     seed: int = 0,
     thinking: bool = False,
     raw_last_tap: bool = False,
+    min_acceptance: float | None = None,
     trace: files.PathLike | None = None,
     save_trace: files.PathLike | None = None,
     force: bool = False,
@@ -45,6 +48,7 @@ def smoke(
     `against` is another config or drafter.
     """
     require_run_extra()
+    check_minimum(min_acceptance)
     source = TextSource.parse(
         prompts=prompts,
         text=text,
@@ -71,4 +75,6 @@ def smoke(
     save = None if save_trace is None else trace_output(save_trace, force=force)
     with out_of_memory_advice():
         run = Run(drafter, target, config, against, raw_last_tap, progress)
-        return run.measure(source, request, save)
+        report = run.measure(source, request, save)
+    too_low = below_minimum(report.drafter, report.acceptance_length, min_acceptance)
+    return replace(report, findings=(*report.findings, *too_low))

@@ -12,20 +12,16 @@ from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS, Prompt
 from dflash_forge.acceptance.statistics import Acceptance, paired_difference
 from dflash_forge.acceptance.verdict import CHANCE, MISCONFIGURED, Verdict, judge
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.commands.inputs import (
-    embedded_config,
-    find_config,
-    require_config,
-    require_target,
-)
+from dflash_forge.commands.entries import CHANGE_THE_MEANING, open_entries
+from dflash_forge.commands.inputs import require_target
 from dflash_forge.commands.new_config import shell_path
 from dflash_forge.commands.recovered import unused_recovered
-from dflash_forge.commands.runnable import Runnable, is_config, runnable
-from dflash_forge.commands.running import open_local, versions
+from dflash_forge.commands.runnable import is_config
+from dflash_forge.commands.running import versions
 from dflash_forge.commands.smoke.report import Comparison, PromptResult, SmokeReport, SmokeSettings
 from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.tracing import Tracer
-from dflash_forge.findings import Finding, info, warning
+from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.io import files
 from dflash_forge.io.advice import NextSteps
 from dflash_forge.io.writing import Output
@@ -52,27 +48,21 @@ class Run:
     ) -> None:
         self.name, self.raw_last_tap, self.progress = os.fspath(drafter), raw_last_tap, progress
         self.against = None if against is None else os.fspath(against)
-        file = find_config(drafter) if config is None else require_config(config)
-        if config is None and file and file.path and is_config(drafter):
-            drafter = file.path.parent  # a config was named, so the weights are the ones beside it
-        checkpoint = open_local(drafter, progress)
-        file = file or embedded_config(checkpoint)
+        entries = open_entries([drafter, *filter(None, [against])], progress, config)
+        file, checkpoint = entries[0].config, entries[0].checkpoint
         self.facts = require_target(target, file)
-        self.drafters = [runnable(checkpoint, file, self.facts)]
-        if against is not None:
-            self.drafters.append(self._other(against))
-        words = [shell_path(drafter), "--target", self.facts.name]
-        self.unused = unused_recovered(file, checkpoint, ["smoke", *words, "--config"])
+        self.drafters = [entry.for_target(self.facts, progress) for entry in entries]
+        if raw_last_tap and not all(each.is_dflash for each in self.drafters):
+            message = "--raw-last-tap is for DFlash drafters only."
+            raise ForgeError("option-invalid", message, "Leave it out, or use compare.")
+        weights = checkpoint.source if checkpoint and is_config(drafter) else self.name
+        words = [shell_path(weights), "--target", self.facts.name]
+        self.unused = (
+            unused_recovered(file, checkpoint, ["smoke", *words, "--config"]) if checkpoint else []
+        )
         words += ["--config", shell_path(config)] if config else []
         self.recover = shlex.join(["dflash-forge", "recover", *words])
-        self.export = NextSteps(os.fspath(drafter), self.facts.name, config).export("vllm")
-
-    def _other(self, against: files.PathLike) -> Runnable:
-        if is_config(against):
-            return runnable(self.drafters[0].checkpoint, require_config(against), self.facts)
-        checkpoint = open_local(against, self.progress)
-        file = find_config(against) or embedded_config(checkpoint)
-        return runnable(checkpoint, file, self.facts)
+        self.export = NextSteps(weights, self.facts.name, config).export("vllm")
 
     def measure(self, source: TextSource, request: Request, save: Output | None) -> SmokeReport:
         """Live where the target writes the replies and fits. Only that can sample the drafts."""
@@ -140,12 +130,12 @@ class Run:
 
     def _judge(self, setup: SmokeSetup, prompts: Sequence[Prompt], steps: Steps) -> Verdict:
         code = [each for prompt, each in zip(prompts, steps, strict=True) if prompt.kind == "code"]
-        return judge(
-            _pooled(setup, steps),
-            code=_pooled(setup, code),
-            recover=self.recover,
-            export=self.export,
-        )
+        pooled, on_code = _pooled(setup, steps), _pooled(setup, code)
+        verdict = judge(pooled, code=on_code, recover=self.recover, export=self.export)
+        if self.drafters[0].is_dflash:
+            return verdict
+        fix = "The verdict's thresholds come from DFlash drafters, which draft more in a step."
+        return replace(verdict, finding=replace(verdict.finding, fix=fix))
 
     @property
     def _checkpoints(self) -> list[Checkpoint]:
@@ -223,10 +213,10 @@ class Run:
             finding
             for other in others
             for finding in other.findings
-            if finding.code in ("config-inferred", "config-fallback")
+            if finding.code in CHANGE_THE_MEANING
         ]
         last = self.facts.num_hidden_layers - 1
-        if any(last in each.spec.target_layer_ids for each in self.drafters):
+        if any(each.is_dflash and last in each.spec.target_layer_ids for each in self.drafters):
             how = "raw" if self.raw_last_tap else "after the final norm, as z-lab's loop reads it"
             fix = f"Run {'without' if self.raw_last_tap else 'with'} --raw-last-tap to compare."
             findings.append(info("last-tap-read", f"Layer {last}, the last, was read {how}.", fix))

@@ -1,0 +1,1 @@
+"""`dflash-forge compare`"""

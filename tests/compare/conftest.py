@@ -1,0 +1,47 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+from transformers import AutoTokenizer
+
+from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
+from tests.support.cli import forge
+from tests.support.targets import (
+    fitted_drafter,
+    plain_text,
+    random_target,
+    save_config,
+    save_drafter,
+    save_target,
+)
+
+
+@pytest.fixture(scope="package")
+def run(tmp_path_factory):
+    """Two checkpoints of a drafter that learns a target's replies to three prompts, and a trace."""
+    root, model = tmp_path_factory.mktemp("a [b] é"), random_target()
+    target = save_target(model, root / "target")
+    chats = [list(prompt.messages) for prompt in BUILT_IN_PROMPTS[::3]]
+    tokenizer = AutoTokenizer.from_pretrained(target)
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    texts = [plain_text(model, prompt, 38) for prompt in prompts]
+    fitted = fitted_drafter(model, texts, 60)
+    late, early = (
+        save_drafter(fitted, root / "late"),
+        save_drafter(fitted_drafter(model, texts, 8), root / "early"),
+    )
+    (early / "config.json").unlink()
+    (root / "prompts.json").write_text(json.dumps([{"messages": chat} for chat in chats]))
+    text = ("--prompts", root / "prompts.json", "--max-new-tokens", 32)
+    smoke = forge("smoke", late, "-t", target, *text, "--save-trace", root / "trace", "--json").json
+    return SimpleNamespace(
+        model=model,
+        target=target,
+        late=late,
+        early=early,
+        spec=fitted.spec,
+        wrong=save_config(fitted.spec, root / "wrong.json", target_layer_ids=(3, 1)),
+        smoke=smoke,
+        live=("--target", target, "--device", "cpu", *text),
+        traced=("--target", target, "--device", "cpu", "--trace", root / "trace"),
+    )

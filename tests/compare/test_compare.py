@@ -1,0 +1,140 @@
+import copy
+import shutil
+
+import pytest
+import torch
+
+from dflash_forge import compare
+from dflash_forge.acceptance.breakdown import Replayed, by_depth
+from dflash_forge.commands.compare import ranking
+from tests.support.cli import assert_fits_schema, forge, refusal
+from tests.support.models import DFLASH2, random_drafter
+from tests.support.stepwise import add_mtp_head, write_eagle3
+from tests.support.targets import random_target, save_drafter, save_target
+
+
+def ranked(outcome):
+    assert_fits_schema(outcome.json, "compare")
+    return {entry["name"]: entry for entry in outcome.json["ranking"]}
+
+
+def test_the_ranking_has_smokes_figure_and_names_its_ties(run, tmp_path):
+    twin = shutil.copytree(run.late, tmp_path / "twin")
+    outcome = forge("compare", run.late, run.wrong, run.early, twin, *run.traced, "--json")
+    entries = ranked(outcome)
+    assert list(entries)[:2] == [str(run.late), str(twin)]
+    assert entries[str(run.late)]["acceptance_length"] == run.smoke["acceptance_length"]
+    assert [entry["tied_with_best"] for entry in entries.values()] == [True, True, False, False]
+    assert entries[str(run.early)]["config_source"] == str(run.wrong)  # the nearest before it
+    assert {"leaders-tied", "config-shared"} <= set(outcome.codes)
+    assert (outcome.status, outcome.json["target_passes"]) == (0, 0)
+
+
+def test_more_drafters_cost_no_more_target_passes(run):
+    one, four = (
+        forge("compare", *names, *run.live, "--json").json
+        for names in ([run.late], [run.late, run.early] * 2)
+    )
+    assert one["target_passes"] == four["target_passes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("order", "flags", "codes"),
+    [
+        ("late early", ["--fail-on-loss"], ["loses-to-first"]),
+        ("late late", ["--fail-on-loss"], []),
+        ("late early", ["--min-acceptance", "2"], ["acceptance-too-low"]),
+        ("late early", ["--min-acceptance", "1"], []),
+    ],
+)
+def test_gates_for_ci(run, order, flags, codes):
+    outcome = forge(
+        "compare", *(getattr(run, name) for name in order.split()), *run.traced, *flags, "--json"
+    )
+    errors = [each["code"] for each in outcome.json["findings"] if each["severity"] == "error"]
+    assert (errors, outcome.status) == (codes, len(codes))
+
+
+def test_smoke_has_the_same_gate_and_shares_a_config_too(run):
+    outcome = forge(
+        "smoke", run.late, "--against", run.early, *run.traced, "--min-acceptance", 9, "--json"
+    )
+    assert outcome.status == 1
+    assert {"acceptance-too-low", "config-shared"} <= set(outcome.codes)
+    assert outcome.json["against"]["config"] == outcome.json["config"]
+
+
+def test_a_larger_tree_accepts_more_and_only_dflash_1_has_one(run, tmp_path):
+    second = save_drafter(random_drafter(**DFLASH2), tmp_path / "second")
+    outcome = forge(
+        "compare", run.late, run.early, second, *run.traced, "--tree", "32,1,8", "--json"
+    )
+    trees = {name: entry["trees"] for name, entry in ranked(outcome).items()}
+    assert [tree["nodes"] for tree in trees[str(run.early)]] == [1, 8, 32]
+    one, eight, many = (tree["acceptance_length"] for tree in trees[str(run.early)])
+    assert 1 < one <= 2 and one < eight < many
+    assert trees[str(second)] == []
+    assert {"tree-not-served", "tree-unsupported", "longer-is-not-faster"} <= set(outcome.codes)
+
+
+def test_another_copy_of_the_target_shows_its_cost(run, tmp_path):
+    tuned = copy.deepcopy(run.model)
+    tuned.lm_head.weight.copy_(torch.randn_like(tuned.lm_head.weight))
+    copies = [
+        shutil.copytree(run.target, tmp_path / "same"),
+        save_target(tuned, tmp_path / "tuned"),
+    ]
+    outcome = forge("compare", run.late, *run.live, "-t", copies[0], "-t", copies[1], "--json")
+    same, other = (cost["difference"] for cost in outcome.json["other_targets"])
+    assert same["value"] == 0
+    assert other["interval"][1] < 0
+    assert "tuned" in forge("compare", run.late, *run.live, "-t", copies[1]).stdout
+
+
+def test_more_built_in_prompts_are_taken_until_the_leaders_part(run, monkeypatch):
+    answers = iter([False, True])
+    monkeypatch.setattr(ranking, "leaders_have_parted", lambda _: next(answers, False))
+    options = {"max_new_tokens": 4, "device": "cpu"}
+    assert compare([run.late], run.target, budget=1e6, **options).settings.prompts == 32
+    assert compare([run.late], run.target, budget=0, **options).settings.prompts == 8
+
+
+def test_mtp_and_eagle3_are_entries_and_can_be_smoked(tmp_path):
+    model = random_target("qwen3.5")
+    target = add_mtp_head(model, save_target(model, tmp_path / "target"))
+    others = ["mtp", str(write_eagle3(tmp_path / "eagle"))]
+    drafter = save_drafter(random_drafter(), tmp_path / "dflash")
+    text = ("-t", target, "--max-new-tokens", 6, "--device", "cpu")
+    outcome = forge("compare", drafter, *others, *text, "--budget", 0, "--json")
+    kinds = {entry["variant"]: entry["drafts_per_step"] for entry in outcome.json["ranking"]}
+    assert kinds == {"dflash": 5, "mtp": 3, "eagle3": 3}
+    for name in others:
+        report = forge("smoke", name, *text, "--json").json
+        assert (report["lossless"], report["steps"]) == (True, ranked(outcome)[name]["steps"])
+
+
+def test_steps_are_banded_by_their_context():
+    bands = by_depth([Replayed("chat", 250, [4, 2, 1]), Replayed("chat", 1030, [3])], 5)
+    assert [(b.start, b.below, b.steps, b.acceptance_length) for b in bands] == [
+        (0, 256, 2, 3.0), (256, 512, 1, 1.0), (1024, 2048, 1, 3.0),
+    ]  # fmt: skip
+
+
+def test_the_table_and_the_page_show_names_as_text(run, tmp_path):
+    outcome = forge("compare", run.late, run.early, *run.traced, "--report", tmp_path / "page.md")
+    assert "best" in outcome.text
+    assert "a \\[b\\] é" in (tmp_path / "page.md").read_text().partition("## Ranking")[2]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--tree", "0"),
+        ("--tree", "many"),
+        ("--budget", "-1"),
+        ("--min-acceptance", "0.5"),
+        ("-t", "other"),
+    ],
+)
+def test_unusable_options_are_refused(run, flags):
+    assert refusal("compare", run.late, *run.traced, *flags)["code"] == "option-invalid"

@@ -1,0 +1,138 @@
+import json
+import shlex
+from xml.etree import ElementTree
+
+import pytest
+
+from dflash_forge.commands.tune.cost import StepCosts, Timing
+from tests.support.cli import assert_fits_schema, forge, refusal
+from tests.support.engine_servers import Vllm
+from tests.support.targets import save_config
+from tests.support.validate import TARGET, write_drafter
+
+
+def probed(folder, seconds):
+    """A probe report for each draft count, whose steps take these many seconds."""
+    flags = []
+    for drafts, step in seconds.items():
+        length = 2.0 if drafts else None
+        report = {"format": "dflash-forge-probe", "version": 1, "drafts_per_step": drafts or None}
+        report |= {"acceptance_length": length, "tokens_per_second": (length or 1) / step}
+        (folder / f"{drafts}.json").write_text(json.dumps(report))
+        flags += ["--timings", folder / f"{drafts}.json"]
+    return flags
+
+
+def tuned(run, *flags):
+    outcome = forge("tune", run.late, *run.traced, *flags, "--json")
+    assert_fits_schema(outcome.json, "tune")
+    return outcome
+
+
+def test_each_count_is_what_a_live_run_with_that_block_gives(run, tmp_path):
+    counts = tuned(run).json["counts"]
+    assert [count["drafts"] for count in counts] == [1, 2, 3, 4, 5]
+    assert counts[4]["acceptance_length"] == run.smoke["acceptance_length"]
+    short = save_config(run.spec, tmp_path / "short.json", block_size=3)
+    live = forge("smoke", run.late, "--config", short, *run.live, "--json").json
+    assert counts[1]["per_position"] == live["per_position"]
+
+
+def test_without_timings_there_is_no_speed_and_no_recommendation(run):
+    outcome = tuned(run)
+    assert {(count["speedup"], count["tokens_per_second"]) for count in outcome.json["counts"]} == {
+        (None, None)
+    }
+    assert outcome.json["recommended_drafts"] is None
+    assert "steps-not-timed" in outcome.codes
+    assert "plain steps" in forge("tune", run.late, *run.traced).text
+
+
+@pytest.mark.parametrize(
+    ("seconds", "best"),
+    [
+        ({0: 1.0, 1: 1.1, 5: 1.1}, 5),
+        ({0: 1.0, 1: 1.1, 2: 1.1, 3: 9.0, 5: 9.5}, 2),
+        ({0: 1.0, 1: 7.0, 5: 8.0}, 0),
+        ({1: 1.1, 5: 1.1}, 5),
+        ({0: 1.0, 3: 1.1}, None),
+    ],
+)
+def test_the_fastest_count_is_recommended(run, tmp_path, seconds, best):
+    report = tuned(run, *probed(tmp_path, seconds)).json
+    assert report["recommended_drafts"] == best
+    assert (report["command"] is None) == (best == 0)
+    for count in report["counts"]:
+        if count["drafts"] in seconds:
+            expected = count["acceptance_length"] / seconds[count["drafts"]]
+            assert count["speedup"] == (pytest.approx(expected) if 0 in seconds else None)
+
+
+def test_costs_lie_on_lines_through_the_timed_counts():
+    costs = StepCosts([Timing(drafts, step, 1, "") for drafts, step in ((2, 10), (4, 14), (6, 13))])
+    assert [costs.seconds(drafts) for drafts in range(1, 8)] == [8, 10, 12, 14, 13.5, 13, 13]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "llama.cpp"])
+def test_the_printed_export_gives_the_printed_launch_line(run, tmp_path, monkeypatch, engine):
+    monkeypatch.chdir(tmp_path)
+    report = tuned(
+        run, *probed(tmp_path, {1: 1.0, 2: 1.0, 3: 9.0, 5: 9.0}), "--engine", engine
+    ).json
+    exported = forge(*shlex.split(report["export_command"])[1:], "--json").json
+    assert exported["command"] == report["command"]
+    assert exported["draft_tokens"] == (3 if engine == "sglang" else 2)
+
+
+def test_timing_here_covers_every_count_and_can_be_read_back(run, tmp_path):
+    first = tuned(run, "--time-here")
+    assert all(count["timed"] and count["speedup"] > 0 for count in first.json["counts"])
+    (tmp_path / "tune.json").write_text(first.stdout)
+    assert tuned(run, "--timings", tmp_path / "tune.json").json["counts"] == first.json["counts"]
+
+
+def test_the_chart_lies_beside_the_page(run, tmp_path):
+    page = tmp_path / "my page.md"
+    forge(
+        "tune", run.late, *run.traced, *probed(tmp_path, {0: 1, 1: 1.1, 5: 1.2}), "--report", page
+    )
+    assert "(my%20page.svg)" in page.read_text()
+    bars = ElementTree.parse(page.with_suffix(".svg")).findall(".//{*}g/{*}rect")
+    assert len(bars) == 10
+    page.with_suffix(".svg").write_text("<svg>mine</svg>")
+    assert (
+        refusal("tune", run.late, *run.traced, "--report", page, "--force")["code"]
+        == "output-is-input"
+    )
+
+
+@pytest.mark.parametrize("flags", [(), ("--memory-only",)])
+def test_memory_needs_headers_only(tmp_path, flags):
+    drafter = write_drafter(tmp_path)
+    outcome = forge("tune", drafter, "-t", TARGET, "--context", 10_000, "--tp", 2, *flags, "--json")
+    memory, size = outcome.json["memory"], (drafter / "model.safetensors").stat().st_size
+    fc = 5 * 5120 * 5120 * 2  # every GPU holds the whole of it
+    assert memory["weights_bytes"] == pytest.approx(fc + (size - fc) / 2, rel=1e-3)
+    assert memory["cache_bytes"] == (4 * 2048 + 10_000) * 2 * 4 * 128 * 2
+    assert memory["state_bytes_per_draft"] == 48 * 48 * 128 * 128 * 4 // 2
+    assert memory["target_tokens_lost"] == memory["total_bytes"] // (16 * 2 * 2 * 256 * 2)
+    assert outcome.json["counts"] == []
+    assert ("acceptance-not-measured" in outcome.codes) == (not flags)
+
+
+def test_a_report_without_a_speed_is_refused(run, tmp_path):
+    (tmp_path / "smoke.json").write_text(json.dumps(run.smoke))
+    assert (
+        refusal("tune", run.late, *run.traced, "--timings", tmp_path / "smoke.json")["code"]
+        == "timings-invalid"
+    )
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+def test_a_server_is_timed_at_its_own_count(run, concurrency):
+    with Vllm() as server:
+        report = tuned(run, "--server", server.url, "--concurrency", concurrency).json
+        drafts = forge("probe", server.url, "--json").json["drafts_per_step"]
+    (timing,) = report["timings"]
+    assert (timing["drafts"], timing["concurrency"]) == (drafts, concurrency)
+    assert (timing["source"], report["recommended_drafts"]) == (server.url, None)

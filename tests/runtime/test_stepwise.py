@@ -1,0 +1,89 @@
+"""MTP heads and EAGLE-3 drafters: live, replayed, and refused. tests/oracles has their oracles."""
+
+from itertools import chain
+
+import pytest
+
+from dflash_forge import ForgeError
+from dflash_forge.acceptance.prompts import Prompt
+from dflash_forge.runtime.decode import Speculator
+from dflash_forge.runtime.greedy import record_trace
+from dflash_forge.runtime.replay import replay
+from dflash_forge.runtime.sampling import Sampler, Sampling
+from dflash_forge.runtime.target import Target, layers_for
+from dflash_forge.runtime.trace import TraceInfo, trace_output
+from tests.support.models import DEPTH
+from tests.support.stepwise import (
+    NEW,
+    PROMPTS,
+    add_mtp_head,
+    fit,
+    load_entry,
+    texts_and_features,
+    write_eagle3,
+)
+from tests.support.targets import random_target, save_target
+
+
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    [("mtp", "qwen3.5"), ("mtp", "qwen3.5-multimodal"), ("eagle3", "qwen3"), ("reduced", "llama")],
+)
+def test_replay_equals_the_live_loop_which_is_lossless(kind, family, tmp_path):
+    model = random_target(family)
+    folder = save_target(model, tmp_path / "target")
+    if kind == "mtp":
+        drafter = load_entry("mtp", add_mtp_head(model, folder), model)
+    else:
+        drafter = load_entry(
+            write_eagle3(tmp_path / "d", 96 if kind == "eagle3" else 80), folder, model
+        )
+    texts, features = texts_and_features(model, drafter)
+    fit(drafter, texts, features)
+    target, layers = Target(model), layers_for(drafter.spec.target_layer_ids, DEPTH)
+    live = [
+        Speculator(target, drafter, layers).decode(p, NEW, (), Sampler(Sampling())) for p in PROMPTS
+    ]
+    assert [reply.tokens for reply in live] == texts.tolist()
+    assert {1, 4} <= {*chain(*(reply.steps for reply in live))}
+    info = TraceInfo("tiny", "", layers, (Prompt.from_text("a"),) * len(PROMPTS), NEW)
+    trace = record_trace(target, info, PROMPTS, (), trace_output(tmp_path / "trace"))
+    assert replay(drafter, trace, layers) == [reply.steps for reply in live]
+    sampled = Speculator(target, drafter, layers).decode(
+        PROMPTS[0], NEW, (), Sampler(Sampling(1.0, top_k=1))
+    )
+    assert sampled.steps == live[0].steps
+
+
+@pytest.mark.parametrize(
+    ("changes", "taps"),
+    [
+        ({}, (0, 1, 2)),
+        (
+            {
+                "eagle_aux_hidden_state_layer_ids": None,
+                "eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]},
+            },
+            (1, 2, 3),
+        ),
+        ({"eagle_aux_hidden_state_layer_ids": None}, (1, 1, 0)),
+    ],
+)
+def test_eagle3_taps_are_numbered_as_their_place_in_the_config_says(changes, taps, tmp_path):
+    model = random_target()
+    drafter = load_entry(
+        write_eagle3(tmp_path / "d", **changes), save_target(model, tmp_path / "t"), model
+    )
+    assert drafter.spec.target_layer_ids == taps
+
+
+def test_a_target_without_a_head_is_refused_by_name(tmp_path):
+    model = random_target("qwen3.5")
+    with pytest.raises(ForgeError, match="has no MTP head"):
+        load_entry("mtp", save_target(model, tmp_path), model)
+
+
+def test_another_familys_head_is_not_run_as_qwens(tmp_path):
+    model = random_target("qwen3")
+    with pytest.raises(ForgeError, match="not the one-layer head"):
+        load_entry("mtp", add_mtp_head(model, save_target(model, tmp_path)), model)
