@@ -1,30 +1,35 @@
 """Time and memory of `recover`.
 
-python -m benchmarks.recover example   the default run on the example pair, tracing included
-python -m benchmarks.recover 27b       each kind of work at the size of Qwen3.6-27B (needs 13 GB)
+python -m benchmarks.recover example [--release FOLDER]   both runs, beside an earlier checkout
+python -m benchmarks.recover taps-27b [--layers N]        --only taps at the size of Qwen3.6-27B
+python -m benchmarks.recover 27b                          each step of a search there (needs 13 GB)
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 import resource
 import tempfile
 import time
 from collections.abc import Callable
+from math import prod
 from pathlib import Path
 
 import torch
 
+from benchmarks import full_size
 from benchmarks.measure import FORGE, measure
 from dflash_forge.acceptance.prompts import Prompt
+from dflash_forge.commands.recover.job import NEW_TOKENS
 from dflash_forge.commands.recover.search import masks
 from dflash_forge.commands.recover.search.candidate import Candidate
 from dflash_forge.commands.recover.search.climb import SHORT_BLOCK
 from dflash_forge.commands.recover.search.clock import Clock
-from dflash_forge.commands.recover.search.sample import NEW_TOKENS, USUAL_PROMPTS, Effort, split
+from dflash_forge.commands.recover.search.sample import USUAL_PROMPTS, Effort, split
 from dflash_forge.commands.recover.search.scorer import Scorer
-from dflash_forge.commands.recover.search.tracing import every_layer
+from dflash_forge.commands.recover.search.taps.bases import every_layer
 from dflash_forge.config.model import FULL
 from dflash_forge.config.resolve import resolve
 from dflash_forge.layers.decoder import Vocabulary
@@ -33,7 +38,10 @@ from dflash_forge.variants.dflash.model import Drafter
 from dflash_forge.variants.registry import TABLE
 from tests.support.traces import write_trace
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
+ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "examples" / "smollm2-135m"
+QUIET = ("--device", "cpu", "-o", "-", "--json")
+USED_ROWS = 50_000  # of the embedding, by the benchmark's tokenizer
 HIDDEN, DEPTH, VOCABULARY = 5120, 64, 248_320
 PROMPT_TOKENS, DISTINCT_TOKENS = 32, 2500
 LARGE = TABLE.stated(
@@ -55,16 +63,61 @@ LARGE = TABLE.stated(
 )
 
 
-def example() -> None:
-    run = measure([*FORGE, "recover", EXAMPLE, "--device", "cpu", "-o", "-", "--json"])
+def example(release: Path | None) -> None:
+    print("| Run | Seconds | CPU seconds | Peak MB | Drafter passes | Taps | Acceptance length |")
+    print("|---" * 7 + "|")
+    runs = [("--only taps", ROOT, ["--only", "taps"]), ("full", ROOT, [])]
+    for name, checkout, options in runs + ([("release", release.resolve(), [])] if release else []):
+        os.chdir(checkout)  # `python -m` looks here first
+        run = measure([*FORGE, "recover", EXAMPLE, *options, *QUIET])
+        report = json.loads(run.stdout)
+        taps = report["fields"]["target_layer_ids"]
+        print(
+            f"| {name} | {run.seconds:.1f} | {run.cpu_seconds:.1f} | {run.megabytes:.0f} "
+            f"| {report['passes']} | {taps['value']}, {taps['source']} "
+            f"| {report.get('acceptance_length', '')} |",
+            flush=True,
+        )
+
+
+def large_taps(depth: int) -> None:
+    """The floor is that of full_size.py: the target's products, or the reading of its files."""
+    with tempfile.TemporaryDirectory() as work:
+        target, drafter = Path(work, "target"), Path(work, "drafter")
+        shapes = full_size.write_target(target, depth)
+        full_size.write_drafter(drafter, depth)
+        # Zeros would give the decompositions nothing to do.
+        _randomize(target, "embed_tokens.weight")
+        _randomize(drafter, "fc.weight")
+        rate, _ = full_size.float32_rates()
+        reading = 2 * sum(map(prod, shapes.values())) / full_size.reading_rate(target)
+        run = measure([*FORGE, "recover", drafter, "--target", target, "--only", "taps", *QUIET])
     report = json.loads(run.stdout)
-    taps = report["fields"]["target_layer_ids"]
-    print("| Run | Seconds | Peak MB | Drafter passes | Taps |\n|---|---|---|---|---|")
-    cells = f"{run.seconds:.0f} | {run.megabytes:.0f} | {report['passes']}"
-    print(f"| recover, example pair | {cells} | {taps['value']}, {taps['source']} |")
+    tokens = report["settings"]["tap_tokens"]
+    matrices = [s for name, s in shapes.items() if "language_model.layers" in name and s[1:]]
+    computing = 2 * tokens * sum(map(prod, matrices)) / rate
+    print("| Layers | Tokens | Passes | Peak GB | Seconds | Products | Reading | Time / floor |")
+    print("|---" * 8 + "|")
+    print(
+        f"| {depth} | {tokens} | {report['target_passes']} | {run.megabytes / 1000:.1f} "
+        f"| {run.seconds:.0f} | {computing:.0f} s at {rate / 1e9:.0f} GFLOP/s | {reading:.0f} s "
+        f"| {run.seconds / max(computing, reading):.2f} |"
+    )
 
 
-def large() -> None:
+def _randomize(folder: Path, ending: str) -> None:
+    """Fills one tensor of a folder's sparse files with bfloat16 numbers, in place."""
+    for path in folder.glob("*.safetensors"):
+        with path.open("r+b") as stream:
+            size = int.from_bytes(stream.read(8), "little")
+            for name, entry in json.loads(stream.read(size)).items():
+                if name.endswith(ending):
+                    stream.seek(8 + size + entry["data_offsets"][0])
+                    rows = torch.randn(min(entry["shape"][0], USED_ROWS), entry["shape"][1])
+                    stream.write(rows.bfloat16().view(torch.int16).numpy().tobytes())
+
+
+def large_search() -> None:
     print("| Step | CPU seconds | Peak GB so far |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         trace = _synthetic_trace(Path(folder, "trace.safetensors"))
@@ -76,7 +129,7 @@ def large() -> None:
         _timed(f"weights loaded, and a {size:.1f} GB trace opened", lambda: None)
         _timed("one pass over a new batch", lambda: scorer.score([best], batches[:1]))
         _timed(
-            "the same with a tap moved", lambda: scorer.score([best.reading(2, 30)], batches[:1])
+            "the same with a tap moved", lambda: scorer.score([best.with_tap(2, 30)], batches[:1])
         )
         _timed(
             "every layer of that batch read",
@@ -85,7 +138,7 @@ def large() -> None:
             ],
         )
         _timed("all rows ranked as masks", lambda: masks.rows_the_weights_know(drafter, 12))
-        _timed("the nearest rows to a mask", lambda: masks.rows_nearest(drafter, 0, 6))
+        _timed("the rows all but equal to a mask", lambda: masks.twins(drafter, 0))
 
 
 def _timed(step: str, work: Callable[[], object]) -> None:
@@ -115,10 +168,17 @@ def _random_drafter() -> Drafter:
 
 
 def main() -> None:
-    parts = {"example": example, "27b": large}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
-    parts[parser.parse_args().part]()
+    parser.add_argument("part", choices=("example", "taps-27b", "27b"))
+    parser.add_argument("--release", type=Path)
+    parser.add_argument("--layers", type=int, default=DEPTH)
+    options = parser.parse_args()
+    if options.part == "example":
+        example(options.release)
+    elif options.part == "taps-27b":
+        large_taps(options.layers)
+    else:
+        large_search()
 
 
 if __name__ == "__main__":
