@@ -39,6 +39,7 @@ class Planted:
     truth: StatedConfig
     target: str = DEFAULT_TARGET
     raw_last: bool = False  # the last layer is tapped before the target's final norm
+    save_every: int = 0  # steps between the checkpoints that are kept
 
 
 def _truth(
@@ -60,7 +61,8 @@ PLANTED = {
             num_attention_heads=4,
             num_key_value_heads=1,
             head_dim=128,
-        )
+        ),
+        save_every=STEPS // 5,
     ),
     "c": Planted(
         _truth(
@@ -102,6 +104,7 @@ def plant(folder: Path, name: str) -> Path:
             seed=seed,
             raw_last=planted.raw_last,
             recipe=Recipe(autocast=True),
+            save_every=planted.save_every,
         )
     return weights
 

@@ -9,7 +9,7 @@ import argparse
 import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,6 +86,7 @@ def train(
     seed: int,
     resume: Path | None = None,
     recipe: Recipe = USUAL,
+    checkpoints: Mapping[int, Path] = {},  # by step
 ) -> Drafter:
     torch.manual_seed(seed)
     rng = random.Random(seed)
@@ -116,12 +117,20 @@ def train(
             optimizer.param_groups[0]["lr"] = recipe.rate * _share_of_rate(step - 1, steps)
             optimizer.step()
             optimizer.zero_grad()
+        if step in checkpoints:
+            _save(drafter, columns, checkpoints[step])
         recent += loss.item()
         if step % 100 == 0:
             print(f"step {step}: loss {recent / 100:.3f}, {time.process_time():.0f} s", flush=True)
             recent = 0.0
     drafter.fc.weight.data *= columns
     return drafter.requires_grad_(False)
+
+
+def _save(drafter: Drafter, columns: Tensor, path: Path) -> None:
+    weights = drafter.state_dict() | {"fc.weight": drafter.fc.weight.data * columns}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({k: v.bfloat16() for k, v in weights.items()}, path, metadata={"format": "pt"})
 
 
 def _optimizers(drafter: Drafter, recipe: Recipe) -> list[torch.optim.Optimizer]:
@@ -155,7 +164,8 @@ def _loss(
     # The full head would cost five times the drafter. Random rows keep the rare tokens down.
     rare = torch.randint(len(drafter.head), (RANDOM_TOKENS,))
     vocabulary, index = torch.cat([labels, common, rare]).unique(return_inverse=True)
-    logits = drafter.logits(hidden.flatten(0, 2), drafter.head[vocabulary])
+    previous = tokens.gather(1, (positions - 1).flatten(1).clamp(max=tokens.shape[1] - 1))
+    logits = drafter.draft_logits(hidden, previous.view_as(positions), vocabulary).flatten(0, 2)
     losses = F.cross_entropy(logits, index[: len(labels)], reduction="none")
     return (losses * weights.flatten()).sum() / weights.sum()
 
@@ -170,18 +180,17 @@ def train_to_file(
     raw_last: bool,
     resume: Path | None = None,
     recipe: Recipe = USUAL,
+    save_every: int = 0,
 ) -> None:
     trace = open_trace(rollouts)
     files = TargetFiles.fetch(load_target(trace.info.target))
     trace.require_target(files)
     taps, depth = spec.target_layer_ids, files.facts.num_hidden_layers
     data = read_rollouts(trace, layers_for(taps, depth, raw_last=raw_last))
-    drafter = train(
-        spec, data, *files.vocabulary(), steps=steps, seed=seed, resume=resume, recipe=recipe
-    )
-    weights = {name: value.data.bfloat16() for name, value in drafter.named_parameters()}
-    output.parent.mkdir(parents=True, exist_ok=True)
-    save_file(weights, output, metadata={"format": "pt"})
+    along = range(save_every, steps, save_every) if save_every else ()
+    paths = {step: output.with_name(f"step_{step}.safetensors") for step in along}
+    options = {"resume": resume, "recipe": recipe, "checkpoints": paths | {steps: output}}
+    train(spec, data, *files.vocabulary(), steps=steps, seed=seed, **options)
 
 
 def main() -> None:
@@ -195,6 +204,7 @@ def main() -> None:
         "--raw-last", action="store_true", help="tap the last layer before the norm"
     )
     parser.add_argument("--resume", type=Path, help="weights to go on from")
+    parser.add_argument("--save-every", type=int, default=0, help="steps between checkpoints")
     options = parser.parse_args()
     spec = require_config(options.config).usable().resolved
     train_to_file(
@@ -205,6 +215,7 @@ def main() -> None:
         seed=options.seed,
         raw_last=options.raw_last,
         resume=options.resume,
+        save_every=options.save_every,
     )
 
 

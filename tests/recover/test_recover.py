@@ -11,10 +11,11 @@ from dflash_forge.commands.recover.job import recover
 from dflash_forge.commands.recover.search import clock
 from dflash_forge.commands.recover.search.taps.bases import every_layer
 from dflash_forge.config.dialects import read_spec
+from dflash_forge.config.resolve import resolve
 from dflash_forge.runtime.trace import open_trace
 from dflash_forge.variants.registry import TABLE
 from tests.support.cli import assert_fits_schema, forge, refusal
-from tests.support.models import DFLASH2, random_drafter
+from tests.support.models import CHAINED, DFLASH2, random_drafter
 from tests.support.recover import (
     DEPTH,
     ITS_TWIN,
@@ -107,6 +108,16 @@ def test_finds_a_drafting_anchor_and_scaled_embeddings(planted, tmp_path):
     assert found["input_embedding_scale"] == (pytest.approx(scale), "measured")
     assert "embedding-scale-found" in {finding.code for finding in report.findings}
     assert read_spec(report.config, "found", TABLE).sample_from_anchor
+
+
+@pytest.mark.parametrize("kind", ["rnn after the anchor", "domino unshifted"])
+def test_finds_that_the_anchor_does_not_draft_though_it_usually_does(planted, tmp_path, kind):
+    save_drafter(trained(planted.target, **CHAINED[kind]), tmp_path)
+    report = recover(tmp_path, planted.target, trace=planted.trace)
+    anchor = report.fields["sample_from_anchor"]
+    assert (anchor.value, anchor.source) == (False, "measured")
+    assert resolve(read_spec(report.config, "found", TABLE)).sample_from_anchor is False
+    assert report.acceptance_length > 2
 
 
 @pytest.mark.parametrize(("first", "conflicts"), [(3, False), (2, True)])

@@ -53,7 +53,9 @@ class Rivals:
             if name in usual
             for value in (self.start.stated(name), usual[name].value, *usual[name].alternatives)
         ]
-        return [*rivals, best.but(**{ANCHOR: None if spec.sample_from_anchor else True})]
+        if ANCHOR not in usual:
+            rivals.append(best.but(**{ANCHOR: None if spec.sample_from_anchor else True}))
+        return rivals
 
     def embedding_scales(self, best: Candidate) -> list[Candidate]:
         """Gemma multiplies its embeddings by the root of their size. Trainers differ on that."""

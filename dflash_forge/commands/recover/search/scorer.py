@@ -114,16 +114,18 @@ class Scorer:
         if candidate.scrambled:
             projected = projected.roll(projected.shape[1] // 2, dims=1)
         tokens, anchors, real = self._texts(batch)
-        blocks = drafter.blocks(tokens.gather(1, anchors), mask)
+        anchor_tokens = tokens.gather(1, anchors)
+        blocks = drafter.blocks(anchor_tokens, mask)
         hidden = drafter(drafter.context(projected), blocks, anchors)[:, :, :POSITIONS]
         offsets = torch.arange(hidden.shape[2], device=self.device)
         ahead = tokens.gather(1, (anchors[:, :, None] + 1 + offsets).flatten(1))
         ahead = ahead.view(hidden.shape[:3])
+        previous = torch.cat([anchor_tokens[..., None], ahead[..., :-1].clamp(min=0)], dim=-1)
         labels = torch.searchsorted(self._ids, ahead).clamp(max=len(self._ids) - 1)
         weights = DECAY**offsets * (self._ids[labels] == ahead) * real[:, :, None]
         # A wrong tap can overflow half precision; that candidate then predicts nothing.
-        logits = drafter.logits(hidden, self._head).float().nan_to_num(0.0, 0.0, 0.0)
-        return logits, labels, weights
+        logits = drafter.draft_logits(hidden, previous, self._rows)
+        return logits.float().nan_to_num(0.0, 0.0, 0.0), labels, weights
 
     def _texts(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Tokens, with -1 past the end; anchors; and which of those are not padding."""
@@ -150,7 +152,7 @@ class Scorer:
         # A target that repeats itself would leave too few tokens to be wrong about.
         kept[: max(0, FEWEST_TOKENS - len(used))] = True
         self._ids, order = ids[kept].sort()
-        self._head = drafter.head[kept][order]
+        self._rows = kept.nonzero()[order, 0]
 
 
 def _moments(logits: Tensor, labels: Tensor) -> Tensor:
