@@ -82,6 +82,7 @@ class VariantKeys:
     own_keys: tuple[str, ...] = ()  # the beginnings of its own keys that are not fields
     nests_causal: bool = False  # its loaders read causality from dflash_config.causal
     anchor_keys: tuple[str, ...] = ()  # where its loaders look for sample_from_anchor, if they do
+    other_anchor_key: str | None = None  # a trainer's name for it, which is read and not written
     anchor_adds_draft: bool = True  # if not, the last slot is idle where the anchor's drafts
     speculators_architecture: str | None = None  # where that layout has another class name
     speculators_class: str | None = None

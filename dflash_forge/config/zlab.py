@@ -53,6 +53,8 @@ def read_zlab(config: dict[str, Any], origin: str, table: FieldTable) -> StatedC
     for place in keys.anchor_keys:  # a name of the variant's own wins over the common one
         if (flag := take(place)) is not None:
             values["sample_from_anchor"] = FLAG.read(flag, place, origin)
+    if (alias := keys.other_anchor_key) and (flag := take(alias)) is not None:
+        values.setdefault("sample_from_anchor", FLAG.read(flag, alias, origin))
     if variant and keys.architecture and not keys.is_vendors(config):  # the writer spells these
         take("architectures"), take("model_type")
     if (

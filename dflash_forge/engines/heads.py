@@ -8,7 +8,7 @@ from typing import Any
 
 from dflash_forge.engines import common_faults as common
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
-from dflash_forge.engines.faults import KnownFault
+from dflash_forge.engines.faults import Effect, KnownFault
 from dflash_forge.engines.setup import Setup
 
 
@@ -76,6 +76,21 @@ def only_vanilla(*, source: str) -> KnownFault:
         source=source,
         holds=other_head,
         fix="Serve the drafter with SGLang.",
+    )
+
+
+def under_dflash_class(*, effect: Effect, source: str) -> KnownFault:
+    """ModelOpt saves a DSpark drafter so."""
+    return KnownFault(
+        code="architectures-foreign",
+        effect=effect,
+        does="builds no Markov head under DFlash's class name, whatever projector_type says",
+        source=source,
+        holds=lambda setup: (
+            true_value(setup, "markov_rank")
+            and setup.effective.get("architectures") == ["DFlashDraftModel"]
+        ),
+        fix="`dflash-forge export` writes DSpark's class name.",
     )
 
 

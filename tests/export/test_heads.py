@@ -213,3 +213,15 @@ def test_a_vendors_class_is_not_held_to_these_rules(engine, drafter):
 def test_an_idle_anchor_needs_a_release_that_reads_the_key(engine, oldest, drafter, export):
     report = export(drafter("vanilla", sample_from_anchor=False), engine).json
     assert report["minimum_version"]["version"] == oldest
+
+
+def test_modelopts_names_for_dsparks_keys(drafter, export):
+    own = {"shift_label": False, "use_confidence_head": True, "enable_confidence_head": None}
+    folder = drafter("vanilla", nested=own, architectures=["DFlashDraftModel"])
+    for engine in ("vllm", "sglang"):
+        assert faults(folder, "--engine", engine)["architectures-foreign"] == "error"
+    outcome = export(folder, "vllm")
+    wanted = {"sample_from_anchor": False, "enable_confidence_head": True}
+    assert outcome.json["config"].items() >= wanted.items()
+    assert outcome.json["config"]["architectures"] == ["Qwen3DSparkModel"]
+    assert "config-key-unread" not in outcome.codes

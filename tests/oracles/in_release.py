@@ -141,13 +141,15 @@ class Sglang:
         from sglang.srt import runtime_context
         from sglang.srt.configs.load_config import LoadConfig
         from sglang.srt.model_loader import loader
-        from sglang.srt.models import dflash
+        from sglang.srt.models import dflash, dspark
 
         runtime_context.publish(self.given, role="scheduler")
         alone = {"tp_rank": 0, "attn_tp_rank": 0, "tp_group": ONE_GPU}
         with runtime_context.get_parallel().override(**alone):
             quantization = loader._get_quantization_config(self.draft, LoadConfig())
-            model = dflash.DFlashDraftModel(self.draft.hf_config, quant_config=quantization)
+            name = self.draft.hf_config.architectures[0]
+            model_class = getattr(dspark if "DSpark" in name else dflash, name)
+            model = model_class(self.draft.hf_config, quant_config=quantization)
             weights = loader.DefaultModelLoader(LoadConfig())._get_all_weights(self.draft, model)
             return _unfilled(model, lambda: model.load_weights(weights))
 

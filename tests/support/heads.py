@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.checkpoints import drafter_shapes, head_shapes, write_random
+from tests.support.checkpoints import drafter_shapes, head_shapes, write_random, write_sparse
 from tests.support.export import drafter_config
 
 _CONFIDENT = {"enable_confidence_head": True, "confidence_head_with_markov": True}
@@ -17,10 +17,11 @@ HEADS = {
 }
 
 
-def write_with_head(folder, kind, *, shapes=None, nested=None, **changes):
+def write_with_head(folder, kind, *, zeros=False, shapes=None, nested=None, **changes):
     """A shape or a nested key that is given as None is left out."""
     tensors = drafter_shapes() | head_shapes(**HEADS[kind]) | (shapes or {})
-    write_random(folder / "model.safetensors", {k: v for k, v in tensors.items() if v})
+    write = write_sparse if zeros else write_random
+    write(folder / "model.safetensors", {k: v for k, v in tensors.items() if v})
     name = "Domino" if kind == "domino" else "DSpark"
     own = {"projector_type": name.lower(), **HEADS[kind], **(nested or {})}
     own = {key: value for key, value in own.items() if value is not None}

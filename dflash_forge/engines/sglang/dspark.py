@@ -80,6 +80,7 @@ SUPPORT = VariantSupport(
 )
 
 DSPARK_FAULTS = (
+    heads.under_dflash_class(effect="ruins", source="srt/models/dflash.py"),
     heads.anchor_always_drafts(since="0.5.16", fixed="0.5.19", source=_MODEL),
     heads.mask_file_ignored(source=_MODEL),
     KnownFault(

@@ -65,6 +65,7 @@ HEAD_FAULTS = (
     heads.anchor_always_drafts(
         since="0.25.0", fixed="0.27.0", source="v1/worker/gpu/spec_decode/dspark/speculator.py"
     ),
+    heads.under_dflash_class(effect="stops", source="model_executor/models/qwen3_dflash.py"),
     heads.no_domino(source="model_executor/models/qwen3_dflash.py"),
     heads.mask_file_ignored(source=_MODEL),
     KnownFault(

@@ -34,6 +34,7 @@ GPU_PASS_POSITIONS = 2048
 class Drafter(nn.Module, Proposer):
     layer_class: type[Layer] = Layer
     unused_tensors: tuple[str, ...] = ()  # a checkpoint may hold them; no draft depends on them
+    takes_first_of_equals = True  # as argmax does
     fills_trees = True  # each slot has a distribution of its own, as DDTree needs
 
     def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
@@ -200,5 +201,8 @@ class Replay(ReplayDrafts):
     def ranks_within(self, logits: Tensor, tokens: Tensor, count: int) -> Tensor:
         """Whether each token is among the `count` highest of `logits`, which span `used_ids`."""
         is_token = self.used_ids == tokens[..., None]
-        better = logits > (logits * is_token).sum(-1, keepdim=True)
+        own = (logits * is_token).sum(-1, keepdim=True)
+        better = logits > own
+        if self.drafter.takes_first_of_equals:
+            better |= (logits == own) & (is_token.cumsum(-1) == 0)
         return is_token.any(-1) & (better.sum(-1) < count)

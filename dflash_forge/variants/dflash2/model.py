@@ -74,6 +74,7 @@ class ConvLayer(Layer):
 
 class Drafter(dflash.Drafter):
     layer_class = ConvLayer
+    takes_first_of_equals = False  # topk leaves their order open
     fills_trees = False
     shortlist_size: int
 

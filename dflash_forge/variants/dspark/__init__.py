@@ -46,6 +46,7 @@ VARIANT = Variant(
             FLAG,
             "whether there is a confidence_head",
             off=False,
+            also_read=(f"{NESTED}.use_confidence_head",),  # ModelOpt's
             gguf="has_confidence_head",
         ),
         _field("confidence_head_with_markov", FLAG, "confidence_head columns", off=False),
@@ -59,6 +60,7 @@ VARIANT = Variant(
     own_keys=("markov_", "confidence_head_", "dspark_"),
     defaults={"sample_from_anchor": True},
     anchor_keys=("sample_from_anchor", f"{NESTED}.sample_from_anchor"),
+    other_anchor_key=f"{NESTED}.shift_label",  # ModelOpt's
     speculators_class="DSparkSpeculatorConfig",
     speculators_architecture="DSparkDraftModel",
     has_other_forms=True,
