@@ -13,7 +13,7 @@ from dflash_forge.config.field import NESTED
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.config.rope import ROPE_KEYS
-from dflash_forge.config.speculators import LAYERS
+from dflash_forge.config.speculators import LAYERS, TAPS
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.infer.overrides import impossibility
 from dflash_forge.targets.facts import TargetFacts
@@ -21,6 +21,10 @@ from dflash_forge.variants.registry import FIELDS, TABLE, variant_named
 
 _OTHERS_SECTION = re.compile(r"target|verifier|teacher|base_model|data(set|loader|$)|tokenizer")
 _PARTS_OF_A_CONFIG = (NESTED, LAYERS, "rope_parameters", "rope_scaling", "speculators_config")
+_CONFIG_KEYS = {
+    *(place for field in FIELDS.values() for place in field.read),
+    *(*_PARTS_OF_A_CONFIG, TAPS, f"eagle_{TAPS}"),
+}
 # SpecForge, TorchSpec and ModelOpt put the method's name before a setting's.
 _METHOD = re.compile(r"^(dflash2?|dspark|domino)_(?!config$)")
 _SIZES = ("hidden_size", "num_hidden_layers", "intermediate_size")
@@ -37,8 +41,14 @@ def recorded_fields(
     own = {field.name for field in variant_named(anatomy.variant).fields}
     wanted = [n for n in TABLE.fixed_by("training") if n in own or n not in TABLE.variant_fields]
     for where, section in _sections(anatomy.settings):
+        usual = _with_usual_keys(section, geometry)
+        if not usual.keys() & _CONFIG_KEYS:
+            continue
+        # Training arguments use some of a config's keys in their own way, as in dtype="bf16".
+        faults = {k: f for k in usual if k in _CONFIG_KEYS and (f := _fault(k, usual[k], where))}
+        objections += [fault for key, fault in faults.items() if key in wanted or key == NESTED]
         try:
-            stated = read_spec(_with_usual_keys(section, geometry), where, TABLE)
+            stated = read_spec({k: v for k, v in usual.items() if k not in faults}, where, TABLE)
         except ForgeError as failure:
             objections.append(failure.finding.message)
             continue
@@ -85,6 +95,14 @@ def _with_usual_keys(section: dict[str, Any], geometry: Geometry) -> dict[str, A
     if section.get("strategy") == "dspark":  # SpecForge trains no other way, whatever the head
         named["sample_from_anchor"] = True
     return section | named
+
+
+def _fault(key: str, value: Any, where: str) -> str | None:
+    try:
+        read_spec({key: value}, where, TABLE)
+    except ForgeError as failure:
+        return failure.finding.message
+    return None
 
 
 def _problem(name: str, value: Any, geometry: Geometry, target: TargetFacts) -> str | None:

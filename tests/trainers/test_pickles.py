@@ -226,7 +226,12 @@ def from_trainer(source, tmp_path):
     "settings",
     [
         {f"dflash_{name}": value for name, value in TRUTH.items()},
-        {"args": argparse.Namespace(**TRUTH, output=Path("runs"))},
+        {
+            "args": argparse.Namespace(
+                **TRUTH, output=Path("runs"), dtype="bf16", eos_token_id="</s>"
+            )
+        },
+        {"config": NESTED, "losses": [0.5] * 1_000_001},
         {"config": NESTED, "target_config": {"rope_theta": 123.0}},
         {"config": {"aux_hidden_state_layer_ids": [3, 4, 11], "mask_token_id": 77}, "args": TRUTH},
     ],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from dflash_forge.checkpoint.pickles.loader import Record
@@ -25,15 +25,18 @@ def is_training_state(place: Place) -> bool:
 
 
 def leaves(saved: Any, origin: str) -> Iterator[tuple[Place, Any]]:
-    """Every value that is no container, and every list of plain values."""
+    """Every value that is no container, and every short list of plain values."""
     pending: list[tuple[Place, Any]] = [((), saved)]
     seen = 0
     while pending:
         place, value = pending.pop()
         if isinstance(value, Record):
             value = value.state if isinstance(value.state, dict) else {}
-        if isinstance(value, list | tuple) and not _is_setting(value):
-            value = dict(enumerate(value))
+        if isinstance(value, list | tuple):
+            if len(value) > _LONGEST_LIST and _are_plain(value[:_LONGEST_LIST]):
+                continue  # a history of losses, or a random state
+            if not _are_plain(value):
+                value = dict(enumerate(value))
         if not isinstance(value, dict):
             yield place, value
         elif len(place) < _DEPTH:
@@ -99,7 +102,11 @@ def _dotted(place: Place) -> str:
     return ".".join(place) or "the top level"
 
 
+def _are_plain(values: Sequence[Any]) -> bool:
+    return all(isinstance(value, int | float | str) for value in values)
+
+
 def _is_setting(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return len(value) <= _LONGEST_LIST and all(isinstance(x, int | float | str) for x in value)
+        return len(value) <= _LONGEST_LIST and _are_plain(value)
     return value is None or isinstance(value, int | float | str)
