@@ -56,6 +56,26 @@ def test_each_engine_has_the_line_and_release_of_its_own_export(pair, tmp_path, 
         assert forge(*words).status == 0
 
 
+def test_the_card_shows_what_tune_measured(pair, tmp_path):
+    options = ["--target", pair[1], "--max-new-tokens", 8, "--time-here", "--json"]
+    (tmp_path / "prompts.txt").write_text("one prompt\nanother\n")
+    tuned = forge("tune", pair[0], "--prompts", tmp_path / "prompts.txt", *options)
+    (tmp_path / "tune.json").write_text(tuned.stdout)
+    card = card_of(pair, tmp_path / "out", "--figures", tmp_path / "tune.json")
+    assert tuned.json["counts"]
+    for count in tuned.json["counts"]:
+        assert f" | {count['acceptance_length']:.2f} | {count['speedup']:.2f}x |" in card.text
+
+
+def test_an_engine_with_a_known_fault_gets_a_caution(qwen36_weights, tmp_path):
+    options = {"engine": "vllm", "target": "Qwen/Qwen3.6-27B", "card": True}
+    export(qwen36_weights, tmp_path / "out", **options)
+    text = (tmp_path / "out" / "README.md").read_text()
+    assert "--engine z-lab` warns of" in text  # its loop cannot rewind a recurrent target
+    assert "--engine vllm` warns of" not in text
+    assert "matched by shape alone" in text
+
+
 def test_a_target_without_a_hub_id_is_not_named(pair, tmp_path):
     target = save_target(random_target(), tmp_path / "my-secret-tune")
     report = export(pair[0], tmp_path / "out", engine="vllm", target=target, card=True)

@@ -51,7 +51,10 @@ class Card:
     @property
     def findings(self) -> list[Finding]:
         message = f"{self.target.name} has no known hub id, so the card says {_UNNAMED} for it."
-        fix = "Pass the target's hub id as --target, or fill it in before you publish."
+        fix = (
+            "Pass the target's hub id as --target. Otherwise fill it in before you publish, in the "
+            "card and where config.json names the target."
+        )
         return [] if self.base_model else [warning("card-target-unnamed", message, fix)]
 
     def text(self, reports: Sequence[files.PathLike]) -> str:
@@ -83,8 +86,13 @@ class Card:
         spec = self.deployment.spec
         rows = [f"| `{name}` | {json.dumps(spec.get(name))} |" for name in _SHOWN]
         lines = ["| Field | Value |", "| --- | --- |", *rows]
-        assumed = note_if_readable(spec.extras).assumed
-        if names := [f"`{name}`" for name in spec.values if name in assumed]:
+        note = note_if_readable(spec.extras)
+        if note.weights == "published" and not note.measured:
+            lines += [
+                "",
+                "The taps and the mask are a published drafter's, matched by shape alone.",
+            ]
+        if names := [f"`{name}`" for name in spec.values if name in note.assumed]:
             lines += ["", f"These values are assumed, not measured: {', '.join(names)}."]
         return "\n".join(lines)
 
@@ -129,8 +137,11 @@ class Card:
         notes = [f"Needs {engine.title} {plan.minimum_version.version} or later."]
         if is_gguf:
             notes.append(f"`{TARGET_PLACEHOLDER}` stands for the target's own GGUF file.")
-        if any(found.code == "engine-will-ignore" for found in checks.engine_findings(plan)):
-            notes.append("It ignores a part of this drafter, so acceptance may be lower.")
+        # The findings' own words may hold paths.
+        cautions = {f.code for f in checks.engine_findings(plan) if f.severity == "warning"}
+        if cautions:
+            check = forge_command("validate", ".", "--target", target, "--engine", engine.name)
+            notes.append(f"**Caution:** `{check}` warns of {', '.join(sorted(cautions))}.")
         return "\n".join(
             [f"### {engine.title}", "", " ".join(notes), "", "```sh", *commands, "```"]
         )

@@ -51,6 +51,7 @@ class _Count(msgspec.Struct):
     drafts: int
     acceptance_length: float
     speedup: float | None
+    timed: bool
 
 
 class _Tune(msgspec.Struct, tag_field="format", tag="dflash-forge-tune"):
@@ -69,15 +70,17 @@ def figures(path: Path, spec: ResolvedConfig, target: TargetFacts) -> str:
         raise _unusable(path, f"is not a smoke or tune report of this release: {failure}") from None
     if not goes_by(target, report.target):
         raise _unusable(path, f"was measured on {report.target}, not on {target.name}")
+    is_same_copy = report.target in (target.name, target.hub_id)
+    caveat = "" if is_same_copy else "\n\nThe target was another copy, perhaps a quantized one."
     if isinstance(report, _Tune):
         if not report.counts:
             raise _unusable(path, "holds no acceptance figures")
-        return _tune_figures(report)
+        return _tune_figures(report) + caveat
     measured = read_spec(report.config, str(path), TABLE)
     for name in _MUST_AGREE:
         if measured.get(name) is not None and not same(measured.get(name), spec.get(name)):
             raise _unusable(path, f"was measured with another {name} than the exported one")
-    return _smoke_figures(report)
+    return _smoke_figures(report) + caveat
 
 
 def _smoke_figures(report: _Smoke) -> str:
@@ -104,6 +107,7 @@ def _tune_figures(report: _Tune) -> str:
     ]
     for count in report.counts:
         speedup = "not timed" if count.speedup is None else f"{count.speedup:.2f}x"
+        speedup += " (estimated)" if count.speedup and not count.timed else ""
         mark = " (recommended)" if count.drafts == report.recommended_drafts else ""
         lines.append(f"| {count.drafts}{mark} | {count.acceptance_length:.2f} | {speedup} |")
     if report.recommended_drafts == 0:
