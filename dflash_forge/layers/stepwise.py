@@ -43,6 +43,8 @@ class Step:
 
 
 class StepwiseDrafter(nn.Module, Proposer):
+    unused_tensors: tuple[str, ...] = ()
+
     def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
         super().__init__()
         self.spec, self.vocabulary, self.rope = spec, vocabulary, Rope(spec)

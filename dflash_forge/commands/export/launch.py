@@ -92,7 +92,7 @@ def _draft_count(drafts: int | None, spec: ResolvedConfig) -> int:
         raise ForgeError(
             "drafts-invalid",
             f"A block of {spec.block_size} holds 1 to {most} drafts, not {drafts}.",
-            "Pass a number in that range, or leave --drafts out.",
+            "Give `export --drafts` a number in that range, or leave it out.",
         )
     return most if drafts is None else int(drafts)
 
