@@ -40,6 +40,7 @@ def printed_commands(text: str) -> Iterator[str]:
 class Follower:
     run: Callable[[Sequence[str]], tuple[int, str, str]]
     known: Mapping[str, str]  # what the user can put for a word in capitals, such as DRAFTER
+    folder: Path = Path()  # that the commands run in
     steps: list[Step] = field(default_factory=list)
 
     def type(self, command: str) -> Step:
@@ -47,7 +48,9 @@ class Follower:
         words = [self.known.get(word, word) for word in shlex.split(line)[1:]]
         step = Step(words, *self.run(words))
         if redirection:
-            Path(*shlex.split(redirection)).write_text(step.stdout, encoding="utf-8")
+            self.folder.joinpath(*shlex.split(redirection)).write_text(
+                step.stdout, encoding="utf-8"
+            )
         self.steps.append(step)
         return step
 
@@ -59,6 +62,8 @@ class Follower:
             step = self.type(command)
             if step.name == "export" and step.status == 0:
                 return step
+            if step.name in ("recover", "infer-config"):  # a new config is worth measuring again
+                typed = {each for each in typed if each.split()[1] != "smoke"}
             advice = "" if " > " in command else step.stdout + step.stderr
             pending = [each for each in (*printed_commands(advice), *pending) if each not in typed]
         raise RuntimeError(f"The advice led to no export:\n{self.transcript}")

@@ -2,29 +2,36 @@
 
     python -m benchmarks.llama_cpp PATH_TO_LLAMA_CPP
 
-Exits with 1 unless the true config is within 10% of smoke and each wrong one is blamed on the
-engine's copy.
+Exits with 1 unless the true config is within 10% of smoke, each wrong one is blamed on the engine's
+copy, and the tool's own advice cures a server with wrong taps.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import shlex
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.following import Follower
 from benchmarks.measure import FORGE
 from dflash_forge.checkpoint.download import local_copy
+from dflash_forge.commands.export.launch import TARGET_PLACEHOLDER
 from dflash_forge.commands.inputs import require_config
 from dflash_forge.config.zlab import write_zlab
 from dflash_forge.findings import ForgeError
+from dflash_forge.io.advice import RECOVERED_NAME
 from dflash_forge.server.client import Client
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
@@ -34,6 +41,7 @@ CONFIGS = {
     "`mask_token_id` 0": {"mask_token_id": 0},
     "`rope_theta` 100": {"rope_theta": 100.0},
 }
+WRONG_TAPS = (0, 1, 2, 3)
 _CONVERTER = "convert_hf_to_gguf.py"
 _START_SECONDS = 300
 
@@ -84,6 +92,80 @@ def _is_ready(url: str) -> bool:
     return False
 
 
+@dataclass(frozen=True)
+class Bench:
+    binary: Path
+    target_gguf: Path
+    drafter: Path
+    threads: str
+    work: Path
+
+    def config(self, path: Path, **changes: object) -> Path:
+        spec = require_config(self.drafter).spec.replace(**changes)
+        path.write_text(json.dumps(write_zlab(spec)))
+        return path
+
+    def export(self, config: Path) -> str:
+        exported = forge(
+            *("export", self.drafter, "--config", config, "--target", TARGET, "--for", "llama.cpp"),
+            *("-o", self.work / "out", "--force"),
+        )
+        return str(exported["command"])
+
+    def serving(self, launch_line: str) -> AbstractContextManager[str]:
+        words = shlex.split(launch_line)[1:]
+        flags = [self.target_gguf if word == TARGET_PLACEHOLDER else word for word in words]
+        return serving([self.binary, *flags, "--threads", self.threads], self.work / "server.log")
+
+
+def diagnoses(bench: Bench, prompts: Path | None) -> bool:
+    """Wrong configs go to the server alone, so the engine's copy is to blame."""
+    given = ("--prompts", prompts) if prompts else ()
+    smoke = forge("smoke", bench.drafter, "--target", TARGET, "--device", "cpu", *given)
+    (report := bench.work / "smoke.json").write_text(json.dumps(smoke))
+    print("| Run | Config | Acceptance length | Steps | Diagnosis |\n|---|---|---|---|---|")
+    print(f"| smoke | true | {smoke['acceptance_length']:.2f} | {smoke['steps']} | |")
+    passed = True
+    for label, changes in CONFIGS.items():
+        with bench.serving(bench.export(bench.config(bench.work / "c.json", **changes))) as url:
+            found = forge("probe", url, "--smoke", report, "--timeout", 600)
+        length, diagnosis = found["acceptance_length"], found["diagnosis"]
+        print(
+            f"| llama.cpp | {label} | {length:.2f} | {found['steps']} | {diagnosis} |", flush=True
+        )
+        close = abs(length / smoke["acceptance_length"] - 1) <= 0.1
+        passed &= diagnosis == "engine" if changes else close
+    return passed
+
+
+def journey(bench: Bench) -> bool:
+    """From a server with wrong taps to a healthy one, by the printed commands alone."""
+    own = shutil.copytree(bench.drafter, bench.work / "drafter")
+    line = bench.export(bench.config(own / "config.json", target_layer_ids=WRONG_TAPS))
+    # smoke's advice names vllm, "or the same for your engine".
+    user = Follower(
+        partial(_typed, bench.work),
+        {"DRAFTER": str(own), "TARGET": TARGET, "vllm": "llama.cpp"},
+        bench.work,
+    )
+    with bench.serving(line) as url:
+        before = forge("probe", url)
+        exported = user.until_exported(f"dflash-forge probe {url}")
+    with bench.serving(exported.launch_line) as url:
+        after = forge("probe", url)
+    print(user.transcript, file=sys.stderr)
+    taps = require_config(own / RECOVERED_NAME).spec.target_layer_ids
+    print(f"\nFollowed: {', '.join(step.name for step in user.steps)}")
+    for label, found in ((WRONG_TAPS, before), (taps, after)):
+        print(f"Taps {label}: {found['acceptance_length']:.2f}, {found['verdict']}")
+    return bool(before["verdict"] != "healthy" and after["verdict"] == "healthy")
+
+
+def _typed(folder: Path, words: Sequence[str]) -> tuple[int, str, str]:
+    done = subprocess.run([*FORGE, *words], cwd=folder, capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("llama_cpp", type=Path, help="a built checkout, or its llama-server")
@@ -91,6 +173,7 @@ def main() -> None:
     parser.add_argument("--drafter", type=Path, default=EXAMPLE)
     parser.add_argument("--prompts", type=Path)
     parser.add_argument("--threads", default="-1")
+    parser.add_argument("--only", choices=("diagnoses", "journey"))
     options = parser.parse_args()
     place = options.llama_cpp.resolve()
     binary = place if place.is_file() else place / "build" / "bin" / "llama-server"
@@ -100,37 +183,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         target_gguf = options.target_gguf or convert_target(place, work / "target.gguf")
-        prompts = ("--prompts", options.prompts) if options.prompts else ()
-        smoke = forge("smoke", options.drafter, "--target", TARGET, "--device", "cpu", *prompts)
-        (work / "smoke.json").write_text(json.dumps(smoke))
-        print("| Run | Config | Acceptance length | Steps | Diagnosis |\n|---|---|---|---|---|")
-        print(f"| smoke | true | {smoke['acceptance_length']:.2f} | {smoke['steps']} | |")
-        passed = True
-        for label, changes in CONFIGS.items():
-            spec = require_config(options.drafter).spec.replace(**changes)
-            (work / "config.json").write_text(json.dumps(write_zlab(spec)))
-            exported = forge(
-                *("export", options.drafter, "--config", work / "config.json", "--target", TARGET),
-                *(
-                    "--for",
-                    "llama.cpp",
-                    "--target-gguf",
-                    target_gguf,
-                    "-o",
-                    work / "out",
-                    "--force",
-                ),
-            )
-            command = [binary, *exported["arguments"][1:], "--threads", options.threads]
-            with serving(command, work / "server.log") as url:
-                found = forge("probe", url, "--smoke", work / "smoke.json", "--timeout", 600)
-            length, diagnosis = found["acceptance_length"], found["diagnosis"]
-            print(
-                f"| llama.cpp | {label} | {length:.2f} | {found['steps']} | {diagnosis} |",
-                flush=True,
-            )
-            close = abs(length / smoke["acceptance_length"] - 1) <= 0.1
-            passed &= diagnosis == "engine" if changes else close
+        bench = Bench(
+            binary, target_gguf.resolve(), options.drafter.resolve(), options.threads, work
+        )
+        passed = options.only == "journey" or diagnoses(bench, options.prompts)
+        passed &= options.only == "diagnoses" or journey(bench)
     sys.exit(0 if passed else 1)
 
 

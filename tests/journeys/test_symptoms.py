@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -43,15 +44,17 @@ def assert_cured(user, exported, version=NEWEST):
     with DecodingVllm(exported.launch_line, version) as server:
         report = forge("probe", server.url, "--json").json
     assert report["verdict"] == "healthy", user.transcript
+    assert all(step.status != 2 for step in user.steps), user.transcript
     folder = json.loads(shlex.split(exported.launch_line)[-1])["model"]
-    with open(f"{folder}/config.json") as file:  # noqa: PTH123
-        assert json.load(file)["dflash_config"]["target_layer_ids"] == list(TAPS)
+    config = json.loads(Path(folder, "config.json").read_text())
+    assert config["dflash_config"]["target_layer_ids"] == list(TAPS)
+    print(user.transcript)
 
 
 def follow_from_a_slow_server(user, line, version):
     with DecodingVllm(line, version) as server:
         exported = user.until_exported(f"dflash-forge probe {server.url}")
-    assert "healthy" not in user.steps[0].stdout.splitlines()[0].lower()
+    assert user.steps[0].status == 1, user.transcript
     return exported
 
 
