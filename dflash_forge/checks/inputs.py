@@ -15,14 +15,14 @@ from dflash_forge.config.bounds import rope_faults
 from dflash_forge.config.compare import same
 from dflash_forge.config.dialects import dialect_of, read_spec
 from dflash_forge.config.model import ResolvedConfig, StatedConfig
-from dflash_forge.config.provenance import RECOVERED_NAME, Note, note_if_readable
+from dflash_forge.config.provenance import Note, note_if_readable
 from dflash_forge.config.resolve import resolve
 from dflash_forge.config.speculators import LAYERS, verifier_name
 from dflash_forge.engines import config_class
 from dflash_forge.engines.effective import Config, EffectiveConfig, NoValue, lookup
 from dflash_forge.engines.registry import home_engine
 from dflash_forge.findings import Finding, ForgeError, Severity, error
-from dflash_forge.io.advice import NextSteps
+from dflash_forge.io.advice import RECOVERED_NAME, NextSteps
 from dflash_forge.references.matching import matching, same_shape
 from dflash_forge.references.records import Reference, all_references
 from dflash_forge.targets.facts import TargetFacts

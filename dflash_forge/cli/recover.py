@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -135,9 +134,7 @@ def _next_steps(out: Console, report: RecoverReport) -> None:
     print_command(out, f"  {steps.smoke()}{raw}")
     if report.only and report.output:
         out.print("Or measure the other values too:")
-        print_command(
-            out, f"  {steps.recover()} -o {shlex.quote(shell_path(report.output))} --force"
-        )
+        print_command(out, f"  {steps.recover('-o', shell_path(report.output), '--force')}")
 
 
 def _changes(out: Console, report: RecoverReport) -> None:

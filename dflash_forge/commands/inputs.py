@@ -18,11 +18,11 @@ from dflash_forge.checkpoint.trainer_files import MODELOPT_STATE
 from dflash_forge.config.dialects import dialect_of, read_spec, recorded_target
 from dflash_forge.config.field import NESTED
 from dflash_forge.config.model import ResolvedConfig, StatedConfig
-from dflash_forge.config.provenance import NOTE_KEY, RECOVERED_NAME
+from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.config.zlab import write_zlab
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.io import files, hub, jsontext, limits
-from dflash_forge.io.advice import NextSteps
+from dflash_forge.io.advice import RECOVERED_NAME, NextSteps
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
 from dflash_forge.variants.registry import TABLE

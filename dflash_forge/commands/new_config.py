@@ -121,7 +121,7 @@ def inferred_config(checkpoint: Checkpoint, anatomy: Anatomy, target: TargetFact
         "config-inferred",
         f"{checkpoint.source} has no config.json, so one was inferred, and not saved beside it. "
         f"{what_is_assumed(inference.fields)}",
-        f"Name another with --config, or write it: `{steps.infer_config()}`",
+        f"Name another config, or write it: `{steps.infer_config()}`",
     )
     raw = build_config(inference.spec, inference.fields, checkpoint, target)
     return ConfigFile("the inferred config", raw, findings=(*inference.findings, notice))

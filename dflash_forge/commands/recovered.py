@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile, require_config
 from dflash_forge.config.compare import comparable, same
-from dflash_forge.config.provenance import RECOVERED_NAME as RECOVERED_NAME
 from dflash_forge.findings import Finding, ForgeError, listed, warning
 from dflash_forge.io import files
-from dflash_forge.io.advice import forge_command, shell_path
+from dflash_forge.io.advice import RECOVERED_NAME, forge_command, shell_path
 from dflash_forge.variants.registry import FIELDS
 
 

@@ -67,7 +67,7 @@ def runnable(checkpoint: Checkpoint, file: ConfigFile | None, target: TargetFact
             message = f"{file.origin} records these values as assumed: {', '.join(assumed)}."
             fix = f"Measure them: `{inputs.next_steps.recover()}`"
             if inputs.is_recovered:
-                fix = "recover could not tell them apart. Take them from the training config."
+                fix = "recover has not settled them. The training config has them."
             findings.append(info("values-assumed", message, fix))
     return Runnable(checkpoint, spec, given.raw, file.origin if file else None, tuple(findings))
 

@@ -13,7 +13,6 @@ Source = Literal["shape", "target", "reference", "assumed", "measured", "user", 
 
 NOTE_KEY = "dflash_forge"
 NOTE_VERSION = 1
-RECOVERED_NAME = "config.recovered.json"  # where recover writes, if config.json exists
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def recorded_fields(
             objections.append(f"{name} is {', but '.join(both)}.")
         else:
             fields[name] = first
-    fix = "That was not used. Give the true value with --set, or let `recover` measure it."
+    fix = "That was not used. Give it with `infer-config --set`, or let `recover` measure it."
     return fields, [warning("trainer-setting-unused", each, fix) for each in objections]
 
 

@@ -5,8 +5,12 @@ from __future__ import annotations
 import os
 import shlex
 from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
 
 from dflash_forge.io import files
+
+RECOVERED_NAME = "config.recovered.json"  # where recover writes, if config.json exists
 
 
 def shell_path(path: files.PathLike) -> str:
@@ -30,14 +34,21 @@ class NextSteps:
     def smoke(self) -> str:
         return self._command("smoke", "--config")
 
-    def recover(self) -> str:
-        return self._command("recover", "--config")
+    def recover(self, *options: str) -> str:
+        """It replaces what an earlier recover wrote, and keeps a backup."""
+        weights = Path(self.weights or "")
+        folder = weights.parent if os.path.isfile(weights) else weights  # noqa: PTH113
+        has_run = files.occupied((folder if files.occupied(weights) else Path()) / RECOVERED_NAME)
+        force = ["--force"] if has_run and "--force" not in options else []
+        return self._command("recover", "--config", *options, *force)
 
     def recover_taps(self) -> str:
-        return self._command("recover", "--config", "--only", "taps")
+        return self.recover("--only", "taps")
 
     def export(self, engine: str) -> str:
-        return self._command("export", "--config", "--for", engine, "-o", f"drafter-for-{engine}")
+        names = (f"drafter-for-{engine}" + (f"-{n}" if n > 1 else "") for n in count(1))
+        folder = next(name for name in names if not files.occupied(Path(name)))
+        return self._command("export", "--config", "--for", engine, "-o", folder)
 
     def infer_config(self, *options: str) -> str:
         """It replaces the config, if there is one, and keeps a backup."""

@@ -24,11 +24,12 @@ OURS = set().union(*FLAGS.values())
 FLAG = re.compile(rf"(?<![\w\]){HOLE}-])(--[a-z][a-z0-9-]*|-[a-z][a-z]?)(?![\w-])")
 COMMAND = re.compile(r"(?:^ *(?:\$ )?|`|: |; )dflash-forge ([a-z][^`;\n]*)", re.MULTILINE)
 OTHER_PROGRAMS = re.compile(r"pip install|hf download|llama-[a-z]+|llama.cpp|ln -s|Start it with")
-# Code that several commands share, and that runs only if the flag was given or could have been.
+# Code that several commands share, and whose message is shown only by those that have the flag.
 BEHIND_A_FLAG = {
     "--set": ("infer.overrides", "infer.fields"),
     "--command": ("commands.launch_line", "engines.vllm.launch_line"),
     "--no-references": ("checks.assumed",),
+    "--server": ("targets.base_model",),
     "--force": ("io.writing",),
     "-v": ("commands.launch_line.switching",),  # docker's
 }
@@ -113,6 +114,17 @@ def test_each_next_step_is_a_whole_command(config):
             ]
             _, command, *words = shlex.split(method(*needed))
             assert "./-odd dir" in PARSERS[command].make_context(command, words).params.values()
+
+
+def test_a_next_step_does_not_run_into_the_output_of_an_earlier_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("d").mkdir()
+    steps = NextSteps("d", "org/target")
+    assert "--force" not in steps.recover()
+    Path("d/config.recovered.json").touch()
+    Path("drafter-for-vllm").mkdir()
+    assert steps.recover_taps().endswith("--force")
+    assert steps.export("vllm").endswith("-o drafter-for-vllm-2")
 
 
 @pytest.mark.parametrize("command", COMMANDS)

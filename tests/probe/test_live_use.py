@@ -16,6 +16,7 @@ from dflash_forge.server.measure import Sample
 from tests.probe.test_probe import CHAT, ENGINES, LENGTH, run
 from tests.support.cli import forge
 from tests.support.engine_servers import LlamaCpp, Sglang, Vllm
+from tests.support.validate import write_drafter
 
 OLD = {"/version": {"version": "0.20.1+cu128"}}
 SYMPTOM = (1, 0, 0, 0, 0, 0) * 4  # with 15 drafts a step, 1.1% of them
@@ -133,6 +134,15 @@ def test_watching_counts_the_traffic_and_sends_nothing(name):
     report = run(server := with_traffic(ENGINES[name]()), "--watch", 0.01).json
     assert (report["acceptance_length"], report["steps"], server.bodies) == (LENGTH, 64, [])
     assert (report["verdict"], report["acceptance_rate"]) == ("healthy", 18 / 56)
+
+
+def test_a_running_server_is_not_told_that_it_fails_to_start(tmp_path):
+    write_drafter(tmp_path / "drafter")
+    options = (tmp_path / "drafter", "--engine", "vllm@0.20.1")
+    assert "engine-token-budget" in forge("validate", *options, "--json").codes
+    codes = run(Vllm(accepted=(0,) * 20), "--config", *options).codes
+    assert "engine-taps-early" in codes
+    assert "engine-token-budget" not in codes
 
 
 def test_watching_says_why_there_is_no_figure():

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from dflash_forge.commands.new_config import shell_path
 from dflash_forge.commands.probe.smoke_report import SmokeResult
 from dflash_forge.commands.probe.suspects import Suspects
 from dflash_forge.engines.server import Counts
 from dflash_forge.findings import Finding, Severity, error, info, warning
 from dflash_forge.io import files
+from dflash_forge.io.advice import NextSteps, shell_path
 from dflash_forge.server.figures import cautious_acceptance, drafts_per_step, length_of
 from dflash_forge.server.identify import Identity
 from dflash_forge.server.measure import Sample
@@ -104,12 +104,9 @@ def _draft_count(drafts: int | None, smoke: SmokeResult, identity: Identity) -> 
 def _recover_advice(smoke: SmokeResult) -> str:
     if smoke.drafter is None:
         return "Run recover on the drafter that smoke measured."
-    words = ["dflash-forge", "recover", shell_path(smoke.drafter)]
-    if smoke.target:
-        words += ["--target", smoke.target]
-    if smoke.config_source and files.occupied(Path(smoke.config_source)):
-        words += ["--config", shell_path(smoke.config_source)]
-    return f"Search for the true config: {shlex.join(words)}"
+    is_file = smoke.config_source and files.occupied(Path(smoke.config_source))
+    steps = NextSteps(smoke.drafter, smoke.target, smoke.config_source if is_file else None)
+    return f"Search for the true config: {steps.recover()}"
 
 
 def _causes(

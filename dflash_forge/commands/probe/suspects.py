@@ -39,8 +39,16 @@ class Suspects:
 
     @property
     def _config_findings(self) -> list[Finding]:
+        """A server that answers has started, so its launch line cures what would stop it."""
         found = self.validation.findings if self.validation else ()
-        return [finding for finding in found if finding.severity != "info"]
+        faults = self.release.engine.known_faults if self.release else ()
+        stops = tuple(f"{self.release} {each.does}" for each in faults if each.effect == "stops")
+        return [
+            finding
+            for finding in found
+            if finding.severity == "error"
+            or (finding.severity == "warning" and not finding.message.startswith(stops))
+        ]
 
     @property
     def causes(self) -> list[str]:
@@ -58,7 +66,7 @@ class Suspects:
             return f"The server speculates with {self.other_method}; the thresholds are DFlash's."
         if self._has_workaround():
             return (
-                f"Upgrade {self.release}, or serve an export that works around its faults: "
+                f"Upgrade {self.release}, or serve an export that works around what it can: "
                 f"`{self._steps().export(self.engine)}`. If it stays low: {self._smoke()}"
             )
         if self._config_findings:
@@ -91,9 +99,11 @@ class Suspects:
         return NextSteps(self.checked, self.validation.target)
 
     def _smoke(self) -> str:
+        url = shlex.quote(self.url)
         return (
-            f"{self._steps().smoke()} --json > smoke.json; "
-            f"dflash-forge probe {shlex.quote(self.url)} --smoke smoke.json"
+            f"`{self._steps().smoke()} --json > smoke.json; "
+            f"dflash-forge probe {url} --smoke smoke.json`. If the server leaves no room for the "
+            f"target, give `smoke` --server {url}."
         )
 
     def _fixed_since(self) -> list[Finding]:

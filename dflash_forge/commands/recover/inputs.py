@@ -21,12 +21,12 @@ from dflash_forge.commands.new_config import (
     config_path,
     loading_advice,
 )
-from dflash_forge.commands.recovered import RECOVERED_NAME
 from dflash_forge.commands.running import open_local
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.findings import Finding, ForgeError
 from dflash_forge.io import files, hub, jsontext
+from dflash_forge.io.advice import RECOVERED_NAME
 from dflash_forge.io.writing import Output
 from dflash_forge.progress import Progress
 

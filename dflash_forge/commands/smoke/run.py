@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import chain
@@ -60,8 +59,7 @@ class Run:
         self.unused = (
             unused_recovered(file, checkpoint, ["smoke", *words, "--config"]) if checkpoint else []
         )
-        words += ["--config", shell_path(config)] if config else []
-        self.recover = shlex.join(["dflash-forge", "recover", *words])
+        self.recover = NextSteps(weights, self.facts.name, config).recover()
         self.export = NextSteps(weights, self.facts.name, config).export("vllm")
 
     def measure(self, source: TextSource, request: Request, save: Output | None) -> SmokeReport:
