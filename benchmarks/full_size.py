@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 import tempfile
 import time
@@ -21,8 +20,8 @@ from pathlib import Path
 
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, models, pre_tokenizers
 
+from benchmarks.llama_cpp import TARGET
 from benchmarks.measure import FORGE, measure
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_shards, write_sparse
 
@@ -56,10 +55,8 @@ def write_target(folder: Path, depth: int) -> Shapes:
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     config.save_pretrained(folder)
     write_shards(folder, shapes, 15)
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(1000)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    tokenizer = hf.AutoTokenizer.from_pretrained(TARGET)
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     tokenizer.save_pretrained(folder)
     return shapes
 
@@ -82,12 +79,13 @@ def write_drafter(folder: Path, depth: int) -> Shapes:
 
 
 def write_text(path: Path) -> None:
-    def turn(role: str, first: int, count: int) -> dict[str, str]:
-        return {"role": role, "content": " ".join(f"w{first + n}" for n in range(count))}
+    def turn(role: str, word: str, count: int) -> dict[str, str]:
+        return {"role": role, "content": f" {word}" * count}  # a token each
 
+    words = ("one", "two", "three", "four", "five", "six", "seven", "eight")
     conversations = [
-        {"messages": [turn("user", 100 * n, count), turn("assistant", 100 * n + 50, REPLY_TOKENS)]}
-        for n, count in enumerate(PROMPT_TOKENS)
+        {"messages": [turn("user", word, count), turn("assistant", word, REPLY_TOKENS)]}
+        for word, count in zip(words, PROMPT_TOKENS, strict=True)
     ]
     path.write_text(json.dumps(conversations))
 
@@ -135,9 +133,8 @@ def run(work: Path, depth: int, options: list[str]) -> bool:
     wall_rate, processor_rate = float32_rates()
     reading = 2 * sum(map(prod, target.values())) / reading_rate(work / "target")
     smoke = [*FORGE, "smoke", work / "drafter", "--target", work / "target", "--device", "cpu"]
-    before = sum(os.times()[2:4])
     done = measure([*smoke, "--text", work / "text.json", "--json", *options])
-    used, report = sum(os.times()[2:4]) - before, json.loads(done.stdout)
+    report = json.loads(done.stdout)
     if done.status > 1:
         sys.exit(done.stdout)
     ours, drafters = operations(target, drafter, report["steps"])
@@ -146,7 +143,7 @@ def run(work: Path, depth: int, options: list[str]) -> bool:
     print(
         f"| {depth} | {report['target_passes']} | {gigabytes:.1f} GB "
         f"| {ours / 1e12:.1f} + {drafters / 1e12:.1f} | {done.seconds:.0f} s | {floor:.0f} s "
-        f"| {used:.0f} s | {processor_floor:.0f} s |",
+        f"| {done.cpu_seconds:.0f} s | {processor_floor:.0f} s |",
         flush=True,
     )
     is_quick = done.seconds <= MOST_FLOORS * floor
