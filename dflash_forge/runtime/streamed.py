@@ -27,7 +27,7 @@ from dflash_forge.runtime.target_weights import TargetWeights
 from dflash_forge.runtime.trace import is_finite
 
 BATCH_POSITIONS = 2048
-MOST_PADDING = 32  # positions of one text; beyond that, another batch costs less
+MOST_PADDING = 48  # positions of one text; beyond that, another batch costs less
 LOGIT_VALUES = 1 << 26  # computed at once
 
 Take = Callable[[int, list[Tensor]], None]  # a layer, and its states [tokens, hidden] of each text

@@ -81,10 +81,12 @@ class TargetFiles:
 
     def vocabulary(self) -> tuple[Tensor, Tensor]:
         """The embedding and the output head, decoded. One tensor twice if they are tied."""
-        weights = self.weights
-        rows = weights.read(weights.embedding, weights.stored_dtype)
-        is_tied = weights.head == weights.embedding
-        return rows, rows if is_tied else weights.read(weights.head, weights.stored_dtype)
+        weights, reader = self.weights, Reader("cpu")
+        tables = {
+            name: weights.by_name[name].read_or_map(reader, weights.stored_dtype)
+            for name in {weights.embedding, weights.head}
+        }
+        return tables[weights.embedding], tables[weights.head]
 
 
 def planned_weights(facts: TargetFacts) -> TargetWeights:

@@ -105,7 +105,7 @@ class TargetWeights:
                 elif self.stays_lazy(name, lazy_matrices=lazy):
                     vars(owner)[leaf] = LazyWeight(weight, empty.dtype, device)
                 else:
-                    vars(owner)[leaf] = weight.read(Reader(device), empty.dtype)
+                    vars(owner)[leaf] = weight.read_or_map(Reader(device), empty.dtype)
             yield
         finally:
             for _, owner, leaf in places:

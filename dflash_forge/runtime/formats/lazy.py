@@ -63,6 +63,9 @@ class LazyWeight:
         return function(*map(plain, args), **{k: plain(v) for k, v in (kwargs or {}).items()})
 
     def _product(self, hidden: Tensor, bias: Tensor | None = None) -> Tensor:
-        pieces = self._weight.pieces(Reader(self.device, self._held))
+        reader = Reader(self.device, self._held)
+        if (whole := self._weight.in_place(reader, self.dtype)) is not None:
+            return F.linear(hidden, whole, bias)
+        pieces = self._weight.pieces(reader)
         product = torch.cat([F.linear(hidden, piece.to(self.dtype)) for piece in pieces], dim=-1)
         return product if bias is None else product + bias

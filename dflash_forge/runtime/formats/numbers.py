@@ -35,6 +35,11 @@ class Plain(Weight):
             return look_up(_byte_floats(self.stored.dtype, reader.device), values)
         return values
 
+    def in_place(self, reader: Reader, dtype: torch.dtype) -> Tensor | None:
+        if reader.device.type != "cpu" or FLOATS.get(self.stored.dtype) != dtype:
+            return None
+        return reader.in_place(self.stored)
+
     def read_into(self, result: Tensor, reader: Reader, rows: Tensor | None = None) -> Tensor:
         if rows is None and not self.quantized:
             return result.copy_(reader.in_place(self.stored))

@@ -74,6 +74,15 @@ class Weight(ABC):
         """For a format that does not keep the shape in its header: this weight, in the model's."""
         return self
 
+    def in_place(self, reader: Reader, dtype: torch.dtype) -> Tensor | None:
+        """The stored values themselves, if they need neither decoding nor moving."""
+        return None
+
+    def read_or_map(self, reader: Reader, dtype: torch.dtype) -> Tensor:
+        """Filling fresh memory can take as long as the product that follows."""
+        mapped = self.in_place(reader, dtype)
+        return self.read(reader, dtype) if mapped is None else mapped
+
     def pieces(self, reader: Reader, rows: Tensor | None = None) -> Iterator[Tensor]:
         if rows is None:
             rows = torch.arange(self.shape[0], device=reader.device)
