@@ -44,6 +44,13 @@ def conversations_from(
 
 
 def _conversation(entry: Any, place: str) -> tuple[Prompt, Reply]:
+    if _uses_tools(entry):
+        raise ForgeError(
+            "text-invalid",
+            f"{place} uses tools, whose definitions and calls are not rendered here, "
+            "so its tokens would not be those that the target saw.",
+            "Keep the conversations without tools.",
+        )
     match entry:
         case {"messages": [*turns, {"role": "assistant"} as last]} if turns:
             content = last.get("content") or ""  # null where the reply ended while reasoning
@@ -56,3 +63,11 @@ def _conversation(entry: Any, place: str) -> tuple[Prompt, Reply]:
         f"{place} is not a conversation that ends in the assistant's reply.",
         _FORMAT,
     )
+
+
+def _uses_tools(entry: Any) -> bool:
+    match entry:
+        case {"messages": [*turns]}:
+            calls = (turn.get("tool_calls") for turn in turns if isinstance(turn, Mapping))
+            return bool(entry.get("tools")) or any(calls)
+    return False
