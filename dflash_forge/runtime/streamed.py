@@ -22,7 +22,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from dflash_forge.findings import ForgeError
 from dflash_forge.progress import Progress, silent
 from dflash_forge.runtime.quiet import quiet_transformers
-from dflash_forge.runtime.target import NORMED, Target
+from dflash_forge.runtime.target import NORMED, Target, states_of
 from dflash_forge.runtime.target_weights import TargetWeights
 from dflash_forge.runtime.trace import is_finite
 
@@ -84,7 +84,7 @@ class StreamedTarget:
             rows = {
                 index: states[: len(texts[index])]
                 for batch, output in zip(batches, outputs, strict=True)
-                for index, states in zip(batch, _states(output), strict=True)
+                for index, states in zip(batch, states_of(output), strict=True)
             }
             return [rows[index] for index in range(len(texts))]
 
@@ -117,7 +117,10 @@ class StreamedTarget:
 
     @property
     def has_final_norm(self) -> bool:
-        return isinstance(getattr(self.target.decoder, "norm", None), nn.Module)
+        """Whether that alone lies between the last layer's states and the head."""
+        decoder: Any = self.target.decoder
+        mixes_streams = getattr(decoder.config, "hc_mult", 1) > 1  # as DeepSeek-V4 does
+        return isinstance(getattr(decoder, "norm", None), nn.Module) and not mixes_streams
 
     @torch.inference_mode()
     def final_norm(self, states: Tensor) -> Tensor:
@@ -145,7 +148,7 @@ class StreamedTarget:
             suppress(_Answered),
         ):
             self.target.decoder(input_ids=tokens.to(self.device), use_cache=False)
-        if not is_finite(_states(carry.outputs[number])):
+        if not is_finite(states_of(carry.outputs[number])):
             raise ForgeError(
                 "target-not-finite",
                 f"The states of the target's layer {carry.done} are not finite in "
@@ -193,11 +196,6 @@ def _replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         del module.forward
-
-
-def _states(output: Any) -> Tensor:
-    states: Tensor = output if isinstance(output, Tensor) else output[0]
-    return states
 
 
 def _padded(texts: Sequence[list[int]]) -> Tensor:

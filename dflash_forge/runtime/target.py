@@ -32,6 +32,20 @@ def layers_for(taps: Iterable[int], depth: int, *, raw_last: bool = False) -> tu
     return tuple(NORMED if tap == depth - 1 and not raw_last else tap for tap in taps)
 
 
+def states_of(output: Any) -> Tensor:
+    """[batch, count, hidden], from what a layer or the decoder returns."""
+    states: Tensor = output if isinstance(output, Tensor) else output[0]
+    if states.ndim != 3:
+        raise ForgeError(
+            "target-unsupported",
+            "The target's layers pass on several states for each token, "
+            "and its engine decides how a drafter sees them.",
+            "Let vLLM compute the states, with `dflash-forge trace --states`, "
+            "or measure the running pair with `dflash-forge probe`.",
+        )
+    return states
+
+
 class Target:
     def __init__(self, model: Any, device: torch.device | str = "cpu") -> None:
         self.model = model.eval().requires_grad_(False)
@@ -99,7 +113,7 @@ class Target:
         """Pass these layers' outputs [batch, count, hidden] to `take`. No other one is kept."""
 
         def hook(layer: int) -> Callable[[Any, Any, Any], None]:
-            return lambda _, __, out: take(layer, out if isinstance(out, Tensor) else out[0])
+            return lambda _, __, out: take(layer, states_of(out))
 
         with ExitStack() as hooks:
             for layer in set(layers):

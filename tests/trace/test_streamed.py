@@ -12,7 +12,7 @@ from dflash_forge.runtime.devices import Machine, Request
 from dflash_forge.runtime.greedy import Batching, Choosing, extend
 from dflash_forge.runtime.stream_plan import TargetSize, stream_setting
 from dflash_forge.runtime.streamed import StreamedTarget
-from dflash_forge.runtime.target import NORMED
+from dflash_forge.runtime.target import NORMED, Target
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.targets.load import load_target
 from tests.support import targets
@@ -71,6 +71,19 @@ def test_only_one_layer_is_in_memory_and_deeper_ones_are_not_run(tmp_path):
         layer.mlp.register_forward_hook(lambda *_, index=index: ran.add(index))
     target.run(TEXTS, [0, 2], lambda *_: None, progress=look)
     assert (held, ran) == ({1}, {0, 1, 2})
+
+
+def test_a_target_with_several_streams_is_refused_by_both_ways_of_tapping(tmp_path):
+    sizes = {"head_dim": 64, "num_key_value_heads": 1, "q_lora_rank": 16, "o_lora_rank": 16}
+    sizes |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    config = hf.AutoConfig.for_model("deepseek_v4", **targets._SIZES | sizes, o_groups=2)
+    model = hf.AutoModelForCausalLM.from_config(config)
+    target = streamed(model, tmp_path)
+    assert not target.has_final_norm
+    with pytest.raises(ForgeError, match="several states"):
+        target.run(TEXTS, [0], lambda *_: None)
+    with Target(model).capture([0], print), pytest.raises(ForgeError, match="several states"):
+        model(torch.tensor(TEXTS[:1]))
 
 
 def test_states_that_overflow_name_their_layer(tmp_path):
