@@ -108,13 +108,17 @@ def seconds_for(size: TargetSize, setting: Setting, tokens: int, new: int, read:
 @cache
 def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Operations a second, from products that grow until one can be timed."""
-    for width in (256, 512, 1024, 2048, 4096, 8192):
+    for width in (1024, 2048, 4096, 8192):
         rows = torch.ones(512, width, device=device, dtype=dtype)
         weight = torch.ones(width, width, device=device, dtype=dtype)
-        for _ in range(2):  # the first chooses a kernel
-            began = time.perf_counter()
-            (rows @ weight.T)[0, 0].item()
-            seconds = time.perf_counter() - began
-        if seconds > 0.02:
+        # The first chooses a kernel, and on a busy host any may wait for a core.
+        seconds = min(_product_seconds(rows, weight) for _ in range(3))
+        if seconds > 0.01:
             break
     return 2 * len(rows) * weight.numel() / seconds
+
+
+def _product_seconds(rows: torch.Tensor, weight: torch.Tensor) -> float:
+    began = time.perf_counter()
+    (rows @ weight.T)[0, 0].item()
+    return time.perf_counter() - began

@@ -24,6 +24,7 @@ from dflash_forge.progress import Progress, silent
 from dflash_forge.runtime.quiet import quiet_transformers
 from dflash_forge.runtime.target import NORMED, Target, states_of
 from dflash_forge.runtime.target_weights import TargetWeights
+from dflash_forge.runtime.threads import spare_threads
 from dflash_forge.runtime.trace import is_finite
 
 BATCH_POSITIONS = 2048
@@ -89,7 +90,7 @@ class StreamedTarget:
             return [rows[index] for index in range(len(texts))]
 
         self.passes += carry.done < depth
-        with self.weights_in_files():
+        with self.weights_in_files(), spare_threads() as threads:
             for layer in range(carry.done, depth):
                 # Decoding a layer beforehand pays only if it is used more than once.
                 module, lazy = self.target.layers[layer], len(batches) == 1
@@ -97,6 +98,7 @@ class StreamedTarget:
                     for number, batch in enumerate(tokens):
                         done = layer * len(tokens) + number
                         progress("Running the target, layer by layer", done, depth * len(tokens))
+                        threads.adjust()
                         self._advance(batch, carry, number)
                 carry.done += 1
                 if layer in layers:
