@@ -12,6 +12,8 @@ from torch.nn import functional as F
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.runtime.formats.weight import Reader, Weight
 
+PRODUCT_ROWS = 256  # of a piece; with these a CPU multiplies at its full rate
+
 
 class LazyWeight:
     """Stands where a module's parameter stood, so transformers' own forward code runs on it.
@@ -66,6 +68,8 @@ class LazyWeight:
         reader = Reader(self.device, self._held)
         if (whole := self._weight.in_place(reader, self.dtype)) is not None:
             return F.linear(hidden, whole, bias)
-        pieces = self._weight.pieces(reader)
+        # Each piece reads all of `hidden` again, which must not outweigh the piece itself.
+        fewest = max(min(hidden.shape[:-1].numel(), PRODUCT_ROWS), 1)
+        pieces = self._weight.pieces(reader, fewest_rows=fewest)
         product = torch.cat([F.linear(hidden, piece.to(self.dtype)) for piece in pieces], dim=-1)
         return product if bias is None else product + bias

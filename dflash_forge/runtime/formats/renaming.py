@@ -98,9 +98,9 @@ class _Converted(Weight):
         self.parts = tuple(part for weight in sources for part in weight.parts)
         self.quantized = any(weight.quantized for weight in sources)
 
-    def pieces(self, reader: Reader, rows: Tensor | None = None) -> Any:
+    def pieces(self, reader: Reader, rows: Tensor | None = None, fewest_rows: int = 1) -> Any:
         if self.conversion.stacks_experts:
-            return super().pieces(reader, rows)
+            return super().pieces(reader, rows, fewest_rows)
         whole = self._convert(reader, self.conversion.sources)
         return [whole if rows is None else whole[rows]]
 

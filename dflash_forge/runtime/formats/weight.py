@@ -83,11 +83,13 @@ class Weight(ABC):
         mapped = self.in_place(reader, dtype)
         return self.read(reader, dtype) if mapped is None else mapped
 
-    def pieces(self, reader: Reader, rows: Tensor | None = None) -> Iterator[Tensor]:
+    def pieces(
+        self, reader: Reader, rows: Tensor | None = None, fewest_rows: int = 1
+    ) -> Iterator[Tensor]:
         if rows is None:
             rows = torch.arange(self.shape[0], device=reader.device)
         values = CPU_PIECE if reader.device.type == "cpu" else GPU_PIECE
-        for piece in rows.split(max(values // prod(self.shape[1:]), 1)):
+        for piece in rows.split(max(values // prod(self.shape[1:]), fewest_rows)):
             yield self.decode(reader, piece)
 
     def read(self, reader: Reader, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
