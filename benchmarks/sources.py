@@ -64,7 +64,8 @@ def is_near_probe(binaries: Path, gguf: Path, label: str, work: Path, threads: s
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("llama_cpp", type=Path, help="a built checkout")
+    parser.add_argument("llama_cpp", type=Path, help="built, with llama-server and llama-quantize")
+    parser.add_argument("--target-gguf", type=Path, help="in F32; default: converted anew")
     parser.add_argument("--threads", default="-1")
     options = parser.parse_args()
     binaries = options.llama_cpp / "build" / "bin"
@@ -73,7 +74,7 @@ def main() -> None:
     passed = steps(run("`--text`, its own replies", text=conversations(live))) == steps(live)
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        gguf = convert_target(options.llama_cpp.resolve(), work / "F32.gguf")
+        gguf = options.target_gguf or convert_target(options.llama_cpp.resolve(), work / "F32.gguf")
         passed &= is_near_probe(binaries, gguf, "F32", work, options.threads)
         for kind in QUANTIZED:
             smaller = work / f"{kind}.gguf"
