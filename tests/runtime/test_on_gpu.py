@@ -16,21 +16,20 @@ from dflash_forge.runtime.sampling import Sampler, Sampling
 from dflash_forge.runtime.streamed import StreamedTarget
 from dflash_forge.runtime.target import NORMED, Target
 from tests.support.formats import FORMATS, TOKENS, files_of, logits_of
-from tests.support.models import DFLASH2, random_drafter
+from tests.support.models import CHAINED, DFLASH2, random_drafter
+from tests.support.real_gpu import REAL, exact_float32
 from tests.support.simulated_gpus import simulated_gpus
 from tests.support.targets import FAMILIES, random_target, save_drafter, save_target
 
 GPU = torch.device("cuda:0")
-REAL = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+WAITING = [("qwen3", {}), ("qwen3.5", DFLASH2), *(("qwen3", CHAINED[k]) for k in ("rnn", "domino"))]
 real_only = pytest.mark.parametrize("gpu", [pytest.param("real", marks=REAL)], indirect=True)
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=REAL)])
 def gpu(request):
-    """A context in which there is a GPU. TF32 would blur the comparisons in float32."""
-    if request.param == "simulated":
-        return simulated_gpus([8 * GIB])
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    """A context in which there is a GPU."""
+    return simulated_gpus([8 * GIB]) if request.param == "simulated" else exact_float32()
 
 
 def started_reply(family, temperature=0, dtype=torch.float32, **changes):
@@ -89,7 +88,7 @@ def test_each_family_is_lossless(gpu, family, dtype, tmp_path):
 
 @real_only
 @pytest.mark.parametrize("temperature", [0, 1])
-@pytest.mark.parametrize(("family", "changes"), [("qwen3", {}), ("qwen3.5", DFLASH2)])
+@pytest.mark.parametrize(("family", "changes"), WAITING)
 def test_cuda_reports_one_wait_a_step(gpu, family, changes, temperature):
     reply = started_reply(family, temperature, **changes)
     with warnings.catch_warnings(record=True) as caught:

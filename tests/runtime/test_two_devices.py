@@ -11,7 +11,7 @@ from dflash_forge.runtime.decode import Reply, Speculator
 from dflash_forge.runtime.devices import GIB
 from dflash_forge.runtime.sampling import Sampler, Sampling
 from dflash_forge.runtime.target import Target
-from tests.support.models import DFLASH2, random_drafter
+from tests.support.models import CHAINED, DFLASH2, random_drafter
 from tests.support.simulated_gpus import WrongDevice, simulated_gpus
 from tests.support.targets import random_target, save_drafter, save_target
 
@@ -108,7 +108,10 @@ def test_a_run_fails_without_one_of_its_transfers(pair, run, function):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-@pytest.mark.parametrize(("family", "changes"), [("qwen3", {}), ("qwen3.5", DFLASH2)])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("qwen3", {}), ("qwen3.5", DFLASH2), ("qwen3", CHAINED["rnn"]), ("qwen3", CHAINED["domino"])],
+)
 def test_the_host_waits_once_a_step(family, changes, temperature):
     model = random_target(family)
     with simulated_gpus(FREE) as gpus:
