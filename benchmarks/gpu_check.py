@@ -1,4 +1,4 @@
-"""smoke and recover on a GPU, with a random pair of Qwen3.6-27B's shape. Needs no network.
+"""smoke, recover and tune on a GPU, with a random pair of Qwen3.6-27B's shape. Needs no network.
 
     python -m benchmarks.gpu_check                       # 58 GB of files under TMPDIR
     python -m benchmarks.gpu_check --small --device cpu  # a rehearsal
@@ -99,10 +99,18 @@ class Check:
             passes = report["target_passes"]
             self.expect(written == [3] * len(PROMPTS), f"3 tokens a prompt, in {passes} passes")
 
-    def recover(self, seconds: int) -> None:
-        if report := self.forge("recover", "--budget", seconds):
+    def recover(self, *options: object) -> None:
+        if report := self.forge("recover", *options):
             claimed = [k for k, field in report["fields"].items() if field["source"] == "measured"]
             self.expect(not claimed, f"values called measured on random weights: {len(claimed)}")
+
+    def tune(self, text: Path) -> None:
+        if report := self.forge("tune", "--text", text, "--time-here"):
+            drafts = report["recommended_drafts"]
+            self.expect(drafts == 0, f"{drafts} drafts are recommended for a random drafter")
+            counts = [report["counts"][at] for at in (0, 6, -1)]
+            steps = (f"{1000 * n['step_seconds']:.0f} ms with {n['drafts']} drafts" for n in counts)
+            print(f"  a step takes {', '.join(steps)}")
 
     def race(self) -> None:
         request = Request.parse(**self.devices)
@@ -180,9 +188,14 @@ def main() -> None:
             with stage(f"smoke --text, with {gib(ROOMY)} free on each GPU"), busy(gpus, ROOMY):
                 check.replay_text(text)
         with stage("recover"):
-            check.recover(RECOVER_SECONDS // 3 if options.small else RECOVER_SECONDS)
+            check.recover("--budget", RECOVER_SECONDS // 3 if options.small else RECOVER_SECONDS)
         with stage(f"smoke, with {gib(TIGHT)} free on each GPU"), busy(gpus, TIGHT):
             check.generate_by_layers()
+        with stage(f"recover --only taps, with {gib(TIGHT)} free on each GPU"), busy(gpus, TIGHT):
+            check.recover("--only", "taps")
+        if text:
+            with stage("tune --time-here"):
+                check.tune(text)
         print("FAILED" if check.failed else "All checks passed")
     sys.exit(check.failed)
 
