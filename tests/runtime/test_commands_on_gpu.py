@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 
 import pytest
-from tests.support.stepwise import add_mtp_head, write_eagle3
 
 from dflash_forge import compare, recover, smoke, tune
 from dflash_forge.acceptance.prompts import Prompt
@@ -12,7 +11,9 @@ from dflash_forge.runtime.devices import GIB
 from tests.support.formats import files_of
 from tests.support.models import CHAINED, DFLASH2, random_drafter
 from tests.support.real_gpu import REAL, exact_float32
+from tests.support.recover import ITS_TWIN, MASK, TRUTH, plant
 from tests.support.simulated_gpus import simulated_gpus
+from tests.support.stepwise import add_mtp_head, write_eagle3
 from tests.support.targets import (
     fitted_drafter,
     plain_text,
@@ -20,6 +21,7 @@ from tests.support.targets import (
     save_drafter,
     save_target,
 )
+from tests.support.ticks import TICKS, ticking_clock
 
 BLOCKS = {"dflash2": DFLASH2, **{kind: CHAINED[kind] for kind in ("gated", "rnn", "domino")}}
 KINDS = [*BLOCKS, "mtp", "eagle3"]
@@ -85,7 +87,7 @@ def test_compare_in_half_precision(on_gpus, saved, dtype, temperature):
     assert "drafter-not-finite" not in [finding.code for finding in report.findings]
 
 
-@pytest.mark.parametrize("kind", ["rnn", "mtp"])
+@pytest.mark.parametrize("kind", ["dflash2", "rnn"])
 def test_tune_times_steps(on_gpus, saved, kind, monkeypatch):
     monkeypatch.setattr("dflash_forge.runtime.step_timing.ROUNDS", 1)
     options = {"time_here": True, "dtype": "bfloat16", **TEXT}
@@ -102,7 +104,21 @@ def test_recover_reads_the_cpus_peaks_from_the_weights(on_gpus, saved):
         assert ours.peak.scores == pytest.approx(theirs.peak.scores, rel=0.02, abs=0.02)
 
 
+def test_recover_finds_a_planted_config_in_bfloat16(on_gpus, tmp_path):
+    planted = plant(tmp_path)
+    (planted.drafter / "config.json").unlink()
+    report = on_gpus(
+        recover, planted.drafter, planted.target, trace=planted.trace, dtype="bfloat16"
+    )
+    assert report.complete and report.settings.device.startswith("cuda")
+    assert tuple(report.fields["target_layer_ids"].value) == TRUTH.target_layer_ids
+    assert report.fields["mask_token_id"].value in (MASK, ITS_TWIN)
+
+
 @pytest.mark.parametrize("kind", ["rnn", "domino"])
 def test_recover_searches_with_a_chained_drafter(on_gpus, saved, kind):
-    report = on_gpus(recover, saved.kinds[kind], saved.target, dtype="bfloat16", budget=5, **TEXT)
+    with ticking_clock():
+        report = on_gpus(
+            recover, saved.kinds[kind], saved.target, dtype="bfloat16", budget=TICKS, **TEXT
+        )
     assert report.settings.device.startswith("cuda") and report.passes > 0

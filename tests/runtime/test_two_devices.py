@@ -14,6 +14,7 @@ from dflash_forge.runtime.target import Target
 from tests.support.models import CHAINED, DFLASH2, random_drafter
 from tests.support.simulated_gpus import WrongDevice, simulated_gpus
 from tests.support.targets import random_target, save_drafter, save_target
+from tests.support.ticks import TICKS, ticking_clock
 
 FREE = (8 * GIB, 8 * GIB)  # the second takes the drafter, the head and the last layers
 RUN = {"prompts": ["abc def", "a longer question"], "dtype": "bfloat16"}
@@ -39,8 +40,9 @@ def smoke_on_two(pair, without_transfers_in=None, **options):
 
 
 def recover_on_two(pair, without_transfers_in=None):
-    with simulated_gpus(FREE, without_transfers_in) as gpus:
-        return recover(pair.drafter, pair.target, gpus=[0, 1], budget=5, **RUN), gpus
+    with simulated_gpus(FREE, without_transfers_in) as gpus, ticking_clock():
+        options = {"gpus": [0, 1], "budget": TICKS, "max_new_tokens": 6, **RUN}
+        return recover(pair.drafter, pair.target, **options), gpus
 
 
 def test_the_simulation_refuses_what_cuda_refuses():
@@ -89,7 +91,7 @@ def test_smoke_runs_a_target_that_does_not_fit(pair):
 
 def test_recover_traces_over_both(pair):
     report, gpus = recover_on_two(pair)
-    assert report.to_json()["acceptance_length"] >= 1
+    assert report.passes > 0 and report.to_json()["acceptance_length"] >= 1
     assert min(gpus.products["cuda:0"], gpus.products["cuda:1"]) > 0
 
 
