@@ -26,6 +26,7 @@ def is_vendors(effective: EffectiveConfig, known: Collection[str]) -> bool:
 
 def stop_without(effective: EffectiveConfig, name: str) -> None:
     """For a key that the engine reads only at the top level."""
+    effective.set(name, NoValue.UNKNOWN)
     if effective.get(f"dflash_config.{name}") is None:
         effective.stop(code="config-key-missing", message=f"needs {name}", fix=f"Add {name}.")
     else:

@@ -194,9 +194,11 @@ def _sglang_code():
     _definitions(root / "hf_transformers/common.py", lambda name: name == "get_rope_config", code)
     layer = ("_get_dflash_", "_ROPE_DIM", "DFlashAttention")
     _definitions(root / "models/dflash.py", lambda name: name.startswith(layer), code)
-    module = ast.parse((root / "models/dflash.py").read_text())
-    entry = next(n for n in module.body if _is_constant(n) and n.targets[0].id == "EntryClass")
-    code["architectures"] = {name.id for name in entry.value.elts}
+    code["architectures"] = set()
+    for file in ("models/dflash.py", "models/dspark.py"):
+        body = ast.parse((root / file).read_text()).body
+        entry = next(n for n in body if _is_constant(n) and n.targets[0].id == "EntryClass")
+        code["architectures"] |= {name.id for name in entry.value.elts}
     return code
 
 

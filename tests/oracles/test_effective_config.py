@@ -71,16 +71,13 @@ QWEN36_27B = {
 }  # fmt: skip
 # Checked in code that runs only beside a served target, so these were read and not run.
 NOT_RUN = {("sglang", "mask-out-of-range"), ("sglang", "tap-last-layer")}
+# A DSpark head is built with the whole model, which test_heads.py runs.
+NOT_RUN |= {("vllm", "config-key-misplaced"), ("sglang", "config-key-misplaced")}
 # The only cases that are not compared, with the engines. validate must say so for each of them.
 NOT_VERIFIED = {
     "the target's model type": "vllm sglang llama.cpp speculators",
     "laguna": "vllm sglang speculators",
     "poolside--Laguna-XS-2.1-DFlash": "vllm sglang speculators",
-    "dspark": "sglang",
-    "specforge--glm-5.2-dspark": "sglang",
-    "specforge--kimi-k3-dspark": "sglang",
-    "specforge--qwen3-8b-dspark": "sglang",
-    "specforge--qwen3.6-27b-dspark": "sglang",
 }
 
 
