@@ -77,6 +77,8 @@ def _field_name(key: str) -> str:
     name = key.removeprefix(f"{NESTED}.").removeprefix("rope_parameters.").replace("-", "_")
     if name in FIELDS:
         return name
+    if any(f"{NESTED}.{name}" in variant.anchor_keys for variant in TABLE.variants):
+        return "sample_from_anchor"
     from difflib import get_close_matches
 
     close = get_close_matches(name, FIELDS, n=1)

@@ -12,10 +12,10 @@ from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.heads import HEADS, write_with_head
 
 SERVED_BY = {
-    "vanilla": "vllm sglang llama.cpp speculators",
+    "vanilla": "vllm sglang llama.cpp speculators mlx-vlm",
     "gated": "sglang speculators",
     "rnn": "sglang speculators",
-    "narrow": "vllm sglang llama.cpp speculators",
+    "narrow": "vllm sglang llama.cpp speculators mlx-vlm",
     "none": "vllm speculators",
     "confidence alone": "vllm speculators",
     "domino": "sglang",
@@ -63,7 +63,9 @@ def test_the_head_is_read_from_shapes_and_the_anchor_is_a_guess(kind, drafter, t
     assert forge("diff", folder / "config.json", folder / "model.safetensors").status == 0
 
 
-@pytest.mark.parametrize("engine", ["vllm", "sglang", "llama.cpp", "speculators", "z-lab"])
+@pytest.mark.parametrize(
+    "engine", ["vllm", "sglang", "llama.cpp", "speculators", "mlx-vlm", "z-lab"]
+)
 @pytest.mark.parametrize("kind", HEADS)
 def test_export_goes_to_the_engines_that_serve_the_head(kind, engine, drafter, export, tmp_path):
     folder = drafter(kind)
@@ -77,7 +79,7 @@ def test_export_goes_to_the_engines_that_serve_the_head(kind, engine, drafter, e
     assert not {"error"} & {*faults(exported, "--engine", engine).values()}
     assert "config-key-misplaced" not in faults(exported, "--engine", engine)
     drafts = 7 if kind == "domino" else 8
-    assert outcome.json["draft_tokens"] == drafts + (engine == "sglang")
+    assert outcome.json["draft_tokens"] == drafts + (engine in ("sglang", "mlx-vlm"))
     if kind != "none" and (kind, engine) != ("narrow", "llama.cpp"):
         assert forge("diff", folder, exported, "--json").status == 0
 
@@ -225,3 +227,10 @@ def test_modelopts_names_for_dsparks_keys(drafter, export):
     assert outcome.json["config"].items() >= wanted.items()
     assert outcome.json["config"]["architectures"] == ["Qwen3DSparkModel"]
     assert "config-key-unread" not in outcome.codes
+
+
+def test_set_takes_dominos_own_name_for_the_anchor(drafter, target):
+    options = ("-t", target, "-o", "-", "--set", "shift_label=false")
+    config = forge("infer-config", drafter("domino"), *options).json
+    assert config["dflash_config"]["shift_label"] is False
+    assert "sample_from_anchor" not in config["dflash_forge"]["assumed"]

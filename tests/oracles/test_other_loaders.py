@@ -12,6 +12,7 @@ from transformers import AutoConfig
 from dflash_forge import export, validate
 from tests.support.checkpoints import write_target
 from tests.support.export import DFLASH2, MIXED, SLIDING, YARN, write_drafter
+from tests.support.heads import HEADS, write_with_head
 from tests.support.validate import GONE, MASK, TAPS, changed
 
 pytestmark = pytest.mark.oracle
@@ -75,6 +76,7 @@ def load_mlx_vlm(folder, oracles, monkeypatch):
 
     model, _ = load_drafter(str(folder))
     values = mlx_values(model)
+    values["block_size"] -= hasattr(model, "markov_head")  # it adds one for the anchor
     return values | {"target_layer_ids": sorted(values["target_layer_ids"])}  # as it captures them
 
 
@@ -112,6 +114,28 @@ def test_configs(engine, variant, name, tmp_path, target, oracles, monkeypatch):
     (folder / "config.json").write_text(json.dumps(changed(CHANGES[name], config)))
     loads = assert_agrees(engine, folder, target, oracles, monkeypatch)
     assert loads or name != "as trained"
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_dspark_configs(name, tmp_path, target, oracles, monkeypatch):
+    folder = write_with_head(tmp_path / "drafter", "vanilla")
+    config = changed(BLOCK, json.loads((folder / "config.json").read_text()))
+    (folder / "config.json").write_text(json.dumps(changed(CHANGES[name], config)))
+    if name == "another model type":  # a vendor's, which has no rules
+        assert not validate(folder, engine="mlx-vlm").engines[0].effective
+    else:
+        assert (
+            assert_agrees("mlx-vlm", folder, target, oracles, monkeypatch) or name != "as trained"
+        )
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_heads(kind, tmp_path, target, oracles, monkeypatch):
+    source = write_with_head(tmp_path / "drafter", kind)
+    assert assert_agrees("mlx-vlm", source, target, oracles, monkeypatch) == (kind == "vanilla")
+    if kind in ("vanilla", "narrow"):
+        export(source, tmp_path / "out", engine="mlx-vlm", target=target)
+        assert assert_agrees("mlx-vlm", tmp_path / "out", target, oracles, monkeypatch)
 
 
 @pytest.mark.parametrize("engine", ["mlx", "mlx-vlm"])

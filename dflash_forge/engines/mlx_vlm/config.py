@@ -20,6 +20,7 @@ from dflash_forge.engines.effective import (
     variant_of_class,
 )
 from dflash_forge.engines.mlx_common import use_rope_scaling
+from dflash_forge.engines.mlx_vlm import dspark
 from dflash_forge.engines.strict_rules import require_increasing_taps, require_layer_types
 from dflash_forge.targets.facts import TargetFacts
 
@@ -44,12 +45,22 @@ _MASK_BY_MODEL_TYPE = {"qwen3": 248070, "gemma4": 4}
 
 def read(config: Config, target: TargetFacts | None) -> EffectiveConfig:
     effective = EffectiveConfig(config, "utils.py")
+    if dspark.is_unrecorded(config):
+        effective.caution(
+            code="engine-not-verified",
+            message="reads this class or layout of DSpark with rules that are not recorded here",
+            fix="Write a folder for it with `dflash-forge export`.",
+        )
+        return effective
     if dialect_of(config) == "speculators":
         return refuse_speculators_layout(effective)
     variant = variant_of_class(effective, VARIANTS) or "dflash"
+    defaults = _DEFAULTS
+    if variant != "dflash2" and dspark.is_dspark(config):
+        variant, defaults = "dspark", _DEFAULTS | dspark.DEFAULTS
     effective.set("variant", variant, key="architectures")
     effective.source = DFLASH
-    for name, default in _DEFAULTS.items():
+    for name, default in defaults.items():
         effective.take(name, name, default=default)
     effective.set("hidden_act", "silu")
     mask = _MASK_BY_MODEL_TYPE.get(str(config.get("model_type")), 248070)
@@ -128,7 +139,7 @@ def _read_dflash2(effective: EffectiveConfig) -> None:
 
 
 def _require_same_target(effective: EffectiveConfig, target: TargetFacts) -> None:
-    """Only its DFlash 2 class reads num_target_layers, and compares itself with the target."""
+    """Its DFlash 1 class does not read num_target_layers, nor compare itself with the target."""
     if effective.values["num_target_layers"].value is NoValue.UNUSED:
         return
     effective.source = "speculative/drafters/compatibility.py"
@@ -144,4 +155,5 @@ def _require_same_target(effective: EffectiveConfig, target: TargetFacts) -> Non
 VARIANTS = {
     "dflash": VariantSupport(read_keys=_read_dflash),
     "dflash2": VariantSupport(("DFlash2DraftModel",), _read_dflash2),
+    "dspark": dspark.SUPPORT,
 }

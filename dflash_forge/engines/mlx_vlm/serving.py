@@ -9,6 +9,7 @@ from dflash_forge.engines import common_faults as common
 from dflash_forge.engines import loading
 from dflash_forge.engines.faults import KnownFault, Workaround
 from dflash_forge.engines.mlx_common import strict_loading
+from dflash_forge.engines.mlx_vlm import dspark
 from dflash_forge.engines.mlx_vlm.config import DFLASH
 from dflash_forge.engines.serving import Deployment, Serving, cannot_express
 from dflash_forge.engines.setup import Setup
@@ -41,7 +42,13 @@ def _foreign_packing(setup: Setup) -> str:
 
 KNOWN_FAULTS = (
     common.no_dflash(fixed="0.5.0", source="speculative/drafters"),
-    *strict_loading(source=_LOADER, optional=("embed_tokens", "attention_sink_bias")),
+    *(
+        dspark.only_without_head(fault) if fault.code == "engine-tensor-names" else fault
+        for fault in strict_loading(
+            source=_LOADER, optional=("embed_tokens", "attention_sink_bias")
+        )
+    ),
+    *dspark.HEAD_FAULTS,
     loading.names_not_read(
         _reads_name,
         effect="stops",
@@ -83,8 +90,8 @@ def _command(deployment: Deployment) -> list[str]:
 
 
 def _objections(deployment: Deployment) -> Iterator[Finding]:
-    if deployment.spec.sample_from_anchor:
-        yield cannot_express("mlx-vlm", "sample_from_anchor outside DSpark")
+    if deployment.spec.sample_from_anchor and not deployment.spec.variant_keys.anchor_keys:
+        yield cannot_express("mlx-vlm", "sample_from_anchor without a Markov head")
 
 
 SERVING = Serving(
