@@ -48,8 +48,9 @@ def read_speculators(config: dict[str, Any], origin: str, table: FieldTable) -> 
         spec.slides or keys.speculators_non_causal
     )
     extras = {**spec.extras, **({LAYERS: layers} if layers else {})}
-    if "architectures" in top and (not keys.architecture or keys.is_vendors(top)):
-        extras["architectures"] = top["architectures"]
+    named = {"architectures": top["architectures"]} if "architectures" in top else {}
+    if not keys.architecture or keys.is_vendors(named):
+        extras |= named
     return spec.replace(
         variant=variant,
         target_layer_ids=(

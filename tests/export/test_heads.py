@@ -234,3 +234,17 @@ def test_set_takes_dominos_own_name_for_the_anchor(drafter, target):
     config = forge("infer-config", drafter("domino"), *options).json
     assert config["dflash_config"]["shift_label"] is False
     assert "sample_from_anchor" not in config["dflash_forge"]["assumed"]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_the_speculators_layout_is_exported_under_a_servers_class(
+    engine, drafter, target, tmp_path
+):
+    own = tmp_path / "own"
+    source = drafter("vanilla", sample_from_anchor=False)
+    config = dflash_forge.export(source, own, engine="speculators", target=target).config
+    names = {"architectures": ["DSparkSpeculator"], "model_type": "dspark"}
+    (own / "config.json").write_text(json.dumps(config | names))
+    config = dflash_forge.export(own, tmp_path / "out", engine=engine, target=target).config
+    wanted = {"architectures": ["Qwen3DSparkModel"], "sample_from_anchor": False, "markov_rank": 8}
+    assert config.items() >= (wanted | {"model_type": "qwen3"}).items()
