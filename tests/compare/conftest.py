@@ -36,6 +36,7 @@ def run(tmp_path_factory):
     smoke = forge("smoke", late, "-t", target, *text, "--save-trace", root / "trace", "--json").json
     return SimpleNamespace(
         model=model,
+        texts=texts,
         target=target,
         late=late,
         early=early,

@@ -7,7 +7,8 @@ import pytest
 from dflash_forge.commands.tune.cost import StepCosts, Timing
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.engine_servers import Vllm
-from tests.support.targets import save_config
+from tests.support.models import CHAINED
+from tests.support.targets import fitted_drafter, save_config, save_drafter
 from tests.support.validate import TARGET, write_drafter
 
 
@@ -36,6 +37,18 @@ def test_each_count_is_what_a_live_run_with_that_block_gives(run, tmp_path):
     short = save_config(run.spec, tmp_path / "short.json", block_size=3)
     live = forge("smoke", run.late, "--config", short, *run.live, "--json").json
     assert counts[1]["per_position"] == live["per_position"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "most"), [("gated", 6), ("rnn after the anchor", 5), ("domino", 5)]
+)
+def test_a_chained_drafter_is_tuned_and_ranked_as_smoke_runs_it(run, tmp_path, kind, most):
+    drafter = save_drafter(fitted_drafter(run.model, run.texts, 20, **CHAINED[kind]), tmp_path)
+    counts = forge("tune", drafter, *run.traced, "--json").json["counts"]
+    assert [len(count["per_position"]) for count in counts] == list(range(1, most + 1))
+    (ranked,) = forge("compare", drafter, *run.traced, "--json").json["ranking"]
+    live = forge("smoke", drafter, *run.live, "--json").json["acceptance_length"]
+    assert 1 < live == counts[-1]["acceptance_length"] == ranked["acceptance_length"]
 
 
 def test_without_timings_there_is_no_speed_and_no_recommendation(run):
