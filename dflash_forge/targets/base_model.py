@@ -24,7 +24,7 @@ def cannot_run(facts: TargetFacts, cause: str) -> ForgeError:
 
 def use_the_base(facts: TargetFacts) -> str:
     """The user's server can run any format, and the base gives nearly the same hidden states."""
-    advice = "Add --server with the URL of your running server, and pass "
+    advice = "Give `smoke` or `recover` your running server's URL as --server, and pass "
     if stated := facts.base_model or _base_in_model_card(facts.name):
         return advice + f"--target {stated}, the model that it says it was made from."
     advice += "as --target the unquantized model that it was made from"
