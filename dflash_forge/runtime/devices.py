@@ -49,7 +49,7 @@ class Request:
             raise _invalid(f"--gpus together with --device {device}", "Give one of them.")
         if dtype is not None and dtype not in DTYPES:
             raise _invalid(f"--dtype {dtype}", f"Use one of {', '.join(DTYPES)}.")
-        indices = None if gpus is None else _parse_gpus(gpus)
+        indices = None if gpus is None else parse_gpus(gpus)
         size = None if max_memory is None else _parse_size(max_memory)
         if indices or device == "cuda":
             _check_present(indices or (0,), torch.cuda.device_count())
@@ -157,7 +157,7 @@ def _cpu_free() -> int:
     return free
 
 
-def _parse_gpus(gpus: str | Sequence[int]) -> tuple[int, ...]:
+def parse_gpus(gpus: str | Sequence[int]) -> tuple[int, ...]:
     words = gpus.replace(",", " ").split() if isinstance(gpus, str) else list(map(str, gpus))
     if not words or not all(re.fullmatch("[0-9]{1,4}", word) for word in words):
         raise _invalid(f"--gpus {gpus!r}", "Give GPU numbers, such as --gpus 0,1.")

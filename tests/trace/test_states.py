@@ -42,6 +42,12 @@ def test_vllms_files_replay_as_the_live_loop(pair, tmp_path, way):
     assert steps_of(pair.smoke("--trace", tmp_path / "trace").json) == steps_of(pair.live)
 
 
+def test_the_gpus_are_vllms_and_need_not_be_visible_here(pair, tmp_path):
+    launch, _ = prepare(pair, tmp_path, *pair.asked, "--gpus", "91,90")
+    assert launch[0] == "CUDA_VISIBLE_DEVICES=90,91"
+    assert launch[launch.index("--tensor-parallel-size") + 1] == "2"
+
+
 def test_files_that_were_requested_by_other_means_are_matched_by_their_tokens(pair, tmp_path):
     launch, _ = prepare(pair, tmp_path, *pair.asked)
     write_all(launch, pair)

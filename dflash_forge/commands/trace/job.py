@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dflash_forge.commands.inputs import require_target
 from dflash_forge.commands.text_source import Conversations, Prompts, TextSource
@@ -59,9 +60,12 @@ def trace(
     chosen = None if layers is None else _parse_layers(layers, facts.num_hidden_layers)
 
     progress("Starting torch", 0, 1)
-    from dflash_forge.runtime.devices import Request, out_of_memory_advice
+    from dflash_forge.runtime.devices import Request, out_of_memory_advice, parse_gpus
 
-    request = Request.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
+    ours = gpus if states is None else None
+    request = Request.parse(gpus=ours, device=device, dtype=dtype, max_memory=max_memory)
+    if states is not None and gpus is not None:
+        request = replace(request, gpus=parse_gpus(gpus))  # vLLM's: this torch need not see them
 
     from dflash_forge.commands.trace.run import Run
     from dflash_forge.runtime.trace import trace_output
