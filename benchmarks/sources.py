@@ -2,8 +2,8 @@
 
     python -m benchmarks.sources PATH_TO_LLAMA_CPP
 
-Exits with 1 unless --text gives the live loop's steps, and --server is within 5% of probe. The
-last rows show how much of other text is the target's own choice, which sets the bar for a verdict.
+Exits with 1 unless --text gives the live loop's steps, --server is within 5% of probe, and text
+that is not the target's own gets no verdict.
 """
 
 from __future__ import annotations
@@ -80,9 +80,13 @@ def main() -> None:
             smaller = work / f"{kind}.gguf"
             command = [binaries / "llama-quantize", gguf, smaller, kind]
             subprocess.run(command, check=True, capture_output=True)
-            is_near_probe(binaries, smaller, kind, work, options.threads)
-    run("`--text`, sampled at 0.7", text=conversations(run("live, at 0.7", temperature=0.7)))
-    run("`--text`, by SmolLM2-360M", text=written_by(RELATIVE))
+            passed &= is_near_probe(binaries, smaller, kind, work, options.threads)
+    others = {
+        "sampled at 0.7": conversations(run("live, at 0.7", temperature=0.7)),
+        "by SmolLM2-360M": written_by(RELATIVE),
+    }
+    for label, text in others.items():
+        passed &= run(f"`--text`, {label}", text=text)["verdict"] == "inconclusive"
     sys.exit(0 if passed else 1)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dflash_forge.acceptance.sampling import Sampling
 from dflash_forge.findings import Finding, info, warning
 
-OWN_SHARE = 0.85  # docs/trace.md argues it
+OWN_SHARE = 0.93  # docs/trace.md argues it
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ class Authorship:
 
 
 _FOR_OWN_TEXT = {
-    "server": "Pass the very model that the server runs, quantized or not, as --target.",
+    "server": "Pass the very model that the server runs, quantized or not, as --target. "
+    "If only its base can be loaded, take the figures as a guide.",
     "text": "Use replies that this target wrote at temperature 0, with --thinking if it was on, "
     "or pass the same file as --prompts.",
 }

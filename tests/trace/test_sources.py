@@ -9,6 +9,7 @@ import torch
 import dflash_forge
 from dflash_forge.acceptance.conversations import Reply
 from dflash_forge.acceptance.prompts import Prompt
+from dflash_forge.acceptance.rollouts import Authorship
 from dflash_forge.runtime.chat import Chat
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import open_trace
@@ -195,3 +196,10 @@ def test_a_gpu_too_full_for_the_target_runs_it_by_layers(pair, source):
         outcome = forge("smoke", pair.drafter, "-t", pair.target, *options, "--json")
     assert "On cuda:1" in outcome.stderr
     assert steps_of(outcome.json) == steps_of(pair.live)
+
+
+@pytest.mark.parametrize(
+    ("share", "is_own"), [(0.958, True), (0.904, False)], ids=["its 4-bit copy", "a larger model"]
+)
+def test_the_bar_for_a_verdict_parts_the_measured_writers(share, is_own):
+    assert Authorship("text", share).is_own == Authorship("server", share).is_own == is_own
