@@ -19,6 +19,7 @@ from dflash_forge.variants.registry import FIELDS
 
 _MOST_ALTERNATIVES = 6
 _MOST_TWINS = 32
+_ON_RECORD = ("reference", "trainer")  # a tie in the search does not make these a guess
 _MORE_TOKENS = "more tokens may separate them (--budget 1800)"
 _LONGER_TEXT = "prompts far longer than {length} tokens may separate them"
 _WHAT_SEPARATES = {
@@ -47,16 +48,16 @@ def _sourced(name: str, value: Any, kept: Sourced | None, outcome: Outcome) -> S
     if name in outcome.found.differences(outcome.best):
         reason = "as given; another value scores better, but accepted no more drafts"
         return Sourced(value, "assumed", reason, (outcome.found.stated(name),))
-    published = kept if kept and kept.source == "reference" else None
+    on_record = kept if kept and kept.source in _ON_RECORD else None
     if name == "block_size" and outcome.block_ties:
         # Drafts past the trained length are merely poor, as late drafts are anyway.
         others = tuple(size for size in outcome.block_ties if size != value)
         reason = "drafts do not reveal the trained size; time the sizes in your engine"
-        return published or Sourced(value, "assumed", reason, others)
+        return on_record or Sourced(value, "assumed", reason, others)
     if name == "mask_token_id" and outcome.mask_twins:
         rows = listed([str(row) for row in sorted((value, *outcome.mask_twins))], 4)
         reason = f"one answer: rows {rows} are all but equal, so any of them will serve"
-        return published or Sourced(value, "assumed", reason, outcome.mask_twins[:_MOST_TWINS])
+        return on_record or Sourced(value, "assumed", reason, outcome.mask_twins[:_MOST_TWINS])
     evidence = _evidence(outcome).get(name)
     if evidence is None or not evidence.trials:
         why = "the best when the search stopped" if evidence is None else "accepted the most drafts"
@@ -65,10 +66,10 @@ def _sourced(name: str, value: Any, kept: Sourced | None, outcome: Outcome) -> S
         margin = f"{rival.margin:.3f} ± {rival.error:.3f} nats"
         if name == "mask_token_id" and not outcome.mask_is_known:
             reason = f"best of the rows tried, by {margin}, but the weights point to another"
-            return published or Sourced(value, "assumed", reason, (rival.value,))
+            return on_record or Sourced(value, "assumed", reason, (rival.value,))
         return Sourced(value, "measured", f"beats the runner-up by {margin}", (rival.value,))
     reason = _why_open(name, evidence, outcome)
-    return published or Sourced(value, "assumed", reason, _ties(name, evidence))
+    return on_record or Sourced(value, "assumed", reason, _ties(name, evidence))
 
 
 def _taps(kept: Sourced | None, outcome: Outcome) -> Sourced:
@@ -87,7 +88,7 @@ def _taps(kept: Sourced | None, outcome: Outcome) -> Sourced:
     if not undecided and outcome.found.taps == taps:
         return Sourced(taps, "measured", "settled by drafter passes where fc left doubt", closest)
     reason = f"neither fc nor drafter passes settle tap {', '.join(undecided)}; {_MORE_TOKENS}"
-    if kept and kept.source == "reference":
+    if kept and kept.source in _ON_RECORD:
         return kept
     return Sourced(taps, "assumed", reason, _ties(TAPS, _evidence(outcome)[TAPS]))
 
