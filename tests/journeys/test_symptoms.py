@@ -48,7 +48,6 @@ def assert_cured(user, exported, version=NEWEST):
     folder = json.loads(shlex.split(exported.launch_line)[-1])["model"]
     config = json.loads(Path(folder, "config.json").read_text())
     assert config["dflash_config"]["target_layer_ids"] == list(TAPS)
-    print(user.transcript)
 
 
 def follow_from_a_slow_server(user, line, version):
