@@ -143,6 +143,7 @@ def test_a_running_server_is_not_told_that_it_fails_to_start(tmp_path):
     codes = run(Vllm(accepted=(0,) * 20), "--config", *options).codes
     assert "engine-taps-early" in codes
     assert "engine-token-budget" not in codes
+    assert "engine-not-verified" not in run(LlamaCpp(), "--config", options[0]).codes
 
 
 def test_watching_says_why_there_is_no_figure():

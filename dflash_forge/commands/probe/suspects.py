@@ -39,15 +39,16 @@ class Suspects:
 
     @property
     def _config_findings(self) -> list[Finding]:
-        """A server that answers has started, so its launch line cures what would stop it."""
+        """A server that answers has started, so a warning that it might not is void."""
         found = self.validation.findings if self.validation else ()
         faults = self.release.engine.known_faults if self.release else ()
         stops = tuple(f"{self.release} {each.does}" for each in faults if each.effect == "stops")
+        cured = (*stops, f"{self.release} may lack DFlash")
         return [
             finding
             for finding in found
             if finding.severity == "error"
-            or (finding.severity == "warning" and not finding.message.startswith(stops))
+            or (finding.severity == "warning" and not finding.message.startswith(cured))
         ]
 
     @property
