@@ -92,10 +92,13 @@ class SmokeSetup:
     def replay(self, trace: Trace, drafters: Sequence[Drafter] | None = None) -> Measured:
         trace.require_target(self.files)
         finite = FiniteCheck()
-        paired = [
-            replay(drafter, trace, layers, progress=self.progress, finite=finite)
-            for drafter, layers in zip(drafters or self.load_drafters(), self.layers, strict=True)
-        ]
+        with spare_threads() as threads:
+            progress = threads.adjusting(self.progress)
+            pairs = zip(drafters or self.load_drafters(), self.layers, strict=True)
+            paired = [
+                replay(drafter, trace, layers, progress=progress, finite=finite)
+                for drafter, layers in pairs
+            ]
         replies = [rollout.tokens[rollout.prompt_length :] for rollout in trace.rollouts]
         return Measured(paired[0], replies, paired, findings=tuple(finite.findings))
 
@@ -123,6 +126,7 @@ class Live:
         self.setup, self.target, self.chat, self.new_tokens = setup, target, chat, new_tokens
         self.sampling, self.sampler = sampling, Sampler(sampling, target.device)
         self.drafters, self.threads = setup.load_drafters(target), threads
+        self.progress = threads.adjusting(setup.progress)
         self.speculator = Speculator(target, self.drafters[0], setup.layers[0])
 
     def measure(
@@ -178,11 +182,7 @@ class Live:
 
     def _on_step(self, reply: Reply, replies_done: int, replies: int) -> None:
         done = replies_done * self.new_tokens + 1 + sum(reply.steps)
-        self._progress("Drafting and verifying", done, replies * self.new_tokens)
-
-    def _progress(self, stage: str, done: int, total: int) -> None:
-        self.threads.adjust()
-        self.setup.progress(stage, done, total)
+        self.progress("Drafting and verifying", done, replies * self.new_tokens)
 
     def _traced(
         self, prompts: Sequence[Prompt], ids: list[list[int]], save: Output | None
@@ -206,7 +206,7 @@ class Live:
                 self.chat.stop_ids,
                 save or trace_output(Path(folder, "trace.safetensors")),
                 spare=setup.placement.spare,
-                progress=self._progress,
+                progress=self.progress,
             )
             return setup.replay(trace, self.drafters) if len(self.drafters) > 1 else None
 

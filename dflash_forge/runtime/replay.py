@@ -7,8 +7,9 @@ again from there.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,8 +39,9 @@ def replay(
     indices = range(len(trace.rollouts)) if indices is None else indices
     steps: dict[int, list[int]] = {}
     for group in replay_groups(trace, indices):
-        progress("Replaying the trace", len(steps), len(indices))
-        replayed = _Replay(drafter, trace, group, layers, finite or FiniteCheck()).run()
+        report = partial(progress, "Replaying the trace", len(steps), len(indices))
+        report()
+        replayed = _Replay(drafter, trace, group, layers, finite or FiniteCheck()).run(report)
         steps.update(zip(group, replayed, strict=True))
     return [steps[index] for index in indices]
 
@@ -84,9 +86,9 @@ class _Replay:
         self.drafts = drafter.replaying([trace.features(i, layers) for i in indices], self.tokens)
         self.blocks: list[dict[int, _Block]] = [{} for _ in indices]
 
-    def run(self) -> list[list[int]]:
+    def run(self, on_pass: Callable[[], None]) -> list[list[int]]:
         while True:
-            self._extend_paths()
+            self._extend_paths(on_pass)
             paths = [list(self._path(row)) for row in range(len(self.rollouts))]
             doubted = [
                 block
@@ -109,11 +111,12 @@ class _Replay:
             yield anchor
             anchor += self.blocks[row][anchor].accepted + 1
 
-    def _extend_paths(self) -> None:
+    def _extend_paths(self, on_pass: Callable[[], None]) -> None:
         """Draft, for all sequences together, each block on a path that has not been drafted."""
         gaps = [self._gaps(row) for row in range(len(self.rollouts))]
         while wanted := {row: at for row, gap in enumerate(gaps) if (at := next(gap, None))}:
             self._draft(wanted)
+            on_pass()
 
     def _gaps(self, row: int) -> Iterator[int]:
         return (anchor for anchor in self._path(row) if anchor not in self.blocks[row])

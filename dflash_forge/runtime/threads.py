@@ -15,6 +15,8 @@ from contextlib import contextmanager
 import psutil
 import torch
 
+from dflash_forge.progress import Progress
+
 INTERVAL = 0.25  # seconds; the kernel counts CPU time in hundredths
 
 
@@ -34,6 +36,15 @@ class Threads:
         self.fewest = min(self.fewest, count)
         if count != torch.get_num_threads():
             torch.set_num_threads(count)
+
+    def adjusting(self, progress: Progress) -> Progress:
+        """`progress`, with an adjustment at every call."""
+
+        def report(stage: str, done: int, total: int) -> None:
+            self.adjust()
+            progress(stage, done, total)
+
+        return report
 
 
 @contextmanager

@@ -77,6 +77,13 @@ def test_a_saved_trace_gives_the_same_figures_without_the_target(pair, monkeypat
     assert (report["lossless"], report["tokens_per_second"]) == (None, None)
 
 
+def test_a_replay_follows_the_hosts_load_between_drafter_passes(pair, monkeypatch):
+    calls = []
+    monkeypatch.setattr("dflash_forge.runtime.threads.Threads.adjust", lambda _: calls.append(1))
+    report = forge(*pair.run, *pair.trace, "--json").json
+    assert len(calls) >= min(prompt["steps"] for prompt in report["prompts"]) > 2
+
+
 def test_a_trace_refuses_another_target(pair, tmp_path):
     other = save_target(random_target(seed=1), tmp_path)
     assert refusal("smoke", pair.drafter, "-t", other, *pair.trace)["code"] == "trace-other-target"
