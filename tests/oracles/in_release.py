@@ -106,6 +106,7 @@ class Sglang:
 
     def check(self, arguments):
         from sglang.srt import server_args
+        from sglang.srt.configs import model_config
         from sglang.srt.configs.model_config import ModelConfig
 
         assert arguments[:3] == ["python", "-m", "sglang.launch_server"]
@@ -115,12 +116,15 @@ class Sglang:
                 given.resolve_once()
         given.check_server_args()
         self.given, target = given, ModelConfig.from_server_args(given)
+        # Later releases keep what they work out apart from what was typed.
+        resolved = getattr(model_config, "resolving_view", lambda same: same)(given)
         # As its DFlash worker does, it gives the drafter the target's context.
         self.draft = ModelConfig(
             given.speculative_draft_model_path,
             trust_remote_code=given.trust_remote_code,
             context_length=target.context_len,
             dtype=given.dtype,
+            quantization=resolved.speculative_draft_model_quantization,
             is_draft_model=True,
         )
         return {

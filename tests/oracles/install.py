@@ -13,6 +13,8 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
 HOME = Path(__file__).parents[2] / "build" / "oracles"
 
 # These pin torch or need a GPU stack, so their own requirements are left out.
@@ -38,6 +40,8 @@ LIBRARIES = """
     msgspec openai orjson partial-json-parser pillow prometheus_client protobuf psutil py-cpuinfo
     pybase64 pydantic pydantic-settings python-dotenv pyzmq requests sentencepiece uvloop
 """.split()  # noqa: SIM905
+# For releases that pin none. One from a release's own time: later ones break its Gemma 4.
+_TRANSFORMERS = ("5.12.1", "5.19.0")
 _COMPILED = r"\.(so|a|cubin|hsaco)(\.[0-9]+)*$"
 
 
@@ -92,13 +96,16 @@ def ensure(name, fetch, *arguments):
 
 
 def release(engine, version):
-    """The folders to import one release from: its own, and the transformers that it pins."""
-    folder = ensure(f"releases/{engine}-{version}", unpack_wheel, f"{engine}=={version}")
-    requirements = next(folder.glob("*.dist-info/METADATA")).read_text()
-    if not (pin := re.search(r"^Requires-Dist: transformers==(\S+)", requirements, re.M)):
-        return [folder]
-    packages = (f"transformers=={pin[1]}", "huggingface_hub==1.33.0")
-    return [folder, ensure(f"releases/transformers-{pin[1]}", install, "--no-deps", *packages)]
+    """The folders to import one release from: its own, and a transformers that it allows."""
+    requirement = f"{engine}=={version}"
+    name = engine if requirement in PARTS[engine] else f"releases/{engine}-{version}"
+    folder = ensure(name, unpack_wheel, requirement)
+    metadata = next(folder.glob("*.dist-info/METADATA")).read_text()
+    allowed = SpecifierSet(re.search(r"^Requires-Dist: transformers([=!<>]\S+)", metadata, re.M)[1])
+    pinned = [each.version for each in allowed if each.operator == "=="]
+    chosen = next(allowed.filter([*pinned, *_TRANSFORMERS]))
+    packages = (f"transformers=={chosen}", "huggingface_hub==1.33.0")
+    return [folder, ensure(f"releases/transformers-{chosen}", install, "--no-deps", *packages)]
 
 
 def main():

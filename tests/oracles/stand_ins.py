@@ -24,6 +24,9 @@ class _Anything(type):
             return arguments[0]
         return _anything(cls.__name__)
 
+    def __get_pydantic_core_schema__(cls, *_):
+        return {"type": "any"}
+
     def __add__(cls, other):
         return cls
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import pytest
 
-from dflash_forge import ForgeError, export
+from dflash_forge import export
 from dflash_forge.engines.registry import parse_engine
 from dflash_forge.references.records import find_reference
 from tests.support.checkpoints import shapes_of_reference, write_sparse
@@ -81,16 +81,16 @@ def test_a_workaround_is_needed_and_enough(in_release, tmp_path, engine, pair, f
 def test_commands_for_published_drafters_pass(in_release, subtests, shared, tmp_path, engine):
     reports = {}
     for path, target in published_configs(shared):
-        reference, folder = find_reference(path.parent.name), tmp_path / path.parent.name
+        name = path.parent.name
+        if "LLaMA3.1" in name:  # only its base model's config is at hand
+            target = shared / "published/targets/meta-llama--Meta-Llama-3.1-8B/config.json"
         # A target with code of its own cannot be opened from its config alone.
         if not hasattr(target, "read_text") or "auto_map" in target.read_text():
             continue
-        write_sparse(folder / "model.safetensors", shapes_of_reference(reference))
-        try:
-            report = export(folder, folder / "out", engine=engine, target=target, config=path)
-        except ForgeError as refusal:
-            print(path.parent.name, refusal)
-        else:
-            reports[path.parent.name] = report
-    print({k: (r.minimum_version.version, r.arguments[3:]) for k, r in reports.items()})
+        if "dflash" in name.lower():
+            folder = tmp_path / name
+            write_sparse(folder / "model.safetensors", shapes_of_reference(find_reference(name)))
+            options = {"engine": engine, "target": target, "config": path}
+            reports[name] = export(folder, folder / "out", **options)
+    assert len(reports) >= 7
     assert_all_start(in_release, subtests, engine, reports)

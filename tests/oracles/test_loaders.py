@@ -51,3 +51,11 @@ def test_zlab_fills_every_parameter_unless_we_object(tmp_path, name):
         _, notes = DFlashDraftModel.from_pretrained(drafter, output_loading_info=True)
         assert ("fc.weight" in notes["missing_keys"]) == bool(code)
         assert bool(notes["missing_keys"]) == bool(code)
+
+
+def test_sglang_passes_the_targets_quantization_to_the_drafter(in_release, tmp_path):
+    line = [*LINES["sglang"](*map(str, write_case(tmp_path, "plain"))), "--quantization", "awq"]
+    cured = [*line, "--speculative-draft-model-quantization", "unquant"]
+    results = in_release("sglang", parse_engine("sglang").version, [line, cured], load=True)
+    assert "Cannot find the config file for awq" in results[0]["error"]
+    assert results[1].get("unfilled") == [], results[1]
