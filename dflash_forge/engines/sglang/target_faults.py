@@ -20,9 +20,13 @@ def _borrowed_head(setup: Setup) -> str | None:
     return setup.target.quantized_head
 
 
+def _is_dspark(setup: Setup) -> bool:
+    return bool(setup.spec.get("markov_rank"))
+
+
 def _splits_quantized_head(setup: Setup) -> bool:
     is_split = setup.launch is None or setup.tensor_parallel > 1
-    has_own_path = setup.is_dflash2 or setup.effective.value("markov_rank")
+    has_own_path = setup.is_dflash2 or _is_dspark(setup)
     return bool(_borrowed_head(setup)) and is_split and not has_own_path
 
 
@@ -40,7 +44,17 @@ TARGET_FAULTS = (
         effect="stops",
         does="drafts with the target's lm_head as a plain matrix, and this one is quantized",
         source=_WORKER,
-        holds=lambda setup: bool(_borrowed_head(setup)),
+        holds=lambda setup: bool(_borrowed_head(setup)) and not _is_dspark(setup),
+        fix=_KEEP_HEAD,
+    ),
+    KnownFault(
+        code="engine-target-head",
+        since=FIRST,
+        fixed="0.5.19",
+        effect="stops",
+        does="gives DSpark the target's lm_head as a plain matrix, and this one is quantized",
+        source="srt/models/dspark.py",
+        holds=lambda setup: bool(_borrowed_head(setup)) and _is_dspark(setup),
         fix=_KEEP_HEAD,
     ),
     KnownFault(
