@@ -61,6 +61,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the trained drafter")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--target-gguf", type=Path, help="default: converted to F32")
+    parser.add_argument("--max-new-tokens", default="48")
     parser.add_argument("--threads", default="-1")
     options = parser.parse_args()
     binary = options.llama_cpp / "build" / "bin" / "llama-server"
@@ -79,7 +80,10 @@ def main() -> None:
         }
         print("| Drafter | smoke | llama.cpp | Difference |\n|---|---|---|---|")
         for label, drafter in drafters.items():
-            smoke = forge("smoke", drafter, "--target", TARGET, "--device", "cpu")
+            smoke = forge(
+                *("smoke", drafter, "--target", TARGET, "--device", "cpu"),
+                *("--max-new-tokens", options.max_new_tokens),
+            )
             (work / "smoke.json").write_text(json.dumps(smoke))
             exported = forge(
                 *("export", drafter, "--target", TARGET, "--for", "llama.cpp"),
