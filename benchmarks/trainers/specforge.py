@@ -1,6 +1,6 @@
 """Train a drafter with SpecForge's code, and take its raw checkpoint through the commands.
 
-python -m benchmarks.trainers.specforge FOLDER [--rollouts TRACE] [--steps N]
+python -m benchmarks.trainers.specforge FOLDER [--rollouts TRACE] [--steps N] [--budget SECONDS]
 
 SpecForge comes from `python -m tests.oracles.install`. Rollouts and a checkpoint that FOLDER
 already holds are used again.
@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rollouts", type=Path)
     parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--budget", type=float, help="for recover")
     options = parser.parse_args()
     sys.path += [str(HOME / name) for name in ("engines", "libraries")]
     from benchmarks.trainers import specforge_run as run
@@ -46,7 +47,8 @@ def main() -> None:
         run.train(data, *tables, folder, options.steps)
 
     config = folder / "recovered.json"
-    found = recover(checkpoint, DEFAULT_TARGET, output=config, force=True).fields
+    report = recover(checkpoint, DEFAULT_TARGET, budget=options.budget, output=config, force=True)
+    found = report.fields
     for name, true in run.TRUTH.items():
         print(f"recover: {name} {found[name].value} ({found[name].source}); trained with {true}")
     measured = smoke(checkpoint, DEFAULT_TARGET)
