@@ -19,7 +19,7 @@ def main() -> None:
         faulty = write_drafter(Path(scratch, "faulty"), FAULTS["four taps"].config)
         checked = ("validate", true, "--target", TARGET)
         cases = {
-            "`validate`: weights, target, five engines": (checked, 0),
+            "`validate`: weights, target, every engine": (checked, 0),
             "`validate --engine vllm`": ((*checked, "--engine", "vllm"), 0),
             "`validate --json`": ((*checked, "--json"), 0),
             "`validate`, a faulty config": (("validate", faulty, "--target", TARGET), 1),
