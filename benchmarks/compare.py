@@ -24,19 +24,15 @@ HELD_OUT = 96
 def cost(work: Path) -> None:
     copies = [shutil.copytree(EXAMPLE, work / str(index)) for index in range(10)]
     trace = work / "trace.safetensors"
+    traced = ["--trace", trace]
     runs = {
         "`smoke`": ["smoke", EXAMPLE],
-        "`compare`, 2 drafters": ["compare", *copies[:2], "--save-trace", trace],
         "`compare`, 10 drafters": ["compare", *copies],
-        "`tune`, every count, on a trace": ["tune", EXAMPLE, "--trace", trace],
-        "`compare --tree 8,16,32`, on a trace": [
-            "compare",
-            EXAMPLE,
-            "--tree",
-            "8,16,32",
-            "--trace",
-            trace,
-        ],
+        "`trace`": ["trace", "--target", TARGET, "-o", trace],
+        "`compare`, 2 drafters, on that trace": ["compare", *copies[:2], *traced],
+        "`compare`, 10 drafters, on it": ["compare", *copies, *traced],
+        "`tune`, every count, on it": ["tune", EXAMPLE, *traced],
+        "`compare --tree 8,16,32`, on it": ["compare", EXAMPLE, "--tree", "8,16,32", *traced],
     }
     print("| Run | Seconds | Peak MB | Target passes |\n|---|---|---|---|")
     for name, arguments in runs.items():

@@ -12,6 +12,7 @@ from dflash_forge.findings import Finding
 from dflash_forge.io.writing import Output
 from dflash_forge.layers.cpu_products import lay_out_for_blocks
 from dflash_forge.layers.widening import widened_products
+from dflash_forge.progress import silent
 from dflash_forge.runtime.finite import FiniteCheck
 from dflash_forge.runtime.measure import shared_tables
 from dflash_forge.runtime.replay import replay
@@ -57,8 +58,8 @@ class Replayer:
         return model
 
     def chains(self, model: Drafter, drafter: Runnable) -> list[Replayed]:
-        self.threads.adjust()
-        return self._texts(replay(model, self.trace, self.layers_of(drafter), finite=self.finite))
+        layers, adjust = self.layers_of(drafter), self.threads.adjusting(silent)
+        return self._texts(replay(model, self.trace, layers, progress=adjust, finite=self.finite))
 
     def trees(
         self, model: Drafter, drafter: Runnable, budgets: Sequence[int]
