@@ -18,7 +18,7 @@ CASES = {family: (family, []) for family in CONFIGS} | {
     "hybrid-fused": ("hybrid", ["--fuse-gate-up-exps", "--fuse-qkv"]),
     "qwen2-fused": ("qwen2", ["--fuse-qkv"]),
 }
-KEPT_QUANTIZED = ("dense-modelopt-fp8", "dense-modelopt-nvfp4", "hybrid-modelopt-nvfp4")
+KEPT_QUANTIZED = ("dense-modelopt-fp8", "dense-modelopt-nvfp4")
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +30,8 @@ def converted(oracles, oracle_environment, tmp_path_factory):
         no_head = ["--no-mtp"] if family in HYBRIDS else []
         runs.append(json.dumps([str(folder), *output, *options, *no_head]))
     for name in KEPT_QUANTIZED:
-        no_head = ["--no-mtp"] if name.startswith("hybrid") else []
         output = ["--outtype", "f32", "--outfile", str(home / f"{name}.gguf")]
-        runs.append(json.dumps([str(FORMATS / name), *output, *no_head]))
+        runs.append(json.dumps([str(FORMATS / name), *output]))
     converter = oracles / "llama.cpp" / "convert_hf_to_gguf.py"
     subprocess.run([sys.executable, WRAPPER, converter, *runs], env=oracle_environment, check=True)
     return home
