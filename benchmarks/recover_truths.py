@@ -23,8 +23,9 @@ from dflash_forge.commands.inputs import require_config
 from dflash_forge.commands.recover.job import recover
 from dflash_forge.commands.recover.report import RecoverReport
 from dflash_forge.commands.recover.search.candidate import Candidate
+from dflash_forge.commands.recover.search.masks import twins
 from dflash_forge.commands.recover.search.replays import Replays
-from dflash_forge.commands.recover.search.sample import MOST_PROMPTS
+from dflash_forge.commands.recover.search.sample import MOST_PROMPTS, prompt_count
 from dflash_forge.commands.recover.start import starting_point
 from dflash_forge.config.dialects import read_spec
 from dflash_forge.config.resolve import resolve
@@ -67,10 +68,12 @@ def row(folder: Path, name: str, budget: float | None) -> list[str]:
         asked = [prompt.messages[0]["content"] for prompt in built_in_questions()]
         texts = {"unseen": questions(COUNT + UNSEEN)[COUNT:], "search": asked}
     model = planted.target.rpartition("/")[2]
-    unseen, trace = paths = [folder / f"{use}-{model}.safetensors" for use in texts]
+    texts["search"] = texts["search"][: prompt_count(budget)]
+    paths = [folder / f"{use}-{len(each)}-{model}.safetensors" for use, each in texts.items()]
+    unseen, trace = paths
     for path, prompts in zip(paths, texts.values(), strict=True):
         if not path.exists():
-            write_rollouts(path, planted.target, prompts[:MOST_PROMPTS])
+            write_rollouts(path, planted.target, prompts)
 
     began = time.process_time()
     report = recover(weights, planted.target, trace=trace, budget=budget)
@@ -108,6 +111,8 @@ def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: 
     compared = truth, usual, found, found.but(block_size=truth.block)
     true, by_convention, recovered, same_block = (unseen.acceptance(c).length for c in compared)
     wrong = found.differences(truth)
+    if found.spec.mask_token_id in twins(drafter, truth.spec.mask_token_id):
+        wrong.remove("mask_token_id")
     measured = [name for name, field in report.fields.items() if field.source == "measured"]
     settled = [slot.layer for slot in report.taps if slot.measured]
     true_layers = ["normed" if layer == NORMED else layer for layer in truth.layers]
