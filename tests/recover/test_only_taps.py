@@ -155,10 +155,14 @@ def test_eagle3_gets_its_taps_and_no_config(wide, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
 
 
-def test_a_stated_tap_stays_where_fc_is_silent(wide, tmp_path):
+@pytest.mark.parametrize("stated", [(0, 2, 4), (0, 1, 4)])
+def test_a_stated_tap_stays_where_fc_is_silent(wide, tmp_path, stated):
     spec = write_weights(tmp_path, [wide.slots[0], wide.slots[2], torch.randn(WIDTH, WIDTH)])
-    save_config(spec, tmp_path / "config.json", target_layer_ids=(0, 2, 4))
-    assert taps_of(recover(tmp_path, wide.target, only="taps")) == ((0, 2, 4), "assumed")
+    save_config(spec, tmp_path / "config.json", target_layer_ids=stated)
+    report = recover(tmp_path, wide.target, only="taps")
+    assert taps_of(report) == ((0, 2, 4), "assumed")
+    claims = [finding.message for finding in report.findings if finding.code == "taps-differ"]
+    assert [claim.endswith("reads [0, 2, ?].") for claim in claims] == [True] * (stated[1] != 2)
 
 
 @pytest.mark.parametrize("cause", ["untrained", "another model"])

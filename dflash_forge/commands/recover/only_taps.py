@@ -8,7 +8,7 @@ from dataclasses import replace
 from dflash_forge.commands.inputs import ConfigFile
 from dflash_forge.commands.recover import tap_findings
 from dflash_forge.commands.recover.inputs import Inputs
-from dflash_forge.commands.recover.peak import Peak, likeliest_taps
+from dflash_forge.commands.recover.peak import Peak, corrected_taps, likeliest_taps
 from dflash_forge.commands.recover.report import RecoverReport, RecoverSettings, Slot
 from dflash_forge.commands.recover.search.candidate import TAPS
 from dflash_forge.commands.recover.search.clock import Clock
@@ -133,13 +133,14 @@ class TapsRun:
         )
 
     def _field(self, peaks: Sequence[Peak]) -> Sourced:
-        """A stated list stays where no clear peak contradicts it."""
-        field, stated = tap_findings.taps_field(peaks), self.stated
-        is_sound = stated and max(stated) < self.inputs.facts.num_hidden_layers and min(stated) >= 0
-        if stated == field.value or not is_sound or tap_findings.taps_differ(stated, peaks, ""):
+        field, stated = tap_findings.taps_field(peaks), self.stated or ()
+        layers = range(self.inputs.facts.num_hidden_layers)
+        if len(stated) != len(peaks) or not all(tap in layers for tap in stated):
             return field
-        reason = f"as given; fc suggests {list(field.value)}, but {field.reason}"
-        return Sourced(stated, "assumed", reason, (field.value,))
+        if (taps := corrected_taps(stated, peaks)) == field.value:
+            return field
+        reason = f"as given where in doubt; fc suggests {list(field.value)}, but {field.reason}"
+        return Sourced(taps, "assumed", reason, (field.value,))
 
 
 def _obstacle_to_a_config(inputs: Inputs) -> str:

@@ -70,3 +70,13 @@ def likeliest_taps(peaks: Sequence[Peak]) -> tuple[int, ...]:
         in_order = [] if peak.is_clear else [layer for layer in peak.ranking if layer in room]
         taps.append((in_order or peak.ranking)[0])
     return tuple(taps)
+
+
+def corrected_taps(stated: Sequence[int], peaks: Sequence[Peak]) -> tuple[int, ...]:
+    """Only clear peaks overrule a config. Any other slot keeps its layer if the order allows."""
+    taps = tuple(
+        peak.tap if peak.is_clear else own for peak, own in zip(peaks, stated, strict=True)
+    )
+    if taps == tuple(stated) or list(taps) == sorted(set(taps)):
+        return taps
+    return likeliest_taps(peaks)

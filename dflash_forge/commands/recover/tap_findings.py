@@ -94,7 +94,8 @@ def taps_differ(stated: Sequence[int] | None, peaks: Sequence[Peak], origin: str
         len(stated) == len(peaks) and not any(p.is_clear and p.tap != tap for tap, p in pairs)
     ):
         return []
-    message = f"{origin} has taps {list(stated)}, but fc reads {list(likeliest_taps(peaks))}."
+    read = ", ".join(str(peak.tap) if peak.is_clear else "?" for peak in peaks)
+    message = f"{origin} has taps {list(stated)}, but fc reads [{read}]."
     return [warning("taps-differ", message, "Use the taps that were read.")]
 
 

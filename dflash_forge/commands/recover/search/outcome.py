@@ -10,7 +10,7 @@ from typing import Literal
 
 from dflash_forge.acceptance.statistics import Acceptance, PairedDifference
 from dflash_forge.acceptance.verdict import DEAD
-from dflash_forge.commands.recover.peak import Peak, likeliest_taps
+from dflash_forge.commands.recover.peak import Peak, corrected_taps, likeliest_taps
 from dflash_forge.commands.recover.search.candidate import DRAFT_FIELDS, GROUPS, Candidate
 from dflash_forge.commands.recover.search.climb import Climb
 from dflash_forge.commands.recover.search.clock import Clock, Stopped
@@ -171,12 +171,7 @@ def search(
 
 
 def _with_peaks(candidate: Candidate, peaks: Sequence[Peak]) -> Candidate:
-    """With the taps that the weights show. A slot in doubt keeps its layer if the order allows."""
-    likeliest = likeliest_taps(peaks)
-    pairs = zip(peaks, candidate.taps, strict=True)
-    taps = tuple(peak.tap if peak.is_clear else own for peak, own in pairs)
-    if any(peak.is_clear for peak in peaks) and list(taps) != sorted(set(taps)):
-        taps = likeliest
+    taps = corrected_taps(candidate.taps, peaks)
     is_raw = any(peak.is_clear and peak.last == "raw" for peak in peaks)
     return replace(candidate.but(target_layer_ids=taps), raw_last=is_raw)
 
