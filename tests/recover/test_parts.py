@@ -11,11 +11,13 @@ from benchmarks.training.questions import questions
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.acceptance.questions import built_in_questions
 from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.commands.recover.search import masks
 from dflash_forge.commands.recover.search import scorer as scoring
 from dflash_forge.commands.recover.search.candidate import Candidate
 from dflash_forge.commands.recover.search.clock import Clock
 from dflash_forge.commands.recover.search.margin import Losses, Margin, margin
 from dflash_forge.commands.recover.search.race import reads_the_target
+from dflash_forge.commands.recover.search.replays import Replays
 from dflash_forge.commands.recover.search.rivals import Rivals
 from dflash_forge.commands.recover.search.sample import MOST_PROMPTS, Effort, split
 from dflash_forge.commands.recover.search.tracing import text_to_trace
@@ -27,7 +29,7 @@ from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
 from dflash_forge.variants.variant import assumed
 from tests.support.models import zlab_twin
-from tests.support.recover import TRUTH
+from tests.support.recover import ITS_TWIN, MASK, TRUTH
 
 THOROUGH = Effort.of(1800, on_cpu=True)
 
@@ -115,6 +117,24 @@ def test_a_variants_conventions_name_its_rivals(monkeypatch):
     *named, anchor = Rivals(start, TargetFacts("target", "local", 32, 8, 96), 100).named(start)
     assert [rival.stated("selector_top_k") for rival in named] == [2, 16, 4, 8]
     assert anchor.differences(start) == ["sample_from_anchor"]
+
+
+@pytest.mark.parametrize(("start", "expected"), [(4, 4), (8, 8), (16, 16)])
+def test_a_slight_gain_restores_the_block_but_does_not_lengthen_it(start, expected):
+    class Slight(Replays):
+        def _replay(self, candidate):
+            return [[1] * (500 - candidate.block) + [2] * candidate.block] * 12
+
+    short = Candidate(TRUTH.replace(block_size=4))
+    assert Slight(None, None, ()).drafting_more(short, (8, 16), start).block == expected
+
+
+def test_the_weights_know_the_mask_and_its_twin(planted):
+    vocabulary = TargetFiles.fetch(load_target(planted.target)).vocabulary
+    drafter = load_drafter(open_checkpoint(planted.drafter), TRUTH, vocabulary)
+    assert sorted(masks.rows_the_weights_know(drafter, 2)) == [MASK, ITS_TWIN]
+    assert masks.twins(drafter, MASK) == [ITS_TWIN]
+    assert masks.without_twins(drafter, [ITS_TWIN, 3, MASK]) == [ITS_TWIN, 3]
 
 
 def test_no_token_is_both_searched_and_held_out(planted):

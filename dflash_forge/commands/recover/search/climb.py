@@ -112,7 +112,8 @@ class Climb:
             self.best = race(self.scorer, given, [self.best], batches, bar=2 * SOME, by_hits=True)
 
     def draft_more(self, replays: Replays) -> None:
-        found = replays.drafting_more(self.found, (8, max(self.block_ties, default=0), 16))
+        sizes = (8, max(self.block_ties, default=0), 16)
+        found = replays.drafting_more(self.found, sizes, self.rivals.start.block)
         self.best, self.block = found.but(block_size=self.best.block), found.block
 
     def _walk(

@@ -21,7 +21,7 @@ SHORTLIST = 2048
 RIDGE = 0.01
 SOFTENING = 0.3  # of a channel's mean square, below which a value is not cut down
 NEAR_THE_TOP = 0.9
-TWIN_DISTANCE = 0.05  # of a row's length
+TWIN_DISTANCE = 0.1  # of a row's length; SmolLM2's unused rows lie up to 0.08 apart
 
 
 def rows_the_weights_know(drafter: Drafter, count: int) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import chain
+from math import inf
 
 from dflash_forge.acceptance.statistics import Acceptance, PairedDifference, paired_difference
 from dflash_forge.commands.recover.search.candidate import SEARCHED, Candidate
@@ -25,8 +26,11 @@ class Replays:
     def difference(self, first: Candidate, second: Candidate) -> PairedDifference:
         return paired_difference(self._replay(first), self._replay(second))
 
-    def drafting_more(self, best: Candidate, sizes: Sequence[int]) -> Candidate:
-        """A short block scores well on the drafts that it makes; only acceptance shows the rest."""
+    def drafting_more(self, best: Candidate, sizes: Sequence[int], start: int) -> Candidate:
+        """A short block scores well on the drafts that it makes; only acceptance shows the rest.
+
+        Any gain is reason enough to go back toward the block size of the `start`.
+        """
         steps = [{"block_size": size} for size in sorted(set(sizes)) if size > best.block]
         if top_k := best.spec.get("selector_top_k"):
             steps += [
@@ -34,7 +38,8 @@ class Replays:
             ]
         for step in steps:
             gain = self.difference(best.but(**step), best)
-            if gain.is_clear and gain.value > WORTH_DRAFTING * self.acceptance(best).length:
+            pays = gain.is_clear and gain.value > WORTH_DRAFTING * self.acceptance(best).length
+            if pays or (gain.value > 0 and step.get("block_size", inf) <= start):
                 best = best.but(**step)
         return best
 
