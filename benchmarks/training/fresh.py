@@ -52,7 +52,7 @@ FRESH = {
     "raw-adjacent": Fresh((0, 6, 7, 16, 28), RAW),
     "scaled-normed": Fresh((2, 13, 24, 29), SCALED),
     "muon": Fresh((5, 17, 25), MUON),
-    "low-rate": Fresh((4, 11, 20, 26), SLOW, steps=500),
+    "low-rate": Fresh((3, 12, 19, 25), SLOW, steps=500),
     "dflash2-raw-last": Fresh((9, 14, 23, 29), RAW, raw_last=True, fields=DFLASH2),
     "360m-scaled": Fresh((0, 12, 22, 31), SCALED, LARGER),
     "360m-4-bit": Fresh((3, 18, 19, 27), RAW, LARGER, four_bits=True),

@@ -59,10 +59,6 @@ class SlotWeights:
     def score(self, directions: Tensor) -> float:
         return self._score_of(self._energies(directions))
 
-    def share(self, directions: Tensor) -> float:
-        """Of the slot's energy. It tells neighbours apart poorly, but shows earlier in training."""
-        return float(self._energies(directions).sum() / (self._total + _TINY))
-
     def null(self, directions: Tensor) -> float:
         """The mean score with the channels' signs flipped at random, which keeps the spectrum."""
         generator = torch.Generator().manual_seed(0)

@@ -51,8 +51,6 @@ def _peak(slot: SlotWeights, bases: Bases) -> Peak:
     null = slot.null(directions)
     # Random numbers score half a chi-square with `count` degrees of freedom.
     bar = max(null, count / 2) * max(TIMES_THE_NULL, 1 + NULL_ERRORS * sqrt(2 / count))
-    if scores[best] <= bar:
-        tap = max(range(depth), key=lambda layer: slot.share(by_layer[layer].whole))
     is_last = tap == depth - 1 and scores[best] > bar
     return Peak(
         tap=tap,
