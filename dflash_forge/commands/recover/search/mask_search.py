@@ -2,7 +2,8 @@
 
 The mask's row is added at every draft position, so among all rows some tune the drafter to the text
 at hand, as a soft prompt would. Such a row beats the true one by a little, on held-out text too.
-So drafter passes choose among the rows that the weights know, and any other must win by far.
+So the row that the weights know best stays. Another that they know must win clearly, and any other
+by far.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 
 from dflash_forge.commands.recover.search import masks
 from dflash_forge.commands.recover.search.candidate import Candidate
-from dflash_forge.commands.recover.search.race import CONFLICT, SOME, race
+from dflash_forge.commands.recover.search.race import CONFLICT, SOME, STRONG, race
 from dflash_forge.commands.recover.search.sample import Batch
 from dflash_forge.commands.recover.search.scorer import Scorer
 
@@ -38,7 +39,7 @@ class MaskSearch:
             self.others += masks.rows_by_descent(self.scorer, best, batches, PROPOSALS)
         self._rounds += 1
         first, *rest = self._with(best, self._distinct_known() or self.others)
-        known = race(self.scorer, first, rest, batches, bar=SOME)
+        known = race(self.scorer, first, rest, batches, bar=STRONG)
         others = self._with(best, masks.without_twins(self.drafter, self.others))
         return race(self.scorer, known, others, batches, bar=SOME, least=CONFLICT)
 
@@ -48,9 +49,7 @@ class MaskSearch:
         return self._with(best, masks.without_twins(self.drafter, tokens)[1:])
 
     def _distinct_known(self) -> list[int]:
-        usual = [token for token in self.others if token in self.known]
-        tokens = [*usual, *self.known]
-        return masks.without_twins(self.drafter, tokens)[:FINALISTS] if tokens else []
+        return masks.without_twins(self.drafter, self.known)[:FINALISTS] if self.known else []
 
     @staticmethod
     def _with(best: Candidate, tokens: Sequence[int]) -> list[Candidate]:
