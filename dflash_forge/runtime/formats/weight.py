@@ -53,7 +53,10 @@ def hold(parts: Iterable[Stored], device: torch.device | str) -> dict[Stored, Te
 
 def _mapped(stored: Stored) -> Tensor:
     assert stored.file
-    raw = torch.from_numpy(np.memmap(stored.file, np.uint8, "c", stored.offset, stored.nbytes))
+    if stored.gather:  # pickled or sliced, and so no span of the file
+        raw = torch.tensor(stored.gather()[stored.offset : stored.offset + stored.nbytes])
+    else:
+        raw = torch.from_numpy(np.memmap(stored.file, np.uint8, "c", stored.offset, stored.nbytes))
     if stored.dtype in _MAPPED_AS:
         return raw.view(_MAPPED_AS[stored.dtype]).view(stored.shape)
     return raw.view(*stored.shape[:-1], -1)
