@@ -11,8 +11,14 @@ def interface(release):
     return surface.load(release / "interface.json")
 
 
+def as_released(default_now, default_then):
+    """A required value may gain a default: every caller of the release passes it."""
+    return default_then if default_then == surface.REQUIRED else default_now
+
+
 def assert_accepts_the_same_calls(old, new, where, *, added=("KEYWORD_ONLY",)):
-    names = [name for name, *_ in old]
+    names = {name: default for name, _, default in old}
+    new = [[name, kind, as_released(default, names.get(name))] for name, kind, default in new]
     assert [each for each in new if each[0] in names] == old, where
     positional = [each for each in old if each[1].startswith("POSITIONAL")]
     assert new[: len(positional)] == positional, where
@@ -47,6 +53,7 @@ def test_the_command_line(interface):
         for flag, (*facts, spellings) in old["flags"].items():
             assert flag in new["flags"], f"{name} {flag}"
             *facts_now, spellings_now = new["flags"][flag]
+            facts_now[0] = as_released(facts_now[0], facts[0])
             assert facts_now == facts and set(spellings) <= set(spellings_now), f"{name} {flag}"
         defaults = [default for _, default, _ in new["arguments"][count:]]
         defaults += [f[0] for f in new["flags"].values() if not set(f[-1]) & set(old["flags"])]
