@@ -101,7 +101,7 @@ def _render(out: Console, report: TuneReport) -> None:
     print_command(out, f"Target:  {report.target}")
     for source in dict.fromkeys((each.source, each.concurrency) for each in report.timings):
         timed = sorted({each.drafts for each in report.timings if each.source == source[0]})
-        counts = ", ".join(str(drafts or "no") for drafts in timed)
+        counts = ", ".join(map(str, timed))
         print_command(out, f"Timed:   {source[0]}, with {counts} drafts, {source[1]} at once")
     if report.counts:
         _print_counts(out, report)

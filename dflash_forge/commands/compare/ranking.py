@@ -88,7 +88,7 @@ def remarks(ranked: Sequence[Ranked], more_text: str) -> Iterator[Finding]:
             "longer-is-not-faster",
             "These differ in kind or in drafts a step, so their steps cost different times: a "
             "longer acceptance need not be faster.",
-            "Serve each, and compare the servers with `dflash-forge probe --against`.",
+            "Serve each, and compare them with `dflash-forge probe URL --against FILE`.",
         )
     if any(each.trees for each in ranked):
         yield info(
