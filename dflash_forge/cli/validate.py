@@ -113,9 +113,12 @@ def _render(out: Console, report: ValidateReport, *, one_engine: bool, fix: bool
 
 def _summary(report: ValidateReport, fix: bool) -> str:
     counts = Counter(finding.severity for finding in report.findings)
+    stopped = [view.name for view in report.engines if view.stops]
     line = "No fault found in what was checked."
     if counts["error"] or counts["warning"]:
         line = f"{_counted(counts['error'], 'error')}, {_counted(counts['warning'], 'warning')}."
+    elif stopped:
+        line = f"No error or warning, but these engines stop on it: {', '.join(stopped)}."
     if report.unchecked:
         line += f" Not checked: the {' and the '.join(report.unchecked)}."
     if report.assumed:

@@ -195,3 +195,11 @@ def test_the_nearest_record_is_of_the_same_variant(tmp_path):
     assert diff(tmp_path).b.endswith("DFlash2")
     unrecorded = write_config(tmp_path / "a.json", changed({"architectures": ["DSpineDraftModel"]}))
     assert refusal("diff", unrecorded)["code"] == "reference-not-found"
+
+
+def test_the_summary_names_engines_that_stop_on_a_sound_config(tmp_path):
+    write_drafter(tmp_path).joinpath("model.safetensors").rename(tmp_path / "drafter.safetensors")
+    outcome = forge("validate", tmp_path, "--target", TARGET)
+    assert outcome.status == 0
+    assert "these engines stop on it: z-lab" in outcome.text
+    assert "No fault found" not in outcome.text
