@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from dflash_forge.commands.recover.search.candidate import SEARCHED, Candidate
+from dflash_forge.commands.recover.search.candidate import SEARCHED, TAPS, Candidate
 from dflash_forge.commands.recover.search.climb import Climb
 from dflash_forge.commands.recover.search.clock import Stopped
 from dflash_forge.commands.recover.search.margin import Margin
@@ -18,6 +18,7 @@ PROOF = 3.0  # standard errors, with prompts as the observations
 EARLY_PROOF = 4.0  # before all prompts are seen, since each look is another chance to err
 SMALLEST_MARGIN = 0.003  # nats; less could be a quirk of these prompts, however steady
 FEWEST_PROMPTS = 8
+LEVEL_PROMPTS, LEVEL_Z = 16, 1.0  # a rival this close by then will hardly be beaten
 ROUT_NATS, ROUT_Z = 0.05, 3.0  # a rival this far behind is scored no further
 _DISTANT = ("rope_theta",)
 _NEAR = tuple(name for name in SEARCHED if name not in _DISTANT)
@@ -32,6 +33,12 @@ class Trial:
     proven: bool = False  # beaten over enough prompts to say so by itself
     closed: bool = False
     is_check: bool = False  # of a tap that the weights show, so only a conflict matters
+
+    @property
+    def keeps_level(self) -> bool:
+        margin = self.margin
+        is_level = margin and margin.units >= LEVEL_PROMPTS and margin.z < LEVEL_Z
+        return not self.beaten and bool(self.closed or is_level)
 
     @property
     def conflicts(self) -> bool:
@@ -86,7 +93,7 @@ def confirm(climb: Climb, held_out: Sample) -> Confirmation:
             own = [trial for trial in trials if set(trial.fields) & set(names)]
             for seen in doubling(batches):
                 climb.announce("Confirming on other prompts")
-                _advance(scorer, best, [t for t in own if not t.closed], seen, len(batches))
+                _advance(scorer, best, _worth_scoring(own), seen, len(batches))
         for evidence in (*fields.values(), *slots):
             _prove_runner_up(scorer, best, evidence, held_out.batches)
         complete = True
@@ -117,6 +124,15 @@ def _trials(winner: Candidate, rivals: Sequence[Candidate]) -> list[Trial]:
 def _moved(winner: Candidate, rival: Candidate) -> list[int]:
     pairs = zip(winner.layers, rival.layers, strict=True)
     return [slot for slot, (ours, theirs) in enumerate(pairs) if ours != theirs]
+
+
+def _worth_scoring(trials: Sequence[Trial]) -> list[Trial]:
+    """One rival that keeps level leaves a field a tie, whatever becomes of the others.
+
+    Each tap stands alone, and its rivals may reveal a conflict.
+    """
+    tied = {name for trial in trials if trial.keeps_level for name in trial.fields} - {TAPS}
+    return [trial for trial in trials if not trial.closed and not tied.issuperset(trial.fields)]
 
 
 def _advance(

@@ -2,8 +2,7 @@
 
 The mask's row is added at every draft position, so among all rows some tune the drafter to the text
 at hand, as a soft prompt would. Such a row beats the true one by a little, on held-out text too.
-So the row that the weights know best stays. Another that they know must win clearly, and any other
-by far.
+So the row that the weights know best stays, unless another wins by far.
 """
 
 from __future__ import annotations
@@ -12,7 +11,7 @@ from collections.abc import Sequence
 
 from dflash_forge.commands.recover.search import masks
 from dflash_forge.commands.recover.search.candidate import Candidate
-from dflash_forge.commands.recover.search.race import CONFLICT, SOME, STRONG, race
+from dflash_forge.commands.recover.search.race import CONFLICT, SOME, race
 from dflash_forge.commands.recover.search.sample import Batch
 from dflash_forge.commands.recover.search.scorer import Scorer
 
@@ -38,10 +37,9 @@ class MaskSearch:
         if descend or self._rounds:
             self.others += masks.rows_by_descent(self.scorer, best, batches, PROPOSALS)
         self._rounds += 1
-        first, *rest = self._with(best, self._distinct_known() or self.others)
-        known = race(self.scorer, first, rest, batches, bar=STRONG)
-        others = self._with(best, masks.without_twins(self.drafter, self.others))
-        return race(self.scorer, known, others, batches, bar=SOME, least=CONFLICT)
+        tokens = masks.without_twins(self.drafter, [*self._distinct_known(), *self.others])
+        first, *rest = self._with(best, tokens)
+        return race(self.scorer, first, rest, batches, bar=SOME, least=CONFLICT)
 
     def rivals(self, best: Candidate) -> list[Candidate]:
         """One for each answer but the winner's."""
