@@ -201,7 +201,7 @@ def _no_worse(
 def _expected_passes(peaks: Sequence[Peak], searched: Sample) -> int:
     """A fit to the runs in docs/recover.md, for the progress bar."""
     raced = sum(len(peak.scores) for peak in peaks if not peak.is_clear)
-    return round(8 * raced + 5 * len(searched.dense) + 80 * math.pow(len(searched.batches), 0.7))
+    return round(8 * raced + 5 * len(searched.dense) + 45 * math.pow(len(searched.batches), 0.7))
 
 
 def _changed(given: Candidate, best: Candidate) -> Sequence[tuple[str, ...]]:
