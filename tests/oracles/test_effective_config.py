@@ -89,13 +89,13 @@ def agree(request, tmp_path):
         target = target or write_config(tmp_path / "target.json", QWEN36_27B)
         path = write_config(tmp_path / "config.json", config)
         (view,) = validate(path, target=target, engine=engine).engines
-        unverified = not view.stops and "engine-not-verified" in {n.code for n in view.cautions}
+        stops = [stop.code for stop in view.stops if (engine, stop.code) not in NOT_RUN]
+        unverified = not stops and "engine-not-verified" in {n.code for n in view.cautions}
         assert unverified == (engine in NOT_VERIFIED.get(case, "").split())
         if unverified:
             pytest.skip("listed as not verified")
         facts = load_target(target)
         _write_folder(tmp_path / "theirs", config, facts)
-        stops = [stop.code for stop in view.stops if (engine, stop.code) not in NOT_RUN]
         try:
             theirs = ORACLES[engine](tmp_path / "theirs", facts)
         except Exception as failure:
