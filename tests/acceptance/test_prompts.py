@@ -119,6 +119,7 @@ def test_plain_text_is_taken_literally(tmp_path, lines):
         ("p.csv", "id,prompt\n1,a\n2,b, c", "line 3, has 3 cells"),
         ("p.csv", 'id,prompt\n1,"a\n2,b', "not valid CSV"),
         ("p.json", '{"system": "a", "messages": [{"role": "system", "content": "b"}]}', "Keep one"),
+        ("p.csv", "```csv\nprompt\nAdd 2 and 3\n```\n", "code fence"),
     ],
 )
 def test_other_formats_are_refused_by_name(tmp_path, name, text, words):
