@@ -22,7 +22,7 @@ from dflash_forge.cli.report_file import ReportOption, with_markdown
 from dflash_forge.commands.probe.against import Against
 from dflash_forge.commands.probe.job import DEFAULT_TIMEOUT, probe
 from dflash_forge.commands.probe.report import ProbeReport
-from dflash_forge.commands.smoke.job import NEW_TOKENS
+from dflash_forge.commands.text_source import NEW_TOKENS
 from dflash_forge.engines.registry import SERVERS
 from dflash_forge.server.measure import Sample
 

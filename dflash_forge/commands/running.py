@@ -10,19 +10,9 @@ from importlib import import_module
 from dflash_forge import __version__
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.findings import ForgeError
 from dflash_forge.io import files
 from dflash_forge.progress import Progress
 from dflash_forge.variants.registry import dissect
-
-
-def refuse_beside_trace(**given: bool) -> None:
-    if names := [f"--{name.replace('_', '-')}" for name, is_given in given.items() if is_given]:
-        raise ForgeError(
-            "option-invalid",
-            f"Cannot use {', '.join(names)} with --trace, whose text is already fixed.",
-            "Leave out one or the other.",
-        )
 
 
 def open_local(source: files.PathLike, progress: Progress) -> Checkpoint:

@@ -17,7 +17,7 @@ from dflash_forge.commands.probe.smoke_report import SmokeResult, read_smoke_rep
 from dflash_forge.commands.probe.stored import read_run
 from dflash_forge.commands.probe.suspects import Suspects, find_suspects
 from dflash_forge.commands.probe.verdict import judge_server
-from dflash_forge.commands.smoke.job import NEW_TOKENS
+from dflash_forge.commands.text_source import NEW_TOKENS
 from dflash_forge.engines.server import Counts
 from dflash_forge.findings import Finding, warning
 from dflash_forge.io import files

@@ -10,7 +10,7 @@ from typing import Any
 
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.commands.probe.stored import StoredPrompt, not_a_report, read_run
-from dflash_forge.commands.smoke.job import NEW_TOKENS
+from dflash_forge.commands.text_source import NEW_TOKENS
 from dflash_forge.server.measure import ProbeSettings
 
 

@@ -7,12 +7,10 @@ from dataclasses import replace
 
 from dflash_forge.acceptance.minimum import below_minimum, check_minimum
 from dflash_forge.commands.smoke.report import SmokeReport
-from dflash_forge.commands.text_source import NEW_TOKENS, Conversations, Prompts, TextSource
+from dflash_forge.commands.text_source import Conversations, Prompts, TextSource
 from dflash_forge.io import files
 from dflash_forge.progress import Progress, silent
 from dflash_forge.runtime.extra import require_run_extra
-
-__all__ = ["NEW_TOKENS", "smoke"]
 
 
 def smoke(

@@ -59,8 +59,8 @@ class Run:
         self.unused = (
             unused_recovered(file, checkpoint, ["smoke", *words, "--config"]) if checkpoint else []
         )
-        self.recover = NextSteps(weights, self.facts.name, config).recover()
-        self.export = NextSteps(weights, self.facts.name, config).export("vllm")
+        steps = NextSteps(weights, self.facts.name, config)
+        self.recover, self.export = steps.recover(), steps.export("vllm")
 
     def measure(self, source: TextSource, request: Request, save: Output | None) -> SmokeReport:
         """Live where the target writes the replies and fits. Only that can sample the drafts."""
