@@ -24,6 +24,7 @@ from dflash_forge.commands.probe.job import DEFAULT_TIMEOUT, probe
 from dflash_forge.commands.probe.report import ProbeReport
 from dflash_forge.commands.text_source import NEW_TOKENS
 from dflash_forge.engines.registry import SERVERS
+from dflash_forge.server.client import KEY_VARIABLE
 from dflash_forge.server.measure import Sample
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def command(
     ] = None,
     api_key: Annotated[
         str | None,
-        typer.Option(metavar="KEY", envvar="DFLASH_FORGE_API_KEY", help="Sent as a bearer token."),
+        typer.Option(metavar="KEY", envvar=KEY_VARIABLE, help="Sent as a bearer token."),
     ] = None,
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long one request may take.")

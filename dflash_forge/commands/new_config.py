@@ -23,8 +23,7 @@ from dflash_forge.config.zlab import write_zlab
 from dflash_forge.findings import Finding, ForgeError, warning
 from dflash_forge.infer.fields import infer_fields
 from dflash_forge.io import files
-from dflash_forge.io.advice import NextSteps
-from dflash_forge.io.advice import shell_path as shell_path
+from dflash_forge.io.advice import NextSteps, shell_path
 from dflash_forge.io.writing import Output
 from dflash_forge.references.matching import matching
 from dflash_forge.targets.facts import TargetFacts

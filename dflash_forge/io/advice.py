@@ -23,6 +23,12 @@ def forge_command(*words: str) -> str:
     return shlex.join(["dflash-forge", *words])
 
 
+def free_folder(stem: str) -> Path:
+    """`stem`, or `stem-2` and so on: a pasted command must not stop at what is already there."""
+    folders = (Path(stem if n == 1 else f"{stem}-{n}") for n in count(1))
+    return next(folder for folder in folders if not files.occupied(folder))
+
+
 @dataclass(frozen=True)
 class NextSteps:
     """Commands about one drafter. A word in capitals stands where a name is not known."""
@@ -46,9 +52,8 @@ class NextSteps:
         return self.recover("--only", "taps")
 
     def export(self, engine: str) -> str:
-        names = (f"drafter-for-{engine}" + (f"-{n}" if n > 1 else "") for n in count(1))
-        folder = next(name for name in names if not files.occupied(Path(name)))
-        return self._command("export", "--config", "--for", engine, "-o", folder)
+        folder = free_folder(f"drafter-for-{engine}")
+        return self._command("export", "--config", "--for", engine, "-o", str(folder))
 
     def infer_config(self, *options: str) -> str:
         """It replaces the config, if there is one, and keeps a backup."""

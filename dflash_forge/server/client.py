@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import ssl
 import time
@@ -13,6 +14,7 @@ from dflash_forge import __version__
 from dflash_forge.findings import ForgeError
 from dflash_forge.io.deadline import within
 
+KEY_VARIABLE = "DFLASH_FORGE_API_KEY"
 MAX_REPLY_BYTES = 32_000_000
 _ENDPOINT = re.compile(r"(/v1(/(chat/)?completions|/models)?|/metrics|/health)?/*$")
 _JSON = {"Content-Type": "application/json"}
@@ -51,6 +53,10 @@ class Client:
             verify=certificates,
             limits=httpx.Limits(max_keepalive_connections=0),  # so nothing is left to close
         )
+
+    @classmethod
+    def with_key_from_environment(cls, url: str, timeout: float) -> Client:
+        return cls(url, api_key=os.environ.get(KEY_VARIABLE), timeout=timeout)
 
     def get_page(self, path: str) -> Page | None:
         """None if the server does not offer it."""
@@ -148,7 +154,7 @@ class Client:
             raise ForgeError(
                 "server-unauthorized",
                 f"{self.url} " + ("refused the API key." if self._key else "wants an API key."),
-                "Put the server's key in DFLASH_FORGE_API_KEY.",
+                f"Put the server's key in {KEY_VARIABLE}.",
             )
         if 300 <= status < 400:
             raise ForgeError(
@@ -168,7 +174,7 @@ def _base_url(url: str) -> str:
     """The address without the endpoint that people paste with it."""
     url = url.strip()
     # The address is not repeated in these messages: it may hold a secret.
-    fix = "Give it like http://localhost:8000, with any key in DFLASH_FORGE_API_KEY."
+    fix = f"Give it like http://localhost:8000, with any key in {KEY_VARIABLE}."
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         host, port = parts.hostname, parts.port

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,8 +31,7 @@ class Served:
 
 class Replier:
     def __init__(self, url: str) -> None:
-        key = os.environ.get("DFLASH_FORGE_API_KEY")
-        self.client = Client(url, api_key=key, timeout=TIMEOUT)
+        self.client = Client.with_key_from_environment(url, TIMEOUT)
         self.request: dict[str, Any] = {}
 
     def connect(self, target: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
@@ -12,7 +11,7 @@ from dflash_forge.commands.probe.suspects import Suspects
 from dflash_forge.engines.server import Counts
 from dflash_forge.findings import Finding, Severity, error, info, warning
 from dflash_forge.io import files
-from dflash_forge.io.advice import NextSteps, shell_path
+from dflash_forge.io.advice import NextSteps, forge_command, shell_path
 from dflash_forge.server.figures import cautious_acceptance, drafts_per_step, length_of
 from dflash_forge.server.identify import Identity
 from dflash_forge.server.measure import Sample
@@ -124,8 +123,8 @@ def _causes(
         )
     advice = f"Likely causes: {'; '.join(causes)}."
     if smoke.drafter and suspects.checked is None:
-        words = ["dflash-forge", "validate", shell_path(smoke.drafter)]
-        advice += f" See what the engine reads: {shlex.join([*words, '--engine', suspects.engine])}"
+        command = forge_command("validate", shell_path(smoke.drafter), "--engine", suspects.engine)
+        advice += f" See what the engine reads: {command}"
     return advice
 
 

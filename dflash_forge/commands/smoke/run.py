@@ -13,7 +13,6 @@ from dflash_forge.acceptance.verdict import CHANCE, MISCONFIGURED, Verdict, judg
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.entries import CHANGE_THE_MEANING, open_entries
 from dflash_forge.commands.inputs import require_target
-from dflash_forge.commands.new_config import shell_path
 from dflash_forge.commands.recovered import unused_recovered
 from dflash_forge.commands.runnable import is_config
 from dflash_forge.commands.running import versions
@@ -22,7 +21,7 @@ from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.tracing import Tracer
 from dflash_forge.findings import Finding, ForgeError, info, warning
 from dflash_forge.io import files
-from dflash_forge.io.advice import NextSteps
+from dflash_forge.io.advice import NextSteps, shell_path
 from dflash_forge.io.writing import Output
 from dflash_forge.layers.widening import widened_products
 from dflash_forge.progress import Progress

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from dflash_forge.commands.new_config import shell_path
 from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.trace.extraction import Extraction
 from dflash_forge.commands.trace.report import TraceReport
 from dflash_forge.commands.tracing import Tracer
 from dflash_forge.findings import Finding, ForgeError, info
+from dflash_forge.io.advice import forge_command, shell_path
 from dflash_forge.io.writing import Output
 from dflash_forge.progress import Progress
 from dflash_forge.runtime.devices import Request
@@ -59,7 +58,7 @@ class Run:
             trace = extraction.to_trace(self.output, self.request)
             findings = [*extraction.findings, *trace.authorship.findings]
             return self._report(trace, [*findings, *self.output.findings])
-        again = ["dflash-forge", "trace", "--target", self.files.facts.name]
+        again = ["trace", "--target", self.files.facts.name]
         again += ["--states", shell_path(folder), "--server", VLLM_ADDRESS]
         again += ["-o", shell_path(self.output.path)]
         if self.output.force:
@@ -69,7 +68,7 @@ class Run:
                 "states-missing",
                 f"{folder} holds no states for {len(missing)} of {len(manifest.texts)} replies, "
                 f'such as that to "{manifest.info.prompts[missing[0]].label}".',
-                f"With vLLM running as before, request them: {shlex.join(again)}",
+                f"With vLLM running as before, request them: {forge_command(*again)}",
             )
         message = f"{folder} holds its manifest, and no states yet, so no trace was written."
         fix = "Start vLLM with the first command. Once it is up, run the second."
@@ -79,7 +78,7 @@ class Run:
             source=manifest.info.source,
             layers=manifest.info.layers,
             conversations=len(manifest.texts),
-            commands=(extraction.launch_line(self.request), shlex.join(again)),
+            commands=(extraction.launch_line(self.request), forge_command(*again)),
             findings=(*extraction.findings, info("states-awaited", message, fix)),
         )
 

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import shlex
-from itertools import count
-from pathlib import Path
 
 from dflash_forge.commands.entries import Entry
 from dflash_forge.commands.export.launch import plan_launch
 from dflash_forge.commands.inputs import CONFIG_NAME
-from dflash_forge.commands.new_config import shell_path
 from dflash_forge.commands.replaceable import GGUF_NAME
 from dflash_forge.commands.runnable import Runnable
 from dflash_forge.engines.registry import Release
-from dflash_forge.io import files
+from dflash_forge.io.advice import forge_command, free_folder, shell_path
 from dflash_forge.targets.facts import TargetFacts
 
 
@@ -27,9 +24,8 @@ def serving_commands(
 ) -> tuple[str, str]:
     """The export that writes a folder for the engine, and the line that then serves that folder."""
     engine = release.engine
-    names = (Path(f"served{f'-{n}' if n > 1 else ''}").absolute() for n in count(1))
-    folder = next(name for name in names if not files.occupied(name))
-    words = ["dflash-forge", "export", shell_path(ready.checkpoint.source), "--target", target.name]
+    folder = free_folder("served").absolute()
+    words = ["export", shell_path(ready.checkpoint.source), "--target", target.name]
     config = entry.config and entry.config.path
     if config and (config.parent, config.name) != (ready.checkpoint.folder, CONFIG_NAME):
         words += ["--config", shell_path(config)]
@@ -46,5 +42,5 @@ def serving_commands(
         release, ready.checkpoint, ready.spec, target, str(served),
         drafts=drafts, tensor_parallel=tensor_parallel, original=ready.config,
     )  # fmt: skip
-    export = [*words, "--drafts", str(drafts), "-o", str(folder)]
-    return shlex.join(export), shlex.join(engine.serving.command(deployment))
+    export = forge_command(*words, "--drafts", str(drafts), "-o", str(folder))
+    return export, shlex.join(engine.serving.command(deployment))

@@ -5,7 +5,6 @@ No engine lets a request choose its draft count, so one server gives one timing.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
@@ -27,7 +26,7 @@ def time_server(
     url: str, prompts: Sequence[Prompt], concurrency: int, thinking: bool, progress: Progress
 ) -> tuple[Timing, str]:
     """The timing, and the engine's name."""
-    client = Client(url, api_key=os.environ.get("DFLASH_FORGE_API_KEY"), timeout=TIMEOUT_SECONDS)
+    client = Client.with_key_from_environment(url, TIMEOUT_SECONDS)
     identity = identify(client, None, None)
     prober, asked = (
         Prober(client, identity, ProbeSettings(TIMED_TOKENS, thinking)),
