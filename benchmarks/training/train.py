@@ -23,6 +23,7 @@ from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
 from dflash_forge.commands.inputs import require_config
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.layers.decoder import Vocabulary
+from dflash_forge.layers.widening import has_native_bfloat16
 from dflash_forge.runtime.target import layers_for
 from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.runtime.trace import Trace, open_trace
@@ -43,7 +44,7 @@ class Recipe:
     rate: float = LEARNING_RATE
     scales_taps: bool = True  # to one size; real trainers feed them as they are
     muon: bool = False  # for the matrices, in place of AdamW
-    autocast: bool = False  # products in bfloat16, which is faster on some CPUs
+    autocast: bool = False  # products in bfloat16, on a CPU that is faster at them
 
 
 USUAL = Recipe()
@@ -106,10 +107,10 @@ def train(
     common = counts.argsort(descending=True, stable=True)[:COMMON_TOKENS]
     usable = data.in_reply.any(1).nonzero()[:, 0].tolist()
     optimizers = _optimizers(drafter, recipe)
-    recent = 0.0
+    recent, autocast = 0.0, recipe.autocast and has_native_bfloat16()
     for step in range(1, steps + 1):
         rows = rng.sample(usable, ROLLOUTS_PER_STEP)
-        with torch.autocast("cpu", torch.bfloat16, enabled=recipe.autocast):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             loss = _loss(drafter, data, rows, scale, common)
         loss.backward()
         nn.utils.clip_grad_norm_(drafter.parameters(), 1.0)
