@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,7 +13,7 @@ from dflash_forge.cli.jobs import bind
 from dflash_forge.cli.output import estimate, print_command, print_findings, run, styled, table
 from dflash_forge.cli.report_file import ReportOption, with_markdown
 from dflash_forge.commands.compare.job import USUAL_BUDGET, compare
-from dflash_forge.commands.compare.report import CompareReport, Ranked
+from dflash_forge.commands.compare.report import CompareReport, Ranked, TargetCost
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -113,17 +115,21 @@ def _render(out: Console, report: CompareReport) -> None:
         if e.trees
     }
     _print_lengths(out, "Under tree verification", trees, least=1)
-    if report.other_targets:
-        rows = table("drafter", "other target", "length", "against the first target")
-        for cost in report.other_targets:
-            gap = cost.difference
-            change = estimate(gap.value, gap.interval, "+.2f") + ("" if gap.is_clear else ", a tie")
-            rows.add_row(
-                *map(styled, (cost.name, cost.target, f"{cost.acceptance_length:.2f}", change))
-            )
-        out.print()
-        out.print(rows)
+    for target, costs in groupby(report.other_targets, key=lambda cost: cost.target):
+        _print_other_target(out, target, costs)
     print_findings(out, report.findings, gap=True)
+
+
+def _print_other_target(out: Console, target: str, costs: Iterable[TargetCost]) -> None:
+    # The target gets its own line: two columns of paths leave no room for the figures.
+    rows = table("drafter", "length", "against the first target")
+    for cost in costs:
+        gap = cost.difference
+        change = estimate(gap.value, gap.interval, "+.2f") + ("" if gap.is_clear else ", a tie")
+        rows.add_row(*map(styled, (cost.name, f"{cost.acceptance_length:.2f}", change)))
+    out.print()
+    print_command(out, f"Other target: {target}")
+    out.print(rows)
 
 
 def _depths(ranked: Ranked) -> dict[str, float]:

@@ -88,7 +88,8 @@ def test_another_copy_of_the_target_shows_its_cost(run, tmp_path):
     same, other = (cost["difference"] for cost in outcome.json["other_targets"])
     assert same["value"] == 0
     assert other["interval"][1] < 0
-    assert "tuned" in forge("compare", run.late, *run.live, "-t", copies[1]).stdout
+    shown = forge("compare", run.late, *run.live, "-t", copies[1]).stdout
+    assert f"Other target: {copies[1]}\n" in shown
 
 
 def test_more_built_in_prompts_are_taken_until_the_leaders_part(run, monkeypatch):
