@@ -18,6 +18,8 @@ from dflash_forge.commands.compare.report import CompareReport, Ranked, TargetCo
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from dflash_forge.acceptance.statistics import PairedDifference
+
 
 def command(
     ctx: typer.Context,
@@ -93,14 +95,9 @@ def _render(out: Console, report: CompareReport) -> None:
     )
     rows = table("drafter", "drafts", "acceptance length", "against the best")
     for place, each in enumerate(report.ranking):
-        gap = each.against_best
-        behind = estimate(gap.value, gap.interval, "+.2f") + (
-            ", a tie" if each.tied_with_best else ""
-        )
+        behind = _gap(each.against_best) if place else "best"
         length = estimate(each.acceptance_length, each.acceptance.interval)
-        rows.add_row(
-            *map(styled, (each.name, each.drafts_per_step, length, behind if place else "best"))
-        )
+        rows.add_row(*map(styled, (each.name, each.drafts_per_step, length, behind)))
     out.print()
     out.print(rows)
     _print_lengths(
@@ -124,12 +121,16 @@ def _print_other_target(out: Console, target: str, costs: Iterable[TargetCost]) 
     # The target gets its own line: two columns of paths leave no room for the figures.
     rows = table("drafter", "length", "against the first target")
     for cost in costs:
-        gap = cost.difference
-        change = estimate(gap.value, gap.interval, "+.2f") + ("" if gap.is_clear else ", a tie")
+        change = _gap(cost.difference)
         rows.add_row(*map(styled, (cost.name, f"{cost.acceptance_length:.2f}", change)))
     out.print()
     print_command(out, f"Other target: {target}")
     out.print(rows)
+
+
+def _gap(difference: PairedDifference) -> str:
+    figure = estimate(difference.value, difference.interval, "+.2f")
+    return figure if difference.is_clear else f"{figure}, a tie"
 
 
 def _depths(ranked: Ranked) -> dict[str, float]:
