@@ -61,7 +61,7 @@ def _fetch(
     repo = hub.locate(source)
     if isinstance(repo, Path):
         return repo, ()
-    folder = posixpath.dirname(repo.path) if "." in posixpath.basename(repo.path) else repo.path
+    folder = repo.folder
     wanted = [posixpath.join(folder, pattern) for pattern in _WANTED]
     unwanted = [posixpath.join(folder, "*/*"), "consolidated*"]
     if only:

@@ -46,6 +46,7 @@ class Header:
     format: str = "safetensors"
     settings: dict[str, Any] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
+    is_state_dict: bool = False
 
 
 def read_file_header(path: Path) -> Header:

@@ -109,11 +109,10 @@ def _open_shard_set(path: Path, stem: str, count: int, suffix: str) -> Checkpoin
 
 
 def _open_repo(repo: hub.Repo) -> Checkpoint:
+    folder = repo.folder
+    names = [posixpath.join(folder, name) for name in STANDARD_NAMES]
     if repo.path.endswith(WEIGHT_SUFFIXES):
-        folder, names = posixpath.dirname(repo.path), [repo.path]
-    else:
-        folder = posixpath.dirname(repo.path) if repo.path.endswith(".json") else repo.path
-        names = [posixpath.join(folder, name) for name in STANDARD_NAMES]
+        names = [repo.path]
     try:
         for name in names:
             if checkpoint := _open_hub_file(repo, name):
@@ -194,4 +193,5 @@ def _assemble(
         index,
         whole.findings,
         whole.settings,
+        is_state_dict=whole.is_state_dict,
     )

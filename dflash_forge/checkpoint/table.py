@@ -47,10 +47,11 @@ class Checkpoint:
     settings: dict[str, Any] = field(default_factory=dict)  # that a trainer saved, by file name
     # By table, where it was compared: whether it equals the target's. A copy may be left out.
     is_copy: dict[str, bool] = field(default_factory=dict)
+    is_state_dict: bool = False  # a pickle of the weights alone, with nothing around them
 
     @property
     def is_training_format(self) -> bool:
-        """No engine loads these files as they are."""
+        """An export writes these anew."""
         return self.format not in ("safetensors", "gguf")
 
     @property

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.folders import model_folder
-from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES, is_weights_file, open_checkpoint
+from dflash_forge.checkpoint.open import is_weights_file, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.checkpoint.trainer_files import MODELOPT_STATE
 from dflash_forge.config.dialects import dialect_of, read_spec, recorded_target
@@ -158,8 +158,7 @@ def require_local(checkpoint: Checkpoint) -> None:
 
 
 def _hub_config(repo: hub.Repo) -> ConfigFile | None:
-    is_file = repo.path.endswith((".json", *WEIGHT_SUFFIXES))
-    name = posixpath.join(posixpath.dirname(repo.path) if is_file else repo.path, CONFIG_NAME)
+    name = posixpath.join(repo.folder, CONFIG_NAME)
     notices = []
     try:
         data = hub.read_file(repo, name, limits.CONFIG_BYTES)

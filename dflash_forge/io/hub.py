@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import posixpath
 import re
 import time
 from collections.abc import Mapping
@@ -42,6 +43,12 @@ class Repo:
     id: str
     revision: str | None = None
     path: str = ""  # the file or folder that a pasted URL points to
+
+    @property
+    def folder(self) -> str:
+        """A file is known by its suffix: a folder's name can have a dot too, as in v1.5."""
+        is_file = self.path.lower().endswith(_FILE_SUFFIXES)
+        return posixpath.dirname(self.path) if is_file else self.path
 
     def __str__(self) -> str:
         return f"{self.id}@{self.revision}" if self.revision else self.id

@@ -199,6 +199,15 @@ def test_a_cached_drafter_is_never_used_in_silence(cached, tmp_path, monkeypatch
     assert "HTTP 503" in notice["message"] and str(cached) in notice["message"]
 
 
+@pytest.mark.parametrize("path", ["tree/main/v1.5", "blob/main/v1.5/model.safetensors"])
+def test_a_folder_with_a_dot_is_not_taken_for_a_file(cached, path):
+    write_sparse(cached / "v1.5" / "model.safetensors", drafter_shapes(taps=2))
+    (cached / "model.safetensors").unlink()
+    url = f"https://huggingface.co/org/both/{path}"
+    assert local_checkpoint(url).folder == cached / "v1.5"
+    assert taps(url) == 2
+
+
 def test_a_failed_download_says_that_it_fell_back(cached):
     checkpoint = local_checkpoint("org/both")
     assert (checkpoint.folder, checkpoint.findings[0].code) == (cached, "drafter-not-live")

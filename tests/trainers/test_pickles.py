@@ -6,7 +6,12 @@ import pickle
 import subprocess
 import sys
 import zipfile
+from collections import OrderedDict, defaultdict, deque
+from datetime import date, datetime, timezone
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
+from uuid import UUID
 
 import numpy as np
 import pytest
@@ -52,6 +57,24 @@ def assert_holds_weights(source):
     for name, expected in WEIGHTS.items():
         assert torch.equal(read_tensor(tensors[name]), expected)
         assert np.array_equal(read_values(tensors[name]), expected.float().numpy())
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        torch.__version__,
+        defaultdict(list, losses=[1.5]),
+        defaultdict(int, a=1),
+        defaultdict(dict, a={"b": 1}),
+        defaultdict(OrderedDict),
+        deque([1.5, 0.5], maxlen=8),
+        (range(3), slice(1), frozenset("a"), Decimal("0.1"), Fraction(1, 3), UUID(int=1)),
+        (date(2026, 1, 1), datetime(2026, 1, 1, tzinfo=timezone.utc)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_plain_data_beside_the_weights_is_no_obstacle(tmp_path, value):
+    assert_holds_weights(saved(tmp_path, {"state_dict": defaultdict(None, WEIGHTS), "x": value}))
 
 
 def codes(report):

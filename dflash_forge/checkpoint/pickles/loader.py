@@ -30,9 +30,14 @@ _DTYPES = {
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
 }
-# Plain data that trainers save beside the weights: arguments, paths, numpy's random state.
+# Plain data that trainers save beside the weights: arguments, paths, a defaultdict's factory,
+# numpy's random state.
 _PLAIN_CLASSES = (
-    *("argparse.Namespace", "types.SimpleNamespace", "datetime.datetime", "datetime.timedelta"),
+    *("argparse.Namespace", "types.SimpleNamespace", "torch.torch_version.TorchVersion"),
+    *("decimal.Decimal", "fractions.Fraction", "uuid.UUID"),
+    *(f"datetime.{kind}" for kind in ("datetime", "date", "time", "timedelta", "timezone")),
+    *(f"builtins.{kind}" for kind in ("frozenset", "range", "slice")),
+    *(f"builtins.{kind}" for kind in ("int", "float", "str", "bool", "list", "dict", "tuple")),
     *(f"pathlib{old}.{kind}Path" for old in ("", "._local") for kind in ("Posix", "Windows")),
     *("numpy.ndarray", "numpy.dtype"),
     *(f"numpy.{c}.multiarray.{f}" for c in ("core", "_core") for f in ("_reconstruct", "scalar")),
@@ -55,6 +60,18 @@ class Record:
         self.state = state
 
 
+def _empty_dict(*_: object) -> dict[Any, Any]:
+    return {}
+
+
+def _empty_list(*_: object) -> list[Any]:
+    return []
+
+
+# The loader fills only plain containers, so it is given those to fill.
+_CONTAINERS = ((_empty_dict, "collections.defaultdict"), (_empty_list, "collections.deque"))
+
+
 def load_file(path: Path) -> Any:
     """Tensors are mapped, so no value is read. torch's format from before 1.6 is read whole."""
     with files.open_binary(path) as stream:
@@ -66,7 +83,7 @@ def load(
     source: Path | BinaryIO, origin: str, *, mmap: bool = False, records: Sequence[str] = ()
 ) -> Any:
     """`records` names more classes to be read as a `Record`."""
-    stand_ins: list[Any] = [(Record, name) for name in (*_PLAIN_CLASSES, *records)]
+    stand_ins: list[Any] = [*_CONTAINERS, *((Record, name) for name in (*_PLAIN_CLASSES, *records))]
     try:
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
             warnings.simplefilter("ignore")

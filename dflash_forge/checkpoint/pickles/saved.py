@@ -21,7 +21,8 @@ def read_saved(path: Path) -> Header:
     weights, findings = choose_weights(tensors, str(path))
     table = [_tensor(name, tensor, path) for name, tensor in weights.items()]
     settings = {path.name: settings_among(values)}
-    return Header(table, {}, path.stat().st_size, "pytorch", settings, tuple(findings))
+    is_bare = values.keys() == {(name,) for name in weights}
+    return Header(table, {}, path.stat().st_size, "pytorch", settings, tuple(findings), is_bare)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
