@@ -47,7 +47,7 @@ class Footprint:
 def footprint(model: Any, itemsize: int) -> Footprint:
     names = {module: name for name, module in model.named_modules()}
     config = model.config.get_text_config(decoder=True)
-    _, layers = decoder_of(model, config.num_hidden_layers)
+    _, layers = decoder_of(model)
     body = [
         Part((names[layer],), _bytes([layer]), _cache_bytes(config, layer, itemsize))
         for layer in layers
@@ -83,8 +83,9 @@ def _cache_bytes(config: Any, layer: nn.Module, itemsize: int) -> int:
         heads, keys = config.linear_num_value_heads, config.linear_key_head_dim
         # In float32, and twice: verification keeps the state from before the block.
         return int(2 * 4 * heads * keys * config.linear_value_head_dim)
-    heads, size = getattr(config, "num_key_value_heads", None), getattr(config, "head_dim", None)
-    width = heads * size if heads and size else config.hidden_size
+    # Not from the config, whose sizes may differ by layer. Without a k_proj this is a bound.
+    keys = (part for name, part in layer.named_modules() if name.endswith("k_proj"))
+    width = sum(part.weight.shape[0] for part in keys) or config.hidden_size
     return int(2 * width * itemsize * PLANNED_TOKENS)
 
 

@@ -105,7 +105,7 @@ class LosslessCheck:
             first = faults[0]
             message = (
                 f"{len(faults)} of {self.checked} tokens are not the target's own choice. Token "
-                f'{first.index + 1} of the reply to "{first.label}" is {first.margin:.3g} below '
+                f"{first.index + 1} of the reply to {first.label} is {first.margin:.3g} below "
                 f"the best logit, and rounding explains {self._tolerance(first):.3g}."
             )
             fix = "Try --dtype float32. If it persists, report it: no drafter can cause this."

@@ -138,12 +138,12 @@ class Live:
         # Kernels are chosen on first use, which must not be timed.
         warm_up = Reply(self.speculator, ids[0][-8:], 3, (), self.sampler)
         finish_in_turns(warm_up, plain_sampler, self.threads.adjust)
-        for done, (prompt, tokens) in enumerate(zip(prompts, ids, strict=True)):
+        for done, tokens in enumerate(ids):
             reply = self._start(tokens)
             on_step = partial(self._on_step, reply, done, len(ids))
             timed = finish_in_turns(reply, plain_sampler, on_step)
             if self.sampler.greedy:
-                check.add(prompt.label, reply.tokens, len(tokens), timed.plain)
+                check.add(f"prompt {done + 1}", reply.tokens, len(tokens), timed.plain)
             replies.append((reply.steps, reply.tokens[len(tokens) :]))
             turns += timed.turns
         if self.setup.placement.packed or self.setup.placement.offloads:

@@ -36,7 +36,8 @@ class Verifier:
         self.cropped: list[Any] = []
         if not self.reruns_target:
             self.recurrences = [_Recurrence(each, cache, at) for at, each in found.items() if each]
-            self.cropped = [layer for layer in cache.layers if hasattr(layer, "keys")]
+            # A layer that reuses another's keys, as in Gemma 4 E2B, holds none.
+            self.cropped = [x for x in cache.layers if getattr(x, "keys", None) is not None]
         for layer in self.cropped:
             if layer.is_sliding:  # it would drop keys that a rollback brings back into the window
                 layer.activate_past_recording()

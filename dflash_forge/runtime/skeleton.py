@@ -88,7 +88,10 @@ def _explained(name: str) -> Iterator[None]:
         ) from failure
 
 
-def decoder_of(model: Any, depth: int) -> tuple[nn.Module, nn.ModuleList]:
+def decoder_of(model: Any) -> tuple[nn.Module, nn.ModuleList]:
+    config = model.config.get_text_config(decoder=True)
+    # LongCat's num_hidden_layers counts the two attention blocks of each layer.
+    depth = getattr(config, "num_layers", None) or config.num_hidden_layers
     for module in model.get_decoder().modules():
         for child in module.children():
             if isinstance(child, nn.ModuleList) and len(child) == depth:

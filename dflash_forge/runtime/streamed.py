@@ -85,7 +85,9 @@ class StreamedTarget:
             rows = {
                 index: states[: len(texts[index])]
                 for batch, output in zip(batches, outputs, strict=True)
-                for index, states in zip(batch, states_of(output), strict=True)
+                for index, states in zip(
+                    batch, states_of(output, self.target.hidden_size), strict=True
+                )
             }
             return [rows[index] for index in range(len(texts))]
 
@@ -121,7 +123,8 @@ class StreamedTarget:
     def has_final_norm(self) -> bool:
         """Whether that alone lies between the last layer's states and the head."""
         decoder: Any = self.target.decoder
-        mixes_streams = getattr(decoder.config, "hc_mult", 1) > 1  # as DeepSeek-V4 does
+        # As DeepSeek-V4 and Qwen3.8-Flash-Next do.
+        mixes_streams = any(getattr(decoder.config, n, 1) > 1 for n in ("hc_mult", "hc_count"))
         return isinstance(getattr(decoder, "norm", None), nn.Module) and not mixes_streams
 
     @torch.inference_mode()
@@ -150,7 +153,7 @@ class StreamedTarget:
             suppress(_Answered),
         ):
             self.target.decoder(input_ids=tokens.to(self.device), use_cache=False)
-        if not is_finite(states_of(carry.outputs[number])):
+        if not is_finite(states_of(carry.outputs[number], self.target.hidden_size)):
             raise ForgeError(
                 "target-not-finite",
                 f"The states of the target's layer {carry.done} are not finite in "

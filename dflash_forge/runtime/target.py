@@ -32,10 +32,10 @@ def layers_for(taps: Iterable[int], depth: int, *, raw_last: bool = False) -> tu
     return tuple(NORMED if tap == depth - 1 and not raw_last else tap for tap in taps)
 
 
-def states_of(output: Any) -> Tensor:
+def states_of(output: Any, hidden_size: int) -> Tensor:
     """[batch, count, hidden], from what a layer or the decoder returns."""
     states: Tensor = output if isinstance(output, Tensor) else output[0]
-    if states.ndim != 3:
+    if states.shape[2:] != (hidden_size,):
         raise ForgeError(
             "target-unsupported",
             "The target's layers pass on several states for each token, "
@@ -51,9 +51,9 @@ class Target:
         self.model = model.eval().requires_grad_(False)
         self.device = torch.device(device)  # where tokens come from, and logits and taps go
         text = model.config.get_text_config(decoder=True)
-        self.depth: int = text.num_hidden_layers
         self.hidden_size: int = text.hidden_size
-        self.decoder, self.layers = decoder_of(model, self.depth)
+        self.decoder, self.layers = decoder_of(model)
+        self.depth = len(self.layers)
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         embedding = model.get_input_embeddings().weight
@@ -113,7 +113,7 @@ class Target:
         """Pass these layers' outputs [batch, count, hidden] to `take`. No other one is kept."""
 
         def hook(layer: int) -> Callable[[Any, Any, Any], None]:
-            return lambda _, __, out: take(layer, states_of(out))
+            return lambda _, __, out: take(layer, states_of(out, self.hidden_size))
 
         with ExitStack() as hooks:
             for layer in set(layers):

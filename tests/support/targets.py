@@ -13,7 +13,7 @@ from dflash_forge.layers.decoder import Vocabulary
 from dflash_forge.runtime.weights import build_drafter
 from tests.support.models import DEPTH, HIDDEN, SPEC, VOCABULARY
 
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": HIDDEN,
     "intermediate_size": 48,
@@ -28,8 +28,8 @@ _SIZES = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
-_SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2}
-_HYBRID = {
+SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2}
+HYBRID = {
     "layer_types": ["linear_attention"] * 3 + ["full_attention"],
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
@@ -47,27 +47,27 @@ _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 
 _SIGLIP = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}
 
 FAMILIES = {
-    "qwen3": lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**_SIZES)),
-    "qwen3-moe": lambda: hf.Qwen3MoeForCausalLM(hf.Qwen3MoeConfig(**_SIZES, **_EXPERTS)),
-    "qwen3.5": lambda: hf.Qwen3_5ForCausalLM(hf.Qwen3_5TextConfig(**_SIZES, **_HYBRID)),
+    "qwen3": lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**SIZES)),
+    "qwen3-moe": lambda: hf.Qwen3MoeForCausalLM(hf.Qwen3MoeConfig(**SIZES, **_EXPERTS)),
+    "qwen3.5": lambda: hf.Qwen3_5ForCausalLM(hf.Qwen3_5TextConfig(**SIZES, **HYBRID)),
     "qwen3.5-multimodal": lambda: hf.Qwen3_5ForConditionalGeneration(
         hf.Qwen3_5Config(
-            text_config={**_SIZES, **_HYBRID},
+            text_config={**SIZES, **HYBRID},
             vision_config={**_VISION, "out_hidden_size": HIDDEN},
             tie_word_embeddings=False,
         )
     ),
-    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**_SIZES | {"tie_word_embeddings": True})),
-    "gemma3": lambda: hf.Gemma3ForCausalLM(hf.Gemma3TextConfig(**_SIZES, **_SLIDING)),
+    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES | {"tie_word_embeddings": True})),
+    "gemma3": lambda: hf.Gemma3ForCausalLM(hf.Gemma3TextConfig(**SIZES, **SLIDING)),
     "gemma3-multimodal": lambda: hf.Gemma3ForConditionalGeneration(
         hf.Gemma3Config(
-            text_config={**_SIZES, **_SLIDING},
+            text_config={**SIZES, **SLIDING},
             vision_config={**_SIGLIP, "num_attention_heads": 2},
             tie_word_embeddings=False,
         )
     ),
     "gpt-oss": lambda: hf.GptOssForCausalLM(
-        hf.GptOssConfig(**_SIZES, **_SLIDING, num_local_experts=4, num_experts_per_tok=2)
+        hf.GptOssConfig(**SIZES, **SLIDING, num_local_experts=4, num_experts_per_tok=2)
     ),
 }
 TEMPLATE = (

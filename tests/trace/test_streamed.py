@@ -36,7 +36,7 @@ OTHERS = {
 
 
 def other_family(name):
-    config = hf.AutoConfig.for_model(name, **targets._SIZES | OTHERS[name])
+    config = hf.AutoConfig.for_model(name, **targets.SIZES | OTHERS[name])
     return hf.AutoModelForCausalLM.from_config(config)
 
 
@@ -76,7 +76,7 @@ def test_only_one_layer_is_in_memory_and_deeper_ones_are_not_run(tmp_path):
 def test_a_target_with_several_streams_is_refused_by_both_ways_of_tapping(tmp_path):
     sizes = {"head_dim": 64, "num_key_value_heads": 1, "q_lora_rank": 16, "o_lora_rank": 16}
     sizes |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    config = hf.AutoConfig.for_model("deepseek_v4", **targets._SIZES | sizes, o_groups=2)
+    config = hf.AutoConfig.for_model("deepseek_v4", **targets.SIZES | sizes, o_groups=2)
     model = hf.AutoModelForCausalLM.from_config(config)
     target = streamed(model, tmp_path)
     assert not target.has_final_norm
