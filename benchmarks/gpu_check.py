@@ -29,7 +29,7 @@ import transformers
 from benchmarks import random_pair
 from benchmarks.measure import FORGE
 from benchmarks.zlab_loop import live_pair, race, zlab_loop
-from dflash_forge.runtime.devices import GIB, Request, gib
+from dflash_forge.runtime.devices import GIB, Request, gib, parse_gpus
 from tests.support.checkpoints import QWEN36_27B
 
 PROMPTS = [" ".join(f"w{100 * row + n}" for n in range(20 + 3 * row)) for row in range(4)]
@@ -50,11 +50,19 @@ class Check:
         self.failed |= not holds
         print(f"  {'ok' if holds else 'FAILED':6} {what}", flush=True)
 
-    def forge(self, command: str, *options: object) -> dict[str, Any] | None:
-        """Its report. A broken drafter exits with 1, which is what a random one must be called."""
-        devices = [word for name, value in self.devices.items() for word in (f"--{name}", value)]
+    def forge(self, command: str, *options: object, chooses: bool = False) -> dict[str, Any] | None:
+        """Its report. A broken drafter exits with 1, which is what a random one must be called.
+
+        Where it `chooses`, it sees only our GPUs and is told none, so it may fall back on the CPU.
+        """
+        named, environment = dict(self.devices), dict(os.environ)
+        if chooses and "gpus" in named:
+            ours = (torch.cuda.get_device_properties(n) for n in parse_gpus(named.pop("gpus")))
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(f"GPU-{gpu.uuid}" for gpu in ours)
+        devices = [word for name, value in named.items() for word in (f"--{name}", value)]
         words = [command, self.drafter, "--target", self.target, *devices, *options, "--json"]
-        done = subprocess.run([*FORGE, *map(str, words)], capture_output=True, text=True)
+        line = [*FORGE, *map(str, words)]
+        done = subprocess.run(line, capture_output=True, text=True, env=environment)
         if done.returncode > 1 or not done.stdout or "Traceback" in done.stderr:
             self.expect(False, f"{command} runs\n{done.stdout}{done.stderr[-3000:]}")
             return None
@@ -94,10 +102,12 @@ class Check:
             self.expect(share > LEAST_OWN_SHARE, f"it agrees with {share:.0%} of the live tokens")
 
     def generate_by_layers(self) -> None:
-        if report := self.forge("smoke", "--prompts", self.prompts, "--max-new-tokens", 3):
+        text = "--prompts", self.prompts, "--max-new-tokens", 3
+        if report := self.forge("smoke", *text, chooses=True):
             written = [each["new_tokens"] for each in report["prompts"]]
             passes = report["target_passes"]
             self.expect(written == [3] * len(PROMPTS), f"3 tokens a prompt, in {passes} passes")
+            print(f"  the drafter ran on {report['settings']['device']}")
 
     def recover(self, *options: object) -> None:
         if report := self.forge("recover", *options):

@@ -49,6 +49,7 @@ class Tracer:
         self.passes = 0
         self.device: str | None = None  # where the target ran, if it did
         self.estimate: Estimate | None = None
+        self._held: dict[str, int] = {}  # bytes by device, while the target wrote the replies
         self.authorship = Authorship("target", 1.0)
 
     @cached_property
@@ -73,6 +74,11 @@ class Tracer:
             request = replace(request, dtype="bfloat16")  # the head alone is 5 GB in float32
             placement = place(request, self.files.facts, drafters, target=False)
         return replace(placement, findings=(*placement.findings, *notes))
+
+    def planned_memory(self, replay: Placement) -> dict[str, int]:
+        """The target is freed before the replay, so on each device the larger plan counts."""
+        plans = self._held, replay.planned
+        return {at: max(plan.get(at, 0) for plan in plans) for at in self._held | replay.planned}
 
     @contextmanager
     def trace(self, layers: Sequence[int], save: Output | None = None) -> Iterator[Trace]:
@@ -154,6 +160,7 @@ class Tracer:
 
     def _announce(self, estimate: Estimate) -> None:
         self.estimate, self.device = estimate, self._run.device
+        self._held = self._run.held.planned if self._run.held else {}
         announce(self.progress, f"On {self.device}, {estimate.sentence}")
 
     def _checked(self, trace: Trace, layers: Sequence[int]) -> Trace:

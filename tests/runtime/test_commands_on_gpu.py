@@ -7,7 +7,7 @@ import pytest
 from dflash_forge import compare, recover, smoke, tune
 from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.devices import GIB
+from dflash_forge.runtime.devices import GIB, WORKING_BYTES
 from tests.support.formats import files_of
 from tests.support.models import CHAINED, DFLASH2, random_drafter
 from tests.support.real_gpu import REAL, exact_float32
@@ -122,3 +122,11 @@ def test_recover_searches_with_a_chained_drafter(on_gpus, saved, kind):
             recover, saved.kinds[kind], saved.target, dtype="bfloat16", budget=TICKS, **TEXT
         )
     assert report.settings.device.startswith("cuda") and report.passes > 0
+
+
+def test_recovers_planned_memory_counts_the_target_that_wrote_the_replies(on_gpus, saved):
+    with ticking_clock():
+        writing = on_gpus(recover, saved.fitted, saved.target, budget=TICKS, **TEXT)
+    weights = (saved.target / "model.safetensors").stat().st_size
+    on_gpu = [size - WORKING_BYTES for size in writing.planned_memory.values()]
+    assert sum(on_gpu) > 0.8 * weights  # the rest of the file is its MTP head

@@ -70,7 +70,7 @@ class FullRun:
             longest_text=outcome.length,
             tap_tokens=tap_tokens,
         )
-        return self._report(outcome, settings, placement, tracer.passes)
+        return self._report(outcome, settings, placement, tracer)
 
     @contextmanager
     def _trace(self, tracer: Tracer, save: Output | None) -> Iterator[Trace]:
@@ -114,7 +114,7 @@ class FullRun:
         return outcome, bases.tokens
 
     def _report(
-        self, outcome: Outcome, settings: RecoverSettings, placement: Placement, target_passes: int
+        self, outcome: Outcome, settings: RecoverSettings, placement: Placement, tracer: Tracer
     ) -> RecoverReport:
         inputs = self.inputs
         fields, config, output = {}, None, None
@@ -147,9 +147,9 @@ class FullRun:
             seconds=self.clock.elapsed,
             passes=outcome.passes,
             answer=config_or_training(outcome, self.initial, inputs.facts),
-            target_passes=target_passes,
+            target_passes=tracer.passes,
             peak_memory=peak_memory(placement),
-            planned_memory=dict(placement.planned),
+            planned_memory=tracer.planned_memory(placement),
             findings=tuple(inputs.findings),
         )
 

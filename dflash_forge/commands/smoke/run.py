@@ -100,6 +100,7 @@ class Run:
             source=tracer.authorship.source,
             own_share=tracer.authorship.own_share,
             estimate=tracer.estimate,
+            planned_memory=tracer.planned_memory(setup.placement),
         )
 
     def _live(self, setup: SmokeSetup, source: TextSource, save: Output | None) -> SmokeReport:
