@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -16,6 +16,19 @@ class Counts:
     drafted: int
     reached: tuple[int, ...] = ()  # empty where the engine does not say
     estimated: bool = False  # worked out from token counts, because the engine gives no steps
+    past_end: int = 0  # drafts that the engine accepted after the reply had ended
+
+    def within(self, tokens: int) -> Counts:
+        """Of one reply, without what its last step accepted past the limit or the stop token.
+
+        No counter says which step was the last, so the positions come off the longest one.
+        """
+        extra = 1 + self.steps + self.accepted - tokens  # the prefill gives the first token
+        longest = sum(map(bool, self.reached))
+        if not 0 < extra <= longest:
+            return self
+        reached = (n - (longest - extra <= at < longest) for at, n in enumerate(self.reached))
+        return replace(self, accepted=self.accepted - extra, reached=tuple(reached), past_end=extra)
 
 
 @dataclass(frozen=True)

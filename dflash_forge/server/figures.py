@@ -27,6 +27,7 @@ def pooled(parts: Sequence[Counts]) -> Counts:
         drafted=sum(part.drafted for part in parts),
         reached=tuple(map(sum, positions)) if all(p.reached for p in parts if p.steps) else (),
         estimated=any(part.estimated for part in parts),
+        past_end=sum(part.past_end for part in parts),
     )
 
 
@@ -35,7 +36,7 @@ def length_of(counts: Counts) -> float:
 
 
 def rate_of(counts: Counts) -> float | None:
-    return counts.accepted / counts.drafted if counts.drafted else None
+    return (counts.accepted + counts.past_end) / counts.drafted if counts.drafted else None
 
 
 def acceptance_of(counts: Counts) -> Acceptance | None:

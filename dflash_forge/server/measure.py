@@ -120,7 +120,9 @@ class Prober:
         if sample.counts is None and self.cut_off:
             raise self.cut_off
         self.always_busy = sample.polluted
-        return sample
+        if sample.counts is None or sample.polluted:
+            return sample
+        return replace(sample, counts=sample.counts.within(sample.tokens))
 
     def _attempt(self, prompt: Prompt) -> Sample:
         before = self._counters()

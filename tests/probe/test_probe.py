@@ -31,6 +31,23 @@ def run(server, *arguments):
     return outcome
 
 
+@pytest.mark.parametrize("per_request", [False, True])
+def test_drafts_accepted_past_the_end_of_a_reply_do_not_count(per_request):
+    class CutShort(Vllm):
+        """Its last step accepts 7 drafts, where the reply has room for 3 tokens."""
+
+        tokens = 1 + 2 + 1 + 3
+
+        def count(self, accepted):
+            super().count(accepted)
+            self.totals["tokens"] -= 5
+
+    report = run(CutShort(accepted=(1, 0, 7), per_request=per_request)).json
+    assert report["acceptance_length"] == (2 + 1 + 3) / 3
+    assert report["per_position"] == pytest.approx([2 / 3, 1 / 3, 0, 0, 0, 0, 0])
+    assert report["acceptance_rate"] == 8 / 21  # as the server's own log has it
+
+
 @pytest.mark.parametrize("name", ENGINES)
 def test_every_engine_gives_the_same_figures_for_the_same_steps(name):
     server = ENGINES[name]()
