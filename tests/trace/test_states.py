@@ -1,10 +1,12 @@
 """`trace --states`, by following the commands that it prints."""
 
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from tests.support.cli import assert_fits_schema, forge
@@ -46,6 +48,23 @@ def test_the_gpus_are_vllms_and_need_not_be_visible_here(pair, tmp_path):
     launch, _ = prepare(pair, tmp_path, *pair.asked, "--gpus", "91,90")
     assert launch[0] == "CUDA_VISIBLE_DEVICES=90,91"
     assert launch[launch.index("--tensor-parallel-size") + 1] == "2"
+
+
+@pytest.mark.parametrize(("gpus", "visible"), [((), "4,GPU-b,6"), (("--gpus", "1,2"), "GPU-b,6")])
+def test_the_line_keeps_to_the_gpus_that_this_shell_sees(
+    pair, tmp_path, monkeypatch, gpus, visible
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-b,6")
+    launch, _ = prepare(pair, tmp_path, *pair.asked, *gpus)
+    assert launch[0] == f"CUDA_VISIBLE_DEVICES={visible}"
+
+
+def test_a_revision_is_a_flag_of_its_own(pair, tmp_path, monkeypatch):
+    shutil.copytree(pair.target, tmp_path / "models--org--big/snapshots" / ("a" * 40))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    options = ("--states", tmp_path / "states", "-o", tmp_path / "trace", "--json")
+    launch, _ = forge("trace", "--target", f"org/big@{'a' * 40}", *options).json["commands"]
+    assert launch.startswith("vllm serve org/big ") and f"--revision {'a' * 40}" in launch
 
 
 def test_files_that_were_requested_by_other_means_are_matched_by_their_tokens(pair, tmp_path):

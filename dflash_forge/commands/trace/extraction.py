@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from dflash_forge.acceptance.sampling import GREEDY
+from dflash_forge.commands.export.launch import served_target
 from dflash_forge.commands.replies import ServerTexts, known_texts
 from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.trace.manifest import NAME, Manifest, read_manifest
@@ -25,6 +28,18 @@ from dflash_forge.runtime.trace import Trace, TraceInfo
 from dflash_forge.server.replies import Replier
 
 CONTEXT_MARGIN = 256  # tokens, for a server whose chat template is wordier
+
+
+def _visible_devices(gpus: Sequence[int] | None) -> str | None:
+    """For another shell. As everywhere, --gpus counts among the devices that this one sees."""
+    ours = os.environ.get("CUDA_VISIBLE_DEVICES") or None
+    if not gpus:
+        return ours
+    names = [name.strip() for name in ours.split(",")] if ours else None
+    if names and max(gpus) >= len(names):
+        message = f"--gpus names GPU {max(gpus)}, and CUDA_VISIBLE_DEVICES shows {len(names)}."
+        raise ForgeError("option-invalid", message, "Count them from 0, or unset that variable.")
+    return ",".join(names[gpu] if names else str(gpu) for gpu in gpus)
 
 
 class Extraction:
@@ -61,8 +76,9 @@ class Extraction:
         longest = min(longest, facts.max_position_embeddings or longest)
         count = len(gpus) if gpus else Machine.here().gpu_count
         layers, folder = self.manifest.info.layers, self.folder.absolute()
-        line = shlex.join(launch_arguments(facts.name, layers, folder, longest, count))
-        return f"CUDA_VISIBLE_DEVICES={','.join(map(str, gpus))} {line}" if gpus else line
+        line = shlex.join(launch_arguments(*served_target(facts), layers, folder, longest, count))
+        visible = _visible_devices(gpus)
+        return line if visible is None else f"CUDA_VISIBLE_DEVICES={shlex.quote(visible)} {line}"
 
     def missing(self) -> list[int]:
         return [index for index, file in enumerate(self._matches()) if file is None]

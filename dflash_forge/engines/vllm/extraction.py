@@ -11,7 +11,7 @@ REQUEST = {"kv_transfer_params": {"include_output_tokens": True}}
 
 
 def launch_arguments(
-    target: str, layers: Sequence[int], folder: Path, longest: int, gpus: int
+    target: str, revision: str | None, layers: Sequence[int], folder: Path, longest: int, gpus: int
 ) -> list[str]:
     """`layers` are zero-based outputs. vLLM counts the embedding as 0, so it takes one more."""
     speculative = {
@@ -27,9 +27,13 @@ def launch_arguments(
         "kv_connector_extra_config": {"shared_storage_path": str(folder)},
     }
     arguments = ["vllm", "serve", target, "--host", "127.0.0.1"]
+    if revision:
+        arguments += ["--revision", revision]
     if gpus > 1:  # heads divide by a power of two, and pipelines do not pass these states on
         arguments += ["--tensor-parallel-size", str(1 << (gpus.bit_length() - 1))]
     # The states are cached like keys and values, so a full-length context would not fit.
     arguments += ["--max-model-len", str(longest), "--no-enable-chunked-prefill"]
+    # From 0.28 to 0.34 it is on for hybrid targets, and then needs chunked prefill.
+    arguments += ["--no-enable-prefix-caching"]
     arguments += ["--speculative-config", json.dumps(speculative)]
     return [*arguments, "--kv-transfer-config", json.dumps(transfer)]
