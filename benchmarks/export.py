@@ -65,7 +65,6 @@ def main() -> None:
         export = (*FORGE, "export", weights, "-o", out, "--json", "--for")
         rows = {
             "`cp --reflink=never`": timed(("cp", "--reflink=never", weights, out), out),
-            "vllm, linked": timed((*export, "vllm"), out),
             "vllm, `--copy`": timed((*export, "vllm", "--copy"), out),
             "llama.cpp": timed((*export, "llama.cpp"), out),
         }

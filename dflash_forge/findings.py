@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from dflash_forge.redaction import without_secrets
 from dflash_forge.typed_json import JsonObject
 
 Severity = Literal["error", "warning", "info"]
@@ -20,13 +21,17 @@ class Finding(JsonObject):
     message: str
     fix: str
 
+    def __post_init__(self) -> None:
+        message, fix = without_secrets([self.message, self.fix])
+        vars(self).update(message=message, fix=fix)
+
 
 class ForgeError(Exception):
     """The input cannot be used. The CLI prints `finding` and exits with status 2."""
 
     def __init__(self, code: str, message: str, fix: str) -> None:
-        super().__init__(code, message, fix)
         self.finding = error(code, message, fix)
+        super().__init__(code, self.finding.message, self.finding.fix)
 
     def __str__(self) -> str:
         return f"{self.finding.message} {self.finding.fix}"

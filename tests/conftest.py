@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 from huggingface_hub import constants
 from hypothesis import settings
 
+from dflash_forge.commands.export import folder
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 from tests.support.hub_server import running_hub
 
@@ -13,6 +15,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads would spin on the other worker's core
 
 
 def pytest_collection_finish():
@@ -28,6 +32,30 @@ def offline(request, monkeypatch):
     if not any(request.node.get_closest_marker(name) for name in ("model", "oracle")):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(autouse=True)
+def hollow_files(monkeypatch):
+    """Export clones a full-size file that holds only a header, and hashes only that header."""
+    sha256, real_clone = folder._sha256, folder._clone
+
+    def header(number):
+        status = os.fstat(number)
+        is_hollow = 512 * status.st_blocks < status.st_size - 2**24
+        return is_hollow and os.pread(number, 512 * status.st_blocks, 0)
+
+    def clone(reader, writer):
+        if not (held := header(reader.fileno())):
+            return real_clone(reader, writer)
+        writer.write(held)
+        return writer.truncate(os.fstat(reader.fileno()).st_size)
+
+    def digest(path):
+        with path.open("rb") as stream:
+            return str(hash(held)) if (held := header(stream.fileno())) else sha256(path)
+
+    monkeypatch.setattr(folder, "_clone", clone)
+    monkeypatch.setattr(folder, "_sha256", digest)
 
 
 @pytest.fixture(scope="session")

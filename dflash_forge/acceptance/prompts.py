@@ -11,6 +11,7 @@ from typing import Any
 from dflash_forge.acceptance.prompt_files import invalid, read_entries
 from dflash_forge.findings import ForgeError
 from dflash_forge.io import files, limits
+from dflash_forge.redaction import without_secrets
 from dflash_forge.typed_json import json_property
 
 
@@ -33,7 +34,7 @@ class Prompt:
     @json_property
     def label(self) -> str:
         """The last message on one line, for tables."""
-        text = " ".join(self.messages[-1]["content"][:400].split())
+        text = " ".join(without_secrets(self.messages[-1]["content"][:400]).split())
         return text if len(text) <= 60 else text[:57] + "..."
 
 

@@ -8,7 +8,7 @@ import typer
 
 from dflash_forge.cli import options
 from dflash_forge.cli.jobs import bind
-from dflash_forge.cli.output import print_command, print_facts, print_findings, run
+from dflash_forge.cli.output import print_as_typed, print_command, print_facts, print_findings, run
 from dflash_forge.commands.export.job import export
 from dflash_forge.commands.export.report import ExportReport
 from dflash_forge.engines.registry import SERVING
@@ -53,7 +53,9 @@ def command(
         str | None,
         typer.Option("--target-gguf", metavar="FILE", help="For llama.cpp's launch command."),
     ] = None,
-    copy: Annotated[bool, typer.Option("--copy", help="Copy the weights; do not link.")] = False,
+    copy: Annotated[
+        bool, typer.Option("--copy", help="Copy the weights, never clone them.")
+    ] = False,
     card: Annotated[
         bool, typer.Option("--card", help="Add a model card for the hub, as README.md.")
     ] = False,
@@ -85,4 +87,4 @@ def _render(out: Console, report: ExportReport) -> None:
     print_findings(out, report.findings, gap=True)
     out.print()
     for line in report.command.split("\n"):
-        print_command(out, line)
+        print_as_typed(out, line)

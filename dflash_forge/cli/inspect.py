@@ -22,6 +22,7 @@ from dflash_forge.cli.output import (
 )
 from dflash_forge.commands.inspect.job import inspect
 from dflash_forge.commands.inspect.report import InspectReport, Scan, TargetDrafters, TensorScan
+from dflash_forge.redaction import without_secrets
 from dflash_forge.variants.registry import variant_named
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def _summary(report: InspectReport) -> list[tuple[str, str]]:
     ]
     sizes = {**(asdict(report.geometry) if report.geometry else {}), **report.features}
     rows += [(name, show_value(value)) for name, value in sizes.items() if value]
-    for key, value in list(report.metadata.items())[:_MOST_METADATA]:
+    for key, value in list(without_secrets(report.metadata).items())[:_MOST_METADATA]:
         rows.append((f"metadata {key[:40]}", _shortened(show_value(value))))
     if len(report.metadata) > _MOST_METADATA:
         rows.append(("metadata", f"{len(report.metadata) - _MOST_METADATA} more keys; see --json"))

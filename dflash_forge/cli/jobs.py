@@ -18,7 +18,7 @@ def bind(
 ) -> Callable[[], R]:
     """The job with each option as the argument of the same name, and with a progress bar."""
     parameters = signature(job).parameters
-    for_the_cli = {"as_json", "report", "force"} - parameters.keys()
+    for_the_cli = {"as_json", "report", "include_prompts", "force"} - parameters.keys()
     arguments = {name: value for name, value in options.items() if name not in for_the_cli}
 
     def call() -> R:

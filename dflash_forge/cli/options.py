@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from dflash_forge.redaction import without_secrets
+
 TARGET_HELP = "The model that the drafter serves: a hub id, a folder or a config.json."
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a report.")]
@@ -43,6 +45,14 @@ class SingleValued(TyperCommand):
     """A command that refuses two values for one option, where click would keep only the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            self._refuse_repeats(ctx, args)
+            return super().parse_args(ctx, args)
+        except Exception as failure:  # a usage error repeats what was typed
+            vars(failure)["message"] = without_secrets(getattr(failure, "message", ""))
+            raise
+
+    def _refuse_repeats(self, ctx: Any, args: list[str]) -> None:
         options = {
             name: option
             for option in self.params
@@ -59,7 +69,6 @@ class SingleValued(TyperCommand):
                     ctx.fail(
                         f"{name} takes one value, and got {seen[option.name]!r} and {value!r}."
                     )
-        return super().parse_args(ctx, args)
 
 
 def _split(word: str) -> tuple[str, str, str]:

@@ -16,6 +16,7 @@ from dflash_forge.commands.report import Report
 from dflash_forge.findings import Finding, ForgeError, error
 from dflash_forge.io.jsontext import dump_json
 from dflash_forge.io.writing import exit_on_termination
+from dflash_forge.redaction import without_secrets
 
 # Rich is imported only when something is drawn, so --json starts faster.
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def console(*, stderr: bool = False) -> Console:
 
 def plain(value: object) -> str:
     """The value as one line, with control characters and terminal escapes spelled out."""
-    text = str(value)
+    text: str = without_secrets(str(value))
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -110,7 +111,7 @@ def show_value(value: Any) -> str:
     if isinstance(value, list | tuple) and value and str(value[0]).endswith("_attention"):
         runs = groupby(str(item).removesuffix("_attention") for item in value)
         return ", ".join(f"{len(list(items))} {name}" for name, items in runs)
-    return value if isinstance(value, str) else json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(without_secrets(value))
 
 
 def estimate(value: float, interval: Sequence[float] | None, style: str = ".2f") -> str:
@@ -143,6 +144,11 @@ def print_facts(out: Console, facts: Iterable[tuple[str, str | None]]) -> None:
 
 def print_command(out: Console, command: str, style: str = "") -> None:
     """One unbroken line, so that a command or a path in it can be copied into a shell."""
+    print_as_typed(out, without_secrets(command), style)
+
+
+def print_as_typed(out: Console, command: str, style: str = "") -> None:
+    """For the user's own launch line, which would not start without a key that they put in it."""
     from rich.segment import Segment, Segments
 
     # Segments, because Rich would turn a tab in a Text into spaces.

@@ -18,7 +18,7 @@ from dflash_forge.cli.output import (
     styled,
     table,
 )
-from dflash_forge.cli.report_file import ReportOption, with_markdown
+from dflash_forge.cli.report_file import IncludePrompts, ReportOption, with_markdown
 from dflash_forge.commands.probe.against import Against
 from dflash_forge.commands.probe.job import DEFAULT_TIMEOUT, probe
 from dflash_forge.commands.probe.report import ProbeReport
@@ -93,6 +93,7 @@ def command(
         float, typer.Option(metavar="SECONDS", help="How long one request may take.")
     ] = DEFAULT_TIMEOUT,
     report: ReportOption = None,
+    include_prompts: IncludePrompts = False,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
@@ -102,7 +103,10 @@ def command(
     """
     job = bind(probe, ctx.params)
     inputs = (smoke, prompts, against, config)
-    run(with_markdown(job, "probe", report, force=force, inputs=inputs), _render, as_json)
+    job = with_markdown(
+        job, "probe", report, force=force, inputs=inputs, include_prompts=include_prompts
+    )
+    run(job, _render, as_json)
 
 
 def _render(out: Console, report: ProbeReport) -> None:

@@ -22,6 +22,9 @@ ReportOption = Annotated[
     str | None,
     typer.Option("--report", metavar="FILE", help="Also write a one-page Markdown report."),
 ]
+IncludePrompts = Annotated[
+    bool, typer.Option("--include-prompts", help="Show your own prompts in the --report page.")
+]
 
 
 def with_markdown(
@@ -31,6 +34,7 @@ def with_markdown(
     *,
     force: bool,
     inputs: Iterable[str | None],
+    include_prompts: bool = False,
     chart: Callable[[dict[str, Any]], str] | None = None,
 ) -> Callable[[], R]:
     """The job, followed by writing its page. A failure to write never costs the measurement."""
@@ -49,7 +53,7 @@ def with_markdown(
             if chart and picture and (drawn := chart(figures)):
                 picture.write_text(drawn)
                 figures["chart"], written = picture.path.name, picture.findings
-            page.write_text(markdown_report(command, figures))
+            page.write_text(markdown_report(command, figures, include_prompts=include_prompts))
         except ForgeError as failure:
             return replace(report, findings=(*report.findings, failure.finding))
         return replace(report, findings=(*report.findings, *written, *page.findings))

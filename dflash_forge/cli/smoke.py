@@ -9,7 +9,7 @@ import typer
 from dflash_forge.cli import options, running
 from dflash_forge.cli.jobs import bind
 from dflash_forge.cli.output import estimate, print_command, print_findings, run, styled, table
-from dflash_forge.cli.report_file import ReportOption, with_markdown
+from dflash_forge.cli.report_file import IncludePrompts, ReportOption, with_markdown
 from dflash_forge.commands.smoke.job import smoke
 from dflash_forge.commands.smoke.report import Comparison, SmokeReport
 
@@ -49,6 +49,7 @@ def command(
     dtype: running.Dtype = None,
     max_memory: running.MaxMemory = None,
     report: ReportOption = None,
+    include_prompts: IncludePrompts = False,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
@@ -58,7 +59,10 @@ def command(
     """
     job = bind(smoke, ctx.params, log=True)
     inputs = (prompts, text, config, against, trace, save_trace)
-    run(with_markdown(job, "smoke", report, force=force, inputs=inputs), _render, as_json)
+    job = with_markdown(
+        job, "smoke", report, force=force, inputs=inputs, include_prompts=include_prompts
+    )
+    run(job, _render, as_json)
 
 
 def _render(out: Console, report: SmokeReport) -> None:

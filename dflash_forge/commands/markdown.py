@@ -9,11 +9,17 @@ from typing import Any
 from urllib.parse import quote
 
 from dflash_forge import __version__
+from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
+from dflash_forge.redaction import for_a_page
 
 _MOST_ROWS = 12
 _MOST_FINDINGS = 12
 _LONGEST_TEXT = 600
 _SPECIAL = re.compile(r"[\\`*\[\]<>|~&#!$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+# A server's error may repeat the request, and a stored report's findings may quote its start.
+_QUOTES_A_PROMPT = re.compile(
+    r'(?<=with HTTP \d{3}): .*|(?<=\d) \(".*"\)(?= failed)| to ".*"(?= is )', re.DOTALL
+)
 
 _SETUP = {
     "drafter": "Drafter",
@@ -46,8 +52,11 @@ _COMPARISONS = {
 }
 
 
-def markdown_report(command: str, report: Mapping[str, Any]) -> str:
-    """Sections for which the report has nothing are left out. Its text never becomes markup."""
+def markdown_report(
+    command: str, report: Mapping[str, Any], *, include_prompts: bool = False
+) -> str:
+    """A page that is safe to publish, unless it includes the prompts. No text becomes markup."""
+    report = for_a_page(report if include_prompts else _without_own_prompts(report))
     sections = [
         f"# dflash-forge {_text(command)} report",
         _table(("Setup", ""), _setup(report)),
@@ -61,6 +70,20 @@ def markdown_report(command: str, report: Mapping[str, Any]) -> str:
         _section("Config", _config(report.get("config"))),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _without_own_prompts(report: Mapping[str, Any]) -> dict[str, Any]:
+    prompts = report.get("prompts")
+    public = {prompt.label for prompt in BUILT_IN_PROMPTS}
+    numbered = [
+        each if each["label"] in public else {**each, "label": f"Prompt {number}"}
+        for number, each in enumerate(prompts if isinstance(prompts, list) else (), 1)
+    ]
+    findings = [
+        {**each, "message": _QUOTES_A_PROMPT.sub("", each["message"])}
+        for each in report.get("findings") or ()
+    ]
+    return {**report, "prompts": numbered, "findings": findings}
 
 
 def _setup(report: Mapping[str, Any]) -> Iterable[tuple[str, str]]:

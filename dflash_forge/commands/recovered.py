@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 
 from dflash_forge.checkpoint.table import Checkpoint
@@ -10,6 +11,7 @@ from dflash_forge.config.compare import comparable, same
 from dflash_forge.findings import Finding, ForgeError, listed, warning
 from dflash_forge.io import files
 from dflash_forge.io.advice import RECOVERED_NAME, forge_command, shell_path
+from dflash_forge.redaction import without_secrets
 from dflash_forge.variants.registry import FIELDS
 
 
@@ -42,4 +44,6 @@ def unused_recovered(
             return []
         message += f" It differs from {in_use.origin} in {listed(changed, 6)}."
     fix = f"Use it: `{forge_command(*command, shell_path(path))}`"
+    if without_secrets(list(command)) != list(command):  # it would not work without them
+        fix = f"Use it: repeat this command with {shlex.quote(shell_path(path))} as its config."
     return [warning("recovered-config-unused", message, fix)]

@@ -7,16 +7,11 @@ from pathlib import Path
 
 from dflash_forge.checkpoint.folders import PICKLE_SUFFIXES
 from dflash_forge.checkpoint.open import STANDARD_NAMES, WEIGHT_SUFFIXES, open_checkpoint
-from dflash_forge.checkpoint.table import MASK_FILE
 from dflash_forge.commands.inputs import CONFIG_NAME, config_in, has_drafter_keys
 from dflash_forge.findings import ForgeError
 from dflash_forge.io import files, jsontext
 from dflash_forge.io.writing import FileKind
 from dflash_forge.variants.registry import dissect
-
-GGUF_NAME = "drafter.gguf"
-CARD_NAME, CARD_MARK = "README.md", "<!-- Written by dflash-forge export. -->"
-_WEIGHT_NAME = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?")
 
 
 def _is_drafter(path: Path) -> bool:
@@ -50,26 +45,5 @@ def _is_markdown_report(path: Path) -> bool:
         return re.match(rb"# dflash-forge \S+ report\r?\n", stream.read(64)) is not None
 
 
-def _is_card(path: Path) -> bool:
-    return CARD_MARK in files.read_text(path)
-
-
-def _is_drafter_module(path: Path) -> bool:
-    return _is_drafter_config(path.with_name(CONFIG_NAME))
-
-
 CONFIG = FileKind("a drafter's config", _is_drafter_config, backed_up=True)
 MARKDOWN_REPORT = FileKind("a report of dflash-forge", _is_markdown_report)
-_WEIGHTS = FileKind("a drafter's weights", _is_drafter)
-_MASK = FileKind("a drafter's mask embedding", lambda _: True)  # no other model has this file
-_CARD = FileKind("a model card that export wrote", _is_card, backed_up=True)
-_MODULE = FileKind("a drafter's module", _is_drafter_module)
-
-
-def exported_kind(name: str, modules: tuple[str, ...] = (), card: bool = False) -> FileKind | None:
-    """Left from an earlier export, any of these would be loaded along with the new files."""
-    if name == GGUF_NAME or _WEIGHT_NAME.fullmatch(name):
-        return _WEIGHTS
-    if card and name == CARD_NAME:
-        return _CARD
-    return {CONFIG_NAME: CONFIG, MASK_FILE: _MASK, **dict.fromkeys(modules, _MODULE)}.get(name)

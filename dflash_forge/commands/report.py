@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from dflash_forge.findings import Finding, has_error
+from dflash_forge.redaction import without_secrets
 from dflash_forge.typed_json import JsonObject
 
 
@@ -17,3 +19,6 @@ class Report(JsonObject):
     @property
     def ok(self) -> bool:
         return not has_error(self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(without_secrets(super().to_json()))

@@ -13,6 +13,7 @@ Source = Literal["shape", "target", "reference", "assumed", "measured", "user", 
 
 NOTE_KEY = "dflash_forge"
 NOTE_VERSION = 1
+UNNAMED_TARGET = "TARGET"  # in what is published, for a target that has no hub id
 
 
 @dataclass(frozen=True)

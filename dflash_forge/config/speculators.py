@@ -8,6 +8,7 @@ from typing import Any
 
 from dflash_forge.config.field import NESTED, VariantKeys
 from dflash_forge.config.model import FieldTable, StatedConfig
+from dflash_forge.config.provenance import UNNAMED_TARGET
 from dflash_forge.config.values import FLAG, IDS, OBJECT, TEXT
 from dflash_forge.config.zlab import read_zlab, write_zlab
 
@@ -106,6 +107,6 @@ def write_speculators(
 
 def verifier_name(config: dict[str, Any]) -> str | None:
     match config:
-        case {"speculators_config": {"verifier": {"name_or_path": str(name)}}} if name:
-            return name
+        case {"speculators_config": {"verifier": {"name_or_path": str(name)}}}:
+            return None if name in ("", UNNAMED_TARGET) else name
     return None

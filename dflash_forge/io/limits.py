@@ -2,6 +2,7 @@
 
 HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 TENSORS = 200_000
+EXPANDED_CHARACTERS = 200_000  # of all the variables in a launch line
 PICKLE_ENTRIES = 1_000_000  # keys and list items, at every depth
 SHARDS = 10_000
 CONFIG_BYTES = 4 * 2**20

@@ -25,7 +25,7 @@ from pathlib import Path
 from dflash_forge.findings import Finding, ForgeError, info, listed, warning
 from dflash_forge.io.files import occupied
 
-_PARTIAL = re.compile(r"\.(dflash-forge|export)-[0-9a-f]{8}\.partial")
+PARTIAL = re.compile(r"\.(dflash-forge|export)-[0-9a-f]{8}\.partial")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class FileKind:
     backed_up: bool = False
 
 
-class _Guard:
+class Guard:
     def __init__(self, path: Path, force: bool, inputs: Iterable[Path]) -> None:
         self.path, self.force, self.inputs = path, force, tuple(inputs)
         self.findings: list[Finding] = []
@@ -84,7 +84,7 @@ class _Guard:
             self.findings.append(info("output-replaced", message))
 
 
-class Output(_Guard):
+class Output(Guard):
     """One file. Make it before the work starts, so that a refusal costs nothing."""
 
     def __init__(
@@ -132,73 +132,6 @@ class Output(_Guard):
     def write_text(self, text: str) -> None:
         with self.staged() as fresh:
             fresh.write_text(text, encoding="utf-8", errors="backslashreplace")
-
-
-class OutputFolder(_Guard):
-    """A folder in which the files that `kind_of` knows are replaced as a set. Others stay."""
-
-    def __init__(
-        self,
-        path: Path,
-        kind_of: Callable[[str], FileKind | None],
-        *,
-        force: bool = False,
-        inputs: Iterable[Path] = (),
-    ) -> None:
-        super().__init__(path, force, inputs)
-        self.kind_of = kind_of
-        with explained(path):
-            for each in self.inputs:
-                homes = os.path.realpath(each.parent), str(Path(os.path.realpath(each)).parent)
-                if os.path.realpath(path) in homes and kind_of(each.name):
-                    message = f"{path} holds the input {each.name}, which is never changed."
-                    raise ForgeError("output-is-input", message, "Choose another folder for -o.")
-            if occupied(path) and not path.is_dir():
-                message = f"{path} exists and is not a folder."
-                raise ForgeError("output-exists", message, "Choose another -o.")
-            names = [each.name for each in path.iterdir()] if path.is_dir() else []
-            for name in names:  # first, so that --force is advised only where it would help
-                if kind := kind_of(name):
-                    self._require_kind(path / name, kind)
-            if not force and not all(map(_PARTIAL.fullmatch, names)):
-                fix = "Choose another -o, or pass --force to replace the drafter in it."
-                raise ForgeError("output-exists", f"{path} is not empty.", fix)
-
-    @contextmanager
-    def staged(self) -> Iterator[Path]:
-        """An empty folder to fill. Its files move to the output once the block succeeds."""
-        with self._stage(self.path if self.path.is_dir() else self.path.parent) as stage:
-            fresh = stage / "new"
-            fresh.mkdir()
-            yield fresh
-            if occupied(self.path):
-                self._swap(fresh, stage)
-            else:
-                fresh.rename(self.path)
-
-    def _swap(self, fresh: Path, stage: Path) -> None:
-        present = sorted(self.path.iterdir())
-        stale = {path: kind for path in present if (kind := self.kind_of(path.name))}
-        for path, kind in stale.items():
-            self._allow(path, kind)  # it may have appeared meanwhile
-        copies = (_back_up(p, fresh / p.name, stage) for p, kind in stale.items() if kind.backed_up)
-        backups = [backup for backup in copies if backup]
-        moves = [(path, stage / f"old-{path.name}") for path in stale]
-        moves += [(path, self.path / path.name) for path in sorted(fresh.iterdir())]
-        done = []
-        try:
-            for source, destination in moves:
-                if occupied(destination):
-                    raise OSError(errno.EEXIST, f"{destination.name} is in the way")
-                source.rename(destination)
-                done.append((source, destination))
-        except BaseException:
-            for source, destination in reversed(done):
-                destination.rename(source)
-            for backup in backups:
-                backup.unlink()
-            raise
-        self._note_replaced(list(stale), backups)
 
 
 @contextmanager
@@ -250,7 +183,7 @@ def _leftovers(folder: Path) -> list[Finding]:
             f"If no run is going: {shlex.join(['rm', '-r', str(path.absolute())])}",
         )
         for path in folder.glob(".*.partial")
-        if _PARTIAL.fullmatch(path.name)
+        if PARTIAL.fullmatch(path.name)
     ]
 
 

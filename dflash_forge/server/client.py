@@ -13,6 +13,7 @@ from urllib.parse import quote, urlsplit
 from dflash_forge import __version__
 from dflash_forge.findings import ForgeError
 from dflash_forge.io.deadline import within
+from dflash_forge.redaction import without_secrets
 
 KEY_VARIABLE = "DFLASH_FORGE_API_KEY"
 MAX_REPLY_BYTES = 32_000_000
@@ -101,11 +102,7 @@ class Client:
 
     def redact(self, text: str) -> str:
         """Servers echo requests in their errors, so their text passes here before it is shown."""
-        if not self._key:
-            return text
-        for spelling in (self._key, json.dumps(self._key)[1:-1], quote(self._key, safe="")):
-            text = text.replace(spelling, "[API key]")
-        return text
+        return str(without_secrets(text, [self._key]))
 
     def _exchange(self, method: str, path: str, body: dict[str, Any] | None) -> Page:
         import httpx

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from dflash_forge.io import hub
 from dflash_forge.targets.facts import TargetFacts
 
 _QUANTIZED = re.compile(
@@ -17,6 +18,12 @@ def public_name(target: TargetFacts) -> str:
     """The hub id of a local copy, where that is certain."""
     is_copy = target.origin == "local" and target.adapter is None
     return target.hub_id if is_copy and target.hub_id else target.name
+
+
+def hub_name(target: TargetFacts) -> str | None:
+    """The name that other machines know it by, without a revision. Of an adapter, its base's."""
+    place = hub.locate(target.adapter.base if target.adapter else public_name(target))
+    return place.id if isinstance(place, hub.Repo) else None
 
 
 def goes_by(target: TargetFacts, name: str) -> bool:

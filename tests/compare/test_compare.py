@@ -122,7 +122,8 @@ def test_steps_are_banded_by_their_context():
 
 
 def test_the_table_and_the_page_show_names_as_text(run, tmp_path):
-    outcome = forge("compare", run.late, run.early, *run.traced, "--report", tmp_path / "page.md")
+    named = shutil.copytree(run.late, tmp_path / "a [b] é")
+    outcome = forge("compare", named, run.early, *run.traced, "--report", tmp_path / "page.md")
     assert "best" in outcome.text
     assert "a \\[b\\] é" in (tmp_path / "page.md").read_text().partition("## Ranking")[2]
 

@@ -49,4 +49,4 @@ def test_what_recover_measured_stays_in_the_note(tmp_path, target):
     note = {"version": 1, "target": None, "assumed": [], "measured": {"mask_token_id": 199}}
     source = write_drafter(tmp_path / "drafter", dflash_forge=note)
     report = export(source, tmp_path / "out", engine="vllm", target=target)
-    assert report.config["dflash_forge"] == note | {"target": str(target)}
+    assert report.config["dflash_forge"] == note

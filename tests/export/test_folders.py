@@ -87,7 +87,7 @@ def test_each_launch_line_counts_drafts_in_its_own_way(export, drafter, target, 
     assert json.loads(lines["vllm"][4]) == settings
     assert lines["sglang"][-2:] == ["--speculative-num-draft-tokens", "8"]
     assert "--spec-draft-n-max 7" in " ".join(lines["llama.cpp"])
-    assert [path.name for path in out.iterdir() if ".bak" not in path.name] == ["drafter.gguf"]
+    assert [path.name for path in out.glob("[!.]*")] == ["drafter.gguf"]
 
 
 def test_sampling_from_the_anchor_adds_a_draft(export, drafter):
@@ -137,16 +137,15 @@ def test_a_named_old_release_is_held_to_its_faults(export, drafter):
     assert "engine-taps-early" in export(source, "vllm@0.20.1").codes
 
 
-def test_weights_are_linked_and_extras_carried(export, drafter, out):
+def test_weights_are_copied_and_extras_carried(export, drafter, out):
     source = drafter(auto_map={"AutoModel": "dflash.DFlashDraftModel"}, custom_key=3)
     (source / "mask_embedding.pt").write_bytes(b"never unpickled")
     (source / "dflash.py").write_text("raise SystemExit")
     assert export(source, "vllm").json["config"]["custom_key"] == 3
-    assert (out / WEIGHTS).samefile(source / WEIGHTS)
+    assert (out / WEIGHTS).read_bytes() == (source / WEIGHTS).read_bytes()
     assert (out / "mask_embedding.pt").read_bytes() == b"never unpickled"
     assert (out / "dflash.py").is_file()
-    export(source, "vllm", "--copy", "--force")
-    assert not (out / WEIGHTS).samefile(source / WEIGHTS)
+    assert export(source, "vllm", "--copy", "--force").json["files"][WEIGHTS] == "copy"
 
 
 def test_a_mask_embedding_that_never_arrived_is_refused(export, drafter):
@@ -155,20 +154,10 @@ def test_a_mask_embedding_that_never_arrived_is_refused(export, drafter):
     assert export(source, "vllm").codes == ["file-lfs-pointer"]
 
 
-def test_across_file_systems_the_link_is_symbolic(export, drafter, out, monkeypatch):
-    def cross_device(*_):
-        raise OSError(errno.EXDEV, "Invalid cross-device link")
-
-    monkeypatch.setattr(Path, "hardlink_to", cross_device)
-    source = drafter()
-    assert export(source, "vllm").codes == ["weights-linked"]
-    assert (out / WEIGHTS).readlink() == source / WEIGHTS
-
-
-def test_shards_are_linked_under_a_fresh_index(export, tmp_path, out):
+def test_shards_are_copied_under_a_fresh_index(export, tmp_path, out):
     index = write_shards(tmp_path / "drafter", drafter_shapes(), 3)
     index.with_name("config.json").write_text(json.dumps(drafter_config()))
-    assert list(export(index, "vllm").json["files"].values()).count("hard link") == 3
+    assert list(export(index, "vllm", "--copy").json["files"].values()).count("copy") == 3
     places = json.loads((out / index.name).read_text())["weight_map"]
     assert places.keys() == drafter_shapes().keys()
     assert all(name in load_file(out / shard) for name, shard in places.items())
@@ -176,7 +165,7 @@ def test_shards_are_linked_under_a_fresh_index(export, tmp_path, out):
 
 def test_tensors_are_renamed_only_for_an_engine_that_needs_it(export, drafter, out):
     source = drafter(prefix="model.", extra={"verifier_norm.weight": torch.ones(32)})
-    assert export(source, "sglang").json["files"][WEIGHTS] == "hard link"
+    assert export(source, "sglang", "--copy").json["files"][WEIGHTS] == "copy"
     assert export(source, "vllm", "--force").json["files"][WEIGHTS] == "written"
     kept = {n.removeprefix("model."): t for n, t in bits(source).items() if "verifier" not in n}
     assert bits(out) == kept
@@ -231,7 +220,7 @@ def test_gaps_that_shapes_settle_are_filled(export, drafter):
         16,
         12,
     )
-    assert outcome.codes == []
+    assert outcome.codes == ["private-keys-left-out"]  # the target's path
 
 
 def test_bare_weights_get_an_inferred_config_and_say_so(export, drafter):
@@ -239,16 +228,6 @@ def test_bare_weights_get_an_inferred_config_and_say_so(export, drafter):
     (source / "config.json").unlink()
     assert {"config-inferred", "values-assumed"} <= set(export(source, "vllm").codes)
     assert not (source / "config.json").exists()
-
-
-def test_force_replaces_the_drafter_and_keeps_other_files(export, drafter, out):
-    write_shards(out, drafter_shapes(), 2)
-    for name in ("notes.txt", "mask_embedding.pt"):
-        (out / name).write_text("old")
-    source, before = drafter(), tree(out)
-    assert (export(source, "vllm").codes, tree(out)) == (["output-exists"], before)
-    assert export(source, "vllm", "--force").status == 0
-    assert {path.name for path in out.iterdir()} == {"notes.txt", "config.json", WEIGHTS}
 
 
 def test_an_input_folder_is_never_the_output(export, drafter, target, tmp_path):
@@ -272,8 +251,7 @@ def test_an_input_folder_is_never_the_output(export, drafter, target, tmp_path):
 def test_a_full_disk_leaves_everything_as_it_was(drafter, target, tmp_path, engine, existing):
     source, out = drafter(prefix="model."), tmp_path / "new" / "out"
     if existing:
-        out.mkdir(parents=True)
-        (out / "config.json").write_text(json.dumps(drafter_config()))
+        export_drafter(source, out, engine="sglang", target=target)
     before = tree(tmp_path)
     arguments = ["export", source, "-t", target, "--for", engine, "-o", out, "--force"]
     command = shlex.join([sys.executable, "-B", "-m", "dflash_forge", *map(str, arguments)])
@@ -333,4 +311,4 @@ def test_a_hub_id_is_exported_from_the_hubs_cache(export, tmp_path, out, monkeyp
     (repo / "refs" / "main").write_text(commit)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repo.parent))
     assert export("org/drafter", "vllm").status == 0
-    assert (out / WEIGHTS).samefile(source / WEIGHTS)
+    assert bits(out) == bits(source)

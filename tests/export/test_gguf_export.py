@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import gguf
 import numpy as np
@@ -83,9 +84,12 @@ def test_what_llama_cpp_does_not_take_from_the_target_is_written(read, target):
     assert metadata["dflash.rope.dimension_sections"] == [8, 0, 0, 0]
 
 
-def test_the_file_records_its_target(read, target, out):
-    read()
-    assert forge("validate", out, "--json").json["target"] == str(target)
+def test_the_file_records_its_target_by_hub_id(source, target, out, tmp_path):
+    snapshot = tmp_path / "models--org--tiny/snapshots" / ("a" * 40)
+    options = ("--target", shutil.copytree(target, snapshot), "--for", "llama.cpp", "-o", out)
+    forge("export", write_drafter(source), *options)
+    note = gguf.GGUFReader(out / "drafter.gguf").fields["dflash_forge.note"].contents()
+    assert json.loads(note)["target"] == "org/tiny"
 
 
 def test_matrices_keep_their_type_and_norms_widen(read, source):

@@ -80,7 +80,8 @@ def test_the_taps_workaround_is_written_and_survives_another_export(run, tmp_pat
     assert (report.config[EAGLE_KEY], report.minimum_version.version) == ([2, 6, 10], "0.20.0")
     (view,) = validate(report.output, engine="vllm@0.20.1").engines
     assert view.effective["target_layer_ids"].value == [1, 5, 9]
-    assert export(report.output, tmp_path / "again", engine="vllm").config[EAGLE_KEY] == [2, 6, 10]
+    again = export(report.output, tmp_path / "again", engine="vllm", target=report.target)
+    assert again.config[EAGLE_KEY] == [2, 6, 10]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import stat
 import subprocess
@@ -104,14 +103,6 @@ def test_a_replaced_config_is_named_and_kept(drafter, old):
     assert (drafter / "config.json.bak").read_text() == old
 
 
-def test_export_names_what_it_replaced_and_keeps_the_config(drafter, tmp_path):
-    out = shutil.copytree(drafter, tmp_path / "out", copy_function=os.link)
-    report = dflash_forge.export(drafter, out, engine="vllm", force=True)
-    (message,) = [each.message for each in report.findings if each.code == "output-replaced"]
-    assert str(out / "model.safetensors") in message
-    assert json.loads((out / "config.json.bak").read_text()) == RECORDED
-
-
 def test_a_repair_keeps_the_owner_and_the_mode(tmp_path):
     config = write_drafter(tmp_path, changed({"head_dim": 160})) / "config.json"
     config.chmod(0o640)
@@ -142,7 +133,7 @@ def test_a_file_that_appears_during_an_export_stays(slow_export, tmp_path, exist
     def appear(*_):
         write_config(out / "config.json", RECORDED)
 
-    with pytest.raises(ForgeError, match="already exists"):
+    with pytest.raises(ForgeError, match="never replaced"):
         dflash_forge.export(weights, out, engine="vllm", target=target, progress=appear)
     assert [json.loads(path.read_text()) for path in out.iterdir()] == [RECORDED]
 

@@ -12,7 +12,7 @@ from dflash_forge.commands.launch_line.reading import read_launch_line
 from dflash_forge.commands.launch_line.shell import parse_script
 from tests.launch.lines import DRAFTER, LINES, TARGET
 from tests.support.checkpoints import drafter_shapes, write_sparse, write_target
-from tests.support.cli import assert_fits_schema, forge
+from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.export import drafter_config
 
 BASH = shutil.which("bash")
@@ -132,3 +132,51 @@ def test_a_conflict_that_no_flag_cures_is_refused_and_nothing_is_written(folder)
     assert outcome.status == 2
     assert "--pp-size" in outcome.json["findings"][0]["message"]
     assert not (folder / "it's out").exists()
+
+
+HANDED_ON = (
+    "vllm serve target",
+    'bash -c "vllm serve target"',
+    "bash -c 'vllm serve target'",
+    "bash -c 'vllm serve '\"target --seed $SEED\"",
+    'tmux new -d "vllm serve target --max-num-seqs \\$SEED"',
+    'bash -c "build/bin/llama-server -m target.gguf"',
+    'docker run -v /x:/x vllm/vllm-openai bash -c "vllm serve target"',
+)
+ODD_NAMES = ("run$1", "x$(touch RAN)", "`touch RAN`", "a\\$HOME\\", 'it\'s "${HOME}"', "now!x")
+
+
+@pytest.mark.skipif(not BASH, reason="needs bash")
+@pytest.mark.parametrize("name", ODD_NAMES)
+@pytest.mark.parametrize("text", HANDED_ON)
+def test_the_folders_name_stays_text(text, name, folder):
+    (folder / "build/bin/touch").symlink_to(shutil.which("touch"))
+    (folder / "build/bin/bash").symlink_to(BASH)
+    outcome = forge("export", "drafter", "-t", "target", "-o", name, "--command", text, "--json")
+    assert outcome.status == 0, outcome.stdout
+    # As it is pasted into a terminal, where bash expands its history too.
+    words = words_run(f"set -o history -H; SEED=1\n{outcome.json['command']}", folder / "log")
+    paths = [json.loads(word)["model"] if word.startswith("{") else word for word in words]
+    assert {str(folder / name), str(folder / name / "drafter.gguf")} & set(paths)
+    assert not (folder / "RAN").exists()
+
+
+@pytest.mark.parametrize(
+    "text", ["ssh box vllm serve target", "bash <<END\nvllm serve target\nEND"]
+)
+def test_a_line_that_a_shell_reads_twice_is_refused(text, folder):
+    arguments = ("drafter", "-t", "target", "-o", "$(touch RAN)", "--command", text)
+    assert refusal("export", *arguments)["code"] == "launch-line-unreadable"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "A=aaaaaaaa\n" + "A=$A$A\n" * 40,
+        "cd aaaaaaaa\n" + "cd a$PWD$PWD\n" * 40,
+        "A=(" + "a " * 3000 + ")\n" + 'echo "${A[@]}"\n' * 500,
+    ],
+    ids=["variable", "folder", "array"],
+)
+def test_a_line_that_expands_without_end_is_refused(script):
+    assert export(f"{script}vllm serve target").codes == ["limit-exceeded"]

@@ -213,7 +213,7 @@ def test_a_failed_prompt_is_named_and_the_others_are_kept():
     outcome = run(server)
     assert (outcome.status, outcome.json["steps"], outcome.codes) == (0, 56, ["prompt-failed"])
     message = finding(outcome, "prompt-failed")["message"]
-    assert message.startswith('Prompt 2 ("A train covers') and "too long" in message
+    assert message.startswith("Prompt 2 failed") and "too long" in message
 
 
 def test_a_server_that_dies_leaves_what_was_measured():

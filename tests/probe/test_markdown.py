@@ -27,10 +27,10 @@ def tags(page):
     return re.findall(r"</?\w+", RENDER(page))
 
 
-@given(st.text("ab_*`|<>[]()!#&;~\\:/-", min_size=1))
+@given(st.text("ab_*`|<>[]()!#&;~\\:-", min_size=1))
 @example("</details><script>x</script> ![i](u) __b__ ``` &lt;")
 def test_a_reports_text_renders_as_itself(text):
-    page = markdown_report("smoke", report_with(text))
+    page = markdown_report("smoke", report_with(text), include_prompts=True)
     assert tags(page) == tags(markdown_report("smoke", report_with("plain")))
     assert html.unescape(re.search("Drafter</td>\n<td>(.*)</td>", RENDER(page))[1]) == text
 

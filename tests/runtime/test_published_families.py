@@ -22,10 +22,7 @@ def test_live_and_streamed_smoke_follow_transformers_own_decoding(family, tmp_pa
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     texts = [plain_text(model, prompt, NEW) for prompt in prompts]
-    if family in SEVERAL_STATES:
-        drafter = random_drafter()
-    else:
-        drafter = fitted_drafter(model, texts, 15)
+    drafter = random_drafter() if family in SEVERAL_STATES else fitted_drafter(model, texts, 15)
     save_drafter(drafter, tmp_path / "drafter")
     (tmp_path / "prompts.json").write_text(json.dumps(PROMPTS))
     run = ("smoke", tmp_path / "drafter", "--target", target, "--device", "cpu", "--json")

@@ -15,7 +15,7 @@ _LATENT = {
 _INDEXER = {"index_topk": 8, "index_head_dim": 16, "index_n_heads": 32}  # few would tie
 _QWEN_INDEXER = {
     "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8,
-    "indexer_compress_ratio": 2,
+    "indexer_compress_ratio": 2, "hc_lowrank": 8,
 }  # fmt: skip
 _DELTA = {"layer_types": HYBRID["layer_types"], "linear_head_dim": 8, "linear_num_heads": 2}
 _UNROTATED = {"qk_rope_head_dim": 0, "head_dim": 0, "linear_head_dim": 8, "index_kpool": 2}
@@ -51,7 +51,7 @@ PUBLISHED = {
     "Kimi-K3": ("kimi_linear", {**_LATENT, **_QWEN_MOE, **_DELTA, "num_experts_per_token": 2}),
     "GLM-5": ("glm_moe_dsa", {**_LATENT, **_ROUTED, **_INDEXER, "first_k_dense_replace": 1}),
     "GLM-5.3-Flash": ("glm5_next_text", {**_LATENT, **_ROUTED, **_INDEXER, **_UNROTATED}),
-    "Qwen3.8-Flash-Next": ("qwen4_exp_text", {**HYBRID, **_QWEN_MOE, **_QWEN_INDEXER, "hc_lowrank": 8}),
+    "Qwen3.8-Flash-Next": ("qwen4_exp_text", {**HYBRID, **_QWEN_MOE, **_QWEN_INDEXER}),
     "MiniMax-M2": ("minimax_m2", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "MiMo-V2": ("mimo_v2_flash", {**SLIDING, **_ROUTED, "v_head_dim": 16, "head_dim": 24}),
     "LongCat-Flash": (
@@ -62,7 +62,9 @@ PUBLISHED = {
     "Laguna": ("laguna", {**SLIDING, **_QWEN_MOE}),
     "LFM2.5": ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}),
     "Muse-Glimmer": ("muse_glimmer_text", SLIDING),
-    "Muse-Spark": ("muse_spark_text", {**SLIDING, **_PICKED, "num_local_experts": 4, "moe_hidden_size": 16}),
+    "Muse-Spark": (
+        "muse_spark_text", {**SLIDING, **_PICKED, "num_local_experts": 4, "moe_hidden_size": 16}
+    ),
 }  # fmt: skip
 # As they are published: inside a multimodal model, here with a tiny vision tower or none.
 _TOWER = {

@@ -24,7 +24,7 @@ TEXTS = [[(7 * n * size + n * n) % 90 for n in range(size)] for size in (9, 70, 
 # Families whose layers hand more than their states to later ones, or whose logits are rescaled.
 OTHERS = {
     "gemma4_text": {
-        **targets._SLIDING,
+        **targets.SLIDING,
         "num_kv_shared_layers": 2,
         "vocab_size_per_layer_input": 96,
         "hidden_size_per_layer_input": 8,

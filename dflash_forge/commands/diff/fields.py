@@ -12,6 +12,7 @@ from dflash_forge.config.compare import same
 from dflash_forge.config.fields import FIXES_SHAPES
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.engines.registry import parse_engine
+from dflash_forge.redaction import without_secrets
 from dflash_forge.variants.registry import FIELDS, TABLE
 
 RATINGS: dict[str, tuple[Impact, str]] = {
@@ -132,4 +133,5 @@ def _compare_other_keys(a: Described, b: Described) -> Iterator[Difference]:
             reason = f"{parse_engine(use.engine).engine.title} {use.does}"
             yield Difference(key, first, second, "breaks" if use.reshapes else "acceptance", reason)
         else:
+            first, second = without_secrets({key: [first, second]})[key]
             yield Difference(key, first, second, "none", NOT_RATED)

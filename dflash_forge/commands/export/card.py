@@ -14,10 +14,10 @@ from huggingface_hub import ModelCard, ModelCardData
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.export import checks
 from dflash_forge.commands.export.card_figures import figures
+from dflash_forge.commands.export.folder import GGUF_NAME
 from dflash_forge.commands.export.launch import TARGET_PLACEHOLDER, plan_launch
 from dflash_forge.commands.export.workarounds import Plan
-from dflash_forge.commands.replaceable import CARD_MARK, GGUF_NAME
-from dflash_forge.config.provenance import note_if_readable
+from dflash_forge.config.provenance import UNNAMED_TARGET, note_if_readable
 from dflash_forge.engines.registry import SERVING, parse_engine
 from dflash_forge.engines.serving import Deployment
 from dflash_forge.findings import Finding, ForgeError, warning
@@ -27,7 +27,6 @@ from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.variants.registry import dissect, variant_named
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_UNNAMED = "TARGET"
 _SHOWN = ("num_hidden_layers", "target_layer_ids", "mask_token_id", "block_size")
 
 
@@ -50,11 +49,10 @@ class Card:
 
     @property
     def findings(self) -> list[Finding]:
-        message = f"{self.target.name} has no known hub id, so the card says {_UNNAMED} for it."
-        fix = (
-            "Pass the target's hub id as --target. Otherwise fill it in before you publish, in the "
-            "card and where config.json names the target."
+        message = (
+            f"{self.target.name} has no known hub id, so the card says {UNNAMED_TARGET} for it."
         )
+        fix = "Pass the target's hub id as --target, or fill it in before you publish."
         return [] if self.base_model else [warning("card-target-unnamed", message, fix)]
 
     def text(self, reports: Sequence[files.PathLike]) -> str:
@@ -66,10 +64,10 @@ class Card:
             pipeline_tag="text-generation",
             tags=["speculative-decoding", "draft-model", "dflash", variant.name, *launches],
         )
-        named = f"[{base}](https://huggingface.co/{base})" if base else _UNNAMED
+        named = f"[{base}](https://huggingface.co/{base})" if base else UNNAMED_TARGET
         parts = [
-            f"---\n{data.to_yaml()}\n---\n{CARD_MARK}",
-            f"# Drafter for {base or _UNNAMED}",
+            f"---\n{data.to_yaml()}\n---",
+            f"# Drafter for {base or UNNAMED_TARGET}",
             f"This is {variant.title} for {named}. It proposes up to {spec.drafts_per_step} tokens "
             "at a time for that model to verify, and does not generate text by itself.",
             self._config_table(),
@@ -122,7 +120,7 @@ class Card:
 
     def _launch(self, deployment: Deployment, plan: Plan, folder: Path) -> str:
         """A folder of its own is first made by an export."""
-        engine, target = plan.release.engine, self.base_model or _UNNAMED
+        engine, target = plan.release.engine, self.base_model or UNNAMED_TARGET
         is_gguf = engine.serving.layout == "gguf"
         drafter = folder / GGUF_NAME if is_gguf else folder
         public = replace(

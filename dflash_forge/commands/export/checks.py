@@ -12,16 +12,17 @@ from dflash_forge.checks.assumed import assumed_values, other_target
 from dflash_forge.checks.engine_view import view_of, with_named_engine
 from dflash_forge.checks.inputs import CheckInputs, examine
 from dflash_forge.checks.rules import diagnose
+from dflash_forge.commands.export.config_file import without_private_keys
 from dflash_forge.commands.export.workarounds import Plan, as_exported
 from dflash_forge.commands.inputs import ConfigFile, defaults_used
 from dflash_forge.commands.new_config import for_publishing
 from dflash_forge.commands.recovered import unused_recovered
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.config.provenance import read_note
+from dflash_forge.config.provenance import NOTE_KEY, read_note
 from dflash_forge.config.zlab import write_zlab
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.registry import ENGINES
-from dflash_forge.findings import Finding, ForgeError
+from dflash_forge.findings import Finding, ForgeError, info, listed
 from dflash_forge.io.advice import shell_path
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.variants.registry import variant_named
@@ -74,6 +75,12 @@ def checked_spec(
     spec = inputs.resolved.replace(hidden_act=inputs.resolved.hidden_act)
     findings = defaults_used(spec, config.origin)
     spec = spec.replace(extras=for_publishing(spec.extras, note, checkpoint, target))
+
+    spec, private = without_private_keys(spec)
+    if private:
+        message = f"Left out of the config, as a secret or a local place: {listed(private, 8)}."
+        fix = "Where a command needs the target, pass --target." * (f"{NOTE_KEY}.target" in private)
+        findings.append(info("private-keys-left-out", message, fix))
 
     def faults(raw: dict[str, Any]) -> tuple[Finding, ...]:
         seen = examine(raw, config.origin, anatomy=anatomy, target=target, engine=engine)

@@ -21,6 +21,7 @@ from dflash_forge.io import hub
 from dflash_forge.progress import Progress
 from dflash_forge.runtime.extra import require_run_extra
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.names import hub_name
 
 _EMBEDDING = "token_embd.weight"
 
@@ -46,7 +47,8 @@ def export_gguf(
         outgoing.append(_embedding_with_mask(mask_file, checkpoint, spec, target))
         message = f"{mask_file.name} became the mask's row in a copy of the embedding table."
         findings.append(info("mask-embedding-baked", message))
-    name = {"general.name": f"DFlash drafter for {target.hub_id or Path(target.name).name}"}
+    known = hub_name(target)
+    name = {"general.name": f"DFlash drafter for {known}" if known else "DFlash drafter"}
     write_gguf(path, {**name, **gguf_metadata(spec, target), **tokenizer}, outgoing, progress)
     return findings
 

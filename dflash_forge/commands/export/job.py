@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,14 @@ from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.export import checks
 from dflash_forge.commands.export.config_file import with_modules
 from dflash_forge.commands.export.copied_tables import without_copies
-from dflash_forge.commands.export.folder import Placement, place
+from dflash_forge.commands.export.folder import CARD_NAME, GGUF_NAME, ExportFolder, Placement, place
 from dflash_forge.commands.export.launch import TARGET_PLACEHOLDER, plan_launch, served_target
 from dflash_forge.commands.export.own_line import drafts_to_keep, switch_line
 from dflash_forge.commands.export.parallel import parallel_sizes, require_parallel_size
 from dflash_forge.commands.export.report import ExportReport
 from dflash_forge.commands.export.safetensors_folder import (
     changes_needed,
-    link_weights,
+    copy_weights,
     write_weights,
 )
 from dflash_forge.commands.inputs import CONFIG_NAME, find_config, require_config, require_target
@@ -28,7 +27,6 @@ from dflash_forge.commands.launch_line.models import line_target, release_of
 from dflash_forge.commands.launch_line.reading import LaunchLine, read_launch_line
 from dflash_forge.commands.launch_line.switching import with_flags
 from dflash_forge.commands.new_config import inferred_config
-from dflash_forge.commands.replaceable import CARD_NAME, GGUF_NAME, exported_kind
 from dflash_forge.commands.running import open_local
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.engines.engine import Engine
@@ -38,7 +36,6 @@ from dflash_forge.engines.setup import Weights
 from dflash_forge.findings import Finding, ForgeError, info
 from dflash_forge.io import files
 from dflash_forge.io.jsontext import dump_json
-from dflash_forge.io.writing import OutputFolder
 from dflash_forge.progress import Progress, silent
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.variants.registry import dissect
@@ -130,18 +127,16 @@ def export(
         model_card = Card(checkpoint, deployment, plan, facts)
         card_text = model_card.text(reports)
         findings += model_card.findings
+    named = (given.path, checkpoint.index, deployment.mask_embedding, target_gguf)
     inputs = [
         *checkpoint.files,
-        *filter(None, [given.path]),
+        *modules,
+        *map(files.as_path, filter(None, [*named, *reports])),
         Path(served_target(facts)[0], CONFIG_NAME),
     ]
-    if target_gguf is not None:
-        inputs.append(files.as_path(target_gguf))
-    module_names = tuple(module.name for module in modules)
-    kind_of = partial(exported_kind, modules=module_names, card=bool(card_text))
-    destination = OutputFolder(folder, kind_of, force=force, inputs=inputs)
+    extras = [module.name for module in modules] + [CARD_NAME] * bool(card_text)
+    destination = ExportFolder(folder, extras, force=force, inputs=inputs)
 
-    in_container = bool(line and line.container)  # where a link out of the mount would dangle
     placed: dict[str, Placement] = {GGUF_NAME: "written"}
     with destination.staged() as stage:
         if is_gguf:
@@ -153,7 +148,7 @@ def export(
             if changes:
                 placed = write_weights(checkpoint, anatomy, facts.vocab_size, stage, progress)
             else:
-                placed = link_weights(checkpoint, stage, copy=copy or in_container)
+                placed = copy_weights(checkpoint, stage, progress, copy=copy)
             placed |= _write_companions(written, modules, deployment, stage)
         if card_text:
             (stage / CARD_NAME).write_text(card_text, encoding="utf-8")
@@ -179,7 +174,7 @@ def export(
         tensor_parallel_sizes=sizes,
         minimum_version=plan.minimum_version,
         switched_line=own.text if own else None,
-        findings=(*findings, *anatomy.findings, *facts.findings, *_advice(arguments, placed)),
+        findings=(*findings, *anatomy.findings, *facts.findings, *_advice(arguments)),
     )
 
 
@@ -216,14 +211,7 @@ def _write_companions(
     return {CONFIG_NAME: "written", **placed}
 
 
-def _advice(arguments: tuple[str, ...], placed: dict[str, Placement]) -> Iterator[Finding]:
-    if "symbolic link" in placed.values():
-        yield info(
-            "weights-linked",
-            "The weights are symbolic links, which break if the originals move or are not "
-            "mounted in the engine's container.",
-            "Pass --copy for a folder that stands alone.",
-        )
+def _advice(arguments: tuple[str, ...]) -> Iterator[Finding]:
     if TARGET_PLACEHOLDER in arguments:
         yield info(
             "target-gguf-needed",

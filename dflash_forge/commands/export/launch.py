@@ -62,7 +62,7 @@ def plan_launch(
         mask_embedding=_mask_embedding(checkpoint),
     )
     launch = Launch(deployment.drafts, flags or {}, tensor_parallel)
-    config = exported_config(layout, spec, original or {}, served, target)
+    config = exported_config(layout, spec, original or {}, target)
     weights = _planned_weights(checkpoint, deployment)
     plan = with_workarounds(
         Plan(release, config, replace(anatomy, ignored=()), weights, target, launch)

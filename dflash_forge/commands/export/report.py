@@ -32,3 +32,8 @@ class ExportReport(Report):
     def command(self) -> str:
         """The launch command, quoted for a POSIX shell."""
         return self.switched_line or shlex.join(self.arguments)
+
+    def to_json(self) -> dict[str, Any]:
+        """A key that was typed into the user's own line stays in it, or it would not start."""
+        line = {"command": self.command, "switched_line": self.switched_line}
+        return super().to_json() | line | {"arguments": list(self.arguments)}

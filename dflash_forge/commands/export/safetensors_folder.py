@@ -1,4 +1,4 @@
-"""The weights of a z-lab or speculators folder: linked as they are, or else written anew."""
+"""The weights of a z-lab or speculators folder: copied as they are, or else written anew."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from dflash_forge.checkpoint.open import STANDARD_NAMES
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.export.folder import Placement, place
 from dflash_forge.engines.serving import Serving
-from dflash_forge.findings import Finding, ForgeError, info
+from dflash_forge.findings import Finding, ForgeError, info, listed
 from dflash_forge.io.jsontext import dump_json
 from dflash_forge.progress import Progress
+from dflash_forge.redaction import publishable
 
-# These need numpy, which an export that only links can do without.
+# These need numpy, which an export that only copies can do without.
 if TYPE_CHECKING:
     from dflash_forge.commands.export.tensors import Outgoing
 
@@ -39,6 +40,9 @@ def changes_needed(checkpoint: Checkpoint, anatomy: Anatomy, serving: Serving) -
     changes = []
     if any(checkpoint.is_copy.values()):
         changes.append(info("weights-rewritten", "The weights were written without those copies."))
+    if private := publishable(checkpoint.metadata)[1]:
+        message = f"Left out of the metadata, as a secret or a local place: {listed(private, 8)}."
+        changes.append(info("weights-rewritten", message))
     if renamed:
         message = f"{len(renamed)} tensor(s) were renamed for this engine, as {renamed[0]}."
         changes.append(info("weights-rewritten", message))
@@ -48,11 +52,13 @@ def changes_needed(checkpoint: Checkpoint, anatomy: Anatomy, serving: Serving) -
     return changes
 
 
-def link_weights(checkpoint: Checkpoint, folder: Path, *, copy: bool) -> dict[str, Placement]:
+def copy_weights(
+    checkpoint: Checkpoint, folder: Path, progress: Progress, *, copy: bool
+) -> dict[str, Placement]:
     """The checkpoint's own files, under the names that engines look for."""
     count = len(checkpoint.files)
     if count == 1:
-        return {_SINGLE: place(checkpoint.files[0], folder / _SINGLE, copy=copy)}
+        return {_SINGLE: place(checkpoint.files[0], folder / _SINGLE, copy=copy, progress=progress)}
     names = {
         file: f"model-{number:05}-of-{count:05}.safetensors"
         for number, file in enumerate(checkpoint.files, 1)
@@ -63,7 +69,10 @@ def link_weights(checkpoint: Checkpoint, folder: Path, *, copy: bool) -> dict[st
         "weight_map": {tensor.stored_name: names[tensor.file] for tensor in tensors if tensor.file},
     }
     (folder / _INDEX).write_text(dump_json(index), encoding="utf-8")
-    placed = {name: place(file, folder / name, copy=copy) for file, name in names.items()}
+    placed = {
+        name: place(file, folder / name, copy=copy, progress=progress)
+        for file, name in names.items()
+    }
     return {**placed, _INDEX: "written"}
 
 
@@ -79,7 +88,7 @@ def write_weights(
     else:
         kept = (name for name in checkpoint.tensors if name not in anatomy.ignored)
         outgoing = [unchanged(name, checkpoint.tensors[name]) for name in kept]
-        metadata = {**checkpoint.metadata, **metadata}
+        metadata = {**publishable(checkpoint.metadata)[0], **metadata}
     # The widest types go first, so that every tensor starts on a multiple of its own width.
     outgoing.sort(key=lambda each: (-each.nbytes // max(prod(each.shape), 1), each.name))
     with (folder / _SINGLE).open("wb") as stream:

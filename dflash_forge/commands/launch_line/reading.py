@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +15,7 @@ from dflash_forge.commands.launch_line.shell import (
     Script,
     Word,
     assignments,
+    inner_script,
     parse_script,
     unreadable,
 )
@@ -24,6 +24,7 @@ from dflash_forge.engines.launch_syntax import LaunchSyntax, Speculation, whole_
 from dflash_forge.engines.registry import ENGINES
 from dflash_forge.engines.setup import Flags, Launch
 from dflash_forge.io import files
+from dflash_forge.redaction import is_secret_name, without_secrets
 
 _LONGEST = 20_000
 _FLAG = re.compile(r"--?[A-Za-z]")
@@ -81,8 +82,12 @@ class LaunchLine:
 
     @property
     def words(self) -> tuple[str, ...]:
-        """The server's command, without quotes."""
-        return tuple(word.value for word in self.command.words)
+        """The server's command, without quotes. Only flags that we read take the environment's."""
+        read = {o.last for o in self.options if o.name.partition(".")[0] in self.syntax.flags}
+        return tuple(
+            without_secrets(word.value) if word in read and word.value != word.shown else word.shown
+            for word in self.command.words
+        )
 
     @property
     def target(self) -> str | None:
@@ -114,11 +119,6 @@ class Outer:
     script: Script
     word: Word
 
-    def quoted(self, inner: str) -> str:
-        if self.word.text.startswith('"'):  # its variables are the outer shell's to expand
-            return '"' + re.sub(r'"|\\(?![$`\n])', r"\\\g<0>", inner) + '"'
-        return shlex.quote(inner)
-
 
 def read_launch_line(text: str) -> LaunchLine:
     """Raises ForgeError unless the text starts exactly one server."""
@@ -127,7 +127,7 @@ def read_launch_line(text: str) -> LaunchLine:
             f"is longer than {_LONGEST:,} characters",
             "Give only the command that starts the server.",
         )
-    script = parse_script(text, os.environ)
+    script = parse_script(text, _environment())
     lines = [line for command in script.commands for line in _servers(script, command)]
     if len(lines) > 1:
         raise unreadable(f"starts {len(lines)} servers", "Give one of them at a time.")
@@ -138,6 +138,10 @@ def read_launch_line(text: str) -> LaunchLine:
             'Give the whole command in quotes, or a script as --command "$(cat FILE)".',
         )
     return lines[0]
+
+
+def _environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not is_secret_name(name)}
 
 
 def _servers(script: Script, command: Command, *, nested: bool = False) -> Iterator[LaunchLine]:
@@ -164,9 +168,7 @@ def _servers(script: Script, command: Command, *, nested: bool = False) -> Itera
 
 
 def _servers_inside(word: Word, variables: Mapping[str, str]) -> Iterator[LaunchLine]:
-    is_double = word.text.startswith('"') and word.text.endswith('"')
-    text = re.sub(r'\\(["\\])', r"\1", word.text[1:-1]) if is_double else word.value
-    script = parse_script(text, {**os.environ, **variables})
+    script = parse_script(inner_script(word), {**_environment(), **variables})
     for command in script.commands:
         yield from _servers(script, command, nested=True)
 

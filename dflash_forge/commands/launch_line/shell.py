@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dflash_forge.findings import ForgeError
+from dflash_forge.io import files, limits
 
 _SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*\)|\$\{[^}]*\}|`[^`\n]*`"
 _QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*\""""
@@ -35,6 +37,15 @@ _ARRAY_USE = re.compile(r'"?\$\{(\w+)\[@\]\}"?')
 _DECLARATIONS = ("export", "readonly", "local", "declare")
 _TYPOGRAPHY = re.compile("^[\u2013\u2014\u2018\u2019\u201c\u201d]|=[\u2018\u201c]")
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_HARMLESS = re.compile(r"[0-9.,]{1,5}")  # a port, a size, or a list of GPUs
+
+# In a script that one shell hands to another, stand-ins mark what the first must not expand.
+_FOR_INNER_SHELL = str.maketrans("$`", "\ue000\ue001")
+_IN_INNER_SHELL = str.maketrans("\ue000\ue001", "$`")
+_INNER_VARIABLE = re.compile("[\ue000\ue001]")
+_IN_DOUBLE_QUOTES = str.maketrans(
+    {"\ue000": r"\$", "\ue001": r"\`", '"': r"\"", "!": "\"'!'\""}  # bash's history acts on !
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,7 @@ class Word:
     end: int
     text: str  # as typed
     value: str  # as the program gets it; a variable without a known value stays as it is
+    shown: str  # as `value`, but with the environment's variables, which may be secrets, unexpanded
     is_known: bool = True
 
 
@@ -85,6 +97,36 @@ class Script:
         return self.text[self.removal(word, word).start : word.start] or " "
 
 
+def inner_script(word: Word) -> str:
+    """The script in a word such as that after `bash -c`. `handed_over` is the way back."""
+    if is_single_quoted(word):
+        return word.value
+
+    def unquoted(piece: str) -> str:
+        if piece.startswith("'"):
+            return for_inner_shell(piece[1:-1])
+        text, escapable = (piece[1:-1], r'[$`"\\]') if piece.startswith('"') else (piece, ".")
+        return re.sub(rf"\\({escapable})", lambda found: for_inner_shell(found[1]), text)
+
+    return "".join(map(unquoted, _PIECE.findall(word.text)))
+
+
+def is_single_quoted(word: Word) -> bool:
+    """With nothing in it for the outer shell to expand."""
+    others = [piece for piece in _PIECE.findall(word.text) if not piece.startswith("'")]
+    return not word.text.startswith('"') and not re.search("[$`]", "".join(others))
+
+
+def for_inner_shell(text: str) -> str:
+    return text.translate(_FOR_INNER_SHELL)
+
+
+def handed_over(script: str, like: Word) -> str:
+    if is_single_quoted(like):
+        return shlex.quote(script.translate(_IN_INNER_SHELL))
+    return '"' + re.sub(r"\\(?!\n)", r"\\\\", script).translate(_IN_DOUBLE_QUOTES) + '"'
+
+
 def unreadable(cause: str, fix: str) -> ForgeError:
     return ForgeError("launch-line-unreadable", f"The launch line {cause}.", fix)
 
@@ -101,13 +143,19 @@ def parse_script(text: str, environment: Mapping[str, str]) -> Script:
     while at < len(text):
         if not (token := _TOKEN.match(text, at)):
             raise unreadable(
-                f"has a quote that is not closed: {text[at : at + 30]}",
+                f"has a quote that is not closed, {_place(text[:at])}",
                 'Save the line in a file, and pass --command "$(cat FILE)".',
             )
         piece, at = token[0], token.end()
         ends_command = token.lastgroup == "separator"
         if piece.startswith("(") and words and _ARRAY_START.fullmatch(words[-1].text):
             array, words, ends_command = words[-1].text, [], False
+        if token.lastgroup == "word" and _TYPOGRAPHY.search(piece):
+            raise unreadable(
+                "has a typographic dash or quote, which a shell takes as a letter, "
+                + _place(script.text + piece.partition("=")[0]),
+                "Type it again with -- and straight quotes.",
+            )
         if array:
             if ")" in piece and token.lastgroup == "separator":
                 shell.define_array(array, words)
@@ -127,6 +175,12 @@ def parse_script(text: str, environment: Mapping[str, str]) -> Script:
             script.commands.append(shell.note(tuple(words)))
             words = []
     return script
+
+
+def _place(before: str) -> str:
+    """By the last flag. The text itself is not quoted, since it may be a key."""
+    flags = re.findall(r"(?<!\S)--?[A-Za-z][\w.-]*", before)
+    return f"after {flags[-1]}" if flags else "before its first flag"
 
 
 def _mended_gap(gap: str, rest: str, script: Script) -> tuple[str, bool]:
@@ -152,6 +206,15 @@ class _Shell:
     exported: dict[str, str] = field(default_factory=dict)
     folder: Path = Path()
     arrays: dict[str, list[Word] | None] = field(default_factory=dict)
+    typed_in: set[str] = field(default_factory=set)  # variables whose values stand in the text
+    expanded_characters: int = 0
+
+    def _count(self, characters: int) -> None:
+        self.expanded_characters += characters
+        if self.expanded_characters > (most := limits.EXPANDED_CHARACTERS):
+            raise files.past_limit(
+                f"The launch line's variables expand to over {most:,} characters."
+            )
 
     def define_array(self, start: str, words: list[Word]) -> None:
         """One that is set twice, or added to, depends on conditions that are not followed."""
@@ -161,19 +224,21 @@ class _Shell:
     def _elements(self, word: Word) -> list[Word]:
         used = _ARRAY_USE.fullmatch(word.text)
         elements = self.arrays.get(used[1]) if used else None
+        self._count(sum(len(each.value) + 1 for each in elements or ()))
         return [word] if elements is None else elements
 
     def word(self, text: str, start: int) -> Word:
-        if _TYPOGRAPHY.search(text):
-            raise unreadable(
-                f"has a typographic dash or quote, which a shell takes as a letter: {text[:40]}",
-                "Type it again with -- and straight quotes.",
-            )
         unknown: list[str] = []
-        value = "".join(self._unquoted(piece, unknown) for piece in _PIECE.findall(text))
-        return Word(start, start + len(text), text, value, is_known=not unknown)
+        value, shown = (
+            "".join(
+                self._unquoted(piece, unknown, hides) for piece in _PIECE.findall(text)
+            ).translate(_IN_INNER_SHELL)
+            for hides in (False, True)
+        )
+        is_known = not unknown and not _INNER_VARIABLE.search(re.sub(r"'[^']*'", "", text))
+        return Word(start, start + len(text), text, value, shown, is_known)
 
-    def _unquoted(self, piece: str, unknown: list[str]) -> str:
+    def _unquoted(self, piece: str, unknown: list[str], hides: bool) -> str:
         if piece.startswith("'"):
             return piece[1:-1]
         is_quoted = piece.startswith('"')
@@ -190,6 +255,10 @@ class _Shell:
             if value is None or "$" in value or (" " in value and piece == found[0]):
                 unknown.append(found[0])
                 return found[0]
+            is_inherited = self.variables.get(name) and name not in self.typed_in
+            if hides and is_inherited and not _HARMLESS.fullmatch(value):
+                return found[0]
+            self._count(0 if hides else len(value))
             return value
 
         return _EXPANSION.sub(expanded, piece[1:-1] if is_quoted else piece)
@@ -202,6 +271,8 @@ class _Shell:
             self.folder /= os.path.expanduser(words[1].value)  # noqa: PTH111  raises on ~nobody
         elif first in _DECLARATIONS or all(ASSIGNMENT.match(word.text) for word in words):
             self.variables |= assigned
+            self.typed_in -= assigned.keys()
+            self.typed_in |= assignments(w for w in words if w.shown == w.value).keys()
             self.exported |= assigned if first == "export" else {}
         return command
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dflash_forge.commands.launch_line.models import serves_speculators_model
 from dflash_forge.commands.launch_line.reading import LaunchLine, Option, read_launch_line
-from dflash_forge.commands.launch_line.shell import Edit
+from dflash_forge.commands.launch_line.shell import Edit, for_inner_shell, handed_over, unreadable
 from dflash_forge.engines.setup import Flags
 from dflash_forge.findings import Finding, info, warning
 
@@ -23,6 +24,7 @@ class Switched:
 
 def switched(line: LaunchLine, drafter: Path, drafts: int, target: str) -> Switched:
     """`target` is used only if the line has a drafter in its target's place."""
+    _refuse_second_reading(line, drafter)
     container, findings = line.container, list[Finding]()
     path = (container and container.inside(drafter)) or str(drafter)
     switch = line.syntax.switch(line.flags, path, drafts)
@@ -50,10 +52,24 @@ def with_flags(result: Switched, flags: Flags) -> Switched:
     return Switched(read_launch_line(text), text, result.findings)
 
 
+def _refuse_second_reading(line: LaunchLine, drafter: Path) -> None:
+    """There a shell would take our quotes off, and run what the drafter's path spells."""
+    command, script = line.command, (line.outer or line).script
+    before = script.text[: (line.outer.word if line.outer else command.words[-1]).start]
+    programs = {Path(word.value).name for word in command.words[: -len(line.arguments) or None]}
+    fix = "Give only the command that starts the server, and wrap the printed line yourself."
+    if again := programs & {"ssh", "eval", "watch"}:
+        raise unreadable(f"has {min(again)}, which reads the server's words a second time", fix)
+    if re.search(r"<<-? *\w", before) and re.search(r"[$`\\]", str(drafter)):
+        raise unreadable(f"is in a here-document, which would expand {drafter}", fix)
+
+
 def _text(line: LaunchLine, edits: list[Edit], outer_edits: list[Edit]) -> str:
     if line.outer is None:
         return line.script.edited([*edits, *outer_edits])
-    word, inner = line.outer.word, line.outer.quoted(line.script.edited(edits))
+    word = line.outer.word
+    literal = [replace(edit, text=for_inner_shell(edit.text)) for edit in edits]
+    inner = handed_over(line.script.edited(literal), word)
     return line.outer.script.edited([*outer_edits, Edit(word.start, word.end, inner)])
 
 

@@ -15,7 +15,7 @@ _MOST_NAMED = 10
 
 def failure_caveats(failed: Sequence[FailedPrompt], unsent: int) -> Iterator[Finding]:
     for each in failed[:_MOST_NAMED]:
-        message = f'Prompt {each.number} ("{each.label}") failed and is left out of the figures.'
+        message = f"Prompt {each.number} failed and is left out of the figures."
         yield warning("prompt-failed", f"{message} {each.cause.message}", each.cause.fix)
     if len(failed) > _MOST_NAMED:
         message = f"{len(failed) - _MOST_NAMED} more prompts failed."

@@ -9,9 +9,12 @@ from dflash_forge.engines.serving import Deployment, Serving, cannot_express
 from dflash_forge.findings import Finding, warning
 
 _TITLE = "speculators"
+# The target is given apart, since the config names none that lies on this machine.
 _LOAD = (
-    "import sys; from speculators import SpeculatorModel; "
-    "print(SpeculatorModel.from_pretrained(sys.argv[1]))"
+    "import sys; from speculators import SpeculatorModel, SpeculatorModelConfig; "
+    "config = SpeculatorModelConfig.from_pretrained(sys.argv[2]); "
+    "config.speculators_config.verifier.name_or_path = sys.argv[1]; "
+    "print(SpeculatorModel.from_pretrained(sys.argv[2], config=config))"
 )
 
 
@@ -30,7 +33,7 @@ def _objections(deployment: Deployment) -> Iterator[Finding]:
 SERVING = Serving(
     layout="speculators",
     draft_tokens=lambda deployment: deployment.drafts,
-    command=lambda deployment: ["python", "-c", _LOAD, deployment.drafter],
+    command=lambda deployment: ["python", "-c", _LOAD, deployment.target, deployment.drafter],
     objections=_objections,
     skips_unknown_tensors=True,
 )
