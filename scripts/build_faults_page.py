@@ -7,6 +7,7 @@ from pathlib import Path
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.registry import ENGINES
+from tests.real_vllm.scenarios import SCENARIOS
 
 PAGE = Path(__file__).parents[1] / "docs" / "engine-faults.md"
 
@@ -23,6 +24,9 @@ has, and which targets it can tap, is in each engine's `classes.json`.
 | ruins | it runs, and next to nothing is accepted |
 | weakens | it runs, and fewer drafts may be accepted |
 | risks | it fails in cases that the files cannot show |
+
+A row marked "run" was shown by [a real server](engines.md#real-servers) of the last release that
+has it. The other rows, and the first release of every row, were only read in the source.
 """
 
 
@@ -30,18 +34,22 @@ def _releases(engine: Engine, fault: KnownFault) -> str:
     faulty = [release for release in engine.releases if fault.is_in(release)]
     if not faulty:
         return f"before {fault.fixed}"
-    if fault.fixed is None:
+    if faulty[-1] == engine.version:
         return "all" if len(faulty) == len(engine.releases) else f"from {faulty[0]}"
     return " to ".join(dict.fromkeys([faulty[0], faulty[-1]]))
 
 
 def faults_page() -> str:
-    lines = [_INTRODUCTION]
+    lines, shown = [_INTRODUCTION], [scenario.row for scenario in SCENARIOS]
     for engine in ENGINES:
-        lines += [f"## {engine.title}\n", "| Releases | Effect | It | Source |\n|---|---|---|---|"]
+        lines += [
+            f"## {engine.title}\n",
+            "| Releases | Effect | It | Known | Source |\n|---|---|---|---|---|",
+        ]
         for fault in engine.known_faults:
             does = fault.does.replace("*", r"\*")
-            cells = (_releases(engine, fault), fault.effect, does, f"`{fault.source}`")
+            known = "run" if fault in shown else "read"
+            cells = (_releases(engine, fault), fault.effect, does, known, f"`{fault.source}`")
             lines.append(f"| {' | '.join(cells)} |")
         lines.append("")
     return "\n".join(lines)

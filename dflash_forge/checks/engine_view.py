@@ -121,8 +121,11 @@ def view_of(
 def _apply_known_faults(release: Release, setup: Setup) -> None:
     """Turn the newest release's reading into that of `release`, and say what it does wrong."""
     effective, faults = setup.effective, release.faults_for(setup)
+    engine = release.engine
+    # An upgrade must not lead into another fault, unless a harmless flag cures that one.
+    certain = [f for f in engine.faults_for(setup) if f.effect != "risks" and not f.portable]
     for fault in faults:
-        advice = fault.advice(release.engine.title, setup)
+        advice = fault.advice(engine.title, setup, engine.oldest_release(certain))
         issue = EngineIssue(fault.code, fault.describe(setup), advice, fault.source)
         (effective.stops if fault.is_fatal(setup) else effective.cautions).append(issue)
     for fault in faults:

@@ -51,10 +51,9 @@ class KnownFault:
 
     def is_in(self, version: str) -> bool:
         """What is no release number, such as a commit, has the faults that were never fixed."""
-        numbers = version_numbers(version)
+        numbers, end = version_numbers(version), self.until or self.fixed
         if not numbers:
-            return self.fixed is None
-        end = self.until or self.fixed
+            return end is None
         has_ended = end is not None and version_numbers(end) <= numbers
         return version_numbers(self.since) <= numbers and not has_ended
 
@@ -68,10 +67,17 @@ class KnownFault:
         particulars = self.holds(setup)
         return f"{self.does}: {particulars}" if isinstance(particulars, str) else self.does
 
-    def advice(self, title: str, setup: Setup | None = None) -> str:
-        """Every way out, as sentences. `title` is the engine's."""
-        ways = [f"Upgrade to {title} {self.fixed} or later."] if self.fixed else []
-        if setup and self.workaround:
+    def advice(self, title: str, setup: Setup, needed: Requirement) -> str:
+        """Every way out, as sentences. `title` is the engine's, and `needed` the setup's."""
+        ways = []
+        if self.fixed and version_numbers(self.fixed) < version_numbers(needed.version):
+            ways.append(
+                f"Upgrade to {title} {needed.version} or later: {self.fixed} mends this, "
+                f"but {needed.reason}."
+            )
+        elif self.fixed:
+            ways.append(f"Upgrade to {title} {self.fixed} or later.")
+        if self.workaround:
             workaround = self.workaround(setup)
             ways.append(f"{'Or use' if ways else 'Use'} {workaround}.")
             ways.append(workaround.cost)

@@ -14,15 +14,19 @@ _SINGLE, _INDEX = STANDARD_NAMES
 _EXPORT = "`dflash-forge export` writes a folder that it loads."
 
 
-def files_not_found(pattern: str, wanted: str, *, source: str) -> KnownFault:
-    """The loader needs a file whose name has `pattern`; `wanted` puts that in words."""
+def files_not_found(pattern: str, wanted: str, *, source: str, pickles: str = "") -> KnownFault:
+    """The loader needs a file whose name has `pattern`; `wanted` puts that in words.
+
+    It also takes a bare state dict whose name has the pattern `pickles`.
+    """
 
     def misnamed(setup: Setup) -> str:
         weights = setup.weights
         if not weights or not weights.folder or weights.checkpoint.format == "gguf":
             return ""
         own = [path.name for path in (*weights.checkpoint.files, weights.checkpoint.index) if path]
-        found = any(re.fullmatch(pattern, name) for name in own)
+        names = pickles if weights.checkpoint.is_state_dict else pattern
+        found = any(re.fullmatch(names, name) for name in own)
         return "" if found else f"the weights are in {listed(own)}"
 
     return KnownFault(
@@ -42,7 +46,7 @@ def standard_names_only() -> KnownFault:
     return files_not_found(pattern, wanted, source="transformers' modeling_utils.py")
 
 
-def globbed_files(*, source: str) -> tuple[KnownFault, ...]:
+def globbed_files(*, source: str, pickles: bool = False) -> tuple[KnownFault, ...]:
     """vLLM and SGLang load every *.safetensors file, or those that the index lists."""
 
     def strays(setup: Setup) -> str:
@@ -60,7 +64,12 @@ def globbed_files(*, source: str) -> tuple[KnownFault, ...]:
         return not weights.checkpoint.index or weights.checkpoint.index.name != _INDEX
 
     return (
-        files_not_found(r"[^.].*\.safetensors", "*.safetensors", source=source),
+        files_not_found(
+            r"[^.].*\.safetensors",
+            "*.safetensors" + ", or a bare state dict in *.bin or *.pt" * pickles,
+            source=source,
+            pickles=r"[^.].*\.(bin|pt)" * pickles,
+        ),
         KnownFault(
             code="engine-files",
             effect="risks",

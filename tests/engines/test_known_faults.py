@@ -68,7 +68,7 @@ def test_every_bound_is_a_release_that_was_read(engine):
     [
         ("vllm", "0.19.1", "0.20.0", "flat", {}, OLD),
         ("vllm", "0.21.0", "v0.22", "flat", {}, EARLY),
-        ("vllm", "0.24.0", "0.25.0", "flat", {MASK: GONE, "mask_token_id": 4990}, OLD),
+        ("vllm", "0.27.1", "0.28.0", "flat", {MASK: GONE, "mask_token_id": 4990}, OLD),
         ("vllm", "0.24.0", "0.25.0", "nested", {"layer_types": [S] * 3}, SLIDING),
         ("vllm", "0.25.1", "0.26.0+cu129", "nested", {}, OLD),
         ("vllm", "0.25.1", "0.26.0", "nested", {"layer_types": [S] * 3}, IGNORED),

@@ -124,18 +124,19 @@ def test_sglang_passes_the_targets_quantization_on(tmp_path, flags, expected):
 
 
 @pytest.mark.parametrize(
-    ("last", "fixed", "drafter", "before", "after", "settings"),
+    ("last", "free", "drafter", "before", "after", "settings"),
     [
         ("0.30.0", "0.31.0", "flat", "", "", {"quantization": "fp8"}),
         ("0.20.2", "0.21.0", "flat", "", "--attention-backend FLASHINFER_MLA", {}),
-        ("0.33.0", "0.34.0", "dflash2", "VLLM_USE_V2_MODEL_RUNNER=0", "", {}),
+        ("0.34.0", "0.33.0", "flat", "VLLM_USE_V2_MODEL_RUNNER=0", "", {}),
+        ("0.33.0", "0.25.0", "dflash2", "VLLM_USE_V2_MODEL_RUNNER=0", "", {}),
     ],
 )
-def test_vllm_flags_that_break_a_drafter(tmp_path, last, fixed, drafter, before, after, settings):
+def test_vllm_flags_that_break_a_drafter(tmp_path, last, free, drafter, before, after, settings):
     target = target_with(tmp_path)
     own = {"method": "dflash", "model": "/drafter", "num_speculative_tokens": 7, **settings}
     line = f"{before} vllm serve {target.parent} {after} --speculative-config '{json.dumps(own)}'"
     found = [
-        severity("launch-flag-refused", drafter, target, f"vllm@{v}", line) for v in (last, fixed)
+        severity("launch-flag-refused", drafter, target, f"vllm@{v}", line) for v in (last, free)
     ]
     assert found[0] and not found[1]

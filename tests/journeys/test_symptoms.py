@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.following import Follower
-from tests.journeys.world import TAPS, DecodingVllm, build_pair
-from tests.support.cli import forge
+from tests.journeys.world import DecodingVllm
+from tests.support.cli import follower, forge
+from tests.support.reciting import TAPS, save_reciting_target, trained_drafter
+from tests.support.targets import save_drafter
 from tests.support.validate import TRUE, changed
 
 NEWEST = "0.35.0"
@@ -17,7 +18,9 @@ NEWEST = "0.35.0"
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    return build_pair(tmp_path_factory.mktemp("pair"))
+    folder = tmp_path_factory.mktemp("pair")
+    target = save_reciting_target(folder / "target")
+    return target, save_drafter(trained_drafter(), folder / "drafter")
 
 
 @pytest.fixture
@@ -28,11 +31,7 @@ def drafter(pair, tmp_path, monkeypatch):
 
 @pytest.fixture
 def user(pair, drafter):
-    def run(words):
-        outcome = forge(*words)
-        return outcome.status, outcome.stdout, outcome.stderr
-
-    return Follower(run, {"DRAFTER": str(drafter), "TARGET": str(pair[0]), "ENGINE": "vllm"})
+    return follower(DRAFTER=str(drafter), TARGET=str(pair[0]), ENGINE="vllm")
 
 
 def own_line(pair, drafter):

@@ -13,6 +13,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from filelock import FileLock
 from packaging.specifiers import SpecifierSet
 
 HOME = Path(__file__).parents[2] / "build" / "oracles"
@@ -86,12 +87,13 @@ PARTS = {
 def ensure(name, fetch, *arguments):
     folder, stamp = HOME / name, HOME / f"{name}.txt"
     wanted = "\n".join(arguments)
-    if not stamp.exists() or stamp.read_text() != wanted:
-        print(f"Fetching {name}", file=sys.stderr)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        fetch(folder, *arguments)
-        stamp.write_text(wanted)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(HOME / f"{name}.lock"):  # tests run in several processes
+        if not stamp.exists() or stamp.read_text() != wanted:
+            print(f"Fetching {name}", file=sys.stderr)
+            shutil.rmtree(folder, ignore_errors=True)
+            fetch(folder, *arguments)
+            stamp.write_text(wanted)
     return folder
 
 

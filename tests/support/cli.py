@@ -3,10 +3,11 @@
 import io
 import json
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import jsonschema
 
+from benchmarks.following import Follower
 from dflash_forge.cli.app import main
 from dflash_forge.io.resources import data_folder
 
@@ -39,6 +40,11 @@ def forge(*arguments):
         except SystemExit as stop:
             status = stop.code or 0
     return Outcome(status, stdout.getvalue(), stderr.getvalue())
+
+
+def follower(**known):
+    """A user who runs only printed commands. `known` fills in words such as DRAFTER."""
+    return Follower(lambda words: astuple(forge(*words)), known)
 
 
 def assert_fits_schema(report, name):

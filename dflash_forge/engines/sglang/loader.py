@@ -47,7 +47,7 @@ def reads_name(stored: str, name: str) -> bool:
 
 
 LOADER_FAULTS = (
-    *loading.globbed_files(source="srt/model_loader/loader.py"),
+    *loading.globbed_files(source="srt/model_loader/loader.py", pickles=True),
     loading.names_not_read(
         reads_name,
         effect="ruins",

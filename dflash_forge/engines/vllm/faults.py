@@ -92,7 +92,8 @@ def _short_rope_table(*, grows: bool) -> KnownFault:
         since="0.24.0",
         fixed="0.33.0" if grows else None,
         effect="risks",
-        does="can crash on a request that is longer than the drafter's context",
+        does="can crash on a request that is longer than the drafter's context"
+        + ("" if grows else ", with YaRN or dynamic RoPE"),
         source="config/speculative.py",
         holds=lambda s: (
             (_rope_scaling(s).get("rope_type") in _GROWING_ROPE) == grows and _outruns_rope(s)
@@ -131,6 +132,34 @@ CONFIG_FAULTS = (
             and any(setup.key_of(name) == name for name in ("target_layer_ids", "mask_token_id"))
         ),
         fix="Or move them there.",
+    ),
+    KnownFault(
+        code="engine-too-old",
+        since="0.25.0",
+        fixed="0.27.0",
+        effect="stops",
+        does="sizes fc for one tap a layer unless the taps are inside dflash_config",
+        source=MODEL,
+        holds=lambda setup: (
+            setup.key_of("target_layer_ids") in ("target_layer_ids", "dspark_target_layer_ids")
+            and len(_taps(setup)) != setup.effective.value("num_hidden_layers")
+        ),
+        fix="Or move them there.",
+    ),
+    KnownFault(
+        code="engine-too-old",
+        since="0.25.0",
+        fixed="0.28.0",
+        effect="risks",
+        does="finds no mask id outside dflash_config in its V1 model runner, the default for "
+        "hybrid targets",
+        source="v1/spec_decode/llm_base_proposer.py",
+        holds=lambda setup: (
+            setup.key_of("variant") == "architectures"
+            and setup.key_of("mask_token_id") == "mask_token_id"
+            and not (needs_v2_runner(setup) or setup.effective.value("markov_rank"))
+        ),
+        fix="Or move it there.",
     ),
     common.sliding_ignored(since=FIRST, fixed="0.25.0", source=MODEL),
     KnownFault(

@@ -145,6 +145,11 @@ def _target_backend(setup: Setup) -> str:
     return str(named).upper()
 
 
+def _asks_for_v1_runner(setup: Setup) -> bool:
+    return setup.flag("VLLM_USE_V2_MODEL_RUNNER") == "0"
+
+
+_WITHOUT_V1 = "Remove VLLM_USE_V2_MODEL_RUNNER=0."
 FLAG_FAULTS = (
     KnownFault(
         code="launch-flag-refused",
@@ -223,13 +228,32 @@ FLAG_FAULTS = (
     KnownFault(
         code="launch-flag-refused",
         since="0.26.0",
-        fixed="0.34.0",
+        until="0.34.0",
         effect="risks",
         does="refuses a mix of sliding and full layers in its V1 model runner, and there runs "
         "DFlash 2 without its selector or refuses it",
         source="config/vllm.py",
-        holds=lambda s: needs_v2_runner(s) and s.flag("VLLM_USE_V2_MODEL_RUNNER") == "0",
-        fix="Or remove VLLM_USE_V2_MODEL_RUNNER=0.",
+        holds=lambda s: needs_v2_runner(s) and _asks_for_v1_runner(s),
+        fix=_WITHOUT_V1,
+    ),
+    KnownFault(
+        code="rope-mrope",
+        since="0.29.0",
+        until="0.34.0",
+        effect="stops",
+        does="still refuses mrope_section in its V1 model runner, which the line asks for",
+        source="v1/spec_decode/llm_base_proposer.py",
+        holds=lambda s: s.effective.value("mrope_section") and _asks_for_v1_runner(s),
+        fix=_WITHOUT_V1,
+    ),
+    KnownFault(
+        code="launch-flag-refused",
+        since="0.34.0",
+        effect="stops",
+        does="has no V1 model runner, which the line asks for",
+        source="platforms/interface.py",
+        holds=_asks_for_v1_runner,
+        fix=_WITHOUT_V1,
     ),
     KnownFault(
         code="launch-flag-refused",

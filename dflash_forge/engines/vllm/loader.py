@@ -47,7 +47,7 @@ def _quantized(pattern: str, what: str, fixed: str | None, source: str) -> Known
 
 
 LOADER_FAULTS = (
-    *loading.globbed_files(source="model_executor/model_loader/default_loader.py"),
+    *loading.globbed_files(source="model_executor/model_loader/default_loader.py", pickles=True),
     loading.names_not_read(
         lambda stored, name: stored == name or name == "t2d",
         effect="stops",

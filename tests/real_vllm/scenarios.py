@@ -1,0 +1,283 @@
+"""For each of vLLM's known faults that a CPU can show, a drafter and a line that meet it.
+
+The manual marks the row of each scenario as run.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from dflash_forge import export
+from dflash_forge.engines.vllm import ENGINE
+from tests.support.models import CHAINED, DFLASH2, HIDDEN
+from tests.support.reciting import MASK, TAPS
+from tests.support.validate import GONE, F, S, changed
+
+WEIGHTS = "model.safetensors"
+V1 = "VLLM_USE_V2_MODEL_RUNNER=0"  # where it is the default, the target needs a GPU's kernels
+SLIDING = {"layer_types": (S,), "sliding_window": 4}
+MIXED = {"num_hidden_layers": 2, "layer_types": (S, F), "sliding_window": 4}
+CAUSAL = {"is_causal": True, "wrong_with": {"is_causal": False}}
+DSPARK = CHAINED["vanilla"] | {"block_size": 7}
+MASK_ROW = torch.linspace(-1, 1, HIDDEN)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    does: str  # words that only this row's `does` has
+    dies_with: str = ""  # a pattern for its log; without one, the server must lose acceptance
+    trained: dict = field(default_factory=dict)  # how the drafter differs from a plain one
+    config: dict = field(default_factory=dict)  # changes to its config, by dotted path
+    tensors: Callable = lambda tensors: tensors
+    files: Callable = lambda drafter, target: None  # any other change to the two folders
+    environment: str = ""
+    flags: str = ""
+    settings: dict = field(default_factory=dict)  # of --speculative-config
+    release: str | None = None  # default: the last that has the fault
+    cures: tuple[str, ...] | None = None  # default: all that the row offers
+    sends_long_request: bool = False
+    in_ci: bool = False
+
+    @property
+    def row(self):
+        (row,) = (row for row in ENGINE.known_faults if re.search(self.does, row.does))
+        return row
+
+
+def edit(path, changes):
+    path.write_text(json.dumps(changed(changes, json.loads(path.read_text()))))
+
+
+def _added(extra):
+    return lambda tensors: tensors | extra
+
+
+def _renamed(rename):
+    return lambda tensors: {rename(name): tensor for name, tensor in tensors.items()}
+
+
+def _packed(does, dies_with, *modules, **more):
+    """compressed-tensors' 8-bit weights, for the modules whose names end so."""
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.removesuffix(".weight").endswith(modules)]:
+            weight = tensors.pop(name)
+            scale = weight.abs().amax(1, keepdim=True) / 127
+            levels = ((weight / scale).round() + 128).to(torch.uint8)
+            tensors[f"{name}_packed"], tensors[f"{name}_scale"] = levels.view(torch.int32), scale
+            tensors[f"{name}_shape"] = torch.tensor(weight.shape)
+        return tensors
+
+    weights = {"type": "int", "num_bits": 8, "strategy": "channel", "symmetric": True}
+    quantization = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "ignore": [f"re:(?!.*({'|'.join(modules)})$)"],
+        "config_groups": {"all": {"targets": ["Linear"], "weights": weights}},
+    }
+    return Scenario(
+        does, dies_with, tensors=pack, config={"quantization_config": quantization}, **more
+    )
+
+
+def _mlx_packed(tensors):
+    for name in [name for name in tensors if name.endswith(("fc.weight", "q_proj.weight"))]:
+        (rows, columns), module = tensors[name].shape, name.removesuffix("weight")
+        tensors[name] = torch.zeros(rows, columns // 8, dtype=torch.uint32)
+        tensors |= {module + part: torch.ones(rows, columns // 32) for part in ("scales", "biases")}
+    return tensors
+
+
+def _with_large_residual(tensors):
+    """As published DFlash 2 drafters have. The final norm takes the factor out again."""
+    adds = ("o_proj.weight", "down_proj.weight")
+    return {name: x * 2**14 if name.endswith(adds) else x for name, x in tensors.items()}
+
+
+def _as_speculators(drafter, target):
+    export(drafter, drafter.with_name("converted"), engine="speculators", target=target)
+    drafter.with_name("converted").joinpath("config.json").replace(drafter / "config.json")
+
+
+def _as_pickle(drafter, _):
+    torch.save({"state_dict": load_file(drafter / WEIGHTS)}, drafter / "checkpoint.pt")
+    (drafter / WEIGHTS).unlink()
+
+
+def _with_stray_file(drafter, _):
+    save_file({"exp_avg": torch.zeros(4)}, drafter / "optimizer.safetensors")
+
+
+def _with_stale_index(drafter, _):
+    (drafter / WEIGHTS).rename(drafter / "new.safetensors")
+    tensors = load_file(drafter / "new.safetensors")
+    save_file({name: x.flip(0) for name, x in tensors.items()}, drafter / "old.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "old.safetensors")}
+    (drafter / f"{WEIGHTS}.index.json").write_text(json.dumps(index))
+
+
+def _target_as_mistral(_, target):
+    """Its attention adds nothing, so it recites the same without Qwen3's norms."""
+    tensors = load_file(target / WEIGHTS)
+    kept = {k: v for k, v in tensors.items() if not k.endswith(("q_norm.weight", "k_norm.weight"))}
+    save_file(kept, target / WEIGHTS)
+    edit(target / "config.json", {"model_type": "mistral", "architectures": ["MistralForCausalLM"]})
+
+
+def _with_own_tokenizer(_, target):
+    code = (
+        "import transformers\n\n\nclass Letters(transformers.PreTrainedTokenizerFast):\n    pass\n"
+    )
+    (target / "letters.py").write_text(code)
+    names = {"tokenizer_class": "Letters", "auto_map": {"AutoTokenizer": [None, "letters.Letters"]}}
+    edit(target / "tokenizer_config.json", names)
+
+
+_NO_PARAMETER = "no module or parameter named|KeyError"
+_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 96}
+_MROPE = {"rope_parameters.mrope_section": [4, 2, 2]}
+_FLAT = {"dflash_config": GONE, "target_layer_ids": list(TAPS), "mask_token_id": MASK}
+
+SCENARIOS = (
+    Scenario("has no DFlash support", "Input should be .ngram", release="0.19.1"),
+    Scenario("reads every tap one layer early", in_ci=True),
+    Scenario("only inside dflash_config", "mask_token_id|pard_token", config=_FLAT),
+    Scenario("sizes fc for one tap a layer", "Tried to load weights of size", config=_FLAT),
+    Scenario(
+        "finds no mask id outside",
+        "mask_token_id",
+        config={"dflash_config.mask_token_id": GONE, "mask_token_id": MASK},
+        environment=V1,
+    ),
+    Scenario("runs sliding layers as full attention", trained=SLIDING),
+    Scenario("refuses a mix of sliding and full layers$", "sliding", trained=MIXED),
+    Scenario("makes sliding layers causal only if", trained=SLIDING),
+    Scenario(
+        "does not read dflash_config.causal",
+        trained=CAUSAL,
+        config={"is_causal": GONE, "dflash_config.causal": True},
+    ),
+    Scenario(
+        "does not read is_causal",
+        trained=CAUSAL,
+        config={"dflash_config.causal": GONE},
+    ),
+    Scenario(
+        "DFlash 2 in the speculators layout", "Expected one of", DFLASH2, files=_as_speculators
+    ),
+    Scenario("does not read rope_is_neox_style", trained={"rope_is_neox_style": False}),
+    Scenario("refuses a drafter with mrope_section", "M-RoPE", config=_MROPE, environment=V1),
+    Scenario("still refuses mrope_section", "M-RoPE", config=_MROPE, environment=V1),
+    Scenario("has no V1 model runner", "no longer supported", environment=V1),
+    Scenario("does not read attention_value_scale", trained={"attention_value_scale": 0.05}),
+    Scenario("ignores sample_from_anchor", "sample_from_anchor", {"sample_from_anchor": True}),
+    Scenario("looks for weights only in", "state_dict|no attribute", files=_as_pickle),
+    Scenario("loads every .safetensors file", _NO_PARAMETER, files=_with_stray_file),
+    Scenario("not the weights that were checked", files=_with_stale_index),
+    Scenario("strips no prefix", _NO_PARAMETER, tensors=_renamed("model.{}".format), in_ci=True),
+    Scenario(
+        "that only training needs",
+        _NO_PARAMETER,
+        tensors=_added({"verifier_norm.weight": torch.ones(HIDDEN)}),
+    ),
+    Scenario(
+        "class has no parameter for",
+        _NO_PARAMETER,
+        tensors=_added({"gate.weight": torch.ones(1, HIDDEN)}),
+    ),
+    Scenario(
+        "no parameter for attention sinks",
+        "attention_sink_bias",
+        config={"dflash_config.attention_sink_bias": True},
+        tensors=_added({"layers.0.self_attn.attention_sink_bias": torch.full((4,), -1e4)}),
+    ),
+    Scenario(
+        "does not know encoder.fc",
+        _NO_PARAMETER,
+        tensors=_renamed(
+            lambda name: name.replace("fc.", "encoder.fc.").replace(
+                "hidden_norm.", "encoder.output_norm_enc."
+            )
+        ),
+    ),
+    Scenario("row for the mask$", trained={"mask_row": MASK_ROW}),
+    Scenario(
+        "that MLX quantized",
+        _NO_PARAMETER + "|size",
+        config={"quantization": {"group_size": 32, "bits": 4}},
+        tensors=_mlx_packed,
+    ),
+    _packed(
+        "quantized MLP or output", _NO_PARAMETER, "o_proj", "gate_proj", "up_proj", "down_proj"
+    ),
+    _packed("quantized attention weights", "no attribute 'weight'", "q_proj", "k_proj", "v_proj"),
+    _packed("quantized convolution weights", _NO_PARAMETER, "kernel_projection", trained=DFLASH2),
+    _packed("quantized selector weights", _NO_PARAMETER, "hidden_projection", trained=DFLASH2),
+    Scenario("model_type is on a short list", "only supported for", files=_target_as_mistral),
+    Scenario("leaves a drafter without a head", config={"vocab_size": 128}),
+    Scenario(
+        "use up its token budget",
+        "max_num_scheduled_tokens",
+        flags="--max-num-seqs 256 --max-num-batched-tokens 1024",
+    ),
+    Scenario(
+        "in a float16 target's dtype",
+        trained=DFLASH2,
+        config={"dflash_config.input_embedding_scale": 2**14},
+        tensors=_with_large_residual,
+        files=lambda _, target: edit(target / "config.json", {"dtype": "float16"}),
+    ),
+    Scenario(
+        "longer than the drafter's context$",
+        "index out of range|out of bounds",
+        config={"max_position_embeddings": 192},
+        sends_long_request=True,
+    ),
+    Scenario(
+        "longer than the drafter's context, with YaRN",
+        "index out of range|out of bounds",
+        trained={"rope_scaling": _YARN, "max_position_embeddings": 192},
+        sends_long_request=True,
+    ),
+    Scenario("tokenizer is custom code", "trust.remote.code", files=_with_own_tokenizer),
+    Scenario(
+        "cannot quantize a drafter as it loads",
+        "hf_overrides|config file",
+        settings={"quantization": "fp8"},
+        cures=("export",),  # the releases that can do it need a GPU's kernels
+    ),
+    Scenario(
+        "mix of sliding and full layers in its V1",
+        "V2",
+        trained=MIXED,
+        environment=V1,
+    ),
+    Scenario("only the vanilla Markov head", _NO_PARAMETER, DSPARK | {"markov_head_type": "gated"}),
+    Scenario("anchor slot always drafts", trained=DSPARK | {"sample_from_anchor": False}),
+    Scenario(
+        "no Markov head under DFlash's class name",
+        _NO_PARAMETER,
+        trained=DSPARK,
+        config={"architectures": ["DFlashDraftModel"]},
+        settings={"method": "dflash"},
+    ),
+    Scenario("tensors of a Domino drafter", _NO_PARAMETER, CHAINED["domino"]),
+    Scenario("for the mask, in a DSpark drafter", trained=DSPARK | {"mask_row": MASK_ROW}),
+    Scenario(
+        "Markov head of no width",
+        "Error",
+        trained=DSPARK | {"markov_rank": 0},
+        config={"enable_confidence_head": True, "dflash_config.enable_confidence_head": True},
+        tensors=_added(
+            {
+                "confidence_head.proj.weight": torch.ones(1, HIDDEN),
+                "confidence_head.proj.bias": torch.ones(1),
+            }
+        ),
+    ),
+    Scenario("not the drafter's own", "method", trained=DSPARK, settings={"method": "dflash"}),
+)
