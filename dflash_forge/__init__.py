@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from dflash_forge.config.provenance import Sourced
     from dflash_forge.findings import Finding, ForgeError
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Acceptance",

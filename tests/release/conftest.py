@@ -32,8 +32,11 @@ def planted(tmp_path_factory):
 @pytest.fixture
 def pinned(name, release, files, request):
     """What the release gave for the run `name`, whose inputs are now in place."""
+    runs = surface.load(release / "runs.json")
+    if name not in runs:
+        pytest.skip(f"{release.name} has no {name}")
     if name in surface.NEED_TORCH:
         pytest.importorskip("torch")
     if name == "recover":
         shutil.copytree(request.getfixturevalue("planted"), ".", dirs_exist_ok=True)
-    return surface.load(release / "runs.json")[name]
+    return runs[name]

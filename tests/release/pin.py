@@ -1,6 +1,7 @@
 """Pin a release: `python -m tests.release.pin`, once, in a checkout of it. Needs torch.
 
 Writes tests/release/vVERSION, which the tests then pick up. Never regenerate an older folder.
+Then raise `__version__`, and give the new one a section in CHANGELOG.md.
 """
 
 import json
@@ -12,8 +13,10 @@ from pathlib import Path
 import torch
 import transformers as hf
 from huggingface_hub import constants
+from safetensors.torch import save_file
 
 import dflash_forge as api
+from dflash_forge.runtime.trace import open_trace
 from tests.release import surface
 from tests.support import targets
 from tests.support.models import DEPTH, VOCABULARY
@@ -65,6 +68,20 @@ def write_files():
     succeed(f"export drafter -t {surface.TARGET} --for llama.cpp -o gguf")
     Path("inferred").mkdir()
     succeed(f"infer-config drafter/model.safetensors -t {surface.TARGET} -o inferred/config.json")
+    for name in ("compare", "tune"):
+        line = surface.COMMANDS[name].replace("-t target", f"-t {surface.TARGET}")
+        Path(f"{name}.json").write_text(succeed(line).replace(str(Path.cwd()), "/models"))
+    succeed(f"trace {options} --max-new-tokens 24 --layers 0,2 --states states -o states.trace")
+    write_states()
+
+
+def write_states():
+    """The files that vLLM would put beside the manifest."""
+    trace, layers = open_trace(Path("smoke.trace")), surface.load("states/manifest.json")["layers"]
+    for index, text in enumerate(trace.rollouts):
+        states = torch.stack([trace.hidden(index, layer) for layer in layers], dim=1)
+        tensors = {"hidden_states": states, "token_ids": torch.tensor(text.tokens[:-1])}
+        save_file(tensors, f"states/{index}.safetensors")
 
 
 def schema_rules(schema, root, path=""):

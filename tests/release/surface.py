@@ -20,7 +20,7 @@ ROOT = HERE.parents[1]
 RELEASES = sorted(path.parent for path in HERE.glob("*/interface.json"))
 TARGET = "example/tiny"
 REQUIRED = "<required>"
-NEED_TORCH = ("smoke", "recover")
+NEED_TORCH = ("smoke", "recover", "trace", "compare", "tune")
 
 # Run in a copy of a release's `files` folder. URL stands for the stand-in server.
 COMMANDS = {
@@ -28,11 +28,14 @@ COMMANDS = {
     "infer-config": "infer-config drafter/model.safetensors -t target -o new.json",
     "validate": "validate drafter -t target",
     "diff": "diff drafter other --values",
-    "export": "export drafter -t target --for vllm -o out",
+    "export": f"export drafter -t {TARGET} --for vllm -o out",
     "probe": "probe URL --smoke smoke.json",
     "smoke": "smoke drafter -t target --trace smoke.trace --against other/config.json --device cpu",
     "recover": "recover planted/drafter -t example/planted --trace planted/trace.safetensors"
     " --config planted/wrong.json -o planted/drafter/config.json --device cpu",
+    "trace": "trace -t target --prompts prompts.jsonl --max-new-tokens 4 -o new.trace --device cpu",
+    "compare": "compare drafter other -t target --trace smoke.trace --device cpu",
+    "tune": "tune drafter -t target --trace smoke.trace --server URL --device cpu",
     "failure": "inspect missing.safetensors",
 }
 CALLS = {
@@ -51,6 +54,15 @@ CALLS = {
         trace="planted/trace.safetensors",
         config="planted/wrong.json",
         device="cpu",
+    ),
+    "trace": lambda url: api.trace(
+        "target", "lib.trace", prompts="prompts.jsonl", max_new_tokens=4, device="cpu"
+    ),
+    "compare": lambda url: api.compare(
+        ["drafter", "other"], target="target", trace="smoke.trace", device="cpu"
+    ),
+    "tune": lambda url: api.tune(
+        "drafter", target="target", trace="smoke.trace", server=url, device="cpu"
     ),
 }
 

@@ -1,6 +1,7 @@
 """Names, parameters, flags and codes may be added. None that was released may change or go."""
 
 import pytest
+from packaging.version import Version
 
 import dflash_forge as api
 from tests.release import surface
@@ -25,6 +26,11 @@ def assert_accepts_the_same_calls(old, new, where, *, added=("KEYWORD_ONLY",)):
     for name, kind, default in new:
         if name not in names:
             assert kind in added and default != surface.REQUIRED, f"{where}: {name}"
+
+
+def test_the_version_is_new_and_the_changelog_has_it(release):
+    assert Version(api.__version__) > Version(release.name)
+    assert f"## {api.__version__}\n" in (surface.ROOT / "CHANGELOG.md").read_text()
 
 
 def test_the_library(interface):
@@ -61,7 +67,10 @@ def test_the_command_line(interface):
 
 
 def test_the_finding_codes(interface):
-    assert not set(interface["findings"]["codes"]) - set(surface.finding_codes())
+    """One goes only where its cause is gone, and the changelog says so."""
+    changelog = (surface.ROOT / "CHANGELOG.md").read_text()
+    gone = set(interface["findings"]["codes"]) - set(surface.finding_codes())
+    assert [code for code in gone if f"`{code}`" not in changelog] == []
 
 
 @pytest.mark.parametrize("name", surface.CALLS)

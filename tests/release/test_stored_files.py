@@ -1,6 +1,7 @@
 """Files that an earlier release wrote still open, and mean what they meant."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -76,3 +77,32 @@ def test_a_report_renders_with_its_figures(command, readings):
     assert not set(numbers.findall(" ".join(readings["pages"][command]))) - set(
         numbers.findall(page)
     )
+
+
+def stored(name):
+    if not Path(name).exists():
+        pytest.skip(f"this release wrote no {name}")
+    return surface.load(name)
+
+
+def test_the_manifest_and_vllms_files_give_the_trace(readings):
+    stored("states/manifest.json")
+    assert surface.run("trace -t target --states states -o new.trace").status == 0
+    report = surface.run("smoke drafter -t target --trace new.trace --device cpu --json").json
+    assert surface.figures(report) == {k: pytest.approx(v) for k, v in readings["replay"].items()}
+
+
+def test_the_compare_report_renders_with_its_ranking():
+    report = stored("compare.json")
+    page = api.markdown_report("compare", report)
+    assert [f"{each['acceptance_length']:.2f}" in page for each in report["ranking"]] == [True] * 2
+
+
+def test_the_tune_report_gives_its_timings_and_its_figures():
+    report = stored("tune.json")
+    again = surface.run("tune drafter -t target --trace smoke.trace --timings tune.json --json")
+    speeds = [[each["tokens_per_second"] for each in r["timings"]] for r in (again.json, report)]
+    assert speeds[0] == speeds[1] != []
+    api.export("drafter", "out", engine="vllm", target=surface.TARGET, figures=["tune.json"])
+    for page in (api.markdown_report("tune", report), Path("out/README.md").read_text()):
+        assert f"{report['counts'][-1]['acceptance_length']:.2f}" in page
