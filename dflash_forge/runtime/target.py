@@ -115,7 +115,14 @@ class Target:
         def hook(layer: int) -> Callable[[Any, Any, Any], None]:
             return lambda _, __, out: take(layer, states_of(out, self.hidden_size))
 
+        def every_position(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            """Gemma 4 E2B would run its last layers only where logits are wanted."""
+            return args, {name: value for name, value in kwargs.items() if name != "logits_to_keep"}
+
         with ExitStack() as hooks:
+            hooks.enter_context(
+                self.decoder.register_forward_pre_hook(every_position, with_kwargs=True)
+            )
             for layer in set(layers):
                 module = self.decoder if layer == NORMED else self.layers[layer]
                 hooks.enter_context(module.register_forward_hook(hook(layer)))
