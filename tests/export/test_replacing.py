@@ -66,9 +66,16 @@ def test_a_file_that_changed_since_its_export_stays(export, source, out, name):
     export(source, "vllm", "--card")
     train_in_place(out / name)
     before = contents(out)
-    (finding,) = export(source, "llama.cpp", "--force").json["findings"]
+    (finding,) = export(source, "llama.cpp", "--force", "--card").json["findings"]
     assert f"{out / name} has changed" in finding["message"]
     assert contents(out) == before
+
+
+def test_an_edited_card_that_is_not_in_the_way_stays_with_a_warning(export, source, out):
+    export(source, "vllm", "--card")
+    (out / "README.md").write_text("With my licence.")
+    assert "output-kept" in export(source, "vllm", "--force").codes
+    assert (out / "README.md").read_text() == "With my licence."
 
 
 def test_a_file_that_changes_during_the_export_stays(export, source, target, out):

@@ -101,7 +101,7 @@ def test_the_compare_report_renders_with_its_ranking():
 def test_the_tune_report_gives_its_timings_and_its_figures():
     report = stored("tune.json")
     again = surface.run("tune drafter -t target --trace smoke.trace --timings tune.json --json")
-    speeds = [[each["tokens_per_second"] for each in r["timings"]] for r in (again.json, report)]
+    speeds = [[each["step_seconds"] for each in r["timings"]] for r in (again.json, report)]
     assert speeds[0] == speeds[1] != []
     api.export("drafter", "out", engine="vllm", target=surface.TARGET, figures=["tune.json"])
     for page in (api.markdown_report("tune", report), Path("out/README.md").read_text()):

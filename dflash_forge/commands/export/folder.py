@@ -15,7 +15,7 @@ from typing import BinaryIO, Literal
 
 from dflash_forge.checkpoint.table import MASK_FILE
 from dflash_forge.commands.inputs import CONFIG_NAME
-from dflash_forge.findings import ForgeError, too_new
+from dflash_forge.findings import ForgeError, too_new, warning
 from dflash_forge.io import jsontext
 from dflash_forge.io.files import occupied
 from dflash_forge.io.writing import PARTIAL, Guard, explained
@@ -66,6 +66,7 @@ class ExportFolder(Guard):
         super().__init__(path, force, inputs)
         self.names = {CONFIG_NAME, GGUF_NAME, MASK_FILE, *extras}
         self.unchanged: dict[str, tuple[int, int]] = {}  # so that no file is hashed twice
+        self.edited: list[Path] = []  # the former export's, but now the user's
         with explained(path):
             if occupied(path) and not path.is_dir():
                 message = f"{path} exists and is not a folder."
@@ -91,11 +92,13 @@ class ExportFolder(Guard):
         """The files to remove. Raises if any file in the way may hold what no other does."""
         present = sorted(self.path.iterdir()) if self.path.is_dir() else []
         recorded = self._record()
+        ours = {p for p in present if self._is_unchanged(p, recorded.get(p.name))}
         in_the_way = [
             path
             for path in present
-            if path.name in recorded or path.name in self.names or _WEIGHTS.fullmatch(path.name)
+            if path in ours or path.name in self.names or _WEIGHTS.fullmatch(path.name)
         ]
+        self.edited = [p for p in present if p.name in recorded and p not in in_the_way]
         inputs = {os.path.realpath(each) for each in self.inputs}
         for path in (*in_the_way, *(self.path / name for name in sorted(self.names))):
             if os.path.realpath(path) in inputs:
@@ -104,7 +107,7 @@ class ExportFolder(Guard):
         for path in in_the_way:  # first, so that --force is advised only where it would help
             if path.name not in recorded:
                 raise self._refusal(path, "is not shown to be a drafter's file that export wrote")
-            if not self._is_unchanged(path, recorded[path.name]):
+            if path not in ours:
                 raise self._refusal(path, "has changed since export wrote it")
         if not self.force and not all(PARTIAL.fullmatch(path.name) for path in present):
             fix = "Choose another -o, or pass --force to write into it."
@@ -122,7 +125,7 @@ class ExportFolder(Guard):
         raise self._refusal(path, "is damaged")
 
     def _is_unchanged(self, path: Path, digest: object) -> bool:
-        if not path.is_file():
+        if not (digest and path.is_file()):
             return False
         stamp = path.stat().st_ino, path.stat().st_ctime_ns
         if self.unchanged.get(path.name) != stamp and _sha256(path) != digest:
@@ -154,6 +157,10 @@ class ExportFolder(Guard):
                 destination.rename(source)
             raise
         self._note_replaced(former, [])
+        for path in self.edited:
+            message = f"{path} was edited after the former export, so it was left as it is."
+            fix = "It describes the former drafter: update it or delete it before you publish."
+            self.findings.append(warning("output-kept", message, fix))
 
 
 def _sha256(path: Path) -> str:
