@@ -28,7 +28,9 @@ def with_tokens(facts: TargetFacts, folder: Folder) -> TargetFacts:
         facts = _with_stop_tokens(facts, read("generation_config.json"))
         tokens = read_tokenizer(read, facts.name)
         own_code = b'"AutoTokenizer"' in (read("tokenizer_config.json") or b"")  # in its auto_map
-        facts = replace(facts, remote_tokenizer=own_code)
+        # For a model that it knows, transformers reads tokenizer.json without that code.
+        needs_it = own_code and (facts.remote_config or read("tokenizer.json") is None)
+        facts = replace(facts, remote_tokenizer=needs_it)
     except ForgeError as failure:
         tokens = None
         note = warning("tokenizer-invalid", failure.finding.message, failure.finding.fix)

@@ -7,11 +7,13 @@ rejection sampler, scheduler, API server and metrics run as they were published.
 import functools
 import multiprocessing
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy
 import torch
 
 from tests.oracles import stand_ins
@@ -38,6 +40,8 @@ def interpret_triton():
     builder.options = replace(builder.options, sanitize_overflow=False)
     patch_once = functools.cache(patch)
     interpreter._patch_lang = lambda kernel: patch_once(kernel) and scope()
+    # It raises on a row of NaN, where a GPU picks an index.
+    numpy.nanargmax = lambda rows, **how: numpy.nan_to_num(rows, nan=-numpy.inf).argmax(**how)
     # It gives `vector & scalar` masks an integer type, which its own loads and stores refuse.
     load, store = interpreter._interpreter.load, interpreter._interpreter.store
     interpreter._interpreter = SimpleNamespace(
@@ -99,7 +103,8 @@ def copy_without_cuda():
     """The connector for hidden states copies them on a CUDA stream, into pinned memory."""
     empty_like = torch.empty_like
     torch.empty_like = lambda *arguments, pin_memory=False, **more: empty_like(*arguments, **more)
-    torch.cuda.Stream = torch.cuda.Event = torch.cuda.stream = lambda *_, **__: mock.MagicMock()
+    torch.cuda.Stream = torch.cuda.Event = mock.Mock
+    torch.cuda.stream = nullcontext
 
 
 def keep_one_interpreter():

@@ -23,7 +23,15 @@ SLIDING = {"layer_types": (S,), "sliding_window": 4}
 MIXED = {"num_hidden_layers": 2, "layer_types": (S, F), "sliding_window": 4}
 CAUSAL = {"is_causal": True, "wrong_with": {"is_causal": False}}
 DSPARK = CHAINED["vanilla"] | {"block_size": 7}
+NARROW = DSPARK | {"markov_rank": 1}  # a wider head recites the cycle by itself
 MASK_ROW = torch.linspace(-1, 1, HIDDEN)
+_OWN_TOKENIZER = """
+import transformers
+
+class Letters(transformers.PreTrainedTokenizerFast):
+    def __init__(self, **settings):
+        super().__init__(**settings | {"tokenizer_file": "target/letters.json"})
+"""
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class Scenario:
     settings: dict = field(default_factory=dict)  # of --speculative-config
     release: str | None = None  # default: the last that has the fault
     cures: tuple[str, ...] | None = None  # default: all that the row offers
+    logs: str = ""  # what it says, where it neither dies nor loses acceptance
     sends_long_request: bool = False
     in_ci: bool = False
 
@@ -103,8 +112,9 @@ def _as_speculators(drafter, target):
     drafter.with_name("converted").joinpath("config.json").replace(drafter / "config.json")
 
 
-def _as_pickle(drafter, _):
-    torch.save({"state_dict": load_file(drafter / WEIGHTS)}, drafter / "checkpoint.pt")
+def _as_pickle(drafter, _, bare=False):
+    tensors = load_file(drafter / WEIGHTS)
+    torch.save(tensors if bare else {"state_dict": tensors}, drafter / "pytorch_model.bin")
     (drafter / WEIGHTS).unlink()
 
 
@@ -129,10 +139,9 @@ def _target_as_mistral(_, target):
 
 
 def _with_own_tokenizer(_, target):
-    code = (
-        "import transformers\n\n\nclass Letters(transformers.PreTrainedTokenizerFast):\n    pass\n"
-    )
-    (target / "letters.py").write_text(code)
+    """As Kimi's, it has no tokenizer.json."""
+    (target / "tokenizer.json").rename(target / "letters.json")
+    (target / "letters.py").write_text(_OWN_TOKENIZER)
     names = {"tokenizer_class": "Letters", "auto_map": {"AutoTokenizer": [None, "letters.Letters"]}}
     edit(target / "tokenizer_config.json", names)
 
@@ -232,18 +241,18 @@ SCENARIOS = (
         files=lambda _, target: edit(target / "config.json", {"dtype": "float16"}),
     ),
     Scenario(
-        "longer than the drafter's context$",
+        "longer than the drafter's context",
         "index out of range|out of bounds",
         config={"max_position_embeddings": 192},
         sends_long_request=True,
     ),
     Scenario(
-        "longer than the drafter's context, with YaRN",
-        "index out of range|out of bounds",
+        "cuts the served context",
+        logs="reducing max_model_len to 192",
         trained={"rope_scaling": _YARN, "max_position_embeddings": 192},
         sends_long_request=True,
     ),
-    Scenario("tokenizer is custom code", "trust.remote.code", files=_with_own_tokenizer),
+    Scenario("tokenizer is custom code", "trust.remote.code|tokenizer", files=_with_own_tokenizer),
     Scenario(
         "cannot quantize a drafter as it loads",
         "hf_overrides|config file",
@@ -252,12 +261,12 @@ SCENARIOS = (
     ),
     Scenario(
         "mix of sliding and full layers in its V1",
-        "V2",
+        "V1 does not support",
         trained=MIXED,
         environment=V1,
     ),
     Scenario("only the vanilla Markov head", _NO_PARAMETER, DSPARK | {"markov_head_type": "gated"}),
-    Scenario("anchor slot always drafts", trained=DSPARK | {"sample_from_anchor": False}),
+    Scenario("anchor slot always drafts", trained=NARROW | {"sample_from_anchor": False}),
     Scenario(
         "no Markov head under DFlash's class name",
         _NO_PARAMETER,
@@ -266,10 +275,14 @@ SCENARIOS = (
         settings={"method": "dflash"},
     ),
     Scenario("tensors of a Domino drafter", _NO_PARAMETER, CHAINED["domino"]),
-    Scenario("for the mask, in a DSpark drafter", trained=DSPARK | {"mask_row": MASK_ROW}),
+    Scenario("for the mask, in a DSpark drafter", trained=NARROW | {"mask_row": MASK_ROW}),
+    Scenario("not the drafter's own", "method", trained=DSPARK, settings={"method": "dflash"}),
+)
+# The source suggests a fault in these, and a server shows none.
+HARMLESS = (
+    Scenario("a bare state dict", files=lambda drafter, _: _as_pickle(drafter, _, bare=True)),
     Scenario(
-        "Markov head of no width",
-        "Error",
+        "a Markov head of no width",
         trained=DSPARK | {"markov_rank": 0},
         config={"enable_confidence_head": True, "dflash_config.enable_confidence_head": True},
         tensors=_added(
@@ -279,5 +292,4 @@ SCENARIOS = (
             }
         ),
     ),
-    Scenario("not the drafter's own", "method", trained=DSPARK, settings={"method": "dflash"}),
 )

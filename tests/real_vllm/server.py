@@ -18,7 +18,7 @@ from tests.oracles.install import HOME, ensure, install, release
 
 # What serving needs beyond the oracles' libraries. None of these depends on torch.
 LIBRARIES = """
-    anthropic diskcache fastapi==0.136.* ijson lark mistral_common
+    anthropic cryptography diskcache fastapi==0.136.* ijson lark mistral_common
     model-hosting-container-standards numba==0.65.0 opentelemetry-exporter-otlp opentelemetry-sdk
     prometheus-fastapi-instrumentator python-json-logger python-multipart setproctitle tiktoken
     triton==3.9.0 uvicorn watchfiles
@@ -37,7 +37,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "PYTHONDONTWRITEBYTECODE": "",
 }
-START_SECONDS = 600
+START_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -56,19 +56,22 @@ class Server:
         return False
 
 
-def _write_program(folder, version, port):
-    ensure("vllm-server", install, *LIBRARIES)
-    (plugin := folder / "cpu_plugin.dist-info").mkdir()
-    (plugin / "entry_points.txt").write_text(
-        "[vllm.platform_plugins]\non_cpu = tests.real_vllm.launcher:cpu_platform\n"
-    )
-    paths = os.pathsep.join(map(str, [folder, HOME.parents[1], *release("vllm", version)]))
+def serving(line, version):
+    """The server, once it is up or has died."""
+    server_libraries()
+    plugin = ensure("vllm-plugin", _write_plugin, "on_cpu = tests.real_vllm.launcher:cpu_platform")
+    paths = os.pathsep.join(map(str, [plugin, HOME.parents[1], *release("vllm", version)]))
     variables = ENVIRONMENT | {"PYTHONPATH": paths, "VLLM_CACHE_ROOT": HOME / "cache" / version}
-    start = ["env", *(f"{name}={value}" for name, value in variables.items())]
-    start += [sys.executable, "-m", "tests.real_vllm.launcher"]
-    own_flags = f"--enforce-eager --host 127.0.0.1 --port {port}"
-    (folder / "vllm").write_text(f'#!/bin/sh\nexec {shlex.join(start)} "$@" {own_flags}\n')
-    (folder / "vllm").chmod(0o755)
+    return running(line, "vllm", "tests.real_vllm.launcher", variables, "--enforce-eager")
+
+
+def server_libraries():
+    return ensure("vllm-server", install, *LIBRARIES)
+
+
+def _write_plugin(folder, entry):
+    (info := folder / "cpu_plugin.dist-info").mkdir(parents=True)
+    (info / "entry_points.txt").write_text(f"[vllm.platform_plugins]\n{entry}\n")
 
 
 def _free_port():
@@ -77,11 +80,15 @@ def _free_port():
 
 
 @contextmanager
-def serving(line, version):
-    """The server, once it is up or has died. Its log is printed, for a test that fails."""
+def running(line, program, module, variables, flags=""):
+    """In the line, `program` runs `module`. The log is printed, for a test that fails."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, port = Path(scratch), _free_port()
-        _write_program(folder, version, port)
+        start = ["env", *(f"{name}={value}" for name, value in variables.items())]
+        start = shlex.join([*start, sys.executable, "-m", module])
+        script = f'#!/bin/sh\nexec {start} "$@" {flags} --host 127.0.0.1 --port {port}\n'
+        (folder / program).write_text(script)
+        (folder / program).chmod(0o755)
         server = Server(f"http://127.0.0.1:{port}", folder / "log")
         with server.log_file.open("wb") as output:
             shell = subprocess.Popen(
@@ -95,11 +102,11 @@ def serving(line, version):
         try:
             deadline = time.monotonic() + START_SECONDS
             while shell.poll() is None and not server.is_up:
-                assert time.monotonic() < deadline, f"vLLM {version} did not start"
+                assert time.monotonic() < deadline, f"{program} did not start"
                 time.sleep(0.5)
             yield server
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(shell.pid, signal.SIGKILL)
             shell.wait()
-            print(f"vLLM {version}: {line}\n{server.log}")
+            print(f"Served: {line}\n{server.log}")

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import dflash_forge as forge
 from dflash_forge.engines.vllm import ENGINE
-from tests.real_vllm.scenarios import SCENARIOS, V1, WEIGHTS, edit
+from tests.real_vllm.scenarios import HARMLESS, SCENARIOS, V1, WEIGHTS, edit
 from tests.real_vllm.server import serving
 from tests.support.reciting import MASK, save_reciting_target, trained_drafter
 from tests.support.targets import save_drafter
@@ -102,6 +102,8 @@ def test_the_fault_shows_and_its_cure_works(scenario, tmp_path, monkeypatch):
         print("FIGURE", errors[:400].replace("\n", " // "))
         assert length is None and row.effect != "weakens"
         assert re.search(scenario.dies_with, errors)
+    elif scenario.logs:
+        assert length is not None and scenario.logs in log
     else:
         assert length is not None and row.effect != "stops"
         assert length < (RUINED if row.effect == "ruins" else (1 - ROUNDING) * deserved)
@@ -110,3 +112,13 @@ def test_the_fault_shows_and_its_cure_works(scenario, tmp_path, monkeypatch):
         length, _ = served(scenario, cured_line, cured_release)
         print("FIGURE cured", cured_release, length)
         assert length == pytest.approx(deserved, rel=ROUNDING)
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", HARMLESS, ids=lambda scenario: scenario.does)
+def test_what_validate_passes_is_served(scenario, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    line, deserved = write_pair(scenario)
+    assert forge.validate(None, command=line).ok
+    assert served(scenario, line, ENGINE.version)[0] == pytest.approx(deserved, rel=ROUNDING)

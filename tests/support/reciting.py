@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from dflash_forge.layers.decoder import Vocabulary
 from dflash_forge.runtime.weights import build_drafter
-from tests.support.models import HIDDEN, SPEC, VOCABULARY
+from tests.support.models import CHAINED, DFLASH2, HIDDEN, SPEC, VOCABULARY
 from tests.support.targets import save_target
 
 DEPTH, TAPS, MASK = 6, (1, 4), VOCABULARY - 1
@@ -22,6 +22,13 @@ TRUTH = SPEC.replace(
     rope_theta=10_000.0,
     max_position_embeddings=512,
 )
+# How each differs from TRUTH, so that infer-config's conventions are right for it.
+VARIANTS = {
+    "dflash": {},
+    "dflash2": DFLASH2
+    | {"layer_types": ("sliding_attention",), "sliding_window": 2048, "is_causal": False},
+    "dspark": CHAINED["vanilla"] | {"block_size": 7},
+}
 TEMPLATE = "Answer this: {{ messages[-1].content[:12] }}"
 
 

@@ -69,17 +69,6 @@ HEAD_FAULTS = (
     heads.no_domino(source="model_executor/models/qwen3_dflash.py"),
     heads.mask_file_ignored(source=_MODEL),
     KnownFault(
-        code="engine-not-verified",
-        effect="risks",
-        does="builds a Markov head of no width for a markov_rank of 0, which was not tried",
-        source=_MODEL,
-        holds=lambda setup: (
-            setup.effective.value("markov_rank") == 0
-            and setup.effective.value("enable_confidence_head")
-        ),
-        fix="Without its confidence_head tensors, this is a DFlash drafter that vLLM serves.",
-    ),
-    KnownFault(
         code="launch-flag-refused",
         effect="stops",
         does="refuses a method that is not the drafter's own",

@@ -6,7 +6,7 @@ from dflash_forge.config.model import causal_layers
 from dflash_forge.engines import common_faults as common
 from dflash_forge.engines.effective import EffectiveConfig
 from dflash_forge.engines.faults import KnownFault, Workaround
-from dflash_forge.engines.setup import Setup, scaled_positions
+from dflash_forge.engines.setup import Flags, Setup, scaled_positions
 
 FIRST = "0.20.0"
 MODEL = "model_executor/models/qwen3_dflash.py"
@@ -85,23 +85,9 @@ def _outruns_rope(setup: Setup) -> str:
     return f"its max_position_embeddings covers {rows:,} positions, and {served:,} are served"
 
 
-def _short_rope_table(*, grows: bool) -> KnownFault:
-    """From 0.33.0 the table grows to the served length, unless that would change the angles."""
-    return KnownFault(
-        code="engine-context",
-        since="0.24.0",
-        fixed="0.33.0" if grows else None,
-        effect="risks",
-        does="can crash on a request that is longer than the drafter's context"
-        + ("" if grows else ", with YaRN or dynamic RoPE"),
-        source="config/speculative.py",
-        holds=lambda s: (
-            (_rope_scaling(s).get("rope_type") in _GROWING_ROPE) == grows and _outruns_rope(s)
-        ),
-        workaround=lambda setup: Workaround(
-            {"--max-model-len": str(_rope_rows(setup))}, cost="Longer requests are then refused."
-        ),
-    )
+def _shorter_context(setup: Setup) -> Workaround:
+    flags: Flags = {"--max-model-len": str(_rope_rows(setup))}
+    return Workaround(flags, cost="Longer requests are then refused.")
 
 
 CONFIG_FAULTS = (
@@ -268,7 +254,24 @@ LAUNCH_FAULTS = (
         holds=_overflows,
         workaround=lambda setup: Workaround({"--dtype": "bfloat16"}),
     ),
-    _short_rope_table(grows=True),
-    _short_rope_table(grows=False),
+    KnownFault(
+        code="engine-context",
+        since="0.24.0",
+        fixed="0.33.0",
+        effect="risks",
+        does="can crash on a request that is longer than the drafter's context",
+        source="config/speculative.py",
+        holds=_outruns_rope,
+        workaround=_shorter_context,
+    ),
+    KnownFault(
+        code="engine-context",
+        since="0.33.0",
+        effect="risks",
+        does="cuts the served context to the drafter's, if that has YaRN or dynamic RoPE",
+        source="config/vllm.py",
+        holds=lambda s: _rope_scaling(s).get("rope_type") not in _GROWING_ROPE and _outruns_rope(s),
+        workaround=_shorter_context,
+    ),
     common.remote_tokenizer(source="tokenizers/hf.py"),
 )
