@@ -34,6 +34,7 @@ MLX = [
     "mlx-metal==0.32.5; sys_platform == 'darwin'",
     "mlx-lm==0.32.2",
     "mlx-vlm==0.8.6",
+    "mlx-audio==0.6.5",
 ]
 # What their config code imports. None of these depends on torch.
 LIBRARIES = """

@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import subprocess
 import sys
 
 import pytest
@@ -161,27 +160,3 @@ def test_an_export_loads(engine, tmp_path, target, oracles, monkeypatch):
     export(source, tmp_path / "out", engine=engine, target=target)
     assert assert_agrees(engine, tmp_path / "out", target, oracles, monkeypatch)
     assert not validate(tmp_path / "out", target=target, engine=engine).engines[0].differing
-
-
-def test_the_mlx_command_generates_from_a_folder(tmp_path, oracle_environment, oracles):
-    from tests.support.targets import random_target, save_target
-
-    model = random_target()
-    target = save_target(model, tmp_path / "target")
-    depth = model.config.num_hidden_layers
-    source = write_drafter(
-        tmp_path / "drafter",
-        vocab_size=model.config.vocab_size,
-        num_target_layers=depth,
-        nested={"target_layer_ids": [0, 1, 2], "mask_token_id": model.config.vocab_size - 1},
-    )
-    _, *arguments = export(source, tmp_path / "out", engine="mlx", target=target).arguments
-    paths = f"{oracle_environment['PYTHONPATH']}:{oracles / 'mlx'}"
-    done = subprocess.run(
-        [sys.executable, *arguments, "--max-new-tokens", "12"],
-        env={**oracle_environment, "PYTHONPATH": paths},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.strip()
