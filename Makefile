@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 EXAMPLE := examples/smollm2-135m
 TARGET := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint oracles installs fuzz gpu-check
+.PHONY: demo test lint oracles vllm vllm-all installs fuzz gpu-check
 
 demo: $(READY)
 	$(BIN)/dflash-forge inspect $(EXAMPLE)/model.safetensors
@@ -16,7 +17,7 @@ demo: $(READY)
 	$(BIN)/dflash-forge smoke build/demo
 
 test: lint
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -27,7 +28,16 @@ lint: $(READY)
 # Comparisons with the engines' own code.
 oracles: $(READY)
 	$(BIN)/python -m tests.oracles.install
-	$(BIN)/python -m pytest -m oracle tests/oracles
+	$(PYTEST) -m oracle tests/oracles
+
+# Printed launch lines in real vLLM releases, on the CPU.
+vllm: $(READY)
+	$(BIN)/python -m tests.oracles.install
+	$(PYTEST) -m 'vllm and not slow' tests/real_vllm
+
+vllm-all: $(READY)
+	$(BIN)/python -m tests.oracles.install
+	$(PYTEST) -m vllm tests/real_vllm
 
 # Clean installs from a wheel and a git URL.
 installs: $(READY)

@@ -63,12 +63,14 @@ def our_logits(source, target, features, tokens, anchors):
 )
 @torch.no_grad()
 def test_speculators_drafts_the_same_logits(tmp_path, target, changes):
-    from speculators import SpeculatorModel
+    from speculators import SpeculatorModel, SpeculatorModelConfig
     from speculators.models.attention import create_float_mask
 
     source = write_drafter(tmp_path / "drafter", dtype="float32", **changes)
     export(source, tmp_path / "out", engine="speculators", target=target.folder)
-    theirs = SpeculatorModel.from_pretrained(tmp_path / "out").float().eval()
+    config = SpeculatorModelConfig.from_pretrained(tmp_path / "out")
+    config.speculators_config.verifier.name_or_path = str(target.folder)
+    theirs = SpeculatorModel.from_pretrained(tmp_path / "out", config=config).float().eval()
     # Its default, flex attention, needs a compiler or a GPU.
     theirs.config.transformer_layer_config._attn_implementation = "eager"
     theirs._create_mask_fn = create_float_mask

@@ -8,6 +8,7 @@ import pytest
 
 from dflash_forge import export
 from dflash_forge.engines.registry import parse_engine
+from dflash_forge.engines.vllm.extraction import launch_arguments
 from dflash_forge.references.records import find_reference
 from tests.support.checkpoints import shapes_of_reference, write_sparse
 from tests.support.fixtures import DRAFTERS, TARGETS
@@ -75,6 +76,15 @@ def test_a_workaround_is_needed_and_enough(in_release, tmp_path, engine, pair, f
     cured, refused = in_release(*engine.split("@"), [line, bare])
     assert "error" not in cured, cured["error"]
     assert refusal in refused["error"]
+
+
+def test_the_line_for_states_passes_with_a_hybrid_target(in_release, tmp_path):
+    write_config(tmp_path / "config.json", json.loads(TARGETS["hybrid"].read_text()))
+    line = launch_arguments(str(tmp_path), None, [0, 1], tmp_path, 1024, 1)
+    bare = [word for word in line if word != "--no-enable-prefix-caching"]
+    cured, refused = in_release("vllm", "0.28.0", [line, bare])
+    assert "error" not in cured, cured["error"]
+    assert "chunked prefill" in refused["error"].lower()
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])

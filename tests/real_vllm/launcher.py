@@ -7,7 +7,6 @@ rejection sampler, scheduler, API server and metrics run as they were published.
 import functools
 import multiprocessing
 import sys
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
@@ -99,12 +98,15 @@ def _keys_and_values(cache):
     return cache.view(*cache.shape[:2], 2 * cache.shape[2], -1).chunk(2, dim=2)
 
 
-def copy_without_cuda():
-    """The connector for hidden states copies them on a CUDA stream, into pinned memory."""
-    empty_like = torch.empty_like
-    torch.empty_like = lambda *arguments, pin_memory=False, **more: empty_like(*arguments, **more)
-    torch.cuda.Stream = torch.cuda.Event = mock.Mock
-    torch.cuda.stream = nullcontext
+def save_states_without_cuda():
+    """Their connector copies them on a CUDA stream, into pinned memory."""
+    from vllm.distributed.kv_transfer.kv_connector.v1 import example_hidden_states_connector
+
+    def empty_like(tensor, **_):
+        return torch.empty_like(tensor)
+
+    ours = {"cuda": mock.MagicMock(), "empty_like": empty_like}
+    example_hidden_states_connector.torch = SimpleNamespace(**vars(torch) | ours)
 
 
 def keep_one_interpreter():
@@ -129,7 +131,8 @@ def main():
     interpret_triton()
     replace_compiled_kernels()
     follow_the_gpu_runner()
-    copy_without_cuda()
+    if "--kv-transfer-config" in sys.argv:
+        save_states_without_cuda()
     keep_one_interpreter()
     from vllm.entrypoints.cli.main import main as vllm
 

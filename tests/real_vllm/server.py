@@ -37,7 +37,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "PYTHONDONTWRITEBYTECODE": "",
 }
-START_SECONDS = 300
+START_SECONDS = 600
 
 
 @dataclass(frozen=True)

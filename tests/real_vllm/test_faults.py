@@ -94,12 +94,10 @@ def test_the_fault_shows_and_its_cure_works(scenario, tmp_path, monkeypatch):
     assert advice is not None, foreseen
 
     length, log = served(scenario, line, release)
-    print("FIGURE", scenario.does, release, deserved, length)
     if scenario.dies_with:
         errors = "\n".join(
             re.findall(r"(?:\w+Error(?=:|$)|Value error,|Input should).*", log, re.M)
         )
-        print("FIGURE", errors[:400].replace("\n", " // "))
         assert length is None and row.effect != "weakens"
         assert re.search(scenario.dies_with, errors)
     elif scenario.logs:
@@ -110,7 +108,6 @@ def test_the_fault_shows_and_its_cure_works(scenario, tmp_path, monkeypatch):
 
     for cured_line, cured_release in cures(scenario, row, advice, line, release):
         length, _ = served(scenario, cured_line, cured_release)
-        print("FIGURE cured", cured_release, length)
         assert length == pytest.approx(deserved, rel=ROUNDING)
 
 

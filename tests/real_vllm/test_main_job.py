@@ -1,5 +1,6 @@
 """From bare weights to a measured server, by the README's commands and those that are printed."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -8,20 +9,13 @@ import pytest
 
 from tests.real_vllm.server import serving
 from tests.support.cli import follower, forge
-from tests.support.models import CHAINED, DFLASH2
-from tests.support.reciting import save_reciting_target, trained_drafter
+from tests.support.reciting import VARIANTS, save_reciting_target, trained_drafter
 from tests.support.targets import save_drafter
 
 pytestmark = pytest.mark.vllm
 
 NEWEST, OLDEST = "0.36.0", "the oldest that export names"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2-135m"
-VARIANTS = {
-    "dflash": {},
-    "dflash2": DFLASH2
-    | {"layer_types": ("sliding_attention",), "sliding_window": 2048, "is_causal": False},
-    "dspark": CHAINED["vanilla"] | {"block_size": 7},
-}
 
 
 @pytest.fixture(autouse=True)
@@ -45,25 +39,32 @@ def exported(target, release):
     return step.launch_line, step.words[-1], needed if release == OLDEST else release
 
 
-@pytest.mark.model
-@pytest.mark.parametrize("release", [NEWEST, pytest.param(OLDEST, marks=pytest.mark.slow)])
-def test_the_example_is_served_within_two_percent_of_smoke(release):
+def served_example(flags=""):
     shutil.copy(EXAMPLE / "model.safetensors", "bare")
-    line, folder, release = exported("HuggingFaceTB/SmolLM2-135M-Instruct", release)
-    # In bfloat16, as vLLM runs this target: float32 breaks ties otherwise, and writes other text.
-    smoke = report("smoke", folder, "--device", "cpu", "--dtype", "bfloat16")
-    with serving(line, release) as server:
-        probe = report("probe", server.url)
-    print(
-        "FIGURE",
-        release,
-        smoke["acceptance_length"],
-        probe["acceptance_length"],
-        smoke["steps"],
-        probe["steps"],
-        [a["text"] == b["text"] for a, b in zip(smoke["prompts"], probe["prompts"], strict=True)],
-    )
+    line, folder, release = exported("HuggingFaceTB/SmolLM2-135M-Instruct", NEWEST)
+    with serving(line + flags, release) as server:
+        return folder, report("probe", server.url)
+
+
+@pytest.mark.model
+def test_the_example_is_served_within_two_percent_of_smoke():
+    """In float32, where no near-tie makes the two write other text."""
+    folder, probe = served_example(" --dtype float32")
+    smoke = report("smoke", folder, "--device", "cpu")
     assert probe["verdict"] == "healthy"
+    assert probe["acceptance_length"] == pytest.approx(smoke["acceptance_length"], rel=0.02)
+
+
+@pytest.mark.model
+@pytest.mark.slow
+def test_in_bfloat16_smoke_agrees_on_the_servers_own_replies():
+    folder, probe = served_example()
+    replies = [
+        {"messages": [*each["messages"], {"role": "assistant", "content": each["text"]}]}
+        for each in probe["prompts"]
+    ]
+    Path("replies.json").write_text(json.dumps(replies))
+    smoke = report("smoke", folder, "--device", "cpu", "--text", "replies.json")
     assert probe["acceptance_length"] == pytest.approx(smoke["acceptance_length"], rel=0.02)
 
 
@@ -84,14 +85,15 @@ def test_every_command_agrees_with_the_server(variant, release):
 
     with serving(line, release) as server:
         probe = report("probe", server.url, *text)
-        print("FIGURE", release, smoke["acceptance_length"], probe["acceptance_length"])
         assert probe["acceptance_length"] == length
-        assert [p["text"] for p in probe["prompts"]] == [p["text"] for p in smoke["prompts"]]
+        for theirs, ours in zip(probe["prompts"], smoke["prompts"], strict=True):
+            assert theirs["text"] in (ours["text"], ours["text"][:-1])  # it drops the stop token
         replayed = report("smoke", *pair, *text, "--server", server.url)
         assert (replayed["acceptance_length"], replayed["own_share"]) == (length, 1)
         tune = report("tune", *pair, *text, "--server", server.url)
-        assert [timing["drafts"] for timing in tune["timings"]] == [7]
-        assert tune["counts"][6]["acceptance_length"] == length
+        most = tune["counts"][-1]
+        assert [timing["drafts"] for timing in tune["timings"]] == [most["drafts"]]
+        assert most["acceptance_length"] == length
 
     user = follower()
     planned = user.type(
