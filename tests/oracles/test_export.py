@@ -46,6 +46,15 @@ def target(tmp_path_factory):
     return SimpleNamespace(folder=folder, model=model)
 
 
+def in_speculators(source, output, target):
+    from speculators import SpeculatorModel, SpeculatorModelConfig
+
+    export(source, output, engine="speculators", target=target.folder)
+    config = SpeculatorModelConfig.from_pretrained(output)
+    config.speculators_config.verifier.name_or_path = str(target.folder)
+    return SpeculatorModel.from_pretrained(output, config=config).float().eval()
+
+
 def our_logits(source, target, features, tokens, anchors):
     drafter = load_drafter(
         open_checkpoint(source),
@@ -63,14 +72,10 @@ def our_logits(source, target, features, tokens, anchors):
 )
 @torch.no_grad()
 def test_speculators_drafts_the_same_logits(tmp_path, target, changes):
-    from speculators import SpeculatorModel, SpeculatorModelConfig
     from speculators.models.attention import create_float_mask
 
     source = write_drafter(tmp_path / "drafter", dtype="float32", **changes)
-    export(source, tmp_path / "out", engine="speculators", target=target.folder)
-    config = SpeculatorModelConfig.from_pretrained(tmp_path / "out")
-    config.speculators_config.verifier.name_or_path = str(target.folder)
-    theirs = SpeculatorModel.from_pretrained(tmp_path / "out", config=config).float().eval()
+    theirs = in_speculators(source, tmp_path / "out", target)
     # Its default, flex attention, needs a compiler or a GPU.
     theirs.config.transformer_layer_config._attn_implementation = "eager"
     theirs._create_mask_fn = create_float_mask

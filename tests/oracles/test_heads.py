@@ -11,7 +11,7 @@ from dflash_forge.commands.validate.job import validate
 from dflash_forge.config.zlab import write_zlab
 from dflash_forge.engines.registry import parse_engine
 from dflash_forge.runtime.weights import load_drafter
-from tests.oracles.test_export import target  # noqa: F401
+from tests.oracles.test_export import in_speculators, target  # noqa: F401
 from tests.support.chained import NEW, PROMPTS, decoded, fitted, target_and_texts
 from tests.support.heads import write_with_head
 from tests.support.models import CHAINED, HIDDEN
@@ -99,11 +99,8 @@ def test_specforges_own_loop_takes_the_same_steps(kind, monkeypatch):
 @pytest.mark.parametrize("kind", ["vanilla", "gated", "rnn", "narrow"])
 @torch.no_grad()
 def test_speculators_loads_an_export_and_gives_the_same_bias(kind, tmp_path, target):  # noqa: F811
-    from speculators import SpeculatorModel
-
     source = write_with_head(tmp_path / "drafter", kind)
-    export(source, tmp_path / "out", engine="speculators", target=target.folder)
-    theirs = SpeculatorModel.from_pretrained(tmp_path / "out").float().eval()
+    theirs = in_speculators(source, tmp_path / "out", target)
     assert theirs.config.sample_from_anchor and bool(theirs.confidence_head) == (kind != "gated")
     tables = target.model.model.embed_tokens.weight, target.model.lm_head.weight
     spec = require_config(source).usable().resolved

@@ -81,6 +81,7 @@ def test_a_workaround_is_needed_and_enough(in_release, tmp_path, engine, pair, f
 def test_the_line_for_states_passes_with_a_hybrid_target(in_release, tmp_path):
     write_config(tmp_path / "config.json", json.loads(TARGETS["hybrid"].read_text()))
     line = launch_arguments(str(tmp_path), None, [0, 1], tmp_path, 1024, 1)
+    line = [word for word in line if word not in ("--host", "127.0.0.1")]  # not the engine's
     bare = [word for word in line if word != "--no-enable-prefix-caching"]
     cured, refused = in_release("vllm", "0.28.0", [line, bare])
     assert "error" not in cured, cured["error"]
