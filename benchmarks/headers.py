@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measure import FORGE, measure
-from dflash_forge.io import limits
+from dflash_forge.core import limits
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_shards, write_sparse
 
 Case = tuple[str, tuple[object, ...], int]  # label, command, expected status
 
-READ_PROMPTS = "import sys, dflash_forge.acceptance.prompts as p; p.prompts_from(sys.argv[1])"
+READ_PROMPTS = "import sys, dflash_forge.measure.prompts as p; p.prompts_from(sys.argv[1])"
 UNDER_1_GB = ("sh", "-c", 'ulimit -v 1000000; exec "$@"', "sh")
 
 

@@ -21,21 +21,21 @@ import torch
 
 from benchmarks import full_size
 from benchmarks.measure import FORGE, measure
-from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.commands.recover.job import NEW_TOKENS
-from dflash_forge.commands.recover.search import masks
-from dflash_forge.commands.recover.search.candidate import Candidate
-from dflash_forge.commands.recover.search.climb import SHORT_BLOCK
-from dflash_forge.commands.recover.search.clock import Clock
-from dflash_forge.commands.recover.search.sample import USUAL_PROMPTS, Effort, split
-from dflash_forge.commands.recover.search.scorer import Scorer
-from dflash_forge.commands.recover.search.taps.bases import every_layer
 from dflash_forge.config.model import FULL
 from dflash_forge.config.resolve import resolve
-from dflash_forge.layers.decoder import Vocabulary
-from dflash_forge.runtime.trace import Trace, TraceInfo
-from dflash_forge.variants.dflash.model import Drafter
-from dflash_forge.variants.registry import TABLE
+from dflash_forge.drafters.dflash.model import Drafter
+from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.drafters.registry import TABLE
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.trace import Trace, TraceInfo
+from dflash_forge.search import masks
+from dflash_forge.search.candidate import Candidate
+from dflash_forge.search.climb import SHORT_BLOCK
+from dflash_forge.search.clock import Clock
+from dflash_forge.search.sample import USUAL_PROMPTS, Effort, split
+from dflash_forge.search.scorer import Scorer
+from dflash_forge.search.taps.bases import every_layer
 from tests.support.traces import write_trace
 
 ROOT = Path(__file__).parents[1]

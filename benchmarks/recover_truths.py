@@ -17,27 +17,27 @@ from safetensors.torch import save_file
 from benchmarks.training.planted import PLANTED, SECOND_COUNT, SECOND_TARGET, Planted, plant
 from benchmarks.training.questions import openings, questions
 from benchmarks.training.rollouts import COUNT, write_rollouts
-from dflash_forge.acceptance.questions import built_in_questions
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.inputs import require_config
 from dflash_forge.commands.recover.job import recover
 from dflash_forge.commands.recover.report import RecoverReport
-from dflash_forge.commands.recover.search.candidate import Candidate
-from dflash_forge.commands.recover.search.masks import twins
-from dflash_forge.commands.recover.search.replays import Replays
-from dflash_forge.commands.recover.search.sample import MOST_PROMPTS, prompt_count
 from dflash_forge.commands.recover.start import starting_point
 from dflash_forge.config.dialects import read_spec
 from dflash_forge.config.resolve import resolve
-from dflash_forge.io.jsontext import dump_json
-from dflash_forge.layers.decoder import Vocabulary
-from dflash_forge.runtime.target import NORMED
-from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import open_trace
-from dflash_forge.runtime.weights import load_drafter
+from dflash_forge.core.jsontext import dump_json
+from dflash_forge.drafters.dflash.model import Drafter
+from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.drafters.loader import load_drafter
+from dflash_forge.drafters.registry import TABLE
+from dflash_forge.measure.questions import built_in_questions
+from dflash_forge.measure.trace import open_trace
+from dflash_forge.search.candidate import Candidate
+from dflash_forge.search.masks import twins
+from dflash_forge.search.replays import Replays
+from dflash_forge.search.sample import MOST_PROMPTS, prompt_count
 from dflash_forge.targets.load import load_target
-from dflash_forge.variants.dflash.model import Drafter
-from dflash_forge.variants.registry import TABLE
+from dflash_forge.targets.model import NORMED
+from dflash_forge.targets.target_files import TargetFiles
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
 UNSEEN = 32  # prompts like the training ones, used by neither the training nor the search

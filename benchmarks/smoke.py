@@ -25,16 +25,16 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.measure import FORGE, measure
 from benchmarks.zlab_loop import live_pair, race, zlab_loop
-from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
-from dflash_forge.acceptance.statistics import Acceptance, paired_difference
-from dflash_forge.acceptance.verdict import judge
-from dflash_forge.runtime.decode import Reply
-from dflash_forge.runtime.devices import Request
-from dflash_forge.runtime.greedy import record_trace
-from dflash_forge.runtime.measure import Live
-from dflash_forge.runtime.replay import replay
-from dflash_forge.runtime.trace import Trace, TraceInfo, trace_output
-from dflash_forge.runtime.turns import finish_in_turns
+from dflash_forge.measure.decode import Reply
+from dflash_forge.measure.greedy import record_trace
+from dflash_forge.measure.live import Live
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
+from dflash_forge.measure.replay import replay
+from dflash_forge.measure.statistics import Acceptance, paired_difference
+from dflash_forge.measure.trace import Trace, TraceInfo, trace_output
+from dflash_forge.measure.turns import finish_in_turns
+from dflash_forge.measure.verdict import judge
+from dflash_forge.targets.devices import Request
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"

@@ -17,14 +17,14 @@ from typing import Any
 
 from benchmarks.llama_cpp import EXAMPLE, TARGET, convert_target, forge, serving
 from dflash_forge import smoke
-from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
 from dflash_forge.commands.text_source import NEW_TOKENS
-from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.devices import Request
-from dflash_forge.runtime.greedy import generate
-from dflash_forge.runtime.target import loaded_target
-from dflash_forge.runtime.target_files import TargetFiles, place
+from dflash_forge.measure.greedy import generate
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
+from dflash_forge.targets.chat import Chat
+from dflash_forge.targets.devices import Request
 from dflash_forge.targets.load import load_target
+from dflash_forge.targets.model import loaded_target
+from dflash_forge.targets.target_files import TargetFiles, place
 
 RELATIVE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUANTIZED = ("Q8_0", "Q4_K_M")

@@ -16,19 +16,19 @@ from unittest import mock
 import torch
 from transformers import DynamicCache
 
-from dflash_forge.acceptance.statistics import student_t
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.inputs import require_config
-from dflash_forge.progress import silent
-from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.decode import Reply
-from dflash_forge.runtime.devices import Request
-from dflash_forge.runtime.lossless import LosslessCheck
-from dflash_forge.runtime.measure import Live, SmokeSetup
-from dflash_forge.runtime.sampling import Sampling
-from dflash_forge.runtime.target_files import TargetFiles, place
-from dflash_forge.runtime.turns import finish_in_turns
+from dflash_forge.core.progress import silent
+from dflash_forge.measure.decode import Reply
+from dflash_forge.measure.live import Live, SmokeSetup
+from dflash_forge.measure.lossless import LosslessCheck
+from dflash_forge.measure.sampler import Sampling
+from dflash_forge.measure.statistics import student_t
+from dflash_forge.measure.turns import finish_in_turns
+from dflash_forge.targets.chat import Chat
+from dflash_forge.targets.devices import Request
 from dflash_forge.targets.load import load_target
+from dflash_forge.targets.target_files import TargetFiles, place
 
 OURS = "our loop"
 

@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dflash_forge.acceptance.statistics import Acceptance
     from dflash_forge.checkpoint.anatomy import Geometry
     from dflash_forge.commands.compare.job import compare
     from dflash_forge.commands.compare.report import CompareReport
@@ -34,7 +33,8 @@ if TYPE_CHECKING:
     from dflash_forge.commands.validate.job import validate
     from dflash_forge.commands.validate.report import ValidateReport
     from dflash_forge.config.provenance import Sourced
-    from dflash_forge.findings import Finding, ForgeError
+    from dflash_forge.core.findings import Finding, ForgeError
+    from dflash_forge.measure.statistics import Acceptance
 
 __version__ = "0.3.0"
 
@@ -72,13 +72,13 @@ __all__ = [
 
 # Each name is imported on first use, so that one command does not pay for all the others.
 _HOMES = {
-    "Acceptance": "acceptance.statistics",
+    "Acceptance": "measure.statistics",
     "CompareReport": "commands.compare.report",
     "DiffReport": "commands.diff.report",
     "Difference": "commands.diff.difference",
     "ExportReport": "commands.export.report",
-    "Finding": "findings",
-    "ForgeError": "findings",
+    "Finding": "core.findings",
+    "ForgeError": "core.findings",
     "Geometry": "checkpoint.anatomy",
     "InferReport": "commands.infer_config.report",
     "InspectReport": "commands.inspect.report",

@@ -39,7 +39,7 @@ def _report_unwritable(failure: OSError) -> None:
     from contextlib import suppress
 
     from dflash_forge.cli.output import print_failure
-    from dflash_forge.findings import error
+    from dflash_forge.core.findings import error
 
     message = f"The report could not be written to standard output: {failure.strerror}."
     fix = "Free some space, or redirect it elsewhere. Files that the command wrote are whole."

@@ -15,11 +15,11 @@ from typing import Any
 import typer
 
 from dflash_forge.config.dialects import dialect_of, read_spec
-from dflash_forge.io import jsontext
-from dflash_forge.io.resources import data_folder
-from dflash_forge.io.writing import FileKind, Output
+from dflash_forge.core import jsontext
+from dflash_forge.core.resources import data_folder
+from dflash_forge.core.writing import FileKind, Output
+from dflash_forge.drafters.registry import FIELDS, TABLE
 from dflash_forge.targets.config import config_digest, read_target_config
-from dflash_forge.variants.registry import FIELDS, TABLE
 
 app = typer.Typer(add_completion=False)
 

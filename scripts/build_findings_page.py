@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from dflash_forge.codes import code_groups
+from dflash_forge.core.codes import code_groups
 
 PAGE = Path(__file__).parents[1] / "docs" / "findings.md"
 INTRODUCTION = """\

@@ -9,7 +9,6 @@ import inspect
 import re
 from dataclasses import is_dataclass
 from functools import cache, reduce
-from importlib import import_module
 from operator import or_
 from pathlib import Path
 from types import NoneType, UnionType
@@ -18,9 +17,10 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 import msgspec
 from typing_extensions import NotRequired, TypedDict, is_typeddict
 
+import dflash_forge
 from dflash_forge.commands.report import Report
-from dflash_forge.io.jsontext import dump_json
-from dflash_forge.typed_json import Key, json_keys
+from dflash_forge.core.jsontext import dump_json
+from dflash_forge.core.typed_json import Key, json_keys
 
 ROOT = Path(__file__).parents[1]
 DRAFT = "https://json-schema.org/draft/2020-12/schema"
@@ -30,11 +30,9 @@ def report_schemas() -> dict[Path, str]:
     failure = _schema(Report, "What any command prints with --json when it exits with status 2")
     failure["properties"]["findings"]["minItems"] = 1
     schemas = {"failure": failure}
-    for path in sorted(ROOT.glob("dflash_forge/commands/*/report.py")):
-        module = import_module(f"dflash_forge.commands.{path.parent.name}.report")
-        (report,) = (each for each in Report.__subclasses__() if each.__module__ == module.__name__)
-        command = path.parent.name.replace("_", "-")
-        schemas[command] = _schema(report, f"dflash-forge {command} --json")
+    for name in (name for name in dflash_forge.__all__ if name.endswith("Report")):
+        command = name.removesuffix("Report").lower().replace("infer", "infer-config")
+        schemas[command] = _schema(getattr(dflash_forge, name), f"dflash-forge {command} --json")
     return {ROOT / f"schemas/{name}.schema.json": dump_json(each) for name, each in schemas.items()}
 
 

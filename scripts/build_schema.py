@@ -15,11 +15,11 @@ from dflash_forge.config.field import NESTED
 from dflash_forge.config.model import SLIDING
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.config.schema import SCHEMA_NAME
-from dflash_forge.io import jsontext
-from dflash_forge.io.resources import data_folder
-from dflash_forge.references.records import Reference, all_references
-from dflash_forge.variants.registry import FIELDS, VARIANTS
-from dflash_forge.variants.variant import Variant
+from dflash_forge.core import jsontext
+from dflash_forge.core.resources import data_folder
+from dflash_forge.drafters.references.records import Reference, all_references
+from dflash_forge.drafters.registry import FIELDS, VARIANTS
+from dflash_forge.drafters.variant import Variant
 
 Schema = dict[str, Any]
 

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 from hypothesis import settings
 
-from dflash_forge.commands.export import folder
+from dflash_forge.export import folder
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 from tests.support.hub_server import running_hub
 
@@ -86,5 +86,5 @@ def hub(offline, monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
-        monkeypatch.setattr("dflash_forge.io.hub.RETRY_WAITS", (0, 0, 0))
+        monkeypatch.setattr("dflash_forge.core.hub.RETRY_WAITS", (0, 0, 0))
         yield server

@@ -4,7 +4,7 @@ import ast
 from collections import Counter
 from pathlib import Path
 
-from dflash_forge.codes import code_groups
+from dflash_forge.core.codes import code_groups
 from scripts.build_findings_page import PAGE, findings_page
 
 MAKERS = ("error", "warning", "info", "Finding", "ForgeError", "EngineIssue")

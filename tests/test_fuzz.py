@@ -8,7 +8,6 @@ from contextlib import suppress
 import safetensors
 
 from dflash_forge import ForgeError
-from dflash_forge.acceptance.prompts import read_prompts
 from dflash_forge.checkpoint.header import Header, parse_header
 from dflash_forge.checkpoint.names import by_normal_name, fold_layers
 from dflash_forge.checkpoint.shards import read_shards
@@ -16,13 +15,14 @@ from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.config.dialects import read_spec, recorded_target
 from dflash_forge.config.speculators import write_speculators
 from dflash_forge.config.zlab import write_zlab
-from dflash_forge.infer.fields import infer_fields
-from dflash_forge.infer.overrides import parse_assignments
-from dflash_forge.io import jsontext
-from dflash_forge.references.records import find_reference
+from dflash_forge.core import jsontext
+from dflash_forge.drafters.infer.fields import infer_fields
+from dflash_forge.drafters.infer.overrides import parse_assignments
+from dflash_forge.drafters.references.records import find_reference
+from dflash_forge.drafters.registry import TABLE, dissect
+from dflash_forge.measure.prompts import read_prompts
 from dflash_forge.targets.config import read_target_config
 from dflash_forge.targets.tokenizer import read_tokenizer
-from dflash_forge.variants.registry import TABLE, dissect
 from tests.support.checkpoints import drafter_shapes, header_of, reduced_vocabulary
 from tests.support.fuzzing import mutated_bytes, mutated_values
 

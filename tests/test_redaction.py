@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from dflash_forge import ForgeError, markdown_report, probe
-from dflash_forge.redaction import for_a_page, without_secrets
+from dflash_forge.core.redaction import for_a_page, without_secrets
 from tests.support.cli import forge
 from tests.support.engine_servers import Vllm
 from tests.support.models import SPEC, random_drafter

@@ -6,7 +6,7 @@ import pytest
 
 from dflash_forge import Acceptance
 from dflash_forge.commands.report import Report
-from dflash_forge.typed_json import HIDDEN, INLINE, OPTIONAL, json_property
+from dflash_forge.core.typed_json import HIDDEN, INLINE, OPTIONAL, json_property
 from scripts import build_report_schemas as build
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from dflash_forge import ForgeError, smoke, trace
-from dflash_forge.runtime.sanity import sample_loss, sample_tokens
-from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.targets.load import load_target
+from dflash_forge.targets.sanity import sample_loss, sample_tokens
+from dflash_forge.targets.target_files import TargetFiles
 
 DRAFTER = Path(__file__).parents[2] / "examples" / "smollm2-135m"
 

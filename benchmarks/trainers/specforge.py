@@ -16,9 +16,9 @@ from benchmarks.training.questions import questions
 from benchmarks.training.rollouts import COUNT, DEFAULT_TARGET, write_rollouts
 from benchmarks.training.train import read_rollouts
 from dflash_forge import export, recover, smoke
-from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import open_trace
+from dflash_forge.measure.trace import open_trace
 from dflash_forge.targets.load import load_target
+from dflash_forge.targets.target_files import TargetFiles
 from tests.oracles.install import HOME
 
 STEPS = 900

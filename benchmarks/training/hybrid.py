@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from torch.nn import functional as F
 
-from dflash_forge.runtime.trace import Trace
+from dflash_forge.measure.trace import Trace
 
 HIDDEN, DEPTH, STEPS = 192, 12, 80
 TEXTS_PER_STEP, TOKENS = 4, 64

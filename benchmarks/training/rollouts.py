@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 
 from benchmarks.training.questions import questions
-from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.devices import Request
-from dflash_forge.runtime.greedy import record_trace
-from dflash_forge.runtime.target import NORMED, loaded_target
-from dflash_forge.runtime.target_files import TargetFiles, place
-from dflash_forge.runtime.trace import TraceInfo, trace_output
+from dflash_forge.measure.greedy import record_trace
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.trace import TraceInfo, trace_output
+from dflash_forge.targets.chat import Chat
+from dflash_forge.targets.devices import Request
 from dflash_forge.targets.load import load_target
+from dflash_forge.targets.model import NORMED, loaded_target
+from dflash_forge.targets.target_files import TargetFiles, place
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COUNT = 768

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from dflash_forge.findings import Finding
+from dflash_forge.core.findings import Finding
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from dflash_forge.checkpoint.open import STANDARD_NAMES, open_checkpoint
 from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
-from dflash_forge.findings import Finding, ForgeError
-from dflash_forge.io import files, hub
-from dflash_forge.io.hub_errors import refusal
-from dflash_forge.progress import Progress, silent
+from dflash_forge.core import files, hub
+from dflash_forge.core.findings import Finding, ForgeError
+from dflash_forge.core.hub_errors import refusal
+from dflash_forge.core.progress import Progress, silent
 
 _WANTED = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", MASK_FILE)
 

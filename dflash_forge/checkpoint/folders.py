@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dflash_forge.checkpoint.rank_shards import RANK_SHARD
 from dflash_forge.checkpoint.shards import INDEX_SUFFIX
-from dflash_forge.findings import ForgeError, listed
+from dflash_forge.core.findings import ForgeError, listed
 
 # The names that engines look for, in the order that they prefer.
 STANDARD_NAMES = ("model.safetensors", "model.safetensors" + INDEX_SUFFIX)

@@ -18,8 +18,8 @@ from typing import Any
 
 from dflash_forge.checkpoint.gguf_names import zlab_name
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files, hub, limits
+from dflash_forge.core import files, hub, limits
+from dflash_forge.core.findings import ForgeError
 
 MAGIC = b"GGUF"
 MAX_KEYS = 10_000

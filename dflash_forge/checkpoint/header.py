@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from dflash_forge.checkpoint.table import Tensor
-from dflash_forge.findings import Finding, ForgeError
-from dflash_forge.io import files, jsontext, limits
+from dflash_forge.core import files, jsontext, limits
+from dflash_forge.core.findings import Finding, ForgeError
 
 DTYPE_BITS = {
     name: bits

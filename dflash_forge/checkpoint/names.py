@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from dflash_forge.checkpoint.table import MODELOPT_MODULE, Tensor
-from dflash_forge.findings import ForgeError
+from dflash_forge.core.findings import ForgeError
 
 _WRAPPERS = re.compile(r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIXES = re.compile(r"^(?:(?:module|model|draft_model|drafter|draft)\.)+")

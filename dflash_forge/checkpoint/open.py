@@ -21,8 +21,8 @@ from dflash_forge.checkpoint.names import by_normal_name
 from dflash_forge.checkpoint.rank_shards import RANK_SHARD, rank_shards_in, read_rank_shards
 from dflash_forge.checkpoint.shards import INDEX_SUFFIX, missing_shard, read_shards
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files, hub, jsontext, limits
+from dflash_forge.core import files, hub, jsontext, limits
+from dflash_forge.core.findings import ForgeError
 
 _DISTRIBUTED_SUFFIXES = (folders.DISTRIBUTED_INDEX, ".distcp")
 WEIGHT_SUFFIXES = (

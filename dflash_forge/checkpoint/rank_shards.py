@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from dflash_forge.checkpoint.header import DTYPE_BITS, Header, read_file_header
 from dflash_forge.checkpoint.table import Tensor
-from dflash_forge.findings import ForgeError
+from dflash_forge.core.findings import ForgeError
 
 if TYPE_CHECKING:
     from dflash_forge.checkpoint.values import Bytes

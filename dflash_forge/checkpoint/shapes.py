@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dflash_forge.checkpoint.linears import PARTS, Linear, find_linear
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.findings import ForgeError
+from dflash_forge.core.findings import ForgeError
 
 
 class Shapes:

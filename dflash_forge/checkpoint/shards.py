@@ -7,8 +7,8 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from dflash_forge.checkpoint.header import Header, too_many_tensors
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import limits
+from dflash_forge.core import limits
+from dflash_forge.core.findings import ForgeError
 
 INDEX_SUFFIX = ".index.json"
 

@@ -8,7 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dflash_forge.findings import Finding
+from dflash_forge.core.findings import Finding
 
 if TYPE_CHECKING:
     import numpy as np

@@ -9,9 +9,9 @@ from typing import Any
 from dflash_forge.checkpoint.folders import DISTRIBUTED_INDEX
 from dflash_forge.checkpoint.header import Header
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.findings import ForgeError, warning
-from dflash_forge.io import files, jsontext
-from dflash_forge.io.extra import require_packages
+from dflash_forge.core import files, jsontext
+from dflash_forge.core.extra import require_packages
+from dflash_forge.core.findings import ForgeError, warning
 
 MODELOPT_STATE = "modelopt_state.pth"
 

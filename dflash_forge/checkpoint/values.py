@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from dflash_forge.checkpoint.table import Tensor
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files
+from dflash_forge.core import files
+from dflash_forge.core.findings import ForgeError
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]

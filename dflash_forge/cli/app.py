@@ -11,7 +11,7 @@ import typer
 
 from dflash_forge import __version__
 from dflash_forge.cli.options import SingleValued
-from dflash_forge.findings import ForgeError
+from dflash_forge.core.findings import ForgeError
 
 COMMANDS = (
     "inspect",

@@ -18,7 +18,7 @@ from dflash_forge.commands.compare.report import CompareReport, Ranked, TargetCo
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from dflash_forge.acceptance.statistics import PairedDifference
+    from dflash_forge.measure.statistics import PairedDifference
 
 
 def command(

@@ -13,10 +13,10 @@ from dflash_forge.cli.output import console, print_command, print_findings, run,
 from dflash_forge.commands.infer_config.job import infer_config
 from dflash_forge.commands.infer_config.report import InferReport
 from dflash_forge.commands.new_config import what_is_assumed
-from dflash_forge.infer.overrides import parse_assignments
-from dflash_forge.io.advice import NextSteps
-from dflash_forge.io.jsontext import dump_json
-from dflash_forge.variants.registry import variant_named
+from dflash_forge.core.advice import NextSteps
+from dflash_forge.core.jsontext import dump_json
+from dflash_forge.drafters.infer.overrides import parse_assignments
+from dflash_forge.drafters.registry import variant_named
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -22,8 +22,8 @@ from dflash_forge.cli.output import (
 )
 from dflash_forge.commands.inspect.job import inspect
 from dflash_forge.commands.inspect.report import InspectReport, Scan, TargetDrafters, TensorScan
-from dflash_forge.redaction import without_secrets
-from dflash_forge.variants.registry import variant_named
+from dflash_forge.core.redaction import without_secrets
+from dflash_forge.drafters.registry import variant_named
 
 if TYPE_CHECKING:
     from rich.console import Console

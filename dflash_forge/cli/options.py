@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from dflash_forge.redaction import without_secrets
+from dflash_forge.core.redaction import without_secrets
 
 TARGET_HELP = "The model that the drafter serves: a hub id, a folder or a config.json."
 

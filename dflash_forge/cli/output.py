@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import typer
 
 from dflash_forge.commands.report import Report
-from dflash_forge.findings import Finding, ForgeError, error
-from dflash_forge.io.jsontext import dump_json
-from dflash_forge.io.writing import exit_on_termination
-from dflash_forge.redaction import without_secrets
+from dflash_forge.core.findings import Finding, ForgeError, error
+from dflash_forge.core.jsontext import dump_json
+from dflash_forge.core.redaction import without_secrets
+from dflash_forge.core.writing import exit_on_termination
 
 # Rich is imported only when something is drawn, so --json starts faster.
 if TYPE_CHECKING:

@@ -23,9 +23,9 @@ from dflash_forge.commands.probe.against import Against
 from dflash_forge.commands.probe.job import DEFAULT_TIMEOUT, probe
 from dflash_forge.commands.probe.report import ProbeReport
 from dflash_forge.commands.text_source import NEW_TOKENS
+from dflash_forge.engines.client.client import KEY_VARIABLE
+from dflash_forge.engines.client.measure import Sample
 from dflash_forge.engines.registry import SERVERS
-from dflash_forge.server.client import KEY_VARIABLE
-from dflash_forge.server.measure import Sample
 
 if TYPE_CHECKING:
     from rich.console import Console

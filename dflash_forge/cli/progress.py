@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from dflash_forge.cli.output import console, plain, styled
-from dflash_forge.progress import Countdown, Notice, Progress
+from dflash_forge.core.progress import Countdown, Notice, Progress
 
 _ESTIMATE_FROM_SECONDS = 300  # the past that a speed is averaged over
 

@@ -24,8 +24,8 @@ from dflash_forge.cli.report_file import ReportOption, with_markdown
 from dflash_forge.commands.recover.job import NEW_TOKENS, recover
 from dflash_forge.commands.recover.report import RecoverReport
 from dflash_forge.commands.recover.tap_chart import print_tap_chart
-from dflash_forge.io.advice import NextSteps, shell_path
-from dflash_forge.io.jsontext import dump_json
+from dflash_forge.core.advice import NextSteps, shell_path
+from dflash_forge.core.jsontext import dump_json
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -12,9 +12,9 @@ from dflash_forge.commands.markdown import markdown_report
 from dflash_forge.commands.replaceable import MARKDOWN_REPORT
 from dflash_forge.commands.report import Report
 from dflash_forge.commands.tune.chart import CHART
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files
-from dflash_forge.io.writing import Output
+from dflash_forge.core import files
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.writing import Output
 
 R = TypeVar("R", bound=Report)
 

@@ -11,7 +11,7 @@ from dflash_forge.cli.jobs import bind
 from dflash_forge.cli.output import print_command, print_findings, run
 from dflash_forge.commands.trace.job import trace
 from dflash_forge.commands.trace.report import TraceReport
-from dflash_forge.io.resumable import in_bytes
+from dflash_forge.core.resumable import in_bytes
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -14,7 +14,7 @@ from dflash_forge.commands.tune.chart import chart_svg
 from dflash_forge.commands.tune.job import USUAL_CONTEXT, tune
 from dflash_forge.commands.tune.memory import Memory
 from dflash_forge.commands.tune.report import Count, TuneReport
-from dflash_forge.io.resumable import in_bytes
+from dflash_forge.core.resumable import in_bytes
 
 if TYPE_CHECKING:
     from rich.console import Console

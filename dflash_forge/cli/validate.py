@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dflash_forge.checks.engine_view import EngineView, Setting
 from dflash_forge.cli import options
 from dflash_forge.cli.jobs import bind
 from dflash_forge.cli.output import print_command, print_findings, run, show_value, styled, table
 from dflash_forge.commands.validate.job import validate
 from dflash_forge.commands.validate.report import ValidateReport
 from dflash_forge.engines.registry import SERVING
+from dflash_forge.rules.engine_view import EngineView, Setting
 
 if TYPE_CHECKING:
     from rich.console import Console

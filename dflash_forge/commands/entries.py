@@ -18,12 +18,12 @@ from dflash_forge.commands.inputs import (
 )
 from dflash_forge.commands.runnable import Runnable, is_config, runnable
 from dflash_forge.commands.running import open_local
-from dflash_forge.findings import Finding, ForgeError, info
-from dflash_forge.io import files
-from dflash_forge.progress import Progress
+from dflash_forge.core import files
+from dflash_forge.core.findings import Finding, ForgeError, info
+from dflash_forge.core.progress import Progress
+from dflash_forge.drafters.prepared import prepare
+from dflash_forge.drafters.registry import dissect, variant_named
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.variants.prepared import prepare
-from dflash_forge.variants.registry import dissect, variant_named
 
 OWN_HEAD = "mtp"  # as an argument; a file of that name is ./mtp
 # Of the findings on a config, those that matter even for an entry that is only compared with.

@@ -20,15 +20,15 @@ from dflash_forge.config.field import NESTED
 from dflash_forge.config.model import ResolvedConfig, StatedConfig
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.config.zlab import write_zlab
-from dflash_forge.findings import Finding, ForgeError, warning
-from dflash_forge.io import files, hub, jsontext, limits
-from dflash_forge.io.advice import RECOVERED_NAME, NextSteps
+from dflash_forge.core import files, hub, jsontext, limits
+from dflash_forge.core.advice import RECOVERED_NAME, NextSteps
+from dflash_forge.core.findings import Finding, ForgeError, warning
+from dflash_forge.drafters.registry import TABLE
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
-from dflash_forge.variants.registry import TABLE
 
 if TYPE_CHECKING:
-    from dflash_forge.checks.inputs import CheckInputs
+    from dflash_forge.rules.inputs import CheckInputs
 
 CONFIG_NAME = "config.json"
 _BESIDE_A_TARGETS = "drafter_config.json"
@@ -54,7 +54,7 @@ class ConfigFile:
     def examined(
         self, anatomy: Anatomy | None = None, target: TargetFacts | None = None
     ) -> CheckInputs:
-        from dflash_forge.checks.inputs import examine  # infer-config needs no rule and no engine
+        from dflash_forge.rules.inputs import examine  # infer-config needs no rule and no engine
 
         inputs = examine(
             self.raw, self.origin, anatomy=anatomy, target=target, from_gguf=self.from_gguf

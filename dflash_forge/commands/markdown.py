@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import quote
 
 from dflash_forge import __version__
-from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
-from dflash_forge.redaction import for_a_page
+from dflash_forge.core.redaction import for_a_page
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 
 _MOST_ROWS = 12
 _MOST_FINDINGS = 12

@@ -20,16 +20,16 @@ from dflash_forge.config.bounds import value_faults
 from dflash_forge.config.model import StatedConfig
 from dflash_forge.config.provenance import NOTE_KEY, Note, Sourced, note_if_readable
 from dflash_forge.config.zlab import write_zlab
-from dflash_forge.findings import Finding, ForgeError, warning
-from dflash_forge.infer.fields import infer_fields
-from dflash_forge.io import files
-from dflash_forge.io.advice import NextSteps, shell_path
-from dflash_forge.io.writing import Output
-from dflash_forge.references.matching import matching
+from dflash_forge.core import files
+from dflash_forge.core.advice import NextSteps, shell_path
+from dflash_forge.core.findings import Finding, ForgeError, warning
+from dflash_forge.core.typed_json import jsonable
+from dflash_forge.core.writing import Output
+from dflash_forge.drafters.infer.fields import infer_fields
+from dflash_forge.drafters.references.matching import matching
+from dflash_forge.drafters.registry import dissect
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.names import public_name
-from dflash_forge.typed_json import jsonable
-from dflash_forge.variants.registry import dissect
 
 _REMOTE_MODULE = "dflash"
 _EXPORT_RENAMES = "`dflash-forge export` writes a folder with the usual names."

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.linears import FLOAT_DTYPES
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
-from dflash_forge.findings import Finding, ForgeError, info
-from dflash_forge.progress import Progress, silent
+from dflash_forge.core.findings import Finding, ForgeError, info
+from dflash_forge.core.progress import Progress, silent
 from dflash_forge.targets.facts import TargetFacts
 
 if TYPE_CHECKING:

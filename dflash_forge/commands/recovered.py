@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.inputs import CONFIG_NAME, ConfigFile, require_config
 from dflash_forge.config.compare import comparable, same
-from dflash_forge.findings import Finding, ForgeError, listed, warning
-from dflash_forge.io import files
-from dflash_forge.io.advice import RECOVERED_NAME, forge_command, shell_path
-from dflash_forge.redaction import without_secrets
-from dflash_forge.variants.registry import FIELDS
+from dflash_forge.core import files
+from dflash_forge.core.advice import RECOVERED_NAME, forge_command, shell_path
+from dflash_forge.core.findings import Finding, ForgeError, listed, warning
+from dflash_forge.core.redaction import without_secrets
+from dflash_forge.drafters.registry import FIELDS
 
 
 def unused_recovered(

@@ -8,10 +8,10 @@ from pathlib import Path
 from dflash_forge.checkpoint.folders import PICKLE_SUFFIXES
 from dflash_forge.checkpoint.open import STANDARD_NAMES, WEIGHT_SUFFIXES, open_checkpoint
 from dflash_forge.commands.inputs import CONFIG_NAME, config_in, has_drafter_keys
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files, jsontext
-from dflash_forge.io.writing import FileKind
-from dflash_forge.variants.registry import dissect
+from dflash_forge.core import files, jsontext
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.writing import FileKind
+from dflash_forge.drafters.registry import dissect
 
 
 def _is_drafter(path: Path) -> bool:

@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from dflash_forge.acceptance.breakdown import Replayed
 from dflash_forge.commands.runnable import Runnable
 from dflash_forge.commands.tracing import Tracer
-from dflash_forge.findings import Finding
-from dflash_forge.io.writing import Output
-from dflash_forge.layers.cpu_products import lay_out_for_blocks
-from dflash_forge.layers.widening import widened_products
-from dflash_forge.progress import silent
-from dflash_forge.runtime.finite import FiniteCheck
-from dflash_forge.runtime.measure import shared_tables
-from dflash_forge.runtime.replay import replay
-from dflash_forge.runtime.target import NORMED, layers_for
-from dflash_forge.runtime.threads import spare_threads
-from dflash_forge.runtime.tree import replay_trees
-from dflash_forge.runtime.weights import check_drafter, load_drafter
-from dflash_forge.variants.dflash.model import Drafter
+from dflash_forge.core.findings import Finding
+from dflash_forge.core.progress import silent
+from dflash_forge.core.writing import Output
+from dflash_forge.drafters.dflash.model import Drafter
+from dflash_forge.drafters.layers.cpu_products import lay_out_for_blocks
+from dflash_forge.drafters.layers.widening import widened_products
+from dflash_forge.drafters.loader import check_drafter, load_drafter
+from dflash_forge.measure.breakdown import Replayed
+from dflash_forge.measure.finite import FiniteCheck
+from dflash_forge.measure.live import shared_tables
+from dflash_forge.measure.replay import replay
+from dflash_forge.measure.tree import replay_trees
+from dflash_forge.targets.model import NORMED, layers_for
+from dflash_forge.targets.threads import spare_threads
 
 
 class Replayer:

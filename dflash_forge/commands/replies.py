@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.acceptance.rollouts import Rollout
 from dflash_forge.commands.text_source import TextSource
-from dflash_forge.findings import Finding, ForgeError, info, warning
-from dflash_forge.progress import Progress
-from dflash_forge.runtime.chat import Chat
-from dflash_forge.server.measure import ProbeSettings
-from dflash_forge.server.replies import Served
+from dflash_forge.core.findings import Finding, ForgeError, info, warning
+from dflash_forge.core.progress import Progress
+from dflash_forge.engines.client.measure import ProbeSettings
+from dflash_forge.engines.client.replies import Served
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.rollouts import Rollout
+from dflash_forge.targets.chat import Chat
 
 
 def known_texts(source: TextSource, chat: Chat) -> list[Rollout]:

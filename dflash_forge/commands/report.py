@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from dflash_forge.findings import Finding, has_error
-from dflash_forge.redaction import without_secrets
-from dflash_forge.typed_json import JsonObject
+from dflash_forge.core.findings import Finding, has_error
+from dflash_forge.core.redaction import without_secrets
+from dflash_forge.core.typed_json import JsonObject
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,16 @@ from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
 from dflash_forge.checkpoint.folders import holds_weights
 from dflash_forge.checkpoint.open import WEIGHT_SUFFIXES
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.checks.rules import diagnose
 from dflash_forge.commands.inputs import ConfigFile, defaults_used
 from dflash_forge.commands.new_config import inferred_config
 from dflash_forge.config.model import FULL, SLIDING, ResolvedConfig
 from dflash_forge.config.provenance import read_note
-from dflash_forge.findings import Finding, ForgeError, info
-from dflash_forge.infer.fit import require_fit
-from dflash_forge.io import files, hub
+from dflash_forge.core import files, hub
+from dflash_forge.core.findings import Finding, ForgeError, info
+from dflash_forge.drafters.infer.fit import require_fit
+from dflash_forge.drafters.registry import TABLE, dissect, variant_named
+from dflash_forge.rules.rules import diagnose
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.variants.registry import TABLE, dissect, variant_named
 
 LARGEST_BLOCK = 256
 

@@ -10,9 +10,9 @@ from importlib import import_module
 from dflash_forge import __version__
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.io import files
-from dflash_forge.progress import Progress
-from dflash_forge.variants.registry import dissect
+from dflash_forge.core import files
+from dflash_forge.core.progress import Progress
+from dflash_forge.drafters.registry import dissect
 
 
 def open_local(source: files.PathLike, progress: Progress) -> Checkpoint:

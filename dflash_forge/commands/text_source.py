@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from dflash_forge.acceptance.conversations import Reply, conversations_from
-from dflash_forge.acceptance.prompts import Prompt, prompts_from
-from dflash_forge.acceptance.sampling import GREEDY, Sampling
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files
-from dflash_forge.server.replies import Replier
+from dflash_forge.core import files
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.sampling import GREEDY, Sampling
+from dflash_forge.engines.client.replies import Replier
+from dflash_forge.measure.conversations import Reply, conversations_from
+from dflash_forge.measure.prompts import Prompt, prompts_from
 
 NEW_TOKENS = 48
 MOST_NEW_TOKENS = 131_072

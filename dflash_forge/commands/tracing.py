@@ -9,23 +9,23 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from dflash_forge.acceptance.estimate import Estimate
-from dflash_forge.acceptance.rollouts import Authorship, Rollout
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.replies import ServerTexts, known_texts
 from dflash_forge.commands.text_source import TextSource
-from dflash_forge.findings import Finding, ForgeError, info
-from dflash_forge.io.writing import Output, exit_on_termination
-from dflash_forge.progress import Progress, announce
-from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.devices import Placement, Request
-from dflash_forge.runtime.greedy import Choosing
-from dflash_forge.runtime.recording import Layout, Recording, recording
-from dflash_forge.runtime.stream_plan import TargetSize
-from dflash_forge.runtime.target_files import TargetFiles, place
-from dflash_forge.runtime.target_run import TargetRun
-from dflash_forge.runtime.trace import Trace, TraceInfo, open_trace, trace_output
-from dflash_forge.runtime.written import TakeTexts
+from dflash_forge.core.findings import Finding, ForgeError, info
+from dflash_forge.core.progress import Progress, announce
+from dflash_forge.core.writing import Output, exit_on_termination
+from dflash_forge.measure.estimate import Estimate
+from dflash_forge.measure.greedy import Choosing
+from dflash_forge.measure.recording import Layout, Recording, recording
+from dflash_forge.measure.rollouts import Authorship, Rollout
+from dflash_forge.measure.target_run import TargetRun
+from dflash_forge.measure.trace import Trace, TraceInfo, open_trace, trace_output
+from dflash_forge.measure.written import TakeTexts
+from dflash_forge.targets.chat import Chat
+from dflash_forge.targets.devices import Placement, Request
+from dflash_forge.targets.stream_plan import TargetSize
+from dflash_forge.targets.target_files import TargetFiles, place
 
 
 class Tracer:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from dflash_forge.config.model import ResolvedConfig, StatedConfig
-from dflash_forge.typed_json import jsonable
+from dflash_forge.core.typed_json import jsonable
 
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 _REDUNDANT_WITH = {"draft_vocab_size": "vocab_size", "target_hidden_size": "hidden_size"}

@@ -8,9 +8,9 @@ from typing import Any
 from dflash_forge.checkpoint.gguf_names import FORK_ARCHITECTURE, is_fork_layout
 from dflash_forge.config.model import FULL, SLIDING, FieldTable, StatedConfig
 from dflash_forge.config.provenance import NOTE_KEY
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import limits
-from dflash_forge.io.jsontext import parse_json
+from dflash_forge.core import limits
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.jsontext import parse_json
 
 ARCHITECTURE = "dflash"
 _NOTE = f"{NOTE_KEY}.note"

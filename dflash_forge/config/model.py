@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from dflash_forge.config.field import Field, VariantKeys
 from dflash_forge.config.fields import CommonFields
-from dflash_forge.findings import ForgeError
+from dflash_forge.core.findings import ForgeError
 
 SLIDING = "sliding_attention"
 FULL = "full_attention"

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dflash_forge.config.values import COUNT
-from dflash_forge.findings import ForgeError, too_new
-from dflash_forge.typed_json import OPTIONAL, JsonObject
+from dflash_forge.core.findings import ForgeError, too_new
+from dflash_forge.core.typed_json import OPTIONAL, JsonObject
 
 Source = Literal["shape", "target", "reference", "assumed", "measured", "user", "trainer"]
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import limits
+from dflash_forge.core import limits
+from dflash_forge.core.findings import ForgeError
 
 # The names in transformers' ACT2FN, and one that only SGLang has.
 ACTIVATIONS = (

@@ -9,8 +9,8 @@ from dflash_forge.config.field import NESTED
 from dflash_forge.config.model import SLIDING, FieldTable, StatedConfig
 from dflash_forge.config.rope import ROPE_KEYS, Rope, read_rope, rope_parameters
 from dflash_forge.config.values import FLAG, IDS, OBJECT
-from dflash_forge.io import limits
-from dflash_forge.typed_json import jsonable
+from dflash_forge.core import limits
+from dflash_forge.core.typed_json import jsonable
 
 _VLLM_TAPS = "eagle_aux_hidden_state_layer_ids"
 _SPECULATORS_ONLY = ("speculators_config", "speculators_version", "transformer_layer_config")

@@ -8,8 +8,8 @@ from enum import Enum
 from typing import Any
 
 from dflash_forge.config.model import FULL, SLIDING, causal_layers
-from dflash_forge.variants.dflash2 import DFLASH2_KEYS
-from dflash_forge.variants.registry import variant_named
+from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
+from dflash_forge.drafters.registry import variant_named
 
 Config = dict[str, Any]
 

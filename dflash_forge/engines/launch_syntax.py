@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from dflash_forge.core.findings import Finding, error
 from dflash_forge.engines.setup import Flags
-from dflash_forge.findings import Finding, error
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 
 from dflash_forge.checkpoint.open import STANDARD_NAMES
+from dflash_forge.core.findings import listed
 from dflash_forge.engines.faults import Effect, KnownFault
 from dflash_forge.engines.setup import Setup
-from dflash_forge.findings import listed
 
 _SINGLE, _INDEX = STANDARD_NAMES
 _EXPORT = "`dflash-forge export` writes a folder that it loads."

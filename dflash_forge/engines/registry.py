@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
+from dflash_forge.core.findings import ForgeError
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.faults import KnownFault, version_numbers
 from dflash_forge.engines.setup import Setup
-from dflash_forge.findings import ForgeError
 
-_FOLDERS = sorted(path.parent.name for path in Path(__file__).parent.glob("*/__init__.py"))
+_FOLDERS = sorted(path.parent.name for path in Path(__file__).parent.glob("*/serving.py"))
 ENGINES: list[Engine] = [import_module(f"{__package__}.{name}").ENGINE for name in _FOLDERS]
 ENGINES.sort(key=lambda engine: engine.order)
 SERVING = {engine.name: engine.serving for engine in ENGINES}

@@ -10,9 +10,9 @@ from typing import Literal
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.config.model import ResolvedConfig
+from dflash_forge.core.findings import Finding, error, warning
 from dflash_forge.engines.server import Server
 from dflash_forge.engines.setup import Flags
-from dflash_forge.findings import Finding, error, warning
 
 
 @dataclass(frozen=True)

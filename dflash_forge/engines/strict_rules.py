@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from dflash_forge.config.model import FULL, SLIDING
+from dflash_forge.core.findings import listed
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
 from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.setup import Setup
-from dflash_forge.findings import listed
 
 
 def require_key(effective: EffectiveConfig, path: str, code: str) -> Any:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge.config.values import FLAG, NUMBER, OBJECT, TEXT
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files
+from dflash_forge.core import files
+from dflash_forge.core.findings import ForgeError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import hub, limits
+from dflash_forge.core import hub, limits
+from dflash_forge.core.findings import ForgeError
 from dflash_forge.targets.bundled import bundled_targets
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.folder import Folder

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from dflash_forge.io.resources import bundled_records
+from dflash_forge.core.resources import bundled_records
 from dflash_forge.targets.cache import CacheShape
 from dflash_forge.targets.facts import TargetFacts, TokenFacts
 

@@ -9,7 +9,7 @@ from dflash_forge.config.dialects import dialect_of
 from dflash_forge.config.field import NESTED
 from dflash_forge.config.rope import read_rope
 from dflash_forge.config.values import COUNT, IDS, NUMBER, TEXT, TEXTS, TOKEN_IDS, Kind
-from dflash_forge.findings import ForgeError
+from dflash_forge.core.findings import ForgeError
 from dflash_forge.targets.cache import read_cache_shape
 from dflash_forge.targets.facts import TargetFacts
 

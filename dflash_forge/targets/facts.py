@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from dflash_forge.findings import Finding
+from dflash_forge.core.findings import Finding
 from dflash_forge.targets.adapter import Adapter
 from dflash_forge.targets.cache import CacheShape
 from dflash_forge.targets.head import HeadForm

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from dflash_forge.io import files, hub, jsontext, limits
+from dflash_forge.core import files, hub, jsontext, limits
 
 CONFIG = "config.json"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.values import COUNT, FLAG, IDS, NUMBER, TEXT, Kind
-from dflash_forge.findings import ForgeError
+from dflash_forge.core.findings import ForgeError
 
 _DEEPEST = 4096  # layers; a damaged count must not be turned into a list
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from dflash_forge.checkpoint.gguf import MAGIC, read_gguf_part, read_hub_gguf_part
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.findings import ForgeError, listed
-from dflash_forge.io import files, hub
+from dflash_forge.core import files, hub
+from dflash_forge.core.findings import ForgeError, listed
 from dflash_forge.targets.gguf import TOKEN_TYPES, TOKENS
 
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint.open import STANDARD_NAMES
-from dflash_forge.findings import Finding, ForgeError, info
-from dflash_forge.io import files, hub, jsontext
+from dflash_forge.core import files, hub, jsontext
+from dflash_forge.core.findings import Finding, ForgeError, info
 from dflash_forge.targets.adapter import ADAPTER_CONFIG, base_not_found, read_adapter
 from dflash_forge.targets.bundled import bundled_target, bundled_targets
 from dflash_forge.targets.config import config_digest, read_target_config

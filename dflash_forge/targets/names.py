@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from dflash_forge.io import hub
+from dflash_forge.core import hub
 from dflash_forge.targets.facts import TargetFacts
 
 _QUANTIZED = re.compile(

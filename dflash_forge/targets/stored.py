@@ -11,8 +11,8 @@ from typing import Any
 from dflash_forge.checkpoint.download import cached_folder
 from dflash_forge.checkpoint.open import STANDARD_NAMES, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files, hub
+from dflash_forge.core import files, hub
+from dflash_forge.core.findings import ForgeError
 from dflash_forge.targets.adapter import ADAPTER_WEIGHTS
 from dflash_forge.targets.base_model import cannot_run
 from dflash_forge.targets.facts import TargetFacts

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from dflash_forge.findings import ForgeError, warning
-from dflash_forge.io import files, jsontext
+from dflash_forge.core import files, jsontext
+from dflash_forge.core.findings import ForgeError, warning
 from dflash_forge.targets.bundled import bundled_target
 from dflash_forge.targets.config import token_ids
 from dflash_forge.targets.facts import TargetFacts, TokenFacts

@@ -3,8 +3,8 @@ from itertools import chain
 
 import pytest
 
-from dflash_forge.acceptance.statistics import Acceptance, paired_difference
-from dflash_forge.acceptance.verdict import judge
+from dflash_forge.measure.statistics import Acceptance, paired_difference
+from dflash_forge.measure.verdict import judge
 
 
 def simulated(rate, steps, drafts=15, seed=0):

@@ -1,8 +1,8 @@
 import pytest
 
 from dflash_forge import ForgeError
-from dflash_forge.acceptance.prompts import Prompt, prompts_from, read_prompts
-from dflash_forge.io import limits
+from dflash_forge.core import limits
+from dflash_forge.measure.prompts import Prompt, prompts_from, read_prompts
 
 BOTH = [Prompt.from_text("Add 2, 3"), Prompt.from_text("Café?")]
 CHAT = (

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from dflash_forge.acceptance.speed import Turn, speedup
+from dflash_forge.measure.speed import Turn, speedup
 
 
 def turns(count, noise, seed=0, spells=0.0):

@@ -10,8 +10,8 @@ from dflash_forge.checkpoint.gguf import read_gguf
 from dflash_forge.checkpoint.gguf_names import gguf_name, zlab_name
 from dflash_forge.checkpoint.values import read_values
 from dflash_forge.config.gguf import read_gguf_spec
-from dflash_forge.findings import ForgeError
-from dflash_forge.variants.registry import TABLE
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.drafters.registry import TABLE
 from tests.support.export import write_gguf
 from tests.support.fuzzing import CASES, mutated_bytes
 

@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from dflash_forge import ForgeError, infer_config
 from dflash_forge.checkpoint.download import local_checkpoint, local_copy
-from dflash_forge.io import hub as hub_module
+from dflash_forge.core import hub as hub_module
 from dflash_forge.targets import load
 from dflash_forge.targets.load import load_target
 from tests.support.checkpoints import drafter_shapes, write_shards, write_sparse, write_target

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from dflash_forge import inspect
-from dflash_forge.io import limits
+from dflash_forge.core import limits
 from tests.support.checkpoints import (
     drafter_shapes,
     header_of,

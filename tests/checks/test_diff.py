@@ -8,7 +8,7 @@ from dflash_forge.commands.diff.job import diff
 from dflash_forge.config.dialects import read_spec
 from dflash_forge.config.speculators import write_speculators
 from dflash_forge.config.zlab import write_zlab
-from dflash_forge.variants.registry import TABLE
+from dflash_forge.drafters.registry import TABLE
 from tests.support.checkpoints import drafter_shapes, write_random, write_sparse, write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.validate import (

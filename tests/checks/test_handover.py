@@ -11,8 +11,8 @@ from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.new_config import build_config
 from dflash_forge.config.dialects import read_spec
 from dflash_forge.config.provenance import Sourced
+from dflash_forge.drafters.registry import TABLE
 from dflash_forge.targets.load import load_target
-from dflash_forge.variants.registry import TABLE
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse, write_target
 from tests.support.cli import forge, refusal
 from tests.support.validate import (

@@ -7,7 +7,7 @@ from dflash_forge.commands.diff.job import diff
 from dflash_forge.commands.validate.job import validate
 from dflash_forge.config.dialects import read_spec
 from dflash_forge.config.gguf import write_gguf_spec
-from dflash_forge.variants.registry import TABLE
+from dflash_forge.drafters.registry import TABLE
 from tests.support import export
 from tests.support.checkpoints import drafter_shapes, write_random, write_target
 from tests.support.cli import refusal

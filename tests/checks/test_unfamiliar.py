@@ -8,8 +8,8 @@ from dflash_forge import diff, export, infer_config, inspect, validate
 from dflash_forge.checkpoint.gguf_names import gguf_name
 from dflash_forge.config.dialects import read_spec
 from dflash_forge.config.speculators import write_speculators
+from dflash_forge.drafters.registry import TABLE, variant_named
 from dflash_forge.engines.registry import ENGINES
-from dflash_forge.variants.registry import TABLE, variant_named
 from tests.support.checkpoints import drafter_shapes, write_random, write_sparse, write_target
 from tests.support.cli import refusal
 from tests.support.export import drafter_config, write_gguf

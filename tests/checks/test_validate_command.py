@@ -4,19 +4,19 @@ from copy import deepcopy
 
 import pytest
 
-from dflash_forge.checks.engine_view import view_of
-from dflash_forge.checks.inputs import examine
-from dflash_forge.checks.rules import diagnose
-from dflash_forge.checks.typed import _PLACES
 from dflash_forge.commands.diff.described import describe_config
 from dflash_forge.commands.diff.fields import compare_fields
 from dflash_forge.commands.validate.job import validate
 from dflash_forge.config.dialects import read_spec
 from dflash_forge.config.speculators import write_speculators
+from dflash_forge.core.jsontext import dump_json
+from dflash_forge.drafters.registry import TABLE
 from dflash_forge.engines.registry import ENGINES, parse_engine
-from dflash_forge.io.jsontext import dump_json
+from dflash_forge.rules.engine_view import view_of
+from dflash_forge.rules.inputs import examine
+from dflash_forge.rules.rules import diagnose
+from dflash_forge.rules.typed import _PLACES
 from dflash_forge.targets.bundled import bundled_target
-from dflash_forge.variants.registry import TABLE
 from tests.support.checkpoints import write_sparse, write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.fuzzing import CASES

@@ -10,7 +10,7 @@ import pytest
 import typer
 
 from dflash_forge.cli.app import COMMANDS, build_app
-from dflash_forge.io.advice import NextSteps
+from dflash_forge.core.advice import NextSteps
 from tests.support.messages import HOLE, PACKAGE, all_messages, built_commands, messages_of
 
 ROOT = Path(__file__).parents[2]

@@ -63,7 +63,7 @@ def test_header_commands_import_nothing_heavy(qwen36_weights, arguments):
     assert "typer" in imported
     assert not imported.intersection(HEAVY)
     if arguments[0] == "infer-config":
-        assert not imported & {"dflash_forge.engines", "dflash_forge.checks", "fastjsonschema"}
+        assert not imported & {"dflash_forge.engines", "dflash_forge.rules", "fastjsonschema"}
 
 
 def test_inspect_reports_and_folds(qwen36_weights):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer
 
-from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 from tests.support.cli import forge
 from tests.support.targets import (
     fitted_drafter,

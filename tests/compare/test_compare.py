@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from dflash_forge import compare
-from dflash_forge.acceptance.breakdown import Replayed, by_depth
 from dflash_forge.commands.compare import ranking
+from dflash_forge.measure.breakdown import Replayed, by_depth
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.models import DFLASH2, random_drafter
 from tests.support.stepwise import add_mtp_head, write_eagle3

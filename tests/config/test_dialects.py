@@ -7,8 +7,8 @@ from dflash_forge.config.dialects import read_spec, recorded_target
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.config.speculators import write_speculators
 from dflash_forge.config.zlab import write_zlab
-from dflash_forge.references.records import all_references, find_reference
-from dflash_forge.variants.registry import TABLE
+from dflash_forge.drafters.references.records import all_references, find_reference
+from dflash_forge.drafters.registry import TABLE
 from scripts.add_record import known_values
 
 TRUE = find_reference("z-lab/Qwen3.6-27B-DFlash").spec

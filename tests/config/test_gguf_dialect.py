@@ -2,8 +2,8 @@ import pytest
 
 from dflash_forge.config.gguf import read_gguf_spec, write_gguf_spec
 from dflash_forge.config.model import FULL, SLIDING
-from dflash_forge.findings import ForgeError
-from dflash_forge.variants.registry import TABLE
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.drafters.registry import TABLE
 
 
 def read(**keys):

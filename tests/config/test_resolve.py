@@ -12,8 +12,8 @@ from dflash_forge.commands.inputs import require_config
 from dflash_forge.commands.runnable import runnable
 from dflash_forge.config.compare import comparable, same
 from dflash_forge.config.resolve import resolve
+from dflash_forge.drafters.registry import FIELDS, TABLE, variant_named
 from dflash_forge.targets.load import load_target
-from dflash_forge.variants.registry import FIELDS, TABLE, variant_named
 from tests.support.checkpoints import drafter_shapes, reduced_vocabulary, write_sparse, write_target
 from tests.support.fixtures import BLOCK_DRAFTERS, DRAFTERS
 from tests.support.validate import GONE, changed, write_config

@@ -5,8 +5,8 @@ import pytest
 
 from dflash_forge.config.schema import SCHEMA_NAME, schema_problem
 from dflash_forge.config.zlab import write_zlab
-from dflash_forge.io.resources import data_folder
-from dflash_forge.references.records import all_references, find_reference
+from dflash_forge.core.resources import data_folder
+from dflash_forge.drafters.references.records import all_references, find_reference
 from scripts.build_schema import build_schema
 
 SCHEMA = json.loads((data_folder("schemas") / SCHEMA_NAME).read_text())

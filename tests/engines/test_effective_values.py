@@ -2,13 +2,13 @@
 
 import pytest
 
-from dflash_forge.checks.engine_view import view_of
-from dflash_forge.checks.inputs import examine
 from dflash_forge.config.dialects import read_spec
 from dflash_forge.config.speculators import write_speculators
+from dflash_forge.drafters.registry import TABLE
 from dflash_forge.engines.registry import ENGINES, parse_engine
+from dflash_forge.rules.engine_view import view_of
+from dflash_forge.rules.inputs import examine
 from dflash_forge.targets.bundled import bundled_target
-from dflash_forge.variants.registry import TABLE
 from tests.support.validate import ALL, FAULTS, GONE, MASK, TAPS, TARGET, TRUE, F, S, changed
 
 SPECULATORS = write_speculators(read_spec(TRUE, "true", TABLE), TARGET)

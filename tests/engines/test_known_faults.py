@@ -5,11 +5,11 @@ import json
 import pytest
 
 from dflash_forge import validate
-from dflash_forge.checks.engine_view import setup_of
-from dflash_forge.checks.inputs import examine
 from dflash_forge.engines.faults import version_numbers
 from dflash_forge.engines.registry import ENGINES, parse_engine
 from dflash_forge.engines.setup import Launch
+from dflash_forge.rules.engine_view import setup_of
+from dflash_forge.rules.inputs import examine
 from dflash_forge.targets.load import load_target
 from scripts.build_faults_page import PAGE, faults_page
 from tests.support.fixtures import DRAFTERS, TARGETS

@@ -13,9 +13,9 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from dflash_forge.commands.export import tensors
 from dflash_forge.commands.export.job import export as export_drafter
-from dflash_forge.findings import ForgeError
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.export import tensors
 from tests.support.checkpoints import drafter_shapes, write_shards
 from tests.support.cli import forge
 from tests.support.export import (

@@ -9,7 +9,7 @@ import pytest
 
 from dflash_forge import ForgeError
 from dflash_forge import export as export_drafter
-from dflash_forge.commands.export.folder import RECORD_NAME
+from dflash_forge.export.folder import RECORD_NAME
 from tests.support.checkpoints import drafter_shapes, write_shards
 from tests.support.export import drafter_config, write_drafter
 

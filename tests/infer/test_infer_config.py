@@ -7,10 +7,10 @@ import pytest
 from dflash_forge import infer_config
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.config.model import FULL, SLIDING
-from dflash_forge.infer.fields import infer_fields
-from dflash_forge.references.records import find_reference
+from dflash_forge.drafters.infer.fields import infer_fields
+from dflash_forge.drafters.references.records import find_reference
+from dflash_forge.drafters.registry import dissect
 from dflash_forge.targets.load import load_target
-from dflash_forge.variants.registry import dissect
 from tests.support.checkpoints import (
     QWEN36_27B,
     drafter_shapes,

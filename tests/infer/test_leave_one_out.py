@@ -5,7 +5,7 @@ from dflash.model import build_target_layer_ids
 
 from benchmarks.leave_one_out import markdown, trials
 from dflash_forge.config.taps import even_taps
-from dflash_forge.infer.taps import conventional_taps, usable
+from dflash_forge.drafters.infer.taps import conventional_taps, usable
 
 TRIALS = trials()
 

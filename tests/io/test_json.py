@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from dflash_forge import ForgeError
-from dflash_forge.io import limits
-from dflash_forge.io.jsontext import read_json_object
-from dflash_forge.io.writing import FileKind, Output
+from dflash_forge.core import limits
+from dflash_forge.core.jsontext import read_json_object
+from dflash_forge.core.writing import FileKind, Output
 
 VALUE = {"a": 1, "url": "http://x/#y, ]", "list": [1, 2], "name": "é"}
 TEXT = json.dumps(VALUE, indent=2, ensure_ascii=False)

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from dflash_forge import validate
+from dflash_forge.drafters.registry import FIELDS
 from dflash_forge.targets.load import load_target
-from dflash_forge.variants.registry import FIELDS
 from tests.oracles.engines import ORACLES
 from tests.oracles.refusals import describe, explains
 from tests.support.fixtures import BLOCK_DRAFTERS, DRAFTERS, TARGETS

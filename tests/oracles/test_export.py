@@ -16,8 +16,8 @@ from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.export.job import export
 from dflash_forge.commands.inputs import require_config
 from dflash_forge.config.gguf import read_gguf_spec
-from dflash_forge.runtime.weights import load_drafter
-from dflash_forge.variants.registry import TABLE
+from dflash_forge.drafters.loader import load_drafter
+from dflash_forge.drafters.registry import TABLE
 from tests.support.export import DFLASH2, MIXED, SLIDING, YARN, reduced_head, write_drafter
 
 pytestmark = pytest.mark.oracle

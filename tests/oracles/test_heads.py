@@ -9,8 +9,8 @@ from dflash_forge.commands.export.job import export
 from dflash_forge.commands.inputs import require_config
 from dflash_forge.commands.validate.job import validate
 from dflash_forge.config.zlab import write_zlab
+from dflash_forge.drafters.loader import load_drafter
 from dflash_forge.engines.registry import parse_engine
-from dflash_forge.runtime.weights import load_drafter
 from tests.oracles.test_export import in_speculators, target  # noqa: F401
 from tests.support.chained import NEW, PROMPTS, decoded, fitted, target_and_texts
 from tests.support.heads import write_with_head

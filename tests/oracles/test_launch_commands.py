@@ -7,9 +7,9 @@ from collections import defaultdict
 import pytest
 
 from dflash_forge import export
+from dflash_forge.drafters.references.records import find_reference
 from dflash_forge.engines.registry import parse_engine
 from dflash_forge.engines.vllm.extraction import launch_arguments
-from dflash_forge.references.records import find_reference
 from tests.support.checkpoints import shapes_of_reference, write_sparse
 from tests.support.fixtures import DRAFTERS, TARGETS
 from tests.support.validate import published_configs, write_config

@@ -1,12 +1,12 @@
 import json
 from collections import Counter
 
-from dflash_forge.acceptance.verdict import judge
 from dflash_forge.commands.probe.smoke_report import read_smoke_report
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.engines.client.counters import read_counters
+from dflash_forge.engines.client.figures import cautious_acceptance, figures_json
 from dflash_forge.engines.registry import SERVERS
-from dflash_forge.findings import ForgeError
-from dflash_forge.server.counters import read_counters
-from dflash_forge.server.figures import cautious_acceptance, figures_json
+from dflash_forge.measure.verdict import judge
 from tests.support.engine_servers import LlamaCpp, Sglang, Vllm
 from tests.support.fuzzing import CASES, mutated_bytes, mutated_values
 

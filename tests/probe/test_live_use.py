@@ -9,10 +9,10 @@ from functools import partial
 import pytest
 
 import dflash_forge
-from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
 from dflash_forge.commands.probe.against import compare
 from dflash_forge.commands.probe.stored import StoredPrompt, StoredRun
-from dflash_forge.server.measure import Sample
+from dflash_forge.engines.client.measure import Sample
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 from tests.probe.test_probe import CHAT, ENGINES, LENGTH, run
 from tests.support.cli import forge
 from tests.support.engine_servers import LlamaCpp, Sglang, Vllm
@@ -226,7 +226,7 @@ def test_a_server_that_dies_leaves_what_was_measured():
 
 
 def test_no_cut_of_the_metrics_page_gives_a_wrong_figure(monkeypatch):
-    monkeypatch.setattr("dflash_forge.server.measure.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("dflash_forge.engines.client.measure.SETTLE_SECONDS", 0)
     server = Vllm(width=2, accepted=(2, 2, 1, 2))
     outcomes = set()
 

@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
-from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
-from dflash_forge.acceptance.statistics import Acceptance
 from dflash_forge.commands.smoke import report as smoke_report
-from dflash_forge.server import client, measure
+from dflash_forge.engines.client import client, measure
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
+from dflash_forge.measure.statistics import Acceptance
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.engine_servers import LlamaCpp, Sglang, Vllm
 

@@ -4,10 +4,10 @@ import pytest
 
 from dflash_forge.commands.recover.fields import slots, sourced_fields
 from dflash_forge.commands.recover.peak import likeliest_taps
-from dflash_forge.commands.recover.search.candidate import Candidate
-from dflash_forge.commands.recover.search.confirm import Confirmation, Evidence, Trial
-from dflash_forge.commands.recover.search.margin import Margin
 from dflash_forge.commands.recover.tap_findings import taps_field
+from dflash_forge.search.candidate import Candidate
+from dflash_forge.search.confirm import Confirmation, Evidence, Trial
+from dflash_forge.search.margin import Margin
 from tests.support.recover import TRUTH, clear_peak
 
 BEST = Candidate(TRUTH.replace(mask_token_id=7, target_layer_ids=(3,)))

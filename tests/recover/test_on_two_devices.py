@@ -1,7 +1,7 @@
 import pytest
 
 from dflash_forge import recover
-from dflash_forge.runtime.devices import GIB
+from dflash_forge.targets.devices import GIB
 from tests.support.recover import TRUTH
 from tests.support.simulated_gpus import WrongDevice, simulated_gpus
 

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from benchmarks.training.fresh import pack_fc
 from benchmarks.training.questions import questions
 from dflash_forge import recover
-from dflash_forge.layers.decoder import Vocabulary
+from dflash_forge.drafters.layers.decoder import Vocabulary
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.models import DFLASH2, VOCABULARY, random_drafter
 from tests.support.targets import save_config, save_target

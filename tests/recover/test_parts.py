@@ -8,26 +8,26 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from benchmarks.training.questions import questions
-from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.acceptance.questions import built_in_questions
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.commands.recover.search import masks
-from dflash_forge.commands.recover.search import scorer as scoring
-from dflash_forge.commands.recover.search.candidate import Candidate
-from dflash_forge.commands.recover.search.clock import Clock
-from dflash_forge.commands.recover.search.margin import Losses, Margin, margin
-from dflash_forge.commands.recover.search.race import reads_the_target
-from dflash_forge.commands.recover.search.replays import Replays
-from dflash_forge.commands.recover.search.rivals import Rivals
-from dflash_forge.commands.recover.search.sample import MOST_PROMPTS, Effort, split
-from dflash_forge.commands.recover.search.tracing import text_to_trace
 from dflash_forge.commands.text_source import TextSource
-from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import open_trace
-from dflash_forge.runtime.weights import load_drafter
+from dflash_forge.drafters.loader import load_drafter
+from dflash_forge.drafters.variant import assumed
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.questions import built_in_questions
+from dflash_forge.measure.trace import open_trace
+from dflash_forge.search import masks
+from dflash_forge.search import scorer as scoring
+from dflash_forge.search.candidate import Candidate
+from dflash_forge.search.clock import Clock
+from dflash_forge.search.margin import Losses, Margin, margin
+from dflash_forge.search.race import reads_the_target
+from dflash_forge.search.replays import Replays
+from dflash_forge.search.rivals import Rivals
+from dflash_forge.search.sample import MOST_PROMPTS, Effort, split
+from dflash_forge.search.tracing import text_to_trace
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
-from dflash_forge.variants.variant import assumed
+from dflash_forge.targets.target_files import TargetFiles
 from tests.support.models import zlab_twin
 from tests.support.recover import ITS_TWIN, MASK, TRUTH
 

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file
 
 from dflash_forge.commands.recover.job import recover
-from dflash_forge.commands.recover.search import clock
-from dflash_forge.commands.recover.search.taps.bases import every_layer
 from dflash_forge.config.dialects import read_spec
 from dflash_forge.config.resolve import resolve
-from dflash_forge.runtime.trace import open_trace
-from dflash_forge.variants.registry import TABLE
+from dflash_forge.drafters.registry import TABLE
+from dflash_forge.measure.trace import open_trace
+from dflash_forge.search import clock
+from dflash_forge.search.taps.bases import every_layer
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.models import CHAINED, DFLASH2, random_drafter
 from tests.support.recover import (
@@ -134,7 +134,7 @@ def test_clear_peaks_are_held_against_drafter_passes(planted, monkeypatch, first
 
 @pytest.mark.parametrize("variant", [{}, DFLASH2], ids=["dflash", "dflash2"])
 def test_a_random_drafter_is_refused_after_a_real_trace(planted, tmp_path, monkeypatch, variant):
-    monkeypatch.setattr("dflash_forge.commands.recover.search.sample.USUAL_PROMPTS", 10)
+    monkeypatch.setattr("dflash_forge.search.sample.USUAL_PROMPTS", 10)
     folder = save_drafter(random_drafter(num_target_layers=DEPTH, **variant), tmp_path / "random")
     (folder / "config.json").unlink()
     saved = tmp_path / "trace.safetensors"

@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import save_file
 
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.commands.recover.search.taps.slots import read_slots
+from dflash_forge.search.taps.slots import read_slots
 from dflash_forge.targets.facts import TargetFacts
 from tests.support.models import DEPTH, HIDDEN, VOCABULARY, random_drafter
 

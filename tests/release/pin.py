@@ -16,7 +16,7 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 
 import dflash_forge as api
-from dflash_forge.runtime.trace import open_trace
+from dflash_forge.measure.trace import open_trace
 from tests.release import surface
 from tests.support import targets
 from tests.support.models import DEPTH, VOCABULARY

@@ -6,12 +6,12 @@ from itertools import chain
 import pytest
 import torch
 
-from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.layers.decoder import Vocabulary
-from dflash_forge.runtime.greedy import record_trace
-from dflash_forge.runtime.replay import replay
-from dflash_forge.runtime.sampling import Sampler, Sampling
-from dflash_forge.runtime.trace import TraceInfo, trace_output
+from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.measure.greedy import record_trace
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.replay import replay
+from dflash_forge.measure.sampler import Sampler, Sampling
+from dflash_forge.measure.trace import TraceInfo, trace_output
 from tests.support.chained import NEW, PROMPTS, decoded, fitted, target_and_texts
 from tests.support.models import CHAINED, random_drafter
 from tests.support.targets import plain_text

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from dflash_forge import compare, recover, smoke, tune
-from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.devices import GIB, WORKING_BYTES
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.targets.chat import Chat
+from dflash_forge.targets.devices import GIB, WORKING_BYTES
 from tests.support.formats import files_of
 from tests.support.models import CHAINED, DFLASH2, random_drafter
 from tests.support.real_gpu import REAL, exact_float32
@@ -89,7 +89,7 @@ def test_compare_in_half_precision(on_gpus, saved, dtype, temperature):
 
 @pytest.mark.parametrize("kind", ["dflash2", "rnn"])
 def test_tune_times_steps(on_gpus, saved, kind, monkeypatch):
-    monkeypatch.setattr("dflash_forge.runtime.step_timing.ROUNDS", 1)
+    monkeypatch.setattr("dflash_forge.measure.step_timing.ROUNDS", 1)
     options = {"time_here": True, "dtype": "bfloat16", **TEXT}
     report = on_gpus(tune, saved.kinds[kind], saved.target, **options)
     assert report.counts and all(count.step_seconds > 0 for count in report.counts)

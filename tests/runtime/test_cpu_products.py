@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from dflash_forge.layers.cpu_products import FEW_ROWS, lay_out_for_blocks
+from dflash_forge.drafters.layers.cpu_products import FEW_ROWS, lay_out_for_blocks
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -5,12 +5,12 @@ from itertools import cycle
 import pytest
 import torch
 
-from dflash_forge.layers.decoder import Vocabulary
-from dflash_forge.runtime.decode import Reply, Speculator
-from dflash_forge.runtime.greedy import generate
-from dflash_forge.runtime.sampling import Sampler, Sampling
-from dflash_forge.runtime.target import NORMED, Target
-from dflash_forge.variants.dflash.model import Drafter
+from dflash_forge.drafters.dflash.model import Drafter
+from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.measure.decode import Reply, Speculator
+from dflash_forge.measure.greedy import generate
+from dflash_forge.measure.sampler import Sampler, Sampling
+from dflash_forge.targets.model import NORMED, Target
 from tests.support.models import DFLASH2, VOCABULARY, random_drafter
 from tests.support.targets import FAMILIES, plain_text, random_target
 
@@ -86,7 +86,7 @@ def test_a_stop_token_inside_an_accepted_run_ends_the_reply(monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_batched_generation_is_plain_greedy_decoding(family, monkeypatch):
-    monkeypatch.setattr("dflash_forge.runtime.target.PREFILL_POSITIONS", 8)
+    monkeypatch.setattr("dflash_forge.targets.model.PREFILL_POSITIONS", 8)
     target, text = family_and_text(family)
     prompts = [[*PROMPT, 1, 2, 3, 4, 5, 6], [*PROMPT[:3], 8, 8, 8, 8], PROMPT, [*PROMPT, 4]]
     stop, expected = text[len(PROMPT) + 2], []

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from dflash_forge.findings import ForgeError
-from dflash_forge.runtime.devices import GIB, Request, out_of_memory_advice
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.targets.devices import GIB, Request, out_of_memory_advice
 
 
 @pytest.mark.parametrize("spelling", ["0,1", "0, 1", " 1 0 ", "0,1,1,", [1, 0]])

@@ -4,8 +4,8 @@ from transformers import DynamicCache
 from transformers.models.glm import modeling_glm
 from transformers.models.gpt_neox import modeling_gpt_neox
 
-from dflash_forge.findings import ForgeError
-from dflash_forge.layers.attention import Rope
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.drafters.layers.attention import Rope
 from tests.support.models import DFLASH2, HIDDEN, SPEC, VOCABULARY, random_drafter, zlab_twin
 
 MIXED = {"layer_types": ("sliding_attention", "full_attention"), "sliding_window": 4}

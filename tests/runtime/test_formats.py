@@ -12,13 +12,13 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from dflash_forge import ForgeError
 from dflash_forge.checkpoint.table import Tensor as Stored
-from dflash_forge.runtime.formats import weight
-from dflash_forge.runtime.formats.gguf_blocks import gguf_numbers
-from dflash_forge.runtime.formats.lazy import LazyWeight
-from dflash_forge.runtime.resident import load_model
-from dflash_forge.runtime.skeleton import slots
-from dflash_forge.runtime.target_files import TargetFiles
+from dflash_forge.targets.formats import weight
+from dflash_forge.targets.formats.gguf_blocks import gguf_numbers
+from dflash_forge.targets.formats.lazy import LazyWeight
 from dflash_forge.targets.load import load_target
+from dflash_forge.targets.resident import load_model
+from dflash_forge.targets.skeleton import slots
+from dflash_forge.targets.target_files import TargetFiles
 from tests.support.formats import FORMATS, TOKENS, files_of, logits_of, wide_target, worst_error
 from tests.support.simulated_gpus import simulated_gpus
 
@@ -228,7 +228,7 @@ def test_a_stray_tensor_is_reported_but_other_heads_and_towers_are_not(tmp_path)
 def test_a_refusal_comes_before_the_download_and_names_the_base(
     hub, tmp_path, monkeypatch, name, change, settings, words
 ):
-    monkeypatch.delattr("dflash_forge.runtime.target_files.local_copy")
+    monkeypatch.delattr("dflash_forge.targets.target_files.local_copy")
     folder = changed_copy(name, tmp_path / "repo", change or drop("nothing"), **settings)
     (folder / "README.md").write_text("---\nbase_model:\n- org/base\n---\n")
     hub.repos["org/packed", "main"] = folder

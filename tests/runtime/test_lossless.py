@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from dflash_forge.runtime import lossless
-from dflash_forge.runtime.lossless import LosslessCheck, PlainLogits
-from dflash_forge.runtime.target import Target
+from dflash_forge.measure import lossless
+from dflash_forge.measure.lossless import LosslessCheck, PlainLogits
+from dflash_forge.targets.model import Target
 from tests.support.models import VOCABULARY
 from tests.support.targets import plain_text, random_target
 

@@ -7,14 +7,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dflash_forge import smoke
-from dflash_forge.layers import attention
-from dflash_forge.layers.decoder import Vocabulary
-from dflash_forge.runtime.decode import Reply, Speculator
-from dflash_forge.runtime.devices import GIB
-from dflash_forge.runtime.resident import load_model
-from dflash_forge.runtime.sampling import Sampler, Sampling
-from dflash_forge.runtime.streamed import StreamedTarget
-from dflash_forge.runtime.target import NORMED, Target
+from dflash_forge.drafters.layers import attention
+from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.measure.decode import Reply, Speculator
+from dflash_forge.measure.sampler import Sampler, Sampling
+from dflash_forge.targets.devices import GIB
+from dflash_forge.targets.model import NORMED, Target
+from dflash_forge.targets.resident import load_model
+from dflash_forge.targets.streamed import StreamedTarget
 from tests.support.formats import FORMATS, TOKENS, files_of, logits_of
 from tests.support.models import CHAINED, DFLASH2, random_drafter
 from tests.support.real_gpu import REAL, exact_float32

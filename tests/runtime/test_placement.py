@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.random_pair import QWEN36_27B_TEXT
-from dflash_forge.findings import ForgeError
-from dflash_forge.runtime.device_map import footprint
-from dflash_forge.runtime.devices import GIB, WORKING_BYTES, Machine, Request
-from dflash_forge.runtime.placement import Sizes, plan
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.targets.device_map import footprint
+from dflash_forge.targets.devices import GIB, WORKING_BYTES, Machine, Request
+from dflash_forge.targets.placement import Sizes, plan
 from tests.support.targets import FAMILIES
 
 DRAFTER = 1_730_000_000  # elements: 3.2 GiB in bfloat16

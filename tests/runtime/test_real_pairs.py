@@ -7,22 +7,22 @@ from pathlib import Path
 import pytest
 import torch
 
-from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS, Prompt
-from dflash_forge.acceptance.statistics import Acceptance, paired_difference
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.inputs import require_config
-from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.decode import Speculator
-from dflash_forge.runtime.devices import Request
-from dflash_forge.runtime.greedy import record_trace
-from dflash_forge.runtime.replay import replay
-from dflash_forge.runtime.sampling import Sampler, Sampling
-from dflash_forge.runtime.target import loaded_target
-from dflash_forge.runtime.target_files import TargetFiles, place
-from dflash_forge.runtime.trace import TraceInfo, trace_output
-from dflash_forge.runtime.tree import replay_trees
-from dflash_forge.runtime.weights import load_drafter
+from dflash_forge.drafters.loader import load_drafter
+from dflash_forge.measure.decode import Speculator
+from dflash_forge.measure.greedy import record_trace
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
+from dflash_forge.measure.replay import replay
+from dflash_forge.measure.sampler import Sampler, Sampling
+from dflash_forge.measure.statistics import Acceptance, paired_difference
+from dflash_forge.measure.trace import TraceInfo, trace_output
+from dflash_forge.measure.tree import replay_trees
+from dflash_forge.targets.chat import Chat
+from dflash_forge.targets.devices import Request
 from dflash_forge.targets.load import load_target
+from dflash_forge.targets.model import loaded_target
+from dflash_forge.targets.target_files import TargetFiles, place
 from tests.support.cli import forge
 from tests.support.models import zlab_twin
 

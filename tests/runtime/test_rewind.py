@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers as hf
 
-from dflash_forge.runtime import rewind
-from dflash_forge.runtime.rewind import Verifier
-from dflash_forge.runtime.target import Target
+from dflash_forge.targets import rewind
+from dflash_forge.targets.model import Target
+from dflash_forge.targets.rewind import Verifier
 from tests.support.models import VOCABULARY
 from tests.support.simulated_gpus import simulated_gpus
 from tests.support.targets import random_target

@@ -6,7 +6,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from dflash_forge import ForgeError
-from dflash_forge.runtime.sanity import check_loss, sample_loss, sample_tokens
+from dflash_forge.targets.sanity import check_loss, sample_loss, sample_tokens
 from tests.support.formats import files_of
 from tests.support.targets import random_target, save_target
 

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
 from dflash_forge.commands.smoke.job import smoke
 from dflash_forge.config.speculators import write_speculators
-from dflash_forge.io import extra
-from dflash_forge.runtime import rewind
+from dflash_forge.core import extra
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
+from dflash_forge.targets import rewind
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.models import DFLASH2, SPEC, random_drafter
 from tests.support.targets import (
@@ -70,7 +70,7 @@ def test_a_trained_drafter_is_healthy_and_lossless(pair):
 
 
 def test_a_saved_trace_gives_the_same_figures_without_the_target(pair, monkeypatch):
-    monkeypatch.delattr("dflash_forge.runtime.measure.loaded_target")
+    monkeypatch.delattr("dflash_forge.measure.live.loaded_target")
     report = forge(*pair.run, *pair.trace, "--json").json
     assert_fits_schema(report, "smoke")
     assert report["prompts"] == pair.first.json["prompts"]
@@ -79,7 +79,7 @@ def test_a_saved_trace_gives_the_same_figures_without_the_target(pair, monkeypat
 
 def test_a_replay_follows_the_hosts_load_between_drafter_passes(pair, monkeypatch):
     calls = []
-    monkeypatch.setattr("dflash_forge.runtime.threads.Threads.adjust", lambda _: calls.append(1))
+    monkeypatch.setattr("dflash_forge.targets.threads.Threads.adjust", lambda _: calls.append(1))
     report = forge(*pair.run, *pair.trace, "--json").json
     assert len(calls) >= min(prompt["steps"] for prompt in report["prompts"]) > 2
 

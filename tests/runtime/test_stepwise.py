@@ -5,13 +5,13 @@ from itertools import chain
 import pytest
 
 from dflash_forge import ForgeError
-from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.runtime.decode import Speculator
-from dflash_forge.runtime.greedy import record_trace
-from dflash_forge.runtime.replay import replay
-from dflash_forge.runtime.sampling import Sampler, Sampling
-from dflash_forge.runtime.target import Target, layers_for
-from dflash_forge.runtime.trace import TraceInfo, trace_output
+from dflash_forge.measure.decode import Speculator
+from dflash_forge.measure.greedy import record_trace
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.replay import replay
+from dflash_forge.measure.sampler import Sampler, Sampling
+from dflash_forge.measure.trace import TraceInfo, trace_output
+from dflash_forge.targets.model import Target, layers_for
 from tests.support.models import DEPTH
 from tests.support.stepwise import (
     NEW,

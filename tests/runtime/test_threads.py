@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dflash_forge.runtime import threads
+from dflash_forge.targets import threads
 
 
 @pytest.fixture

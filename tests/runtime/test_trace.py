@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.findings import ForgeError
-from dflash_forge.layers.decoder import Vocabulary
-from dflash_forge.layers.proposer import LiveDrafts, Proposer, ReplayDrafts
-from dflash_forge.runtime.decode import Speculator
-from dflash_forge.runtime.greedy import generate, record_trace
-from dflash_forge.runtime.replay import replay
-from dflash_forge.runtime.sampling import Sampler, Sampling
-from dflash_forge.runtime.target import NORMED, Target, layers_for
-from dflash_forge.runtime.trace import TraceInfo, open_trace, trace_output
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.drafters.layers.proposer import LiveDrafts, Proposer, ReplayDrafts
+from dflash_forge.measure.decode import Speculator
+from dflash_forge.measure.greedy import generate, record_trace
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.replay import replay
+from dflash_forge.measure.sampler import Sampler, Sampling
+from dflash_forge.measure.trace import TraceInfo, open_trace, trace_output
+from dflash_forge.targets.model import NORMED, Target, layers_for
 from tests.support.models import DEPTH, DFLASH2, VOCABULARY, random_drafter, zlab_twin
 from tests.support.targets import fitted_drafter, random_target
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from dflash_forge import recover, smoke
-from dflash_forge.layers.decoder import Vocabulary
-from dflash_forge.runtime.decode import Reply, Speculator
-from dflash_forge.runtime.devices import GIB
-from dflash_forge.runtime.sampling import Sampler, Sampling
-from dflash_forge.runtime.target import Target
+from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.measure.decode import Reply, Speculator
+from dflash_forge.measure.sampler import Sampler, Sampling
+from dflash_forge.targets.devices import GIB
+from dflash_forge.targets.model import Target
 from tests.support.models import CHAINED, DFLASH2, random_drafter
 from tests.support.simulated_gpus import WrongDevice, simulated_gpus
 from tests.support.targets import random_target, save_drafter, save_target

@@ -3,10 +3,10 @@ import torch
 from safetensors.torch import save_file
 
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.findings import ForgeError
-from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.weights import load_drafter, mask_file_token
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.drafters.loader import load_drafter, mask_file_token
 from dflash_forge.targets.load import load_target
+from dflash_forge.targets.target_files import TargetFiles
 from tests.support.models import DFLASH2, HIDDEN, SPEC, VOCABULARY, random_drafter
 from tests.support.targets import FAMILIES, random_target, save_drafter, save_target
 

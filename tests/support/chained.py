@@ -2,10 +2,10 @@
 
 from functools import cache
 
-from dflash_forge.runtime.decode import Speculator
-from dflash_forge.runtime.greedy import generate
-from dflash_forge.runtime.sampling import Sampler, Sampling
-from dflash_forge.runtime.target import Target
+from dflash_forge.measure.decode import Speculator
+from dflash_forge.measure.greedy import generate
+from dflash_forge.measure.sampler import Sampler, Sampling
+from dflash_forge.targets.model import Target
 from tests.support.models import CHAINED
 from tests.support.targets import fitted_drafter, random_target
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from dflash_forge.runtime.target_files import TargetFiles
 from dflash_forge.targets.load import load_target
+from dflash_forge.targets.target_files import TargetFiles
 
 # Made from `dense` and `hybrid` there by each format's own library; its README says how.
 FORMATS = Path(__file__).parents[1] / "fixtures" / "formats"

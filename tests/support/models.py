@@ -4,9 +4,9 @@ import torch
 from transformers import Qwen3Config
 
 from dflash_forge.config.resolve import resolve
-from dflash_forge.layers.decoder import Vocabulary
-from dflash_forge.runtime.weights import build_drafter
-from dflash_forge.variants.registry import TABLE
+from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.drafters.loader import build_drafter
+from dflash_forge.drafters.registry import TABLE
 
 HIDDEN, VOCABULARY, DEPTH = 32, 96, 4
 STATED = TABLE.stated(

@@ -11,12 +11,12 @@ import torch
 import transformers as hf
 
 from benchmarks.training.train import Recipe, read_rollouts, train
-from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.commands.recover.peak import Peak
-from dflash_forge.commands.recover.search.taps.bases import every_layer
-from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import TraceInfo, open_trace
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.trace import TraceInfo, open_trace
+from dflash_forge.search.taps.bases import every_layer
 from dflash_forge.targets.load import load_target
+from dflash_forge.targets.target_files import TargetFiles
 from tests.support.models import HIDDEN, SPEC, VOCABULARY
 from tests.support.targets import save_drafter, save_target
 from tests.support.traces import write_trace

@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
 from dflash_forge.commands.entries import open_entries
-from dflash_forge.progress import silent
-from dflash_forge.runtime.weights import load_drafter
+from dflash_forge.core.progress import silent
+from dflash_forge.drafters.loader import load_drafter
 from dflash_forge.targets.load import load_target
 from tests.support.models import HIDDEN, VOCABULARY
 from tests.support.targets import plain_text

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.nn import functional as F
 
 from dflash_forge.config.zlab import write_zlab
-from dflash_forge.layers.decoder import Vocabulary
-from dflash_forge.runtime.weights import build_drafter
+from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.drafters.loader import build_drafter
 from tests.support.models import DEPTH, HIDDEN, SPEC, VOCABULARY
 
 SIZES = {

@@ -3,7 +3,7 @@
 from itertools import count
 from unittest import mock
 
-from dflash_forge.commands.recover.search.clock import Clock
+from dflash_forge.search.clock import Clock
 
 TICKS = 300  # enough to trace a few short replies and start the search
 

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
-from dflash_forge.acceptance.rollouts import Rollout
-from dflash_forge.runtime.recording import Layout, recording
-from dflash_forge.runtime.trace import open_trace, trace_output
+from dflash_forge.measure.recording import Layout, recording
+from dflash_forge.measure.rollouts import Rollout
+from dflash_forge.measure.trace import open_trace, trace_output
 from tests.support.cli import forge
 from tests.support.engine_servers import StandIn
 from tests.support.targets import (

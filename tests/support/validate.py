@@ -3,8 +3,8 @@
 import json
 from dataclasses import dataclass, field
 
-from dflash_forge.checks.edits import Edit, apply_edits
 from dflash_forge.engines.effective import NoValue
+from dflash_forge.rules.edits import Edit, apply_edits
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 
 TARGET = "Qwen/Qwen3.6-27B"

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import dflash_forge
-from dflash_forge.runtime.trace import open_trace
+from dflash_forge.measure.trace import open_trace
 from tests.support.cli import assert_fits_schema, forge
 from tests.support.traces import NEW, PROMPTS, Serving, steps_of
 

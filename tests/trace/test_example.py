@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from dflash_forge import smoke
-from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 from tests.support.traces import steps_of
 
 pytestmark = pytest.mark.model

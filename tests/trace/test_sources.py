@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import dflash_forge
-from dflash_forge.acceptance.conversations import Reply
-from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.acceptance.rollouts import Authorship
-from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import open_trace
+from dflash_forge.measure.conversations import Reply
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.rollouts import Authorship
+from dflash_forge.measure.trace import open_trace
+from dflash_forge.targets.chat import Chat
 from dflash_forge.targets.load import load_target
+from dflash_forge.targets.target_files import TargetFiles
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.simulated_gpus import simulated_gpus
 from tests.support.targets import random_target, save_target

@@ -4,17 +4,17 @@ import pytest
 import torch
 import transformers as hf
 
-from dflash_forge.acceptance.rollouts import Rollout
-from dflash_forge.findings import ForgeError
-from dflash_forge.layers import widening
-from dflash_forge.runtime import stream_plan
-from dflash_forge.runtime.devices import Machine, Request
-from dflash_forge.runtime.greedy import Batching, Choosing, extend
-from dflash_forge.runtime.stream_plan import TargetSize, stream_setting
-from dflash_forge.runtime.streamed import StreamedTarget
-from dflash_forge.runtime.target import NORMED, Target
-from dflash_forge.runtime.target_files import TargetFiles
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.drafters.layers import widening
+from dflash_forge.measure.greedy import Batching, Choosing, extend
+from dflash_forge.measure.rollouts import Rollout
+from dflash_forge.targets import stream_plan
+from dflash_forge.targets.devices import Machine, Request
 from dflash_forge.targets.load import load_target
+from dflash_forge.targets.model import NORMED, Target
+from dflash_forge.targets.stream_plan import TargetSize, stream_setting
+from dflash_forge.targets.streamed import StreamedTarget
+from dflash_forge.targets.target_files import TargetFiles
 from tests.support import targets
 from tests.support.models import DEPTH
 from tests.support.targets import FAMILIES, plain_text, random_target, save_target

@@ -22,8 +22,8 @@ from safetensors.torch import load_file, save_file
 from dflash_forge import infer_config, inspect
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.values import read_values
-from dflash_forge.io import extra
-from dflash_forge.runtime.tensors import read_tensor
+from dflash_forge.core import extra
+from dflash_forge.targets.tensors import read_tensor
 from tests.support.checkpoints import drafter_shapes, write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
 

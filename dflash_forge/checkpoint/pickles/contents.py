@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from dflash_forge.checkpoint.pickles.loader import Record
-from dflash_forge.findings import Finding, ForgeError, info, listed, warning
-from dflash_forge.io import files, limits
+from dflash_forge.core import files, limits
+from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
 
 Place = tuple[str, ...]  # the keys that lead to a value
 T = TypeVar("T")

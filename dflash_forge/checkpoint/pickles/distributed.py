@@ -24,8 +24,8 @@ from dflash_forge.checkpoint.pickles.contents import Place
 from dflash_forge.checkpoint.pickles.protocol import as_torch_archive
 from dflash_forge.checkpoint.shards import missing_shard, stays_inside
 from dflash_forge.checkpoint.table import Tensor
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files, limits
+from dflash_forge.core import files, limits
+from dflash_forge.core.findings import ForgeError
 
 _RECORDS = [
     f"torch.distributed.checkpoint.{name}"

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files
+from dflash_forge.core import files
+from dflash_forge.core.findings import ForgeError
 
 _DTYPES = {
     torch.bool: "BOOL",

@@ -13,7 +13,7 @@ import zipfile
 from typing import Any
 
 from dflash_forge.checkpoint.pickles.loader import damaged
-from dflash_forge.io import files, limits
+from dflash_forge.core import files, limits
 
 _TEXTS = ("SHORT_BINUNICODE", "BINUNICODE")
 _GETS = ("BINGET", "LONG_BINGET")

@@ -12,7 +12,7 @@ from dflash_forge.checkpoint.header import Header
 from dflash_forge.checkpoint.pickles import loader
 from dflash_forge.checkpoint.pickles.contents import choose_weights, leaves, settings_among
 from dflash_forge.checkpoint.table import Tensor
-from dflash_forge.findings import ForgeError
+from dflash_forge.core.findings import ForgeError
 
 
 def read_saved(path: Path) -> Header:

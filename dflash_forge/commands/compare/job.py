@@ -7,13 +7,13 @@ import os
 import re
 from collections.abc import Sequence
 
-from dflash_forge.acceptance.minimum import check_minimum
 from dflash_forge.commands.compare.report import CompareReport
 from dflash_forge.commands.text_source import Conversations, Prompts, TextSource
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files
-from dflash_forge.progress import Progress, silent
-from dflash_forge.runtime.extra import require_run_extra
+from dflash_forge.core import files
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.run_extra import require_run_extra
+from dflash_forge.measure.minimum import check_minimum
 
 USUAL_BUDGET = 60.0
 MOST_TREE_NODES = 4096
@@ -71,8 +71,8 @@ def compare(
 
     progress("Starting torch", 0, 1)
     from dflash_forge.commands.compare.run import Comparison
-    from dflash_forge.runtime.devices import Request, out_of_memory_advice
-    from dflash_forge.runtime.trace import trace_output
+    from dflash_forge.measure.trace import trace_output
+    from dflash_forge.targets.devices import Request, out_of_memory_advice
 
     request = Request.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
     save = None if save_trace is None else trace_output(save_trace, force=force)

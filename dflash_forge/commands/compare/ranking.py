@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from math import hypot
 
-from dflash_forge.acceptance.breakdown import Replayed, by_depth, by_kind, pooled
-from dflash_forge.acceptance.minimum import below_minimum
-from dflash_forge.acceptance.statistics import Acceptance, PairedDifference, paired_difference
 from dflash_forge.commands.compare.report import Ranked, TargetCost, TreeResult
 from dflash_forge.commands.runnable import Runnable
-from dflash_forge.findings import Finding, error, info, listed
+from dflash_forge.core.findings import Finding, error, info, listed
+from dflash_forge.measure.breakdown import Replayed, by_depth, by_kind, pooled
+from dflash_forge.measure.minimum import below_minimum
+from dflash_forge.measure.statistics import Acceptance, PairedDifference, paired_difference
 
 # Each look at the leaders is another chance to err, so stopping early takes a wider margin.
 EARLY_STOP_MARGIN = 1.3

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from dflash_forge.acceptance.breakdown import Depth
-from dflash_forge.acceptance.statistics import Acceptance, PairedDifference
 from dflash_forge.commands.report import Report
-from dflash_forge.typed_json import INLINE
+from dflash_forge.core.typed_json import INLINE
+from dflash_forge.measure.breakdown import Depth
+from dflash_forge.measure.statistics import Acceptance, PairedDifference
 
 
 @dataclass(frozen=True)

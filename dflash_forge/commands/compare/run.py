@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dflash_forge.acceptance.questions import built_in_questions
 from dflash_forge.commands.compare import ranking
 from dflash_forge.commands.compare.ranking import Score
 from dflash_forge.commands.compare.report import CompareReport, CompareSettings
@@ -16,13 +15,14 @@ from dflash_forge.commands.replaying import Replayer
 from dflash_forge.commands.running import versions
 from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.tracing import Tracer
-from dflash_forge.findings import Finding, info
-from dflash_forge.io import files
-from dflash_forge.io.writing import Output
-from dflash_forge.progress import Progress
-from dflash_forge.runtime.devices import Request
-from dflash_forge.runtime.target_files import TargetFiles
+from dflash_forge.core import files
+from dflash_forge.core.findings import Finding, info
+from dflash_forge.core.progress import Progress
+from dflash_forge.core.writing import Output
+from dflash_forge.measure.questions import built_in_questions
+from dflash_forge.targets.devices import Request
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.target_files import TargetFiles
 
 GROWTH = 3  # each further round takes this many times the prompts so far
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checks.attention import window_is_switched_off
-from dflash_forge.checks.identity import has_foreign_architectures, has_foreign_model_type
-from dflash_forge.checks.inputs import CheckInputs
-from dflash_forge.checks.other_keys import meaningful_keys
 from dflash_forge.config.compare import comparable, same
-from dflash_forge.references.records import Reference
-from dflash_forge.typed_json import jsonable
-from dflash_forge.variants.registry import FIELDS, TABLE, variant_named
+from dflash_forge.core.typed_json import jsonable
+from dflash_forge.drafters.references.records import Reference
+from dflash_forge.drafters.registry import FIELDS, TABLE, variant_named
+from dflash_forge.rules.attention import window_is_switched_off
+from dflash_forge.rules.identity import has_foreign_architectures, has_foreign_model_type
+from dflash_forge.rules.inputs import CheckInputs
+from dflash_forge.rules.other_keys import meaningful_keys
 
 # Nothing depends on these, so one side's silence is no difference.
 _INFORMATIVE = [name for name in TABLE.fixed_by("saving") if FIELDS[name].rating == "none"]

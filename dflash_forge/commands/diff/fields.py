@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from dflash_forge.checks.other_keys import KEY_USES
 from dflash_forge.commands.diff.described import Described
 from dflash_forge.commands.diff.difference import Difference, Impact
 from dflash_forge.config.compare import same
 from dflash_forge.config.fields import FIXES_SHAPES
 from dflash_forge.config.model import FULL, SLIDING
+from dflash_forge.core.redaction import without_secrets
+from dflash_forge.drafters.registry import FIELDS, TABLE
 from dflash_forge.engines.registry import parse_engine
-from dflash_forge.redaction import without_secrets
-from dflash_forge.variants.registry import FIELDS, TABLE
+from dflash_forge.rules.other_keys import KEY_USES
 
 RATINGS: dict[str, tuple[Impact, str]] = {
     "variant": ("breaks", "another architecture, with other tensors"),

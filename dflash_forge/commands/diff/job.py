@@ -13,9 +13,9 @@ from dflash_forge.commands.diff.report import DiffReport
 from dflash_forge.commands.diff.sides import Side, open_side, reference_side
 from dflash_forge.commands.diff.tensors import compare_tensors
 from dflash_forge.commands.inputs import require_config, require_local
-from dflash_forge.findings import Finding, ForgeError, info, warning
-from dflash_forge.io import files
-from dflash_forge.progress import Progress, silent
+from dflash_forge.core import files
+from dflash_forge.core.findings import Finding, ForgeError, info, warning
+from dflash_forge.core.progress import Progress, silent
 
 
 def diff(

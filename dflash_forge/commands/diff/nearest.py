@@ -9,9 +9,9 @@ from dflash_forge.commands.diff.described import Described, describe_reference
 from dflash_forge.commands.diff.fields import compare_fields
 from dflash_forge.commands.diff.sides import Side
 from dflash_forge.config.compare import same
-from dflash_forge.findings import ForgeError
-from dflash_forge.references.records import Reference, all_references
-from dflash_forge.variants.registry import variant_named
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.drafters.references.records import Reference, all_references
+from dflash_forge.drafters.registry import variant_named
 
 # Hidden size, vocabulary and depth name the target, so they count for more than the rest.
 _WEIGHTS = {

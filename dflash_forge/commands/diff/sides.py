@@ -9,7 +9,6 @@ from pathlib import Path
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.open import is_weights_file, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.checks.inputs import CheckInputs
 from dflash_forge.commands.diff.described import (
     Described,
     describe_config,
@@ -18,14 +17,15 @@ from dflash_forge.commands.diff.described import (
 )
 from dflash_forge.commands.inputs import CONFIG_NAMES, ConfigFile, embedded_config, find_config
 from dflash_forge.commands.recovered import unused_recovered
-from dflash_forge.findings import Finding, ForgeError, info, warning
-from dflash_forge.io import files, hub
-from dflash_forge.io.advice import shell_path
-from dflash_forge.references.records import Reference, find_reference
+from dflash_forge.core import files, hub
+from dflash_forge.core.advice import shell_path
+from dflash_forge.core.findings import Finding, ForgeError, info, warning
+from dflash_forge.drafters.references.records import Reference, find_reference
+from dflash_forge.drafters.registry import dissect
+from dflash_forge.rules.inputs import CheckInputs
 from dflash_forge.targets.bundled import bundled_target
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
-from dflash_forge.variants.registry import dissect
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dflash_forge.checkpoint.linears import FLOAT_DTYPES
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.checkpoint.values import can_decode, iter_bytes, iter_values
 from dflash_forge.commands.diff.difference import Change, Difference, ValueComparison
-from dflash_forge.progress import Progress, silent
+from dflash_forge.core.progress import Progress, silent
 
 # BF16 keeps 8 significant bits, so a cast moves a value by at most this share of itself.
 _CAST_ERROR = 2**-8

@@ -9,36 +9,36 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.commands.export import checks
-from dflash_forge.commands.export.config_file import with_modules
-from dflash_forge.commands.export.copied_tables import without_copies
-from dflash_forge.commands.export.folder import CARD_NAME, GGUF_NAME, ExportFolder, Placement, place
-from dflash_forge.commands.export.launch import TARGET_PLACEHOLDER, plan_launch, served_target
-from dflash_forge.commands.export.own_line import drafts_to_keep, switch_line
-from dflash_forge.commands.export.parallel import parallel_sizes, require_parallel_size
 from dflash_forge.commands.export.report import ExportReport
-from dflash_forge.commands.export.safetensors_folder import (
+from dflash_forge.commands.inputs import CONFIG_NAME, find_config, require_config, require_target
+from dflash_forge.commands.new_config import inferred_config
+from dflash_forge.commands.running import open_local
+from dflash_forge.config.model import ResolvedConfig
+from dflash_forge.core import files
+from dflash_forge.core.findings import Finding, ForgeError, info
+from dflash_forge.core.jsontext import dump_json
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.drafters.registry import dissect
+from dflash_forge.engines.engine import Engine
+from dflash_forge.engines.launch.models import line_target, release_of
+from dflash_forge.engines.launch.reading import LaunchLine, read_launch_line
+from dflash_forge.engines.launch.switching import with_flags
+from dflash_forge.engines.registry import SERVING, Release, parse_engine
+from dflash_forge.engines.serving import Deployment
+from dflash_forge.engines.setup import Weights
+from dflash_forge.export import checks
+from dflash_forge.export.config_file import with_modules
+from dflash_forge.export.copied_tables import without_copies
+from dflash_forge.export.folder import CARD_NAME, GGUF_NAME, ExportFolder, Placement, place
+from dflash_forge.export.launch import TARGET_PLACEHOLDER, plan_launch, served_target
+from dflash_forge.export.own_line import drafts_to_keep, switch_line
+from dflash_forge.export.parallel import parallel_sizes, require_parallel_size
+from dflash_forge.export.safetensors_folder import (
     changes_needed,
     copy_weights,
     write_weights,
 )
-from dflash_forge.commands.inputs import CONFIG_NAME, find_config, require_config, require_target
-from dflash_forge.commands.launch_line.models import line_target, release_of
-from dflash_forge.commands.launch_line.reading import LaunchLine, read_launch_line
-from dflash_forge.commands.launch_line.switching import with_flags
-from dflash_forge.commands.new_config import inferred_config
-from dflash_forge.commands.running import open_local
-from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.engines.engine import Engine
-from dflash_forge.engines.registry import SERVING, Release, parse_engine
-from dflash_forge.engines.serving import Deployment
-from dflash_forge.engines.setup import Weights
-from dflash_forge.findings import Finding, ForgeError, info
-from dflash_forge.io import files
-from dflash_forge.io.jsontext import dump_json
-from dflash_forge.progress import Progress, silent
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.variants.registry import dissect
 
 
 def export(
@@ -122,7 +122,7 @@ def export(
     reports = [figures] if isinstance(figures, str | os.PathLike) else list(figures or ())
     card_text = None
     if card or reports:
-        from dflash_forge.commands.export.card import Card  # it loads the hub's client
+        from dflash_forge.export.card import Card  # it loads the hub's client
 
         model_card = Card(checkpoint, deployment, plan, facts)
         card_text = model_card.text(reports)
@@ -140,7 +140,7 @@ def export(
     placed: dict[str, Placement] = {GGUF_NAME: "written"}
     with destination.staged() as stage:
         if is_gguf:
-            from dflash_forge.commands.export.for_llama_cpp import export_gguf
+            from dflash_forge.export.for_llama_cpp import export_gguf
 
             findings += export_gguf(stage / GGUF_NAME, checkpoint, deployment, facts, progress)
         else:

@@ -6,10 +6,10 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from dflash_forge.commands.export.folder import Placement
 from dflash_forge.commands.report import Report
+from dflash_forge.core.typed_json import json_property
 from dflash_forge.engines.faults import Requirement
-from dflash_forge.typed_json import json_property
+from dflash_forge.export.folder import Placement
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ from dflash_forge.commands.new_config import (
     loading_advice,
 )
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.findings import Finding, info
-from dflash_forge.infer.fields import infer_fields
-from dflash_forge.io import files, jsontext
-from dflash_forge.io.advice import NextSteps
+from dflash_forge.core import files, jsontext
+from dflash_forge.core.advice import NextSteps
+from dflash_forge.core.findings import Finding, info
+from dflash_forge.drafters.infer.fields import infer_fields
+from dflash_forge.drafters.registry import dissect, require_supported
 from dflash_forge.targets.load import load_target
-from dflash_forge.variants.registry import dissect, require_supported
 
 
 def infer_config(

@@ -9,7 +9,7 @@ from typing import Any
 from dflash_forge.commands.new_config import assumed_names
 from dflash_forge.commands.report import Report
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.typed_json import json_property
+from dflash_forge.core.typed_json import json_property
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,16 @@ from dflash_forge.checkpoint.open import is_weights_file, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.inputs import CONFIG_NAME, config_in, require_local
 from dflash_forge.commands.inspect.report import InspectReport, TargetDrafters
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files, hub
-from dflash_forge.io.advice import NextSteps, forge_command, shell_path
-from dflash_forge.progress import Progress, silent
-from dflash_forge.references.matching import same_shape
-from dflash_forge.references.records import all_references
+from dflash_forge.core import files, hub
+from dflash_forge.core.advice import NextSteps, forge_command, shell_path
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.drafters.others import LANGUAGE_MODEL
+from dflash_forge.drafters.references.matching import same_shape
+from dflash_forge.drafters.references.records import all_references
+from dflash_forge.drafters.registry import TABLE, dissect, is_handled, variant_named
 from dflash_forge.targets.bundled import bundled_target, fitting_targets
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.variants.others import LANGUAGE_MODEL
-from dflash_forge.variants.registry import TABLE, dissect, is_handled, variant_named
 
 _NO_WEIGHTS = (
     "checkpoint-not-found",

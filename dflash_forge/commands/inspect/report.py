@@ -8,8 +8,8 @@ from typing import Any
 from dflash_forge.checkpoint.anatomy import Geometry
 from dflash_forge.checkpoint.table import Tensor
 from dflash_forge.commands.report import Report
-from dflash_forge.findings import Finding
-from dflash_forge.typed_json import HIDDEN, OPTIONAL, JsonObject, json_property
+from dflash_forge.core.findings import Finding
+from dflash_forge.core.typed_json import HIDDEN, OPTIONAL, JsonObject, json_property
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.commands.inspect.report import Scan, TensorScan
 from dflash_forge.commands.inspect.untrained import initializer_of
-from dflash_forge.findings import Finding, error, info, listed, warning
-from dflash_forge.progress import Progress, silent
+from dflash_forge.core.findings import Finding, error, info, listed, warning
+from dflash_forge.core.progress import Progress, silent
 
 # Bytes per value and the lowest bit pattern that is not finite, for sign-and-magnitude floats.
 _BIT_LAYOUTS = {

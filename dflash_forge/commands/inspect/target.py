@@ -7,15 +7,15 @@ import re
 from dflash_forge.checkpoint.anatomy import Geometry
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.inspect.report import PublishedDrafter, TargetDrafters
+from dflash_forge.drafters.references.records import Reference, all_references
+from dflash_forge.drafters.registry import variant_named
 from dflash_forge.engines.classes import PRESENT
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.registry import ENGINES
-from dflash_forge.references.records import Reference, all_references
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.gguf_files import read_target_gguf
 from dflash_forge.targets.names import goes_by
 from dflash_forge.targets.stored import at_hand
-from dflash_forge.variants.registry import variant_named
 
 _MTP_TENSOR = re.compile(r"(^|\.)(mtp|mtp_layers|nextn|eh_proj)\.")
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from math import exp, hypot
 from typing import Literal
 
-from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS, Prompt
-from dflash_forge.acceptance.statistics import half_width, ratio_errors
 from dflash_forge.commands.probe.stored import StoredPrompt, StoredRun
+from dflash_forge.core.findings import Finding, warning
+from dflash_forge.engines.client.figures import cautious_acceptance, length_of
+from dflash_forge.engines.client.measure import Sample
 from dflash_forge.engines.server import Counts
-from dflash_forge.findings import Finding, warning
-from dflash_forge.server.figures import cautious_acceptance, length_of
-from dflash_forge.server.measure import Sample
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
+from dflash_forge.measure.statistics import half_width, ratio_errors
 
 Outcome = Literal["better", "worse", "cannot tell apart"]
 Interval = tuple[float, float]

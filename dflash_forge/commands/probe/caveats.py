@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from dflash_forge.core.findings import Finding, error, info, warning
+from dflash_forge.engines.client.identify import Identity
+from dflash_forge.engines.client.measure import FailedPrompt, Sample
+from dflash_forge.engines.client.watch import Watched
 from dflash_forge.engines.server import Counts
-from dflash_forge.findings import Finding, error, info, warning
-from dflash_forge.server.identify import Identity
-from dflash_forge.server.measure import FailedPrompt, Sample
-from dflash_forge.server.watch import Watched
 
 _MOST_NAMED = 10
 

@@ -8,13 +8,13 @@ from typing import Literal
 
 from dflash_forge.commands.probe.smoke_report import SmokeResult
 from dflash_forge.commands.probe.suspects import Suspects
+from dflash_forge.core import files
+from dflash_forge.core.advice import NextSteps, forge_command, shell_path
+from dflash_forge.core.findings import Finding, Severity, error, info, warning
+from dflash_forge.engines.client.figures import cautious_acceptance, drafts_per_step, length_of
+from dflash_forge.engines.client.identify import Identity
+from dflash_forge.engines.client.measure import Sample
 from dflash_forge.engines.server import Counts
-from dflash_forge.findings import Finding, Severity, error, info, warning
-from dflash_forge.io import files
-from dflash_forge.io.advice import NextSteps, forge_command, shell_path
-from dflash_forge.server.figures import cautious_acceptance, drafts_per_step, length_of
-from dflash_forge.server.identify import Identity
-from dflash_forge.server.measure import Sample
 
 Diagnosis = Literal["agrees", "drafter", "engine", "inconclusive"]
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS, prompts_from
 from dflash_forge.commands.probe import caveats
 from dflash_forge.commands.probe.against import compare, comparison_caveats, replayable_prompts
 from dflash_forge.commands.probe.diagnosis import diagnose
@@ -18,15 +17,16 @@ from dflash_forge.commands.probe.stored import read_run
 from dflash_forge.commands.probe.suspects import Suspects, find_suspects
 from dflash_forge.commands.probe.verdict import judge_server
 from dflash_forge.commands.text_source import NEW_TOKENS
+from dflash_forge.core import files
+from dflash_forge.core.findings import Finding, warning
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.engines.client.client import Client
+from dflash_forge.engines.client.figures import pooled
+from dflash_forge.engines.client.identify import Identity, identify
+from dflash_forge.engines.client.measure import Prober, ProbeSettings, Sample
+from dflash_forge.engines.client.watch import watch_counters
 from dflash_forge.engines.server import Counts
-from dflash_forge.findings import Finding, warning
-from dflash_forge.io import files
-from dflash_forge.progress import Progress, silent
-from dflash_forge.server.client import Client
-from dflash_forge.server.figures import pooled
-from dflash_forge.server.identify import Identity, identify
-from dflash_forge.server.measure import Prober, ProbeSettings, Sample
-from dflash_forge.server.watch import watch_counters
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, prompts_from
 
 DEFAULT_TIMEOUT = 120.0
 _UNJUDGED = "inconclusive"

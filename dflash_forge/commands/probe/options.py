@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.engines.client.measure import ProbeSettings
 from dflash_forge.engines.registry import SERVERS, parse_engine
-from dflash_forge.findings import ForgeError
-from dflash_forge.server.measure import ProbeSettings
 
 _DAY = 86_400
 _RANGES = {

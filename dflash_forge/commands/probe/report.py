@@ -10,12 +10,12 @@ from dflash_forge.commands.probe.against import Against
 from dflash_forge.commands.probe.diagnosis import Diagnosis
 from dflash_forge.commands.probe.smoke_report import SmokeResult
 from dflash_forge.commands.report import Report
+from dflash_forge.core.typed_json import HIDDEN, inline_property, json_property
+from dflash_forge.engines.client.figures import Figures, drafts_per_step, figures_json
+from dflash_forge.engines.client.identify import Identity
+from dflash_forge.engines.client.measure import FailedPrompt, ProbeSettings, Sample
+from dflash_forge.engines.client.watch import Watched
 from dflash_forge.engines.server import Counts
-from dflash_forge.server.figures import Figures, drafts_per_step, figures_json
-from dflash_forge.server.identify import Identity
-from dflash_forge.server.measure import FailedPrompt, ProbeSettings, Sample
-from dflash_forge.server.watch import Watched
-from dflash_forge.typed_json import HIDDEN, inline_property, json_property
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from urllib.parse import urlsplit
 
 from dflash_forge.commands.validate.job import validate
 from dflash_forge.commands.validate.report import ValidateReport
+from dflash_forge.core import files, hub
+from dflash_forge.core.advice import NextSteps
+from dflash_forge.core.findings import Finding, ForgeError, info, warning
+from dflash_forge.engines.client.identify import Identity
 from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.registry import Release, parse_engine
-from dflash_forge.findings import Finding, ForgeError, info, warning
-from dflash_forge.io import files, hub
-from dflash_forge.io.advice import NextSteps
-from dflash_forge.server.identify import Identity
 
 _MOST_FAULTS = 3  # the table lists the likeliest first
 _DFLASH_METHODS = (None, "dflash", "dspark")

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from dflash_forge.acceptance.statistics import Acceptance
-from dflash_forge.acceptance.verdict import PROSE, STEPS_TO_CONDEMN, Name, judge
+from dflash_forge.core.findings import Finding, error, warning
+from dflash_forge.engines.client.figures import (
+    acceptance_of,
+    cautious_acceptance,
+    length_of,
+    rate_of,
+)
 from dflash_forge.engines.server import Counts
-from dflash_forge.findings import Finding, error, warning
-from dflash_forge.server.figures import acceptance_of, cautious_acceptance, length_of, rate_of
+from dflash_forge.measure.statistics import Acceptance
+from dflash_forge.measure.verdict import PROSE, STEPS_TO_CONDEMN, Name, judge
 
 # The steady rate that gives the least length reported for a healthy drafter.
 LEAST_HEALTHY_FIRST = 1 - 1 / PROSE

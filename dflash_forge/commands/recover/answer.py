@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dflash_forge.acceptance.verdict import MISCONFIGURED
-from dflash_forge.commands.recover.search.outcome import Outcome
 from dflash_forge.commands.recover.start import StartingPoint
 from dflash_forge.commands.recover.tap_findings import why_no_peak
+from dflash_forge.measure.verdict import MISCONFIGURED
+from dflash_forge.search.outcome import Outcome
 from dflash_forge.targets.facts import TargetFacts
 
 

@@ -7,15 +7,15 @@ from math import isfinite
 from typing import Any
 
 from dflash_forge.commands.recover.report import Rival, Slot
-from dflash_forge.commands.recover.search.candidate import SEARCHED, TAPS
-from dflash_forge.commands.recover.search.confirm import Evidence, Trial
-from dflash_forge.commands.recover.search.outcome import Outcome
-from dflash_forge.commands.recover.search.race import CONFLICT
 from dflash_forge.commands.recover.tap_findings import taps_field
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.findings import listed
-from dflash_forge.runtime.target import NORMED
-from dflash_forge.variants.registry import FIELDS
+from dflash_forge.core.findings import listed
+from dflash_forge.drafters.registry import FIELDS
+from dflash_forge.search.candidate import SEARCHED, TAPS
+from dflash_forge.search.confirm import Evidence, Trial
+from dflash_forge.search.outcome import Outcome
+from dflash_forge.search.race import CONFLICT
+from dflash_forge.targets.model import NORMED
 
 _MOST_ALTERNATIVES = 6
 _MOST_TWINS = 32

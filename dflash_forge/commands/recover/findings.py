@@ -6,15 +6,15 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from dflash_forge.acceptance.verdict import DEAD, MISCONFIGURED
 from dflash_forge.commands.recover import tap_findings
 from dflash_forge.commands.recover.answer import why_dead
-from dflash_forge.commands.recover.search.clock import Clock
-from dflash_forge.commands.recover.search.outcome import Outcome
 from dflash_forge.commands.recover.start import StartingPoint
 from dflash_forge.commands.text_source import TextSource
-from dflash_forge.findings import Finding, error, info, warning
-from dflash_forge.io.advice import shell_path
+from dflash_forge.core.advice import shell_path
+from dflash_forge.core.findings import Finding, error, info, warning
+from dflash_forge.measure.verdict import DEAD, MISCONFIGURED
+from dflash_forge.search.clock import Clock
+from dflash_forge.search.outcome import Outcome
 from dflash_forge.targets.facts import TargetFacts
 
 

@@ -24,11 +24,11 @@ from dflash_forge.commands.new_config import (
 from dflash_forge.commands.running import open_local
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.findings import Finding, ForgeError
-from dflash_forge.io import files, hub, jsontext
-from dflash_forge.io.advice import RECOVERED_NAME
-from dflash_forge.io.writing import Output
-from dflash_forge.progress import Progress
+from dflash_forge.core import files, hub, jsontext
+from dflash_forge.core.advice import RECOVERED_NAME
+from dflash_forge.core.findings import Finding, ForgeError
+from dflash_forge.core.progress import Progress
+from dflash_forge.core.writing import Output
 
 
 class Inputs:

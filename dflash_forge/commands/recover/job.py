@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from dflash_forge.commands.recover.inputs import Inputs
 from dflash_forge.commands.recover.report import RecoverReport
-from dflash_forge.commands.recover.search.clock import Clock
 from dflash_forge.commands.text_source import Conversations, TextSource
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files
-from dflash_forge.progress import Progress, silent
-from dflash_forge.runtime.extra import require_run_extra
+from dflash_forge.core import files
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.run_extra import require_run_extra
+from dflash_forge.search.clock import Clock
 
 NEW_TOKENS = 96
 
@@ -65,14 +65,14 @@ def recover(
     inputs = Inputs(drafter, target, config, shown)
 
     shown("Starting torch", 0, 1)
-    from dflash_forge.runtime.devices import Request, out_of_memory_advice
+    from dflash_forge.targets.devices import Request, out_of_memory_advice
 
     request = Request.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
 
     from dflash_forge.commands.recover.only_taps import TapsRun
     from dflash_forge.commands.recover.run import FullRun
-    from dflash_forge.runtime.threads import spare_threads
-    from dflash_forge.runtime.trace import trace_output
+    from dflash_forge.measure.trace import trace_output
+    from dflash_forge.targets.threads import spare_threads
 
     save = None if save_trace is None else trace_output(save_trace, force=force)
     writes = write or output is not None

@@ -10,25 +10,25 @@ from dflash_forge.commands.recover import tap_findings
 from dflash_forge.commands.recover.inputs import Inputs
 from dflash_forge.commands.recover.peak import Peak, corrected_taps, likeliest_taps
 from dflash_forge.commands.recover.report import RecoverReport, RecoverSettings, Slot
-from dflash_forge.commands.recover.search.candidate import TAPS
-from dflash_forge.commands.recover.search.clock import Clock
-from dflash_forge.commands.recover.search.taps.bases import Bases, every_layer
-from dflash_forge.commands.recover.search.taps.passages import passages_for
-from dflash_forge.commands.recover.search.taps.peaks import read_peaks
-from dflash_forge.commands.recover.search.taps.slots import read_slots
 from dflash_forge.commands.recover.start import StartingPoint, starting_point
 from dflash_forge.commands.running import versions
 from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.tracing import Tracer
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.config.zlab import write_zlab
-from dflash_forge.findings import ForgeError, error
-from dflash_forge.progress import Progress
-from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.devices import Request
-from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.target_run import TargetRun
-from dflash_forge.variants.registry import dissect, variant_named
+from dflash_forge.core.findings import ForgeError, error
+from dflash_forge.core.progress import Progress
+from dflash_forge.drafters.registry import dissect, variant_named
+from dflash_forge.measure.target_run import TargetRun
+from dflash_forge.search.candidate import TAPS
+from dflash_forge.search.clock import Clock
+from dflash_forge.search.taps.bases import Bases, every_layer
+from dflash_forge.search.taps.passages import passages_for
+from dflash_forge.search.taps.peaks import read_peaks
+from dflash_forge.search.taps.slots import read_slots
+from dflash_forge.targets.chat import Chat
+from dflash_forge.targets.devices import Request
+from dflash_forge.targets.target_files import TargetFiles
 
 
 class TapsRun:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from dflash_forge.typed_json import json_property
+from dflash_forge.core.typed_json import json_property
 
 # docs/recover.md gives the figures behind these two.
 TIMES_THE_NULL = 3.0

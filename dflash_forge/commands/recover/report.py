@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from dflash_forge.acceptance.statistics import Acceptance, PairedDifference
 from dflash_forge.commands.new_config import assumed_names
 from dflash_forge.commands.recover.peak import Peak
 from dflash_forge.commands.report import Report
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.typed_json import HIDDEN, INLINE, json_property
+from dflash_forge.core.typed_json import HIDDEN, INLINE, json_property
+from dflash_forge.measure.statistics import Acceptance, PairedDifference
 
 
 @dataclass(frozen=True)

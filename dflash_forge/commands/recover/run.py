@@ -13,25 +13,25 @@ from dflash_forge.commands.recover import findings as recover_findings
 from dflash_forge.commands.recover.answer import config_or_training
 from dflash_forge.commands.recover.inputs import Inputs
 from dflash_forge.commands.recover.report import Change, RecoverReport, RecoverSettings
-from dflash_forge.commands.recover.search.clock import Clock
-from dflash_forge.commands.recover.search.outcome import Outcome, search
-from dflash_forge.commands.recover.search.sample import Effort, split
-from dflash_forge.commands.recover.search.taps.bases import Bases, every_layer
-from dflash_forge.commands.recover.search.taps.peaks import read_peaks
-from dflash_forge.commands.recover.search.taps.slots import read_slots
-from dflash_forge.commands.recover.search.tracing import StopsInTime, text_to_trace
 from dflash_forge.commands.recover.start import starting_point
 from dflash_forge.commands.running import versions
 from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.tracing import Tracer
-from dflash_forge.io.writing import Output, exit_on_termination
-from dflash_forge.layers.widening import widened_products
-from dflash_forge.progress import Progress
-from dflash_forge.runtime.devices import Placement, Request, peak_memory
-from dflash_forge.runtime.quiet import quiet_transformers
-from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import Trace, trace_output
-from dflash_forge.runtime.weights import check_drafter, load_drafter
+from dflash_forge.core.progress import Progress
+from dflash_forge.core.writing import Output, exit_on_termination
+from dflash_forge.drafters.layers.widening import widened_products
+from dflash_forge.drafters.loader import check_drafter, load_drafter
+from dflash_forge.measure.trace import Trace, trace_output
+from dflash_forge.search.clock import Clock
+from dflash_forge.search.outcome import Outcome, search
+from dflash_forge.search.sample import Effort, split
+from dflash_forge.search.taps.bases import Bases, every_layer
+from dflash_forge.search.taps.peaks import read_peaks
+from dflash_forge.search.taps.slots import read_slots
+from dflash_forge.search.tracing import StopsInTime, text_to_trace
+from dflash_forge.targets.devices import Placement, Request, peak_memory
+from dflash_forge.targets.quiet import quiet_transformers
+from dflash_forge.targets.target_files import TargetFiles
 
 
 class FullRun:

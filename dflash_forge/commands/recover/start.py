@@ -8,17 +8,17 @@ from typing import Any
 
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.inputs import ConfigFile
-from dflash_forge.commands.recover.search.candidate import SEARCHED, Candidate
-from dflash_forge.commands.recover.search.outcome import Start
 from dflash_forge.commands.runnable import runnable
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.config.provenance import Sourced, note_if_readable
 from dflash_forge.config.resolve import resolve
-from dflash_forge.findings import Finding, ForgeError, warning
-from dflash_forge.infer.fields import FROM_REFERENCE, Inference, infer_fields
-from dflash_forge.runtime.weights import mask_file_token
+from dflash_forge.core.findings import Finding, ForgeError, warning
+from dflash_forge.drafters.infer.fields import FROM_REFERENCE, Inference, infer_fields
+from dflash_forge.drafters.loader import mask_file_token
+from dflash_forge.drafters.registry import TABLE, dissect, require_supported
+from dflash_forge.search.candidate import SEARCHED, Candidate
+from dflash_forge.search.outcome import Start
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.variants.registry import TABLE, dissect, require_supported
 
 _CARRIED = [name for name in (*FROM_REFERENCE, *TABLE.fixed_by("saving")) if name != "dtype"]
 _SCALE = "input_embedding_scale"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from dflash_forge.commands.recover.peak import EMBEDDING_TAP, Peak, likeliest_taps
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.findings import Finding, info, warning
+from dflash_forge.core.findings import Finding, info, warning
 from dflash_forge.targets.facts import TargetFacts
 
 

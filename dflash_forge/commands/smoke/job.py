@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dflash_forge.acceptance.minimum import below_minimum, check_minimum
 from dflash_forge.commands.smoke.report import SmokeReport
 from dflash_forge.commands.text_source import Conversations, Prompts, TextSource
-from dflash_forge.io import files
-from dflash_forge.progress import Progress, silent
-from dflash_forge.runtime.extra import require_run_extra
+from dflash_forge.core import files
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.run_extra import require_run_extra
+from dflash_forge.measure.minimum import below_minimum, check_minimum
 
 
 def smoke(
@@ -63,12 +63,12 @@ def smoke(
         source.refuse(save_trace=save_trace is not None)
 
     progress("Starting torch", 0, 1)
-    from dflash_forge.runtime.devices import Request, out_of_memory_advice
+    from dflash_forge.targets.devices import Request, out_of_memory_advice
 
     request = Request.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
 
     from dflash_forge.commands.smoke.run import Run
-    from dflash_forge.runtime.trace import trace_output
+    from dflash_forge.measure.trace import trace_output
 
     save = None if save_trace is None else trace_output(save_trace, force=force)
     with out_of_memory_advice():

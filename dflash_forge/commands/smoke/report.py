@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from dflash_forge.acceptance.estimate import Estimate
-from dflash_forge.acceptance.prompts import Prompt
-from dflash_forge.acceptance.statistics import Acceptance, PairedDifference
-from dflash_forge.acceptance.verdict import Name
 from dflash_forge.commands.report import Report
-from dflash_forge.typed_json import INLINE, JsonObject, json_property
+from dflash_forge.core.typed_json import INLINE, JsonObject, json_property
+from dflash_forge.measure.estimate import Estimate
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.statistics import Acceptance, PairedDifference
+from dflash_forge.measure.verdict import Name
 
 
 @dataclass(frozen=True)

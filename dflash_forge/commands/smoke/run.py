@@ -7,9 +7,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import chain
 
-from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS, Prompt
-from dflash_forge.acceptance.statistics import Acceptance, paired_difference
-from dflash_forge.acceptance.verdict import CHANCE, MISCONFIGURED, Verdict, judge
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.entries import CHANGE_THE_MEANING, open_entries
 from dflash_forge.commands.inputs import require_target
@@ -19,19 +16,22 @@ from dflash_forge.commands.running import versions
 from dflash_forge.commands.smoke.report import Comparison, PromptResult, SmokeReport, SmokeSettings
 from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.tracing import Tracer
-from dflash_forge.findings import Finding, ForgeError, info, warning
-from dflash_forge.io import files
-from dflash_forge.io.advice import NextSteps, shell_path
-from dflash_forge.io.writing import Output
-from dflash_forge.layers.widening import widened_products
-from dflash_forge.progress import Progress
-from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.devices import Placement, Request, peak_memory
-from dflash_forge.runtime.measure import Live, Measured, SmokeSetup, Steps
-from dflash_forge.runtime.sampling import Sampling
-from dflash_forge.runtime.target import NORMED
-from dflash_forge.runtime.target_files import TargetFiles, place
-from dflash_forge.runtime.weights import check_drafter
+from dflash_forge.core import files
+from dflash_forge.core.advice import NextSteps, shell_path
+from dflash_forge.core.findings import Finding, ForgeError, info, warning
+from dflash_forge.core.progress import Progress
+from dflash_forge.core.writing import Output
+from dflash_forge.drafters.layers.widening import widened_products
+from dflash_forge.drafters.loader import check_drafter
+from dflash_forge.measure.live import Live, Measured, SmokeSetup, Steps
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
+from dflash_forge.measure.sampler import Sampling
+from dflash_forge.measure.statistics import Acceptance, paired_difference
+from dflash_forge.measure.verdict import CHANCE, MISCONFIGURED, Verdict, judge
+from dflash_forge.targets.chat import Chat
+from dflash_forge.targets.devices import Placement, Request, peak_memory
+from dflash_forge.targets.model import NORMED
+from dflash_forge.targets.target_files import TargetFiles, place
 
 
 class Run:

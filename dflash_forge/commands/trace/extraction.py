@@ -8,24 +8,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dflash_forge.acceptance.sampling import GREEDY
-from dflash_forge.commands.export.launch import served_target
 from dflash_forge.commands.replies import ServerTexts, known_texts
 from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.trace.manifest import NAME, Manifest, read_manifest
+from dflash_forge.core.findings import Finding, ForgeError, info
+from dflash_forge.core.progress import Progress, announce
+from dflash_forge.core.resumable import in_bytes, require_room
+from dflash_forge.core.sampling import GREEDY
+from dflash_forge.core.writing import Output
+from dflash_forge.engines.client.replies import Replier
 from dflash_forge.engines.vllm.extraction import REQUEST, launch_arguments
-from dflash_forge.findings import Finding, ForgeError, info
-from dflash_forge.io.resumable import in_bytes, require_room
-from dflash_forge.io.writing import Output
-from dflash_forge.progress import Progress, announce
-from dflash_forge.runtime.chat import Chat
-from dflash_forge.runtime.devices import Machine, Request
-from dflash_forge.runtime.extracted import StatesFile, find, read_states, record_states
-from dflash_forge.runtime.stream_plan import TargetSize, cpu_setting
-from dflash_forge.runtime.streamed import StreamedTarget
-from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import Trace, TraceInfo
-from dflash_forge.server.replies import Replier
+from dflash_forge.export.launch import served_target
+from dflash_forge.measure.extracted import StatesFile, find, read_states, record_states
+from dflash_forge.measure.trace import Trace, TraceInfo
+from dflash_forge.targets.chat import Chat
+from dflash_forge.targets.devices import Machine, Request
+from dflash_forge.targets.stream_plan import TargetSize, cpu_setting
+from dflash_forge.targets.streamed import StreamedTarget
+from dflash_forge.targets.target_files import TargetFiles
 
 CONTEXT_MARGIN = 256  # tokens, for a server whose chat template is wordier
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 from dflash_forge.commands.inputs import require_target
 from dflash_forge.commands.text_source import Conversations, Prompts, TextSource
 from dflash_forge.commands.trace.report import TraceReport
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import files
-from dflash_forge.progress import Progress, silent
-from dflash_forge.runtime.extra import require_run_extra
+from dflash_forge.core import files
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.run_extra import require_run_extra
 
 
 def trace(
@@ -60,7 +60,7 @@ def trace(
     chosen = None if layers is None else _parse_layers(layers, facts.num_hidden_layers)
 
     progress("Starting torch", 0, 1)
-    from dflash_forge.runtime.devices import Request, out_of_memory_advice, parse_gpus
+    from dflash_forge.targets.devices import Request, out_of_memory_advice, parse_gpus
 
     ours = gpus if states is None else None
     request = Request.parse(gpus=ours, device=device, dtype=dtype, max_memory=max_memory)
@@ -68,7 +68,7 @@ def trace(
         request = replace(request, gpus=parse_gpus(gpus))  # vLLM's: this torch need not see them
 
     from dflash_forge.commands.trace.run import Run
-    from dflash_forge.runtime.trace import trace_output
+    from dflash_forge.measure.trace import trace_output
 
     save = trace_output(output, force=force)
     save.require_writable()

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.acceptance.rollouts import Rollout
-from dflash_forge.findings import ForgeError
-from dflash_forge.io import jsontext, limits
-from dflash_forge.io.writing import FileKind, Output
-from dflash_forge.runtime.trace import TraceInfo, read_info, write_info
+from dflash_forge.core import jsontext, limits
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.writing import FileKind, Output
+from dflash_forge.measure.rollouts import Rollout
+from dflash_forge.measure.trace import TraceInfo, read_info, write_info
 
 NAME = "manifest.json"
 FORMAT, VERSION = "dflash-forge-states", 1

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dflash_forge.acceptance.estimate import Estimate
 from dflash_forge.commands.report import Report
+from dflash_forge.measure.estimate import Estimate
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,15 @@ from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.trace.extraction import Extraction
 from dflash_forge.commands.trace.report import TraceReport
 from dflash_forge.commands.tracing import Tracer
-from dflash_forge.findings import Finding, ForgeError, info
-from dflash_forge.io.advice import forge_command, shell_path
-from dflash_forge.io.writing import Output
-from dflash_forge.progress import Progress
-from dflash_forge.runtime.devices import Request
-from dflash_forge.runtime.target import NORMED
-from dflash_forge.runtime.target_files import TargetFiles
-from dflash_forge.runtime.trace import Trace
+from dflash_forge.core.advice import forge_command, shell_path
+from dflash_forge.core.findings import Finding, ForgeError, info
+from dflash_forge.core.progress import Progress
+from dflash_forge.core.writing import Output
+from dflash_forge.measure.trace import Trace
+from dflash_forge.targets.devices import Request
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.model import NORMED
+from dflash_forge.targets.target_files import TargetFiles
 
 VLLM_ADDRESS = "http://127.0.0.1:8000"  # where the printed launch line listens
 

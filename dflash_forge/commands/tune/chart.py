@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.io import files
-from dflash_forge.io.writing import FileKind
+from dflash_forge.core import files
+from dflash_forge.core.writing import FileKind
 
 SIGNATURE = "<!-- dflash-forge chart -->"
 _WIDTH, _PANEL, _LEFT, _TOP, _PLOT = 640, 210, 56, 34, 130

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from dflash_forge.acceptance.breakdown import Replayed, by_kind, pooled
 from dflash_forge.commands.tune.cost import StepCosts
 from dflash_forge.commands.tune.report import Count
-from dflash_forge.findings import Finding, info, warning
+from dflash_forge.core.findings import Finding, info, warning
+from dflash_forge.measure.breakdown import Replayed, by_kind, pooled
 
 
 def counts_of(replays: Mapping[int, Sequence[Replayed]], costs: StepCosts) -> tuple[Count, ...]:

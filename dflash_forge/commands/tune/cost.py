@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from dflash_forge.findings import ForgeError, too_new
-from dflash_forge.io import jsontext, limits
+from dflash_forge.core import jsontext, limits
+from dflash_forge.core.findings import ForgeError, too_new
 
 _FORMATS = {"dflash-forge-probe": 1, "dflash-forge-tune": 1}  # and the newest version of each
 

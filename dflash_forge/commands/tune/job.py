@@ -6,10 +6,7 @@ import os
 from collections.abc import Sequence
 
 from dflash_forge import __version__
-from dflash_forge.acceptance.breakdown import by_depth
-from dflash_forge.acceptance.prompts import BUILT_IN_PROMPTS
 from dflash_forge.commands.entries import open_entries
-from dflash_forge.commands.export.parallel import require_parallel_size
 from dflash_forge.commands.inputs import require_target
 from dflash_forge.commands.running import versions
 from dflash_forge.commands.text_source import Conversations, Prompts, TextSource
@@ -18,12 +15,15 @@ from dflash_forge.commands.tune.cost import StepCosts, read_timings
 from dflash_forge.commands.tune.launch import serving_commands
 from dflash_forge.commands.tune.memory import drafter_memory
 from dflash_forge.commands.tune.report import TuneReport
+from dflash_forge.core import files, hub
+from dflash_forge.core.findings import ForgeError, warning
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.run_extra import require_run_extra
+from dflash_forge.drafters.registry import dissect, require_supported
 from dflash_forge.engines.registry import parse_engine
-from dflash_forge.findings import ForgeError, warning
-from dflash_forge.io import files, hub
-from dflash_forge.progress import Progress, silent
-from dflash_forge.runtime.extra import require_run_extra
-from dflash_forge.variants.registry import dissect, require_supported
+from dflash_forge.export.parallel import require_parallel_size
+from dflash_forge.measure.breakdown import by_depth
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 
 USUAL_CONTEXT = 32_768
 MOST_CONCURRENCY = 512
@@ -93,7 +93,7 @@ def tune(
             require_run_extra()
             progress("Starting torch", 0, 1)
             from dflash_forge.commands.tune.run import measure
-            from dflash_forge.runtime.devices import Request
+            from dflash_forge.targets.devices import Request
 
             request = Request.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
             measured = measure(

@@ -5,12 +5,12 @@ from __future__ import annotations
 import shlex
 
 from dflash_forge.commands.entries import Entry
-from dflash_forge.commands.export.folder import GGUF_NAME
-from dflash_forge.commands.export.launch import plan_launch
 from dflash_forge.commands.inputs import CONFIG_NAME
 from dflash_forge.commands.runnable import Runnable
+from dflash_forge.core.advice import forge_command, free_folder, shell_path
 from dflash_forge.engines.registry import Release
-from dflash_forge.io.advice import forge_command, free_folder, shell_path
+from dflash_forge.export.folder import GGUF_NAME
+from dflash_forge.export.launch import plan_launch
 from dflash_forge.targets.facts import TargetFacts
 
 

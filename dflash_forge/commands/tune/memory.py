@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.model import SLIDING, ResolvedConfig
+from dflash_forge.drafters.registry import dissect
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.variants.registry import dissect
 
 CACHE_VALUE_BYTES = 2  # every engine's default
 _SPLIT_EVENLY = (".q_proj.", ".o_proj.", ".mlp.", "embed_tokens.", "lm_head.")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from dflash_forge.acceptance.breakdown import Depth
-from dflash_forge.acceptance.statistics import Acceptance
 from dflash_forge.commands.report import Report
 from dflash_forge.commands.tune.cost import Timing
 from dflash_forge.commands.tune.memory import Memory
-from dflash_forge.typed_json import INLINE
+from dflash_forge.core.typed_json import INLINE
+from dflash_forge.measure.breakdown import Depth
+from dflash_forge.measure.statistics import Acceptance
 
 
 @dataclass(frozen=True)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dflash_forge.acceptance.breakdown import Replayed
 from dflash_forge.commands.replaying import Replayer
 from dflash_forge.commands.runnable import Runnable
 from dflash_forge.commands.text_source import TextSource
 from dflash_forge.commands.tracing import Tracer
 from dflash_forge.commands.tune.cost import Timing
-from dflash_forge.findings import Finding, ForgeError, info
-from dflash_forge.progress import Progress
-from dflash_forge.runtime.devices import Request, out_of_memory_advice
-from dflash_forge.runtime.step_timing import step_seconds
-from dflash_forge.runtime.target import loaded_target
-from dflash_forge.runtime.target_files import TargetFiles, place
+from dflash_forge.core.findings import Finding, ForgeError, info
+from dflash_forge.core.progress import Progress
+from dflash_forge.measure.breakdown import Replayed
+from dflash_forge.measure.step_timing import step_seconds
+from dflash_forge.targets.devices import Request, out_of_memory_advice
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.model import loaded_target
+from dflash_forge.targets.target_files import TargetFiles, place
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 
-from dflash_forge.acceptance.prompts import Prompt
 from dflash_forge.commands.tune.cost import Timing
-from dflash_forge.findings import ForgeError
-from dflash_forge.progress import Progress
-from dflash_forge.server.client import Client
-from dflash_forge.server.figures import drafts_per_step, length_of, pooled
-from dflash_forge.server.identify import identify
-from dflash_forge.server.measure import Prober, ProbeSettings
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.progress import Progress
+from dflash_forge.engines.client.client import Client
+from dflash_forge.engines.client.figures import drafts_per_step, length_of, pooled
+from dflash_forge.engines.client.identify import identify
+from dflash_forge.engines.client.measure import Prober, ProbeSettings
+from dflash_forge.measure.prompts import Prompt
 
 TIMED_PROMPTS, TIMED_TOKENS = 8, 128  # long replies, so that the prefill counts for little
 TIMEOUT_SECONDS = 600.0

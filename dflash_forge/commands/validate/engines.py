@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from dflash_forge.checks.engine_view import EngineView, view_of
-from dflash_forge.checks.inputs import CheckInputs
 from dflash_forge.engines.effective import EngineIssue
 from dflash_forge.engines.registry import Release
+from dflash_forge.rules.engine_view import EngineView, view_of
+from dflash_forge.rules.inputs import CheckInputs
 from dflash_forge.targets.bundled import bundled_targets
 from dflash_forge.targets.facts import TargetFacts
 

@@ -8,17 +8,17 @@ from pathlib import Path
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.open import is_weights_file, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.checks.identity import is_fully_known
-from dflash_forge.checks.other_keys import KEY_USES, meaningful_keys
 from dflash_forge.commands.inputs import CONFIG_NAMES, ConfigFile, find_config, require_config
-from dflash_forge.commands.launch_line.models import line_target
-from dflash_forge.commands.launch_line.reading import LaunchLine
 from dflash_forge.commands.own_tables import with_tables_compared
-from dflash_forge.findings import Finding, ForgeError, warning
-from dflash_forge.io import files, hub
+from dflash_forge.core import files, hub
+from dflash_forge.core.findings import Finding, ForgeError, warning
+from dflash_forge.drafters.registry import dissect
+from dflash_forge.engines.launch.models import line_target
+from dflash_forge.engines.launch.reading import LaunchLine
+from dflash_forge.rules.identity import is_fully_known
+from dflash_forge.rules.other_keys import KEY_USES, meaningful_keys
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
-from dflash_forge.variants.registry import dissect
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.checks.assumed import assumed_values
-from dflash_forge.checks.edits import Edit, apply_edits
-from dflash_forge.checks.engine_view import EngineView, view_of, with_all_engines, with_named_engine
-from dflash_forge.checks.inputs import CheckInputs
-from dflash_forge.checks.ranking import ranked, with_consequence
-from dflash_forge.checks.rules import diagnose
 from dflash_forge.commands.inputs import ConfigFile, require_config
-from dflash_forge.commands.launch_line.checking import line_findings, summary_of
-from dflash_forge.commands.launch_line.models import release_of, served_drafter
-from dflash_forge.commands.launch_line.reading import read_launch_line
 from dflash_forge.commands.recovered import unused_recovered
 from dflash_forge.commands.replaceable import CONFIG
 from dflash_forge.commands.validate.engines import with_likely_targets
@@ -24,14 +15,23 @@ from dflash_forge.commands.validate.evidence import Evidence, config_to_check, g
 from dflash_forge.commands.validate.report import Repair, ValidateReport
 from dflash_forge.config.provenance import read_note
 from dflash_forge.config.schema import schema_problem
+from dflash_forge.core import files, jsontext
+from dflash_forge.core.advice import shell_path
+from dflash_forge.core.findings import Finding, ForgeError, has_error, info, warning
+from dflash_forge.core.writing import Output
+from dflash_forge.drafters.registry import is_handled
 from dflash_forge.engines.effective import NoValue, lookup
+from dflash_forge.engines.launch.checking import line_findings, summary_of
+from dflash_forge.engines.launch.models import release_of, served_drafter
+from dflash_forge.engines.launch.reading import read_launch_line
 from dflash_forge.engines.registry import ENGINES, Release, parse_engine
 from dflash_forge.engines.setup import Weights
-from dflash_forge.findings import Finding, ForgeError, has_error, info, warning
-from dflash_forge.io import files, jsontext
-from dflash_forge.io.advice import shell_path
-from dflash_forge.io.writing import Output
-from dflash_forge.variants.registry import is_handled
+from dflash_forge.rules.assumed import assumed_values
+from dflash_forge.rules.edits import Edit, apply_edits
+from dflash_forge.rules.engine_view import EngineView, view_of, with_all_engines, with_named_engine
+from dflash_forge.rules.inputs import CheckInputs
+from dflash_forge.rules.ranking import ranked, with_consequence
+from dflash_forge.rules.rules import diagnose
 
 _NOT_JSON = ("json-comment", "json-encoding", "json-trailing-comma")
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from dflash_forge.checks.engine_view import EngineView
-from dflash_forge.commands.launch_line.checking import LaunchSummary
 from dflash_forge.commands.report import Report
+from dflash_forge.engines.launch.checking import LaunchSummary
+from dflash_forge.rules.engine_view import EngineView
 
 
 @dataclass(frozen=True)

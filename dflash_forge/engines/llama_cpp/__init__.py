@@ -1,5 +1,6 @@
 """llama.cpp"""
 
+from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
 from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.llama_cpp.config import VARIANTS, read
@@ -7,7 +8,6 @@ from dflash_forge.engines.llama_cpp.dspark import HEAD_FAULTS
 from dflash_forge.engines.llama_cpp.faults import KNOWN_FAULTS
 from dflash_forge.engines.llama_cpp.launch_line import SYNTAX
 from dflash_forge.engines.llama_cpp.serving import SERVING
-from dflash_forge.variants.dflash2 import DFLASH2_KEYS
 
 ENGINE = Engine(
     name="llama.cpp",

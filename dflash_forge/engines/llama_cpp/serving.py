@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dflash_forge.core.findings import Finding
 from dflash_forge.engines.llama_cpp.server import SERVER
 from dflash_forge.engines.serving import Deployment, Serving, cannot_express, will_ignore
-from dflash_forge.findings import Finding
 
 _TITLE = "llama.cpp"
 _ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "swigluoai")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dflash_forge.core.findings import Finding
 from dflash_forge.engines import common_faults as common
 from dflash_forge.engines import loading
 from dflash_forge.engines.faults import KnownFault, Workaround, as_arguments
@@ -11,7 +12,6 @@ from dflash_forge.engines.lmdeploy.config import MODEL
 from dflash_forge.engines.serving import Deployment, Serving, cannot_express
 from dflash_forge.engines.setup import Setup
 from dflash_forge.engines.strict_rules import no_place_for
-from dflash_forge.findings import Finding
 
 _CONFIG = "pytorch/config.py"
 # The classes that read target_aux_hidden_state_layers.

@@ -1,9 +1,9 @@
 """z-lab's MLX loader, for Apple silicon"""
 
+from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.mlx.config import VARIANTS, read
 from dflash_forge.engines.mlx.serving import KNOWN_FAULTS, SERVING
-from dflash_forge.variants.dflash2 import DFLASH2_KEYS
 
 ENGINE = Engine(
     name="mlx",

@@ -5,12 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 
+from dflash_forge.core.findings import Finding
 from dflash_forge.engines import loading
 from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.mlx.config import SOURCE
 from dflash_forge.engines.mlx_common import strict_loading
 from dflash_forge.engines.serving import Deployment, Serving, cannot_express
-from dflash_forge.findings import Finding
 
 # `dflash generate mlx` takes a drafter only as a hub id. This is that command, for a folder.
 _WITH_A_FOLDER = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dflash_forge.config.model import SLIDING
+from dflash_forge.core.findings import Finding
 from dflash_forge.engines import common_faults as common
 from dflash_forge.engines import loading
 from dflash_forge.engines.faults import KnownFault, Workaround
@@ -13,7 +14,6 @@ from dflash_forge.engines.mlx_vlm import dspark
 from dflash_forge.engines.mlx_vlm.config import DFLASH
 from dflash_forge.engines.serving import Deployment, Serving, cannot_express
 from dflash_forge.engines.setup import Setup
-from dflash_forge.findings import Finding
 
 _LOADER = "utils.py"
 # The folders of models/ whose language model takes capture_layer_ids, or inherits that.

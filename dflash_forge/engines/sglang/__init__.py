@@ -1,5 +1,6 @@
 """SGLang"""
 
+from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
 from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.sglang.config import VARIANTS, read
@@ -10,7 +11,6 @@ from dflash_forge.engines.sglang.launch_line import FLAG_FAULTS, SYNTAX
 from dflash_forge.engines.sglang.loader import LOADER_FAULTS
 from dflash_forge.engines.sglang.serving import SERVING
 from dflash_forge.engines.sglang.target_faults import TARGET_FAULTS
-from dflash_forge.variants.dflash2 import DFLASH2_KEYS
 
 ENGINE = Engine(
     name="sglang",

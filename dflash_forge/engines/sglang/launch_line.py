@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from dflash_forge.core.findings import Finding
 from dflash_forge.engines.faults import KnownFault, Workaround
 from dflash_forge.engines.launch_syntax import (
     LaunchSyntax,
@@ -14,7 +15,6 @@ from dflash_forge.engines.launch_syntax import (
     whole_number,
 )
 from dflash_forge.engines.setup import Flags, Setup
-from dflash_forge.findings import Finding
 
 _ALGORITHM = "--speculative-algorithm"
 _DRAFTER = "--speculative-draft-model-path"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dflash_forge.core.findings import Finding
 from dflash_forge.engines.faults import as_arguments
 from dflash_forge.engines.serving import Deployment, Serving, cannot_express
 from dflash_forge.engines.sglang.loader import reads_name
 from dflash_forge.engines.sglang.server import SERVER
-from dflash_forge.findings import Finding
 
 
 def _command(deployment: Deployment) -> list[str]:

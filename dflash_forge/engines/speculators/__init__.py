@@ -1,10 +1,10 @@
 """speculators"""
 
+from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.speculators.config import VARIANTS, read
 from dflash_forge.engines.speculators.faults import KNOWN_FAULTS
 from dflash_forge.engines.speculators.serving import SERVING
-from dflash_forge.variants.dflash2 import DFLASH2_KEYS
 
 ENGINE = Engine(
     name="speculators",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dflash_forge.config.dialects import dialect_of
 from dflash_forge.config.model import FULL, SLIDING, causal_layers
+from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
+from dflash_forge.drafters.registry import variant_named
 from dflash_forge.engines import config_class
 from dflash_forge.engines.effective import (
     Config,
@@ -15,8 +17,6 @@ from dflash_forge.engines.effective import (
     require_taps_below,
 )
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.variants.dflash2 import DFLASH2_KEYS
-from dflash_forge.variants.registry import variant_named
 
 _DFLASH2_DEFAULTS = dict(zip(DFLASH2_KEYS, (2, 16, 256, 16), strict=True))
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dflash_forge.config.model import FULL
+from dflash_forge.core.findings import Finding, warning
 from dflash_forge.engines.serving import Deployment, Serving, cannot_express
-from dflash_forge.findings import Finding, warning
 
 _TITLE = "speculators"
 # The target is given apart, since the config names none that lies on this machine.

@@ -1,5 +1,6 @@
 """vLLM"""
 
+from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
 from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.vllm.config import VARIANTS, read
@@ -9,7 +10,6 @@ from dflash_forge.engines.vllm.launch_line import FLAG_FAULTS, SYNTAX
 from dflash_forge.engines.vllm.loader import LOADER_FAULTS
 from dflash_forge.engines.vllm.serving import SERVING
 from dflash_forge.engines.vllm.target_faults import TARGET_FAULTS
-from dflash_forge.variants.dflash2 import DFLASH2_KEYS
 
 ENGINE = Engine(
     name="vllm",

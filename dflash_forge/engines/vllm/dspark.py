@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 
+from dflash_forge.drafters.dspark import VARIANT
 from dflash_forge.engines import heads
 from dflash_forge.engines.effective import EffectiveConfig, NoValue, VariantSupport
 from dflash_forge.engines.faults import KnownFault, Workaround
 from dflash_forge.engines.setup import Setup
 from dflash_forge.engines.vllm.launch_line import SYNTAX
-from dflash_forge.variants.dspark import VARIANT
 
 _MODEL = "model_executor/models/qwen3_dspark.py"
 _CONFIG = "--speculative-config"

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from dflash_forge.core.findings import Finding
 from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.launch_syntax import (
     LaunchSyntax,
@@ -18,7 +19,6 @@ from dflash_forge.engines.launch_syntax import (
 )
 from dflash_forge.engines.setup import Flags, Setup
 from dflash_forge.engines.vllm.faults import MODEL, needs_v2_runner
-from dflash_forge.findings import Finding
 
 _CONFIG = "--speculative-config"
 _COUNT = "num_speculative_tokens"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from dflash_forge.core.findings import listed
 from dflash_forge.engines import common_faults as common
 from dflash_forge.engines import loading
 from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.setup import Setup
 from dflash_forge.engines.vllm.faults import FIRST, MODEL
-from dflash_forge.findings import listed
 
 _DFLASH2 = "model_executor/models/qwen3_dflash2.py"
 # Other classes may have parameters that we do not know.

@@ -1,10 +1,10 @@
 """z-lab's loader"""
 
+from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.zlab.config import VARIANTS, read
 from dflash_forge.engines.zlab.faults import KNOWN_FAULTS
 from dflash_forge.engines.zlab.serving import SERVING
-from dflash_forge.variants.dflash2 import DFLASH2_KEYS
 
 ENGINE = Engine(
     name="z-lab",

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dflash_forge.core.findings import Finding
 from dflash_forge.engines.serving import Deployment, Serving, cannot_express
-from dflash_forge.findings import Finding
 
 _TITLE = "z-lab's loader"
 

@@ -1,0 +1,65 @@
+"""Whole commands for advice, ready to be pasted into a shell."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from dflash_forge.core import files
+
+RECOVERED_NAME = "config.recovered.json"  # where recover writes, if config.json exists
+
+
+def shell_path(path: files.PathLike) -> str:
+    """A path that no command takes for an option."""
+    text = os.fspath(path)
+    return f"./{text}" if text.startswith("-") else text
+
+
+def forge_command(*words: str) -> str:
+    return shlex.join(["dflash-forge", *words])
+
+
+def free_folder(stem: str) -> Path:
+    """`stem`, or `stem-2` and so on: a pasted command must not stop at what is already there."""
+    folders = (Path(stem if n == 1 else f"{stem}-{n}") for n in count(1))
+    return next(folder for folder in folders if not files.occupied(folder))
+
+
+@dataclass(frozen=True)
+class NextSteps:
+    """Commands about one drafter. A word in capitals stands where a name is not known."""
+
+    weights: str | None
+    target: str | None
+    config: files.PathLike | None = None
+
+    def smoke(self) -> str:
+        return self._command("smoke", "--config")
+
+    def recover(self, *options: str) -> str:
+        """It replaces what an earlier recover wrote, and keeps a backup."""
+        weights = Path(self.weights or "")
+        folder = weights.parent if os.path.isfile(weights) else weights  # noqa: PTH113
+        has_run = files.occupied((folder if files.occupied(weights) else Path()) / RECOVERED_NAME)
+        force = ["--force"] if has_run and "--force" not in options else []
+        return self._command("recover", "--config", *options, *force)
+
+    def recover_taps(self) -> str:
+        return self.recover("--only", "taps")
+
+    def export(self, engine: str) -> str:
+        folder = free_folder(f"drafter-for-{engine}")
+        return self._command("export", "--config", "--for", engine, "-o", str(folder))
+
+    def infer_config(self, *options: str) -> str:
+        """It replaces the config, if there is one, and keeps a backup."""
+        return self._command("infer-config", "-o", *options, *(["--force"] if self.config else []))
+
+    def _command(self, name: str, config_flag: str, *options: str) -> str:
+        pair = [shell_path(self.weights or "WEIGHTS"), "--target", self.target or "TARGET"]
+        config = [config_flag, shell_path(self.config)] if self.config else []
+        return forge_command(name, *pair, *config, *options)

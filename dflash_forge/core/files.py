@@ -1,0 +1,113 @@
+"""Reading files, and text as people save it."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from dflash_forge.core import limits
+from dflash_forge.core.findings import ForgeError
+
+PathLike = str | os.PathLike[str]
+
+_SMALL_READ = 2**16
+
+
+def as_path(source: PathLike) -> Path:
+    return Path(os.path.expanduser(source))  # noqa: PTH111  Path.expanduser raises on ~nobody
+
+
+def occupied(path: Path) -> bool:
+    """Whether anything, even a dangling link, has this name."""
+    return os.path.lexists(path)
+
+
+@contextmanager
+def open_binary(path: Path) -> Iterator[BinaryIO]:
+    """Open a file for reading, with every operating-system failure explained."""
+    try:
+        if stat.S_ISDIR(path.stat().st_mode):
+            raise ForgeError("file-unreadable", f"{path} is a folder.", "Name a file inside it.")
+        with path.open("rb") as stream:
+            yield stream
+    except (FileNotFoundError, NotADirectoryError):
+        raise not_found(path) from None
+    except OSError as failure:
+        raise ForgeError(
+            "file-unreadable",
+            f"{path} cannot be read: {failure.strerror}.",
+            "Check its permissions and the disk it is on.",
+        ) from None
+
+
+def not_found(path: Path) -> ForgeError:
+    if occupied(path):
+        return ForgeError(
+            "file-not-found",
+            f"{path} is a link to {path.readlink()}, which does not exist.",
+            "Download it again; when copying from the hub cache, follow links (cp -rL).",
+        )
+    return ForgeError("file-not-found", f"{path} does not exist.", "Check the path.")
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    with open_binary(path) as stream:
+        # A read reserves all that it asks for, so small files are tried with a small one.
+        data = stream.read(min(limit + 1, _SMALL_READ))
+        if len(data) == _SMALL_READ:
+            data += stream.read(limit + 1 - len(data))
+    if len(data) > limit:
+        raise too_large(str(path), limit)
+    return data
+
+
+def past_limit(message: str) -> ForgeError:
+    return ForgeError("limit-exceeded", message, "Check that it is the file you meant.")
+
+
+def too_large(origin: str, limit: int) -> ForgeError:
+    return past_limit(f"{origin} is larger than {limit:,} bytes, the limit for this kind of file.")
+
+
+def decode_text(data: bytes, origin: str) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with every line ending turned into a newline."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as failure:
+        line = data.count(b"\n", 0, failure.start) + 1
+        raise ForgeError(
+            "text-encoding",
+            f"{origin} is not UTF-8 or UTF-16 text (line {line}).",
+            "If it is the file you meant, save it as UTF-8.",
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, *, limit: int = limits.CONFIG_BYTES) -> str:
+    return decode_text(read_bytes(path, limit), str(path))
+
+
+def impostor(start: bytes, origin: str) -> ForgeError | None:
+    """Recognise what a failed download leaves in place of the real file."""
+    text = start[:512].removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    if not start:
+        return ForgeError("file-empty", f"{origin} is empty.", "Download or save it again.")
+    if text.startswith(b"version https://git-lfs"):
+        return ForgeError(
+            "file-lfs-pointer",
+            f"{origin} is a Git LFS pointer, not the file itself.",
+            "Run `git lfs pull` in that repository, or use `hf download`.",
+        )
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--")):
+        return ForgeError(
+            "file-html",
+            f"{origin} is an HTML page (an error, login or preview page), not the file itself.",
+            "Download it again with `hf download`, or from a /resolve/ link instead of /blob/.",
+        )
+    return None

@@ -1,0 +1,64 @@
+"""What every command reports: a stable code, what is wrong, and how to fix it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from dflash_forge.core.redaction import without_secrets
+from dflash_forge.core.typed_json import JsonObject
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Finding(JsonObject):
+    """One diagnostic. Codes are stable and registered in `dflash_forge.core.codes`."""
+
+    code: str
+    severity: Severity
+    message: str
+    fix: str
+
+    def __post_init__(self) -> None:
+        message, fix = without_secrets([self.message, self.fix])
+        vars(self).update(message=message, fix=fix)
+
+
+class ForgeError(Exception):
+    """The input cannot be used. The CLI prints `finding` and exits with status 2."""
+
+    def __init__(self, code: str, message: str, fix: str) -> None:
+        self.finding = error(code, message, fix)
+        super().__init__(code, self.finding.message, self.finding.fix)
+
+    def __str__(self) -> str:
+        return f"{self.finding.message} {self.finding.fix}"
+
+
+def error(code: str, message: str, fix: str) -> Finding:
+    return Finding(code, "error", message, fix)
+
+
+def warning(code: str, message: str, fix: str) -> Finding:
+    return Finding(code, "warning", message, fix)
+
+
+def info(code: str, message: str, fix: str = "") -> Finding:
+    return Finding(code, "info", message, fix)
+
+
+def too_new(origin: object, kind: str, version: object, newest: int) -> ForgeError:
+    message = f"{origin} holds a version {version} {kind}; this release reads up to {newest}."
+    return ForgeError("format-too-new", message, "Upgrade dflash-forge.")
+
+
+def has_error(findings: Iterable[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    """The first few, for a message that must stay short."""
+    hidden = len(names) - most
+    return ", ".join(names[:most]) + (f" and {hidden} more" if hidden > 0 else "")

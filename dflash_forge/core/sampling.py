@@ -1,0 +1,33 @@
+"""How replies are drawn. Importing this needs no torch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from dflash_forge.core.findings import ForgeError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # greedy
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+
+    @classmethod
+    def parse(cls, temperature: float, top_p: float, top_k: int, seed: int) -> Sampling:
+        for option, value, holds, wanted in (
+            ("--temperature", temperature, 0 <= temperature < math.inf, "0 (greedy) or more"),
+            ("--top-p", top_p, 0 < top_p <= 1, "more than 0, up to 1"),
+            ("--top-k", top_k, top_k >= 0, "0 (off) or more"),
+            ("--seed", seed, 0 <= seed < 2**63, "0 or more, below 2**63"),
+        ):
+            if not holds:
+                raise ForgeError(
+                    "option-invalid", f"Cannot use {option} {value}.", f"Give {wanted}."
+                )
+        return cls(float(temperature), float(top_p), int(top_k), int(seed))
+
+
+GREEDY = Sampling()

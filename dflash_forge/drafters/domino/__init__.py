@@ -1,0 +1,56 @@
+"""Domino: DFlash with a recurrent correction of its logits."""
+
+from typing import Any
+
+from dflash_forge.config.field import NESTED, Field
+from dflash_forge.config.fields import FIXES_SHAPES
+from dflash_forge.config.provenance import Sourced
+from dflash_forge.config.values import COUNT, ID
+from dflash_forge.drafters.dflash import layer_conventions
+from dflash_forge.drafters.domino.shapes import read_domino
+from dflash_forge.drafters.variant import Variant, assumed
+
+
+def _size(name: str, seen_in: str, **more: Any) -> Field[int]:
+    return Field(COUNT, "shape", FIXES_SHAPES, name=name, nested=True, seen_in=seen_in, **more)
+
+
+def _conventions(layers: int) -> dict[str, Sourced]:
+    usual = "as in SpecForge's Domino config"
+    return {
+        **layer_conventions(layers, usual),
+        "block_size": assumed(16, usual, 8),
+        "sample_from_anchor": assumed(True, f"shift_label, {usual}", False),
+        "pure_draft_prefix_len": assumed(1, "the only value that SGLang serves", 0, 2),
+    }
+
+
+VARIANT = Variant(
+    name="domino",
+    title="a Domino drafter",
+    signature=r"^(prefix_gru|corrector|embed_proj)\.",
+    read_shapes=read_domino,
+    conventions=_conventions,
+    fields=(
+        _size("gru_hidden_dim", "prefix_gru columns", optional=True),  # a corrector has none
+        _size("emb_dim", "embed_proj.0 rows"),
+        Field(
+            ID.within("zero or more", lambda count: count >= 0),
+            "training",
+            "another number of drafts goes without the correction",
+            name="pure_draft_prefix_len",
+            nested=True,
+        ),
+    ),
+    # SGLang, the one engine that serves it, has no class of SpecForge's name. It goes by
+    # projector_type.
+    architecture="DFlashDraftModel",
+    other_architectures=("DominoDraftModel",),
+    architecture_part="Domino",
+    projector_type="domino",
+    own_keys=("conditional_head", "corrector"),
+    defaults={"pure_draft_prefix_len": 0},
+    anchor_keys=(f"{NESTED}.shift_label",),
+    anchor_adds_draft=False,
+    has_other_forms=True,
+)

@@ -1,0 +1,154 @@
+"""Drafters that run one layer once for each draft, such as MTP heads and EAGLE-3.
+
+The layer reads the target's state at a position together with the next token, and predicts the
+token after that. For each further draft it reads its own output and its own token.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from dflash_forge.config.model import ResolvedConfig
+from dflash_forge.drafters.layers.attention import KeysValues, Rope, Rotation
+from dflash_forge.drafters.layers.cpu_products import head_product
+from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.drafters.layers.proposer import LiveDrafts, Pick, Proposal, Proposer, ReplayDrafts
+
+
+class Step:
+    """One pass of the layer: its positions, what it may attend to, and the keys that it adds."""
+
+    def __init__(self, rotate: Rotation, past: KeysValues | None, visible: Tensor | None) -> None:
+        """`visible` is [batch, 1, queries, all keys]; None is causal attention with no past."""
+        self.rotate, self.past, self.visible = rotate, past, visible
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Each is [batch, positions, heads, head dim], before RoPE. `past` gains the new keys."""
+        queries, keys, values = (each.transpose(1, 2) for each in (queries, keys, values))
+        queries, keys = self.rotate(queries), self.rotate(keys)
+        if self.past:
+            keys, values = torch.cat([self.past[0], keys], 2), torch.cat([self.past[1], values], 2)
+        self.past, group = (keys, values), queries.shape[1] // keys.shape[1]
+        keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
+        mixed = F.scaled_dot_product_attention(
+            queries, keys, values, self.visible, is_causal=self.visible is None
+        )
+        return mixed.transpose(1, 2)
+
+
+class StepwiseDrafter(nn.Module, Proposer):
+    unused_tensors: tuple[str, ...] = ()
+
+    def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.spec, self.vocabulary, self.rope = spec, vocabulary, Rope(spec)
+
+    @abstractmethod
+    def from_target(self, features: Tensor) -> Tensor:
+        """The layer's first input, from the target's states at the taps."""
+
+    @abstractmethod
+    def forward(self, hidden: Tensor, embedded: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        """The input of the output head, and the `hidden` of the next step."""
+
+    @property
+    def drafts_per_step(self) -> int:
+        return self.spec.drafts_per_step
+
+    @property
+    def like(self) -> Tensor:
+        return next(self.parameters())
+
+    def live(self) -> LiveDrafts:
+        return _Live(self)
+
+    def replaying(self, features: Sequence[Tensor], texts: Tensor) -> ReplayDrafts:
+        return _Replay(self, features, texts)
+
+    def run(
+        self,
+        hidden: Tensor,
+        tokens: Tensor,
+        positions: Tensor,
+        past: KeysValues | None,
+        visible: Tensor | None,
+    ) -> tuple[Tensor, Tensor, KeysValues]:
+        """`tokens` [batch, count] follow `positions`. Also gives all keys and values so far."""
+        embedding = self.vocabulary.embedding
+        embedded = F.embedding(tokens.to(embedding.device), embedding).to(hidden)
+        step = Step(self.rope.at(positions, hidden), past, visible)
+        output, carried = self(hidden, embedded, step)
+        assert step.past
+        return output, carried, step.past
+
+    def logits(self, output: Tensor) -> Tensor:
+        return head_product(output, self.vocabulary.head)
+
+
+class _Live(LiveDrafts):
+    def __init__(self, drafter: StepwiseDrafter) -> None:
+        self.drafter = drafter
+        self.past: KeysValues | None = None  # of the committed positions, from the target's states
+
+    def propose(self, features: Tensor, text: list[int], limit: int, pick: Pick) -> Proposal:
+        drafter, end, vocabulary = self.drafter, len(text) - 1, self.drafter.vocabulary
+        hidden = drafter.from_target(features[None].to(drafter.like))
+        known = torch.arange(end, device=hidden.device)
+        positions = known[None, end - len(features) :]
+        tokens = torch.tensor([text[-len(features) :]], device=hidden.device)
+        visible = None if self.past is None else (known <= positions[..., None])[:, None]
+        output, hidden, self.past = drafter.run(hidden, tokens, positions, self.past, visible)
+        past, drafts, distributions = self.past, [tokens[0, :0]], []
+        for index in range(min(drafter.drafts_per_step, limit - end - 2)):
+            if index:
+                positions = positions[:, -1:] + 1
+                visible = hidden.new_ones(1, 1, 1, end + index, dtype=torch.bool)
+                output, hidden, past = drafter.run(
+                    hidden[:, -1:], drafts[-1][None], positions, past, visible
+                )
+            row, distribution = pick(drafter.logits(output[:, -1]))
+            drafts.append(vocabulary.target_ids(row))
+            if distribution is not None:
+                distributions.append(distribution)
+        proposed = torch.cat(distributions) if distributions else None
+        return torch.cat(drafts), vocabulary.over_target_ids(proposed, vocabulary.token_ids)
+
+
+class _Replay(ReplayDrafts):
+    """The first draft of every position comes from one pass over the whole texts."""
+
+    def __init__(self, drafter: StepwiseDrafter, features: Sequence[Tensor], texts: Tensor) -> None:
+        self.drafter, self.texts = drafter, texts.to(drafter.like.device)
+        inputs = [drafter.from_target(each.to(drafter.like)) for each in features]
+        hidden = pad_sequence(inputs, batch_first=True)
+        self.positions = torch.arange(hidden.shape[1], device=hidden.device)
+        following = self.texts[:, 1 : hidden.shape[1] + 1]
+        self.first, self.carried, self.past = drafter.run(
+            hidden, following, self.positions[None], None, None
+        )
+
+    def states(self, rows: Tensor, anchors: Tensor, limits: Tensor) -> Tensor:
+        seen = int(anchors.max())
+        rows, anchors = torch.stack([rows, anchors]).to(self.texts.device)
+        past = self.past[0][rows, :, :seen], self.past[1][rows, :, :seen]
+        visible = (self.positions[:seen] < anchors[:, None])[:, None, None]
+        outputs, hidden = (
+            [self.first[rows, anchors - 1, None]],
+            self.carried[rows, anchors - 1, None],
+        )
+        for index in range(1, self.drafter.drafts_per_step):
+            positions, visible = anchors[:, None] + index - 1, F.pad(visible, (0, 1), value=True)
+            tokens = self.texts[rows, anchors + index, None]
+            output, hidden, past = self.drafter.run(hidden, tokens, positions, past, visible)
+            outputs.append(output)
+        return torch.cat(outputs, dim=1)
+
+    def choose(self, states: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
+        rows = self.drafter.logits(torch.cat(list(states))).argmax(-1)
+        return self.drafter.vocabulary.target_ids(rows)

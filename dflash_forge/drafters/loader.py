@@ -1,0 +1,174 @@
+"""Loading a drafter strictly: every tensor is used, and none is made up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dflash_forge.checkpoint.linears import PARTS
+from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
+from dflash_forge.config.model import ResolvedConfig
+from dflash_forge.core import files
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.drafters.dflash.model import Drafter
+from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.drafters.registry import dissect
+from dflash_forge.targets.tensors import read_tensor
+
+_FP8_BLOCK = 128
+
+
+def build_drafter(spec: ResolvedConfig, vocabulary: Vocabulary) -> Drafter:
+    """The variant's model, with fresh weights."""
+    model = import_module(f"dflash_forge.drafters.{spec.variant_keys.name}.model")
+    drafter: Drafter = model.Drafter(spec, vocabulary)
+    return drafter
+
+
+def check_drafter(checkpoint: Checkpoint, spec: ResolvedConfig) -> list[str]:
+    """Refuse, from the header, a drafter that would not load. Gives its parameters' names."""
+    anatomy = dissect(checkpoint)
+    if anatomy.quantization not in (None, "fp8") and checkpoint.format != "gguf":
+        raise ForgeError(
+            "dtype-unsupported",
+            f"{checkpoint.source} is quantized to {anatomy.quantization}, which cannot run here.",
+            "Measure the unquantized weights; their config holds for these too.",
+        )
+    with torch.device("meta"):
+        drafter = build_drafter(spec, Vocabulary(torch.empty(1), torch.empty(1)))
+    needed = drafter.state_dict()
+    for name, empty in needed.items():
+        _check_shape(checkpoint, name, tuple(empty.shape))
+    used = {*needed, "embed_tokens.weight", "lm_head.weight", "d2t", "t2d", *anatomy.ignored}
+    used.update(drafter.unused_tensors)
+    scales = {name.removesuffix("weight") + part for name in used for part in PARTS}
+    if unused := checkpoint.tensors.keys() - used - scales:
+        raise ForgeError(
+            "tensor-unknown",
+            f"{checkpoint.source} holds {len(unused)} tensor(s) that this drafter has no place "
+            f"for, such as {min(unused)}, so a run would not measure these weights.",
+            "Check the config with `dflash-forge validate`, or remove leftover tensors.",
+        )
+    _mask_row(checkpoint, spec)
+    return list(needed)
+
+
+def load_drafter(
+    checkpoint: Checkpoint,
+    spec: ResolvedConfig,
+    target_tables: Callable[[], tuple[Tensor, Tensor]],
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> Drafter:
+    """The frozen drafter. `target_tables` gives the embedding and head, if it lacks its own."""
+
+    def take(name: str) -> Tensor | None:
+        return (
+            _dequantized(checkpoint, name).to(device, dtype) if name in checkpoint.tensors else None
+        )
+
+    state = {name: take(name) for name in check_drafter(checkpoint, spec)}
+    ids = _token_ids(checkpoint, spec).to(device) if "d2t" in checkpoint.tensors else None
+    embedding, head = take("embed_tokens.weight"), take("lm_head.weight")
+    if embedding is None or head is None:
+        its_embedding, its_head = target_tables()
+        embedding = its_embedding if embedding is None else embedding
+        if head is None:
+            head = (its_head if ids is None else its_head[ids.to(its_head.device)]).to(
+                device, dtype
+            )
+    vocabulary = Vocabulary(embedding, head, ids, _mask_row(checkpoint, spec))
+    with torch.device("meta"):
+        drafter = build_drafter(spec, vocabulary)
+    drafter.load_state_dict(state, assign=True)
+    return drafter.requires_grad_(False)
+
+
+def _mask_row(checkpoint: Checkpoint, spec: ResolvedConfig) -> Tensor | None:
+    path = checkpoint.folder and checkpoint.folder / MASK_FILE
+    return read_mask_row(path, spec) if path and files.occupied(path) else None
+
+
+def _check_shape(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
+    fix = "`dflash-forge validate` shows where the config and the weights disagree."
+    if name not in checkpoint.tensors:
+        raise ForgeError(
+            "tensor-missing", f"The config needs {name}, which {checkpoint.source} lacks.", fix
+        )
+    if shape != (stored := checkpoint.tensors[name].shape):
+        raise ForgeError(
+            "tensor-contradiction",
+            f"The config makes {name} {list(shape)}, "
+            f"but in {checkpoint.source} it is {list(stored)}.",
+            fix,
+        )
+
+
+def _dequantized(checkpoint: Checkpoint, name: str) -> Tensor:
+    weight = read_tensor(checkpoint.tensors[name])
+    stored = checkpoint.tensors.get(f"{name}_scale") or checkpoint.tensors.get(f"{name}_scale_inv")
+    if stored is None:
+        return weight
+    scale = read_tensor(stored).float()
+    scale = scale if scale.dim() == 2 else scale.reshape(-1, 1)
+    for axis, (size, count) in enumerate(zip(weight.shape, scale.shape, strict=True)):
+        if count not in (1, size):
+            if count != -(-size // _FP8_BLOCK):
+                raise ForgeError(
+                    "dtype-unsupported",
+                    f"The scales of {name} in {checkpoint.source} are not one for each tensor, "
+                    f"row or block of {_FP8_BLOCK}.",
+                    "Measure the unquantized weights; their config holds for these too.",
+                )
+            scale = scale.repeat_interleave(_FP8_BLOCK, axis).narrow(axis, 0, size)
+    return weight * scale
+
+
+def _token_ids(checkpoint: Checkpoint, spec: ResolvedConfig) -> Tensor:
+    ids = read_tensor(checkpoint.tensors["d2t"]).long()
+    if checkpoint.format != "gguf":  # GGUF stores ids; safetensors, offsets from the row
+        ids = ids + torch.arange(len(ids))
+    if ids.min() < 0 or ids.max() >= spec.vocab_size:
+        raise ForgeError(
+            "tensor-contradiction",
+            f"d2t in {checkpoint.source} points outside the target's vocabulary.",
+            "d2t must hold offsets: target id = row + d2t[row].",
+        )
+    return ids
+
+
+def mask_file_token(checkpoint: Checkpoint) -> int | None:
+    """The token that a mask_embedding.pt beside the weights stands for, if it says."""
+    path = checkpoint.folder and checkpoint.folder / MASK_FILE
+    return _read_mask_file(path)[1] if path and files.occupied(path) else None
+
+
+def read_mask_row(path: Path, spec: ResolvedConfig) -> Tensor:
+    row, token = _read_mask_file(path)
+    if row.numel() != spec.hidden_size:
+        raise _invalid_mask(path, f"holds {row.numel()} values, not {spec.hidden_size}")
+    if token not in (None, spec.mask_token_id):
+        raise _invalid_mask(
+            path,
+            f"is for mask token {token}, but the config says {spec.mask_token_id}",
+            "Set mask_token_id to the file's; vLLM refuses the pair otherwise.",
+        )
+    return row.detach().flatten()
+
+
+def _read_mask_file(path: Path) -> tuple[Tensor, int | None]:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        saved = saved if isinstance(saved, dict) else {"embedding": saved}
+        token = saved.get("mask_token_id")
+        return torch.as_tensor(saved["embedding"]), None if token is None else int(token)
+    except Exception:  # a damaged pickle can raise anything
+        raise _invalid_mask(path, "is damaged, or is not a plain `embedding` tensor") from None
+
+
+def _invalid_mask(path: Path, cause: str, fix: str = "Fetch or save it again.") -> ForgeError:
+    return ForgeError("mask-embedding-invalid", f"{path} {cause}.", fix)

@@ -1,0 +1,1 @@
+"""What export writes: a folder, a GGUF file, a card."""

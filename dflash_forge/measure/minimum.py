@@ -1,0 +1,22 @@
+"""The bar that --min-acceptance sets."""
+
+from __future__ import annotations
+
+import math
+
+from dflash_forge.core.findings import Finding, ForgeError, error
+
+
+def check_minimum(least: float | None) -> None:
+    if least is not None and not 1 <= least < math.inf:
+        fix = "Give an acceptance length, which is 1 or more, not a rate."
+        raise ForgeError("option-invalid", f"Cannot use --min-acceptance {least:g}.", fix)
+
+
+def below_minimum(name: str, length: float, least: float | None) -> list[Finding]:
+    if least is None or length >= least:
+        return []
+    message = (
+        f"{name} reaches an acceptance length of {length:.2f}, below the minimum of {least:g}."
+    )
+    return [error("acceptance-too-low", message, "Use another checkpoint, or a lower minimum.")]

@@ -1,0 +1,144 @@
+"""Exact greedy acceptance from a trace, at the cost of drafter passes alone.
+
+Each block first gets the proposer's cheap test, which bounds its accepted run from above. Only the
+blocks on the resulting path are drafted in full; where that shortens a run, the path is followed
+again from there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.drafters.layers.proposer import Proposer
+from dflash_forge.measure.finite import FiniteCheck
+from dflash_forge.measure.trace import Trace
+
+GROUP_TOKENS = 8192  # of the sequences that are replayed together
+CHECKED_BLOCKS = 32  # per pass through the whole head
+
+
+@torch.inference_mode()
+def replay(
+    drafter: Proposer,
+    trace: Trace,
+    layers: Sequence[int],
+    *,
+    indices: Sequence[int] | None = None,
+    progress: Progress = silent,
+    finite: FiniteCheck | None = None,
+) -> list[list[int]]:
+    """The length of every step that live greedy decoding would take, for each sequence."""
+    trace.require_layers(layers)
+    indices = range(len(trace.rollouts)) if indices is None else indices
+    steps: dict[int, list[int]] = {}
+    for group in replay_groups(trace, indices):
+        report = partial(progress, "Replaying the trace", len(steps), len(indices))
+        report()
+        replayed = _Replay(drafter, trace, group, layers, finite or FiniteCheck()).run(report)
+        steps.update(zip(group, replayed, strict=True))
+    return [steps[index] for index in indices]
+
+
+def replay_groups(trace: Trace, indices: Sequence[int]) -> Iterator[list[int]]:
+    group: list[int] = []
+    for index in sorted(indices, key=lambda index: len(trace.rollouts[index].tokens)):
+        if group and (len(group) + 1) * len(trace.rollouts[index].tokens) > GROUP_TOKENS:
+            yield group
+            group = []
+        group.append(index)
+    if group:
+        yield group
+
+
+def padded_texts(trace: Trace, indices: Sequence[int], drafter: Proposer) -> Tensor:
+    """The sequences' tokens, as `Proposer.replaying` takes them."""
+    padding = [0] * (drafter.drafts_per_step + 1)
+    texts = [torch.tensor(trace.rollouts[index].tokens + padding) for index in indices]
+    return pad_sequence(texts, batch_first=True)
+
+
+@dataclass
+class _Block:
+    accepted: int
+    unchecked: tuple[Tensor, Tensor] | None  # while that is only a bound: states, and the text
+
+
+class _Replay:
+    def __init__(
+        self,
+        drafter: Proposer,
+        trace: Trace,
+        indices: list[int],
+        layers: Sequence[int],
+        finite: FiniteCheck,
+    ) -> None:
+        self.finite = finite
+        self.rollouts = [trace.rollouts[index] for index in indices]
+        self.tokens = padded_texts(trace, indices, drafter)
+        self.limits = torch.tensor([rollout.limit for rollout in self.rollouts])
+        self.drafts = drafter.replaying([trace.features(i, layers) for i in indices], self.tokens)
+        self.blocks: list[dict[int, _Block]] = [{} for _ in indices]
+
+    def run(self, on_pass: Callable[[], None]) -> list[list[int]]:
+        while True:
+            self._extend_paths(on_pass)
+            paths = [list(self._path(row)) for row in range(len(self.rollouts))]
+            doubted = [
+                block
+                for row, path in enumerate(paths)
+                for anchor in path
+                if (block := self.blocks[row][anchor]).unchecked is not None
+            ]
+            if not doubted:
+                return [
+                    [blocks[anchor].accepted + 1 for anchor in path]
+                    for blocks, path in zip(self.blocks, paths, strict=True)
+                ]
+            for start in range(0, len(doubted), CHECKED_BLOCKS):
+                self._check(doubted[start : start + CHECKED_BLOCKS])
+
+    def _path(self, row: int) -> Iterator[int]:
+        """The anchors that decoding would visit; the first is the token from the prefill."""
+        anchor = self.rollouts[row].prompt_length
+        while anchor < len(self.rollouts[row].tokens) - 1:
+            yield anchor
+            anchor += self.blocks[row][anchor].accepted + 1
+
+    def _extend_paths(self, on_pass: Callable[[], None]) -> None:
+        """Draft, for all sequences together, each block on a path that has not been drafted."""
+        gaps = [self._gaps(row) for row in range(len(self.rollouts))]
+        while wanted := {row: at for row, gap in enumerate(gaps) if (at := next(gap, None))}:
+            self._draft(wanted)
+            on_pass()
+
+    def _gaps(self, row: int) -> Iterator[int]:
+        return (anchor for anchor in self._path(row) if anchor not in self.blocks[row])
+
+    def _draft(self, wanted: dict[int, int]) -> None:
+        rows, anchors = torch.tensor([list(wanted), list(wanted.values())])
+        states = self.drafts.states(rows, anchors, self.limits[rows])
+        self.finite.see(states)
+        span = anchors[:, None] + torch.arange(states.shape[1] + 1)
+        texts = self.tokens[rows[:, None], span].to(states.device)  # each from its anchor on
+        bounds = self.drafts.may_choose(states, texts[:, 1:]).cumprod(-1).sum(-1).tolist()
+        for at, (row, anchor) in enumerate(wanted.items()):
+            # The step's last token is always the target's own.
+            bound = min(bounds[at], len(self.rollouts[row].tokens) - anchor - 2)
+            unchecked = (states[at, :bound], texts[at, : bound + 1]) if bound else None
+            self.blocks[row][anchor] = _Block(bound, unchecked)
+
+    def _check(self, doubted: list[_Block]) -> None:
+        states, texts = zip(*(block.unchecked for block in doubted if block.unchecked), strict=True)
+        chosen = self.drafts.choose(states, [text[:-1] for text in texts])
+        right = (chosen == torch.cat([text[1:] for text in texts])).tolist()
+        start = 0
+        for block in doubted:
+            run, start = right[start : start + block.accepted], start + block.accepted
+            block.accepted, block.unchecked = [*run, False].index(False), None

@@ -1,1 +1,0 @@
-"""The target, its placement, traces, the decode loop and replay, for any proposer."""
