@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from dflash_forge.core.cure import Cure
 from dflash_forge.core.redaction import without_secrets
-from dflash_forge.core.typed_json import JsonObject
+from dflash_forge.core.typed_json import HIDDEN, JsonObject
 
 Severity = Literal["error", "warning", "info"]
 
 
 @dataclass(frozen=True)
 class Finding(JsonObject):
-    """One diagnostic. Codes are stable and registered in `dflash_forge.core.codes`."""
+    """One diagnostic. Its code is stable. It has a `cure` only where that is certain to be right."""
 
     code: str
     severity: Severity
     message: str
     fix: str
+    cure: Cure | None = field(default=None, compare=False, repr=False, metadata=HIDDEN)
 
     def __post_init__(self) -> None:
         message, fix = without_secrets([self.message, self.fix])
@@ -37,16 +39,16 @@ class ForgeError(Exception):
         return f"{self.finding.message} {self.finding.fix}"
 
 
-def error(code: str, message: str, fix: str) -> Finding:
-    return Finding(code, "error", message, fix)
+def error(code: str, message: str, fix: str, cure: Cure | None = None) -> Finding:
+    return Finding(code, "error", message, fix, cure)
 
 
-def warning(code: str, message: str, fix: str) -> Finding:
-    return Finding(code, "warning", message, fix)
+def warning(code: str, message: str, fix: str, cure: Cure | None = None) -> Finding:
+    return Finding(code, "warning", message, fix, cure)
 
 
-def info(code: str, message: str, fix: str = "") -> Finding:
-    return Finding(code, "info", message, fix)
+def info(code: str, message: str, fix: str = "", cure: Cure | None = None) -> Finding:
+    return Finding(code, "info", message, fix, cure)
 
 
 def too_new(origin: object, kind: str, version: object, newest: int) -> ForgeError:
