@@ -12,8 +12,21 @@ from dflash_forge.core.findings import ForgeError
 class Sampling:
     temperature: float = 0.0  # greedy
     top_p: float = 1.0
-    top_k: int = 0
-    seed: int = 0
+    top_k: int = 0  # 0 keeps every token
+    seed: int | None = 0  # None leaves it to the server
+    min_p: float = 0.0  # only servers apply it
+
+    @property
+    def filters(self) -> dict[str, float]:
+        """For a request. Each is stated, because every engine has defaults of its own."""
+        if not (self.temperature or self.top_k > 0 or self.min_p or self.top_p < 1):
+            return {"temperature": self.temperature}
+        return {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k if self.top_k > 0 else -1,
+            "min_p": self.min_p,
+        }
 
     @classmethod
     def parse(cls, temperature: float, top_p: float, top_k: int, seed: int) -> Sampling:

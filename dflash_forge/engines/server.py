@@ -1,10 +1,11 @@
-"""How a running engine describes itself, and how it counts accepted drafts."""
+"""Each engine's HTTP API: how a running server describes itself, and how it counts drafts."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,7 @@ class Counts:
         return replace(self, accepted=self.accepted - extra, reached=tuple(reached), past_end=extra)
 
 
-@dataclass(frozen=True)
-class Served:
+class ServedModels(NamedTuple):
     """What a server says that it runs. Paths are those of its own machine."""
 
     method: str | None = None  # of speculation, in lower case
@@ -40,8 +40,7 @@ class Served:
     target: str | None = None
 
 
-@dataclass(frozen=True)
-class RequestCounters:
+class RequestCounters(NamedTuple):
     """Names of metrics that rise when a request ends, from which the counts follow."""
 
     steps: str
@@ -51,9 +50,7 @@ class RequestCounters:
 
 
 @dataclass(frozen=True)
-class Server:
-    """How a running engine reports on itself."""
-
+class ServerApi:
     owner: str  # `owned_by` in /v1/models, and the prefix of its Prometheus metrics
     version_at: tuple[str, str]  # path and key
     read_reply: Callable[[dict[str, Any]], Counts | None]
@@ -66,7 +63,7 @@ class Server:
     logged_rate: str  # how its log shows accepted / drafted; a format string
     how_to_count: str  # makes /metrics hold the counters
     info_paths: tuple[str, ...] = ()  # pages that may describe it, tried in turn
-    read_info: Callable[[dict[str, Any]], Served] = lambda info: Served()
+    read_info: Callable[[dict[str, Any]], ServedModels] = lambda info: ServedModels()
     request_counters: RequestCounters | None = None  # where it lacks the shared ones
     native_path: str | None = None  # an endpoint that reports counts where chat replies do not
 
@@ -82,7 +79,7 @@ def count_of(source: Any, *keys: str) -> int | None:
     return next((value for value in values if type(value) is int and 0 <= value < 2**53), None)
 
 
-def counts_from_histogram(histogram: Any, drafted: int | None) -> Counts | None:
+def _from_histogram(histogram: Any, drafted: int | None) -> Counts | None:
     """`histogram[j]` steps accepted exactly j drafts."""
     if not (isinstance(histogram, list) and 0 < len(histogram) <= 1024):
         return None
@@ -92,3 +89,141 @@ def counts_from_histogram(histogram: Any, drafted: int | None) -> Counts | None:
     width = max(len(histogram) - 1, min((drafted or 0) // max(steps, 1), 1024))
     reached = tuple(sum(histogram[position + 1 :]) for position in range(width))
     return Counts(steps, sum(reached), drafted or steps * width, reached)
+
+
+def _vllm_counts(reply: dict[str, Any]) -> Counts | None:
+    """Replies carry counts only if the server was started with per-request metrics."""
+    match reply:
+        case {"metrics": {"speculative_decoding": {"acceptance_histogram": histogram} as stats}}:
+            return _from_histogram(histogram, count_of(stats, "num_draft_tokens"))
+    return None
+
+
+def _vllm_models(info: dict[str, Any]) -> ServedModels:
+    """The config comes as its repr."""
+    config = text_of(info, "vllm_config") or ""
+    target = re.match(r"model='([^']+)'", config)
+    spec = re.search(r"SpeculativeConfig\(method='([^']+)', model=(?:'([^']+)')?", config)
+    method, drafter = spec.groups() if spec else (None, None)
+    return ServedModels(method, drafter, target[1] if target else None)
+
+
+_VLLM = ServerApi(
+    owner="vllm",
+    version_at=("/version", "version"),
+    read_reply=_vllm_counts,
+    token_counter="generation_tokens_total",
+    request={"repetition_penalty": 1.0},
+    how_to_enable="Start it with --speculative-config, and without --disable-log-stats.",
+    count_flag="num_speculative_tokens",
+    count_offset=0,
+    likely_causes=(
+        "in the speculators layout, sliding_window_non_causal: false makes all layers causal",
+    ),
+    logged_rate="Avg Draft acceptance rate: {:.1%}",
+    how_to_count="Start it with --speculative-config, and without --disable-log-stats.",
+    info_paths=("/server_info",),  # only with VLLM_SERVER_DEV_MODE=1
+    read_info=_vllm_models,
+)
+
+
+def _sglang_counts(reply: dict[str, Any]) -> Counts | None:
+    """Its own spec_accept_length is not used: that counts the prefill's token too."""
+    match reply:
+        case (
+            {"choices": [{"meta_info": {"spec_verify_ct": _} as stats}, *_]}
+            | {"sglext": {"spec_tokens_details": dict(stats)}}
+            | {"meta_info": dict(stats)}
+        ):
+            return _sglang_stats(stats)
+    return None
+
+
+def _sglang_stats(stats: Any) -> Counts | None:
+    """The second name of each pair is that of the 0.5 releases."""
+    drafted = count_of(stats, "spec_num_proposed_drafts", "spec_proposed_drafts")
+    histogram = stats.get("spec_correct_drafts_histogram") or stats.get("spec_accept_histogram")
+    if counts := _from_histogram(histogram, drafted):
+        return counts
+    steps = count_of(stats, "spec_verify_ct")
+    accepted = count_of(stats, "spec_num_correct_drafts", "spec_accepted_drafts")
+    if not steps or accepted is None:
+        return None
+    return Counts(steps, accepted, drafted or 0)
+
+
+def _sglang_models(info: dict[str, Any]) -> ServedModels:
+    method = text_of(info, "speculative_algorithm")
+    drafter = text_of(info, "speculative_draft_model_path")
+    revision = text_of(info, "speculative_draft_model_revision")
+    if drafter and revision not in (None, "main") and not drafter.startswith(("/", ".")):
+        drafter += f"@{revision}"
+    return ServedModels(method and method.lower(), drafter, text_of(info, "model_path"))
+
+
+_SGLANG = ServerApi(
+    owner="sglang",
+    version_at=("/server_info", "version"),
+    read_reply=_sglang_counts,
+    token_counter=None,
+    request={
+        "repetition_penalty": 1.0,
+        "return_meta_info": True,
+        "return_spec_tokens_details": True,
+    },
+    how_to_enable="Start it with --speculative-algorithm DFLASH and a draft model.",
+    count_flag="--speculative-num-draft-tokens",
+    count_offset=1,
+    likely_causes=(
+        "without mask_token_id it adds a new <|MASK|> token and drafts with that",
+        "it skips tensors that the config has no place for, an own embed_tokens or d2t too",
+    ),
+    native_path="/generate",
+    logged_rate="accept rate: {:.2f}",
+    how_to_count="Start it with --enable-metrics; older releases lack spec_verify_calls_total.",
+    info_paths=("/server_info", "/get_server_info"),
+    read_info=_sglang_models,
+    request_counters=RequestCounters(
+        steps="spec_verify_calls_total",
+        tokens="generation_tokens_total",
+        requests="num_requests_total",
+        block_size="spec_num_draft_tokens",
+    ),
+)
+
+
+def _llama_cpp_counts(reply: dict[str, Any]) -> Counts | None:
+    """Each step commits one token of the target's own, and the prefill gives the first."""
+    timings = reply.get("timings")
+    drafted, accepted = count_of(timings, "draft_n"), count_of(timings, "draft_n_accepted")
+    tokens = count_of(timings, "predicted_n") or count_of(reply.get("usage"), "completion_tokens")
+    if not drafted or accepted is None or tokens is None:
+        return None
+    return Counts(max(tokens - 1 - accepted, 1), accepted, drafted, estimated=True)
+
+
+_LLAMA_CPP = ServerApi(
+    owner="llamacpp",
+    version_at=("/props", "build_info"),
+    read_reply=_llama_cpp_counts,
+    token_counter="tokens_predicted_total",
+    # A cached prefix is evaluated in other batches, which can change a greedy reply.
+    request={"repeat_penalty": 1.0, "cache_prompt": False},
+    how_to_enable="Start it with -md DRAFTER.gguf --spec-type draft-dflash --metrics.",
+    count_flag="--spec-draft-n-max",
+    count_offset=0,
+    likely_causes=(
+        "the GGUF holds another mask id or theta than the config (`dflash-forge diff` shows)",
+        "llama.cpp's converter drops a mask id outside dflash_config, and a window without "
+        "use_sliding_window",
+        "it has one causality for all layers",
+    ),
+    logged_rate="draft acceptance = {:.5f}",
+    how_to_count="Start it with a drafter and --metrics.",
+)
+
+SERVERS = {"vllm": _VLLM, "sglang": _SGLANG, "llama.cpp": _LLAMA_CPP}
+
+
+# shims
+Server = ServerApi

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.engines.client.client import Client
-from dflash_forge.engines.registry import SERVERS
-from dflash_forge.engines.server import Served, Server, text_of
+from dflash_forge.engines.server import SERVERS, Server, text_of
+from dflash_forge.engines.server import ServedModels as Served
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def identify(client: Client, engine: str | None, model: str | None) -> Identity:
     card = next((card for card in cards if isinstance(card.get("id"), str)), {})
     shown = client.redact(version)[:100] if isinstance(version, str) else None
     served = server.read_info(info)
-    served = replace(served, target=served.target or text_of(card, "root"))
+    served = served._replace(target=served.target or text_of(card, "root"))
     return Identity(engine, shown, model or card.get("id"), served)
 
 

@@ -8,8 +8,7 @@ from typing import Any
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.engines.client.client import Client
 from dflash_forge.engines.client.measure import ProbeSettings
-from dflash_forge.engines.registry import SERVERS
-from dflash_forge.engines.server import count_of
+from dflash_forge.engines.server import SERVERS, count_of
 from dflash_forge.measure.conversations import Reply
 from dflash_forge.measure.prompts import Prompt
 
