@@ -1,0 +1,174 @@
+"""Accepted counts by prompt and step, from a replay, the live loop or a server.
+
+A step's length is the tokens that it commits, the target's own included.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, zip_longest
+from math import sqrt
+
+from dflash_forge.core.findings import Finding
+from dflash_forge.engines.server import Counts
+from dflash_forge.measure.statistics import Acceptance, PairedDifference, student_t
+
+FIRST_DEPTH = 256  # tokens; each further band is twice as long
+MOST_POSITIONS = 1024
+
+
+@dataclass(frozen=True)
+class PromptScore:
+    counts: Counts
+    kind: str = "custom"
+    prompt_length: int = 0
+    lengths: tuple[int, ...] = ()  # of each step in turn, which a server's counters do not tell
+
+    @classmethod
+    def of_steps(
+        cls, lengths: Sequence[int], drafts: int, kind: str = "custom", prompt_length: int = 0
+    ) -> PromptScore:
+        steps, reached = len(lengths), Acceptance.of(lengths, drafts).reached
+        counts = Counts(steps, sum(reached), steps * drafts, reached)
+        return cls(counts, kind, prompt_length, tuple(lengths))
+
+
+@dataclass(frozen=True)
+class Depth:
+    """The steps that had fewer than `below` tokens of context, and no fewer than `start`."""
+
+    start: int
+    below: int
+    acceptance_length: float
+    acceptance_interval: tuple[float, float]
+    steps: int
+
+
+@dataclass(frozen=True)
+class Score:
+    prompts: tuple[PromptScore, ...] = ()
+    findings: tuple[Finding, ...] = ()  # about the run that gave it
+
+    @classmethod
+    def of_counts(cls, *counts: Counts) -> Score:
+        return cls(tuple(map(PromptScore, counts)))
+
+    def __add__(self, other: Score) -> Score:
+        return Score(self.prompts + other.prompts, self.findings + other.findings)
+
+    def __iter__(self) -> Iterator[Score]:
+        """The score of each prompt alone."""
+        return (Score((each,)) for each in self.prompts)
+
+    def of_kind(self, kind: str) -> Score:
+        return replace(self, prompts=tuple(each for each in self.prompts if each.kind == kind))
+
+    @property
+    def counts(self) -> Counts:
+        """Over all prompts. Positions are kept only if every prompt has them."""
+        parts = [each.counts for each in self.prompts]
+        positions = zip_longest(*(part.reached for part in parts), fillvalue=0)
+        return Counts(
+            steps=sum(part.steps for part in parts),
+            accepted=sum(part.accepted for part in parts),
+            drafted=sum(part.drafted for part in parts),
+            reached=tuple(map(sum, positions)) if all(p.reached for p in parts if p.steps) else (),
+            estimated=any(part.estimated for part in parts),
+            past_end=sum(part.past_end for part in parts),
+        )
+
+    @property
+    def steps(self) -> int:
+        return sum(each.counts.steps for each in self.prompts)
+
+    @property
+    def length(self) -> float:
+        """Pooled over steps, as vLLM and llama.cpp count it. 1.0 when there was no step."""
+        return 1 + self.counts.accepted / max(self.steps, 1)
+
+    @property
+    def rate(self) -> float | None:
+        """Accepted drafts over all drafts, as engines log it."""
+        total = self.counts
+        return (total.accepted + total.past_end) / total.drafted if total.drafted else None
+
+    @property
+    def has_positions(self) -> bool:
+        """Whether there is a count for each draft position, and those add up."""
+        total = self.counts
+        reached = total.reached
+        return bool(reached) and sum(reached) == total.accepted and max(reached) <= total.steps
+
+    @property
+    def drafts_per_step(self) -> int | None:
+        """Blocks shrink at the end of a reply, so without positions only an even count tells."""
+        total = self.counts
+        if total.reached:
+            return max(len(total.reached), total.drafted // max(total.steps, 1))
+        is_even = total.steps and not total.estimated and total.drafted % total.steps == 0
+        return (total.drafted // total.steps or None) if is_even else None
+
+    @property
+    def acceptance(self) -> Acceptance:
+        """Without positions, all-or-nothing steps are assumed: the widest interval."""
+        total = self.counts
+        if self.has_positions:
+            return Acceptance(total.steps, total.reached)
+        width = -(-max(total.drafted, total.accepted) // max(total.steps, 1))
+        width = min(max(width, 1), MOST_POSITIONS)
+        each, rest = divmod(total.accepted, width)
+        return Acceptance(total.steps, tuple(each + (at < rest) for at in range(width)))
+
+    @property
+    def by_kind(self) -> dict[str, float]:
+        kinds = sorted({each.kind for each in self.prompts if each.counts.steps})
+        return {kind: self.of_kind(kind).length for kind in kinds}
+
+    @property
+    def by_depth(self) -> tuple[Depth, ...]:
+        """By how much context the drafter had."""
+        bands: dict[int, list[int]] = defaultdict(list)
+        for each in self.prompts:
+            depths = accumulate(each.lengths, initial=each.prompt_length)
+            for depth, length in zip(depths, each.lengths, strict=False):
+                bands[max(1 << depth.bit_length(), FIRST_DEPTH)].append(length)
+        drafts = len(self.counts.reached)
+        measured = {below: Acceptance.of(bands[below], drafts) for below in sorted(bands)}
+        return tuple(
+            Depth(0 if end == FIRST_DEPTH else end // 2, end, x.length, x.interval, x.steps)
+            for end, x in measured.items()
+        )
+
+    def against(self, other: Score) -> PairedDifference:
+        """This length less the other's, where both took their steps over the same tokens.
+
+        Both keep landing on the same token. Between two such meetings they covered the same text,
+        so those stretches are the observations, and what the text makes hard for both cancels.
+        """
+        pairs = zip(self.prompts, other.prompts, strict=True)
+        stretches = [each for a, b in pairs for each in _stretches(a.lengths, b.lengths)]
+        if not stretches:
+            return PairedDifference(0.0, (0.0, 0.0))
+        tokens, steps_a, steps_b = (sum(column) for column in zip(*stretches, strict=True))
+        a, b = tokens / steps_a, tokens / steps_b
+        variance = sum(
+            ((size - a * in_a) / steps_a - (size - b * in_b) / steps_b) ** 2
+            for size, in_a, in_b in stretches
+        )
+        # Only stretches where the two differ are evidence; one or two of them prove nothing.
+        differing = sum(in_a != in_b for _, in_a, in_b in stretches)
+        floor = a * b / tokens * sqrt(differing)
+        half = student_t(max(differing - 1, 1)) * max(sqrt(variance), floor)
+        return PairedDifference(a - b, (a - b - half, a - b + half))
+
+
+def _stretches(first: Sequence[int], second: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Tokens, and the steps each drafter took, between positions that both landed on."""
+    a, b = (
+        {position: step for step, position in enumerate(accumulate(lengths, initial=0))}
+        for lengths in (first, second)
+    )
+    for start, end in pairwise(sorted(a.keys() & b.keys())):
+        yield end - start, a[end] - a[start], b[end] - b[start]
