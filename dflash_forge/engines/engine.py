@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 
+from dflash_forge.core.findings import ForgeError
 from dflash_forge.engines.class_faults import class_faults
 from dflash_forge.engines.classes import ModelClasses
 from dflash_forge.engines.effective import Config, EffectiveConfig, VariantSupport
@@ -55,3 +58,33 @@ class Engine:
         earlier = [each for each in self.releases if fixes[version].is_in(each)]
         subject = earlier[-1] if earlier else "every earlier release"
         return Requirement(version, f"{subject} {fixes[version].does}")
+
+
+# By the name that --engine takes, in the order of listings.
+_FOLDERS = {
+    "z-lab": "zlab", "vllm": "vllm", "sglang": "sglang", "llama.cpp": "llama_cpp",
+    "speculators": "speculators", "mlx": "mlx", "mlx-vlm": "mlx_vlm", "lmdeploy": "lmdeploy",
+}  # fmt: skip
+ENGINE_NAMES = tuple(_FOLDERS)
+
+
+def engine_named(name: str) -> Engine:
+    """Case and punctuation do not count."""
+    for known, folder in _FOLDERS.items():
+        if re.sub("[^a-z]", "", known) == re.sub("[^a-z]", "", name.lower()):
+            engine: Engine = import_module(f"{__package__}.{folder}").ENGINE
+            return engine
+    raise ForgeError(
+        "engine-unknown",
+        f"{name!r} is not an engine that this release knows.",
+        f"Use one of {', '.join(ENGINE_NAMES)}.",
+    )
+
+
+def all_engines() -> list[Engine]:
+    return [engine_named(name) for name in ENGINE_NAMES]
+
+
+def home_engine(layout: str) -> Engine:
+    """The engine that defines a layout. GGUF metadata is read as a z-lab config."""
+    return engine_named("z-lab" if layout == "gguf" else layout)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from dflash_forge.core.cure import Cure
 from dflash_forge.engines.effective import EffectiveConfig
 from dflash_forge.engines.setup import Flags, Setup
 
@@ -63,6 +64,12 @@ class KnownFault:
         may_be_cured = has_cure and not setup.launch
         return self.effect in ("stops", "ruins") and not may_be_cured
 
+    def cure(self, setup: Setup) -> Cure | None:
+        if self.workaround is None:
+            return None
+        own = self.workaround(setup)
+        return Cure(self.does, keys=own.keys, flags=own.flags, cost=own.cost)
+
     def describe(self, setup: Setup) -> str:
         particulars = self.holds(setup)
         return f"{self.does}: {particulars}" if isinstance(particulars, str) else self.does
@@ -90,6 +97,10 @@ class Requirement:
 
     version: str
     reason: str
+
+
+def in_words(cure: Cure) -> str:
+    return str(Workaround(cure.flags, cure.keys))
 
 
 def version_numbers(version: str) -> tuple[int, ...]:

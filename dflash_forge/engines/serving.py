@@ -11,7 +11,6 @@ from typing import Literal
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.core.findings import Finding, error, warning
-from dflash_forge.engines.server import Server
 from dflash_forge.engines.setup import Flags
 
 
@@ -42,7 +41,6 @@ class Serving:
     skips_unknown_tensors: bool = False
     # Whether it reads a tensor, given its stored and its plain name. If not, export renames it.
     reads_name: Callable[[str, str], bool] = operator.eq
-    server: Server | None = None
 
 
 def cannot_express(engine: str, what: str) -> Finding:

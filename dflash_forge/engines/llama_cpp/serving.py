@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dflash_forge.core.findings import Finding
-from dflash_forge.engines.llama_cpp.server import SERVER
 from dflash_forge.engines.serving import Deployment, Serving, cannot_express, will_ignore
 
 _TITLE = "llama.cpp"
@@ -60,5 +59,4 @@ SERVING = Serving(
     draft_tokens=lambda deployment: deployment.drafts,
     command=_command,
     objections=_objections,
-    server=SERVER,
 )

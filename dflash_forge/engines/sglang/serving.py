@@ -8,7 +8,6 @@ from dflash_forge.core.findings import Finding
 from dflash_forge.engines.faults import as_arguments
 from dflash_forge.engines.serving import Deployment, Serving, cannot_express
 from dflash_forge.engines.sglang.loader import reads_name
-from dflash_forge.engines.sglang.server import SERVER
 
 
 def _command(deployment: Deployment) -> list[str]:
@@ -39,5 +38,4 @@ SERVING = Serving(
     shards=True,
     skips_unknown_tensors=True,
     reads_name=reads_name,
-    server=SERVER,
 )

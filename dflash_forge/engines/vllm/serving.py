@@ -6,7 +6,6 @@ import json
 
 from dflash_forge.engines.faults import as_arguments
 from dflash_forge.engines.serving import Deployment, Serving
-from dflash_forge.engines.vllm.server import SERVER
 
 
 def _command(deployment: Deployment) -> list[str]:
@@ -29,5 +28,4 @@ SERVING = Serving(
     draft_tokens=lambda deployment: deployment.drafts,
     command=_command,
     shards=True,
-    server=SERVER,
 )
