@@ -112,3 +112,14 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+# shims
+import sys  # noqa: E402
+
+
+class _Package(type(sys)):  # type: ignore[misc]
+    export = property(lambda self: __getattr__("export"), lambda self, folder: None)
+
+
+sys.modules[__name__].__class__ = _Package
