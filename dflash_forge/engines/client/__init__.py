@@ -8,7 +8,6 @@ import re
 import ssl
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
@@ -19,7 +18,7 @@ from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.sampling import Sampling
 from dflash_forge.engines.metrics import Counters, lacks_counters, read_counters
-from dflash_forge.engines.registry import Release, parse_engine
+from dflash_forge.engines.release import Release
 from dflash_forge.engines.server import SERVERS, Counts, ServedModels, ServerApi, count_of, text_of
 
 KEY_VARIABLE = "DFLASH_FORGE_API_KEY"
@@ -43,7 +42,7 @@ class Identity:
     served: ServedModels
 
     @property
-    def api(self) -> ServerApi:
+    def server(self) -> ServerApi:
         return SERVERS[self.engine]
 
 
@@ -119,7 +118,7 @@ class Client:
         self, engine: str | None = None, model: str | None = None, target: str | None = None
     ) -> Identity:
         """Connect, and find out which engine it is. `engine` and `model` overrule the server."""
-        named = None if engine is None else parse_engine(engine)
+        named = None if engine is None else Release.parse(engine)
         if named and named.engine.name not in SERVERS:
             message = f"{named.engine.name} has no server."
             raise ForgeError("engine-unknown", message, f"Use {', '.join(SERVERS)}.")
@@ -130,7 +129,7 @@ class Client:
         path, key = api.version_at
         version = text_of(info, key) or text_of(self._optional_json(path), key)
         version = version and self.redact(version)[:100]
-        release = named if named and named.is_named else _release(name, version)
+        release = named if named and named.is_named else Release.of_server(name, version)
         served = api.read_info(info)
         served = served._replace(target=served.target or text_of(card, "root"))
         return Identity(name, release, version, model and self.redact(model), served)
@@ -183,10 +182,8 @@ class Client:
         body = {"text": text, "sampling_params": {**sampling.filters, "max_new_tokens": max_tokens}}
         began = time.perf_counter()
         reply = self._optional_json(self._api.native_path, body)
-        seconds = time.perf_counter() - began
-        if (tokens := count_of(reply.get("meta_info"), "completion_tokens")) is None:
-            return None
-        return Completion("", seconds, tokens, self._api.read_reply(reply))
+        tokens = count_of(reply.get("meta_info"), "completion_tokens")
+        return Completion("", time.perf_counter() - began, tokens, self._api.read_reply(reply))
 
     def prefill(self, tokens: list[int]) -> None:
         """Have the server run these tokens, for what it does on the way."""
@@ -348,13 +345,6 @@ def _base_url(url: str) -> str:
         raise ForgeError("url-invalid", "The URL is not an http or https address.", fix)
     prefix = quote(_ENDPOINT.sub("", parts.path, count=1), safe="/%:", errors="replace")
     return f"{parts.scheme}://{parts.netloc}{prefix}"
-
-
-def _release(engine: str, version: str | None) -> Release:
-    with suppress(ForgeError):
-        if version and not version.startswith("0.0.0"):  # a build from source
-            return parse_engine(f"{engine}@{version}")
-    return parse_engine(engine)
 
 
 def _ids(source: Any, *keys: str) -> list[int] | None:

@@ -1,0 +1,149 @@
+"""Reading back the JSON that a command printed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from dflash_forge.commands.text_source import NEW_TOKENS
+from dflash_forge.core import jsontext, limits
+from dflash_forge.core.findings import ForgeError, too_new
+from dflash_forge.core.sampling import Sampling
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
+
+NEWEST_VERSION = 1
+
+T = TypeVar("T")
+Share = Annotated[float, Meta(ge=0, le=1)]
+Length = Annotated[float, Meta(ge=1, le=10_000)]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Tokens = Annotated[int, Meta(ge=1, le=2**31)]
+
+
+def read_report(path: Path, code: str, **shapes: type[T]) -> T:
+    """`shapes` maps each command whose report will do to the dataclass that it is read into.
+
+    Any other file is refused under `code`.
+    """
+    report = jsontext.read_json_object(path, limit=limits.LARGE_JSON_BYTES).value
+    kind = str(report.get("format", "dflash-forge-smoke"))
+    shape = {f"dflash-forge-{command}": each for command, each in shapes.items()}.get(kind)
+    if shape is None:
+        raise _not_a_report(path, code, " or ".join(shapes), "its format is another")
+    if type(version := report.get("version")) in (int, float) and version > NEWEST_VERSION:
+        raise too_new(path, "report", version, NEWEST_VERSION)
+    stated = {key: value for key, value in report.items() if value is not None}
+    try:
+        # Not strict, because tools that pass JSON on write 8 as 8.0.
+        return msgspec.convert(stated, shape, strict=False)
+    except (ValueError, OverflowError) as failure:
+        raise _not_a_report(path, code, " or ".join(shapes), str(failure)[:200]) from None
+
+
+def _not_a_report(path: Path, code: str, command: str, cause: str) -> ForgeError:
+    fix = f"Save what {command} prints with --json, and give that file."
+    return ForgeError(code, f"{path} is not a {command} report: {cause}.", fix)
+
+
+@dataclass(frozen=True)
+class ProbeSettings(Sampling):
+    """How a server is asked for replies. The bounds hold for a stored report."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0
+    top_p: Share = 1.0
+    top_k: Annotated[int, Meta(ge=-1, le=2**31)] = 0  # 0 keeps every token
+    seed: int | None = None
+    min_p: Share = 0.0
+    max_new_tokens: Tokens = NEW_TOKENS
+    thinking: bool = False
+
+    sampling = Sampling.filters  # its name in a ProbeReport
+
+
+class StoredMessage(Struct, frozen=True):
+    role: str
+    content: str
+
+
+class StoredPrompt(Struct, frozen=True):
+    messages: tuple[StoredMessage, ...] = ()  # probe 0.1.0 kept only the label
+    label: str = ""
+    kind: str = "custom"
+    text: str | None = None
+    new_tokens: Count = 0
+    seconds: Annotated[float, Meta(ge=1e-9, le=1e9)] | None = None
+    acceptance_length: Length | None = None
+    per_position: tuple[Share, ...] = ()
+    steps: Count = 0
+    other_traffic: bool = False
+
+    @property
+    def prompt(self) -> Prompt:
+        return Prompt(tuple(map(msgspec.structs.asdict, self.messages)), self.kind)
+
+
+class StoredRun(Struct, frozen=True, rename={"results": "prompts", "stated": "settings"}):
+    """A report of smoke or of probe."""
+
+    verdict: Literal["healthy", "weak", "broken", "inconclusive"]
+    acceptance_length: Length | None = None
+    acceptance_interval: tuple[Length, Length] | None = None
+    per_position: tuple[Share, ...] = ()
+    steps: Count = 0
+    block_size: Count | None = None
+    drafts_per_step: Count | None = None
+    tokens_per_second: Annotated[float, Meta(ge=0, le=1e12)] | None = None
+    results: Annotated[tuple[StoredPrompt, ...], Meta(max_length=limits.PROMPTS)] = ()
+    stated: ProbeSettings | None = None
+    max_new_tokens: Tokens = NEW_TOKENS
+    drafter: str | None = None
+    target: str | None = None
+    config: dict[str, Any] | None = None
+    config_source: str | None = None
+    model: str | None = None
+
+    @property
+    def settings(self) -> ProbeSettings:
+        return self.stated or ProbeSettings(max_new_tokens=self.max_new_tokens)
+
+    @property
+    def prompts(self) -> tuple[Prompt, ...]:
+        """Empty unless every prompt is known. A built-in one is known by its label."""
+        built_in = {prompt.label: prompt for prompt in BUILT_IN_PROMPTS}
+        found = [each.prompt if each.messages else built_in.get(each.label) for each in self.results]
+        return tuple(filter(None, found)) if all(found) else ()
+
+
+class SmokeResult(StoredRun, frozen=True):
+    acceptance_length: Length
+
+    def __post_init__(self) -> None:
+        if not all(each.messages for each in self.results):
+            raise ValueError("one of its prompts has no messages")
+
+    @property
+    def replies(self) -> dict[int, str]:
+        """By the index of the prompt."""
+        return {at: each.text for at, each in enumerate(self.results) if each.text is not None}
+
+    def length_with(self, drafts_per_step: int | None) -> float:
+        """About what it would have measured with no more drafts in a step than that."""
+        lost = self.per_position[drafts_per_step:] if drafts_per_step else ()
+        return self.acceptance_length - sum(lost)
+
+    def on(self, prompts: Sequence[Prompt]) -> SmokeResult:
+        """With its figures pooled over these of its prompts, where it has them by prompt."""
+        wanted = {prompt.texts for prompt in prompts}
+        kept = [each for each in self.results if each.prompt.texts in wanted]
+        steps = sum(each.steps for each in kept)
+        if not steps or len(kept) == len(self.results):
+            return self
+        reached = ([each.steps * rate for rate in each.per_position] for each in kept)
+        rates = tuple(sum(column) / steps for column in zip_longest(*reached, fillvalue=0))
+        return msgspec.structs.replace(self, acceptance_length=1 + sum(rates), per_position=rates)
