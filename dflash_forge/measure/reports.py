@@ -116,7 +116,9 @@ class StoredRun(Struct, frozen=True, rename={"results": "prompts", "stated": "se
     def prompts(self) -> tuple[Prompt, ...]:
         """Empty unless every prompt is known. A built-in one is known by its label."""
         built_in = {prompt.label: prompt for prompt in BUILT_IN_PROMPTS}
-        found = [each.prompt if each.messages else built_in.get(each.label) for each in self.results]
+        found = [
+            each.prompt if each.messages else built_in.get(each.label) for each in self.results
+        ]
         return tuple(filter(None, found)) if all(found) else ()
 
 
