@@ -8,13 +8,11 @@ from contextlib import suppress
 import safetensors
 
 from dflash_forge import ForgeError
-from dflash_forge.checkpoint.header import Header, parse_header
+from dflash_forge.checkpoint.folders import tensors_by_shard
 from dflash_forge.checkpoint.names import by_normal_name, fold_layers
-from dflash_forge.checkpoint.shards import read_shards
+from dflash_forge.checkpoint.safetensors import parse_header
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
-from dflash_forge.config.dialects import read_spec, recorded_target
-from dflash_forge.config.speculators import write_speculators
-from dflash_forge.config.zlab import write_zlab
+from dflash_forge.config.dialects import read_spec, recorded_target, write_speculators, write_zlab
 from dflash_forge.core import jsontext
 from dflash_forge.drafters.infer.fields import infer_fields
 from dflash_forge.drafters.infer.overrides import parse_assignments
@@ -74,7 +72,7 @@ def test_fuzz_headers_agree_with_the_safetensors_library():
             theirs = {name: t["shape"] for name, t in safetensors.deserialize(data)}
         with suppress(ForgeError):
             parsed = parse_header(lambda count, data=data: data[:count], len(data), "fuzz")
-            ours = {tensor.stored_name: list(tensor.shape) for tensor in parsed.tensors}
+            ours = {name: list(tensor.shape) for name, tensor in parsed.tensors.items()}
         assert ours == theirs, data
         valid += ours is not None
     assert valid
@@ -98,10 +96,9 @@ def test_fuzz_tensor_tables():
 
 
 def test_fuzz_shard_indexes():
-    header = Header([Tensor(name, "F32", (), None, 0, 4) for name in "ab"], {}, 8)
     index = {"metadata": {}, "weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
     assert_accepts_some_and_refuses_some(
-        lambda value: read_shards(value, "fuzz", lambda _: header), mutated_values([index])
+        lambda value: tensors_by_shard(value, "fuzz"), mutated_values([index])
     )
 
 

@@ -13,11 +13,11 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
-from dflash_forge.checkpoint.open import STANDARD_NAMES, open_checkpoint
+from dflash_forge.checkpoint.folders import STANDARD_NAMES
+from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
 from dflash_forge.core import files, hub
 from dflash_forge.core.findings import Finding, ForgeError
-from dflash_forge.core.hub_errors import refusal
 from dflash_forge.core.progress import Progress, silent
 
 _WANTED = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", MASK_FILE)
@@ -51,8 +51,9 @@ def local_copy(
 
 def local_checkpoint(source: files.PathLike, progress: Progress = silent) -> Checkpoint:
     """A drafter whose values can be read. Its findings say if an earlier download had to do."""
-    path, findings = _fetch(source, progress, ())
-    return replace(open_checkpoint(path), source=os.fspath(source), findings=findings)
+    path, notices = _fetch(source, progress, ())
+    checkpoint = open_checkpoint(path)
+    return replace(checkpoint, source=os.fspath(source), findings=notices + checkpoint.findings)
 
 
 def _fetch(
@@ -90,7 +91,7 @@ def _download(repo: hub.Repo, wanted: list[str], unwanted: list[str], progress: 
         )
     except Exception as failure:  # the HTTP library, and so its errors, differ between releases
         if (response := getattr(failure, "response", None)) is not None:
-            raise refusal(str(repo), response.status_code, response.headers) from None
+            raise hub.refusal(repo, response.status_code, response.headers) from None
         cause = getattr(failure, "strerror", None) or type(failure).__name__
         raise ForgeError(
             "download-failed",

@@ -1,20 +1,29 @@
-"""Which file of a folder holds the weights, among all else that a trainer leaves there."""
+"""Which files of a folder hold the weights, among all else that a trainer leaves there."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
 
-from dflash_forge.checkpoint.rank_shards import RANK_SHARD
-from dflash_forge.checkpoint.shards import INDEX_SUFFIX
+from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.core import files, limits
 from dflash_forge.core.findings import ForgeError, listed
 
+INDEX_SUFFIX = ".index.json"
 # The names that engines look for, in the order that they prefer.
 STANDARD_NAMES = ("model.safetensors", "model.safetensors" + INDEX_SUFFIX)
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pth.tar")
 DISTRIBUTED_INDEX = ".metadata"
+DISTRIBUTED_SUFFIXES = (DISTRIBUTED_INDEX, ".distcp")
+WEIGHT_SUFFIXES = (
+    *(".safetensors", ".safetensors" + INDEX_SUFFIX, ".gguf"),
+    *(*PICKLE_SUFFIXES, ".bin" + INDEX_SUFFIX, *DISTRIBUTED_SUFFIXES),
+)
+MODELOPT_STATE = "modelopt_state.pth"
 SHARD_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.safetensors|\.bin)")
+RANK_SHARD = re.compile(r"shard-[0-9]{5}-model-[0-9]{5}-of-[0-9]{5}\.safetensors")
 
 _SPECFORGE_STATE = "training_state.pt"  # it holds the weights, if nothing beside it does
 _NOT_WEIGHTS = (
@@ -54,6 +63,66 @@ def holds_weights(folder: Path) -> bool:
     return _has_own_weights(model_folder(folder))
 
 
+def settings_files(checkpoint: Checkpoint) -> list[Path]:
+    """Where a trainer may keep its settings apart from the weights."""
+    folder = checkpoint.files[0].absolute().parent
+    if checkpoint.is_inside_target:
+        return [folder / MODELOPT_STATE]
+    if folder.name != "model":
+        return []
+    # NeMo Automodel's, for weights that it has not yet consolidated and given a config.
+    metas = (folder.parent / f"{method}_meta.pt" for method in ("dflash", "dspark"))
+    return [folder / ".hf_metadata" / "config.json", *metas]
+
+
+def shard_names(shard: re.Match[str], folder: Path) -> list[str]:
+    """The whole set, which each shard's name spells out. Some trainers count from zero."""
+    stem, _, count, suffix = shard.groups()
+    names = [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(int(count) + 1)]
+    return names if files.occupied(folder / names[0]) else names[1:]
+
+
+def tensors_by_shard(index: Any, origin: str) -> dict[str, set[str]]:
+    weight_map = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise bad_index(origin, "it has no weight_map")
+    listed: dict[str, set[str]] = {}
+    for name, shard in weight_map.items():
+        if not isinstance(shard, str):
+            raise bad_index(origin, f"it gives no file name for {name}")
+        listed.setdefault(shard, set()).add(name)
+    if len(listed) > limits.SHARDS:
+        raise files.past_limit(f"{origin} lists more than {limits.SHARDS:,} shards.")
+    for shard in listed:
+        if not stays_inside(shard):
+            raise bad_index(origin, f"it names {shard!r}, which is outside its folder")
+    return dict(sorted(listed.items()))
+
+
+def stays_inside(shard: str) -> bool:
+    # The name is judged, not where it leads: hub-cache shards are links out of their folder.
+    spellings = (PurePosixPath(shard), PureWindowsPath(shard))
+    return shard.isprintable() and all(
+        path.parts and not path.anchor and ".." not in path.parts for path in spellings
+    )
+
+
+def missing_shard(origin: str, shard: str, count: int) -> ForgeError:
+    return ForgeError(
+        "shard-missing",
+        f"{origin} needs {count} shards, and {shard} is missing.",
+        "Download that shard into the same folder.",
+    )
+
+
+def bad_index(origin: str, cause: str) -> ForgeError:
+    return ForgeError(
+        "index-invalid",
+        f"{origin} is not a usable shard index: {cause}.",
+        "Name the weights, or download the index and its shards again from one revision.",
+    )
+
+
 def _has_own_weights(folder: Path) -> bool:
     try:
         return _weights_among(_names_in(folder), str(folder)) is not None
@@ -65,11 +134,8 @@ def _names_in(folder: Path) -> list[str]:
     try:
         return sorted(path.name for path in folder.iterdir())
     except OSError as failure:
-        raise ForgeError(
-            "file-unreadable",
-            f"{folder} cannot be listed: {failure.strerror}.",
-            "Check its permissions.",
-        ) from None
+        message = f"{folder} cannot be listed: {failure.strerror}."
+        raise ForgeError("file-unreadable", message, "Check its permissions.") from None
 
 
 def _weights_among(names: Sequence[str], origin: str) -> str | None:

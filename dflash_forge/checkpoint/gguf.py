@@ -16,8 +16,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.checkpoint.gguf_names import zlab_name
-from dflash_forge.checkpoint.table import Checkpoint, Tensor
+from dflash_forge.checkpoint.names import zlab_name
+from dflash_forge.checkpoint.table import Checkpoint, Tensor, truncated
 from dflash_forge.core import files, hub, limits
 from dflash_forge.core.findings import ForgeError
 
@@ -104,7 +104,7 @@ class _Cursor:
         """Move on by `count` bytes, and return where they began."""
         start, self.position = self.position, self.position + count
         if self.position > len(self.content):
-            raise _truncated(self.path, "its header runs past the end of the file")
+            raise truncated(self.path, "its header runs past the end of the file")
         if self.position > limits.HEADER_BYTES:
             raise _too_large(self.path, f"a header of more than {limits.HEADER_BYTES:,} bytes")
         return start
@@ -190,7 +190,7 @@ def _read(cursor: _Cursor, size: int, whole: Collection[str]) -> Checkpoint:
         if offset % alignment:
             raise _malformed(path, f"{name} does not start on a multiple of {alignment} bytes")
         if data_start + offset + nbytes > size:
-            raise _truncated(path, f"{name} runs past the end of the file")
+            raise truncated(path, f"{name} runs past the end of the file")
         tensor = Tensor(name, dtype, shape, file, data_start + offset, nbytes)
         if tensors.setdefault(name, tensor) is not tensor:
             raise _malformed(path, f"it lists the tensor {name} twice")
@@ -258,10 +258,6 @@ def _shortest_decimal(number: float) -> float:
 
 def _malformed(path: Path | str, cause: str) -> ForgeError:
     return ForgeError("gguf-malformed", f"{path} is not a valid GGUF file: {cause}.", _FETCH_AGAIN)
-
-
-def _truncated(path: Path | str, cause: str) -> ForgeError:
-    return ForgeError("checkpoint-truncated", f"{path} is cut short: {cause}.", _FETCH_AGAIN)
 
 
 def _too_large(path: Path | str, what: str) -> ForgeError:

@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from dflash_forge.checkpoint import folders, trainer_files
-from dflash_forge.checkpoint.folders import STANDARD_NAMES as STANDARD_NAMES
-from dflash_forge.checkpoint.header import (
-    FIRST_READ,
-    Header,
-    is_pickle,
-    parse_header,
-    read_file_header,
-    too_many_tensors,
-)
+from dflash_forge.checkpoint import folders
+from dflash_forge.checkpoint.folders import INDEX_SUFFIX, STANDARD_NAMES, WEIGHT_SUFFIXES
+from dflash_forge.checkpoint.gguf import MAGIC, read_gguf
 from dflash_forge.checkpoint.names import by_normal_name
-from dflash_forge.checkpoint.rank_shards import RANK_SHARD, rank_shards_in, read_rank_shards
-from dflash_forge.checkpoint.shards import INDEX_SUFFIX, missing_shard, read_shards
-from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.core import files, hub, jsontext, limits
-from dflash_forge.core.findings import ForgeError
-
-_DISTRIBUTED_SUFFIXES = (folders.DISTRIBUTED_INDEX, ".distcp")
-WEIGHT_SUFFIXES = (
-    *(".safetensors", ".safetensors" + INDEX_SUFFIX, ".gguf"),
-    *(*folders.PICKLE_SUFFIXES, ".bin" + INDEX_SUFFIX, *_DISTRIBUTED_SUFFIXES),
+from dflash_forge.checkpoint.safetensors import (
+    FIRST_READ,
+    is_pickle,
+    read_hub_safetensors,
+    read_rank_shards,
+    read_safetensors,
 )
+from dflash_forge.checkpoint.table import Checkpoint, check_tensor_count
+from dflash_forge.core import files, hub, jsontext, limits
+from dflash_forge.core.extra import require_packages
+from dflash_forge.core.findings import ForgeError, warning
 
 
 def open_checkpoint(source: files.PathLike) -> Checkpoint:
@@ -36,76 +30,116 @@ def open_checkpoint(source: files.PathLike) -> Checkpoint:
     place = hub.locate(source)
     if isinstance(place, hub.Repo):
         return _open_repo(place)
-    path = folders.weights_in(place) if place.is_dir() else place
-    return trainer_files.with_settings_beside(_open_file(path))
+    return _with_settings(_open_file(folders.weights_in(place) if place.is_dir() else place))
 
 
 def is_weights_file(path: Path) -> bool:
     """By its name, or else by its first bytes: `epoch_3` and `model.pth.tar` are weights too."""
     if path.name.lower().endswith(WEIGHT_SUFFIXES):
         return True
-    if not path.is_file():
-        return False
-    with files.open_binary(path) as stream:
-        start = stream.read(16)
-    return start.startswith(b"GGUF") or start[4:9] == b"\0\0\0\0{" or is_pickle(start)
+    start = _start(path) if path.is_file() else b""
+    return start.startswith(MAGIC) or start[4:9] == b"\0\0\0\0{" or is_pickle(start)
+
+
+def assemble(source: object, parts: Iterable[Checkpoint]) -> Checkpoint:
+    """One table under the usual names, from one or more that have the names as stored."""
+    held, count = [], 0
+    for part in parts:
+        held.append(part)
+        check_tensor_count(count := count + len(part.tensors), source)
+    return replace(
+        held[-1],
+        source=str(source),
+        tensors=by_normal_name([t for part in held for t in part.tensors.values()], str(source)),
+        size=sum(part.size for part in held),
+        metadata={key: value for part in held for key, value in part.metadata.items()},
+        files=tuple(file for part in held for file in part.files),
+        findings=tuple(finding for part in held for finding in part.findings),
+    )
 
 
 def _open_file(path: Path) -> Checkpoint:
+    folder = path.parent
     if path.suffix == ".json":
-        return _open_index(path)
-    if RANK_SHARD.fullmatch(path.name) and files.occupied(path):
-        ranks = rank_shards_in(path.parent)
-        return _assemble(str(path.parent), [read_rank_shards(ranks)], ranks)
+        index = jsontext.read_json(path, limit=limits.LARGE_JSON_BYTES).value
+        listed = folders.tensors_by_shard(index, str(path))
+        return replace(assemble(path, _local_shards(path, listed)), index=path)
+    if folders.RANK_SHARD.fullmatch(path.name) and files.occupied(path):
+        ranks = sorted(each for each in folder.iterdir() if folders.RANK_SHARD.fullmatch(each.name))
+        return assemble(folder, [read_rank_shards(tuple(ranks))])
     if shard := folders.SHARD_NAME.fullmatch(path.name):
-        return _open_shard_set(path, shard[1], int(shard[3]), shard[4])
+        if files.occupied(index := folder / f"{shard[1]}{shard[4]}{INDEX_SUFFIX}"):
+            return _open_file(index)
+        names = folders.shard_names(shard, folder) or [path.name]
+        return assemble(path, _local_shards(path, {name: set() for name in names}))
     if path.exists() and not path.is_file():
         raise ForgeError("file-unreadable", f"{path} is not a regular file.", "Name the weights.")
-    with files.open_binary(path) as stream:
-        is_gguf = stream.read(4) == b"GGUF"
-    if is_gguf:
-        from dflash_forge.checkpoint.gguf import read_gguf
-
+    if _start(path).startswith(MAGIC):
         return read_gguf(path)
-    if path.name.endswith(_DISTRIBUTED_SUFFIXES):
-        header = trainer_files.read_distributed_folder(path.parent)
-        return _assemble(str(path.parent), [header], (path,))
-    return _assemble(str(path), [_read_header(path)], (path,))
+    if path.name.endswith(folders.DISTRIBUTED_SUFFIXES):
+        require_packages(["torch"], f"{folder} is a PyTorch checkpoint, and reading it")
+        from dflash_forge.checkpoint.distributed import read_distributed
+
+        return assemble(folder, [replace(read_distributed(folder), files=(path,))])
+    return assemble(path, [_read_part(path)])
 
 
-def _read_header(path: Path) -> Header:
+def _start(path: Path) -> bytes:
     with files.open_binary(path) as stream:
-        start = stream.read(FIRST_READ)
+        return stream.read(FIRST_READ)
+
+
+def _read_part(path: Path) -> Checkpoint:
     # A pickle under a safetensors name would pass every check here, and load in no engine.
-    if is_pickle(start) and path.suffix != ".safetensors":
-        return trainer_files.read_pickle(path)
-    return read_file_header(path)
+    if path.suffix == ".safetensors" or not is_pickle(_start(path)):
+        return read_safetensors(path)
+    require_packages(["torch"], f"{path} is a PyTorch file, and reading it")
+    from dflash_forge.checkpoint.pickles import read_pickle
+
+    return read_pickle(path)
 
 
-def _open_index(path: Path) -> Checkpoint:
-    def read_header(name: str) -> Header | None:
-        shard = path.parent / name
-        return _read_header(shard) if files.occupied(shard) else None
+def _local_shards(path: Path, listed: dict[str, set[str]]) -> Iterator[Checkpoint]:
+    def read(name: str) -> Checkpoint | None:
+        return _read_part(path.parent / name) if files.occupied(path.parent / name) else None
 
-    index = jsontext.read_json(path, limit=limits.LARGE_JSON_BYTES).value
-    headers = read_shards(index, str(path), read_header)
-    return _assemble(str(path), headers.values(), tuple(path.parent / n for n in headers), path)
+    return _shards(str(path), listed, read)
 
 
-def _open_shard_set(path: Path, stem: str, count: int, suffix: str) -> Checkpoint:
-    """One shard stands for its whole set, which its name spells out."""
-    index = path.with_name(f"{stem}{suffix}{INDEX_SUFFIX}")
-    if files.occupied(index):
-        return _open_index(index)
-    first = 0 if files.occupied(path.with_name(f"{stem}-00000-of-{count:05}{suffix}")) else 1
-    shards = tuple(
-        path.with_name(f"{stem}-{number:05}-of-{count:05}{suffix}")
-        for number in range(first, count + 1)
-    )
-    for shard in shards:
-        if not files.occupied(shard):
-            raise missing_shard(str(path), shard.name, count)
-    return _assemble(str(path), map(_read_header, shards), shards or (path,))
+def _shards(
+    origin: str, listed: dict[str, set[str]], read: Callable[[str], Checkpoint | None]
+) -> Iterator[Checkpoint]:
+    """`listed` has the tensors that each must hold. `read` gives None for a missing file."""
+    for shard, names in listed.items():
+        if (part := read(shard)) is None:
+            raise folders.missing_shard(origin, shard, len(listed))
+        if absent := names - part.tensors.keys():
+            cause = f"it places {min(absent)} in {shard}, which does not hold it"
+            raise folders.bad_index(origin, cause)
+        yield part
+
+
+def _with_settings(checkpoint: Checkpoint) -> Checkpoint:
+    """Add the settings that a trainer keeps in a file of their own."""
+    path = next(filter(files.occupied, folders.settings_files(checkpoint)), None)
+    if path is None:
+        return checkpoint
+    try:
+        name = f"{path.parent.name}/{path.name}" if path.suffix == ".json" else path.name
+        return replace(checkpoint, settings={**checkpoint.settings, name: _read_settings(path)})
+    except ForgeError as failure:
+        message = f"The trainer's settings were not read. {failure.finding.message}"
+        unread = warning("trainer-setting-unused", message, failure.finding.fix)
+        return replace(checkpoint, findings=(*checkpoint.findings, unread))
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    if path.suffix == ".json":
+        return dict(jsontext.read_json_object(path).value)
+    require_packages(["torch"], f"Reading {path}")
+    from dflash_forge.checkpoint.pickles import read_settings
+
+    return read_settings(path)
 
 
 def _open_repo(repo: hub.Repo) -> Checkpoint:
@@ -143,55 +177,13 @@ def _open_hub_file(repo: hub.Repo, name: str) -> Checkpoint | None:
             "Fetch it with `hf download`, then give its path.",
         )
     if not name.endswith(INDEX_SUFFIX):
-        header = _hub_header(repo, name)
-        return _assemble(str(repo), [header]) if header else None
-    data = hub.read_file(repo, name, limits.LARGE_JSON_BYTES)
-    if data is None:
+        part = read_hub_safetensors(repo, name)
+        return part and assemble(repo, [part])
+    if (data := hub.read_file(repo, name, limits.LARGE_JSON_BYTES)) is None:
         return None
-    headers = read_shards(
-        jsontext.decode_json(data, origin).value,
-        origin,
-        lambda shard: _hub_header(repo, posixpath.join(posixpath.dirname(name), shard)),
-    )
-    return _assemble(str(repo), headers.values())
 
+    def read(shard: str) -> Checkpoint | None:
+        return read_hub_safetensors(repo, posixpath.join(posixpath.dirname(name), shard))
 
-def _hub_header(repo: hub.Repo, name: str) -> Header | None:
-    first = hub.read_start(repo, name, FIRST_READ)
-    if first is None:
-        return None
-    start, size = first
-
-    def read_start(count: int) -> bytes:
-        again = hub.read_start(repo, name, count) if count > FIRST_READ else None
-        return again[0] if again else start
-
-    return parse_header(read_start, size, f"{repo}/{name}")
-
-
-def _assemble(
-    source: str, headers: Iterable[Header], paths: tuple[Path, ...] = (), index: Path | None = None
-) -> Checkpoint:
-    tensors, whole = [], Header([], {}, 0)
-    for header in headers:
-        tensors += header.tensors
-        whole = replace(
-            header,
-            metadata=whole.metadata | header.metadata,
-            size=whole.size + header.size,
-            findings=whole.findings + header.findings,
-        )
-        if len(tensors) > limits.TENSORS:
-            raise too_many_tensors(source)
-    return Checkpoint(
-        source,
-        whole.format,
-        by_normal_name(tensors, source),
-        whole.size,
-        whole.metadata,
-        paths,
-        index,
-        whole.findings,
-        whole.settings,
-        is_state_dict=whole.is_state_dict,
-    )
+    listed = folders.tensors_by_shard(jsontext.decode_json(data, origin).value, origin)
+    return assemble(repo, _shards(origin, listed, read))

@@ -8,7 +8,8 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dflash_forge.core.findings import Finding
+from dflash_forge.core import files, limits
+from dflash_forge.core.findings import Finding, ForgeError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -23,7 +24,7 @@ class Tensor:
     stored_name: str
     dtype: str  # safetensors spelling: BF16, F32, F8_E4M3, ...
     shape: tuple[int, ...]  # as torch lists it: [out, in]
-    file: Path | None  # None for a checkpoint read from the hub
+    file: Path | None  # None for a checkpoint that is on the hub, or only in memory
     offset: int  # from the start of the file, or of what `gather` gives
     nbytes: int
     # Gives the bytes of a pickled or sliced tensor, which need not be one span of `file`.
@@ -38,7 +39,7 @@ class Tensor:
 class Checkpoint:
     source: str  # as the user named it, for messages
     format: str  # "safetensors", "gguf" or "pytorch"; with "-distributed" if ranks saved slices
-    tensors: dict[str, Tensor]  # by normalised name
+    tensors: dict[str, Tensor]  # by normalised name; by stored name, from the reader of one file
     size: int  # bytes, over all shards
     metadata: dict[str, Any] = field(default_factory=dict)
     files: tuple[Path, ...] = ()  # weight files, symlinks unresolved; empty for a hub id
@@ -63,3 +64,18 @@ class Checkpoint:
     def folder(self) -> Path | None:
         """Where a config.json for these weights belongs."""
         return self.files[0].parent if self.files else None
+
+
+def check_tensor_count(count: int, origin: object) -> None:
+    if count > limits.TENSORS:
+        raise files.past_limit(f"{origin} lists more than {limits.TENSORS:,} tensors.")
+
+
+def damaged(origin: object, cause: str) -> ForgeError:
+    message = f"{origin} is damaged: {cause}."
+    return ForgeError("checkpoint-malformed", message, "Download, copy or save it again.")
+
+
+def truncated(origin: object, cause: str) -> ForgeError:
+    fix = "If it is still being written, wait. Otherwise resume the download, or copy it again."
+    return ForgeError("checkpoint-truncated", f"{origin} is truncated: {cause}.", fix)

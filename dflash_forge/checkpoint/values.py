@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from dflash_forge.checkpoint.table import Tensor
+from dflash_forge.checkpoint.table import Tensor, truncated
 from dflash_forge.core import files
 from dflash_forge.core.findings import ForgeError
 
@@ -43,27 +43,23 @@ def can_decode(dtype: str) -> bool:
 
 def iter_bytes(tensor: Tensor, *, size: int = PIECE_BYTES) -> Iterator[Bytes]:
     """The stored bytes in order. Each piece is overwritten by the next: copy it to keep it."""
+    if tensor.gather:
+        whole = tensor.gather()[tensor.offset : tensor.offset + tensor.nbytes]
+        yield from (whole[start : start + size].copy() for start in range(0, whole.size, size))
+        return
     if tensor.file is None:
         raise ForgeError(
             "needs-local-file",
             f"Only the header of {tensor.stored_name} was fetched, and its values are needed.",
             "Download the checkpoint (hf download REPO --local-dir DIR) and name that folder.",
         )
-    if tensor.gather:
-        whole = tensor.gather()[tensor.offset : tensor.offset + tensor.nbytes]
-        yield from (whole[start : start + size].copy() for start in range(0, whole.size, size))
-        return
     buffer = np.empty(min(size, tensor.nbytes), np.uint8)
     with files.open_binary(tensor.file) as stream:
         stream.seek(tensor.offset)
         for start in range(0, tensor.nbytes, size):
             piece = buffer[: tensor.nbytes - start]
             if cast(BufferedReader, stream).readinto(piece.data) != piece.size:
-                raise ForgeError(
-                    "checkpoint-truncated",
-                    f"{tensor.file} ends in the middle of {tensor.stored_name}.",
-                    "Download or copy the file again.",
-                )
+                raise truncated(tensor.file, f"it ends in the middle of {tensor.stored_name}")
             yield piece
 
 

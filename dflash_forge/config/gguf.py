@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from dflash_forge.checkpoint.gguf_names import FORK_ARCHITECTURE, is_fork_layout
+from dflash_forge.checkpoint.names import FORK_ARCHITECTURE, is_fork_layout
 from dflash_forge.config.model import FULL, SLIDING, FieldTable, StatedConfig
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.core import limits

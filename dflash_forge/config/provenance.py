@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from dflash_forge.config.values import COUNT
+from dflash_forge.config.kinds import COUNT
 from dflash_forge.core.findings import ForgeError, too_new
 from dflash_forge.core.typed_json import OPTIONAL, JsonObject
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import fastjsonschema
 
-from dflash_forge.core.resources import data_folder
+from dflash_forge.core.files import data_folder
 
 SCHEMA_NAME = "drafter-config.schema.json"
 

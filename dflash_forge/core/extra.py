@@ -24,3 +24,7 @@ def require_packages(names: Iterable[str], purpose: str) -> None:
         f"{purpose} needs dflash-forge[run]; not installed: {', '.join(missing)}.",
         shlex.join([*installer, *(f"{name}>={least}" for name, least in REQUIREMENTS.items())]),
     )
+
+
+def require_run_extra() -> None:
+    require_packages(REQUIREMENTS, "Running models")

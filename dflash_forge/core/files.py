@@ -1,22 +1,18 @@
-"""Reading files, and text as people save it."""
+"""Reading files: their bytes, text as people save it, and the data in this package."""
 
 from __future__ import annotations
 
 import codecs
 import json
 import os
-import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from dflash_forge.core import limits
 from dflash_forge.core.findings import ForgeError
 
 PathLike = str | os.PathLike[str]
-
-_SMALL_READ = 2**16
 
 
 def as_path(source: PathLike) -> Path:
@@ -32,47 +28,31 @@ def occupied(path: Path) -> bool:
 def open_binary(path: Path) -> Iterator[BinaryIO]:
     """Open a file for reading, with every operating-system failure explained."""
     try:
-        if stat.S_ISDIR(path.stat().st_mode):
-            raise ForgeError("file-unreadable", f"{path} is a folder.", "Name a file inside it.")
         with path.open("rb") as stream:
             yield stream
     except (FileNotFoundError, NotADirectoryError):
         raise not_found(path) from None
     except OSError as failure:
-        raise ForgeError(
-            "file-unreadable",
-            f"{path} cannot be read: {failure.strerror}.",
-            "Check its permissions and the disk it is on.",
-        ) from None
-
-
-def not_found(path: Path) -> ForgeError:
-    if occupied(path):
-        return ForgeError(
-            "file-not-found",
-            f"{path} is a link to {path.readlink()}, which does not exist.",
-            "Download it again; when copying from the hub cache, follow links (cp -rL).",
-        )
-    return ForgeError("file-not-found", f"{path} does not exist.", "Check the path.")
+        is_folder = isinstance(failure, IsADirectoryError)
+        fix = "Name a file inside it." if is_folder else "Check its permissions and its disk."
+        message = f"{path} cannot be read: {failure.strerror}."
+        raise ForgeError("file-unreadable", message, fix) from None
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
     with open_binary(path) as stream:
-        # A read reserves all that it asks for, so small files are tried with a small one.
-        data = stream.read(min(limit + 1, _SMALL_READ))
-        if len(data) == _SMALL_READ:
-            data += stream.read(limit + 1 - len(data))
+        data = stream.read(limit + 1)
     if len(data) > limit:
         raise too_large(str(path), limit)
     return data
 
 
-def past_limit(message: str) -> ForgeError:
-    return ForgeError("limit-exceeded", message, "Check that it is the file you meant.")
-
-
-def too_large(origin: str, limit: int) -> ForgeError:
-    return past_limit(f"{origin} is larger than {limit:,} bytes, the limit for this kind of file.")
+def read_text(path: Path, limit: int) -> str:
+    """A file of a user's, which must hold something."""
+    text = decode_text(read_bytes(path, limit), str(path))
+    if problem := impostor(text.lstrip()[:512].encode(), str(path)):
+        raise problem
+    return text
 
 
 def decode_text(data: bytes, origin: str) -> str:
@@ -87,10 +67,6 @@ def decode_text(data: bytes, origin: str) -> str:
             "If it is the file you meant, save it as UTF-8.",
         ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_text(path: Path, *, limit: int = limits.CONFIG_BYTES) -> str:
-    return decode_text(read_bytes(path, limit), str(path))
 
 
 def impostor(start: bytes, origin: str) -> ForgeError | None:
@@ -111,3 +87,32 @@ def impostor(start: bytes, origin: str) -> ForgeError | None:
             "Download it again with `hf download`, or from a /resolve/ link instead of /blob/.",
         )
     return None
+
+
+def not_found(path: Path) -> ForgeError:
+    if occupied(path):
+        return ForgeError(
+            "file-not-found",
+            f"{path} is a link to {path.readlink()}, which does not exist.",
+            "Download it again; when copying from the hub cache, follow links (cp -rL).",
+        )
+    return ForgeError("file-not-found", f"{path} does not exist.", "Check the path.")
+
+
+def past_limit(message: str) -> ForgeError:
+    return ForgeError("limit-exceeded", message, "Check that it is the file you meant.")
+
+
+def too_large(origin: str, limit: int) -> ForgeError:
+    return past_limit(f"{origin} is larger than {limit:,} bytes, the limit for this kind of file.")
+
+
+def data_folder(name: str) -> Path:
+    """A wheel holds these inside the package; a checkout holds them beside it."""
+    package = Path(__file__).parents[1]
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def bundled_records(kind: str) -> list[dict[str, Any]]:
+    paths = sorted((data_folder("reference_configs") / kind).glob("*.json"))
+    return [json.loads(path.read_bytes()) for path in paths]

@@ -11,21 +11,57 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 from dflash_forge.core import files, limits
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
-from dflash_forge.core.hub_errors import not_found, refusal, requested_wait
-from dflash_forge.core.hub_errors import unreachable as unreachable
 
 TIMEOUT_SECONDS = 15.0
 RETRY_WAITS = (0.25, 0.5, 1.0, 2.0, 4.0)  # seconds before each new try
 RETRY_SECONDS = 20.0  # no new try starts later than this after the first
-# The hub gave no file, as opposed to a file that is unusable.
-ACCESS_FAILURES = (
-    *("hub-forbidden", "hub-gated", "hub-not-found", "hub-offline", "hub-rate-limited"),
-    *("hub-revision-not-found", "hub-unreachable", "hub-disabled", "hub-egress-limit"),
-)
+
+# By finding code: what happened, and what to do.
+_FAILURES = {
+    "hub-disabled": (
+        "{repo} has been disabled on the hub, so no token can read it.",
+        "See https://huggingface.co/{repo.id} for why, and use another repo or a local copy.",
+    ),
+    "hub-egress-limit": (
+        "The hub refused {repo}: your account has reached its egress (download) limit. {detail}",
+        "Wait for the allowance to renew, raise it in your plan, or give a local path.",
+    ),
+    "hub-forbidden": (
+        "The hub refused access to {repo} (HTTP {detail}).",
+        "Check that your token is valid and may read this repo (`hf auth login`).",
+    ),
+    "hub-gated": (
+        "{repo} is gated, and your token, if any, has no access to it.",
+        "Request access at https://huggingface.co/{repo.id}, "
+        "then run `hf auth login` or set HF_TOKEN.",
+    ),
+    "hub-not-found": (
+        "{repo} was not found, as a path or on the hub (a private repo looks the same).",
+        "Check the spelling; for a private repo, run `hf auth login` or set HF_TOKEN.",
+    ),
+    "hub-offline": (
+        "{repo} is not on this machine, and HF_HUB_OFFLINE forbids asking the hub.",
+        "Unset HF_HUB_OFFLINE, or give a local path.",
+    ),
+    "hub-rate-limited": (
+        "The hub's rate limit stopped the request for {repo}.",
+        "Try again in {detail}; logging in (`hf auth login`) raises the limit.",
+    ),
+    "hub-revision-not-found": (
+        "{repo.id} has no revision {detail}.",
+        "Check the branch, tag or commit after the @.",
+    ),
+    "hub-unreachable": (
+        "The hub cannot be reached to read {repo}: {detail}.",
+        "Check the network, any proxy and HF_ENDPOINT, or give a local path to work offline.",
+    ),
+}
+ACCESS_FAILURES = tuple(_FAILURES)  # the hub gave no file, as opposed to one that is unusable
 
 _TRANSIENT = (408, 429, 500, 502, 503, 504)
 _NAME = r"\w[\w.-]{0,95}"
@@ -52,6 +88,12 @@ class Repo:
 
     def __str__(self) -> str:
         return f"{self.id}@{self.revision}" if self.revision else self.id
+
+
+class _Response(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    data: bytes
 
 
 def locate(source: files.PathLike) -> Path | Repo:
@@ -102,13 +144,13 @@ def list_files(repo: Repo) -> list[str]:
     """The repo's file names; none if the server keeps no listing, as some mirrors do not."""
     from huggingface_hub import constants
 
-    check_online(repo)
+    _check_online(repo)
     url = f"{constants.ENDPOINT}/api/models/{repo.id}"
     if repo.revision:
         url += f"/revision/{quote(repo.revision, safe='')}"
     reply = _get(repo, url, limits.LARGE_JSON_BYTES, {})
     if reply.status in _TRANSIENT:
-        raise refusal(str(repo), reply.status, reply.headers)
+        raise refusal(repo, reply.status, reply.headers)
     try:
         return [str(each["rfilename"]) for each in json.loads(reply.data)["siblings"]]
     except (LookupError, RecursionError, TypeError, ValueError):
@@ -127,16 +169,49 @@ def cached_file(repo: Repo, name: str) -> Path | None:
     return path if os.path.isfile(path) else None  # noqa: PTH113  Path.is_file raises on a long name
 
 
-def check_online(repo: Repo) -> None:
+def cache_notice(repo: Repo, cached: Path, failure: ForgeError) -> Finding:
+    """For a drafter that was read from the cache because the hub did not serve it."""
+    message = f"The hub cache's copy of {repo} was used, and may be out of date: {cached.parent}."
+    if failure.finding.code == "hub-offline":
+        return info("drafter-not-live", f"{message} HF_HUB_OFFLINE is set.")
+    return warning("drafter-not-live", f"{message} {failure.finding.message}", failure.finding.fix)
+
+
+def refusal(repo: Repo, status: int, headers: Mapping[str, str]) -> ForgeError:
+    reason, said = headers.get("x-error-code"), headers.get("x-error-message", "")
+    if reason == "GatedRepo":
+        return _failure("hub-gated", repo)
+    if reason == "RevisionNotFound":
+        return _failure("hub-revision-not-found", repo, repo.revision or "main")
+    if reason == "EgressLimitReached" or status == 402:
+        return _failure("hub-egress-limit", repo, said[:300])
+    if said == "Access to this resource is disabled.":
+        return _failure("hub-disabled", repo)
+    if status == 403 or "Invalid credentials" in said:
+        return _failure("hub-forbidden", repo, status)
+    if status in (401, 404):
+        return _failure("hub-not-found", repo)
+    if status == 429:
+        wait = _requested_wait(status, headers)
+        return _failure("hub-rate-limited", repo, f"{wait} seconds" if wait else "a few minutes")
+    return unreachable(repo, f"it answered HTTP {status}")
+
+
+def unreachable(repo: Repo, cause: str) -> ForgeError:
+    return _failure("hub-unreachable", repo, cause)
+
+
+def _failure(code: str, repo: Repo, detail: object = "") -> ForgeError:
+    message, fix = (text.format(repo=repo, detail=detail).strip() for text in _FAILURES[code])
+    return ForgeError(code, message, fix)
+
+
+def _check_online(repo: Repo) -> None:
     """Fail at once where no request could succeed, before any HTTP library is loaded."""
     from huggingface_hub import constants
 
     if constants.HF_HUB_OFFLINE:
-        raise ForgeError(
-            "hub-offline",
-            f"{repo} is not on this machine, and HF_HUB_OFFLINE forbids asking the hub.",
-            "Unset HF_HUB_OFFLINE, or give a local path.",
-        )
+        raise _failure("hub-offline", repo)
     if any(name.lower().endswith("_proxy") for name in os.environ):
         return
     import socket
@@ -147,38 +222,23 @@ def check_online(repo: Repo) -> None:
         raise unreachable(repo, "its address does not resolve") from None
 
 
-def cache_notice(repo: Repo, cached: Path, failure: ForgeError) -> Finding:
-    """For a drafter that was read from the cache because the hub did not serve it."""
-    message = f"The hub cache's copy of {repo} was used, and may be out of date: {cached.parent}."
-    if failure.finding.code == "hub-offline":
-        return info("drafter-not-live", f"{message} HF_HUB_OFFLINE is set.")
-    return warning("drafter-not-live", f"{message} {failure.finding.message}", failure.finding.fix)
-
-
-@dataclass(frozen=True)
-class _Reply:
-    status: int
-    headers: Mapping[str, str]
-    data: bytes
-
-
-def _get_file(repo: Repo, name: str, count: int, headers: dict[str, str]) -> _Reply | None:
-    check_online(repo)
+def _get_file(repo: Repo, name: str, count: int, headers: dict[str, str]) -> _Response | None:
+    _check_online(repo)
     from huggingface_hub import hf_hub_url
 
     try:
         url = hf_hub_url(repo.id, name, revision=repo.revision)
     except ValueError:
-        raise not_found(repo) from None
+        raise _failure("hub-not-found", repo) from None
     reply = _get(repo, url, count, headers)
     if reply.status == 404 and reply.headers.get("x-error-code") in (None, "EntryNotFound"):
         return None
     if reply.status not in (200, 206, 416):
-        raise refusal(str(repo), reply.status, reply.headers)
+        raise refusal(repo, reply.status, reply.headers)
     return reply
 
 
-def _get(repo: Repo, url: str, count: int, headers: dict[str, str]) -> _Reply:
+def _get(repo: Repo, url: str, count: int, headers: dict[str, str]) -> _Response:
     """Retries what huggingface_hub does, whose own loop waits out a rate limit for minutes."""
     deadline = time.monotonic() + RETRY_SECONDS
     for wait in RETRY_WAITS:
@@ -188,14 +248,14 @@ def _get(repo: Repo, url: str, count: int, headers: dict[str, str]) -> _Reply:
             if time.monotonic() + wait > deadline:
                 raise
         else:
-            wait = max(wait, requested_wait(reply.status, reply.headers) or 0)
+            wait = max(wait, _requested_wait(reply.status, reply.headers))
             if reply.status not in _TRANSIENT or time.monotonic() + wait > deadline:
                 return reply
         time.sleep(wait)
     return _get_once(repo, url, count, headers)
 
 
-def _get_once(repo: Repo, url: str, count: int, headers: dict[str, str]) -> _Reply:
+def _get_once(repo: Repo, url: str, count: int, headers: dict[str, str]) -> _Response:
     """At most `count` bytes of the body."""
     from huggingface_hub import get_session
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
@@ -215,7 +275,16 @@ def _get_once(repo: Repo, url: str, count: int, headers: dict[str, str]) -> _Rep
                     break
                 if time.monotonic() > deadline:
                     raise TimeoutError
-            return _Reply(response.status_code, response.headers, bytes(data[:count]))
+            return _Response(response.status_code, response.headers, bytes(data[:count]))
     except Exception as failure:  # the HTTP library, and so its errors, differ between releases
         # Only the type is shown: the text of a header error would hold the token.
         raise unreachable(repo, type(failure).__name__) from None
+
+
+def _requested_wait(status: int, headers: Mapping[str, str]) -> int:
+    """In seconds. Every reply has a RateLimit header, which counts only once nothing remains."""
+    reset = re.search(r"\br=0; ?t=([0-9]{1,9})", headers.get("ratelimit", ""))
+    if status == 429 and reset:
+        return int(reset[1])
+    after = headers.get("retry-after", "")
+    return int(after) if re.fullmatch("[0-9]{1,9}", after) else 0

@@ -1,9 +1,5 @@
-"""Whether models can be run. This module itself needs nothing of the `run` extra."""
-
-from __future__ import annotations
-
-from dflash_forge.core.extra import REQUIREMENTS, require_packages
-
-
-def require_run_extra() -> None:
-    require_packages(REQUIREMENTS, "Running models")
+# forwarder
+# ruff: noqa
+# mypy: ignore-errors
+from dflash_forge.core.extra import require_run_extra as require_run_extra
+__all__ = ['require_run_extra']

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dflash_forge.checkpoint.gguf import read_gguf
-from dflash_forge.checkpoint.gguf_names import gguf_name, zlab_name
+from dflash_forge.checkpoint.names import gguf_name, zlab_name
 from dflash_forge.checkpoint.values import read_values
 from dflash_forge.config.gguf import read_gguf_spec
 from dflash_forge.core.findings import ForgeError

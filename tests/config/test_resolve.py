@@ -10,8 +10,7 @@ from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.diff.sides import open_side
 from dflash_forge.commands.inputs import require_config
 from dflash_forge.commands.runnable import runnable
-from dflash_forge.config.compare import comparable, same
-from dflash_forge.config.resolve import resolve
+from dflash_forge.config.model import comparable, resolve, same
 from dflash_forge.drafters.registry import FIELDS, TABLE, variant_named
 from dflash_forge.targets.load import load_target
 from tests.support.checkpoints import drafter_shapes, reduced_vocabulary, write_sparse, write_target

@@ -7,6 +7,10 @@ each tensor's chunks; a chunk is a torch.save archive somewhere in one rank's fi
 from __future__ import annotations
 
 import io
+import pickle
+import pickletools
+import struct
+import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,12 +22,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dflash_forge.checkpoint.header import Header
-from dflash_forge.checkpoint.pickles import contents, loader
-from dflash_forge.checkpoint.pickles.contents import Place
-from dflash_forge.checkpoint.pickles.protocol import as_torch_archive
-from dflash_forge.checkpoint.shards import missing_shard, stays_inside
-from dflash_forge.checkpoint.table import Tensor
+from dflash_forge.checkpoint import pickles
+from dflash_forge.checkpoint.folders import DISTRIBUTED_INDEX, missing_shard, stays_inside
+from dflash_forge.checkpoint.pickles import Place
+from dflash_forge.checkpoint.table import Checkpoint, Tensor, damaged, truncated
 from dflash_forge.core import files, limits
 from dflash_forge.core.findings import ForgeError
 
@@ -48,7 +50,7 @@ class _Span:
     def load(self) -> Any:
         with files.open_binary(self.file) as stream:
             stream.seek(self.offset)
-            return loader.load(io.BytesIO(stream.read(self.length)), str(self.file))
+            return pickles.load(io.BytesIO(stream.read(self.length)), str(self.file))
 
 
 @dataclass(frozen=True)
@@ -58,23 +60,32 @@ class _Chunked:
     chunks: list[tuple[tuple[int, ...], tuple[int, ...], _Span]]  # corner, shape, where
 
 
-def read_distributed(path: Path) -> Header:
-    """`path` is the folder's `.metadata`. No value is read."""
+def read_distributed(folder: Path) -> Checkpoint:
+    """No value is read."""
+    path = folder / DISTRIBUTED_INDEX
+    if not files.occupied(path):
+        raise ForgeError(
+            "index-invalid",
+            f"{folder} is a distributed checkpoint without its hidden {DISTRIBUTED_INDEX} file.",
+            "Copy the whole folder (`cp folder/*` leaves it out), or let the trainer finish.",
+        )
     origin = str(path)
     data = files.read_bytes(path, limits.LARGE_JSON_BYTES)
     if problem := files.impostor(data, origin):
         raise problem
-    metadata = loader.load(as_torch_archive(data, origin), origin, records=_RECORDS)
+    metadata = pickles.load(_as_torch_archive(data, origin), origin, records=_RECORDS)
     try:
         tensors, others = _entries(metadata.state, path)
     except (AttributeError, KeyError, IndexError, TypeError, ValueError):
-        raise loader.damaged(origin, "it does not describe a distributed checkpoint") from None
-    weights, findings = contents.choose_weights(tensors, str(path.parent))
-    table = [_tensor(name, chunked, path) for name, chunked in weights.items()]
+        raise damaged(origin, "it does not describe a distributed checkpoint") from None
+    weights, findings = pickles.choose_weights(tensors, str(folder))
+    table = {name: _tensor(name, chunked, path) for name, chunked in weights.items()}
     ranks = {span.file for each in tensors.values() for _, _, span in each.chunks}
     size = sum(file.stat().st_size for file in ranks if file.exists())
-    settings = {path.parent.name: _settings(others)}
-    return Header(table, {}, size, "pytorch-distributed", settings, tuple(findings))
+    settings = {folder.name: _settings(others)}
+    return Checkpoint(
+        str(folder), "pytorch-distributed", table, size, findings=tuple(findings), settings=settings
+    )
 
 
 def _entries(state: Any, path: Path) -> tuple[dict[Place, _Chunked], dict[Place, _Span]]:
@@ -82,7 +93,7 @@ def _entries(state: Any, path: Path) -> tuple[dict[Place, _Chunked], dict[Place,
     for index, stored in state["storage_data"].items():
         name = stored.state["relative_path"]
         if not stays_inside(name):
-            raise loader.damaged(str(path), f"it names {name!r}, which is outside its folder")
+            raise damaged(path, f"it names {name!r}, which is outside its folder")
         if stored.state.get("transform_descriptors"):
             message = f"{path.parent} was saved through a compressing extension."
             raise ForgeError("checkpoint-unrecognised", message, "Save it without the extension.")
@@ -118,27 +129,23 @@ def _counts(numbers: Any) -> tuple[int, ...]:
 def _settings(entries: dict[Place, _Span]) -> dict[str, Any]:
     values = {}
     for place, span in entries.items():
-        if span.length <= _LARGEST_SETTING and not contents.is_training_state(place):
+        if span.length <= _LARGEST_SETTING and not pickles.is_training_state(place):
             with suppress(ForgeError):  # each is a pickle of its own, and the weights need none
-                for inner, value in contents.leaves(span.load(), str(span.file)):
+                for inner, value in pickles.leaves(span.load(), str(span.file)):
                     values[place + inner] = value
-    return contents.settings_among(values)
+    return pickles.settings_among(values)
 
 
 def _tensor(name: str, chunked: _Chunked, path: Path) -> Tensor:
-    dtype = loader.dtype_name(chunked.dtype, name, str(path.parent))
+    dtype = pickles.dtype_name(chunked.dtype, name, str(path.parent))
     if sum(prod(shape) for _, shape, _ in chunked.chunks) != prod(chunked.shape):
-        raise loader.damaged(str(path), f"the chunks of {name} do not make up the whole of it")
+        raise damaged(path, f"the chunks of {name} do not make up the whole of it")
     for _, shape, span in chunked.chunks:
         if not span.file.exists():
             raise missing_shard(str(path.parent), span.file.name, len(chunked.chunks))
         needed = max(span.length, prod(shape) * chunked.dtype.itemsize)
         if span.file.stat().st_size < span.offset + needed:
-            raise ForgeError(
-                "checkpoint-truncated",
-                f"{span.file} ends in the middle of {name}.",
-                "If the trainer is still writing it, wait; otherwise copy or save it again.",
-            )
+            raise truncated(span.file, f"it ends in the middle of {name}")
     nbytes = prod(chunked.shape) * chunked.dtype.itemsize
     return Tensor(name, dtype, chunked.shape, path, 0, nbytes, partial(_gather, name, chunked))
 
@@ -151,5 +158,50 @@ def _gather(name: str, chunked: _Chunked) -> NDArray[np.uint8]:
             part = whole[tuple(slice(at, at + n) for at, n in zip(corner, shape, strict=True))]
             part.copy_(values.detach().view(part.shape))
         except (AttributeError, IndexError, ValueError, RuntimeError):
-            raise loader.damaged(str(span.file), f"a chunk of {name} does not fit") from None
-    return loader.as_bytes(whole)
+            raise damaged(span.file, f"a chunk of {name} does not fit") from None
+    return pickles.as_bytes(whole)
+
+
+def _as_torch_archive(data: bytes, origin: str) -> io.BytesIO:
+    try:
+        respelled = _in_protocol_2(data, origin)
+    except (ValueError, IndexError, TypeError):
+        raise damaged(origin, "it is not a whole pickle") from None
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr("archive/data.pkl", respelled)
+        archive.writestr("archive/version", "3")
+    stream.seek(0)
+    return stream
+
+
+def _in_protocol_2(data: bytes, origin: str) -> bytes:
+    """The weights-only loader knows no later one. Opcodes are translated; none is carried out."""
+    # Text stays a str until the end, since two of them may yet turn out to name a class.
+    out: list[Any] = [pickle.PROTO + b"\x02"]
+    texts: dict[int, str] = {}
+    memoized = 0
+    stream = io.BytesIO(data)
+    for opcode, argument, start in pickletools.genops(stream):
+        if opcode.name in ("SHORT_BINUNICODE", "BINUNICODE"):
+            out.append(argument)
+        elif opcode.name in ("BINGET", "LONG_BINGET") and argument in texts:
+            out.append(texts[argument])
+        elif opcode.name == "MEMOIZE":
+            if isinstance(out[-1], str):
+                texts[memoized] = out[-1]
+            else:
+                out.append(pickle.LONG_BINPUT + struct.pack("<I", memoized))
+            memoized += 1
+        elif opcode.name == "STACK_GLOBAL":
+            out[-2:] = [pickle.GLOBAL + f"{out[-2]:.200}\n{out[-1]:.200}\n".encode()]
+        elif opcode.name not in ("PROTO", "FRAME"):
+            out.append(data[start : stream.tell()])
+    if sum(map(len, out)) > limits.LARGE_JSON_BYTES:
+        raise files.too_large(origin, limits.LARGE_JSON_BYTES)
+    return b"".join(_text(part) if isinstance(part, str) else part for part in out)
+
+
+def _text(text: str) -> bytes:
+    encoded = text.encode()
+    return pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded

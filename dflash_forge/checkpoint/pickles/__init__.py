@@ -1,1 +1,0 @@
-"""What trainers save with torch. These modules are imported only once such a file is met."""
