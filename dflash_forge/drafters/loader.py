@@ -10,27 +10,29 @@ import torch
 from torch import Tensor
 
 from dflash_forge.checkpoint.linears import PARTS
-from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
+from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.core import files
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.drafters.dflash.model import Drafter
-from dflash_forge.drafters.layers.decoder import Vocabulary
-from dflash_forge.drafters.registry import dissect
+from dflash_forge.drafters.drafter import mask_file
+from dflash_forge.drafters.model import DraftModel, Vocabulary
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.drafters.registry import dissect, variant_named
 from dflash_forge.targets.tensors import read_tensor
 
 _FP8_BLOCK = 128
 
 
-def build_drafter(spec: ResolvedConfig, vocabulary: Vocabulary) -> Drafter:
+def build_draft_model(spec: ResolvedConfig, vocabulary: Vocabulary) -> DraftModel:
     """The variant's model, with fresh weights."""
-    model = import_module(f"dflash_forge.drafters.{spec.variant_keys.name}.model")
-    drafter: Drafter = model.Drafter(spec, vocabulary)
-    return drafter
+    variant = variant_named(spec.variant_keys.name)
+    module = import_module(f"{__package__}.{variant.name}.model")
+    model: DraftModel = getattr(module, str(variant.model))(spec, vocabulary)
+    return model
 
 
-def check_drafter(checkpoint: Checkpoint, spec: ResolvedConfig) -> list[str]:
+def require_loadable(reading: Reading) -> list[str]:
     """Refuse, from the header, a drafter that would not load. Gives its parameters' names."""
+    checkpoint, spec = reading.checkpoint, reading.config
     anatomy = dissect(checkpoint)
     if anatomy.quantization not in (None, "fp8") and checkpoint.format != "gguf":
         raise ForgeError(
@@ -39,7 +41,7 @@ def check_drafter(checkpoint: Checkpoint, spec: ResolvedConfig) -> list[str]:
             "Measure the unquantized weights; their config holds for these too.",
         )
     with torch.device("meta"):
-        drafter = build_drafter(spec, Vocabulary(torch.empty(1), torch.empty(1)))
+        drafter = build_draft_model(spec, Vocabulary(torch.empty(1), torch.empty(1)))
     needed = drafter.state_dict()
     for name, empty in needed.items():
         _check_shape(checkpoint, name, tuple(empty.shape))
@@ -57,21 +59,21 @@ def check_drafter(checkpoint: Checkpoint, spec: ResolvedConfig) -> list[str]:
     return list(needed)
 
 
-def load_drafter(
-    checkpoint: Checkpoint,
-    spec: ResolvedConfig,
+def load_draft_model(
+    reading: Reading,
     target_tables: Callable[[], tuple[Tensor, Tensor]],
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
-) -> Drafter:
+) -> DraftModel:
     """The frozen drafter. `target_tables` gives the embedding and head, if it lacks its own."""
+    checkpoint, spec = reading.checkpoint, reading.config
 
     def take(name: str) -> Tensor | None:
         return (
             _dequantized(checkpoint, name).to(device, dtype) if name in checkpoint.tensors else None
         )
 
-    state = {name: take(name) for name in check_drafter(checkpoint, spec)}
+    state = {name: take(name) for name in require_loadable(reading)}
     ids = _token_ids(checkpoint, spec).to(device) if "d2t" in checkpoint.tensors else None
     embedding, head = take("embed_tokens.weight"), take("lm_head.weight")
     if embedding is None or head is None:
@@ -83,14 +85,14 @@ def load_drafter(
             )
     vocabulary = Vocabulary(embedding, head, ids, _mask_row(checkpoint, spec))
     with torch.device("meta"):
-        drafter = build_drafter(spec, vocabulary)
+        drafter = build_draft_model(spec, vocabulary)
     drafter.load_state_dict(state, assign=True)
     return drafter.requires_grad_(False)
 
 
 def _mask_row(checkpoint: Checkpoint, spec: ResolvedConfig) -> Tensor | None:
-    path = checkpoint.folder and checkpoint.folder / MASK_FILE
-    return read_mask_row(path, spec) if path and files.occupied(path) else None
+    path = mask_file(checkpoint)
+    return read_mask_row(path, spec) if path else None
 
 
 def _check_shape(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
@@ -143,8 +145,8 @@ def _token_ids(checkpoint: Checkpoint, spec: ResolvedConfig) -> Tensor:
 
 def mask_file_token(checkpoint: Checkpoint) -> int | None:
     """The token that a mask_embedding.pt beside the weights stands for, if it says."""
-    path = checkpoint.folder and checkpoint.folder / MASK_FILE
-    return _read_mask_file(path)[1] if path and files.occupied(path) else None
+    path = mask_file(checkpoint)
+    return _read_mask_file(path)[1] if path else None
 
 
 def read_mask_row(path: Path, spec: ResolvedConfig) -> Tensor:
@@ -172,3 +174,15 @@ def _read_mask_file(path: Path) -> tuple[Tensor, int | None]:
 
 def _invalid_mask(path: Path, cause: str, fix: str = "Fetch or save it again.") -> ForgeError:
     return ForgeError("mask-embedding-invalid", f"{path} {cause}.", fix)
+
+
+# shims
+build_drafter = build_draft_model
+
+
+def check_drafter(checkpoint, spec):  # type: ignore
+    return require_loadable(Reading(checkpoint, spec))
+
+
+def load_drafter(checkpoint, spec, *args, **kwargs):  # type: ignore
+    return load_draft_model(Reading(checkpoint, spec), *args, **kwargs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from importlib import import_module
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.gguf_names import is_fork_layout
@@ -13,7 +12,8 @@ from dflash_forge.checkpoint.shapes import Shapes
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.model import FieldTable
 from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
-from dflash_forge.drafters.others import OTHER_MODELS
+from dflash_forge.drafters import dflash, dflash2, domino, dspark, eagle3, mtp
+from dflash_forge.drafters.dflash import read_dflash1
 from dflash_forge.drafters.unfamiliar import (
     UNFAMILIAR,
     has_drafter_outline,
@@ -22,19 +22,106 @@ from dflash_forge.drafters.unfamiliar import (
 )
 from dflash_forge.drafters.variant import Variant
 
-_FOLDERS = [
-    "dflash",
-    "dflash2",
-    "domino",
-    "dspark",
-    "eagle3",
-    "laguna",
-    "mimo",
-    "mtp",
-    "muse_glimmer",
-]
-VARIANTS: list[Variant] = [import_module(f"{__package__}.{name}").VARIANT for name in _FOLDERS]
-VARIANTS = sorted([*VARIANTS, *OTHER_MODELS], key=lambda variant: variant.order)
+LANGUAGE_MODEL = Variant(
+    name="llm",
+    title="an ordinary language model",
+    signature=r"(^|\.)(embed_tokens|wte|(tok|word)_embeddings|token_embd|embed_in|lm_head)\.",
+    order=30,
+    is_last_resort=True,
+    advice="Give the drafter's weights here; this model may be its target.",
+)
+# Recognised, so that they can be named and checked, but not run.
+_NAMED = (
+    # poolside's DFlash, with a norm for each tap and gated attention.
+    Variant(
+        name="laguna",
+        title="a Laguna DFlash drafter",
+        signature=r"^aux_hidden_norms\.",
+        read_shapes=read_dflash1,
+        order=2,
+        architecture_part="DFlashLaguna",
+        model_type="laguna",
+        own_keys=("gating", "num_experts"),
+        nests_causal=True,
+        flexible_fc=True,
+    ),
+    # Xiaomi's DFlash 1, with attention sinks.
+    Variant(
+        name="mimo",
+        title="a MiMo DFlash drafter",
+        signature=r"self_attn\.attention_sink_bias$",
+        read_shapes=read_dflash1,
+        unless=r"\.experts\.",
+        order=3,
+        base="dflash",
+        marked_by="attention_sink_bias",
+    ),
+    # DFlash 1 under Muse Glimmer's tensor names.
+    Variant(
+        name="muse_glimmer",
+        title="a Muse Glimmer assistant",
+        signature=r"^encoder\.(fc|output_norm_enc)\.",
+        read_shapes=read_dflash1,
+        order=4,
+        base="dflash",
+        architecture_part="MuseGlimmerAssistant",
+        model_type="muse_glimmer_assistant",
+    ),
+    # The relatives of DFlash in the model registries of vLLM and SGLang.
+    Variant(
+        name="lilicorr",
+        title="a LiLiCorr drafter",
+        signature=r"^lilicorr\.",
+        read_shapes=read_dflash1,
+        architecture_part="LiLiCorr",
+        projector_type="lilicorr",
+        own_keys=("lilicorr_",),
+    ),
+    Variant(
+        name="dspine",
+        title="a DSpine drafter",
+        signature=r"^(injection\.|transfer_codebook)",
+        read_shapes=read_dflash1,
+        architecture_part="DSpine",
+        own_keys=("message_dim", "transfer_", "transition_top_k"),
+    ),
+    Variant(
+        name="xpress",
+        title="an XPress drafter",
+        signature=r"^xpress_head\.",
+        read_shapes=read_dflash1,
+        architecture_part="XPress",
+        own_keys=("xpress_", "num_speculative_steps"),
+    ),
+    Variant(
+        name="dfly",
+        title="a DFly drafter",
+        signature=r"(^|\.)hidden_correction\.",
+        order=-3,  # it has an MTP head's tensors too
+        read_shapes=read_dflash1,
+        architecture_part="DFly",
+        own_keys=("dfly_",),
+    ),
+    # EAGLE-1 and -2 have fc too, but no final norm.
+    Variant(
+        name="eagle",
+        title="an EAGLE drafter",
+        signature=r"^fc\.",
+        unless=r"^(hidden_)?norm\.|\.q_norm\.",
+        order=10,
+    ),
+    UNFAMILIAR,
+    LANGUAGE_MODEL,
+    Variant(
+        name="unknown",
+        title="not a model that dflash-forge knows",
+        signature="",
+        order=40,
+        is_last_resort=True,
+    ),
+)
+_RUNNING = (dflash, dflash2, domino, dspark, eagle3, mtp)
+VARIANTS = sorted([*(each.VARIANT for each in _RUNNING), *_NAMED], key=lambda each: each.order)
 TABLE = FieldTable(VARIANTS)
 FIELDS = TABLE.fields
 

@@ -17,10 +17,9 @@ from dflash_forge.core import files, hub
 from dflash_forge.core.advice import NextSteps, forge_command, shell_path
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.progress import Progress, silent
-from dflash_forge.drafters.others import LANGUAGE_MODEL
 from dflash_forge.drafters.references.matching import same_shape
 from dflash_forge.drafters.references.records import all_references
-from dflash_forge.drafters.registry import TABLE, dissect, is_handled, variant_named
+from dflash_forge.drafters.registry import LANGUAGE_MODEL, TABLE, dissect, is_handled, variant_named
 from dflash_forge.targets.bundled import bundled_target, fitting_targets
 from dflash_forge.targets.facts import TargetFacts
 

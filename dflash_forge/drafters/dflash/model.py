@@ -1,4 +1,4 @@
-"""The DFlash drafter. Parameter names are the checkpoint's.
+"""The DFlash model.
 
 A block is one known token, the anchor, followed by mask tokens. It attends to the target's
 features before the anchor, and to itself. The live loop drafts one block against a cache; training
@@ -11,67 +11,56 @@ and scoring draft many blocks of many sequences at once, through the same code:
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from dflash_forge.config.model import SLIDING, ResolvedConfig
-from dflash_forge.drafters.layers.attention import KeysValues, RMSNorm, Rope, visibility
+from dflash_forge.drafters.decoder import BlockLayer, KeysValues, RMSNorm, visibility
 from dflash_forge.drafters.layers.cpu_products import head_product
-from dflash_forge.drafters.layers.decoder import Layer, Vocabulary
-from dflash_forge.drafters.layers.proposer import LiveDrafts, Pick, Proposal, Proposer, ReplayDrafts
+from dflash_forge.drafters.model import (
+    DraftModel,
+    LiveDrafts,
+    Pick,
+    Proposal,
+    ReplayDrafts,
+    Vocabulary,
+)
 
 # Blocks that share a pass pay for each other's masked keys, so a pass is kept short.
 CPU_PASS_POSITIONS = 256
 GPU_PASS_POSITIONS = 2048
 
 
-class Drafter(nn.Module, Proposer):
-    layer_class: type[Layer] = Layer
-    unused_tensors: tuple[str, ...] = ()  # a checkpoint may hold them; no draft depends on them
+class DFlashModel(DraftModel):
+    layer_class: type[BlockLayer] = BlockLayer
     takes_first_of_equals = True  # as argmax does
-    fills_trees = True  # each slot has a distribution of its own, as DDTree needs
+    fills_trees = True
 
     def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
-        super().__init__()
-        self.spec, self.vocabulary, hidden = spec, vocabulary, spec.hidden_size
-        self.embedding, self.head = vocabulary.embedding.detach(), vocabulary.head.detach()
+        super().__init__(spec, vocabulary)
+        hidden = spec.hidden_size
         self.fc = nn.Linear(len(spec.target_layer_ids) * hidden, hidden, bias=False)
         self.hidden_norm = RMSNorm(hidden, spec.rms_norm_eps)
         self.layers: Any = nn.ModuleList(
             self.layer_class(spec) for _ in range(spec.num_hidden_layers)
         )
         self.norm = RMSNorm(hidden, spec.rms_norm_eps)
-        self.rope = Rope(spec)
         windows = [spec.sliding_window if kind == SLIDING else None for kind in spec.layer_types]
         self.reach = list(zip(spec.causal, windows, strict=True))
         # Drafts come from this many of the highest logits; None if a head can raise any token.
         self.shortlist_size: int | None = 1
 
-    def with_config(self, spec: ResolvedConfig) -> Drafter:
-        """A drafter that shares these weights. Only values that no shape depends on may differ."""
-        with torch.device("meta"):
-            other = type(self)(spec, self.vocabulary)
-        other.load_state_dict(self.state_dict(), assign=True)
-        return other.requires_grad_(False)
-
-    @property
-    def drafts_per_step(self) -> int:
-        return self.spec.drafts_per_step
-
     def live(self) -> LiveDrafts:
-        return _Live(self)
+        return _BlockLive(self)
 
     def replaying(self, features: Sequence[Tensor], texts: Tensor) -> ReplayDrafts:
-        return Replay(self, features, texts)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens.to(self.embedding.device), self.embedding).to(self.fc.weight)
+        return _BlockReplay(self, features, texts)
 
     def blocks(self, anchor_tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         """[batch, anchors] -> [batch, anchors, block, hidden]. `mask` replaces the mask's row."""
@@ -141,9 +130,6 @@ class Drafter(nn.Module, Proposer):
         """
         return self.logits(hidden, None if rows is None else self.head[rows])
 
-    def target_ids(self, rows: Tensor) -> Tensor:
-        return self.vocabulary.target_ids(rows)
-
     def choose(self, hidden: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
         """As `ReplayDrafts.choose`. DFlash 1 has no use for the tokens before."""
         return self.target_ids(self.logits(torch.cat(list(hidden))).argmax(-1))
@@ -151,12 +137,11 @@ class Drafter(nn.Module, Proposer):
     def propose(self, hidden: Tensor, anchor: Tensor, pick: Pick) -> Proposal:
         """A draft for each row of `hidden` [drafts, hidden]."""
         rows, proposed = pick(self.logits(hidden))
-        tables = self.vocabulary
-        return tables.target_ids(rows), tables.over_target_ids(proposed, tables.token_ids)
+        return self.vocabulary.proposal(self.target_ids(rows), [proposed])
 
 
-class _Live(LiveDrafts):
-    def __init__(self, drafter: Drafter) -> None:
+class _BlockLive(LiveDrafts):
+    def __init__(self, drafter: DFlashModel) -> None:
         self.drafter, self.cache = drafter, DynamicCache()
 
     def propose(self, features: Tensor, text: list[int], limit: int, pick: Pick) -> Proposal:
@@ -170,8 +155,8 @@ class _Live(LiveDrafts):
         return drafter.propose(hidden[0, 0, : limit - start - 2], anchor, pick)
 
 
-class Replay(ReplayDrafts):
-    def __init__(self, drafter: Drafter, features: Sequence[Tensor], texts: Tensor) -> None:
+class _BlockReplay(ReplayDrafts):
+    def __init__(self, drafter: DFlashModel, features: Sequence[Tensor], texts: Tensor) -> None:
         self.drafter, like = drafter, drafter.fc.weight
         self.texts = texts.to(like.device)
         projected = [drafter.fc(each.to(like)) for each in features]
@@ -206,3 +191,95 @@ class Replay(ReplayDrafts):
         if self.drafter.takes_first_of_equals:
             better |= (logits == own) & (is_token.cumsum(-1) == 0)
         return is_token.any(-1) & (better.sum(-1) < count)
+
+
+class ChainedModel(DFlashModel):
+    """DFlash with a head that goes left to right, adding to each slot's logits a low-rank bias.
+
+    That is `bias_table` times a code, which depends on the drafts before the slot.
+    """
+
+    fills_trees = False
+
+    def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
+        super().__init__(spec, vocabulary)
+        self.shortlist_size = None
+
+    @property
+    @abstractmethod
+    def bias_table(self) -> Tensor:
+        """[rows of the head, rank]"""
+
+    @abstractmethod
+    def step(
+        self, index: int, hidden: Tensor, previous: Tensor, state: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The codes [blocks, rank] for each block's draft `index`, and the state to go on from."""
+
+    def codes(self, hidden: Tensor, previous: Tensor) -> Tensor:
+        """[..., drafts, rank], for slots whose earlier tokens are all known."""
+        slots = zip(hidden.unbind(-2), previous.unbind(-1), strict=True)
+        codes, state = [], None
+        for index, (slot, token) in enumerate(slots):
+            code, state = self.step(index, slot.reshape(-1, slot.shape[-1]), token.flatten(), state)
+            codes.append(code)
+        return torch.stack(codes, dim=1).view(*previous.shape, -1)
+
+    def biased(self, hidden: Tensor, codes: Tensor, head: Tensor, table: Tensor) -> Tensor:
+        return self.logits(hidden, head) + head_product(codes, table)
+
+    def draft_logits(self, hidden: Tensor, previous: Tensor, rows: Tensor | None = None) -> Tensor:
+        which = slice(None) if rows is None else rows
+        codes = self.codes(hidden, previous)
+        return self.biased(hidden, codes, self.head[which], self.bias_table[which])
+
+    def choose(self, hidden: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
+        padded = (pad_sequence(list(each), batch_first=True) for each in (hidden, previous))
+        blocks = zip(self.codes(*padded), hidden, strict=True)
+        codes = torch.cat([block[: len(slots)] for block, slots in blocks])
+        logits = self.biased(torch.cat(list(hidden)), codes, self.head, self.bias_table)
+        return self.target_ids(logits.argmax(-1))
+
+    def propose(self, hidden: Tensor, anchor: Tensor, pick: Pick) -> Proposal:
+        chain, distributions, state = [anchor], [], None
+        for index, logits in enumerate(self.logits(hidden)):
+            code, state = self.step(index, hidden[index, None], chain[-1], state)
+            row, distribution = pick(logits + head_product(code, self.bias_table))
+            chain.append(self.target_ids(row))
+            distributions.append(distribution)
+        return self.vocabulary.proposal(torch.cat(chain)[1:], distributions)
+
+    def replaying(self, features: Sequence[Tensor], texts: Tensor) -> ReplayDrafts:
+        return _ChainedReplay(self, features, texts)
+
+
+class _ChainedReplay(_BlockReplay):
+    """A state is a slot's hidden state and its code, so that each slot can be judged alone."""
+
+    drafter: ChainedModel
+
+    def __init__(self, drafter: ChainedModel, features: Sequence[Tensor], texts: Tensor) -> None:
+        super().__init__(drafter, features, texts)
+        self.used_table = drafter.bias_table[self.used]
+
+    def states(self, rows: Tensor, anchors: Tensor, limits: Tensor) -> Tensor:
+        hidden = super().states(rows, anchors, limits)
+        span = anchors[:, None] + torch.arange(hidden.shape[1], device=anchors.device)
+        previous = self.texts[rows.to(hidden.device)[:, None], span.to(hidden.device)]
+        return torch.cat([hidden, self.drafter.codes(hidden, previous)], dim=-1)
+
+    def choose(self, states: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
+        drafter = self.drafter
+        logits = self._logits(torch.cat(list(states)), drafter.head, drafter.bias_table)
+        return drafter.target_ids(logits.argmax(-1))
+
+    def may_choose(self, states: Tensor, tokens: Tensor) -> Tensor:
+        return self.ranks_within(self._logits(states, self.used_head, self.used_table), tokens, 1)
+
+    def _logits(self, states: Tensor, head: Tensor, table: Tensor) -> Tensor:
+        width = head.shape[1]
+        return self.drafter.biased(states[..., :width], states[..., width:], head, table)
+
+
+# shims
+Drafter = DFlashModel

@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.drafters.dflash import model as dflash
-from dflash_forge.drafters.layers.attention import KeysValues, Rotation
-from dflash_forge.drafters.layers.decoder import Layer, Vocabulary
-from dflash_forge.drafters.layers.proposer import Pick, Proposal
+from dflash_forge.drafters.decoder import BlockLayer, KeysValues, Rotation
+from dflash_forge.drafters.dflash.model import DFlashModel
+from dflash_forge.drafters.model import (
+    Pick,
+    Proposal,
+    Vocabulary,
+)
 
 
 class BlockConv(nn.Module):
@@ -56,7 +59,7 @@ class Selector(nn.Module):
         return torch.einsum("...r,...kr->...k", query, self.successor_codebook[candidates])
 
 
-class ConvLayer(Layer):
+class ConvLayer(BlockLayer):
     def __init__(self, spec: ResolvedConfig) -> None:
         super().__init__(spec)
         sizes = spec.hidden_size, spec["conv_kernel_size"], spec["conv_group_size"]
@@ -72,7 +75,7 @@ class ConvLayer(Layer):
         return output
 
 
-class Drafter(dflash.Drafter):
+class DFlash2Model(DFlashModel):
     layer_class = ConvLayer
     takes_first_of_equals = False  # topk leaves their order open
     fills_trees = False
@@ -96,10 +99,8 @@ class Drafter(dflash.Drafter):
             scores = scores + self.candidate_selector(state[None], chain[-1], candidates[None])
             index, distribution = pick(scores)
             chain.append(candidates[index])
-            if distribution is not None:
-                distributions.append(distribution)
-        proposed = torch.cat(distributions) if distributions else None
-        return torch.cat(chain)[1:], self.vocabulary.over_target_ids(proposed, ids)
+            distributions.append(distribution)
+        return self.vocabulary.proposal(torch.cat(chain)[1:], distributions, ids)
 
     def _shortlist(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The candidates at each position: their logits, and the target's ids for them."""

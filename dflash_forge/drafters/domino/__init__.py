@@ -1,13 +1,18 @@
-"""Domino: DFlash with a recurrent correction of its logits."""
+"""Domino: DFlash with a GRU, and a network that turns its state into a correction of the logits."""
 
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.checkpoint.shapes import Shapes
 from dflash_forge.config.field import NESTED, Field
 from dflash_forge.config.fields import FIXES_SHAPES
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.config.values import COUNT, ID
-from dflash_forge.drafters.dflash import layer_conventions
-from dflash_forge.drafters.domino.shapes import read_domino
+from dflash_forge.drafters.dflash import layer_conventions, read_with_head
 from dflash_forge.drafters.variant import Variant, assumed
 
 
@@ -25,11 +30,29 @@ def _conventions(layers: int) -> dict[str, Sourced]:
     }
 
 
+def _with_gru(shapes: Shapes, anatomy: Anatomy, hidden: int) -> Anatomy:
+    if any(name.startswith("corrector.") for name in shapes.tensors):
+        return anatomy  # a transformer in the GRU's place, which only SGLang's code describes
+    width = shapes.shape("prefix_gru.weight_hh_l0", 2)[1]
+    shapes.expect("prefix_gru.weight_hh_l0", 3 * width, width)
+    shapes.expect("prefix_gru.weight_ih_l0", 3 * width, hidden)
+    rank = shapes.linear("embed_proj.0").rows
+    shapes.expect_linear("embed_proj.0", rank, hidden + width)
+    rows = anatomy.draft_vocab_size or anatomy.vocab_size or shapes.linear("embed_proj.2").rows
+    shapes.expect_linear("embed_proj.2", rows, rank)
+    return replace(
+        anatomy,
+        vocab_size=anatomy.vocab_size if anatomy.draft_vocab_size else rows,
+        variant_shapes={"gru_hidden_dim": width, "emb_dim": rank},
+    )
+
+
 VARIANT = Variant(
     name="domino",
     title="a Domino drafter",
+    model="DominoModel",
     signature=r"^(prefix_gru|corrector|embed_proj)\.",
-    read_shapes=read_domino,
+    read_shapes=partial(read_with_head, with_head=_with_gru),
     conventions=_conventions,
     fields=(
         _size("gru_hidden_dim", "prefix_gru columns", optional=True),  # a corrector has none

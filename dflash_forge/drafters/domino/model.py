@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.drafters.dflash.chained import ChainedDrafter
-from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.drafters.dflash.model import ChainedModel
+from dflash_forge.drafters.model import (
+    Vocabulary,
+)
 
 
 class GRU(nn.Module):
@@ -23,7 +25,7 @@ class GRU(nn.Module):
         return torch.gru_cell(x, state, self.weight_ih_l0, self.weight_hh_l0)
 
 
-class Drafter(ChainedDrafter):
+class DominoModel(ChainedModel):
     def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
         super().__init__(spec, vocabulary)
         hidden, width, rank = spec.hidden_size, spec["gru_hidden_dim"], spec["emb_dim"]

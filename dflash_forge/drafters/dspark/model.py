@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.drafters.dflash.chained import ChainedDrafter
-from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.drafters.dflash.model import ChainedModel
+from dflash_forge.drafters.model import (
+    Vocabulary,
+)
 
 
 class VanillaHead(nn.Module):
@@ -54,7 +56,7 @@ class RecurrentHead(VanillaHead):
 HEADS = {"vanilla": VanillaHead, "gated": GatedHead, "rnn": RecurrentHead}
 
 
-class Drafter(ChainedDrafter):
+class DSparkModel(ChainedModel):
     # That head only tells a server where it may cut a block short. Here every block is whole.
     unused_tensors = ("confidence_head.proj.weight", "confidence_head.proj.bias")
 

@@ -1,179 +1,26 @@
-"""Values that the user sets, checked against what the shapes and the target allow."""
+# forwarder
+# ruff: noqa
+# mypy: ignore-errors
+from dflash_forge.drafters.overrides import _LAYER_WORDS as _LAYER_WORDS
+from dflash_forge.drafters.overrides import parse_assignments as parse_assignments
+from dflash_forge.drafters.overrides import apply_overrides as apply_overrides
+from dflash_forge.drafters.overrides import _field_name as _field_name
+from dflash_forge.drafters.overrides import _typed as _typed
+from dflash_forge.drafters.overrides import _plain as _plain
+from dflash_forge.drafters.overrides import _check_against_shapes as _check_against_shapes
+from dflash_forge.drafters.overrides import impossibility as impossibility
+from dflash_forge.drafters.overrides import _doubt as _doubt
+from dflash_forge.drafters.overrides import _refusal as _refusal
 
-from __future__ import annotations
-
-import json
-from collections.abc import Iterable, Mapping
-from typing import Any
-
-from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
-from dflash_forge.config.bounds import scaling_fault
-from dflash_forge.config.field import NESTED
-from dflash_forge.config.model import FULL, SLIDING
-from dflash_forge.config.provenance import Sourced
-from dflash_forge.config.rope import read_rope
-from dflash_forge.config.values import IDS, TEXTS
-from dflash_forge.core import jsontext
-from dflash_forge.core.findings import Finding, ForgeError, warning
-from dflash_forge.drafters.registry import FIELDS, TABLE
-from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.padding import lacks_only_padding
-from dflash_forge.targets.tokens import mask_objection
-
-_LAYER_WORDS = {"s": SLIDING, "sliding": SLIDING, "f": FULL, "full": FULL}
-
-
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """KEY=VALUE, where the value is JSON, a bare word, or a list with commas."""
-    overrides: dict[str, Any] = {}
-    for assignment in assignments:
-        key, equals, text = (part.strip() for part in assignment.partition("="))
-        if not equals or not text:
-            raise _refusal(f"--set {assignment} gives no value.", "Write it as KEY=VALUE.")
-        name = _field_name(key)
-        if text.lower() in ("none", "null"):
-            value: Any = None
-        elif FIELDS[name].kind in (IDS, TEXTS):
-            value = [item.strip("\"'") for item in text.strip("[]()").replace(",", " ").split()]
-        elif text.startswith(("{", "[", '"')):
-            value = jsontext.parse_json(text, f"--set {key}").value
-        else:
-            value = text
-        if overrides.get(name, value) != value:
-            raise _refusal(f"--set gives {name} two different values.", "Keep one of them.")
-        overrides[name] = value
-    return overrides
-
-
-def apply_overrides(
-    fields: dict[str, Sourced],
-    overrides: Mapping[str, Any],
-    anatomy: Anatomy,
-    target: TargetFacts,
-) -> list[Finding]:
-    """Write the overrides into `fields`. What cannot work is refused; what is odd is reported."""
-    findings: list[Finding] = []
-    geometry = anatomy.geometry
-    assert geometry
-    for key, given in overrides.items():
-        name = _field_name(key)
-        value = _typed(name, given)
-        before = fields.get(name)
-        _check_against_shapes(name, value, fields, geometry)
-        if name == "quantization_config" and bool(value) != bool(anatomy.quantization):
-            stored = anatomy.quantization or "not quantized"
-            raise _refusal(f"--set {name} contradicts the weights, which are {stored}.", "Drop it.")
-        if problem := impossibility(name, value, geometry, target):
-            raise _refusal(f"--set {name}={json.dumps(value)} {problem}.", "Correct or drop it.")
-        if doubt := _doubt(name, value, before, target):
-            message = f"--set {name}={json.dumps(value)} {doubt}."
-            findings.append(warning("override-unusual", message, "Keep it only if trained so."))
-        replaced = (before.value,) if before and before.value != value else ()
-        fields[name] = Sourced(value, "user", "given with --set", replaced)
-    return findings
-
-
-def _field_name(key: str) -> str:
-    name = key.removeprefix(f"{NESTED}.").removeprefix("rope_parameters.").replace("-", "_")
-    if name in FIELDS:
-        return name
-    if any(f"{NESTED}.{name}" in variant.anchor_keys for variant in TABLE.variants):
-        return "sample_from_anchor"
-    from difflib import get_close_matches
-
-    close = get_close_matches(name, FIELDS, n=1)
-    raise _refusal(
-        f"--set names {key}, which is not a field of a drafter config.",
-        f"Did you mean {close[0]}?" if close else f"The fields are: {', '.join(FIELDS)}.",
-    )
-
-
-def _typed(name: str, given: Any) -> Any:
-    if given is None:
-        return None
-    given = json.loads(json.dumps(given, default=_plain))
-    value = FIELDS[name].kind.read(given, name, "--set")
-    if bound := FIELDS[name].kind.broken_bound(value):
-        raise _refusal(f"--set {name}={json.dumps(value)} must be {bound}.", "Correct or drop it.")
-    if name == "layer_types":
-        return tuple(_LAYER_WORDS.get(word.lower(), word) for word in value)
-    if name == "rope_scaling":
-        rope = read_rope({name: value}, "--set")
-        if rope.theta or rope.other or rope.partial_rotary_factor:
-            raise _refusal(
-                "--set rope_scaling takes a rope_type and that type's parameters, nothing else.",
-                'Example: rope_scaling=\'{"rope_type": "yarn", "factor": 4}\'.',
-            )
-        return rope.scaling
-    return value
-
-
-def _plain(value: Any) -> Any:
-    """numpy's and torch's numbers and arrays as Python's."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _check_against_shapes(
-    name: str, value: Any, fields: dict[str, Sourced], geometry: Geometry
-) -> None:
-    before = fields.get(name)
-    if before and before.source == "shape" and name != "dtype":
-        allowed, reason = [before.value], f"{before.value} ({before.reason})"
-    elif name == "target_hidden_size":
-        allowed, reason = [None, geometry.hidden_size], str(geometry.hidden_size)
-    elif before is None and (FIELDS[name].fixed_by == "shape" or name in TABLE.variant_fields):
-        whole = [fields["vocab_size"].value] if name == "draft_vocab_size" else [False]
-        allowed, reason = [None, *whole], "no tensor that it would describe"
-    else:
-        return
-    if value not in allowed:
-        raise _refusal(
-            f"--set {name}={json.dumps(value)} contradicts the weights, which have {reason}.",
-            "Drop it: the tensor shapes fix this field.",
-        )
-
-
-def impossibility(name: str, value: Any, geometry: Geometry, target: TargetFacts) -> str | None:
-    if value is None:
-        field = FIELDS[name]
-        is_needed = not (field.switch or field.optional or field.rating == "none")
-        return "leaves each engine to its own default" if is_needed else None
-    depth, rows, layers = target.num_hidden_layers, target.vocab_size, geometry.num_hidden_layers
-    if name == "target_layer_ids":
-        if len(value) != geometry.num_taps:
-            return f"has {len(value)} ids, but fc reads {geometry.num_taps} taps"
-        if not all(0 <= tap < depth for tap in value):
-            return f"is outside the target's layers, 0 to {depth - 1}"
-        if len(set(value)) < len(value):
-            return "names a layer twice, and servers capture each only once"
-    if name == "num_target_layers" and value != depth:
-        return f"is not the target's depth, {depth}"
-    if name == "vocab_size" and value != rows and not lacks_only_padding(value, target):
-        return f"is not the target's vocabulary, {rows}"
-    if name == "layer_types" and set(value) - {FULL, SLIDING}:
-        return "holds a type other than full and sliding"
-    if name == "layer_types" and len(value) != layers:
-        return f"has {len(value)} entries, but the weights have {layers} layers"
-    if name == "mask_token_id" and not 0 <= value < rows:
-        return mask_objection(target, value)
-    if name == "rope_scaling" and (fault := scaling_fault(value)):
-        return f"cannot be built: {fault}"
-    if name == "block_size" and value < 2:
-        return "leaves no room for a draft after the anchor token"
-    return None
-
-
-def _doubt(name: str, value: Any, before: Sourced | None, target: TargetFacts) -> str | None:
-    if value is None:
-        return None
-    if before and before.source == "target" and before.value != value:
-        return f"differs from the target's {before.value}"
-    if name == "mask_token_id":
-        return mask_objection(target, value)
-    if name == "target_layer_ids" and list(value) != sorted(value):
-        return "is not in increasing order, as every published drafter's taps are"
-    return None
-
-
-def _refusal(message: str, fix: str) -> ForgeError:
-    return ForgeError("override-invalid", message, fix)
+__all__ = [
+    "_LAYER_WORDS",
+    "parse_assignments",
+    "apply_overrides",
+    "_field_name",
+    "_typed",
+    "_plain",
+    "_check_against_shapes",
+    "impossibility",
+    "_doubt",
+    "_refusal",
+]

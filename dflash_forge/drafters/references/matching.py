@@ -1,107 +1,26 @@
-"""Which published drafters a set of weights could be. File names play no part."""
+# forwarder
+# ruff: noqa
+# mypy: ignore-errors
+from dflash_forge.drafters.reference import Matches as Matches
+from dflash_forge.drafters.reference import matching as matching
+from dflash_forge.drafters.reference import same_shape as same_shape
+from dflash_forge.drafters.reference import _same_target as _same_target
+from dflash_forge.drafters.reference import _own_target as _own_target
+from dflash_forge.drafters.reference import _vocabulary as _vocabulary
+from dflash_forge.drafters.reference import _target_fits as _target_fits
+from dflash_forge.drafters.reference import _same_family as _same_family
+from dflash_forge.drafters.reference import _stem as _stem
+from dflash_forge.drafters.reference import _distance as _distance
 
-from __future__ import annotations
-
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
-
-from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.drafters.references.records import Reference, all_references
-from dflash_forge.targets.bundled import bundled_target
-from dflash_forge.targets.facts import TargetFacts
-
-
-@dataclass(frozen=True)
-class Matches:
-    """Each list has its best candidate first."""
-
-    exact: tuple[Reference, ...] = ()  # published, with this variant, geometry and target
-    lookalike: tuple[Reference, ...] = ()  # the same, but for a target that only looks like it
-    family: tuple[Reference, ...] = ()  # any drafter whose target has the same tokenizer
-
-
-def matching(
-    anatomy: Anatomy, target: TargetFacts, references: Iterable[Reference] | None = None
-) -> Matches:
-    # A user's checkpoint is on record for its layout; its values were never shown to work.
-    usable = [
-        reference
-        for reference in (all_references() if references is None else references)
-        if reference.origin != "user-checkpoint"
-    ]
-    usable.sort(key=lambda reference: _distance(reference, target))
-    fitting = [r for r in usable if same_shape(r, anatomy) and _target_fits(r, target)]
-    exact = [r for r in fitting if r.origin == "published" and _same_target(r, target)]
-    return Matches(
-        tuple(exact),
-        tuple(reference for reference in fitting if reference not in exact),
-        tuple(reference for reference in usable if _same_family(reference, target)),
-    )
-
-
-def same_shape(reference: Reference, anatomy: Anatomy) -> bool:
-    if reference.variant != anatomy.variant or reference.geometry is None:
-        return False
-    details = {"attention_bias": anatomy.attention_bias, **anatomy.variant_shapes}
-    return (
-        reference.geometry == anatomy.geometry
-        and reference.values.get("draft_vocab_size") == anatomy.draft_vocab_size
-        and all(reference.values.get(name) in (None, value) for name, value in details.items())
-    )
-
-
-def _same_target(reference: Reference, target: TargetFacts) -> bool:
-    return target.hub_id is not None and target.hub_id.lower() == (reference.target or "").lower()
-
-
-def _own_target(reference: Reference) -> TargetFacts | None:
-    bundled = bundled_target(reference.target)
-    return bundled.facts if bundled else None
-
-
-def _vocabulary(reference: Reference) -> int | None:
-    own = _own_target(reference)
-    return own.vocab_size if own else reference.values.get("vocab_size")
-
-
-def _target_fits(reference: Reference, target: TargetFacts) -> bool:
-    own = _own_target(reference)
-    depth = own.num_hidden_layers if own else reference.values.get("num_target_layers")
-    vocabulary = _vocabulary(reference)
-    if vocabulary is None and _same_target(reference, target):
-        vocabulary = target.vocab_size
-    return (depth, vocabulary) == (target.num_hidden_layers, target.vocab_size)
-
-
-def _same_family(reference: Reference, target: TargetFacts) -> bool:
-    """Unrelated tokenizers share round sizes such as 131072, so size alone is not enough."""
-    if _vocabulary(reference) != target.vocab_size:
-        return False
-    own = _own_target(reference)
-    eos = reference.values.get("eos_token_id")
-    stops = {*(eos if isinstance(eos, tuple) else (eos,)), *(own.eos_token_ids if own else ())}
-    return (
-        _same_target(reference, target)
-        # Many unrelated tokenizers end text with id 1 or 2.
-        or any(stop > 1000 for stop in stops.intersection(target.eos_token_ids))
-        or (own is not None and _stem(own.model_type) == _stem(target.model_type) != "")
-    )
-
-
-def _stem(model_type: str | None) -> str:
-    return re.split(r"[^a-z]", model_type or "")[0]
-
-
-def _distance(reference: Reference, target: TargetFacts) -> tuple[int, ...]:
-    own = _own_target(reference)
-    differing = sum(
-        own is None or getattr(own, fact.name) != getattr(target, fact.name)
-        for fact in fields(TargetFacts)
-    )
-    return (
-        not _same_target(reference, target),
-        reference.origin != "published",
-        differing,
-        reference.name.endswith("@old"),
-    )
+__all__ = [
+    "Matches",
+    "matching",
+    "same_shape",
+    "_same_target",
+    "_own_target",
+    "_vocabulary",
+    "_target_fits",
+    "_same_family",
+    "_stem",
+    "_distance",
+]

@@ -7,7 +7,7 @@ token after that. For each further draft it reads its own output and its own tok
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +15,18 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.drafters.layers.attention import KeysValues, Rope, Rotation
+from dflash_forge.drafters.decoder import KeysValues, Rotation
 from dflash_forge.drafters.layers.cpu_products import head_product
-from dflash_forge.drafters.layers.decoder import Vocabulary
-from dflash_forge.drafters.layers.proposer import LiveDrafts, Pick, Proposal, Proposer, ReplayDrafts
+from dflash_forge.drafters.model import (
+    DraftModel,
+    LiveDrafts,
+    Pick,
+    Proposal,
+    ReplayDrafts,
+)
 
 
-class Step:
+class LayerPass:
     """One pass of the layer: its positions, what it may attend to, and the keys that it adds."""
 
     def __init__(self, rotate: Rotation, past: KeysValues | None, visible: Tensor | None) -> None:
@@ -42,34 +47,45 @@ class Step:
         return mixed.transpose(1, 2)
 
 
-class StepwiseDrafter(nn.Module, Proposer):
-    unused_tensors: tuple[str, ...] = ()
-
-    def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
+class StepAttention(nn.Module):
+    def __init__(
+        self, spec: ResolvedConfig, inputs: int, norm: Callable[[int], nn.Module], is_gated: bool
+    ) -> None:
         super().__init__()
-        self.spec, self.vocabulary, self.rope = spec, vocabulary, Rope(spec)
+        self.head_dim, self.is_gated, bias = spec.head_dim, is_gated, spec.attention_bias
+        queries = spec.num_attention_heads * self.head_dim
+        keys = spec.num_key_value_heads * self.head_dim
+        self.q_proj = nn.Linear(inputs, 2 * queries if is_gated else queries, bias)
+        self.k_proj, self.v_proj = nn.Linear(inputs, keys, bias), nn.Linear(inputs, keys, bias)
+        self.o_proj = nn.Linear(queries, spec.hidden_size, spec.extras.get("output_bias", bias))
+        self.q_norm, self.k_norm = norm(self.head_dim), norm(self.head_dim)
 
+    def forward(self, x: Tensor, step: LayerPass) -> Tensor:
+        projections = (self.q_proj, self.k_proj, self.v_proj)
+        queries, keys, values = (each(x).unflatten(-1, (-1, self.head_dim)) for each in projections)
+        if self.is_gated:  # each head's query, then its gate
+            queries, gate = queries.unflatten(-2, (-1, 2)).unbind(-2)
+        mixed = step.attend(self.q_norm(queries), self.k_norm(keys), values)
+        if self.is_gated:
+            mixed = mixed * gate.sigmoid()
+        output: Tensor = self.o_proj(mixed.flatten(2))
+        return output
+
+
+class StepwiseModel(DraftModel):
     @abstractmethod
     def from_target(self, features: Tensor) -> Tensor:
         """The layer's first input, from the target's states at the taps."""
 
     @abstractmethod
-    def forward(self, hidden: Tensor, embedded: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, embedded: Tensor, step: LayerPass) -> tuple[Tensor, Tensor]:
         """The input of the output head, and the `hidden` of the next step."""
 
-    @property
-    def drafts_per_step(self) -> int:
-        return self.spec.drafts_per_step
-
-    @property
-    def like(self) -> Tensor:
-        return next(self.parameters())
-
     def live(self) -> LiveDrafts:
-        return _Live(self)
+        return _StepLive(self)
 
     def replaying(self, features: Sequence[Tensor], texts: Tensor) -> ReplayDrafts:
-        return _Replay(self, features, texts)
+        return _StepReplay(self, features, texts)
 
     def run(
         self,
@@ -80,25 +96,23 @@ class StepwiseDrafter(nn.Module, Proposer):
         visible: Tensor | None,
     ) -> tuple[Tensor, Tensor, KeysValues]:
         """`tokens` [batch, count] follow `positions`. Also gives all keys and values so far."""
-        embedding = self.vocabulary.embedding
-        embedded = F.embedding(tokens.to(embedding.device), embedding).to(hidden)
-        step = Step(self.rope.at(positions, hidden), past, visible)
-        output, carried = self(hidden, embedded, step)
+        step = LayerPass(self.rope.at(positions, hidden), past, visible)
+        output, carried = self(hidden, self.embed(tokens), step)
         assert step.past
         return output, carried, step.past
 
     def logits(self, output: Tensor) -> Tensor:
-        return head_product(output, self.vocabulary.head)
+        return head_product(output, self.head)
 
 
-class _Live(LiveDrafts):
-    def __init__(self, drafter: StepwiseDrafter) -> None:
+class _StepLive(LiveDrafts):
+    def __init__(self, drafter: StepwiseModel) -> None:
         self.drafter = drafter
         self.past: KeysValues | None = None  # of the committed positions, from the target's states
 
     def propose(self, features: Tensor, text: list[int], limit: int, pick: Pick) -> Proposal:
-        drafter, end, vocabulary = self.drafter, len(text) - 1, self.drafter.vocabulary
-        hidden = drafter.from_target(features[None].to(drafter.like))
+        drafter, end = self.drafter, len(text) - 1
+        hidden = drafter.from_target(features[None].to(drafter.fc.weight))
         known = torch.arange(end, device=hidden.device)
         positions = known[None, end - len(features) :]
         tokens = torch.tensor([text[-len(features) :]], device=hidden.device)
@@ -113,19 +127,17 @@ class _Live(LiveDrafts):
                     hidden[:, -1:], drafts[-1][None], positions, past, visible
                 )
             row, distribution = pick(drafter.logits(output[:, -1]))
-            drafts.append(vocabulary.target_ids(row))
-            if distribution is not None:
-                distributions.append(distribution)
-        proposed = torch.cat(distributions) if distributions else None
-        return torch.cat(drafts), vocabulary.over_target_ids(proposed, vocabulary.token_ids)
+            drafts.append(drafter.target_ids(row))
+            distributions.append(distribution)
+        return drafter.vocabulary.proposal(torch.cat(drafts), distributions)
 
 
-class _Replay(ReplayDrafts):
+class _StepReplay(ReplayDrafts):
     """The first draft of every position comes from one pass over the whole texts."""
 
-    def __init__(self, drafter: StepwiseDrafter, features: Sequence[Tensor], texts: Tensor) -> None:
-        self.drafter, self.texts = drafter, texts.to(drafter.like.device)
-        inputs = [drafter.from_target(each.to(drafter.like)) for each in features]
+    def __init__(self, drafter: StepwiseModel, features: Sequence[Tensor], texts: Tensor) -> None:
+        self.drafter, self.texts = drafter, texts.to(drafter.fc.weight.device)
+        inputs = [drafter.from_target(each.to(drafter.fc.weight)) for each in features]
         hidden = pad_sequence(inputs, batch_first=True)
         self.positions = torch.arange(hidden.shape[1], device=hidden.device)
         following = self.texts[:, 1 : hidden.shape[1] + 1]
@@ -151,4 +163,4 @@ class _Replay(ReplayDrafts):
 
     def choose(self, states: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
         rows = self.drafter.logits(torch.cat(list(states))).argmax(-1)
-        return self.drafter.vocabulary.target_ids(rows)
+        return self.drafter.target_ids(rows)

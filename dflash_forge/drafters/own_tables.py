@@ -1,0 +1,133 @@
+"""Whether a drafter's own embed_tokens and lm_head are copies of its target's."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.checkpoint.linears import FLOAT_DTYPES
+from dflash_forge.checkpoint.table import Checkpoint, Tensor
+from dflash_forge.core.findings import Finding, ForgeError, info
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.targets.facts import TargetFacts
+
+if TYPE_CHECKING:
+    from dflash_forge.targets.stored import StoredTarget
+
+# A table's name in a drafter, and how it ends in a target.
+_TABLES = {
+    "embed_tokens": ("embed_tokens.weight", "token_embd.weight", "embeddings.weight", "wte.weight"),
+    "lm_head": ("lm_head.weight",),
+}
+_GGUF_HEAD = "output.weight"
+
+
+class _CannotTellError(Exception):
+    pass
+
+
+def with_tables_compared(
+    checkpoint: Checkpoint, anatomy: Anatomy, target: TargetFacts, progress: Progress = silent
+) -> tuple[Anatomy, list[Finding]]:
+    """Sets `is_copy` for each table that could be compared. Nothing is downloaded."""
+    # A head with a map of its own is no stand-in for the target's, and engines always read it.
+    held = anatomy.has_embedding, anatomy.has_lm_head and "d2t" not in checkpoint.tensors
+    is_copy, findings = {}, []
+    for name in (name for name, is_held in zip(_TABLES, held, strict=True) if is_held):
+        try:
+            own, theirs = _pair(name, checkpoint, target)
+        except _CannotTellError as cause:
+            message = f"Cannot tell whether the drafter's {name} is the target's: {cause}."
+            fix = "To compare them, have both on this machine with their tables unquantized."
+            findings.append(info("table-not-compared", message, fix))
+            continue
+        rows = _differing_rows(own, theirs, progress)
+        is_copy[name] = not rows
+        findings.append(_trained(name, rows, own) if rows else _copied(name, own))
+    return replace(anatomy, is_copy=is_copy), findings
+
+
+def _copied(name: str, own: Tensor) -> Finding:
+    message = f"The drafter's {name} ({own.nbytes:,} bytes) is a copy of the target's."
+    return info("table-copied", message, "`dflash-forge export` leaves it out.")
+
+
+def _trained(name: str, rows: list[int], own: Tensor) -> Finding:
+    which = f"row {rows[0]} alone" if len(rows) == 1 else f"{len(rows):,} of {own.shape[0]:,} rows"
+    return info(
+        "table-trained",
+        f"The drafter's {name} differs from the target's in {which}: it was trained, or copied "
+        "from another model.",
+        "Keep it, and serve with an engine that reads it; `validate --engine` tells.",
+    )
+
+
+def _pair(name: str, checkpoint: Checkpoint, target: TargetFacts) -> tuple[Tensor, Tensor]:
+    own = checkpoint.tensors.get(f"{name}.weight")
+    if own is None or own.dtype not in FLOAT_DTYPES:
+        raise _CannotTellError("it is quantized")
+    if own.file is None:
+        raise _CannotTellError("the drafter is not on this machine")
+    theirs = _target_table(name, _local_weights(target))
+    if theirs is None or theirs.dtype not in FLOAT_DTYPES:
+        raise _CannotTellError(f"no unquantized one was found in {target.name}")
+    if own.shape != theirs.shape:
+        raise _CannotTellError(f"its shape is {list(own.shape)}, the other {list(theirs.shape)}")
+    return own, theirs
+
+
+def _local_weights(target: TargetFacts) -> StoredTarget:
+    from dflash_forge.targets.stored import at_hand, open_stored
+
+    if target.adapter:
+        raise _CannotTellError("the target is an adapter, which may change it")
+    if not isinstance(at_hand(target.name), Path):
+        raise _CannotTellError(f"the weights of {target.name} are not on this machine")
+    try:
+        return open_stored(target)
+    except ForgeError:
+        raise _CannotTellError(f"{target.name} has no weights that can be read") from None
+
+
+def _target_table(name: str, stored: StoredTarget) -> Tensor | None:
+    found = [
+        tensor
+        for tensor in stored.checkpoint.tensors.values()
+        if tensor.shape[:1] == (stored.facts.vocab_size,)
+        and (
+            tensor.stored_name.endswith(_TABLES[name])
+            or (name, tensor.stored_name) == ("lm_head", _GGUF_HEAD)
+        )
+    ]
+    if found:  # a longer name is a second copy, such as an MTP head's
+        return min(found, key=lambda tensor: len(tensor.stored_name))
+    is_tied = name == "lm_head" and _is_tied(stored)
+    return _target_table("embed_tokens", stored) if is_tied else None
+
+
+def _is_tied(stored: StoredTarget) -> bool:
+    """A missing head alone does not show that: it may be packed, or go by another name."""
+    sections = (stored.config, stored.config.get("text_config") or {})
+    has_head = any("lm_head." in key for key in stored.checkpoint.tensors)
+    return not has_head and all(each.get("tie_word_embeddings", True) for each in sections)
+
+
+def _differing_rows(own: Tensor, theirs: Tensor, progress: Progress) -> list[int]:
+    """Rounding to the drafter's type is no difference, since trainers cast what they copy."""
+    import numpy as np
+
+    from dflash_forge.checkpoint.values import PIECE_ELEMENTS, decode, encode, iter_bytes
+
+    count, width = own.shape
+    step = max(PIECE_ELEMENTS // width, 1)
+    pieces = (iter_bytes(each, size=step * each.nbytes // count) for each in (own, theirs))
+    rows: list[int] = []
+    for done, first, second in zip(range(0, count, step), *pieces, strict=True):
+        if own.dtype != theirs.dtype:
+            second = encode(decode(second, theirs.dtype), own.dtype)
+        differs = (first != second).reshape(-1, own.nbytes // count).any(axis=1)
+        rows += (done + np.flatnonzero(differs)).tolist()
+        progress("Comparing with the target's table", done + len(differs), count)
+    return rows
