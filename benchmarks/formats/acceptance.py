@@ -12,16 +12,15 @@ import torch
 
 from dflash_forge import ForgeError, smoke, trace
 from dflash_forge.targets.load import load_target
-from dflash_forge.targets.sanity import sample_loss, sample_tokens
-from dflash_forge.targets.target_files import TargetFiles
+from dflash_forge.targets.target import Target
 
 DRAFTER = Path(__file__).parents[2] / "examples" / "smollm2-135m"
 
 
-def loss_of(files):
-    tokens, model = sample_tokens(files), files.weights.empty_model(torch.float32)
-    with files.weights.loaded(model, model, "cpu", lazy=True):
-        return sample_loss(tokens, model(torch.tensor([tokens])).logits[0])
+def loss_of(target):
+    model = target.weights.empty_model(torch.float32)
+    with target.weights.loaded(model, model, "cpu", lazy=True):
+        return target.easy_loss(model(torch.tensor([target.easy_text])).logits[0])
 
 
 def on_own_replies(target):
@@ -45,8 +44,8 @@ def on_text(target, text):
 
 
 def row(target, text):
-    files = TargetFiles.fetch(load_target(target))
-    start = f"| {Path(target).name} | {files.weights.nbytes / 1e6:.0f} | {loss_of(files):.2f}"
+    opened = Target(load_target(target))
+    start = f"| {Path(target).name} | {opened.weights.nbytes / 1e6:.0f} | {loss_of(opened):.2f}"
     try:
         own = on_own_replies(target).to_json()
     except ForgeError as refusal:

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
-from dflash_forge.measure.conversations import Reply
-from dflash_forge.measure.prompts import Prompt
-from dflash_forge.targets.quiet import quiet_transformers
-from dflash_forge.targets.target_files import TargetFiles
+from dflash_forge.targets.skeleton import quiet_transformers
+from dflash_forge.targets.target import Target
+
+
+class Conversation(Protocol):
+    @property
+    def messages(self) -> Sequence[Mapping[str, Any]]: ...
+
+    @property
+    def label(self) -> str:
+        """How an error names it."""
 
 
 class Chat:
-    def __init__(self, files: TargetFiles, *, thinking: bool = False) -> None:
-        self.facts, self.thinking = files.facts, thinking
-        self.tokenizer = files.tokenizer()
-        stops = {*files.facts.eos_token_ids, self.tokenizer.eos_token_id}
+    def __init__(self, target: Target, *, thinking: bool = False) -> None:
+        self.facts, self.thinking = target.facts, thinking
+        self.tokenizer = target.tokenizer
+        stops = {*target.facts.eos_token_ids, self.tokenizer.eos_token_id}
         self.stop_ids: frozenset[int] = frozenset(stops - {None})
 
     @property
@@ -34,7 +41,7 @@ class Chat:
             return [warning("thinking-unsupported", message, "Leave out --thinking.")]
         return []
 
-    def encode(self, prompts: Sequence[Prompt], new_tokens: int) -> list[list[int]]:
+    def encode(self, prompts: Sequence[Conversation], new_tokens: int) -> list[list[int]]:
         """Refuses a prompt that leaves no room for `new_tokens` in the target's context."""
         with quiet_transformers():
             encoded = [self._encode(prompt) for prompt in prompts]
@@ -59,14 +66,15 @@ class Chat:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True))
 
-    def encode_reply(self, prompt: Prompt, reply: Reply) -> list[int]:
+    def encode_reply(
+        self, prompt: Conversation, text: str, reasoning: str | None = None
+    ) -> list[int]:
         """Up to its first stop token. Reasoning is put back as the chat template marks it."""
-        text = reply.text
-        if reply.reasoning and self.tokenizer.chat_template is not None:
-            thought = dict.fromkeys(("reasoning_content", "thinking"), reply.reasoning)
+        if reasoning and self.tokenizer.chat_template is not None:
+            thought = dict.fromkeys(("reasoning_content", "thinking"), reasoning)
             asked = self._render(prompt)
             whole = self._render(prompt, {"role": "assistant", "content": text, **thought})
-            last = text.strip() or reply.reasoning.strip()
+            last = text.strip() or reasoning.strip()
             if whole.startswith(asked) and last in whole[len(asked) :]:
                 text = whole[len(asked) : whole.rindex(last) + len(last)]
         if trained := self._as_trained:
@@ -95,12 +103,12 @@ class Chat:
         trained.normalizer, trained.pre_tokenizer = stored.normalizer, stored.pre_tokenizer
         return trained
 
-    def _encode(self, prompt: Prompt) -> list[int]:
+    def _encode(self, prompt: Conversation) -> list[int]:
         if self.tokenizer.chat_template is None:
             return list(self.tokenizer("\n".join(m["content"] for m in prompt.messages)).input_ids)
         return self.tokens_of(self._render(prompt))
 
-    def _render(self, prompt: Prompt, *reply: dict[str, str]) -> str:
+    def _render(self, prompt: Conversation, *reply: dict[str, str]) -> str:
         try:
             text = self.tokenizer.apply_chat_template(
                 [*prompt.messages, *reply],
@@ -115,3 +123,12 @@ class Chat:
                 "Use the roles, and the order of turns, that this model expects.",
             ) from None
         return str(text)
+
+
+# shims
+_new = Chat.encode_reply
+Chat.encode_reply = lambda self, prompt, text, reasoning=None: (
+    _new(self, prompt, text, reasoning)
+    if isinstance(text, str)
+    else _new(self, prompt, text.text, text.reasoning)
+)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,8 @@ from dflash_forge.core.findings import Finding
 from dflash_forge.targets.adapter import Adapter
 from dflash_forge.targets.cache import CacheShape
 from dflash_forge.targets.head import HeadForm
+
+NORMED = -1  # as a layer: the last layer's output after the final norm
 
 
 @dataclass(frozen=True)
@@ -63,3 +66,8 @@ class TargetFacts:
     is_gguf: bool = False
     adapter: Adapter | None = None  # `name` is then the adapter, and the other facts its base's
     base_model: str | None = None  # what an adapter or a GGUF file says it was made from
+
+
+def layers_for(taps: Iterable[int], depth: int, *, raw_last: bool = False) -> tuple[int, ...]:
+    """What to read for a config's taps. transformers gives trainers the last layer normed."""
+    return tuple(NORMED if tap == depth - 1 and not raw_last else tap for tap in taps)

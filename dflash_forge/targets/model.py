@@ -1,54 +1,35 @@
-"""The target model, run through transformers."""
+"""The target's model in memory, run through transformers."""
 
 from __future__ import annotations
 
-import gc
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
 from transformers import DynamicCache
 
 from dflash_forge.core.findings import Finding, ForgeError
 from dflash_forge.core.progress import Progress, silent
-from dflash_forge.drafters.layers.attention import without_cudnn_attention
-from dflash_forge.drafters.layers.cpu_products import lay_out_for_blocks
-from dflash_forge.targets.devices import Placement, out_of_memory_advice
-from dflash_forge.targets.quiet import quiet_transformers
-from dflash_forge.targets.resident import load_model
-from dflash_forge.targets.sanity import SCORED_TOKENS, check_loss, sample_tokens
-from dflash_forge.targets.skeleton import decoder_of
-from dflash_forge.targets.target_files import TargetFiles
+from dflash_forge.targets.facts import NORMED, layers_for
+from dflash_forge.targets.formats.lazy import LazyWeight
+from dflash_forge.targets.formats.weight import Reader, Weight, hold
+from dflash_forge.targets.machine import without_cudnn_attention
+from dflash_forge.targets.skeleton import decoder_of, slots
+from dflash_forge.targets.weights import TargetWeights
 
-NORMED = -1  # as a layer: the last layer's output after the final norm
 PREFILL_POSITIONS = 2048  # per pass, over the whole batch
 
 
-def layers_for(taps: Iterable[int], depth: int, *, raw_last: bool = False) -> tuple[int, ...]:
-    """What to read for a config's taps. transformers gives trainers the last layer normed."""
-    return tuple(NORMED if tap == depth - 1 and not raw_last else tap for tap in taps)
+class TargetModel:
+    """Any of transformers' causal models, in evaluation mode. It is not changed."""
 
-
-def states_of(output: Any, hidden_size: int) -> Tensor:
-    """[batch, count, hidden], from what a layer or the decoder returns."""
-    states: Tensor = output if isinstance(output, Tensor) else output[0]
-    if states.shape[2:] != (hidden_size,):
-        raise ForgeError(
-            "target-unsupported",
-            "The target's layers pass on several states for each token, "
-            "and its engine decides how a drafter sees them.",
-            "Let vLLM compute the states, with `dflash-forge trace --states`, "
-            "or measure the running pair with `dflash-forge probe`.",
-        )
-    return states
-
-
-class Target:
     def __init__(self, model: Any, device: torch.device | str = "cpu") -> None:
-        self.model = model.eval().requires_grad_(False)
+        self.model = model
         self.device = torch.device(device)  # where tokens come from, and logits and taps go
         text = model.config.get_text_config(decoder=True)
         self.hidden_size: int = text.hidden_size
@@ -128,44 +109,117 @@ class Target:
                 hooks.enter_context(module.register_forward_hook(hook(layer)))
             yield
 
-    def vocabulary(self) -> tuple[Tensor, Tensor] | None:
+    def tables(self) -> tuple[Tensor, Tensor] | None:
         """The embedding and the output head, unless they are offloaded or quantized."""
         pair = self.model.get_input_embeddings().weight, self.model.get_output_embeddings().weight
         usable = all(isinstance(weight, Tensor) and not weight.is_meta for weight in pair)
         return pair if usable else None
 
 
-@contextmanager
-def loaded_target(
-    files: TargetFiles, placement: Placement, progress: Progress = silent
-) -> Iterator[Target]:
-    """The target, checked, for the length of the block; then its memory is freed."""
-    with quiet_transformers():
-        target = _checked_target(files, placement, progress)
-        try:
-            yield target
-        finally:
-            vars(target).clear()
-            gc.collect()
-            torch.cuda.empty_cache()
-
-
-def _checked_target(files: TargetFiles, placement: Placement, progress: Progress) -> Target:
-    with out_of_memory_advice():
-        model = load_model(
-            files.weights,
-            placement.dtype,
-            placement.home,
-            placement.device_map,
-            packed=placement.packed,
-            progress=progress,
+def states_of(output: Any, hidden_size: int) -> Tensor:
+    """[batch, count, hidden], from what a layer or the decoder returns."""
+    states: Tensor = output if isinstance(output, Tensor) else output[0]
+    if states.shape[2:] != (hidden_size,):
+        raise ForgeError(
+            "target-unsupported",
+            "The target's layers pass on several states for each token, "
+            "and its engine decides how a drafter sees them.",
+            "Let vLLM compute the states, with `dflash-forge trace --states`, "
+            "or measure the running pair with `dflash-forge probe`.",
         )
-        lay_out_for_blocks(model, model.get_output_embeddings())
-        target = Target(model, placement.home)
-        target.findings += files.weights.findings
-        if tokens := sample_tokens(files):
-            with torch.inference_mode():
-                cache, keep = target.new_cache(), SCORED_TOKENS + 1
-                logits = target.forward(torch.tensor([tokens]), cache, 0, keep)[0]
-            target.findings += check_loss(files, tokens, logits)
-    return target
+    return states
+
+
+def is_finite(states: Tensor) -> bool:
+    return not states.numel() or all(map(torch.isfinite, states.aminmax()))
+
+
+def load_model(
+    weights: TargetWeights,
+    dtype: torch.dtype,
+    home: torch.device,
+    device_map: Mapping[str, int | str],
+    *,
+    packed: bool = False,
+    progress: Progress = silent,
+) -> Any:
+    """Offloaded modules compute on `home`; those on "disk" read the target's own files.
+
+    With `packed`, quantized weights keep their stored size and are decoded at each use.
+    """
+    places = {path: _Place(where, home) for path, where in device_map.items()}
+    offloads = any(place.offloaded for place in places.values())
+    model = weights.empty_model(dtype, lazy_experts=offloads or (packed and weights.quantized))
+    everything = list(slots(model))
+    made: dict[tuple[Weight, torch.dtype, object], Tensor | LazyWeight] = {}  # tied ones, once
+    for done, (name, owner, leaf) in enumerate(everything):
+        progress("Loading the target", done, len(everything))
+        inside = [path for path in places if not path or f"{name}.".startswith(f"{path}.")]
+        place = places[max(inside, key=len)] if inside else _Place(home, home)
+        empty, weight = getattr(owner, leaf), weights.by_name.get(name)
+        if weight is None:
+            _install(owner, leaf, empty if empty.is_meta else empty.to(place.computes_on))
+            continue
+        key = (weight, empty.dtype, (place.holds, place.computes_on))
+        if key not in made:
+            can_wait = weights.stays_lazy(name, lazy_matrices=True)
+            if can_wait and name not in weights.text_names:
+                made[key] = LazyWeight(weight, empty.dtype, place.computes_on)
+            elif can_wait and (place.offloaded or (packed and weight.quantized)):
+                made[key] = place.lazy(weight, empty.dtype)
+            else:
+                made[key] = weight.read(Reader(place.computes_on), empty.dtype)
+        _install(owner, leaf, made[key])
+    if len({place.computes_on for place in places.values()}) > 1:
+        for path, module in model.named_modules():
+            if path in places:
+                move = partial(_move_inputs, device=places[path].computes_on)
+                module.register_forward_pre_hook(move, with_kwargs=True)
+    model.hf_device_map = dict(device_map)
+    return model
+
+
+class _Place:
+    def __init__(self, where: int | str | torch.device, home: torch.device) -> None:
+        self.holds = None  # "disk"
+        if where != "disk":
+            self.holds = torch.device(f"cuda:{where}" if isinstance(where, int) else where)
+        self.offloaded = self.holds is None or self.holds.type != home.type
+        self.computes_on = self.holds if self.holds and not self.offloaded else home
+        self._held: dict[Any, Tensor] = {}
+
+    def lazy(self, weight: Weight, dtype: torch.dtype) -> LazyWeight:
+        if self.holds is None:
+            return LazyWeight(weight, dtype, self.computes_on)
+        self._held |= hold(set(weight.parts) - self._held.keys(), self.holds)
+        held = {part: self._held[part] for part in weight.parts}
+        return LazyWeight(weight, dtype, self.computes_on, held)
+
+
+def _install(owner: nn.Module, leaf: str, value: Tensor | LazyWeight) -> None:
+    if isinstance(value, LazyWeight):
+        delattr(owner, leaf)
+    elif leaf in owner._parameters:
+        value = nn.Parameter(value, requires_grad=False)
+    setattr(owner, leaf, value)
+
+
+def _move_inputs(module: nn.Module, args: Any, kwargs: Any, device: torch.device) -> Any:
+    """A cache is no tensor and stays as it is: each layer keeps its own part on its own device."""
+    return send_to_device(args, device), send_to_device(kwargs, device)
+
+
+# shims
+__all__ = [n for n in dir() if not n.startswith("_")] + [
+    "NORMED",
+    "layers_for",
+    "Target",
+    "loaded_target",
+]
+Target = TargetModel
+TargetModel.vocabulary = TargetModel.tables
+
+
+def loaded_target(files, placement, progress=silent):
+    files.progress = progress
+    return files.load(placement)

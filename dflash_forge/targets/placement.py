@@ -2,115 +2,263 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache
 from math import inf
 
 import torch
 
+from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
-from dflash_forge.targets.device_map import Footprint, Where, evened, pack
-from dflash_forge.targets.devices import (
-    CPU_SHARE,
-    DTYPES,
-    WORKING_BYTES,
-    Machine,
-    Placement,
-    Request,
-    drafter_dtype,
-    gib,
+from dflash_forge.targets.cpu import has_native_bfloat16
+from dflash_forge.targets.machine import GIB, Machine, gib
+from dflash_forge.targets.options import DTYPES, PlacementOptions
+from dflash_forge.targets.size import Footprint, Part, TargetSize
+from dflash_forge.targets.streamed import BATCH_POSITIONS, LOGIT_VALUES
+
+WORKING_BYTES = 2 * GIB  # per GPU: activations, logits, and the kernels' own memory
+CPU_SHARE = 0.8  # of the host's memory
+ACTIVATIONS = 24  # float32 hidden states a position, at the peak of a linear-attention layer
+
+Where = int | str  # a GPU's index, "cpu", "mps" or "disk"
+
+_STREAMED = warning(
+    "target-offloaded",
+    "The target does not fit in memory, so it answered all prompts together, "
+    "and its weights were read once for each new token.",
+    "Let your running server write the replies, with --server: that takes one pass.",
 )
 
 
 @dataclass(frozen=True)
-class Sizes:
-    target: Callable[[torch.dtype, bool], Footprint]  # in a dtype, with quantized weights packed
-    drafter: int  # elements
-    stored_dtype: torch.dtype = torch.bfloat16
-    quantized: bool = False
+class Placement:
+    home: torch.device  # of the drafter, the taps and the tokens
+    dtype: torch.dtype  # that the target computes in
+    states_dtype: torch.dtype  # that a trace keeps its states in
+    device_map: dict[str, Where]  # the target's modules; "" is all of them
+    spare: int  # bytes for the caches of a batch, over all layers
+    packed: bool = False  # quantized weights keep their size, and are decoded at each use
+    offloads: bool = False  # some are on "disk", or on "cpu" while they compute on a GPU
+    planned: dict[str, int] = field(default_factory=dict)  # the most bytes, by device
+    findings: tuple[Finding, ...] = ()
 
-    def beside_target(self, dtype: torch.dtype) -> int:
-        """The drafter, and the head that it needs on its device wherever the target is."""
-        head = self.target(dtype, False).head.weights
-        return self.drafter * drafter_dtype(dtype).itemsize + head
+    @property
+    def streams(self) -> bool:
+        """Whether all the weights stay in their files, to be read as they are used."""
+        return self.device_map == {"": "disk"}
+
+    @property
+    def drafter_dtype(self) -> torch.dtype:
+        return drafter_dtype(self.dtype)
+
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        places = (*self.device_map.values(), self.home.index)
+        return tuple(sorted({at for at in places if isinstance(at, int)}))
+
+    @property
+    def description(self) -> str:
+        return ", ".join(map(_name, self.gpus)) or self.home.type
+
+    def noting(self, *findings: Finding) -> Placement:
+        return replace(self, findings=(*self.findings, *findings))
 
 
-def plan(request: Request, sizes: Sizes, machine: Machine) -> Placement:
-    if request.gpus or request.device == "cuda" or (request.device is None and machine.gpu_count):
-        return _plan_gpus(request, sizes, machine)
-    if request.device == "mps" and not machine.mps_free:
-        raise ForgeError("gpu-not-found", "torch finds no MPS device.", "Use --device cpu.")
-    if request.device != "cpu" and machine.mps_free:
-        return _plan_one("mps", machine.mps_free, request, sizes)
-    return _plan_one("cpu", machine.cpu_free, request, sizes)
+def drafter_dtype(target: torch.dtype) -> torch.dtype:
+    """Drafters are trained in bfloat16, and DFlash 2's activations overflow float16."""
+    return torch.bfloat16 if target == torch.float16 else target
 
 
-def _plan_one(device: str, free: int, request: Request, sizes: Sizes) -> Placement:
-    working = int(free * (1 - CPU_SHARE))
+@dataclass(frozen=True)
+class Planner:
+    """One method for each kind of work."""
 
-    def layout(dtype: torch.dtype) -> _Layout:
-        return _Layout(sizes, dtype, False, {device: free}, working, request.max_memory)
+    size: TargetSize
+    options: PlacementOptions
+    machine: Machine
 
-    # Most CPUs are faster in float32, and it leaves no doubt about ties.
-    widens = device == "cpu" and not request.dtype and layout(torch.float32).fits
-    chosen = layout(
-        DTYPES.get(request.dtype or "", torch.float32 if widens else sizes.stored_dtype)
-    )
-    if not chosen.holds_drafter:
-        raise ForgeError(
-            "out-of-memory",
-            f"The drafter and the target's head need {gib(sizes.beside_target(chosen.dtype))}, "
-            f"and {gib(free)} is free.",
-            "Free some memory, or use a larger machine.",
+    def live(self, drafters: Sequence[Checkpoint]) -> Placement:
+        """The target and these drafters at once. What does not fit is offloaded."""
+        return self._hold(_Load(self.size.footprint, _elements(drafters)))
+
+    def alone(self, longest: int) -> Placement:
+        """The target as it writes texts of up to `longest` tokens: held if it fits, or streamed."""
+        with suppress(ForgeError):  # what matters to a streamed pass is raised again there
+            if not (held := self.live([])).offloads:
+                return held
+        return self.streamed(longest).noting(_STREAMED)
+
+    def streamed(self, longest: int) -> Placement:
+        """On the emptiest GPU if it has room for one layer and one batch, and else on the CPU."""
+        size, options, machine = self.size, self.options, self.machine
+        dtype = self._dtype(size.dtype)
+        if not self._uses_gpus:
+            if self._uses_mps:
+                return _streaming("mps", dtype, dtype, machine.mps_free // 2)
+            return self.streamed_on_cpu()
+        free = {gpu: machine.gpu_free(gpu) for gpu in options.gpus or range(machine.gpu_count)}
+        emptiest = max(free, key=free.__getitem__)
+        activations = max(longest, BATCH_POSITIONS) * size.hidden * ACTIVATIONS
+        needed = size.layer * dtype.itemsize + 4 * max(activations, min(LOGIT_VALUES, size.head))
+        if free[emptiest] >= needed:
+            return _streaming(emptiest, dtype, dtype, free[emptiest] - needed)
+        short = (
+            f"One layer of the target and its work need {gib(needed)}, "
+            f"and the emptiest GPU has {gib(free[emptiest])} free"
         )
-    return chosen.placement()
+        if options.gpus or options.device:
+            fix = "Free some memory there, or use --device cpu."
+            raise ForgeError("gpu-memory-short", f"{short}.", fix)
+        note = info("gpus-full", f"{short}, so the target runs on the CPU.")
+        return self.streamed_on_cpu().noting(note)
+
+    def streamed_on_cpu(self) -> Placement:
+        """Without instructions for the stored type, each matrix is widened as it is read."""
+        dtype = kept = self._dtype(torch.float32)
+        if not (self.options.dtype or self._is_small):
+            kept = self.size.dtype
+            if kept == torch.bfloat16 and has_native_bfloat16():
+                dtype = kept
+        return _streaming("cpu", dtype, kept, self.machine.cpu_free // 2)
+
+    def replay(self, drafters: Sequence[Checkpoint], *, target_runs: bool) -> Placement:
+        """These drafters at once, with the target's head. `target_runs` if it makes the trace."""
+
+        def head(dtype: torch.dtype, packed: bool) -> Footprint:
+            return Footprint(self.size.footprint(dtype, packed).head)
+
+        # Of a large target, the head alone is 5 GB in float32.
+        load = _Load(head, _elements(drafters), None if self._is_small else torch.bfloat16)
+        try:
+            return self._hold(load)
+        except ForgeError as failure:
+            # A GPU that is too full for a drafter may still have room for one layer of the target.
+            if failure.finding.code != "gpu-memory-short" or not target_runs:
+                raise
+        note = info("gpus-full", "The drafter does not fit there, so it ran on the CPU.")
+        return self._hold_on("cpu", self.machine.cpu_free, load).noting(note)
+
+    def seconds(self, placement: Placement, tokens: int, new: int, passes: int) -> float:
+        """To run `tokens` through the target's layers, and `new` of them through its head."""
+        reads = passes if placement.streams or placement.home.type == "cpu" else 1
+        return self.size.seconds(placement.home, placement.dtype, tokens, new, reads)
+
+    @property
+    def _uses_gpus(self) -> bool:
+        return self.options.device in (None, "cuda") and self.machine.gpu_count > 0
+
+    @property
+    def _uses_mps(self) -> bool:
+        if self.options.device == "mps" and not self.machine.mps_free:
+            raise ForgeError("gpu-not-found", "torch finds no MPS device.", "Use --device cpu.")
+        return self.options.device != "cpu" and self.machine.mps_free > 0
+
+    @property
+    def _is_small(self) -> bool:
+        """Whether the host could hold the target in float32, as a live run on its CPU would."""
+        return self.size.whole * 4 <= self.machine.cpu_total * CPU_SHARE
+
+    def _dtype(self, default: torch.dtype) -> torch.dtype:
+        return DTYPES[self.options.dtype] if self.options.dtype else default
+
+    def _hold(self, load: _Load) -> Placement:
+        if self._uses_gpus:
+            return self._hold_on_gpus(load)
+        if self._uses_mps:
+            return self._hold_on("mps", self.machine.mps_free, load)
+        return self._hold_on("cpu", self.machine.cpu_free, load)
+
+    def _hold_on(self, device: str, free: int, load: _Load) -> Placement:
+        working = int(free * (1 - CPU_SHARE))
+
+        def layout(dtype: torch.dtype) -> _Layout:
+            return _Layout(load, dtype, False, {device: free}, working, self.options.max_memory)
+
+        dtype = self.size.dtype
+        if device == "cpu" and not self.options.dtype:
+            # Most CPUs are faster in float32, and it leaves no doubt about ties.
+            dtype = load.cpu_dtype or (torch.float32 if layout(torch.float32).fits else dtype)
+        chosen = layout(self._dtype(dtype))
+        if not chosen.holds_drafter:
+            raise ForgeError(
+                "out-of-memory",
+                f"The drafter and the target's head need {gib(load.at_home(chosen.dtype))}, "
+                f"and {gib(free)} is free.",
+                "Free some memory, or use a larger machine.",
+            )
+        return chosen.placement()
+
+    def _hold_on_gpus(self, load: _Load) -> Placement:
+        options, machine, quantized = self.options, self.machine, self.size.quantized
+        dtype, free = self._dtype(self.size.dtype), cache(machine.gpu_free)
+
+        def layout(gpus: Sequence[int], packed: bool, host: int = 0) -> _Layout:
+            memory: dict[Where, int] = {index: free(index) for index in sorted(gpus)}
+            return _Layout(load, dtype, packed, memory, WORKING_BYTES, options.max_memory, host)
+
+        def first_that_fits(choices: Sequence[Sequence[int]]) -> _Layout | None:
+            packings = (False, True) if quantized else (False,)
+            layouts = (layout(gpus, packed) for packed in packings for gpus in choices)
+            return next((each for each in layouts if each.fits), None)
+
+        def fewest() -> _Layout | None:
+            emptiest = sorted(range(machine.gpu_count), key=lambda index: -free(index))
+            return first_that_fits([emptiest[: count + 1] for count in range(len(emptiest))])
+
+        if found := first_that_fits([options.gpus]) if options.gpus else fewest():
+            return found.placement()
+        gpus = options.gpus or range(machine.gpu_count)
+        partly = layout(gpus, quantized, host=int(machine.cpu_free * CPU_SHARE))
+        others = fewest()
+        hint = f"--gpus {','.join(map(str, others.free))}, which holds it all" if others else None
+        if partly.holds_drafter:
+            return partly.placement(hint)
+        if options.gpus is None and options.device is None:
+            note = info("gpus-full", "No GPU has room for the drafter, so it runs on the CPU.")
+            return self._hold_on("cpu", machine.cpu_free, load).noting(note)
+        listing = ", ".join(f"GPU {index} has {gib(free(index))} free" for index in gpus)
+        raise ForgeError(
+            "gpu-memory-short",
+            f"The drafter and the target's head need {gib(load.at_home(dtype))} on one GPU, "
+            f"and {gib(WORKING_BYTES)} to work in; {listing}.",
+            f"Stop what is running there, or use {f'{hint}, or ' if hint else ''}--device cpu.",
+        )
 
 
-def _plan_gpus(request: Request, sizes: Sizes, machine: Machine) -> Placement:
-    dtype = DTYPES.get(request.dtype or "", sizes.stored_dtype)
-    free = cache(machine.gpu_free)
+def _streaming(device: Where, dtype: torch.dtype, kept: torch.dtype, spare: int) -> Placement:
+    return Placement(torch.device(_name(device)), dtype, kept, {"": "disk"}, spare, offloads=True)
 
-    def layout(gpus: Sequence[int], packed: bool, host: int = 0) -> _Layout:
-        memory: dict[Where, int] = {index: free(index) for index in sorted(gpus)}
-        return _Layout(sizes, dtype, packed, memory, WORKING_BYTES, request.max_memory, host)
 
-    def first_that_fits(choices: Sequence[Sequence[int]]) -> _Layout | None:
-        packings = (False, True) if sizes.quantized else (False,)
-        layouts = (layout(gpus, packed) for packed in packings for gpus in choices)
-        return next((each for each in layouts if each.fits), None)
+def _elements(drafters: Sequence[Checkpoint]) -> int:
+    return sum(tensor.elements for each in drafters for tensor in each.tensors.values())
 
-    def fewest() -> _Layout | None:
-        emptiest = sorted(range(machine.gpu_count), key=lambda index: -free(index))
-        return first_that_fits([emptiest[: count + 1] for count in range(len(emptiest))])
 
-    if found := first_that_fits([request.gpus]) if request.gpus else fewest():
-        return found.placement()
-    gpus = request.gpus or range(machine.gpu_count)
-    partly = layout(gpus, sizes.quantized, host=int(machine.cpu_free * CPU_SHARE))
-    others = fewest()
-    hint = f"--gpus {','.join(map(str, others.free))}, which holds it all" if others else None
-    if partly.holds_drafter:
-        return partly.placement(hint)
-    if request.gpus is None and request.device is None:
-        placement = _plan_one("cpu", machine.cpu_free, request, sizes)
-        note = info("gpus-full", "No GPU has room for the drafter, so it runs on the CPU.")
-        return replace(placement, findings=(note, *placement.findings))
-    listing = ", ".join(f"GPU {index} has {gib(free(index))} free" for index in gpus)
-    raise ForgeError(
-        "gpu-memory-short",
-        f"The drafter and the target's head need {gib(sizes.beside_target(dtype))} on one GPU, "
-        f"and {gib(WORKING_BYTES)} to work in; {listing}.",
-        f"Stop what is running there, or use {f'{hint}, or ' if hint else ''}--device cpu.",
-    )
+@dataclass(frozen=True)
+class _Load:
+    """What is to be held in memory."""
+
+    footprint: Callable[[torch.dtype, bool], Footprint]
+    drafters: int  # values
+    cpu_dtype: torch.dtype | None = None  # in place of the widest that fits
+
+    def at_home(self, dtype: torch.dtype) -> int:
+        """The drafters, and the head that they need on their device wherever the target is."""
+        head = self.footprint(dtype, False).head.weights
+        return self.drafters * drafter_dtype(dtype).itemsize + head
 
 
 class _Layout:
-    """The target over devices with `free` bytes. The emptiest takes the drafter and the head."""
+    """The target over devices with `free` bytes. The emptiest takes the drafter and the head.
+
+    transformers' own "auto" map holds back room that it does not report, and moves what is then
+    left over to disk. This map is the one that the plan is made from, and the one that is loaded.
+    """
 
     def __init__(
         self,
-        sizes: Sizes,
+        load: _Load,
         dtype: torch.dtype,
         packed: bool,
         free: dict[Where, int],
@@ -120,10 +268,12 @@ class _Layout:
     ) -> None:
         self.dtype, self.packed, self.free, self.working = dtype, packed, free, working
         self.home = max(reversed(free), key=free.__getitem__)
-        target = sizes.target(dtype, packed)
+        target = load.footprint(dtype, packed)
         self.head = target.head
-        self.reserved = dict.fromkeys(free, 0) | {self.home: sizes.beside_target(dtype)}
-        shares_head = self.head == sizes.target(dtype, False).head and drafter_dtype(dtype) == dtype
+        self.reserved = dict.fromkeys(free, 0) | {self.home: load.at_home(dtype)}
+        shares_head = (
+            self.head == load.footprint(dtype, False).head and drafter_dtype(dtype) == dtype
+        )
         if not shares_head:
             self.reserved[self.home] += self.head.weights
         self.holds_drafter = self.reserved[self.home] + working <= free[self.home]
@@ -132,9 +282,11 @@ class _Layout:
         self.rooms = {at: max(free[at] - working - self.reserved[at], 0) for at in order}
         caps = dict.fromkeys(free, most_weights or inf)
         caps[self.home] -= self.head.weights
-        self.held = pack(target.body, evened(self.rooms, target.body), caps)
+        self.held = _pack(target.body, _evened(self.rooms, target.body), caps)
         if "disk" in self.held:
-            self.held = pack(target.body, {**self.rooms, "cpu": host} if host else self.rooms, caps)
+            self.held = _pack(
+                target.body, {**self.rooms, "cpu": host} if host else self.rooms, caps
+            )
         self.offloaded = {at: parts for at, parts in self.held.items() if at not in free}
         self.fits = self.holds_drafter and not self.offloaded
 
@@ -147,6 +299,7 @@ class _Layout:
         return Placement(
             home=torch.device(_name(self.home)),
             dtype=self.dtype,
+            states_dtype=self.dtype,
             device_map=device_map if set(self.held) - {self.home} else {"": self.home},
             packed=self.packed,
             offloads=bool(self.offloaded),
@@ -189,6 +342,32 @@ class _Layout:
                 f"The target fits on {devices} only at its quantized size, so its weights are "
                 "decoded at each use. Acceptance is unaffected, but speed is not measured.",
             )
+
+
+def _pack(
+    parts: Iterable[Part], rooms: Mapping[Where, float], most_weights: Mapping[Where, float]
+) -> dict[Where, list[Part]]:
+    """Fill the devices in turn, so that a pass visits each once. The rest goes to "disk"."""
+    held: dict[Where, list[Part]] = {}
+    devices = iter(rooms)
+    device = next(devices, "disk")
+
+    def fits(parts: list[Part]) -> bool:
+        has_room = sum(part.size for part in parts) <= rooms.get(device, inf)
+        return has_room and sum(part.weights for part in parts) <= most_weights.get(device, inf)
+
+    for part in parts:
+        while not fits([*held.get(device, ()), part]):
+            device = next(devices, "disk")
+        held.setdefault(device, []).append(part)
+    return held
+
+
+def _evened(rooms: Mapping[Where, int], parts: Iterable[Part]) -> dict[Where, float]:
+    """Rooms cut down so that `_pack` fills each to about the same share, leaving all some spare."""
+    sizes = [part.size for part in parts]
+    share, slack = sum(sizes) / max(sum(rooms.values()), 1), max(sizes, default=0)
+    return {device: min(room, room * share + slack) for device, room in rooms.items()}
 
 
 def _name(device: Where) -> str:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from dflash_forge.targets.model import Target
+from dflash_forge.targets.model import TargetModel
 
 # A GPU runs this many tokens through a recurrent module as fast as one block. There the kept
 # tokens go through again together with the next blocks, and the state is advanced only rarely.
@@ -27,7 +27,7 @@ GPU_RECURRENT_TOKENS = 64
 class Verifier:
     """Takes over a prefilled cache. Follow every `verify` with one `keep`."""
 
-    def __init__(self, target: Target, cache: DynamicCache) -> None:
+    def __init__(self, target: TargetModel, cache: DynamicCache) -> None:
         self.target, self.cache = target, cache
         stateful = [index for index, layer in enumerate(cache.layers) if _has_state(layer)]
         found = {index: _recurrent_module(target, cache, index) for index in stateful}
@@ -107,7 +107,7 @@ def _has_state(layer: Any) -> bool:
     return any(state is not None for each in states for state in each.values())
 
 
-def _recurrent_module(target: Target, cache: DynamicCache, index: int) -> nn.Module | None:
+def _recurrent_module(target: TargetModel, cache: DynamicCache, index: int) -> nn.Module | None:
     """The part of a layer that owns its state, if it can run alone. All have a convolution."""
     owners = [
         child

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -20,10 +20,10 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
+from transformers.utils import logging
 
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.targets.quantization import QUANTIZATION_KEYS
-from dflash_forge.targets.quiet import quiet_transformers
 
 
 def model_config(stated: dict[str, Any], name: str) -> Any:
@@ -101,3 +101,19 @@ def decoder_of(model: Any) -> tuple[nn.Module, nn.ModuleList]:
         f"The {depth} layers of {type(model).__name__} cannot be found, so none can be tapped.",
         "Measure this pair in its serving engine, with `dflash-forge probe`.",
     )
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Callers raise what matters in those logs as errors."""
+
+    def bar(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return factory(*args, **{**kwargs, "disable": True})
+
+    verbosity, hook = logging.get_verbosity(), logging.set_tqdm_hook(bar)
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)

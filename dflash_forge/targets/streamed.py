@@ -21,11 +21,11 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.progress import Progress, silent
-from dflash_forge.measure.trace import is_finite
-from dflash_forge.targets.model import NORMED, Target, states_of
-from dflash_forge.targets.quiet import quiet_transformers
-from dflash_forge.targets.target_weights import TargetWeights
-from dflash_forge.targets.threads import spare_threads
+from dflash_forge.targets.cpu import spare_threads
+from dflash_forge.targets.facts import NORMED
+from dflash_forge.targets.model import TargetModel, is_finite, states_of
+from dflash_forge.targets.skeleton import quiet_transformers
+from dflash_forge.targets.weights import TargetWeights
 
 BATCH_POSITIONS = 2048
 MOST_PADDING = 48  # positions of one text; beyond that, another batch costs less
@@ -56,12 +56,11 @@ class _Decoded(BaseModelOutputWithPast):  # type: ignore[misc]
             raise AttributeError(name)
 
 
-class StreamedTarget:
+class StreamedTarget(TargetModel):
     def __init__(self, weights: TargetWeights, device: torch.device, dtype: torch.dtype) -> None:
-        self.weights, self.device, self.dtype = weights, device, dtype
-        self.target = Target(weights.empty_model(dtype), device)
-        self.model = self.target.model
-        self.passes = 0
+        super().__init__(weights.empty_model(dtype), device)
+        self.weights, self.dtype = weights, dtype
+        self.findings += weights.findings
 
     @torch.inference_mode()
     def run(
@@ -77,7 +76,7 @@ class StreamedTarget:
         The `carry` of an earlier run over the same texts continues that run.
         """
         carry = carry or Carry()
-        depth = self.target.depth if NORMED in layers else max(layers) + 1
+        depth = self.depth if NORMED in layers else max(layers) + 1
         batches = _batches(texts)
         tokens = [_padded([texts[index] for index in batch]) for batch in batches]
 
@@ -85,9 +84,7 @@ class StreamedTarget:
             rows = {
                 index: states[: len(texts[index])]
                 for batch, output in zip(batches, outputs, strict=True)
-                for index, states in zip(
-                    batch, states_of(output, self.target.hidden_size), strict=True
-                )
+                for index, states in zip(batch, states_of(output, self.hidden_size), strict=True)
             }
             return [rows[index] for index in range(len(texts))]
 
@@ -95,7 +92,7 @@ class StreamedTarget:
         with self.weights_in_files(), spare_threads() as threads:
             for layer in range(carry.done, depth):
                 # Decoding a layer beforehand pays only if it is used more than once.
-                module, lazy = self.target.layers[layer], len(batches) == 1
+                module, lazy = self.layers[layer], len(batches) == 1
                 with self.weights.loaded(self.model, module, self.device, lazy=lazy):
                     for number, batch in enumerate(tokens):
                         done = layer * len(tokens) + number
@@ -122,7 +119,7 @@ class StreamedTarget:
     @property
     def has_final_norm(self) -> bool:
         """Whether that alone lies between the last layer's states and the head."""
-        decoder: Any = self.target.decoder
+        decoder: Any = self.decoder
         # As DeepSeek-V4 and Qwen3.8-Flash-Next do.
         mixes_streams = any(getattr(decoder.config, n, 1) > 1 for n in ("hc_mult", "hc_count"))
         return isinstance(getattr(decoder, "norm", None), nn.Module) and not mixes_streams
@@ -130,13 +127,13 @@ class StreamedTarget:
     @torch.inference_mode()
     def final_norm(self, states: Tensor) -> Tensor:
         """NORMED states from those of the last layer."""
-        norm: Any = self.target.decoder.norm
+        norm: Any = self.decoder.norm
         with self.weights.loaded(self.model, norm, self.device):
             normed: Tensor = norm(states.to(self.device, self.dtype)).cpu()
         return normed
 
     def _advance(self, tokens: Tensor, carry: Carry, number: int) -> None:
-        layer = self.target.layers[carry.done]
+        layer = self.layers[carry.done]
         forward, shared = layer.forward, carry.shared.setdefault(number, {})
 
         def answer(*args: Any, **kwargs: Any) -> None:
@@ -152,8 +149,8 @@ class StreamedTarget:
             _replaced(layer, answer),
             suppress(_Answered),
         ):
-            self.target.decoder(input_ids=tokens.to(self.device), use_cache=False)
-        if not is_finite(states_of(carry.outputs[number], self.target.hidden_size)):
+            self.decoder(input_ids=tokens.to(self.device), use_cache=False)
+        if not is_finite(states_of(carry.outputs[number], self.hidden_size)):
             raise ForgeError(
                 "target-not-finite",
                 f"The states of the target's layer {carry.done} are not finite in "
@@ -162,8 +159,8 @@ class StreamedTarget:
             )
 
     def _normed(self, tokens: Tensor, output: Any) -> Tensor:
-        with self._skipping(self.target.depth, output):
-            decoded = self.target.decoder(input_ids=tokens.to(self.device), use_cache=False)
+        with self._skipping(self.depth, output):
+            decoded = self.decoder(input_ids=tokens.to(self.device), use_cache=False)
         normed: Tensor = decoded.last_hidden_state.cpu()
         return normed
 
@@ -171,7 +168,7 @@ class StreamedTarget:
     def _logits(self, normed: Tensor) -> Tensor:
         decoded = _Decoded(last_hidden_state=normed.to(self.device, self.dtype)[None])
         token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-        with self.weights_in_files(), _replaced(self.target.decoder, lambda *_, **__: decoded):
+        with self.weights_in_files(), _replaced(self.decoder, lambda *_, **__: decoded):
             logits: Tensor = self.model(input_ids=token, use_cache=False).logits[0]
         return logits
 
@@ -180,13 +177,13 @@ class StreamedTarget:
         """The first `count` layers return `output`, whatever they are given."""
         output = send_to_device(output, self.device)
         with ExitStack() as stack:
-            for layer in self.target.layers[:count]:
+            for layer in self.layers[:count]:
                 stack.enter_context(_replaced(layer, lambda *_, **__: output))
             yield
 
     @contextmanager
     def weights_in_files(self) -> Iterator[None]:
-        """Within it `target` runs as usual, and reads each matrix anew whenever it is used."""
+        """Within it the model runs as usual, and reads each matrix anew whenever it is used."""
         with (
             quiet_transformers(),
             self.weights.loaded(self.model, self.model, self.device, lazy=True),
@@ -219,3 +216,10 @@ def _batches(texts: Sequence[list[int]]) -> list[list[int]]:
         else:
             batches.append([index])
     return batches
+
+
+# shims
+from functools import cached_property  # noqa
+
+StreamedTarget.target = cached_property(lambda self: TargetModel(self.model, self.device))
+StreamedTarget.target.__set_name__(StreamedTarget, "target")

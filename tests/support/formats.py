@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 
 from dflash_forge.targets.load import load_target
-from dflash_forge.targets.target_files import TargetFiles
+from dflash_forge.targets.target import Target
 
 # Made from `dense` and `hybrid` there by each format's own library; its README says how.
 FORMATS = Path(__file__).parents[1] / "fixtures" / "formats"
@@ -94,21 +94,25 @@ def wide_target(family):
     return model
 
 
-def files_of(source):
-    return TargetFiles.fetch(load_target(source))
+def target_at(source):
+    return Target(load_target(source))
 
 
-def logits_of(source, *, lazy=False):
-    weights = files_of(source).weights
+def logits_of(source, tokens=TOKENS, *, lazy=False):
+    weights = target_at(source).weights
     model = weights.empty_model(torch.float32)
     with weights.loaded(model, model, "cpu", lazy=lazy):
-        return model(TOKENS).logits
+        return model(tokens).logits
 
 
 def worst_error(source, reference):
     """The largest relative error of any weight."""
-    ours, theirs = files_of(source).weights, files_of(reference).weights
+    ours, theirs = target_at(source).weights, target_at(reference).weights
     pairs = (
         (ours.read(n, torch.float32), theirs.read(n, torch.float32)) for n in theirs.text_names
     )
     return max(float((decoded - true).norm() / true.norm()) for decoded, true in pairs)
+
+
+# shims
+files_of = target_at

@@ -9,8 +9,8 @@ from dflash_forge import recover, smoke
 from dflash_forge.drafters.layers.decoder import Vocabulary
 from dflash_forge.measure.decode import Reply, Speculator
 from dflash_forge.measure.sampler import Sampler, Sampling
-from dflash_forge.targets.devices import GIB
-from dflash_forge.targets.model import Target
+from dflash_forge.targets.machine import GIB
+from dflash_forge.targets.model import TargetModel
 from tests.support.models import CHAINED, DFLASH2, random_drafter
 from tests.support.simulated_gpus import WrongDevice, simulated_gpus
 from tests.support.targets import random_target, save_drafter, save_target
@@ -117,8 +117,8 @@ def test_a_run_fails_without_one_of_its_transfers(pair, run, function):
 def test_the_host_waits_once_a_step(family, changes, temperature):
     model = random_target(family)
     with simulated_gpus(FREE) as gpus:
-        target = Target(model.to("cuda:0"), "cuda:0")
-        drafter = random_drafter(vocabulary=Vocabulary(*target.vocabulary()), **changes)
+        target = TargetModel(model.to("cuda:0"), "cuda:0")
+        drafter = random_drafter(vocabulary=Vocabulary(*target.tables()), **changes)
         speculator = Speculator(target, drafter.to("cuda:0"), drafter.spec.target_layer_ids)
         reply = Reply(speculator, [7, 30, 2], 20, (), Sampler(Sampling(temperature), "cuda:0"))
         reply.step()

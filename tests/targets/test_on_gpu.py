@@ -11,11 +11,11 @@ from dflash_forge.drafters.layers import attention
 from dflash_forge.drafters.layers.decoder import Vocabulary
 from dflash_forge.measure.decode import Reply, Speculator
 from dflash_forge.measure.sampler import Sampler, Sampling
-from dflash_forge.targets.devices import GIB
-from dflash_forge.targets.model import NORMED, Target
-from dflash_forge.targets.resident import load_model
+from dflash_forge.targets.facts import NORMED
+from dflash_forge.targets.machine import GIB
+from dflash_forge.targets.model import TargetModel, load_model
 from dflash_forge.targets.streamed import StreamedTarget
-from tests.support.formats import FORMATS, TOKENS, files_of, logits_of
+from tests.support.formats import FORMATS, TOKENS, logits_of, target_at
 from tests.support.models import CHAINED, DFLASH2, random_drafter
 from tests.support.real_gpu import REAL, exact_float32
 from tests.support.simulated_gpus import simulated_gpus
@@ -33,8 +33,8 @@ def gpu(request):
 
 
 def started_reply(family, temperature=0, dtype=torch.float32, **changes):
-    target = Target(random_target(family).to(GPU, dtype), GPU)
-    drafter = random_drafter(vocabulary=Vocabulary(*target.vocabulary()), **changes)
+    target = TargetModel(random_target(family).to(GPU, dtype), GPU)
+    drafter = random_drafter(vocabulary=Vocabulary(*target.tables()), **changes)
     speculator = Speculator(target, drafter.to(GPU, dtype), drafter.spec.target_layer_ids)
     reply = Reply(speculator, [7, 30, 2], 30, (), Sampler(Sampling(temperature), GPU))
     reply.step()
@@ -43,7 +43,7 @@ def started_reply(family, temperature=0, dtype=torch.float32, **changes):
 
 @pytest.mark.parametrize("name", sorted(folder.name for folder in FORMATS.glob("*-*")))
 def test_each_format_decodes_as_on_the_cpu(gpu, name):
-    weights, expected = files_of(FORMATS / name).weights, logits_of(FORMATS / name)
+    weights, expected = target_at(FORMATS / name).weights, logits_of(FORMATS / name)
     with gpu:
         for where, packed in [(0, False), (0, True), ("cpu", True), ("disk", False)]:
             model = load_model(weights, torch.float32, GPU, {"": where}, packed=packed)
@@ -54,7 +54,7 @@ def test_each_format_decodes_as_on_the_cpu(gpu, name):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_streamed_pass_gives_the_cpus_states(gpu, family, tmp_path):
     model, text, taken = random_target(family), list(range(10, 30)), {}
-    weights = files_of(save_target(model, tmp_path)).weights
+    weights = target_at(save_target(model, tmp_path)).weights
     states = model(torch.tensor([text]), output_hidden_states=True).hidden_states
     with gpu:
         StreamedTarget(weights, GPU, torch.float32).run([text], [1, NORMED], taken.__setitem__)

@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 from dflash_forge.targets import rewind
-from dflash_forge.targets.model import Target
+from dflash_forge.targets.model import TargetModel
 from dflash_forge.targets.rewind import Verifier
 from tests.support.models import VOCABULARY
 from tests.support.simulated_gpus import simulated_gpus
@@ -36,7 +36,7 @@ def model_of(family):
     if family not in OTHER_HYBRIDS:
         return random_target(family)
     torch.manual_seed(0)
-    return hf.AutoModelForCausalLM.from_config(OTHER_HYBRIDS[family]())
+    return hf.AutoModelForCausalLM.from_config(OTHER_HYBRIDS[family]()).eval()
 
 
 @torch.inference_mode()
@@ -58,7 +58,7 @@ def verified(target):
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3", *OTHER_HYBRIDS])
 def test_rejected_tokens_leave_no_mark(family):
-    target = Target(model_of(family))
+    target = TargetModel(model_of(family))
     logits, expected, verifier = verified(target)
     torch.testing.assert_close(logits, expected, atol=2e-3, rtol=2e-3)
     assert verifier.reruns_target == (family == "falcon-h1")
@@ -67,13 +67,13 @@ def test_rejected_tokens_leave_no_mark(family):
 
 def test_the_test_sees_a_state_that_is_not_taken_back(monkeypatch):
     monkeypatch.setattr(rewind, "_copy_of", lambda layer: layer)
-    logits, expected, _ = verified(Target(model_of("qwen3.5")))
+    logits, expected, _ = verified(TargetModel(model_of("qwen3.5")))
     assert (logits - expected).abs().max() > 0.1
 
 
 def test_a_state_whose_owner_is_unknown_is_taken_back_by_a_second_pass(monkeypatch):
     monkeypatch.setattr(rewind, "_recurrent_module", lambda *_: None)
-    logits, expected, verifier = verified(Target(model_of("qwen3.5")))
+    logits, expected, verifier = verified(TargetModel(model_of("qwen3.5")))
     torch.testing.assert_close(logits, expected, atol=2e-3, rtol=2e-3)
     assert verifier.reruns_target
 
@@ -84,7 +84,7 @@ def test_a_gpu_advances_the_state_rarely(monkeypatch):
     projection = model.model.layers[0].linear_attn.in_proj_qkv
     projection.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
     with simulated_gpus([1 << 30]):
-        logits, expected, _ = verified(Target(model.to("cuda:0"), "cuda:0"))
+        logits, expected, _ = verified(TargetModel(model.to("cuda:0"), "cuda:0"))
     torch.testing.assert_close(logits, expected, atol=2e-3, rtol=2e-3)
     # Between the prefill and the whole text: each block with what is pending, and one catching up.
     assert lengths[1:-1] == [6, 9, 10, 6, 8, 13, 11, 6, 7, 8, 6, 6]
@@ -100,5 +100,5 @@ def test_the_linear_attention_kernel_is_never_given_zero_tokens(monkeypatch):
         return kernel(query, *args, **kwargs)
 
     monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", counted)
-    verified(Target(model_of("qwen3.5")))
+    verified(TargetModel(model_of("qwen3.5")))
     assert BLOCK in lengths and 0 not in lengths

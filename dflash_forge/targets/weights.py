@@ -30,7 +30,7 @@ class TargetWeights:
     def __init__(self, stored: StoredTarget) -> None:
         self.name = stored.facts.name
         self.config = skeleton.model_config(stored.config, self.name)
-        model = self.empty_model(torch.float32)
+        self.skeleton = model = self.empty_model(torch.float32)
         paths = {module: path for path, module in model.named_modules()}
         if model.get_output_embeddings() is None:
             raise cannot_run(stored.facts, f"{type(model).__name__} names no output head")

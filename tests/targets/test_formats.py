@@ -15,11 +15,9 @@ from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.targets.formats import weight
 from dflash_forge.targets.formats.gguf_blocks import gguf_numbers
 from dflash_forge.targets.formats.lazy import LazyWeight
-from dflash_forge.targets.load import load_target
-from dflash_forge.targets.resident import load_model
+from dflash_forge.targets.model import load_model
 from dflash_forge.targets.skeleton import slots
-from dflash_forge.targets.target_files import TargetFiles
-from tests.support.formats import FORMATS, TOKENS, files_of, logits_of, wide_target, worst_error
+from tests.support.formats import FORMATS, TOKENS, logits_of, target_at, wide_target, worst_error
 from tests.support.simulated_gpus import simulated_gpus
 
 # What rounding costs in each format. A misplaced code costs 1, and a zero point off by one 0.3.
@@ -57,7 +55,7 @@ def changed_copy(name, folder, tensors=lambda _: None, **settings):
 
 def refusal_of(source):
     with pytest.raises(ForgeError) as caught:
-        _ = files_of(source).weights
+        _ = target_at(source).weights
     return caught.value.finding
 
 
@@ -69,7 +67,7 @@ def test_weights_differ_from_their_source_by_rounding_alone(name):
 
 @pytest.mark.parametrize("name", ROUNDING)
 def test_packed_weights_compute_the_same_in_the_planned_memory(name):
-    weights, expected = files_of(FORMATS / name).weights, logits_of(FORMATS / name)
+    weights, expected = target_at(FORMATS / name).weights, logits_of(FORMATS / name)
     assert not [finding for finding in weights.findings if finding.severity != "info"]
     model = load_model(weights, torch.float32, CPU, {"": "cpu"}, packed=True)
     torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
@@ -83,7 +81,7 @@ def test_packed_weights_compute_the_same_in_the_planned_memory(name):
 @pytest.mark.parametrize("name", [*ROUNDING, "dense-dora"])
 def test_every_decoder_keeps_to_its_device(name):
     """The first layer waits in host memory, and the second GPU holds the rest, packed."""
-    weights, expected = files_of(FORMATS / name).weights, logits_of(FORMATS / name)
+    weights, expected = target_at(FORMATS / name).weights, logits_of(FORMATS / name)
     places = {"model.embed_tokens": 1, "model.rotary_emb": 1, "model.norm": 1, "lm_head": 1}
     places |= {"model.layers.0": "cpu", "model.layers.1": 1}
     with simulated_gpus(free=(2**30, 2**30)):
@@ -94,7 +92,7 @@ def test_every_decoder_keeps_to_its_device(name):
 
 def test_a_target_on_disk_holds_no_matrix_and_a_nested_load_gives_back_what_was_there():
     source = FORMATS / "hybrid-ct-w4a16"
-    weights, expected = files_of(source).weights, logits_of(source)
+    weights, expected = target_at(source).weights, logits_of(source)
     model = load_model(weights, torch.float32, CPU, {"": "disk"})
     torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
     assert not [each for each in model.parameters() if each.ndim == 2]
@@ -116,7 +114,7 @@ def test_an_adapter_gives_the_logits_that_peft_gives(name):
         logits = logits_of(FORMATS / name, lazy=lazy)[0, -1]
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
     assert (logits - logits_of(FORMATS / "dense")[0, -1]).abs().max() > 0.01
-    assert files_of(FORMATS / name).fingerprint != files_of(FORMATS / "dense").fingerprint
+    assert target_at(FORMATS / name).fingerprint != target_at(FORMATS / "dense").fingerprint
 
 
 def test_an_adapter_is_added_to_a_quantized_base_and_refused_on_another_model(tmp_path):
@@ -131,7 +129,7 @@ def test_an_adapter_is_added_to_a_quantized_base_and_refused_on_another_model(tm
         return tmp_path
 
     def update(adapted, base, name="model.layers.0.mlp.down_proj.weight"):
-        after, before = (files_of(x).weights.read(name, torch.float32) for x in (adapted, base))
+        after, before = (target_at(x).weights.read(name, torch.float32) for x in (adapted, base))
         return after - before
 
     on_quantized = update(use("dense-bnb-nf4"), FORMATS / "dense-bnb-nf4")
@@ -149,7 +147,7 @@ def test_gpt_oss_experts_decode_as_transformers_decodes_them(tmp_path):
     packed = {f"{name}_blocks": blocks, f"{name}_scales": scales}
     save_file(stored | packed, tmp_path / "model.safetensors")
     expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    assert torch.equal(files_of(tmp_path).weights.read(name, torch.float32), expected.cpu())
+    assert torch.equal(target_at(tmp_path).weights.read(name, torch.float32), expected.cpu())
 
 
 def test_a_partial_last_block_keeps_the_stated_size(tmp_path):
@@ -161,7 +159,7 @@ def test_a_partial_last_block_keeps_the_stated_size(tmp_path):
         stored[f"{name}_scale_inv"] = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
 
     changed_copy("dense", tmp_path, replace, quant_method="fp8", weight_block_size=[96, 48])
-    decoded = files_of(tmp_path).weights.read(name, torch.float32)
+    decoded = target_at(tmp_path).weights.read(name, torch.float32)
     assert decoded[95:97, 47:49].tolist() == [[1, 2], [3, 4]]
 
 
@@ -209,9 +207,9 @@ def test_weights_that_would_decode_to_garbage_are_refused(tmp_path, name, change
 
 def test_a_stray_tensor_is_reported_but_other_heads_and_towers_are_not(tmp_path):
     changed_copy("hybrid", tmp_path / "a", add("mtp.fc.weight"))
-    assert files_of(tmp_path / "a").weights.findings == ()
+    assert target_at(tmp_path / "a").weights.findings == ()
     changed_copy("hybrid", tmp_path / "b", add("model.language_model.layers.2.mlp.gate.weight"))
-    (finding,) = files_of(tmp_path / "b").weights.findings
+    (finding,) = target_at(tmp_path / "b").weights.findings
     assert (finding.code, "layers.2" in finding.message) == ("target-tensor-unused", True)
 
 
@@ -228,11 +226,11 @@ def test_a_stray_tensor_is_reported_but_other_heads_and_towers_are_not(tmp_path)
 def test_a_refusal_comes_before_the_download_and_names_the_base(
     hub, tmp_path, monkeypatch, name, change, settings, words
 ):
-    monkeypatch.delattr("dflash_forge.targets.target_files.local_copy")
+    monkeypatch.delattr("dflash_forge.targets.target.local_copy")
     folder = changed_copy(name, tmp_path / "repo", change or drop("nothing"), **settings)
     (folder / "README.md").write_text("---\nbase_model:\n- org/base\n---\n")
     hub.repos["org/packed", "main"] = folder
     with pytest.raises(ForgeError, match=words) as caught:
-        TargetFiles.fetch(load_target("org/packed"))
+        _ = target_at("org/packed").stored
     assert "--server" in caught.value.finding.fix
     assert "--target org/base" in caught.value.finding.fix

@@ -5,21 +5,16 @@ import torch
 import transformers as hf
 
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.drafters.layers import widening
 from dflash_forge.measure.greedy import Batching, Choosing, extend
 from dflash_forge.measure.rollouts import Rollout
-from dflash_forge.targets import stream_plan
-from dflash_forge.targets.devices import Machine, Request
-from dflash_forge.targets.load import load_target
-from dflash_forge.targets.model import NORMED, Target
-from dflash_forge.targets.stream_plan import TargetSize, stream_setting
+from dflash_forge.targets.facts import NORMED
+from dflash_forge.targets.model import TargetModel
 from dflash_forge.targets.streamed import StreamedTarget
-from dflash_forge.targets.target_files import TargetFiles
 from tests.support import targets
+from tests.support.formats import target_at
 from tests.support.models import DEPTH
 from tests.support.targets import FAMILIES, plain_text, random_target, save_target
 
-GB = 10**9
 TEXTS = [[(7 * n * size + n * n) % 90 for n in range(size)] for size in (9, 70, 14, 3)]
 # Families whose layers hand more than their states to later ones, or whose logits are rescaled.
 OTHERS = {
@@ -41,8 +36,7 @@ def other_family(name):
 
 
 def streamed(model, folder, dtype=torch.float32):
-    files = TargetFiles.fetch(load_target(save_target(model, folder)))
-    return StreamedTarget(files.weights, torch.device("cpu"), dtype)
+    return StreamedTarget(target_at(save_target(model, folder)).weights, torch.device("cpu"), dtype)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *OTHERS])
@@ -64,10 +58,10 @@ def test_only_one_layer_is_in_memory_and_deeper_ones_are_not_run(tmp_path):
     target, held, ran = streamed(random_target(), tmp_path), set(), set()
 
     def look(*_):
-        weights = (layer.mlp.up_proj.weight for layer in target.target.layers)
+        weights = (layer.mlp.up_proj.weight for layer in target.layers)
         held.add(sum(isinstance(each, torch.Tensor) and not each.is_meta for each in weights))
 
-    for index, layer in enumerate(target.target.layers):
+    for index, layer in enumerate(target.layers):
         layer.mlp.register_forward_hook(lambda *_, index=index: ran.add(index))
     target.run(TEXTS, [0, 2], lambda *_: None, progress=look)
     assert (held, ran) == ({1}, {0, 1, 2})
@@ -82,7 +76,7 @@ def test_a_target_with_several_streams_is_refused_by_both_ways_of_tapping(tmp_pa
     assert not target.has_final_norm
     with pytest.raises(ForgeError, match="several states"):
         target.run(TEXTS, [0], lambda *_: None)
-    with Target(model).capture([0], print), pytest.raises(ForgeError, match="several states"):
+    with TargetModel(model).capture([0], print), pytest.raises(ForgeError, match="several states"):
         model(torch.tensor(TEXTS[:1]))
 
 
@@ -100,46 +94,6 @@ def test_padded_prompts_are_answered_together_as_each_is_alone(family, tmp_path)
     batching = Batching(10**6, padded=True)
     assert batching.passes(texts) == 6
     with target.weights_in_files():
-        extend(target.target, texts, Choosing(()), batching, lambda *_: None)
+        extend(target, texts, Choosing(()), batching, lambda *_: None)
     assert [text.tokens for text in texts] == [plain_text(model, text, 6) for text in TEXTS]
-    assert target.target.passes == 6
-
-
-QWEN_27B = TargetSize(torch.bfloat16, 5120, 27 * GB, 383 * 10**6, 24 * GB, 248_320 * 5120)
-
-
-@pytest.mark.parametrize(
-    ("free", "longest", "device"),
-    [([1 * GB, 3 * GB], 100, "cuda:1"), ([GB, GB], 100, "cpu"), ([3 * GB], 30_000, "cpu")],
-)
-def test_a_gpu_is_used_if_it_has_room_for_one_layer(free, longest, device):
-    machine = Machine(len(free), free.__getitem__, 20 * GB)
-    setting = stream_setting(Request(), QWEN_27B, longest, machine)
-    assert str(setting.device) == device
-    assert [finding.code for finding in setting.findings] == ["gpus-full"] * (device == "cpu")
-    if device == "cpu":
-        with pytest.raises(ForgeError, match="One layer"):
-            stream_setting(Request(gpus=(0,)), QWEN_27B, longest, machine)
-
-
-@pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
-def test_a_large_target_is_widened_where_the_cpu_lacks_bfloat16(native, dtype, monkeypatch):
-    monkeypatch.setattr(stream_plan, "has_native_bfloat16", lambda: native)
-    monkeypatch.setattr(TargetSize, "is_small", False)
-    setting = stream_setting(Request(), QWEN_27B, 100, Machine(0, int, 20 * GB))
-    assert (setting.dtype, setting.kept_dtype) == (dtype, torch.bfloat16)
-
-
-def test_widened_products_are_float32s_rounded_once(monkeypatch):
-    monkeypatch.setattr(widening, "has_native_bfloat16", lambda: False)
-    monkeypatch.setattr(widening, "PIECE", 100)
-    torch.manual_seed(0)
-    linear, rows = torch.nn.Linear(32, 50, bias=False).bfloat16(), torch.randn(2, 3, 32).bfloat16()
-    with (
-        torch.profiler.profile(record_shapes=True) as profile,
-        widening.widened_products(torch.device("cpu"), torch.bfloat16),
-    ):
-        product = linear(rows)
-    products = [event for event in profile.events() if event.name == "aten::linear"]
-    assert {event.input_shapes[1][0] for event in products} == {3, 2}
-    torch.testing.assert_close(product, (rows.float() @ linear.weight.float().T).bfloat16())
+    assert target.passes == 6
