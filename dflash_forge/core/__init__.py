@@ -1,1 +1,1 @@
-"""Files, JSON, the hub, limits, bundled data, and the guard on writing."""
+"""Findings, files and the guard on writing, JSON, redaction, the hub and limits."""

@@ -1,12 +1,14 @@
-"""Whether packages of the `run` extra are installed. This module itself needs none of them."""
+"""The packages of the `run` extra. This module itself needs none of them."""
 
 from __future__ import annotations
 
 import shlex
 import sys
 from collections.abc import Iterable
+from importlib import import_module
 from importlib.util import find_spec
 
+from dflash_forge import __version__
 from dflash_forge.core.findings import ForgeError
 
 REQUIREMENTS = {"accelerate": "1.10", "psutil": "5.9", "torch": "2.11", "transformers": "5.17"}
@@ -28,3 +30,9 @@ def require_packages(names: Iterable[str], purpose: str) -> None:
 
 def require_run_extra() -> None:
     require_packages(REQUIREMENTS, "Running models")
+
+
+def versions() -> dict[str, str]:
+    """What a measurement ran on. This imports torch and transformers."""
+    libraries = {name: str(import_module(name).__version__) for name in ("torch", "transformers")}
+    return {"dflash-forge": __version__, "python": sys.version.split()[0], **libraries}

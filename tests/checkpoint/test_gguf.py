@@ -120,6 +120,7 @@ def test_fuzzed_files_are_read_or_refused(tmp_path):
     ]
     path, read = tmp_path / "fuzzed.gguf", 0
     for content in mutated_bytes(seeds):
+        path.unlink(missing_ok=True)  # truncating instead makes some file systems flush
         path.write_bytes(content)
         with contextlib.suppress(ForgeError):
             checkpoint = read_gguf(path)

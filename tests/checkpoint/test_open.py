@@ -115,6 +115,21 @@ def test_too_many_tensors(tmp_path, monkeypatch):
         assert refusal("inspect", source)["code"] == "limit-exceeded"
 
 
+def test_shards_may_be_counted_from_zero(tmp_path):
+    write_shards(tmp_path, drafter_shapes(), 3).unlink()
+    (tmp_path / "model-00001-of-00003.safetensors").rename(tmp_path / "first")
+    assert refusal("inspect", tmp_path)["code"] == "shard-missing"
+    write_sparse(tmp_path / "model-00001-of-00003.safetensors", {})
+    (tmp_path / "first").rename(tmp_path / "model-00000-of-00003.safetensors")
+    assert inspect(tmp_path).tensor_count == len(drafter_shapes())
+
+
+def test_an_index_is_checked_against_its_shards(tmp_path):
+    write_shards(tmp_path, drafter_shapes(), 3)
+    write_sparse(tmp_path / "model-00002-of-00003.safetensors", {"other": (2,)})
+    assert refusal("inspect", tmp_path)["code"] == "index-invalid"
+
+
 def test_a_missing_shard_is_named(tmp_path):
     write_shards(tmp_path, drafter_shapes(), 3)
     (tmp_path / "model-00003-of-00003.safetensors").unlink()

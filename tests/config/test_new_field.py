@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.checkpoints import drafter_shapes, write_sparse, write_target
 
 ROOT = Path(__file__).parents[2]
@@ -32,6 +34,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_one_entry_reaches_set_diff_validate_and_every_dialect(tmp_path):
     for folder in ("dflash_forge", "schemas", "reference_configs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

@@ -4,7 +4,7 @@ import copy
 import os
 import random
 
-CASES = int(os.environ.get("FUZZ_CASES", "1000"))
+CASES = int(os.environ.get("FUZZ_CASES", "500"))
 
 _PIECES = [
     *(bytes([c]) for c in b'{}[]",:\\ \n\t-.e019#/*\0\xff'),

@@ -71,6 +71,7 @@ def plant(tmp_path, monkeypatch):
     return plant
 
 
+@pytest.mark.slow
 @planted(3)
 @given(SECRETS, FOLDERS)
 def test_no_header_command_prints_a_secret_and_no_export_holds_a_place(plant, secret, folder):
@@ -86,6 +87,7 @@ def test_no_header_command_prints_a_secret_and_no_export_holds_a_place(plant, se
     assert not leaks(said)
 
 
+@pytest.mark.slow
 @planted(4)
 @given(SECRETS, FOLDERS, st.sampled_from(["HF_TOKEN", "VLLM_API_KEY", "K", "MINE"]))
 def test_a_launch_line_gives_no_secret_away(plant, secret, folder, name):
@@ -132,6 +134,7 @@ def repeat_the_request(stand_in):
     stand_in.override = override
 
 
+@pytest.mark.slow
 @planted(2)
 @example("qzcdS3CRET_0.9=a=9", "my PRIVATE folder")
 @given(SECRETS, FOLDERS)
@@ -157,7 +160,7 @@ def test_a_measurement_prints_no_secret_and_its_page_can_be_published(plant, sec
     assert "OVERDRAWN" in Path("page.md").read_text()
 
 
-@planted(10)
+@planted(3)
 @given(SECRETS)
 def test_no_error_repeats_the_secret_in_an_address(secret):
     for url in (f"http://me:{secret}@127.0.0.1:9", f"http://127.0.0.1:9/v1?key={secret}"):

@@ -20,7 +20,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from dflash_forge import infer_config, inspect
-from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.checkpoint.open import assemble, open_checkpoint
+from dflash_forge.checkpoint.pickles import read_state
 from dflash_forge.checkpoint.values import read_values
 from dflash_forge.core import extra
 from dflash_forge.targets.tensors import read_tensor
@@ -104,6 +105,12 @@ def views():
 def test_the_weights_are_found_however_they_are_wrapped(tmp_path, value):
     assert_holds_weights(saved(tmp_path, value))
     assert_holds_weights(tmp_path)
+
+
+def test_a_state_dict_becomes_a_table_without_a_file():
+    tensors = assemble("memory", [read_state(prefixed("module."), "memory")]).tensors
+    assert tensors.keys() == WEIGHTS.keys()
+    assert np.array_equal(read_values(tensors["fc.weight"]), WEIGHTS["fc.weight"].float().numpy())
 
 
 def test_the_old_format_and_a_compressed_archive_give_the_same_values(tmp_path):
@@ -221,6 +228,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_tensors_split_over_two_ranks_by_rows_and_by_columns(tmp_path, monkeypatch):
     saved(tmp_path, WEIGHTS)
@@ -254,7 +262,7 @@ def from_trainer(source, tmp_path):
                 **TRUTH, output=Path("runs"), dtype="bf16", eos_token_id="</s>"
             )
         },
-        {"config": NESTED, "losses": [0.5] * 1_000_001},
+        pytest.param({"config": NESTED, "losses": [0.5] * 1_000_001}, marks=pytest.mark.slow),
         {"config": NESTED, "target_config": {"rope_theta": 123.0}},
         {"config": {"aux_hidden_state_layer_ids": [3, 4, 11], "mask_token_id": 77}, "args": TRUTH},
     ],

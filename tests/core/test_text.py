@@ -1,13 +1,10 @@
-import errno
 import json
-from pathlib import Path
 
 import pytest
 
 from dflash_forge import ForgeError
-from dflash_forge.core import limits
+from dflash_forge.core import files, limits
 from dflash_forge.core.jsontext import read_json_object
-from dflash_forge.core.writing import FileKind, Output
 
 VALUE = {"a": 1, "url": "http://x/#y, ]", "list": [1, 2], "name": "é"}
 TEXT = json.dumps(VALUE, indent=2, ensure_ascii=False)
@@ -64,16 +61,12 @@ def test_what_cannot_be_read_is_explained(tmp_path, data, code, words):
     assert "config.json" in caught.value.finding.message
 
 
-@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS, errno.EACCES])
-def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch, number):
-    path = tmp_path / "config.json"
-    path.write_text("old")
-
-    def fail(self, *_, **__):
-        self.write_bytes(b"half")
-        raise OSError(number, "refused")
-
-    monkeypatch.setattr(Path, "write_text", fail)
-    with pytest.raises(ForgeError, match="cannot be written: refused"):
-        Output(path, FileKind("text", lambda _: True), force=True).write_text("new")
-    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("config.json", "old")]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_text_is_read_however_it_was_saved(tmp_path, encoding):
+    path = tmp_path / "prompts.txt"
+    path.write_bytes("café\r\ntwo\rthree\n".encode(encoding))
+    assert files.read_text(path, 100) == "café\ntwo\nthree\n"
+    path.write_bytes("\r\n<!DOCTYPE html>".encode(encoding))
+    with pytest.raises(ForgeError) as caught:
+        files.read_text(path, 100)
+    assert caught.value.finding.code == "file-html"

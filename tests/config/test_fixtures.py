@@ -76,7 +76,7 @@ def test_an_eagle3_config_is_named():
 
 @pytest.mark.parametrize("name", ["flat", "nested", "yarn", "dflash2", "use_swa"])
 def test_the_schema_accepts_the_zlab_layout(name):
-    schema = Path(__file__).parents[1] / "schemas" / "drafter-config.schema.json"
+    schema = Path(__file__).parents[2] / "schemas" / "drafter-config.schema.json"
     jsonschema.validate(json.loads(DRAFTERS[name].read_text()), json.loads(schema.read_text()))
 
 

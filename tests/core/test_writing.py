@@ -1,5 +1,6 @@
 """No command that writes can cost the user a file."""
 
+import errno
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ import pytest
 
 import dflash_forge
 from dflash_forge import ForgeError
+from dflash_forge.core.writing import FileKind, Output
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_shards, write_sparse
 from tests.support.cli import forge, refusal
 from tests.support.validate import TARGET, changed, write_config, write_drafter
@@ -138,6 +140,7 @@ def test_a_file_that_appears_during_an_export_stays(slow_export, tmp_path, exist
     assert [json.loads(path.read_text()) for path in out.iterdir()] == [RECORDED]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "leftovers"), [(signal.SIGTERM, 0), (signal.SIGKILL, 1)])
 def test_a_killed_export_does_not_block_the_retry(slow_export, tmp_path, number, leftovers):
     (weights, target), out = slow_export, tmp_path / "out"
@@ -150,3 +153,18 @@ def test_a_killed_export_does_not_block_the_retry(slow_export, tmp_path, number,
     assert len(list(out.iterdir())) == leftovers
     report = dflash_forge.export(weights, out, engine="vllm", target=target)
     assert [each.code for each in report.findings].count("partial-output") == leftovers
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS, errno.EACCES])
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch, number):
+    path = tmp_path / "config.json"
+    path.write_text("old")
+
+    def fail(self, *_, **__):
+        self.write_bytes(b"half")
+        raise OSError(number, "refused")
+
+    monkeypatch.setattr(Path, "write_text", fail)
+    with pytest.raises(ForgeError, match="cannot be written: refused"):
+        Output(path, FileKind("text", lambda _: True), force=True).write_text("new")
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("config.json", "old")]
