@@ -8,24 +8,10 @@ import jsonschema
 import pytest
 
 from dflash_forge import Geometry, diff, export, infer_config, inspect, validate
-from tests.support.checkpoints import drafter_shapes, write_sparse
-from tests.support.fixtures import BLOCK_DRAFTERS, DRAFTERS, TARGETS
+from tests.support.checkpoints import write_sparse
+from tests.support.fixtures import BLOCK_DRAFTERS, DRAFTERS, SHAPES, TARGETS, WEIGHTS
 
 S, F = "sliding_attention", "full_attention"
-SIZES = {"hidden": 384, "layers": 3, "heads": 8, "kv_heads": 2, "head_dim": 64, "mlp": 1024}
-SHAPES = drafter_shapes(**SIZES, taps=4)
-DFLASH2_SHAPES = drafter_shapes(**SIZES, taps=4, dflash2=True, vocab=5000, group=8, rank=32)
-SINKS = {f"layers.{layer}.self_attn.attention_sink_bias": (8,) for layer in range(3)}
-REDUCED = {"lm_head.weight": (1200, 384), "d2t": ("I64", (1200,)), "t2d": ("BOOL", (5000,))}
-WEIGHTS = {
-    "flat": ("dflash", SHAPES),
-    "nested": ("dflash", SHAPES),
-    "yarn": ("dflash", drafter_shapes(**SIZES, taps=4, bias=True)),
-    "speculators": ("dflash", SHAPES | REDUCED),
-    "use_swa": ("mimo", SHAPES | SINKS),
-    "dflash2": ("dflash2", DFLASH2_SHAPES),
-    "speculators_dflash2": ("dflash2", DFLASH2_SHAPES),
-}
 
 COMMON = {
     "hidden_size": 384, "num_hidden_layers": 3, "num_key_value_heads": 2, "head_dim": 64,

@@ -1,0 +1,3 @@
+# forwarder
+# ruff: noqa
+from tests.support.fixtures import WEIGHTS
