@@ -11,5 +11,4 @@ from dflash_forge.drafters.own_tables import _pair as _pair
 from dflash_forge.drafters.own_tables import _local_weights as _local_weights
 from dflash_forge.drafters.own_tables import _target_table as _target_table
 from dflash_forge.drafters.own_tables import _is_tied as _is_tied
-from dflash_forge.drafters.own_tables import _differing_rows as _differing_rows
-__all__ = ['_TABLES', '_GGUF_HEAD', '_CannotTellError', 'with_tables_compared', '_copied', '_trained', '_pair', '_local_weights', '_target_table', '_is_tied', '_differing_rows']
+__all__ = ['_TABLES', '_GGUF_HEAD', '_CannotTellError', 'with_tables_compared', '_copied', '_trained', '_pair', '_local_weights', '_target_table', '_is_tied']

@@ -10,7 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.checkpoint.folders import PICKLE_SUFFIXES, model_folder, weights_in
+from dflash_forge.checkpoint.folders import (
+    MODELOPT_STATE,
+    PICKLE_SUFFIXES,
+    model_folder,
+    weights_in,
+)
 from dflash_forge.checkpoint.open import (
     STANDARD_NAMES,
     WEIGHT_SUFFIXES,
@@ -18,13 +23,11 @@ from dflash_forge.checkpoint.open import (
     open_checkpoint,
 )
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.checkpoint.trainer_files import MODELOPT_STATE
-from dflash_forge.config.dialects import dialect_of, read_spec, recorded_target
-from dflash_forge.config.field import NESTED
+from dflash_forge.config.dialects import dialect_of, read_spec, recorded_target, write_zlab
+from dflash_forge.config.fields import NESTED
 from dflash_forge.config.gguf import read_gguf_spec
 from dflash_forge.config.model import ResolvedConfig, StatedConfig
 from dflash_forge.config.provenance import NOTE_KEY
-from dflash_forge.config.zlab import write_zlab
 from dflash_forge.core import files, hub, jsontext, limits
 from dflash_forge.core.advice import RECOVERED_NAME, NextSteps
 from dflash_forge.core.findings import Finding, ForgeError, warning

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
-from dflash_forge.config.bounds import scaling_fault
+from dflash_forge.config.model import Taps, even_taps, spread
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.config.taps import Taps, even_taps, spread
+from dflash_forge.config.rope import scaling_fault
 from dflash_forge.drafters.reference import Reference
 from dflash_forge.drafters.registry import variant_named
 from dflash_forge.drafters.variant import assumed

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dflash_forge.checkpoint.linears import PARTS
+from dflash_forge.checkpoint.anatomy import PARTS
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.core.findings import ForgeError

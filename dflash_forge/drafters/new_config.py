@@ -14,10 +14,9 @@ from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.names import trainer_names
 from dflash_forge.checkpoint.open import STANDARD_NAMES
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.config.bounds import value_faults
-from dflash_forge.config.model import StatedConfig
+from dflash_forge.config.dialects import write_zlab
+from dflash_forge.config.model import StatedConfig, value_faults
 from dflash_forge.config.provenance import NOTE_KEY, Note, Sourced, note_if_readable
-from dflash_forge.config.zlab import write_zlab
 from dflash_forge.core import files
 from dflash_forge.core.advice import NextSteps, shell_path
 from dflash_forge.core.findings import Finding, ForgeError, warning

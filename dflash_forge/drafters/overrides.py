@@ -8,14 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
-from dflash_forge.config.bounds import scaling_fault
-from dflash_forge.config.dialects import read_spec
-from dflash_forge.config.field import NESTED
+from dflash_forge.config.dialects import LAYERS, TAPS, read_spec
+from dflash_forge.config.fields import NESTED
+from dflash_forge.config.kinds import IDS, TEXTS
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.config.rope import ROPE_KEYS, read_rope
-from dflash_forge.config.speculators import LAYERS, TAPS
-from dflash_forge.config.values import IDS, TEXTS
+from dflash_forge.config.rope import ROPE_KEYS, read_rope, scaling_fault
 from dflash_forge.core import jsontext
 from dflash_forge.core.findings import Finding, ForgeError, warning
 from dflash_forge.drafters.registry import FIELDS, TABLE, variant_named

@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.linears import FLOAT_DTYPES
+from dflash_forge.checkpoint.anatomy import FLOAT_DTYPES, Anatomy
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.core.findings import Finding, ForgeError, info
 from dflash_forge.core.progress import Progress, silent
@@ -43,7 +42,9 @@ def with_tables_compared(
             fix = "To compare them, have both on this machine with their tables unquantized."
             findings.append(info("table-not-compared", message, fix))
             continue
-        rows = _differing_rows(own, theirs, progress)
+        from dflash_forge.drafters.statistics import differing_rows  # it loads numpy
+
+        rows = differing_rows(own, theirs, progress)
         is_copy[name] = not rows
         findings.append(_trained(name, rows, own) if rows else _copied(name, own))
     return replace(anatomy, is_copy=is_copy), findings
@@ -112,22 +113,3 @@ def _is_tied(stored: StoredTarget) -> bool:
     sections = (stored.config, stored.config.get("text_config") or {})
     has_head = any("lm_head." in key for key in stored.checkpoint.tensors)
     return not has_head and all(each.get("tie_word_embeddings", True) for each in sections)
-
-
-def _differing_rows(own: Tensor, theirs: Tensor, progress: Progress) -> list[int]:
-    """Rounding to the drafter's type is no difference, since trainers cast what they copy."""
-    import numpy as np
-
-    from dflash_forge.checkpoint.values import PIECE_ELEMENTS, decode, encode, iter_bytes
-
-    count, width = own.shape
-    step = max(PIECE_ELEMENTS // width, 1)
-    pieces = (iter_bytes(each, size=step * each.nbytes // count) for each in (own, theirs))
-    rows: list[int] = []
-    for done, first, second in zip(range(0, count, step), *pieces, strict=True):
-        if own.dtype != theirs.dtype:
-            second = encode(decode(second, theirs.dtype), own.dtype)
-        differs = (first != second).reshape(-1, own.nbytes // count).any(axis=1)
-        rows += (done + np.flatnonzero(differs)).tolist()
-        progress("Comparing with the target's table", done + len(differs), count)
-    return rows

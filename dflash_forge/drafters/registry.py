@@ -5,10 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.gguf_names import is_fork_layout
-from dflash_forge.checkpoint.names import trainer_names
-from dflash_forge.checkpoint.shapes import Shapes
+from dflash_forge.checkpoint.anatomy import Anatomy, Shapes
+from dflash_forge.checkpoint.names import is_fork_layout, trainer_names
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.model import FieldTable
 from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning

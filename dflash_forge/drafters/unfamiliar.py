@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Set
 
-from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.gguf_names import gguf_name
-from dflash_forge.checkpoint.linears import PARTS
+from dflash_forge.checkpoint.anatomy import PARTS, Anatomy
+from dflash_forge.checkpoint.names import gguf_name
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core.findings import listed, warning
 from dflash_forge.drafters.variant import Variant

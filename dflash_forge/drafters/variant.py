@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.shapes import Shapes
+from dflash_forge.checkpoint.anatomy import Anatomy, Shapes
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.config.field import VariantKeys
+from dflash_forge.config.fields import VariantKeys
 from dflash_forge.config.model import FieldTable, ResolvedConfig
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.core.findings import Finding

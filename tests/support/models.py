@@ -3,9 +3,9 @@
 import torch
 from transformers import Qwen3Config
 
-from dflash_forge.config.resolve import resolve
-from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.config.model import resolve
 from dflash_forge.drafters.loader import build_drafter
+from dflash_forge.drafters.model import Vocabulary
 from dflash_forge.drafters.registry import TABLE
 
 HIDDEN, VOCABULARY, DEPTH = 32, 96, 4

@@ -6,9 +6,14 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
-from dflash_forge.checkpoint.linears import FLOAT_DTYPES, fp8_config, width_ratio
-from dflash_forge.checkpoint.shapes import Shapes
+from dflash_forge.checkpoint.anatomy import (
+    FLOAT_DTYPES,
+    Anatomy,
+    Geometry,
+    Shapes,
+    fp8_config,
+    width_ratio,
+)
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.core.findings import ForgeError

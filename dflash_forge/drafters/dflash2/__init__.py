@@ -5,13 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.shapes import Shapes
-from dflash_forge.config.field import Field
-from dflash_forge.config.fields import FIXES_SHAPES
+from dflash_forge.checkpoint.anatomy import Anatomy, Shapes
+from dflash_forge.config.fields import FIXES_SHAPES, Field
+from dflash_forge.config.kinds import COUNT
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.config.values import COUNT
 from dflash_forge.drafters.dflash import read_dflash1
 from dflash_forge.drafters.variant import Variant, assumed
 

@@ -6,12 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.shapes import Shapes
-from dflash_forge.config.field import NESTED, Field
-from dflash_forge.config.fields import FIXES_SHAPES
+from dflash_forge.checkpoint.anatomy import Anatomy, Shapes
+from dflash_forge.config.fields import FIXES_SHAPES, NESTED, Field
+from dflash_forge.config.kinds import COUNT, ID
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.config.values import COUNT, ID
 from dflash_forge.drafters.dflash import layer_conventions, read_with_head
 from dflash_forge.drafters.variant import Variant, assumed
 

@@ -7,9 +7,8 @@ from typing import Any
 
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.dialects import dialect_of, read_spec
-from dflash_forge.config.model import FieldTable, StatedConfig
-from dflash_forge.config.resolve import resolve
-from dflash_forge.config.values import IDS
+from dflash_forge.config.kinds import IDS
+from dflash_forge.config.model import FieldTable, StatedConfig, resolve
 from dflash_forge.core.findings import Finding, ForgeError, warning
 from dflash_forge.drafters.variant import USUAL_STEPS, Prepared, Variant
 from dflash_forge.targets.facts import TargetFacts

@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
-from dflash_forge.config.model import FULL, FieldTable
-from dflash_forge.config.resolve import resolve
-from dflash_forge.config.values import COUNT
+from dflash_forge.config.kinds import COUNT
+from dflash_forge.config.model import FULL, FieldTable, resolve
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.drafters.variant import USUAL_STEPS, Prepared, Variant
 from dflash_forge.targets.facts import TargetFacts

@@ -9,8 +9,8 @@ from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.cli.inspect import print_scan
 from dflash_forge.cli.output import console
-from dflash_forge.commands.inspect.scan import scan_checkpoint
 from dflash_forge.core.findings import ForgeError
+from dflash_forge.drafters.scan import scan_checkpoint
 from tests.support.export import write_gguf
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e5m2, torch.float8_e4m3fn]

@@ -7,8 +7,8 @@ import pytest
 from dflash_forge import infer_config
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.config.model import FULL, SLIDING
-from dflash_forge.drafters.infer.fields import infer_fields
-from dflash_forge.drafters.references.records import find_reference
+from dflash_forge.drafters.inference import infer_fields
+from dflash_forge.drafters.reference import find_reference
 from dflash_forge.drafters.registry import dissect
 from dflash_forge.targets.load import load_target
 from tests.support.checkpoints import (

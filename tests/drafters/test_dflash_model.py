@@ -5,7 +5,7 @@ from transformers.models.glm import modeling_glm
 from transformers.models.gpt_neox import modeling_gpt_neox
 
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.drafters.layers.attention import Rope
+from dflash_forge.drafters.decoder import Rope
 from tests.support.models import DFLASH2, HIDDEN, SPEC, VOCABULARY, random_drafter, zlab_twin
 
 MIXED = {"layer_types": ("sliding_attention", "full_attention"), "sliding_window": 4}

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from dflash_forge import inspect
-from dflash_forge.drafters.references.records import find_reference
+from dflash_forge.drafters.reference import find_reference
 from tests.support.checkpoints import shapes_of_reference, write_sparse, write_target
 from tests.support.cli import assert_fits_schema, forge
 

@@ -4,8 +4,8 @@ import pytest
 from dflash.model import build_target_layer_ids
 
 from benchmarks.leave_one_out import markdown, trials
-from dflash_forge.config.taps import even_taps
-from dflash_forge.drafters.infer.taps import conventional_taps, usable
+from dflash_forge.config.model import even_taps
+from dflash_forge.drafters.conventions import conventional_taps, usable
 
 TRIALS = trials()
 

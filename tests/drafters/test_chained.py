@@ -6,7 +6,7 @@ from itertools import chain
 import pytest
 import torch
 
-from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.drafters.model import Vocabulary
 from dflash_forge.measure.greedy import record_trace
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.replay import replay
