@@ -21,8 +21,8 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.llama_cpp import EXAMPLE, TARGET, convert_target, forge, serving
 from benchmarks.training.train import train_to_file
-from dflash_forge.commands.inputs import require_config
-from dflash_forge.config.zlab import write_zlab
+from dflash_forge.config.dialects import write_zlab
+from dflash_forge.drafters.config_file import require_config
 
 WEIGHTS = "model.safetensors"
 RANK = 32

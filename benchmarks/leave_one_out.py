@@ -11,8 +11,8 @@ from pathlib import Path
 
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.drafters.infer.fields import infer_fields
-from dflash_forge.drafters.references.records import Reference, all_references
+from dflash_forge.drafters.inference import infer_fields
+from dflash_forge.drafters.reference import Reference, all_references
 from dflash_forge.drafters.registry import dissect, variant_named
 from dflash_forge.targets.bundled import bundled_target
 from dflash_forge.targets.facts import TargetFacts

@@ -16,7 +16,7 @@ import typer
 
 from dflash_forge.config.dialects import dialect_of, read_spec
 from dflash_forge.core import jsontext
-from dflash_forge.core.resources import data_folder
+from dflash_forge.core.files import data_folder
 from dflash_forge.core.writing import FileKind, Output
 from dflash_forge.drafters.registry import FIELDS, TABLE
 from dflash_forge.targets.config import config_digest, read_target_config

@@ -20,7 +20,7 @@ from transformers import Qwen3Config
 
 from benchmarks.training.train import COMMON_TOKENS, RANDOM_TOKENS, ROLLOUTS_PER_STEP, Rollouts
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.commands.inputs import require_config
+from dflash_forge.drafters.config_file import require_config
 from dflash_forge.drafters.loader import load_drafter
 
 TAPS, MASK, BLOCK = (4, 9, 20), 13, 5  # none of them is what convention gives

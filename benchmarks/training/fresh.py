@@ -17,8 +17,7 @@ from benchmarks.training.hybrid import write_hybrid
 from benchmarks.training.planted import BASE, shared_rollouts
 from benchmarks.training.rollouts import DEFAULT_TARGET
 from benchmarks.training.train import Recipe, train_to_file
-from dflash_forge.config.model import FULL
-from dflash_forge.config.resolve import resolve
+from dflash_forge.config.model import FULL, resolve
 from dflash_forge.measure.trace import open_trace
 from dflash_forge.targets.load import load_target
 

@@ -12,8 +12,7 @@ from pathlib import Path
 from benchmarks.training.questions import openings, questions
 from benchmarks.training.rollouts import COUNT, DEFAULT_TARGET, write_rollouts
 from benchmarks.training.train import Recipe, train_to_file
-from dflash_forge.config.model import FULL, SLIDING, StatedConfig
-from dflash_forge.config.resolve import resolve
+from dflash_forge.config.model import FULL, SLIDING, StatedConfig, resolve
 from dflash_forge.drafters.registry import TABLE
 
 STEPS = 600

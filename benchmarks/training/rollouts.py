@@ -16,9 +16,9 @@ from dflash_forge.measure.greedy import record_trace
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.trace import TraceInfo, trace_output
 from dflash_forge.targets.chat import Chat
-from dflash_forge.targets.devices import Request
 from dflash_forge.targets.load import load_target
 from dflash_forge.targets.model import NORMED, loaded_target
+from dflash_forge.targets.options import PlacementOptions
 from dflash_forge.targets.target_files import TargetFiles, place
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,7 +33,7 @@ def write_rollouts(path: Path, target: str, texts: Sequence[str]) -> None:
     info = TraceInfo(files.facts.name, files.fingerprint, layers, prompts, NEW_TOKENS)
     chat = Chat(files)
     encoded = chat.encode(prompts, NEW_TOKENS)
-    with loaded_target(files, place(Request(), files.facts, ())) as model:
+    with loaded_target(files, place(PlacementOptions(), files.facts, ())) as model:
         record_trace(model, info, encoded, chat.stop_ids, trace_output(path), dtype=torch.bfloat16)
 
 

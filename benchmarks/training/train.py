@@ -19,14 +19,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from dflash_forge.commands.inputs import require_config
 from dflash_forge.config.model import ResolvedConfig
+from dflash_forge.drafters.config_file import require_config
 from dflash_forge.drafters.dflash.model import Drafter
-from dflash_forge.drafters.layers.decoder import Vocabulary
-from dflash_forge.drafters.layers.widening import has_native_bfloat16
 from dflash_forge.drafters.loader import build_drafter
+from dflash_forge.drafters.model import Vocabulary
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 from dflash_forge.measure.trace import Trace, open_trace
+from dflash_forge.targets.cpu import has_native_bfloat16
 from dflash_forge.targets.load import load_target
 from dflash_forge.targets.model import layers_for
 from dflash_forge.targets.target_files import TargetFiles

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import Qwen3Config
 from transformers.activations import ACT2FN
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.core.findings import ForgeError
+from dflash_forge.targets.machine import without_cudnn_attention
 
 KeysValues = tuple[Tensor, Tensor]  # each [batch, kv heads, positions, head dim]
-
-
-def without_cudnn_attention() -> AbstractContextManager[None]:
-    """torch prefers cuDNN on H100 and later, where it builds a new plan for every new length."""
-    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    return sdpa_kernel(kernels)
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class Drafter:
 
     @property
     def is_own_head(self) -> bool:
-        return self == Drafter(OWN_HEAD)
+        return self.name == OWN_HEAD and not self.weights_name and not self.weights_error
 
     @property
     def variant(self) -> Variant:

@@ -15,9 +15,7 @@ from dflash_forge.drafters.drafter import OWN_HEAD, Drafter, local_weights
 from dflash_forge.drafters.mtp import no_head
 from dflash_forge.drafters.registry import TABLE, variant_named
 from dflash_forge.drafters.variant import Variant
-from dflash_forge.targets.facts import TargetFacts
-
-NORMED = -1  # as a layer: the last layer's output after the final norm
+from dflash_forge.targets.facts import TargetFacts, layers_for
 
 
 @dataclass(frozen=True)
@@ -26,10 +24,10 @@ class Reading:
 
     checkpoint: Checkpoint
     config: ResolvedConfig  # complete, and known to fit the weights and the target
-    raw_last_tap: bool = False  # the last layer is read before the final norm, as servers do
+    raw_last_tap: bool = False  # the last layer is read before the final norm
 
     def __hash__(self) -> int:
-        return hash((self.checkpoint.source, self.layers, self.config.mask_token_id))
+        return hash((self.checkpoint.source, self.layers, self.config.get("mask_token_id")))
 
     @property
     def variant(self) -> Variant:
@@ -41,10 +39,9 @@ class Reading:
 
     @property
     def layers(self) -> tuple[int, ...]:
-        """The target's layers to read. transformers gives trainers the last one normed."""
-        last, is_raw = self.config.num_target_layers - 1, self.raw_last_tap and self.is_dflash
-        taps = self.config.target_layer_ids
-        return tuple(NORMED if tap == last and not is_raw else tap for tap in taps)
+        """The target's layers to read."""
+        config, is_raw = self.config, self.raw_last_tap and self.is_dflash
+        return layers_for(config.target_layer_ids, config.num_target_layers, raw_last=is_raw)
 
     def changed(self, **values: Any) -> Reading:
         """By flat name, or `raw_last_tap`. None turns a feature off."""
@@ -81,3 +78,7 @@ def reading_as_given(
                 "Measure an unquantized or FP8 copy.",
             )
     return Reading(checkpoint, spec), (*findings, *defaults_used(spec, config.origin))
+
+
+# shims
+NORMED = -1

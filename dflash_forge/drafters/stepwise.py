@@ -16,7 +16,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.drafters.decoder import KeysValues, Rotation
-from dflash_forge.drafters.layers.cpu_products import head_product
 from dflash_forge.drafters.model import (
     DraftModel,
     LiveDrafts,
@@ -24,6 +23,7 @@ from dflash_forge.drafters.model import (
     Proposal,
     ReplayDrafts,
 )
+from dflash_forge.targets.cpu import head_product
 
 
 class LayerPass:

@@ -204,6 +204,11 @@ def test_an_existing_config_is_kept_without_force(small):
     assert json.loads(config.read_text())["hidden_size"] == 32
 
 
+def test_overrides_may_be_given_as_set_spells_them(small):
+    report = infer_config(small[0], small[2], overrides=["block_size=4"])
+    assert report.fields["block_size"].value == 4
+
+
 def test_force_never_replaces_an_input(small):
     for output in (small[0], small[2]):
         assert refusal("infer-config", *small, "-o", output, "--force")["code"] == "output-is-input"

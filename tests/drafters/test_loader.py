@@ -4,15 +4,18 @@ from safetensors.torch import save_file
 
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.drafters.loader import load_drafter, mask_file_token
+from dflash_forge.drafters.loader import load_draft_model, mask_file_token
+from dflash_forge.drafters.reading import Reading
 from dflash_forge.targets.load import load_target
-from dflash_forge.targets.target_files import TargetFiles
+from dflash_forge.targets.target import Target
 from tests.support.models import DFLASH2, HIDDEN, SPEC, VOCABULARY, random_drafter
 from tests.support.targets import FAMILIES, random_target, save_drafter, save_target
 
 
 def load(folder, spec=SPEC):
-    return load_drafter(open_checkpoint(folder), spec, lambda: torch.zeros(2, VOCABULARY, HIDDEN))
+    return load_draft_model(
+        Reading(open_checkpoint(folder), spec), lambda: torch.zeros(2, VOCABULARY, HIDDEN)
+    )
 
 
 def refused(folder, spec=SPEC):
@@ -84,13 +87,13 @@ def test_fp8_scales_are_applied(name, scale, tmp_path):
 
 
 def files_of(model, folder, **options):
-    return TargetFiles.fetch(load_target(save_target(model, folder, **options)))
+    return Target(load_target(save_target(model, folder, **options)))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_embedding_and_head_are_read_without_the_model(family, tmp_path):
     model = random_target(family)
-    embedding, head = files_of(model, tmp_path, max_shard_size="50KB").vocabulary()
+    embedding, head = files_of(model, tmp_path, max_shard_size="50KB").tables()
     assert torch.equal(embedding, model.get_input_embeddings().weight)
     assert torch.equal(head, model.get_output_embeddings().weight)
 

@@ -7,10 +7,10 @@ from safetensors.torch import save_file
 from dflash_forge.checkpoint import values
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.cli.inspect import print_scan
-from dflash_forge.cli.output import console
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.drafters.scan import scan_checkpoint
+from tests.support.checkpoints import drafter_shapes
+from tests.support.cli import forge
 from tests.support.export import write_gguf
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e5m2, torch.float8_e4m3fn]
@@ -167,10 +167,11 @@ def test_progress_ends_at_the_total(scan):
     assert calls == [(12, 32), (32, 32)]
 
 
-def test_rendering_keeps_names_plain(scan, capsys):
+def test_rendering_keeps_names_plain(save):
     fc = trained(2, 6).index_fill(1, torch.tensor(0), np.nan)
-    print_scan(console(), scan({"[red]\x1b[2J": torch.zeros(2), "fc.weight": fc}))
-    shown = capsys.readouterr().out
+    weights = {name: noise(*shape) for name, shape in drafter_shapes(hidden=2).items()}
+    path = save(weights | {"[red]\x1b[2J": torch.zeros(2), "fc.weight": fc}).source
+    shown = forge("inspect", path, "--scan").text
     assert "[red]\\x1b[2J" in shown
     assert "2 NaN" in shown
     assert "fc: not finite, " in shown

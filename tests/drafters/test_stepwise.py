@@ -79,11 +79,13 @@ def test_eagle3_taps_are_numbered_as_their_place_in_the_config_says(changes, tap
 
 def test_a_target_without_a_head_is_refused_by_name(tmp_path):
     model = random_target("qwen3.5")
-    with pytest.raises(ForgeError, match="has no MTP head"):
+    with pytest.raises(ForgeError) as refusal:
         load_entry("mtp", save_target(model, tmp_path), model)
+    assert refusal.value.finding.code == "tensor-missing"
 
 
 def test_another_familys_head_is_not_run_as_qwens(tmp_path):
     model = random_target("qwen3")
-    with pytest.raises(ForgeError, match="not the one-layer head"):
+    with pytest.raises(ForgeError) as refusal:
         load_entry("mtp", add_mtp_head(model, save_target(model, tmp_path)), model)
+    assert refusal.value.finding.code == "variant-unsupported"

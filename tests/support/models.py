@@ -4,7 +4,7 @@ import torch
 from transformers import Qwen3Config
 
 from dflash_forge.config.model import resolve
-from dflash_forge.drafters.loader import build_drafter
+from dflash_forge.drafters.loader import build_draft_model
 from dflash_forge.drafters.model import Vocabulary
 from dflash_forge.drafters.registry import TABLE
 
@@ -50,7 +50,7 @@ def random_drafter(seed=0, vocabulary=None, **changes):
     torch.manual_seed(1)
     vocabulary = vocabulary or Vocabulary(*torch.randn(2, VOCABULARY, HIDDEN))
     torch.manual_seed(seed)
-    drafter = build_drafter(SPEC.replace(**changes), vocabulary).requires_grad_(False)
+    drafter = build_draft_model(SPEC.replace(**changes), vocabulary).requires_grad_(False)
     for parameter in drafter.parameters():
         parameter.add_(torch.randn_like(parameter) * 0.2)
     return drafter

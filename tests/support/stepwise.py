@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
-from dflash_forge.commands.entries import open_entries
-from dflash_forge.core.progress import silent
-from dflash_forge.drafters.loader import load_drafter
+from dflash_forge.drafters.drafter import open_drafters
+from dflash_forge.drafters.loader import load_draft_model
+from dflash_forge.drafters.reading import reading_as_given
 from dflash_forge.targets.load import load_target
 from tests.support.models import HIDDEN, VOCABULARY
 from tests.support.targets import plain_text
@@ -75,10 +75,9 @@ def write_eagle3(folder, rows=VOCABULARY, **changes):
 
 
 def load_entry(name, target_folder, model):
-    (entry,) = open_entries([name], silent)
-    ready = entry.for_target(load_target(target_folder), silent)
+    reading, _ = reading_as_given(*open_drafters([name]), load_target(target_folder))
     tables = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    return load_drafter(ready.checkpoint, ready.spec, lambda: tables)
+    return load_draft_model(reading, lambda: tables)
 
 
 def texts_and_features(model, drafter):

@@ -22,7 +22,6 @@ from transformers import DynamicCache
 
 from dflash_forge.config.model import SLIDING, ResolvedConfig
 from dflash_forge.drafters.decoder import BlockLayer, KeysValues, RMSNorm, visibility
-from dflash_forge.drafters.layers.cpu_products import head_product
 from dflash_forge.drafters.model import (
     DraftModel,
     LiveDrafts,
@@ -31,6 +30,7 @@ from dflash_forge.drafters.model import (
     ReplayDrafts,
     Vocabulary,
 )
+from dflash_forge.targets.cpu import head_product
 
 # Blocks that share a pass pay for each other's masked keys, so a pass is kept short.
 CPU_PASS_POSITIONS = 256
