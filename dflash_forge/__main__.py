@@ -10,12 +10,12 @@ def start() -> None:
     gc.set_threshold(100_000)
     try:
         _run()
-    except KeyboardInterrupt:  # outside a job: during imports, or while printing
-        from dflash_forge.cli.output import INTERRUPTED, print_failure
+    except KeyboardInterrupt:  # outside a command: during imports, or while printing
+        from dflash_forge.cli.app import INTERRUPTED, print_failure
 
         print_failure(INTERRUPTED, as_json="--json" in sys.argv)
         sys.exit(130)
-    except OSError as failure:  # a job reports its own, so this one is from printing
+    except OSError as failure:  # a command reports its own, so this one is from printing
         # Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(failure, BrokenPipeError):  # the reader, such as `head`, has left
@@ -38,7 +38,7 @@ def _run() -> None:
 def _report_unwritable(failure: OSError) -> None:
     from contextlib import suppress
 
-    from dflash_forge.cli.output import print_failure
+    from dflash_forge.cli.app import print_failure
     from dflash_forge.core.findings import error
 
     message = f"The report could not be written to standard output: {failure.strerror}."

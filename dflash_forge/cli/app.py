@@ -1,36 +1,107 @@
-"""The `dflash-forge` command."""
+"""The `dflash-forge` command: parse the arguments, call the public function, print its report."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from importlib import import_module
-from typing import Annotated
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from dflash_forge import __version__
-from dflash_forge.cli.options import SingleValued
-from dflash_forge.core.findings import ForgeError
+import dflash_forge
+from dflash_forge.cli.arguments import COMMANDS, JSON, QUESTIONS, Option, Positional
+from dflash_forge.core.findings import Finding, ForgeError, error
+from dflash_forge.core.jsontext import dump_json
+from dflash_forge.core.redaction import without_secrets
+from dflash_forge.core.writing import exit_on_termination
 
-COMMANDS = (
-    "inspect",
-    "infer-config",
-    "validate",
-    "diff",
-    "smoke",
-    "recover",
-    "compare",
-    "tune",
-    "export",
-    "probe",
-    "trace",
-)
+# Rich and the views are imported only where something is drawn, so that --json starts faster.
+
+INTERRUPTED = error("interrupted", "Interrupted.", "Run it again.")
+
+
+class _GroupedHelp(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, COMMANDS))
+        for question, group in QUESTIONS.items():
+            formatter.write(f"\n{question}\n")
+            with formatter.indentation():
+                formatter.write_dl([(name.ljust(width), c.summary) for name, c in group.items()])
+
+
+class _SingleValued(TyperCommand):
+    """A command that refuses two values for one option, where click would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            self._refuse_repeats(ctx, args)
+            return super().parse_args(ctx, args)
+        except Exception as failure:  # a usage error repeats what was typed
+            vars(failure)["message"] = without_secrets(getattr(failure, "message", ""))
+            raise
+
+    def _refuse_repeats(self, ctx: Any, args: list[str]) -> None:
+        options = {
+            name: option
+            for option in self.params
+            if option.param_type_name == "option" and not getattr(option, "is_flag", False)
+            for name in option.opts
+        }
+        seen: dict[str | None, str] = {}
+        words = iter(args[: args.index("--")] if "--" in args else args)
+        for word in words:
+            short = word[:2], word[2:], word[2:]  # its value may be attached, as in -oFILE
+            name, joined, value = word.partition("=") if word.startswith("--") else short
+            if option := options.get(name):
+                value = value if joined else next(words, "")
+                first = seen.setdefault(option.name, value)
+                if first != value and not option.multiple:
+                    ctx.fail(f"{name} takes one value, and got {first!r} and {value!r}.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    app = build_app(arguments)
+    if "--json" not in arguments:
+        app(arguments, prog_name="dflash-forge")
+    try:  # a usage error, too, leaves one JSON object on stdout
+        sys.exit(app(arguments, prog_name="dflash-forge", standalone_mode=False) or 0)
+    except Exception as failure:
+        # typer's usage errors have no public base class in every supported release.
+        if not hasattr(failure, "format_message"):
+            raise
+        print_failure(
+            error("usage", failure.format_message(), "Run the command with --help."), True
+        )
+        sys.exit(2)
+
+
+def build_app(arguments: Sequence[str]) -> typer.Typer:
+    """Only the command that is asked for is imported, which keeps start-up short."""
+    app = typer.Typer(
+        cls=_GroupedHelp,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    asked = {*arguments[:1]} & {*COMMANDS, "-h", "--help", "--version"}
+    for name, command in COMMANDS.items():
+        if name in asked or not asked:
+            # \b keeps the paragraph on one line.
+            text = f"{command.summary}\n\n\b\nExample: dflash-forge {name} {command.example}"
+            app.command(name, cls=_SingleValued, help=text)(_callback(name))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"dflash-forge {__version__}")
+        print(f"dflash-forge {dflash_forge.__version__}")
         raise typer.Exit
 
 
@@ -42,43 +113,110 @@ def _root(
 ) -> None:
     """Write, check and measure the config.json of a DFlash drafter.
 
-    Example: dflash-forge infer-config drafter.safetensors --target Qwen/Qwen3.6-27B
+    Example: dflash-forge infer-config drafter.safetensors -t Qwen/Qwen3.6-27B
     """
 
 
-def build_app(arguments: Sequence[str]) -> typer.Typer:
-    """Only the command that is asked for is imported, which keeps start-up short."""
-    app = typer.Typer(
-        no_args_is_help=True,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.callback()(_root)
-    for name in [name for name in arguments[:1] if name in COMMANDS] or COMMANDS:
-        module = import_module(f"dflash_forge.cli.{name.replace('-', '_')}")
-        app.command(name, cls=SingleValued)(module.command)
-    return app
+def _callback(name: str) -> Callable[..., None]:
+    """A function with the signature from which typer makes the command's parser."""
+    function = getattr(dflash_forge, name.replace("-", "_"))
+    accepted = signature(function).parameters
+    declared = {**COMMANDS[name].arguments, **JSON}
+    parameters = [_parameter(key, each, accepted.get(key)) for key, each in declared.items()]
+
+    def callback(ctx, **values):  # type: ignore[no-untyped-def]
+        given = [key for key in values if ctx.get_parameter_source(key).name != "DEFAULT"]
+        raise typer.Exit(_execute(name, function, {key: values[key] for key in given}))
+
+    context = Parameter("ctx", Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    vars(callback)["__signature__"] = Signature([context, *parameters])
+    return callback
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else list(arguments)
-    app = build_app(arguments)
-    if "--json" in arguments:
-        sys.exit(_run_for_json(app, arguments))
-    app(arguments, prog_name="dflash-forge")
+def _parameter(name: str, declared: Option | Positional, accepted: Parameter | None) -> Parameter:
+    default = accepted.default if accepted else False if declared.kind is bool else None
+    if isinstance(declared, Positional):
+        default = declared.default or default
+        parser = typer.Argument(metavar=declared.metavar, help=declared.help)
+    else:
+        flags = declared.flags.split() or [f"--{name.replace('_', '-')}"]
+        parser = typer.Option(
+            *flags, metavar=declared.metavar, help=declared.help, envvar=declared.envvar
+        )
+    annotation = Annotated[declared.kind, parser]  # type: ignore[name-defined]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _run_for_json(app: typer.Typer, arguments: Sequence[str]) -> int:
-    """Run so that a usage error, too, leaves one JSON object on stdout."""
+def _execute(name: str, function: Callable[..., Any], given: Mapping[str, Any]) -> int:
+    """Call the function with the arguments that were given, print, and return the exit status."""
+    as_json = "as_json" in given
     try:
-        return int(app(arguments, prog_name="dflash-forge", standalone_mode=False) or 0)
-    except Exception as failure:
-        # typer's usage errors have no public base class in every supported release.
-        if not hasattr(failure, "format_message"):
-            raise
-        from dflash_forge.cli.output import print_failure
+        with exit_on_termination():
+            if "report" in given:
+                from dflash_forge.cli.page import PageFile
 
-        usage = ForgeError("usage", failure.format_message(), "Run the command with --help.")
-        print_failure(usage.finding, as_json=True)
+                page = PageFile(name, given)
+                report = page.write(_call(function, given))
+            else:
+                report = _call(function, given)
+    except ForgeError as failure:
+        print_failure(failure.finding, as_json)
         return 2
+    except OSError as failure:
+        place = f"{failure.filename}: " if failure.filename else ""
+        message, fix = (
+            f"{place}{failure.strerror or failure}.",
+            "Check the path and its permissions.",
+        )
+        print_failure(error("file-unreadable", message, fix), as_json)
+        return 2
+    except KeyboardInterrupt:
+        print_failure(INTERRUPTED, as_json)
+        return 130
+    if as_json:
+        sys.stdout.write(dump_json(report.to_json()))
+    else:
+        from dflash_forge.cli.terminal import console, print_blocks
+        from dflash_forge.cli.views import conclusion, next_steps, view
+
+        has_stdout_config = given.get("output") == "-" and name in ("infer-config", "recover")
+        if has_stdout_config and report.config:
+            sys.stdout.write(dump_json(report.config))
+        shown = report.to_json() | {"fix": "fix" in given}
+        blocks = [*view(name, shown), *next_steps(name, shown), conclusion(shown)]
+        print_blocks(console(stderr=has_stdout_config), blocks)
+    return 0 if report.ok else 1
+
+
+def _call(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
+    accepted = signature(function).parameters
+    arguments = {name: value for name, value in given.items() if name in accepted}
+    if "no_references" in given:
+        arguments["use_references"] = False
+    if "write" in accepted:
+        arguments |= {"output": None} if given.get("output") == "-" else {"write": True}
+    if "overrides" in arguments:
+        from dflash_forge.drafters.infer.overrides import parse_assignments
+
+        arguments["overrides"] = parse_assignments(arguments["overrides"])
+    with ExitStack() as stack:
+
+        @cache  # opened on first use, so that a quick command loads no bar
+        def bar() -> Callable[..., None]:
+            from dflash_forge.cli.terminal import shown_progress
+
+            return stack.enter_context(shown_progress(log="device" in accepted))
+
+        if "progress" in accepted:
+            arguments["progress"] = lambda *step: bar()(*step)
+        return function(**arguments)
+
+
+def print_failure(finding: Finding, as_json: bool) -> None:
+    findings = [finding.to_json()]
+    if as_json:
+        sys.stdout.write(dump_json({"findings": findings}))
+    else:
+        from dflash_forge.cli.terminal import console, print_findings
+
+        print_findings(console(stderr=True), findings)

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import typer
 
-from dflash_forge.cli.app import COMMANDS, build_app
+from dflash_forge.cli.app import build_app
+from dflash_forge.cli.arguments import COMMANDS
 from dflash_forge.core.advice import NextSteps
 from tests.support.messages import HOLE, PACKAGE, all_messages, built_commands, messages_of
 

@@ -1,12 +1,15 @@
+import inspect
 import os
 import pkgutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import dflash_forge
-from dflash_forge.cli.app import COMMANDS
+from dflash_forge.cli.arguments import COMMANDS, QUESTIONS
 from tests.support.checkpoints import drafter_shapes, write_sparse
 from tests.support.cli import assert_fits_schema, forge, refusal
 
@@ -22,6 +25,23 @@ def test_every_help_has_an_example(command):
     outcome = forge(command, "--help")
     assert outcome.status == 0
     assert f"Example: dflash-forge {command}" in outcome.text
+
+
+def test_help_gives_each_summary_whole_on_one_line_under_its_question(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    text = forge("--help").stdout
+    assert max(map(len, text.splitlines())) <= 80
+    for question, group in QUESTIONS.items():
+        lines = text.split(f"\n{question}\n")[1].split("\n\n")[0].splitlines()
+        listed = [line.split(maxsplit=1) for line in lines]
+        assert listed == [[name, command.summary] for name, command in group.items()]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_argument_reaches_the_public_function(command):
+    accepted = inspect.signature(getattr(dflash_forge, command.replace("-", "_"))).parameters
+    left_over = COMMANDS[command].arguments.keys() - accepted.keys()
+    assert left_over <= {"report", "include_prompts", "force", "no_references"}
 
 
 @pytest.mark.parametrize("arguments", [["inspect"], ["infer-config", "x"], ["inspect", "--bogus"]])
@@ -85,6 +105,17 @@ def test_markup_and_escapes_in_a_file_print_as_text(tmp_path):
     assert text.count(r"[/bold]:smile:\x1b[2J\x9b\u202e") == 3
     assert "[red].safetensors" in text
     assert text.isprintable()
+
+
+def test_a_scan_shows_what_stands_out(tmp_path):
+    shapes = drafter_shapes(hidden=16, layers=1, heads=2, kv_heads=1, head_dim=8, mlp=16, taps=2)
+    tensors = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    tensors["fc.weight"][:2, 0] = np.nan
+    save_file(tensors | {"[red]\x1b[2J": np.zeros(2, np.float32)}, tmp_path / "model.safetensors")
+    shown = forge("inspect", tmp_path, "--scan").text.partition("Scanned")[2]
+    assert r"[red]\x1b[2J all zeros" in shown
+    assert "fc.weight 2 NaN" in shown
+    assert "fc: not finite, " in shown
 
 
 def test_every_public_name_resolves_and_no_module_hides_one():

@@ -129,7 +129,8 @@ def all_messages():
 @cache
 def messages_of(command):
     """Those in every function, class and constant that the command refers to, however remotely."""
-    seen, pending = set(), [(f"dflash_forge.cli.{command.replace('-', '_')}", "command")]
+    function = getattr(dflash_forge, command.replace("-", "_"))
+    seen, pending = set(), [(function.__module__, function.__name__)]
     while pending:
         module, name = pending.pop()
         if (module, name) not in seen and name in _definitions(module):

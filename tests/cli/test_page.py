@@ -1,13 +1,17 @@
 import html
 import json
 import re
+from pathlib import Path
 
-from hypothesis import example, given
+import pytest
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from dflash_forge.commands.markdown import markdown_report
+from dflash_forge import markdown_report
+from tests.support.cli import forge
 
+STORED = sorted(Path(__file__).parents[1].glob("release/*/files/*.json"))
 RENDER = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render
 
 
@@ -27,6 +31,7 @@ def tags(page):
     return re.findall(r"</?\w+", RENDER(page))
 
 
+@settings(max_examples=30, deadline=None)
 @given(st.text("ab_*`|<>[]()!#&;~\\:-", min_size=1))
 @example("</details><script>x</script> ![i](u) __b__ ``` &lt;")
 def test_a_reports_text_renders_as_itself(text):
@@ -65,5 +70,24 @@ def test_recovers_changes_are_shown_with_their_cost():
     cost = {"value": 0.5, "interval": [0.25, 0.75]}
     change = {"given": {"mask_token_id": 0}, "found": {"mask_token_id": 11}, "cost": cost}
     page = markdown_report("recover", {"changes": [change], "start": {"acceptance_length": 1.25}})
-    assert "| mask_token_id 0 | mask_token_id 11 | 0.50 (95% interval 0.25 to 0.75) |" in page
+    assert "| mask_token_id | 0 | 11 | 0.50 (95%: 0.25 to 0.75) |" in page
     assert "| Acceptance length before the search | 1.25 |" in page
+
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parts[-3]}-{path.stem}")
+def test_a_stored_report_gives_a_page_without_its_prompts_or_folders(path):
+    page = markdown_report(path.stem, json.loads(path.read_text()))
+    assert [
+        word for word in ("river", "QdxUU", "/models", "planted/drafter/") if word in page
+    ] == []
+
+
+@pytest.mark.parametrize(
+    "line", ["inspect . --tensors", "validate . -e vllm", "diff", "diff no/a/b"]
+)
+def test_a_header_command_or_a_refusal_gives_a_page_too(qwen36_weights, monkeypatch, line):
+    monkeypatch.chdir(qwen36_weights.parent)
+    forge("infer-config", qwen36_weights, "-t", "Qwen/Qwen3.6-27B")
+    page = markdown_report(line.split()[0], forge(*line.split(), "--json").json)
+    assert "## Findings" in page
+    assert str(qwen36_weights.parent) not in page

@@ -1,0 +1,196 @@
+"""A report as one page of Markdown, with tune's chart beside it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from dflash_forge import __version__
+from dflash_forge.cli.header_views import Json
+from dflash_forge.cli.views import conclusion, view
+from dflash_forge.core import files
+from dflash_forge.core.blocks import (
+    Block,
+    FactList,
+    FindingList,
+    Heading,
+    Paragraph,
+    RawMarkdown,
+    Table,
+    to_markdown,
+)
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.redaction import for_a_page
+from dflash_forge.core.writing import FileKind, Output
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
+
+_MOST_ROWS = 12
+_MEANING = (
+    "Acceptance length is the tokens committed per verify step, the target's own included. "
+    "1.0 is a dead drafter."
+)
+# A server's error may repeat the request, and a stored report's findings may quote its start.
+_QUOTES_A_PROMPT = re.compile(
+    r'(?<=with HTTP \d{3}): .*|(?<=\d) \(".*"\)(?= failed)| to ".*"(?= is )', re.DOTALL
+)
+# The arguments that name a file which the page must not replace.
+_FILES = ("prompts", "text", "config", "against", "smoke", "trace", "save_trace", "output")
+_FILE_LISTS = ("drafters", "timings")
+
+_CHART_SIGNATURE = "<!-- dflash-forge chart -->"
+_CHART_TITLE = "Acceptance and speed by draft count"
+_WIDTH, _PANEL, _LEFT, _TOP, _PLOT = 640, 210, 56, 34, 130
+
+
+def markdown_report(
+    command: str, report: Mapping[str, Any], *, include_prompts: bool = False
+) -> str:
+    """One page of Markdown from a command's JSON, of this release or an earlier one.
+
+    It names no folder, host or secret, and none of your prompts unless `include_prompts` is set.
+    """
+    report = for_a_page(report if include_prompts else _without_own_prompts(report))
+    return to_markdown(_page(command, report))
+
+
+def _without_own_prompts(report: Json) -> Json:
+    public = {prompt.label for prompt in BUILT_IN_PROMPTS}
+    numbered = [
+        each if each["label"] in public else {**each, "label": f"Prompt {number}", "kind": ""}
+        for number, each in enumerate(report.get("prompts") or (), 1)
+    ]
+    findings = [
+        {**each, "message": _QUOTES_A_PROMPT.sub("", each["message"])}
+        for each in report.get("findings") or ()
+    ]
+    return {**report, "findings": findings} | ({"prompts": numbered} if numbered else {})
+
+
+def _page(command: str, report: Json) -> Iterator[Block]:
+    yield Heading(f"dflash-forge {command} report", level=1)
+    yield conclusion(report)
+    for block in view(command, report):
+        if isinstance(block, FindingList):
+            yield from _worst_first(block)
+        elif isinstance(block, Table) and block.most:
+            yield block._replace(most=_MOST_ROWS)
+        else:
+            yield block
+    if chart := report.get("chart"):
+        yield RawMarkdown(f"![{_CHART_TITLE}]({quote(chart)})")
+    yield Heading("Method")
+    yield Paragraph(_MEANING)
+    versions = {"dflash-forge": __version__, **(report.get("versions") or {})}
+    settings = report.get("settings") or {}
+    yield FactList({"Versions": _pairs(versions, " "), "Settings": _pairs(settings, "=")})
+    if isinstance(config := report.get("config"), dict) and config:
+        # Every line starts with a quoted key, so none can close the fence.
+        lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(v)}" for key, v in config.items())
+        fenced = f"```json\n{{\n{lines}\n}}\n```"
+        yield RawMarkdown(f"<details><summary>config.json</summary>\n\n{fenced}\n\n</details>")
+
+
+def _worst_first(block: FindingList) -> Iterator[Block]:
+    found = sorted(block.findings, key=lambda f: ("error", "warning", "info").index(f["severity"]))
+    yield FindingList(found[:_MOST_ROWS])
+    if len(found) > _MOST_ROWS:
+        yield Paragraph(f"{len(found) - _MOST_ROWS} more are in the JSON report.")
+
+
+def _pairs(values: Json, sign: str) -> str:
+    return ", ".join(f"{key}{sign}{value}" for key, value in values.items() if value is not None)
+
+
+def _starting_with(title: str, start: str) -> FileKind:
+    def matches(path: Path) -> bool:
+        with files.open_binary(path) as stream:
+            return re.match(start.encode(), stream.read(64)) is not None
+
+    return FileKind(title, matches)
+
+
+_PAGE = _starting_with("a report of dflash-forge", r"# dflash-forge \S+ report\r?\n")
+_CHART = _starting_with("a chart of dflash-forge", _CHART_SIGNATURE)
+
+
+class PageFile:
+    """What --report writes. It is made before the work, so that a refusal costs nothing."""
+
+    def __init__(self, command: str, given: Mapping[str, Any]) -> None:
+        self.command, self.include_prompts = command, "include_prompts" in given
+        named = [*map(given.get, _FILES), *(n for key in _FILE_LISTS for n in given.get(key, ()))]
+        inputs, force = [files.as_path(name) for name in named if name], "force" in given
+        path = files.as_path(given["report"])
+        self.page = Output(path, _PAGE, force=force, inputs=inputs)
+        self.chart = None
+        if command == "tune":
+            self.chart = Output(
+                path.with_suffix(".svg"), _CHART, force=force, inputs=[*inputs, path]
+            )
+
+    def write(self, report: Any) -> Any:
+        """The report, with the findings of the writing. A failure never costs the measurement."""
+        shown, findings = report.to_json(), list(report.findings)
+        try:
+            if self.chart and shown["counts"]:
+                self.chart.write_text("\n".join(_chart(shown)))
+                shown["chart"] = self.chart.path.name
+                findings += self.chart.findings
+            page = markdown_report(self.command, shown, include_prompts=self.include_prompts)
+            self.page.write_text(page)
+            findings += self.page.findings
+        except ForgeError as failure:
+            findings.append(failure.finding)
+        return replace(report, findings=tuple(findings))
+
+
+def _chart(report: Json) -> Iterator[str]:
+    """The lines of an SVG. Only numbers are drawn, so no text of the user's gets in."""
+    counts, series = report["counts"], {"acceptance_length": "Acceptance length (tokens a step)"}
+    if any(count["speedup"] for count in counts):
+        series["speedup"] = "Expected speed-up over plain decoding"
+    elif any(count["tokens_per_second"] for count in counts):
+        series["tokens_per_second"] = "Expected tokens a second"
+    height = _PANEL * len(series)
+    yield _CHART_SIGNATURE
+    yield (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" '
+        'font-family="sans-serif" font-size="12" role="img">'
+    )
+    yield f"<title>{_CHART_TITLE}</title>"
+    yield f'<rect width="{_WIDTH}" height="{height}" fill="white"/>'
+    for index, (key, title) in enumerate(series.items()):
+        yield f'<g transform="translate(0 {index * _PANEL})">'
+        yield f'<text x="{_LEFT}" y="20" font-weight="bold">{title}</text>'
+        values = {count["drafts"]: count[key] or 0 for count in counts}
+        yield from _bars(values, report["recommended_drafts"], marks_plain=key == "speedup")
+        yield "</g>"
+    yield "</svg>\n"
+
+
+def _bars(values: Mapping[int, float], best: int | None, marks_plain: bool) -> Iterator[str]:
+    scale = _PLOT / max(*values.values(), 1 if marks_plain else 1e-9)
+    slot, base = (_WIDTH - _LEFT - 16) / len(values), _TOP + _PLOT + 10
+    for index, (drafts, value) in enumerate(values.items()):
+        middle, top = _LEFT + (index + 0.5) * slot, base - value * scale
+        colour = "#d9730d" if drafts == best else "#3b74b8"
+        size = f'width="{0.7 * slot:.1f}" height="{base - top:.1f}"'
+        yield f'<rect x="{middle - 0.35 * slot:.1f}" y="{top:.1f}" {size} fill="{colour}"/>'
+        if value and slot > 30:
+            yield _label(middle, top - 4, f"{value:.0f}" if value >= 100 else f"{value:.2f}")
+        if slot > 16 or drafts % 5 == 0:
+            yield _label(middle, base + 15, str(drafts))
+    yield _label(_LEFT / 2, base + 15, "drafts")
+    if marks_plain:
+        y = base - scale
+        yield f'<path d="M{_LEFT} {y:.1f}H{_WIDTH - 16}" stroke="#555" stroke-dasharray="4"/>'
+        yield _label(_LEFT / 2, y + 4, "plain")
+
+
+def _label(x: float, y: float, text: str) -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="middle">{text}</text>'

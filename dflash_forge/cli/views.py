@@ -1,0 +1,387 @@
+"""A report's JSON as blocks, for the terminal and for the Markdown page alike.
+
+The commands that measure share one view. Each section shows itself where a report has its keys,
+so the stored reports of earlier releases need no cases of their own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+
+from dflash_forge.cli import header_views
+from dflash_forge.cli.header_views import Json, fields_table, show_value
+from dflash_forge.core.advice import NextSteps, shell_path
+from dflash_forge.core.blocks import (
+    Block,
+    Cell,
+    FactList,
+    FindingList,
+    Heading,
+    Listing,
+    Paragraph,
+    ShellCommand,
+    Styled,
+    Table,
+)
+from dflash_forge.core.resumable import in_bytes
+
+_HEADER_VIEWS = {
+    "inspect": header_views.inspect,
+    "infer-config": header_views.infer_config,
+    "validate": header_views.validate,
+    "diff": header_views.diff,
+    "export": header_views.export,
+}
+_REPLIES_FROM = {"server": "replies by the server", "text": "replies from --text"}
+_VERDICT_STYLES = {"healthy": "green", "weak": "yellow", "inconclusive": "yellow"}
+_BARS = "▁▂▃▄▅▆▇█"
+_MOST_PROMPTS, _LONGEST_LABEL, _MOST_LAYERS = 40, 52, 12
+_TAP_LABEL_WIDTH, _LAYERS_ON_A_LINE = 16, 64
+
+
+def view(command: str, report: Json) -> Iterator[Block]:
+    if command in _HEADER_VIEWS and report.keys() - {"findings"}:  # a refusal has only those
+        yield from _HEADER_VIEWS[command](report)
+        return
+    yield FactList(_setup(report) | _recording(report), whole=True)
+    for title, section in (
+        ("Prompts", _prompts),
+        ("How well each target layer explains each slot of fc", _tap_chart),
+        ("Fields", _fields),
+        ("What differs from the given config", _changes),
+        ("Steps that accepted each draft position", _positions),
+        ("Figures", _figures),
+        ("Ranking", _ranking),
+        ("Draft counts", _counts),
+        ("Memory on each GPU", _memory),
+    ):
+        if blocks := list(section(report)):
+            yield from (Heading(title), *blocks)
+    yield FindingList(report.get("findings") or ())
+
+
+def conclusion(report: Json) -> Paragraph:
+    """A server's verdict is only one of its figures: a healthy one may still misuse the drafter."""
+    if (verdict := report.get("verdict")) and "url" not in report:
+        return Paragraph(f"Verdict: {verdict}", f"bold {_VERDICT_STYLES.get(verdict, 'red')}")
+    return Paragraph(report.get("answer") or "", "bold")
+
+
+def next_steps(command: str, report: Json) -> Iterator[Block]:
+    """The commands to run next. They name paths on this machine, so a page leaves them out."""
+    steps = NextSteps(report.get("drafter"), report.get("target"), report.get("output"))
+    match command:
+        case "inspect" if report["next_command"]:
+            yield ShellCommand(report["next_command"], "Next:")
+        case "validate" if report["next_command"]:
+            lead = "No check can prove the taps, the mask or RoPE right. Measure them:"
+            yield ShellCommand(report["next_command"], lead)
+        case "infer-config":
+            yield ShellCommand(steps.smoke(), "Next, measure it:")
+            yield ShellCommand(steps.recover(), "If acceptance is low, find the true values:")
+        case "recover" if report["output"]:
+            yield Paragraph(f"Wrote {report['output']}", "bold green", whole=True)
+            raw = " --raw-last-tap" if report["last_tap"] == "raw" else ""
+            yield ShellCommand(steps.smoke() + raw, "Next, decode with it:")
+            if report["only"]:
+                again = steps.recover("-o", shell_path(report["output"]), "--force")
+                yield ShellCommand(again, "Or measure the other values too:")
+        case "tune" if report["export_command"] and report["command"]:
+            served = "that" if report["recommended_drafts"] else "the whole block"
+            yield ShellCommand(report["export_command"], f"To serve {served}, export it:")
+            yield ShellCommand(report["command"], "Then start it:")
+        case "trace":
+            yield from map(ShellCommand, report["commands"])
+        case "export":
+            yield ShellCommand(report["command"], as_typed=True)
+
+
+def _estimate(value: float | None, interval: Sequence[float] | None, style: str = ".2f") -> str:
+    if value is None:
+        return ""
+    spread = f" (95%: {interval[0]:{style}} to {interval[1]:{style}})" if interval else ""
+    return f"{value:{style}}{spread}"
+
+
+def _length(measured: Json | None) -> str:
+    measured = measured or {}
+    return _estimate(measured.get("acceptance_length"), measured.get("acceptance_interval"))
+
+
+def _gap(difference: Json) -> str:
+    low, high = difference["interval"]
+    return _estimate(difference["value"], (low, high), "+.2f") + (", a tie" * (low <= 0 <= high))
+
+
+def _bar(share: float, width: int, style: str = "cyan") -> Styled:
+    return Styled(_BARS[-1] * round(share * width), style)
+
+
+def _setup(report: Json) -> dict[str, str | None]:
+    engine = report.get("engine")
+    if engine and report.get("url"):
+        engine += f" {report.get('versions', {}).get(engine) or '(version unknown)'}"
+    timed: dict[tuple[str, int], set[int]] = {}
+    for each in report.get("timings") or ():
+        timed.setdefault((each["source"], each["concurrency"]), set()).add(each["drafts"])
+    return {
+        "Server": report.get("url"),
+        "Engine": engine,
+        "Model": report.get("model"),
+        "Drafter": report.get("drafter"),
+        "Config": report.get("config_source") or report.get("checked_config"),
+        "Started from": (report.get("start") or {}).get("source"),
+        "Target": report.get("target"),
+        "Run": ", ".join(filter(None, _how_it_ran({**report, **(report.get("settings") or {})}))),
+        "Timed": "; ".join(
+            f"{source}, with {', '.join(map(str, sorted(counts)))} drafts, {at_once} at once"
+            for (source, at_once), counts in timed.items()
+        ),
+    }
+
+
+def _how_it_ran(run: Json) -> Iterator[str | None]:
+    yield from (run.get("device"), run.get("dtype"))
+    if "temperature" in run:
+        yield f"temperature {run['temperature']:g}" if run["temperature"] else "greedy"
+        yield f"thinking {'on' if run.get('thinking') else 'off'}"
+    yield run.get("block_size") and f"block {run['block_size']}"
+    if isinstance(run.get("prompts"), int):
+        yield f"{run['prompts']} prompts"
+    if run.get("only"):
+        yield f"the taps were read on {run['tap_tokens']:,} tokens"
+    elif "search_prompts" in run:
+        yield f"{run['search_prompts']} prompts to search on"
+        yield f"{run['held_out_prompts']} to confirm on"
+    yield _REPLIES_FROM.get(run.get("source", ""))
+    if run.get("target_passes"):
+        yield f"target passes: {run['target_passes']:,}"
+    yield run.get("trace") and f"replayed from {run['trace']}"
+    if run.get("seconds"):
+        yield f"{run['seconds']:.0f} s"
+    if run.get("watched_seconds"):
+        yield f"all traffic in {run['watched_seconds']:.0f} s"
+
+
+def _recording(report: Json) -> dict[str, str]:
+    if "layers" not in report:
+        return {}
+    layers = [str(layer) for layer in report["layers"] if layer >= 0]
+    facts = {"Layers": ", ".join(layers) if len(layers) <= _MOST_LAYERS else f"{len(layers)} kept"}
+    if report["output"]:
+        facts["Text"] = (
+            f"{report['conversations']:,} conversations, {report['tokens']:,} tokens, "
+            f"{report['reply_tokens']:,} of them in replies"
+        )
+        facts["Wrote"] = f"{report['output']} ({in_bytes(report['size'])}), to replay"
+    return facts
+
+
+def _prompts(report: Json) -> Iterator[Block]:
+    rows = []
+    for each in report.get("prompts") or ():
+        label, steps, length = each["label"], each.get("steps"), each.get("acceptance_length")
+        label = label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."
+        shown = f"{length:.2f}" if steps and length else "-"
+        rows.append((label, each.get("kind", ""), str(steps or 0), shown))
+    if rows:
+        yield Table(("prompt", "kind", "steps", "length"), rows, _MOST_PROMPTS)
+
+
+def _positions(report: Json) -> Iterator[Block]:
+    if shares := report.get("per_position"):
+        yield Listing([[f"{at:>3} {s:.2f} ", _bar(s, 40)] for at, s in enumerate(shares, 1)])
+
+
+def _tap_chart(report: Json) -> Iterator[Block]:
+    """A row of bars for each tap, with a column for each of the target's layers."""
+    slots = [slot for slot in report.get("taps") or () if slot.get("peak")]
+    if not slots:
+        return
+    depth = len(slots[0]["peak"]["scores"])
+    lines: list[Sequence[Cell]] = []
+    for first in range(0, depth, _LAYERS_ON_A_LINE):
+        layers = range(first, min(first + _LAYERS_ON_A_LINE, depth))
+        axis = " " * (-first % 5) + "".join(f"{layer:<5}" for layer in layers if layer % 5 == 0)
+        lines.append([Styled(" " * _TAP_LABEL_WIDTH + axis.rstrip(), "dim")])
+        lines += [list(_tap_row(slot, slot["peak"], layers)) for slot in slots]
+    legend = f"{_BARS[0]} as by chance, {_BARS[-1]} the peak; ? not measured"
+    yield Listing([*lines, [Styled(legend, "dim")]])
+
+
+def _tap_row(slot: Json, peak: Json, layers: range) -> Iterator[Cell]:
+    stands_out, scores = peak["score"] > peak["bar"], peak["scores"]
+    layer = f"{len(scores) - 1} normed" if slot["layer"] == "normed" else f"at {slot['layer']}"
+    label = f"tap {layer}{'' if slot['measured'] else '?'}"
+    yield (label if stands_out or slot["rivals"] else "no peak").ljust(_TAP_LABEL_WIDTH)
+    for at in layers:
+        share = (scores[at] - peak["null"]) / (max(peak["score"], peak["bar"]) - peak["null"])
+        # Rounded down, so that only the peak has the full bar.
+        bar = _BARS[max(0, int(share * (len(_BARS) - 1)))]
+        is_peak = stands_out and at == peak["tap"]
+        yield Styled(bar, "yellow" if peak["doubt"] else "green") if is_peak else bar
+
+
+def _fields(report: Json) -> Iterator[Block]:
+    """What the shapes and the target settle needs no discussion."""
+    fields = (report.get("fields") or {}).items()
+    if unsettled := {name: f for name, f in fields if f["source"] not in ("shape", "target")}:
+        yield fields_table(unsettled)
+
+
+def _changes(report: Json) -> Iterator[Block]:
+    rows: list[Sequence[Cell]] = []
+    for change in report.get("changes") or ():
+        verdict = Styled("wrong", "red") if change.get("wrong") else Styled("cannot tell", "yellow")
+        shared: list[Cell] = [_estimate(**change["cost"]), verdict]
+        for name, given in change["given"].items():
+            rows.append((name, show_value(given), show_value(change["found"][name]), *shared))
+            shared = []
+    if rows:
+        yield Table(("field", "given", "found", "cost in acceptance length", ""), rows)
+
+
+def _figures(report: Json) -> Iterator[Block]:
+    length, smoke, rate = _length(report), report.get("smoke"), report.get("acceptance_rate")
+    if length and report.get("steps"):
+        length += f" in {report['steps']} steps"
+    if length and report.get("start"):
+        length += ", on prompts that the search did not use"
+    speed = _estimate(report.get("tokens_per_second"), None)
+    memory = (report.get("peak_memory") or {}).items()
+    lossless = {True: "yes", False: "NO", None: "not checked"}[report.get("lossless")]
+    facts = {
+        "Acceptance length": length and Styled(length, "bold"),
+        "Acceptance length before the search": _length(report.get("start")),
+        "Gain": report.get("gain") and _estimate(**report["gain"]),
+        "Search": "stopped before its end" if report.get("complete") is False else None,
+        "Drafts accepted": None if rate is None else f"{rate:.1%}, logged as {report['logged_as']}",
+        "Verdict": report.get("verdict") if "url" in report else None,
+        "In smoke": smoke and f"{_length(smoke)}, {smoke.get('verdict')}",
+        "Diagnosis": report.get("diagnosis"),
+        **_against(report.get("against")),
+        "Tokens per second": speed and speed + (", with prefill" if report.get("url") else ""),
+        "Without the drafter": _estimate(report.get("baseline_tokens_per_second"), None),
+        "Speed-up": _estimate(report.get("speedup"), report.get("speedup_interval")),
+        "Lossless": lossless if "lossless" in report else None,
+        "Peak memory": ", ".join(f"{size / 2**30:.1f} GiB on {name}" for name, size in memory),
+    }
+    if any(facts.values()):
+        yield FactList(facts)
+
+
+def _against(other: Json | None) -> dict[str, Cell]:
+    if not other:
+        return {}
+
+    def judged(figure: str, outcome: str | None) -> Cell:
+        verdict = f"this one is {outcome}" if outcome in ("better", "worse") else outcome
+        return Styled(f"{figure}: {verdict}", "bold") if figure else "not compared"
+
+    difference = _estimate(other.get("difference"), other.get("difference_interval"), "+.2f")
+    facts = {
+        "Against": other.get("name", ""),
+        "Its acceptance length": _length(other),
+        "Difference": judged(difference, other.get("outcome")),
+    }
+    if "speed_ratio" in other:
+        ratio = _estimate(other["speed_ratio"], other.get("speed_interval"))
+        facts["Speed ratio"] = judged(ratio, other.get("speed_outcome"))
+    return facts
+
+
+def _ranking(report: Json) -> Iterator[Block]:
+    if not (ranking := report.get("ranking")):
+        return
+    rows = [
+        (
+            e["name"],
+            str(e["drafts_per_step"]),
+            _length(e),
+            _gap(e["against_best"]) if at else "best",
+        )
+        for at, e in enumerate(ranking)
+    ]
+    yield Table(("drafter", "drafts", "acceptance length", "against the best"), rows)
+    kinds, depths, trees = {}, {}, {}
+    for each in ranking:
+        name = each["name"]
+        kinds[name] = each["by_kind"]
+        depths[name] = {f"< {d['below']:,}": d["acceptance_length"] for d in each["by_depth"]}
+        trees[name] = {f"{t['nodes']} nodes": t["acceptance_length"] for t in each["trees"]}
+    yield _breakdown("By kind of prompt", kinds, least=2)
+    yield _breakdown("By tokens of context", depths, least=2)
+    yield _breakdown("Under tree verification", trees, least=1)
+    for target, costs in groupby(report.get("other_targets") or (), key=lambda c: c["target"]):
+        # On its own line: two columns of paths leave no room for the figures.
+        yield Heading(f"Other target: {target}", level=3)
+        changes = [(cost["name"], _length(cost), _gap(cost["difference"])) for cost in costs]
+        yield Table(("drafter", "length", "against the first target"), changes)
+
+
+def _breakdown(title: str, lengths: Mapping[str, Mapping[str, float]], least: int) -> Table:
+    columns = list(dict.fromkeys(column for row in lengths.values() for column in row))
+    rows = [
+        (name, *(_estimate(row.get(column), None) or "-" for column in columns))
+        for name, row in lengths.items()
+        if row and len(columns) >= least
+    ]
+    return Table((title, *columns), rows)
+
+
+def _counts(report: Json) -> Iterator[Block]:
+    if not (counts := report.get("counts")):
+        return
+    best = report["recommended_drafts"]
+    longest = max(count["acceptance_length"] for count in counts)
+    fastest = max(count["tokens_per_second"] or 0 for count in counts)
+    rows = []
+    for count in counts:
+        style, length = (
+            "bold green" if count["drafts"] == best else "cyan",
+            count["acceptance_length"],
+        )
+        pace: list[Cell] = [f"{count['break_even_cost']:.2f} plain steps a step"]
+        if fastest:
+            pace = [_speed(count), _bar((count["tokens_per_second"] or 0) / fastest, 16, style)]
+        rows.append(
+            (str(count["drafts"]), f"{length:.2f}", _bar(length / longest, 16, style), *pace)
+        )
+    yield Table(("drafts", "length", "", *(("speed", "") if fastest else ("pays below",))), rows)
+    if any(count["step_seconds"] and not count["timed"] for count in counts):
+        yield Paragraph("~ the cost of this count lies on the line through the timed ones", "dim")
+    kinds = [f"{kind} {count}" for kind, count in report["recommended_by_kind"].items()]
+    depths = [f"{d['acceptance_length']:.2f} below {d['below']:,}" for d in report["by_depth"]]
+    yield FactList(
+        {
+            "Recommended": {None: None, 0: "do not speculate"}.get(best, f"{best} drafts"),
+            "By kind of prompt": ", ".join(kinds) if len(kinds) > 1 else None,
+            "Length by context": ", ".join(depths) if len(depths) > 1 else None,
+        }
+    )
+
+
+def _speed(count: Json) -> str:
+    if count["tokens_per_second"] is None:
+        return "-"
+    ratio = f", {count['speedup']:.2f}x" if count["speedup"] else ""
+    return f"{'' if count['timed'] else '~'}{count['tokens_per_second']:.1f} tokens/s{ratio}"
+
+
+def _memory(report: Json) -> Iterator[Block]:
+    if not (memory := report.get("memory")):
+        return
+    state, lost = memory["state_bytes_per_draft"], memory["target_tokens_lost"]
+    displaced = f"{lost:,} tokens of" if lost else "cannot tell how much of"
+    yield FactList(
+        {
+            "In all": f"{in_bytes(memory['total_bytes'])}, at --tp {memory['tensor_parallel']}",
+            "Weights": in_bytes(memory["weights_bytes"]),
+            "Cache": f"{in_bytes(memory['cache_bytes'])} for a request of "
+            f"{memory['context']:,} tokens",
+            "Target's states": state
+            and f"{in_bytes(state)} for each of {memory['drafts']} drafts, for a request",
+            "In place of": f"{displaced} the target's cache",
+        }
+    )
