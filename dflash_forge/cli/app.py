@@ -190,7 +190,8 @@ def _execute(name: str, function: Callable[..., Any], given: Mapping[str, Any]) 
 
 def _call(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
     accepted = signature(function).parameters
-    arguments = {name: value for name, value in given.items() if name in accepted}
+    required = [name for name, each in accepted.items() if each.default is each.empty]
+    arguments = {name: given.get(name) for name in accepted if name in given or name in required}
     if "no_references" in given:
         arguments["use_references"] = False
     if "write" in accepted:

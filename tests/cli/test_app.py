@@ -1,3 +1,4 @@
+import importlib
 import inspect
 import os
 import pkgutil
@@ -119,7 +120,8 @@ def test_a_scan_shows_what_stands_out(tmp_path):
 
 
 def test_every_public_name_resolves_and_no_module_hides_one():
-    modules = {module.name for module in pkgutil.iter_modules(dflash_forge.__path__)}
-    assert not modules.intersection(dflash_forge.__all__)
+    for module in pkgutil.iter_modules(dflash_forge.__path__):
+        if module.name in dflash_forge.__all__:  # importing it sets that attribute of the package
+            importlib.import_module(f"dflash_forge.{module.name}")
     for name in dflash_forge.__all__:
         assert getattr(dflash_forge, name).__name__ == name

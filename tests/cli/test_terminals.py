@@ -82,14 +82,14 @@ def test_a_full_disk_under_stdout_is_one_message(qwen36_weights, arguments):
     assert not re.search("Traceback|Exception ignored", done.stderr)
 
 
-@pytest.mark.parametrize("module", ["typer", "dflash_forge.commands.validate", "rich.table"])
+@pytest.mark.parametrize("module", ["typer", "dflash_forge.config", "rich.table"])
 def test_ctrl_c_during_an_import_is_one_message(module):
     script = f"""
 import signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)
 pending = [{module!r}]
 def press(event, arguments):
-    if event == "import" and arguments[0] in pending:
+    if event == "import" and arguments[0].startswith(tuple(pending)):
         pending.clear()
         signal.raise_signal(signal.SIGINT)
 from dflash_forge.__main__ import start
