@@ -179,14 +179,15 @@ def _recording(report: Json) -> dict[str, str]:
 
 
 def _prompts(report: Json) -> Iterator[Block]:
-    rows = []
-    for each in report.get("prompts") or ():
+    prompts, rows = report.get("prompts") or (), []
+    has_kinds = len({each.get("kind") for each in prompts}) > 1
+    for each in prompts:
         label, steps, length = each["label"], each.get("steps"), each.get("acceptance_length")
         label = label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."
         shown = f"{length:.2f}" if steps and length else "-"
-        rows.append((label, each.get("kind", ""), str(steps or 0), shown))
+        rows.append((label, shown, str(steps or 0), each["kind"] if has_kinds else ""))
     if rows:
-        yield Table(("prompt", "kind", "steps", "length"), rows, _MOST_PROMPTS)
+        yield Table(("prompt", "length", "steps", "kind" if has_kinds else ""), rows, _MOST_PROMPTS)
 
 
 def _positions(report: Json) -> Iterator[Block]:
