@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from dflash_forge.core.resources import bundled_records
-from dflash_forge.targets.cache import CacheShape
-from dflash_forge.targets.facts import TargetFacts, TokenFacts
+from dflash_forge.core.files import bundled_records
+from dflash_forge.targets.facts import CacheShape, TargetFacts, TokenFacts
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import json
+from hashlib import sha256
 from typing import Any
 
 from dflash_forge.config.dialects import dialect_of
-from dflash_forge.config.field import NESTED
+from dflash_forge.config.fields import NESTED
+from dflash_forge.config.kinds import COUNT, IDS, NUMBER, TEXT, TEXTS, TOKEN_IDS, Kind
 from dflash_forge.config.rope import read_rope
-from dflash_forge.config.values import COUNT, IDS, NUMBER, TEXT, TEXTS, TOKEN_IDS, Kind
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.targets.cache import read_cache_shape
-from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.facts import CacheShape, TargetFacts
 
 # Where multimodal wrappers keep their language model.
 _TEXT_SECTIONS = (
@@ -28,6 +28,11 @@ _MTP_KEYS = (
     "num_mtp_modules",
     "num_mtp_layers",
 )
+
+_FULL = ("full_attention", "attention", "indexed_attention", "deepseek_sparse_attention")
+_RECURRENT = ("linear_attention", "mamba")
+_OTHER = ("sliding_attention", "chunked_attention", "moe", "mlp")
+_LETTERS = {"*": "attention", "M": "mamba", "E": "moe", "-": "mlp"}  # Nemotron-H's
 
 
 def read_target_config(config: dict[str, Any], file: str, name: str, origin: str) -> TargetFacts:
@@ -92,7 +97,7 @@ def read_target_config(config: dict[str, Any], file: str, name: str, origin: str
         eos_token_ids=eos,
         pad_token_id=pad[0] if pad else None,
         dtype=next((each.removeprefix("torch.") for each in dtypes if isinstance(each, str)), None),
-        cache=read_cache_shape(text, depth),
+        cache=_cache_shape(text, depth),
         mtp_layers=_mtp_layers(config | text),
         remote_config="AutoConfig" in str(config.get("auto_map")),
     )
@@ -110,8 +115,6 @@ def token_ids(key: str, file: str, *sections: dict[str, Any]) -> tuple[int, ...]
 
 def config_digest(config: dict[str, Any]) -> str:
     """Identifies a config whatever its whitespace and key order."""
-    from hashlib import sha256
-
     return sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
 
 
@@ -133,3 +136,58 @@ def _single(section: dict[str, Any], key: str, file: str) -> int | None:
     """None where the value differs by layer."""
     value = section.get(key)
     return None if value is None or isinstance(value, list) else int(COUNT.read(value, key, file))
+
+
+def _cache_shape(text: dict[str, Any], depth: int) -> CacheShape | None:
+    """None where the text model's config does not tell, or in words that are not known here."""
+    try:
+        full, recurrent = _count_layers(text, depth)
+        shape = (full, *_attention(text), recurrent * _state_bytes(text) if recurrent else 0)
+    except (AttributeError, LookupError, TypeError, ZeroDivisionError):
+        return None
+    return CacheShape(*shape) if all(type(size) is int and size >= 0 for size in shape) else None
+
+
+def _count_layers(text: dict[str, Any], depth: int) -> tuple[int, int]:
+    if kimi := text.get("linear_attn_config"):
+        return len(kimi["full_attn_layers"]), len(kimi["kda_layers"])
+    kinds = text.get("layer_types") or text.get("layers_block_type")
+    kinds = kinds or [_LETTERS[letter] for letter in text.get("hybrid_override_pattern") or ""]
+    if not kinds and (interval := text.get("full_attention_interval")):
+        return depth // interval, depth - depth // interval
+    if not kinds:
+        slides = text.get("sliding_window") and text.get("use_sliding_window", True)
+        if slides or any(key.startswith(("mamba", "linear_", "attn_layer")) for key in text):
+            raise LookupError("layer_types")
+        return depth, 0
+    if set(kinds).difference(_FULL, _RECURRENT, _OTHER) or text.get("num_kv_shared_layers"):
+        raise LookupError("layer_types")
+    return sum(kind in _FULL for kind in kinds), sum(kind in _RECURRENT for kind in kinds)
+
+
+def _attention(text: dict[str, Any]) -> tuple[int, int]:
+    if latent := text.get("kv_lora_rank"):
+        return 1, _count(latent) + text["qk_rope_head_dim"]
+    if text.get("per_layer_config"):
+        raise LookupError("head_dim")
+    heads = text["num_attention_heads"]
+    width = text.get("global_head_dim") or text.get("head_dim") or text["hidden_size"] // heads
+    kv_heads = text.get("num_global_key_value_heads") or text.get("num_key_value_heads") or heads
+    return kv_heads, _count(width) + (text.get("v_head_dim") or width)
+
+
+def _state_bytes(text: dict[str, Any]) -> int:
+    if kimi := text.get("linear_attn_config"):  # always float32
+        return _count(kimi["num_heads"]) * _count(kimi["head_dim"]) ** 2 * 4
+    keys = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+    if "mamba_num_heads" in text:
+        keys = ("mamba_num_heads", "mamba_head_dim", "ssm_state_size")
+    dtype = text.get("mamba_ssm_dtype") or text.get("mamba_ssm_cache_dtype")
+    heads, rows, columns = (_count(text[key]) for key in keys)
+    return heads * rows * columns * (4 if dtype == "float32" else 2)
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int:
+        raise TypeError(value)
+    return value

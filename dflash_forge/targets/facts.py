@@ -2,16 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
+from dflash_forge.core import hub
 from dflash_forge.core.findings import Finding
-from dflash_forge.targets.adapter import Adapter
-from dflash_forge.targets.cache import CacheShape
-from dflash_forge.targets.head import HeadForm
 
 NORMED = -1  # as a layer: the last layer's output after the final norm
+
+# Of a quantized output head. packed: integers under another name than `weight`.
+# scaled: a `weight` with scales beside it.
+HeadForm = Literal["packed", "scaled"]
+
+_QUANTIZED = re.compile(
+    r"[-_.](awq|gptq|gguf|mlx|bnb|ud|quantized|bf16|f16|(nv|mx)?fp\d+|int\d|\d-?bit|w\da\d+|i?q\d)"
+    r"([-_.].*)?$"
+)
+
+# Models round their tables up to a multiple of 64 to 1,024 rows.
+_MOST_PADDING = 1024
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    full_layers: int  # those whose cache grows with the whole context
+    kv_heads: int  # 1 for latent attention
+    values_per_head: int  # keys and values of one token in one such layer
+    recurrent_state_bytes: int  # of all recurrent layers, for one request
+
+
+@dataclass(frozen=True)
+class Adapter:
+    base: str  # what `load_target` takes
+    alpha: float = 8
+    alpha_by_module: dict[str, float] = field(default_factory=dict)  # by a pattern for its end
+    rank_stabilized: bool = False
+    transposed: bool = False  # GPT-2 stores its matrices [in, out]
+    obstacle: str | None = None  # why it cannot be added to its base, if it cannot
+
+    def scale(self, module: str, rank: int) -> float:
+        patterns = self.alpha_by_module.items()
+        alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+        return float(next(alphas, self.alpha) / (rank**0.5 if self.rank_stabilized else rank))
 
 
 @dataclass(frozen=True)
@@ -68,6 +102,44 @@ class TargetFacts:
     base_model: str | None = None  # what an adapter or a GGUF file says it was made from
 
 
-def layers_for(taps: Iterable[int], depth: int, *, raw_last: bool = False) -> tuple[int, ...]:
+def public_name(target: TargetFacts) -> str:
+    """The hub id of a local copy, where that is certain."""
+    is_copy = target.origin == "local" and target.adapter is None
+    return target.hub_id if is_copy and target.hub_id else target.name
+
+
+def hub_name(target: TargetFacts) -> str | None:
+    """The name that other machines know it by, without a revision. Of an adapter, its base's."""
+    place = hub.locate(target.adapter.base if target.adapter else public_name(target))
+    return place.id if isinstance(place, hub.Repo) else None
+
+
+def goes_by(target: TargetFacts, name: str) -> bool:
+    """A folder or a quantized model counts as a copy of the model that it is named after."""
+    own = filter(None, (target.name, target.hub_id, target.base_model))
+    return _model_name(name) in map(_model_name, own)
+
+
+def _model_name(name: str) -> str:
+    """Without its owner, its folder, its revision or its quantization."""
+    last = Path(name.removesuffix("/config.json")).name
+    return _QUANTIZED.sub("", re.sub(r"^.*--|@.*$", "", last).lower())
+
+
+def lacks_only_padding(vocab_size: int, target: TargetFacts) -> bool:
+    """Whether a smaller vocabulary has every token of the target. Judged by size if need be."""
+    if target.tokens:
+        return target.tokens.length <= vocab_size < target.vocab_size
+    return is_padded_size(target.vocab_size, vocab_size)
+
+
+def is_padded_size(rows: int, unpadded: int) -> bool:
+    return 0 < rows - unpadded <= min(_MOST_PADDING, rows // 100)
+
+
+# shims
+
+
+def layers_for(taps: tuple[int, ...], depth: int, *, raw_last: bool = False) -> tuple[int, ...]:
     """What to read for a config's taps. transformers gives trainers the last layer normed."""
     return tuple(NORMED if tap == depth - 1 and not raw_last else tap for tap in taps)

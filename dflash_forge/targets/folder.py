@@ -1,15 +1,27 @@
-"""A target's small files, in a folder or in a hub repo."""
+"""A target's files, in a folder or in a hub repo, and which of them says what the target is."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from dflash_forge.checkpoint.folders import STANDARD_NAMES
+from dflash_forge.checkpoint.gguf import MAGIC
 from dflash_forge.core import files, hub, jsontext, limits
+from dflash_forge.core.findings import ForgeError, listed
 
 CONFIG = "config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+_PROBED = (*STANDARD_NAMES, ADAPTER_CONFIG, CONFIG)
+_PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
+# What repos keep beside the model: a vision projector, an importance matrix, a drafter.
+_COMPANION = re.compile(r"mmproj|imatrix|(^|/)(mtp|dflash|eagle3)-", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,16 @@ class Folder:
 
     def name_of(self, name: str) -> str:
         return str(self.place / name) if isinstance(self.place, Path) else f"{self.place}/{name}"
+
+    def names(self) -> list[str]:
+        """Those of the files that `defining_file` chooses among, at least."""
+        if isinstance(self.place, hub.Repo):
+            with suppress(ForgeError):
+                if listing := hub.list_files(self.place):  # a mirror need not keep one
+                    return listing
+            return [name for name in _PROBED if hub.read_start(self.place, name, 1)]
+        ggufs = [path.name for path in self.place.glob("*.[gG][gG][uU][fF]")]
+        return [name for name in _PROBED if files.occupied(self.place / name)] + ggufs
 
     def read(self, name: str, limit: int = limits.LARGE_JSON_BYTES) -> bytes | None:
         if isinstance(self.place, hub.Repo):
@@ -32,7 +54,72 @@ class Folder:
         return dict(jsontext.decode_json_object(data, self.name_of(name)).value)
 
 
+def defining_file(names: Collection[str], origin: str) -> str:
+    """The weights decide. Whole ones come first, as in engines; others may have a config beside."""
+    if any(name in names for name in STANDARD_NAMES):
+        return CONFIG
+    return ADAPTER_CONFIG if ADAPTER_CONFIG in names else choose_gguf(names, origin) or CONFIG
+
+
 def file_url(repo: hub.Repo, name: str) -> str:
     """How one file of a repo is named, so that `hub.locate` finds it again."""
     revision = quote(repo.revision or "main", safe="")
     return f"https://huggingface.co/{repo.id}/blob/{revision}/{quote(name)}"
+
+
+def is_gguf(place: Path | hub.Repo) -> bool:
+    if isinstance(place, hub.Repo):
+        return place.path.lower().endswith(".gguf")
+    if not place.is_file():
+        return False
+    with files.open_binary(place) as stream:
+        return stream.read(len(MAGIC)) == MAGIC or place.suffix.lower() == ".gguf"
+
+
+def gguf_models(names: Iterable[str]) -> set[str]:
+    """Of a split one, its first part."""
+    ggufs = (name for name in names if name.lower().endswith(".gguf") and name[0] != ".")
+    return {part_names(name)[0] for name in ggufs if not _COMPANION.search(name)}
+
+
+def choose_gguf(names: Iterable[str], origin: str, quantization: str = "") -> str | None:
+    """The one model among a folder's or a repo's files."""
+    wanted = re.compile(rf"(^|[-./]){re.escape(quantization)}([-./]|$)", re.IGNORECASE)
+    models = gguf_models(name for name in names if not quantization or wanted.search(name))
+    if len(models) > 1:
+        raise ForgeError(
+            "checkpoint-ambiguous",
+            f"{origin} holds several GGUF models: {listed(sorted(models))}.",
+            "Name the file. For a hub repo, give its URL, or add its type: org/name:Q4_K_M.",
+        )
+    return models.pop() if models else None
+
+
+def repo_files(repo: hub.Repo) -> list[str]:
+    """Those in the hub cache, if the hub does not list them."""
+    try:
+        return hub.list_files(repo)
+    except ForgeError as failure:
+        from huggingface_hub import snapshot_download
+
+        try:
+            folder = Path(
+                snapshot_download(
+                    repo.id, revision=repo.revision, local_files_only=True, allow_patterns=[]
+                )
+            )
+        except (OSError, ValueError):
+            raise failure from None
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+
+
+def part_names(name: str) -> list[str]:
+    if not (part := _PART.fullmatch(name)) or not int(part[3]):
+        return [name]
+    return [f"{part[1]}-{n:05}-of-{part[3]}{part[4]}" for n in range(1, int(part[3]) + 1)]
+
+
+def cached_parts(repo: hub.Repo) -> Path | None:
+    """The first part in the hub cache, if all of them are there."""
+    paths = [hub.cached_file(repo, name) for name in part_names(repo.path)]
+    return paths[0] if all(paths) else None

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from dflash_forge.checkpoint.gguf import read_gguf_part, read_hub_gguf_part
 from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.core import files, hub
+from dflash_forge.core.findings import ForgeError
 from dflash_forge.targets.config import read_target_config
 from dflash_forge.targets.facts import TargetFacts, TokenFacts
+from dflash_forge.targets.folder import part_names
 from dflash_forge.targets.gguf_config import gguf_config
 from dflash_forge.targets.quantization import Quantization
 
@@ -17,6 +22,41 @@ TOKENS, TOKEN_TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 _CONTROL, _USER_DEFINED, _UNUSED = 3, 4, 5
 _ROLES = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown", "mask": "mask"}
 _FLOATS = ("F32", "F16", "BF16", "F64")
+
+
+def read_target_gguf(place: Path | hub.Repo) -> Checkpoint:
+    """Any part of a split file stands for all of them. The first holds the metadata."""
+    names = part_names(place.name if isinstance(place, Path) else place.path)
+    parts = [_read_part(place, name, len(names)) for name in names]
+    first, tensors = parts[0], {key: each for part in parts for key, each in part.tensors.items()}
+    count = first.metadata.get("split.count") or 1
+    if count != len(parts) or first.metadata.get("split.tensors.count", len(tensors)) != len(
+        tensors
+    ):
+        raise ForgeError(
+            "shard-missing",
+            f"{first.source} is one of {count} parts, and the others were not all found beside it.",
+            "Keep the parts of one split together, named as llama-gguf-split named them.",
+        )
+    size, paths = sum(part.size for part in parts), [path for part in parts for path in part.files]
+    return replace(first, tensors=tensors, size=size, files=tuple(paths))
+
+
+def _read_part(place: Path | hub.Repo, name: str, count: int) -> Checkpoint:
+    part = None
+    if isinstance(place, hub.Repo):
+        part = read_hub_gguf_part(place, name, (TOKENS, TOKEN_TYPES))
+    elif files.occupied(place.with_name(name)):
+        part = read_gguf_part(place.with_name(name), (TOKENS, TOKEN_TYPES))
+    if part is None and count == 1:
+        raise ForgeError("checkpoint-not-found", f"{place} has no file {name}.", "Check the name.")
+    if part is None:
+        raise ForgeError(
+            "shard-missing",
+            f"{place} is split into {count} parts, and {name} is missing.",
+            "Download that part into the same folder.",
+        )
+    return part
 
 
 def gguf_facts(checkpoint: Checkpoint, name: str, origin: str) -> TargetFacts:

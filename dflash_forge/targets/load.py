@@ -3,41 +3,66 @@
 from __future__ import annotations
 
 import re
-import threading
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.checkpoint.open import STANDARD_NAMES
+from dflash_forge.config.kinds import FLAG, NUMBER, OBJECT, TEXT, Kind
 from dflash_forge.core import files, hub, jsontext
-from dflash_forge.core.findings import Finding, ForgeError, info
-from dflash_forge.targets.adapter import ADAPTER_CONFIG, base_not_found, read_adapter
+from dflash_forge.core.deadline import within
+from dflash_forge.core.findings import Finding, ForgeError, info, listed
 from dflash_forge.targets.bundled import bundled_target, bundled_targets
 from dflash_forge.targets.config import config_digest, read_target_config
-from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.folder import CONFIG, Folder, file_url
-from dflash_forge.targets.gguf import gguf_facts
-from dflash_forge.targets.gguf_files import (
+from dflash_forge.targets.facts import Adapter, TargetFacts
+from dflash_forge.targets.folder import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    Folder,
     cached_parts,
     choose_gguf,
+    defining_file,
+    file_url,
+    gguf_models,
     is_gguf,
-    read_target_gguf,
     repo_files,
 )
+from dflash_forge.targets.gguf import gguf_facts, read_target_gguf
 from dflash_forge.targets.quantization import stated_quantization
-from dflash_forge.targets.tokenizer import with_tokens
+from dflash_forge.targets.tokens import with_tokens
 
 # How long the hub may take when there is a cached or bundled answer to fall back on.
 PATIENCE_SECONDS = 1.5
 
 _CACHE_FOLDER = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/")
 _REPO_AND_TYPE = re.compile(r"([\w.-]+/[\w.-]+):(\w[\w.-]*)")  # as llama.cpp's -hf takes it
+_NOT_LIVE = {
+    "hub-offline": "HF_HUB_OFFLINE is set",
+    "hub-unreachable": "the hub cannot be reached",
+    "hub-gated": "the repo is gated",
+    "hub-rate-limited": "the hub's rate limit was hit",
+    "hub-egress-limit": "the hub's download limit was hit",
+    "hub-disabled": "the repo is disabled",
+}
+
+# These ways to start training change the base's weights too, and the adapter does not hold that.
+_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_NOT_A_SUM = ("alora_invocation_tokens", "layer_replication", "use_qalora", "arrow_config")
 
 
 def load_target(source: files.PathLike) -> TargetFacts:
     """The live config wins; then the hub cache; then the bundled facts. `origin` says which."""
-    facts = _load(source)
-    return replace(facts, findings=(*facts.findings, *_form_notes(facts)))
+    facts, notes = _load(source), []
+    if facts.adapter:
+        message = (
+            f"{facts.name} is an adapter, so its base {facts.adapter.base} was read. "
+            "It changes the hidden states that a drafter for the base was trained on."
+        )
+        fix = "`dflash-forge smoke` measures what that costs in acceptance."
+        notes.append(info("target-adapter", message, fix))
+    if facts.quantization:
+        notes.append(info("target-quantized", f"{facts.name} is quantized: {facts.quantization}."))
+    return _noting(facts, *notes)
 
 
 def _load(source: files.PathLike, *, adapters: bool = True) -> TargetFacts:
@@ -47,24 +72,7 @@ def _load(source: files.PathLike, *, adapters: bool = True) -> TargetFacts:
     place = hub.locate(source)
     if is_gguf(place):
         return _load_gguf(place)
-    return (
-        _load_repo(place, adapters) if isinstance(place, hub.Repo) else _load_path(place, adapters)
-    )
-
-
-def _form_notes(facts: TargetFacts) -> list[Finding]:
-    measure = "`dflash-forge smoke` measures what that costs in acceptance."
-    notes = []
-    if facts.adapter:
-        message = (
-            f"{facts.name} is an adapter, so its base {facts.adapter.base} was read. "
-            "It changes the hidden states that a drafter for the base was trained on."
-        )
-        notes.append(info("target-adapter", message, measure))
-    if facts.quantization:
-        message = f"{facts.name} is quantized: {facts.quantization}."
-        notes.append(info("target-quantized", message))
-    return notes
+    return _load_path(place, adapters) if isinstance(place, Path) else _load_repo(place, adapters)
 
 
 def _load_path(path: Path, adapters: bool) -> TargetFacts:
@@ -74,26 +82,69 @@ def _load_path(path: Path, adapters: bool) -> TargetFacts:
             f"{path} is a weights file, and the target is known by its config.",
             "Pass the target's hub id, its folder or its config.json as the target.",
         )
-    file = _defining_file(path) if path.is_dir() else path
+    folder = Folder(path if path.is_dir() else path.parent)
+    names = folder.names()
+    file = path / defining_file(names, str(path)) if path.is_dir() else path
     if is_gguf(file):
-        return _load_gguf(file)
-    config, folder = jsontext.read_json_object(file).value, Folder(file.parent)
+        return _noting(_load_gguf(file), *_unread(folder, names, file.name))
+    config = jsontext.read_json_object(file).value
     if file.name == ADAPTER_CONFIG and adapters:
         return _load_adapter(config, folder, str(file.parent.absolute()))
     facts = read_target_config(config, str(file), str(path.absolute()), "local")
-    facts = replace(facts, hub_id=_identify(file, config))
-    return with_tokens(_with_quantization(facts, config, folder), folder)
+    facts = _with_quantization(replace(facts, hub_id=_identify(file, config)), config, folder)
+    return _noting(with_tokens(facts, folder), *_unread(folder, names, file.name))
 
 
-def _defining_file(folder: Path) -> Path:
-    """Whole weights come first, since engines load those. Adapters and GGUFs may have a config."""
-    if not any(files.occupied(folder / name) for name in STANDARD_NAMES):
-        if files.occupied(folder / ADAPTER_CONFIG):
-            return folder / ADAPTER_CONFIG
-        names = [path.name for path in folder.glob("*.[gG][gG][uU][fF]")]
-        if name := choose_gguf(names, str(folder)):
-            return folder / name
-    return folder / CONFIG
+def _load_repo(repo: hub.Repo, adapters: bool) -> TargetFacts:
+    folder, bundled = Folder(repo), bundled_target(repo.id)
+    cached = hub.cached_file(repo, CONFIG) or hub.cached_file(repo, ADAPTER_CONFIG)
+    patience = PATIENCE_SECONDS if bundled or cached else None
+    try:
+        config = within(patience, lambda: folder.read_config(CONFIG))
+    except TimeoutError:
+        failure = hub.unreachable(repo, "it did not answer in time")
+        return _load_without_hub(repo, cached, failure, adapters)
+    except ForgeError as failure:
+        return _load_without_hub(repo, cached, failure, adapters)
+    names = [] if bundled else folder.names()
+    file = defining_file(names, str(repo))
+    if file == ADAPTER_CONFIG and adapters:
+        return _load_adapter(folder.read_config(file) or {}, folder, str(repo))
+    if is_gguf(place := replace(repo, path=file)):
+        return _noting(_load_gguf(place), *_unread(folder, names, file))
+    if config is None:
+        return _load_gguf_repo(repo)
+    facts = read_target_config(config, folder.name_of(CONFIG), str(repo), "hub")
+    facts = _with_quantization(replace(facts, hub_id=repo.id), config, None if bundled else folder)
+    # A tokenizer is tens of megabytes, so one that is already at hand is preferred.
+    if cached and files.occupied(cached.parent / "tokenizer.json"):
+        facts = with_tokens(facts, Folder(cached.parent))
+    elif bundled and (known := bundled.facts).tokens and known.vocab_size == facts.vocab_size:
+        facts = replace(facts, tokens=known.tokens, remote_tokenizer=known.remote_tokenizer)
+    else:
+        facts = with_tokens(facts, folder)
+    return _noting(facts, *_unread(folder, names, CONFIG))
+
+
+def _load_without_hub(
+    repo: hub.Repo, cached: Path | None, failure: ForgeError, adapters: bool
+) -> TargetFacts:
+    if failure.finding.code == "hub-revision-not-found":  # a fallback would hide the user's slip
+        raise failure
+    reason = _NOT_LIVE.get(failure.finding.code, "the hub did not serve its config")
+    if cached:
+        note = info("target-not-live", f"The hub cache's copy of {repo} was used: {reason}.")
+        facts = _load_path(cached.parent, adapters)
+        is_file = facts.is_gguf and not facts.adapter
+        name = file_url(repo, Path(facts.name).name) if is_file else str(repo)
+        return replace(facts, name=name, origin="hub cache", findings=(note, *facts.findings))
+    if not (bundled := bundled_target(repo.id)):
+        raise failure
+    unchecked = f"Revision {repo.revision} was not checked. " if repo.revision else ""
+    message = f"Bundled facts about {bundled.facts.name} were used: {reason}. {unchecked}"
+    return _noting(
+        bundled.facts, info("target-not-live", f"{message}{bundled.caveat or ''}".strip())
+    )
 
 
 def _load_gguf(place: Path | hub.Repo) -> TargetFacts:
@@ -118,14 +169,51 @@ def _load_gguf_repo(repo: hub.Repo, quantization: str = "") -> TargetFacts:
 
 def _load_adapter(config: dict[str, Any], folder: Folder, name: str) -> TargetFacts:
     file = folder.name_of(ADAPTER_CONFIG)
-    adapter = read_adapter(config, file, folder.place if isinstance(folder.place, Path) else None)
+    stated = {key: value for key, value in config.items() if value not in (None, "")}
+
+    def read(kind: Kind, key: str, default: Any) -> Any:
+        return kind.read(stated.get(key, default), key, file)
+
+    source = read(TEXT, "base_model_name_or_path", "")
+    if not source:
+        raise _base_not_found(file, "it names none")
+    if isinstance(folder.place, Path) and files.occupied(folder.place / source):
+        source = str((folder.place / source).absolute())
+    elif "revision" in stated and not files.occupied(Path(source)):
+        source += "@" + read(TEXT, "revision", "")
     try:
-        base = _load(adapter.base, adapters=False)
+        base = _load(source, adapters=False)
     except ForgeError as failure:
-        raise base_not_found(file, failure.finding.message) from None
-    adapter = replace(adapter, base=base.name)
+        raise _base_not_found(file, failure.finding.message) from None
+    alphas = read(OBJECT, "alpha_pattern", {})
+    adapter = Adapter(
+        base.name,
+        read(NUMBER, "lora_alpha", 8),
+        {key: NUMBER.read(value, "alpha_pattern", file) for key, value in alphas.items()},
+        read(FLAG, "use_rslora", False),
+        read(FLAG, "fan_in_fan_out", False),
+        _adapter_obstacle(stated),
+    )
     origin = "local" if isinstance(folder.place, Path) else "hub"
     return replace(base, name=name, origin=origin, adapter=adapter, base_model=base.name)
+
+
+def _adapter_obstacle(config: dict[str, Any]) -> str | None:
+    kind, start = config.get("peft_type", "LORA"), str(config.get("init_lora_weights")).lower()
+    if str(kind).upper() != "LORA":
+        return f"it is a {kind} adapter, and only LoRA and DoRA are applied here"
+    if start.startswith(_CHANGES_BASE):
+        return f"its training ({start}) changed the base's weights too"
+    used = [key for key in _NOT_A_SUM if config.get(key)]
+    return f"it sets {used[0]}, which is not applied here" if used else None
+
+
+def _base_not_found(file: str, cause: str) -> ForgeError:
+    return ForgeError(
+        "adapter-base-missing",
+        f"The base model of {file} cannot be read: {cause.rstrip('.')}.",
+        "Set base_model_name_or_path there to the base's hub id or folder.",
+    )
 
 
 def _identify(file: Path, config: dict[str, Any]) -> str | None:
@@ -137,81 +225,6 @@ def _identify(file: Path, config: dict[str, Any]) -> str | None:
     return names[0] if len(names) == 1 else None
 
 
-def _load_repo(repo: hub.Repo, adapters: bool) -> TargetFacts:
-    bundled = bundled_target(repo.id)
-    cached = hub.cached_file(repo, CONFIG) or hub.cached_file(repo, ADAPTER_CONFIG)
-    try:
-        config = _fetch_config(repo, PATIENCE_SECONDS if bundled or cached else None)
-    except ForgeError as failure:
-        reason = _brief(failure)
-        if cached and reason:
-            note = info("target-not-live", f"The hub cache's copy of {repo} was used: {reason}.")
-            facts = _load_path(cached, adapters)
-            return replace(facts, name=str(repo), origin="hub cache", findings=(note,))
-        if bundled and reason:
-            unchecked = f"Revision {repo.revision} was not checked. " if repo.revision else ""
-            note = info(
-                "target-not-live",
-                f"Bundled facts about {bundled.facts.name} were used: {reason}. "
-                f"{unchecked}{bundled.caveat or ''}".strip(),
-            )
-            return replace(bundled.facts, findings=(note,))
-        raise
-    folder = Folder(repo)
-    if not bundled and adapters and (adapter := _hub_adapter(repo, has_config=config is not None)):
-        return _load_adapter(adapter, folder, str(repo))
-    if config is None:
-        return _load_gguf_repo(repo)
-    facts = read_target_config(config, folder.name_of(CONFIG), str(repo), "hub")
-    facts = _with_quantization(replace(facts, hub_id=repo.id), config, None if bundled else folder)
-    # A tokenizer is tens of megabytes, so one that is already at hand is preferred.
-    if cached and files.occupied(cached.parent / "tokenizer.json"):
-        return with_tokens(facts, Folder(cached.parent))
-    if bundled and bundled.facts.tokens and bundled.facts.vocab_size == facts.vocab_size:
-        known = bundled.facts
-        return replace(facts, tokens=known.tokens, remote_tokenizer=known.remote_tokenizer)
-    return with_tokens(facts, folder)
-
-
-def _hub_adapter(repo: hub.Repo, *, has_config: bool) -> dict[str, Any] | None:
-    adapter = Folder(repo).read_config(ADAPTER_CONFIG)
-    if adapter and has_config and any(hub.read_start(repo, name, 1) for name in STANDARD_NAMES):
-        return None
-    return adapter
-
-
-def _brief(failure: ForgeError) -> str | None:
-    """Why the live config is not to be had; None where a fallback would hide the user's slip."""
-    return {
-        "hub-offline": "HF_HUB_OFFLINE is set",
-        "hub-unreachable": "the hub cannot be reached",
-        "hub-gated": "the repo is gated",
-        "hub-rate-limited": "the hub's rate limit was hit",
-        "hub-egress-limit": "the hub's download limit was hit",
-        "hub-disabled": "the repo is disabled",
-        "hub-revision-not-found": None,
-    }.get(failure.finding.code, "the hub did not serve its config")
-
-
-def _fetch_config(repo: hub.Repo, patience: float | None) -> dict[str, Any] | None:
-    """In a thread, because a name look-up obeys no timeout."""
-    outcome: list[dict[str, Any] | ForgeError | None] = []
-
-    def fetch() -> None:
-        try:
-            outcome.append(Folder(repo).read_config(CONFIG))
-        except ForgeError as failure:
-            outcome.append(failure)
-
-    worker = threading.Thread(target=fetch, daemon=True)
-    worker.start()
-    worker.join(patience)
-    result = outcome[0] if outcome else hub.unreachable(repo, "it did not answer in time")
-    if isinstance(result, ForgeError):
-        raise result
-    return result
-
-
 def _with_quantization(
     facts: TargetFacts, config: dict[str, Any], folder: Folder | None
 ) -> TargetFacts:
@@ -221,3 +234,17 @@ def _with_quantization(
     return replace(
         facts, quant_method=found.method, quantization=found.label, quantized_head=found.head
     )
+
+
+def _unread(folder: Folder, names: Collection[str], used: str) -> list[Finding]:
+    """A GGUF file is its own config, so it and a config.json beside it are two targets."""
+    models = sorted(gguf_models(names))
+    if CONFIG not in names or not models:
+        return []
+    other = CONFIG if used in models else listed(models)
+    message = f"The target is {folder.name_of(used)}; {other} beside it was not read."
+    return [info("file-not-read", message, "Name the other file as the target, if it was meant.")]
+
+
+def _noting(facts: TargetFacts, *findings: Finding) -> TargetFacts:
+    return replace(facts, findings=(*facts.findings, *findings))

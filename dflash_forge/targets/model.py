@@ -16,8 +16,7 @@ from transformers import DynamicCache
 from dflash_forge.core.findings import Finding, ForgeError
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.targets.facts import NORMED, layers_for
-from dflash_forge.targets.formats.lazy import LazyWeight
-from dflash_forge.targets.formats.weight import Reader, Weight, hold
+from dflash_forge.targets.formats.weight import LazyWeight, Reader, Weight, hold
 from dflash_forge.targets.machine import without_cudnn_attention
 from dflash_forge.targets.skeleton import decoder_of, slots
 from dflash_forge.targets.weights import TargetWeights

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
+from dflash_forge.targets.facts import HeadForm
 from dflash_forge.targets.folder import Folder
-from dflash_forge.targets.head import HeadForm, quantized_head
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 MODELOPT_FILE = "hf_quant_config.json"  # where ModelOpt wrote its settings before config.json
@@ -27,6 +29,8 @@ _SIMPLE_METHODS = {
     "mxfp4": "MXFP4",
     "bitsandbytes": "bitsandbytes",
 }
+
+_HEAD = "lm_head"
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ def stated_quantization(config: dict[str, Any], folder: Folder | None) -> Quanti
     try:
         settings = {**settings, **(settings.get("quantization") or {})}
         found = _read(settings)
-        return replace(found, head=quantized_head(found.method, settings))
+        return replace(found, head=_quantized_head(found.method, settings))
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         return Quantization("unknown", "unknown", "its settings are not in a known layout")
 
@@ -153,3 +157,42 @@ def _packed_integers(method: str, settings: dict[str, Any]) -> Quantization:
 
 def _sizes(*sizes: Any) -> tuple[int, ...]:
     return tuple(dict.fromkeys(size for size in sizes if isinstance(size, int) and size > 0))
+
+
+def _quantized_head(method: str, settings: dict[str, Any]) -> HeadForm | None:
+    """A drafter borrows the head. Engines judge its form by the quantizer's settings alone."""
+    if method == "modelopt":
+        return "scaled" if _modelopt_covers_head(settings) else None
+    if method == "compressed-tensors":
+        return _compressed_head(settings)
+    if method in ("gptq", "auto-round", "awq"):
+        overrides = settings.get("extra_config") or {}
+        bits = (each.get("bits", 0) for name, each in overrides.items() if _is_head(name))
+        return "packed" if settings.get(_HEAD) is True or min(bits, default=16) < 16 else None
+    return None
+
+
+def _is_head(name: str) -> bool:
+    return name.rpartition(".")[2] == _HEAD
+
+
+def _modelopt_covers_head(settings: dict[str, Any]) -> bool:
+    if layers := settings.get("quantized_layers"):
+        return any(map(_is_head, layers))
+    excluded = settings.get("exclude_modules") or settings.get("ignore") or ()
+    spared = any(_HEAD in pattern or fnmatchcase(_HEAD, pattern) for pattern in excluded)
+    return bool(settings.get("quant_algo") and excluded and not spared)
+
+
+def _compressed_head(settings: dict[str, Any]) -> HeadForm | None:
+    """Engines do not count their head as a Linear, so it has to be named."""
+
+    def names_head(patterns: Any) -> bool:
+        return any(re.search(rf"\b{_HEAD}\b", pattern) for pattern in patterns or ())
+
+    for group in (settings.get("config_groups") or {}).values():
+        is_covered = isinstance(group, dict) and names_head(group.get("targets"))
+        if is_covered and group.get("weights") and not names_head(settings.get("ignore")):
+            form = group.get("format") or settings.get("format")
+            return "packed" if form == "pack-quantized" else "scaled"
+    return None

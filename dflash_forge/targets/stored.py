@@ -11,15 +11,21 @@ from typing import Any
 from dflash_forge.checkpoint.download import cached_folder
 from dflash_forge.checkpoint.open import STANDARD_NAMES, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.core import files, hub
+from dflash_forge.core import files, hub, limits
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.targets.adapter import ADAPTER_WEIGHTS
-from dflash_forge.targets.base_model import cannot_run
+from dflash_forge.targets.bundled import bundled_targets
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.folder import CONFIG, Folder, file_url
-from dflash_forge.targets.gguf import gguf_quantization
-from dflash_forge.targets.gguf_config import architecture_of, gguf_config
-from dflash_forge.targets.gguf_files import cached_parts, is_gguf, read_target_gguf
+from dflash_forge.targets.folder import (
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    Folder,
+    cached_parts,
+    file_url,
+    gguf_models,
+    is_gguf,
+)
+from dflash_forge.targets.gguf import gguf_quantization, read_target_gguf
+from dflash_forge.targets.gguf_config import gguf_config, rebuilding_obstacle
 from dflash_forge.targets.quantization import UNQUANTIZED, Quantization, stated_quantization
 
 Place = Path | hub.Repo
@@ -62,24 +68,24 @@ def open_stored(facts: TargetFacts, find: Callable[[str], Place] = at_hand) -> S
 def _open_model(facts: TargetFacts, place: Place) -> StoredTarget:
     if is_gguf(place):
         checkpoint = read_target_gguf(place)
-        config, quantization = gguf_config(checkpoint), gguf_quantization(checkpoint)
-        if "model_type" not in config:
-            cause = (
-                f"no model is rebuilt from GGUF files of this kind of {architecture_of(checkpoint)}"
-            )
-            raise cannot_run(facts, cause)
-        return StoredTarget(facts, config, _decodable(quantization, facts), checkpoint)
-    file = place.name if isinstance(place, Path) and place.is_file() else CONFIG
+        if obstacle := rebuilding_obstacle(checkpoint):
+            raise cannot_run(facts, obstacle)
+        quantization = _decodable(gguf_quantization(checkpoint), facts)
+        return StoredTarget(facts, gguf_config(checkpoint), quantization, checkpoint)
+    file = CONFIG
     if isinstance(place, Path) and place.is_file():
-        place = place.parent
+        place, file = place.parent, place.name
     folder = Folder(place)
     config = folder.read_config(file) or {}
     quantization = _decodable(stated_quantization(config, folder), facts)
     if isinstance(place, Path) and not any(files.occupied(place / x) for x in STANDARD_NAMES):
+        fix = "Pass its hub id or its full folder as --target; convert .bin weights to safetensors."
+        if models := gguf_models(folder.names()):
+            fix = f"Pass {place / min(models)} as --target: a GGUF file is its own config."
         raise ForgeError(
             "target-weights-missing",
             f"{place} has no {STANDARD_NAMES[0]} or shard index, and measuring runs the target.",
-            "Pass its hub id or its full folder as --target; convert .bin weights to safetensors.",
+            fix,
         )
     checkpoint = open_checkpoint(place if isinstance(place, Path) else str(place))
     return StoredTarget(facts, config, quantization, checkpoint)
@@ -101,3 +107,40 @@ def _open_adapter(facts: TargetFacts, place: Place) -> Checkpoint:
             "Save the adapter again with PEFT's save_pretrained, which writes that file.",
         )
     return open_checkpoint(place / ADAPTER_WEIGHTS)
+
+
+def cannot_run(facts: TargetFacts, cause: str) -> ForgeError:
+    kind = f" ({facts.quantization})" if facts.quantization else ""
+    return ForgeError(
+        "target-format-unsupported",
+        f"{facts.name}{kind} cannot be run here: {cause}.",
+        use_the_base(facts),
+    )
+
+
+def use_the_base(facts: TargetFacts) -> str:
+    """The user's server can run any format, and the base gives nearly the same hidden states."""
+    advice = "Give `smoke` or `recover` your running server's URL as --server, and pass "
+    if stated := facts.base_model or _base_in_model_card(facts.name):
+        return advice + f"--target {stated}, the model that it says it was made from."
+    advice += "as --target the unquantized model that it was made from"
+    alike = [each.facts.name for each in bundled_targets() if _same_shape(each.facts, facts)]
+    return f"{advice}; it has the shape of {' and '.join(alike)}." if alike else f"{advice}."
+
+
+def _base_in_model_card(name: str) -> str | None:
+    from huggingface_hub import ModelCard
+
+    with suppress(Exception):  # a hint must not hide the refusal, whatever the card or the hub does
+        place = hub.locate(name)
+        folder = Folder(place.parent if isinstance(place, Path) and place.is_file() else place)
+        text = (folder.read("README.md", limits.CONFIG_BYTES) or b"").decode()
+        stated: Any = text.startswith("---") and ModelCard(text).data.get("base_model")
+        (base,) = stated if isinstance(stated, list) else [stated]
+        return str(base) if isinstance(hub.locate(base), hub.Repo) else None
+    return None
+
+
+def _same_shape(known: TargetFacts, facts: TargetFacts) -> bool:
+    sizes = ("hidden_size", "num_hidden_layers", "vocab_size")
+    return known.name != facts.name and all(getattr(known, x) == getattr(facts, x) for x in sizes)

@@ -1,121 +1,14 @@
-"""A target's tokenizer files to the facts that the choice of a mask token needs."""
-
-from __future__ import annotations
-
-import json
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from functools import cache
-from typing import Any
-
-from dflash_forge.core import files, jsontext
-from dflash_forge.core.findings import ForgeError, warning
-from dflash_forge.targets.bundled import bundled_target
-from dflash_forge.targets.config import token_ids
-from dflash_forge.targets.facts import TargetFacts, TokenFacts
-from dflash_forge.targets.folder import Folder
-
-ROLES = ("bos", "eos", "pad", "unk", "mask")
-_VOCABULARY, _MERGES = b'\n    "vocab": {\n', b'\n    },\n    "merges": ['
-
-ReadFile = Callable[[str], bytes | None]
-
-
-def with_tokens(facts: TargetFacts, folder: Folder) -> TargetFacts:
-    """A damaged tokenizer costs the mask check, not the whole job."""
-    read = cache(folder.read)
-    try:
-        facts = _with_stop_tokens(facts, read("generation_config.json"))
-        tokens = read_tokenizer(read, facts.name)
-        own_code = b'"AutoTokenizer"' in (read("tokenizer_config.json") or b"")  # in its auto_map
-        # For a model that it knows, transformers reads tokenizer.json without that code.
-        needs_it = own_code and (facts.remote_config or read("tokenizer.json") is None)
-        facts = replace(facts, remote_tokenizer=needs_it)
-    except ForgeError as failure:
-        tokens = None
-        note = warning("tokenizer-invalid", failure.finding.message, failure.finding.fix)
-        facts = replace(facts, findings=(note,))
-    if tokens is None and (bundled := bundled_target(facts.hub_id)):
-        tokens = bundled.facts.tokens if bundled.facts.vocab_size == facts.vocab_size else None
-    return replace(facts, tokens=tokens)
-
-
-def _with_stop_tokens(facts: TargetFacts, data: bytes | None) -> TargetFacts:
-    if data is None:
-        return facts
-    file = f"{facts.name}/generation_config.json"
-    generation = jsontext.decode_json_object(data, file).value
-    stated = {"eos_token_id": list(facts.eos_token_ids)}
-    pad = token_ids("pad_token_id", file, {"pad_token_id": facts.pad_token_id}, generation)
-    return replace(
-        facts,
-        eos_token_ids=token_ids("eos_token_id", file, stated, generation),
-        pad_token_id=pad[0] if pad else None,
-    )
-
-
-def read_tokenizer(read_file: ReadFile, origin: str) -> TokenFacts | None:
-    """None if no file tells how long the vocabulary is."""
-
-    def read_object(name: str, abridge: Callable[[bytes], bytes] = bytes) -> dict[str, Any]:
-        if (data := read_file(name)) is None:
-            return {}
-        return dict(jsontext.decode_json_object(abridge(data), f"{origin}/{name}").value)
-
-    settings = {**read_object("special_tokens_map.json"), **read_object("tokenizer_config.json")}
-    named = {role: _content(settings.get(f"{role}_token")) for role in ROLES}
-    tokenizer = read_object("tokenizer.json", lambda data: _abridged(data, named.values()))
-    template = files.decode_text(read_file("chat_template.jinja") or b"", origin)
-    try:
-        vocabulary = tokenizer.get("model", {}).get("vocab") or read_object("vocab.json")
-        if isinstance(vocabulary, list):  # a unigram model lists (piece, score) by id
-            vocabulary = {piece[0]: token for token, piece in enumerate(vocabulary)}
-        entries = {int(i): entry for i, entry in settings.get("added_tokens_decoder", {}).items()}
-        entries.update({int(entry["id"]): entry for entry in tokenizer.get("added_tokens", ())})
-        for content, token in read_object("added_tokens.json").items():
-            entries.setdefault(int(token), {"content": content})
-        return _facts(vocabulary, entries, named, template + str(settings.get("chat_template")))
-    except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
-        raise ForgeError(
-            "tokenizer-invalid",
-            f"The tokenizer files of {origin} are not in a known layout.",
-            "Download them again.",
-        ) from None
-
-
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def _abridged(data: bytes, needed: Iterable[Any]) -> bytes:
-    """A tokenizer.json without its merges, and with only the last entry of its vocabulary.
-
-    Parsing those takes longer than the rest of a header command. They can go where the file is
-    laid out as `tokenizers` saves it, one token a line in order of id, and adds the needed tokens.
-    """
-    start, end = data.find(_VOCABULARY), data.find(_MERGES)
-    if not 0 < start < end or not data[-64:].rstrip().endswith(b"]\n  }\n}"):
-        return data
-    head, last = data[:start], data[data.rfind(b"\n", start, end) : end]
-    in_order = last.endswith(b": %d" % (data.count(b"\n", start, end) - 2))
-    added = (f'"content": {json.dumps(token, ensure_ascii=False)}' for token in needed if token)
-    if in_order and all(entry.encode(errors="replace") in head for entry in added):
-        return head + _VOCABULARY + last + b"}}}"
-    return data
-
-
-def _facts(
-    vocabulary: dict[str, int], entries: dict[int, Any], named: dict[str, Any], template: str
-) -> TokenFacts | None:
-    added = {token: str(entry["content"]) for token, entry in sorted(entries.items())}
-    # Added tokens that start far from zero follow the base vocabulary, and so show its end.
-    if not vocabulary and (not added or min(added) < len(added)):
-        return None
-    ids = {**vocabulary, **{content: token for token, content in added.items()}}
-    return TokenFacts(
-        length=int(max([*vocabulary.values(), *added])) + 1,
-        added=added,
-        plain=frozenset(token for token, entry in entries.items() if entry.get("special") is False),
-        roles={role: int(ids[content]) for role, content in named.items() if content in ids},
-        in_template=frozenset(token for token, content in added.items() if content in template),
-    )
+# forwarder
+# ruff: noqa
+# mypy: ignore-errors
+from dflash_forge.targets.tokens import ROLES as ROLES
+from dflash_forge.targets.tokens import _VOCABULARY as _VOCABULARY
+from dflash_forge.targets.tokens import _MERGES as _MERGES
+from dflash_forge.targets.tokens import ReadFile as ReadFile
+from dflash_forge.targets.tokens import with_tokens as with_tokens
+from dflash_forge.targets.tokens import _with_stop_tokens as _with_stop_tokens
+from dflash_forge.targets.tokens import read_tokenizer as read_tokenizer
+from dflash_forge.targets.tokens import _content as _content
+from dflash_forge.targets.tokens import _abridged as _abridged
+from dflash_forge.targets.tokens import _facts as _facts
+__all__ = ['ROLES', '_VOCABULARY', '_MERGES', 'ReadFile', 'with_tokens', '_with_stop_tokens', 'read_tokenizer', '_content', '_abridged', '_facts']

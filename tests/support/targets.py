@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.nn import functional as F
 
-from dflash_forge.config.zlab import write_zlab
-from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.config.dialects import write_zlab
 from dflash_forge.drafters.loader import build_drafter
+from dflash_forge.drafters.model import Vocabulary
 from tests.support.models import DEPTH, HIDDEN, SPEC, VOCABULARY
 
 SIZES = {

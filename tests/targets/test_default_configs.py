@@ -25,6 +25,7 @@ def default_configs():
             continue
 
 
+@pytest.mark.slow
 def test_every_default_config_gives_the_sizes_that_transformers_reads():
     read, expected = {}, {}
     for name, config in default_configs():

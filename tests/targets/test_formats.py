@@ -13,8 +13,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from dflash_forge import ForgeError
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.targets.formats import weight
-from dflash_forge.targets.formats.gguf_blocks import gguf_numbers
-from dflash_forge.targets.formats.lazy import LazyWeight
+from dflash_forge.targets.formats.gguf import gguf_numbers
+from dflash_forge.targets.formats.weight import LazyWeight
 from dflash_forge.targets.model import load_model
 from dflash_forge.targets.skeleton import slots
 from tests.support.formats import FORMATS, TOKENS, logits_of, target_at, wide_target, worst_error

@@ -2,6 +2,8 @@
 
 import json
 import random
+import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -10,16 +12,20 @@ from huggingface_hub import constants
 
 from dflash_forge import ForgeError
 from dflash_forge.checkpoint import gguf as gguf_header
-from dflash_forge.targets.cache import CacheShape
+from dflash_forge.targets.facts import CacheShape
 from dflash_forge.targets.load import load_target
+from dflash_forge.targets.stored import open_stored
 from tests.support.checkpoints import drafter_shapes, write_sparse, write_target
 from tests.support.cli import forge
 
+FORMATS = Path(__file__).parents[1] / "fixtures" / "formats"
 WORDS = [f"w{n}" for n in range(290)]
 TOKENS = [*WORDS, "<|end|>", "<think>", "<|spare|>", *(f"[PAD{n}]" for n in range(293, 300))]
 
 
-def write_gguf(path, architecture="qwen35", kind=gguf.GGMLQuantizationType.Q8_0, **options):
+def write_gguf(
+    path, architecture="qwen35", kind=gguf.GGMLQuantizationType.Q8_0, keys=(), tensors=(), **options
+):
     """Twelve layers and a block for multi-token prediction, as the gguf package writes them."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     writer.add_block_count(13)
@@ -32,6 +38,11 @@ def write_gguf(path, architecture="qwen35", kind=gguf.GGMLQuantizationType.Q8_0,
     writer.add_token_types([1] * 290 + [3, 4, 3] + [5] * 7)
     writer.add_eos_token_id(290)
     writer.add_chat_template("<think>")
+    for key, value in dict(keys).items():
+        add = writer.add_array if isinstance(value, list) else writer.add_uint32
+        add(f"{architecture}.{key}", value)
+    for name, values in dict(tensors).items():
+        writer.add_tensor(name, values)
     rows = gguf.quantize(np.ones((300, 32), np.float32), kind)
     writer.add_tensor("token_embd.weight", rows, raw_dtype=kind)
     for layer in range(13):
@@ -69,6 +80,82 @@ def test_a_gguf_file_gives_its_sizes_and_tokens(tmp_path):
 def test_an_architecture_that_cannot_be_run_still_gives_its_sizes(tmp_path):
     target = load_target(write_gguf(tmp_path / "a.gguf", "novel", gguf.GGMLQuantizationType.F16))
     assert (target.model_type, target.num_hidden_layers, target.quantization) == (None, 12, None)
+
+
+def test_a_gguf_file_gives_the_facts_of_the_model_that_it_was_converted_from():
+    source, converted = (load_target(FORMATS / name) for name in ("hybrid", "hybrid-gguf"))
+    differing = {name for name, value in vars(source).items() if value != getattr(converted, name)}
+    assert differing == {"name", "findings", "is_gguf", "dtype", "quant_method", "quantization"}
+
+
+def test_an_unquantized_gguf_file_gives_its_type_and_any_its_head(tmp_path):
+    target = load_target(write_gguf(tmp_path / "a.gguf", kind=gguf.GGMLQuantizationType.F16))
+    assert (target.dtype, target.mtp_layers) == ("float16", 1)
+
+
+LATENT = {"attention.kv_lora_rank": 16, "attention.key_length": 24, "rope.dimension_count": 8}
+WINDOW = {"attention.sliding_window": 5}
+PATTERN = {"attention.sliding_window_pattern": [True, True, False] * 4}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "cache"),
+    [
+        ("deepseek2", LATENT, CacheShape(12, 1, 24, 0)),
+        ("muse-glimmer", WINDOW | PATTERN, CacheShape(4, 4, 16, 0)),
+        ("laguna", WINDOW, None),
+        ("nemotron_h", {"attention.head_count_kv": [0, 2] * 6}, CacheShape(6, 2, 16, 0)),
+    ],
+)
+def test_the_cache_of_a_family_that_is_not_run_here(tmp_path, architecture, keys, cache):
+    assert load_target(write_gguf(tmp_path / "a.gguf", architecture, keys=keys)).cache == cache
+
+
+def test_llama_3s_rope_scaling_is_solved_from_its_divisors(tmp_path):
+    """As llama.cpp's converter computes them, with the published settings."""
+    lengths = 2 * np.pi * 1e7 ** (np.arange(64) / 64)
+    smooth = np.clip((8192 / lengths - 1) / (4 - 1), 0, 1)
+    divisors = {"rope_freqs.weight": (1 / ((1 - smooth) / 8 + smooth)).astype(np.float32)}
+    target = load_target(write_gguf(tmp_path / "a.gguf", "llama", tensors=divisors))
+    assert target.rope_scaling == load_target("meta-llama/Llama-3.1-8B-Instruct").rope_scaling
+
+
+def test_a_gguf_target_that_the_engine_cannot_tap_fails_as_its_config_does(tmp_path):
+    drafter = write_sparse(tmp_path / "drafter" / "model.safetensors", drafter_shapes())
+    folder = write_target(tmp_path / "target", vocab=300, architectures=["Qwen2ForCausalLM"])
+    assert forge("infer-config", drafter, "--target", folder).status == 0
+    for target in (folder, write_gguf(tmp_path / "a.gguf", "qwen2")):
+        run = ("validate", drafter.parent, "--target", target, "--engine", "llama.cpp", "--json")
+        assert "engine-target-unsupported" in forge(*run).codes
+
+
+def test_gguf_weights_beside_a_config_are_the_target_wherever_they_lie(hub, tmp_path, monkeypatch):
+    snapshot = tmp_path / "hub-cache" / "models--org--m" / "snapshots" / ("a" * 40)
+    hub.repos["org/m", "main"] = folder = write_target(tmp_path / "m", layers=7)
+    write_gguf(folder / "m.gguf")
+    targets = [load_target(folder), load_target("org/m")]
+    shutil.copytree(folder, snapshot)
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs" / "main").write_text(snapshot.name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    targets.append(load_target("org/m"))
+    assert [target.origin for target in targets] == ["local", "hub", "hub cache"]
+    for target in targets:
+        assert target.num_hidden_layers == load_target(target.name).num_hidden_layers == 12
+        assert "file-not-read" in [finding.code for finding in target.findings]
+
+
+def test_a_config_that_is_named_or_has_weights_of_its_own_is_the_target(tmp_path):
+    folder = write_target(tmp_path, layers=7)
+    write_gguf(folder / "m.gguf")
+    named = load_target(folder / "config.json")
+    with pytest.raises(ForgeError) as refusal:
+        open_stored(named)
+    assert str(folder / "m.gguf") in refusal.value.finding.fix
+    write_sparse(folder / "model.safetensors", {"w": (1,)})
+    for target in (named, load_target(folder)):
+        assert target.num_hidden_layers == 7
+        assert [finding.code for finding in target.findings] == ["file-not-read"]
 
 
 def test_any_part_of_a_split_file_or_its_folder_stands_for_all(tmp_path):

@@ -12,9 +12,11 @@ from tests.support.targets import fitted_drafter, plain_text, save_drafter, save
 
 PROMPTS, NEW = ["Name a river.", "Count to ten."], 20
 SEVERAL_STATES = ("GLM-5.3-Flash", "Qwen3.8-Flash-Next")
+QUICK = ("Qwen3", "gemma-4-E2B")
+CASES = [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in PUBLISHED]
 
 
-@pytest.mark.parametrize("family", PUBLISHED)
+@pytest.mark.parametrize("family", CASES)
 def test_live_and_streamed_smoke_follow_transformers_own_decoding(family, tmp_path):
     model = random_model(family).requires_grad_(False)
     target = save_target(model, tmp_path / "target")

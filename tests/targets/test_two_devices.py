@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dflash_forge import recover, smoke
-from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.drafters.model import Vocabulary
 from dflash_forge.measure.decode import Reply, Speculator
 from dflash_forge.measure.sampler import Sampler, Sampling
 from dflash_forge.targets.machine import GIB
@@ -89,6 +89,7 @@ def test_smoke_runs_a_target_that_does_not_fit(pair):
     assert sum(gpus.products.values()) > 0
 
 
+@pytest.mark.slow
 def test_recover_traces_over_both(pair):
     report, gpus = recover_on_two(pair)
     assert report.passes > 0 and report.to_json()["acceptance_length"] >= 1

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.core.findings import listed
-from dflash_forge.targets.adapter import Adapter
+from dflash_forge.targets.facts import Adapter
 from dflash_forge.targets.formats.numbers import Plain
 from dflash_forge.targets.formats.weight import LayoutError, Reader, Shape, Weight
 

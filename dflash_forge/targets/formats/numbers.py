@@ -1,7 +1,8 @@
-"""The numbers in one stored tensor, before any scale: floats of any width, and packed integers."""
+"""Stored numbers, and their scales: floats of any width, and packed integers."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from math import prod
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dflash_forge.checkpoint.table import Tensor as Stored
-from dflash_forge.targets.formats.weight import Reader, Shape, Weight
+from dflash_forge.targets.formats.weight import LayoutError, Reader, Shape, Weight
 from dflash_forge.targets.tensors import FLOATS
 
 _BYTE_FLOATS = {
@@ -108,3 +109,68 @@ def _byte_floats(dtype: str, device: torch.device) -> Tensor:
 def _float4_pairs(device: torch.device) -> Tensor:
     values, octets = torch.tensor([*_E2M1, *(-value for value in _E2M1)]), torch.arange(256)
     return torch.stack([values[octets & 15], values[octets >> 4]], dim=1).to(device)
+
+
+class Scaled(Weight):
+    """`(values - zero) * scale`, where one scale and one zero serve a block of values."""
+
+    def __init__(
+        self,
+        values: Weight,
+        scale: Weight,
+        block_sizes: Sequence[int] = (),
+        *,
+        zero: Weight | int = 0,
+        column_groups: Stored | None = None,
+        divide: bool = False,
+    ) -> None:
+        self.values, self.scale, self.zero = values, scale, zero
+        self.column_groups, self.divide = column_groups, divide
+        self.shape, self.quantized = values.shape, values.quantized
+        self.parts = (*values.parts, *scale.parts)
+        if isinstance(zero, Weight):
+            self.parts += zero.parts
+        if column_groups:
+            self.parts += (column_groups,)
+        self.block = _block(values.shape, scale, block_sizes)
+
+    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
+        values, blocks = self.values.decode(reader, rows).float(), rows // self.block[0]
+        if self.column_groups is None and self.shape[-1] % self.block[-1] == 0:
+            values = values.unflatten(-1, (-1, self.block[-1]))
+        else:
+            values = values[..., None]
+        if isinstance(self.zero, Weight):
+            values -= self._spread(self.zero, reader, blocks)
+        elif self.zero:
+            values -= self.zero
+        scale = self._spread(self.scale, reader, blocks)
+        return (values.div_(scale) if self.divide else values.mul_(scale)).flatten(-2)
+
+    def _spread(self, by_block: Weight, reader: Reader, blocks: Tensor) -> Tensor:
+        """Whole blocks along the last dimension are left to broadcasting."""
+        spread = by_block.decode(reader, blocks).float()
+        for dim in range(1, len(self.shape)):
+            is_last = dim == len(self.shape) - 1
+            if is_last and self.column_groups:
+                spread = spread.index_select(dim, reader.whole(self.column_groups))
+            elif not is_last or self.shape[dim] % self.block[dim]:
+                spread = spread.repeat_interleave(self.block[dim], dim)
+                spread = spread.narrow(dim, 0, self.shape[dim])
+        return spread[..., None]
+
+
+def _block(shape: Shape, scale: Weight, stated: Sequence[int]) -> Shape:
+    """The last block may be partial, so a size that the config states comes before division."""
+    block = []
+    for size, count in zip(shape, scale.shape, strict=False):
+        fitting = [
+            each
+            for each in (*stated, count and size // count)
+            if each and -(-size // each) == count
+        ]
+        block += [size] if count == 1 else fitting[:1]
+    if len(block) != len(shape) or len(scale.shape) != len(shape):
+        name = scale.parts[0].stored_name
+        raise LayoutError(f"{name} {list(scale.shape)} does not tile a weight of {list(shape)}")
+    return tuple(block)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.targets.tensors import NATIVE
@@ -20,6 +22,8 @@ Shape = tuple[int, ...]
 _MAPPED_AS = {**NATIVE, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool}
 # Values decoded at once: within a CPU's cache, and enough to keep a GPU busy.
 CPU_PIECE, GPU_PIECE = 1 << 20, 1 << 24
+
+PRODUCT_ROWS = 256  # of a piece; with these a CPU multiplies at its full rate
 
 
 class LayoutError(Exception):
@@ -106,3 +110,131 @@ class Weight(ABC):
             result[start : start + len(piece)] = piece
             start += len(piece)
         return result
+
+
+class Rearranged(Weight):
+    """The stored rows and columns that the indices name, in that order, then `change`d."""
+
+    def __init__(
+        self,
+        stored: Weight,
+        rows: Tensor | None = None,
+        columns: Tensor | None = None,
+        change: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self.stored, self.rows, self.columns, self.change = stored, rows, columns, change
+        self.parts, self.quantized = stored.parts, stored.quantized
+        self.shape = stored.shape if rows is None else (len(rows), *stored.shape[1:])
+
+    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
+        if self.rows is not None:
+            rows = self.rows.to(rows.device)[rows]
+        values = self.stored.decode(reader, rows)
+        if self.columns is not None:
+            values = values.index_select(-1, self.columns.to(values.device))
+        return self.change(values.float()) if self.change else values
+
+    def fitted(self, shape: Shape) -> Weight:
+        if shape == self.shape:
+            return self
+        return Rearranged(self.stored.fitted(shape), self.rows, self.columns, self.change)
+
+
+class Transposed(Weight):
+    """Each expert's matrix, transposed."""
+
+    def __init__(self, stored: Weight) -> None:
+        self.stored, self.parts, self.quantized = stored, stored.parts, stored.quantized
+        experts, rows, columns = stored.shape
+        self.shape = (experts, columns, rows)
+
+    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
+        return self.stored.decode(reader, rows).mT
+
+
+class Joined(Weight):
+    """The rows of one matrix, then those of another."""
+
+    def __init__(self, first: Weight, second: Weight) -> None:
+        self.first, self.second = first, second
+        self.parts, self.quantized = first.parts + second.parts, first.quantized or second.quantized
+        self.shape = (first.shape[0] + second.shape[0], *first.shape[1:])
+
+    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
+        count = self.first.shape[0]
+        first = self.first.decode(reader, rows.clamp(max=count - 1))
+        second = self.second.decode(reader, (rows - count).clamp(min=0))
+        return torch.where(rows[:, None] < count, first, second)
+
+
+class GateAndUp(Weight):
+    """Each expert's gate and up projections as one matrix: one after the other, or row by row."""
+
+    def __init__(self, gate: Weight, up: Weight, *, interleaved: bool = False) -> None:
+        self.halves, self.interleaved = (gate, up), interleaved
+        self.parts, self.quantized = gate.parts + up.parts, gate.quantized or up.quantized
+        self.shape = (gate.shape[0], gate.shape[1] + up.shape[1], *gate.shape[2:])
+
+    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
+        halves = [half.decode(reader, rows) for half in self.halves]
+        return torch.stack(halves, dim=2 if self.interleaved else 1).flatten(1, 2)
+
+
+class LazyWeight:
+    """Stands where a module's parameter stood, so transformers' own forward code runs on it.
+
+    A product is taken piece by piece, and a look-up decodes only the rows or the expert that it
+    asks for. Any other use decodes the whole weight.
+    """
+
+    def __init__(
+        self,
+        weight: Weight,
+        dtype: torch.dtype,
+        device: torch.device,
+        held: dict[Stored, Tensor] | None = None,
+    ) -> None:
+        self._weight, self._held = weight, held or {}
+        self.dtype, self.device, self.shape = dtype, device, torch.Size(weight.shape)
+        self.is_meta, self.is_cpu = False, device.type == "cpu"
+
+    def decoded(self, rows: Tensor | None = None) -> Tensor:
+        return self._weight.read(Reader(self.device, self._held), self.dtype, rows)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if isinstance(index, int) or (isinstance(index, Tensor) and index.dtype == torch.int64):
+            rows = torch.as_tensor(index, device=self.device)
+            return self.decoded(rows.flatten()).view(*rows.shape, *self.shape[1:])
+        return self.decoded()[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.decoded(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        def plain(value: Any) -> Any:
+            return value.decoded() if isinstance(value, cls) else value
+
+        if function is F.embedding:
+            return args[1][args[0]]
+        if function is F.linear and not kwargs and isinstance(args[1], cls):
+            return args[1]._product(args[0], *args[2:])
+        return function(*map(plain, args), **{k: plain(v) for k, v in (kwargs or {}).items()})
+
+    def _product(self, hidden: Tensor, bias: Tensor | None = None) -> Tensor:
+        reader = Reader(self.device, self._held)
+        if (whole := self._weight.in_place(reader, self.dtype)) is not None:
+            return F.linear(hidden, whole, bias)
+        # Each piece reads all of `hidden` again, which must not outweigh the piece itself.
+        fewest = max(min(hidden.shape[:-1].numel(), PRODUCT_ROWS), 1)
+        pieces = self._weight.pieces(reader, fewest_rows=fewest)
+        product = torch.cat([F.linear(hidden, piece.to(self.dtype)) for piece in pieces], dim=-1)
+        return product if bias is None else product + bias
