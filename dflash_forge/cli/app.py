@@ -196,10 +196,6 @@ def _call(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
         arguments["use_references"] = False
     if "write" in accepted:
         arguments |= {"output": None} if given.get("output") == "-" else {"write": True}
-    if "overrides" in arguments:
-        from dflash_forge.drafters.infer.overrides import parse_assignments
-
-        arguments["overrides"] = parse_assignments(arguments["overrides"])
     with ExitStack() as stack:
 
         @cache  # opened on first use, so that a quick command loads no bar
