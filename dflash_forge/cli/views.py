@@ -111,7 +111,8 @@ def _length(measured: Json | None) -> str:
 
 def _gap(difference: Json) -> str:
     low, high = difference["interval"]
-    return _estimate(difference["value"], (low, high), "+.2f") + (", a tie" * (low <= 0 <= high))
+    figure = _estimate(difference["value"], (low, high), "+.2f")
+    return f"{figure}, a tie" if low <= 0 <= high else figure
 
 
 def _bar(share: float, width: int, style: str = "cyan") -> Styled:

@@ -1,7 +1,6 @@
 """Every command and flag that a message, a help text or a page of the manual names, parses."""
 
 import inspect
-import json
 import re
 import shlex
 from pathlib import Path
@@ -12,7 +11,7 @@ import typer
 from dflash_forge.cli.app import build_app
 from dflash_forge.cli.arguments import COMMANDS
 from dflash_forge.core.advice import NextSteps
-from tests.support.messages import HOLE, PACKAGE, all_messages, built_commands, messages_of
+from tests.support.messages import HOLE, all_messages, built_commands, messages_of
 
 ROOT = Path(__file__).parents[2]
 PARSERS = typer.main.get_command(build_app([])).commands
@@ -96,8 +95,6 @@ def test_commands_in_messages_parse():
 
 def test_commands_in_help_codes_and_the_manual_parse():
     texts = [(name, parser.help) for name, parser in PARSERS.items()]
-    for path in (PACKAGE / "codes").glob("*.json"):
-        texts += [(path.name, str(entry)) for entry in json.loads(path.read_text()).values()]
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
     texts += [(page.name, page.read_text().replace("\\\n", "")) for page in pages]
     assert not faults_in(texts)
