@@ -15,6 +15,8 @@ from dflash_forge.checkpoint.gguf import MAGIC
 from dflash_forge.core import files, hub, jsontext, limits
 from dflash_forge.core.findings import ForgeError, listed
 
+Place = Path | hub.Repo
+
 CONFIG = "config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -26,7 +28,7 @@ _COMPANION = re.compile(r"mmproj|imatrix|(^|/)(mtp|dflash|eagle3)-", re.IGNORECA
 
 @dataclass(frozen=True)
 class Folder:
-    place: Path | hub.Repo
+    place: Place
 
     def name_of(self, name: str) -> str:
         return str(self.place / name) if isinstance(self.place, Path) else f"{self.place}/{name}"
@@ -67,7 +69,7 @@ def file_url(repo: hub.Repo, name: str) -> str:
     return f"https://huggingface.co/{repo.id}/blob/{revision}/{quote(name)}"
 
 
-def is_gguf(place: Path | hub.Repo) -> bool:
+def is_gguf(place: Place) -> bool:
     if isinstance(place, hub.Repo):
         return place.path.lower().endswith(".gguf")
     if not place.is_file():

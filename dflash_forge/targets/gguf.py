@@ -13,7 +13,7 @@ from dflash_forge.core import files, hub
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.targets.config import read_target_config
 from dflash_forge.targets.facts import TargetFacts, TokenFacts
-from dflash_forge.targets.folder import part_names
+from dflash_forge.targets.folder import Place, part_names
 from dflash_forge.targets.gguf_config import gguf_config
 from dflash_forge.targets.quantization import Quantization
 
@@ -24,15 +24,14 @@ _ROLES = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown", "mask"
 _FLOATS = ("F32", "F16", "BF16", "F64")
 
 
-def read_target_gguf(place: Path | hub.Repo) -> Checkpoint:
+def read_target_gguf(place: Place) -> Checkpoint:
     """Any part of a split file stands for all of them. The first holds the metadata."""
     names = part_names(place.name if isinstance(place, Path) else place.path)
     parts = [_read_part(place, name, len(names)) for name in names]
     first, tensors = parts[0], {key: each for part in parts for key, each in part.tensors.items()}
     count = first.metadata.get("split.count") or 1
-    if count != len(parts) or first.metadata.get("split.tensors.count", len(tensors)) != len(
-        tensors
-    ):
+    stated_tensors = first.metadata.get("split.tensors.count", len(tensors))
+    if count != len(parts) or stated_tensors != len(tensors):
         raise ForgeError(
             "shard-missing",
             f"{first.source} is one of {count} parts, and the others were not all found beside it.",
@@ -42,7 +41,7 @@ def read_target_gguf(place: Path | hub.Repo) -> Checkpoint:
     return replace(first, tensors=tensors, size=size, files=tuple(paths))
 
 
-def _read_part(place: Path | hub.Repo, name: str, count: int) -> Checkpoint:
+def _read_part(place: Place, name: str, count: int) -> Checkpoint:
     part = None
     if isinstance(place, hub.Repo):
         part = read_hub_gguf_part(place, name, (TOKENS, TOKEN_TYPES))

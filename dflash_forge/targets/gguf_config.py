@@ -52,11 +52,8 @@ def rebuilding_obstacle(checkpoint: Checkpoint) -> str | None:
     """Why `gguf_config` is not enough to build the model, if it is not."""
     header = _Header(checkpoint)
     is_mixtral = header.architecture == "llama" and header.get("expert_count")
-    # As the small Gemma 4 models do.
-    shares = header.get("embedding_length_per_layer_input") or header.get(
-        "attention.shared_kv_layers"
-    )
-    if header.architecture in _REBUILT and not is_mixtral and not shares:
+    small_gemma = ("embedding_length_per_layer_input", "attention.shared_kv_layers")
+    if header.architecture in _REBUILT and not is_mixtral and not any(map(header.get, small_gemma)):
         return None
     return f"no model is rebuilt from GGUF files of this kind of {header.architecture}"
 

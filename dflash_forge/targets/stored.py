@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint.download import cached_folder
-from dflash_forge.checkpoint.open import STANDARD_NAMES, open_checkpoint
+from dflash_forge.checkpoint.folders import STANDARD_NAMES
+from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core import files, hub, limits
 from dflash_forge.core.findings import ForgeError
@@ -19,6 +20,7 @@ from dflash_forge.targets.folder import (
     ADAPTER_WEIGHTS,
     CONFIG,
     Folder,
+    Place,
     cached_parts,
     file_url,
     gguf_models,
@@ -27,8 +29,6 @@ from dflash_forge.targets.folder import (
 from dflash_forge.targets.gguf import gguf_quantization, read_target_gguf
 from dflash_forge.targets.gguf_config import gguf_config, rebuilding_obstacle
 from dflash_forge.targets.quantization import UNQUANTIZED, Quantization, stated_quantization
-
-Place = Path | hub.Repo
 
 
 @dataclass(frozen=True)

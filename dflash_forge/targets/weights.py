@@ -21,8 +21,6 @@ from dflash_forge.targets.formats.weight import LayoutError, LazyWeight, Reader,
 from dflash_forge.targets.stored import StoredTarget, cannot_run
 from dflash_forge.targets.tensors import FLOATS
 
-Device = torch.device | str
-
 _ACTIVATION_SCALE = re.compile(
     r"[._]((input|output|activation)_(global_)?(scale|zero_point)|[qkv]_(scale|zero_point))$"
     r"|\.(kv_scale|prob_scale|[kv]_bias)$"
@@ -83,21 +81,12 @@ class TargetWeights:
             model.get_output_embeddings().weight = model.get_input_embeddings().weight
         return model
 
-    def read(
-        self,
-        name: str,
-        dtype: torch.dtype,
-        device: Device = "cpu",
-        rows: slice | Tensor | None = None,
-    ) -> Tensor:
-        weight = self.by_name[name]
-        if isinstance(rows, slice):
-            rows = torch.arange(*rows.indices(weight.shape[0]))
-        return weight.read(Reader(device), dtype, None if rows is None else rows.to(device))
+    def read(self, name: str, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
+        return self.by_name[name].read(Reader("cpu"), dtype, rows)
 
     @contextmanager
     def loaded(
-        self, model: Any, module: nn.Module, device: Device, *, lazy: bool = False
+        self, model: Any, module: nn.Module, device: torch.device | str, *, lazy: bool = False
     ) -> Iterator[None]:
         """Gives one module of an `empty_model` its weights, for the length of the block.
 
@@ -199,13 +188,9 @@ def _refuse_bare_codes(weights: Mapping[str, Weight], model: Any) -> None:
     """A loader that skips the scales of a format that it does not know computes garbage."""
     for name, weight in weights.items():
         is_matrix = len(weight.shape) > 1 and name.endswith(("weight", "_packed", "_proj"))
-        if (
-            is_matrix
-            and isinstance(weight, Plain)
-            and weight.quantized
-            and not _unused(name, model)
-        ):
-            raise LayoutError(f"{name} is stored as {weight.stored.dtype} with no known scale")
+        is_bare = isinstance(weight, Plain) and weight.quantized
+        if is_matrix and is_bare and not _unused(name, model):
+            raise LayoutError(f"{name} is stored as {weight.parts[0].dtype} with no known scale")
 
 
 def _require_all(weights: Mapping[str, Weight], needed: Mapping[str, Tensor], name: str) -> None:

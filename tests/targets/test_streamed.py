@@ -9,6 +9,7 @@ from dflash_forge.measure.greedy import Batching, Choosing, extend
 from dflash_forge.measure.rollouts import Rollout
 from dflash_forge.targets.facts import NORMED
 from dflash_forge.targets.model import TargetModel
+from dflash_forge.targets.options import PlacementOptions
 from dflash_forge.targets.streamed import StreamedTarget
 from tests.support import targets
 from tests.support.formats import target_at
@@ -65,6 +66,17 @@ def test_only_one_layer_is_in_memory_and_deeper_ones_are_not_run(tmp_path):
         layer.mlp.register_forward_hook(lambda *_, index=index: ran.add(index))
     target.run(TEXTS, [0, 2], lambda *_: None, progress=look)
     assert (held, ran) == ({1}, {0, 1, 2})
+
+
+def test_a_target_that_is_loaded_to_stream_holds_no_matrix(tmp_path):
+    model = random_target()
+    target = target_at(save_target(model, tmp_path))
+    placement = target.planner(PlacementOptions(device="cpu", max_memory=1000)).alone(100)
+    with target.load(placement) as loaded:
+        logits = loaded.prefill(torch.tensor(TEXTS[:1]), loaded.new_cache())
+        matrix = loaded.layers[0].mlp.up_proj.weight
+        assert placement.streams and not any(map(torch.is_tensor, (matrix, *vars(matrix).values())))
+    torch.testing.assert_close(logits, model(torch.tensor(TEXTS[:1])).logits[:, -1])
 
 
 def test_a_target_with_several_streams_is_refused_by_both_ways_of_tapping(tmp_path):
