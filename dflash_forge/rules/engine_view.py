@@ -1,23 +1,27 @@
-"""The effective config: what an engine will use, set against what the file says."""
+"""What an engine will use, set against what the file says."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from dflash_forge.config.compare import comparable, one_spelling, same
-from dflash_forge.config.model import FULL, causal_layers
+from dflash_forge.config.model import FULL, causal_layers, comparable, one_spelling, same
+from dflash_forge.core.cure import Cure
 from dflash_forge.core.findings import Finding, error, info, warning
-from dflash_forge.core.typed_json import JsonObject
-from dflash_forge.drafters.registry import FIELDS, TABLE, variant_named
+from dflash_forge.core.typed_json import HIDDEN, JsonObject
+from dflash_forge.drafters.registry import FIELDS, TABLE
 from dflash_forge.engines.config_class import TYPED_KEYS
 from dflash_forge.engines.effective import EffectiveConfig, EffectiveValue, EngineIssue, NoValue
-from dflash_forge.engines.engine import Engine
-from dflash_forge.engines.registry import ENGINES, Release
+from dflash_forge.engines.engine import Engine, all_engines
+from dflash_forge.engines.release import Release
 from dflash_forge.engines.setup import Launch, Setup, Weights
-from dflash_forge.rules.inputs import CheckInputs
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.rule import rule
+from dflash_forge.rules.typed_config import TypedConfig
+from dflash_forge.targets.bundled import bundled_targets
+from dflash_forge.targets.facts import TargetFacts
 
 Status = Literal["stated", "differs", "default", "unused", "unknown"]
 
@@ -27,7 +31,7 @@ _ROWS = [name for name, f in FIELDS.items() if f.fixed_by != "saving" and name !
 
 
 @dataclass(frozen=True)
-class Setting:
+class FieldUse:
     value: Any  # None also where the status is `unused` or `unknown`
     stated: Any
     status: Status
@@ -44,24 +48,137 @@ class EngineView(JsonObject):
     title: str
     version: str
     rules_version: str
-    effective: dict[str, Setting]
+    effective: dict[str, FieldUse]
     stops: tuple[EngineIssue, ...]
     cautions: tuple[EngineIssue, ...]
+    cures: dict[EngineIssue, Cure | None] = field(default_factory=dict, metadata=HIDDEN)
 
     @property
-    def differing(self) -> dict[str, Setting]:
+    def differing(self) -> dict[str, FieldUse]:
         return {name: row for name, row in self.effective.items() if row.status == "differs"}
+
+    def sentence(self, issue: EngineIssue) -> str:
+        return f"{self.title} {self.version} {issue.message} ({issue.source})."
+
+    @property
+    def findings(self) -> list[Finding]:
+        """For someone who serves with this engine: what stops it is an error."""
+        found = [
+            make(issue.code, self.sentence(issue), issue.fix, self.cures.get(issue))
+            for make, issues in ((error, self.stops), (warning, self.cautions))
+            for issue in issues
+        ]
+        for name, row in self.effective.items():
+            is_changed = row.status == "differs" or (row.status == "default" and name in _OFF)
+            # A fault that changed the value left a note on it, and has said so already.
+            if is_changed and not (row.note and any(c.source == row.source for c in self.cautions)):
+                found.append(self._differs(name, row))
+        is_said = any(caution.code == "engine-not-verified" for caution in self.cautions)
+        if self.version != self.rules_version and not is_said:
+            message = (
+                f"The rules were read from {self.title} {self.rules_version}. Beyond the known "
+                f"faults reported here, the behaviour of {self.version} is not verified."
+            )
+            found.append(info("engine-not-verified", message))
+        return found
+
+    def _differs(self, name: str, row: FieldUse) -> Finding:
+        used = "no value from the file" if row.value is None else json.dumps(row.value)[:200]
+        note = f": {row.note}" if row.note else ""
+        return warning(
+            "engine-differs",
+            f"For {name}, {self.title} {self.version} uses {used} where the config means "
+            f"{json.dumps(row.stated)[:200]}{note} ({row.source}).",
+            f"Try `dflash-forge export --for {self.name}`, and measure with `dflash-forge probe`.",
+        )
+
+
+@rule("engine")
+def named_engine(
+    case: Case, config: TypedConfig, release: Release, found: list[Finding]
+) -> Iterator[EngineView]:
+    """The release reads the config as it is meant, and has no known fault that bears on it."""
+    yield _view_of_case(release, case, found)
+
+
+@rule("every-engine")
+def every_engine(case: Case, config: TypedConfig, found: list[Finding]) -> Iterator[EngineView]:
+    """Where no engine is named: which ones, in their newest releases, each fault stops."""
+    for engine in () if case.release else all_engines():
+        yield _view_of_case(Release(engine, engine.version), case, found)
+
+
+def _view_of_case(release: Release, case: Case, found: Collection[Finding]) -> EngineView:
+    launch = case.launch.launch if case.launch else None
+    if case.added_flags:
+        launch = replace(
+            launch or Launch(), flags={**(launch.flags if launch else {}), **case.added_flags}
+        )
+    view = view_of(
+        release, case, Weights.found(case.checkpoint, case.require_config().path), launch
+    )
+    undecided = {f.code for f in found if f.severity != "info"} - {s.code for s in view.stops}
+    if case.target or not undecided:
+        return view
+    # Without a target: which faults would stop the engine on one that the config describes.
+    stopped: dict[EngineIssue, list[str]] = {}
+    for target in _likely_targets(case):
+        for stop in view_of(release, replace(case, target=target)).stops:
+            if stop.code in undecided:
+                stopped.setdefault(stop, []).append(target.name)
+    cautions = [
+        replace(stop, message=f"stops if the target is {' or '.join(names)}: it {stop.message}")
+        for stop, names in stopped.items()
+    ]
+    return replace(view, cautions=(*cautions, *view.cautions))
+
+
+def _likely_targets(case: Case) -> list[TargetFacts]:
+    spec, depth = case.require_config().spec, case.target_depth
+    width = spec.target_hidden_size or spec.hidden_size
+    if not (width and depth and spec.vocab_size):
+        return []
+    sizes = (width, depth, spec.vocab_size)
+    known = [
+        facts
+        for facts in (each.facts for each in bundled_targets())
+        if (facts.hidden_size, facts.num_hidden_layers, facts.vocab_size) == sizes
+    ]
+    return known or [TargetFacts("as the config describes it", "bundled", *sizes)]
+
+
+def view_of(
+    release: Release, case: Case, weights: Weights | None = None, launch: Launch | None = None
+) -> EngineView:
+    """`weights` and `launch` are what the engine is handed, which need not exist yet."""
+    engine, config, cures = release.engine, case.require_config(), {}
+    if config.layout == "gguf" and not engine.reads_gguf:
+        effective = EffectiveConfig(config.keys, "its loader")
+        effective.caution(
+            code="engine-not-verified",
+            message="has no rules here for a drafter in a GGUF file",
+            fix="Validate the safetensors checkpoint that the file was made from.",
+        )
+    else:
+        setup = setup_of(engine, case, weights, launch)
+        effective = setup.effective
+        _refuse_miswritten(effective, release, case)
+        _refuse_other_tap_count(effective, case)
+        cures = _apply_known_faults(release, setup)
+    uses = _field_uses(effective, case) if effective.values else {}
+    stops, cautions = tuple(dict.fromkeys(effective.stops)), tuple(effective.cautions)
+    return EngineView(
+        engine.name, engine.title, release.version, engine.version, uses, stops, cautions, cures
+    )
 
 
 def setup_of(
-    engine: Engine,
-    inputs: CheckInputs,
-    weights: Weights | None = None,
-    launch: Launch | None = None,
+    engine: Engine, case: Case, weights: Weights | None = None, launch: Launch | None = None
 ) -> Setup:
-    effective = engine.read(inputs.config, inputs.target)
+    config = case.require_config()
+    effective = engine.read(config.keys, case.target)
     _accept_registered_class(engine, effective)
-    return Setup(effective, inputs.spec, inputs.anatomy, weights, inputs.target, launch)
+    return Setup(effective, config.spec, case.anatomy, weights, case.target, launch)
 
 
 def _accept_registered_class(engine: Engine, effective: EffectiveConfig) -> None:
@@ -71,7 +188,7 @@ def _accept_registered_class(engine: Engine, effective: EffectiveConfig) -> None
     listed = effective.get("architectures") or ()
     known = [name for name in listed if name in registered]
     others = [
-        e.title for e in ENGINES if e.classes and any(n in e.classes.drafters for n in listed)
+        e.title for e in all_engines() if e.classes and any(n in e.classes.drafters for n in listed)
     ]
     if foreign and others and not known:  # another name would lose whatever that class adds
         fix = f"Serve it with {' or '.join(others)}, which has that class."
@@ -87,47 +204,17 @@ def _accept_registered_class(engine: Engine, effective: EffectiveConfig) -> None
         )
 
 
-def view_of(
-    release: Release,
-    inputs: CheckInputs,
-    weights: Weights | None = None,
-    launch: Launch | None = None,
-) -> EngineView:
-    engine = release.engine
-    if inputs.layout == "gguf" and not engine.reads_gguf:
-        effective = EffectiveConfig(inputs.config, "its loader")
-        effective.caution(
-            code="engine-not-verified",
-            message="has no rules here for a drafter in a GGUF file",
-            fix="Validate the safetensors checkpoint that the file was made from.",
-        )
-    else:
-        setup = setup_of(engine, inputs, weights, launch)
-        effective = setup.effective
-        _refuse_miswritten(effective, release, inputs)
-        _refuse_other_tap_count(effective, inputs)
-        _apply_known_faults(release, setup)
-    return EngineView(
-        engine.name,
-        engine.title,
-        release.version,
-        engine.version,
-        _settings(effective, inputs) if effective.values else {},
-        tuple(dict.fromkeys(effective.stops)),
-        tuple(effective.cautions),
-    )
-
-
-def _apply_known_faults(release: Release, setup: Setup) -> None:
+def _apply_known_faults(release: Release, setup: Setup) -> dict[EngineIssue, Cure | None]:
     """Turn the newest release's reading into that of `release`, and say what it does wrong."""
     effective, faults = setup.effective, release.faults_for(setup)
-    engine = release.engine
+    engine, cures = release.engine, {}
     # An upgrade must not lead into another fault, unless a harmless flag cures that one.
     certain = [f for f in engine.faults_for(setup) if f.effect != "risks" and not f.portable]
     for fault in faults:
         advice = fault.advice(engine.title, setup, engine.oldest_release(certain))
         issue = EngineIssue(fault.code, fault.describe(setup), advice, fault.source)
         (effective.stops if fault.is_fatal(setup) else effective.cautions).append(issue)
+        cures[issue] = fault.cure(setup)
     for fault in faults:
         if fault.reread:
             effective.source = fault.source
@@ -148,50 +235,53 @@ def _apply_known_faults(release: Release, setup: Setup) -> None:
             f"{release.engine.version}",
             fix=f"Use {release.engine.title} {release.engine.version} or later.",
         )
+    return cures
 
 
-def _refuse_miswritten(effective: EffectiveConfig, release: Release, inputs: CheckInputs) -> None:
+def _refuse_miswritten(effective: EffectiveConfig, release: Release, case: Case) -> None:
     """The rules saw the retyped config; the engine gets the file as it is."""
+    config = case.require_config()
     fatal = {use.key: use.source for use in effective.values.values() if use.key}
     for name in release.engine.casts & effective.values.keys():
         fatal.pop(effective.values[name].key or "", None)
     if "hidden_size" in effective.values and release.engine.strictly_typed:
         checked_in = effective.values["hidden_size"].source
-        fatal |= {inputs.place(key): checked_in for key in TYPED_KEYS}
-    for edit in inputs.typed.retyped:
-        if edit.path in fatal:
-            message = f"cannot use {edit.path} as it is written"
-            fix = f"Write it as {json.dumps(edit.value)}."
-            effective.stops.append(EngineIssue("config-value-type", message, fix, fatal[edit.path]))
+        fatal |= {config.place(key): checked_in for key in TYPED_KEYS}
+    for path, value in config.retyped.items():
+        if path in fatal:
+            message = f"cannot use {path} as it is written"
+            fix = f"Write it as {json.dumps(value)}."
+            effective.stops.append(EngineIssue("config-value-type", message, fix, fatal[path]))
             return
 
 
-def _refuse_other_tap_count(effective: EffectiveConfig, inputs: CheckInputs) -> None:
+def _refuse_other_tap_count(effective: EffectiveConfig, case: Case) -> None:
     """The taps that an engine ends up with, its own defaults included, have to fill fc."""
-    taps, geometry = effective.value("target_layer_ids"), inputs.geometry
+    taps, geometry = effective.value("target_layer_ids"), case.geometry
     if not taps or not geometry or len(taps) == geometry.num_taps or effective.stops:
         return
-    if not variant_named(inputs.spec.variant).flexible_fc:
+    if not (config := case.require_config()).variant.flexible_fc:
         effective.source = effective.values["target_layer_ids"].source
         effective.stop(
-            code="tap-count-mismatch" if inputs.spec.target_layer_ids else "taps-missing",
+            code="tap-count-mismatch" if config.spec.target_layer_ids else "taps-missing",
             message=f"ends up with {len(taps)} taps for an fc that takes {geometry.num_taps}",
             fix="List the taps from training, or use another engine.",
         )
 
 
-def _settings(effective: EffectiveConfig, inputs: CheckInputs) -> dict[str, Setting]:
-    said = comparable(inputs.spec)
+def _field_uses(effective: EffectiveConfig, case: Case) -> dict[str, FieldUse]:
+    spec = case.require_config().spec
+    said = comparable(spec)
     layer_types = said["layer_types"] or [FULL] * len(effective.value("layer_types") or ())
     said["is_causal"] = list(causal_layers(layer_types, said["is_causal"]))
-    settings = {}
+    uses = {}
     for name in ("variant", *_ROWS, "mrope_section"):
         use = effective.values.get(
             name, EffectiveValue(None, None, effective.values["variant"].source, "not read")
         )
         value = use.value
         if not isinstance(value, NoValue):
-            value = one_spelling(inputs.spec, name, value)
+            value = one_spelling(spec, name, value)
         switched_off = said[name] == _OFF.get(name) and value in (said[name], NoValue.UNUSED)
         if switched_off and (name in _OFF or name in TABLE.variant_fields):
             continue
@@ -199,16 +289,16 @@ def _settings(effective: EffectiveConfig, inputs: CheckInputs) -> dict[str, Sett
         shown = None if isinstance(value, NoValue) else value
         note = use.note
         if status in ("differs", "default") and not use.key and said[name] != _OFF.get(name):
-            note = "; ".join(filter(None, [note, _readers(name, said[name], inputs)]))
-        settings[name] = Setting(shown, said[name], status, use.key, use.source, note)
-    return settings
+            note = "; ".join(filter(None, [note, _readers(name, said[name], case)]))
+        uses[name] = FieldUse(shown, said[name], status, use.key, use.source, note)
+    return uses
 
 
-def _readers(name: str, stated: Any, inputs: CheckInputs) -> str:
+def _readers(name: str, stated: Any, case: Case) -> str:
     """Which engines do take this value from the file, in their newest releases."""
     titles = []
-    for engine in ENGINES:
-        use = engine.read(inputs.config, inputs.target).values.get(name)
+    for engine in all_engines():
+        use = engine.read(case.require_config().keys, case.target).values.get(name)
         if use and use.key and same(use.value, stated):
             titles.append(engine.title)
     return f"it is read by {', '.join(titles)}" if titles else ""
@@ -226,59 +316,9 @@ def _status(name: str, value: Any, stated: Any, use: EffectiveValue) -> Status:
     return "default" if use.key is None and stated == _OFF.get(name) else "differs"
 
 
-def with_named_engine(findings: Sequence[Finding], view: EngineView) -> list[Finding]:
-    """Whatever stops the engine becomes an error, under the code of the fault behind it."""
-    merged = list(findings)
-    for stop in view.stops:
-        sentence = _sentence(view, stop)
-        index = next((i for i, found in enumerate(findings) if found.code == stop.code), None)
-        if index is None:
-            merged.append(error(stop.code, sentence, stop.fix))
-        else:
-            message = f"{merged[index].message} {sentence}"
-            merged[index] = replace(merged[index], severity="error", message=message)
-    merged += [warning(note.code, _sentence(view, note), note.fix) for note in view.cautions]
-    for name, row in view.effective.items():
-        changed = row.status == "differs" or (row.status == "default" and name in _OFF)
-        if changed and not _is_explained(row, view):
-            merged.append(_differs(view, name, row))
-    is_said = any(note.code == "engine-not-verified" for note in view.cautions)
-    if view.version != view.rules_version and not is_said:
-        merged.append(
-            info(
-                "engine-not-verified",
-                f"The rules were read from {view.title} {view.rules_version}. Beyond the known "
-                f"faults reported here, the behaviour of {view.version} is not verified.",
-            )
-        )
-    return merged
+# shims
+Setting = FieldUse
 
 
-def with_all_engines(findings: Sequence[Finding], views: Sequence[EngineView]) -> list[Finding]:
-    """No engine was named, so none can make an error; each fault says which ones it stops."""
-    merged = []
-    for finding in findings:
-        stopped = [v.title for v in views if any(stop.code == finding.code for stop in v.stops)]
-        suffix = f" This stops {', '.join(stopped)}." if stopped else ""
-        merged.append(replace(finding, message=finding.message + suffix))
-    return merged
-
-
-def _is_explained(row: Setting, view: EngineView) -> bool:
-    """A fault that changed the value left a note on it, and has said so already."""
-    return bool(row.note) and any(note.source == row.source for note in view.cautions)
-
-
-def _sentence(view: EngineView, remark: EngineIssue) -> str:
-    return f"{view.title} {view.version} {remark.message} ({remark.source})."
-
-
-def _differs(view: EngineView, name: str, row: Setting) -> Finding:
-    used = "no value from the file" if row.value is None else json.dumps(row.value)[:200]
-    note = f": {row.note}" if row.note else ""
-    return warning(
-        "engine-differs",
-        f"For {name}, {view.title} {view.version} uses {used} where the config means "
-        f"{json.dumps(row.stated)[:200]}{note} ({row.source}).",
-        f"Try `dflash-forge export --for {view.name}`, and measure with `dflash-forge probe`.",
-    )
+def with_named_engine(findings, view):  # type: ignore
+    return view.findings

@@ -1,55 +1,224 @@
-"""Rules on meaning that no field holds: keys outside the table, and what no key records."""
+"""Rules on keys: those that have more than one place, and those that no field explains."""
 
 from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Any
 
+from dflash_forge.config.dialects import LAYERS
+from dflash_forge.config.fields import NESTED
+from dflash_forge.config.model import StatedConfig
+from dflash_forge.config.provenance import NOTE_KEY
+from dflash_forge.config.rope import ROPE_PARAMETERS
+from dflash_forge.core.cure import Cure
 from dflash_forge.core.findings import Finding, info, listed, warning
-from dflash_forge.drafters.registry import FIELDS, variant_named
-from dflash_forge.engines.registry import parse_engine
-from dflash_forge.rules.identity import is_fully_known
-from dflash_forge.rules.inputs import CheckInputs, Outcomes
-from dflash_forge.rules.other_keys import KEY_USES, KeyUse, meaningful_keys
+from dflash_forge.drafters.registry import FIELDS
+from dflash_forge.engines.engine import engine_named
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.rule import Outcomes, rule
+from dflash_forge.rules.typed_config import TypedConfig
+
+VLLM_TAPS = "eagle_aux_hidden_state_layer_ids"  # each is one more than its tap
+_SAME_VALUE = "the same value, where every engine looks"
+# Field: the place that all engines read, and who reads no other.
+_PORTABLE_PLACES = {
+    "mask_token_id": (f"{NESTED}.mask_token_id", "llama.cpp and speculators"),
+    "target_layer_ids": (f"{NESTED}.target_layer_ids", "speculators and SpecForge"),
+    "num_target_layers": ("num_target_layers", "z-lab's loader and SpecForge"),
+}
+
+# fmt: off
+# They say how the drafter was trained or saved, or repeat a field or a tensor.
+_HARMLESS = {
+    NOTE_KEY, "architectures", "model_type", "auto_map", "transformers_version",
+    "speculators_config", "speculators_version", "quantization", "name_or_path",
+    "attention_dropout", "initializer_range", "max_window_layers", "tie_word_embeddings",
+    "use_cache", "pretraining_tp", "return_dict", "output_attentions", "output_hidden_states",
+    "chunk_size_feed_forward", "is_encoder_decoder", "id2label", "label2id", "problem_type",
+    "loss_decay_gamma", "num_anchors", "max_anchors", "target_num_hidden_layers",
+    "backbone_rotary_base", "initial_context_length", "has_embed_tokens", "has_lm_head",
+    "mask_token", "mrope_section", "mrope_interleaved",
+}
+_HARMLESS_VALUES = {"mlp_bias": False, "num_experts": 0, "attention_mode": "gqa", "logit_scale": 1,
+                    "use_aux_hidden_state": True, "use_gemma_norm": False, "use_hc": False}
+# fmt: on
 
 
-def engine_specific(inputs: CheckInputs) -> Outcomes:
+@dataclass(frozen=True)
+class KeyUse:
+    engine: str
+    does: str  # continues a sentence that starts with the engine's name
+    reshapes: bool = False  # the tensors are not those of DFlash
+
+
+def _each(engine: str, does: str, *paths: str, reshapes: bool = False) -> dict[str, KeyUse]:
+    return dict.fromkeys(paths, KeyUse(engine, does, reshapes))
+
+
+def _nested(*keys: str) -> tuple[str, ...]:
+    return tuple(f"{NESTED}.{key}" for key in keys)
+
+
+# From qwen3_dflash.py, eagle3_utils.py and spec_decode/utils.py in vLLM 0.35.0, and from
+# models/dflash.py and dflash_utils.py in SGLang 1.0.1.
+# fmt: off
+KEY_USES = {
+    **_each("vllm", "multiplies the draft logits by it", "logit_scale"),
+    **_each("vllm", "leaves out fc and the taps if it is false",
+            "use_aux_hidden_state", *_nested("use_aux_hidden_state")),
+    **_each("vllm", "takes it for more keys of dflash_config", "eagle_config"),
+    **_each("vllm", "takes it for the taps plus one, if no other key names them",
+            *_nested("layer_ids")),
+    **_each("vllm", "prefers it to a target_layer_ids at the top level", "dspark_target_layer_ids"),
+    **_each("vllm", "takes it for the mask, if no other key names one",
+            "dspark_noise_token_id", "pard_token", "ptd_token_id"),
+    **_each("vllm", "leaves RoPE out of some layers of a DFlash 2 drafter by it", "no_rope_layers"),
+    **_each("sglang", "adds one to the weight of every norm", "use_gemma_norm"),
+    **_each("sglang", "shapes the swigluoai activation with it", "swiglu_alpha", "swiglu_limit"),
+    **_each("sglang", "builds latent attention (MLA) from it",
+            *_nested("attention_mode", "attention_modes"), "q_lora_rank", "kv_lora_rank",
+            "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "rope_interleave", reshapes=True),
+    **_each("sglang", "builds layers with hyper-connections from it",
+            *_nested("use_hc", "hc_count", "hc_lowrank", "hc_per_branch_norm", "use_final_hc_mixer",
+                     "use_attn_output_gate", "zero_centered_gamma", "clip_attn_output",
+                     "clip_mlp_output"), reshapes=True),
+    **_each("sglang", "adds a residual from an MTP head to DFlash 2",
+            *_nested("mtp_t1_residual", "mtp_t1_residual_type", "mtp_t1_residual_rank",
+                     "mtp_t1_residual_eps", "mtp_t1_residual_norm_zero_centered_gamma")),
+}
+# fmt: on
+
+
+def meaningful_keys(spec: StatedConfig) -> dict[str, Any]:
+    """By dotted path, the keys that no field explains and that are not known to be harmless."""
+    extras = dict(spec.extras)
+    for section, prefix in (
+        *((LAYERS, ""), (NESTED, f"{NESTED}.")),
+        *(("rope_parameters", "rope_parameters."), ("gguf", "")),
+    ):
+        if isinstance(extras.get(section), dict):
+            extras |= {prefix + key: value for key, value in extras.pop(section).items()}
+    scaling = spec.rope_scaling or {}
+    extras |= {f"rope_scaling.{key}": scaling[key] for key in scaling if key not in ROPE_PARAMETERS}
+    neutral = _HARMLESS_VALUES | {
+        "v_head_dim": spec.head_dim,
+        "projector_type": spec.variant_keys.projector_type,
+    }
+    return {
+        path: value
+        for path, value in extras.items()
+        if (key := path.rpartition(".")[2]) not in _HARMLESS
+        and not key.startswith("_")
+        and value not in (None, neutral.get(key))
+    }
+
+
+@rule("block-size")
+def block_size(config: TypedConfig) -> Outcomes:
+    """There is one block_size, where every engine looks."""
+    top, nested = config.get("block_size"), config.get(f"{NESTED}.block_size")
+    if config.omits("block_size"):
+        yield warning(
+            "block-size-missing",
+            "block_size is missing, so it silently becomes 16, or 8 in speculators.",
+            "Set block_size to the value from training.",
+        )
+    elif top and nested and top != nested:
+        yield warning(
+            "block-size-conflict",
+            f"block_size is {top} but {NESTED}.block_size is {nested}. z-lab's loader, SGLang and "
+            f"llama.cpp take {nested}; speculators and SpecForge take {top}.",
+            "Give both the value from training.",
+        )
+    elif nested and not top:
+        yield warning(
+            "block-size-one-place",
+            f"block_size is only in {NESTED}. SpecForge and mlx-vlm look at the top level only.",
+            f"Also set block_size to {nested} at the top level.",
+            Cure(_SAME_VALUE, {"block_size": nested}),
+        )
+
+
+@rule("key-places")
+def key_places(config: TypedConfig) -> Outcomes:
+    """The taps, the mask, the depth and a head's keys are where every engine looks."""
+    if config.layout != "z-lab":
+        return
+    for name, (place, readers) in _PORTABLE_PLACES.items():
+        found = [path for path in FIELDS[name].read if config.get(path) is not None]
+        if found and place not in found:
+            message = f"{found[0]} is set, but {readers} read only {place}."
+            cure = Cure(_SAME_VALUE, {place: config.get(found[0])})
+            yield warning("config-key-misplaced", message, f"Also set {place}.", cure)
+    # SpecForge keeps a head's keys in dflash_config, where no server builds a head from.
+    spec = config.spec
+    own = [field.name for field in spec.variant_keys.fields if field.also_written]
+    own += ["sample_from_anchor"] if own and spec.sample_from_anchor is False else []
+    values = {n: spec.get(n) for n in own if config.get(n) is None and spec.get(n) is not None}
+    if values and config.is_fully_known:
+        yield warning(
+            "config-key-misplaced",
+            f"{', '.join(values)}: only in dflash_config, but vLLM and SGLang read these at the "
+            "top level.",
+            "Also set them there.",
+            Cure("the same value, where servers look", values),
+        )
+
+
+@rule("key-conflicts")
+def key_conflicts(config: TypedConfig) -> Outcomes:
+    """A field that is in two places has one value."""
+    for name, field in FIELDS.items():
+        if name in ("block_size", "rope_theta", "dtype"):  # the first two have their own rules
+            continue
+        given = {path: value for path in field.read if (value := config.get(path)) is not None}
+        if name == "target_layer_ids" and (ids := config.get(VLLM_TAPS)):
+            given[f"{VLLM_TAPS}, less one,"] = [layer - 1 for layer in ids]
+        values = list(given.values())
+        if any(value != values[0] for value in values):
+            said = " but ".join(f"{path} is {value}" for path, value in given.items())
+            message = f"{said}; engines do not all take the same one."
+            yield warning("config-conflict", message, "Give both places the value from training.")
+
+
+@rule("engine-specific-keys")
+def engine_specific_keys(case: Case, config: TypedConfig) -> Outcomes:
+    """No key changes the drafter in one engine only."""
     groups: dict[KeyUse, list[str]] = defaultdict(list)
-    for path, value in _keys(inputs).items():
+    for path, value in _unexplained(config).items():
         if path in KEY_USES:
             groups[KEY_USES[path]].append(f"{path} is {json.dumps(value)[:60]}")
     for use, said in groups.items():
-        title = parse_engine(use.engine).engine.title
-        others = "other engines"
-        if inputs.engine not in (None, use.engine):
-            others = parse_engine(inputs.engine or "").engine.title
+        title, is_read = engine_named(use.engine).title, case.engine_name == use.engine
+        others = case.release.engine.title if case.release and not is_read else "other engines"
         yield Finding(
             "config-key-engine-specific",
-            "info" if inputs.engine == use.engine else "warning",
+            "info" if is_read else "warning",
             f"{listed(said)}. {title} {use.does}; {others} and `dflash-forge smoke` ignore it.",
             f"If the drafter was trained with it, serve with {title}. If not, remove it.",
         )
 
 
-def unread(inputs: CheckInputs) -> Outcomes:
-    """A vendor's own class may read any key, so there the keys are only listed."""
-    variant = variant_named(inputs.spec.variant)
-    unknown = [path for path in _keys(inputs) if path not in KEY_USES]
-    if not is_fully_known(inputs):
-        own = [path for path in meaningful_keys(inputs.spec) if path not in KEY_USES]
-        classes = " ".join(inputs.get("architectures") or ())[:80]
+@rule("unread-keys")
+def unread_keys(config: TypedConfig) -> Outcomes:
+    """Some engine reads each key. A vendor's own class may read any, so there they are listed."""
+    variant = config.variant
+    unknown = [path for path in _unexplained(config) if path not in KEY_USES]
+    if not config.is_fully_known:
+        own = [path for path in meaningful_keys(config.spec) if path not in KEY_USES]
+        classes = " ".join(config.get("architectures") or ())[:80]
         rest = f"its own layers and these keys: {listed(own, 8)}" if own else "its own layers"
-        title = (
-            variant.title if variant.is_dflash else f"a drafter of the kind {inputs.spec.variant}"
-        )
+        kind = f"a drafter of the kind {config.spec.variant}"
         yield info(
             "variant-partly-checked",
-            f"This is {title} ({classes}). What it shares with DFlash was checked; "
-            f"unchecked are {rest}.",
+            f"This is {variant.title if variant.is_dflash else kind} ({classes}). What it shares "
+            f"with DFlash was checked; unchecked are {rest}.",
         )
-        unknown = unknown if variant.own_keys and inputs.get("model_type") == "qwen3" else []
+        unknown = unknown if variant.own_keys and config.get("model_type") == "qwen3" else []
     if unknown:
         yield warning(
             "config-key-unread",
@@ -59,37 +228,15 @@ def unread(inputs: CheckInputs) -> Outcomes:
         )
 
 
-def _keys(inputs: CheckInputs) -> dict[str, object]:
-    own = inputs.spec.variant_keys.own_keys
-    keys = meaningful_keys(inputs.spec).items()
+def _unexplained(config: TypedConfig) -> dict[str, object]:
+    own, keys = config.spec.variant_keys.own_keys, meaningful_keys(config.spec).items()
     return {path: value for path, value in keys if not path.rpartition(".")[2].startswith(own)}
 
 
-def _suggestions(paths: Iterable[str]) -> list[str]:
+def _suggestions(paths: Sequence[str]) -> list[str]:
     places = {p.rpartition(".")[2]: f.written[0] for f in FIELDS.values() for p in f.read}
     return [
         f"Is {path} meant to be {places[close[0]]}?"
-        for path in list(paths)[:4]
+        for path in paths[:4]
         if (close := get_close_matches(path.rpartition(".")[2][:80], places, n=1, cutoff=0.7))
     ]
-
-
-def embedding_scale(inputs: CheckInputs) -> Outcomes:
-    target = inputs.target
-    if not target or inputs.spec.input_embedding_scale is not None:
-        return
-    if any(
-        name.lower().startswith("gemma")
-        for name in (target.model_type or "", *target.architectures)
-    ):
-        yield warning(
-            "embedding-scale-unrecorded",
-            f"Gemma scales its embeddings by {target.hidden_size**0.5:.3g}, and no key says "
-            "whether the drafter was trained on scaled ones. llama.cpp and z-lab's MLX loader "
-            "apply the scale; vLLM, SGLang and z-lab's PyTorch loader do not. One of the two "
-            "groups gives the drafter the wrong input.",
-            inputs.how_to_tell("input_embedding_scale"),
-        )
-
-
-RULES = (engine_specific, unread, embedding_scale)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-from dflash_forge.config.bounds import SERVER_ROPE_TYPES, scaling_fault
-from dflash_forge.config.model import FULL, SLIDING
-from dflash_forge.config.rope import ROPE_KEYS
-from dflash_forge.config.values import SERVER_ACTIVATIONS
-from dflash_forge.core.findings import Finding, listed
+from dflash_forge.config.kinds import SERVER_ACTIVATIONS
+from dflash_forge.config.rope import ROPE_KEYS, SERVER_ROPE_TYPES, scaling_fault
+from dflash_forge.config.schema import schema_problem
+from dflash_forge.core.cure import REMOVE, Cure
+from dflash_forge.core.findings import Finding, listed, warning
 from dflash_forge.engines.config_class import QWEN3_DEFAULTS, TYPED_KEYS
-from dflash_forge.engines.effective import NoValue
-from dflash_forge.engines.registry import parse_engine
-from dflash_forge.rules.edits import Edit
-from dflash_forge.rules.inputs import CheckInputs, Outcomes, error_if
+from dflash_forge.engines.effective import lookup
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.rule import Outcomes, error_if, rule
+from dflash_forge.rules.typed_config import TypedConfig
 
+_RETYPED = "the same value, as the type that engines expect"
 _SAVING_KEYS = ("attention_dropout", "initializer_range", "tie_word_embeddings", "use_cache")
 _NEVER_NULL = (
     *(key for key in QWEN3_DEFAULTS if key != "num_key_value_heads"),
@@ -26,29 +27,43 @@ _STRICTLY_TYPED = (*TYPED_KEYS, *_SAVING_KEYS, "dtype", "torch_dtype", *ROPE_KEY
 _BUILT_BY_TRANSFORMERS = ("z-lab", "speculators")  # servers build their own layers
 
 
-def nulls(inputs: CheckInputs) -> Outcomes:
-    section = _section(inputs)
-    paths = [inputs.place(key) for key in _NEVER_NULL if section.get(key, 0) is None]
-    if paths:
-        yield _refusal(
-            inputs, f"{listed(paths)} cannot be null", "Give a value, or remove the key."
+@rule("value-types")
+def value_types(case: Case, config: TypedConfig) -> Outcomes:
+    """Each known key has a usable value, of the JSON type that engines expect."""
+    yield from config.unusable
+    if retyped := config.retyped:
+        shown = [f"{path} is {json.dumps(lookup(config.file.raw, path))[:60]}" for path in retyped]
+        strict = tuple(map(config.place, _STRICTLY_TYPED))
+        is_refused = config.qwen3_keys and any(path.startswith(strict) for path in retyped)
+        yield Finding(
+            "config-value-type",
+            error_if(is_refused and case.is_strictly_typed),
+            f"Values have the wrong JSON type or spelling: {listed(shown)}.",
+            f"Write {listed([json.dumps(value)[:60] for value in retyped.values()])}.",
+            Cure(_RETYPED, retyped),
         )
-        yield from (Edit(path, NoValue.ABSENT, "null is refused") for path in paths)
-    if isinstance(spread := section.get("initializer_range"), int):
-        path = inputs.place("initializer_range")
-        yield _refusal(inputs, f"{path} needs a decimal point", f"Write {float(spread)}.")
-        yield Edit(path, float(spread), "the same value, as the type that engines expect")
 
 
-def rope(inputs: CheckInputs) -> Outcomes:
-    """As transformers sees it: rope_scaling replaces rope_parameters, and a null is a value."""
-    section = _section(inputs)
-    name = "rope_scaling" if section.get("rope_scaling") else "rope_parameters"
-    if "rope_theta" in inputs.typed.dropped:
-        return
-    for fault in _rope_faults(section, name):
-        fix = f"Give {inputs.place(name)} one rope_type, its parameters and rope_theta."
-        yield _refusal(inputs, fault, fix)
+@rule("config-class")
+def config_class(case: Case, config: TypedConfig) -> Outcomes:
+    """Qwen3Config takes the values. To it a null is one, and rope_scaling hides rope_parameters."""
+
+    def refusal(cause: str, fix: str, cure: Cure | None = None) -> Finding:
+        message = f"transformers cannot load or build this config: {cause}."
+        return Finding("config-unloadable", error_if(case.is_strictly_typed), message, fix, cure)
+
+    keys = config.qwen3_keys
+    if paths := [config.place(key) for key in _NEVER_NULL if keys.get(key, 0) is None]:
+        cure = Cure("null is refused", dict.fromkeys(paths, REMOVE))
+        yield refusal(f"{listed(paths)} cannot be null", "Give a value, or remove the key.", cure)
+    if isinstance(spread := keys.get("initializer_range"), int):
+        path = config.place("initializer_range")
+        cure = Cure(_RETYPED, {path: float(spread)})
+        yield refusal(f"{path} needs a decimal point", f"Write {float(spread)}.", cure)
+    name = "rope_scaling" if keys.get("rope_scaling") else "rope_parameters"
+    if "rope_theta" not in config.dropped:
+        fix = f"Give {config.place(name)} one rope_type, its parameters and rope_theta."
+        yield from (refusal(fault, fix) for fault in _rope_faults(keys, name))
 
 
 def _rope_faults(section: dict[str, Any], name: str) -> Iterator[str]:
@@ -72,10 +87,12 @@ def _rope_faults(section: dict[str, Any], name: str) -> Iterator[str]:
             yield f"{name}.{nulls[0]} cannot be null"
 
 
-def servers_only(inputs: CheckInputs) -> Outcomes:
-    section = _section(inputs)
-    group = section.get("rope_scaling") or section.get("rope_parameters") or {}
-    kind, activation = group.get("rope_type", group.get("type")), section.get("hidden_act")
+@rule("server-only-values")
+def server_only_values(case: Case, config: TypedConfig) -> Outcomes:
+    """transformers has the kind of RoPE and the activation, and not only a server."""
+    keys = config.qwen3_keys
+    group = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
+    kind, activation = group.get("rope_type", group.get("type")), keys.get("hidden_act")
     for what, is_so, server in (
         (f"the rope_type {kind}", kind in (*SERVER_ROPE_TYPES, "mrope"), "vLLM"),
         (f"the activation {activation}", activation in SERVER_ACTIVATIONS, "SGLang"),
@@ -83,41 +100,16 @@ def servers_only(inputs: CheckInputs) -> Outcomes:
         if is_so:
             yield Finding(
                 "config-unloadable",
-                error_if(inputs.engine in _BUILT_BY_TRANSFORMERS),
+                error_if(case.engine_name in _BUILT_BY_TRANSFORMERS),
                 f"transformers cannot build a drafter with {what}, though {server} has it.",
                 f"Serve with {server}, if the drafter was trained with it.",
             )
 
 
-def with_refusals(findings: list[Finding], inputs: CheckInputs) -> list[Finding]:
-    """A fault that Qwen3Config refuses is an error, also where no engine is named."""
-    if not _stops_at_refusal(inputs) or not _section(inputs):
-        return findings
-    refused = {stop.code for stop in inputs.loaded.stops} & {"layer-types-length"}
-    if set(inputs.spec.layer_types or ()) - {FULL, SLIDING, "linear_attention"}:
-        refused.add("layer-types-foreign")
-    strict = tuple(map(inputs.place, _STRICTLY_TYPED))
-    if any(edit.path.startswith(strict) for edit in inputs.typed.retyped):
-        refused.add("config-value-type")
-    return [
-        replace(found, severity="error") if found.code in refused else found for found in findings
-    ]
-
-
-def _section(inputs: CheckInputs) -> dict[str, Any]:
-    """The keys that Qwen3Config gets; none if another class gets them."""
-    section = inputs.get(inputs.place("").rstrip(".")) or inputs.config
-    is_qwen3 = inputs.layout != "gguf" and section.get("model_type", "qwen3") == "qwen3"
-    return section if is_qwen3 else {}
-
-
-def _stops_at_refusal(inputs: CheckInputs) -> bool:
-    return inputs.engine is None or parse_engine(inputs.engine).engine.strictly_typed
-
-
-def _refusal(inputs: CheckInputs, cause: str, fix: str) -> Finding:
-    message = f"transformers cannot load or build this config: {cause}."
-    return Finding("config-unloadable", error_if(_stops_at_refusal(inputs)), message, fix)
-
-
-RULES = (nulls, rope, servers_only)
+@rule("schema")
+def schema(config: TypedConfig, found: list[Finding]) -> Outcomes:
+    """The config fits the schema. The other rules name the usual violations, with better advice."""
+    is_sound = config.layout == "z-lab" and all(each.severity == "info" for each in found)
+    if is_sound and (problem := schema_problem(config.keys)):
+        message = f"The config does not fit the schema: {problem}."
+        yield warning("schema-violation", message, "Correct it.")

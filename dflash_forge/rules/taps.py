@@ -1,44 +1,73 @@
-"""Rules on which target layers the drafter reads."""
+"""Rules on what the drafter is fed: which of the target's layers, and which token as the mask."""
 
 from __future__ import annotations
 
-from dflash_forge.config.taps import even_taps
+from dflash_forge.checkpoint.anatomy import Geometry
+from dflash_forge.config.model import even_taps
 from dflash_forge.core.findings import Finding, error, warning
-from dflash_forge.rules.inputs import CheckInputs, Outcomes, error_if
-from dflash_forge.rules.published import differs_from_published, published_values
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.provenance import differs_from_published, is_as_published, published_values
+from dflash_forge.rules.rule import Outcomes, error_if, rule
+from dflash_forge.rules.typed_config import TypedConfig
+from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.tokens import mask_objection, token_roles
+
+_TAPS, _MASK = "target_layer_ids", "mask_token_id"
 
 
-def _measure(inputs: CheckInputs) -> str:
-    return inputs.how_to_tell("target_layer_ids")
-
-
-def _named(inputs: CheckInputs, taps: tuple[int, ...]) -> str:
-    if inputs.layout == "z-lab":
+def _named(config: TypedConfig, taps: tuple[int, ...]) -> str:
+    if config.layout == "z-lab":
         return str(list(taps))
     return f"{list(taps)} (stored as {[tap + 1 for tap in taps]})"
 
 
-def count(inputs: CheckInputs) -> Outcomes:
-    taps, geometry = inputs.spec.target_layer_ids, inputs.geometry
-    if taps == () or inputs.omits("target_layer_ids"):
+@rule("taps-stated")
+def taps_stated(case: Case, config: TypedConfig) -> Outcomes:
+    """The config lists its taps, each once and in ascending order."""
+    taps = config.spec.target_layer_ids or ()
+    if config.spec.target_layer_ids == () or config.omits(_TAPS):
+        message = "The config names no taps. Each engine then picks its own, or fails."
+        yield warning("taps-missing", message, case.how_to_tell(_TAPS))
+    if len(set(taps)) < len(taps):
+        message = f"Taps {_named(config, taps)} name a layer more than once."
+        yield warning("taps-duplicate", message, case.how_to_tell(_TAPS))
+    if list(taps) != sorted(taps):
         yield warning(
-            "taps-missing",
-            "The config names no taps. Each engine then picks its own, or fails.",
-            _measure(inputs),
+            "taps-unsorted",
+            f"Taps {_named(config, taps)} are not in ascending order. z-lab's loader feeds fc in "
+            "the listed order; vLLM and SGLang feed it in layer order.",
+            f"Sort them, unless the drafter was trained in this order. {case.how_to_tell(_TAPS)}",
         )
-    elif taps and geometry and len(taps) != geometry.num_taps:
+
+
+@rule("tap-count")
+def tap_count(case: Case, config: TypedConfig, geometry: Geometry) -> Outcomes:
+    """There are as many taps as fc takes."""
+    if (taps := config.spec.target_layer_ids) and len(taps) != geometry.num_taps:
         message = f"The config lists {len(taps)} taps, but fc takes {geometry.num_taps}."
-        yield error("tap-count-mismatch", message, _measure(inputs))
+        yield error("tap-count-mismatch", message, case.how_to_tell(_TAPS))
 
 
-def bounds(inputs: CheckInputs) -> Outcomes:
-    taps, depth = inputs.spec.target_layer_ids or (), inputs.target_depth
-    lowest = 0 if inputs.layout == "z-lab" else -1  # a stored 0 is the embedding's output
-    if outside := tuple(tap for tap in taps if tap < lowest or (depth and tap >= depth)):
-        layers = f"layers 0 to {depth - 1}" if depth else "layers"
-        message = f"Taps {_named(inputs, outside)} are outside the target's {layers}."
-        yield Finding("tap-out-of-range", error_if(inputs.target), message, _measure(inputs))
-    elif depth and depth - 1 in taps and not inputs.is_as_published("target_layer_ids"):
+@rule("tap-range", guards=_TAPS)
+def tap_range(case: Case, config: TypedConfig) -> Outcomes:
+    """Each tap is a layer of the target, or of the one that the config describes."""
+    if outside := _outside(case, config):
+        layers = f"layers 0 to {case.target_depth - 1}" if case.target_depth else "layers"
+        message = f"Taps {_named(config, outside)} are outside the target's {layers}."
+        yield Finding("tap-out-of-range", error_if(case.target), message, case.how_to_tell(_TAPS))
+
+
+def _outside(case: Case, config: TypedConfig) -> tuple[int, ...]:
+    taps, depth = config.spec.target_layer_ids or (), case.target_depth
+    lowest = 0 if config.layout == "z-lab" else -1  # a stored 0 is the embedding's output
+    return tuple(tap for tap in taps if tap < lowest or (depth and tap >= depth))
+
+
+@rule("last-layer")
+def last_layer(case: Case, config: TypedConfig) -> Outcomes:
+    """The target's last layer, which engines read differently, is not tapped."""
+    taps, depth = config.spec.target_layer_ids or (), case.target_depth
+    if depth and depth - 1 in taps and not (_outside(case, config) or is_as_published(case, _TAPS)):
         yield warning(
             "tap-last-layer",
             f"Tap {depth - 1} is the target's last layer. transformers returns that one after the "
@@ -47,30 +76,15 @@ def bounds(inputs: CheckInputs) -> Outcomes:
         )
 
 
-def order(inputs: CheckInputs) -> Outcomes:
-    taps = inputs.spec.target_layer_ids or ()
-    if len(set(taps)) < len(taps):
-        message = f"Taps {_named(inputs, taps)} name a layer more than once."
-        yield warning("taps-duplicate", message, _measure(inputs))
-    if list(taps) != sorted(taps):
-        yield warning(
-            "taps-unsorted",
-            f"Taps {_named(inputs, taps)} are not in ascending order. z-lab's loader feeds fc in "
-            "the listed order; vLLM and SGLang feed it in layer order.",
-            f"Sort them, unless the drafter was trained in this order. {_measure(inputs)}",
-        )
-
-
-def pattern(inputs: CheckInputs) -> Outcomes:
-    """Taps that pass every hard check but look like a known slip."""
-    taps, depth = inputs.spec.target_layer_ids, inputs.target_depth
-    if not taps or list(taps) != sorted(set(taps)) or inputs.is_as_published("target_layer_ids"):
+@rule("tap-pattern")
+def tap_pattern(case: Case, config: TypedConfig) -> Outcomes:
+    """Taps that pass every hard check do not look like a known slip."""
+    taps, depth = config.spec.target_layer_ids, case.target_depth
+    if not taps or list(taps) != sorted(set(taps)) or is_as_published(case, _TAPS):
         return
-    if inputs.is_measured("target_layer_ids"):
+    if config.is_measured(_TAPS) or (case.geometry and case.geometry.num_taps != len(taps)):
         return
-    if inputs.geometry and inputs.geometry.num_taps != len(taps):
-        return
-    published = published_values(inputs, "target_layer_ids")
+    published = published_values(case, _TAPS)
     known = {f"those of {names}": tuple(value) for names, value in published.items()}
     if depth and not known:
         known[f"z-lab's even spacing over {depth} layers"] = even_taps(depth, len(taps))
@@ -81,23 +95,71 @@ def pattern(inputs: CheckInputs) -> Outcomes:
         if shifts in ({1}, {-1}) and len(taps) > 1:
             yield warning(
                 "taps-shifted",
-                f"Taps {_named(inputs, taps)} are each one {'above' if 1 in shifts else 'below'} "
+                f"Taps {_named(config, taps)} are each one {'above' if 1 in shifts else 'below'} "
                 f"{name}. target_layer_ids are zero-based layers; speculators and GGUF store "
                 "each plus one.",
-                f"Use {_named(inputs, expected)}, unless the drafter was trained this way. "
-                + _measure(inputs),
+                f"Use {_named(config, expected)}, unless the drafter was trained this way. "
+                + case.how_to_tell(_TAPS),
             )
             return
     spaced_for = taps[-1] + 3
     if depth and len(taps) > 2 and spaced_for < depth and taps == even_taps(spaced_for, len(taps)):
         yield warning(
             "taps-other-depth",
-            f"Taps {_named(inputs, taps)} are the even spacing for a target of {spaced_for} "
+            f"Taps {_named(config, taps)} are the even spacing for a target of {spaced_for} "
             f"layers; this one has {depth}.",
-            _measure(inputs),
+            case.how_to_tell(_TAPS),
         )
     elif published:
-        yield differs_from_published(inputs, "target_layer_ids", list(taps), published)
+        yield differs_from_published(case, _TAPS, list(taps), published)
 
 
-RULES = (count, bounds, order, pattern)
+@rule("mask-range", guards=_MASK)
+def mask_range(case: Case, config: TypedConfig) -> Outcomes:
+    """The mask id is there, and is a row of the embedding."""
+    token, rows = config.spec.mask_token_id, (case.target or config.spec).vocab_size
+    if config.omits(_MASK):
+        yield warning("mask-missing", "mask_token_id is missing.", _mask_fix(case))
+    elif token is not None and not 0 <= token < (rows or token + 1):
+        message = f"mask_token_id {token} is outside the vocabulary{f' of {rows}' if rows else ''}."
+        yield Finding("mask-out-of-range", error_if(case.target), message, _mask_fix(case))
+
+
+@rule("mask-role")
+def mask_role(case: Case, config: TypedConfig) -> Outcomes:
+    """The mask is not the pad or the eos token."""
+    if (token := _doubtful_mask(case, config)) is not None and (roles := _roles(case, token)):
+        yield warning(
+            "mask-is-pad-or-eos",
+            f"mask_token_id {token} is the {' and '.join(roles)} token. Drafters are nearly "
+            "always trained with an id that text never uses.",
+            _mask_fix(case),
+        )
+
+
+@rule("mask-token")
+def mask_token(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes:
+    """The mask is a token that the target's text never holds."""
+    token = _doubtful_mask(case, config)
+    if token is not None and not _roles(case, token) and (fault := mask_objection(target, token)):
+        yield warning("mask-ordinary-token", f"mask_token_id {token} {fault}.", _mask_fix(case))
+
+
+def _doubtful_mask(case: Case, config: TypedConfig) -> int | None:
+    """A mask that would load, and that no measurement vouches for."""
+    token, rows = config.spec.mask_token_id, (case.target or config.spec).vocab_size
+    is_row = token is not None and 0 <= token < (rows or token + 1)
+    return token if is_row and not config.is_measured(_MASK) else None
+
+
+def _roles(case: Case, token: int) -> list[str]:
+    spec = case.require_config().spec
+    eos = spec.eos_token_id if isinstance(spec.eos_token_id, tuple) else (spec.eos_token_id,)
+    own = [role for role, ids in (("pad", (spec.pad_token_id,)), ("eos", eos)) if token in ids]
+    return (token_roles(case.target, token) if case.target else []) or own
+
+
+def _mask_fix(case: Case) -> str:
+    published = published_values(case, _MASK).items()
+    others = "".join(f"; {token} in {names}" for names, token in published if token is not None)
+    return f"Use the id from training{others}. {case.how_to_tell(_MASK)}"

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import Any
 
+from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
 from dflash_forge.config.provenance import NOTE_KEY, Note
+from dflash_forge.core.cure import REMOVE, Cure
 from dflash_forge.core.findings import Finding, error, info, warning
 from dflash_forge.drafters.registry import variant_named
-from dflash_forge.engines.effective import NoValue
-from dflash_forge.rules.edits import Edit
-from dflash_forge.rules.inputs import CheckInputs, Outcomes, error_if
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.rule import Outcomes, error_if, rule
+from dflash_forge.rules.typed_config import TypedConfig
 from dflash_forge.targets.names import public_name
 
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
@@ -22,70 +23,45 @@ _DECIDE_ACCEPTANCE = (
 _FROM_SHAPES = "the tensor shapes"
 
 
-def copied(inputs: CheckInputs) -> Outcomes:
-    """Mending the sizes leaves the other drafter's taps, so the note has to say that."""
-    if not (inputs.is_copied and inputs.anatomy):
+@rule("own-config")
+def own_config(case: Case, config: TypedConfig, anatomy: Anatomy, geometry: Geometry) -> Outcomes:
+    """The config is not another drafter's."""
+    if not case.is_copied:
         return
     fix = "Use the config that came with these weights."
-    if variant_named(inputs.anatomy.variant).is_supported:
-        fix = f"Write one for these weights: `{inputs.next_steps.infer_config()}`"
+    if variant_named(anatomy.variant).is_supported:
+        fix = f"Write one for these weights: `{case.next_steps.infer_config()}`"
     yield error(
         "config-of-another-drafter",
         "Several sizes contradict the weights, so the config seems to be another drafter's. Its "
         "taps, mask and RoPE are then that drafter's too, and no repair can tell those.",
         fix,
     )
-    guessed = tuple(name for name in _DECIDE_ACCEPTANCE if inputs.spec.get(name) is not None)
-    note = Note(public_name(inputs.target) if inputs.target else None, guessed)
-    yield Edit(NOTE_KEY, note.to_json(), "these values were another drafter's")
+    # Mending the sizes leaves the other drafter's taps, so the note has to say that.
+    guessed = tuple(name for name in _DECIDE_ACCEPTANCE if config.spec.get(name) is not None)
+    note = Note(public_name(case.target) if case.target else None, guessed)
+    yield Cure("these values were another drafter's", {NOTE_KEY: note.to_json()})
 
 
-def sizes(inputs: CheckInputs) -> Outcomes:
-    found = asdict(inputs.geometry) if inputs.geometry else {}
-    for name in _SIZES:
-        stated, true = inputs.spec.get(name), found.get(name)
-        if inputs.omits(name):
-            yield _omitted(inputs, name, true)
-        elif stated is not None and true is not None and stated != true:
-            yield _contradicted(inputs, name, stated, true)
-        if true not in (None, stated):
-            yield Edit(inputs.place(name), true, _FROM_SHAPES)
-
-
-def _omitted(inputs: CheckInputs, name: str, true: int | None) -> Finding:
-    default = inputs.loaded.value(name)
-    message = f"{name} is missing, so engines "
-    message += "guess it or fail" if default is None else f"silently use {default}"
-    if true is not None:
-        message += ": right here, by luck" if default == true else f", but the weights have {true}"
-    severity = error_if(None not in (true, default) and default != true)
-    fix = f"Set {name} to {true or 'the value that `dflash-forge inspect` shows'}."
-    if name == "head_dim":
-        return Finding("head-dim-missing", severity, f"{message}.", fix)
-    return Finding("config-key-missing", severity, f"{message}.", fix)
-
-
-def _contradicted(inputs: CheckInputs, name: str, stated: int, true: int) -> Finding:
-    message = f"{name} is {stated}, but the weights have {true}."
-    fix = f"Set {name} to {true}."
-    if name == "head_dim":
-        hint = " It is not hidden_size / heads." if _head_dim_is_quotient(inputs) else ""
-        return error("head-dim-mismatch", message + hint, fix)
-    if name in _HEAD_COUNTS:
-        copied = stated == getattr(inputs.target, name, None)
-        hint = f" {stated} is the target's; a drafter's heads are its own." if copied else ""
-        return error("head-count-mismatch", message + hint, fix)
-    return error("shape-mismatch", message, fix)
-
-
-def _head_dim_is_quotient(inputs: CheckInputs) -> bool:
-    spec = inputs.spec
-    return (spec.head_dim or 0) * (spec.num_attention_heads or 0) == spec.hidden_size
-
-
-def derived_head_dim(inputs: CheckInputs) -> Outcomes:
-    head_dim = inputs.spec.head_dim or 0
-    if not inputs.geometry and _head_dim_is_quotient(inputs) and head_dim.bit_count() > 1:
+@rule("sizes-stated")
+def sizes_stated(case: Case, config: TypedConfig) -> Outcomes:
+    """No size is left to a default, and head_dim is not merely hidden_size / heads."""
+    for name in filter(config.omits, _SIZES):
+        default, true = config.loaded.value(name), getattr(case.geometry, name, None)
+        outcome = "guess it or fail" if default is None else f"silently use {default}"
+        if true is not None:
+            outcome += (
+                ": right here, by luck" if default == true else f", but the weights have {true}"
+            )
+        yield Finding(
+            "head-dim-missing" if name == "head_dim" else "config-key-missing",
+            error_if(None not in (true, default) and default != true),
+            f"{name} is missing, so engines {outcome}.",
+            f"Set {name} to {true or 'the value that `dflash-forge inspect` shows'}.",
+            Cure(_FROM_SHAPES, {config.place(name): true}) if true else None,
+        )
+    head_dim = config.spec.head_dim or 0
+    if not case.geometry and _head_dim_is_quotient(config) and head_dim.bit_count() > 1:
         yield warning(
             "head-dim-derived",
             f"head_dim is {head_dim}, which is hidden_size / heads. Drafters set it on its own, "
@@ -94,17 +70,42 @@ def derived_head_dim(inputs: CheckInputs) -> Outcomes:
         )
 
 
-def features(inputs: CheckInputs) -> Outcomes:
-    """Optional tensors, which the config has to announce."""
-    spec, anatomy = inputs.spec, inputs.anatomy
-    if anatomy is None or anatomy.geometry is None:
-        return
+@rule("sizes")
+def sizes(case: Case, config: TypedConfig, geometry: Geometry) -> Outcomes:
+    """Each size is the one that the weights have."""
+    for name in _SIZES:
+        stated, true = config.spec.get(name), getattr(geometry, name)
+        cure = Cure(_FROM_SHAPES, {config.place(name): true})
+        if stated is None:
+            yield cure
+        elif stated != true:
+            code, message = "shape-mismatch", f"{name} is {stated}, but the weights have {true}."
+            if name == "head_dim":
+                code = "head-dim-mismatch"
+                if _head_dim_is_quotient(config):
+                    message += " It is not hidden_size / heads."
+            elif name in _HEAD_COUNTS:
+                code = "head-count-mismatch"
+                if stated == getattr(case.target, name, None):
+                    message += f" {stated} is the target's; a drafter's heads are its own."
+            yield error(code, message, f"Set {name} to {true}.", cure)
+
+
+def _head_dim_is_quotient(config: TypedConfig) -> bool:
+    spec = config.spec
+    return (spec.head_dim or 0) * (spec.num_attention_heads or 0) == spec.hidden_size
+
+
+@rule("optional-tensors")
+def optional_tensors(config: TypedConfig, anatomy: Anatomy, geometry: Geometry) -> Outcomes:
+    """The config announces the optional tensors that the weights have, and no others."""
+    spec = config.spec
     pairs: dict[str, tuple[Any, Any]] = {
         "vocab_size": (spec.vocab_size, anatomy.vocab_size or spec.vocab_size),
         **{name: (spec.get(name), true) for name, true in anatomy.variant_shapes.items()},
     }
     pairs = {name: pair for name, pair in pairs.items() if None not in pair}
-    if inputs.layout != "gguf":  # there the tensors alone decide
+    if config.layout != "gguf":  # there the tensors alone decide
         pairs["attention_bias"] = (bool(spec.attention_bias), anatomy.attention_bias)
         pairs["attention_sink_bias"] = (bool(spec.attention_sink_bias), anatomy.attention_sink_bias)
         if spec.has_own_lm_head:  # vLLM and SGLang then do not borrow the target's
@@ -113,18 +114,16 @@ def features(inputs: CheckInputs) -> Outcomes:
         pairs["draft_vocab_size"] = (spec.draft_vocab_size or spec.vocab_size, rows)
     for name, (stated, true) in pairs.items():
         if stated != true:
-            yield error(
-                "shape-mismatch",
-                f"The config makes {name} {str(stated).lower()}, "
-                f"but the weights have {str(true).lower()}.",
-                f"Set {name} to {str(true).lower()}.",
-            )
-            yield from inputs.edits(name, true, _FROM_SHAPES)
+            said, shown = str(stated).lower(), str(true).lower()
+            message = f"The config makes {name} {said}, but the weights have {shown}."
+            cure = config.setting({name: true}, _FROM_SHAPES)
+            yield error("shape-mismatch", message, f"Set {name} to {shown}.", cure)
 
 
-def own_head(inputs: CheckInputs) -> Outcomes:
-    anatomy = inputs.anatomy
-    if anatomy and inputs.layout == "z-lab" and anatomy.own_tables:
+@rule("own-tables")
+def own_tables(config: TypedConfig, anatomy: Anatomy) -> Outcomes:
+    """Whether the weights hold an embedding or a head, which not every engine uses."""
+    if config.layout == "z-lab" and anatomy.own_tables:
         yield info(
             "own-embedding",
             f"The weights hold their own {' and '.join(anatomy.own_tables)}. vLLM and llama.cpp "
@@ -134,30 +133,33 @@ def own_head(inputs: CheckInputs) -> Outcomes:
         )
 
 
-def names(inputs: CheckInputs) -> Outcomes:
-    anatomy = inputs.anatomy
-    if anatomy is None:
-        return
+@rule("tensor-names")
+def tensor_names(case: Case, anatomy: Anatomy) -> Outcomes:
+    """The tensors have the names that engines know."""
     if anatomy.renamed:
         pairs = ", ".join(f"{theirs} for {ours}" for theirs, ours in anatomy.renamed.items())
         message = f"The weights have TorchSpec's names, which engines do not know: {pairs}."
-        export = inputs.next_steps.export(inputs.engine or "vllm")
-        yield warning("weights-renamed", message, f"Have them renamed: `{export}`")
+        export = case.next_steps.export(case.engine_name or "vllm")
+        fix = f"Have them renamed: `{export}`"
+        yield warning("weights-renamed", message, fix, Cure(command=export))
     if anatomy.fork_layout:
+        export = case.next_steps.export("llama.cpp")
         yield warning(
             "gguf-fork-layout",
             "This drafter was converted for a fork of llama.cpp. Upstream llama.cpp has other "
             "names for its architecture, keys and tensors, and does not load it.",
-            f"Convert it for upstream: `{inputs.next_steps.export('llama.cpp')}`",
+            f"Convert it for upstream: `{export}`",
+            Cure(command=export),
         )
 
 
-def quantization(inputs: CheckInputs) -> Outcomes:
-    anatomy, stated = inputs.anatomy, inputs.spec.quantization_config
-    if anatomy is None or anatomy.geometry is None or inputs.layout == "gguf":
+@rule("quantization")
+def quantization(config: TypedConfig, anatomy: Anatomy, geometry: Geometry) -> Outcomes:
+    """There is a quantization_config if, and only if, the weights are quantized."""
+    if config.layout == "gguf":  # each tensor carries its own type
         return
-    # MLX keeps its settings under another key.
-    if anatomy.quantization and not stated and not inputs.get("quantization"):
+    stated = config.spec.quantization_config
+    if anatomy.quantization and not stated and not config.get("quantization"):  # MLX's key
         yield error(
             "quantization-config-missing",
             f"The weights are quantized ({anatomy.quantization}), but the config has no "
@@ -165,13 +167,10 @@ def quantization(inputs: CheckInputs) -> Outcomes:
             "Copy quantization_config from the config that the quantizer wrote.",
         )
     elif stated and not anatomy.quantization:
+        cure = Cure("the weights are not quantized", {"quantization_config": REMOVE})
         yield error(
             "quantization-config-unneeded",
             f"The config has a quantization_config, but the weights are plain {anatomy.dtype}.",
             "Remove quantization_config; a drafter does not inherit its target's.",
+            cure if config.get("quantization_config") else None,
         )
-        if inputs.get("quantization_config"):
-            yield Edit("quantization_config", NoValue.ABSENT, "the weights are not quantized")
-
-
-RULES = (copied, sizes, derived_head_dim, features, own_head, names, quantization)

@@ -3,13 +3,12 @@
 import json
 from dataclasses import dataclass, field
 
-from dflash_forge.engines.effective import NoValue
-from dflash_forge.rules.edits import Edit, apply_edits
+from dflash_forge.core.cure import REMOVE, Cure
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 
 TARGET = "Qwen/Qwen3.6-27B"
 S, F = "sliding_attention", "full_attention"
-GONE = NoValue.ABSENT
+GONE = REMOVE
 TAPS, MASK = "dflash_config.target_layer_ids", "dflash_config.mask_token_id"
 
 TRUE = {
@@ -36,7 +35,7 @@ _EAGLE3 = {
 
 def changed(changes, config=TRUE):
     """A copy with other values at some dotted paths; GONE removes a key."""
-    return apply_edits(config, [Edit(path, value, "") for path, value in changes.items()])
+    return Cure(keys=changes).applied_to(config)
 
 
 @dataclass(frozen=True)

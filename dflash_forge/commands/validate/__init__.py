@@ -1,1 +1,155 @@
-"""`dflash-forge validate`"""
+"""Checking a config against its schema, its weights, its target and the engines."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dflash_forge.commands.report import Report
+from dflash_forge.core import files, jsontext
+from dflash_forge.core.cure import REMOVE
+from dflash_forge.core.findings import Finding, ForgeError, has_error, info
+from dflash_forge.core.writing import Output
+from dflash_forge.drafters.config_file import CONFIG, ConfigFile, require_config
+from dflash_forge.drafters.own_tables import with_tables_compared
+from dflash_forge.drafters.registry import is_handled
+from dflash_forge.engines.effective import lookup
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.check import NOT_JSON, Diagnosis, UncheckedRule, check
+from dflash_forge.rules.engine_view import EngineView
+from dflash_forge.rules.launch import LaunchSummary, summary_of
+
+
+@dataclass(frozen=True)
+class Repair:
+    key: str | None  # a dotted path; None for a repair of the file's syntax
+    before: Any
+    after: Any
+    reason: str
+
+
+@dataclass(frozen=True)
+class ValidateReport(Report):
+    """After `fix`, the findings are those of the repaired config."""
+
+    config: str
+    layout: str
+    weights: str | None  # None if no weights were checked
+    target: str | None  # None if no target was checked
+    target_origin: str | None
+    engines: tuple[EngineView, ...]  # the named one, or all
+    repairs: tuple[Repair, ...]  # applied if there is a backup; otherwise on offer
+    backup: str | None = None
+    unchecked: tuple[str, ...] = ()  # "weights", "target"
+    assumed: tuple[str, ...] = ()  # the fields that the config records as guesses
+    next_command: str | None = None  # it measures what no check can show
+    strict: bool = False  # a warning fails too
+    launch: LaunchSummary | None = None  # what was read from --command
+    checked: tuple[str, ...] = ()  # the ids of the rules that ran
+    unchecked_rules: tuple[UncheckedRule, ...] = ()  # the others, with the evidence that each needs
+
+    @property
+    def ok(self) -> bool:
+        failing = ("error", "warning") if self.strict else ("error",)
+        return not any(finding.severity in failing for finding in self.findings)
+
+
+def validate(
+    config: files.PathLike | None,
+    *,
+    weights: files.PathLike | None = None,
+    target: files.PathLike | None = None,
+    engine: str | None = None,
+    command: str | None = None,
+    fix: bool = False,
+    strict: bool = False,
+    use_references: bool = True,
+) -> ValidateReport:
+    """Check a config file, a folder, a GGUF file or a hub id. Raises ForgeError on bad input.
+
+    `engine` is a name, or a name and a version as in "vllm@0.20.1". `fix` applies the repairs
+    that are certain, and keeps a backup. With `strict`, a warning makes the report not `ok`.
+    Without `use_references`, the weights are taken to be home-trained.
+    `command` is a launch line to check too. It names the engine, the target and, if `config` is
+    None, the drafter.
+    """
+    source = "." if config is None and command is None else config
+    case = Case.open(source, target, weights=weights, engine=engine, command=command)
+    file = case.drafter.require_config()
+    if fix and file.path is None:
+        raise ForgeError(
+            "needs-local-file",
+            f"{file.origin} is not a JSON file on this machine, so it cannot be repaired.",
+            "Fetch the folder with `hf download`, or export the GGUF file again.",
+        )
+    case = _with_tables_compared(replace(case, use_references=use_references))
+    diagnosis, backup = check(case), None
+    repairs = _repairs(file, diagnosis) if file.path and case.require_config().is_dflash else ()
+    if fix and file.path and repairs:
+        backup = _rewrite(file.path, case.cured(*diagnosis.cures).drafter.require_config().raw)
+        case = replace(case, drafter=replace(case.drafter, config=require_config(file.path)))
+        diagnosis = check(case)
+    typed, facts = case.require_config(), case.target
+    is_handled_here = case.anatomy is not None and is_handled(case.anatomy)
+    can_run = is_handled_here and facts and not has_error(diagnosis.findings)
+    evidence = {"weights": case.geometry, "target": facts}
+    return ValidateReport(
+        config=file.origin,
+        layout=typed.layout,
+        weights=case.checkpoint.source if case.checkpoint else None,
+        target=facts.name if facts else None,
+        target_origin=facts.origin if facts else None,
+        engines=diagnosis.engines,
+        repairs=repairs,
+        backup=str(backup) if backup else None,
+        unchecked=tuple(name for name, known in evidence.items() if not known),
+        assumed=typed.note.assumed,
+        next_command=case.next_steps.smoke() if can_run else None,
+        strict=strict,
+        launch=summary_of(case.launch) if case.launch else None,
+        checked=diagnosis.checked,
+        unchecked_rules=diagnosis.unchecked,
+        findings=(*diagnosis.findings, *(_beyond_repair(case) if fix and is_handled_here else ())),
+    )
+
+
+def _with_tables_compared(case: Case) -> Case:
+    """This reads values, so it is not part of opening every case."""
+    if not (case.drafter.anatomy and case.target):
+        return case
+    anatomy, compared = with_tables_compared(*case.drafter.require_weights(), case.target)
+    drafter = replace(case.drafter, anatomy=anatomy)
+    return replace(case, drafter=drafter, notices=(*case.notices, *compared))
+
+
+def _repairs(file: ConfigFile, diagnosis: Diagnosis) -> tuple[Repair, ...]:
+    changes = [
+        Repair(path, lookup(file.raw, path), None if value is REMOVE else value, cure.reason)
+        for cure in diagnosis.cures
+        for path, value in cure.keys.items()
+    ]
+    if not changes and not any(found.code in NOT_JSON for found in file.findings):
+        return ()  # which of two duplicate keys was meant is not certain
+    return (*(Repair(None, None, None, found.message) for found in file.findings), *changes)
+
+
+def _rewrite(path: Path, config: dict[str, Any]) -> Path | None:
+    # The user named this file, and it was just read as a drafter's config.
+    try:
+        output = Output(path, replace(CONFIG, matches=lambda _: True), force=True)
+        output.write_text(jsontext.dump_json(config))
+    except ForgeError as failure:  # its advice is to name another output, and there is none here
+        fix = "Make the folder writable, or repair a copy: `dflash-forge validate` takes --weights."
+        raise ForgeError(failure.finding.code, failure.finding.message, fix) from None
+    return output.backup
+
+
+def _beyond_repair(case: Case) -> list[Finding]:
+    """A new config helps only with faults of the config: not those of an engine or the target."""
+    findings = check(replace(case, release=None, launch=None, notices=())).findings
+    codes = {found.code for found in findings if found.severity == "error"}
+    if not codes or "target-mismatch" in codes:
+        return []
+    message = "The remaining errors have no repair that is certain."
+    return [info("repair-incomplete", message, f"Start afresh: `{case.next_steps.infer_config()}`")]

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from dflash_forge.commands.inputs import find_config
 from dflash_forge.config.dialects import dialect_of
 from dflash_forge.core import files, hub
 from dflash_forge.core.findings import Finding, ForgeError, error, warning
+from dflash_forge.drafters.config_file import find_config
 from dflash_forge.engines.launch.reading import LaunchLine
 from dflash_forge.engines.launch_syntax import is_variable
-from dflash_forge.engines.registry import Release, parse_engine
+from dflash_forge.engines.release import Release
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
 
 
 def release_of(line: LaunchLine, named: Release | None) -> Release:
     """A version that the user names wins over the image's tag."""
-    release = named or parse_engine(line.engine.name)
+    release = named or Release.parse(line.engine.name)
     if release.engine is not line.engine:
         raise ForgeError(
             "launch-engine-differs",
@@ -23,7 +23,7 @@ def release_of(line: LaunchLine, named: Release | None) -> Release:
             f"Name {line.engine.name}, or no engine at all.",
         )
     if line.version and not release.is_named:
-        return parse_engine(f"{line.engine.name}@{line.version}")
+        return Release.parse(f"{line.engine.name}@{line.version}")
     return release
 
 

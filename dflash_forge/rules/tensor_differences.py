@@ -1,24 +1,94 @@
-"""Which tensors of two checkpoints hold other values, and by how much. Streamed."""
+"""How the tensors of two checkpoints differ: in their tables, and in their values."""
 
 from __future__ import annotations
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-
-from dflash_forge.checkpoint.linears import FLOAT_DTYPES
+from dflash_forge.checkpoint.anatomy import FLOAT_DTYPES
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
-from dflash_forge.checkpoint.values import can_decode, iter_bytes, iter_values
-from dflash_forge.commands.diff.difference import Change, Difference, ValueComparison
-from dflash_forge.core.progress import Progress, silent
+from dflash_forge.config.fields import Impact
+from dflash_forge.core.progress import Progress
+from dflash_forge.rules.differences import Difference
 
+_LAYER_NUMBER = re.compile(r"(?<=^layers\.)\d+")
+_OPTIONAL = ("embed_tokens.weight", "lm_head.weight")
 # BF16 keeps 8 significant bits, so a cast moves a value by at most this share of itself.
 _CAST_ERROR = 2**-8
 
 
-def compare_values(a: Checkpoint, b: Checkpoint, progress: Progress = silent) -> ValueComparison:
-    """Covers the tensors that have one name and shape on both sides."""
+@dataclass(frozen=True)
+class Change:
+    """How one tensor's values differ. The sizes cover positions that are finite on both sides."""
+
+    name: str
+    elements: int
+    changed: int
+    non_finite: int  # changed positions with NaN or infinity on either side
+    largest: float
+    relative: float | None  # norm of the difference over the larger norm; None if it is zero
+    norm_a: float
+    norm_b: float
+
+
+@dataclass(frozen=True)
+class ValueComparison:
+    compared: int
+    changes: tuple[Change, ...]
+    skipped: tuple[str, ...]  # stored in ways that cannot be set side by side
+
+
+def compare_tensors(a: Checkpoint, b: Checkpoint, ignored: Collection[str]) -> list[Difference]:
+    """Layers that differ in the same way share one row. `ignored` are training-only tensors."""
+    groups: dict[tuple[Any, ...], list[str]] = defaultdict(list)
+    for name in sorted(a.tensors.keys() | b.tensors.keys()):
+        first, second = a.tensors.get(name), b.tensors.get(name)
+        if _layout(first) != _layout(second):
+            rating = _rate(name, first, second, ignored)
+            row = (_LAYER_NUMBER.sub("*", name), _layout(first), _layout(second), *rating)
+            groups[row].append(name)
+    return [
+        Difference(
+            names[0] if len(names) == 1 else pattern,
+            first,
+            second,
+            impact,
+            reason if len(names) == 1 else f"{reason} ({len(names)} layers)",
+        )
+        for (pattern, first, second, impact, reason), names in groups.items()
+    ]
+
+
+def _layout(tensor: Tensor | None) -> str | None:
+    return f"{tensor.dtype} {list(tensor.shape)}" if tensor else None
+
+
+def _rate(
+    name: str, a: Tensor | None, b: Tensor | None, ignored: Collection[str]
+) -> tuple[Impact, str]:
+    if name in ignored:
+        return "none", "used in training only"
+    if a is None or b is None:
+        if name in _OPTIONAL:
+            return "acceptance", "without it the target's is used, which may hold other values"
+        return "breaks", f"only {'A' if a else 'B'} has this tensor"
+    if a.shape != b.shape:
+        return "breaks", "no config fits both shapes"
+    if a.dtype in FLOAT_DTYPES and b.dtype in FLOAT_DTYPES:
+        return "none", "another float type, which is cast on loading"
+    return "acceptance", "quantized differently"
+
+
+def compare_values(a: Checkpoint, b: Checkpoint, progress: Progress) -> ValueComparison:
+    """Covers the tensors that have one name and shape on both sides. They are streamed."""
+    import numpy as np
+
+    from dflash_forge.checkpoint.values import iter_bytes
+
     pairs = {
         name: (tensor, b.tensors[name])
         for name, tensor in a.tensors.items()
@@ -27,7 +97,8 @@ def compare_values(a: Checkpoint, b: Checkpoint, progress: Progress = silent) ->
     total, done = sum(first.nbytes for first, _ in pairs.values()), 0
     changes, skipped = [], []
     for name, (first, second) in pairs.items():
-        if not _same_bytes(first, second):
+        pieces = zip(iter_bytes(first), iter_bytes(second), strict=True)
+        if first.dtype != second.dtype or not all(np.array_equal(*pair) for pair in pieces):
             if not _comparable(name, a, b):
                 skipped.append(name)
             elif change := _measure(name, first, second):
@@ -56,13 +127,10 @@ def rate_change(change: Change, a: Tensor, b: Tensor, ignored: Collection[str]) 
     return Difference(change.name, first, second, "acceptance", size)
 
 
-def _same_bytes(a: Tensor, b: Tensor) -> bool:
-    pieces = zip(iter_bytes(a), iter_bytes(b), strict=True)
-    return a.dtype == b.dtype and all(np.array_equal(first, second) for first, second in pieces)
-
-
 def _comparable(name: str, a: Checkpoint, b: Checkpoint) -> bool:
     """Scales are separate tensors, so stored values compare only within one scheme."""
+    from dflash_forge.checkpoint.values import can_decode
+
     first, second = a.tensors[name], b.tensors[name]
     scales = (f"{name}_scale", f"{name}_scale_inv")
     scaled = any(scale in side.tensors for scale in scales for side in (a, b))
@@ -71,6 +139,10 @@ def _comparable(name: str, a: Checkpoint, b: Checkpoint) -> bool:
 
 
 def _measure(name: str, a: Tensor, b: Tensor) -> Change | None:
+    import numpy as np
+
+    from dflash_forge.checkpoint.values import iter_values
+
     changed = non_finite = 0
     largest, squares = 0.0, np.zeros(3)
     for first, second in zip(iter_values(a), iter_values(b), strict=True):

@@ -1,0 +1,54 @@
+"""A rule: an id, the evidence that it needs, and a check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any
+
+from dflash_forge.core.cure import Cure
+from dflash_forge.core.findings import Finding, Severity
+
+# A cure stands alone where another rule reports the fault, or where there is none to report.
+Outcomes = Iterator[Finding | Cure]
+
+# The parts of a Case that a check may name as parameters, and what users know each as.
+EVIDENCE = {
+    "config": "config",
+    "anatomy": "weights",
+    "geometry": "weights",
+    "target": "target",
+    "release": "engine",
+    "launch": "launch",
+    "server": "server",
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    id: str  # stable, like a finding's code
+    check: Callable[..., Iterator[Any]]
+    parameters: tuple[str, ...]
+    guards: str | None = None  # a field that cannot be loaded if this rule finds anything
+
+    def lacks(self, given: Mapping[str, object]) -> tuple[str, ...]:
+        absent = (EVIDENCE[name] for name in self.parameters if given[name] is None)
+        return tuple(dict.fromkeys(absent))
+
+    def run(self, given: Mapping[str, object]) -> Iterator[Any]:
+        return self.check(*(given[name] for name in self.parameters))
+
+
+def rule(rule_id: str, guards: str | None = None) -> Callable[[Callable[..., Iterator[Any]]], Rule]:
+    """The check's parameters declare its evidence, and it runs only where all of that is known.
+
+    It may also take `case`, for what sharpens it but is not needed, and `found`, the findings of
+    the rules before it.
+    """
+    return lambda check: Rule(rule_id, check, tuple(signature(check).parameters), guards)
+
+
+def error_if(contradiction: object) -> Severity:
+    """A fault is an error only where the weights or the target contradict the config."""
+    return "error" if contradiction else "warning"

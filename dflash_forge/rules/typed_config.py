@@ -1,0 +1,264 @@
+"""A config with every known key given its proper type, so that rules can run on a damaged one."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from functools import cached_property
+from typing import Any
+
+from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
+from dflash_forge.config.dialects import (
+    LAYERS,
+    NON_CAUSAL,
+    TAPS,
+    dialect_of,
+    read_spec,
+    verifier_name,
+)
+from dflash_forge.config.fields import NESTED
+from dflash_forge.config.kinds import (
+    COUNT,
+    FLAG,
+    FRACTION,
+    ID,
+    IDS,
+    NUMBER,
+    OBJECT,
+    TEXT,
+    TEXTS,
+    THETA,
+    Kind,
+)
+from dflash_forge.config.model import StatedConfig, same
+from dflash_forge.config.provenance import NOTE_KEY, note_if_readable
+from dflash_forge.config.rope import SCALING_PARAMETERS, rope_faults
+from dflash_forge.core.advice import RECOVERED_NAME
+from dflash_forge.core.cure import REMOVE, Cure
+from dflash_forge.core.findings import Finding, ForgeError, error
+from dflash_forge.core.typed_json import jsonable
+from dflash_forge.drafters.config_file import ConfigFile
+from dflash_forge.drafters.registry import FIELDS, TABLE, VARIANTS, variant_named
+from dflash_forge.drafters.variant import Variant
+from dflash_forge.engines import config_class
+from dflash_forge.engines.effective import EffectiveConfig, lookup
+
+ROPE_GROUPS = ("rope_parameters", "rope_scaling")
+
+_IN_ROPE_GROUP = {
+    "rope_type": TEXT,
+    "type": TEXT,
+    "rope_theta": THETA,
+    "partial_rotary_factor": FRACTION,
+    **SCALING_PARAMETERS,
+    "mrope_section": IDS,
+}
+_ZLAB_PLACES: dict[str, Kind] = {
+    **dict.fromkeys((NESTED, *ROPE_GROUPS), OBJECT),
+    **{place: key.kind for key in FIELDS.values() for place in key.read},
+    **{f"{group}.{key}": kind for group in ROPE_GROUPS for key, kind in _IN_ROPE_GROUP.items()},
+    **{place: FLAG for variant in VARIANTS for place in variant.anchor_keys},
+    "architectures": TEXTS,
+    "model_type": TEXT,
+    "use_sliding_window": FLAG,
+    "max_window_layers": ID,
+    "tie_word_embeddings": FLAG,
+    "use_cache": FLAG,
+    **dict.fromkeys(("attention_dropout", "initializer_range"), replace(NUMBER, bound=None)),
+    "add_swa_attention_sink_bias": FLAG,
+    "eagle_aux_hidden_state_layer_ids": IDS,
+    "dspark_target_layer_ids": IDS,
+    f"{NESTED}.use_swa": FLAG,
+}
+_PLACES = {
+    **_ZLAB_PLACES,
+    LAYERS: OBJECT,
+    **{f"{LAYERS}.{place}": kind for place, kind in _ZLAB_PLACES.items()},
+    "speculators_model_type": TEXT,
+    TAPS: IDS,
+    NON_CAUSAL: FLAG,
+    f"{NOTE_KEY}.version": COUNT,
+}
+_ZERO_MEANS_OFF = ("sliding_window", "swa_window_size", "final_logit_softcapping")
+_UNSET = {"num_target_layers": 0}  # as some trainers leave it
+_DFLASH_MARKS = (NESTED, "target_layer_ids", "mask_token_id", "block_size")
+
+
+class TypedConfig:
+    """As much of a config as can be read."""
+
+    def __init__(self, file: ConfigFile) -> None:
+        self.file, self.origin, self.path = file, file.origin, file.path
+        self.layout: str = "gguf" if file.from_gguf else dialect_of(file.raw)
+        self.retyped: dict[str, Any] = {}  # by path, what a miswritten value means
+        self.unusable: list[Finding] = []  # on values that were left out
+        self.dropped: list[str] = []  # the last part of each one's path
+        self.keys = self._typed()
+        self.spec = self._read()
+        self.note = note_if_readable(self.keys)
+
+    def get(self, path: str) -> Any:
+        return lookup(self.keys, path)
+
+    def place(self, key: str) -> str:
+        """The path of a key of the transformer, which the speculators layout nests."""
+        return f"{LAYERS}.{key}" if self.layout == "speculators" else key
+
+    def omits(self, name: str) -> bool:
+        """Whether a field is left out, as opposed to being there but unusable."""
+        return self.spec.get(name) is None and name not in self.dropped
+
+    def setting(self, values: Mapping[str, Any], reason: str = "") -> Cure:
+        """Set each field wherever the file has it, or else in its usual place."""
+        keys: dict[str, Any] = {}
+        for name, value in values.items():
+            field = FIELDS[name]
+            paths = [path for path in field.read if self.get(path) is not None] or field.written
+            if self.layout == "speculators":
+                paths = [self.place(name) if field.in_layer_config else name]
+            keys |= dict.fromkeys(paths, value)
+        return Cure(reason, keys)
+
+    @cached_property
+    def loaded(self) -> EffectiveConfig:
+        """The config after transformers has filled its gaps."""
+        effective = EffectiveConfig(self.keys)
+        config_class.load_by_model_type(effective, self.place(""), fallback="qwen3")
+        return effective
+
+    @property
+    def qwen3_keys(self) -> dict[str, Any]:
+        """The keys that Qwen3Config gets; none if another class gets them."""
+        section = self.get(self.place("").rstrip(".")) or self.keys
+        is_qwen3 = self.layout != "gguf" and section.get("model_type", "qwen3") == "qwen3"
+        return section if is_qwen3 else {}
+
+    @property
+    def variant(self) -> Variant:
+        return variant_named(self.spec.variant)
+
+    @property
+    def is_dflash(self) -> bool:
+        if self.layout == "speculators" and self.variant.is_last_resort:
+            return "block_size" in self.keys or self.variant.is_dflash  # a kind that is new here
+        is_marked = self.layout == "z-lab" and any(key in self.keys for key in _DFLASH_MARKS)
+        return is_marked or self.variant.is_dflash
+
+    @property
+    def has_foreign_architectures(self) -> bool:
+        names = " ".join(self.get("architectures") or [])
+        parts = filter(None, (each.architecture_part for each in VARIANTS if each.is_dflash))
+        return self.layout == "z-lab" and not any(part in names for part in parts)
+
+    @property
+    def has_foreign_model_type(self) -> bool:
+        """A vendor's own class may come with its own config class."""
+        stated, usual = self.get("model_type"), ("qwen3", self.spec.variant_keys.model_type)
+        is_foreign = stated is None or (stated not in usual and self.is_fully_known)
+        return self.layout == "z-lab" and is_foreign
+
+    @property
+    def is_fully_known(self) -> bool:
+        """Whether every key and tensor of its class has a rule here, or the class is a slip."""
+        if self.layout != "z-lab":
+            return self.variant.is_supported
+        if self.has_foreign_architectures:
+            return True
+        if self.variant.other_architectures:
+            return not self.variant.is_vendors(self.keys)
+        return variant_named(self.variant.family).architecture in self.get("architectures")
+
+    @property
+    def window_is_switched_off(self) -> bool:
+        """Qwen3Config clears the window; the classes of other model types do not."""
+        is_cleared = self.loaded.values["sliding_window"].value is None
+        has_own = self.get(f"{NESTED}.use_swa") and self.get(f"{NESTED}.swa_window_size")
+        return bool(self.spec.slides and self.spec.sliding_window and is_cleared and not has_own)
+
+    @property
+    def claimed_anatomy(self) -> Anatomy:
+        """The anatomy that weights would have if the config were right."""
+        spec = self.spec
+        sizes = {**spec.values, "num_taps": len(spec.target_layer_ids or ())}
+        return Anatomy(
+            spec.variant_keys.name,
+            Geometry(*(sizes.get(part.name, 0) for part in fields(Geometry))),
+            attention_bias=bool(spec.attention_bias),
+            draft_vocab_size=spec.draft_vocab_size,
+            variant_shapes={f.name: spec[f.name] for f in spec.variant_keys.fields if f.seen_in},
+        )
+
+    @property
+    def recorded_target(self) -> str | None:
+        return self.note.target or verifier_name(self.keys)
+
+    @property
+    def is_recovered(self) -> bool:
+        """Whether recover wrote the config. Release 0.1.0 marked that by the file's name alone."""
+        is_named_so = self.path is not None and self.path.name == RECOVERED_NAME
+        return self.note.measured is not None or is_named_so
+
+    def is_measured(self, name: str) -> bool:
+        """Whether the value is still the one that recover measured."""
+        measured = self.note.measured or {}
+        return name in measured and same(jsonable(self.spec.get(name)), measured[name])
+
+    def require_usable(self) -> None:
+        """For a caller that must not leave a value that cannot be read to a default."""
+        for found in self.unusable:
+            raise ForgeError(found.code, found.message, found.fix)
+
+    def _typed(self) -> dict[str, Any]:
+        removed: dict[str, Any] = {}
+        for path, kind in _PLACES.items():
+            if (written := lookup(self.file.raw, path)) is None:
+                continue
+            name = path.rpartition(".")[2]
+            try:
+                value = jsonable(kind.read(written, path, self.origin))
+                if name in _ZERO_MEANS_OFF and value <= 0:
+                    removed[path] = None
+                elif value != _UNSET.get(path) and (bound := kind.broken_bound(value)):
+                    said = f"In {self.origin}, {path} is {json.dumps(value)[:80]}"
+                    message = f"{said}; it must be {bound}."
+                    raise ForgeError("config-value-invalid", message, f"Correct {path}.")
+                elif _is_miswritten(written, value, kind):
+                    self.retyped[path] = value
+            except ForgeError as failure:
+                removed[path] = REMOVE
+                self.unusable.append(failure.finding)
+                self.dropped.append(name)
+        return Cure(keys=self.retyped | removed).applied_to(self.file.raw)
+
+    def _read(self) -> StatedConfig:
+        """Only the open-ended RoPE objects can still be at fault."""
+        try:
+            spec = read_spec(self.keys, self.origin, TABLE)
+            faults = [
+                error(
+                    "config-value-invalid",
+                    f"In {self.origin}, {fault}.",
+                    f"Correct or remove {name}.",
+                )
+                for name, fault in rope_faults(spec)
+            ]
+        except ForgeError as failure:
+            faults = [failure.finding]
+        if not faults:
+            return spec
+        names = (*ROPE_GROUPS, "partial_rotary_factor")
+        paths = [prefix + name for prefix in ("", f"{LAYERS}.") for name in names]
+        self.keys = Cure(keys={path: REMOVE for path in paths if self.get(path)}).applied_to(
+            self.keys
+        )
+        self.unusable += faults
+        self.dropped.append("rope_theta")
+        return read_spec(self.keys, self.origin, TABLE)
+
+
+def _is_miswritten(written: Any, value: Any, kind: Kind) -> bool:
+    """1e7 is a fine theta, but 16.0 is not a count and "16" is neither."""
+    if kind.schema["type"] == "number":
+        return isinstance(written, str)
+    return json.dumps(written) != json.dumps(value)
