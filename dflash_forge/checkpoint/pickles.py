@@ -48,7 +48,10 @@ _PLAIN_CLASSES = (
     *(f"numpy.{c}.multiarray.{f}" for c in ("core", "_core") for f in ("_reconstruct", "scalar")),
 )
 # The loader fills only plain containers, so it is given those to fill.
-_CONTAINERS = ((lambda *_: {}, "collections.defaultdict"), (lambda *_: [], "collections.deque"))
+_CONTAINERS: list[Any] = [
+    (lambda *_: {}, "collections.defaultdict"),
+    (lambda *_: [], "collections.deque"),
+]
 _DEPTH = 8
 _LONGEST_LIST = limits.DRAFTER_LAYERS
 _TRAINING_STATE = re.compile(r"optim|^opt$|^opt_|sched|scaler|(^|_)rng|random_state|param_groups")
@@ -97,7 +100,7 @@ def load(
     source: Path | BinaryIO, origin: str, *, mmap: bool = False, records: Sequence[str] = ()
 ) -> Any:
     """`records` names more classes to be read as a `Record`."""
-    stand_ins: list[Any] = [*_CONTAINERS, *((Record, name) for name in (*_PLAIN_CLASSES, *records))]
+    stand_ins = [*_CONTAINERS, *((Record, name) for name in (*_PLAIN_CLASSES, *records))]
     try:
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
             warnings.simplefilter("ignore")
