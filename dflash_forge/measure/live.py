@@ -1,235 +1,221 @@
-"""Smoke's measurements: a live run with its checks, or the replay of a saved trace."""
+"""Real draft-verify decoding, timed against plain decoding and checked to be lossless."""
 
 from __future__ import annotations
 
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cache, partial
-from pathlib import Path
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import exp
+from statistics import median
 
+import torch
 from torch import Tensor
 
-from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.core.findings import Finding, info
+from dflash_forge.core.findings import info
 from dflash_forge.core.progress import Progress
-from dflash_forge.core.writing import Output
-from dflash_forge.drafters.dflash.model import Drafter
-from dflash_forge.drafters.layers.cpu_products import lay_out_for_blocks
-from dflash_forge.drafters.loader import check_drafter, load_drafter
-from dflash_forge.measure import speed
-from dflash_forge.measure.decode import Reply, Speculator
-from dflash_forge.measure.finite import FiniteCheck
-from dflash_forge.measure.greedy import record_trace
-from dflash_forge.measure.lossless import LosslessCheck
-from dflash_forge.measure.prompts import Prompt
-from dflash_forge.measure.replay import replay
-from dflash_forge.measure.sampler import Sampler, Sampling
-from dflash_forge.measure.trace import Trace, TraceInfo, trace_output
-from dflash_forge.measure.turns import finish_in_turns
-from dflash_forge.targets.chat import Chat
-from dflash_forge.targets.devices import Placement
-from dflash_forge.targets.model import NORMED, Target, layers_for, loaded_target
-from dflash_forge.targets.target_files import TargetFiles
-from dflash_forge.targets.threads import Threads, spare_threads
+from dflash_forge.core.sampling import GREEDY
+from dflash_forge.drafters.model import DraftModel
+from dflash_forge.measure.decode import Decoding, Sampler, Speculator
+from dflash_forge.measure.lossless import LosslessCheck, PlainLogits
+from dflash_forge.measure.score import Score
+from dflash_forge.measure.statistics import half_width
+from dflash_forge.measure.texts import Texts
+from dflash_forge.measure.trace import TraceWriter
+from dflash_forge.targets.model import TargetModel
+from dflash_forge.targets.rewind import Verifier
 
-Steps = list[list[int]]  # the length of each step, for each prompt
+STEPS_PER_TURN = 3  # a plain step always costs the same, so fewer of them will do
+TIMING_ROUNDS = 9  # after one that warms up
+FEWEST_TURNS = 6
+GROUPS = 12  # a slow spell lasts for several turns, so neighbours count as one observation
+WIDEST = 1.5  # an interval's upper end over its lower end
 
 
 @dataclass(frozen=True)
-class Measured:
-    steps: Steps
-    replies: list[list[int]]
-    paired: list[Steps] = field(default_factory=list)  # each drafter's, on the same tokens
-    lossless: bool | None = None
+class Turn:
+    """Some draft-verify steps, and the one plain step that was timed right after them."""
+
+    steps: int
+    tokens: int
+    seconds: float
+    plain_seconds: float
+
+
+@dataclass(frozen=True)
+class Speed:
+    """From timing both ways of decoding in turns, so that both meet the same load."""
+
     tokens_per_second: float | None = None
     baseline_tokens_per_second: float | None = None
-    speedup: speed.Speedup | None = None
-    target_passes: int = 0
-    findings: tuple[Finding, ...] = ()
+    speedup: float | None = None  # None if there are too few turns, or too much noise
+    speedup_interval: tuple[float, float] | None = None  # of the timing, on this text
 
-
-def shared_tables(
-    files: TargetFiles, placement: Placement, target: Target | None = None
-) -> Callable[[], tuple[Tensor, Tensor]]:
-    """The target's embedding and head, read once, when the first drafter needs them."""
-
-    @cache
-    def tables() -> tuple[Tensor, Tensor]:
-        embedding, head = (target and target.vocabulary()) or files.vocabulary()
-        return embedding, head.to(placement.home, placement.drafter_dtype)
-
-    return tables
+    @classmethod
+    def of(cls, turns: Sequence[Turn]) -> Speed:
+        if not turns:
+            return cls()
+        steps, tokens = sum(t.steps for t in turns), sum(t.tokens for t in turns)
+        seconds, plain_seconds = sum(t.seconds for t in turns), sum(t.plain_seconds for t in turns)
+        rates = tokens / seconds, len(turns) / plain_seconds
+        if len(turns) < FEWEST_TURNS:
+            return cls(*rates)
+        # How far each group pulls the logarithm of the ratio. A spell that slows both cancels.
+        pulls = [0.0] * min(GROUPS, len(turns))
+        for index, turn in enumerate(turns):
+            plain = turn.plain_seconds / plain_seconds - 1 / len(turns)
+            drafting = turn.seconds / seconds - turn.steps / steps
+            pulls[index * len(pulls) // len(turns)] += plain - drafting
+        ratio, factor = rates[0] / rates[1], exp(half_width(pulls))
+        if factor**2 > WIDEST:
+            return cls(*rates)
+        return cls(*rates, ratio, (ratio / factor, ratio * factor))
 
 
 @dataclass(frozen=True)
-class SmokeSetup:
-    """What is to be measured, and where. The first drafter is the one under test."""
-
-    files: TargetFiles
-    placement: Placement
-    drafters: Sequence[tuple[Checkpoint, ResolvedConfig]]
-    progress: Progress
-    raw_last_tap: bool = False
-
-    @property
-    def layers(self) -> list[tuple[int, ...]]:
-        depth, raw = self.files.facts.num_hidden_layers, self.raw_last_tap
-        return [layers_for(spec.target_layer_ids, depth, raw_last=raw) for _, spec in self.drafters]
-
-    def load_drafters(self, target: Target | None = None) -> list[Drafter]:
-        """With a loaded target, they share its embedding and head."""
-        home, dtype = self.placement.home, self.placement.drafter_dtype
-        tables = shared_tables(self.files, self.placement, target)
-        self.progress("Loading the drafter", 0, 1)
-        drafters = [load_drafter(*each, tables, home, dtype) for each in self.drafters]
-        for drafter in drafters:
-            lay_out_for_blocks(drafter)
-        return drafters
-
-    def replay(self, trace: Trace, drafters: Sequence[Drafter] | None = None) -> Measured:
-        trace.require_target(self.files)
-        finite = FiniteCheck()
-        with spare_threads() as threads:
-            progress = threads.adjusting(self.progress)
-            pairs = zip(drafters or self.load_drafters(), self.layers, strict=True)
-            paired = [
-                replay(drafter, trace, layers, progress=progress, finite=finite)
-                for drafter, layers in pairs
-            ]
-        replies = [rollout.tokens[rollout.prompt_length :] for rollout in trace.rollouts]
-        return Measured(paired[0], replies, paired, findings=tuple(finite.findings))
-
-    @contextmanager
-    def live(self, chat: Chat, new_tokens: int, sampling: Sampling) -> Iterator[Live]:
-        for each in self.drafters:
-            check_drafter(*each)  # before the minutes that the target takes to load
-        with (
-            loaded_target(self.files, self.placement, self.progress) as target,
-            spare_threads() as threads,
-        ):
-            yield Live(self, target, chat, new_tokens, sampling, threads)
+class LiveRun:
+    texts: Texts
+    score: Score  # with what there is to say about the run
+    lossless: bool | None  # None when sampling
+    speed: Speed
 
 
-class Live:
-    def __init__(
-        self,
-        setup: SmokeSetup,
-        target: Target,
-        chat: Chat,
-        new_tokens: int,
-        sampling: Sampling,
-        threads: Threads,
-    ) -> None:
-        self.setup, self.target, self.chat, self.new_tokens = setup, target, chat, new_tokens
-        self.sampling, self.sampler = sampling, Sampler(sampling, target.device)
-        self.drafters, self.threads = setup.load_drafters(target), threads
-        self.progress = threads.adjusting(setup.progress)
-        self.speculator = Speculator(target, self.drafters[0], setup.layers[0])
+def run_live(
+    speculator: Speculator,
+    asked: Texts,
+    stop_ids: Collection[int],
+    progress: Progress,
+    writer: TraceWriter | None = None,
+    *,
+    is_timed: bool = True,
+) -> LiveRun:
+    """The pass that checks each reply also gives `writer` the states of that very text."""
+    model, check = speculator.model, LosslessCheck(speculator.model)
+    sampler, plain_sampler = (Sampler(asked.sampling, model.device) for _ in range(2))
+    # Kernels are chosen on first use, which must not be timed.
+    warm_up = Decoding(speculator, asked[0].tokens[-8:], 3, (), sampler)
+    finish_in_turns(warm_up, plain_sampler, lambda: progress("Warming up", 0, 1))
+    texts, steps, turns, new_tokens = [], [], [], asked.max_new_tokens
+    for index, text in enumerate(asked):
+        decoding = Decoding(speculator, text.tokens, new_tokens, stop_ids, sampler)
 
-    def measure(
-        self, prompts: Sequence[Prompt], ids: list[list[int]], save: Output | None
-    ) -> Measured:
-        traced = self._traced(prompts, ids, save) if save or len(self.drafters) > 1 else None
-        check, replies, turns = LosslessCheck(self.target), [], []
-        plain_sampler = Sampler(self.sampling, self.target.device)
-        # Kernels are chosen on first use, which must not be timed.
-        warm_up = Reply(self.speculator, ids[0][-8:], 3, (), self.sampler)
-        finish_in_turns(warm_up, plain_sampler, self.threads.adjust)
-        for done, tokens in enumerate(ids):
-            reply = self._start(tokens)
-            on_step = partial(self._on_step, reply, done, len(ids))
-            timed = finish_in_turns(reply, plain_sampler, on_step)
-            if self.sampler.greedy:
-                check.add(f"prompt {done + 1}", reply.tokens, len(tokens), timed.plain)
-            replies.append((reply.steps, reply.tokens[len(tokens) :]))
-            turns += timed.turns
-        if self.setup.placement.packed or self.setup.placement.offloads:
-            turns = []  # their time goes into fetching weights
-        findings = [
-            *(self.speculator.finite.findings or (traced.findings if traced else ())),
-            *(save.findings if save else ()),
-            *check.findings,
-            *self._speed_findings(turns, warm_up),
-        ]
-        return Measured(
-            steps=[steps for steps, _ in replies],
-            replies=[tokens for _, tokens in replies],
-            paired=traced.paired if traced else [],
-            lossless=check.passed if self.sampler.greedy else None,
-            tokens_per_second=speed.tokens_per_second(turns),
-            baseline_tokens_per_second=speed.plain_tokens_per_second(turns),
-            speedup=speed.speedup(turns),
-            target_passes=self.target.passes,
-            findings=tuple(findings),
-        )
+        def on_step(decoding: Decoding = decoding, before: int = index * new_tokens) -> None:
+            done = before + 1 + sum(decoding.steps)
+            progress("Drafting and verifying", done, len(asked) * new_tokens)
 
-    def speculate(self, ids: list[list[int]]) -> Steps:
-        """The steps alone, with no timing and no check."""
-        steps = []
-        for done, tokens in enumerate(ids):
-            reply = self._start(tokens)
-            while not reply.is_finished:
-                reply.step()
-                self._on_step(reply, done, len(ids))
-            steps.append(reply.steps)
-        return steps
+        timed, plain = finish_in_turns(decoding, plain_sampler, on_step)
+        if sampler.greedy or writer:
+            with model.capture(writer.info.layers if writer else (), _appending(writer, index)):
+                check.add(f"prompt {index + 1}", decoding.tokens, text.prompt_length, plain)
+        own = len(decoding.tokens) - text.prompt_length if sampler.greedy else None
+        texts.append(replace(text, tokens=decoding.tokens, own=own))
+        steps.append(decoding.steps)
+        turns += timed if is_timed else ()
+    if writer:
+        writer.write_texts(texts)
+    speed = Speed.of(turns)
+    findings = [*speculator.finite.findings, *(check.findings if sampler.greedy else [_SAMPLED])]
+    if turns and warm_up.verifier.reruns_target:
+        findings.append(_RERUN)
+    if turns and speed.speedup is None:
+        is_short = len(turns) < FEWEST_TURNS
+        cause = "too few steps were timed" if is_short else "the timings vary too much"
+        fix = "Use more prompts or a larger --max-new-tokens, on an idle machine."
+        findings.append(info("speedup-unclear", f"No speed-up is given, because {cause}.", fix))
+    score = Score.of_steps(texts, steps, speculator.drafter.drafts_per_step, *findings)
+    return LiveRun(asked.with_items(texts), score, check.passed if sampler.greedy else None, speed)
 
-    def _start(self, prompt: list[int]) -> Reply:
-        return Reply(self.speculator, prompt, self.new_tokens, self.chat.stop_ids, self.sampler)
 
-    def _on_step(self, reply: Reply, replies_done: int, replies: int) -> None:
-        done = replies_done * self.new_tokens + 1 + sum(reply.steps)
-        self.progress("Drafting and verifying", done, replies * self.new_tokens)
+_SAMPLED = info(
+    "sampled",
+    "Sampled text cannot be compared with plain decoding, and the verdict's thresholds come from "
+    "greedy runs, which usually accept more.",
+    "Leave out --temperature to judge the config.",
+)
+_RERUN = info(
+    "rollback-by-rerun",
+    "This target's recurrent state cannot be taken back alone, so each rejection costs a second "
+    "pass. Acceptance is exact; the speed is understated.",
+)
 
-    def _traced(
-        self, prompts: Sequence[Prompt], ids: list[list[int]], save: Output | None
-    ) -> Measured | None:
-        """Record the target's own greedy texts and, if there are two drafters, replay both."""
-        setup = self.setup
-        tapped = sorted({layer for layers in setup.layers for layer in layers})
-        about = TraceInfo(
-            setup.files.facts.name,
-            setup.files.fingerprint,
-            (*range(self.target.depth), NORMED) if save else tuple(tapped),
-            tuple(prompts),
-            self.new_tokens,
-            self.chat.thinking,
-        )
-        with tempfile.TemporaryDirectory(prefix="dflash-forge-") as folder:
-            trace = record_trace(
-                self.target,
-                about,
-                ids,
-                self.chat.stop_ids,
-                save or trace_output(Path(folder, "trace.safetensors")),
-                spare=setup.placement.spare,
-                progress=self.progress,
-            )
-            return setup.replay(trace, self.drafters) if len(self.drafters) > 1 else None
 
-    def _speed_findings(self, turns: list[speed.Turn], reply: Reply) -> Iterator[Finding]:
-        if not turns:
-            return
-        if reply.verifier.reruns_target:
-            yield info(
-                "rollback-by-rerun",
-                "This target's recurrent state cannot be taken back alone, so each rejection "
-                "costs a second pass. Acceptance is exact; the speed is understated.",
-            )
-        if self.target.device.type == "cpu" and self.threads.fewest < self.threads.most:
-            yield info(
-                "host-busy",
-                f"Other processes were using the CPU, so at times {self.threads.fewest} of "
-                f"{self.threads.most} threads ran. The speeds would differ on an idle machine.",
-            )
-        if speed.speedup(turns) is None:
-            few = len(turns) < speed.FEWEST_TURNS
-            cause = "too few steps were timed" if few else "the timings vary too much"
-            yield info(
-                "speedup-unclear",
-                f"No speed-up is given, because {cause}.",
-                "Use more prompts or a larger --max-new-tokens, on an idle machine.",
-            )
+def _appending(writer: TraceWriter | None, index: int) -> Callable[[int, Tensor], None]:
+    written: Counter[int] = Counter()
+
+    def take(layer: int, states: Tensor) -> None:
+        assert writer
+        writer.write_states(index, layer, written[layer], states[0])
+        written[layer] += states.shape[1]
+
+    return take
+
+
+@torch.inference_mode()
+def finish_in_turns(
+    decoding: Decoding, sampler: Sampler, on_step: Callable[[], None]
+) -> tuple[list[Turn], list[PlainLogits]]:
+    """Plain decoding follows the reply's own tokens, so its logits can be compared as well."""
+    if decoding.is_finished:
+        return [], []
+    model, turns, plain = decoding.model, [], []
+    position, cache = len(decoding.tokens) - 1, model.new_cache()
+    model.prefill(torch.tensor([decoding.tokens[:position]]), cache)
+    while not decoding.is_finished:
+        done, seconds = len(decoding.steps), 0.0
+        while len(decoding.steps) < done + STEPS_PER_TURN and not decoding.is_finished:
+            began = _now(model)
+            decoding.step()
+            seconds += _now(model) - began
+            on_step()
+        began = _now(model)
+        token = torch.full((1, 1), decoding.tokens[position], device=model.device)
+        logits = model.forward(token, cache, position)[0]
+        sampler.pick(logits)
+        steps = decoding.steps[done:]
+        turns.append(Turn(len(steps), sum(steps), seconds, _now(model) - began))
+        plain.append(PlainLogits.of(logits[0], position))
+        position += 1
+    return turns, plain
+
+
+@torch.inference_mode()
+def step_seconds(
+    model: TargetModel,
+    drafters: Mapping[int, DraftModel],
+    text: Sequence[int],
+    progress: Progress,
+) -> dict[int, float]:
+    """By draft count, with 0 for plain decoding. The counts take turns, so all meet the same load.
+
+    A step's time does not depend on what it drafts, so the features are zeros.
+    """
+    tokens, sampler, cache = list(text), Sampler(GREEDY), model.new_cache()
+    model.prefill(torch.tensor([tokens[:-1]]), cache)
+    verifier, drafting = Verifier(model, cache), {n: each.live() for n, each in drafters.items()}
+    seen = dict.fromkeys(drafting, 0)
+    times: dict[int, list[float]] = {count: [] for count in (0, *drafting)}
+    for done in range(TIMING_ROUNDS + 1):
+        progress("Timing steps", done, TIMING_ROUNDS + 1)
+        for count, taken in times.items():
+            began = time.perf_counter()
+            block: Tensor = torch.tensor(tokens[-1:], device=model.device)
+            if count:
+                width = drafters[count].fc.in_features
+                features = torch.zeros(len(tokens) - 1 - seen[count], width, device=model.device)
+                drafts, _ = drafting[count].propose(
+                    features, tokens, len(tokens) + count + 2, sampler.pick
+                )
+                block, seen[count] = torch.cat([block, drafts]), len(tokens) - 1
+            tokens.append(int(verifier.verify(block, len(tokens) - 1).argmax(-1)[0]))
+            verifier.keep(1)
+            taken.append(time.perf_counter() - began)
+    return {count: median(taken[1:]) for count, taken in times.items()}
+
+
+def _now(model: TargetModel) -> float:
+    """The time once the device has caught up. Every pass ends on this one."""
+    if model.device.type == "cuda":
+        torch.cuda.synchronize(model.device)
+    elif model.device.type == "mps":
+        torch.mps.synchronize()
+    return time.perf_counter()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dflash_forge.core.findings import Finding, error, info
-from dflash_forge.targets.model import Target
+from dflash_forge.targets.model import TargetModel
 
 PASS_TOKENS = 512  # bounds the logits that are held
 CANDIDATES = 16  # of each plain step's logits
@@ -47,9 +47,9 @@ class _Mismatch:
 
 
 class LosslessCheck:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.precision = max(torch.finfo(target.model.dtype).eps, FINEST_PRECISION)
+    def __init__(self, model: TargetModel) -> None:
+        self.model = model
+        self.precision = max(torch.finfo(model.model.dtype).eps, FINEST_PRECISION)
         self.checked = 0
         self.rounding = 0.0  # the most that a gap between two logits moved
         self.mismatches: list[_Mismatch] = []
@@ -77,12 +77,12 @@ class LosslessCheck:
 
     def _logits(self, tokens: list[int], prompt_length: int) -> Iterator[tuple[int, Tensor]]:
         """The logits that predict the reply, in pieces, each with its first position."""
-        cache = self.target.new_cache()
+        cache = self.model.new_cache()
         for start in range(0, len(tokens) - 1, PASS_TOKENS):
             end = min(start + PASS_TOKENS, len(tokens) - 1)
             keep = end - max(start, prompt_length - 1)
             piece = torch.tensor([tokens[start:end]])
-            logits = self.target.forward(piece, cache, start, keep=max(keep, 1))[0]
+            logits = self.model.forward(piece, cache, start, keep=max(keep, 1))[0]
             if keep > 0:
                 yield end - keep, logits
 

@@ -1,10 +1,12 @@
-"""The entries of a prompt file: JSON, JSON Lines, CSV or plain text."""
+"""Prompts and conversations as users give them: in a list, or in JSON, JSON Lines, CSV or text."""
 
 from __future__ import annotations
 
 import csv
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from io import StringIO
 from itertools import islice
 from pathlib import Path
@@ -12,14 +14,19 @@ from typing import Any
 
 from dflash_forge.core import files, jsontext, limits
 from dflash_forge.core.findings import ForgeError
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, WrittenReply
 
 FORMATS = (
     "Use plain text with one prompt a line, CSV with a `prompt` column, or JSON or JSON Lines of "
     "strings or of objects with `prompt`, `messages` or `turns`."
 )
-
+_CONVERSATIONS = (
+    "Use a JSON list or JSON Lines of objects with `messages`, each ending in the assistant's "
+    "reply. For prompts alone, use --prompts."
+)
+Prompts = files.PathLike | Sequence[str | Mapping[str, Any]]
+Conversations = files.PathLike | Sequence[Mapping[str, Any]]
 Entry = tuple[str, Any]  # its place, as messages name it, and its value
-
 _SIGNATURES = {
     b"{\\rtf": "an RTF document",
     b"%PDF-": "a PDF document",
@@ -39,7 +46,98 @@ _PROMPT_COLUMNS = ("prompt", "prompts", "question")
 _TITLE_LINES = 10  # the most that may stand above a CSV header
 
 
-def read_entries(source: files.PathLike) -> list[Entry]:
+def read_prompts(given: Prompts | None) -> tuple[Prompt, ...]:
+    """The built-in ones if none are given."""
+    if given is None:
+        return BUILT_IN_PROMPTS
+    return tuple(_prompt(entry, place) for place, entry in _given_entries(given, "prompts"))
+
+
+def read_conversations(given: Conversations) -> tuple[Prompt, ...]:
+    """Prompts that hold their replies, such as a server's logs."""
+    return tuple(_conversation(entry, place) for place, entry in _given_entries(given, "text"))
+
+
+def _given_entries(given: Prompts, argument: str) -> list[Entry]:
+    if isinstance(given, str | os.PathLike):
+        return _file_entries(given)
+    code = f"{argument}-invalid"
+    if isinstance(given, Mapping) or not isinstance(given, Iterable):
+        raise ForgeError(code, f"{argument}= is neither a path nor a list.", "Give a list.")
+    if not (entries := [(f"{argument}[{n}]", entry) for n, entry in enumerate(given)]):
+        raise ForgeError(code, f"The list given as {argument}= is empty.", "Give some text.")
+    return entries
+
+
+def _prompt(entry: Any, place: str) -> Prompt:
+    match entry:
+        # MT-Bench's later turns follow replies that the file does not hold.
+        case str(text) | {"prompt": str(text)} | {"turns": [str(text), *_]}:
+            turns = [{"role": "user", "content": text}]
+        case {"messages": [*messages]} | {"prompt": [*messages]} | [*messages]:
+            turns = [_message(message, place) for message in messages]
+        case _:
+            raise invalid(f"{place} is not a prompt.")
+    # Chat data sets end with the reference answer, which the target is to write itself.
+    while turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    if not any(turn["content"].strip() for turn in turns):
+        raise invalid(f"{place} is an empty prompt.", "Remove it.")
+    if isinstance(entry, Mapping) and entry.get("system"):
+        system = _message({"role": "system", "content": entry["system"]}, place)
+        if turns[0]["role"] != "system":
+            turns.insert(0, system)
+        elif turns[0] != system:
+            raise invalid(f"{place} has a `system` key and another system message.", "Keep one.")
+    text = "".join(turn["content"] for turn in turns)
+    if len(text) > limits.PROMPT_CHARACTERS:
+        raise ForgeError(
+            "limit-exceeded",
+            f"{place} is longer than {limits.PROMPT_CHARACTERS:,} characters.",
+            "Shorten it.",
+        )
+    if re.search("[\ud800-\udfff]", text):
+        raise invalid(f"{place} holds half of a \\u surrogate pair.", "Remove it.")
+    return Prompt(tuple(turns))
+
+
+def _message(message: Any, place: str) -> dict[str, str]:
+    match message:
+        case {"role": str(role), "content": str(content)}:
+            return {"role": role, "content": content}
+        case {"role": str(role), "content": [{"type": "text", "text": str(content)}]}:
+            return {"role": role, "content": content}
+    raise invalid(
+        f"{place} has a message without a `role` and a text `content`.",
+        'Write each message as {"role": "user", "content": "..."}.',
+    )
+
+
+def _conversation(entry: Any, place: str) -> Prompt:
+    match entry:
+        case {"messages": [*turns]} if entry.get("tools") or any(
+            isinstance(turn, Mapping) and turn.get("tool_calls") for turn in turns
+        ):
+            raise ForgeError(
+                "text-invalid",
+                f"{place} uses tools, whose definitions and calls are not rendered here, "
+                "so its tokens would not be those that the target saw.",
+                "Keep the conversations without tools.",
+            )
+        case {"messages": [*turns, {"role": "assistant"} as last]} if turns:
+            content = last.get("content") or ""  # null where the reply ended while reasoning
+            text = _message({**last, "content": content}, place)["content"]
+            thought = last.get("reasoning_content") or last.get("reasoning")
+            reasoning = thought if isinstance(thought, str) else ""
+            if not (text or reasoning):
+                raise ForgeError("text-invalid", f"{place} has a reply without text.", "Remove it.")
+            prompt = _prompt({**entry, "messages": turns}, place)
+            return replace(prompt, reply=WrittenReply(text, reasoning))
+    message = f"{place} is not a conversation that ends in the assistant's reply."
+    raise ForgeError("text-invalid", message, _CONVERSATIONS)
+
+
+def _file_entries(source: files.PathLike) -> list[Entry]:
     path = files.as_path(source)
     data = files.read_bytes(path, limits.PROMPT_FILE_BYTES)
     for signature, name in _SIGNATURES.items():
@@ -53,10 +151,6 @@ def read_entries(source: files.PathLike) -> list[Entry]:
     if not (entries := _entries(text, path)):
         raise invalid(f"{path} holds no prompt.")
     return entries
-
-
-def invalid(message: str, fix: str = FORMATS) -> ForgeError:
-    return ForgeError("prompts-invalid", message, fix)
 
 
 def _entries(text: str, path: Path) -> list[Entry]:
@@ -158,3 +252,7 @@ def _csv_entries(text: str, path: Path) -> list[Entry]:
                 (place, {"prompt": cells.get(column, ""), "system": cells.get("system")})
             )
     return entries
+
+
+def invalid(message: str, fix: str = FORMATS) -> ForgeError:
+    return ForgeError("prompts-invalid", message, fix)

@@ -1,18 +1,19 @@
-"""The prompts that measurements run on: a built-in set, or a user's file."""
+"""A prompt, and the ones that are built in."""
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import itertools
+import random
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from dflash_forge.core import files, limits
-from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.redaction import without_secrets
-from dflash_forge.core.typed_json import json_property
-from dflash_forge.measure.prompt_files import invalid, read_entries
+from dflash_forge.core.typed_json import HIDDEN, json_property
+
+
+class WrittenReply(NamedTuple):
+    text: str
+    reasoning: str = ""  # what the server's parser took out of it
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Prompt:
 
     messages: tuple[dict[str, str], ...]
     kind: str = "custom"  # the built-in prompts are "code", "maths" or "chat"
+    reply: WrittenReply | None = field(default=None, compare=False, metadata=HIDDEN)  # from a log
 
     @classmethod
     def from_text(cls, text: str, kind: str = "custom") -> Prompt:
@@ -52,63 +54,69 @@ BUILT_IN_PROMPTS = tuple(
     )
 )
 
-
-def prompts_from(prompts: files.PathLike | Sequence[Any] | None) -> Sequence[Prompt]:
-    """From a file, or a list of what such a file holds; the built-in ones if there is neither."""
-    if prompts is None:
-        return BUILT_IN_PROMPTS
-    if isinstance(prompts, str | os.PathLike):
-        return read_prompts(prompts)
-    if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
-        raise invalid("prompts= is neither a path nor a list.", "Give a list of prompts.")
-    if not (found := [prompt_of(entry, f"prompts[{n}]") for n, entry in enumerate(prompts)]):
-        raise invalid("The list of prompts is empty.", "Give some text.")
-    return found
-
-
-def read_prompts(path: files.PathLike) -> list[Prompt]:
-    return [prompt_of(entry, place) for place, entry in read_entries(path)]
-
-
-def prompt_of(entry: Any, place: str) -> Prompt:
-    match entry:
-        # MT-Bench's later turns follow replies that the file does not hold.
-        case str(text) | {"prompt": str(text)} | {"turns": [str(text), *_]}:
-            turns = [{"role": "user", "content": text}]
-        case {"messages": [*messages]} | {"prompt": [*messages]} | [*messages]:
-            turns = [message_of(message, place) for message in messages]
-        case _:
-            raise invalid(f"{place} is not a prompt.")
-    # Chat data sets end with the reference answer, which the target is to write itself.
-    while turns and turns[-1]["role"] == "assistant":
-        turns.pop()
-    if not any(turn["content"].strip() for turn in turns):
-        raise invalid(f"{place} is an empty prompt.", "Remove it.")
-    if isinstance(entry, Mapping) and entry.get("system"):
-        system = message_of({"role": "system", "content": entry["system"]}, place)
-        if turns[0]["role"] != "system":
-            turns.insert(0, system)
-        elif turns[0] != system:
-            raise invalid(f"{place} has a `system` key and another system message.", "Keep one.")
-    text = "".join(turn["content"] for turn in turns)
-    if len(text) > limits.PROMPT_CHARACTERS:
-        raise ForgeError(
-            "limit-exceeded",
-            f"{place} is longer than {limits.PROMPT_CHARACTERS:,} characters.",
-            "Shorten it.",
-        )
-    if re.search("[\ud800-\udfff]", text):
-        raise invalid(f"{place} holds half of a \\u surrogate pair.", "Remove it.")
-    return Prompt(tuple(turns))
+_CODING = (
+    "count the uppercase letters in a string|find the index of an item in a list"
+    "|add up the odd numbers in a list|test whether a list is sorted|rotate a list by one place"
+    "|compute the median of a list|turn seconds into hours and minutes|invert a dictionary"
+    "|find the common items of two lists|remove the spaces from a string|print a times table"
+    "|find the divisors of a number|convert a number to binary|split a list into two halves"
+    "|compute the distance between two points|count the lines in a text file"
+    "|replace one word with another in a sentence|find the most frequent character in a string"
+    "|double every number in a list|test whether a number is a perfect square"
+    "|return the last item of a list|compute the product of a list|capitalize a name"
+    "|sort words by their length|return the absolute value of a number|generate a random password"
+    "|compute simple interest|check that brackets are balanced|list the primes below a limit"
+    "|convert kilometres to miles|find the larger of two numbers|repeat a string n times"
+)
+_SUBJECTS = (
+    "a magnet|a compiler|the moon|an ecosystem|a glacier|an operating system|a telescope|a cell"
+    "|encryption|a bank loan|a thunderstorm|the human heart|a web browser|recycling|a fraction"
+    "|the Renaissance|a solar panel|probability|an electric motor|a desert|a search engine|friction"
+    "|an antibiotic|cloud computing|a triangle|a coral reef|meditation|a variable|a galaxy|a budget"
+    "|sound|the printing press"
+)
+_CODE = (
+    "Write Python code to {}.",
+    "Please write a Python function to {}.",
+    "How do I {} in Python?",
+    "Create a simple function to {}.",
+)
+_CHAT = ("Explain {} briefly.", "Describe {} to a beginner.", "What should I know about {}?")
+_MATHS = (
+    "Work out {0} + {1} and explain each step.",
+    "Multiply {0} by {2}, showing the working.",
+    "Find x if {2}x + {0} = {1}.",
+    "A class has {0} pupils and {2} of them leave. How many remain?",
+    "A ticket costs ${2}. How much do {0} tickets cost?",
+    "A garden is {0} m long and {2} m wide. What is its area?",
+    "A cyclist rides {1} km in {2} hours. How fast is that?",
+    "What is the mean of {0}, {1} and {2}?",
+)
 
 
-def message_of(message: Any, place: str) -> dict[str, str]:
-    match message:
-        case {"role": str(role), "content": str(content)}:
-            return {"role": role, "content": content}
-        case {"role": str(role), "content": [{"type": "text", "text": str(content)}]}:
-            return {"role": role, "content": content}
-    raise invalid(
-        f"{place} has a message without a `role` and a text `content`.",
-        'Write each message as {"role": "user", "content": "..."}.',
-    )
+def built_in_questions() -> list[Prompt]:
+    """Short code, chat and maths prompts, for more text. Any first few are a fair mix."""
+    rng = random.Random(0)
+    code = [form.format(task) for form in _CODE for task in _CODING.split("|")]
+    chat = [form.format(inputs) for form in _CHAT for inputs in _SUBJECTS.split("|")]
+    maths = [
+        form.format(first, rng.randint(50, 99), rng.randint(2, 9))
+        for form in _MATHS
+        for first in rng.sample(range(12, 50), 8)
+    ]
+    for texts in (code, chat, maths):
+        rng.shuffle(texts)
+    mixed = itertools.zip_longest(code[::2], chat, code[1::2], maths)
+    return [
+        Prompt.from_text(text, kind)
+        for group in mixed
+        for text, kind in zip(group, ("code", "chat", "code", "maths"), strict=True)
+        if text
+    ]
+
+
+# shims
+def prompts_from(given):  # type: ignore
+    from dflash_forge.measure.prompt_files import read_prompts
+
+    return read_prompts(given)

@@ -1,68 +1,10 @@
-"""Many short prompts, for measurements that need more text than smoke does."""
-
-from __future__ import annotations
-
-import itertools
-import random
-
-from dflash_forge.measure.prompts import Prompt
-
-_CODING = (
-    "count the uppercase letters in a string|find the index of an item in a list"
-    "|add up the odd numbers in a list|test whether a list is sorted|rotate a list by one place"
-    "|compute the median of a list|turn seconds into hours and minutes|invert a dictionary"
-    "|find the common items of two lists|remove the spaces from a string|print a times table"
-    "|find the divisors of a number|convert a number to binary|split a list into two halves"
-    "|compute the distance between two points|count the lines in a text file"
-    "|replace one word with another in a sentence|find the most frequent character in a string"
-    "|double every number in a list|test whether a number is a perfect square"
-    "|return the last item of a list|compute the product of a list|capitalize a name"
-    "|sort words by their length|return the absolute value of a number|generate a random password"
-    "|compute simple interest|check that brackets are balanced|list the primes below a limit"
-    "|convert kilometres to miles|find the larger of two numbers|repeat a string n times"
-)
-_SUBJECTS = (
-    "a magnet|a compiler|the moon|an ecosystem|a glacier|an operating system|a telescope|a cell"
-    "|encryption|a bank loan|a thunderstorm|the human heart|a web browser|recycling|a fraction"
-    "|the Renaissance|a solar panel|probability|an electric motor|a desert|a search engine|friction"
-    "|an antibiotic|cloud computing|a triangle|a coral reef|meditation|a variable|a galaxy|a budget"
-    "|sound|the printing press"
-)
-_CODE = (
-    "Write Python code to {}.",
-    "Please write a Python function to {}.",
-    "How do I {} in Python?",
-    "Create a simple function to {}.",
-)
-_CHAT = ("Explain {} briefly.", "Describe {} to a beginner.", "What should I know about {}?")
-_MATHS = (
-    "Work out {0} + {1} and explain each step.",
-    "Multiply {0} by {2}, showing the working.",
-    "Find x if {2}x + {0} = {1}.",
-    "A class has {0} pupils and {2} of them leave. How many remain?",
-    "A ticket costs ${2}. How much do {0} tickets cost?",
-    "A garden is {0} m long and {2} m wide. What is its area?",
-    "A cyclist rides {1} km in {2} hours. How fast is that?",
-    "What is the mean of {0}, {1} and {2}?",
-)
-
-
-def built_in_questions() -> list[Prompt]:
-    """Short code, chat and maths questions in a fixed order. Any first few are a fair mix."""
-    rng = random.Random(0)
-    code = [form.format(task) for form in _CODE for task in _CODING.split("|")]
-    chat = [form.format(inputs) for form in _CHAT for inputs in _SUBJECTS.split("|")]
-    maths = [
-        form.format(first, rng.randint(50, 99), rng.randint(2, 9))
-        for form in _MATHS
-        for first in rng.sample(range(12, 50), 8)
-    ]
-    for texts in (code, chat, maths):
-        rng.shuffle(texts)
-    mixed = itertools.zip_longest(code[::2], chat, code[1::2], maths)
-    return [
-        Prompt.from_text(text, kind)
-        for group in mixed
-        for text, kind in zip(group, ("code", "chat", "code", "maths"), strict=True)
-        if text
-    ]
+# forwarder
+# ruff: noqa
+# mypy: ignore-errors
+from dflash_forge.measure.prompts import _CODING as _CODING
+from dflash_forge.measure.prompts import _SUBJECTS as _SUBJECTS
+from dflash_forge.measure.prompts import _CODE as _CODE
+from dflash_forge.measure.prompts import _CHAT as _CHAT
+from dflash_forge.measure.prompts import _MATHS as _MATHS
+from dflash_forge.measure.prompts import built_in_questions as built_in_questions
+__all__ = ['_CODING', '_SUBJECTS', '_CODE', '_CHAT', '_MATHS', 'built_in_questions']

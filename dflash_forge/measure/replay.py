@@ -15,41 +15,65 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from dflash_forge.core.findings import Finding, error
 from dflash_forge.core.progress import Progress, silent
-from dflash_forge.drafters.layers.proposer import Proposer
-from dflash_forge.measure.finite import FiniteCheck
+from dflash_forge.drafters.model import DraftModel
+from dflash_forge.measure.score import Score
 from dflash_forge.measure.trace import Trace
 
 GROUP_TOKENS = 8192  # of the sequences that are replayed together
 CHECKED_BLOCKS = 32  # per pass through the whole head
 
 
+class FiniteCheck:
+    """The answer stays on the drafter's device until it is asked for, so no loop waits for it."""
+
+    def __init__(self) -> None:
+        self._finite: Tensor | bool = True
+
+    def see(self, values: Tensor) -> None:
+        self._finite = values.isfinite().all() & self._finite
+
+    @property
+    def findings(self) -> list[Finding]:
+        if self._finite:
+            return []
+        return [
+            error(
+                "drafter-not-finite",
+                "The drafter's output holds NaN or infinity, so those drafts mean nothing.",
+                "Look for damaged weights with `dflash-forge inspect --scan`. If there are none, "
+                "check the config's scales and norm epsilon.",
+            )
+        ]
+
+
 @torch.inference_mode()
 def replay(
-    drafter: Proposer,
+    drafter: DraftModel,
     trace: Trace,
     layers: Sequence[int],
-    *,
     indices: Sequence[int] | None = None,
     progress: Progress = silent,
-    finite: FiniteCheck | None = None,
-) -> list[list[int]]:
-    """The length of every step that live greedy decoding would take, for each sequence."""
+) -> Score:
+    """Every step that live greedy decoding would take, on all the texts or on some."""
     trace.require_layers(layers)
-    indices = range(len(trace.rollouts)) if indices is None else indices
+    indices = range(len(trace.texts)) if indices is None else indices
     steps: dict[int, list[int]] = {}
+    finite = FiniteCheck()
     for group in replay_groups(trace, indices):
         report = partial(progress, "Replaying the trace", len(steps), len(indices))
         report()
-        replayed = _Replay(drafter, trace, group, layers, finite or FiniteCheck()).run(report)
+        replayed = _Replay(drafter, trace, group, layers, finite).run(report)
         steps.update(zip(group, replayed, strict=True))
-    return [steps[index] for index in indices]
+    texts, lengths = [trace.texts[i] for i in indices], [steps[i] for i in indices]
+    return Score.of_steps(texts, lengths, drafter.drafts_per_step, *finite.findings)
 
 
 def replay_groups(trace: Trace, indices: Sequence[int]) -> Iterator[list[int]]:
     group: list[int] = []
-    for index in sorted(indices, key=lambda index: len(trace.rollouts[index].tokens)):
-        if group and (len(group) + 1) * len(trace.rollouts[index].tokens) > GROUP_TOKENS:
+    for index in sorted(indices, key=lambda index: len(trace.texts[index].tokens)):
+        if group and (len(group) + 1) * len(trace.texts[index].tokens) > GROUP_TOKENS:
             yield group
             group = []
         group.append(index)
@@ -57,10 +81,10 @@ def replay_groups(trace: Trace, indices: Sequence[int]) -> Iterator[list[int]]:
         yield group
 
 
-def padded_texts(trace: Trace, indices: Sequence[int], drafter: Proposer) -> Tensor:
-    """The sequences' tokens, as `Proposer.replaying` takes them."""
+def padded_texts(trace: Trace, indices: Sequence[int], drafter: DraftModel) -> Tensor:
+    """The sequences' tokens, as `DraftModel.replaying` takes them."""
     padding = [0] * (drafter.drafts_per_step + 1)
-    texts = [torch.tensor(trace.rollouts[index].tokens + padding) for index in indices]
+    texts = [torch.tensor(trace.texts[index].tokens + padding) for index in indices]
     return pad_sequence(texts, batch_first=True)
 
 
@@ -73,23 +97,23 @@ class _Block:
 class _Replay:
     def __init__(
         self,
-        drafter: Proposer,
+        drafter: DraftModel,
         trace: Trace,
         indices: list[int],
         layers: Sequence[int],
         finite: FiniteCheck,
     ) -> None:
         self.finite = finite
-        self.rollouts = [trace.rollouts[index] for index in indices]
+        self.texts = [trace.texts[index] for index in indices]
         self.tokens = padded_texts(trace, indices, drafter)
-        self.limits = torch.tensor([rollout.limit for rollout in self.rollouts])
+        self.limits = torch.tensor([text.limit for text in self.texts])
         self.drafts = drafter.replaying([trace.features(i, layers) for i in indices], self.tokens)
         self.blocks: list[dict[int, _Block]] = [{} for _ in indices]
 
     def run(self, on_pass: Callable[[], None]) -> list[list[int]]:
         while True:
             self._extend_paths(on_pass)
-            paths = [list(self._path(row)) for row in range(len(self.rollouts))]
+            paths = [list(self._path(row)) for row in range(len(self.texts))]
             doubted = [
                 block
                 for row, path in enumerate(paths)
@@ -106,14 +130,14 @@ class _Replay:
 
     def _path(self, row: int) -> Iterator[int]:
         """The anchors that decoding would visit; the first is the token from the prefill."""
-        anchor = self.rollouts[row].prompt_length
-        while anchor < len(self.rollouts[row].tokens) - 1:
+        anchor = self.texts[row].prompt_length
+        while anchor < len(self.texts[row].tokens) - 1:
             yield anchor
             anchor += self.blocks[row][anchor].accepted + 1
 
     def _extend_paths(self, on_pass: Callable[[], None]) -> None:
         """Draft, for all sequences together, each block on a path that has not been drafted."""
-        gaps = [self._gaps(row) for row in range(len(self.rollouts))]
+        gaps = [self._gaps(row) for row in range(len(self.texts))]
         while wanted := {row: at for row, gap in enumerate(gaps) if (at := next(gap, None))}:
             self._draft(wanted)
             on_pass()
@@ -130,7 +154,7 @@ class _Replay:
         bounds = self.drafts.may_choose(states, texts[:, 1:]).cumprod(-1).sum(-1).tolist()
         for at, (row, anchor) in enumerate(wanted.items()):
             # The step's last token is always the target's own.
-            bound = min(bounds[at], len(self.rollouts[row].tokens) - anchor - 2)
+            bound = min(bounds[at], len(self.texts[row].tokens) - anchor - 2)
             unchecked = (states[at, :bound], texts[at, : bound + 1]) if bound else None
             self.blocks[row][anchor] = _Block(bound, unchecked)
 

@@ -6,14 +6,15 @@ A step's length is the tokens that it commits, the target's own included.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, zip_longest
-from math import sqrt
+from math import hypot, sqrt
 
 from dflash_forge.core.findings import Finding
 from dflash_forge.engines.server import Counts
 from dflash_forge.measure.statistics import Acceptance, PairedDifference, student_t
+from dflash_forge.measure.texts import Text
 
 FIRST_DEPTH = 256  # tokens; each further band is twice as long
 MOST_POSITIONS = 1024
@@ -25,14 +26,6 @@ class PromptScore:
     kind: str = "custom"
     prompt_length: int = 0
     lengths: tuple[int, ...] = ()  # of each step in turn, which a server's counters do not tell
-
-    @classmethod
-    def of_steps(
-        cls, lengths: Sequence[int], drafts: int, kind: str = "custom", prompt_length: int = 0
-    ) -> PromptScore:
-        steps, reached = len(lengths), Acceptance.of(lengths, drafts).reached
-        counts = Counts(steps, sum(reached), steps * drafts, reached)
-        return cls(counts, kind, prompt_length, tuple(lengths))
 
 
 @dataclass(frozen=True)
@@ -54,6 +47,17 @@ class Score:
     @classmethod
     def of_counts(cls, *counts: Counts) -> Score:
         return cls(tuple(map(PromptScore, counts)))
+
+    @classmethod
+    def of_steps(
+        cls, texts: Iterable[Text], lengths: Iterable[Sequence[int]], drafts: int, *found: Finding
+    ) -> Score:
+        prompts = []
+        for text, each in zip(texts, lengths, strict=True):
+            reached = Acceptance.of(each, drafts).reached
+            counts = Counts(len(each), sum(reached), len(each) * drafts, reached)
+            prompts.append(PromptScore(counts, text.prompt.kind, text.prompt_length, tuple(each)))
+        return cls(tuple(prompts), found)
 
     def __add__(self, other: Score) -> Score:
         return Score(self.prompts + other.prompts, self.findings + other.findings)
@@ -78,6 +82,10 @@ class Score:
             estimated=any(part.estimated for part in parts),
             past_end=sum(part.past_end for part in parts),
         )
+
+    @property
+    def lengths(self) -> list[list[int]]:
+        return [list(each.lengths) for each in self.prompts]
 
     @property
     def steps(self) -> int:
@@ -140,6 +148,12 @@ class Score:
             Depth(0 if end == FIRST_DEPTH else end // 2, end, x.length, x.interval, x.steps)
             for end, x in measured.items()
         )
+
+    def less(self, other: Score) -> PairedDifference:
+        """This length less the other's, where each was measured on a text of its own."""
+        intervals = self.acceptance.interval, other.acceptance.interval
+        gap, half = self.length - other.length, hypot(*(high - low for low, high in intervals)) / 2
+        return PairedDifference(gap, (gap - half, gap + half))
 
     def against(self, other: Score) -> PairedDifference:
         """This length less the other's, where both took their steps over the same tokens.

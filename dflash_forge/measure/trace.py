@@ -1,70 +1,123 @@
 """A trace: texts and the target's hidden states on them, in one safetensors file.
 
 Every text has a fixed run of rows, so each layer can be written in place as it is computed, and
-read back one text at a time. docs/trace.md describes the format.
+read back one text at a time. There are states for every token of a text but the last.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import msgspec
 import torch
 from torch import Tensor
 
-from dflash_forge.checkpoint.header import read_file_header
+from dflash_forge.checkpoint.safetensors import read_safetensors, write_header
 from dflash_forge.checkpoint.table import Tensor as Stored
-from dflash_forge.core import files, jsontext
-from dflash_forge.core.findings import ForgeError, listed
+from dflash_forge.core import jsontext
+from dflash_forge.core.findings import ForgeError, listed, too_new
+from dflash_forge.core.resumable import Unfinished, resumable
 from dflash_forge.core.sampling import GREEDY, Sampling
-from dflash_forge.core.writing import FileKind, Output
+from dflash_forge.core.writing import Output
 from dflash_forge.measure.prompts import Prompt
-from dflash_forge.measure.rollouts import Authorship, Rollout
-from dflash_forge.targets.model import NORMED
-from dflash_forge.targets.target_files import TargetFiles
-from dflash_forge.targets.tensors import FLOATS, read_rows, read_tensor
+from dflash_forge.measure.texts import TRACE_FORMAT, Source, Text, Texts
+from dflash_forge.targets.facts import NORMED
+from dflash_forge.targets.model import is_finite
+from dflash_forge.targets.target import Target
+from dflash_forge.targets.tensors import FLOATS, NATIVE, read_rows, read_tensor
 
-FORMAT, VERSION = "dflash-forge-trace", 2
-PER_TEXT = ("prompt_lengths", "lengths", "limits", "own", "rows")  # version 1 has the first two
-_RECORD_AGAIN = "Record a new one with `dflash-forge trace`."
+VERSION = 2
+_PER_TEXT = ("prompt_lengths", "lengths", "limits", "own", "rows")  # version 1 has the first two
+_DTYPE_NAMES = {dtype: name for name, dtype in NATIVE.items()}
 
 
-@dataclass(frozen=True)
-class TraceInfo:
+def every_layer(depth: int) -> tuple[int, ...]:
+    return (*range(depth), NORMED)
+
+
+class _StoredInfo(msgspec.Struct):
     target: str
-    fingerprint: str  # TargetFiles.fingerprint
-    layers: tuple[int, ...]  # zero-based and raw, or NORMED
-    prompts: tuple[Prompt, ...]
+    fingerprint: str
+    layers: tuple[int, ...]
+    prompts: list[Prompt]
     max_new_tokens: int
-    thinking: bool = False
-    source: str = "target"  # of the replies: "target", "server" or "text"
+    thinking: bool
+    source: Source = "target"
     sampling: Sampling = GREEDY
 
 
 @dataclass(frozen=True)
-class Trace:
+class TraceInfo:
+    """All that a trace holds but the states."""
+
+    target: str
+    fingerprint: str  # of the target's weights
+    layers: tuple[int, ...]  # zero-based and raw, or NORMED
+    texts: Texts
+
+    @classmethod
+    def read(cls, value: Any, sequences: Sequence[tuple[Any, ...]]) -> TraceInfo | None:
+        """`sequences` hold each Text's fields after its prompt. None if anything is amiss."""
+        try:
+            stored = msgspec.convert(value, _StoredInfo)
+        except msgspec.ValidationError:
+            return None
+        prompts = stored.prompts
+        are_whole = all(each.messages and "content" in each.messages[-1] for each in prompts)
+        if not (are_whole and 0 < len(prompts) == len(sequences)):
+            return None
+        items = tuple(Text(prompt, *each) for prompt, each in zip(prompts, sequences, strict=True))
+        texts = Texts(items, stored.source, stored.max_new_tokens, stored.thinking, stored.sampling)
+        return cls(stored.target, stored.fingerprint, stored.layers, texts)
+
+    def to_json(self) -> dict[str, Any]:
+        texts = self.texts
+        return {
+            "target": self.target,
+            "fingerprint": self.fingerprint,
+            "layers": self.layers,
+            "prompts": [{"kind": each.kind, "messages": each.messages} for each in texts.prompts],
+            "max_new_tokens": texts.max_new_tokens,
+            "thinking": texts.thinking,
+            "source": texts.source,
+            "sampling": vars(texts.sampling),
+        }
+
+
+@dataclass(frozen=True)
+class Trace(TraceInfo):
     path: Path
-    info: TraceInfo
-    rollouts: tuple[Rollout, ...]
+    rows: Sequence[int]  # each text's first
     stored: dict[str, Stored]
 
-    @property
-    def authorship(self) -> Authorship:
-        return Authorship.of(self.info.source, self.info.sampling, self.rollouts)
-
-    @property
-    def new_tokens(self) -> int:
-        """The token limit of its replies."""
-        return max(text.limit - text.prompt_length for text in self.rollouts)
+    @classmethod
+    def open(cls, path: Path) -> Trace:
+        """Reads the header and the tokens. Call `require_target` before using it."""
+        header = read_safetensors(path)
+        if header.metadata.get("format") != TRACE_FORMAT:
+            raise _invalid(path, "it is some other safetensors file")
+        version = header.metadata.get("version", "")
+        if version.isdecimal() and (len(version) > 9 or int(version) > VERSION):
+            raise too_new(path, "trace", version, VERSION)
+        stored = header.tensors
+        value = jsontext.parse_json(header.metadata.get("info", "{}"), str(path)).value
+        rows, sequences = _read_sequences(stored, version, value)
+        info = TraceInfo.read(value, sequences)
+        if not info or not all(_holds_states(stored, layer) for layer in info.layers):
+            raise _invalid(path, "it is damaged")
+        return cls(**vars(info), path=path, rows=rows, stored=stored)
 
     def hidden(self, index: int, layer: int) -> Tensor:
         """[tokens - 1, hidden] of one text, read from disk in the stored dtype."""
-        rollout, name = self.rollouts[index], tensor_name(layer)
-        states = read_rows(self.stored[name], rollout.row, len(rollout.tokens) - 1)
+        name = _tensor_name(layer)
+        states = read_rows(self.stored[name], self.rows[index], len(self.texts[index].tokens) - 1)
         if not is_finite(states):
             raise _invalid(self.path, f"it is damaged, with NaN or infinite states in {name}")
         return states
@@ -73,138 +126,144 @@ class Trace:
         """The input of a drafter's `fc`."""
         return torch.cat([self.hidden(index, layer) for layer in layers], dim=-1)
 
-    def require_layers(self, layers: Sequence[int]) -> None:
-        if missing := [tensor_name(layer) for layer in layers if layer not in self.info.layers]:
+    def require_layers(self, layers: Iterable[int]) -> None:
+        if missing := [_tensor_name(layer) for layer in layers if layer not in self.layers]:
             raise ForgeError(
                 "trace-lacks-layer",
                 f"{self.path} does not hold {listed(missing, 8)}.",
                 "Record every layer with `dflash-forge trace`, without --layers.",
             )
 
-    def require_target(self, target: TargetFiles) -> None:
-        if target.fingerprint != self.info.fingerprint:
+    def require_target(self, target: Target) -> None:
+        if target.fingerprint != self.fingerprint:
             raise ForgeError(
                 "trace-other-target",
-                f"{self.path} was recorded from {self.info.target}, "
+                f"{self.path} was recorded from {self.target}, "
                 f"and the weights of {target.facts.name} are not the ones it had.",
                 "Pass that model as --target, or record a new trace with `dflash-forge trace`.",
             )
-        widths = {self.stored[tensor_name(layer)].shape[1] for layer in self.info.layers}
-        largest = max(max(rollout.tokens) for rollout in self.rollouts)
+        widths = {self.stored[_tensor_name(layer)].shape[1] for layer in self.layers}
+        largest = max(max(text.tokens) for text in self.texts)
         if widths - {target.facts.hidden_size} or largest >= target.facts.vocab_size:
             raise _invalid(self.path, "its contents do not fit the target that it names")
 
 
-def is_finite(states: Tensor) -> bool:
-    return not states.numel() or all(map(torch.isfinite, states.aminmax()))
-
-
-def trace_output(path: files.PathLike, *, force: bool = False) -> Output:
-    return Output(files.as_path(path), FileKind("a trace", _is_trace), force=force)
-
-
-def _is_trace(path: Path) -> bool:
-    try:
-        return read_file_header(path).metadata.get("format") == FORMAT
-    except ForgeError:
-        return False
-
-
-def open_trace(path: Path) -> Trace:
-    """Reads the header and the tokens. Call `require_target` before using it."""
-    header = read_file_header(path)
-    if header.metadata.get("format") != FORMAT:
-        raise _invalid(path, "it is some other safetensors file")
-    version = header.metadata.get("version", "")
-    if version.isdecimal() and (len(version) > 9 or int(version) > VERSION):
-        raise ForgeError(
-            "format-too-new",
-            f"{path} is a version {version} trace; this release reads up to version {VERSION}.",
-            "Upgrade dflash-forge, or record a new trace with `dflash-forge trace`.",
-        )
-    stored = {tensor.stored_name: tensor for tensor in header.tensors}
-    info = read_info(jsontext.parse_json(header.metadata.get("info", "{}"), str(path)).value)
-    rollouts = info and version in ("1", "2") and _read_rollouts(info, stored, version)
-    if not info or not rollouts:
-        raise _invalid(path, "it is damaged")
-    return Trace(path, info, rollouts, stored)
-
-
-def metadata(info: TraceInfo) -> dict[str, Any]:
-    return {"format": FORMAT, "version": str(VERSION), "info": json.dumps(write_info(info))}
-
-
-def write_info(info: TraceInfo) -> dict[str, Any]:
-    prompts = [{"kind": prompt.kind, "messages": prompt.messages} for prompt in info.prompts]
-    return {**vars(info), "prompts": prompts, "sampling": vars(info.sampling)}
-
-
-def read_info(value: Any) -> TraceInfo | None:
-    match (
-        {"source": "target", "sampling": vars(GREEDY), **value} if isinstance(value, dict) else None
-    ):
-        case {
-            "target": str(target),
-            "fingerprint": str(fingerprint),
-            "layers": list(layers),
-            "prompts": list(entries),
-            "max_new_tokens": int(new),
-            "thinking": bool(thinking),
-            "source": "target" | "server" | "text" as source,
-            "sampling": {
-                "temperature": float(temperature),
-                "top_p": float(top_p),
-                "top_k": int(top_k),
-                "seed": int(seed),
-            },
-        } if all(isinstance(layer, int) for layer in layers):
-            prompts = tuple(filter(None, map(_read_prompt, entries)))
-            if len(prompts) == len(entries):
-                how = thinking, source, Sampling(temperature, top_p, top_k, seed)
-                return TraceInfo(target, fingerprint, tuple(layers), prompts, new, *how)
-    return None
-
-
-def _read_prompt(value: Any) -> Prompt | None:
-    match value:
-        case {"kind": str(kind), "messages": [*_, {"content": str()}] as messages}:
-            return Prompt(tuple(messages), kind)
-    return None
-
-
-def _read_rollouts(
-    info: TraceInfo, stored: dict[str, Stored], version: str
-) -> tuple[Rollout, ...] | None:
-    names = ("tokens", *(PER_TEXT[:2] if version == "1" else PER_TEXT))
+def _read_sequences(
+    stored: dict[str, Stored], version: str, info: Any
+) -> tuple[list[int], list[tuple[Any, ...]]]:
+    """Each text's first row, and its fields. Empty if they do not fit together."""
+    names = ("tokens", *(_PER_TEXT[:2] if version == "1" else _PER_TEXT))
     if any(n not in stored or (stored[n].dtype, len(stored[n].shape)) != ("I64", 1) for n in names):
-        return None
+        return [], []
     tokens, *columns = (read_tensor(stored[name]).tolist() for name in names)
-    if {len(column) for column in columns} != {len(info.prompts)} or min(tokens, default=-1) < 0:
-        return None
-    for layer in info.layers:
-        states = stored.get(tensor_name(layer))
-        if not states or states.dtype not in FLOATS or states.shape[:-1] != (len(tokens),):
-            return None
-    if version == "1":  # the target wrote each reply, and had room for all of its limit
-        limits = [start + info.max_new_tokens for start in columns[0]]
-        *rows, total = accumulate(limits, initial=0)
-        if total != len(tokens):
-            return None
-        columns += [limits, [length - start for start, length in zip(*columns, strict=True)], rows]
-    rollouts, end = [], 0
-    for start, length, limit, own, row in zip(*columns, strict=True):
-        if not (0 < start < length <= limit and -1 <= own <= length - start):
-            return None
-        if not end <= row <= len(tokens) - length:
-            return None
+    if len({len(column) for column in columns}) > 1 or min(tokens, default=-1) < 0:
+        return [], []
+    match version, info:
+        case "1", {"max_new_tokens": int(new)} if sum(columns[0]) + new * len(columns[0]) == len(
+            tokens
+        ):
+            # The target wrote each reply, and had room for all of its limit.
+            limits = [start + new for start in columns[0]]
+            own = [length - start for start, length in zip(*columns, strict=True)]
+            columns += [limits, own, [0, *accumulate(limits)][:-1]]
+        case _ if version != "2":
+            return [], []
+    sequences, end = [], 0
+    for start, length, limit, count, row in zip(*columns, strict=True):
+        fits = end <= row <= len(tokens) - length
+        if not (fits and 0 < start < length <= limit and -1 <= count <= length - start):
+            return [], []
         end = row + length
-        rollouts.append(Rollout(tokens[row:end], start, limit, row, None if own < 0 else own))
-    return tuple(rollouts)
+        sequences.append((tokens[row:end], start, limit, None if count < 0 else count))
+    return columns[-1], sequences
 
 
-def tensor_name(layer: int) -> str:
+def _holds_states(stored: dict[str, Stored], layer: int) -> bool:
+    states = stored.get(_tensor_name(layer))
+    return bool(states and states.dtype in FLOATS and states.shape[:-1] == stored["tokens"].shape)
+
+
+class TraceWriter:
+    """Writes a trace in place, with notes from which an interrupted run goes on."""
+
+    def __init__(
+        self, work: Unfinished, stream: BinaryIO, info: TraceInfo, width: int, dtype: torch.dtype
+    ) -> None:
+        self.work, self.stream, self.info, self.width, self.dtype = work, stream, info, width, dtype
+
+    def lay_out(self, texts: Iterable[Text]) -> None:
+        """Give each text its rows. What the file holds of the same trace is kept."""
+        *self.rows, total = accumulate((text.capacity for text in texts), initial=0)
+        tensors = {name: ("I64", [len(self.rows)]) for name in _PER_TEXT}
+        tensors["tokens"] = ("I64", [total])
+        for layer in self.info.layers:
+            tensors[_tensor_name(layer)] = (_DTYPE_NAMES[self.dtype], [total, self.width])
+        about = json.dumps(self.info.to_json())
+        metadata = {"format": TRACE_FORMAT, "version": str(VERSION), "info": about}
+        self.spans = write_header(self.stream, tensors, metadata)
+        self.stream.truncate(max(span.stop for span in self.spans.values()))
+
+    def write_states(self, index: int, layer: int, position: int, states: Tensor) -> None:
+        """`states` [count, hidden] of text `index`, from `position` on."""
+        offset = (self.rows[index] + position) * self.width * self.dtype.itemsize
+        self._write(_tensor_name(layer), offset, states.to("cpu", self.dtype))
+
+    def write_texts(self, texts: Iterable[Text]) -> None:
+        described = []
+        for row, each in zip(self.rows, texts, strict=True):
+            self._write("tokens", row * 8, torch.tensor(each.tokens))
+            own = -1 if each.own is None else each.own
+            described.append((each.prompt_length, len(each.tokens), each.limit, own, row))
+        for name, column in zip(_PER_TEXT, zip(*described, strict=True), strict=True):
+            self._write(name, 0, torch.tensor(column))
+
+    def note(self, name: str, value: Any) -> None:
+        """The states that it speaks of are on disk first."""
+        self.stream.flush()
+        os.fsync(self.stream.fileno())
+        with self.work.noting(name) as stream:
+            torch.save(value, stream)
+
+    def noted(self, name: str) -> Any:
+        """What an earlier run noted, or None."""
+        try:
+            return (path := self.work.note(name)) and torch.load(path, weights_only=True)
+        except Exception:  # a damaged pickle can raise anything
+            message = f"The unfinished trace in {self.work.folder} is damaged."
+            fix = "Remove that folder, and run again."
+            raise ForgeError("trace-invalid", message, fix) from None
+
+    def note_texts(self, texts: Iterable[Text]) -> None:
+        self.note("texts", [(text.tokens, text.prompt_length, text.limit) for text in texts])
+
+    def noted_texts(self) -> list[Text]:
+        pairs = zip(self.info.texts.prompts, self.noted("texts") or (), strict=False)
+        return [Text(prompt, *each) for prompt, each in pairs]
+
+    def _write(self, name: str, offset: int, values: Tensor) -> None:
+        self.stream.seek(self.spans[name].start + offset)
+        self.stream.write(values.contiguous().view(torch.uint8).numpy().data)
+
+
+@contextmanager
+def writing_trace(
+    output: Output, info: TraceInfo, width: int, dtype: torch.dtype
+) -> Iterator[TraceWriter]:
+    """`info` has the texts as far as they are known, which bounds the size of the trace."""
+    # One more layer's worth, in float32, is for the note on the layer that was run last.
+    size = info.texts.capacity * width * (len(info.layers) * dtype.itemsize + 4)
+    with resumable(output, repr((info, dtype)), size) as work, work.file.open("r+b") as stream:
+        yield TraceWriter(work, stream, info, width, dtype)
+
+
+def _tensor_name(layer: int) -> str:
     return "hidden.normed" if layer == NORMED else f"hidden.{layer}"
 
 
 def _invalid(path: Path, cause: str) -> ForgeError:
-    return ForgeError("trace-invalid", f"{path} is not a usable trace: {cause}.", _RECORD_AGAIN)
+    fix = "Record a new one with `dflash-forge trace`."
+    return ForgeError("trace-invalid", f"{path} is not a usable trace: {cause}.", fix)
+
+
+# shims
+open_trace = Trace.open

@@ -13,8 +13,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dflash_forge.drafters.dflash.model import Drafter
+from dflash_forge.drafters.model import DraftModel
 from dflash_forge.measure.replay import padded_texts, replay_groups
+from dflash_forge.measure.score import Score
 from dflash_forge.measure.trace import Trace
 
 HEAD_BLOCKS = 8  # per pass through the whole head
@@ -47,21 +48,21 @@ def true_path_ranks(
 
 @torch.inference_mode()
 def replay_trees(
-    drafter: Drafter, trace: Trace, layers: Sequence[int], budgets: Sequence[int]
-) -> list[list[list[int]]]:
-    """For each budget and each text, the length of every step."""
-    steps: list[list[list[int]]] = [[[] for _ in trace.rollouts] for _ in budgets]
-    for group in replay_groups(trace, range(len(trace.rollouts))):
-        rollouts, texts = [trace.rollouts[i] for i in group], padded_texts(trace, group, drafter)
-        drafts = drafter.replaying([trace.features(index, layers) for index in group], texts)
+    drafter: DraftModel, trace: Trace, layers: Sequence[int], budgets: Sequence[int]
+) -> dict[int, Score]:
+    """By node budget."""
+    steps: list[list[list[int]]] = [[[] for _ in trace.texts] for _ in budgets]
+    for group in replay_groups(trace, range(len(trace.texts))):
+        texts, tokens = [trace.texts[i] for i in group], padded_texts(trace, group, drafter)
+        drafts = drafter.replaying([trace.features(index, layers) for index in group], tokens)
         ranks: dict[tuple[int, int], list[int]] = {}  # by row and anchor, for every budget
         anchors = {
             (b, row): each.prompt_length
             for b in range(len(budgets))
-            for row, each in enumerate(rollouts)
+            for row, each in enumerate(texts)
         }
         while anchors := {
-            key: at for key, at in anchors.items() if at < len(rollouts[key[1]].tokens) - 1
+            key: at for key, at in anchors.items() if at < len(texts[key[1]].tokens) - 1
         }:
             wanted = sorted({(row, at) for (_, row), at in anchors.items()} - ranks.keys())
             for start in range(0, len(wanted), HEAD_BLOCKS):
@@ -72,7 +73,7 @@ def replay_trees(
                 scores, choices = _likeliest(drafter, states, max(budgets))
                 for index, (row, at) in enumerate(places):
                     # The step's last token is always the target's own.
-                    text = rollouts[row].tokens[at + 1 : -1]
+                    text = texts[row].tokens[at + 1 : -1]
                     ranks[row, at] = true_path_ranks(
                         scores[index], choices[index], text, max(budgets)
                     )
@@ -80,11 +81,13 @@ def replay_trees(
                 length = 1 + sum(rank < budgets[b] for rank in ranks[row, at])
                 steps[b][group[row]].append(length)
                 anchors[b, row] = at + length
-    return steps
+    drafts_per_step = drafter.drafts_per_step
+    scored = (Score.of_steps(trace.texts, each, drafts_per_step) for each in steps)
+    return dict(zip(budgets, scored, strict=True))
 
 
 def _likeliest(
-    drafter: Drafter, states: Tensor, count: int
+    drafter: DraftModel, states: Tensor, count: int
 ) -> tuple[list[list[list[float]]], list[list[list[int]]]]:
     logits = drafter.logits(states).float().nan_to_num()
     top, rows = logits.topk(min(count, logits.shape[-1]))

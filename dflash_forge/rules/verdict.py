@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dflash_forge.core.findings import Finding, error, info, warning
+from dflash_forge.measure.score import Score
 from dflash_forge.measure.statistics import Acceptance
 
 Name = Literal["healthy", "weak", "broken", "inconclusive"]
@@ -94,4 +95,27 @@ def _inconclusive(acceptance: Acceptance, recover: str) -> Verdict:
     else:
         message = f"{_figure(acceptance)} fits a healthy drafter on prose, or a misconfigured one."
         fix = f"Use more prompts, or test the config itself: {recover}"
+    return inconclusive(message, fix)
+
+
+def inconclusive(message: str, fix: str) -> Verdict:
     return Verdict("inconclusive", warning("verdict-inconclusive", message, fix))
+
+
+DEAD_OR_FOREIGN = inconclusive(
+    "Hardly a draft is accepted on this text. A broken drafter does that, "
+    "and so does a sound one on text far from its training.",
+    "Run it on the built-in prompts, which include code.",
+)
+
+
+def alive_on_code(score: Score, control: Score) -> Verdict | None:
+    if control.acceptance.interval[0] <= MISCONFIGURED[0]:
+        return None
+    message = (
+        f"Acceptance length is only {score.length:.2f} on these prompts, but "
+        f"{control.length:.2f} on the built-in code prompts: the drafter is not dead, "
+        "though it will not speed up text like this."
+    )
+    fix = "Run without --prompts to judge the config; only training helps with such text."
+    return Verdict("weak", warning("verdict-weak", message, fix))

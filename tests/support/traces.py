@@ -6,9 +6,12 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
-from dflash_forge.measure.recording import Layout, recording
-from dflash_forge.measure.rollouts import Rollout
-from dflash_forge.measure.trace import open_trace, trace_output
+from dflash_forge.core.sampling import GREEDY
+from dflash_forge.measure.decode import Sampler, Speculator
+from dflash_forge.measure.generation import Batching, generate
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.texts import Text, Texts, trace_output
+from dflash_forge.measure.trace import Trace, TraceInfo, writing_trace
 from tests.support.cli import forge
 from tests.support.engine_servers import StandIn
 from tests.support.targets import (
@@ -23,20 +26,63 @@ NEW = 30
 PROMPTS = ["Reverse a string.", "The largest number", "Is 17 a prime one?", "Hi"]
 
 
-def write_trace(path, info, texts, prompt_length, states, hidden, dtype=torch.float32):
+def write_trace(
+    path,
+    texts,
+    prompt_length,
+    layers,
+    states,
+    hidden,
+    dtype=torch.float32,
+    target="tiny",
+    fingerprint="abc",
+):
     """`states(index)` gives that text's for each layer in turn, or fewer, which leaves zeros."""
-    rollouts = [
-        Rollout(text, prompt_length, len(text), own=len(text) - prompt_length) for text in texts
+    items = [
+        Text(Prompt.from_text(f"é {n}"), text, prompt_length, len(text), len(text) - prompt_length)
+        for n, text in enumerate(texts)
     ]
-    with (
-        recording(trace_output(path), Layout(info, hidden, dtype), rollouts) as started,
-        started.writer(list(map(len, texts))) as writer,
-    ):
-        writer.write_rollouts(rollouts)
+    written = Texts(tuple(items), max_new_tokens=max(map(len, texts)) - prompt_length)
+    info = TraceInfo(target, fingerprint, tuple(layers), written)
+    with writing_trace(trace_output(path), info, hidden, dtype) as writer:
+        writer.lay_out(items)
+        writer.write_texts(items)
         for index in range(len(texts)):
-            for layer, rows in zip(info.layers, states(index), strict=False):
-                writer.write_hidden(index, layer, 0, rows)
-    return open_trace(path)
+            for layer, rows in zip(layers, states(index), strict=False):
+                writer.write_states(index, layer, 0, rows)
+    return Trace.open(path)
+
+
+def asking(prompts, new_tokens):
+    items = (
+        Text.asking(Prompt.from_text(f"é {n}"), ids, new_tokens) for n, ids in enumerate(prompts)
+    )
+    return Texts(tuple(items), max_new_tokens=new_tokens)
+
+
+def replies(model, prompts, new_tokens, stops=(), padded=False):
+    """Each prompt's tokens with a TargetModel's greedy reply."""
+    texts = asking(prompts, new_tokens)
+    generate(model, texts, stops, Batching(2**20, padded))
+    return [text.tokens for text in texts]
+
+
+def record(model, prompts, new_tokens, layers, path, stops=(), dtype=None):
+    """A trace of a TargetModel that has no files."""
+    texts = asking(prompts, new_tokens)
+    info = TraceInfo("tiny", "abc", tuple(layers), texts)
+    dtype = dtype or model.model.dtype
+    with writing_trace(trace_output(path), info, model.hidden_size, dtype) as writer:
+        writer.lay_out(texts)
+        generate(model, texts, stops, Batching(2**20), writer=writer)
+        writer.write_texts(texts)
+    return Trace.open(path)
+
+
+def speculate(model, drafter, prompts, new_tokens, stops=(), sampling=GREEDY, layers=None):
+    """The live loop on each prompt. Each result has `tokens` and `steps`."""
+    loop = Speculator(model, drafter, layers or drafter.spec.target_layer_ids)
+    return [loop.decode(ids, new_tokens, stops, Sampler(sampling, model.device)) for ids in prompts]
 
 
 class Pair:

@@ -1,1 +1,282 @@
-"""`dflash-forge smoke`"""
+"""`smoke`: real draft-verify decoding with the real target, and a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from dflash_forge.commands.recover.findings import remarks
+from dflash_forge.commands.report import Report
+from dflash_forge.core import files
+from dflash_forge.core.advice import shell_path
+from dflash_forge.core.extra import require_run_extra, versions
+from dflash_forge.core.findings import Finding, ForgeError, info
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.sampling import Sampling
+from dflash_forge.core.typed_json import INLINE, JsonObject, json_property
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.measure.prompt_files import Conversations, Prompts
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
+from dflash_forge.measure.score import Score
+from dflash_forge.measure.statistics import Acceptance, PairedDifference
+from dflash_forge.measure.texts import Estimate, TextOptions, Texts
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.gates import below_minimum, check_minimum
+from dflash_forge.rules.verdict import (
+    CHANCE,
+    DEAD_OR_FOREIGN,
+    Name,
+    Verdict,
+    alive_on_code,
+    inconclusive,
+    judge,
+)
+
+if TYPE_CHECKING:
+    from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.measure.live import LiveRun
+
+
+@dataclass(frozen=True)
+class SmokeSettings:
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+    thinking: bool
+    raw_last_tap: bool
+    device: str
+    dtype: str
+    trace: str | None  # the trace that was replayed in place of a live run
+
+
+@dataclass(frozen=True)
+class PromptResult(JsonObject):
+    prompt: Prompt = field(metadata=INLINE)
+    text: str
+    new_tokens: int
+    acceptance: Acceptance = field(metadata=INLINE)
+
+
+@dataclass(frozen=True)
+class OtherDrafter(JsonObject):
+    """The other side of --against. `difference` is the drafter under test minus this one."""
+
+    name: str
+    config: dict[str, Any]
+    acceptance: Acceptance = field(metadata=INLINE)
+    difference: PairedDifference
+
+    @json_property
+    def _difference(self) -> float:
+        """The drafter under test minus this one."""
+        return self.difference.value
+
+    @json_property
+    def _difference_interval(self) -> tuple[float, float]:
+        return self.difference.interval
+
+    @json_property
+    def outcome(self) -> Literal["better", "worse", "cannot tell apart"]:
+        if not self.difference.is_clear:
+            return "cannot tell apart"
+        return "better" if self.difference.value > 0 else "worse"
+
+
+@dataclass(frozen=True)
+class SmokeReport(Report):
+    drafter: str
+    target: str
+    config: dict[str, Any]
+    config_source: str  # where it was read, or "inferred"
+    block_size: int
+    versions: dict[str, str]
+    settings: SmokeSettings
+    verdict: Name
+    acceptance: Acceptance = field(metadata=INLINE)
+    lossless: bool | None  # None when sampling, or replaying a trace
+    tokens_per_second: float | None  # after the prefill; None when replaying a trace
+    baseline_tokens_per_second: float | None
+    peak_memory: dict[str, int]  # bytes, by device
+    prompts: tuple[PromptResult, ...]
+    against: OtherDrafter | None
+    speedup: float | None = None  # over plain decoding; None unless the timing is clear
+    speedup_interval: tuple[float, float] | None = None
+    planned_memory: dict[str, int] = field(default_factory=dict)  # bytes, by device
+    target_passes: int = 0  # how many times its layers were run through
+    source: str = "target"  # of the replies: "target", "server" or "text"
+    own_share: float | None = None  # of their tokens that are its greedy choice; None in a live run
+    estimate: Estimate | None = None  # as it was stated before tracing; None without tracing
+    format: Literal["dflash-forge-smoke"] = field(default="dflash-forge-smoke", init=False)
+    version: Literal[1] = field(default=1, init=False)
+
+    @json_property
+    def _max_new_tokens(self) -> int:
+        return self.settings.max_new_tokens
+
+    @property
+    def acceptance_length(self) -> float:
+        return self.acceptance.length
+
+
+def smoke(
+    drafter: files.PathLike = ".",
+    target: files.PathLike | None = None,
+    *,
+    config: files.PathLike | None = None,
+    against: files.PathLike | None = None,
+    prompts: Prompts | None = None,
+    text: Conversations | None = None,
+    server: str | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    seed: int = 0,
+    thinking: bool = False,
+    raw_last_tap: bool = False,
+    min_acceptance: float | None = None,
+    trace: files.PathLike | None = None,
+    save_trace: files.PathLike | None = None,
+    force: bool = False,
+    gpus: str | Sequence[int] | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    max_memory: str | None = None,
+    progress: Progress = silent,
+) -> SmokeReport:
+    """Measure a drafter's acceptance. Needs the `run` extra; raises ForgeError on bad input.
+
+    `target` defaults to the one that the config records. `prompts` is a file, or a list of texts.
+    The replies come from `text` (conversations), `server` or `trace`, or else from the target.
+    `against` is another config or drafter.
+    """
+    require_run_extra()
+    check_minimum(min_acceptance)
+    sampling = Sampling.parse(temperature, top_p, top_k, seed)
+    options = TextOptions.parse(
+        prompts, text, server, trace, max_new_tokens, thinking, sampling, save_trace, force
+    )
+    progress("Starting torch", 0, 1)
+    from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.measure.live import Speed
+    from dflash_forge.targets.options import PlacementOptions
+
+    placement = PlacementOptions.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
+    names = [drafter] if against is None else [drafter, against]
+    case, *others = Case.open_each(
+        names, target, config=config, server=options.server, download=True, progress=progress
+    )
+    reading, *rivals = readings = [each.reading(raw_last_tap) for each in (case, *others)]
+    if raw_last_tap and not all(each.is_dflash for each in readings):
+        message = "--raw-last-tap is for DFlash drafters only."
+        raise ForgeError("option-invalid", message, "Leave it out, or use compare.")
+    facts = case.require_target()
+    with Evaluator(facts, options, placement, progress) as evaluator:
+        if live := evaluator.run_live(readings):
+            texts, score = live.texts, live.score
+        else:
+            evaluator.prepare(readings)
+            texts, score = evaluator.trace.texts, evaluator.score(reading)
+        verdict = _verdict(case, evaluator, texts, score, live)
+        other = None
+        if rivals:
+            theirs = evaluator.score(rivals[0])
+            gap = evaluator.score(reading).against(theirs)
+            other = OtherDrafter(
+                others[0].drafter.name, others[0].config_used.raw, theirs.acceptance, gap
+            )
+    rerun = ["smoke", shell_path(reading.checkpoint.source), "--target", facts.name, "--config"]
+    findings = (
+        *remarks(replace(case, rerun=rerun)),
+        *(found for each in others for found in (*each.reading_findings, *each.drafter.notices)),
+        *_on_the_last_tap(readings, facts.num_hidden_layers - 1),
+        *evaluator.findings,
+        *([_NOT_LIVE] if options.source == "target" and not live else []),
+        *score.findings,
+        verdict.finding,
+        *below_minimum(case.drafter.name, score.length, min_acceptance),
+    )
+    return SmokeReport(
+        drafter=case.drafter.name,
+        target=facts.name,
+        config=case.config_used.raw,
+        config_source=case.config_source,
+        block_size=reading.config.block_size,
+        versions=versions(),
+        settings=SmokeSettings(
+            texts.new_tokens,
+            texts.sampling.temperature,
+            texts.sampling.top_p,
+            texts.sampling.top_k,
+            texts.sampling.seed or 0,
+            texts.thinking,
+            raw_last_tap,
+            evaluator.placement.description,
+            str(evaluator.placement.dtype).removeprefix("torch."),
+            str(options.trace) if options.trace else None,
+        ),
+        verdict=verdict.name,
+        acceptance=score.acceptance,
+        lossless=live.lossless if live else None,
+        **asdict(live.speed if live else Speed()),
+        peak_memory=evaluator.peak_memory,
+        prompts=tuple(
+            PromptResult(x.prompt, evaluator.chat.decode(x.reply), len(x.reply), each.acceptance)
+            for x, each in zip(texts, score, strict=True)
+        ),
+        against=other,
+        planned_memory=evaluator.planned_memory,
+        target_passes=evaluator.passes,
+        source=texts.source,
+        own_share=None if live else texts.own_share,
+        estimate=evaluator.estimate,
+        findings=findings,
+    )
+
+
+def _verdict(
+    case: Case, evaluator: Evaluator, texts: Texts, score: Score, live: LiveRun | None
+) -> Verdict:
+    if live and live.lossless is False:
+        message = "The output is not the target's own, so its acceptance proves nothing."
+        return inconclusive(message, "Settle the not-lossless error first.")
+    if not texts.is_own:
+        message = "No verdict is given on text that is not shown to be the target's own."
+        return inconclusive(
+            message, "Let the target write the replies, with --prompts or --server."
+        )
+    steps, reading = case.next_steps, case.reading(False)
+    code = score.of_kind("code").acceptance
+    verdict = judge(
+        score.acceptance, code=code, recover=steps.recover(), export=steps.export("vllm")
+    )
+    # A sound drafter can look dead on text far from its training, so code gets the last word.
+    if verdict.name == "broken" and texts.prompts != BUILT_IN_PROMPTS:
+        if live and score.counts.accepted:
+            on_code = [prompt for prompt in BUILT_IN_PROMPTS if prompt.kind == "code"]
+            control = evaluator.score_live(on_code)
+            verdict = alive_on_code(score, control) or verdict
+        elif not live and score.length > CHANCE:
+            verdict = DEAD_OR_FOREIGN
+    if reading.is_dflash:
+        return verdict
+    fix = "The verdict's thresholds come from DFlash drafters, which draft more in a step."
+    return replace(verdict, finding=replace(verdict.finding, fix=fix))
+
+
+def _on_the_last_tap(readings: Sequence[Reading], last: int) -> Iterator[Finding]:
+    if any(each.is_dflash and last in each.config.target_layer_ids for each in readings):
+        is_raw = readings[0].raw_last_tap
+        how = "raw" if is_raw else "after the final norm, as z-lab's loop reads it"
+        fix = f"Run {'without' if is_raw else 'with'} --raw-last-tap to compare."
+        yield info("last-tap-read", f"Layer {last}, the last, was read {how}.", fix)
+
+
+_NOT_LIVE = info(
+    "live-loop-skipped",
+    "The steps were replayed from the target's own replies, which gives the same acceptance. "
+    "The live loop was left out, so neither speed nor losslessness was measured.",
+)

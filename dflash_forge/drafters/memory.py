@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.config.model import SLIDING, ResolvedConfig
+from dflash_forge.config.model import SLIDING
+from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import dissect
 from dflash_forge.targets.facts import TargetFacts
 
@@ -29,14 +29,9 @@ class Memory:
 
 
 def drafter_memory(
-    checkpoint: Checkpoint,
-    spec: ResolvedConfig,
-    target: TargetFacts,
-    *,
-    context: int,
-    tensor_parallel: int,
-    drafts: int,
+    reading: Reading, target: TargetFacts, context: int, tensor_parallel: int, drafts: int
 ) -> Memory:
+    checkpoint, spec = reading.checkpoint, reading.config
     ignored = (*dissect(checkpoint).ignored, "t2d")
     kv_ways = min(tensor_parallel, spec.num_key_value_heads)  # past that, KV heads are repeated
 

@@ -1,4 +1,4 @@
-"""One batch of plain decoding.
+"""Plain decoding of many prompts at once.
 
 Rows of about one length advance together and unpadded: one that is still inside its prompt ignores
 the prediction. Where a pass is dear, because the weights are read from their files, rows of any
@@ -7,32 +7,99 @@ length are padded on the left instead, so that every pass gives each of them a n
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from dflash_forge.measure.recording import TraceWriter
-from dflash_forge.measure.rollouts import Rollout
-from dflash_forge.measure.sampler import Sampler
-from dflash_forge.targets.model import Target
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.measure.decode import Sampler
+from dflash_forge.measure.texts import Text, Texts
+from dflash_forge.measure.trace import TraceWriter
+from dflash_forge.targets.model import PREFILL_POSITIONS, TargetModel
+
+MOST_ROWS = 128
+LENGTH_SPREAD = 48  # prompt tokens that an unpadded batch may have to feed one at a time
 
 
-class Batch:
+@dataclass(frozen=True)
+class Batching:
+    tokens: int  # that the caches have room for
+    padded: bool = False
+
+    @classmethod
+    def of(cls, values: int, dtype: torch.dtype, spare: int, padded: bool = False) -> Batching:
+        """`values` is depth times hidden size."""
+        # As if every layer cached two hidden states a token, which also covers recurrent states.
+        return cls(spare // (2 * values * dtype.itemsize), padded)
+
+    def batches(self, texts: dict[int, Text]) -> Iterator[dict[int, Text]]:
+        batch: dict[int, Text] = {}
+        for index, text in sorted(texts.items(), key=lambda item: len(item[1].tokens)):
+            room = min(MOST_ROWS, self.tokens // max(text.limit, 128))
+            spread = len(text.tokens) - len(next(iter(batch.values()), text).tokens)
+            if batch and (len(batch) >= room or (spread > LENGTH_SPREAD and not self.padded)):
+                yield batch
+                batch = {}
+            batch[index] = text
+        if batch:
+            yield batch
+
+    def passes(self, texts: Iterable[Text]) -> int:
+        """The most that answering these takes."""
+        passes = 0
+        for batch in self.batches(dict(enumerate(texts))):
+            longest = max(batch.values(), key=lambda text: text.limit)
+            shortest = min(text.prompt_length for text in batch.values())
+            fed = longest.prompt_length if self.padded else shortest
+            pieces = -(-fed // max(PREFILL_POSITIONS // len(batch), 2))
+            shared = 0 if self.padded else 1
+            passes += shared + pieces + longest.limit - fed - 1
+        return passes
+
+
+@torch.inference_mode()
+def generate(
+    model: TargetModel,
+    texts: Texts,
+    stop_ids: Collection[int],
+    batching: Batching,
+    progress: Progress = silent,
+    writer: TraceWriter | None = None,
+    stop_early: Callable[[], bool] = bool,
+) -> None:
+    """Add to each text's tokens, until its limit or a stop token, or until told to stop early."""
+    unfinished = {
+        index: text
+        for index, text in enumerate(texts)
+        if len(text.tokens) < text.limit and not text.ends_in(stop_ids)
+    }
+    sampler = Sampler(texts.sampling, model.device)
+    done, total = 0, sum(text.limit - len(text.tokens) for text in unfinished.values())
+    for rows in batching.batches(unfinished):
+        batch = _Batch(model, rows, batching.padded, writer)
+        with model.capture(writer.info.layers if writer else (), batch.record):
+            for advanced in batch.run(lambda token: stop_early() or token in stop_ids, sampler):
+                done += advanced
+                progress("Decoding plainly", done, total)
+
+
+class _Batch:
     """A column is a position in the cache: a text's own, plus that text's padding."""
 
     def __init__(
-        self, target: Target, texts: dict[int, Rollout], padded: bool, writer: TraceWriter | None
+        self, model: TargetModel, texts: dict[int, Text], padded: bool, writer: TraceWriter | None
     ) -> None:
-        self.target, self.texts, self.padded, self.writer = target, texts, padded, writer
+        self.model, self.texts, self.padded, self.writer = model, texts, padded, writer
         longest = max(len(text.tokens) for text in texts.values())
         self.padding = {i: longest - len(x.tokens) if padded else 0 for i, x in texts.items()}
         self.unfinished = set(texts)
         self.rows = list(texts)  # which text each row of the cache holds
         self.column = 0
-        self.cache = target.new_cache()
+        self.cache = model.new_cache()
         columns = max(self.padding[index] + text.limit for index, text in texts.items())
         self.cache.layers = [
             _AppendingLayer(columns) if type(layer) is DynamicLayer else layer
@@ -41,7 +108,7 @@ class Batch:
         self.recorded: dict[int, int] = {}  # columns, by layer
         self.waiting: list[tuple[int, int, Tensor]] = []  # layer, first column, states
 
-    def run(self, stop_ids: Collection[int], sampler: Sampler) -> Iterator[int]:
+    def run(self, ends: Callable[[int], bool], sampler: Sampler) -> Iterator[int]:
         """Extends the texts in place. Yields how much of the token budget each step settles."""
         end = min(self.padding[index] + len(text.tokens) for index, text in self.texts.items())
         if not self.padded:
@@ -54,7 +121,7 @@ class Batch:
                 if index in self.unfinished and self.padding[index] + len(text.tokens) == end:
                     text.tokens.append(token)
                     settled += 1
-                    if token in stop_ids or len(text.tokens) == text.limit:
+                    if ends(token) or len(text.tokens) == text.limit:
                         self.unfinished.remove(index)
                         settled += text.limit - len(text.tokens)
             end += 1
@@ -81,7 +148,7 @@ class Batch:
             for index, row in zip(self.rows, rows, strict=True):
                 start = column - self.padding[index]
                 if index in self.unfinished and start + len(row) > 0:
-                    self.writer.write_hidden(index, layer, max(start, 0), row[max(-start, 0) :])
+                    self.writer.write_states(index, layer, max(start, 0), row[max(-start, 0) :])
         self.waiting.clear()
 
     def _share_prefix(self, most: int) -> None:
@@ -100,7 +167,7 @@ class Batch:
         ]
         start, self.column = self.column, end
         counts = torch.tensor(padding) if any(padding) else None
-        logits = self.target.prefill(torch.tensor(tokens), self.cache, start, counts)
+        logits = self.model.prefill(torch.tensor(tokens), self.cache, start, counts)
         self._write_waiting()
         return logits
 

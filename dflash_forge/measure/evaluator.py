@@ -1,0 +1,208 @@
+"""A target and its trace, held between calls, on which any reading of a drafter is scored."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from torch import Tensor
+
+from dflash_forge.core.findings import info
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.writing import Output, exit_on_termination
+from dflash_forge.drafters.loader import load_draft_model, require_loadable
+from dflash_forge.drafters.model import DraftModel
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.measure.decode import Speculator
+from dflash_forge.measure.live import LiveRun, run_live, step_seconds
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.replay import replay
+from dflash_forge.measure.score import Score
+from dflash_forge.measure.texts import TextOptions, trace_output
+from dflash_forge.measure.trace import Trace, every_layer
+from dflash_forge.measure.tracer import Tracer
+from dflash_forge.measure.tree import replay_trees
+from dflash_forge.targets.cpu import lay_out_for_blocks, widened_products
+from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.machine import peak_memory
+from dflash_forge.targets.model import TargetModel
+from dflash_forge.targets.options import PlacementOptions
+from dflash_forge.targets.placement import Placement
+
+
+class Evaluator(Tracer):
+    """Call `prepare` or `run_live` once, then `score` as often as needed.
+
+    One drafter's weights are in memory at a time, and all share the target's embedding and head.
+    """
+
+    trace: Trace
+    placement: Placement  # of the drafter
+
+    def __init__(
+        self,
+        facts: TargetFacts,
+        options: TextOptions,
+        placement: PlacementOptions,
+        progress: Progress = silent,
+    ) -> None:
+        super().__init__(facts, options, placement, progress)
+        self._model: TargetModel | None = None  # while the live loop holds it
+        self._loaded: tuple[Reading, DraftModel] | None = None
+        self._scores: dict[tuple[Reading, tuple[int, ...] | None], Score] = {}
+        self._temporary: Path | None = None
+
+    def prepare(
+        self,
+        readings: Sequence[Reading],
+        layers: Sequence[int] | None = None,
+        stop_early: Callable[[], bool] = bool,
+        stored_dtype: str | None = None,
+    ) -> None:
+        """Open the saved trace, or run the target once. By default only the taps are kept."""
+        for reading in readings:
+            require_loadable(reading)  # before the target's minutes
+        largest = max((each.checkpoint for each in readings), key=lambda each: each.size)
+        self._hold(self.planner.replay([largest], target_runs=not self.saved))
+        layers = layers or self._layers_to_keep(readings)
+        if self.saved:
+            self.trace = self.checked(self.saved, layers)
+        else:
+            self.trace = self.record(layers, self._output(), stored_dtype, stop_early)
+        placement = self.placement
+        self.resources.enter_context(widened_products(placement.home, placement.drafter_dtype))
+
+    def run_live(self, readings: Sequence[Reading]) -> LiveRun | None:
+        """Decode with the first. None unless the target writes the replies, and fits.
+
+        Sampled drafts cannot be replayed, so for those even a target that does not fit is run.
+        """
+        if self.options.source != "target":
+            return None
+        placement = self.planner.live([each.checkpoint for each in readings])
+        if placement.offloads and not self.options.sampling.temperature:
+            return None
+        for reading in readings:
+            require_loadable(reading)
+        texts = self.chat.texts(self.options)
+        self._hold(placement)
+        self._model = model = self.resources.enter_context(self.target.load(placement))
+        speculator = Speculator(model, self.load(readings[0]), readings[0].layers)
+        # Where weights are fetched at each use, the time goes into that.
+        is_timed = not (placement.packed or placement.offloads)
+        run = partial(
+            run_live, speculator, texts, self.chat.stop_ids, self.progress, is_timed=is_timed
+        )
+        if self.options.save or len(readings) > 1:
+            output, layers = self._output(), self._layers_to_keep(readings)
+            with self.writing(texts, layers, output, placement.dtype) as writer:
+                writer.lay_out(texts)
+                live = run(writer)
+            self.trace = Trace.open(output.path)
+            self.findings += output.findings
+        else:
+            live = run()
+        self.passes = model.passes
+        self.findings += [*model.findings, *self.chat.findings]
+        threads = self.threads
+        if is_timed and model.device.type == "cpu" and threads.fewest < threads.most:
+            message = (
+                f"Other processes were using the CPU, so at times {threads.fewest} of "
+                f"{threads.most} threads ran. The speeds would differ on an idle machine."
+            )
+            self.findings.append(info("host-busy", message))
+        return live
+
+    def score_live(self, prompts: Sequence[Prompt]) -> Score:
+        """After `run_live`: the same drafter's steps on other prompts."""
+        assert self._model and self._loaded
+        speculator = Speculator(self._model, self._loaded[1], self._loaded[0].layers)
+        texts = self.chat.texts(replace(self.options, prompts=tuple(prompts)))
+        run = run_live(speculator, texts, self.chat.stop_ids, self.progress, is_timed=False)
+        self.passes = self._model.passes
+        return run.score
+
+    def score(self, reading: Reading, prompts: Sequence[int] | None = None) -> Score:
+        """Its greedy steps on the trace, or on some of its prompts."""
+        key = reading, None if prompts is None else tuple(prompts)
+        if key not in self._scores:
+            model = self.load(reading)
+            self._scores[key] = replay(model, self.trace, reading.layers, prompts, self.progress)
+        return self._scores[key]
+
+    def score_trees(self, reading: Reading, budgets: Sequence[int]) -> dict[int, Score]:
+        """By node budget. Empty unless each of its slots has a distribution of its own."""
+        if not budgets or not (model := self.load(reading)).fills_trees:
+            return {}
+        return replay_trees(model, self.trace, reading.layers, budgets)
+
+    def step_seconds(
+        self, readings: Mapping[int, Reading], placement: Placement
+    ) -> dict[int, float]:
+        """What a step costs here at each draft count, with 0 for plain decoding."""
+        drafters = {count: self.load(reading) for count, reading in readings.items()}
+        with self.target.load(placement) as model:
+            seconds = step_seconds(model, drafters, self.trace.texts[0].tokens, self.progress)
+            self.passes += model.passes
+        return seconds
+
+    def load(self, reading: Reading) -> DraftModel:
+        """Readings of one checkpoint share its weights."""
+        if self._loaded:
+            last, model = self._loaded
+            if last.checkpoint is reading.checkpoint and last.variant is reading.variant:
+                return model if last == reading else model.with_config(reading.config)
+            self._loaded = model = None  # freed before the next is read
+        self.progress("Loading the drafter", 0, 1)
+        home, dtype = self.placement.home, self.placement.drafter_dtype
+        self._loaded = reading, load_draft_model(reading, lambda: self._tables, home, dtype)
+        lay_out_for_blocks(self._loaded[1])
+        return self._loaded[1]
+
+    def keep_trace(self) -> Path | None:
+        """Let a temporary trace outlast the block. None if no trace is whole yet."""
+        output = self.options.save
+        path = self.options.trace or (output.path if output else self._temporary)
+        if not (path and path.exists()):
+            return None
+        self._temporary = None
+        return path
+
+    @property
+    def planned_memory(self) -> dict[str, int]:
+        """The target is freed before the replay, so on each device the larger plan counts."""
+        plans = [each.planned for each in (self.target_placement, self.placement) if each]
+        return {at: max(plan.get(at, 0) for plan in plans) for plan in plans for at in plan}
+
+    @property
+    def peak_memory(self) -> dict[str, int]:
+        return peak_memory(self.placement.gpus)
+
+    @cached_property
+    def _tables(self) -> tuple[Tensor, Tensor]:
+        embedding, head = (self._model and self._model.tables()) or self.target.tables()
+        return embedding, head.to(self.placement.home, self.placement.drafter_dtype)
+
+    def _hold(self, placement: Placement) -> None:
+        self.placement = placement
+        self.findings += placement.findings
+        self.progress(f"Running on {placement.description}", 0, 1)
+
+    def _layers_to_keep(self, readings: Sequence[Reading]) -> Sequence[int]:
+        if self.options.save:
+            return every_layer(self.target.facts.num_hidden_layers)
+        return sorted({layer for reading in readings for layer in reading.layers})
+
+    def _output(self) -> Output:
+        if self.options.save:
+            return self.options.save
+        self.resources.enter_context(exit_on_termination())
+        self._temporary = Path(tempfile.mkdtemp(prefix="dflash-forge-"), "trace.safetensors")
+        self.resources.callback(
+            lambda: self._temporary and shutil.rmtree(self._temporary.parent, ignore_errors=True)
+        )
+        return trace_output(self._temporary)

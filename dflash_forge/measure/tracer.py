@@ -1,0 +1,259 @@
+"""The one way from any source of text to the target's states on it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from dflash_forge.core.findings import Finding
+from dflash_forge.core.progress import Progress, announce, silent
+from dflash_forge.core.writing import Output
+from dflash_forge.measure.chat import Chat
+from dflash_forge.measure.generation import Batching, generate
+from dflash_forge.measure.texts import Estimate, Text, TextOptions, Texts, with_own_counts
+from dflash_forge.measure.trace import Trace, TraceInfo, TraceWriter, writing_trace
+from dflash_forge.targets.cpu import spare_threads
+from dflash_forge.targets.facts import NORMED, TargetFacts
+from dflash_forge.targets.machine import out_of_memory_advice
+from dflash_forge.targets.options import DTYPES, PlacementOptions
+from dflash_forge.targets.placement import Placement, Planner
+from dflash_forge.targets.streamed import Carry, StreamedTarget
+from dflash_forge.targets.target import Target
+
+NOTE_SECONDS = 5  # between notes of the replies so far
+
+TakeStates = Callable[[int, Sequence[Text], list[Tensor]], None]  # a layer, texts, their states
+_Tracer = TypeVar("_Tracer", bound="Tracer")
+
+
+class Tracer:
+    """A context manager. Its attributes tell how the target's work went."""
+
+    def __init__(
+        self,
+        facts: TargetFacts,
+        options: TextOptions,
+        placement: PlacementOptions,
+        progress: Progress = silent,
+    ) -> None:
+        if options.server:
+            options.server.connect(facts.name)  # a wrong address should not cost a download
+        self.options, self.saved = options, Trace.open(options.trace) if options.trace else None
+        self.target, self.progress = Target(facts, progress), progress
+        self.placement_options = placement
+        self.findings: list[Finding] = []
+        self.passes = 0
+        self.target_placement: Placement | None = None  # None unless the target ran
+        self.estimate: Estimate | None = None
+
+    def __enter__(self: _Tracer) -> _Tracer:
+        self.resources = ExitStack()
+        self.resources.enter_context(out_of_memory_advice())
+        self.threads = self.resources.enter_context(spare_threads())
+        self.progress = self.threads.adjusting(self.progress)
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self.resources.__exit__(*failure)
+
+    @cached_property
+    def planner(self) -> Planner:
+        return self.target.planner(self.placement_options)
+
+    @cached_property
+    def chat(self) -> Chat:
+        thinking = self.saved.texts.thinking if self.saved else self.options.thinking
+        return Chat(self.target, thinking=thinking)
+
+    @property
+    def device(self) -> str | None:
+        """Where the target ran, if it did."""
+        return self.target_placement.description if self.target_placement else None
+
+    def record(
+        self,
+        layers: Sequence[int],
+        output: Output,
+        stored_dtype: str | None = None,
+        stop_early: Callable[[], bool] = bool,
+    ) -> Trace:
+        """An interrupted call goes on where it stopped, when it is repeated."""
+        texts = self.chat.texts(self.options)
+        placement = self._place(texts, generates=texts.source == "target")
+        dtype = DTYPES[stored_dtype] if stored_dtype else placement.states_dtype
+        size = texts.capacity * len(layers) * self.target.facts.hidden_size * dtype.itemsize
+        self._announce(texts, placement, size)
+        with self.writing(texts, layers, output, dtype) as writer:
+            if texts.source == "target":
+                self._record_replies(texts, placement, writer, stop_early)
+            else:
+                self._record_written(self._written(texts, writer), placement, writer)
+        return self.opened(output)
+
+    def stream(
+        self, layers: Sequence[int], take: TakeStates, texts: Sequence[Text] | None = None
+    ) -> Sequence[Text]:
+        """Hand `take` each layer's states, and write nothing. `texts` replace the options' own."""
+        if texts:
+            placement = self._place(texts, generates=False)
+            return self._read(texts, placement, layers, take)
+        if self.saved:
+            trace = self.checked(self.saved, layers)
+            for layer in layers:
+                states = [trace.hidden(index, layer) for index in range(len(trace.texts))]
+                take(layer, trace.texts.items, states)
+            return trace.texts.items
+        asked = self.chat.texts(self.options)
+        placement = self._place(asked, generates=asked.source == "target")
+        self._announce(asked, placement, 0, is_read_again=asked.source == "target")
+        if asked.source == "target":
+            self._generate(asked, placement, self.progress)
+        read = self._read(self._written(asked), placement, layers, take)
+        self.findings += [*self.chat.findings, *asked.with_items(read).findings]
+        return read
+
+    def writing(
+        self, texts: Texts, layers: Sequence[int], output: Output, dtype: torch.dtype
+    ) -> AbstractContextManager[TraceWriter]:
+        facts = self.target.facts
+        about = TraceInfo(facts.name, self.target.fingerprint, tuple(layers), texts)
+        return writing_trace(output, about, facts.hidden_size, dtype)
+
+    def opened(self, output: Output) -> Trace:
+        """A trace that was just written."""
+        trace = Trace.open(output.path)
+        self.findings += [*output.findings, *self.chat.findings, *trace.texts.findings]
+        return trace
+
+    def checked(self, saved: Trace, layers: Sequence[int]) -> Trace:
+        saved.require_target(self.target)
+        saved.require_layers(layers)
+        self.findings += saved.texts.findings
+        return saved
+
+    def _place(self, texts: Iterable[Text], *, generates: bool) -> Placement:
+        """Written text takes one pass, for which the target need not be held."""
+        plan = self.planner.alone if generates else self.planner.streamed
+        self.target_placement = plan(max(text.capacity for text in texts))
+        self.findings += self.target_placement.findings
+        return self.target_placement
+
+    def _batching(self, placement: Placement) -> Batching:
+        values = self.target.facts.num_hidden_layers * self.target.facts.hidden_size
+        return Batching.of(values, placement.dtype, placement.spare, placement.streams)
+
+    def _announce(
+        self, texts: Texts, placement: Placement, disk_bytes: int, *, is_read_again: bool = False
+    ) -> None:
+        passes = 1 + is_read_again  # where the target generates, the first checks its weights
+        if texts.source == "target":
+            passes += self._batching(placement).passes(texts)
+        new = texts.capacity - sum(text.prompt_length for text in texts)
+        seconds = self.planner.seconds(placement, texts.capacity * (1 + is_read_again), new, passes)
+        self.estimate = Estimate(passes, seconds, disk_bytes)
+        announce(self.progress, f"On {self.device}, {self.estimate.sentence}")
+
+    def _generate(
+        self, texts: Texts, placement: Placement, progress: Progress, *recording: Any
+    ) -> None:
+        with self.target.load(placement) as model:
+            batching = self._batching(placement)
+            generate(model, texts, self.chat.stop_ids, batching, progress, *recording)
+            self.findings += model.findings
+            self.passes += model.passes
+
+    def _record_replies(
+        self,
+        asked: Texts,
+        placement: Placement,
+        writer: TraceWriter,
+        stop_early: Callable[[], bool],
+    ) -> None:
+        writer.lay_out(asked)
+        texts, noted = asked.with_items(writer.noted_texts() or asked), time.monotonic()
+
+        def note() -> None:
+            if any(text.reply for text in texts):
+                writer.note_texts(texts)
+
+        def on_step(stage: str, done: int, total: int) -> None:
+            nonlocal noted
+            if time.monotonic() - noted > NOTE_SECONDS:
+                note()
+                noted = time.monotonic()
+            self.progress(stage, done, total)
+
+        try:
+            self._generate(texts, placement, on_step, writer, stop_early)
+        except (KeyboardInterrupt, SystemExit):
+            note()
+            raise
+        is_greedy = not texts.sampling.temperature
+        writer.write_texts(replace(x, own=len(x.reply)) if is_greedy else x for x in texts)
+
+    def _written(self, asked: Texts, writer: TraceWriter | None = None) -> Sequence[Text]:
+        """A server is not asked again for the replies that an interrupted run has noted."""
+        if not self.options.server:
+            return asked.items
+        texts = writer.noted_texts() if writer else []
+        for text in asked.items[len(texts) :]:
+            self.progress("Asking the server for replies", len(texts), len(asked))
+            texts.append(self.chat.ask(self.options.server, text, asked))
+            if writer:
+                writer.note_texts(texts)
+        return texts
+
+    def _record_written(
+        self, texts: Sequence[Text], placement: Placement, writer: TraceWriter
+    ) -> None:
+        def write(layer: int, _: Sequence[Text], states: list[Tensor]) -> None:
+            for index, rows in enumerate(states):
+                writer.write_states(index, layer, 0, rows)
+
+        writer.lay_out(texts)
+        carry = Carry(after_layer=lambda x: writer.note("layer", (x.done, x.outputs, x.shared)))
+        if noted := writer.noted("layer"):
+            carry.done, carry.outputs, carry.shared = noted
+        writer.write_texts(self._read(texts, placement, writer.info.layers, write, carry))
+
+    def _read(
+        self,
+        texts: Sequence[Text],
+        placement: Placement,
+        layers: Sequence[int],
+        take: TakeStates,
+        carry: Carry | None = None,
+    ) -> list[Text]:
+        """One streamed pass. The easy text that checks the target's weights goes with the rest."""
+        model, easy, normed = self.target.streamed(placement), self.target.easy_text, []
+
+        def split(layer: int, states: list[Tensor]) -> None:
+            if layer in layers:
+                take(layer, texts, states[: len(texts)])
+            if layer == NORMED:
+                normed.extend(states)
+
+        tokens = [text.tokens for text in texts] + ([easy] if easy else [])
+        model.run(tokens, {*layers, NORMED}, split, carry, self.progress)
+        self.findings += model.findings
+        self.passes += model.passes
+        if easy:
+            logits = torch.cat([each.cpu() for each in model.logits(normed.pop())])
+            self.findings += self.target.check_loss(logits)
+        self.progress("Comparing the text with the target's own choices", 0, 1)
+        return with_own_counts(texts, choices_after(texts, normed, model), self.chat.stop_ids)
+
+
+def choices_after(
+    texts: Sequence[Text], normed: Sequence[Tensor], model: StreamedTarget
+) -> list[list[int]]:
+    """The target's greedy token after each prompt, and after each later token that has states."""
+    rows = [states[text.prompt_length - 1 :] for text, states in zip(texts, normed, strict=True)]
+    return [each.tolist() for each in model.choices(torch.cat(rows)).split([*map(len, rows)])]
