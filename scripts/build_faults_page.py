@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from dflash_forge.engines.engine import Engine
+from dflash_forge.engines.engine import Engine, all_engines
 from dflash_forge.engines.faults import KnownFault
-from dflash_forge.engines.registry import ENGINES
-from tests.real_vllm.scenarios import SCENARIOS
 
 PAGE = Path(__file__).parents[1] / "docs" / "engine-faults.md"
 
@@ -15,8 +13,9 @@ _INTRODUCTION = """\
 # Known faults by release
 
 `validate`, `export` and `probe` read these tables; [engines](engines.md#known-faults) says how.
-`python -m scripts.build_faults_page` writes this page from them. Which drafter classes a release
-has, and which targets it can tap, is in each engine's `classes.json`.
+Each row is an entry in `dflash_forge/engines/NAME/engine.toml`, whose format `common.toml` beside
+those folders describes. `python -m scripts.build_faults_page` writes this page from them. Which
+drafter classes a release has, and which targets it can tap, is in each engine's `classes.json`.
 
 | Effect | Meaning |
 |---|---|
@@ -40,17 +39,17 @@ def _releases(engine: Engine, fault: KnownFault) -> str:
 
 
 def faults_page() -> str:
-    lines, shown = [_INTRODUCTION], [scenario.row for scenario in SCENARIOS]
-    for engine in ENGINES:
+    lines = [_INTRODUCTION]
+    for engine in all_engines():
         lines += [
             f"## {engine.title}\n",
-            "| Releases | Effect | It | Known | Source |\n|---|---|---|---|---|",
+            "| Id | Releases | Effect | It | Known | Source |\n|---|---|---|---|---|---|",
         ]
         for fault in engine.known_faults:
             does = fault.does.replace("*", r"\*")
-            known = "run" if fault in shown else "read"
-            cells = (_releases(engine, fault), fault.effect, does, known, f"`{fault.source}`")
-            lines.append(f"| {' | '.join(cells)} |")
+            known = "run" if fault.shown else "read"
+            cells = (_releases(engine, fault), fault.effect, does, known)
+            lines.append(f"| `{fault.id}` | {' | '.join(cells)} | `{fault.source}` |")
         lines.append("")
     return "\n".join(lines)
 

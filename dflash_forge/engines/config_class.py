@@ -53,7 +53,7 @@ def load_by_model_type(
     elif model_type == "llama":
         effective.source = SOURCE.format("configuration_llama.py")
         load_as_written(effective, prefix, _LLAMA_DEFAULTS)
-        _check_layer_count(effective)
+        require_layer_count(effective)
     else:
         _load_unmodelled(effective, prefix, model_type)
 
@@ -67,9 +67,7 @@ def load_qwen3(effective: EffectiveConfig, prefix: str = "") -> None:
     first_sliding = effective.get(f"{prefix}max_window_layers", 28)
     if first_sliding is None:
         effective.stop(
-            code="config-value-type",
-            message="refuses a null max_window_layers",
-            fix="Remove max_window_layers.",
+            "config-value-type", "refuses a null max_window_layers", "Remove max_window_layers."
         )
         first_sliding = 28
     by_position = [
@@ -77,9 +75,14 @@ def load_qwen3(effective: EffectiveConfig, prefix: str = "") -> None:
         for layer in range(effective.value("num_hidden_layers") or 0)
     ]
     effective.take("layer_types", f"{prefix}layer_types", default=by_position, skip_null=True)
-    _check_layer_count(effective)
+    require_layer_count(effective)
     effective.source = SOURCE.format("modeling_rope_utils.py")
-    take_rope(effective, prefix, ("rope_scaling", "rope_parameters"), DEFAULT_THETA)
+    _take_rope(effective, prefix, DEFAULT_THETA)
+
+
+def take_layer_types(effective: EffectiveConfig, prefix: str = "") -> None:
+    all_full = [FULL] * (effective.value("num_hidden_layers") or 0)
+    effective.take("layer_types", f"{prefix}layer_types", default=all_full, skip_null=True)
 
 
 def load_as_written(
@@ -87,44 +90,41 @@ def load_as_written(
 ) -> None:
     """A class that knows nothing of sliding windows leaves those keys alone."""
     _take_sizes(effective, prefix, defaults)
-    all_full = [FULL] * (effective.value("num_hidden_layers") or 0)
-    effective.take("layer_types", f"{prefix}layer_types", default=all_full, skip_null=True)
+    take_layer_types(effective, prefix)
     effective.take("sliding_window", f"{prefix}sliding_window")
-    take_rope(effective, prefix, ("rope_scaling", "rope_parameters"), theta)
+    _take_rope(effective, prefix, theta)
 
 
-def take_rope(
-    effective: EffectiveConfig, prefix: str, groups: tuple[str, ...], theta: float
-) -> None:
-    """The first non-empty group replaces the others whole; top-level keys only fill its gaps."""
-    group = next(
-        (prefix + name for name in groups if effective.get(prefix + name)), prefix + "none"
-    )
+def _take_rope(effective: EffectiveConfig, prefix: str, theta: float) -> None:
+    """A rope_scaling replaces rope_parameters whole; top-level keys only fill its gaps."""
+    scaling = f"{prefix}rope_scaling"
+    group = scaling if effective.get(scaling) else f"{prefix}rope_parameters"
     for name, default in (("rope_theta", theta), ("partial_rotary_factor", 1.0)):
         effective.take(name, f"{group}.{name}", prefix + name, default=default, skip_null=True)
     effective.take("mrope_section", f"{group}.mrope_section")
     parameters = effective.get(group) or {}
     if any(isinstance(value, dict) for value in parameters.values()):
         effective.set("rope_theta", NoValue.UNKNOWN, note="RoPE is given by layer type")
-    kind = parameters.get("rope_type", parameters.get("type", "default"))
+    take_scaling(effective, group, parameters.get("rope_type", parameters.get("type", "default")))
+
+
+def take_scaling(effective: EffectiveConfig, group: str, kind: str) -> None:
     if kind in ("default", "mrope"):
         effective.set("rope_scaling", None)
     else:
-        scaling = {key: value for key, value in parameters.items() if key not in _NOT_SCALING}
+        scaling = {key: v for key, v in effective.get(group).items() if key not in _NOT_SCALING}
         effective.set("rope_scaling", scaling | {"rope_type": kind}, key=group)
 
 
 def use_transformers_rotary(effective: EffectiveConfig) -> None:
     """Qwen3RotaryEmbedding rotates whole heads, by one position per token."""
     effective.source = SOURCE.format("modeling_qwen3.py")
-    if effective.value("rope_scaling") and effective.value("partial_rotary_factor") not in (
-        1,
-        None,
-    ):
+    is_partial = effective.value("partial_rotary_factor") not in (1, None)
+    if is_partial and effective.value("rope_scaling"):
         effective.stop(
-            code="rope-partial",
-            message="builds scaled RoPE for part of a head but applies it to all of it",
-            fix="Remove partial_rotary_factor.",
+            "rope-partial",
+            "builds scaled RoPE for part of a head but applies it to all of it",
+            "Remove partial_rotary_factor.",
         )
     effective.set("partial_rotary_factor", 1.0)
     effective.set("mrope_section", None)
@@ -136,29 +136,25 @@ def _take_sizes(effective: EffectiveConfig, prefix: str, defaults: dict[str, Any
     heads, hidden = effective.value("num_attention_heads"), effective.value("hidden_size")
     if effective.values["num_key_value_heads"].value is None:
         effective.set("num_key_value_heads", heads)
-    if (
-        effective.values["head_dim"].value is None
-        and defaults["head_dim"] is None
-        and heads
-        and hidden
-    ):
+    is_derived = effective.values["head_dim"].value is None and defaults["head_dim"] is None
+    if is_derived and heads and hidden:
         effective.set("head_dim", hidden // heads)
     for name in defaults:
         if effective.values[name].value is None:
             effective.stop(
-                code="head-dim-missing" if name == "head_dim" else "config-key-missing",
-                message=f"needs a value for {name}",
-                fix=f"Set {name}.",
+                "head-dim-missing" if name == "head_dim" else "config-key-missing",
+                f"needs a value for {name}",
+                f"Set {name}.",
             )
 
 
-def _check_layer_count(effective: EffectiveConfig) -> None:
+def require_layer_count(effective: EffectiveConfig) -> None:
     listed, layers = len(effective.value("layer_types")), effective.value("num_hidden_layers")
     if listed != layers:
         effective.stop(
-            code="layer-types-length",
-            message=f"refuses {listed} layer_types for {layers} layers",
-            fix="List one type per drafter layer.",
+            "layer-types-length",
+            f"refuses {listed} layer_types for {layers} layers",
+            "List one type per drafter layer.",
         )
 
 
@@ -169,13 +165,13 @@ def _load_unmodelled(effective: EffectiveConfig, prefix: str, model_type: str | 
         effective.set(name, NoValue.UNKNOWN, note=f"up to the config class of {model_type}")
     if model_type is None:
         effective.stop(
-            code="model-type-foreign",
-            message="cannot pick a config class without model_type",
-            fix='Set model_type to "qwen3".',
+            "model-type-foreign",
+            "cannot pick a config class without model_type",
+            'Set model_type to "qwen3".',
         )
     else:
         effective.caution(
-            code="engine-not-verified",
-            message=f"loads the config class of {model_type}, whose defaults are not verified here",
-            fix="Check the engine's log for the RoPE settings it took.",
+            "engine-not-verified",
+            f"loads the config class of {model_type}, whose defaults are not verified here",
+            "Check the engine's log for the RoPE settings it took.",
         )

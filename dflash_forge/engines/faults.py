@@ -1,16 +1,17 @@
-"""One row of an engine's table of known faults, and what follows from a set of rows."""
+"""One row of an engine's table of known faults."""
 
 from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal
 
 from dflash_forge.core.cure import Cure
-from dflash_forge.engines.effective import EffectiveConfig
-from dflash_forge.engines.setup import Flags, Setup
+from dflash_forge.engines.conditions import PREDICATES, Condition, filled
+from dflash_forge.engines.setup import Setup, as_arguments
 
 # stops: the engine raises. ruins: it runs, and next to nothing is accepted.
 # weakens: it runs, and less is accepted. risks: it fails in some cases that we cannot see.
@@ -18,20 +19,18 @@ Effect = Literal["stops", "ruins", "weakens", "risks"]
 
 
 @dataclass(frozen=True)
-class Workaround:
-    flags: Flags = field(default_factory=dict)
-    keys: Mapping[str, Any] = field(default_factory=dict)  # for the top level of the config
-    cost: str = ""  # a sentence on what the user gives up
+class Requirement:
+    """The oldest release that serves a setup."""
 
-    def __str__(self) -> str:
-        parts = [f"{key}: {json.dumps(value)} in the config" for key, value in self.keys.items()]
-        return " and ".join(filter(None, [*parts, shlex.join(as_arguments(self.flags))]))
+    version: str
+    reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class KnownFault:
     """A fault of the releases from `since` up to, but not including, `fixed`."""
 
+    id: str  # the engine's name and the row's, as in vllm/taps-early
     code: str
     since: str = "0"
     fixed: str | None = None  # None while the newest release has it
@@ -39,16 +38,22 @@ class KnownFault:
     effect: Effect
     does: str  # continues a sentence that starts with the release's name
     source: str  # the engine's file that shows it
-    # Whether it bears on a setup; false where that cannot be told. A string gives particulars.
-    holds: Callable[[Setup], object]
-    fix: str = ""  # beyond the upgrade and the workaround
-    workaround: Callable[[Setup], Workaround] | None = None
+    shown: bool = False  # by a real server of the last release that has it
+
+    when: Sequence[Condition] = ()
+    predicate: str | None = None  # must hold too; a string that it returns gives particulars
+    given: Mapping[str, Any] = field(default_factory=dict)  # the predicate's arguments
     # Some launch lines are free of it, so it is an error only where the line is known.
     depends_on_launch: bool = False
+
+    workaround: Mapping[str, Any] = field(default_factory=dict)  # flags, keys and cost
     # The workaround does later releases no harm, so a command for any release may carry it.
     portable: bool = False
-    # Turns the newest release's reading of a config into that of these releases.
-    reread: Callable[[EffectiveConfig], object] | None = None
+    fix: str = ""  # beyond the upgrade and the workaround
+
+    reads: Mapping[str, Any] | str | None = None  # the values that these releases end up with
+    note: str = "not read by this release"  # on each of those values
+    voids: Sequence[str] = ()  # codes of refusals that these releases do not get as far as
 
     def is_in(self, version: str) -> bool:
         """What is no release number, such as a commit, has the faults that were never fixed."""
@@ -58,21 +63,38 @@ class KnownFault:
         has_ended = end is not None and version_numbers(end) <= numbers
         return version_numbers(self.since) <= numbers and not has_ended
 
+    def holds(self, setup: Setup) -> object:
+        """Whether it bears on a setup; false where that cannot be told."""
+        if not all(condition.holds(setup) for condition in self.when):
+            return False
+        return PREDICATES[self.predicate](setup, **self.given) if self.predicate else True
+
     def is_fatal(self, setup: Setup) -> bool:
         """Without the launch line, a fault that a flag cures may already be cured."""
-        has_cure = self.depends_on_launch or (self.workaround and self.workaround(setup).flags)
-        may_be_cured = has_cure and not setup.launch
+        may_be_cured = not setup.launch and (self.depends_on_launch or "flags" in self.workaround)
         return self.effect in ("stops", "ruins") and not may_be_cured
-
-    def cure(self, setup: Setup) -> Cure | None:
-        if self.workaround is None:
-            return None
-        own = self.workaround(setup)
-        return Cure(self.does, keys=own.keys, flags=own.flags, cost=own.cost)
 
     def describe(self, setup: Setup) -> str:
         particulars = self.holds(setup)
         return f"{self.does}: {particulars}" if isinstance(particulars, str) else self.does
+
+    def reread(self, setup: Setup) -> None:
+        """Turn the newest release's reading of a config into that of these releases."""
+        effective = setup.effective
+        effective.source = self.source
+        for name, value in filled(self.reads or {}, setup).items():
+            effective.revise(name, value, self.note)
+        effective.stops[:] = [stop for stop in effective.stops if stop.code not in self.voids]
+
+    def cure(self, setup: Setup) -> Cure | None:
+        """The workaround if there is one, or else the move to the release that mends it."""
+        if not self.workaround:
+            engine = self.id.partition("/")[0]
+            return Cure(self.does, release=f"{engine}@{self.fixed}") if self.fixed else None
+        changes = filled(self.workaround, setup)
+        flags = changes.pop("flags", {}).items()
+        spelled = {name: None if value is True else str(value) for name, value in flags}
+        return Cure(self.does, flags=spelled, **changes)
 
     def advice(self, title: str, setup: Setup, needed: Requirement) -> str:
         """Every way out, as sentences. `title` is the engine's, and `needed` the setup's."""
@@ -84,25 +106,17 @@ class KnownFault:
             )
         elif self.fixed:
             ways.append(f"Upgrade to {title} {self.fixed} or later.")
-        if self.workaround:
-            workaround = self.workaround(setup)
-            ways.append(f"{'Or use' if ways else 'Use'} {workaround}.")
-            ways.append(workaround.cost)
+        if self.workaround and (cure := self.cure(setup)):
+            ways += [f"{'Or use' if ways else 'Use'} {in_words(cure)}.", cure.cost]
         return " ".join(filter(None, [*ways, self.fix]))
 
 
-@dataclass(frozen=True)
-class Requirement:
-    """The oldest release that serves a setup."""
-
-    version: str
-    reason: str
+def in_words(workaround: Cure) -> str:
+    keys = [f"{key}: {json.dumps(value)} in the config" for key, value in workaround.keys.items()]
+    return " and ".join(filter(None, [*keys, shlex.join(as_arguments(workaround.flags))]))
 
 
-def in_words(cure: Cure) -> str:
-    return str(Workaround(cure.flags, cure.keys))
-
-
+@cache
 def version_numbers(version: str) -> tuple[int, ...]:
     """0.22, 0.22.0rc1 and 0.22.0+cu129 count as 0.22.0. Empty if it is no version."""
     from packaging.version import Version
@@ -114,5 +128,16 @@ def version_numbers(version: str) -> tuple[int, ...]:
     return (*release, 0)[: max(3, len(release))] if len(release) > 1 else release
 
 
-def as_arguments(flags: Flags) -> list[str]:
-    return [word for flag, value in flags.items() for word in (flag, value) if word is not None]
+# shims
+# fmt: off
+class _Called(dict):  # type: ignore
+    def __call__(self, setup):  # type: ignore
+        cure = self.fault.cure(setup)  # type: ignore
+        return type("Workaround", (), {**vars(cure), "__str__": lambda _: in_words(cure)})()
+def _init(self, *, _plain=KnownFault.__init__, **row):  # type: ignore
+    row["workaround"] = called = _Called(row.get("workaround", ()))
+    called.fault = self  # type: ignore
+    _plain(self, **row)
+def _reread(self, seen, _plain=KnownFault.reread):  # type: ignore
+    _plain(self, seen if isinstance(seen, Setup) else Setup(seen, None))  # type: ignore
+KnownFault.__init__, KnownFault.reread = _init, _reread  # type: ignore

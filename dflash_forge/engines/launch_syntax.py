@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -34,11 +34,13 @@ class Switch:
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchSyntax:
-    programs: tuple[str, ...]  # the words that start the server; a path counts by its last part
+    """The [launch] table of an engine's file, with the functions of its launch.py."""
+
+    programs: Sequence[str]  # the words that start the server; a path counts by its last part
     image: str  # a pattern for its own container images, whose tags are its releases
     entrypoint: str | None = None  # a pattern for those that start the server themselves
     # Each flag that we read, with its other spellings. Environment variables are in capitals.
-    flags: Mapping[str, tuple[str, ...]]
+    flags: Mapping[str, Sequence[str]]
     abbreviates: bool = True  # as argparse does
     takes_positional: bool = True  # the target may stand alone, without its flag
     switches: str = (  # flags without a value, which the target may follow
@@ -46,7 +48,7 @@ class LaunchSyntax:
         r"|.*-(only|metrics|lb|loras)|headless|grpc|numa-bind|log-error-stack)"
     )
     lists: str = "--(served-model-name|lora-.*|api-key|allowed-.*|.*-sizes|.*-bs)"  # with several
-    accumulates: frozenset[str] = frozenset()  # flags whose repeats add up; elsewhere the last wins
+    accumulates: Sequence[str] = ()  # flags whose repeats add up; elsewhere the last wins
     target: str
     hub_target: str | None = None  # names it as org/name:quantization
     follows_verifier: bool = False  # a speculators drafter may stand in its target's place
@@ -54,7 +56,7 @@ class LaunchSyntax:
     tensor_parallel: str | None = None
     settings_file: str | None = None  # a flag that names a file of more flags
     count: str  # what the user calls the setting for the number of drafts
-    count_offset: int = 0  # what that setting holds beyond the number of drafts
+    count_offset: int  # what that setting holds beyond the number of drafts
     default_drafts: int | None = None  # where the engine does not ask the drafter
     clamps_drafts: bool = False  # to the drafter's block
     speculation: Callable[[Flags], Speculation]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -48,16 +49,19 @@ class Weights:
                 return cls(checkpoint, frozenset(path.name for path in checkpoint.folder.iterdir()))
         return cls(checkpoint)
 
-    def quantized(self, pattern: str = "") -> dict[str, str]:
-        """The scheme of each quantized linear layer whose name has the pattern."""
+    @cached_property
+    def quantized(self) -> dict[str, str]:
+        """The scheme of each quantized linear layer."""
         tensors = self.checkpoint.tensors if self.checkpoint.format != "gguf" else {}
         names = sorted({name.rpartition(".")[0] for name in tensors})
-        layers = {name: find_linear(tensors, name) for name in names if re.search(pattern, name)}
+        layers = {name: find_linear(tensors, name) for name in names}
         return {name: layer.scheme for name, layer in layers.items() if layer and layer.scheme}
 
 
 @dataclass(frozen=True)
 class Setup:
+    """The conditions in an engine's file name these attributes."""
+
     effective: EffectiveConfig  # the config, as the engine's newest release reads it
     spec: StatedConfig
     anatomy: Anatomy | None = None
@@ -65,9 +69,24 @@ class Setup:
     target: TargetFacts | None = None
     launch: Launch | None = None  # None where the launch line is not known
 
+    def value(self, name: str) -> Any:
+        return self.effective.value(name)
+
+    def config(self, path: str) -> Any:
+        return self.effective.get(path)
+
+    def true_value(self, name: str) -> Any:
+        """What the weights show, or failing that what the config says."""
+        shown = self.anatomy.variant_shapes if self.anatomy else {}
+        return shown.get(name, self.spec.get(name))
+
+    def reads(self, name: str) -> bool:
+        """Whether the engine, with this drafter, has any notion of a field."""
+        return name in self.effective.values
+
     def key_of(self, name: str) -> str | None:
         """The config key from which the newest release takes a field."""
-        return self.effective.values[name].key if name in self.effective.values else None
+        return self.effective.values[name].key if self.reads(name) else None
 
     def has_flag(self, name: str) -> bool:
         return self.launch is not None and name in self.launch.flags
@@ -91,7 +110,19 @@ class Setup:
 
     @property
     def is_dflash2(self) -> bool:
-        return bool(self.effective.value("selector_rank"))
+        return bool(self.value("selector_rank"))
+
+    @property
+    def has_mixed_layers(self) -> bool:
+        return len(set(self.value("layer_types") or ())) > 1
+
+    @property
+    def has_non_causal_layer(self) -> bool:
+        return not all(self.value("is_causal") or ())
+
+    @property
+    def tensors(self) -> Collection[str]:
+        return self.weights.checkpoint.tensors if self.weights else ()
 
     @property
     def forced_dtype(self) -> str | None:
@@ -112,7 +143,19 @@ class Setup:
         )
 
     def quantized(self, pattern: str = "") -> dict[str, str]:
-        return self.weights.quantized(pattern) if self.weights else {}
+        """The scheme of each quantized linear layer whose name has the pattern."""
+        layers = self.weights.quantized if self.weights else {}
+        return {name: scheme for name, scheme in layers.items() if re.search(pattern, name)}
+
+    def served_positions(self, flag: str) -> int | None:
+        """The context that a flag asks for, or else the target's."""
+        target = self.target
+        own = target and scaled_positions(target.max_position_embeddings, target.rope_scaling)
+        return self.number(flag) or own
+
+
+def as_arguments(flags: Flags) -> list[str]:
+    return [word for flag, value in flags.items() for word in (flag, value) if word is not None]
 
 
 def flag_number(value: str | None) -> int | None:

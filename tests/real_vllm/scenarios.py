@@ -1,10 +1,9 @@
 """For each of vLLM's known faults that a CPU can show, a drafter and a line that meet it.
 
-The manual marks the row of each scenario as run.
+The row of each scenario has `shown = true`.
 """
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -12,11 +11,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash_forge import export
-from dflash_forge.engines.vllm import ENGINE
+from dflash_forge.engines.engine import engine_named
 from tests.support.models import CHAINED, DFLASH2, HIDDEN
 from tests.support.reciting import MASK, TAPS
 from tests.support.validate import GONE, F, S, changed
 
+ENGINE = engine_named("vllm")
 WEIGHTS = "model.safetensors"
 V1 = "VLLM_USE_V2_MODEL_RUNNER=0"  # where it is the default, the target needs a GPU's kernels
 SLIDING = {"layer_types": (S,), "sliding_window": 4}
@@ -36,7 +36,7 @@ class Letters(transformers.PreTrainedTokenizerFast):
 
 @dataclass(frozen=True)
 class Scenario:
-    does: str  # words that only this row's `does` has
+    name: str  # of its row in engines/vllm/engine.toml
     dies_with: str = ""  # a pattern for its log; without one, the server must lose acceptance
     trained: dict = field(default_factory=dict)  # how the drafter differs from a plain one
     config: dict = field(default_factory=dict)  # changes to its config, by dotted path
@@ -53,7 +53,7 @@ class Scenario:
 
     @property
     def row(self):
-        (row,) = (row for row in ENGINE.known_faults if re.search(self.does, row.does))
+        (row,) = (row for row in ENGINE.known_faults if row.id == f"vllm/{self.name}")
         return row
 
 
@@ -69,7 +69,7 @@ def _renamed(rename):
     return lambda tensors: {rename(name): tensor for name, tensor in tensors.items()}
 
 
-def _packed(does, dies_with, *modules, **more):
+def _packed(row, dies_with, *modules, **more):
     """compressed-tensors' 8-bit weights, for the modules whose names end so."""
 
     def pack(tensors):
@@ -89,7 +89,7 @@ def _packed(does, dies_with, *modules, **more):
         "config_groups": {"all": {"targets": ["Linear"], "weights": weights}},
     }
     return Scenario(
-        does, dies_with, tensors=pack, config={"quantization_config": quantization}, **more
+        row, dies_with, tensors=pack, config={"quantization_config": quantization}, **more
     )
 
 
@@ -152,60 +152,58 @@ _MROPE = {"rope_parameters.mrope_section": [4, 2, 2]}
 _FLAT = {"dflash_config": GONE, "target_layer_ids": list(TAPS), "mask_token_id": MASK}
 
 SCENARIOS = (
-    Scenario("has no DFlash support", "Input should be .ngram", release="0.19.1"),
-    Scenario("reads every tap one layer early", in_ci=True),
-    Scenario("only inside dflash_config", "mask_token_id|pard_token", config=_FLAT),
-    Scenario("sizes fc for one tap a layer", "Tried to load weights of size", config=_FLAT),
+    Scenario("no-dflash", "Input should be .ngram", release="0.19.1"),
+    Scenario("taps-early", in_ci=True),
+    Scenario("nested-keys-only", "mask_token_id|pard_token", config=_FLAT),
+    Scenario("fc-sized-by-layers", "Tried to load weights of size", config=_FLAT),
     Scenario(
-        "finds no mask id outside",
+        "v1-nested-mask-only",
         "mask_token_id",
         config={"dflash_config.mask_token_id": GONE, "mask_token_id": MASK},
         environment=V1,
     ),
-    Scenario("runs sliding layers as full attention", trained=SLIDING),
-    Scenario("refuses a mix of sliding and full layers$", "sliding", trained=MIXED),
-    Scenario("makes sliding layers causal only if", trained=SLIDING),
+    Scenario("sliding-ignored", trained=SLIDING),
+    Scenario("mixed-layers-refused", "sliding", trained=MIXED),
+    Scenario("sliding-not-causal", trained=SLIDING),
     Scenario(
-        "does not read dflash_config.causal",
+        "nested-causal-ignored",
         trained=CAUSAL,
         config={"is_causal": GONE, "dflash_config.causal": True},
     ),
     Scenario(
-        "does not read is_causal",
+        "is-causal-ignored",
         trained=CAUSAL,
         config={"dflash_config.causal": GONE},
     ),
+    Scenario("no-speculators-dflash2", "Expected one of", DFLASH2, files=_as_speculators),
+    Scenario("neox-style-ignored", trained={"rope_is_neox_style": False}),
+    Scenario("v1-mrope-refused", "M-RoPE", config=_MROPE, environment=V1),
+    Scenario("asked-v1-mrope-refused", "M-RoPE", config=_MROPE, environment=V1),
+    Scenario("v1-runner-removed", "no longer supported", environment=V1),
+    Scenario("value-scale-ignored", trained={"attention_value_scale": 0.05}),
+    Scenario("no-anchor-drafts", "sample_from_anchor", {"sample_from_anchor": True}),
+    Scenario("files-not-found", "state_dict|no attribute", files=_as_pickle),
+    Scenario("stray-files", _NO_PARAMETER, files=_with_stray_file),
+    Scenario("stale-index", files=_with_stale_index),
+    Scenario("tensor-names", _NO_PARAMETER, tensors=_renamed("model.{}".format), in_ci=True),
     Scenario(
-        "DFlash 2 in the speculators layout", "Expected one of", DFLASH2, files=_as_speculators
-    ),
-    Scenario("does not read rope_is_neox_style", trained={"rope_is_neox_style": False}),
-    Scenario("refuses a drafter with mrope_section", "M-RoPE", config=_MROPE, environment=V1),
-    Scenario("still refuses mrope_section", "M-RoPE", config=_MROPE, environment=V1),
-    Scenario("has no V1 model runner", "no longer supported", environment=V1),
-    Scenario("does not read attention_value_scale", trained={"attention_value_scale": 0.05}),
-    Scenario("ignores sample_from_anchor", "sample_from_anchor", {"sample_from_anchor": True}),
-    Scenario("looks for weights only in", "state_dict|no attribute", files=_as_pickle),
-    Scenario("loads every .safetensors file", _NO_PARAMETER, files=_with_stray_file),
-    Scenario("not the weights that were checked", files=_with_stale_index),
-    Scenario("strips no prefix", _NO_PARAMETER, tensors=_renamed("model.{}".format), in_ci=True),
-    Scenario(
-        "that only training needs",
+        "training-tensors",
         _NO_PARAMETER,
         tensors=_added({"verifier_norm.weight": torch.ones(HIDDEN)}),
     ),
     Scenario(
-        "class has no parameter for",
+        "unknown-tensors",
         _NO_PARAMETER,
         tensors=_added({"gate.weight": torch.ones(1, HIDDEN)}),
     ),
     Scenario(
-        "no parameter for attention sinks",
+        "no-attention-sinks",
         "attention_sink_bias",
         config={"dflash_config.attention_sink_bias": True},
         tensors=_added({"layers.0.self_attn.attention_sink_bias": torch.full((4,), -1e4)}),
     ),
     Scenario(
-        "does not know encoder.fc",
+        "encoder-fc-unknown",
         _NO_PARAMETER,
         tensors=_renamed(
             lambda name: name.replace("fc.", "encoder.fc.").replace(
@@ -213,76 +211,74 @@ SCENARIOS = (
             )
         ),
     ),
-    Scenario("row for the mask$", trained={"mask_row": MASK_ROW}),
+    Scenario("mask-file-ignored", trained={"mask_row": MASK_ROW}),
     Scenario(
-        "that MLX quantized",
+        "mlx-packing",
         _NO_PARAMETER + "|size",
         config={"quantization": {"group_size": 32, "bits": 4}},
         tensors=_mlx_packed,
     ),
-    _packed(
-        "quantized MLP or output", _NO_PARAMETER, "o_proj", "gate_proj", "up_proj", "down_proj"
-    ),
-    _packed("quantized attention weights", "no attribute 'weight'", "q_proj", "k_proj", "v_proj"),
-    _packed("quantized convolution weights", _NO_PARAMETER, "kernel_projection", trained=DFLASH2),
-    _packed("quantized selector weights", _NO_PARAMETER, "hidden_projection", trained=DFLASH2),
-    Scenario("model_type is on a short list", "only supported for", files=_target_as_mistral),
-    Scenario("leaves a drafter without a head", config={"vocab_size": 128}),
+    _packed("quantized-mlp", _NO_PARAMETER, "o_proj", "gate_proj", "up_proj", "down_proj"),
+    _packed("quantized-attention", "no attribute 'weight'", "q_proj", "k_proj", "v_proj"),
+    _packed("quantized-convolutions", _NO_PARAMETER, "kernel_projection", trained=DFLASH2),
+    _packed("quantized-selector", _NO_PARAMETER, "hidden_projection", trained=DFLASH2),
+    Scenario("short-list-of-targets", "only supported for", files=_target_as_mistral),
+    Scenario("v2-head-missing", config={"vocab_size": 128}),
     Scenario(
-        "use up its token budget",
+        "token-budget",
         "max_num_scheduled_tokens",
         flags="--max-num-seqs 256 --max-num-batched-tokens 1024",
     ),
     Scenario(
-        "in a float16 target's dtype",
+        "float16-overflow",
         trained=DFLASH2,
         config={"dflash_config.input_embedding_scale": 2**14},
         tensors=_with_large_residual,
         files=lambda _, target: edit(target / "config.json", {"dtype": "float16"}),
     ),
     Scenario(
-        "longer than the drafter's context",
+        "long-request-crash",
         "index out of range|out of bounds",
         config={"max_position_embeddings": 192},
         sends_long_request=True,
     ),
     Scenario(
-        "cuts the served context",
+        "context-cut",
         logs="reducing max_model_len to 192",
         trained={"rope_scaling": _YARN, "max_position_embeddings": 192},
         sends_long_request=True,
     ),
-    Scenario("tokenizer is custom code", "trust.remote.code|tokenizer", files=_with_own_tokenizer),
+    Scenario("remote-tokenizer", "trust.remote.code|tokenizer", files=_with_own_tokenizer),
     Scenario(
-        "cannot quantize a drafter as it loads",
+        "no-online-quantization",
         "hf_overrides|config file",
         settings={"quantization": "fp8"},
         cures=("export",),  # the releases that can do it need a GPU's kernels
     ),
     Scenario(
-        "mix of sliding and full layers in its V1",
+        "v1-runner-lacks-features",
         "V1 does not support",
         trained=MIXED,
         environment=V1,
     ),
-    Scenario("only the vanilla Markov head", _NO_PARAMETER, DSPARK | {"markov_head_type": "gated"}),
-    Scenario("anchor slot always drafts", trained=NARROW | {"sample_from_anchor": False}),
+    Scenario("only-vanilla-head", _NO_PARAMETER, DSPARK | {"markov_head_type": "gated"}),
+    Scenario("anchor-always-drafts", trained=NARROW | {"sample_from_anchor": False}),
     Scenario(
-        "no Markov head under DFlash's class name",
+        "dspark-under-dflash-class",
         _NO_PARAMETER,
         trained=DSPARK,
         config={"architectures": ["DFlashDraftModel"]},
         settings={"method": "dflash"},
     ),
-    Scenario("tensors of a Domino drafter", _NO_PARAMETER, CHAINED["domino"]),
-    Scenario("for the mask, in a DSpark drafter", trained=NARROW | {"mask_row": MASK_ROW}),
-    Scenario("not the drafter's own", "method", trained=DSPARK, settings={"method": "dflash"}),
+    Scenario("no-domino", _NO_PARAMETER, CHAINED["domino"]),
+    Scenario("dspark-mask-file-ignored", trained=NARROW | {"mask_row": MASK_ROW}),
+    Scenario("other-method", "method", trained=DSPARK, settings={"method": "dflash"}),
 )
 # The source suggests a fault in these, and a server shows none.
 HARMLESS = (
-    Scenario("a bare state dict", files=lambda drafter, _: _as_pickle(drafter, _, bare=True)),
+    Scenario("bare-state-dict", files=lambda drafter, _: _as_pickle(drafter, _, bare=True)),
     Scenario(
-        "a Markov head of no width",
+        "empty-markov-head",
         trained=DSPARK | {"markov_rank": 0},
         config={"enable_confidence_head": True, "dflash_config.enable_confidence_head": True},
         tensors=_added(

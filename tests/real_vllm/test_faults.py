@@ -12,8 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dflash_forge as forge
-from dflash_forge.engines.vllm import ENGINE
-from tests.real_vllm.scenarios import HARMLESS, SCENARIOS, V1, WEIGHTS, edit
+from tests.real_vllm.scenarios import ENGINE, HARMLESS, SCENARIOS, V1, WEIGHTS, edit
 from tests.real_vllm.server import serving
 from tests.support.reciting import MASK, save_reciting_target, trained_drafter
 from tests.support.targets import save_drafter
@@ -78,7 +77,7 @@ def cures(scenario, row, advice, line, release):
 @pytest.mark.vllm
 @pytest.mark.parametrize(
     "scenario",
-    [pytest.param(s, id=s.does, marks=() if s.in_ci else pytest.mark.slow) for s in SCENARIOS],
+    [pytest.param(s, id=s.name, marks=() if s.in_ci else pytest.mark.slow) for s in SCENARIOS],
 )
 def test_the_fault_shows_and_its_cure_works(scenario, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -113,9 +112,13 @@ def test_the_fault_shows_and_its_cure_works(scenario, tmp_path, monkeypatch):
 
 @pytest.mark.vllm
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", HARMLESS, ids=lambda scenario: scenario.does)
+@pytest.mark.parametrize("scenario", HARMLESS, ids=lambda scenario: scenario.name)
 def test_what_validate_passes_is_served(scenario, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     line, deserved = write_pair(scenario)
     assert forge.validate(None, command=line).ok
     assert served(scenario, line, ENGINE.version)[0] == pytest.approx(deserved, rel=ROUNDING)
+
+
+def test_the_rows_marked_as_shown_are_those_with_a_scenario():
+    assert {row.id for row in ENGINE.known_faults if row.shown} == {s.row.id for s in SCENARIOS}

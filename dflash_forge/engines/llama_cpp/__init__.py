@@ -1,34 +1,158 @@
-"""llama.cpp"""
+"""llama.cpp: what its converter writes into a GGUF file, and what the server makes of that."""
 
-from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
-from dflash_forge.engines.classes import ModelClasses
-from dflash_forge.engines.engine import Engine
-from dflash_forge.engines.llama_cpp.config import VARIANTS, read
-from dflash_forge.engines.llama_cpp.dspark import HEAD_FAULTS
-from dflash_forge.engines.llama_cpp.faults import KNOWN_FAULTS
-from dflash_forge.engines.llama_cpp.launch_line import SYNTAX
-from dflash_forge.engines.llama_cpp.serving import SERVING
+from __future__ import annotations
 
-ENGINE = Engine(
-    name="llama.cpp",
-    title="llama.cpp",
-    version="f5e6915c2",
-    read=read,
-    variants=VARIANTS,
-    serving=SERVING,
-    known_faults=(*KNOWN_FAULTS, *HEAD_FAULTS),
-    classes=ModelClasses(__name__, "src/llama-arch.cpp", "src/llama-graph.cpp"),
-    launch_syntax=SYNTAX,
-    order=3,
-    strictly_typed=False,
-    reads_gguf=True,
-    casts=frozenset(
-        {
-            *DFLASH2_KEYS,
-            "attention_value_scale",
-            "final_logit_softcapping",
-            "input_embedding_scale",
-            "output_multiplier",
-        }
-    ),
-)
+from collections.abc import Iterator
+
+from dflash_forge.config.model import FULL, SLIDING
+from dflash_forge.core.findings import Finding, warning
+from dflash_forge.engines import config_class
+from dflash_forge.engines import config_rules as rules
+from dflash_forge.engines.conditions import predicate
+from dflash_forge.engines.effective import EffectiveConfig, NoValue
+from dflash_forge.engines.serving import Deployment, cannot_express
+from dflash_forge.engines.setup import Setup
+
+_CONVERTER = "conversion/qwen.py"
+_TITLE = "llama.cpp"
+_ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "swigluoai")
+_SCALINGS = (None, "linear", "yarn")
+_SCALING_READ = ("rope_type", "factor", "original_max_position_embeddings")
+# A GGUF file may hold these, but a drafter's are never read, and it runs with the values here.
+_SCALING_FIXED = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+
+
+def read(effective: EffectiveConfig) -> None:
+    effective.source = _CONVERTER
+    is_speculators = rules.is_speculators_layout(effective)
+    known = rules.variant_of_class(effective)
+    if known == "muse_glimmer" or (known == "dspark" and is_speculators):
+        effective.caution(
+            "engine-not-verified",
+            "converts this layout with code whose rules are not recorded here",
+            "Convert it, then run `dflash-forge validate` on the GGUF file.",
+        )
+        return
+    if is_speculators:
+        rules.refuse_speculators_layout(effective)
+        return
+    rules.require_architecture(effective)
+    _load(effective)
+    effective.take_fields("converter")
+    if effective.has("dflash_config.conv_kernel_size"):
+        rules.require_dflash2_keys(effective, "dflash_config.")
+    if known == "dspark":
+        effective.take_fields("dspark")
+    _read_embedding_scale(effective)
+    _read_mask(effective)
+    _read_attention(effective)
+    if not effective.value("target_layer_ids"):
+        effective.source = "src/models/dflash.cpp"
+        message = "cannot load a GGUF file without target layers"
+        effective.stop("taps-missing", message, "Set dflash_config.target_layer_ids.")
+    effective.source = "src/llama-context.cpp"
+    rules.require_taps_in_target(effective, lowest=-1)
+
+
+def _load(effective: EffectiveConfig) -> None:
+    """The converter tries AutoConfig, and takes the file as it stands if that fails."""
+    attempt = EffectiveConfig(effective.config)
+    config_class.load_by_model_type(attempt)
+    effective.source = "conversion/base.py"
+    if attempt.stops:
+        defaults = dict.fromkeys(config_class.QWEN3_DEFAULTS)
+        optional = {"attention_bias": False, "hidden_act": "silu", "vocab_size": NoValue.UNUSED}
+        config_class.load_as_written(effective, "", defaults | optional)
+    else:
+        effective.values |= attempt.values
+        effective.cautions += attempt.cautions
+    if (effective.value("rope_scaling") or {}).get("rope_type") not in _SCALINGS:
+        effective.revise("rope_scaling", None, "only linear and yarn scaling are written")
+    if effective.value("hidden_act") != "silu":
+        effective.set("hidden_act", "silu", note="the activation is not written")
+
+
+def _read_embedding_scale(effective: EffectiveConfig) -> None:
+    if effective.take_nested_first("input_embedding_scale") is not None:
+        return
+    target = effective.target
+    if target and any(name.startswith("Gemma") for name in target.architectures):
+        effective.set("input_embedding_scale", target.hidden_size**0.5, note="for Gemma targets")
+    else:
+        effective.set("input_embedding_scale", 1.0)
+
+
+def _read_mask(effective: EffectiveConfig) -> None:
+    if effective.take("mask_token_id", "dflash_config.mask_token_id") is not None:
+        return
+    target = effective.target
+    own = target.tokens.roles.get("mask") if target and target.tokens else None
+    note = "only dflash_config is read; failing that, the tokenizer's mask token"
+    effective.set("mask_token_id", NoValue.ELSEWHERE if own is None else own, note=note)
+    if own is None:
+        effective.source = "common/speculative.cpp"
+        effective.stop(
+            "config-key-misplaced" if effective.has("mask_token_id") else "mask-missing",
+            "gets no mask id, and aborts at the first draft unless the tokenizer has one",
+            "Set dflash_config.mask_token_id.",
+        )
+
+
+def _read_attention(effective: EffectiveConfig) -> None:
+    effective.source = _CONVERTER
+    layers = effective.value("num_hidden_layers") or 0
+    use_swa = effective.get("dflash_config.use_swa")
+    if effective.get("dflash_config.swa_window_size"):
+        effective.take("sliding_window", "dflash_config.swa_window_size")
+    listed = rules.plain_layer_types(effective)
+    if not (effective.value("sliding_window") and (use_swa or effective.get("use_sliding_window"))):
+        note = "no window is written" if SLIDING in listed else ""
+        effective.revise("layer_types", [FULL] * layers, note)
+    elif use_swa:
+        effective.set("layer_types", [SLIDING] * layers, key="dflash_config.use_swa")
+    else:  # the loader leaves layers past the end of a short pattern at full attention
+        effective.revise("layer_types", (listed + [FULL] * layers)[:layers])
+    rules.require_window(effective)
+    effective.source = "common/speculative.cpp"
+    rules.use_causality(effective, "is_causal", "dflash_config.causal", default=False)
+    effective.revise("is_causal", effective.value("is_causal"), "one value serves all layers")
+
+
+def objections(deployment: Deployment) -> Iterator[Finding]:
+    """As src/models/dflash.cpp and tools/server read a drafter."""
+    spec, anatomy = deployment.spec, deployment.anatomy
+    scaling = spec.rope_scaling or {}
+    if anatomy.quantization:
+        yield cannot_express(_TITLE, f"{anatomy.quantization} weights (use the unquantized ones)")
+    if spec.hidden_act not in _ACTIVATIONS:
+        yield cannot_express(_TITLE, f"the activation {spec.hidden_act}")
+    if scaling.get("rope_type") not in _SCALINGS:
+        yield cannot_express(_TITLE, f"{scaling['rope_type']} RoPE scaling in a drafter")
+    if (top_k := spec.get("selector_top_k")) and top_k * (top_k + 1) > spec.hidden_size:
+        yield cannot_express(_TITLE, f"selector_top_k {top_k} at hidden size {spec.hidden_size}")
+    unread = [
+        name
+        for name, value in scaling.items()
+        if name not in _SCALING_READ and value != _SCALING_FIXED.get(name)
+    ]
+    if unread:
+        yield warning(
+            "engine-will-ignore",
+            f"llama.cpp does not read these RoPE settings of a drafter: {', '.join(unread)}.",
+            "Measure the effect with `dflash-forge probe`.",
+        )
+    if len(set(spec.causal)) > 1:
+        yield warning(
+            "engine-will-ignore",
+            "This drafter's sliding layers are causal and its full layers are not, but llama.cpp "
+            "has one causality for all layers. Every layer will run as not causal.",
+            "Measure the cost with `dflash-forge probe`, or serve with vllm or sglang.",
+        )
+
+
+@predicate
+def fork_architecture(setup: Setup) -> str:
+    if not setup.weights or setup.weights.checkpoint.format != "gguf":
+        return ""
+    name = setup.weights.checkpoint.metadata.get("general.architecture", "dflash")
+    return "" if name == "dflash" else f"this file has {name}, as its forks write it"

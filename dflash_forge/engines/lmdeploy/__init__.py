@@ -1,17 +1,69 @@
-"""LMDeploy's PyTorch engine"""
+"""How LMDeploy's PyTorch engine reads a config, with `--speculative-algorithm dflash`."""
 
-from dflash_forge.engines.engine import Engine
-from dflash_forge.engines.lmdeploy.config import VARIANTS, read
-from dflash_forge.engines.lmdeploy.serving import KNOWN_FAULTS, SERVING
+from __future__ import annotations
 
-ENGINE = Engine(
-    name="lmdeploy",
-    title="LMDeploy",
-    version="0.18.0",
-    read=read,
-    variants=VARIANTS,
-    serving=SERVING,
-    known_faults=KNOWN_FAULTS,
-    order=112,
-    casts=frozenset({"target_hidden_size"}),
-)
+from dflash_forge.config.model import SLIDING
+from dflash_forge.engines import config_class
+from dflash_forge.engines import config_rules as rules
+from dflash_forge.engines.conditions import predicate
+from dflash_forge.engines.effective import EffectiveConfig, NoValue
+from dflash_forge.engines.setup import Setup
+
+
+def read(effective: EffectiveConfig) -> None:
+    effective.source = "pytorch/models/module_map.py"
+    if rules.is_speculators_layout(effective):
+        rules.refuse_speculators_layout(effective)
+    elif "DFlash2DraftModel" in effective.architectures:
+        effective.stop("engine-unsupported", "has no DFlash 2", "Use vLLM.")
+    else:
+        rules.require_architecture(effective)
+        config_class.load_by_model_type(effective)
+        effective.take_fields("parser")
+        _read_taps(effective)
+        _read_attention(effective)
+        effective.take_fields("model")
+
+
+def _read_taps(effective: EffectiveConfig) -> None:
+    depth, target = effective.value("num_target_layers"), effective.target
+    spaced = rules.spaced_taps(effective, depth) or NoValue.UNKNOWN
+    key = "dflash_config.target_layer_ids"
+    effective.take("target_layer_ids", key, default=spaced, skip_null=True)
+    rules.require_increasing_taps(effective)
+    if target and depth not in (None, target.num_hidden_layers):
+        is_count = depth == len(effective.value("target_layer_ids") or ())
+        effective.stop(
+            "num-target-layers-is-tap-count" if is_count else "num-target-layers-mismatch",
+            "refuses a num_target_layers that is not the target's",
+            f"Set it to {target.num_hidden_layers}.",
+        )
+    elif depth:
+        rules.require_taps_below(effective, depth)
+
+
+def _read_attention(effective: EffectiveConfig) -> None:
+    def refuse(message: str) -> None:
+        fix = "Use another engine if the drafter was trained so."
+        effective.stop("engine-unsupported", message, fix)
+
+    rules.require_layer_types(effective)
+    rules.require_window(effective)
+    rules.use_causality(effective, "dflash_config.causal", "causal")
+    slides, get = [kind == SLIDING for kind in effective.value("layer_types")], effective.get
+    window = get("use_sliding_window") and get("sliding_window")
+    nested = get("dflash_config.swa_window_size", get("dflash_config.sliding_window"))
+    if window and slides != effective.value("is_causal"):
+        refuse("has, beside a window, only causal sliding layers and non-causal full ones")
+    if get("dflash_config.use_swa", get("use_swa")) and not any(slides):
+        refuse("refuses use_swa where layer_types lists no sliding layer")
+    if nested and nested != window:
+        refuse("refuses a window in dflash_config that is not the top-level one")
+    if get("dflash_config.attention_sink_bias", get("add_swa_attention_sink_bias")):
+        refuse("has no attention sinks in a drafter")
+
+
+@predicate
+def unlisted_target_class(setup: Setup, classes: list[str]) -> str:
+    names = setup.target.architectures if setup.target else ()
+    return f"this one is {names[0]}" if names and set(classes).isdisjoint(names) else ""

@@ -1,49 +1,223 @@
-"""SGLang"""
+"""How SGLang reads a config, and the conditions of its faults that are no plain comparison."""
 
-from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
-from dflash_forge.engines.classes import ModelClasses
-from dflash_forge.engines.engine import Engine
-from dflash_forge.engines.sglang.config import VARIANTS, read
-from dflash_forge.engines.sglang.domino import DOMINO_FAULTS
-from dflash_forge.engines.sglang.dspark import DSPARK_FAULTS
-from dflash_forge.engines.sglang.faults import CONFIG_FAULTS, LAUNCH_FAULTS
-from dflash_forge.engines.sglang.launch_line import FLAG_FAULTS, SYNTAX
-from dflash_forge.engines.sglang.loader import LOADER_FAULTS
-from dflash_forge.engines.sglang.serving import SERVING
-from dflash_forge.engines.sglang.target_faults import TARGET_FAULTS
+from __future__ import annotations
 
-ENGINE = Engine(
-    name="sglang",
-    title="SGLang",
-    version="1.0.1",
-    read=read,
-    variants=VARIANTS,
-    serving=SERVING,
-    known_faults=(
-        *CONFIG_FAULTS,
-        *LOADER_FAULTS,
-        *TARGET_FAULTS,
-        *LAUNCH_FAULTS,
-        *FLAG_FAULTS,
-        *DSPARK_FAULTS,
-        *DOMINO_FAULTS,
-    ),
-    launch_syntax=SYNTAX,
-    classes=ModelClasses(
-        __name__,
-        "srt/models/registry.py",
-        "srt/model_executor/model_runner_components/attention_backend_setup.py",
-    ),
-    order=2,
-    casts=frozenset(
-        {
-            *DFLASH2_KEYS,
-            "block_size",
-            "final_logit_softcapping",
-            "num_target_layers",
-            "output_multiplier",
-            "partial_rotary_factor",
-            "target_layer_ids",
-        }
-    ),
-)
+import re
+
+from dflash_forge.config.speculators import LAYERS, TAPS
+from dflash_forge.engines import config_class
+from dflash_forge.engines import config_rules as rules
+from dflash_forge.engines.conditions import predicate
+from dflash_forge.engines.effective import EffectiveConfig, NoValue
+from dflash_forge.engines.setup import Setup, scaled_positions
+
+_MODEL = "srt/models/dflash.py"
+_PARSER = "srt/speculative/dflash_utils.py"
+# Targets that capture the input of each layer, and nothing after the last.
+_BEFORE_EACH_LAYER = r"llama|qwen3|qwen3_moe|qwen3_next|qwen3_5.*"
+
+
+def read(effective: EffectiveConfig) -> None:
+    effective.source = _MODEL
+    if _is_unrecorded_dspark(effective):
+        effective.caution(
+            "engine-not-verified",
+            "reads this class or layout of DSpark with rules that are not recorded here",
+            "Measure the server with `dflash-forge probe`.",
+        )
+        return
+    if rules.is_speculators_layout(effective):
+        rules.refuse_speculators_layout(effective)
+        return
+    variant = rules.require_architecture(effective)
+    if effective.get("dflash_config.projector_type") == "domino":
+        variant = effective.revise("variant", "domino")
+    elif variant == "domino":  # the class name alone builds no head
+        variant = effective.revise("variant", "dflash")
+    config_class.load_by_model_type(effective)
+
+    effective.take_fields("parser")
+    if variant == "dflash2":
+        effective.take_fields("dflash2")
+        rules.require_dflash2_keys(effective, "dflash_config.")
+    elif variant == "domino":
+        _read_domino(effective)
+    elif variant == "dspark":
+        _read_dspark(effective)
+    _read_taps(effective)
+    _read_mask(effective)
+    _read_attention(effective)
+    effective.take_fields("model")
+    effective.set("has_embed_tokens", _is_nemotron_35(effective))
+
+
+def _is_unrecorded_dspark(effective: EffectiveConfig) -> bool:
+    if effective.has(LAYERS) or effective.has(TAPS):
+        return effective.architectures == ["DSparkDraftModel"]
+    return rules.is_vendors_dspark(effective)
+
+
+def _read_domino(effective: EffectiveConfig) -> None:
+    anchor = effective.take("sample_from_anchor", "dflash_config.shift_label", "shift_label")
+    has_gru = effective.get("dflash_config.conditional_head", "gru") == "gru"
+    needed = {"shift_label": anchor}
+    for name in ("pure_draft_prefix_len", "emb_dim", *(["gru_hidden_dim"] if has_gru else [])):
+        needed[name] = effective.take_nested_first(name)
+    for name in (name for name, value in needed.items() if value is None):
+        effective.stop(
+            "config-key-missing",
+            f"needs dflash_config.{name} for a Domino drafter",
+            f"Add {name} to dflash_config, with the value from training.",
+        )
+    if has_gru and needed["pure_draft_prefix_len"] not in (None, 1):
+        effective.stop(
+            "engine-cannot-express",
+            "runs Domino's GRU only with a pure_draft_prefix_len of 1",
+            "Set it to 1, and measure what that costs with `dflash-forge smoke`.",
+        )
+    if effective.get("emb_dim") not in (None, needed["emb_dim"]):
+        message = "refuses two different values of emb_dim"
+        effective.stop("config-conflict", message, "Keep one of them.")
+
+
+def _read_dspark(effective: EffectiveConfig) -> None:
+    effective.take_fields("dspark")
+    rank = effective.value("markov_rank")
+    if 0 in (rank, effective.get("dflash_config.markov_rank")):
+        message = "refuses a DSpark drafter whose markov_rank is 0"
+        effective.stop("drafts-from-anchor", message, "Use another engine.")
+    elif rank is None:
+        rules.stop_without(effective, "markov_rank")
+    if effective.value("markov_head_type") == "rnn_hidden":
+        message = "has the rnn_hidden head only in a vendor's class"
+        fix = "Use the class name that came with the drafter."
+        effective.stop("engine-cannot-express", message, fix)
+    effective.take_fields("dspark_parser")
+    is_typed = effective.has("markov_head_type") or effective.has("dflash_config.markov_head_type")
+    if rank and not is_typed:
+        rules.stop_without(effective, "markov_head_type")
+
+
+def _read_taps(effective: EffectiveConfig) -> None:
+    target = effective.target
+    depth = effective.take_nested_first("num_target_layers", NoValue.UNUSED)
+    taps = effective.take_nested_first("target_layer_ids")
+    if taps is None:
+        spaced = rules.spaced_taps(effective, target.num_hidden_layers if target else None)
+        effective.set("target_layer_ids", spaced or NoValue.ELSEWHERE, note="evenly spaced")
+        return
+    rules.require_taps_in_target(effective, lowest=0)
+    if isinstance(depth, int) and all(s.code != "tap-out-of-range" for s in effective.stops):
+        if depth == len(taps) and depth <= max(taps):
+            effective.stop(
+                "num-target-layers-is-tap-count",
+                f"checks the taps against num_target_layers, which is {depth}",
+                "Set num_target_layers to the target's number of layers.",
+            )
+        else:
+            rules.require_taps_below(effective, depth)
+    marks_inputs = target and re.fullmatch(_BEFORE_EACH_LAYER, target.model_type or "")
+    if target and marks_inputs and target.num_hidden_layers - 1 in taps:
+        effective.source = "srt/models/qwen3_5.py, qwen2.py and llama.py"
+        effective.stop(
+            "tap-last-layer",
+            "marks the layer after each tap, and this target has none after its last",
+            "Use another engine if the drafter was really trained on that layer.",
+        )
+    effective.source = "srt/models/qwen2.py"
+    rules.capture_in_layer_order(effective)
+
+
+def _read_mask(effective: EffectiveConfig) -> None:
+    effective.source = "srt/speculative/dflash_worker_v2.py"
+    mask = effective.take_nested_first("mask_token_id")
+    if mask is None:
+        token = effective.get("dflash_config.mask_token") or effective.get("mask_token")
+        note = f"the id of {token or '<|MASK|>'}, which is added to the tokenizer if unknown"
+        effective.set("mask_token_id", NoValue.ELSEWHERE, note=note)
+    elif rules.is_outside_target(effective, mask):
+        message = f"refuses mask id {mask}, which is outside the target's vocabulary"
+        effective.stop("mask-out-of-range", message, rules.TRAINED_MASK)
+
+
+def _read_attention(effective: EffectiveConfig) -> None:
+    effective.source = _MODEL
+    if effective.value("layer_types") != rules.plain_layer_types(effective):
+        message = "knows only full_attention and sliding_attention layers"
+        effective.stop("layer-types-foreign", message, "Use those two types.")
+    if (activation := effective.value("hidden_act")) not in ("silu", "swigluoai", None):
+        fix = "Use another engine if the drafter was really trained with it."
+        effective.stop("hidden-act-unusual", f"has no {activation} activation for drafters", fix)
+    rules.use_causality(effective, "is_causal")
+    effective.source = _PARSER
+    use_swa = effective.get("dflash_config.use_swa")
+    is_plain = "DFlashDraftModel" in effective.architectures
+    if use_swa and is_plain and effective.value("sliding_window") is None:
+        effective.take("sliding_window", "dflash_config.swa_window_size")
+    rules.require_window(effective)
+
+
+def _is_nemotron_35(effective: EffectiveConfig) -> bool:
+    """The one drafter whose own embedding it reads, known by a set of keys."""
+    get, taps = effective.get, effective.value("target_layer_ids") or ()
+    return bool(
+        "DFlashDraftModel" in effective.architectures
+        and get("has_embed_tokens")
+        and not get("has_lm_head")
+        and get("quantization_config.quant_algo") == "W4A16_NVFP4"
+        and get("eagle_aux_hidden_state_layer_ids") == [tap + 1 for tap in taps]
+        and get("dflash_config.sample_from_anchor", get("sample_from_anchor")) is False
+    )
+
+
+@predicate
+def has_layer(setup: Setup, kind: str, causal: bool) -> bool:
+    return (kind, causal) in zip(setup.value("layer_types"), setup.value("is_causal"), strict=False)
+
+
+@predicate
+def builds_quantized_fc(setup: Setup) -> bool:
+    """Nemotron 3.5's drafter, LiLiCorr, and a quantized drafter with its own head."""
+    own_head = setup.value("has_own_lm_head") and setup.config("quantization_config")
+    is_lilicorr = "LiLiCorrDraftModel" in setup.effective.architectures
+    return bool(setup.value("has_embed_tokens") or own_head or is_lilicorr)
+
+
+@predicate
+def projection_left_unquantized(setup: Setup) -> str:
+    """Its layers have bare names such as o_proj, which an exclusion by path never matches."""
+    if not (quantized := setup.quantized(r"_proj$")):
+        return ""
+    names = re.findall(r"'([^']*)'", str(setup.config("quantization_config")))
+    if any("proj" in each and not re.search("layers|attn|mlp|projection", each) for each in names):
+        return ""  # this exclusion may match a bare name
+    layers = (name.rpartition(".")[0] for name in setup.tensors)
+    plain = [name for name in layers if name.endswith("_proj") and name not in quantized]
+    return f"{plain[0]} is not quantized" if plain else ""
+
+
+@predicate
+def borrowed_head(setup: Setup) -> str | None:
+    """How the target's head is quantized, if the drafter uses it."""
+    is_borrowed = not setup.value("has_own_lm_head")
+    return setup.target.quantized_head if setup.target and is_borrowed else None
+
+
+@predicate
+def misfit_markov_head(setup: Setup) -> str:
+    shown = setup.anatomy.variant_shapes.get("markov_head_type") if setup.anatomy else None
+    built = setup.value("markov_head_type")
+    return f"it builds {built}, and they are {shown}" if shown and built and shown != built else ""
+
+
+@predicate
+def drafter_context(setup: Setup) -> int | None:
+    return scaled_positions(setup.value("max_position_embeddings"), setup.value("rope_scaling"))
+
+
+@predicate
+def context_past_drafters(setup: Setup) -> str:
+    positions, served = drafter_context(setup), setup.served_positions("--context-length")
+    if not (positions and served and positions < served):
+        return ""
+    return f"its max_position_embeddings gives {positions:,} against {served:,}"

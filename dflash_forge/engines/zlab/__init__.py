@@ -1,27 +1,62 @@
-"""z-lab's loader"""
+"""How z-lab's PyTorch loader, the `dflash` package, reads a config."""
 
-from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
-from dflash_forge.engines.engine import Engine
-from dflash_forge.engines.zlab.config import VARIANTS, read
-from dflash_forge.engines.zlab.faults import KNOWN_FAULTS
-from dflash_forge.engines.zlab.serving import SERVING
+from __future__ import annotations
 
-ENGINE = Engine(
-    name="z-lab",
-    title="z-lab's loader",
-    version="0.1.0",
-    read=read,
-    variants=VARIANTS,
-    serving=SERVING,
-    known_faults=KNOWN_FAULTS,
-    order=0,
-    casts=frozenset(
-        {
-            *DFLASH2_KEYS,
-            "block_size",
-            "final_logit_softcapping",
-            "input_embedding_scale",
-            "output_multiplier",
-        }
-    ),
-)
+from dflash_forge.engines import config_class
+from dflash_forge.engines import config_rules as rules
+from dflash_forge.engines.effective import EffectiveConfig, NoValue
+
+
+def read(effective: EffectiveConfig) -> None:
+    effective.source = "dflash/benchmark.py"
+    if rules.is_speculators_layout(effective):
+        rules.refuse_speculators_layout(effective)
+        return
+    if not effective.has("model_type"):
+        message = "cannot open a config without model_type"
+        effective.stop("model-type-foreign", message, 'Set model_type to "qwen3".')
+    variant = rules.variant_of_class(effective) or "dflash"
+    effective.set("variant", variant, key="architectures")
+    # The model class names Qwen3Config itself, whatever model_type says.
+    config_class.load_qwen3(effective)
+    config_class.use_transformers_rotary(effective)
+
+    effective.take_fields("model")
+    _read_taps(effective)
+    _check_mask(effective)
+    if "linear_attention" in effective.value("layer_types"):
+        effective.stop(
+            "layer-types-foreign",
+            "builds a cache without keys and values for linear_attention layers",
+            "Use full_attention and sliding_attention only.",
+        )
+    rules.use_plain_layer_types(effective)
+    rules.require_window(effective)
+    rules.use_causality(effective, "is_causal")
+    if variant == "dflash2":
+        rules.require_dflash2_keys(effective, "dflash_config.", "")
+
+
+def _read_taps(effective: EffectiveConfig) -> None:
+    depth = effective.value("num_target_layers")
+    if depth is None:
+        effective.stop(
+            "num-target-layers-missing",
+            "needs num_target_layers at the top level, even beside explicit taps",
+            "Set num_target_layers to the target's number of layers.",
+        )
+    spaced = rules.spaced_taps(effective, depth) or NoValue.UNKNOWN
+    if effective.take_nested_first("target_layer_ids", spaced) is None:
+        effective.stop("taps-missing", "fails on null taps", "List the taps.")
+    if effective.target:  # Python's negative indices make the lowest ids wrap around
+        rules.require_taps_in_target(effective, lowest=-effective.target.num_hidden_layers - 2)
+
+
+def _check_mask(effective: EffectiveConfig) -> None:
+    mask = effective.value("mask_token_id")
+    if mask is None:
+        message = "fails at the first draft without a mask id"
+        effective.stop("mask-missing", message, "Set dflash_config.mask_token_id.")
+    elif rules.is_outside_target(effective, mask):
+        message = f"finds no row {mask} in the target's embedding"
+        effective.stop("mask-out-of-range", message, rules.TRAINED_MASK)

@@ -2,13 +2,7 @@
 
 from __future__ import annotations
 
-from dflash_forge.engines.launch_syntax import (
-    LaunchSyntax,
-    Speculation,
-    Switch,
-    refused,
-    whole_number,
-)
+from dflash_forge.engines.launch_syntax import Speculation, Switch, refused, whole_number
 from dflash_forge.engines.setup import Flags
 
 _TYPE = "--spec-type"
@@ -23,7 +17,7 @@ def _types(flags: Flags) -> list[str]:
     return [name for name in (flags.get(_TYPE) or "").split(",") if name not in ("", "none")]
 
 
-def _speculation(flags: Flags) -> Speculation:
+def speculation(flags: Flags) -> Speculation:
     drafter = flags.get(_DRAFTER) or flags.get(_HUB_DRAFTER)
     return Speculation(
         method=flags.get(_TYPE),
@@ -39,7 +33,7 @@ def _speculation(flags: Flags) -> Speculation:
     )
 
 
-def _switch(flags: Flags, drafter: str, drafts: int) -> Switch:
+def switch(flags: Flags, drafter: str, drafts: int) -> Switch:
     # N-gram lookups work beside a drafter; another drafter's type does not.
     types = [*(name for name in _types(flags) if name.startswith("ngram")), "draft-dflash"]
     own: dict[str, str | None] = {_DRAFTER: drafter, _TYPE: ",".join(types), _COUNT: str(drafts)}
@@ -47,33 +41,3 @@ def _switch(flags: Flags, drafter: str, drafts: int) -> Switch:
         own[_REMOVED["--draft-min"]] = flags["--draft-min"]
     # Without --metrics, probe can only estimate the number of steps.
     return Switch({**own, "--metrics": None}, dropped=(_HUB_DRAFTER, *_REMOVED))
-
-
-SYNTAX = LaunchSyntax(
-    programs=("llama-server", "llama-server.exe"),
-    image=r"/llama\.cpp:",
-    entrypoint=r"llama\.cpp:(server|full)",
-    flags={
-        "--model": ("-m", "LLAMA_ARG_MODEL"),
-        "--hf-repo": ("-hf", "-hfr", "LLAMA_ARG_HF_REPO"),
-        "--ctx-size": ("-c", "LLAMA_ARG_CTX_SIZE"),
-        "--metrics": ("LLAMA_ARG_ENDPOINT_METRICS",),
-        _TYPE: ("LLAMA_ARG_SPEC_TYPE",),
-        _DRAFTER: ("-md", "--model-draft", "LLAMA_ARG_SPEC_DRAFT_MODEL"),
-        _HUB_DRAFTER: ("-hfd", "-hfrd", "--hf-repo-draft", "LLAMA_ARG_SPEC_DRAFT_HF_REPO"),
-        _COUNT: ("LLAMA_ARG_SPEC_DRAFT_N_MAX",),
-        "--draft-max": ("--draft", "--draft-n", "LLAMA_ARG_DRAFT_MAX"),
-        "--draft-min": ("--draft-n-min", "LLAMA_ARG_DRAFT_MIN"),
-    },
-    abbreviates=False,
-    takes_positional=False,
-    accumulates=frozenset({_TYPE}),
-    target="--model",
-    hub_target="--hf-repo",
-    context="--ctx-size",
-    count=_COUNT,
-    default_drafts=3,
-    clamps_drafts=True,
-    speculation=_speculation,
-    switch=_switch,
-)
