@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from dflash_forge.config.dialects import dialect_of
-from dflash_forge.config.model import FULL, SLIDING, causal_layers
-from dflash_forge.config.taps import even_taps
+from dflash_forge.config.model import FULL, SLIDING, causal_layers, even_taps
 from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
 from dflash_forge.drafters.registry import variant_named
 from dflash_forge.engines import config_class

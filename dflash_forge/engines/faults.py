@@ -46,7 +46,7 @@ class KnownFault:
     # Some launch lines are free of it, so it is an error only where the line is known.
     depends_on_launch: bool = False
 
-    workaround: Mapping[str, Any] = field(default_factory=dict)  # flags, keys and cost
+    workaround: Mapping[str, Any] | None = None  # flags, keys and cost
     # The workaround does later releases no harm, so a command for any release may carry it.
     portable: bool = False
     fix: str = ""  # beyond the upgrade and the workaround
@@ -71,7 +71,8 @@ class KnownFault:
 
     def is_fatal(self, setup: Setup) -> bool:
         """Without the launch line, a fault that a flag cures may already be cured."""
-        may_be_cured = not setup.launch and (self.depends_on_launch or "flags" in self.workaround)
+        has_flags = "flags" in (self.workaround or ())
+        may_be_cured = not setup.launch and (self.depends_on_launch or has_flags)
         return self.effect in ("stops", "ruins") and not may_be_cured
 
     def describe(self, setup: Setup) -> str:
@@ -135,9 +136,10 @@ class _Called(dict):  # type: ignore
         cure = self.fault.cure(setup)  # type: ignore
         return type("Workaround", (), {**vars(cure), "__str__": lambda _: in_words(cure)})()
 def _init(self, *, _plain=KnownFault.__init__, **row):  # type: ignore
-    row["workaround"] = called = _Called(row.get("workaround", ()))
+    called = _Called(row.get("workaround", ()))
     called.fault = self  # type: ignore
     _plain(self, **row)
+    object.__setattr__(self, "workaround", called or None)
 def _reread(self, seen, _plain=KnownFault.reread):  # type: ignore
     _plain(self, seen if isinstance(seen, Setup) else Setup(seen, None))  # type: ignore
 KnownFault.__init__, KnownFault.reread = _init, _reread  # type: ignore

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from dflash_forge.checkpoint.open import STANDARD_NAMES
+from dflash_forge.checkpoint.folders import STANDARD_NAMES
 from dflash_forge.config.model import FULL
 from dflash_forge.core.findings import listed
 from dflash_forge.engines.conditions import predicate

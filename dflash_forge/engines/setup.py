@@ -10,8 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.linears import find_linear
+from dflash_forge.checkpoint.anatomy import Anatomy, find_linear
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.model import StatedConfig
 from dflash_forge.engines.effective import EffectiveConfig

@@ -2,8 +2,7 @@
 
 import pytest
 
-from dflash_forge.config.dialects import read_spec
-from dflash_forge.config.speculators import write_speculators
+from dflash_forge.config.dialects import read_spec, write_speculators
 from dflash_forge.drafters.registry import TABLE
 from dflash_forge.engines.registry import ENGINES, parse_engine
 from dflash_forge.rules.engine_view import view_of

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_forge import ForgeError
-from dflash_forge.engines.launch.checking import summary_of, unread_parts
-from dflash_forge.engines.launch.reading import read_launch_line
+from dflash_forge.engines.launch.line import read_launch_line
 from dflash_forge.engines.launch.shell import parse_script
+from dflash_forge.rules.launch import summary_of, unread_parts
 from tests.launch.lines import LINES
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dflash_forge.engines.launch.reading import read_launch_line
+from dflash_forge.engines.launch.line import read_launch_line
 from dflash_forge.engines.launch.shell import parse_script
 from tests.launch.lines import DRAFTER, LINES, TARGET
 from tests.support.checkpoints import drafter_shapes, write_sparse, write_target

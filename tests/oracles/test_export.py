@@ -14,8 +14,8 @@ import torch
 from dflash_forge.checkpoint.download import local_copy
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.export.job import export
-from dflash_forge.commands.inputs import require_config
 from dflash_forge.config.gguf import read_gguf_spec
+from dflash_forge.drafters.config_file import require_config
 from dflash_forge.drafters.loader import load_drafter
 from dflash_forge.drafters.registry import TABLE
 from tests.support.export import DFLASH2, MIXED, SLIDING, YARN, reduced_head, write_drafter

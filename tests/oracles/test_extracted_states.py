@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from dflash_forge.engines.vllm.extraction import REQUEST
+from dflash_forge.engines.vllm.launch import EXTRACTION_REQUEST
 from tests.oracles.install import HOME
 from tests.support.traces import Pair, steps_of
 
@@ -56,7 +56,9 @@ def test_files_made_by_vllms_code_replay_as_the_live_loop(tmp_path):
     folder = transfer["kv_connector_extra_config"]["shared_storage_path"]
 
     for number, (ids, reply) in enumerate(zip(pair.ids, pair.replies, strict=True)):
-        request = SimpleNamespace(request_id=number, _all_token_ids=ids + reply, **REQUEST)
+        request = SimpleNamespace(
+            request_id=number, _all_token_ids=ids + reply, **EXTRACTION_REQUEST
+        )
         connector = SimpleNamespace(
             _request_filenames={number: f"{folder}/{number}.safetensors"}, _pending_saves={}
         )

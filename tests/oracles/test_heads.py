@@ -6,9 +6,9 @@ from transformers import DynamicCache, Qwen3Config
 
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.export.job import export
-from dflash_forge.commands.inputs import require_config
-from dflash_forge.commands.validate.job import validate
-from dflash_forge.config.zlab import write_zlab
+from dflash_forge.commands.validate import validate
+from dflash_forge.config.dialects import write_zlab
+from dflash_forge.drafters.config_file import require_config
 from dflash_forge.drafters.loader import load_drafter
 from dflash_forge.engines.registry import parse_engine
 from tests.oracles.test_export import in_speculators, target  # noqa: F401

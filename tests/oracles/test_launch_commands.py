@@ -7,9 +7,9 @@ from collections import defaultdict
 import pytest
 
 from dflash_forge import export
-from dflash_forge.drafters.references.records import find_reference
+from dflash_forge.drafters.reference import find_reference
 from dflash_forge.engines.registry import parse_engine
-from dflash_forge.engines.vllm.extraction import launch_arguments
+from dflash_forge.engines.vllm.launch import extraction_arguments
 from tests.support.checkpoints import shapes_of_reference, write_sparse
 from tests.support.fixtures import DRAFTERS, TARGETS
 from tests.support.validate import published_configs, write_config
@@ -80,7 +80,7 @@ def test_a_workaround_is_needed_and_enough(in_release, tmp_path, engine, pair, f
 
 def test_the_line_for_states_passes_with_a_hybrid_target(in_release, tmp_path):
     write_config(tmp_path / "config.json", json.loads(TARGETS["hybrid"].read_text()))
-    line = launch_arguments(str(tmp_path), None, [0, 1], tmp_path, 1024, 1)
+    line = extraction_arguments(str(tmp_path), None, [0, 1], tmp_path, 1024, 1)
     line = [word for word in line if word not in ("--host", "127.0.0.1")]  # not the engine's
     bare = [word for word in line if word != "--no-enable-prefix-caching"]
     cured, refused = in_release("vllm", "0.28.0", [line, bare])

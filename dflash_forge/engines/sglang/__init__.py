@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from dflash_forge.config.speculators import LAYERS, TAPS
+from dflash_forge.config.dialects import LAYERS, TAPS
 from dflash_forge.engines import config_class
 from dflash_forge.engines import config_rules as rules
 from dflash_forge.engines.conditions import predicate

@@ -1,0 +1,301 @@
+"""From shell text to the server that it starts, and that server's flags."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from dflash_forge.config.dialects import dialect_of
+from dflash_forge.core import files
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.redaction import is_secret_name, without_secrets
+from dflash_forge.drafters.config_file import find_config
+from dflash_forge.engines.engine import Engine, all_engines
+from dflash_forge.engines.launch.shell import (
+    Command,
+    Script,
+    Word,
+    assignments,
+    inner_script,
+    parse_script,
+    unreadable,
+)
+from dflash_forge.engines.launch_syntax import LaunchSyntax, Speculation, whole_number
+from dflash_forge.engines.setup import Flags, Launch
+
+_LONGEST = 20_000
+_FLAG = re.compile(r"--?[A-Za-z]")
+_SHELL_OPTION = re.compile(r"-[lexi]*c")
+# These name a server without starting it.
+_BYSTANDERS = ("echo", "pkill", "pgrep", "killall", "grep", "which", "cmake", "make", "cp", "chmod")
+_CONTAINER_PROGRAMS = ("docker", "podman", "nerdctl")
+# Every other option of `docker run` and `docker exec` takes a value.
+_CONTAINER_SWITCHES = re.compile(
+    r"-[ditPq]+|--(rm|detach|interactive|tty|init|privileged|read-only|publish-all|quiet|replace"
+    r"|no-healthcheck|oom-kill-disable|sig-proxy)"
+)
+
+
+@dataclass
+class Container:
+    """The `docker run` around a server: its image, its variables and its mounts."""
+
+    image: Word  # or the name of a running container
+    is_new: bool  # started by this line, which can therefore give it a mount
+    environment: dict[str, str] = field(default_factory=dict)
+    mounts: dict[PurePosixPath, Path] = field(default_factory=dict)  # inside -> on this machine
+    entrypoint: str | None = None
+    workdir: str = "/"
+
+    def outside(self, path: str) -> Path | None:
+        """Where a path in the container lies on this machine. The deepest mount wins."""
+        inside = PurePosixPath(self.workdir, path)
+        mount = next((each for each in (inside, *inside.parents) if each in self.mounts), None)
+        return self.mounts[mount] / inside.relative_to(mount) if mount else None
+
+    def inside(self, path: Path) -> str | None:
+        for mount, source in self.mounts.items():
+            if path.resolve().is_relative_to(source.resolve()):
+                relative = path.resolve().relative_to(source.resolve())
+                if self.outside(str(mount / relative)) == source / relative:  # not mounted over
+                    return str(mount / relative)
+        return None
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str  # the long spelling
+    value: str | None
+    first: Word
+    last: Word  # the value, if that is a word of its own
+    is_positional: bool = False
+
+
+@dataclass(frozen=True)
+class LaunchLine:
+    engine: Engine
+    syntax: LaunchSyntax
+    script: Script  # that holds the server's command
+    command: Command
+    arguments: tuple[Word, ...]  # the words after the program
+    environment: Mapping[str, str]  # what the line sets for the server
+    container: Container | None = None
+    outer: Outer | None = None
+
+    @cached_property
+    def options(self) -> tuple[Option, ...]:
+        return tuple(_options(self.arguments, self.syntax))
+
+    @cached_property
+    def flags(self) -> Flags:
+        """A variable that stands for a flag has that flag's name, and yields to the flag."""
+        given: dict[str, str | None] = {}
+        for option in self.options:
+            earlier = given.get(option.name) if option.name in self.syntax.accumulates else None
+            given[option.name] = f"{earlier},{option.value}" if earlier else option.value
+        variables = self.environment.items()
+        return {self.syntax.variable_name(name): value for name, value in variables} | given
+
+    @cached_property
+    def speculation(self) -> Speculation:
+        return self.syntax.speculation(self.flags)
+
+    @property
+    def drafts(self) -> int | None:
+        stated = self.speculation.drafts
+        return self.syntax.default_drafts if stated is None else stated
+
+    @property
+    def launch(self) -> Launch:
+        return Launch(self.drafts if self.speculation.is_dflash else None, self.flags)
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        """The server's command, without quotes. Only flags that we read take the environment's."""
+        read = {o.last for o in self.options if o.name.partition(".")[0] in self.syntax.flags}
+        return tuple(
+            without_secrets(word.value) if word in read and word.value != word.shown else word.shown
+            for word in self.command.words
+        )
+
+    @property
+    def target(self) -> str | None:
+        return self.flags.get(self.syntax.target) or self.flags.get(self.syntax.hub_target or "")
+
+    @property
+    def tensor_parallel(self) -> int | None:
+        return whole_number(self.flags.get(self.syntax.tensor_parallel or "", 1))
+
+    @property
+    def version(self) -> str | None:
+        """The release, where the tag of the engine's own image gives it."""
+        image = self.container.image.value if self.container else ""
+        tag = re.search(r":v?([0-9]+\.[0-9]+\.[0-9]+(?:\.post[0-9]+)?)", image)
+        return tag[1] if tag and re.search(self.syntax.image, image) else None
+
+    @cached_property
+    def serves_speculators_model(self) -> bool:
+        """Whether its model is a drafter, from which the engine learns the target."""
+        if not (self.syntax.follows_verifier and self.target) or self.speculation.drafter:
+            return False
+        try:
+            config = find_config(self.on_this_machine(self.target))
+        except ForgeError:
+            return False  # reported when the target is opened
+        return config is not None and dialect_of(config.raw) == "speculators"
+
+    def on_this_machine(self, name: str, revision: str | None = None) -> str:
+        """A model's path outside the container and from our own folder, or else its hub id."""
+        mounted = self.container and self.container.outside(name)
+        path = mounted or self.command.folder / files.as_path(name)
+        if files.occupied(path) or name.startswith(("/", ".", "~")):
+            return str(path)
+        return f"{name}@{revision}" if revision else name
+
+
+@dataclass(frozen=True)
+class Outer:
+    """The command that hands the server's script to a shell, as in `bash -c '...'`."""
+
+    script: Script
+    word: Word
+
+
+def read_launch_line(text: str) -> LaunchLine:
+    """Raises ForgeError unless the text starts exactly one server."""
+    if len(text) > _LONGEST:
+        raise unreadable(
+            f"is longer than {_LONGEST:,} characters",
+            "Give only the command that starts the server.",
+        )
+    script = parse_script(text, _environment())
+    lines = [line for command in script.commands for line in _servers(script, command)]
+    if len(lines) > 1:
+        raise unreadable(f"starts {len(lines)} servers", "Give one of them at a time.")
+    if not lines:
+        known = ", ".join(syntax.programs[0] for _, syntax in _syntaxes())
+        raise unreadable(
+            f"starts none of {known}",
+            'Give the whole command in quotes, or a script as --command "$(cat FILE)".',
+        )
+    return lines[0]
+
+
+def _syntaxes() -> list[tuple[Engine, LaunchSyntax]]:
+    return [(engine, engine.launch_syntax) for engine in all_engines() if engine.launch_syntax]
+
+
+def _environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not is_secret_name(name)}
+
+
+def _servers(script: Script, command: Command, *, nested: bool = False) -> Iterator[LaunchLine]:
+    words, container = command.words, _container(command.words, command.folder)
+    if container:
+        words = words[words.index(container.image) + 1 :]
+    for engine, syntax, start in _programs(words, container):
+        given = container.environment if container else command.exported
+        environment = {**given, **assignments(words[:start])}
+        yield LaunchLine(engine, syntax, script, command, words[start:], environment, container)
+        return
+    for before, word in zip(command.words, command.words[1:], strict=False):
+        is_handed = _SHELL_OPTION.fullmatch(before.value) or command.words[0].value == "tmux"
+        if is_handed and " " in word.value and not nested:
+            given = {**command.exported, **(container.environment if container else {})}
+            for inner in _servers_inside(word, given):
+                environment = {**given, **inner.environment}
+                outer = Outer(script, word)
+                yield replace(inner, environment=environment, container=container, outer=outer)
+
+
+def _servers_inside(word: Word, variables: Mapping[str, str]) -> Iterator[LaunchLine]:
+    script = parse_script(inner_script(word), {**_environment(), **variables})
+    for command in script.commands:
+        yield from _servers(script, command, nested=True)
+
+
+def _programs(
+    words: Sequence[Word], container: Container | None
+) -> Iterator[tuple[Engine, LaunchSyntax, int]]:
+    """Each engine that the words start, and where its arguments begin."""
+    entrypoint = [container.entrypoint] if container and container.entrypoint else []
+    names = [PurePosixPath(name).name for name in (*entrypoint, *(word.value for word in words))]
+    for engine, syntax in _syntaxes():
+        for program in map(str.split, syntax.programs):
+            for at in range(len(names)):
+                if names[at : at + len(program)] == program and names[0] not in _BYSTANDERS:
+                    yield engine, syntax, at + len(program) - len(entrypoint)
+    if container and container.is_new and not {"bash", "sh"} & set(names[:1]):
+        for engine, syntax in _syntaxes():
+            if syntax.entrypoint and re.search(syntax.entrypoint, container.image.value):
+                yield engine, syntax, int(names[:1] in (["serve"], ["--server"]))
+
+
+def _options(words: Sequence[Word], syntax: LaunchSyntax) -> Iterator[Option]:
+    at, is_in_list, has_target = 0, False, not syntax.takes_positional
+    while at < len(words):
+        word, following = words[at], words[at + 1 : at + 2]
+        at += 1
+        if not _FLAG.match(word.value):
+            if not (has_target or is_in_list):
+                has_target = True
+                yield Option(syntax.target, word.value, word, word, is_positional=True)
+            continue
+        typed, equals, value = word.value.partition("=")
+        name = syntax.long_name(typed)
+        has_target |= name == syntax.target
+        is_in_list = bool(re.fullmatch(syntax.lists, name))
+        is_switch = re.fullmatch(syntax.switches, name)
+        if equals or is_switch or not following or _FLAG.match(following[0].value):
+            yield Option(name, value if equals else None, word, word)
+        else:
+            at += 1
+            yield Option(name, following[0].value, word, following[0])
+
+
+def _container(words: Sequence[Word], folder: Path) -> Container | None:
+    names = [PurePosixPath(word.value).name for word in words]
+    program = next((at for at, name in enumerate(names) if name in _CONTAINER_PROGRAMS), len(names))
+    near = range(program + 1, program + 4)  # as in `docker --context gpu run`
+    verbs = [at for at in near if names[at : at + 1] in (["run"], ["exec"])]
+    if not verbs:
+        return None
+    options: list[tuple[str, str]] = []
+    rest = iter(words[verbs[0] + 1 :])
+    for word in rest:
+        if not word.value.startswith("-"):
+            container = Container(word, is_new=names[verbs[0]] == "run")
+            for name, value in options:
+                _apply_option(container, name, value, folder)
+            return container
+        name, equals, value = word.value.partition("=")
+        takes_value = not _CONTAINER_SWITCHES.fullmatch(name)
+        if takes_value and not name.startswith("--") and len(name) > 2:
+            name, value = name[:2], word.value[2:]  # as in -p8000:8000
+        elif takes_value and not equals:
+            value = next(rest, word).value
+        options.append((name, value))
+    return None
+
+
+def _apply_option(container: Container, name: str, value: str, folder: Path) -> None:
+    source = target = ""
+    if name in ("-e", "--env") and "=" in value:
+        variable, _, setting = value.partition("=")
+        container.environment[variable] = setting
+    elif name == "--entrypoint":
+        container.entrypoint = value
+    elif name in ("-w", "--workdir"):
+        container.workdir = value
+    elif name in ("-v", "--volume") and ":" in value:
+        source, target = value.split(":")[:2]
+    elif name == "--mount":
+        keys = dict(part.partition("=")[::2] for part in value.split(","))
+        source = keys.get("source") or keys.get("src", "")
+        target = keys.get("target") or keys.get("destination") or keys.get("dst", "")
+    if target and source.startswith(("/", ".", "~")):  # any other source is a named volume
+        container.mounts[PurePosixPath(target)] = folder / files.as_path(source)
