@@ -17,7 +17,7 @@ from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.config.schema import SCHEMA_NAME
 from dflash_forge.core import jsontext
 from dflash_forge.core.files import data_folder
-from dflash_forge.drafters.references.records import Reference, all_references
+from dflash_forge.drafters.reference import Reference, all_references
 from dflash_forge.drafters.registry import FIELDS, VARIANTS
 from dflash_forge.drafters.variant import Variant
 

@@ -9,18 +9,18 @@ import safetensors
 
 from dflash_forge import ForgeError
 from dflash_forge.checkpoint.folders import tensors_by_shard
-from dflash_forge.checkpoint.names import by_normal_name, fold_layers
+from dflash_forge.checkpoint.names import by_normal_name
 from dflash_forge.checkpoint.safetensors import parse_header
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.config.dialects import read_spec, recorded_target, write_speculators, write_zlab
 from dflash_forge.core import jsontext
-from dflash_forge.drafters.infer.fields import infer_fields
-from dflash_forge.drafters.infer.overrides import parse_assignments
-from dflash_forge.drafters.references.records import find_reference
+from dflash_forge.drafters.inference import infer_fields
+from dflash_forge.drafters.overrides import parse_assignments
+from dflash_forge.drafters.reference import find_reference
 from dflash_forge.drafters.registry import TABLE, dissect
-from dflash_forge.measure.prompts import read_prompts
+from dflash_forge.measure.prompts import prompts_from
 from dflash_forge.targets.config import read_target_config
-from dflash_forge.targets.tokenizer import read_tokenizer
+from dflash_forge.targets.tokens import read_tokenizer
 from tests.support.checkpoints import drafter_shapes, header_of, reduced_vocabulary
 from tests.support.fuzzing import mutated_bytes, mutated_values
 
@@ -89,7 +89,6 @@ def test_fuzz_tensor_tables():
             if isinstance(shape, list)
         }
         table = table_of(sizes)
-        fold_layers(table.tensors)
         dissect(table)
 
     assert_accepts_some_and_refuses_some(parse, mutated_values([plain]))
@@ -173,6 +172,6 @@ def test_fuzz_prompt_files(tmp_path):
     def parse(data):
         path.unlink(missing_ok=True)  # truncating instead makes some file systems flush
         path.write_bytes(data)
-        assert all(prompt.messages for prompt in read_prompts(path))
+        assert all(prompt.messages for prompt in prompts_from(path))
 
     assert_accepts_some_and_refuses_some(parse, mutated_bytes(seeds))

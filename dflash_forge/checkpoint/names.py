@@ -14,7 +14,7 @@ FORK_ARCHITECTURE = "dflash-draft"  # some forks put the target's family before 
 _WRAPPERS = re.compile(r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIXES = re.compile(r"^(?:(?:module|model|draft_model|drafter|draft)\.)+")
 _HELD_DRAFTER = re.compile(r"(?<![^.])(?:dflash_module|draft_model)\.")
-_LAYER = re.compile(r"(?<![^.])(layers|blocks|blk|h|experts)\.([0-9]{1,9})(?=\.)")
+_LAYER = re.compile(r"(?<![^.])(?:layers|blocks|blk|h|experts)\.[0-9]{1,9}\.")
 _HEADS_WRAPPER = "logit_head."  # in early DSpark and Domino checkpoints of SpecForge
 # TorchSpec's names, which its own exporter changes in the same way.
 _TRAINER_NAMES = {"context_proj": "fc", "context_norm": "hidden_norm", "final_norm": "norm"}
@@ -94,28 +94,6 @@ def by_normal_name(tensors: Sequence[Tensor], origin: str) -> dict[str, Tensor]:
             )
         table[name] = tensor
     return table
-
-
-def fold_layers(tensors: dict[str, Tensor]) -> list[tuple[str, int, Tensor]]:
-    """Merge tensors that differ only in layer number: (name, how many, one of them)."""
-    groups: dict[tuple[str, str, tuple[int, ...]], list[str]] = {}
-    for name, tensor in tensors.items():
-        groups.setdefault((_LAYER.sub(r"\1.*", name), tensor.dtype, tensor.shape), []).append(name)
-    return [
-        (_folded_name(pattern, names), len(names), tensors[names[0]])
-        for (pattern, _, _), names in sorted(groups.items())
-    ]
-
-
-def _folded_name(pattern: str, names: list[str]) -> str:
-    if len(names) == 1:
-        return names[0]
-    for column in zip(*(_LAYER.findall(name) for name in names), strict=False):
-        numbers = sorted({int(number) for _, number in column})
-        unbroken = len(numbers) > 1 and numbers[-1] - numbers[0] + 1 == len(numbers)
-        label = f"{numbers[0]}-{numbers[-1]}" if unbroken else ",".join(map(str, numbers))
-        pattern = pattern.replace("*", f"{{{label}}}", 1)
-    return pattern
 
 
 def trainer_names(tensors: dict[str, Tensor]) -> dict[str, str]:

@@ -107,6 +107,10 @@ def too_large(origin: str, limit: int) -> ForgeError:
     return past_limit(f"{origin} is larger than {limit:,} bytes, the limit for this kind of file.")
 
 
+def in_bytes(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{max(size / 1e6, 0.1):.1f} MB"
+
+
 def data_folder(name: str) -> Path:
     """A wheel holds these inside the package; a checkout holds them beside it."""
     package = Path(__file__).parents[1]

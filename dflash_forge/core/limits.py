@@ -1,4 +1,4 @@
-"""The largest inputs that are read. docs/limits.md lists them; each is far above real use."""
+"""The largest inputs that are read. docs/inputs.md lists them; each is far above real use."""
 
 HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 TENSORS = 200_000

@@ -58,6 +58,7 @@ def without_secrets(value: Any, also: Iterable[str] = ()) -> Any:
         for spelling in (secret, json.dumps(secret)[1:-1], quote(secret, "", errors="replace"))
     ]
 
+    @cache  # a report repeats most of its strings
     def redacted(text: str) -> str:
         for spelling in spellings:
             text = text.replace(spelling, REDACTED)

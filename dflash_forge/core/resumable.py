@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from dflash_forge.core.files import in_bytes
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.core.writing import Output, exit_on_termination, explained
 
@@ -76,10 +77,6 @@ def resumable(output: Output, job: str, size: int) -> Iterator[Unfinished]:
         with output.staged() as fresh:
             work.file.replace(fresh)
         shutil.rmtree(work.folder)
-
-
-def in_bytes(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{max(size / 1e6, 0.1):.1f} MB"
 
 
 def require_room(path: Path, size: int) -> None:

@@ -5,7 +5,7 @@ import pytest
 from dflash_forge import ForgeError
 from dflash_forge.config.dialects import read_spec, recorded_target, write_speculators, write_zlab
 from dflash_forge.config.model import FULL, SLIDING
-from dflash_forge.drafters.references.records import all_references, find_reference
+from dflash_forge.drafters.reference import all_references, find_reference
 from dflash_forge.drafters.registry import TABLE
 from scripts.add_record import known_values
 

@@ -6,12 +6,11 @@ from contextlib import suppress
 import pytest
 
 from dflash_forge import ForgeError, diff, export, validate
-from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.commands.diff.sides import open_side
-from dflash_forge.commands.inputs import require_config
-from dflash_forge.commands.runnable import runnable
+from dflash_forge.config.dialects import dialect_of, write_zlab
 from dflash_forge.config.model import comparable, resolve, same
+from dflash_forge.drafters.config_file import require_config
 from dflash_forge.drafters.registry import FIELDS, TABLE, variant_named
+from dflash_forge.rules.case import Case
 from dflash_forge.targets.load import load_target
 from tests.support.checkpoints import drafter_shapes, reduced_vocabulary, write_sparse, write_target
 from tests.support.fixtures import BLOCK_DRAFTERS, DRAFTERS
@@ -28,9 +27,9 @@ def keys_of(config, prefix=""):
             yield prefix + key
 
 
-def lay_out(config, folder):
+def lay_out(path, folder):
     """Sparse weights and a target that fit the whole config."""
-    spec = config.usable().resolved
+    spec = Case.open(path).resolved
     taps = spec.target_layer_ids
     shapes = drafter_shapes(
         spec.hidden_size, spec.num_hidden_layers, spec.num_attention_heads,
@@ -49,20 +48,18 @@ def lay_out(config, folder):
 def disagreements(path, folder):
     """Over each key removed in turn. Also counts the runs that were not refused."""
     whole = require_config(path)
-    target, drafter, found, compared = lay_out(whole, folder), folder / "drafter", [], 0
+    target, drafter, found, compared = lay_out(path, folder), folder / "drafter", [], 0
     for index, key in enumerate(keys_of(whole.raw)):
-        file = require_config(
-            write_config(drafter / "config.json", changed({key: GONE}, whole.raw))
-        )
+        write_config(drafter / "config.json", raw := changed({key: GONE}, whole.raw))
         try:
-            ran = runnable(open_checkpoint(drafter), file, load_target(target)).spec
+            ran = Case.open(drafter, target).reading().config
         except ForgeError:
             continue
         compared += 1
         meant, others = comparable(ran), {}
-        side = open_side(drafter).drafter
-        others["diff"] = side.values if side else {}
-        for view in validate(drafter, target=target, engine=file.examined().layout).engines:
+        spelled_out = write_config(folder / "whole.json", write_zlab(ran.as_stated()))
+        others["diff"] = {row.field: row.a for row in diff(drafter, spelled_out).differences}
+        for view in validate(drafter, target=target, engine=dialect_of(raw)).engines:
             rows = view.effective.items()
             others["validate"] = {n: row.value for n, row in rows if row.status == "default"}
         with suppress(ForgeError):
@@ -83,12 +80,20 @@ def is_runnable(path):
     return variant_named(require_config(path).spec.variant).is_supported
 
 
-@pytest.mark.parametrize("name", [name for name in BLOCK_DRAFTERS if is_runnable(DRAFTERS[name])])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("nested", "speculators") else pytest.mark.slow)
+        for name in BLOCK_DRAFTERS
+        if is_runnable(DRAFTERS[name])
+    ],
+)
 def test_commands_agree_whichever_key_is_removed(name, tmp_path):
     found, compared = disagreements(DRAFTERS[name], tmp_path)
     assert (found, compared > 10) == ([], True)
 
 
+@pytest.mark.slow
 def test_commands_agree_on_every_published_config(shared, tmp_path):
     paths = list(filter(is_runnable, sorted(shared.glob("published/drafters/*/config.json"))))
     assert len(paths) > 10
@@ -102,7 +107,7 @@ def test_the_speculators_layout_has_its_own_default_block(tmp_path):
     )
     config = json.loads(path.read_text())
     silent = write_config(tmp_path / "silent.json", changed({"block_size": GONE}, config))
-    assert require_config(silent).usable().resolved.block_size == 8
+    assert Case.open(silent).resolved.block_size == 8
     (row,) = diff(silent, write_config(tmp_path / "b.json", config | {"block_size": 5})).differences
     assert (row.field, row.a) == ("block_size", 8)
 

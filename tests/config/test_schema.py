@@ -6,7 +6,7 @@ import pytest
 from dflash_forge.config.dialects import write_zlab
 from dflash_forge.config.schema import SCHEMA_NAME, schema_problem
 from dflash_forge.core.files import data_folder
-from dflash_forge.drafters.references.records import all_references, find_reference
+from dflash_forge.drafters.reference import all_references, find_reference
 from scripts.build_schema import build_schema
 
 SCHEMA = json.loads((data_folder("schemas") / SCHEMA_NAME).read_text())
