@@ -16,7 +16,7 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 
 import dflash_forge as api
-from dflash_forge.measure.trace import open_trace
+from dflash_forge.measure.trace import Trace
 from tests.release import surface
 from tests.support import targets
 from tests.support.models import DEPTH, VOCABULARY
@@ -77,8 +77,8 @@ def write_files():
 
 def write_states():
     """The files that vLLM would put beside the manifest."""
-    trace, layers = open_trace(Path("smoke.trace")), surface.load("states/manifest.json")["layers"]
-    for index, text in enumerate(trace.rollouts):
+    trace, layers = Trace.open(Path("smoke.trace")), surface.load("states/manifest.json")["layers"]
+    for index, text in enumerate(trace.texts):
         states = torch.stack([trace.hidden(index, layer) for layer in layers], dim=1)
         tensors = {"hidden_states": states, "token_ids": torch.tensor(text.tokens[:-1])}
         save_file(tensors, f"states/{index}.safetensors")

@@ -6,8 +6,8 @@ import torch
 import transformers as hf
 from torch.nn import functional as F
 
-from dflash_forge.drafters.layers.decoder import Vocabulary
 from dflash_forge.drafters.loader import build_drafter
+from dflash_forge.drafters.model import Vocabulary
 from tests.support.models import CHAINED, DFLASH2, HIDDEN, SPEC, VOCABULARY
 from tests.support.targets import save_target
 

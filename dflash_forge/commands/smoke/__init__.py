@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from dflash_forge.commands.recover.findings import remarks
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files
 from dflash_forge.core.advice import shell_path
@@ -22,6 +21,7 @@ from dflash_forge.measure.score import Score
 from dflash_forge.measure.statistics import Acceptance, PairedDifference
 from dflash_forge.measure.texts import Estimate, TextOptions, Texts
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.check import remarks
 from dflash_forge.rules.gates import below_minimum, check_minimum
 from dflash_forge.rules.verdict import (
     CHANCE,

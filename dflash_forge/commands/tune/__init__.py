@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from dflash_forge import __version__
-from dflash_forge.commands.recover.findings import remarks
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files, hub
 from dflash_forge.core.advice import forge_command, free_folder, shell_path
@@ -29,6 +28,7 @@ from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.score import Depth, Score
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.check import remarks
 from dflash_forge.search.draft_count import (
     DraftCount,
     StepCosts,

@@ -14,9 +14,10 @@ from tests.support.targets import (
     save_drafter,
     save_target,
 )
+from tests.support.traces import Pair
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def run(tmp_path_factory):
     """Two checkpoints of a drafter that learns a target's replies to three prompts, and a trace."""
     root, model = tmp_path_factory.mktemp("a [b] é"), random_target()
@@ -33,7 +34,19 @@ def run(tmp_path_factory):
     (early / "config.json").unlink()
     (root / "prompts.json").write_text(json.dumps([{"messages": chat} for chat in chats]))
     text = ("--prompts", root / "prompts.json", "--max-new-tokens", 32)
-    smoke = forge("smoke", late, "-t", target, *text, "--save-trace", root / "trace", "--json").json
+    first = forge(
+        "smoke",
+        late,
+        "-t",
+        target,
+        "--device",
+        "cpu",
+        *text,
+        "--save-trace",
+        root / "trace",
+        "--json",
+    )
+    replies = [text[len(prompt) :][:32] for text, prompt in zip(texts, prompts, strict=True)]
     return SimpleNamespace(
         model=model,
         texts=texts,
@@ -42,7 +55,17 @@ def run(tmp_path_factory):
         early=early,
         spec=fitted.spec,
         wrong=save_config(fitted.spec, root / "wrong.json", target_layer_ids=(3, 1)),
-        smoke=smoke,
+        first=first,
+        smoke=first.json,
+        text=text,
+        trace=("--trace", root / "trace"),
+        replies=tokenizer.batch_decode(replies, skip_special_tokens=True),
+        smoke_it=("smoke", late, "--target", target, "--device", "cpu"),
         live=("--target", target, "--device", "cpu", *text),
         traced=("--target", target, "--device", "cpu", "--trace", root / "trace"),
     )
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    return Pair(tmp_path_factory.mktemp("a [b] é"))

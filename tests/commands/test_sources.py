@@ -7,13 +7,12 @@ import pytest
 import torch
 
 import dflash_forge
-from dflash_forge.measure.conversations import Reply
-from dflash_forge.measure.prompts import Prompt
-from dflash_forge.measure.rollouts import Authorship
-from dflash_forge.measure.trace import open_trace
-from dflash_forge.targets.chat import Chat
+from dflash_forge.measure.chat import Chat
+from dflash_forge.measure.prompts import Prompt, WrittenReply
+from dflash_forge.measure.texts import Text, Texts
+from dflash_forge.measure.trace import Trace
 from dflash_forge.targets.load import load_target
-from dflash_forge.targets.target_files import TargetFiles
+from dflash_forge.targets.target import Target
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.simulated_gpus import simulated_gpus
 from tests.support.targets import random_target, save_target
@@ -164,22 +163,22 @@ def test_a_server_samples_as_it_is_told_and_the_trace_says_so(pair, tmp_path):
 def test_the_target_samples_a_trace_from_its_own_distribution(pair, tmp_path):
     options = {"prompts": ["Hi"] * 400, "max_new_tokens": 1, "temperature": 2.0, "layers": [0]}
     report = dflash_forge.trace(pair.target, tmp_path / "trace", **options)
-    trace = open_trace(tmp_path / "trace")
-    assert (report.own_share, trace.authorship.is_own) == (None, True)
-    drawn = torch.tensor([text.reply[0] for text in trace.rollouts]).bincount(minlength=96) / 400
+    trace = Trace.open(tmp_path / "trace")
+    assert (report.own_share, trace.texts.is_own) == (None, True)
+    drawn = torch.tensor([text.reply[0] for text in trace.texts]).bincount(minlength=96) / 400
     wanted = (pair.model(torch.tensor(pair.ids[-1:])).logits[0, -1] / 2).softmax(-1)
     assert (drawn - wanted).abs().max() < 0.05
 
 
 @pytest.mark.parametrize(("text", "whole"), [("Yes.", "Hm.</t>Yes."), ("", "Hm.")])
 def test_reasoning_is_put_back_where_the_template_has_it(pair, text, whole):
-    chat = Chat(TargetFiles.fetch(load_target(pair.target)), thinking=True)
+    chat = Chat(Target(load_target(pair.target)), thinking=True)
     chat.stop_ids = frozenset()
     chat.tokenizer.chat_template = (
         "{{ messages[0].content }}<t>{% for m in messages[1:] %}"
         "{{ m.reasoning_content }}</t>{{ m.content }}<end>{% endfor %}"
     )
-    assert chat.decode(chat.encode_reply(Prompt.from_text("Q"), Reply(text, "Hm."))) == whole
+    assert chat.decode(chat.encode_reply(Prompt.from_text("Q"), WrittenReply(text, "Hm."))) == whole
 
 
 def test_python_callers_may_pass_numpy_numbers_and_message_objects(pair):
@@ -202,4 +201,15 @@ def test_a_gpu_too_full_for_the_target_runs_it_by_layers(pair, source):
     ("share", "is_own"), [(0.958, True), (0.904, False)], ids=["its 4-bit copy", "a larger model"]
 )
 def test_the_bar_for_a_verdict_parts_the_measured_writers(share, is_own):
-    assert Authorship("text", share).is_own == Authorship("server", share).is_own == is_own
+    text = Text(Prompt.from_text("Q"), [0] * 1001, 1, 1001, round(1000 * share))
+    assert Texts((text,), "text").is_own == Texts((text,), "server").is_own == is_own
+
+
+@pytest.mark.parametrize("command", ["smoke", "compare", "tune", "recover", "trace"])
+def test_a_wrong_address_costs_no_download(pair, command, monkeypatch, tmp_path):
+    monkeypatch.delattr(Target, "stored")
+    with Serving(pair=pair) as server:
+        pass
+    subject = ("-o", tmp_path / "trace") if command == "trace" else (pair.drafter,)
+    finding = refusal(command, *subject, "-t", pair.target, "--server", server.url)
+    assert finding["code"] == "server-unreachable"

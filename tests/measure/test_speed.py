@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from dflash_forge.measure.speed import Turn, speedup
+from dflash_forge.measure.live import Speed, Turn
 
 
 def turns(count, noise, seed=0, spells=0.0):
@@ -17,21 +17,21 @@ def turns(count, noise, seed=0, spells=0.0):
 
 
 def test_steady_timings_give_the_exact_ratio():
-    found = speedup(turns(12, noise=0))
-    assert (found.value, *found.interval) == pytest.approx((1.6, 1.6, 1.6))
+    found = Speed.of(turns(12, noise=0))
+    assert (found.speedup, *found.speedup_interval) == pytest.approx((1.6, 1.6, 1.6))
 
 
 def test_a_slow_spell_that_hits_both_ways_leaves_the_ratio_alone():
-    assert speedup(turns(60, noise=0, spells=1.0)).interval == pytest.approx((1.6, 1.6))
+    assert Speed.of(turns(60, noise=0, spells=1.0)).speedup_interval == pytest.approx((1.6, 1.6))
 
 
 @pytest.mark.parametrize("count", [8, 60])
 def test_the_interval_covers_the_truth_95_times_in_100(count):
-    found = [speedup(turns(count, 0.1, seed, spells=0.2)) for seed in range(400)]
-    covered = sum(each.interval[0] < 1.6 < each.interval[1] for each in found)
+    found = [Speed.of(turns(count, 0.1, seed, spells=0.2)) for seed in range(400)]
+    covered = sum(each.speedup_interval[0] < 1.6 < each.speedup_interval[1] for each in found)
     assert 0.92 < covered / len(found) < 0.98
 
 
 def test_no_ratio_is_given_from_few_turns_or_from_stalls():
-    assert speedup(turns(5, noise=0)) is None
-    assert speedup([*turns(40, noise=0.05), Turn(3, 6, 200.0, 1.0)]) is None
+    assert Speed.of(turns(5, noise=0)).speedup is None
+    assert Speed.of([*turns(40, noise=0.05), Turn(3, 6, 200.0, 1.0)]).speedup is None

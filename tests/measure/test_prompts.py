@@ -2,7 +2,13 @@ import pytest
 
 from dflash_forge import ForgeError
 from dflash_forge.core import limits
-from dflash_forge.measure.prompts import Prompt, prompts_from, read_prompts
+from dflash_forge.measure import prompt_files
+from dflash_forge.measure.prompts import Prompt
+
+
+def read_prompts(given):
+    return list(prompt_files.read_prompts(given))
+
 
 BOTH = [Prompt.from_text("Add 2, 3"), Prompt.from_text("Café?")]
 CHAT = (
@@ -128,6 +134,6 @@ def test_other_formats_are_refused_by_name(tmp_path, name, text, words):
 
 
 def test_a_list_holds_what_a_file_may():
-    assert prompts_from(["Add 2, 3", {"messages": BOTH[1].messages}]) == BOTH
+    assert read_prompts(["Add 2, 3", {"messages": BOTH[1].messages}]) == BOTH
     with pytest.raises(ForgeError, match=r"prompts\[1\] is not a prompt"):
-        prompts_from(["a", {"text": "b"}])
+        read_prompts(["a", {"text": "b"}])

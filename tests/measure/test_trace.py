@@ -12,17 +12,15 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.drafters.layers.decoder import Vocabulary
-from dflash_forge.drafters.layers.proposer import LiveDrafts, Proposer, ReplayDrafts
-from dflash_forge.measure.decode import Speculator
-from dflash_forge.measure.greedy import generate, record_trace
+from dflash_forge.drafters.model import LiveDrafts, ReplayDrafts, Vocabulary
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.replay import replay
-from dflash_forge.measure.sampler import Sampler, Sampling
-from dflash_forge.measure.trace import TraceInfo, open_trace, trace_output
-from dflash_forge.targets.model import NORMED, Target, layers_for
+from dflash_forge.measure.trace import Trace, every_layer
+from dflash_forge.targets.facts import NORMED
+from dflash_forge.targets.model import TargetModel
 from tests.support.models import DEPTH, DFLASH2, VOCABULARY, random_drafter, zlab_twin
 from tests.support.targets import fitted_drafter, random_target
+from tests.support.traces import record, replies, speculate
 
 PROMPTS = [
     [3, 4, 5, 6, 7, 8, 9, 10],
@@ -41,25 +39,26 @@ KINDS = {
 
 @cache
 def pair(kind):
-    target = Target(random_target())
-    texts = [text[: 8 + NEW] for text in generate(target, PROMPTS, NEW, ())]
+    target = TargetModel(random_target())
+    texts = [text[: 8 + NEW] for text in replies(target, PROMPTS, NEW, ())]
     drafter = fitted_drafter(target.model, texts, 35, **KINDS[kind])
     if selector := getattr(
         drafter, "candidate_selector", None
     ):  # untrained, so made loud enough to matter
         selector.predecessor_codebook.mul_(30), selector.successor_codebook.mul_(30)
-    return target, drafter, layers_for(drafter.spec.target_layer_ids, DEPTH)
+    return (
+        target,
+        drafter,
+        tuple(NORMED if tap == DEPTH - 1 else tap for tap in drafter.spec.target_layer_ids),
+    )
 
 
-def record(target, path, stops=(), **options):
-    prompts = tuple(Prompt.from_text(f"é {index}") for index in range(len(PROMPTS)))
-    info = TraceInfo("tiny", "abc", (*range(DEPTH), NORMED), prompts, NEW)
-    return record_trace(target, info, PROMPTS, stops, trace_output(path), **options)
+def recorded(target, path, stops=(), **options):
+    return record(target, PROMPTS, NEW, every_layer(DEPTH), path, stops, **options)
 
 
 def live(target, drafter, layers, stops=()):
-    loop = Speculator(target, drafter, layers)
-    return [loop.decode(prompt, NEW, stops, Sampler(Sampling())) for prompt in PROMPTS]
+    return speculate(target, drafter, PROMPTS, NEW, stops, layers=layers)
 
 
 @pytest.mark.parametrize("kind", ["dflash", "sliding", "last layer", "dflash2"])
@@ -81,26 +80,26 @@ def test_every_step_is_zlabs(kind, monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_replay_equals_the_live_loop(kind, stopping, tmp_path):
     target, drafter, layers = pair(kind)
-    stops = {generate(target, PROMPTS[:1], 14, ())[0][-1]} if stopping else ()
+    stops = {replies(target, PROMPTS[:1], 14, ())[0][-1]} if stopping else ()
     expected = [each.steps for each in live(target, drafter, layers, stops)]
-    trace = record(target, tmp_path / "trace", stops)
+    trace = recorded(target, tmp_path / "trace", stops)
     assert max(chain(*expected)) > 2
-    assert replay(drafter, trace, layers) == expected
-    assert replay(drafter, trace, layers, indices=[2, 0]) == [expected[2], expected[0]]
+    assert replay(drafter, trace, layers).lengths == expected
+    assert replay(drafter, trace, layers, indices=[2, 0]).lengths == [expected[2], expected[0]]
 
 
 def test_replay_sees_a_winner_that_the_text_never_uses(tmp_path):
     target, fitted, layers = pair("dflash")
-    trace, drafter = record(target, tmp_path / "trace"), copy.deepcopy(fitted)
-    used = [*dict.fromkeys(trace.rollouts[0].tokens[9:])]
-    unused = sorted(set(range(1, VOCABULARY)).difference(*(r.tokens for r in trace.rollouts)))
+    trace, drafter = recorded(target, tmp_path / "trace"), copy.deepcopy(fitted)
+    used = [*dict.fromkeys(trace.texts[0].tokens[9:])]
+    unused = sorted(set(range(1, VOCABULARY)).difference(*(r.tokens for r in trace.texts)))
     drafter.head[unused[:6]] = drafter.head[used[:6]] * 1.1
-    steps = replay(drafter, trace, layers)
+    steps = replay(drafter, trace, layers).lengths
     assert steps == [each.steps for each in live(target, drafter, layers)]
-    assert steps != replay(fitted, trace, layers)
+    assert steps != replay(fitted, trace, layers).lengths
 
 
-class Bigrams(Proposer, LiveDrafts, ReplayDrafts):
+class Bigrams(LiveDrafts, ReplayDrafts):
     """Drafts a token at a time from the one before, with no logits that replay could rank."""
 
     drafts_per_step = 4
@@ -131,9 +130,9 @@ class Bigrams(Proposer, LiveDrafts, ReplayDrafts):
 
 def test_a_proposer_of_another_kind_replays_as_it_runs(tmp_path):
     target = pair("dflash")[0]
-    trace = record(target, tmp_path / "trace")
-    drafter = Bigrams(rollout.tokens for rollout in trace.rollouts)
-    steps = replay(drafter, trace, (0,))
+    trace = recorded(target, tmp_path / "trace")
+    drafter = Bigrams(text.tokens for text in trace.texts)
+    steps = replay(drafter, trace, (0,)).lengths
     assert steps == [each.steps for each in live(target, drafter, (0,))]
     assert {1, 2, 3} <= {*chain(*steps)}
 
@@ -143,7 +142,7 @@ def test_replay_of_a_reduced_vocabulary(tmp_path):
     ids = torch.arange(VOCABULARY - 1, 20, -1)
     drafter = random_drafter(vocabulary=Vocabulary(fitted.embedding, fitted.head[ids], ids))
     drafter.load_state_dict(fitted.state_dict())
-    steps = replay(drafter, record(target, tmp_path / "trace"), layers)
+    steps = replay(drafter, recorded(target, tmp_path / "trace"), layers).lengths
     assert steps == [each.steps for each in live(target, drafter, layers)]
     assert max(chain(*steps)) > 2
 
@@ -151,24 +150,24 @@ def test_replay_of_a_reduced_vocabulary(tmp_path):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
 def test_a_trace_holds_transformers_hidden_states(family, tmp_path):
     model = random_target(family)
-    trace = record(Target(model), tmp_path / "trace")
+    trace = recorded(TargetModel(model), tmp_path / "trace")
     stored = load_file(trace.path)  # by the safetensors library
-    for index, rollout in enumerate(trace.rollouts):
-        states = model(torch.tensor([rollout.tokens[:-1]]), output_hidden_states=True).hidden_states
+    for index, text in enumerate(trace.texts):
+        states = model(torch.tensor([text.tokens[:-1]]), output_hidden_states=True).hidden_states
         for layer, expected in [(0, states[1]), (2, states[3]), (NORMED, states[DEPTH])]:
             torch.testing.assert_close(
                 trace.hidden(index, layer), expected[0], atol=2e-3, rtol=1e-3
             )
         raw = trace.hidden(index, DEPTH - 1)
         torch.testing.assert_close(model.model.norm(raw), trace.hidden(index, NORMED))
-        assert torch.equal(stored["hidden.3"][rollout.row :][: len(raw)], raw)
-    assert trace.info.prompts[1] == Prompt.from_text("é 1")
+        assert torch.equal(stored["hidden.3"][trace.rows[index] :][: len(raw)], raw)
+    assert trace.texts.prompts[1] == Prompt.from_text("é 1")
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("trace") / "trace"
-    return record(Target(random_target()), path, dtype=torch.bfloat16)
+    return recorded(TargetModel(random_target()), path, dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -187,13 +186,13 @@ def test_a_trace_that_cannot_be_trusted_is_refused(saved, tmp_path, metadata, te
         metadata = file.metadata() | metadata
     save_file(load_file(saved.path) | tensors, tmp_path / "bad", metadata)
     with pytest.raises(ForgeError) as refusal:
-        open_trace(tmp_path / "bad")
+        Trace.open(tmp_path / "bad")
     assert refusal.value.finding.code == code
 
 
 def test_a_missing_layer_is_named(saved):
     with pytest.raises(ForgeError, match=r"hidden\.2"):
-        replace(saved, info=replace(saved.info, layers=(0,))).require_layers([0, 2])
+        replace(saved, layers=(0,)).require_layers([0, 2])
 
 
 @settings(max_examples=300)
@@ -203,9 +202,9 @@ def test_a_damaged_trace_is_read_or_refused(saved, at, byte):
     data[at] = byte
     path.write_bytes(data)
     try:
-        trace = open_trace(path)
+        trace = Trace.open(path)
     except ForgeError:
         return
-    for index, rollout in enumerate(trace.rollouts):
-        assert len(trace.features(index, trace.info.layers)) == len(rollout.tokens) - 1
-        assert isinstance(trace.info.prompts[index].label, str)
+    for index, text in enumerate(trace.texts):
+        assert len(trace.features(index, trace.layers)) == len(text.tokens) - 1
+        assert isinstance(trace.texts.prompts[index].label, str)

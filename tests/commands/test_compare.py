@@ -5,8 +5,6 @@ import pytest
 import torch
 
 from dflash_forge import compare
-from dflash_forge.commands.compare import ranking
-from dflash_forge.measure.breakdown import Replayed, by_depth
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.models import DFLASH2, random_drafter
 from tests.support.stepwise import add_mtp_head, write_eagle3
@@ -94,7 +92,8 @@ def test_another_copy_of_the_target_shows_its_cost(run, tmp_path):
 
 def test_more_built_in_prompts_are_taken_until_the_leaders_part(run, monkeypatch):
     answers = iter([False, True])
-    monkeypatch.setattr(ranking, "leaders_have_parted", lambda _: next(answers, False))
+    parted = "dflash_forge.commands.compare._leaders_have_parted"
+    monkeypatch.setattr(parted, lambda _: next(answers, False))
     options = {"max_new_tokens": 4, "device": "cpu"}
     assert compare([run.late], run.target, budget=1e6, **options).settings.prompts == 32
     assert compare([run.late], run.target, budget=0, **options).settings.prompts == 8
@@ -112,13 +111,6 @@ def test_mtp_and_eagle3_are_entries_and_can_be_smoked(tmp_path):
     for name in others:
         report = forge("smoke", name, *text, "--json").json
         assert (report["lossless"], report["steps"]) == (True, ranked(outcome)[name]["steps"])
-
-
-def test_steps_are_banded_by_their_context():
-    bands = by_depth([Replayed("chat", 250, [4, 2, 1]), Replayed("chat", 1030, [3])], 5)
-    assert [(b.start, b.below, b.steps, b.acceptance_length) for b in bands] == [
-        (0, 256, 2, 3.0), (256, 512, 1, 1.0), (1024, 2048, 1, 3.0),
-    ]  # fmt: skip
 
 
 def test_the_table_and_the_page_show_names_as_text(run, tmp_path):

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import dflash_forge
-from dflash_forge.measure.trace import open_trace
+from dflash_forge.measure.trace import Trace
 from tests.support.cli import assert_fits_schema, forge
 from tests.support.traces import NEW, PROMPTS, Serving, steps_of
 
@@ -21,11 +21,11 @@ def whole(pair, tmp_path_factory):
 
 
 def assert_holds_the_targets_states(pair, path):
-    trace = open_trace(path)
-    assert [text.reply for text in trace.rollouts] == pair.replies
-    for index, text in enumerate(trace.rollouts):
+    trace = Trace.open(path)
+    assert [text.reply for text in trace.texts] == pair.replies
+    for index, text in enumerate(trace.texts):
         expected = pair.states(text.tokens[:-1])
-        for layer in trace.info.layers:
+        for layer in trace.layers:
             raw = expected[layer + 1] if layer >= 0 else pair.model.model.norm(expected[-1])
             torch.testing.assert_close(trace.hidden(index, layer), raw, atol=5e-3, rtol=1e-3)
 

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dflash_forge.commands.tune.cost import StepCosts, Timing
+from dflash_forge.search.draft_count import StepCosts, Timing
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.engine_servers import Vllm
 from tests.support.models import CHAINED
@@ -149,3 +149,9 @@ def test_a_server_is_timed_at_its_own_count(run, concurrency):
     (timing,) = report["timings"]
     assert (timing["drafts"], timing["concurrency"]) == (drafts, concurrency)
     assert (timing["source"], report["recommended_drafts"]) == (server.url, None)
+
+
+def test_the_commands_are_for_the_release_that_the_server_runs(run):
+    with Vllm(version="0.28.0") as server:
+        words = shlex.split(tuned(run, "--server", server.url).json["export_command"])
+    assert words[words.index("--for") + 1] == "vllm@0.28.0"

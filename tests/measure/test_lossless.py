@@ -3,7 +3,7 @@ import torch
 
 from dflash_forge.measure import lossless
 from dflash_forge.measure.lossless import LosslessCheck, PlainLogits
-from dflash_forge.targets.model import Target
+from dflash_forge.targets.model import TargetModel
 from tests.support.models import VOCABULARY
 from tests.support.targets import plain_text, random_target
 
@@ -11,7 +11,7 @@ PROMPT = [7, 30, 2, 55, 81, 9, 14]
 
 
 def checked(model, tokens, plain=()):
-    check = LosslessCheck(Target(model))
+    check = LosslessCheck(TargetModel(model))
     check.add("a prompt", tokens, len(PROMPT), plain)
     return check
 
@@ -26,7 +26,7 @@ def with_twin(model, text, share):
 def test_the_targets_own_reply_passes_in_one_pass():
     model = random_target("qwen3.5")
     check = checked(model, plain_text(model, PROMPT, 20))
-    assert (check.passed, check.findings, check.checked, check.target.passes) == (True, [], 20, 1)
+    assert (check.passed, check.findings, check.checked, check.model.passes) == (True, [], 20, 1)
 
 
 @pytest.mark.parametrize("piece", [3, 6, 7, 512])

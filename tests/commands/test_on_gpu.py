@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from dflash_forge import compare, recover, smoke, tune
+from dflash_forge.measure.chat import Chat
 from dflash_forge.measure.prompts import Prompt
-from dflash_forge.targets.chat import Chat
-from dflash_forge.targets.devices import GIB, WORKING_BYTES
-from tests.support.formats import files_of
+from dflash_forge.targets.machine import GIB
+from dflash_forge.targets.placement import WORKING_BYTES
+from tests.support.formats import target_at
 from tests.support.models import CHAINED, DFLASH2, random_drafter
 from tests.support.real_gpu import REAL, exact_float32
 from tests.support.recover import ITS_TWIN, MASK, TRUTH, plant
@@ -46,7 +47,7 @@ def saved(tmp_path_factory):
     """A hybrid target, a drafter that partly knows its replies, and a random one of each kind."""
     root, model = tmp_path_factory.mktemp("kinds"), random_target("qwen3.5")
     target = add_mtp_head(model, save_target(model, root / "target"))
-    prompts = Chat(files_of(target)).encode([Prompt.from_text(each) for each in PROMPTS], 0)
+    prompts = map(Chat(target_at(target)).encode, map(Prompt.from_text, PROMPTS))
     texts = [plain_text(model, prompt, 36) for prompt in prompts]
     kinds = {k: save_drafter(random_drafter(**spec), root / k) for k, spec in BLOCKS.items()}
     kinds |= {"mtp": "mtp", "eagle3": write_eagle3(root / "eagle3", rows=80)}
@@ -89,7 +90,7 @@ def test_compare_in_half_precision(on_gpus, saved, dtype, temperature):
 
 @pytest.mark.parametrize("kind", ["dflash2", "rnn"])
 def test_tune_times_steps(on_gpus, saved, kind, monkeypatch):
-    monkeypatch.setattr("dflash_forge.measure.step_timing.ROUNDS", 1)
+    monkeypatch.setattr("dflash_forge.measure.live.TIMING_ROUNDS", 1)
     options = {"time_here": True, "dtype": "bfloat16", **TEXT}
     report = on_gpus(tune, saved.kinds[kind], saved.target, **options)
     assert report.counts and all(count.step_seconds > 0 for count in report.counts)

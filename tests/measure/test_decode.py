@@ -5,14 +5,15 @@ from itertools import cycle
 import pytest
 import torch
 
-from dflash_forge.drafters.dflash.model import Drafter
-from dflash_forge.drafters.layers.decoder import Vocabulary
-from dflash_forge.measure.decode import Reply, Speculator
-from dflash_forge.measure.greedy import generate
-from dflash_forge.measure.sampler import Sampler, Sampling
-from dflash_forge.targets.model import NORMED, Target
+from dflash_forge.core.sampling import Sampling
+from dflash_forge.drafters.dflash.model import DFlashModel
+from dflash_forge.drafters.model import Vocabulary
+from dflash_forge.measure.decode import Decoding, Sampler, Speculator
+from dflash_forge.targets.facts import NORMED
+from dflash_forge.targets.model import TargetModel
 from tests.support.models import DFLASH2, VOCABULARY, random_drafter
 from tests.support.targets import FAMILIES, plain_text, random_target
+from tests.support.traces import replies
 
 PROMPT, NEW = [7, 30, 2, 55, 81, 9, 14], 31
 GREEDY = Sampler(Sampling())
@@ -27,11 +28,11 @@ SCRIPTS = {
 @cache
 def family_and_text(family):
     model = random_target(family, seed=1)
-    return Target(model), plain_text(model, PROMPT, NEW)
+    return TargetModel(model), plain_text(model, PROMPT, NEW)
 
 
 def speculator(target, **changes):
-    drafter = random_drafter(vocabulary=Vocabulary(*target.vocabulary()), **changes)
+    drafter = random_drafter(vocabulary=Vocabulary(*target.tables()), **changes)
     return Speculator(target, drafter, drafter.spec.target_layer_ids)
 
 
@@ -45,7 +46,7 @@ def script_drafts(monkeypatch, text, start, right):
         known[0] += count + 1
         return drafts, None
 
-    monkeypatch.setattr(Drafter, "propose", propose)
+    monkeypatch.setattr(DFlashModel, "propose", propose)
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -63,7 +64,7 @@ def test_output_is_plain_greedy_decoding(family, script, monkeypatch):
 def test_verifying_in_two_stages_takes_the_same_steps(family, likely, monkeypatch):
     (target, text), (right, steps) = family_and_text(family), SCRIPTS["in part"]
     script_drafts(monkeypatch, text, len(PROMPT), right)
-    monkeypatch.setattr(Reply, "_likely", lambda _, drafts: min(likely, drafts))
+    monkeypatch.setattr(Decoding, "_likely", lambda _, drafts: min(likely, drafts))
     before = target.passes
     decoded = speculator(target).decode(PROMPT, NEW, (), GREEDY)
     assert (decoded.tokens, decoded.steps) == (text, steps)
@@ -93,7 +94,7 @@ def test_batched_generation_is_plain_greedy_decoding(family, monkeypatch):
     for prompt in prompts:
         reply = plain_text(target.model, prompt, 9)[len(prompt) :]
         expected.append(prompt + reply[: [*reply, stop].index(stop) + 1])
-    assert generate(target, prompts, 9, {stop}) == expected
+    assert replies(target, prompts, 9, {stop}) == expected
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -3,8 +3,11 @@ from itertools import chain
 
 import pytest
 
-from dflash_forge.measure.statistics import Acceptance, paired_difference
-from dflash_forge.measure.verdict import judge
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.score import Score
+from dflash_forge.measure.statistics import Acceptance
+from dflash_forge.measure.texts import Text
+from dflash_forge.rules.verdict import judge
 
 
 def simulated(rate, steps, drafts=15, seed=0):
@@ -23,6 +26,22 @@ def walk(known, block=8):
         steps.append([*known[at : min(at + block, len(known)) - 1], False].index(False) + 1)
         at += steps[-1]
     return steps
+
+
+def scored(lengths, starts=None):
+    texts = [Text(Prompt.from_text("Q"), [], start, 0) for start in starts or [1] * len(lengths)]
+    return Score.of_steps(texts, lengths, 7)
+
+
+def paired_difference(first, second):
+    return scored(first).against(scored(second))
+
+
+def test_steps_are_banded_by_their_context():
+    bands = scored([[4, 2, 1], [3]], starts=[250, 1030]).by_depth
+    assert [(b.start, b.below, b.steps, b.acceptance_length) for b in bands] == [
+        (0, 256, 2, 3.0), (256, 512, 1, 1.0), (1024, 2048, 1, 3.0),
+    ]  # fmt: skip
 
 
 def test_length_and_positions_are_pooled_over_steps():
