@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.nn import functional as F
 
 from dflash_forge.config.dialects import write_zlab
-from dflash_forge.drafters.loader import build_drafter
+from dflash_forge.drafters.loader import build_draft_model
 from dflash_forge.drafters.model import Vocabulary
 from tests.support.models import DEPTH, HIDDEN, SPEC, VOCABULARY
 
@@ -124,7 +124,7 @@ def fitted_drafter(model, texts, steps, **changes):
     vocabulary = Vocabulary(
         model.get_input_embeddings().weight, model.get_output_embeddings().weight
     )
-    drafter, tokens = build_drafter(SPEC.replace(**changes), vocabulary), torch.tensor(texts)
+    drafter, tokens = build_draft_model(SPEC.replace(**changes), vocabulary), torch.tensor(texts)
     states = model(tokens, output_hidden_states=True).hidden_states
     features = torch.cat([states[tap + 1] for tap in drafter.spec.target_layer_ids], dim=-1)
     ahead = 1 + torch.arange(drafter.drafts_per_step)

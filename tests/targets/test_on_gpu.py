@@ -7,10 +7,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dflash_forge import smoke
+from dflash_forge.core.sampling import Sampling
 from dflash_forge.drafters import decoder
 from dflash_forge.drafters.model import Vocabulary
-from dflash_forge.measure.decode import Reply, Speculator
-from dflash_forge.measure.sampler import Sampler, Sampling
+from dflash_forge.measure.decode import Decoding, Sampler, Speculator
 from dflash_forge.targets.facts import NORMED
 from dflash_forge.targets.machine import GIB
 from dflash_forge.targets.model import TargetModel, load_model
@@ -36,7 +36,7 @@ def started_reply(family, temperature=0, dtype=torch.float32, **changes):
     target = TargetModel(random_target(family).to(GPU, dtype), GPU)
     drafter = random_drafter(vocabulary=Vocabulary(*target.tables()), **changes)
     speculator = Speculator(target, drafter.to(GPU, dtype), drafter.spec.target_layer_ids)
-    reply = Reply(speculator, [7, 30, 2], 30, (), Sampler(Sampling(temperature), GPU))
+    reply = Decoding(speculator, [7, 30, 2], 30, (), Sampler(Sampling(temperature), GPU))
     reply.step()
     return reply
 

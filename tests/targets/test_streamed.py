@@ -5,8 +5,7 @@ import torch
 import transformers as hf
 
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.measure.greedy import Batching, Choosing, extend
-from dflash_forge.measure.rollouts import Rollout
+from dflash_forge.measure.generation import Batching
 from dflash_forge.targets.facts import NORMED
 from dflash_forge.targets.model import TargetModel
 from dflash_forge.targets.options import PlacementOptions
@@ -15,6 +14,7 @@ from tests.support import targets
 from tests.support.formats import target_at
 from tests.support.models import DEPTH
 from tests.support.targets import FAMILIES, plain_text, random_target, save_target
+from tests.support.traces import asking, replies
 
 TEXTS = [[(7 * n * size + n * n) % 90 for n in range(size)] for size in (9, 70, 14, 3)]
 # Families whose layers hand more than their states to later ones, or whose logits are rescaled.
@@ -102,10 +102,8 @@ def test_states_that_overflow_name_their_layer(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_padded_prompts_are_answered_together_as_each_is_alone(family, tmp_path):
     model = random_target(family)
-    target, texts = streamed(model, tmp_path), [Rollout.asking(text, 6) for text in TEXTS]
-    batching = Batching(10**6, padded=True)
-    assert batching.passes(texts) == 6
+    target = streamed(model, tmp_path)
     with target.weights_in_files():
-        extend(target, texts, Choosing(()), batching, lambda *_: None)
-    assert [text.tokens for text in texts] == [plain_text(model, text, 6) for text in TEXTS]
-    assert target.passes == 6
+        answered = replies(target, TEXTS, 6, padded=True)
+    assert answered == [plain_text(model, text, 6) for text in TEXTS]
+    assert target.passes == Batching(10**6, padded=True).passes(asking(TEXTS, 6)) == 6

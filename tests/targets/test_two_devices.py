@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from dflash_forge import recover, smoke
+from dflash_forge.core.sampling import Sampling
 from dflash_forge.drafters.model import Vocabulary
-from dflash_forge.measure.decode import Reply, Speculator
-from dflash_forge.measure.sampler import Sampler, Sampling
+from dflash_forge.measure.decode import Decoding, Sampler, Speculator
 from dflash_forge.targets.machine import GIB
 from dflash_forge.targets.model import TargetModel
 from tests.support.models import CHAINED, DFLASH2, random_drafter
@@ -121,7 +121,7 @@ def test_the_host_waits_once_a_step(family, changes, temperature):
         target = TargetModel(model.to("cuda:0"), "cuda:0")
         drafter = random_drafter(vocabulary=Vocabulary(*target.tables()), **changes)
         speculator = Speculator(target, drafter.to("cuda:0"), drafter.spec.target_layer_ids)
-        reply = Reply(speculator, [7, 30, 2], 20, (), Sampler(Sampling(temperature), "cuda:0"))
+        reply = Decoding(speculator, [7, 30, 2], 20, (), Sampler(Sampling(temperature), "cuda:0"))
         reply.step()
         before = gpus.waits
         reply.step()
