@@ -39,6 +39,10 @@ class ServedModels(NamedTuple):
     drafter: str | None = None
     target: str | None = None
 
+    @property
+    def may_be_dflash(self) -> bool:
+        return self.method in (None, "dflash", "dspark")
+
 
 class RequestCounters(NamedTuple):
     """Names of metrics that rise when a request ends, from which the counts follow."""
