@@ -13,15 +13,12 @@ from typing import Any
 from dflash_forge.checkpoint.folders import (
     MODELOPT_STATE,
     PICKLE_SUFFIXES,
+    STANDARD_NAMES,
+    WEIGHT_SUFFIXES,
     model_folder,
     weights_in,
 )
-from dflash_forge.checkpoint.open import (
-    STANDARD_NAMES,
-    WEIGHT_SUFFIXES,
-    is_weights_file,
-    open_checkpoint,
-)
+from dflash_forge.checkpoint.open import is_weights_file, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.dialects import dialect_of, read_spec, recorded_target, write_zlab
 from dflash_forge.config.fields import NESTED
@@ -33,6 +30,7 @@ from dflash_forge.core.advice import RECOVERED_NAME, NextSteps
 from dflash_forge.core.findings import Finding, ForgeError, warning
 from dflash_forge.core.writing import FileKind
 from dflash_forge.drafters.registry import TABLE, dissect
+from dflash_forge.targets.folder import is_gguf
 
 CONFIG_NAME = "config.json"
 _BESIDE_A_TARGETS = "drafter_config.json"
@@ -116,13 +114,9 @@ def defaults_used(config: ResolvedConfig, origin: str) -> list[Finding]:
 
 def _holds_gguf(place: Path) -> bool:
     try:
-        path = weights_in(place) if place.is_dir() else place
+        return is_gguf(weights_in(place) if place.is_dir() else place)
     except ForgeError:
         return False
-    if path.suffix.lower() == ".gguf" or not path.is_file():
-        return path.suffix.lower() == ".gguf"
-    with files.open_binary(path) as stream:
-        return stream.read(4) == b"GGUF"
 
 
 def _hub_config(repo: hub.Repo) -> ConfigFile | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -118,19 +119,12 @@ def open_drafter(
     file = None if config is None else require_config(config)
     is_to_find = read_config and file is None
     found = _weights_of(source, place, download) if is_to_find else source
-    if is_to_find and isinstance(place, hub.Repo) and not download:
-        file, is_to_find = find_config(source), False  # a hub that refuses is asked only once
     drafter = _open_weights(found if weights is None else weights)
     drafter = replace(drafter, name=name)
     if weights is not None or download:
         drafter.require_weights()
     if is_to_find:
-        try:
-            file = find_config(source, drafter.checkpoint if weights is None else None)
-        except ForgeError as failure:
-            is_cached = drafter.checkpoint and drafter.checkpoint.files
-            if not (is_cached and failure.finding.code in hub.ACCESS_FAILURES):
-                raise
+        file = _config_of(source, drafter if weights is None else Drafter(name))
     drafter = _paired(drafter, file)
     if isinstance(place, Path) and place.is_dir() and config is None and weights is None:
         drafter = replace(drafter, notices=(*drafter.notices, *_other_gguf_files(drafter)))
@@ -223,6 +217,22 @@ def _open_weights(source: files.PathLike | None) -> Drafter:
         return replace(Drafter.of(open_checkpoint(source)), weights_name=os.fspath(source))
     except ForgeError as failure:
         return Drafter("", weights_error=failure)
+
+
+def _config_of(source: files.PathLike, weights: Drafter) -> ConfigFile | None:
+    """A hub that has refused the weights is asked again only if the cache has a config."""
+    place, failure = hub.locate(source), weights.weights_error
+    is_refused = failure and failure.finding.code in hub.ACCESS_FAILURES
+    is_cached = weights.checkpoint and weights.checkpoint.files
+    if (
+        isinstance(place, hub.Repo)
+        and (is_refused or is_cached)
+        and not hub.cached_file(place, posixpath.join(place.folder, CONFIG_NAME))
+    ):
+        if failure and is_refused:
+            raise failure
+        return None
+    return find_config(source, weights.checkpoint)
 
 
 def _paired(drafter: Drafter, config: ConfigFile | None) -> Drafter:

@@ -17,8 +17,7 @@ from dflash_forge.drafters.overrides import apply_overrides, recorded_fields
 from dflash_forge.drafters.reference import Matches, Reference, matching
 from dflash_forge.drafters.registry import FIELDS, TABLE, require_supported
 from dflash_forge.targets.bundled import fitting_targets
-from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.padding import lacks_only_padding
+from dflash_forge.targets.facts import TargetFacts, lacks_only_padding
 from dflash_forge.targets.tokens import mask_objection
 
 # What a published drafter's config can tell that its shapes and its target cannot.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -17,9 +18,13 @@ from dflash_forge.drafters.drafter import mask_file
 from dflash_forge.drafters.model import DraftModel, Vocabulary
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import dissect, variant_named
+from dflash_forge.targets.formats.safetensors import gather_weights
+from dflash_forge.targets.formats.weight import LayoutError, Reader
+from dflash_forge.targets.quantization import Quantization
 from dflash_forge.targets.tensors import read_tensor
 
-_FP8_BLOCK = 128
+_FP8 = Quantization("fp8", "FP8", block_sizes=(128,))
+_UNQUANTIZED = "Measure the unquantized weights; their config holds for these too."
 
 
 def build_draft_model(spec: ResolvedConfig, vocabulary: Vocabulary) -> DraftModel:
@@ -38,7 +43,7 @@ def require_loadable(reading: Reading) -> list[str]:
         raise ForgeError(
             "dtype-unsupported",
             f"{checkpoint.source} is quantized to {anatomy.quantization}, which cannot run here.",
-            "Measure the unquantized weights; their config holds for these too.",
+            _UNQUANTIZED,
         )
     with torch.device("meta"):
         drafter = build_draft_model(spec, Vocabulary(torch.empty(1), torch.empty(1)))
@@ -111,23 +116,15 @@ def _check_shape(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> N
 
 
 def _dequantized(checkpoint: Checkpoint, name: str) -> Tensor:
-    weight = read_tensor(checkpoint.tensors[name])
-    stored = checkpoint.tensors.get(f"{name}_scale") or checkpoint.tensors.get(f"{name}_scale_inv")
-    if stored is None:
-        return weight
-    scale = read_tensor(stored).float()
-    scale = scale if scale.dim() == 2 else scale.reshape(-1, 1)
-    for axis, (size, count) in enumerate(zip(weight.shape, scale.shape, strict=True)):
-        if count not in (1, size):
-            if count != -(-size // _FP8_BLOCK):
-                raise ForgeError(
-                    "dtype-unsupported",
-                    f"The scales of {name} in {checkpoint.source} are not one for each tensor, "
-                    f"row or block of {_FP8_BLOCK}.",
-                    "Measure the unquantized weights; their config holds for these too.",
-                )
-            scale = scale.repeat_interleave(_FP8_BLOCK, axis).narrow(axis, 0, size)
-    return weight * scale
+    names = {name, f"{name}_scale", f"{name}_scale_inv"} & checkpoint.tensors.keys()
+    if len(names) == 1:
+        return read_tensor(checkpoint.tensors[name])
+    parts = (replace(checkpoint.tensors[each], stored_name=each) for each in names)
+    try:
+        return gather_weights(parts, _FP8)[name].read(Reader("cpu"), torch.float32)
+    except LayoutError as cause:
+        message = f"{checkpoint.source} cannot be decoded: {cause}."
+        raise ForgeError("dtype-unsupported", message, _UNQUANTIZED) from None
 
 
 def _token_ids(checkpoint: Checkpoint, spec: ResolvedConfig) -> Tensor:

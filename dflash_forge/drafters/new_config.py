@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.checkpoint.folders import STANDARD_NAMES
 from dflash_forge.checkpoint.names import trainer_names
-from dflash_forge.checkpoint.open import STANDARD_NAMES
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.dialects import write_zlab
 from dflash_forge.config.model import StatedConfig, value_faults
@@ -26,8 +26,7 @@ from dflash_forge.drafters.config_file import CONFIG, CONFIG_NAME, ConfigFile, c
 from dflash_forge.drafters.inference import infer_fields
 from dflash_forge.drafters.reference import matching
 from dflash_forge.drafters.registry import dissect
-from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.names import public_name
+from dflash_forge.targets.facts import TargetFacts, public_name
 
 _REMOTE_MODULE = "dflash"
 _EXPORT_RENAMES = "`dflash-forge export` writes a folder with the usual names."

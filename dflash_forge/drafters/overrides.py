@@ -17,8 +17,7 @@ from dflash_forge.config.rope import ROPE_KEYS, read_rope, scaling_fault
 from dflash_forge.core import jsontext
 from dflash_forge.core.findings import Finding, ForgeError, warning
 from dflash_forge.drafters.registry import FIELDS, TABLE, variant_named
-from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.padding import lacks_only_padding
+from dflash_forge.targets.facts import TargetFacts, lacks_only_padding
 from dflash_forge.targets.tokens import mask_objection
 
 _LAYER_WORDS = {"s": SLIDING, "sliding": SLIDING, "f": FULL, "full": FULL}

@@ -24,8 +24,8 @@ from dflash_forge.drafters.reference import Reference, all_references, same_shap
 from dflash_forge.drafters.registry import LANGUAGE_MODEL, TABLE, is_handled, variant_named
 from dflash_forge.drafters.scan import Scan, scan_checkpoint
 from dflash_forge.targets.bundled import bundled_target, fitting_targets
-from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.names import goes_by
+from dflash_forge.targets.facts import TargetFacts, goes_by
+from dflash_forge.targets.folder import is_gguf
 
 _NO_WEIGHTS = (
     "checkpoint-not-found",
@@ -172,7 +172,7 @@ def _as_target(source: files.PathLike) -> TargetFacts | None:
 
     place = hub.locate(source)
     if isinstance(place, Path) and is_weights_file(place):
-        source = place if place.suffix == ".gguf" else place.parent
+        source = place if is_gguf(place) else place.parent
     try:
         facts = load_target(source)
     except ForgeError:
@@ -208,7 +208,7 @@ def _features(anatomy: Anatomy) -> dict[str, Any]:
 
 
 def _drafters_for(target: TargetFacts, weights: Checkpoint | None) -> TargetDrafters:
-    from dflash_forge.targets.gguf_files import read_target_gguf  # these load the hub's client
+    from dflash_forge.targets.gguf import read_target_gguf
     from dflash_forge.targets.stored import at_hand
 
     published = (
