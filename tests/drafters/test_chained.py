@@ -6,15 +6,14 @@ from itertools import chain
 import pytest
 import torch
 
+from dflash_forge.core.sampling import Sampling
 from dflash_forge.drafters.model import Vocabulary
-from dflash_forge.measure.greedy import record_trace
-from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.decode import Sampler
 from dflash_forge.measure.replay import replay
-from dflash_forge.measure.sampler import Sampler, Sampling
-from dflash_forge.measure.trace import TraceInfo, trace_output
 from tests.support.chained import NEW, PROMPTS, decoded, fitted, target_and_texts
 from tests.support.models import CHAINED, random_drafter
 from tests.support.targets import plain_text
+from tests.support.traces import record
 
 
 def steps(drafter, stops=()):
@@ -32,10 +31,8 @@ def test_the_output_is_the_targets_own(kind):
 def test_replay_equals_the_live_loop(kind, tmp_path):
     (target, texts), drafter = target_and_texts(), fitted(kind)
     taps, stops = drafter.spec.target_layer_ids, {texts[0][21]}
-    prompts = tuple(Prompt.from_text(str(index)) for index in range(len(PROMPTS)))
-    info = TraceInfo("tiny", "abc", taps, prompts, NEW)
-    trace = record_trace(target, info, PROMPTS, stops, trace_output(tmp_path / "trace"))
-    assert replay(drafter, trace, taps) == steps(drafter, stops)
+    trace = record(target, PROMPTS, NEW, taps, tmp_path / "trace", stops)
+    assert replay(drafter, trace, taps).lengths == steps(drafter, stops)
 
 
 @pytest.mark.parametrize("kind", ["vanilla", "domino", "domino unshifted"])

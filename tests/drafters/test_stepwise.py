@@ -5,13 +5,10 @@ from itertools import chain
 import pytest
 
 from dflash_forge import ForgeError
-from dflash_forge.measure.decode import Speculator
-from dflash_forge.measure.greedy import record_trace
-from dflash_forge.measure.prompts import Prompt
+from dflash_forge.core.sampling import Sampling
 from dflash_forge.measure.replay import replay
-from dflash_forge.measure.sampler import Sampler, Sampling
-from dflash_forge.measure.trace import TraceInfo, trace_output
-from dflash_forge.targets.model import Target, layers_for
+from dflash_forge.targets.facts import layers_for
+from dflash_forge.targets.model import TargetModel
 from tests.support.models import DEPTH
 from tests.support.stepwise import (
     NEW,
@@ -23,6 +20,7 @@ from tests.support.stepwise import (
     write_eagle3,
 )
 from tests.support.targets import random_target, save_target
+from tests.support.traces import record, speculate
 
 
 @pytest.mark.parametrize(
@@ -40,18 +38,13 @@ def test_replay_equals_the_live_loop_which_is_lossless(kind, family, tmp_path):
         )
     texts, features = texts_and_features(model, drafter)
     fit(drafter, texts, features)
-    target, layers = Target(model), layers_for(drafter.spec.target_layer_ids, DEPTH)
-    live = [
-        Speculator(target, drafter, layers).decode(p, NEW, (), Sampler(Sampling())) for p in PROMPTS
-    ]
+    target, layers = TargetModel(model), layers_for(drafter.spec.target_layer_ids, DEPTH)
+    live = speculate(target, drafter, PROMPTS, NEW, layers=layers)
     assert [reply.tokens for reply in live] == texts.tolist()
     assert {1, 4} <= {*chain(*(reply.steps for reply in live))}
-    info = TraceInfo("tiny", "", layers, (Prompt.from_text("a"),) * len(PROMPTS), NEW)
-    trace = record_trace(target, info, PROMPTS, (), trace_output(tmp_path / "trace"))
-    assert replay(drafter, trace, layers) == [reply.steps for reply in live]
-    sampled = Speculator(target, drafter, layers).decode(
-        PROMPTS[0], NEW, (), Sampler(Sampling(1.0, top_k=1))
-    )
+    trace = record(target, PROMPTS, NEW, layers, tmp_path / "trace")
+    assert replay(drafter, trace, layers).lengths == [reply.steps for reply in live]
+    (sampled,) = speculate(target, drafter, PROMPTS[:1], NEW, (), Sampling(1.0, top_k=1), layers)
     assert sampled.steps == live[0].steps
 
 

@@ -2,12 +2,11 @@
 
 from functools import cache
 
-from dflash_forge.measure.decode import Speculator
-from dflash_forge.measure.greedy import generate
-from dflash_forge.measure.sampler import Sampler, Sampling
-from dflash_forge.targets.model import Target
+from dflash_forge.core.sampling import GREEDY
+from dflash_forge.targets.model import TargetModel
 from tests.support.models import CHAINED
 from tests.support.targets import fitted_drafter, random_target
+from tests.support.traces import replies, speculate
 
 PROMPTS = [[3, 4, 5, 6, 7, 8, 9, 10], [3, 4, 5, 60, 61, 62, 63, 64], [3, 4, 5, 90, 2, 1, 7, 7]]
 NEW = 30
@@ -15,8 +14,8 @@ NEW = 30
 
 @cache
 def target_and_texts():
-    target = Target(random_target())
-    return target, generate(target, PROMPTS, NEW, ())
+    target = TargetModel(random_target())
+    return target, replies(target, PROMPTS, NEW)
 
 
 @cache
@@ -25,6 +24,5 @@ def fitted(kind):
     return fitted_drafter(target.model, texts, 22, **CHAINED[kind])
 
 
-def decoded(drafter, stops=(), sampling=None):
-    loop = Speculator(target_and_texts()[0], drafter, drafter.spec.target_layer_ids)
-    return [loop.decode(prompt, NEW, stops, Sampler(sampling or Sampling())) for prompt in PROMPTS]
+def decoded(drafter, stops=(), sampling=GREEDY):
+    return speculate(target_and_texts()[0], drafter, PROMPTS, NEW, stops, sampling)
