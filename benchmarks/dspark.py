@@ -23,6 +23,7 @@ from benchmarks.llama_cpp import EXAMPLE, TARGET, convert_target, forge, serving
 from benchmarks.training.train import train_to_file
 from dflash_forge.config.dialects import write_zlab
 from dflash_forge.drafters.config_file import require_config
+from dflash_forge.rules.case import Case
 
 WEIGHTS = "model.safetensors"
 RANK = 32
@@ -31,7 +32,7 @@ _BIAS_TABLE = "markov_head.markov_w2.weight"
 
 def train_dspark(rollouts: Path, folder: Path, steps: int) -> None:
     head = {"markov_rank": RANK, "markov_head_type": "vanilla", "sample_from_anchor": True}
-    spec = require_config(EXAMPLE).usable().resolved.replace(variant="dspark", **head)
+    spec = Case.open(EXAMPLE).resolved.replace(variant="dspark", **head)
     torch.manual_seed(0)
     start = load_file(EXAMPLE / WEIGHTS) | {
         "markov_head.markov_w1.weight": torch.randn(spec.vocab_size, RANK),

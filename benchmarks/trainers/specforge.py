@@ -16,9 +16,9 @@ from benchmarks.training.questions import questions
 from benchmarks.training.rollouts import COUNT, DEFAULT_TARGET, write_rollouts
 from benchmarks.training.train import read_rollouts
 from dflash_forge import export, recover, smoke
-from dflash_forge.measure.trace import open_trace
+from dflash_forge.measure.trace import Trace
 from dflash_forge.targets.load import load_target
-from dflash_forge.targets.target_files import TargetFiles
+from dflash_forge.targets.target import Target
 from tests.oracles.install import HOME
 
 STEPS = 900
@@ -40,8 +40,8 @@ def main() -> None:
     rollouts = options.rollouts or folder / "rollouts.safetensors"
     if not rollouts.exists():
         write_rollouts(rollouts, DEFAULT_TARGET, questions(COUNT))
-    data = read_rollouts(open_trace(rollouts), run.TAPS)
-    tables = [each.float() for each in TargetFiles.fetch(load_target(DEFAULT_TARGET)).vocabulary()]
+    data = read_rollouts(Trace.open(rollouts), run.TAPS)
+    tables = [each.float() for each in Target(load_target(DEFAULT_TARGET)).tables()]
     checkpoint = folder / "run-latest" / "training_state.pt"
     if not checkpoint.exists():
         run.train(data, *tables, folder, options.steps)

@@ -20,8 +20,9 @@ from transformers import Qwen3Config
 
 from benchmarks.training.train import COMMON_TOKENS, RANDOM_TOKENS, ROLLOUTS_PER_STEP, Rollouts
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.drafters.config_file import require_config
-from dflash_forge.drafters.loader import load_drafter
+from dflash_forge.drafters.loader import load_draft_model
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.rules.case import Case
 
 TAPS, MASK, BLOCK = (4, 9, 20), 13, 5  # none of them is what convention gives
 TRUTH = {"target_layer_ids": TAPS, "mask_token_id": MASK, "block_size": BLOCK}
@@ -120,8 +121,8 @@ def draft_logits(
     anchors, is_real, hidden = model._forward_draft_blocks(tokens, states, in_reply)
     theirs = model.lm_head(hidden.unflatten(1, (-1, BLOCK))[is_real][:, 1:])
 
-    spec = require_config(exported).usable().resolved
-    drafter = load_drafter(open_checkpoint(exported), spec, lambda: (embedding, head))
+    spec = Case.open(exported).resolved
+    drafter = load_draft_model(Reading(open_checkpoint(exported), spec), lambda: (embedding, head))
     context = drafter.context(drafter.fc(states))
     hidden = drafter(context, drafter.blocks(tokens.gather(1, anchors)), anchors)
     return theirs, drafter.logits(hidden[is_real])

@@ -18,7 +18,7 @@ from benchmarks.training.planted import BASE, shared_rollouts
 from benchmarks.training.rollouts import DEFAULT_TARGET
 from benchmarks.training.train import Recipe, train_to_file
 from dflash_forge.config.model import FULL, resolve
-from dflash_forge.measure.trace import open_trace
+from dflash_forge.measure.trace import Trace
 from dflash_forge.targets.load import load_target
 
 LARGER, HYBRID = "HuggingFaceTB/SmolLM2-360M-Instruct", "hybrid"
@@ -97,7 +97,7 @@ def plant_fresh(folder: Path, name: str) -> tuple[Path, str]:
 
 def _rollouts(folder: Path, target: str) -> Path:
     """Other targets read the shared rollouts, which is far quicker than writing their own."""
-    shared = open_trace(shared_rollouts(folder, DEFAULT_TARGET))
+    shared = Trace.open(shared_rollouts(folder, DEFAULT_TARGET))
     path = folder / f"rollouts-{Path(target).name}.safetensors"
     if path.exists():
         return path
@@ -106,10 +106,12 @@ def _rollouts(folder: Path, target: str) -> Path:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET)
-    replies = [tokenizer.decode(x.reply, skip_special_tokens=True) for x in shared.rollouts[:TEXTS]]
+    replies = [
+        tokenizer.decode(x.reply, skip_special_tokens=True) for x in shared.texts.items[:TEXTS]
+    ]
     text = [
         {"messages": [*prompt.messages, {"role": "assistant", "content": reply}]}
-        for prompt, reply in zip(shared.info.prompts, replies, strict=False)
+        for prompt, reply in zip(shared.texts.prompts, replies, strict=False)
     ]
     dflash_forge.trace(target, path, text=text, dtype="bfloat16" if target == LARGER else None)
     return path

@@ -17,7 +17,7 @@ TEXTS_PER_STEP, TOKENS = 4, 64
 
 def write_hybrid(folder: Path, rollouts: Trace) -> None:
     """It takes the tokenizer of the model that wrote the rollouts."""
-    tokenizer = hf.AutoTokenizer.from_pretrained(rollouts.info.target)
+    tokenizer = hf.AutoTokenizer.from_pretrained(rollouts.target)
     config = hf.Qwen3_5TextConfig(
         vocab_size=len(tokenizer),
         hidden_size=HIDDEN,
@@ -37,7 +37,7 @@ def write_hybrid(folder: Path, rollouts: Trace) -> None:
     torch.manual_seed(0)
     model, rng = hf.Qwen3_5ForCausalLM(config), random.Random(0)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3, fused=True)
-    texts = [text.tokens[-TOKENS:] for text in rollouts.rollouts if len(text.reply) >= TOKENS]
+    texts = [text.tokens[-TOKENS:] for text in rollouts.texts if len(text.reply) >= TOKENS]
     used = torch.tensor(texts).unique()  # the whole head would cost more than the model
     for _ in range(STEPS):
         tokens = torch.tensor(rng.sample(texts, TEXTS_PER_STEP))

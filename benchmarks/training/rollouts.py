@@ -9,17 +9,12 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from benchmarks.training.questions import questions
-from dflash_forge.measure.greedy import record_trace
-from dflash_forge.measure.prompts import Prompt
-from dflash_forge.measure.trace import TraceInfo, trace_output
-from dflash_forge.targets.chat import Chat
+from dflash_forge.measure.texts import TextOptions, trace_output
+from dflash_forge.measure.trace import every_layer
+from dflash_forge.measure.tracer import Tracer
 from dflash_forge.targets.load import load_target
-from dflash_forge.targets.model import NORMED, loaded_target
 from dflash_forge.targets.options import PlacementOptions
-from dflash_forge.targets.target_files import TargetFiles, place
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COUNT = 768
@@ -27,14 +22,10 @@ NEW_TOKENS = 96
 
 
 def write_rollouts(path: Path, target: str, texts: Sequence[str]) -> None:
-    files = TargetFiles.fetch(load_target(target))
-    prompts = tuple(map(Prompt.from_text, texts))
-    layers = (*range(files.facts.num_hidden_layers), NORMED)
-    info = TraceInfo(files.facts.name, files.fingerprint, layers, prompts, NEW_TOKENS)
-    chat = Chat(files)
-    encoded = chat.encode(prompts, NEW_TOKENS)
-    with loaded_target(files, place(PlacementOptions(), files.facts, ())) as model:
-        record_trace(model, info, encoded, chat.stop_ids, trace_output(path), dtype=torch.bfloat16)
+    facts = load_target(target)
+    options = TextOptions.parse(list(texts), max_new_tokens=NEW_TOKENS)
+    with Tracer(facts, options, PlacementOptions()) as tracer:
+        tracer.record(every_layer(facts.num_hidden_layers), trace_output(path), "bfloat16")
 
 
 def main() -> None:

@@ -20,16 +20,16 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.drafters.config_file import require_config
-from dflash_forge.drafters.dflash.model import Drafter
-from dflash_forge.drafters.loader import build_drafter
+from dflash_forge.drafters.dflash.model import DFlashModel
+from dflash_forge.drafters.loader import build_draft_model
 from dflash_forge.drafters.model import Vocabulary
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
-from dflash_forge.measure.trace import Trace, open_trace
+from dflash_forge.measure.trace import Trace
+from dflash_forge.rules.case import Case
 from dflash_forge.targets.cpu import has_native_bfloat16
+from dflash_forge.targets.facts import layers_for
 from dflash_forge.targets.load import load_target
-from dflash_forge.targets.model import layers_for
-from dflash_forge.targets.target_files import TargetFiles
+from dflash_forge.targets.target import Target
 
 ROLLOUTS_PER_STEP = 4
 POSITIONS_PER_ROLLOUT = 128  # anchors times block size
@@ -66,8 +66,8 @@ class Rollouts:
 def read_rollouts(trace: Trace, layers: Sequence[int]) -> Rollouts:
     """All but the replies to smoke's own prompts, which are never trained on."""
     held_out = [prompt.messages for prompt in BUILT_IN_PROMPTS]
-    kept = [i for i, prompt in enumerate(trace.info.prompts) if prompt.messages not in held_out]
-    rollouts = [trace.rollouts[index] for index in kept]
+    kept = [i for i, prompt in enumerate(trace.texts.prompts) if prompt.messages not in held_out]
+    rollouts = [trace.texts[index] for index in kept]
     features = pad_sequence([trace.features(index, layers) for index in kept], batch_first=True)
     return Rollouts(
         pad_sequence([torch.tensor(rollout.tokens) for rollout in rollouts], batch_first=True),
@@ -88,10 +88,10 @@ def train(
     resume: Path | None = None,
     recipe: Recipe = USUAL,
     checkpoints: Mapping[int, Path] = {},  # by step
-) -> Drafter:
+) -> DFlashModel:
     torch.manual_seed(seed)
     rng = random.Random(seed)
-    drafter = build_drafter(spec, Vocabulary(embedding.float(), head.float()))
+    drafter = build_draft_model(spec, Vocabulary(embedding.float(), head.float()))
     for module in drafter.modules():
         if isinstance(module, nn.Linear):
             nn.init.normal_(module.weight, std=0.02)
@@ -128,13 +128,13 @@ def train(
     return drafter.requires_grad_(False)
 
 
-def _save(drafter: Drafter, columns: Tensor, path: Path) -> None:
+def _save(drafter: DFlashModel, columns: Tensor, path: Path) -> None:
     weights = drafter.state_dict() | {"fc.weight": drafter.fc.weight.data * columns}
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file({k: v.bfloat16() for k, v in weights.items()}, path, metadata={"format": "pt"})
 
 
-def _optimizers(drafter: Drafter, recipe: Recipe) -> list[torch.optim.Optimizer]:
+def _optimizers(drafter: DFlashModel, recipe: Recipe) -> list[torch.optim.Optimizer]:
     matrices = [each for each in drafter.parameters() if recipe.muon and each.dim() == 2]
     others = [each for each in drafter.parameters() if not (recipe.muon and each.dim() == 2)]
     adam = torch.optim.AdamW(others, recipe.rate, (0.9, 0.95), fused=True)
@@ -149,7 +149,7 @@ def _share_of_rate(step: int, steps: int) -> float:
 
 
 def _loss(
-    drafter: Drafter, data: Rollouts, rows: list[int], scale: Tensor, common: Tensor
+    drafter: DFlashModel, data: Rollouts, rows: list[int], scale: Tensor, common: Tensor
 ) -> Tensor:
     tokens, ends = data.tokens[rows], data.ends[rows]
     count = min(math.ceil(POSITIONS_PER_ROLLOUT / drafter.spec.block_size), data.features.shape[1])
@@ -183,15 +183,15 @@ def train_to_file(
     recipe: Recipe = USUAL,
     save_every: int = 0,
 ) -> None:
-    trace = open_trace(rollouts)
-    files = TargetFiles.fetch(load_target(trace.info.target))
+    trace = Trace.open(rollouts)
+    files = Target(load_target(trace.target))
     trace.require_target(files)
     taps, depth = spec.target_layer_ids, files.facts.num_hidden_layers
     data = read_rollouts(trace, layers_for(taps, depth, raw_last=raw_last))
     along = range(save_every, steps, save_every) if save_every else ()
     paths = {step: output.with_name(f"step_{step}.safetensors") for step in along}
     options = {"resume": resume, "recipe": recipe, "checkpoints": paths | {steps: output}}
-    train(spec, data, *files.vocabulary(), steps=steps, seed=seed, **options)
+    train(spec, data, *files.tables(), steps=steps, seed=seed, **options)
 
 
 def main() -> None:
@@ -207,7 +207,7 @@ def main() -> None:
     parser.add_argument("--resume", type=Path, help="weights to go on from")
     parser.add_argument("--save-every", type=int, default=0, help="steps between checkpoints")
     options = parser.parse_args()
-    spec = require_config(options.config).usable().resolved
+    spec = Case.open(options.config).resolved
     train_to_file(
         spec,
         options.rollouts,
