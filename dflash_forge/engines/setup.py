@@ -148,9 +148,9 @@ class Setup:
 
     def served_positions(self, flag: str) -> int | None:
         """The context that a flag asks for, or else the target's."""
-        target = self.target
-        own = target and scaled_positions(target.max_position_embeddings, target.rope_scaling)
-        return self.number(flag) or own
+        if self.number(flag) or not self.target:
+            return self.number(flag)
+        return scaled_positions(self.target.max_position_embeddings, self.target.rope_scaling)
 
 
 def as_arguments(flags: Flags) -> list[str]:

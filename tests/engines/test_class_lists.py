@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dflash_forge.engines.registry import ENGINES
+from dflash_forge.engines.engine import all_engines
 from scripts.add_engine_release import read_sglang, read_vllm, record
 
 
@@ -52,6 +52,6 @@ def test_releases_may_be_added_in_any_order(tmp_path):
     assert written["targets"] == {"A": "oH", "B": ".o"}
 
 
-@pytest.mark.parametrize("engine", [e for e in ENGINES if e.classes], ids=lambda e: e.name)
+@pytest.mark.parametrize("engine", [e for e in all_engines() if e.classes], ids=lambda e: e.name)
 def test_every_release_can_tap_a_plain_qwen3(engine):
     assert set(engine.classes.target_marks(("Unheard", "Qwen3ForCausalLM")).values()) == {"H"}

@@ -4,9 +4,10 @@ import pytest
 
 from dflash_forge.config.dialects import read_spec, write_speculators
 from dflash_forge.drafters.registry import TABLE
-from dflash_forge.engines.registry import ENGINES, parse_engine
+from dflash_forge.engines.engine import ENGINE_NAMES
+from dflash_forge.engines.release import Release
+from dflash_forge.rules.case import Case
 from dflash_forge.rules.engine_view import view_of
-from dflash_forge.rules.inputs import examine
 from dflash_forge.targets.bundled import bundled_target
 from tests.support.validate import ALL, FAULTS, GONE, MASK, TAPS, TARGET, TRUE, F, S, changed
 
@@ -22,7 +23,8 @@ DFLASH2 = {
 
 
 def view(engine, config):
-    return view_of(parse_engine(engine), examine(config, "c", target=bundled_target(TARGET).facts))
+    case = Case(target=bundled_target(TARGET).facts).with_config(config)
+    return view_of(Release.parse(engine), case)
 
 
 @pytest.mark.parametrize(
@@ -73,9 +75,9 @@ def test_another_activation_stops_the_servers_and_is_lost_in_llama_cpp():
     assert view("llama.cpp", config).differing["hidden_act"].value == "silu"
 
 
-@pytest.mark.parametrize("engine", ENGINES, ids=lambda engine: engine.name)
+@pytest.mark.parametrize("engine", ENGINE_NAMES)
 def test_every_value_names_its_source_file(engine):
-    sources = {row.source for row in view(engine.name, TRUE).effective.values()}
+    sources = {row.source for row in view(engine, TRUE).effective.values()}
     assert sources
     assert all(source.endswith((".py", ".cpp")) for source in sources)
 

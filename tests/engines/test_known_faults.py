@@ -5,13 +5,10 @@ import json
 import pytest
 
 from dflash_forge import validate
-from dflash_forge.engines.faults import version_numbers
-from dflash_forge.engines.registry import ENGINES, parse_engine
+from dflash_forge.engines.release import Release
 from dflash_forge.engines.setup import Launch
+from dflash_forge.rules.case import Case
 from dflash_forge.rules.engine_view import setup_of
-from dflash_forge.rules.inputs import examine
-from dflash_forge.targets.load import load_target
-from scripts.build_faults_page import PAGE, faults_page
 from tests.support.fixtures import DRAFTERS, TARGETS
 from tests.support.validate import GONE, MASK, F, S, changed, severities, write_config
 
@@ -47,20 +44,9 @@ def found(engine, config, target):
 
 
 def launched(engine, config, target, drafts, flags):
-    release = parse_engine(engine)
-    inputs = examine(json.loads(config.read_text()), "config", target=load_target(target))
-    setup = setup_of(release.engine, inputs, launch=Launch(drafts, flags))
+    release = Release.parse(engine)
+    setup = setup_of(release.engine, Case.open(config, target), launch=Launch(drafts, flags))
     return {fault.code: fault.is_fatal(setup) for fault in release.faults_for(setup)}
-
-
-@pytest.mark.parametrize("engine", ENGINES, ids=lambda engine: engine.name)
-def test_every_bound_is_a_release_that_was_read(engine):
-    assert engine.releases[-1] == engine.version
-    for fault in engine.known_faults:
-        assert fault.since in ("0", *engine.releases), fault.does
-        assert fault.fixed in (None, *engine.releases) or fault.since == "0", fault.does
-        assert not fault.fixed or version_numbers(fault.since) < version_numbers(fault.fixed)
-        assert fault.fixed or fault.fix or fault.workaround, fault.does
 
 
 @pytest.mark.parametrize(
@@ -106,7 +92,7 @@ def test_a_fault_ends_at_its_bound(files, engine, last, fixed, drafter, changes,
 @pytest.mark.parametrize("name", ["vllm", "sglang"])
 def test_a_plain_drafter_draws_nothing_in_any_release(files, name):
     paths = files("flat", {"eagle_aux_hidden_state_layer_ids": [2, 8, 15, 22]})
-    for release in parse_engine(name).engine.releases:
+    for release in Release.parse(name).engine.releases:
         assert found(f"{name}@{release}", *paths) == {}, release
 
 
@@ -192,12 +178,28 @@ def test_a_known_launch_line_decides(files, engine, drafts, flags, target, expec
     assert launched(engine, *files("flat", **target), drafts, flags) == expected
 
 
-def test_a_running_release_has_only_its_own_silent_faults():
-    codes = [{fault.code for fault in parse_engine(f"vllm@{version}").silent_faults}
-             for version in ("0.20.1+cu128", "0.21.1rc1.dev5+gabc", "0.26.0")]  # fmt: skip
-    assert [{EARLY, SLIDING} <= each for each in codes] == [True, True, False]
-    assert not any(BUDGET in each for each in codes)
+@pytest.mark.parametrize(
+    ("fault", "release", "drafter", "target", "drafts", "flags"),
+    [
+        ("taps-early", "vllm@0.21.0", "flat", {}, 7, {}),
+        ("token-budget", "vllm@0.26.0", "flat", {}, 15, {}),
+        ("float16-overflow", "vllm", "dflash2", {"torch_dtype": "float16"}, 7, {}),
+        ("long-request-crash", "vllm@0.30.0", "flat", {}, 7, {"--max-model-len": "32K"}),
+        ("other-method", "vllm", "flat", {}, 7, {"--speculative-config": '{"method": "dspark"}'}),
+        ("mixed-layers-refused", "vllm@0.25.1", "nested", {}, 7, {}),
+        ("radix-cache", "sglang@0.5.13", "flat", {"target": "hybrid"}, 7, {}),
+        ("short-draft-window", "sglang", "flat", {}, 7, {"--speculative-draft-window-size": "4"}),
+        ("quantization-inherited", "sglang", "flat", {}, 7, {"--quantization": "fp8"}),
+        ("dtypes-differ", "lmdeploy", "flat", {"torch_dtype": "float16"}, 7, {}),
+    ],
+)
+def test_a_cure_ends_its_fault(files, fault, release, drafter, target, drafts, flags):
+    def faults(release, case, flags):
+        release = Release.parse(release)
+        setup = setup_of(release.engine, case, launch=Launch(drafts, flags))
+        return {each.id: each.cure(setup) for each in release.faults_for(setup)}
 
-
-def test_the_manual_lists_the_tables():
-    assert PAGE.read_text() == faults_page(), "run python -m scripts.build_faults_page"
+    case, fault = Case.open(*files(drafter, **target)), f"{release.partition('@')[0]}/{fault}"
+    cure = faults(release, case, flags)[fault]
+    cured = case.with_config(cure.applied_to(case.drafter.config.raw))
+    assert fault not in faults(cure.release or release, cured, flags | cure.flags)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dflash_forge import validate
+from tests.support.heads import write_with_head
 from tests.support.loader_cases import CASES, write_case
 from tests.support.validate import severities
 
@@ -73,3 +74,22 @@ def test_which_releases_read_the_mask_embedding(tmp_path, engine, ignored):
     (drafter / "mask_embedding.pt").write_bytes(b"PK")
     findings = validate(drafter, target=target, engine=engine).findings
     assert any("mask_embedding.pt" in found.message for found in findings) == ignored
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_no_server_reads_a_dspark_drafter_s_mask_embedding(tmp_path, engine):
+    write_with_head(tmp_path, "vanilla", zeros=True, markov_rank=8)
+    (tmp_path / "mask_embedding.pt").write_bytes(b"PK")
+    (view,) = validate(tmp_path, engine=engine).engines
+    assert any("mask_embedding.pt" in caution.message for caution in view.cautions)
+
+
+@pytest.mark.parametrize(
+    ("engine", "codes"),
+    [("vllm", set()), ("sglang", {"engine-cannot-express"}), ("z-lab", {"engine-will-ignore"})],
+)
+def test_a_reduced_draft_vocabulary(tmp_path, engine, codes):
+    extra = {"lm_head.weight": (100, 128), "d2t": ("I64", (100,))}
+    drafter, target = write_case(tmp_path, "plain", extra)
+    (view,) = validate(drafter, target=target, engine=engine).engines
+    assert {issue.code for issue in (*view.stops, *view.cautions)} == codes

@@ -10,7 +10,7 @@ from dflash_forge.commands.validate import validate
 from dflash_forge.config.dialects import write_zlab
 from dflash_forge.drafters.config_file import require_config
 from dflash_forge.drafters.loader import load_drafter
-from dflash_forge.engines.registry import parse_engine
+from dflash_forge.engines.engine import engine_named
 from tests.oracles.test_export import in_speculators, target  # noqa: F401
 from tests.support.chained import NEW, PROMPTS, decoded, fitted, target_and_texts
 from tests.support.heads import write_with_head
@@ -129,7 +129,7 @@ def test_servers_load_the_export_and_refuse_specforges_own(engine, in_release, t
             words = reports[-1].arguments
             originals.append([word.replace(f"{kind}-out", kind) for word in words])
     lines = [*(list(report.arguments) for report in reports), *originals]
-    results = in_release(engine, parse_engine(engine).version, lines, load=True)
+    results = in_release(engine, engine_named(engine).version, lines, load=True)
     for report, result in zip(reports, results, strict=False):
         assert (result.get("unfilled"), result.get("draft_tokens")) == ([], report.draft_tokens), (
             result

@@ -8,7 +8,7 @@ import pytest
 
 from dflash_forge import export
 from dflash_forge.drafters.reference import find_reference
-from dflash_forge.engines.registry import parse_engine
+from dflash_forge.engines.engine import engine_named
 from dflash_forge.engines.vllm.launch import extraction_arguments
 from tests.support.checkpoints import shapes_of_reference, write_sparse
 from tests.support.fixtures import DRAFTERS, TARGETS
@@ -50,7 +50,7 @@ def exported(folder, pair, engine):
 def assert_all_start(in_release, subtests, engine, reports):
     by_release = defaultdict(dict)
     for name, report in reports.items():
-        for version in (report.minimum_version.version, parse_engine(engine).version):
+        for version in (report.minimum_version.version, engine_named(engine).version):
             by_release[version][name] = report
     for version, group in by_release.items():
         results = in_release(engine, version, [report.arguments for report in group.values()])

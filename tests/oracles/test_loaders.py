@@ -2,7 +2,7 @@
 
 import pytest
 
-from dflash_forge.engines.registry import parse_engine
+from dflash_forge.engines.engine import engine_named
 from tests.support.loader_cases import CASES, write_case
 
 pytestmark = pytest.mark.oracle
@@ -22,7 +22,7 @@ LINES = {
 @pytest.mark.parametrize("engine", LINES)
 def test_a_server_fills_every_parameter_unless_we_object(in_release, subtests, tmp_path, engine):
     lines = [LINES[engine](*map(str, write_case(tmp_path / name, name))) for name in CASES]
-    results = in_release(engine, parse_engine(engine).version, lines, load=True)
+    results = in_release(engine, engine_named(engine).version, lines, load=True)
     for (name, case), result in zip(CASES.items(), results, strict=True):
         with subtests.test(name):
             if engine not in case.fails:
@@ -56,6 +56,6 @@ def test_zlab_fills_every_parameter_unless_we_object(tmp_path, name):
 def test_sglang_passes_the_targets_quantization_to_the_drafter(in_release, tmp_path):
     line = [*LINES["sglang"](*map(str, write_case(tmp_path, "plain"))), "--quantization", "awq"]
     cured = [*line, "--speculative-draft-model-quantization", "unquant"]
-    results = in_release("sglang", parse_engine("sglang").version, [line, cured], load=True)
+    results = in_release("sglang", engine_named("sglang").version, [line, cured], load=True)
     assert "Cannot find the config file for awq" in results[0]["error"]
     assert results[1].get("unfilled") == [], results[1]

@@ -10,10 +10,10 @@ import pytest
 
 from dflash_forge.engines.launch.line import read_launch_line
 from dflash_forge.engines.launch.shell import parse_script
-from tests.launch.lines import DRAFTER, LINES, TARGET
 from tests.support.checkpoints import drafter_shapes, write_sparse, write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.export import drafter_config
+from tests.support.launch_lines import DRAFTER, LINES, TARGET
 
 BASH = shutil.which("bash")
 PROGRAMS = "vllm sglang python python3 llama-server docker podman sudo uv nohup tmux pip tee"

@@ -12,7 +12,7 @@ from dflash_forge import ForgeError
 from dflash_forge.engines.launch.line import read_launch_line
 from dflash_forge.engines.launch.shell import parse_script
 from dflash_forge.rules.launch import summary_of, unread_parts
-from tests.launch.lines import LINES
+from tests.support.launch_lines import LINES
 
 
 @pytest.mark.parametrize("name", LINES)

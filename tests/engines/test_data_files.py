@@ -1,0 +1,88 @@
+"""What a slip in an engine.toml could break."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from dflash_forge.engines import predicates
+from dflash_forge.engines.conditions import PREDICATES, fact
+from dflash_forge.engines.engine import ENGINE_NAMES, engine_named
+from dflash_forge.engines.faults import Effect, version_numbers
+from dflash_forge.engines.setup import Launch, Setup, Weights
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.engine_view import setup_of
+from scripts.build_faults_page import PAGE, faults_page
+from tests.support.loader_cases import write_case
+
+
+@pytest.fixture(params=ENGINE_NAMES)
+def engine(request):
+    return engine_named(request.param)
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    return Case.open(*write_case(tmp_path_factory.mktemp("pair"), "plain"))
+
+
+def facts_of(fault):
+    in_braces = re.findall(r"'\{(\w+)\}'", str([fault.workaround, fault.reads]))
+    return [*(condition.fact for condition in fault.when), *in_braces]
+
+
+def test_every_bound_is_a_release_that_was_read(engine):
+    assert engine.releases[-1] == engine.version
+    for fault in engine.known_faults:
+        assert fault.since in ("0", *engine.releases), fault.id
+        assert fault.until in (None, *engine.releases), fault.id
+        assert fault.fixed in (None, *engine.releases) or fault.since == "0", fault.id
+        assert not fault.fixed or version_numbers(fault.since) < version_numbers(fault.fixed)
+
+
+def test_every_fault_has_an_effect_a_code_a_condition_and_a_way_out(engine):
+    codes = (PAGE.parent / "findings.md").read_text()
+    for fault in engine.known_faults:
+        assert fault.effect in get_args(Effect), fault.id
+        assert f"`{fault.code}`" in codes, fault.id
+        assert fault.when or fault.predicate or fault.id.endswith("/no-dflash"), fault.id
+        assert fault.fixed or fault.fix or fault.workaround, fault.id
+
+
+def test_every_fact_can_be_looked_up(engine, case):
+    """Also those behind a condition that is seldom true."""
+    setup = setup_of(engine, case, Weights(case.checkpoint, frozenset()), Launch(7))
+    for fault in engine.known_faults:
+        for name in facts_of(fault):
+            fact(setup, name)
+        if fault.predicate:
+            inspect.signature(PREDICATES[fault.predicate]).bind(setup, **fault.given)
+        fault.cure(setup)
+
+
+def test_an_engine_names_only_its_own_predicates_and_the_shared_ones(engine):
+    """Another engine's would be there only if that had been loaded before."""
+    own = engine.config_rules.__module__
+    for fault in engine.known_faults:
+        for name in PREDICATES.keys() & {fault.predicate, *facts_of(fault)}:
+            assert PREDICATES[name].__module__ in (own, f"{own}.launch", predicates.__name__)
+            assert not hasattr(Setup, name)
+
+
+def test_only_the_engine_that_is_asked_for_is_read():
+    script = (
+        "import sys; from dflash_forge.engines.release import Release; "
+        "sys.addaudithook(lambda event, given: event == 'open' and print(given[0])); "
+        "Release.parse('sglang')"
+    )
+    opened = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    folders = {Path(path).parent.name for path in opened if path.endswith(".toml")}
+    assert folders == {"engines", "sglang"}
+
+
+def test_the_manual_lists_the_tables():
+    assert PAGE.read_text() == faults_page(), "run python -m scripts.build_faults_page"
