@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -137,9 +138,6 @@ def is_padded_size(rows: int, unpadded: int) -> bool:
     return 0 < rows - unpadded <= min(_MOST_PADDING, rows // 100)
 
 
-# shims
-
-
-def layers_for(taps: tuple[int, ...], depth: int, *, raw_last: bool = False) -> tuple[int, ...]:
+def layers_for(taps: Iterable[int], depth: int, *, raw_last: bool = False) -> tuple[int, ...]:
     """What to read for a config's taps. transformers gives trainers the last layer normed."""
     return tuple(NORMED if tap == depth - 1 and not raw_last else tap for tap in taps)
