@@ -20,6 +20,7 @@ from dflash_forge.drafters.config_file import ConfigFile, defaults_used, require
 from dflash_forge.drafters.drafter import OWN_HEAD, Drafter, open_drafter, open_drafters
 from dflash_forge.drafters.inference import require_fit
 from dflash_forge.drafters.new_config import inferred_config
+from dflash_forge.drafters.own_tables import with_tables_compared
 from dflash_forge.drafters.reading import Reading, reading_as_given
 from dflash_forge.drafters.reference import Reference, all_references, matching, same_shape
 from dflash_forge.drafters.registry import TABLE
@@ -102,9 +103,11 @@ class Case:
         download: bool = False,
         progress: Progress = silent,
     ) -> list[Case]:
-        """Drafters to measure on one target. `config` is for the first, which may record it."""
+        """Drafters to measure on one target, which any may record. `config` is the first's."""
         opened = open_drafters(drafters, config=config)
-        first = cls.open(opened[0], target, engine=engine, server=server, progress=progress)
+        recording = (d for d in opened if not target and d.config and d.config.recorded_target)
+        leader = next(recording, opened[0])
+        first = cls.open(leader, target, engine=engine, server=server, progress=progress)
         first.require_target()
         return [replace(first, drafter=d.downloaded(progress) if download else d) for d in opened]
 
@@ -135,6 +138,15 @@ class Case:
             replace(file, raw=raw) if file and not origin else ConfigFile(origin or "config", raw)
         )
         return replace(self, drafter=replace(self.drafter, config=file))
+
+    def with_tables_compared(self) -> Case:
+        """Knowing which of the drafter's tables are copies of the target's. This reads values."""
+        if not (self.drafter.anatomy and self.target):
+            return self
+        weights = self.drafter.require_weights()
+        anatomy, found = with_tables_compared(*weights, self.target, self.progress)
+        drafter = replace(self.drafter, anatomy=anatomy)
+        return replace(self, drafter=drafter, notices=(*self.notices, *found))
 
     def cured(self, *cures: Cure) -> Case:
         """The case as it would be afterwards, to be checked again. No command is run."""
@@ -195,7 +207,11 @@ class Case:
         """The target's; failing that the config's, unless that is just the number of taps."""
         if self.target:
             return self.target.num_hidden_layers
-        spec = self.require_config().spec
+        config = self.require_config()
+        spec = config.spec
+        if config.layout == "gguf":  # it has no key for that, but the records of its shape have
+            depths = {reference.values.get("num_target_layers") for reference in self.references}
+            return depths.pop() if len(depths) == 1 else None
         is_count = spec.num_target_layers == len(spec.target_layer_ids or ())
         return None if is_count else spec.num_target_layers
 

@@ -65,7 +65,7 @@ _LIKELIEST_FIRST = {
     "target-mismatch": "No engine can serve this pair.",
     "differs-from-measured": _WEAK,
     "tap-count-mismatch": _UNLOADABLE,
-    "tap-out-of-range": "Engines stop at start, or at the first request.",
+    "tap-out-of-range": "",
     **dict.fromkeys(("taps-missing", "taps-other-depth", "taps-shifted", "taps-unsorted"), _DEAD),
     "taps-duplicate": _DEAD,
     **dict.fromkeys(("drafts-from-anchor", "target-not-recorded"), ""),
@@ -74,15 +74,12 @@ _LIKELIEST_FIRST = {
     "differs-from-published": _WEAK,
     _OTHERS: "",
     **dict.fromkeys(("shape-mismatch", "head-count-mismatch", "head-dim-mismatch"), _UNLOADABLE),
-    **dict.fromkeys(("rope-theta-missing", "rope-theta-lost", "rope-theta-conflict"), _FAR),
-    **dict.fromkeys(("rope-theta-unlike-target", "rope-partial"), _FAR),
+    **dict.fromkeys(("rope-theta-missing", "rope-theta-lost", "rope-theta-unlike-target"), _FAR),
+    "rope-partial": _FAR,
     **dict.fromkeys(("layer-types-missing", "hidden-act-unusual", "config-conflict"), _WEAK),
-    **dict.fromkeys(
-        ("block-size-missing", "block-size-conflict"),
-        "Drafts past the trained size are seldom accepted.",
-    ),
+    "block-size-missing": "Drafts past the trained size are seldom accepted.",
     "num-target-layers-mismatch": "Most often the config, and so its taps, is for another target.",
-    **dict.fromkeys(("config-key-unread", "config-key-misplaced", "block-size-one-place"), ""),
+    **dict.fromkeys(("config-key-unread", "config-key-misplaced"), ""),
     **dict.fromkeys(("engine-not-verified", "schema-violation"), ""),
 }
 _RANKS = {code: rank for rank, code in enumerate(_LIKELIEST_FIRST)}
@@ -136,15 +133,11 @@ def remarks(case: Case) -> list[Finding]:
 
     Its exit status is its verdict's, so what did not stop the run is at most a warning.
     """
-    found = opening = list(_opening_findings(case))
-    if not case.drafter.variant.runs_as_given:
-        kept = (
-            f
-            for f in check(case).findings
-            if f.severity != "info" or f in opening or f.code == "values-assumed"
-        )
-        found = list(kept)
-    found = [*found, *case.reading_findings]
+    found = list(_opening_findings(case))
+    if not case.drafter.variant.runs_as_given:  # no rule is about such a drafter
+        notes = {"values-assumed", *(each.code for each in found)}
+        found = [f for f in check(case).findings if f.severity != "info" or f.code in notes]
+    found += case.reading_findings
     return [replace(f, severity="warning") if f.severity == "error" else f for f in found]
 
 

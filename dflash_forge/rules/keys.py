@@ -129,14 +129,14 @@ def block_size(config: TypedConfig) -> Outcomes:
         )
     elif top and nested and top != nested:
         yield warning(
-            "block-size-conflict",
+            "config-conflict",
             f"block_size is {top} but {NESTED}.block_size is {nested}. z-lab's loader, SGLang and "
             f"llama.cpp take {nested}; speculators and SpecForge take {top}.",
             "Give both the value from training.",
         )
     elif nested and not top:
         yield warning(
-            "block-size-one-place",
+            "config-key-misplaced",
             f"block_size is only in {NESTED}. SpecForge and mlx-vlm look at the top level only.",
             f"Also set block_size to {nested} at the top level.",
             Cure(_SAME_VALUE, {"block_size": nested}),

@@ -49,7 +49,7 @@ def _qwen3_refuses(case: Case, config: TypedConfig) -> bool:
 
 
 @rule("window")
-def window(config: TypedConfig) -> Outcomes:
+def window(case: Case, config: TypedConfig) -> Outcomes:
     """Sliding layers have a window, and a window has its layers."""
     spec = config.spec
     if spec.slides and spec.sliding_window is None:
@@ -59,6 +59,12 @@ def window(config: TypedConfig) -> Outcomes:
             "sliding-window-missing",
             f"layer_types has sliding layers, but no sliding_window is set{outcome}.",
             "Set sliding_window to the size from training, and use_sliding_window to true.",
+        )
+    elif config.layout == "gguf" and _lists_sliding_layers(case) and not spec.sliding_window:
+        yield warning(
+            "sliding-window-missing",
+            "The file marks layers as sliding but has no window, so they attend to everything.",
+            "Export it again from a config with the sliding_window from training.",
         )
     elif config.window_is_switched_off:
         reason = "the config has sliding layers and a window"
@@ -77,6 +83,11 @@ def window(config: TypedConfig) -> Outcomes:
             "slide, so max_window_layers decides.",
             _RELIST,
         )
+
+
+def _lists_sliding_layers(case: Case) -> bool:
+    metadata = case.drafter.checkpoint.metadata if case.drafter.checkpoint else {}
+    return any(metadata.get("dflash.attention.sliding_window_pattern") or ())
 
 
 def _places(config: TypedConfig, key: str) -> dict[str, object]:
@@ -99,7 +110,7 @@ def theta_stated(case: Case, config: TypedConfig) -> Outcomes:
     elif len(set(places.values())) > 1:
         said = " but ".join(f"{path} is {value}" for path, value in places.items())
         yield warning(
-            "rope-theta-conflict",
+            "config-conflict",
             f"{said}. transformers 5 takes the nested one; older code takes the other.",
             "Give both the value from training.",
         )
@@ -121,11 +132,12 @@ def theta_stated(case: Case, config: TypedConfig) -> Outcomes:
 
 
 @rule("theta")
-def theta(case: Case, config: TypedConfig, target: TargetFacts, found: list[Finding]) -> Outcomes:
+def theta(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes:
     """A rope_theta that nothing else vouches for is the target's."""
     stated, usual = config.spec.rope_theta, target.rope_theta
-    is_unsettled = any(each.code in ("rope-theta-conflict", "rope-theta-lost") for each in found)
-    if is_unsettled or case.references or config.is_measured("rope_theta"):
+    # Two values, or one that is lost in loading, have been reported.
+    values = {*_places(config, "rope_theta").values(), config.loaded.value("rope_theta") or stated}
+    if len(values) > 1 or case.references or config.is_measured("rope_theta"):
         return
     if stated and usual and not same(stated, usual):
         yield warning(

@@ -109,7 +109,10 @@ def server_only_values(case: Case, config: TypedConfig) -> Outcomes:
 @rule("schema")
 def schema(config: TypedConfig, found: list[Finding]) -> Outcomes:
     """The config fits the schema. The other rules name the usual violations, with better advice."""
-    is_sound = config.layout == "z-lab" and all(each.severity == "info" for each in found)
-    if is_sound and (problem := schema_problem(config.keys)):
+    if config.layout == "speculators" or any(each.severity != "info" for each in found):
+        return
+    # A GGUF file need hold neither of these: llama.cpp takes them from the target.
+    stand_ins = {"vocab_size": 1, "num_target_layers": 1} if config.layout == "gguf" else {}
+    if problem := schema_problem(stand_ins | config.keys):
         message = f"The config does not fit the schema: {problem}."
         yield warning("schema-violation", message, "Correct it.")

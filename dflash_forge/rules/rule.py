@@ -32,6 +32,10 @@ class Rule:
     parameters: tuple[str, ...]
     guards: str | None = None  # a field that cannot be loaded if this rule finds anything
 
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(EVIDENCE[name] for name in self.parameters if name in EVIDENCE))
+
     def lacks(self, given: Mapping[str, object]) -> tuple[str, ...]:
         absent = (EVIDENCE[name] for name in self.parameters if given[name] is None)
         return tuple(dict.fromkeys(absent))

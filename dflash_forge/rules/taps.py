@@ -53,7 +53,10 @@ def tap_range(case: Case, config: TypedConfig) -> Outcomes:
     """Each tap is a layer of the target, or of the one that the config describes."""
     if outside := _outside(case, config):
         layers = f"layers 0 to {case.target_depth - 1}" if case.target_depth else "layers"
-        message = f"Taps {_named(config, outside)} are outside the target's {layers}."
+        message = (
+            f"Taps {_named(config, outside)} are outside the target's {layers}. Engines stop at "
+            "start, or at the first request."
+        )
         yield Finding("tap-out-of-range", error_if(case.target), message, case.how_to_tell(_TAPS))
 
 
@@ -63,10 +66,17 @@ def _outside(case: Case, config: TypedConfig) -> tuple[int, ...]:
     return tuple(tap for tap in taps if tap < lowest or (depth and tap >= depth))
 
 
-@rule("last-layer")
-def last_layer(case: Case, config: TypedConfig) -> Outcomes:
-    """The target's last layer, which engines read differently, is not tapped."""
+@rule("tap-ends")
+def tap_ends(case: Case, config: TypedConfig) -> Outcomes:
+    """Neither the embedding nor the last layer is tapped: engines differ on both."""
     taps, depth = config.spec.target_layer_ids or (), case.target_depth
+    if -1 in taps and not _outside(case, config):
+        yield warning(
+            "tap-out-of-range",
+            "The tap that is stored as 0 is no layer, but the embedding's output. This layout "
+            "stores each layer plus one, so the list may be one too low.",
+            case.how_to_tell(_TAPS),
+        )
     if depth and depth - 1 in taps and not (_outside(case, config) or is_as_published(case, _TAPS)):
         yield warning(
             "tap-last-layer",
@@ -155,7 +165,9 @@ def _doubtful_mask(case: Case, config: TypedConfig) -> int | None:
 def _roles(case: Case, token: int) -> list[str]:
     spec = case.require_config().spec
     eos = spec.eos_token_id if isinstance(spec.eos_token_id, tuple) else (spec.eos_token_id,)
-    own = [role for role, ids in (("pad", (spec.pad_token_id,)), ("eos", eos)) if token in ids]
+    metadata = case.drafter.checkpoint.metadata if case.drafter.checkpoint else {}
+    pad = (spec.pad_token_id, metadata.get("tokenizer.ggml.padding_token_id"))
+    own = [role for role, ids in (("pad", pad), ("eos", eos)) if token in ids]
     return (token_roles(case.target, token) if case.target else []) or own
 
 

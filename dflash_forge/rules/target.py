@@ -11,9 +11,7 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import Outcomes, error_if, rule
 from dflash_forge.rules.typed_config import TypedConfig
 from dflash_forge.targets.bundled import fitting_targets
-from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.names import goes_by
-from dflash_forge.targets.padding import is_padded_size, lacks_only_padding
+from dflash_forge.targets.facts import TargetFacts, goes_by, is_padded_size, lacks_only_padding
 
 _FROM_TARGET = "the target's config"
 _IGNORE_VOCAB_SIZE = ("sglang", "z-lab", "llama.cpp")  # they take both tables from the target

@@ -12,7 +12,7 @@ from dflash_forge.drafters.registry import variant_named
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import Outcomes, error_if, rule
 from dflash_forge.rules.typed_config import TypedConfig
-from dflash_forge.targets.names import public_name
+from dflash_forge.targets.facts import public_name
 
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
 _SIZES = ("hidden_size", "num_hidden_layers", *_HEAD_COUNTS, "head_dim", "intermediate_size")
@@ -123,7 +123,7 @@ def optional_tensors(config: TypedConfig, anatomy: Anatomy, geometry: Geometry) 
 @rule("own-tables")
 def own_tables(config: TypedConfig, anatomy: Anatomy) -> Outcomes:
     """Whether the weights hold an embedding or a head, which not every engine uses."""
-    if config.layout == "z-lab" and anatomy.own_tables:
+    if config.layout != "speculators" and anatomy.own_tables:
         yield info(
             "own-embedding",
             f"The weights hold their own {' and '.join(anatomy.own_tables)}. vLLM and llama.cpp "

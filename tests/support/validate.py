@@ -1,9 +1,18 @@
 """The Qwen3.6-27B drafter's config, and the faults that people have reported in theirs."""
 
 import json
+import math
+import os
 from dataclasses import dataclass, field
 
+import gguf
+import numpy as np
+
+from dflash_forge.checkpoint.names import gguf_name
+from dflash_forge.config.dialects import read_spec
+from dflash_forge.config.gguf import write_gguf_spec
 from dflash_forge.core.cure import REMOVE, Cure
+from dflash_forge.drafters.registry import TABLE
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 
 TARGET = "Qwen/Qwen3.6-27B"
@@ -80,7 +89,7 @@ FAULTS = {
     ),
     "no theta": Fault("rope-theta-missing", "warning", {"rope_theta": GONE}),
     "two thetas": Fault(
-        "rope-theta-conflict", "warning", {"rope_parameters": {**_PLAIN_ROPE, "rope_theta": 1e6}}
+        "config-conflict", "warning", {"rope_parameters": {**_PLAIN_ROPE, "rope_theta": 1e6}}
     ),
     "theta under rope_scaling's shadow": Fault(
         "rope-theta-lost",
@@ -111,9 +120,9 @@ FAULTS = {
         "z-lab sglang",
     ),
     "block size nested only": Fault(
-        "block-size-one-place", "warning", {"block_size": GONE, "dflash_config.block_size": 16}
+        "config-key-misplaced", "warning", {"block_size": GONE, "dflash_config.block_size": 16}
     ),
-    "two block sizes": Fault("block-size-conflict", "warning", {"dflash_config.block_size": 8}),
+    "two block sizes": Fault("config-conflict", "warning", {"dflash_config.block_size": 8}),
     "no block size": Fault("block-size-missing", "warning", {"block_size": GONE}, "speculators"),
     "depth is the tap count": Fault(
         "num-target-layers-is-tap-count", "error", {"num_target_layers": 5}, "sglang"
@@ -177,3 +186,24 @@ def published_configs(shared):
         local = shared / "published" / "targets" / name.replace("/", "--") / "config.json"
         if "eagle3" not in path.parent.name:
             yield path, local if local.exists() else name if bundled_target(name) else None
+
+
+def write_as_gguf(path, config=TRUE, weights="plain"):
+    """The same drafter as a GGUF file that holds only a header."""
+    spec, writer = read_spec(config, "config", TABLE), gguf.GGUFWriter(path, "dflash")
+    metadata = write_gguf_spec(spec) | {
+        "dflash.vocab_size": spec.vocab_size,
+        "tokenizer.ggml.padding_token_id": spec.pad_token_id,
+    }
+    for key, value in metadata.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    sizes = []
+    for name, shape in weight_shapes(weights).items():
+        sizes.append(2 * math.prod(shape))
+        writer.add_tensor_info(gguf_name(name), shape, np.dtype("float16"), sizes[-1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, path.stat().st_size + sum(sizes) + 32 * len(sizes) + 32)
+    return path

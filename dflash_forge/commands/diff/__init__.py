@@ -14,7 +14,7 @@ from dflash_forge.core.advice import shell_path
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.drafters.config_file import find_config, require_config
-from dflash_forge.drafters.drafter import open_drafter, require_local
+from dflash_forge.drafters.drafter import Drafter, open_drafter, require_local
 from dflash_forge.drafters.reference import Reference, all_references, find_reference
 from dflash_forge.drafters.registry import variant_named
 from dflash_forge.rules.case import Case
@@ -155,39 +155,38 @@ def _open_side(source: files.PathLike) -> Side:
             return _target_side(name)
     place = hub.locate(source)
     is_file = isinstance(place, Path) and place.is_file()
-    is_weights = is_file and isinstance(place, Path) and is_weights_file(place)
+    is_weights = isinstance(place, Path) and is_file and is_weights_file(place)
     drafter = open_drafter(source, read_config=not is_weights)
     if is_weights and drafter.checkpoint and drafter.checkpoint.format == "gguf":
         drafter = replace(drafter, config=find_config(source, drafter.checkpoint))
-    case, failure = Case(drafter), drafter.weights_error
-    if case.config and not case.config.is_dflash and case.config.spec.variant is None:
+    whole = Case(drafter)
+    if whole.config and not whole.config.is_dflash and whole.config.spec.variant is None:
         return _target_side(name)
+    if is_file and drafter.config and drafter.config.path:  # a file that is named is compared alone
+        drafter = Drafter(name, config=drafter.config)
+    checkpoint, findings = drafter.checkpoint, [*drafter.findings, *_weights_failure(drafter)]
+    if drafter.config is None:
+        described = Description.of_weights(drafter.anatomy) if drafter.anatomy else Description({})
+        return Side(name, "checkpoint", whole, described, checkpoint, tuple(findings))
+    case = Case(drafter, rerun=["diff", shell_path(drafter.config.origin)])
+    config = case.require_config()
+    config.require_usable()
+    # A miswritten value has a clear meaning, so it is no difference.
+    findings += [replace(each, severity="warning") for each in value_types.check(case, config)]
+    findings += [*drafter.config.findings, *recovered_config.check(case)]
+    kind = "config and checkpoint" if checkpoint else "config"
+    return Side(name, kind, whole, Description.of_config(case), checkpoint, tuple(findings))
+
+
+def _weights_failure(drafter: Drafter) -> list[Finding]:
+    """Comparing tensors is how one finds what is amiss with them, so that stops nothing."""
+    failure = drafter.weights_error
     if failure and not (drafter.checkpoint or drafter.config):
         raise failure
-    shown = (
-        Case(replace(drafter, checkpoint=None, anatomy=None))
-        if is_file and drafter.config and drafter.config.path
-        else case
-    )
-    checkpoint, notes = shown.drafter.checkpoint, list(shown.drafter.findings)
-    if failure and shown is case and failure.finding.code != "checkpoint-not-found":
-        # Comparing tensors is how one finds what is amiss with them.
-        code = failure.finding.code if checkpoint else "weights-not-checked"
-        notes.append(warning(code, failure.finding.message, failure.finding.fix))
-    if not (config := case.config):
-        described = Description.of_weights(case.anatomy) if case.anatomy else Description({})
-        return Side(name, "checkpoint", case, described, checkpoint, tuple(notes))
-    config.require_usable()
-    # Its meaning is clear, so it is no difference.
-    miswritten = (replace(f, severity="warning") for f in value_types.check(case, config))
-    advised = replace(shown, rerun=["diff", shell_path(config.origin)])
-    notes += (
-        *config.file.findings,
-        *miswritten,
-        *recovered_config.check(advised),
-    )
-    kind = "config and checkpoint" if checkpoint else "config"
-    return Side(name, kind, case, Description.of_config(shown), checkpoint, tuple(notes))
+    if failure is None or failure.finding.code == "checkpoint-not-found":
+        return []
+    code = failure.finding.code if drafter.checkpoint else "weights-not-checked"
+    return [replace(failure.finding, code=code, severity="warning")]
 
 
 def _reference_side(reference: Reference) -> Side:

@@ -12,7 +12,6 @@ from dflash_forge.core.cure import REMOVE
 from dflash_forge.core.findings import Finding, ForgeError, has_error, info
 from dflash_forge.core.writing import Output
 from dflash_forge.drafters.config_file import CONFIG, ConfigFile, require_config
-from dflash_forge.drafters.own_tables import with_tables_compared
 from dflash_forge.drafters.registry import is_handled
 from dflash_forge.engines.effective import lookup
 from dflash_forge.rules.case import Case
@@ -83,7 +82,7 @@ def validate(
             f"{file.origin} is not a JSON file on this machine, so it cannot be repaired.",
             "Fetch the folder with `hf download`, or export the GGUF file again.",
         )
-    case = _with_tables_compared(replace(case, use_references=use_references))
+    case = replace(case, use_references=use_references).with_tables_compared()
     diagnosis, backup = check(case), None
     repairs = _repairs(file, diagnosis) if file.path and case.require_config().is_dflash else ()
     if fix and file.path and repairs:
@@ -112,15 +111,6 @@ def validate(
         unchecked_rules=diagnosis.unchecked,
         findings=(*diagnosis.findings, *(_beyond_repair(case) if fix and is_handled_here else ())),
     )
-
-
-def _with_tables_compared(case: Case) -> Case:
-    """This reads values, so it is not part of opening every case."""
-    if not (case.drafter.anatomy and case.target):
-        return case
-    anatomy, compared = with_tables_compared(*case.drafter.require_weights(), case.target)
-    drafter = replace(case.drafter, anatomy=anatomy)
-    return replace(case, drafter=drafter, notices=(*case.notices, *compared))
 
 
 def _repairs(file: ConfigFile, diagnosis: Diagnosis) -> tuple[Repair, ...]:

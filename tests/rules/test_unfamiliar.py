@@ -5,11 +5,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from dflash_forge import diff, export, infer_config, inspect, validate
-from dflash_forge.checkpoint.gguf_names import gguf_name
-from dflash_forge.config.dialects import read_spec
-from dflash_forge.config.speculators import write_speculators
+from dflash_forge.checkpoint.names import gguf_name
+from dflash_forge.config.dialects import read_spec, write_speculators
 from dflash_forge.drafters.registry import TABLE, variant_named
-from dflash_forge.engines.registry import ENGINES
+from dflash_forge.engines.engine import all_engines
 from tests.support.checkpoints import drafter_shapes, write_random, write_sparse, write_target
 from tests.support.cli import refusal
 from tests.support.export import drafter_config, write_gguf
@@ -67,7 +66,7 @@ def test_a_lost_layer_is_still_missing_beside_a_stray_tensor(drafter):
 
 
 def test_every_class_in_the_engines_registries_is_a_known_relative():
-    names = {name for engine in ENGINES if engine.classes for name in engine.classes.drafters}
+    names = {name for engine in all_engines() if engine.classes for name in engine.classes.drafters}
     variants = {name: read_spec({"architectures": [name]}, "", TABLE).variant for name in names}
     names = {name for name in names if not name.endswith("MTP")}  # one shares a DSpark module
     assert len(names) > 20

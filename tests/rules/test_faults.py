@@ -2,7 +2,7 @@
 
 import pytest
 
-from dflash_forge.commands.validate.job import validate
+from dflash_forge.commands.validate import validate
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 from tests.support.validate import (
     ALL,

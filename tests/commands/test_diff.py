@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from dflash_forge.commands.diff.job import diff
-from dflash_forge.config.dialects import read_spec
-from dflash_forge.config.speculators import write_speculators
-from dflash_forge.config.zlab import write_zlab
+from dflash_forge import diff, validate
+from dflash_forge.config.dialects import read_spec, write_speculators, write_zlab
 from dflash_forge.drafters.registry import TABLE
 from tests.support.checkpoints import drafter_shapes, write_random, write_sparse, write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
@@ -56,7 +54,8 @@ def compare(tmp_path):
     ],
 )
 def test_two_spellings_of_one_config_give_no_difference(compare, a, b):
-    assert compare(a, b).differences == ()
+    report = compare(a, b)
+    assert report.ok and report.differences == ()
 
 
 @pytest.mark.parametrize(
@@ -139,6 +138,26 @@ def test_against_another_target_in_either_order(tmp_path, qwen36_weights):
     ):
         first = diff(*sides).differences[0]
         assert (first.field, first.impact, (first.a, first.b)) == ("hidden_size", "breaks", sizes)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {TAPS: [-1, 16, 31, 46, 61]},
+        {TAPS: [1, 16, 31, 46, 64]},
+        {MASK: -1},
+        {"vocab_size": 151936},
+        {"num_target_layers": 5},
+    ],
+)
+def test_what_validate_finds_out_of_bounds_breaks_in_diff(tmp_path, compare, changes):
+    config, field = (
+        write_config(tmp_path / "c.json", changed(changes)),
+        next(iter(changes)).split(".")[-1],
+    )
+    assert not validate(config, target=TARGET).ok
+    assert impacts(diff(config, TARGET))[field] == "breaks"
+    assert impacts(compare(TRUE, changed(changes)))[field] == "breaks"
 
 
 def test_tensor_sets_and_shapes(tmp_path):

@@ -8,9 +8,9 @@ import pytest
 
 from dflash_forge import diff, infer_config, validate
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.commands.new_config import build_config
 from dflash_forge.config.dialects import read_spec
 from dflash_forge.config.provenance import Sourced
+from dflash_forge.drafters.new_config import build_config
 from dflash_forge.drafters.registry import TABLE
 from dflash_forge.targets.load import load_target
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse, write_target

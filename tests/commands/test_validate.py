@@ -4,18 +4,16 @@ from copy import deepcopy
 
 import pytest
 
-from dflash_forge.commands.diff.described import describe_config
-from dflash_forge.commands.diff.fields import compare_fields
-from dflash_forge.commands.validate.job import validate
-from dflash_forge.config.dialects import read_spec
-from dflash_forge.config.speculators import write_speculators
+from dflash_forge import validate
+from dflash_forge.config.dialects import read_spec, write_speculators
 from dflash_forge.core.jsontext import dump_json
 from dflash_forge.drafters.registry import TABLE
-from dflash_forge.engines.registry import ENGINES, parse_engine
+from dflash_forge.engines.release import Release
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.check import RULES, check
+from dflash_forge.rules.differences import Description, compare_fields
 from dflash_forge.rules.engine_view import view_of
-from dflash_forge.rules.inputs import examine
-from dflash_forge.rules.rules import diagnose
-from dflash_forge.rules.typed import _PLACES
+from dflash_forge.rules.typed_config import _PLACES
 from dflash_forge.targets.bundled import bundled_target
 from tests.support.checkpoints import write_sparse, write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
@@ -44,6 +42,18 @@ def test_a_folder_brings_its_weights_and_its_recorded_target(qwen36_weights):
     assert outcome.json["target"] == TARGET
     assert {finding["severity"] for finding in outcome.json["findings"]} == {"info"}
     assert_fits_schema(outcome.json, "validate")
+
+
+def test_each_rule_is_checked_or_says_what_it_lacks(tmp_path):
+    alone = forge("validate", write_config(tmp_path / "a.json", TRUE), "--json").json
+    needs = {each["rule"]: each["needs"] for each in alone["unchecked_rules"]}
+    assert sorted([*alone["checked"], *needs]) == sorted({rule.id for rule in RULES})
+    assert alone["unchecked"] == ["weights", "target"]
+    assert [needs[rule] for rule in ("sizes", "depth", "target-class", "draft-count")] == [
+        *(["weights"], ["target"], ["target", "engine"], ["launch"])
+    ]
+    whole = validate(write_drafter(tmp_path), command=f"vllm serve {TARGET}")
+    assert {need for each in whole.unchecked_rules for need in each.needs} <= {"server"}
 
 
 def test_a_config_under_another_name_is_not_tied_to_the_weights_beside_it(tmp_path):
@@ -141,6 +151,7 @@ JUNK = [
 ]  # fmt: skip
 
 
+@pytest.mark.slow
 def test_fuzz_no_config_breaks_a_rule():
     rng, places = random.Random(0), sorted(_PLACES)
     targets = [None, bundled_target(TARGET).facts]
@@ -156,13 +167,14 @@ def test_fuzz_no_config_breaks_a_rule():
 
 
 def assert_every_rule_copes(config, target):
-    inputs = examine(config, "config.json", target=target)
-    assert all(found.message for found in diagnose(inputs).findings)
-    for engine in (*(entry.name for entry in ENGINES), "vllm@0.20.1"):
-        assert json.loads(dump_json(view_of(parse_engine(engine), inputs).to_json()))["name"]
-    described, true = describe_config(inputs), describe_config(examine(TRUE, "true"))
-    assert compare_fields(described, described) == []
-    assert len(compare_fields(described, true)) == len(compare_fields(true, described))
+    case = Case(target=target).with_config(config)
+    diagnosis = check(case)
+    assert all(found.message for found in diagnosis.findings)
+    for view in (*diagnosis.engines, view_of(Release.parse("vllm@0.20.1"), case)):
+        assert json.loads(dump_json(view.to_json()))["name"]
+    ours, true = Description.of_config(case), Description.of_config(Case().with_config(TRUE))
+    assert list(compare_fields(ours, ours)) == []
+    assert len(list(compare_fields(ours, true))) == len(list(compare_fields(true, ours)))
 
 
 CERTAIN = [

@@ -6,14 +6,10 @@ from copy import deepcopy
 
 import numpy as np
 import pytest
-from dflash.model import DFlashDraftModel
-from transformers import Qwen3Config
-from transformers.activations import ACT2FN
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from dflash_forge import ForgeError, export, infer_config, validate
-from dflash_forge.config.bounds import ROPE_TYPES
-from dflash_forge.config.values import ACTIVATIONS
+from dflash_forge.config.kinds import ACTIVATIONS
+from dflash_forge.config.rope import ROPE_TYPES
 from tests.support.checkpoints import drafter_shapes, write_sparse, write_target
 from tests.support.cli import refusal
 from tests.support.validate import GONE, changed, severities, write_config
@@ -81,6 +77,9 @@ def pair(tmp_path):
 
 
 def build(folder):
+    from dflash.model import DFlashDraftModel
+    from transformers import Qwen3Config
+
     return DFlashDraftModel(Qwen3Config.from_pretrained(folder))
 
 
@@ -98,6 +97,7 @@ def random_changes(rng, choices, rope_keys):
     )
 
 
+@pytest.mark.slow
 def test_what_validate_passes_transformers_builds(pair, tmp_path):
     (folder, target), rng, passed = pair, random.Random(0), 0
     sound = infer_config(folder, target).config
@@ -113,6 +113,7 @@ def test_what_validate_passes_transformers_builds(pair, tmp_path):
     assert CASES / 5 < passed < CASES * 4 / 5
 
 
+@pytest.mark.slow
 def test_what_set_writes_validate_passes_and_transformers_builds(pair):
     (folder, target), rng, written = pair, random.Random(1), 0
     for _ in range(CASES := 150):
@@ -128,6 +129,7 @@ def test_what_set_writes_validate_passes_and_transformers_builds(pair):
     assert CASES / 5 < written < CASES * 4 / 5
 
 
+@pytest.mark.slow
 def test_what_export_writes_validate_passes_and_transformers_builds(pair, tmp_path):
     (folder, target), rng, written = pair, random.Random(2), 0
     sound = infer_config(folder, target).config
@@ -193,5 +195,8 @@ def test_numpy_values_are_overrides_like_any_others(pair):
 
 
 def test_the_names_are_those_of_transformers():
+    from transformers.activations import ACT2FN
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
     assert set(ROPE_TYPES) <= set(ROPE_INIT_FUNCTIONS)
     assert set(ACT2FN) <= set(ACTIVATIONS)
