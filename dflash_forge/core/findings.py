@@ -15,7 +15,7 @@ Severity = Literal["error", "warning", "info"]
 
 @dataclass(frozen=True)
 class Finding(JsonObject):
-    """One diagnostic. Its code is stable. It has a `cure` only where that is certain."""
+    """One diagnostic. Its code is stable, and listed in codes.json. A `cure` is certain."""
 
     code: str
     severity: Severity

@@ -2,16 +2,14 @@
 
 import ast
 from collections import Counter
-from pathlib import Path
 
-from dflash_forge.core.codes import code_groups
-from scripts.build_findings_page import PAGE, findings_page
+from scripts.build_findings_page import CODES, PAGE, ROOT, findings_page
 
 MAKERS = ("error", "warning", "info", "Finding", "ForgeError", "EngineIssue")
-REGISTERED = Counter(code for codes in code_groups().values() for code in codes)
+REGISTERED = Counter(code for codes in CODES.values() for code in codes)
 NODES = [
     node
-    for path in (Path(__file__).parents[1] / "dflash_forge").rglob("*.py")
+    for path in (ROOT / "dflash_forge").rglob("*.py")
     for node in ast.walk(ast.parse(path.read_text()))
 ]
 
