@@ -19,6 +19,7 @@ from dflash_forge.rules import (
     layers,
     loadable,
     provenance,
+    server,
     taps,
     target,
     weights,
@@ -29,20 +30,10 @@ from dflash_forge.rules.rule import EVIDENCE, Rule
 
 # Of two cures for one key the first wins, so shapes and the target come before the config's copies.
 _MODULES = (
-    identity,
-    weights,
-    target,
-    taps,
-    layers,
-    keys,
-    provenance,
-    loadable,
-    launch,
-    engine_view,
+    *(identity, weights, target, taps, layers, keys, provenance, loadable),
+    *(launch, engine_view, server),
 )
-RULES = tuple(
-    each for module in _MODULES for each in vars(module).values() if isinstance(each, Rule)
-)
+RULES = tuple(r for module in _MODULES for r in vars(module).values() if isinstance(r, Rule))
 
 NOT_JSON = ("json-comment", "json-encoding", "json-trailing-comma")
 # One of these may be about any key, so two findings that share it need not be of one fault.

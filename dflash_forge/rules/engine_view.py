@@ -216,9 +216,7 @@ def _apply_known_faults(release: Release, setup: Setup) -> dict[EngineIssue, Cur
         (effective.stops if fault.is_fatal(setup) else effective.cautions).append(issue)
         cures[issue] = fault.cure(setup)
     for fault in faults:
-        if fault.reread:
-            effective.source = fault.source
-            fault.reread(effective)
+        fault.reread(setup)
     if release.is_newer:
         effective.source = "its source was not read"
         effective.caution(

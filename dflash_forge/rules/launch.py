@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dflash_forge.core.findings import Finding, ForgeError, error, info, listed, warning
-from dflash_forge.engines.launch.models import serves_speculators_model
-from dflash_forge.engines.launch.reading import LaunchLine
+from dflash_forge.engines.launch.line import LaunchLine
 from dflash_forge.engines.parallel import require_parallel_size
 from dflash_forge.engines.setup import flag_number
 from dflash_forge.rules.case import Case
@@ -57,7 +56,7 @@ def launch_method(launch: LaunchLine) -> Outcomes:
     )
     if speculation.faults or (is_hidden and not speculation.method):
         return
-    if (speculation.is_dflash and speculation.drafter) or serves_speculators_model(launch):
+    if (speculation.is_dflash and speculation.drafter) or launch.serves_speculators_model:
         return
     if speculation.method and not speculation.is_dflash:
         message = f"The launch line has {title} draft with {speculation.method}, not with DFlash."

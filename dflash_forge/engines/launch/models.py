@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from dflash_forge.config.dialects import dialect_of
 from dflash_forge.core import files, hub
 from dflash_forge.core.findings import Finding, ForgeError, error, warning
-from dflash_forge.drafters.config_file import find_config
-from dflash_forge.engines.launch.reading import LaunchLine
+from dflash_forge.engines.launch.line import LaunchLine
 from dflash_forge.engines.launch_syntax import is_variable
 from dflash_forge.engines.release import Release
 from dflash_forge.targets.facts import TargetFacts
@@ -27,20 +25,9 @@ def release_of(line: LaunchLine, named: Release | None) -> Release:
     return release
 
 
-def serves_speculators_model(line: LaunchLine) -> bool:
-    """Whether the line's model is a drafter, from which the engine learns the target."""
-    if not (line.syntax.follows_verifier and line.target) or line.speculation.drafter:
-        return False
-    try:
-        config = find_config(line.on_this_machine(line.target))
-    except ForgeError:
-        return False  # line_target reports it
-    return config is not None and dialect_of(config.raw) == "speculators"
-
-
 def served_drafter(line: LaunchLine) -> str:
     """Where the line's drafter is. Raises ForgeError if it names none that is here."""
-    name = line.target if serves_speculators_model(line) else line.speculation.drafter
+    name = line.target if line.serves_speculators_model else line.speculation.drafter
     fix = "Name the drafter as well: `dflash-forge validate DRAFTER --command LINE`."
     if name is None and line.speculation.faults:
         fault = line.speculation.faults[0]
@@ -60,7 +47,7 @@ def line_target(
 ) -> tuple[TargetFacts | None, list[Finding]]:
     """The given target, or else the line's. None leaves it to the one that the config records."""
     named = None if given is None else load_target(given)
-    if serves_speculators_model(line):
+    if line.serves_speculators_model:
         return named, []
     try:
         served = _load(line)
