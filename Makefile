@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist wo
 EXAMPLE := examples/smollm2-135m
 TARGET := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint oracles vllm vllm-all installs fuzz gpu-check
+.PHONY: demo test test-slow lint oracles vllm vllm-all installs fuzz gpu-check
 
 demo: $(READY)
 	$(BIN)/dflash-forge inspect $(EXAMPLE)/model.safetensors
@@ -17,7 +17,11 @@ demo: $(READY)
 	$(BIN)/dflash-forge smoke build/demo
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) -m 'not (slow or oracle or install or vllm)'
+
+# The tests that take seconds each: trained pairs, a real target, whole journeys.
+test-slow: $(READY)
+	$(PYTEST) -m 'slow and not (oracle or install or vllm)'
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.llama_cpp import EXAMPLE, TARGET
 from benchmarks.measure import FORGE, measure
 from dflash_forge import compare
-from dflash_forge.measure.questions import built_in_questions
+from dflash_forge.measure.prompts import built_in_questions
 
 HELD_OUT = 96
 

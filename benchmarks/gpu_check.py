@@ -29,7 +29,8 @@ import transformers
 from benchmarks import random_pair
 from benchmarks.measure import FORGE
 from benchmarks.zlab_loop import live_pair, race, zlab_loop
-from dflash_forge.targets.devices import GIB, Request, gib, parse_gpus
+from dflash_forge.targets.machine import GIB, gib
+from dflash_forge.targets.options import PlacementOptions, parse_gpus
 from tests.support.checkpoints import QWEN36_27B
 
 PROMPTS = [" ".join(f"w{100 * row + n}" for n in range(20 + 3 * row)) for row in range(4)]
@@ -123,13 +124,13 @@ class Check:
             print(f"  a step takes {', '.join(steps)}")
 
     def race(self) -> None:
-        request = Request.parse(**self.devices)
+        request = PlacementOptions.parse(**self.devices)
         with live_pair(self.drafter, str(self.target), request, RACED_TOKENS) as live:
-            if len(live.setup.placement.device_map) > 1:
+            if len(live.evaluator.placement.device_map) > 1:
                 print("  skipped: z-lab's loop needs the whole target on one device")
                 return
-            theirs = {"z-lab's loop": zlab_loop(live, self.drafter, live.target.model)}
-            prompts = [live.chat.tokenizer(prompt).input_ids for prompt in PROMPTS]
+            theirs = {"z-lab's loop": zlab_loop(live, self.drafter, live.speculator.model.model)}
+            prompts = [live.evaluator.chat.tokenizer(prompt).input_ids for prompt in PROMPTS]
             for name, lead in race(live, theirs, prompts).items():
                 self.expect(lead >= 1, f"ours is no slower than {name}")
 
@@ -181,7 +182,7 @@ def main() -> None:
         sys.exit("torch finds no GPU. To rehearse: make gpu-check OPTIONS='--small --device cpu'")
     os.environ["HF_HUB_OFFLINE"] = "1"
     devices = {"gpus": options.gpus} if on_gpu else {"device": "cpu", "dtype": "bfloat16"}
-    gpus = list(Request.parse(**devices).gpus or ())
+    gpus = list(PlacementOptions.parse(**devices).gpus or ())
     names = ", ".join(map(torch.cuda.get_device_name, gpus)) or "CPU"
     title = f"{names}, torch {torch.__version__}, transformers {transformers.__version__}"
     with stage(title), tempfile.TemporaryDirectory(prefix="gpu-check-") as work:

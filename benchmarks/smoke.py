@@ -12,11 +12,9 @@ import argparse
 import json
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +23,17 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.measure import FORGE, measure
 from benchmarks.zlab_loop import live_pair, race, zlab_loop
-from dflash_forge.measure.decode import Reply
-from dflash_forge.measure.greedy import record_trace
-from dflash_forge.measure.live import Live
-from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
-from dflash_forge.measure.replay import replay
-from dflash_forge.measure.statistics import Acceptance, paired_difference
-from dflash_forge.measure.trace import Trace, TraceInfo, trace_output
-from dflash_forge.measure.turns import finish_in_turns
-from dflash_forge.measure.verdict import judge
-from dflash_forge.targets.devices import Request
+from dflash_forge.core.sampling import GREEDY
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.measure.decode import Decoding, Sampler
+from dflash_forge.measure.evaluator import Evaluator
+from dflash_forge.measure.live import finish_in_turns
+from dflash_forge.measure.score import Score
+from dflash_forge.measure.texts import TextOptions
+from dflash_forge.measure.trace import every_layer
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.verdict import judge
+from dflash_forge.targets.options import PlacementOptions
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
@@ -42,58 +41,60 @@ NEW_TOKENS = 48
 
 
 @contextmanager
-def traced(folder: Path, device: str) -> Iterator[tuple[Live, Trace]]:
-    request = Request.parse(device=device, dtype="float32")
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        live_pair(folder, TARGET, request, NEW_TOKENS) as live,
-    ):
-        fingerprint, layers = live.setup.files.fingerprint, tuple(range(live.target.depth))
-        info = TraceInfo(TARGET, fingerprint, layers, BUILT_IN_PROMPTS, NEW_TOKENS)
-        ids = live.chat.encode(BUILT_IN_PROMPTS, NEW_TOKENS)
-        output = trace_output(Path(scratch, "trace"))
-        yield live, record_trace(live.target, info, ids, live.chat.stop_ids, output)
+def traced(folder: Path, device: str) -> Iterator[tuple[Evaluator, Reading]]:
+    case, placement = (
+        Case.open(folder, TARGET),
+        PlacementOptions.parse(device=device, dtype="float32"),
+    )
+    with Evaluator(case.require_target(), TextOptions(), placement) as evaluator:
+        evaluator.prepare([case.reading()], every_layer(case.require_target().num_hidden_layers))
+        yield evaluator, case.reading()
 
 
 def loop(folder: Path, device: str) -> None:
     stock = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32).to(device)
-    with traced(folder, device) as (live, trace):
+    placement = PlacementOptions.parse(device=device, dtype="float32")
+    with live_pair(folder, TARGET, placement, NEW_TOKENS) as live:
         loops = {
-            "z-lab's loop, on the same target": zlab_loop(live, folder, live.target.model),
+            "z-lab's loop, on the same target": zlab_loop(
+                live, folder, live.speculator.model.model
+            ),
             "z-lab's loop, on transformers' own target": zlab_loop(live, folder, stock),
         }
-        prompts = [rollout.tokens[: rollout.prompt_length] for rollout in trace.rollouts]
         print(f"float32, {device}, {torch.get_num_threads()} threads, prefill included\n")
-        race(live, loops, prompts)
+        race(live, loops, live.prompts())
+    with traced(folder, device) as (evaluator, reading):
+        evaluator.load(reading)
         began = time.process_time()
-        replay(live.drafters[0], trace, live.setup.layers[0])
+        evaluator.score(reading)
         seconds = time.process_time() - began
-    new = sum(len(rollout.tokens) - rollout.prompt_length for rollout in trace.rollouts)
+    new = sum(len(text.reply) for text in evaluator.trace.texts)
     print(f"| replay of a trace, in CPU time | {new / seconds:.1f} | | |")
 
 
 def busy(folder: Path, device: str) -> None:
-    request = Request.parse(device=device, dtype="float32")
-    with live_pair(folder, TARGET, request, 16) as live:
-        prompt, most = live.chat.encode(BUILT_IN_PROMPTS, 16)[1], live.threads.most
+    placement = PlacementOptions.parse(device=device, dtype="float32")
+    with live_pair(folder, TARGET, placement, 16) as live:
+        prompt, threads = live.prompts()[1], live.evaluator.threads
+        sampler = Sampler(GREEDY, live.speculator.model.device)
 
         def row(name: str, on_step: Callable[[], None]) -> None:
-            reply = Reply(live.speculator, prompt, 16, (), live.sampler)
-            turns = finish_in_turns(reply, live.sampler, on_step).turns
-            step = sum(turn.seconds for turn in turns) / len(reply.steps)
+            decoding = Decoding(live.speculator, prompt, 16, (), sampler)
+            turns, _ = finish_in_turns(decoding, sampler, on_step)
+            step = sum(turn.seconds for turn in turns) / len(decoding.steps)
             plain = sum(turn.plain_seconds for turn in turns) / len(turns)
-            threads = torch.get_num_threads()
-            print(f"| {name} | {threads} | {1000 * step:.0f} | {1000 * plain:.0f} |", flush=True)
+            count = torch.get_num_threads()
+            print(f"| {name} | {count} | {1000 * step:.0f} | {1000 * plain:.0f} |", flush=True)
 
-        live.speculator.decode(prompt, 3, (), live.sampler)  # warms up
+        live.speculator.decode(prompt, 3, (), sampler)  # warms up
         print("| Host | Threads | Draft-verify step, ms | Plain step, ms |\n|---|---|---|---|")
         row("as it is", lambda: None)
         with ExitStack() as stack:
-            for _ in range(most):
+            for _ in range(threads.most):
                 stack.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
-            row(f"{most} more busy processes", lambda: None)
-            live.threads.adjust()
-            row("the same, with spare threads", live.threads.adjust)
+            row(f"{threads.most} more busy processes", lambda: None)
+            threads.adjust()
+            row("the same, with spare threads", threads.adjust)
 
 
 def command(folder: Path, device: str) -> None:
@@ -109,9 +110,8 @@ def command(folder: Path, device: str) -> None:
 
 
 def wrong(folder: Path, device: str) -> None:
-    with traced(folder, device) as (live, trace):
-        drafter = live.drafters[0]
-        true, taps = drafter.spec, live.setup.layers[0]
+    with traced(folder, device) as (evaluator, reading):
+        taps = reading.config.target_layer_ids
         cases: dict[str, dict[str, Any]] = {
             "true": {},
             "taps one layer early": {"target_layer_ids": [tap - 1 for tap in taps]},
@@ -127,17 +127,14 @@ def wrong(folder: Path, device: str) -> None:
             "| Config | Length | Cost | Paired difference (95%) | `--against` sees it | Verdict |"
         )
         print("|---|---|---|---|---|---|")
-        best = replay(drafter, trace, taps)
         for name, changes in cases.items():
-            changed = drafter.with_config(true.replace(**changes))
-            steps = replay(changed, trace, changed.spec.target_layer_ids)
-            print(f"| {name} | {_cells(steps, best, drafter.drafts_per_step)} |")
+            score = evaluator.score(reading.changed(**changes))
+            print(f"| {name} | {_cells(score, evaluator.score(reading))} |")
 
 
-def _cells(steps: list[list[int]], best: list[list[int]], drafts: int) -> str:
-    acceptance, gap = Acceptance.of(chain(*steps), drafts), paired_difference(steps, best)
-    code = (each for p, each in zip(BUILT_IN_PROMPTS, steps, strict=True) if p.kind == "code")
-    verdict = judge(acceptance, code=Acceptance.of(chain(*code), drafts))
+def _cells(score: Score, best: Score) -> str:
+    acceptance, gap = score.acceptance, score.against(best)
+    verdict = judge(acceptance, code=score.of_kind("code").acceptance)
     return (
         f"{acceptance.length:.2f} | {-gap.value / (acceptance.length - gap.value) + 0:.0%} "
         f"| {gap.value:+.2f} ({gap.interval[0]:+.2f} to {gap.interval[1]:+.2f}) "

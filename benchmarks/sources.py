@@ -17,14 +17,10 @@ from typing import Any
 
 from benchmarks.llama_cpp import EXAMPLE, TARGET, convert_target, forge, serving
 from dflash_forge import smoke
-from dflash_forge.commands.text_source import NEW_TOKENS
-from dflash_forge.measure.greedy import generate
-from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
-from dflash_forge.targets.chat import Chat
-from dflash_forge.targets.devices import Request
+from dflash_forge.measure.texts import TextOptions, trace_output
+from dflash_forge.measure.tracer import Tracer
 from dflash_forge.targets.load import load_target
-from dflash_forge.targets.model import loaded_target
-from dflash_forge.targets.target_files import TargetFiles, place
+from dflash_forge.targets.options import PlacementOptions
 
 RELATIVE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUANTIZED = ("Q8_0", "Q4_K_M")
@@ -91,19 +87,14 @@ def main() -> None:
 
 
 def written_by(model: str) -> list[dict[str, Any]]:
-    files = TargetFiles.fetch(load_target(model))
-    chat, placement = Chat(files), place(Request(device="cpu"), files.facts, [])
-    prompts = chat.encode(BUILT_IN_PROMPTS, NEW_TOKENS)
-    with loaded_target(files, placement) as target:
-        texts = generate(target, prompts, NEW_TOKENS, chat.stop_ids)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Tracer(load_target(model), TextOptions(), PlacementOptions(device="cpu")) as tracer,
+    ):
+        texts = tracer.record([0], trace_output(Path(folder, "trace"))).texts
+    replies = ({"role": "assistant", "content": tracer.chat.decode(x.reply)} for x in texts)
     return [
-        {
-            "messages": [
-                *each.messages,
-                {"role": "assistant", "content": chat.decode(text[len(ids) :])},
-            ]
-        }
-        for each, ids, text in zip(BUILT_IN_PROMPTS, prompts, texts, strict=True)
+        {"messages": [*x.prompt.messages, reply]} for x, reply in zip(texts, replies, strict=True)
     ]
 
 

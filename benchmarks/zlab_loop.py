@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from math import exp, log, sqrt
 from pathlib import Path
 from typing import Any
@@ -16,41 +17,49 @@ from unittest import mock
 import torch
 from transformers import DynamicCache
 
-from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.commands.inputs import require_config
-from dflash_forge.core.progress import silent
-from dflash_forge.measure.decode import Reply
-from dflash_forge.measure.live import Live, SmokeSetup
+from dflash_forge.core.sampling import GREEDY
+from dflash_forge.measure.decode import Decoding, Sampler, Speculator
+from dflash_forge.measure.evaluator import Evaluator
+from dflash_forge.measure.live import finish_in_turns
 from dflash_forge.measure.lossless import LosslessCheck
-from dflash_forge.measure.sampler import Sampling
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 from dflash_forge.measure.statistics import student_t
-from dflash_forge.measure.turns import finish_in_turns
-from dflash_forge.targets.chat import Chat
-from dflash_forge.targets.devices import Request
-from dflash_forge.targets.load import load_target
-from dflash_forge.targets.target_files import TargetFiles, place
+from dflash_forge.measure.texts import TextOptions
+from dflash_forge.rules.case import Case
+from dflash_forge.targets.options import PlacementOptions
 
 OURS = "our loop"
 
 Loop = Callable[[list[int]], list[int]]  # from a prompt to the prompt with its reply
 
 
+@dataclass(frozen=True)
+class LivePair:
+    evaluator: Evaluator
+    speculator: Speculator
+    new_tokens: int
+
+    def prompts(self) -> list[list[int]]:
+        return [self.evaluator.chat.encode(prompt) for prompt in BUILT_IN_PROMPTS]
+
+
 @contextmanager
-def live_pair(drafter: Path, target: str, request: Request, new_tokens: int) -> Iterator[Live]:
+def live_pair(
+    drafter: Path, target: str, placement: PlacementOptions, new_tokens: int
+) -> Iterator[LivePair]:
     """The pair, loaded as smoke loads it."""
-    facts, checkpoint = load_target(target), open_checkpoint(drafter)
-    files, placement = TargetFiles.fetch(facts), place(request, facts, [checkpoint])
-    drafters = [(checkpoint, require_config(drafter).usable().resolved)]
-    setup = SmokeSetup(files, placement, drafters, silent)
-    with setup.live(Chat(files), new_tokens, Sampling()) as live:
-        yield live
+    case = Case.open(drafter, target)
+    reading = case.reading()
+    with Evaluator(case.require_target(), TextOptions(), placement) as evaluator:
+        planned = evaluator.planner.live([reading.checkpoint])
+        yield LivePair(evaluator, evaluator.load_pair(reading, planned), new_tokens)
 
 
-def zlab_loop(live: Live, folder: Path, target: Any) -> Loop:
+def zlab_loop(live: LivePair, folder: Path, target: Any) -> Loop:
     from dflash import model as zlab
 
     warnings.simplefilter("ignore", FutureWarning)
-    placement = live.setup.placement
+    placement = live.evaluator.placement
     drafter = zlab.DFlashDraftModel.from_pretrained(folder, dtype=placement.drafter_dtype)
     drafter.to(placement.home)
 
@@ -65,35 +74,39 @@ def zlab_loop(live: Live, folder: Path, target: Any) -> Loop:
 
     def decode(prompt: list[int]) -> list[int]:
         ids = torch.tensor([prompt], device=placement.home)
-        stops = list(live.chat.stop_ids) or None
+        stops = list(live.evaluator.chat.stop_ids) or None
         with mock.patch.object(zlab, "_make_cache", make_cache):
             return zlab.dflash_generate(drafter, target, ids, live.new_tokens, stops)[0].tolist()
 
     return decode
 
 
-def race(live: Live, others: Mapping[str, Loop], prompts: Sequence[list[int]]) -> dict[str, float]:
+def race(
+    live: LivePair, others: Mapping[str, Loop], prompts: Sequence[list[int]]
+) -> dict[str, float]:
     """Print a table. Gives how many times as fast ours may be as each correct loop."""
+    model = live.speculator.model
+    sampler = Sampler(GREEDY, model.device)
 
     def ours(prompt: list[int]) -> list[int]:
-        stops = live.chat.stop_ids
-        return live.speculator.decode(prompt, live.new_tokens, stops, live.sampler).tokens
+        stops = live.evaluator.chat.stop_ids
+        return live.speculator.decode(prompt, live.new_tokens, stops, sampler).tokens
 
     # One thread's CPU time leaves out the waiting on a busy host.
-    is_alone = live.target.device.type == "cpu" and live.threads.most == 1
+    is_alone = model.device.type == "cpu" and live.evaluator.threads.most == 1
     clock = time.process_time if is_alone else time.perf_counter
     loops = {OURS: ours, **others}
     seconds: dict[str, list[float]] = {name: [] for name in loops}  # a token, for each prompt
     # These warm up, and plain decoding shows the checks how much rounding explains.
-    first = Reply(live.speculator, prompts[0], live.new_tokens, (), live.sampler)
-    plain = finish_in_turns(first, live.sampler, live.threads.adjust).plain
+    first = Decoding(live.speculator, prompts[0], live.new_tokens, (), sampler)
+    _, plain = finish_in_turns(first, sampler, live.evaluator.threads.adjust)
     for decode in others.values():
         decode(prompts[0])
-    checks = {name: LosslessCheck(live.target) for name in loops}
+    checks = {name: LosslessCheck(model) for name in loops}
     for check in checks.values():
         check.add(OURS, first.tokens, len(prompts[0]), plain)
     for turn, prompt in enumerate(prompts):
-        live.threads.adjust()
+        live.evaluator.threads.adjust()
         for name in reversed(loops) if turn % 2 else loops:
             began = clock()
             tokens = loops[name](prompt)

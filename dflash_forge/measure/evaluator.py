@@ -89,9 +89,8 @@ class Evaluator(Tracer):
         for reading in readings:
             require_loadable(reading)
         texts = self.chat.texts(self.options)
-        self._hold(placement)
-        self._model = model = self.resources.enter_context(self.target.load(placement))
-        speculator = Speculator(model, self.load(readings[0]), readings[0].layers)
+        speculator = self.load_pair(readings[0], placement)
+        model = speculator.model
         # Where weights are fetched at each use, the time goes into that.
         is_timed = not (placement.packed or placement.offloads)
         run = partial(
@@ -116,6 +115,12 @@ class Evaluator(Tracer):
             )
             self.findings.append(info("host-busy", message))
         return live
+
+    def load_pair(self, reading: Reading, placement: Placement) -> Speculator:
+        """The target stays in memory until the block ends."""
+        self._hold(placement)
+        self._model = self.resources.enter_context(self.target.load(placement))
+        return Speculator(self._model, self.load(reading), reading.layers)
 
     def score_live(self, prompts: Sequence[Prompt]) -> Score:
         """After `run_live`: the same drafter's steps on other prompts."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
@@ -19,7 +19,7 @@ from dflash_forge.core.progress import Progress
 from dflash_forge.core.typed_json import INLINE
 from dflash_forge.engines.client import Client
 from dflash_forge.measure.prober import Prober
-from dflash_forge.measure.reports import ProbeSettings, StoredRun, read_report
+from dflash_forge.measure.reports import Length, ProbeSettings, read_report
 from dflash_forge.measure.score import Score
 from dflash_forge.measure.statistics import Acceptance
 from dflash_forge.measure.texts import TextOptions
@@ -32,7 +32,7 @@ class Timing:
     drafts: Annotated[int, Meta(ge=0)]  # 0 is a step of plain decoding
     step_seconds: Annotated[float, Meta(gt=0)]  # for one request
     concurrency: int
-    source: str = ""
+    source: str
 
 
 @dataclass(frozen=True)
@@ -140,21 +140,20 @@ def on_the_choice(
         yield info("cost-extrapolated", message, f"Time a server with {best} drafts too.")
 
 
-class _StoredTune(Struct):
-    timings: list[Timing]
+class _StoredSpeeds(Struct):
+    timings: tuple[Timing, ...] = ()  # tune's; the rest is probe's
+    tokens_per_second: Annotated[float, Meta(gt=0)] | None = None
+    drafts_per_step: Annotated[int, Meta(ge=0)] | None = None  # neither is there without a drafter
+    acceptance_length: Length | None = None
 
 
 def read_timings(path: Path) -> list[Timing]:
     """From the JSON of probe, or of an earlier tune."""
-    shapes: dict[str, Any] = {"probe": StoredRun, "tune": _StoredTune}
-    report = read_report(path, "timings-invalid", **shapes)
-    if isinstance(report, _StoredTune):
-        found = [replace(each, source=str(path)) for each in report.timings]
-    else:  # a server that does not speculate has neither a count nor a length
-        drafts, length = report.drafts_per_step, report.acceptance_length
-        is_whole = report.tokens_per_second and (drafts is None) == (length is None)
-        seconds = is_whole and (length or 1) / report.tokens_per_second
-        found = [Timing(drafts or 0, seconds, 1, str(path))] if seconds else []
+    report = read_report(path, "timings-invalid", probe=_StoredSpeeds, tune=_StoredSpeeds)
+    found = [replace(each, source=str(path)) for each in report.timings]
+    drafts, length = report.drafts_per_step, report.acceptance_length
+    if report.tokens_per_second and (drafts is None) == (length is None):
+        found.append(Timing(drafts or 0, (length or 1) / report.tokens_per_second, 1, str(path)))
     if not found:
         raise ForgeError(
             "timings-invalid",

@@ -71,7 +71,7 @@ def test_untrained_weights_are_broken_and_still_lossless(run, tmp_path, fill):
         True,
     )
     command = outcome.json["findings"][-1]["fix"].partition(": ")[2]
-    assert shlex.split(command)[1:] == ["recover", str(tmp_path), "--target", str(run.target)]
+    assert shlex.split(command)[1:5] == ["recover", str(tmp_path), "--target", str(run.target)]
 
 
 def test_a_drafter_that_works_on_code_is_not_broken_on_other_text(run, tmp_path):

@@ -152,6 +152,6 @@ def test_a_server_is_timed_at_its_own_count(run, concurrency):
 
 
 def test_the_commands_are_for_the_release_that_the_server_runs(run):
-    with Vllm(version="0.28.0") as server:
+    with Vllm(pages={"/version": {"version": "0.28.0"}}) as server:
         words = shlex.split(tuned(run, "--server", server.url).json["export_command"])
     assert words[words.index("--for") + 1] == "vllm@0.28.0"
