@@ -14,6 +14,7 @@ from torch import Tensor
 from dflash_forge.core.findings import info
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.writing import Output, exit_on_termination
+from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.loader import load_draft_model, require_loadable
 from dflash_forge.drafters.model import DraftModel
 from dflash_forge.drafters.reading import Reading
@@ -141,7 +142,8 @@ class Evaluator(Tracer):
 
     def score_trees(self, reading: Reading, budgets: Sequence[int]) -> dict[int, Score]:
         """By node budget. Empty unless each of its slots has a distribution of its own."""
-        if not budgets or not (model := self.load(reading)).fills_trees:
+        model = self.load(reading)
+        if not (budgets and isinstance(model, DFlashModel) and model.fills_trees):
             return {}
         return replay_trees(model, self.trace, reading.layers, budgets)
 
@@ -161,7 +163,8 @@ class Evaluator(Tracer):
             last, model = self._loaded
             if last.checkpoint is reading.checkpoint and last.variant is reading.variant:
                 return model if last == reading else model.with_config(reading.config)
-            self._loaded = model = None  # freed before the next is read
+            self._loaded = None
+            del model  # before the next is read
         self.progress("Loading the drafter", 0, 1)
         home, dtype = self.placement.home, self.placement.drafter_dtype
         self._loaded = reading, load_draft_model(reading, lambda: self._tables, home, dtype)
@@ -207,7 +210,9 @@ class Evaluator(Tracer):
             return self.options.save
         self.resources.enter_context(exit_on_termination())
         self._temporary = Path(tempfile.mkdtemp(prefix="dflash-forge-"), "trace.safetensors")
-        self.resources.callback(
-            lambda: self._temporary and shutil.rmtree(self._temporary.parent, ignore_errors=True)
-        )
+        self.resources.callback(self._remove_temporary)
         return trace_output(self._temporary)
+
+    def _remove_temporary(self) -> None:
+        if self._temporary:
+            shutil.rmtree(self._temporary.parent, ignore_errors=True)

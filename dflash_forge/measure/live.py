@@ -95,7 +95,8 @@ def run_live(
     # Kernels are chosen on first use, which must not be timed.
     warm_up = Decoding(speculator, asked[0].tokens[-8:], 3, (), sampler)
     finish_in_turns(warm_up, plain_sampler, lambda: progress("Warming up", 0, 1))
-    texts, steps, turns, new_tokens = [], [], [], asked.max_new_tokens
+    texts, steps, new_tokens = [], [], asked.max_new_tokens
+    turns: list[Turn] = []
     for index, text in enumerate(asked):
         decoding = Decoding(speculator, text.tokens, new_tokens, stop_ids, sampler)
 

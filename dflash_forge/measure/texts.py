@@ -9,8 +9,8 @@ from typing import Literal
 
 from dflash_forge.checkpoint.safetensors import read_safetensors
 from dflash_forge.core import files
+from dflash_forge.core.files import in_bytes
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
-from dflash_forge.core.resumable import in_bytes
 from dflash_forge.core.sampling import GREEDY, Sampling
 from dflash_forge.core.writing import FileKind, Output
 from dflash_forge.engines.client import Client

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dflash_forge.drafters.model import DraftModel
+from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.measure.replay import padded_texts, replay_groups
 from dflash_forge.measure.score import Score
 from dflash_forge.measure.trace import Trace
@@ -48,7 +48,7 @@ def true_path_ranks(
 
 @torch.inference_mode()
 def replay_trees(
-    drafter: DraftModel, trace: Trace, layers: Sequence[int], budgets: Sequence[int]
+    drafter: DFlashModel, trace: Trace, layers: Sequence[int], budgets: Sequence[int]
 ) -> dict[int, Score]:
     """By node budget."""
     steps: list[list[list[int]]] = [[[] for _ in trace.texts] for _ in budgets]
@@ -87,7 +87,7 @@ def replay_trees(
 
 
 def _likeliest(
-    drafter: DraftModel, states: Tensor, count: int
+    drafter: DFlashModel, states: Tensor, count: int
 ) -> tuple[list[list[list[float]]], list[list[list[int]]]]:
     logits = drafter.logits(states).float().nan_to_num()
     top, rows = logits.topk(min(count, logits.shape[-1]))

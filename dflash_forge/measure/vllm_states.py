@@ -20,9 +20,10 @@ import torch
 from dflash_forge.checkpoint.safetensors import read_safetensors
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.core import jsontext, limits
+from dflash_forge.core.files import in_bytes
 from dflash_forge.core.findings import ForgeError, info, too_new
 from dflash_forge.core.progress import announce
-from dflash_forge.core.resumable import in_bytes, require_room
+from dflash_forge.core.resumable import require_room
 from dflash_forge.core.sampling import GREEDY
 from dflash_forge.core.writing import FileKind, Output
 from dflash_forge.engines.client import Client

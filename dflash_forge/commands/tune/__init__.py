@@ -123,7 +123,8 @@ def tune(
     if client:
         timed.append(time_server(client, options, concurrency, progress))
     StepCosts(timed)  # refuses timings that do not go together, before minutes of measuring
-    findings, scores, passes = remarks(case), {}, 0
+    findings, passes = remarks(case), 0
+    scores: dict[int, Score] = {}
     try:
         if not memory_only:
             require_run_extra()
