@@ -37,7 +37,7 @@ class Rotation:
         return x * self.cos + torch.cat([-second, first], dim=-1) * self.sin
 
 
-class Rope:
+class RotaryEmbedding:
     """Not a module, so that casting the drafter never rounds the frequencies."""
 
     def __init__(self, spec: ResolvedConfig) -> None:

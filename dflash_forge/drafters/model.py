@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.drafters.decoder import Rope
+from dflash_forge.drafters.decoder import RotaryEmbedding
 
 # Logits [rows, choices] to an index for each row and, unless greedy, the distributions drawn from.
 Pick = Callable[[Tensor], tuple[Tensor, Tensor | None]]
@@ -94,7 +94,7 @@ class DraftModel(nn.Module, ABC):
 
     def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
         super().__init__()
-        self.spec, self.vocabulary, self.rope = spec, vocabulary, Rope(spec)
+        self.spec, self.vocabulary, self.rope = spec, vocabulary, RotaryEmbedding(spec)
         self.embedding, self.head = vocabulary.embedding.detach(), vocabulary.head.detach()
 
     def with_config(self: _Model, spec: ResolvedConfig) -> _Model:

@@ -5,7 +5,7 @@ from transformers.models.glm import modeling_glm
 from transformers.models.gpt_neox import modeling_gpt_neox
 
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.drafters.decoder import Rope
+from dflash_forge.drafters.decoder import RotaryEmbedding
 from tests.support.models import DFLASH2, HIDDEN, SPEC, VOCABULARY, random_drafter, zlab_twin
 
 MIXED = {"layer_types": ("sliding_attention", "full_attention"), "sliding_window": 4}
@@ -89,7 +89,7 @@ def test_another_config_on_shared_weights_equals_building_anew():
 def test_partial_and_interleaved_rope_give_transformers_scores(interleaved):
     spec = SPEC.replace(partial_rotary_factor=0.5, rope_is_neox_style=not interleaved)
     queries, keys = torch.randn(2, 1, 1, 9, 16)
-    rotate = Rope(spec).at(torch.arange(9)[None], queries)
+    rotate = RotaryEmbedding(spec).at(torch.arange(9)[None], queries)
     angles = (torch.arange(9)[:, None] / 500 ** (torch.arange(4) / 4)).repeat(1, 1, 2)
     family = modeling_glm if interleaved else modeling_gpt_neox
     q, k = family.apply_rotary_pos_emb(queries, keys, angles.cos(), angles.sin())
