@@ -7,9 +7,8 @@ import pytest
 from dflash_forge import ForgeError, export, validate
 from dflash_forge.targets.load import load_target
 from tests.support.checkpoints import write_sparse
-from tests.support.fixtures import DRAFTERS, TARGETS
+from tests.support.fixtures import DRAFTERS, TARGETS, WEIGHTS
 from tests.support.validate import severities, write_config
-from tests.test_fixtures import WEIGHTS
 
 HEAD, PAGES, QUANTIZATION = "engine-target-head", "engine-kv-cache", "engine-quantization"
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}

@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 import torch
 
+from dflash_forge import export
 from dflash_forge.checkpoint.download import local_copy
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.commands.export.job import export
 from dflash_forge.config.gguf import read_gguf_spec
 from dflash_forge.drafters.config_file import require_config
-from dflash_forge.drafters.loader import load_drafter
+from dflash_forge.drafters.loader import load_draft_model
 from dflash_forge.drafters.registry import TABLE
+from dflash_forge.rules.case import Case
 from tests.support.export import DFLASH2, MIXED, SLIDING, YARN, reduced_head, write_drafter
 
 pytestmark = pytest.mark.oracle
@@ -56,9 +57,8 @@ def in_speculators(source, output, target):
 
 
 def our_logits(source, target, features, tokens, anchors):
-    drafter = load_drafter(
-        open_checkpoint(source),
-        require_config(source).usable().resolved,
+    drafter = load_draft_model(
+        Case.open(source, target.folder).reading(),
         lambda: (target.model.model.embed_tokens.weight, target.model.lm_head.weight),
     )
     context = drafter.context(drafter.fc(features))

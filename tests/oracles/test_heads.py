@@ -4,13 +4,11 @@ import pytest
 import torch
 from transformers import DynamicCache, Qwen3Config
 
-from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.commands.export.job import export
-from dflash_forge.commands.validate import validate
+from dflash_forge import export, validate
 from dflash_forge.config.dialects import write_zlab
-from dflash_forge.drafters.config_file import require_config
-from dflash_forge.drafters.loader import load_drafter
+from dflash_forge.drafters.loader import load_draft_model
 from dflash_forge.engines.engine import engine_named
+from dflash_forge.rules.case import Case
 from tests.oracles.test_export import in_speculators, target  # noqa: F401
 from tests.support.chained import NEW, PROMPTS, decoded, fitted, target_and_texts
 from tests.support.heads import write_with_head
@@ -103,8 +101,7 @@ def test_speculators_loads_an_export_and_gives_the_same_bias(kind, tmp_path, tar
     theirs = in_speculators(source, tmp_path / "out", target)
     assert theirs.config.sample_from_anchor and bool(theirs.confidence_head) == (kind != "gated")
     tables = target.model.model.embed_tokens.weight, target.model.lm_head.weight
-    spec = require_config(source).usable().resolved
-    ours = load_drafter(open_checkpoint(source), spec, lambda: tables)
+    ours = load_draft_model(Case.open(source, target.folder).reading(), lambda: tables)
     hidden, previous = torch.randn(3, 8, HIDDEN), torch.randint(199, (3, 8))
     bias = theirs.markov_head.block_bias(prev_token_ids=previous, hidden_states=hidden)
     torch.testing.assert_close(

@@ -11,9 +11,8 @@ from dflash_forge.drafters.reference import find_reference
 from dflash_forge.engines.engine import engine_named
 from dflash_forge.engines.vllm.launch import extraction_arguments
 from tests.support.checkpoints import shapes_of_reference, write_sparse
-from tests.support.fixtures import DRAFTERS, TARGETS
+from tests.support.fixtures import DRAFTERS, TARGETS, WEIGHTS
 from tests.support.validate import published_configs, write_config
-from tests.test_fixtures import WEIGHTS
 
 pytestmark = pytest.mark.oracle
 
