@@ -21,21 +21,18 @@ import torch
 
 from benchmarks import full_size
 from benchmarks.measure import FORGE, measure
-from dflash_forge.commands.recover.job import NEW_TOKENS
-from dflash_forge.config.model import FULL
-from dflash_forge.config.resolve import resolve
-from dflash_forge.drafters.dflash.model import Drafter
-from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.commands.recover import NEW_TOKENS
+from dflash_forge.config.model import FULL, resolve
+from dflash_forge.drafters.dflash.model import DFlashModel
+from dflash_forge.drafters.model import Vocabulary
+from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import TABLE
-from dflash_forge.measure.prompts import Prompt
-from dflash_forge.measure.trace import Trace, TraceInfo
-from dflash_forge.search import masks
-from dflash_forge.search.candidate import Candidate
+from dflash_forge.measure.trace import Trace, every_layer
+from dflash_forge.search.budget import USUAL_PROMPTS
 from dflash_forge.search.climb import SHORT_BLOCK
-from dflash_forge.search.clock import Clock
-from dflash_forge.search.sample import USUAL_PROMPTS, Effort, split
-from dflash_forge.search.scorer import Scorer
-from dflash_forge.search.taps.bases import every_layer
+from dflash_forge.search.masks import Masks
+from dflash_forge.search.rivals import with_tap
+from dflash_forge.search.smooth_score import SmoothScorer, split
 from tests.support.traces import write_trace
 
 ROOT = Path(__file__).parents[1]
@@ -122,23 +119,22 @@ def large_search() -> None:
     with tempfile.TemporaryDirectory() as folder:
         trace = _synthetic_trace(Path(folder, "trace.safetensors"))
         drafter = _random_drafter()
-        searched, held_out = split(trace, Effort.of(None, on_cpu=True))
-        scorer = Scorer(drafter, trace, searched.prompts + held_out.prompts, Clock())
-        best, batches = Candidate(resolve(LARGE)), searched.batches
+        searched, held_out = split(trace, USUAL_PROMPTS, on_cpu=True)
+        scorer = SmoothScorer(drafter, trace, searched.prompts + held_out.prompts)
+        best, batches = Reading(None, resolve(LARGE)), searched.batches
         size = trace.path.stat().st_size / 1e9
         _timed(f"weights loaded, and a {size:.1f} GB trace opened", lambda: None)
         _timed("one pass over a new batch", lambda: scorer.score([best], batches[:1]))
         _timed(
-            "the same with a tap moved", lambda: scorer.score([best.with_tap(2, 30)], batches[:1])
+            "the same with a tap moved", lambda: scorer.score([with_tap(best, 2, 30)], batches[:1])
         )
         _timed(
             "every layer of that batch read",
-            lambda: [
-                len(trace.hidden(i, n)) for i in batches[0].prompts for n in trace.info.layers
-            ],
+            lambda: [len(trace.hidden(i, n)) for i in batches[0].prompts for n in trace.layers],
         )
-        _timed("all rows ranked as masks", lambda: masks.rows_the_weights_know(drafter, 12))
-        _timed("the rows all but equal to a mask", lambda: masks.twins(drafter, 0))
+        _timed("all rows ranked as masks", lambda: Masks(drafter, [0]))
+        masks = Masks(drafter, [0])
+        _timed("the rows all but equal to a mask", lambda: masks.twins(0))
 
 
 def _timed(step: str, work: Callable[[], object]) -> None:
@@ -151,20 +147,19 @@ def _timed(step: str, work: Callable[[], object]) -> None:
 def _synthetic_trace(path: Path) -> Trace:
     """Only the first prompts get states; the rest of the file is a hole of the right size."""
     torch.manual_seed(0)
-    prompts = (Prompt.from_text("synthetic"),) * USUAL_PROMPTS
-    about = TraceInfo("synthetic", "", every_layer(DEPTH), prompts, NEW_TOKENS)
+    layers = every_layer(DEPTH)
     length, used = PROMPT_TOKENS + NEW_TOKENS, torch.randperm(VOCABULARY)[:DISTINCT_TOKENS]
-    texts = used[torch.randint(len(used), (len(prompts), length))].tolist()
+    texts = used[torch.randint(len(used), (USUAL_PROMPTS, length))].tolist()
 
     def states(index: int) -> list[torch.Tensor]:
-        return [torch.randn(length - 1, HIDDEN) for _ in about.layers if index < 3]
+        return [torch.randn(length - 1, HIDDEN) for _ in layers if index < 3]
 
-    return write_trace(path, about, texts, PROMPT_TOKENS, states, HIDDEN, torch.bfloat16)
+    return write_trace(path, texts, PROMPT_TOKENS, layers, states, HIDDEN, torch.bfloat16)
 
 
-def _random_drafter() -> Drafter:
+def _random_drafter() -> DFlashModel:
     rows = torch.empty(VOCABULARY, HIDDEN).uniform_(-0.03, 0.03)
-    return Drafter(resolve(LARGE), Vocabulary(rows, rows)).requires_grad_(False)
+    return DFlashModel(resolve(LARGE), Vocabulary(rows, rows)).requires_grad_(False)
 
 
 def main() -> None:

@@ -17,27 +17,23 @@ from safetensors.torch import save_file
 from benchmarks.training.planted import PLANTED, SECOND_COUNT, SECOND_TARGET, Planted, plant
 from benchmarks.training.questions import openings, questions
 from benchmarks.training.rollouts import COUNT, write_rollouts
-from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.commands.inputs import require_config
-from dflash_forge.commands.recover.job import recover
-from dflash_forge.commands.recover.report import RecoverReport
-from dflash_forge.commands.recover.start import starting_point
-from dflash_forge.config.dialects import read_spec
-from dflash_forge.config.resolve import resolve
+from dflash_forge import RecoverReport, recover
+from dflash_forge.config.model import resolve
 from dflash_forge.core.jsontext import dump_json
-from dflash_forge.drafters.dflash.model import Drafter
-from dflash_forge.drafters.layers.decoder import Vocabulary
-from dflash_forge.drafters.loader import load_drafter
-from dflash_forge.drafters.registry import TABLE
-from dflash_forge.measure.questions import built_in_questions
-from dflash_forge.measure.trace import open_trace
-from dflash_forge.search.candidate import Candidate
-from dflash_forge.search.masks import twins
-from dflash_forge.search.replays import Replays
-from dflash_forge.search.sample import MOST_PROMPTS, prompt_count
-from dflash_forge.targets.load import load_target
-from dflash_forge.targets.model import NORMED
-from dflash_forge.targets.target_files import TargetFiles
+from dflash_forge.drafters.config_file import require_config
+from dflash_forge.drafters.dflash.model import DFlashModel
+from dflash_forge.drafters.drafter import open_drafter
+from dflash_forge.drafters.model import Vocabulary
+from dflash_forge.measure.evaluator import Evaluator
+from dflash_forge.measure.prompts import built_in_questions
+from dflash_forge.measure.texts import TextOptions
+from dflash_forge.rules.case import Case
+from dflash_forge.search.budget import MOST_PROMPTS, Budget
+from dflash_forge.search.masks import Masks
+from dflash_forge.search.rivals import differences
+from dflash_forge.search.start import starting_point
+from dflash_forge.targets.facts import NORMED
+from dflash_forge.targets.options import PlacementOptions
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
 UNSEEN = 32  # prompts like the training ones, used by neither the training nor the search
@@ -68,7 +64,7 @@ def row(folder: Path, name: str, budget: float | None) -> list[str]:
         asked = [prompt.messages[0]["content"] for prompt in built_in_questions()]
         texts = {"unseen": questions(COUNT + UNSEEN)[COUNT:], "search": asked}
     model = planted.target.rpartition("/")[2]
-    texts["search"] = texts["search"][: prompt_count(budget)]
+    texts["search"] = texts["search"][: Budget(budget).prompts]
     paths = [folder / f"{use}-{len(each)}-{model}.safetensors" for use, each in texts.items()]
     unseen, trace = paths
     for path, prompts in zip(paths, texts.values(), strict=True):
@@ -92,26 +88,25 @@ def _drafter(folder: Path, name: str) -> tuple[Planted, Path]:
         return planted, EXAMPLE / "model.safetensors"
     torch.manual_seed(0)
     save_file(
-        Drafter(resolve(planted.truth), Vocabulary(*torch.empty(2, 1))).state_dict(),
+        DFlashModel(resolve(planted.truth), Vocabulary(*torch.empty(2, 1))).state_dict(),
         folder / "random.safetensors",
     )
     return planted, folder / "random.safetensors"
 
 
 def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: Path) -> list[str]:
-    facts, checkpoint = load_target(planted.target), open_checkpoint(weights)
-    usual = starting_point(checkpoint, None, facts).start.candidate
-    truth = Candidate(usual.spec.replace(**planted.truth.values), planted.raw_last)
-    found = Candidate(
-        resolve(read_spec(report.config or {}, "the result", TABLE)), report.last_tap == "raw"
-    )
-    drafter = load_drafter(checkpoint, truth.spec, TargetFiles.fetch(facts).vocabulary)
-    trace = open_trace(trace_path)
-    unseen = Replays(drafter, trace, range(UNSEEN))
-    compared = truth, usual, found, found.but(block_size=truth.block)
-    true, by_convention, recovered, same_block = (unseen.acceptance(c).length for c in compared)
-    wrong = found.differences(truth)
-    if found.spec.mask_token_id in twins(drafter, truth.spec.mask_token_id):
+    case = Case.open(open_drafter(weights, read_config=False), planted.target)
+    usual = starting_point(case).reading
+    truth = usual.changed(**planted.truth.values, raw_last_tap=planted.raw_last)
+    found = case.with_config(report.config).reading(report.last_tap == "raw")
+    compared = truth, usual, found, found.changed(block_size=truth.config.block_size)
+    unseen, on_cpu = TextOptions.parse(trace=trace_path), PlacementOptions.parse(device="cpu")
+    with Evaluator(case.target, unseen, on_cpu) as evaluator:
+        evaluator.prepare(compared)
+        true, by_convention, recovered, same_block = (evaluator.score(r).length for r in compared)
+        twins = Masks(evaluator.load(truth), ()).twins(truth.config.mask_token_id)
+    wrong = differences(found, truth)
+    if "mask_token_id" in wrong and found.config.mask_token_id in twins:
         wrong.remove("mask_token_id")
     measured = [name for name, field in report.fields.items() if field.source == "measured"]
     settled = [slot.layer for slot in report.taps if slot.measured]
@@ -123,18 +118,18 @@ def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: 
     ]
     last = f" ({report.last_tap})" if report.last_tap else ""
     shown = [
-        f"{found.spec.get(name)}{last if name == 'target_layer_ids' else ''}"
-        + (f", truly {truth.spec.get(name)}" if name in wrong else "")
+        f"{found.config.get(name)}{last if name == 'target_layer_ids' else ''}"
+        + (f", truly {truth.config.get(name)}" if name in wrong else "")
         for name in _SHOWN
     ]
     return [
         *shown,
-        ", ".join(f"{n} {getattr(found.spec, n)}" for n in wrong if n not in _SHOWN) or "none",
+        ", ".join(f"{n} {getattr(found.config, n)}" for n in wrong if n not in _SHOWN) or "none",
         f"{true:.2f}",
         f"{by_convention / true:.1%}",
         f"{recovered / true:.1%}",
         f"{same_block / true:.1%}",  # a longer block accepts a little more, whatever else is wrong
-        ", ".join([f"{len(settled)} of {len(truth.taps)} taps", *measured]),
+        ", ".join([f"{len(settled)} of {len(truth.layers)} taps", *measured]),
         ", ".join([*misplaced, *(name for name in measured if name in wrong)]) or "none",
     ]
 

@@ -1,1 +1,7 @@
-"""Finding, from a trace, the config under which a drafter predicts its target best."""
+"""Finding the values that neither a drafter's shapes nor its target fix.
+
+fingerprint, taps     reading the taps from fc, and what its peaks settle
+rivals, masks         the other readings that the weights could have
+smooth_score, race    comparing two readings, and choosing among many
+start, climb, outcome what is believed before the search, the search, and what is known after it
+"""

@@ -2,179 +2,319 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from math import inf
 
-from dflash_forge.commands.recover.peak import Peak
-from dflash_forge.search.candidate import GROUPS, TAPS, Candidate
-from dflash_forge.search.mask_search import MaskSearch
-from dflash_forge.search.race import ANY, CONFLICT, SOME, STRONG, race
-from dflash_forge.search.replays import Replays
-from dflash_forge.search.rivals import Rivals
-from dflash_forge.search.sample import Batch
-from dflash_forge.search.scorer import Scorer
+from dflash_forge.config.model import FULL
+from dflash_forge.drafters.dflash.model import DFlashModel
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.measure.evaluator import Evaluator
+from dflash_forge.measure.score import Score
+from dflash_forge.rules.verdict import DEAD
+from dflash_forge.search.budget import COSTING, SEARCHING, Budget, Stopped
+from dflash_forge.search.masks import Masks
+from dflash_forge.search.outcome import Outcome
+from dflash_forge.search.race import (
+    ANY,
+    CONFLICT,
+    PROOF,
+    SMALLEST_MARGIN,
+    SOME,
+    STRONG,
+    Trial,
+    Trials,
+    confirm,
+    race,
+    reads_the_target,
+)
+from dflash_forge.search.rivals import (
+    DRAFT_FIELDS,
+    GROUPS,
+    MASK,
+    TAPS,
+    Correction,
+    Rivals,
+    differences,
+    stated,
+    taking,
+    with_layout,
+    with_tap,
+)
+from dflash_forge.search.smooth_score import SmoothScorer, split
+from dflash_forge.search.start import Start
+from dflash_forge.search.taps import Peak, likeliest_taps, with_peaks
+from dflash_forge.targets.skeleton import quiet_transformers
 
 SHORT_BLOCK = 4  # its three drafts carry most of the evidence, at a fraction of the cost
-BROAD_BATCHES = 4
+CUT_COST = 0.02  # nats that a drafter may lose by the short block
 BROAD_ROUNDS = 4
 SETTLED_GAIN = 0.15  # nats; a broad round that gains less is the last
 MOST_MOVES = 6  # of one field
-BLOCK_BATCHES = 3
-CUT_COST = 0.02  # nats that a drafter may lose by the short block
+BROAD_BATCHES, BLOCK_BATCHES, GLANCE_BATCHES, COST_BATCHES = 4, 3, 2, 24
+DRAFTING_PROMPTS = 12
+WORTH_DRAFTING = 0.02  # the gain in acceptance length that pays for a longer or wider draft
+REPLAYED_PROMPTS, HURRIED_PROMPTS = 64, 8  # for the last measurement; once time is up
 
-Moves = Callable[[Candidate], list[Candidate]]
+Moves = Callable[[Rivals], list[Reading]]
 
 
 class Climb:
     """`best` is valid at every moment, so the search can be stopped at any."""
 
     def __init__(
-        self,
-        scorer: Scorer,
-        rivals: Rivals,
-        batches: Sequence[Batch],
-        peaks: Sequence[Peak],
-        usual_masks: Sequence[int],
-        announce: Callable[[str], None],
+        self, evaluator: Evaluator, start: Start, peaks: Sequence[Peak], budget: Budget
     ) -> None:
-        self.scorer, self.rivals, self.batches, self.announce = scorer, rivals, batches, announce
-        self.best = rivals.start
-        self.block = rivals.start.block  # `best` may be scored at a smaller one
+        """The evaluator's trace must hold every layer."""
+        self.evaluator, self.start, self.peaks, self.budget = evaluator, start, peaks, budget
+        on_cpu = evaluator.placement.home.type == "cpu"
+        self.searched, self.held_out = split(evaluator.trace, budget.prompts, on_cpu=on_cpu)
+        model = evaluator.load(start.reading)
+        assert isinstance(model, DFlashModel)  # no other kind has a starting point
+        prompts = self.searched.prompts + self.held_out.prompts
+        self.scorer = SmoothScorer(model, evaluator.trace, prompts)
+        self.masks = Masks(model, start.masks)
+        self.best = self.first = with_peaks(start.reading, peaks)
+        self.block = self.first.config.block_size  # `best` may be scored at a smaller one
         self.block_ties: tuple[int, ...] = ()
-        self.masks = MaskSearch(scorer, usual_masks)
         self.open_slots = [slot for slot, peak in enumerate(peaks) if not peak.is_clear]
+        self.trials = Trials()
+        self._dense = self.searched.dense + self.held_out.dense
+
+    @quiet_transformers()  # it logs remarks on rival RoPE settings, which are not the user's
+    def run(self) -> Outcome:
+        is_complete = False
+        self.scorer.must_stop = partial(self.budget.spent, SEARCHING)
+        with suppress(Stopped):
+            self._broadly()
+            if reads_the_target(self.scorer, self.best, self.searched.batches[::-1]):
+                self._closely()
+                self._at_a_distance()
+                self._draft_more()
+                self._confirm()
+            is_complete = True
+        self.scorer.must_stop = lambda: False
+        return self._outcome(is_complete)
 
     @property
-    def found(self) -> Candidate:
-        return self.best.but(block_size=self.block)
+    def found(self) -> Reading:
+        return self.best.changed(block_size=self.block)
 
-    def broadly(self, other_starts: Sequence[Candidate]) -> None:
-        scorer, rivals, block = self.scorer, self.rivals, min(self.block, SHORT_BLOCK)
-        self.best = self.best.but(block_size=block)
+    @property
+    def rivals(self) -> Rivals:
+        return Rivals(self.best, self.evaluator.target.facts, self.scorer.length, self.first)
+
+    def _broadly(self) -> None:
+        scorer, every, block = self.scorer, self.searched.batches, min(self.block, SHORT_BLOCK)
+        self.best = self.best.changed(block_size=block)
+        starts = [self.first.changed(target_layer_ids=likeliest_taps(self.peaks))]
+        starts += [with_peaks(other, self.peaks) for other in self.start.others]
         steps: list[tuple[Moves, float]] = [
-            (lambda _: [start.but(block_size=block) for start in other_starts], SOME),
-            (rivals.named, STRONG),
-            (rivals.embedding_scales, STRONG),
-            (rivals.thetas, SOME),
-            (rivals.rotations, STRONG),
-            (rivals.last_tap, SOME),
-            *((partial(rivals.taps, slot=slot), SOME) for slot in reversed(self.open_slots)),
-            (rivals.layouts, STRONG),
+            (lambda _: [start.changed(block_size=block) for start in starts], SOME),
+            (Rivals.named, STRONG),
+            (Rivals.embedding_scales, STRONG),
+            (Rivals.thetas, SOME),
+            (Rivals.rotations, STRONG),
+            (Rivals.last_tap, SOME),
+            *((partial(Rivals.taps, slot=slot), SOME) for slot in reversed(self.open_slots)),
+            (Rivals.layouts, STRONG),
         ]
         for number in range(BROAD_ROUNDS):
-            self.announce(f"Broad search, round {number + 1}")
+            self._announce(f"Broad search, round {number + 1}")
             # Fresh batches each round, so that no luck of one sample is kept.
-            at = number * BROAD_BATCHES % len(self.batches)
-            batches = [*self.batches[at:], *self.batches[:at]][:BROAD_BATCHES]
+            at = number * BROAD_BATCHES % len(every)
+            batches = [*every[at:], *every[:at]][:BROAD_BATCHES]
             scorer.calibrate(self.best, batches[:1])
             before = self.best
-            self.best = self.masks.choose(self.best, batches)
+            # A second round means that the weights' mask did not bring the drafter to life.
+            self.best = self.masks.choose(scorer, self.best, batches, descend=number > 0)
             if number == 0 and not self.open_slots:
                 before = self.best  # the steps below already profit from the new mask
             for moves, bar in steps[1:] if number else steps:
-                self.announce(f"Broad search, round {number + 1}")
-                self.best = race(scorer, self.best, moves(self.best), batches, bar=bar)
+                self._announce()
+                self.best = race(scorer, self.best, moves(self.rivals), batches, bar=bar)
             if scorer.margin(self.best, before, batches).nats < SETTLED_GAIN:
                 return
 
-    def closely(self) -> None:
-        rivals = self.rivals
-        self.announce("Close calls")
-        self.scorer.calibrate(self.best, self.batches[:2])
+    def _closely(self) -> None:
+        self._announce("Close calls")
+        self.scorer.calibrate(self.best, self.searched.batches[:2])
         self._drop_needless_layout()
-        self._walk(rivals.layouts, STRONG)
-        self._walk(rivals.windows, SOME)
+        self._walk(Rivals.layouts, STRONG)
+        self._walk(Rivals.windows, SOME)
         self._choose_block()
-        self.announce("Close calls")
-        self.best = self.masks.choose(self.best, self.batches, descend=True)
-        self._walk(rivals.last_tap, ANY)
-        for slot in reversed(range(len(self.best.taps))):
-            neighbours = partial(rivals.taps, slot=slot, within=1)
-            if slot in self.open_slots:
-                self._walk(neighbours, ANY)
-            else:
-                self._walk(neighbours, STRONG, least=CONFLICT)
-        for moves in (rivals.named, rivals.embedding_scales, rivals.scalings, rivals.epsilons):
+        self._announce("Close calls")
+        self.best = self.masks.choose(self.scorer, self.best, self.searched.batches, descend=True)
+        self._walk(Rivals.last_tap, ANY)
+        for slot in reversed(range(len(self.peaks))):
+            bar, least = (ANY, 0.0) if slot in self.open_slots else (STRONG, CONFLICT)
+            self._walk(partial(Rivals.taps, slot=slot, within=1), bar, least=least)
+        for moves in (Rivals.named, Rivals.embedding_scales, Rivals.scalings, Rivals.epsilons):
             self._walk(moves, STRONG)
         self._drop_needless_layout()
         self._keep_what_ties()
 
-    def at_a_distance(self, batches: Sequence[Batch], *, start_is_given: bool) -> None:
-        """Theta and the window. They change few predictions, so `batches` hold every position."""
-        rivals = self.rivals
-        walk = partial(self._walk, batches=batches, stage="Trying theta and windows", by_hits=True)
-        walk(rivals.windows, SOME)
-        walk(rivals.usual_thetas, ANY)
-        walk(rivals.near_thetas, STRONG)
-        walk(partial(rivals.windows, rare=True), STRONG)
-        if start_is_given:
-            given = self.best.taking(("rope_theta",), rivals.start)
-            self.best = race(self.scorer, given, [self.best], batches, bar=2 * SOME, by_hits=True)
-
-    def draft_more(self, replays: Replays) -> None:
-        sizes = (8, max(self.block_ties, default=0), 16)
-        found = replays.drafting_more(self.found, sizes, self.rivals.start.block)
-        self.best, self.block = found.but(block_size=self.best.block), found.block
-
-    def _walk(
-        self,
-        moves: Moves,
-        bar: float,
-        *,
-        least: float = 0.0,
-        batches: Sequence[Batch] = (),
-        stage: str = "Close calls",
-        by_hits: bool = False,
-    ) -> None:
-        """Follow one kind of move for as long as it wins."""
-        for _ in range(MOST_MOVES):
-            self.announce(stage)
-            before = self.best
-            self.best = race(
-                self.scorer,
-                before,
-                moves(before),
-                batches or self.batches,
-                bar=bar,
-                least=least,
-                first=8 if by_hits else 2,
-                by_hits=by_hits,
-            )
-            if self.best is before:
-                return
-
-    def _prefer(self, plainer: Candidate, bar: float) -> None:
-        self.best = race(self.scorer, plainer, [self.best], self.batches, bar=bar, first=2)
+    def _drop_needless_layout(self) -> None:
+        """Drop causality or a window chosen while other fields were wrong, unless it still wins."""
+        self._prefer(self.best.changed(is_causal=None), STRONG)
+        for layer in range(self.best.config.num_hidden_layers):
+            kinds = list(self.best.config.layer_types)
+            kinds[layer] = FULL
+            self._prefer(with_layout(self.best, kinds, self.best.config.sliding_window), STRONG)
 
     def _choose_block(self) -> None:
         """The most usual size at which the first drafts are as good as at any."""
-        self.announce("Trying block sizes")
-        scorer, batches, short = self.scorer, self.batches[:BLOCK_BATCHES], self.best
-        sizes = self.rivals.blocks(short)
+        self._announce("Trying block sizes")
+        scorer, batches = self.scorer, self.searched.batches[:BLOCK_BATCHES]
+        sizes = self.rivals.blocks()
         scorer.score(sizes, batches)
-        ties = [
-            size.block
+        self.block_ties = tuple(
+            size.config.block_size
             for size in sizes
             if not any(scorer.margin(other, size, batches).z > STRONG for other in sizes)
-        ]
-        self.block, self.block_ties = (ties or [self.block])[0], tuple(ties)
-        loss = scorer.margin(self.found, short, batches)
+        )
+        self.block = (*self.block_ties, self.block)[0]
+        loss = scorer.margin(self.found, self.best, batches)
         if loss.nats > CUT_COST and loss.z > STRONG:
             self.best = self.found
 
-    def _drop_needless_layout(self) -> None:
-        """Drop causality or a window chosen while other fields were wrong, unless it still wins."""
-        self._prefer(self.best.but(is_causal=None), STRONG)
-        for layer in range(len(self.best.spec.causal)):
-            self._prefer(self.rivals.unslid(self.best, layer), STRONG)
-
     def _keep_what_ties(self) -> None:
         """A starting value stays unless the evidence is against it. The weights chose the mask."""
-        start = self.rivals.start
-        self.announce("Comparing with the start")
+        self._announce("Comparing with the start")
         for names in GROUPS:
-            if names not in ((TAPS,), ("mask_token_id",)):
-                self._prefer(self.best.taking(names, start), 2 * SOME)
+            if names not in ((TAPS,), (MASK,)):
+                self._prefer(taking(self.best, names, self.first), 2 * SOME)
         for slot in self.open_slots:
-            if start.taps[slot] not in self.best.taps:
-                self._prefer(self.best.with_tap(slot, start.layers[slot]), SOME)
+            if self.first.config.target_layer_ids[slot] not in self.best.config.target_layer_ids:
+                self._prefer(with_tap(self.best, slot, self.first.layers[slot]), SOME)
+
+    def _at_a_distance(self) -> None:
+        """Theta and the window change few predictions, so every position of every reply counts."""
+        self._announce("Trying theta and windows")
+        self._walk(Rivals.windows, SOME, dense=True)
+        self._walk(partial(Rivals.near_thetas, rare=False), ANY, dense=True)
+        self._walk(Rivals.near_thetas, STRONG, dense=True)
+        self._walk(Rivals.near_windows, STRONG, dense=True)
+        if self.start.origin:
+            given, batches = taking(self.best, ["rope_theta"], self.first), self._dense
+            self.best = race(self.scorer, given, [self.best], batches, bar=2 * SOME, by_hits=True)
+
+    def _draft_more(self) -> None:
+        self._announce("Trying longer drafts")
+        score = partial(self.evaluator.score, prompts=self.searched.prompts[:DRAFTING_PROMPTS])
+        sizes, rows = {8, 16, max(self.block_ties, default=0)}, len(self.scorer.model.head)
+        found = drafting_more(self.found, score, sizes, self.first.config.block_size, rows)
+        self.best, self.block = taking(found, ["block_size"], self.best), found.config.block_size
+
+    def _confirm(self) -> None:
+        best, rivals, fold = self.best, self.rivals, self.held_out
+        nearest = rivals.nearest(self.masks.rivals(best.config.mask_token_id), self.open_slots)
+        indistinct = [Trial(best, rival) for rival in rivals.indistinct()]
+        self.trials = Trials((*(Trial(best, rival) for rival in nearest), *indistinct))
+        for slot in set(range(len(self.peaks))) - set(self.open_slots):
+            for trial in self.trials.on_slot(slot):
+                trial.is_check = trial.rival.config[TAPS] != best.config[TAPS]
+        glance = fold.batches[:GLANCE_BATCHES]
+        for trial in indistinct:  # never raced, but the report gives each runner-up's margin
+            trial.margin = self.scorer.margin(best, trial.rival, glance, by_prompt=True)
+            trial.closed = True
+        announce = partial(self._announce, "Confirming on other prompts")
+        confirm(self.scorer, self.trials, fold, announce)
+
+    def _walk(self, moves: Moves, bar: float, *, least: float = 0.0, dense: bool = False) -> None:
+        """Follow one kind of move for as long as it wins."""
+        batches, first = (self._dense, 8) if dense else (self.searched.batches, 2)
+        contest = partial(race, self.scorer, bar=bar, least=least, first=first, by_hits=dense)
+        for _ in range(MOST_MOVES):
+            self._announce()
+            before, self.best = self.best, contest(self.best, moves(self.rivals), batches)
+            if self.best is before:
+                return
+
+    def _prefer(self, plainer: Reading, bar: float) -> None:
+        self.best = race(self.scorer, plainer, [self.best], self.searched.batches, bar=bar, first=2)
+
+    def _announce(self, stage: str | None = None) -> None:
+        """The passes to expect are a fit to the runs in docs/figures.md."""
+        self._stage: str = stage or self._stage
+        raced, fold = len(self.open_slots) * len(self.peaks[0].scores), self.searched
+        expected = 8 * raced + 5 * len(fold.dense) + 45 * len(fold.batches) ** 0.7
+        done = self.scorer.passes
+        self.evaluator.progress(self._stage, done, round(max(expected, 1.1 * done)))
+
+    def _outcome(self, is_complete: bool) -> Outcome:
+        self._announce("Measuring acceptance")
+        prompts = self.held_out.prompts[: REPLAYED_PROMPTS if is_complete else HURRIED_PROMPTS]
+        score = partial(self.evaluator.score, prompts=prompts)
+        mask, *twins = self.masks.twins(self.best.config.mask_token_id)
+        best = found = self.found.changed(mask_token_id=mask)
+        # No config can say how the last layer is read, so the start is not blamed for that.
+        is_raw = found.config.num_target_layers - 1 in found.layers
+        before = self.start.reading.changed(raw_last_tap=is_raw)
+        if self.start.origin:
+            # It stays if it accepts more. Against clear peaks, its taps must do so clearly.
+            gain, mended = (
+                score(found).against(score(before)),
+                self.first.changed(raw_last_tap=is_raw),
+            )
+            if gain.is_clear and gain.value < 0:
+                best = before
+            elif score(found).against(score(mended)).value < 0:
+                best = mended
+        is_own_text = self.evaluator.trace.texts.is_own
+        accepts = score(best).length > DEAD or not is_own_text
+        is_alive = accepts and reads_the_target(self.scorer, self.best, self.held_out.batches)
+        changed = differences(before, best) if self.start.origin and is_alive else []
+        return Outcome(
+            start=self.start,
+            target=self.evaluator.target.facts,
+            found=found,
+            best=best,
+            is_alive=is_alive,
+            is_complete=is_complete,
+            is_own_text=is_own_text,
+            score=score(best),
+            start_score=score(before),
+            changes=tuple(self._changes(changed, before, best, score)),
+            peaks=self.peaks,
+            trials=self.trials,
+            mask_twins=tuple(sorted(twins)),
+            mask_is_known=bool({mask, *twins} & set(self.masks.known)),
+            block_ties=self.block_ties,
+            length=self.scorer.length,
+        )
+
+    def _changes(
+        self, changed: list[str], given: Reading, best: Reading, score: Callable[[Reading], Score]
+    ) -> Iterator[Correction]:
+        """What each of the user's values costs, with every other field as found."""
+        batches = self.held_out.batches[:COST_BATCHES]
+        for group in (*GROUPS, *((name,) for name in DRAFT_FIELDS)):
+            if not set(group) & set(changed) or self.budget.spent(COSTING):
+                continue
+            names = [name for name in group if name in differences(self.found, given)]
+            cost = score(self.found).against(score(taking(self.found, group, given)))
+            ours = self.found if group == ("block_size",) else self.best
+            margin = self.scorer.margin(ours, taking(ours, group, given), batches, by_prompt=True)
+            by_score = margin.z >= PROOF and margin.nats >= SMALLEST_MARGIN
+            old, new = ({name: stated(each, name) for name in names} for each in (given, best))
+            yield Correction(old, new, cost, margin.nats, by_score or cost.interval[0] > 0)
+
+
+def drafting_more(
+    best: Reading, score: Callable[[Reading], Score], sizes: set[int], start: int, rows: int
+) -> Reading:
+    """A short block scores well on the drafts that it makes; only acceptance shows the rest.
+
+    Any gain is reason enough to go back toward the block size of the `start`.
+    """
+    steps = [{"block_size": size} for size in sorted(sizes) if size > best.config.block_size]
+    if top_k := best.config.get("selector_top_k"):
+        steps += [{"selector_top_k": k} for k in (16, 32) if top_k < k <= rows]
+    for step in steps:
+        gain = score(best.changed(**step)).against(score(best))
+        pays = gain.is_clear and gain.value > WORTH_DRAFTING * score(best).length
+        if pays or (gain.value > 0 and step.get("block_size", inf) <= start):
+            best = best.changed(**step)
+    return best

@@ -1,4 +1,9 @@
-"""Rankings of every embedding row as the mask token. They propose; a race decides."""
+"""Choosing the mask token. Rankings of every embedding row propose, and a race decides.
+
+The mask's row is added at every draft position, so among all rows some tune the drafter to the text
+at hand, as a soft prompt would. Such a row beats the true one by a little, on held-out text too.
+So the row that the weights know best stays, unless another wins by far.
+"""
 
 from __future__ import annotations
 
@@ -9,110 +14,118 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dflash_forge.drafters.dflash.model import Drafter
-from dflash_forge.search.candidate import Candidate
-from dflash_forge.search.sample import Batch
-from dflash_forge.search.scorer import Scorer
+from dflash_forge.drafters.dflash.model import DFlashModel
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.search.race import CONFLICT, SOME, race
+from dflash_forge.search.smooth_score import Batches, SmoothScorer
 
+MOST_KNOWN, FINALISTS = 32, 6  # of the rows that the weights know
+NEAR_THE_TOP = 0.9
+SOFTENING = 0.3  # of a channel's mean square, below which a value is not cut down
+PROPOSALS = 4  # by each of the descent's two measures
 DESCENT_STEPS = 8
 DESCENT_RATE = 0.1  # of a typical embedding value
-CHUNK_ROWS = 8192
 SHORTLIST = 2048
 RIDGE = 0.01
-SOFTENING = 0.3  # of a channel's mean square, below which a value is not cut down
-NEAR_THE_TOP = 0.9
+CHUNK_ROWS = 8192
 TWIN_DISTANCE = 0.1  # of a row's length; SmolLM2's unused rows lie up to 0.08 apart
 
 
-def rows_the_weights_know(drafter: Drafter, count: int) -> list[int]:
-    """The rows that the first layer's query projection amplifies most, and clearly so.
+class Masks:
+    """The tokens that could be the mask. There are none if a file gives the mask's row."""
 
-    Nearly every input in training was the mask, so nearly every update lay along it, with large
-    values cut down as Adam cuts them. This needs no forward pass, and so holds however wrong the
-    other fields are.
-    """
-    queries = drafter.layers[0].self_attn.q_proj.weight
-    queries = queries * drafter.layers[0].input_layernorm.weight.sign()
-    typical = _unit(_some_rows(drafter)).square().mean(0)
+    def __init__(self, model: DFlashModel, usual: Sequence[int]) -> None:
+        """Of `usual`, the most usual comes first."""
+        self.model, self.embedding, self.device = model, model.embedding, model.fc.weight.device
+        self.is_open = model.vocabulary.mask_row is None
+        self.usual = usual
+        self.known = self._known() if self.is_open else []
+        self.tokens = [*self._without_twins(self.known)[:FINALISTS], *usual]
 
-    def energy(rows: Tensor) -> Tensor:
-        rows = _unit(rows)
-        updates = _unit(rows * (rows.square() + SOFTENING * typical + 1e-12).rsqrt())
-        return F.linear(updates.to(queries), queries).float().square().sum(1)
+    def choose(
+        self, scorer: SmoothScorer, best: Reading, batches: Batches, *, descend: bool
+    ) -> Reading:
+        if not self.is_open:
+            return best
+        if descend:
+            self.tokens += self._by_descent(scorer, best, batches)
+        first, *rest = (best.changed(mask_token_id=t) for t in self._without_twins(self.tokens))
+        return race(scorer, first, rest, batches, bar=SOME, least=CONFLICT)
 
-    scores = _scores(drafter, energy)
-    excess, rows = (scores - scores.median()).topk(min(count, len(scores)))
-    return list(rows[excess >= NEAR_THE_TOP * excess[0]].tolist())
+    def rivals(self, token: int) -> list[int]:
+        """One for each answer but this token's."""
+        return self._without_twins([token, *self.tokens])[1:] if self.is_open else []
 
+    def twins(self, token: int) -> list[int]:
+        """It and the rows all but equal to it, as unused tokens' can be. The most usual leads."""
+        if not self.is_open:
+            return [token]
+        own = self.embedding[token].to(self.device).float()
+        distances = self._scores(lambda rows: (rows - own).norm(dim=1))
+        close = (distances <= TWIN_DISTANCE * own.norm()).nonzero()[:, 0].tolist()
+        return list(dict.fromkeys([*(row for row in self.usual if row in close), token, *close]))
 
-def rows_by_descent(
-    scorer: Scorer, candidate: Candidate, batches: Sequence[Batch], count: int
-) -> list[int]:
-    """The rows in whose direction a free mask vector moves, starting from the average row.
+    def _without_twins(self, tokens: list[int]) -> list[int]:
+        rows = self.embedding[tokens].float()
+        close = torch.cdist(rows, rows) <= TWIN_DISTANCE * rows.norm(dim=1)
+        is_repeat = close.triu(1).any(0).tolist()
+        return [token for token, repeats in zip(tokens, is_repeat, strict=True) if not repeats]
 
-    Unused tokens stand out by the plain angle. Ordinary ones do once the directions in which
-    all rows vary are discounted, so `count` rows are taken by each measure.
-    """
-    drafter = scorer.drafter
-    some = _some_rows(drafter)
-    centre = some.mean(0)
-    shift = _descend(scorer, candidate, batches, centre, DESCENT_RATE * float(some.std()))
-    plain = _best_rows(drafter, lambda rows: _unit(rows - centre) @ shift, count)
+    def _known(self) -> list[int]:
+        """The rows that the first layer's query projection amplifies most, and clearly so.
 
-    covariance = some.T.cov()
-    covariance.diagonal().add_(RIDGE * covariance.diagonal().mean() + 1e-12)
-    whiten = torch.linalg.cholesky(covariance).inverse()
-    direction = whiten.T @ (whiten @ shift)
-    shortlist = _best_rows(drafter, lambda rows: _unit(rows - centre) @ direction, SHORTLIST)
-    whitened = (drafter.embedding[shortlist].to(centre) - centre) @ whiten.T
-    order = (_unit(whitened) @ (whiten @ shift)).argsort(descending=True)[:count]
-    return plain + [shortlist[at] for at in order.tolist()]
+        Nearly every input in training was the mask, so nearly every update lay along it, with
+        large values cut down as Adam cuts them. This needs no forward pass, and so holds however
+        wrong the other fields are.
+        """
+        layer = self.model.layers[0]
+        queries = layer.self_attn.q_proj.weight * layer.input_layernorm.weight.sign()
+        typical = F.normalize(self._some_rows()).square().mean(0)
 
+        def energy(rows: Tensor) -> Tensor:
+            rows = F.normalize(rows)
+            updates = F.normalize(rows * (rows.square() + SOFTENING * typical + 1e-12).rsqrt())
+            return F.linear(updates.to(queries), queries).float().square().sum(1)
 
-@torch.enable_grad()
-def _descend(
-    scorer: Scorer, candidate: Candidate, batches: Sequence[Batch], start: Tensor, rate: float
-) -> Tensor:
-    shift = torch.zeros_like(start, requires_grad=True)
-    optimizer = torch.optim.Adam([shift], lr=rate)
-    for batch in islice(cycle(batches), DESCENT_STEPS):
-        scorer.loss_with_mask(candidate, batch, start + shift).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return shift.detach().nan_to_num()
+        scores = self._scores(energy)
+        excess, rows = (scores - scores.median()).topk(min(MOST_KNOWN, len(scores)))
+        return list(rows[excess >= NEAR_THE_TOP * excess[0]].tolist())
 
+    def _by_descent(self, scorer: SmoothScorer, reading: Reading, batches: Batches) -> list[int]:
+        """The rows in whose direction a free mask vector moves, starting from the average row.
 
-def twins(drafter: Drafter, token: int) -> list[int]:
-    """The other rows that are all but equal to this one, as those of unused tokens can be."""
-    own = drafter.embedding[token].to(drafter.fc.weight.device).float()
-    distances = _scores(drafter, lambda rows: (rows - own).norm(dim=1))
-    close = (distances <= TWIN_DISTANCE * own.norm()).nonzero()[:, 0].tolist()
-    return [row for row in close if row != token]
+        Unused tokens stand out by the plain angle. Ordinary ones do once the directions in which
+        all rows vary are discounted.
+        """
+        some = self._some_rows()
+        centre = some.mean(0)
+        with torch.enable_grad():
+            free = torch.zeros_like(centre, requires_grad=True)
+            optimizer = torch.optim.Adam([free], lr=DESCENT_RATE * float(some.std()))
+            for batch in islice(cycle(batches), DESCENT_STEPS):
+                scorer.loss_with_mask(reading, batch, centre + free).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        shift = free.detach().nan_to_num()
 
+        def along(direction: Tensor, count: int) -> list[int]:
+            scores = self._scores(lambda rows: F.normalize(rows - centre) @ direction)
+            best = scores.nan_to_num(-torch.inf).topk(min(count, len(scores)))
+            return list(best.indices.tolist())
 
-def without_twins(drafter: Drafter, tokens: Sequence[int]) -> list[int]:
-    """Of rows that are all but equal, the first."""
-    rows = drafter.embedding[list(tokens)].float()
-    close = torch.cdist(rows, rows) <= TWIN_DISTANCE * rows.norm(dim=1)
-    is_repeat = close.triu(1).any(0).tolist()
-    return [token for token, repeats in zip(tokens, is_repeat, strict=True) if not repeats]
+        covariance = some.T.cov()
+        covariance.diagonal().add_(RIDGE * covariance.diagonal().mean() + 1e-12)
+        whiten = torch.linalg.cholesky(covariance).inverse()
+        shortlist = along(whiten.T @ (whiten @ shift), SHORTLIST)
+        whitened = (self.embedding[shortlist].to(centre) - centre) @ whiten.T
+        order = (F.normalize(whitened) @ (whiten @ shift)).argsort(descending=True)[:PROPOSALS]
+        return along(shift, PROPOSALS) + [shortlist[at] for at in order.tolist()]
 
+    def _some_rows(self) -> Tensor:
+        count, width = self.embedding.shape
+        stride = max(1, count // max(CHUNK_ROWS, 4 * width))
+        return self.embedding[::stride].to(self.device).float()
 
-def _some_rows(drafter: Drafter) -> Tensor:
-    stride = max(1, len(drafter.embedding) // max(CHUNK_ROWS, 4 * drafter.embedding.shape[1]))
-    return drafter.embedding[::stride].to(drafter.fc.weight.device).float()
-
-
-def _scores(drafter: Drafter, score: Callable[[Tensor], Tensor]) -> Tensor:
-    device = drafter.fc.weight.device
-    chunks = drafter.embedding.split(CHUNK_ROWS)
-    return torch.cat([score(rows.to(device).float()) for rows in chunks])
-
-
-def _best_rows(drafter: Drafter, score: Callable[[Tensor], Tensor], count: int) -> list[int]:
-    scores = _scores(drafter, score).nan_to_num(-torch.inf)
-    return list(scores.topk(min(count, len(scores))).indices.tolist())
-
-
-def _unit(rows: Tensor) -> Tensor:
-    return F.normalize(rows, dim=1)
+    def _scores(self, score: Callable[[Tensor], Tensor]) -> Tensor:
+        chunks = self.embedding.split(CHUNK_ROWS)
+        return torch.cat([score(rows.to(self.device).float()) for rows in chunks])

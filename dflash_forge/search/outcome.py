@@ -1,221 +1,302 @@
-"""A whole search, from a trace and a starting config to what is known afterwards."""
+"""What a search has shown: a source and a reason for each field, findings, and its answer."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import isfinite
+from typing import Any, Literal
 
-from dflash_forge.commands.recover.peak import Peak, corrected_taps, likeliest_taps
-from dflash_forge.core.progress import Progress
-from dflash_forge.drafters.dflash.model import Drafter
-from dflash_forge.measure.statistics import Acceptance, PairedDifference
-from dflash_forge.measure.trace import Trace
-from dflash_forge.measure.verdict import DEAD
-from dflash_forge.search.candidate import DRAFT_FIELDS, GROUPS, Candidate
-from dflash_forge.search.climb import Climb
-from dflash_forge.search.clock import Clock, Stopped
-from dflash_forge.search.confirm import (
-    PROOF,
-    SMALLEST_MARGIN,
-    Confirmation,
-    confirm,
+from dflash_forge.config.provenance import Sourced
+from dflash_forge.core.findings import Finding, error, info, listed, warning
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.drafters.registry import FIELDS
+from dflash_forge.measure.score import Score
+from dflash_forge.measure.statistics import PairedDifference
+from dflash_forge.rules.verdict import DEAD, MISCONFIGURED
+from dflash_forge.search.race import CONFLICT, Trial, Trials
+from dflash_forge.search.rivals import MASK, SEARCHED, TAPS, Correction, Rival, differences, stated
+from dflash_forge.search.start import Start
+from dflash_forge.search.taps import (
+    Peak,
+    Slot,
+    last_tap_finding,
+    peak_findings,
+    taps_field,
+    why_no_peak,
 )
-from dflash_forge.search.margin import Margin
-from dflash_forge.search.masks import twins
-from dflash_forge.search.race import reads_the_target
-from dflash_forge.search.replays import Replays
-from dflash_forge.search.rivals import Rivals
-from dflash_forge.search.sample import Sample
-from dflash_forge.search.scorer import BUDGET_SHARE, Scorer
-from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.facts import NORMED, TargetFacts
 
-REPLAYED_PROMPTS = 64  # for the last measurement
-HURRIED_PROMPTS = 8  # instead, once time is up
-DRAFTING_PROMPTS = 12
-
-
-@dataclass(frozen=True)
-class Start:
-    """What is believed before the search."""
-
-    candidate: Candidate
-    is_given: bool  # it is the user's config
-    others: tuple[Candidate, ...] = ()
-    masks: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class Cost:
-    """What the user's values for some fields cost, with every other field as found."""
-
-    fields: tuple[str, ...]
-    acceptance: PairedDifference
-    margin: Margin
-
-    @property
-    def is_clear(self) -> bool:
-        by_score = self.margin.z >= PROOF and self.margin.nats >= SMALLEST_MARGIN
-        return by_score or (self.acceptance.is_clear and self.acceptance.value > 0)
+MOST_ALTERNATIVES, MOST_TWINS = 6, 32
+_MORE_TOKENS = "more tokens may separate them (--budget 1800)"
 
 
 @dataclass(frozen=True)
 class Outcome:
-    found: Candidate  # what scores best
-    best: Candidate  # that, unless the given config accepts more
+    start: Start
+    target: TargetFacts
+    found: Reading  # what scores best
+    best: Reading  # that, unless the given config accepts more
     is_alive: bool
     is_complete: bool  # neither the budget nor the user cut it short
     is_own_text: bool  # acceptance on it is what a server would see
-    acceptance: Acceptance  # of `best`, on prompts that the search did not use
-    start_acceptance: Acceptance
-    gain: PairedDifference
-    peaks: tuple[Peak, ...]
+    score: Score  # of `best`, on prompts that the search did not use
+    start_score: Score
+    changes: tuple[Correction, ...]
+    peaks: Sequence[Peak]
+    trials: Trials  # none if the search ended before it confirmed anything
     mask_twins: tuple[int, ...]  # rows all but equal to that of the mask found
     mask_is_known: bool  # the weights point to it
-    confirmation: Confirmation | None
     block_ties: tuple[int, ...]
-    costs: tuple[Cost, ...]
-    searched: Sample
-    held_out: Sample
     length: int  # of the longest traced text
-    passes: int  # of the drafter over a batch
 
     @property
-    def conflicts(self) -> list[int]:
-        """The slots in which drafter passes overrule a clear peak."""
-        checked = self.confirmation.slots if self.confirmation else ()
-        return [
-            slot
-            for slot, (peak, tap) in enumerate(zip(self.peaks, self.best.taps, strict=True))
-            if peak.is_clear
-            and (peak.tap != tap or (checked and any(t.conflicts for t in checked[slot].trials)))
-        ]
+    def gain(self) -> PairedDifference:
+        return self.score.against(self.start_score)
 
     @property
     def last_tap(self) -> Literal["raw", "normed"] | None:
-        if not self.is_alive or self.best.depth - 1 not in self.best.taps:
+        if not self.is_alive or self.target.num_hidden_layers - 1 not in self.best.config[TAPS]:
             return None
-        return "raw" if self.best.raw_last else "normed"
+        return "raw" if self.best.raw_last_tap else "normed"
+
+    @cached_property
+    def fields(self) -> dict[str, Sourced]:
+        if not self.is_alive:
+            return {}
+        fields = dict(self.start.fields)
+        for name in SEARCHED:
+            value, old = stated(self.best, name), fields.get(name)
+            if (old.source != "shape") if old else (value is not None):
+                kept = old if old and old.value == value else None
+                fields[name] = self._sourced(name, value, kept)
+        return {name: fields[name] for name in FIELDS if name in fields}
+
+    @property
+    def runners_up(self) -> dict[str, Rival]:
+        names = [name for name in SEARCHED if name in self.fields and name not in self._overruled]
+        found = {name: self.trials.on(name).runner_up for name in names}
+        return {name: _rival(_value(name, trial), trial) for name, trial in found.items() if trial}
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        """The evidence for the taps that score best. After a conflict none is measured."""
+        slots, is_trusted = [], self.is_complete and not self._conflicts
+        for at, peak in enumerate(self.peaks if self.is_alive else ()):
+            trials = self.trials.on_slot(at)
+            scored = sorted(
+                (t for t in trials if t.margin.units), key=lambda t: t.rival.config[TAPS]
+            )
+            # A peak in doubt still speaks against a narrow win of a layer not among its best.
+            is_plausible = not peak.stands_out or self.found.config[TAPS][at] in peak.ranking[:2]
+            is_plausible |= all(trial.margin.nats > CONFLICT for trial in scored)
+            is_settled = peak.is_clear or (trials.is_settled and is_plausible)
+            rivals = tuple(_rival(_layer(trial.rival, at), trial) for trial in scored)
+            slots.append(Slot(_layer(self.found, at), is_settled and is_trusted, rivals, peak))
+        return tuple(slots)
+
+    @property
+    def answer(self) -> str:
+        """Config or training, in one sentence."""
+        question = "whether it is the config or the training"
+        if not self.is_complete:
+            return f"Cannot tell yet {question}: the search was stopped."
+        if not self.is_alive:
+            return f"It is not the config: {self._why_dead}."
+        if not self.is_own_text:
+            return f"Cannot tell {question}: the text is not the target's."
+        config = self.start.origin or "the inferred config"
+        before, after = self.start_score.length, self.score.length
+        wrong = ", ".join(name for change in self.changes if change.wrong for name in change.given)
+        mending = f"correcting {wrong} in {config}" if wrong else f"correcting {config}"
+        if self.gain.interval[0] > 0:
+            gain = f"{mending} raises the acceptance length from {before:.2f} to {after:.2f}"
+            if after <= MISCONFIGURED[1]:
+                return f"It is both: {gain}, and the rest of the gap lies in the training."
+            return f"It is the config: {gain}."
+        if wrong:
+            cause = f"mostly the training: {mending} gains no clear acceptance"
+        else:
+            cause = f"the training: nothing clearly beats {config}"
+        return f"If {after:.2f} is too low, it is {cause}."
+
+    def findings(self) -> Iterator[Finding]:
+        if not self.is_alive:
+            if self.is_complete:
+                yield self._dead()
+            return
+        if self.last_tap:
+            taps = self.best.config.target_layer_ids
+            at = taps.index(self.target.num_hidden_layers - 1)
+            is_settled = any(
+                t.beaten and t.rival.config[TAPS] == taps for t in self.trials.on(TAPS)
+            )
+            is_settled |= self.peaks[at].last == self.last_tap
+            yield last_tap_finding(self.last_tap, self.target, is_settled=is_settled)
+        yield from peak_findings(self.peaks, self.target)
+        if self._conflicts:
+            yield warning(
+                "taps-conflict",
+                f"fc clearly shows taps {self._conflicts}, yet the drafter does clearly better "
+                "with other layers there, so no tap is called measured. A drafter fine-tuned onto "
+                "other taps could do this.",
+                "Look the taps up in the trainer's config, or use text like the training data.",
+            )
+        if (scale := self.best.config.input_embedding_scale) != 1:
+            yield warning(
+                "embedding-scale-found",
+                f"The drafter does best with the target's embeddings multiplied by {scale:.4g}. "
+                "Not every engine reads input_embedding_scale.",
+                "`dflash-forge validate --engine NAME` tells whether yours does.",
+            )
+        if self.is_complete and self.is_own_text:
+            yield from self._remaining_gap()
+
+    @property
+    def _overruled(self) -> list[str]:
+        return differences(self.found, self.best)
+
+    @property
+    def _conflicts(self) -> list[int]:
+        """The clear peaks that drafter passes overrule."""
+        return [
+            peak.tap
+            for at, (peak, tap) in enumerate(zip(self.peaks, self.best.config[TAPS], strict=True))
+            if peak.is_clear
+            and (peak.tap != tap or any(trial.conflicts for trial in self.trials.on_slot(at)))
+        ]
+
+    def _sourced(self, name: str, value: Any, kept: Sourced | None) -> Sourced:
+        """`kept` is what was believed before the search, if the value is still that."""
+        trials = self.trials.on(name)
+
+        def assumed(reason: str, others: Sequence[Any]) -> Sourced:
+            # A tie in the search does not turn a value on record into a guess.
+            is_on_record = kept and kept.source in ("reference", "trainer")
+            return kept if kept and is_on_record else Sourced(value, "assumed", reason, (*others,))
+
+        ties = list({repr(each := _value(name, trial)): each for trial in trials.ties}.values())
+        if name == TAPS:
+            unsettled = ", ".join(str(slot.layer) for slot in self.slots if not slot.measured)
+            reason = f"neither fc nor drafter passes settle tap {unsettled}; {_MORE_TOKENS}"
+            return self._taps() or assumed(reason, ties[:MOST_ALTERNATIVES])
+        if name in self._overruled:
+            reason = "as given; another value scores better, but accepted no more drafts"
+            return Sourced(value, "assumed", reason, (stated(self.found, name),))
+        if name == "block_size" and self.block_ties:
+            # Drafts past the trained length are merely poor, as late drafts are anyway.
+            reason = "drafts do not reveal the trained size; time the sizes in your engine"
+            return assumed(reason, [size for size in self.block_ties if size != value])
+        if name == MASK and self.mask_twins:
+            rows = listed([str(row) for row in sorted((value, *self.mask_twins))], 4)
+            reason = f"one answer: rows {rows} are all but equal, so any of them will serve"
+            return assumed(reason, self.mask_twins[:MOST_TWINS])
+        if not trials:
+            why = "accepted the most drafts" if self.trials else "the best when the search stopped"
+            return kept or Sourced(value, "assumed", why)
+        if not (trials.is_settled and (trial := trials.runner_up)):
+            return assumed(self._why_open(name), ties[:MOST_ALTERNATIVES])
+        margin, rival = (
+            f"{trial.margin.nats:.3f} ± {trial.margin.error:.3f} nats",
+            _value(name, trial),
+        )
+        if name == MASK and not self.mask_is_known:
+            reason = f"best of the rows tried, by {margin}, but the weights point to another"
+            return assumed(reason, [rival])
+        return Sourced(value, "measured", f"beats the runner-up by {margin}", (rival,))
+
+    def _taps(self) -> Sourced | None:
+        """None if some slot is merely left open."""
+        taps, read = self.best.config.target_layer_ids, taps_field(self.peaks)
+        if self._conflicts:
+            others = {read.value, self.found.config[TAPS]} - {taps}
+            return Sourced(taps, "assumed", "the weights and drafter passes conflict", (*others,))
+        if not self.is_complete:
+            return Sourced(
+                taps, "assumed", "the best found, but the search stopped before its check"
+            )
+        trial = self.trials.on(TAPS).runner_up
+        closest = (*{trial.rival.config[TAPS]} - {taps},) if trial else ()
+        if read.source == "measured":
+            reason = f"{read.reason}; no neighbour drafts much better"
+        elif self.found.config[TAPS] == taps and all(slot.measured for slot in self.slots):
+            reason = "settled by drafter passes where fc left doubt"
+        else:
+            return None
+        return Sourced(taps, "measured", reason, closest)
+
+    def _why_open(self, name: str) -> str:
+        if not self.is_complete:
+            return "the best found, but the search stopped before it was confirmed"
+        if not self.trials.on(name).ties:
+            return "the best found, but the trace has too few prompts to confirm it"
+        if name == "rms_norm_eps":
+            return "not searched: the usual values hardly change the output"
+        if name == "rope_theta":
+            return "a tie; longer prompts or more tokens (--budget 1800) may separate them"
+        is_out_of_reach = (self.best.config.sliding_window or self.length) >= self.length
+        if name in ("rope_scaling", "layer_types") or (
+            name == "sliding_window" and is_out_of_reach
+        ):
+            return f"a tie; prompts far longer than {self.length} tokens may separate them"
+        return f"a tie; {_MORE_TOKENS}"
+
+    @property
+    def _why_dead(self) -> str:
+        name = self.target.name
+        if not any(peak.stands_out for peak in self.peaks):
+            return why_no_peak(self.peaks, self.target)
+        if all(peak.is_clear for peak in self.peaks):
+            return f"fc was trained on {name}, but the drafter has learnt too little to be of use"
+        return f"the weights are hardly trained, or were trained for a relative of {name}"
+
+    def _dead(self) -> Finding:
+        seen = f"the best reaches an acceptance length of {self.score.length:.2f}"
+        if self.score.length > DEAD or not self.is_own_text:
+            seen = "the best does no better with the target's features than with misplaced ones"
+        return error(
+            "weights-not-for-target",
+            f"No config beats a dead drafter ({seen}): {self._why_dead}. No config was written.",
+            "Check --target, and that this is the checkpoint from the end of training.",
+        )
+
+    def _remaining_gap(self) -> Iterator[Finding]:
+        given, length = self.start.origin, self.score.length
+        gap = "the remaining gap lies in the training, not in the config."
+        if given and self._overruled:
+            yield info(
+                "given-config-kept",
+                f"Another config scores better than {given}, but accepted fewer drafts on the "
+                f"held-out prompts, so the given values are kept. If the two are this close, {gap}",
+                "--budget 1800 compares them on more tokens.",
+            )
+        elif given and not (self.gain.is_clear or any(change.wrong for change in self.changes)):
+            yield info(
+                "gap-is-training",
+                f"Nothing beats {given}. If an acceptance length of {length:.2f} is less than you "
+                f"expected, {gap}",
+                "Train for longer, or on text more like what you serve.",
+            )
+        elif length <= MISCONFIGURED[1]:
+            yield info(
+                "gap-is-training",
+                f"Even the best config found reaches only {length:.2f} on these prompts, so {gap}",
+                "Measure on text like the training data with `dflash-forge smoke --prompts`.",
+            )
 
 
-def search(
-    drafter: Drafter,
-    trace: Trace,
-    target: TargetFacts,
-    start: Start,
-    peaks: Sequence[Peak],
-    samples: tuple[Sample, Sample],
-    clock: Clock,
-    progress: Progress,
-) -> Outcome:
-    searched, held_out = samples
-    scorer = Scorer(drafter, trace, searched.prompts + held_out.prompts, clock)
-    first = _with_peaks(start.candidate, peaks)
-    rivals = Rivals(first, target, scorer.length)
-    expected = _expected_passes(peaks, searched)
-
-    def announce(stage: str) -> None:
-        progress(stage, scorer.passes, max(expected, round(1.1 * scorer.passes)))
-
-    masks = (first.spec.mask_token_id, *start.masks)
-    climb = Climb(scorer, rivals, searched.batches, peaks, masks, announce)
-    confirmation, complete = None, False
-    with suppress(Stopped):
-        suggested = first.but(target_layer_ids=likeliest_taps(peaks))
-        climb.broadly([suggested, *(_with_peaks(other, peaks) for other in start.others)])
-        if reads_the_target(scorer, climb.best, searched.batches[::-1]):
-            climb.closely()
-            climb.at_a_distance(searched.dense + held_out.dense, start_is_given=start.is_given)
-            announce("Trying longer drafts")
-            climb.draft_more(Replays(drafter, trace, searched.prompts[:DRAFTING_PROMPTS]))
-            confirmation = confirm(climb, held_out)
-        complete = confirmation is None or confirmation.complete
-
-    announce("Measuring acceptance")
-    scorer.clock = Clock()
-    count = REPLAYED_PROMPTS if complete else HURRIED_PROMPTS
-    replays = Replays(drafter, trace, held_out.prompts[:count])
-    found, alike = _with_usual_twin(climb.found, drafter, masks)
-    # No config can say how the last layer is read, so the start is not blamed for that.
-    before = replace(start.candidate, raw_last=found.raw_last and found.depth - 1 in found.taps)
-    best = _no_worse(found, before, peaks, replays) if start.is_given else found
-    acceptance, is_own = replays.acceptance(best), trace.authorship.is_own
-    accepts = acceptance.length > DEAD or not is_own
-    is_alive = accepts and reads_the_target(scorer, climb.best, held_out.batches)
-    costs = []
-    for names in _changed(before, best) if start.is_given and is_alive else ():
-        if not clock.spent((1 + BUDGET_SHARE) / 2):
-            costs.append(_cost(names, before, climb, replays, held_out))
-    return Outcome(
-        found=found,
-        best=best,
-        is_alive=is_alive,
-        is_complete=complete,
-        is_own_text=is_own,
-        acceptance=acceptance,
-        start_acceptance=replays.acceptance(before),
-        gain=replays.difference(best, before),
-        peaks=tuple(peaks),
-        mask_twins=alike,
-        mask_is_known=bool({found.spec.mask_token_id, *alike} & set(climb.masks.known)),
-        confirmation=confirmation,
-        block_ties=climb.block_ties,
-        costs=tuple(costs),
-        searched=searched,
-        held_out=held_out,
-        length=scorer.length,
-        passes=scorer.passes,
-    )
+def _value(name: str, trial: Trial) -> Any:
+    config = trial.rival.config
+    if name == "is_causal" and config.is_causal is None:  # then it goes by layer
+        return config.causal[0] if len(set(config.causal)) == 1 else config.causal
+    return stated(trial.rival, name)
 
 
-def _with_peaks(candidate: Candidate, peaks: Sequence[Peak]) -> Candidate:
-    taps = corrected_taps(candidate.taps, peaks)
-    is_raw = any(peak.is_clear and peak.last == "raw" for peak in peaks)
-    return replace(candidate.but(target_layer_ids=taps), raw_last=is_raw)
+def _rival(value: Any, trial: Trial) -> Rival:
+    margin = trial.margin
+    return Rival(value, margin.nats, margin.error if isfinite(margin.error) else None, trial.beaten)
 
 
-def _with_usual_twin(
-    found: Candidate, drafter: Drafter, usual: Sequence[int]
-) -> tuple[Candidate, tuple[int, ...]]:
-    """With the most usual of the masks that are all but equal to its own; and the other ones."""
-    if drafter.vocabulary.mask_row is not None:
-        return found, ()
-    alike = [found.spec.mask_token_id, *twins(drafter, found.spec.mask_token_id)]
-    token = next((token for token in usual if token in alike), alike[0])
-    return found.but(mask_token_id=token), tuple(sorted(set(alike) - {token}))
-
-
-def _no_worse(
-    found: Candidate, given: Candidate, peaks: Sequence[Peak], replays: Replays
-) -> Candidate:
-    """The given config if it accepts more. Against clear peaks, its taps must do so clearly."""
-    gain = replays.difference(found, given)
-    if gain.is_clear and gain.value < 0:
-        return given
-    mended = replace(_with_peaks(given, peaks), raw_last=found.raw_last)
-    return mended if replays.difference(found, mended).value < 0 else found
-
-
-def _expected_passes(peaks: Sequence[Peak], searched: Sample) -> int:
-    """A fit to the runs in docs/recover.md, for the progress bar."""
-    raced = sum(len(peak.scores) for peak in peaks if not peak.is_clear)
-    return round(8 * raced + 5 * len(searched.dense) + 45 * math.pow(len(searched.batches), 0.7))
-
-
-def _changed(given: Candidate, best: Candidate) -> Sequence[tuple[str, ...]]:
-    groups = (*GROUPS, *((name,) for name in DRAFT_FIELDS))
-    return [names for names in groups if set(names) & set(best.differences(given))]
-
-
-def _cost(
-    names: tuple[str, ...], given: Candidate, climb: Climb, replays: Replays, held_out: Sample
-) -> Cost:
-    scored = climb.found if names == ("block_size",) else climb.best
-    batches = held_out.batches[:24]
-    return Cost(
-        tuple(name for name in names if name in climb.found.differences(given)),
-        replays.difference(climb.found, climb.found.taking(names, given)),
-        climb.scorer.margin(scored, scored.taking(names, given), batches, by_prompt=True),
-    )
+def _layer(reading: Reading, slot: int) -> int | str:
+    return "normed" if reading.layers[slot] == NORMED else reading.layers[slot]

@@ -1,183 +1,247 @@
-"""The other values that each field could have. Within a list, the more usual come first."""
+"""How two readings of one drafter differ, and the other values that each field could have."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import product
 from math import log, sqrt
+from typing import Any
 
 from dflash_forge.config.model import FULL, SLIDING
-from dflash_forge.drafters.registry import variant_named
-from dflash_forge.search.candidate import ANCHOR, NAMED_FIELDS, Candidate
-from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.model import NORMED
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.drafters.registry import TABLE
+from dflash_forge.measure.statistics import PairedDifference
+from dflash_forge.targets.facts import NORMED, TargetFacts
+
+TAPS, MASK, ANCHOR = "target_layer_ids", "mask_token_id", "sample_from_anchor"
+LAYOUT = ("layer_types", "sliding_window", "is_causal")
+# How much is drafted; acceptance has the last word on these.
+DRAFT_FIELDS = ("block_size", "selector_top_k")
+# A variant names the rivals of these, as the alternatives in its `conventions`.
+NAMED_FIELDS = (
+    ANCHOR,
+    *(n for n in TABLE.fixed_by("training") if n in TABLE.variant_fields and n not in DRAFT_FIELDS),
+)
+_ROPE_FIELDS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "rope_is_neox_style")
+# What the smooth score decides. The fields of one group make sense only together.
+GROUPS = (
+    *((name,) for name in (TAPS, MASK, "input_embedding_scale", *NAMED_FIELDS, *_ROPE_FIELDS)),
+    LAYOUT,
+    ("rms_norm_eps",),
+)
+SEARCHED = (*(name for group in GROUPS for name in group), *DRAFT_FIELDS)
 
 USUAL_THETAS = (1e4, 1e5, 5e5, 1e6, 1e7)
 RARE_THETAS = (1e3, 4e3, 2.5e4, 5e4, 2.5e5, 2e6, 5e6, 2.5e7, 1e8)
 BLOCKS = (16, 8, 12, 10, 7, 6, 5, 4)
 USUAL_WINDOW = 2048
+_ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
+class Rival:
+    """Another value, and how far it scored behind the one found, on held-out prompts."""
+
+    value: Any
+    margin: float  # nats per token
+    error: float | None  # one standard error
+    beaten: bool
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Where the given config differs from the result. Coupled fields share one entry."""
+
+    given: dict[str, Any]
+    found: dict[str, Any]
+    cost: PairedDifference  # acceptance length lost by these given values alone
+    margin: float  # the same in nats per token
+    wrong: bool  # False: the evidence is too thin to say
+
+
+def stated(reading: Reading, name: str) -> Any:
+    """A field's value as a config would state it: None for a feature that is off."""
+    return None if reading.config.origins[name] == "off" else reading.config[name]
+
+
+def meaning(reading: Reading) -> dict[str, Any]:
+    """The searched values, such that two spellings of the same thing are equal."""
+    config = reading.config
+    plain = {TAPS: reading.layers, "rope_theta": float(config.rope_theta)}
+    return {name: config.get(name) for name in SEARCHED} | plain | {"is_causal": config.causal}
+
+
+def differences(first: Reading, second: Reading) -> list[str]:
+    theirs = meaning(second)
+    return [name for name, value in meaning(first).items() if value != theirs[name]]
+
+
+def taking(reading: Reading, names: Collection[str], other: Reading) -> Reading:
+    """With another's values for some fields."""
+    raw = (other if TAPS in names else reading).raw_last_tap
+    return reading.changed(raw_last_tap=raw, **{name: stated(other, name) for name in names})
+
+
+def with_tap(reading: Reading, slot: int, layer: int) -> Reading:
+    """With one slot moved to a trace's layer."""
+    taps, last = list(reading.config.target_layer_ids), reading.config.num_target_layers - 1
+    taps[slot] = last if layer == NORMED else layer
+    raw = layer != NORMED if taps[slot] == last else reading.raw_last_tap
+    return reading.changed(target_layer_ids=tuple(taps), raw_last_tap=raw)
+
+
+def with_layout(reading: Reading, kinds: Sequence[str], window: int | None) -> Reading:
+    window = window if SLIDING in kinds else None
+    return reading.changed(layer_types=tuple(kinds), sliding_window=window)
+
+
 class Rivals:
-    """Each method gives variations of a candidate in one respect."""
+    """Each method varies the reading in one respect, the more usual values first."""
 
-    start: Candidate
-    target: TargetFacts
-    length: int  # of the longest traced text
+    def __init__(
+        self, reading: Reading, target: TargetFacts, length: int, start: Reading | None = None
+    ) -> None:
+        """`length` is that of the longest text. The values of a search's `start` stay rivals."""
+        self.reading, self.config, self.target = reading, reading.config, target
+        self.length, self.start = length, start or reading
 
-    def taps(self, best: Candidate, slot: int, *, within: int | None = None) -> list[Candidate]:
-        """The slot at each layer that no other reads, the last one raw and normed."""
-        own, others = best.taps[slot], {*best.taps[:slot], *best.taps[slot + 1 :]}
-        layers = [
-            layer
-            for layer in range(best.depth)
-            if layer not in others and (within is None or abs(layer - own) <= within)
-        ]
-        if best.depth - 1 in layers:
-            layers.append(NORMED)
-        return [best.with_tap(slot, layer) for layer in layers]
+    def nearest(self, masks: Iterable[int] = (), open_slots: Collection[int] = ()) -> list[Reading]:
+        """All that the reading must beat, each once. An open slot's tap may be at any layer."""
+        rivals = self.each(MASK, masks)
+        for slot in range(len(self.config.target_layer_ids)):
+            rivals += self.taps(slot, within=None if slot in open_slots else 1)
+        rivals += self.named() + self.thetas() + self.near_thetas() + self.scalings()
+        rivals += self.rotations() + self.embedding_scales() + self.epsilons()
+        rivals += self.layouts() + self.windows() + self.near_windows()
+        distinct: dict[str, Reading] = {}
+        for rival in (self.reading, *rivals):
+            distinct.setdefault(repr(meaning(rival)), rival)
+        return list(distinct.values())[1:]
 
-    def last_tap(self, best: Candidate) -> list[Candidate]:
-        """The last layer before and after the final norm, if it is tapped."""
-        return [replace(best, raw_last=not best.raw_last)] if best.depth - 1 in best.taps else []
+    def indistinct(self) -> list[Reading]:
+        """Those that always tie, and so keep their field from being measured.
 
-    def named(self, best: Candidate) -> list[Candidate]:
-        """What the variant names. The anchor's slot may draft in any: no tensor shows it."""
-        spec = best.spec
-        conventions = variant_named(spec.variant_keys.name).conventions
-        usual = conventions(spec.num_hidden_layers) if conventions else {}
-        rivals = [
-            best.but(**{name: value})
-            for name in NAMED_FIELDS
-            if name in usual
-            for value in (self.start.stated(name), usual[name].value, *usual[name].alternatives)
-        ]
-        if ANCHOR not in usual:
-            rivals.append(best.but(**{ANCHOR: None if spec.sample_from_anchor else True}))
+        The usual epsilons, and a scaling that bends only the slowest rotations, move the score by
+        under 0.0001 nats. YaRN and linear scaling are not among them: they show on any text.
+        """
+        own = self.config.rms_norm_eps
+        rivals = self.each("rms_norm_eps", (eps for eps in self._usual_epsilons if eps != own))
+        if not self.config.rope_scaling:
+            mild = {"rope_type": "llama3", "low_freq_factor": 0.25, "high_freq_factor": 1.0}
+            mild |= {"factor": 8.0, _ORIGINAL: self.config.max_position_embeddings - 1}
+            rivals += self.each("rope_scaling", [mild])
         return rivals
 
-    def embedding_scales(self, best: Candidate) -> list[Candidate]:
+    def each(self, name: str, values: Iterable[Any]) -> list[Reading]:
+        return [self.reading.changed(**{name: value}) for value in values]
+
+    def taps(self, slot: int, *, within: int | None = None) -> list[Reading]:
+        """The slot at each layer that no other reads, the last one raw and normed."""
+        others, depth = list(self.config.target_layer_ids), self.config.num_target_layers
+        own = others.pop(slot)
+        layers = [n for n in range(depth) if n not in others and abs(n - own) <= (within or depth)]
+        if depth - 1 in layers:
+            layers.append(NORMED)
+        return [with_tap(self.reading, slot, layer) for layer in layers]
+
+    def last_tap(self) -> list[Reading]:
+        """The other side of the final norm. It is no rival unless the last layer is tapped."""
+        return self.each("raw_last_tap", [not self.reading.raw_last_tap])
+
+    def named(self) -> list[Reading]:
+        """What the variant names. The anchor's slot may draft in any: no tensor shows it."""
+        conventions, rivals = self.reading.variant.conventions, []
+        usual = conventions(self.config.num_hidden_layers) if conventions else {}
+        for name in NAMED_FIELDS:
+            if field := usual.get(name):
+                values = stated(self.start, name), field.value, *field.alternatives
+                rivals += self.each(name, values)
+        if ANCHOR not in usual:
+            rivals += self.each(ANCHOR, [None if self.config.sample_from_anchor else True])
+        return rivals
+
+    def embedding_scales(self) -> list[Reading]:
         """Gemma multiplies its embeddings by the root of their size. Trainers differ on that."""
-        scales = (self.start.stated("input_embedding_scale"), sqrt(self.target.hidden_size), 1.0)
-        return [best.but(input_embedding_scale=scale) for scale in scales]
+        name = "input_embedding_scale"
+        return self.each(name, (stated(self.start, name), sqrt(self.target.hidden_size), 1.0))
 
-    def thetas(self, best: Candidate, *, rare: bool = False) -> list[Candidate]:
-        usual = (self.start.spec.rope_theta, self.target.rope_theta, *USUAL_THETAS)
-        values = dict.fromkeys(float(value) for value in (RARE_THETAS if rare else usual) if value)
-        return [best.but(rope_theta=_whole(value)) for value in values]
+    def thetas(self) -> list[Reading]:
+        return self._with_thetas(self._usual_thetas)
 
-    def near_thetas(self, best: Candidate) -> list[Candidate]:
-        """The next value of all on each side, and the next usual one."""
-        own = best.spec.rope_theta
+    def near_thetas(self, *, rare: bool = True) -> list[Reading]:
+        """The next usual value on each side; with `rare`, also the next of all."""
+        own, near = self.config.rope_theta, []
+        for others, side in product(((), RARE_THETAS) if rare else [()], (-1, 1)):
+            beyond = [each for each in (*self._usual_thetas, *others) if side * (each - own) > 0]
+            near += sorted(beyond, key=lambda each: abs(log(each / own)))[:1]
+        return self._with_thetas(near)
 
-        def distance(rival: Candidate) -> float:
-            return log(rival.spec.rope_theta / own)
-
-        usual, near = self.thetas(best), []
-        for values, side in product((usual, usual + self.thetas(best, rare=True)), (-1, 1)):
-            beyond = [rival for rival in values if side * distance(rival) > 0]
-            near += sorted(beyond, key=lambda rival: abs(distance(rival)))[:1]
-        return near
-
-    def usual_thetas(self, best: Candidate) -> list[Candidate]:
-        usual = [rival.spec.rope_theta for rival in self.thetas(best)]
-        return [rival for rival in self.near_thetas(best) if rival.spec.rope_theta in usual]
-
-    def scalings(self, best: Candidate) -> list[Candidate]:
-        longest = best.spec.max_position_embeddings
-        own = best.spec.rope_scaling or {}
-        original = "original_max_position_embeddings"
-        llama = {"rope_type": "llama3", "low_freq_factor": 0.25, "high_freq_factor": 1.0}
-        values = [
-            None,
-            self.start.spec.rope_scaling,
-            self.target.rope_scaling if _runs_anywhere(self.target) else None,
-            *(
-                {"rope_type": "yarn", "factor": f, original: max(int(longest / f), 1)}
-                for f in (4.0, 32.0)
-            ),
-            {"rope_type": "linear", "factor": 2.0},
-            # This one bends only the slowest rotations, so short texts rightly cannot rule it out.
-            {**llama, "factor": 8.0, original: longest - 1},
-        ]
-        for key in ("factor", original):
+    def scalings(self) -> list[Reading]:
+        own, longest = self.config.rope_scaling or {}, self.config.max_position_embeddings
+        values = [None, self.start.config.rope_scaling]
+        # Other kinds of scaling hold a factor for each dimension of the target's own heads.
+        if (self.target.rope_scaling or {}).get("rope_type") in ("yarn", "llama3", "linear"):
+            values.append(self.target.rope_scaling)
+        for factor in (4.0, 32.0):
+            original = max(int(longest / factor), 1)
+            values.append({"rope_type": "yarn", "factor": factor, _ORIGINAL: original})
+        values.append({"rope_type": "linear", "factor": 2.0})
+        for key in ("factor", _ORIGINAL):
             if isinstance(value := own.get(key), int | float) and value >= 2:
                 values += [{**own, key: type(value)(value * step)} for step in (0.5, 2)]
-        return [best.but(rope_scaling=value) for value in values]
+        return self.each("rope_scaling", values)
 
-    def rotations(self, best: Candidate) -> list[Candidate]:
+    def rotations(self) -> list[Reading]:
         """The other RoPE style; and RoPE on all dimensions, or on as many as the target's."""
-        return [
-            best.but(rope_is_neox_style=False if best.spec.rope_is_neox_style else None),
-            best.but(partial_rotary_factor=None),
-            best.but(partial_rotary_factor=self.target.partial_rotary_factor),
-        ]
+        style = self.each("rope_is_neox_style", [False if self.config.rope_is_neox_style else None])
+        return style + self.each("partial_rotary_factor", (None, self.target.partial_rotary_factor))
 
-    def epsilons(self, best: Candidate) -> list[Candidate]:
-        values = (self.start.spec.rms_norm_eps, self.target.rms_norm_eps, 1e-6, 1e-5)
-        return [best.but(rms_norm_eps=value) for value in values if value]
+    def epsilons(self) -> list[Reading]:
+        """Only an epsilon above all the usual ones can show."""
+        usual = self._usual_epsilons
+        return self.each("rms_norm_eps", usual if self.config.rms_norm_eps > max(usual) else ())
 
-    def blocks(self, best: Candidate) -> list[Candidate]:
-        return [best.but(block_size=size) for size in dict.fromkeys((self.start.block, *BLOCKS))]
+    def blocks(self) -> list[Reading]:
+        return self.each("block_size", dict.fromkeys((self.start.config.block_size, *BLOCKS)))
 
-    def layouts(self, best: Candidate) -> list[Candidate]:
+    def layouts(self) -> list[Reading]:
         """Which layers slide and which are causal, at a few windows."""
-        own = best.spec.layer_types
-        count = len(own)
-        patterns = [
-            (FULL,) * count,
-            (SLIDING,) * (count - 1) + (FULL,),
-            (SLIDING,) * count,
-            own,
-            *(
-                (*own[:at], FULL if own[at] == SLIDING else SLIDING, *own[at + 1 :])
-                for at in range(count)
-            ),
-        ]
-        windows = [
-            self._long_window,
-            *([best.spec.sliding_window] if best.spec.slides else [64, 16]),
-        ]
+        own, count = self.config.layer_types, self.config.num_hidden_layers
+        other = {FULL: SLIDING, SLIDING: FULL}
+        patterns = [(FULL,) * count, (SLIDING,) * (count - 1) + (FULL,), (SLIDING,) * count, own]
+        patterns += [(*own[:at], other[own[at]], *own[at + 1 :]) for at in range(count)]
+        short = [self.config.sliding_window] if self.config.slides else [64, 16]
+        grid = product((None, False, True), (self._long_window, *short), dict.fromkeys(patterns))
         return [
-            best.but(
-                layer_types=kinds,
-                sliding_window=window if SLIDING in kinds else None,
-                is_causal=causal,
-            )
-            for causal, window, kinds in product(
-                (None, False, True), windows, dict.fromkeys(patterns)
-            )
+            with_layout(self.reading, kinds, window).changed(is_causal=causal)
+            for causal, window, kinds in grid
         ]
 
-    def unslid(self, best: Candidate, layer: int) -> Candidate:
-        kinds = tuple(
-            FULL if at == layer else kind for at, kind in enumerate(best.spec.layer_types)
-        )
-        window = best.spec.sliding_window if SLIDING in kinds else None
-        return best.but(layer_types=kinds, sliding_window=window)
-
-    def windows(self, best: Candidate, *, rare: bool = False) -> list[Candidate]:
-        """Powers of two; with `rare`, the sizes around this one."""
-        if not (own := best.spec.sliding_window):
-            return []
+    def windows(self) -> list[Reading]:
         sizes = [self._long_window, *(1 << n for n in range(2, self.length.bit_length()))]
-        if rare:
-            steps = (2,) if own >= self.length else (0.625, 0.75, 0.875, 1.125, 1.25, 1.5)
-            sizes = [max(1, round(own * step)) for step in steps]
-        return [best.but(sliding_window=size) for size in sizes]
+        return self.each("sliding_window", sizes if self.config.sliding_window else ())
+
+    def near_windows(self) -> list[Reading]:
+        if not (own := self.config.sliding_window):
+            return []
+        steps = (2,) if own >= self.length else (0.625, 0.75, 0.875, 1.125, 1.25, 1.5)
+        return self.each("sliding_window", (max(1, round(own * step)) for step in steps))
 
     @property
     def _long_window(self) -> int:
-        """One that the traced texts do not reach."""
-        stated = self.start.spec.sliding_window or 0
-        return stated if stated > self.length else max(USUAL_WINDOW, 2 << self.length.bit_length())
+        """One that the texts do not reach."""
+        given = self.start.config.sliding_window or 0
+        return given if given > self.length else max(USUAL_WINDOW, 2 << self.length.bit_length())
 
+    @property
+    def _usual_epsilons(self) -> list[float]:
+        return [eps for eps in dict.fromkeys((self.target.rms_norm_eps, 1e-6, 1e-5)) if eps]
 
-def _whole(value: float) -> float:
-    return int(value) if value.is_integer() else value
+    @property
+    def _usual_thetas(self) -> list[float]:
+        values = self.start.config.rope_theta, self.target.rope_theta, *USUAL_THETAS
+        return [value for value in values if value]
 
-
-def _runs_anywhere(target: TargetFacts) -> bool:
-    """Other kinds of scaling hold a factor for each dimension of the target's own heads."""
-    return (target.rope_scaling or {}).get("rope_type") in ("yarn", "llama3", "linear")
+    def _with_thetas(self, values: Iterable[float]) -> list[Reading]:
+        return self.each("rope_theta", dict.fromkeys(v if v % 1 else int(v) for v in values))

@@ -11,12 +11,12 @@ import torch
 import transformers as hf
 
 from benchmarks.training.train import Recipe, read_rollouts, train
-from dflash_forge.commands.recover.peak import Peak
-from dflash_forge.measure.prompts import Prompt
-from dflash_forge.measure.trace import TraceInfo, open_trace
-from dflash_forge.search.taps.bases import every_layer
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.measure.trace import Trace, every_layer
+from dflash_forge.search.taps import Peak
+from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
-from dflash_forge.targets.target_files import TargetFiles
+from dflash_forge.targets.target import Target
 from tests.support.models import HIDDEN, SPEC, VOCABULARY
 from tests.support.targets import save_drafter, save_target
 from tests.support.traces import write_trace
@@ -32,6 +32,7 @@ TRUTH = SPEC.replace(
     block_size=5,
     rope_theta=10_000,
 )
+FACTS = TargetFacts("target", "local", HIDDEN, DEPTH, VOCABULARY)
 
 
 @dataclass(frozen=True)
@@ -66,28 +67,28 @@ def tiny_target(folder, seed=0):
 
 
 def made_up_trace(path, target, count, seed):
-    files = TargetFiles.fetch(load_target(target))
     torch.manual_seed(0)
     codes = [torch.randn(VOCABULARY, HIDDEN)]
     for _ in range(DEPTH):
         codes.append(0.8 * codes[-1] + 0.6 * torch.randn(VOCABULARY, HIDDEN))
     torch.manual_seed(seed)
-    prompts = tuple(Prompt.from_text(f"text {index}") for index in range(count))
-    about = TraceInfo(files.facts.name, files.fingerprint, every_layer(DEPTH), prompts, REPLY)
     texts = torch.randint(VOCABULARY, (count, PROMPT + REPLY + AHEAD))
 
     def states(index):
         exact = (code[texts[index, AHEAD:-1]] for code in codes)
         return [each + 0.5 * torch.randn_like(each) for each in exact]
 
-    write_trace(path, about, texts[:, :-AHEAD].tolist(), PROMPT, states, HIDDEN)
+    about = {"target": str(target), "fingerprint": Target(load_target(target)).fingerprint}
+    write_trace(
+        path, texts[:, :-AHEAD].tolist(), PROMPT, every_layer(DEPTH), states, HIDDEN, **about
+    )
     return path
 
 
 def trained(target, **changes):
-    rollouts = open_trace(target.with_name("rollouts.safetensors"))
+    rollouts = Trace.open(target.with_name("rollouts.safetensors"))
     data = read_rollouts(rollouts, TRUTH.target_layer_ids)
-    vocabulary = TargetFiles.fetch(load_target(target)).vocabulary()
+    vocabulary = Target(load_target(target)).tables()
     spec = TRUTH.replace(**changes)
     return train(spec, data, *vocabulary, steps=300, seed=0, recipe=Recipe(rate=1e-2))
 
@@ -98,6 +99,11 @@ def plant(folder):
     drafter = trained(target)
     trace = made_up_trace(folder / "trace.safetensors", target, 40, seed=2)
     return Planted(target, trace, save_drafter(drafter, folder / "drafter"))
+
+
+def reading(**changes):
+    """Of no weights."""
+    return Reading(None, TRUTH.replace(**changes))
 
 
 def clear_peak(tap, **changes):

@@ -1,1 +1,424 @@
-"""`dflash-forge recover`"""
+"""recover: finding, by measurement, the values that neither the shapes nor the target fix."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from dflash_forge.commands.report import Report
+from dflash_forge.config.dialects import write_zlab
+from dflash_forge.config.provenance import Sourced
+from dflash_forge.core import files, hub, jsontext
+from dflash_forge.core.advice import RECOVERED_NAME, shell_path
+from dflash_forge.core.extra import require_run_extra, versions
+from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.typed_json import HIDDEN, INLINE, json_property
+from dflash_forge.core.writing import Output
+from dflash_forge.drafters.config_file import CONFIG_NAME
+from dflash_forge.drafters.drafter import open_drafter
+from dflash_forge.drafters.new_config import (
+    assumed_names,
+    build_config,
+    config_output,
+    config_path,
+    loading_advice,
+)
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.measure.prompt_files import Conversations
+from dflash_forge.measure.prompts import built_in_questions
+from dflash_forge.measure.statistics import Acceptance, PairedDifference
+from dflash_forge.measure.texts import TextOptions
+from dflash_forge.rules.case import Case
+from dflash_forge.search.budget import Budget
+from dflash_forge.search.rivals import TAPS, Correction, Rival
+from dflash_forge.search.taps import (
+    Slot,
+    last_tap_finding,
+    peak_findings,
+    taps_differ,
+    taps_field,
+    why_no_peak,
+)
+
+if TYPE_CHECKING:
+    from dflash_forge.measure.evaluator import Evaluator
+
+NEW_TOKENS = 96
+ENOUGH_PROMPTS = 40  # of the user's own; fewer are topped up
+
+
+@dataclass(frozen=True)
+class RecoverSettings:
+    budget: float | None
+    device: str
+    dtype: str
+    trace: str | None  # where it is, if it still is
+    search_prompts: int
+    held_out_prompts: int
+    longest_text: int  # in tokens
+    tap_tokens: int = 0  # that the taps were read on
+
+
+@dataclass(frozen=True)
+class _Start:
+    source: str  # the given config's origin, or "inferred"
+    acceptance: Acceptance = field(metadata=INLINE)
+
+
+@dataclass(frozen=True)
+class RecoverReport(Report):
+    drafter: str
+    target: str
+    complete: bool  # False if the budget or Ctrl-C ended the search
+    config: dict[str, Any] | None  # None if no config makes the drafter work
+    fields: dict[str, Sourced]
+    output: Path | None  # where the config was written, if it was
+    last_tap: Literal["raw", "normed"] | None  # None unless the target's last layer is tapped
+    # On prompts that the search did not use. With --only taps, nothing is drafted.
+    acceptance: Acceptance | None = field(metadata=INLINE)
+    start: str  # the given config's origin, or "inferred"
+    start_acceptance: Acceptance | None = field(metadata=HIDDEN)
+    gain: PairedDifference | None
+    runners_up: dict[str, Rival]
+    taps: tuple[Slot, ...]
+    changes: tuple[Correction, ...]
+    settings: RecoverSettings
+    versions: dict[str, str]
+    seconds: float
+    passes: int  # of the drafter over a batch of prompts
+    only: Literal["taps"] | None = None
+    answer: str = ""  # in one sentence: the config or the training, or else the taps
+    target_passes: int = 0
+    peak_memory: dict[str, int] = field(default_factory=dict)  # bytes, by device
+    planned_memory: dict[str, int] = field(default_factory=dict)
+    format: Literal["dflash-forge-recover"] = field(default="dflash-forge-recover", init=False)
+    version: Literal[1] = field(default=1, init=False)
+
+    @property
+    def acceptance_length(self) -> float | None:
+        return self.acceptance.length if self.acceptance else None
+
+    @json_property
+    def _start(self) -> _Start | None:
+        return _Start(self.start, self.start_acceptance) if self.start_acceptance else None
+
+    @json_property
+    def assumed(self) -> tuple[str, ...]:
+        return assumed_names(self.fields)
+
+
+def recover(
+    drafter: files.PathLike,
+    target: files.PathLike | None = None,
+    *,
+    config: files.PathLike | None = None,
+    only: str | None = None,
+    prompts: files.PathLike | Sequence[str] | None = None,
+    text: Conversations | None = None,
+    server: str | None = None,
+    max_new_tokens: int | None = None,
+    budget: float | None = None,
+    thinking: bool = False,
+    trace: files.PathLike | None = None,
+    save_trace: files.PathLike | None = None,
+    write: bool = False,
+    output: files.PathLike | None = None,
+    force: bool = False,
+    gpus: str | Sequence[int] | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    max_memory: str | None = None,
+    progress: Progress = silent,
+) -> RecoverReport:
+    """Search for a drafter's true config. Needs the `run` extra; raises ForgeError on bad input.
+
+    `config` is one to start from and to compare with. Nothing is written unless `output` names a
+    place, or `write` asks for the usual one: beside the weights. After `budget` seconds, or on
+    the first Ctrl-C, the best config so far is returned. `only="taps"` reads the taps from the
+    weights, and stops there.
+    """
+    require_run_extra()
+    _check_options(only, budget, has_save=save_trace is not None)
+    clock = Budget(budget)
+    progress = clock.counting_down(progress)
+    texts = TextOptions.parse(
+        prompts,
+        text,
+        server,
+        trace,
+        max_new_tokens,
+        thinking,
+        save_trace=save_trace,
+        force=force,
+        default_new_tokens=NEW_TOKENS,
+    )
+    texts, adjusted = (texts, []) if only else _to_search_on(texts, clock.prompts)
+    # A full search starts only from a config that was named. Any other may still name the target.
+    opened = open_drafter(drafter, config=config, read_config=bool(only) or target is None)
+    checkpoint = opened.checkpoint or opened.require_weights()[0]
+    case = Case.open(opened, target)
+    facts = case.require_target()
+    if config is None and not only:
+        opened = replace(opened, config=None, notices=())
+
+    progress("Starting torch", 0, 1)
+    from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.targets.options import PlacementOptions
+
+    placement = PlacementOptions.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
+    with Evaluator(facts, texts, placement, progress) as evaluator:
+        case = replace(case, drafter=opened if checkpoint.files else opened.downloaded(progress))
+        has_config = not (only and _obstacle_to_a_config(case))
+        writes = has_config and (write or output is not None)
+        out = _output(case, output, force=force) if writes else None
+        report = (_read_taps if only else _search)(case, evaluator, clock, out)
+    findings = (*facts.findings, *case.drafter.findings, *adjusted, *report.findings)
+    return replace(report, findings=tuple(dict.fromkeys(findings)))
+
+
+def _check_options(only: str | None, budget: float | None, *, has_save: bool) -> None:
+    if budget is not None and not 0 < budget < math.inf:
+        what, fix = f"--budget {budget}", "Give seconds above 0."
+    elif only not in (None, "taps"):
+        what, fix = f"--only {only}", "Use --only taps, or leave it out to find every value."
+    elif only and has_save:
+        what = "--save-trace with --only taps, which keeps no states"
+        fix = "Record them with `dflash-forge trace`, and pass that file as --trace."
+    elif only and budget is not None:
+        what = "--budget with --only taps, whose one pass cannot be cut short"
+        fix = "Leave out one or the other."
+    else:
+        return
+    raise ForgeError("option-invalid", f"Cannot use {what}.", fix)
+
+
+def _to_search_on(texts: TextOptions, count: int) -> tuple[TextOptions, list[Finding]]:
+    """No more prompts than are searched, and no fewer where the replies are yet to be written."""
+    prompts = own = texts.prompts if texts.has_own_prompts else ()
+    if texts.source != "text":
+        extra = built_in_questions() if len(own) < ENOUGH_PROMPTS else ()
+        prompts = tuple({repr(each.messages): each for each in (*own, *extra)}.values())
+    texts = replace(texts, prompts=prompts[:count])
+    used = sum(prompt in own for prompt in texts.prompts)
+    if own and (added := len(texts.prompts) - used):
+        message = (
+            f"{used} prompt(s) are too few to tell close values apart, "
+            f"so {added} built-in ones were traced with them."
+        )
+    elif len(own) > used:
+        message = f"The first {used} prompts of {len(own)} were traced."
+    else:
+        return texts, []
+    return texts, [info("prompts-adjusted", message)]
+
+
+def _obstacle_to_a_config(case: Case) -> str:
+    """Empty if there is none. The taps need only fc, whatever is amiss with the other tensors."""
+    drafter = case.drafter
+    if drafter.weights_error:
+        return drafter.weights_error.finding.message
+    return "" if drafter.variant.is_supported else f"This is {drafter.variant.title}."
+
+
+def _output(case: Case, named: files.PathLike | None, *, force: bool) -> Output:
+    """Checked now, so that minutes of work are not lost to an unwritable path."""
+    drafter = case.drafter
+    checkpoint, _ = drafter.require_weights()
+    path = config_path(named, checkpoint)
+    if named is None:
+        if not isinstance(hub.locate(drafter.name), Path):
+            path = Path(CONFIG_NAME)  # the weights are in the hub's cache, which is not ours
+        if files.occupied(path):
+            path = path.with_name(RECOVERED_NAME)
+    output = config_output(path, checkpoint, case.require_target(), force=force)
+    output.require_writable()
+    return output
+
+
+def _read_taps(
+    case: Case, evaluator: Evaluator, clock: Budget, output: Output | None
+) -> RecoverReport:
+    """One pass of the target, and none of the drafter."""
+    from dflash_forge.search.fingerprint import read_taps
+    from dflash_forge.search.passages import passages_for
+    from dflash_forge.search.start import starting_point
+
+    drafter, facts, texts = case.drafter, case.require_target(), evaluator.options
+    assert drafter.checkpoint
+    obstacle, start, stated = _obstacle_to_a_config(case), None, ()
+    if not obstacle:
+        start = starting_point(replace(case, drafter=replace(drafter, config=None)))
+    if start and (file := drafter.config):  # it keeps its other values, however wrong its taps are
+        stated = file.spec.get(TAPS) or ()
+        raw = write_zlab(file.spec.replace(target_layer_ids=start.reading.config[TAPS]))
+        start = starting_point(
+            replace(case, drafter=replace(drafter, config=replace(file, raw=raw)))
+        )
+
+    has_text = texts.source != "target" or texts.has_own_prompts
+    stream = partial(evaluator.stream, texts=None if has_text else passages_for(evaluator.chat))
+    read = read_taps(drafter.checkpoint, evaluator.target, stream, evaluator.progress)
+    peaks, taps = read.peaks, taps_field(read.peaks, stated)
+    standing = [peak for peak in peaks if peak.stands_out]
+    last = next((peak for peak in standing if peak.tap == facts.num_hidden_layers - 1), None)
+    origin = (start and start.origin) or "inferred"
+    # Whose text it is makes no difference to the taps.
+    findings = [each for each in evaluator.findings if each.code != "text-foreign"]
+    findings += peak_findings(peaks, facts)
+    if last:
+        findings.append(last_tap_finding(last.last, facts, is_settled=last.is_clear))
+    count = sum(peak.is_clear for peak in peaks)
+    answer = f"Taps {list(taps.value)}: {count} of {len(peaks)} are measured."
+    if not standing:
+        answer = f"No tap can be read: {why_no_peak(peaks, facts)}."
+        fix = "Check --target and the checkpoint. A full recover judges by drafter passes."
+        findings.append(error("weights-not-for-target", answer, fix))
+    elif start:
+        findings += [*start.findings, *taps_differ(stated, peaks, origin)]
+    else:
+        message = (
+            f"{obstacle} So no config is written. The taps are zero-based layers. EAGLE-3's and "
+            f"speculators' configs, and GGUF, store {[tap + 1 for tap in taps.value]}."
+        )
+        findings.append(info("taps-only", message))
+
+    device, path = evaluator.device or "cpu", str(texts.trace) if texts.trace else None
+    report = RecoverReport(
+        drafter=drafter.name,
+        target=facts.name,
+        complete=True,
+        config=None,
+        fields={**(start.fields if start else {}), TAPS: taps} if standing else {},
+        output=None,
+        last_tap=last.last if last else None,
+        acceptance=None,
+        start=origin,
+        start_acceptance=None,
+        gain=None,
+        runners_up={},
+        taps=tuple(
+            Slot("normed" if peak.last == "normed" else tap, peak.is_clear, (), peak)
+            for tap, peak in zip(taps.value, peaks, strict=True)
+        ),
+        changes=(),
+        settings=RecoverSettings(
+            None, device, read.dtype, path, 0, 0, read.longest_text, read.tokens
+        ),
+        versions=versions(),
+        seconds=clock.elapsed,
+        passes=0,
+        only="taps",
+        answer=answer,
+        target_passes=evaluator.passes,
+        findings=tuple(findings),
+    )
+    if start and standing:
+        return _with_config(
+            report, case, start.reading.changed(target_layer_ids=taps.value), output
+        )
+    return report
+
+
+def _search(
+    case: Case, evaluator: Evaluator, clock: Budget, output: Output | None
+) -> RecoverReport:
+    from dflash_forge.measure.trace import every_layer
+    from dflash_forge.search.climb import Climb
+    from dflash_forge.search.fingerprint import read_taps
+    from dflash_forge.search.start import starting_point
+
+    start, facts, texts = starting_point(case), case.require_target(), evaluator.options
+    try:
+        with clock.catching_interrupt():
+            evaluator.prepare(
+                [start.reading],
+                every_layer(facts.num_hidden_layers),
+                stop_early=clock.ending_replies(len(texts.prompts)),
+                stored_dtype="float16"
+                if evaluator.placement_options.dtype == "float16"
+                else "bfloat16",
+            )
+            target, progress = evaluator.target, evaluator.progress
+            read = read_taps(start.reading.checkpoint, target, evaluator.trace, progress)
+            climb = Climb(evaluator, start, read.peaks, clock)
+            outcome = climb.run()
+    except KeyboardInterrupt:
+        if path := evaluator.keep_trace():
+            evaluator.progress(f"The trace is kept in {path}", 1, 1)
+        raise
+    # After Ctrl-C even a temporary trace is kept, to go on from.
+    is_kept = texts.save or texts.trace or clock.interrupted
+    report = RecoverReport(
+        drafter=case.drafter.name,
+        target=facts.name,
+        complete=outcome.is_complete,
+        config=None,
+        fields=outcome.fields,
+        output=None,
+        last_tap=outcome.last_tap,
+        acceptance=outcome.score.acceptance,
+        start=start.origin or "inferred",
+        start_acceptance=outcome.start_score.acceptance,
+        gain=outcome.gain,
+        runners_up=outcome.runners_up,
+        taps=outcome.slots,
+        changes=outcome.changes,
+        settings=RecoverSettings(
+            budget=clock.seconds,
+            device=evaluator.placement.description,
+            dtype=str(evaluator.placement.drafter_dtype).removeprefix("torch."),
+            trace=str(evaluator.keep_trace()) if is_kept else None,
+            search_prompts=len(climb.searched.prompts),
+            held_out_prompts=len(climb.held_out.prompts),
+            longest_text=outcome.length,
+            tap_tokens=read.tokens,
+        ),
+        versions=versions(),
+        seconds=clock.elapsed,
+        passes=climb.scorer.passes,
+        answer=outcome.answer,
+        target_passes=evaluator.passes,
+        peak_memory=evaluator.peak_memory,
+        planned_memory=evaluator.planned_memory,
+        findings=(*start.findings, *evaluator.findings, *outcome.findings()),
+    )
+    if outcome.is_alive:
+        report = _with_config(report, case, outcome.best, output)
+    if not outcome.is_complete:
+        report = replace(report, findings=(*report.findings, _stopped(report, clock)))
+    return report
+
+
+def _with_config(
+    report: RecoverReport, case: Case, reading: Reading, output: Output | None
+) -> RecoverReport:
+    """A failure to write must not cost the result, which the report holds too."""
+    checkpoint, stated = reading.checkpoint, reading.config.as_stated()
+    config = build_config(stated, report.fields, checkpoint, case.require_target(), recovered=True)
+    path, findings = None, []
+    try:
+        if output:
+            output.write_text(jsontext.dump_json(config))
+            path, findings = output.path, output.findings
+    except ForgeError as failure:
+        findings = [failure.finding]
+    findings = [*report.findings, *findings, *loading_advice(checkpoint, path)]
+    return replace(report, config=config, output=path, findings=tuple(findings))
+
+
+def _stopped(report: RecoverReport, clock: Budget) -> Finding:
+    cause = "Interrupted" if clock.interrupted else f"The budget of {clock.seconds:g} s ran out"
+    resume = ["--trace", shell_path(report.settings.trace)] if report.settings.trace else []
+    resume += ["--config", shell_path(report.output)] if report.output else []
+    fix = "Run it again" + ("" if clock.interrupted else " with a larger --budget")
+    fix += f", going on from here with: {shlex.join(resume)}" if resume else "."
+    if report.config:
+        return warning("search-stopped", f"{cause}; this is the best config so far.", fix)
+    message = f"{cause} before any config was seen to work, so none was written."
+    return error("search-stopped", message, fix)

@@ -1,25 +1,42 @@
-"""When to stop: a time budget, and Ctrl-C."""
+"""How much work a search does, and when it stops: on a time budget, or on Ctrl-C."""
 
 from __future__ import annotations
 
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 
 from dflash_forge.core.progress import Countdown, Notice, Progress
 
+USUAL_PROMPTS, MOST_PROMPTS, FEWEST_PROMPTS = 48, 240, 20
+SECONDS_A_PROMPT = 3
+THOROUGH_SECONDS = 600
+FEWEST_TOKENS = 24  # of each reply, whatever the budget
+# The shares of the budget by which each stage ends. A last measurement cannot be skipped.
+TRACING, SEARCHING, COSTING = 0.4, 0.9, 0.95
+
 
 class Stopped(Exception):
-    """Unwinds the search, which keeps its best candidate so far."""
+    """Unwinds the search, which keeps its best reading so far."""
 
 
-class Clock:
-    def __init__(self, budget: float | None = None) -> None:
-        self.budget = budget
+class Budget:
+    def __init__(self, seconds: float | None = None) -> None:
+        self.seconds = seconds
         self.started = time.monotonic()
         self.interrupted = False
+
+    @property
+    def prompts(self) -> int:
+        """Work is set by counts, not by the clock, so a run that finishes is repeatable."""
+        if self.seconds is None:
+            return USUAL_PROMPTS
+        if self.seconds >= THOROUGH_SECONDS:
+            return MOST_PROMPTS
+        return max(FEWEST_PROMPTS, min(USUAL_PROMPTS, int(self.seconds / SECONDS_A_PROMPT)))
 
     @property
     def elapsed(self) -> float:
@@ -27,11 +44,17 @@ class Clock:
 
     def spent(self, share: float) -> bool:
         """Whether the user has asked to stop, or this share of the budget is gone."""
-        return self.interrupted or (self.budget is not None and self.elapsed > share * self.budget)
+        is_late = self.seconds is not None and self.elapsed > share * self.seconds
+        return self.interrupted or is_late
+
+    def ending_replies(self, replies: int) -> Callable[[], bool]:
+        """To be asked once for each token that the target writes."""
+        written, owed = count(), FEWEST_TOKENS * replies
+        return lambda: self.interrupted or (next(written) >= owed and self.spent(TRACING))
 
     def counting_down(self, progress: Progress) -> Progress:
         """Progress that never shows more time left than the budget holds."""
-        budget, began, last = self.budget, 0.0, 0
+        budget, began, last = self.seconds, 0.0, 0
         if budget is None:
             return progress
 

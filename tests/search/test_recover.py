@@ -7,14 +7,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dflash_forge.commands.recover.job import recover
+from dflash_forge import recover
 from dflash_forge.config.dialects import read_spec
-from dflash_forge.config.resolve import resolve
+from dflash_forge.config.model import resolve
 from dflash_forge.drafters.registry import TABLE
-from dflash_forge.measure.trace import open_trace
-from dflash_forge.search import clock
-from dflash_forge.search.taps.bases import every_layer
+from dflash_forge.measure.trace import Trace, every_layer
+from dflash_forge.search.budget import USUAL_PROMPTS, Budget
+from dflash_forge.search.fingerprint import Fingerprint
+from dflash_forge.targets.machine import GIB
 from tests.support.cli import assert_fits_schema, forge, refusal
+from tests.support.engine_servers import Vllm
 from tests.support.models import CHAINED, DFLASH2, random_drafter
 from tests.support.recover import (
     DEPTH,
@@ -26,6 +28,7 @@ from tests.support.recover import (
     tiny_target,
     trained,
 )
+from tests.support.simulated_gpus import WrongDevice, simulated_gpus
 from tests.support.targets import save_config, save_drafter
 
 
@@ -76,6 +79,23 @@ def test_ties_are_reported_as_ties(from_wrong_config):
     assert "longer than 56 tokens" in window["reason"]
 
 
+def test_values_that_always_tie_are_assumed_with_their_alternatives(from_wrong_config):
+    report = from_wrong_config[0].json
+    epsilon, scaling = (report["fields"][name] for name in ("rms_norm_eps", "rope_scaling"))
+    assert epsilon["source"] == scaling["source"] == "assumed"
+    assert {epsilon["value"], *epsilon["alternatives"]} == {1e-5, 1e-6}
+    assert scaling["alternatives"][0]["rope_type"] == "llama3"
+    assert abs(report["runners_up"]["rms_norm_eps"]["margin"]) < 0.001
+
+
+@pytest.mark.slow
+def test_a_scaling_and_an_epsilon_that_do_show_are_corrected(planted, tmp_path):
+    wrong = {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "rms_norm_eps": 0.09}
+    config = save_config(TRUTH, tmp_path / "config.json", **wrong)
+    report = recover(planted.drafter, planted.target, config=config, trace=planted.trace)
+    assert {name for change in report.changes if change.wrong for name in change.given} == {*wrong}
+
+
 def test_says_which_given_values_were_wrong_and_their_cost(from_wrong_config):
     changes = [change for change in from_wrong_config[0].json["changes"] if change["wrong"]]
     costs = {name: change["cost"]["interval"][0] for change in changes for name in change["given"]}
@@ -99,6 +119,7 @@ def test_a_true_config_is_kept_and_nothing_is_overwritten(planted):
     beside.unlink()
 
 
+@pytest.mark.slow
 def test_finds_a_drafting_anchor_and_scaled_embeddings(planted, tmp_path):
     scale = TRUTH.hidden_size**0.5
     drafter = trained(planted.target, sample_from_anchor=True, input_embedding_scale=scale)
@@ -110,6 +131,7 @@ def test_finds_a_drafting_anchor_and_scaled_embeddings(planted, tmp_path):
     assert read_spec(report.config, "found", TABLE).sample_from_anchor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rnn after the anchor", "domino unshifted"])
 def test_finds_that_the_anchor_does_not_draft_though_it_usually_does(planted, tmp_path, kind):
     save_drafter(trained(planted.target, **CHAINED[kind]), tmp_path)
@@ -122,8 +144,8 @@ def test_finds_that_the_anchor_does_not_draft_though_it_usually_does(planted, tm
 
 @pytest.mark.parametrize(("first", "conflicts"), [(3, False), (2, True)])
 def test_clear_peaks_are_held_against_drafter_passes(planted, monkeypatch, first, conflicts):
-    peaks = clear_peak(first), clear_peak(7, last="raw")
-    monkeypatch.setattr("dflash_forge.commands.recover.run.read_peaks", lambda *_: peaks)
+    read = Fingerprint((clear_peak(first), clear_peak(7, last="raw")), 1024, 56, "float32")
+    monkeypatch.setattr("dflash_forge.search.fingerprint.read_taps", lambda *_: read)
     report = recover(planted.drafter, planted.target, trace=planted.trace)
     taps = report.fields["target_layer_ids"]
     assert taps.value == TRUTH.target_layer_ids
@@ -132,9 +154,11 @@ def test_clear_peaks_are_held_against_drafter_passes(planted, monkeypatch, first
     assert {rival.value for rival in report.taps[0].rivals} == {2, 4}
 
 
-@pytest.mark.parametrize("variant", [{}, DFLASH2], ids=["dflash", "dflash2"])
+@pytest.mark.parametrize(
+    "variant", [{}, pytest.param(DFLASH2, marks=pytest.mark.slow)], ids=["dflash", "dflash2"]
+)
 def test_a_random_drafter_is_refused_after_a_real_trace(planted, tmp_path, monkeypatch, variant):
-    monkeypatch.setattr("dflash_forge.search.sample.USUAL_PROMPTS", 10)
+    monkeypatch.setattr("dflash_forge.search.budget.USUAL_PROMPTS", 10)
     folder = save_drafter(random_drafter(num_target_layers=DEPTH, **variant), tmp_path / "random")
     (folder / "config.json").unlink()
     saved = tmp_path / "trace.safetensors"
@@ -145,7 +169,7 @@ def test_a_random_drafter_is_refused_after_a_real_trace(planted, tmp_path, monke
     assert "weights-not-for-target" in outcome.codes
     assert outcome.json["config"] is None
     assert [path.name for path in folder.iterdir()] == ["model.safetensors"]
-    assert open_trace(saved).info.layers == every_layer(DEPTH)
+    assert Trace.open(saved).layers == every_layer(DEPTH)
 
 
 def interrupt_at(stage, least=0):
@@ -180,9 +204,7 @@ def test_ctrl_c_while_tracing_keeps_a_usable_trace(planted, tmp_path, monkeypatc
     report = recover(planted.drafter, planted.target, progress=interrupt_at("Decoding", 1000))
     (stopped,) = [finding for finding in report.findings if finding.code == "search-stopped"]
     assert report.settings.trace in stopped.fix
-    replies = [
-        len(r.tokens) - r.prompt_length for r in open_trace(Path(report.settings.trace)).rollouts
-    ]
+    replies = [len(text.reply) for text in Trace.open(Path(report.settings.trace)).texts]
     assert 10 < max(replies) < 96
     assert "weights-not-for-target" not in {finding.code for finding in report.findings}
 
@@ -232,8 +254,48 @@ def test_bad_input_is_refused_before_any_search(planted, tmp_path):
     assert code("-o", few / "config.json") == "output-unwritable"
 
 
+@pytest.mark.parametrize("only", [(), ("--only", "taps")], ids=["full", "taps"])
+def test_the_server_is_asked_before_anything_is_downloaded(planted, hub, tmp_path, only):
+    hub.repos["org/target", "main"] = planted.target
+    with Vllm(key="not-given") as server:
+        options = "--target", "org/target", "--server", server.url, "-o", "-", *only
+        finding = refusal("recover", planted.drafter, *options)
+    assert server.url in finding["message"]
+    assert not list(tmp_path.rglob("*.safetensors"))
+    assert not [path for path, _ in hub.requests if path.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize(("own", "traced"), [(6, USUAL_PROMPTS), (41, 41), (60, USUAL_PROMPTS)])
+def test_only_a_short_list_of_prompts_is_topped_up(planted, tmp_path, own, traced):
+    prompts, saved = [f"question {n}" for n in range(own)], tmp_path / "trace.safetensors"
+    options = {"save_trace": saved, "max_new_tokens": 4, "progress": interrupt_at("Broad")}
+    report = recover(planted.drafter, planted.target, prompts=prompts + prompts, **options)
+    asked = [text.prompt.messages[0]["content"] for text in Trace.open(saved).texts]
+    assert len(asked) == traced and asked[:own] == prompts[:traced]
+    assert "prompts-adjusted" in {finding.code for finding in report.findings}
+
+
+def on_two_gpus(planted, **simulation):
+    with simulated_gpus([8 * GIB] * 2, **simulation) as gpus:
+        options = {"trace": planted.trace, "gpus": [0, 1], "dtype": "bfloat16"}
+        return recover(planted.drafter, planted.target, **options), gpus
+
+
+@pytest.mark.slow
+def test_the_whole_search_runs_on_a_gpu_in_bfloat16(planted):
+    report, gpus = on_two_gpus(planted)
+    taps = report.to_json()["fields"]["target_layer_ids"]
+    assert (tuple(taps["value"]), taps["source"]) == (TRUTH.target_layer_ids, "measured")
+    assert gpus.products["cuda:1"] > 0
+
+
+def test_on_two_gpus_it_fails_without_the_transfers_of_the_embedding(planted):
+    with pytest.raises(WrongDevice):
+        on_two_gpus(planted, without_transfers_in="embed")
+
+
 def test_no_more_time_is_shown_than_the_budget_holds():
-    timer, left = clock.Clock(budget=60), []
+    timer, left = Budget(60), []
     show = timer.counting_down(lambda stage, done, total: left.append(total - done))
     for done in range(4):
         show("slow", done, 1000)
@@ -242,7 +304,7 @@ def test_no_more_time_is_shown_than_the_budget_holds():
 
 
 def test_a_second_ctrl_c_is_not_caught():
-    timer = clock.Clock()
+    timer = Budget()
     with timer.catching_interrupt():
         signal.raise_signal(signal.SIGINT)
         assert timer.spent(1.0)

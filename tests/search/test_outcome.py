@@ -1,28 +1,27 @@
-from types import SimpleNamespace
+from dataclasses import fields
 
 import pytest
 
-from dflash_forge.commands.recover.fields import slots, sourced_fields
-from dflash_forge.commands.recover.peak import likeliest_taps
-from dflash_forge.commands.recover.tap_findings import taps_field
-from dflash_forge.search.candidate import Candidate
-from dflash_forge.search.confirm import Confirmation, Evidence, Trial
-from dflash_forge.search.margin import Margin
-from tests.support.recover import TRUTH, clear_peak
+from dflash_forge.search.outcome import Outcome
+from dflash_forge.search.race import Trial, Trials
+from dflash_forge.search.rivals import with_tap
+from dflash_forge.search.smooth_score import Margin
+from dflash_forge.search.start import Start
+from dflash_forge.search.taps import likeliest_taps, taps_field
+from tests.support.recover import clear_peak, reading
 
-BEST = Candidate(TRUTH.replace(mask_token_id=7, target_layer_ids=(3,)))
-
-
-def beaten(rival, nats):
-    margin = Margin(nats, 0.001, 90)
-    return Evidence((Trial(rival, rival.differences(BEST), margin, beaten=True, proven=True),))
+BEST = reading(mask_token_id=7, target_layer_ids=(3,))
 
 
 def outcome(peak, nats, **rest):
-    taps, mask = beaten(BEST.with_tap(0, 4), nats), beaten(BEST.but(mask_token_id=8), nats)
-    confirmation = Confirmation({"target_layer_ids": taps, "mask_token_id": mask}, (taps,), True)
-    usual = {"block_ties": (), "conflicts": [], "is_complete": True, "peaks": (peak,)}
-    return SimpleNamespace(best=BEST, found=BEST, confirmation=confirmation, **usual, **rest)
+    """The tap and the mask have each beaten one rival by so many nats."""
+    trials = Trial(BEST, with_tap(BEST, 0, 4)), Trial(BEST, BEST.changed(mask_token_id=8))
+    for trial in trials:
+        trial.margin, trial.beaten, trial.proven = Margin(nats, 0.001, 90), True, True
+    values = dict.fromkeys(each.name for each in fields(Outcome))
+    values |= {"start": Start(BEST, None, {}, (), (), ()), "best": BEST, "found": BEST}
+    values |= {"is_alive": True, "is_complete": True, "peaks": (peak,), "trials": Trials(trials)}
+    return Outcome(**values | rest)
 
 
 @pytest.mark.parametrize(
@@ -33,13 +32,13 @@ def test_a_mask_is_measured_only_if_the_weights_single_it_out_too(
     is_known, twins, source, alternatives
 ):
     found = outcome(clear_peak(3), 0.008, mask_is_known=is_known, mask_twins=twins)
-    mask = sourced_fields({}, found)["mask_token_id"]
+    mask = found.fields["mask_token_id"]
     assert (mask.value, mask.source, mask.alternatives) == (7, source, alternatives)
 
 
 @pytest.mark.parametrize(("nats", "is_measured"), [(0.008, False), (0.3, True)])
 def test_passes_overrule_a_doubted_peak_only_by_a_wide_margin(nats, is_measured):
-    (slot,) = slots(outcome(clear_peak(6, halves=(6, 5)), nats))
+    (slot,) = outcome(clear_peak(6, halves=(6, 5)), nats).slots
     assert (slot.layer, slot.measured) == (3, is_measured)
 
 

@@ -4,6 +4,7 @@ import json
 import shlex
 from types import SimpleNamespace
 
+import gguf
 import pytest
 import torch
 import transformers as hf
@@ -14,9 +15,12 @@ from torch.nn import functional as F
 from benchmarks.training.fresh import pack_fc
 from benchmarks.training.questions import questions
 from dflash_forge import recover
-from dflash_forge.drafters.layers.decoder import Vocabulary
+from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.drafters.model import Vocabulary
+from dflash_forge.search.fingerprint import read_slots
+from dflash_forge.targets.facts import TargetFacts
 from tests.support.cli import assert_fits_schema, forge, refusal
-from tests.support.models import DFLASH2, VOCABULARY, random_drafter
+from tests.support.models import DFLASH2, HIDDEN, VOCABULARY, random_drafter
 from tests.support.targets import save_config, save_target
 
 WIDTH, DEPTH, TAPS = 128, 6, (0, 2, 3)
@@ -167,8 +171,9 @@ def test_a_stated_tap_stays_where_fc_is_silent(wide, tmp_path, stated):
 
 @pytest.mark.parametrize("cause", ["untrained", "another model"])
 def test_no_peak_is_an_answer(wide, tmp_path, cause):
-    others = trained_slots(wide_target(seed=1))
-    slots = torch.randn(3, WIDTH, WIDTH) if cause == "untrained" else map(others.get, TAPS)
+    slots = torch.randn(3, WIDTH, WIDTH)
+    if cause == "another model":
+        slots = map(trained_slots(wide_target(seed=1)).get, TAPS)
     write_weights(tmp_path, slots)
     report = recover(tmp_path, wide.target, only="taps", write=True)
     assert not report.ok and report.config is None
@@ -181,3 +186,57 @@ def test_an_fc_that_cannot_be_read_is_refused(wide, planted, tmp_path):
     only = "--target", wide.target, "--only", "taps"
     assert refusal("recover", tmp_path, *only)["code"] == "drafter-not-finite"
     assert refusal("recover", planted.drafter, *only)["code"] == "target-mismatch"
+
+
+def as_pickle(tensors, path):
+    torch.save(tensors, path)
+
+
+def as_fp8(tensors, path):
+    save = save_file if path.suffix == ".safetensors" else torch.save
+    scale = tensors["fc.weight"].abs().amax(1, keepdim=True) / 448
+    weight = (tensors["fc.weight"] / scale).to(torch.float8_e4m3fn)
+    save(tensors | {"fc.weight": weight, "fc.weight_scale": scale}, path)
+
+
+def as_mlx(tensors, path):
+    """Every projection in 8 bits, four to a word."""
+    for name, weight in list(tensors.items()):
+        if weight.dim() == 2:
+            groups, module = weight.unflatten(1, (-1, 16)), name.removesuffix(".weight")
+            low, high = groups.aminmax(dim=-1)
+            scales = (high - low) / 255
+            codes = ((groups - low[..., None]) / scales[..., None]).round().to(torch.uint8)
+            packed = codes.flatten(1).view(torch.uint32)
+            tensors |= {name: packed, f"{module}.scales": scales, f"{module}.biases": low}
+    save_file(tensors, path)
+
+
+def as_gguf(tensors, path):
+    kind, writer = gguf.GGMLQuantizationType.Q8_0, gguf.GGUFWriter(path, "dflash")
+    writer.add_tensor(
+        "fc.weight", gguf.quantize(tensors["fc.weight"].numpy(), kind), raw_dtype=kind
+    )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@pytest.mark.parametrize(
+    ("write", "suffix", "error"),
+    [
+        (as_pickle, "pt", 0),
+        (as_fp8, "safetensors", 0.05),
+        (as_fp8, "pt", 0.05),
+        (as_mlx, "safetensors", 0.01),
+        (as_gguf, "gguf", 0.01),
+    ],
+)
+def test_fc_is_read_however_it_is_stored(tmp_path, write, suffix, error):
+    drafter, path = random_drafter(), tmp_path / f"model.{suffix}"
+    write(dict(drafter.state_dict()), path)
+    target = TargetFacts("target", "local", HIDDEN, DEPTH, VOCABULARY)
+    first, second = read_slots(open_checkpoint(path), target)
+    difference = torch.cat([first, second], dim=1) - drafter.fc.weight
+    assert difference.norm() <= error * drafter.fc.weight.norm()

@@ -5,11 +5,10 @@ Every second passage makes one half, so each half holds advice, code, maths and 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.measure.rollouts import Rollout
-from dflash_forge.targets.chat import Chat
+from dflash_forge.measure.chat import Chat
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.texts import Text
 
 PASSAGE_TOKENS = 128
 
@@ -121,7 +120,7 @@ suggest that cheaper transport raised the value of land, and encouraged people t
 )
 
 
-def passages_for(chat: Chat) -> Sequence[Rollout]:
+def passages_for(chat: Chat) -> list[Text]:
     """Each as the reply to its own first token."""
     facts = chat.facts
     length = min(PASSAGE_TOKENS, facts.max_position_embeddings or PASSAGE_TOKENS)
@@ -132,4 +131,4 @@ def passages_for(chat: Chat) -> Sequence[Rollout]:
             f"The tokenizer of {facts.name} gives the model no usable tokens for plain text.",
             "Put the model's own tokenizer files beside its weights.",
         )
-    return [Rollout(tokens, 1, len(tokens)) for tokens in texts]
+    return [Text(Prompt.from_text(""), tokens, 1, len(tokens)) for tokens in texts]

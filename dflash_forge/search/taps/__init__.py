@@ -1,1 +1,0 @@
-"""Reading the taps from `fc` alone, with one pass of the target and none of the drafter."""
