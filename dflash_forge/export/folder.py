@@ -14,24 +14,26 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from dflash_forge.checkpoint.table import MASK_FILE
-from dflash_forge.commands.inputs import CONFIG_NAME
 from dflash_forge.core import jsontext
 from dflash_forge.core.files import occupied
 from dflash_forge.core.findings import ForgeError, too_new, warning
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.writing import PARTIAL, Guard, explained
+from dflash_forge.drafters.config_file import CONFIG_NAME
 
 GGUF_NAME, CARD_NAME = "drafter.gguf", "README.md"
 RECORD_NAME, RECORD_VERSION = ".dflash-forge-export.json", 1
 
-Placement = Literal["clone", "copy", "written"]
+FileOrigin = Literal["clone", "copy", "written"]
 
 _WEIGHTS = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?")
 _FICLONE = 0x40049409
 _BLOCK = 1 << 20
 
 
-def place(source: Path, destination: Path, *, copy: bool, progress: Progress = silent) -> Placement:
+def place(
+    source: Path, destination: Path, *, copy: bool, progress: Progress = silent
+) -> FileOrigin:
     """Never a link: a trainer that saves in place would change the served weights."""
     size, hole = source.stat().st_size, bytes(_BLOCK)
     with source.open("rb") as reader, destination.open("wb") as writer:

@@ -11,11 +11,11 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from dflash_forge.commands.text_source import NEW_TOKENS
 from dflash_forge.core import jsontext, limits
 from dflash_forge.core.findings import ForgeError, too_new
 from dflash_forge.core.sampling import Sampling
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
+from dflash_forge.measure.texts import NEW_TOKENS
 
 NEWEST_VERSION = 1
 

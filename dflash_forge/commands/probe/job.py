@@ -16,7 +16,6 @@ from dflash_forge.commands.probe.smoke_report import SmokeResult, read_smoke_rep
 from dflash_forge.commands.probe.stored import read_run
 from dflash_forge.commands.probe.suspects import Suspects, find_suspects
 from dflash_forge.commands.probe.verdict import judge_server
-from dflash_forge.commands.text_source import NEW_TOKENS
 from dflash_forge.core import files
 from dflash_forge.core.findings import Finding, warning
 from dflash_forge.core.progress import Progress, silent
@@ -27,6 +26,7 @@ from dflash_forge.engines.client.measure import Prober, ProbeSettings, Sample
 from dflash_forge.engines.client.watch import watch_counters
 from dflash_forge.engines.server import Counts
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, prompts_from
+from dflash_forge.measure.texts import NEW_TOKENS
 
 DEFAULT_TIMEOUT = 120.0
 _UNJUDGED = "inconclusive"

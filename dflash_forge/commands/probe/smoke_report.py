@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge.commands.probe.stored import StoredPrompt, not_a_report, read_run
-from dflash_forge.commands.text_source import NEW_TOKENS
 from dflash_forge.engines.client.measure import ProbeSettings
 from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.texts import NEW_TOKENS
 
 
 @dataclass(frozen=True)

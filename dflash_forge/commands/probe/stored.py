@@ -13,7 +13,7 @@ from dflash_forge.core import jsontext, limits
 from dflash_forge.core.findings import ForgeError, too_new
 from dflash_forge.engines.client.measure import ProbeSettings
 from dflash_forge.measure.prompts import Prompt
-from dflash_forge.measure.verdict import Name
+from dflash_forge.rules.verdict import Name
 
 _NEWEST_VERSION = 1
 Share = Annotated[float, Meta(ge=0, le=1)]

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from dflash_forge.commands.validate.job import validate
-from dflash_forge.commands.validate.report import ValidateReport
+from dflash_forge.commands.validate import ValidateReport, validate
 from dflash_forge.core import files, hub
 from dflash_forge.core.advice import NextSteps
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.engines.client.identify import Identity
 from dflash_forge.engines.faults import KnownFault
-from dflash_forge.engines.registry import Release, parse_engine
+from dflash_forge.engines.registry import parse_engine
+from dflash_forge.engines.release import Release
 
 _MOST_FAULTS = 3  # the table lists the likeliest first
 _DFLASH_METHODS = (None, "dflash", "dspark")

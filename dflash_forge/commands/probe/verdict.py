@@ -11,7 +11,7 @@ from dflash_forge.engines.client.figures import (
 )
 from dflash_forge.engines.server import Counts
 from dflash_forge.measure.statistics import Acceptance
-from dflash_forge.measure.verdict import PROSE, STEPS_TO_CONDEMN, Name, judge
+from dflash_forge.rules.verdict import PROSE, STEPS_TO_CONDEMN, Name, judge
 
 # The steady rate that gives the least length reported for a healthy drafter.
 LEAST_HEALTHY_FIRST = 1 - 1 / PROSE

@@ -1,22 +1,23 @@
-"""The weights of a z-lab or speculators folder: copied as they are, or else written anew."""
+"""A z-lab or speculators folder. Its weights are copied as they are, or else written anew."""
 
 from __future__ import annotations
 
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.header import write_header
-from dflash_forge.checkpoint.linears import FLOAT_DTYPES
+from dflash_forge.checkpoint.anatomy import FLOAT_DTYPES, Anatomy
 from dflash_forge.checkpoint.open import STANDARD_NAMES
+from dflash_forge.checkpoint.safetensors import write_header
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core.findings import Finding, ForgeError, info, listed
 from dflash_forge.core.jsontext import dump_json
 from dflash_forge.core.progress import Progress
 from dflash_forge.core.redaction import publishable
+from dflash_forge.drafters.config_file import CONFIG_NAME
 from dflash_forge.engines.serving import Serving
-from dflash_forge.export.folder import Placement, place
+from dflash_forge.export.folder import FileOrigin, place
+from dflash_forge.export.plan import Plan
 
 # These need numpy, which an export that only copies can do without.
 if TYPE_CHECKING:
@@ -26,7 +27,29 @@ if TYPE_CHECKING:
 _SINGLE, _INDEX = STANDARD_NAMES
 
 
-def changes_needed(checkpoint: Checkpoint, anatomy: Anatomy, serving: Serving) -> list[Finding]:
+def write_safetensors(
+    plan: Plan,
+    config: dict[str, Any],
+    modules: list[Path],
+    folder: Path,
+    progress: Progress,
+    copy: bool,
+) -> tuple[dict[str, FileOrigin], list[Finding]]:
+    """The weights, the config, and the files that travel with them."""
+    checkpoint, anatomy = plan.reading.checkpoint, plan.deployment.anatomy
+    if changes := _changes_needed(checkpoint, anatomy, plan.release.engine.serving):
+        vocab_size = plan.case.require_target().vocab_size
+        placed = _write_weights(checkpoint, anatomy, vocab_size, folder, progress)
+    else:
+        placed = _copy_weights(checkpoint, folder, progress, copy=copy)
+    (folder / CONFIG_NAME).write_text(dump_json(config), encoding="utf-8")
+    placed[CONFIG_NAME] = "written"
+    for file in filter(None, [plan.deployment.mask_embedding, *modules]):
+        placed[file.name] = place(file, folder / file.name, copy=True)
+    return placed, changes
+
+
+def _changes_needed(checkpoint: Checkpoint, anatomy: Anatomy, serving: Serving) -> list[Finding]:
     """Why the engine cannot be given the files as they are; nothing if it can."""
     if checkpoint.format == "gguf":
         return [info("weights-rewritten", "The tensors were moved from GGUF to safetensors.")]
@@ -52,9 +75,9 @@ def changes_needed(checkpoint: Checkpoint, anatomy: Anatomy, serving: Serving) -
     return changes
 
 
-def copy_weights(
+def _copy_weights(
     checkpoint: Checkpoint, folder: Path, progress: Progress, *, copy: bool
-) -> dict[str, Placement]:
+) -> dict[str, FileOrigin]:
     """The checkpoint's own files, under the names that engines look for."""
     count = len(checkpoint.files)
     if count == 1:
@@ -76,9 +99,9 @@ def copy_weights(
     return {**placed, _INDEX: "written"}
 
 
-def write_weights(
+def _write_weights(
     checkpoint: Checkpoint, anatomy: Anatomy, vocab_size: int, folder: Path, progress: Progress
-) -> dict[str, Placement]:
+) -> dict[str, FileOrigin]:
     """One file, streamed. The safetensors library would need every tensor in memory."""
     from dflash_forge.export.tensors import unchanged, write_pieces
 
