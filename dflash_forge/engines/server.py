@@ -227,7 +227,3 @@ _LLAMA_CPP = ServerApi(
 )
 
 SERVERS = {"vllm": _VLLM, "sglang": _SGLANG, "llama.cpp": _LLAMA_CPP}
-
-
-# shims
-Server = ServerApi

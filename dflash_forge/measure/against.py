@@ -15,7 +15,7 @@ from dflash_forge.measure.statistics import half_width, ratio_errors
 
 Outcome = Literal["better", "worse", "cannot tell apart"]
 Interval = tuple[float, float]
-Estimate = tuple[float | None, Interval | None]
+Figure = tuple[float | None, Interval | None]
 Pairs = Sequence[tuple[Exchange, StoredPrompt]]
 
 
@@ -81,7 +81,7 @@ def _pairs(done: Sequence[Exchange], earlier: StoredRun) -> Iterator[tuple[Excha
             yield sent, same.pop(0)
 
 
-def _paired_lengths(pairs: Pairs) -> Estimate | None:
+def _paired_lengths(pairs: Pairs) -> Figure | None:
     """Prompts are the observations, so what makes one hard for both drafters cancels."""
     ours, theirs = [], []
     for sent, stored in pairs:
@@ -98,7 +98,7 @@ def _paired_lengths(pairs: Pairs) -> Estimate | None:
     return new - old, (new - old - half, new - old + half)
 
 
-def _unpaired_lengths(score: Score, earlier: StoredRun) -> Estimate:
+def _unpaired_lengths(score: Score, earlier: StoredRun) -> Figure:
     if not score.steps or earlier.acceptance_length is None:
         return None, None
     new, old = score.length, earlier.acceptance_length
@@ -109,7 +109,7 @@ def _unpaired_lengths(score: Score, earlier: StoredRun) -> Estimate:
     return new - old, (new - old - below, new - old + above)
 
 
-def _speeds(pairs: Pairs, earlier: StoredRun) -> Estimate:
+def _speeds(pairs: Pairs, earlier: StoredRun) -> Figure:
     ours = [(sent.tokens, sent.seconds) for sent, _ in pairs]
     theirs = [(stored.new_tokens, stored.seconds) for _, stored in pairs if stored.seconds]
     if not any(tokens for tokens, _ in ours):
