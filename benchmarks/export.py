@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.measure import FORGE, measure
 from benchmarks.scan import write_full_size
-from dflash_forge.commands.infer_config.job import infer_config
+from dflash_forge.commands.infer_config import infer_config
 from tests.support.checkpoints import write_target
 
 _VOCABULARY = 248_320

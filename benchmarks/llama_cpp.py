@@ -27,12 +27,12 @@ from typing import Any
 from benchmarks.following import Follower
 from benchmarks.measure import FORGE
 from dflash_forge.checkpoint.download import local_copy
-from dflash_forge.commands.inputs import require_config
-from dflash_forge.config.zlab import write_zlab
+from dflash_forge.config.dialects import write_zlab
 from dflash_forge.core.advice import RECOVERED_NAME
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.engines.client.client import Client
-from dflash_forge.export.launch import TARGET_PLACEHOLDER
+from dflash_forge.drafters.config_file import require_config
+from dflash_forge.engines.client import Client
+from dflash_forge.export.plan import TARGET_PLACEHOLDER
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -88,7 +88,7 @@ def serving(command: Sequence[object], log: Path) -> Iterator[str]:
 
 def _is_ready(url: str) -> bool:
     with suppress(ForgeError):
-        return bool(Client(url, api_key=None, timeout=5).get_text("/health"))
+        return bool(Client(url, timeout=5).connect())
     return False
 
 

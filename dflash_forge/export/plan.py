@@ -21,8 +21,8 @@ from dflash_forge.drafters.unfamiliar import UNFAMILIAR
 from dflash_forge.engines.effective import VariantSupport
 from dflash_forge.engines.engine import Engine, all_engines
 from dflash_forge.engines.faults import KnownFault, Requirement, in_words, version_numbers
-from dflash_forge.engines.launch.reading import LaunchLine
-from dflash_forge.engines.launch.switching import Switched, switched, with_flags
+from dflash_forge.engines.launch.line import LaunchLine
+from dflash_forge.engines.launch.switch import Switched, switched, with_flags
 from dflash_forge.engines.parallel import require_parallel_size
 from dflash_forge.engines.release import Release
 from dflash_forge.engines.serving import Deployment

@@ -13,7 +13,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from dflash_forge.commands.export.job import export as export_drafter
+from dflash_forge import export as export_drafter
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.export import tensors
 from tests.support.checkpoints import drafter_shapes, write_shards
@@ -212,6 +212,15 @@ def test_nothing_is_dropped_in_silence(export, drafter, out, engine, changes, st
     outcome = export(drafter(**changes), engine)
     assert (outcome.status, out.exists()) == (status, status == 0)
     assert code in outcome.codes
+
+
+def test_a_refusal_keeps_the_fix_of_every_error(export, drafter, target):
+    source = drafter(nested={"target_layer_ids": [1, 5, 12], "mask_token_id": 200})
+    found = forge("validate", source, "-t", target, "--json").json["findings"]
+    fixes = {each["fix"] for each in found if each["severity"] == "error"}
+    (refused,) = export(source, "vllm").json["findings"]
+    assert len(fixes) == 2
+    assert all(fix in refused["fix"] for fix in fixes)
 
 
 def test_gaps_that_shapes_settle_are_filled(export, drafter):

@@ -8,6 +8,13 @@ import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.support.cli import assert_fits_schema, forge
+
+CHAT = "/v1/chat/completions"
+# By default eight steps accept 18 drafts, and so many steps reach each position.
+LENGTH = 1 + 18 / 8
+PER_POSITION = [5 / 8, 4 / 8, 3 / 8, 2 / 8, 2 / 8, 1 / 8, 1 / 8]
+
 
 class StandIn:
     owner = None
@@ -25,7 +32,7 @@ class StandIn:
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self.server.stand_in, self.server.handle_error = self, lambda *_: None
         self.url = f"http://127.0.0.1:{self.server.server_port}"
-        threading.Thread(target=self.server.serve_forever, args=(0.01,), daemon=True).start()
+        threading.Thread(target=self.server.serve_forever, args=(0.002,), daemon=True).start()
         return self
 
     def __exit__(self, *_):
@@ -52,7 +59,7 @@ class StandIn:
             return {"object": "list", "data": [{"id": "org/target", "owned_by": self.owner}]}
         if path == "/metrics" and self.metrics:
             return "".join(f"{line}\n" for line in self.metric_lines())
-        if path != "/v1/chat/completions":
+        if path != CHAT:
             return self.pages.get(path)
         self.bodies.append(body)
         self.count(self.accepted)
@@ -166,6 +173,33 @@ class LlamaCpp(StandIn):
         drafts = {"draft_n": self.drafted, "draft_n_accepted": sum(self.accepted)}
         timings = {"predicted_n": self.tokens, **(drafts if self.speculating else {})}
         return {**reply, "timings": timings}
+
+
+ENGINES = {"vllm": Vllm, "sglang": Sglang, "llama.cpp": LlamaCpp}
+
+
+def run_probe(server, *arguments):
+    with server:
+        outcome = forge("probe", server.url, *arguments, "--json")
+    assert_fits_schema(outcome.json, "probe" if outcome.status < 2 else "failure")
+    return outcome
+
+
+def finding(outcome, code):
+    return next(each for each in outcome.json["findings"] if each["code"] == code)
+
+
+def with_traffic(server, change=None):
+    """Other clients' requests end between the two reads of the counters."""
+
+    def meanwhile(handler):
+        if handler.path == "/metrics" and server.requests.count("/metrics") == 2:
+            for _ in range(8):
+                change() if change else server.count(server.accepted)
+
+    server.count([1] * 50)
+    server.override = meanwhile
+    return server
 
 
 class _Handler(BaseHTTPRequestHandler):

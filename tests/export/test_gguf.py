@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from dflash_forge.export.tensors import encode
+from dflash_forge.checkpoint.values import encode
 from tests.support.checkpoints import write_target
 from tests.support.cli import forge
 from tests.support.export import DFLASH2, MIXED, SLIDING, reduced_head, write_drafter, write_gguf
