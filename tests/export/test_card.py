@@ -56,6 +56,7 @@ def test_each_engine_has_the_line_and_release_of_its_own_export(pair, tmp_path, 
         assert forge(*words).status == 0
 
 
+@pytest.mark.slow
 def test_the_card_shows_what_tune_measured(pair, tmp_path):
     options = ["--target", pair[1], "--max-new-tokens", 8, "--time-here", "--json"]
     (tmp_path / "prompts.txt").write_text("one prompt\nanother\n")

@@ -1,9 +1,8 @@
 import errno
 import json
-import shlex
+import resource
 import shutil
 import subprocess
-import sys
 from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
@@ -215,7 +214,7 @@ def test_nothing_is_dropped_in_silence(export, drafter, out, engine, changes, st
 
 
 def test_a_refusal_keeps_the_fix_of_every_error(export, drafter, target):
-    source = drafter(nested={"target_layer_ids": [1, 5, 12], "mask_token_id": 200})
+    source = drafter(nested={"target_layer_ids": [1, 5, 12], "mask_token_id": 200}) / WEIGHTS
     found = forge("validate", source, "-t", target, "--json").json["findings"]
     fixes = {each["fix"] for each in found if each["severity"] == "error"}
     (refused,) = export(source, "vllm").json["findings"]
@@ -262,11 +261,14 @@ def test_a_full_disk_leaves_everything_as_it_was(drafter, target, tmp_path, engi
     if existing:
         export_drafter(source, out, engine="sglang", target=target)
     before = tree(tmp_path)
-    arguments = ["export", source, "-t", target, "--for", engine, "-o", out, "--force"]
-    command = shlex.join([sys.executable, "-B", "-m", "dflash_forge", *map(str, arguments)])
-    done = subprocess.run(["sh", "-c", f"ulimit -f 16; {command}"], capture_output=True, text=True)
-    assert (done.returncode, tree(tmp_path)) == (2, before)
-    assert "Free some space" in done.stderr
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
+    try:
+        outcome = forge("export", source, "-t", target, "--for", engine, "-o", out, "--force")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (outcome.status, tree(tmp_path)) == (2, before)
+    assert "Free some space" in outcome.text
 
 
 def test_an_interrupt_leaves_nothing(export, drafter, tmp_path, monkeypatch):
@@ -300,6 +302,7 @@ def test_mixed_types_stay_aligned_when_rewritten(export, drafter, out):
     assert bits(out) == {name.removeprefix("model."): value for name, value in bits(source).items()}
 
 
+@pytest.mark.slow
 def test_fuzzed_configs_are_exported_or_refused(drafter, target, out):
     source = drafter()
     seeds = [drafter_config(), drafter_config(**MIXED, **YARN, partial_rotary_factor=0.5)]

@@ -7,7 +7,6 @@ import pytest
 import dflash_forge
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.config.schema import schema_problem
-from tests.support.checkpoints import write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.heads import HEADS, write_with_head
 
@@ -23,23 +22,8 @@ SERVED_BY = {
 
 
 @pytest.fixture
-def target(tmp_path):
-    return write_target(tmp_path / "target", architectures=["Qwen3ForCausalLM"])
-
-
-@pytest.fixture
 def drafter(tmp_path):
     return lambda kind, name="drafter", **changes: write_with_head(tmp_path / name, kind, **changes)
-
-
-@pytest.fixture
-def export(target, tmp_path):
-    def export(folder, engine):
-        return forge(
-            "export", folder, "-t", target, "--for", engine, "-o", tmp_path / "out", "--json"
-        )
-
-    return export
 
 
 def faults(*arguments):
