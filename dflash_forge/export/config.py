@@ -26,12 +26,7 @@ from dflash_forge.rules.check import check
 from dflash_forge.targets.facts import TargetFacts, hub_name
 
 # Rewriting settles these by picking one spelling, so only the original shows them.
-_AMBIGUITIES = (
-    "block-size-conflict",
-    "config-conflict",
-    "rope-theta-conflict",
-    "sliding-window-off",
-)
+_AMBIGUITIES = ("config-conflict", "sliding-window-off")
 _OF_THE_ORIGINAL = ("target-not-recorded", "recovered-config-unused", "values-assumed")
 # SGLang expects a table whose key is set.
 _TABLE_KEYS = {"embed_tokens": "has_embed_tokens", "lm_head": "has_lm_head"}

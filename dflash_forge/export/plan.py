@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.open import STANDARD_NAMES
+from dflash_forge.checkpoint.folders import STANDARD_NAMES
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.core import files, hub
@@ -79,7 +79,8 @@ class Plan:
             tensor_parallel=tensor_parallel,
             mask_embedding=_mask_embedding(checkpoint),
         )
-        own = line and _switched(line, deployment, served, is_gguf and target_gguf is not None)
+        has_new_gguf = is_gguf and target_gguf is not None
+        own = _switched(line, deployment, served, has_new_gguf) if line else None
         remarks = list(own.findings if own else ())
         if target.adapter:
             message = f"The command serves {served}, without the adapter {target.name}."
@@ -94,7 +95,7 @@ class Plan:
         weights = _planned_weights(checkpoint, deployment)
         plan = cls(release, reading, exported, weights, launch, deployment, own, tuple(remarks))
         plan = plan._with_workarounds()
-        return replace(plan, line=own and with_flags(own, plan.deployment.flags))
+        return replace(plan, line=with_flags(own, plan.deployment.flags)) if own else plan
 
     @property
     def config(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dflash_forge.checkpoint.anatomy import FLOAT_DTYPES, Anatomy
-from dflash_forge.checkpoint.open import STANDARD_NAMES
+from dflash_forge.checkpoint.folders import STANDARD_NAMES
 from dflash_forge.checkpoint.safetensors import write_header
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core.findings import Finding, ForgeError, info, listed

@@ -202,7 +202,7 @@ def test_tensors_are_renamed_only_for_an_engine_that_needs_it(export, drafter, o
         ),
         ("vllm", {"rope_theta": None}, 2, "config-key-missing"),
         ("vllm", {"rms_norm_eps": None}, 0, "config-fallback"),
-        ("vllm", {"nested": {"block_size": 4}}, 0, "block-size-conflict"),
+        ("vllm", {"nested": {"block_size": 4}}, 0, "config-conflict"),
         ("vllm", {"nested": {"target_layer_ids": [1, 5, 12]}}, 2, "tap-out-of-range"),
         ("tensorrt", {}, 2, "engine-unknown"),
     ],

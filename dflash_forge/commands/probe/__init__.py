@@ -165,7 +165,7 @@ def probe(
     served drafter. `watch` reads the counters for so many seconds in place of sending prompts.
     `timeout` is in seconds, for each request. `api_key` defaults to DFLASH_FORGE_API_KEY.
     """
-    options = {"max_new_tokens": max_new_tokens, "thinking": thinking, "seed": seed}
+    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "thinking": thinking, "seed": seed}
     options |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
     given = {name: value for name, value in options.items() if value is not None}
     _check_options(**given, timeout=timeout, watch=watch, prompts=prompts, smoke=smoke)
