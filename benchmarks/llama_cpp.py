@@ -24,14 +24,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import httpx
+
 from benchmarks.following import Follower
 from benchmarks.measure import FORGE
 from dflash_forge.checkpoint.download import local_copy
 from dflash_forge.config.dialects import write_zlab
 from dflash_forge.core.advice import RECOVERED_NAME
-from dflash_forge.core.findings import ForgeError
 from dflash_forge.drafters.config_file import require_config
-from dflash_forge.engines.client import Client
 from dflash_forge.export.plan import TARGET_PLACEHOLDER
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
@@ -87,8 +87,8 @@ def serving(command: Sequence[object], log: Path) -> Iterator[str]:
 
 
 def _is_ready(url: str) -> bool:
-    with suppress(ForgeError):
-        return bool(Client(url, timeout=5).connect())
+    with suppress(httpx.HTTPError):
+        return httpx.get(f"{url}/health", trust_env=False).is_success
     return False
 
 
