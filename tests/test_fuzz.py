@@ -18,7 +18,7 @@ from dflash_forge.drafters.inference import infer_fields
 from dflash_forge.drafters.overrides import parse_assignments
 from dflash_forge.drafters.reference import find_reference
 from dflash_forge.drafters.registry import TABLE, dissect
-from dflash_forge.measure.prompts import prompts_from
+from dflash_forge.measure.prompt_files import read_prompts
 from dflash_forge.targets.config import read_target_config
 from dflash_forge.targets.tokens import read_tokenizer
 from tests.support.checkpoints import drafter_shapes, header_of, reduced_vocabulary
@@ -172,6 +172,6 @@ def test_fuzz_prompt_files(tmp_path):
     def parse(data):
         path.unlink(missing_ok=True)  # truncating instead makes some file systems flush
         path.write_bytes(data)
-        assert all(prompt.messages for prompt in prompts_from(path))
+        assert all(prompt.messages for prompt in read_prompts(path))
 
     assert_accepts_some_and_refuses_some(parse, mutated_bytes(seeds))
