@@ -240,7 +240,7 @@ class Client:
         raise ForgeError(
             "server-not-understood",
             f"Neither /v1/models nor /metrics at {self.url} names vLLM, SGLang or llama.cpp.",
-            "Give the address of the engine itself, or name it: `dflash-forge probe --engine NAME`.",
+            "Give the engine's own address, or name it: `dflash-forge probe --engine NAME`.",
         )
 
     def _get(self, path: str) -> _Response:

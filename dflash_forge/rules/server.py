@@ -114,10 +114,12 @@ class Suspects:
             message = (
                 "The server does not say which release it is, so no known fault was looked up."
             )
-            yield info("engine-known-fault", message, f"Name it: --engine {release.option}@VERSION")
+            fix = f"Name it to `dflash-forge probe`: --engine {release.option}@VERSION"
+            yield info("engine-known-fault", message, fix)
         elif release.is_newer:
             message = f"{release} is newer than {release.engine.version}, the last that was read."
             yield info("engine-known-fault", f"{message} Its own faults are not known.")
         if drafter and not self.case.config:
             message = f"The server's drafter, {drafter[:300]}, cannot be read from here."
-            yield info("served-config-not-checked", message, "Give a copy as --config.")
+            fix = "Give `dflash-forge probe` a copy as --config."
+            yield info("served-config-not-checked", message, fix)
