@@ -61,7 +61,7 @@ class Completion:
     prompt_length: int | None = None
 
 
-class _Response(NamedTuple):
+class _Fetched(NamedTuple):
     status: int
     text: str
     is_delimited: bool  # by a length or by chunks; else a broken connection looks like its end
@@ -243,7 +243,7 @@ class Client:
             "Give the engine's own address, or name it: `dflash-forge probe --engine NAME`.",
         )
 
-    def _get(self, path: str) -> _Response:
+    def _get(self, path: str) -> _Fetched:
         """Its text is empty if the server has no such page. A refusal is an error."""
         response = self._send(path)
         if response.status in _ABSENT:
@@ -262,7 +262,7 @@ class Client:
             raise self.not_understood(f"its reply to {path} is not a JSON object")
         return reply
 
-    def _send(self, path: str, body: dict[str, Any] | None = None) -> _Response:
+    def _send(self, path: str, body: dict[str, Any] | None = None) -> _Fetched:
         import httpx
 
         try:
@@ -282,7 +282,7 @@ class Client:
                 "Check the scheme, host and port, and that the server has finished starting.",
             ) from None
 
-    def _request(self, path: str, body: dict[str, Any] | None) -> _Response:
+    def _request(self, path: str, body: dict[str, Any] | None) -> _Fetched:
         import httpx
 
         deadline, content = time.monotonic() + self._timeout, bytearray()
@@ -303,9 +303,9 @@ class Client:
                     "Look at the server's log, and give the engine's own address, not a proxy's.",
                 ) from None
             is_delimited = "content-length" in reply.headers or "transfer-encoding" in reply.headers
-            return _Response(reply.status_code, content.decode(errors="replace"), is_delimited)
+            return _Fetched(reply.status_code, content.decode(errors="replace"), is_delimited)
 
-    def _checked(self, path: str, response: _Response) -> _Response:
+    def _checked(self, path: str, response: _Fetched) -> _Fetched:
         status, text, _ = response
         if status == 200:
             return response
