@@ -265,7 +265,8 @@ class Case:
     @property
     def next_steps(self) -> NextSteps:
         config = self.config
-        target = self.target.name if self.target else config and config.recorded_target
+        recorded = config.recorded_target if config else None
+        target = self.target.name if self.target else recorded
         weights = self.anatomy.source if self.anatomy else None
         return NextSteps(weights, target, config.path if config else None)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from dflash_forge.config.provenance import read_note
 from dflash_forge.core.cure import Cure
@@ -19,6 +18,7 @@ from dflash_forge.rules import (
     layers,
     loadable,
     provenance,
+    schema,
     server,
     taps,
     target,
@@ -26,14 +26,11 @@ from dflash_forge.rules import (
 )
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.engine_view import EngineView
-from dflash_forge.rules.rule import EVIDENCE, Rule
+from dflash_forge.rules.rule import evidence_of, rules_in
 
 # Of two cures for one key the first wins, so shapes and the target come before the config's copies.
-_MODULES = (
-    *(identity, weights, target, taps, layers, keys, provenance, loadable),
-    *(launch, engine_view, server),
-)
-RULES = tuple(r for module in _MODULES for r in vars(module).values() if isinstance(r, Rule))
+_OF_THE_CONFIG = (identity, weights, target, taps, layers, keys, provenance, loadable, schema)
+RULES = rules_in(*_OF_THE_CONFIG, launch, engine_view, server)
 
 NOT_JSON = ("json-comment", "json-encoding", "json-trailing-comma")
 # One of these may be about any key, so two findings that share it need not be of one fault.
@@ -93,7 +90,7 @@ class Diagnosis:
 
 def check(case: Case) -> Diagnosis:
     found: list[Finding] = []
-    given = _evidence(case, found)
+    given = evidence_of(case, found)
     outcomes, checked, unchecked = [], [], []
     for rule in RULES:
         if needs := rule.lacks(given):
@@ -130,17 +127,6 @@ def remarks(case: Case) -> list[Finding]:
         found = [f for f in check(case).findings if f.severity != "info" or f.code in notes]
     found += case.reading_findings
     return [replace(f, severity="warning") if f.severity == "error" else f for f in found]
-
-
-def unloadable_fields(case: Case) -> dict[str, Finding]:
-    """By flat name, the values that are out of bounds whatever they are compared with."""
-    given = _evidence(case, [])
-    guards = ((rule.guards, rule) for rule in RULES if not rule.lacks(given))
-    return {name: found for name, rule in guards if name for found in rule.run(given)}
-
-
-def _evidence(case: Case, found: list[Finding]) -> dict[str, Any]:
-    return {"case": case, "found": found} | {name: getattr(case, name) for name in EVIDENCE}
 
 
 def _opening_findings(case: Case) -> Iterator[Finding]:
@@ -198,11 +184,8 @@ def _with_engines(
             joined.append(replace(finding, message=finding.message + stops))
         elif stop := next((each for each in own if _is_stop_for(finding, each)), None):
             own.remove(stop)
-            fix = (
-                finding.fix
-                if stop.fix in finding.fix
-                else f"{finding.fix} For {views[0].title}: {stop.fix}"
-            )
+            also = "" if stop.fix in finding.fix else f" (For {views[0].title}: {stop.fix})"
+            fix = finding.fix + also
             message = f"{finding.message} {stop.message}"
             joined.append(Finding(finding.code, "error", message, fix, finding.cure or stop.cure))
         else:

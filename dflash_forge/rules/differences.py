@@ -16,9 +16,10 @@ from dflash_forge.drafters.drafter import Drafter
 from dflash_forge.drafters.reference import Reference
 from dflash_forge.drafters.registry import FIELDS, TABLE, variant_named
 from dflash_forge.engines.engine import engine_named
+from dflash_forge.rules import layers, taps, target
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.check import unloadable_fields
 from dflash_forge.rules.keys import KEY_USES, VLLM_TAPS, meaningful_keys
+from dflash_forge.rules.rule import evidence_of, rules_in
 from dflash_forge.targets.facts import TargetFacts
 
 IMPACTS: tuple[Impact, ...] = ("breaks", "acceptance", "none")
@@ -31,6 +32,11 @@ _RATINGS: dict[str, tuple[Impact, str]] = {
 }
 _REQUIRED = ("target_layer_ids", "mask_token_id", "num_target_layers", *TABLE.variant_fields)
 _ALWAYS_SET = ("target_layer_ids", "mask_token_id", "block_size", "rope_theta", "layer_types")
+_RULES = rules_in(layers, taps, target)  # those that guard a field are among these
+_BOUNDED = (  # by the target, or by each other
+    *("hidden_size", "target_hidden_size", "num_hidden_layers", "vocab_size"),
+    *("num_target_layers", "target_layer_ids", "mask_token_id"),
+)
 # Nothing depends on these, so one side's silence is no difference.
 _INFORMATIVE = [name for name in TABLE.fixed_by("saving") if FIELDS[name].rating == "none"]
 # What a layout has no key for.
@@ -206,8 +212,10 @@ def _judged(case: Case, values: dict[str, Any]) -> dict[str, Finding]:
     """What validate's rules make of the values, with those that the file leaves out put in."""
     case = case if case.config else case.with_config({})
     config = case.require_config()
-    gaps = {n: v for n, v in values.items() if n in FIELDS and v is not None and config.omits(n)}
-    return unloadable_fields(case.cured(config.setting(gaps)))
+    gaps = {n: values[n] for n in _BOUNDED if values.get(n) is not None and config.omits(n)}
+    given = evidence_of(case.cured(config.setting(gaps)), [])
+    guards = ((rule.guards, rule) for rule in _RULES if not rule.lacks(given))
+    return {name: found for name, rule in guards if name for found in rule.run(given)}
 
 
 def _missing(values: dict[str, Any]) -> dict[str, str]:

@@ -8,7 +8,6 @@ from typing import Any
 
 from dflash_forge.config.kinds import SERVER_ACTIVATIONS
 from dflash_forge.config.rope import ROPE_KEYS, SERVER_ROPE_TYPES, scaling_fault
-from dflash_forge.config.schema import schema_problem
 from dflash_forge.core.cure import REMOVE, Cure
 from dflash_forge.core.findings import Finding, listed, warning
 from dflash_forge.engines.config_class import QWEN3_DEFAULTS, TYPED_KEYS
@@ -104,15 +103,3 @@ def server_only_values(case: Case, config: TypedConfig) -> Outcomes:
                 f"transformers cannot build a drafter with {what}, though {server} has it.",
                 f"Serve with {server}, if the drafter was trained with it.",
             )
-
-
-@rule("schema")
-def schema(config: TypedConfig, found: list[Finding]) -> Outcomes:
-    """The config fits the schema. The other rules name the usual violations, with better advice."""
-    if config.layout == "speculators" or any(each.severity != "info" for each in found):
-        return
-    # A GGUF file need hold neither of these: llama.cpp takes them from the target.
-    stand_ins = {"vocab_size": 1, "num_target_layers": 1} if config.layout == "gguf" else {}
-    if problem := schema_problem(stand_ins | config.keys):
-        message = f"The config does not fit the schema: {problem}."
-        yield warning("schema-violation", message, "Correct it.")

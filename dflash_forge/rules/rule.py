@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from inspect import signature
+from types import ModuleType
 from typing import Any
 
 from dflash_forge.core.cure import Cure
 from dflash_forge.core.findings import Finding, Severity
+from dflash_forge.rules.case import Case
 
 # A cure stands alone where another rule reports the fault, or where there is none to report.
 Outcomes = Iterator[Finding | Cure]
@@ -51,6 +53,15 @@ def rule(rule_id: str, guards: str | None = None) -> Callable[[Callable[..., Ite
     the rules before it.
     """
     return lambda check: Rule(rule_id, check, tuple(signature(check).parameters), guards)
+
+
+def rules_in(*modules: ModuleType) -> tuple[Rule, ...]:
+    return tuple(each for m in modules for each in vars(m).values() if isinstance(each, Rule))
+
+
+def evidence_of(case: Case, found: list[Finding]) -> dict[str, Any]:
+    """All that a check may name as a parameter."""
+    return {"case": case, "found": found} | {name: getattr(case, name) for name in EVIDENCE}
 
 
 def error_if(contradiction: object) -> Severity:

@@ -8,7 +8,7 @@ import dflash_forge.core.findings as _f
 
 def diagnose(case):
     found = []
-    given = _c._evidence(case, found)
+    given = _c.evidence_of(case, found)
     for rule in _c.RULES:
         if rule.id not in ("engine", "every-engine", "schema", "assumed", "recovered-config") and not rule.lacks(given):
             found += [each for each in rule.run(given) if isinstance(each, _f.Finding)]

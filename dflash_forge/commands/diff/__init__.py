@@ -99,7 +99,8 @@ def diff(
         raise _no_drafter(f"{first.name} is a target, not a drafter.")
     findings = list(dict.fromkeys((*first.findings, *second.findings)))
 
-    required, skipped = [], []
+    required: list[Difference] = []
+    skipped = []
     if first.drafter and second.drafter:
         rows = list(compare_fields(first.drafter, second.drafter))
         skipped = not_compared(first.drafter, second.drafter)
