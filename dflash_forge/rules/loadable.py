@@ -9,7 +9,7 @@ from typing import Any
 from dflash_forge.config.kinds import SERVER_ACTIVATIONS
 from dflash_forge.config.rope import ROPE_KEYS, SERVER_ROPE_TYPES, scaling_fault
 from dflash_forge.core.cure import REMOVE, Cure
-from dflash_forge.core.findings import Finding, listed, warning
+from dflash_forge.core.findings import Finding, listed
 from dflash_forge.engines.config_class import QWEN3_DEFAULTS, TYPED_KEYS
 from dflash_forge.engines.effective import lookup
 from dflash_forge.rules.case import Case
