@@ -315,8 +315,5 @@ def _status(name: str, value: Any, stated: Any, use: EffectiveValue) -> Status:
 
 
 # shims
-Setting = FieldUse
-
-
 def with_named_engine(findings, view):  # type: ignore
     return view.findings

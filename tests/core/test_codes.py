@@ -1,6 +1,7 @@
 """The code, the registry of finding codes and the manual agree."""
 
 import ast
+import re
 from collections import Counter
 
 from scripts.build_findings_page import CODES, PAGE, ROOT, findings_page
@@ -12,6 +13,11 @@ NODES = [
     for path in (ROOT / "dflash_forge").rglob("*.py")
     for node in ast.walk(ast.parse(path.read_text()))
 ]
+IN_ENGINE_FILES = {
+    code
+    for path in (ROOT / "dflash_forge").rglob("*.toml")
+    for code in re.findall(r'\b(?:code|required) = "([^"]+)"', path.read_text())
+}
 
 
 def literals(node):
@@ -38,12 +44,12 @@ def test_codes_are_found_by_position_by_keyword_and_in_a_choice():
 
 
 def test_every_code_in_the_source_is_registered_once():
-    assert set().union(*map(codes_made, NODES)) - REGISTERED.keys() == set()
+    assert IN_ENGINE_FILES.union(*map(codes_made, NODES)) - REGISTERED.keys() == set()
     assert [code for code, count in REGISTERED.items() if count > 1] == []
 
 
 def test_every_registered_code_is_in_the_source():
-    assert REGISTERED.keys() - set().union(*map(literals, NODES)) == set()
+    assert REGISTERED.keys() - IN_ENGINE_FILES.union(*map(literals, NODES)) == set()
 
 
 def test_nothing_branches_on_a_part_of_a_code():
