@@ -15,7 +15,7 @@ from transformers import DynamicCache
 
 from dflash_forge.core.findings import Finding, ForgeError
 from dflash_forge.core.progress import Progress, silent
-from dflash_forge.targets.facts import NORMED, layers_for
+from dflash_forge.targets.facts import NORMED
 from dflash_forge.targets.formats.weight import LazyWeight, Reader, Weight, hold
 from dflash_forge.targets.machine import without_cudnn_attention
 from dflash_forge.targets.skeleton import decoder_of, slots
@@ -206,19 +206,3 @@ def _install(owner: nn.Module, leaf: str, value: Tensor | LazyWeight) -> None:
 def _move_inputs(module: nn.Module, args: Any, kwargs: Any, device: torch.device) -> Any:
     """A cache is no tensor and stays as it is: each layer keeps its own part on its own device."""
     return send_to_device(args, device), send_to_device(kwargs, device)
-
-
-# shims
-__all__ = [n for n in dir() if not n.startswith("_")] + [
-    "NORMED",
-    "layers_for",
-    "Target",
-    "loaded_target",
-]
-Target = TargetModel
-TargetModel.vocabulary = TargetModel.tables
-
-
-def loaded_target(files, placement, progress=silent):
-    files.progress = progress
-    return files.load(placement)

@@ -216,10 +216,3 @@ def _batches(texts: Sequence[list[int]]) -> list[list[int]]:
         else:
             batches.append([index])
     return batches
-
-
-# shims
-from functools import cached_property  # noqa
-
-StreamedTarget.target = cached_property(lambda self: TargetModel(self.model, self.device))
-StreamedTarget.target.__set_name__(StreamedTarget, "target")

@@ -112,7 +112,3 @@ def worst_error(source, reference):
         (ours.read(n, torch.float32), theirs.read(n, torch.float32)) for n in theirs.text_names
     )
     return max(float((decoded - true).norm() / true.norm()) for decoded, true in pairs)
-
-
-# shims
-files_of = target_at
