@@ -312,8 +312,3 @@ def _status(name: str, value: Any, stated: Any, use: EffectiveValue) -> Status:
     if stated is None and name not in _OFF:
         return "default"
     return "default" if use.key is None and stated == _OFF.get(name) else "differs"
-
-
-# shims
-def with_named_engine(findings, view):  # type: ignore
-    return view.findings
