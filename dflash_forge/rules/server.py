@@ -5,12 +5,15 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from dflash_forge.core.findings import Finding, info, warning
-from dflash_forge.engines.client import Identity
 from dflash_forge.engines.faults import KnownFault
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import Outcomes, rule
+
+if TYPE_CHECKING:  # every check imports this module, and few need a client
+    from dflash_forge.engines.client import Identity
 
 _MOST_FAULTS = 3  # the table lists the likeliest first
 
