@@ -24,7 +24,7 @@ from dflash_forge.core.blocks import (
     Styled,
     Table,
 )
-from dflash_forge.core.resumable import in_bytes
+from dflash_forge.core.files import in_bytes
 
 _HEADER_VIEWS = {
     "inspect": header_views.inspect,

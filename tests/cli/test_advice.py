@@ -26,12 +26,13 @@ COMMAND = re.compile(r"(?:^ *(?:\$ )?|`|: |; )dflash-forge ([a-z][^`;\n]*)", re.
 OTHER_PROGRAMS = re.compile(r"pip install|hf download|llama-[a-z]+|llama.cpp|ln -s|Start it with")
 # Code that several commands share, and whose message is shown only by those that have the flag.
 BEHIND_A_FLAG = {
-    "--set": ("infer.overrides", "infer.fields"),
-    "--command": ("commands.launch_line", "engines.vllm.launch_line"),
-    "--no-references": ("checks.assumed",),
-    "--server": ("targets.base_model",),
-    "--force": ("io.writing",),
-    "-v": ("commands.launch_line.switching",),  # docker's
+    "--set": ("drafters.overrides", "drafters.inference"),
+    "--command": ("engines.launch", "engines.vllm.launch"),
+    "--no-references": ("rules.",),
+    "--server": ("targets.",),
+    "--force": ("core.writing",),
+    "--target": ("drafters.eagle3",),
+    "-v": ("engines.launch",),  # docker's
 }
 
 
@@ -135,5 +136,5 @@ def test_messages_are_traced_through_the_tables_of_rules_engines_and_variants():
     def modules(command):
         return {each.module.removeprefix("dflash_forge.") for each in messages_of(command)}
 
-    assert {"checks.weights", "engines.vllm.faults", "variants.dflash2"} <= modules("export")
-    assert "checks.weights" not in modules("inspect")
+    assert {"rules.weights", "engines.vllm.faults", "drafters.dflash2"} <= modules("export")
+    assert "rules.weights" not in modules("inspect")

@@ -2,6 +2,7 @@ import importlib
 import inspect
 import os
 import pkgutil
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,11 @@ from safetensors.numpy import save_file
 
 import dflash_forge
 from dflash_forge.cli.arguments import COMMANDS, QUESTIONS
+from dflash_forge.commands import recover, tune
+from dflash_forge.engines.client import KEY_VARIABLE
+from dflash_forge.engines.engine import ENGINE_NAMES
+from dflash_forge.engines.server import SERVERS
+from dflash_forge.measure.texts import NEW_TOKENS
 from tests.support.checkpoints import drafter_shapes, write_sparse
 from tests.support.cli import assert_fits_schema, forge, refusal
 
@@ -43,6 +49,15 @@ def test_every_argument_reaches_the_public_function(command):
     accepted = inspect.signature(getattr(dflash_forge, command.replace("-", "_"))).parameters
     left_over = COMMANDS[command].arguments.keys() - accepted.keys()
     assert left_over <= {"report", "include_prompts", "force", "no_references"}
+
+
+def test_help_names_the_engines_and_defaults_that_the_code_has():
+    assert set(re.findall(r"[\w.-]+\w", forge("export", "--help").text)) >= set(ENGINE_NAMES)
+    assert f"One of {', '.join(SERVERS)}." in forge("probe", "--help").text
+    assert COMMANDS["probe"].arguments["api_key"].envvar == KEY_VARIABLE
+    assert f"Default: {NEW_TOKENS}," in forge("smoke", "--help").text
+    assert f"Default: {recover.NEW_TOKENS}," in forge("recover", "--help").text
+    assert f"up to {tune.USUAL_CONTEXT}." in forge("tune", "--help").text
 
 
 @pytest.mark.parametrize("arguments", [["inspect"], ["infer-config", "x"], ["inspect", "--bogus"]])
@@ -117,6 +132,14 @@ def test_a_scan_shows_what_stands_out(tmp_path):
     assert r"[red]\x1b[2J all zeros" in shown
     assert "fc.weight 2 NaN" in shown
     assert "fc: not finite, " in shown
+
+
+def test_odd_tensor_names_fold(tmp_path):
+    names = ["h.1.*.{0}", "h.3.*.{0}", "layers.0.experts.0.w", "layers.1.experts.2.w", "h.٣.w", "*"]
+    path = write_sparse(tmp_path / "odd.safetensors", dict.fromkeys(names, (1,)))
+    shown = forge("inspect", path, "--tensors").text
+    assert "h.{1,3}.*.{0} 2" in shown
+    assert "layers.{0-1}.experts.{0,2}.w 2" in shown
 
 
 def test_every_public_name_resolves_and_no_module_hides_one():

@@ -9,7 +9,7 @@ import jsonschema
 
 from benchmarks.following import Follower
 from dflash_forge.cli.app import main
-from dflash_forge.core.resources import data_folder
+from dflash_forge.core.files import data_folder
 
 
 @dataclass
