@@ -13,6 +13,8 @@ from dflash_forge.cli.arguments import COMMANDS
 from dflash_forge.core.advice import NextSteps
 from tests.support.messages import HOLE, all_messages, built_commands, messages_of
 
+pytestmark = pytest.mark.slow  # it parses the whole package
+
 ROOT = Path(__file__).parents[2]
 PARSERS = typer.main.get_command(build_app([])).commands
 FLAGS = {
@@ -28,10 +30,14 @@ OTHER_PROGRAMS = re.compile(r"pip install|hf download|llama-[a-z]+|llama.cpp|ln 
 BEHIND_A_FLAG = {
     "--set": ("drafters.overrides", "drafters.inference"),
     "--command": ("engines.launch", "engines.vllm.launch"),
-    "--no-references": ("rules.",),
-    "--server": ("targets.",),
+    "--no-references": ("rules.provenance", "rules.case"),
+    "--server": ("targets.stored",),
     "--force": ("core.writing",),
-    "--target": ("drafters.eagle3",),
+    "--target": ("drafters.", "engines.launch", "rules.", "targets.stored"),
+    "--config": ("rules.server",),
+    "--engine": ("rules.server",),
+    "--target-gguf": ("export",),
+    "--temperature": ("measure.live",),
     "-v": ("engines.launch",),  # docker's
 }
 
@@ -136,5 +142,5 @@ def test_messages_are_traced_through_the_tables_of_rules_engines_and_variants():
     def modules(command):
         return {each.module.removeprefix("dflash_forge.") for each in messages_of(command)}
 
-    assert {"rules.weights", "engines.vllm.faults", "drafters.dflash2"} <= modules("export")
+    assert {"rules.weights", "engines.vllm.launch", "drafters.dflash2"} <= modules("export")
     assert "rules.weights" not in modules("inspect")

@@ -123,6 +123,13 @@ def test_markup_and_escapes_in_a_file_print_as_text(tmp_path):
     assert text.isprintable()
 
 
+def test_diff_gives_no_advice_about_a_flag_that_it_lacks(qwen36_weights):
+    dflash_forge.infer_config(qwen36_weights, "Qwen/Qwen3.6-27B", write=True)
+    outcome = forge("diff", qwen36_weights.parent, "Qwen/Qwen3-8B")
+    assert outcome.status == 1
+    assert "--target" not in outcome.text
+
+
 def test_a_scan_shows_what_stands_out(tmp_path):
     shapes = drafter_shapes(hidden=16, layers=1, heads=2, kv_heads=1, head_dim=8, mlp=16, taps=2)
     tensors = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}

@@ -4,6 +4,7 @@ import io
 import json
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import astuple, dataclass
+from functools import cache
 
 import jsonschema
 
@@ -47,9 +48,15 @@ def follower(**known):
     return Follower(lambda words: astuple(forge(*words)), known)
 
 
-def assert_fits_schema(report, name):
+@cache
+def _validator(name):
     schema = json.loads((data_folder("schemas") / f"{name}.schema.json").read_text())
-    jsonschema.validate(report, schema)
+    jsonschema.Draft202012Validator.check_schema(schema)
+    return jsonschema.Draft202012Validator(schema)
+
+
+def assert_fits_schema(report, name):
+    _validator(name).validate(report)
 
 
 def refusal(*arguments):

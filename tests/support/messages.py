@@ -1,6 +1,7 @@
 """Every sentence in the package, and the commands whose code can reach it."""
 
 import ast
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -93,10 +94,10 @@ def _used_by(module, name):
             yield imports.get(node.id, (module, node.id))
             if node.id in imports and node not in qualifiers:  # a module, handed on whole
                 yield from _everything_in(".".join(imports[node.id]))
-            if node.id == "import_module" and module.endswith(".registry"):
-                package = module.removesuffix("registry")
+            if node.id == "import_module":  # of an engine's or a variant's folder
+                folders = re.compile(rf"{module.rpartition('.')[0]}\.\w+")
                 for other in _modules():
-                    if other.startswith(package) and _is_package(other):
+                    if (folder := folders.match(other)) and _is_package(folder[0]):
                         yield from _everything_in(other)
 
 
@@ -122,8 +123,14 @@ def built_commands():
 
 @cache
 def all_messages():
+    """With the sentences in the engines' data files."""
     names = ((module, name) for module in _modules() for name in _definitions(module))
-    return frozenset().union(*(_messages_in(*each) for each in names))
+    stored = (
+        Message(str(path), "", text)
+        for path in PACKAGE.rglob("*.toml")
+        for text in re.findall(r'"(.* .*)"$', path.read_text(), re.MULTILINE)
+    )
+    return frozenset(stored).union(*(_messages_in(*each) for each in names))
 
 
 @cache
