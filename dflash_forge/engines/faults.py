@@ -127,19 +127,3 @@ def version_numbers(version: str) -> tuple[int, ...]:
     except ValueError:
         return ()
     return (*release, 0)[: max(3, len(release))] if len(release) > 1 else release
-
-
-# shims
-# fmt: off
-class _Called(dict):  # type: ignore
-    def __call__(self, setup):  # type: ignore
-        cure = self.fault.cure(setup)  # type: ignore
-        return type("Workaround", (), {**vars(cure), "__str__": lambda _: in_words(cure)})()
-def _init(self, *, _plain=KnownFault.__init__, **row):  # type: ignore
-    called = _Called(row.get("workaround", ()))
-    called.fault = self  # type: ignore
-    _plain(self, **row)
-    object.__setattr__(self, "workaround", called or None)
-def _reread(self, seen, _plain=KnownFault.reread):  # type: ignore
-    _plain(self, seen if isinstance(seen, Setup) else Setup(seen, None))  # type: ignore
-KnownFault.__init__, KnownFault.reread = _init, _reread  # type: ignore
