@@ -32,7 +32,7 @@ from dflash_forge.checkpoint.download import local_copy
 from dflash_forge.config.dialects import write_zlab
 from dflash_forge.core.advice import RECOVERED_NAME
 from dflash_forge.drafters.config_file import require_config
-from dflash_forge.export.plan import TARGET_PLACEHOLDER
+from dflash_forge.exports.plan import TARGET_PLACEHOLDER
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"

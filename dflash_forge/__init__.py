@@ -8,33 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dflash_forge.checkpoint.anatomy import Geometry
-    from dflash_forge.commands.compare.job import compare
-    from dflash_forge.commands.compare.report import CompareReport
-    from dflash_forge.commands.diff.difference import Difference
-    from dflash_forge.commands.diff.job import diff
-    from dflash_forge.commands.diff.report import DiffReport
-    from dflash_forge.commands.export.job import export
-    from dflash_forge.commands.export.report import ExportReport
-    from dflash_forge.commands.infer_config.job import infer_config
-    from dflash_forge.commands.infer_config.report import InferReport
-    from dflash_forge.commands.inspect.job import inspect
-    from dflash_forge.commands.inspect.report import InspectReport
-    from dflash_forge.commands.markdown import markdown_report
-    from dflash_forge.commands.probe.job import probe
-    from dflash_forge.commands.probe.report import ProbeReport
-    from dflash_forge.commands.recover.job import recover
-    from dflash_forge.commands.recover.report import RecoverReport
-    from dflash_forge.commands.smoke.job import smoke
-    from dflash_forge.commands.smoke.report import SmokeReport
-    from dflash_forge.commands.trace.job import trace
-    from dflash_forge.commands.trace.report import TraceReport
-    from dflash_forge.commands.tune.job import tune
-    from dflash_forge.commands.tune.report import TuneReport
-    from dflash_forge.commands.validate.job import validate
-    from dflash_forge.commands.validate.report import ValidateReport
+    from dflash_forge.cli.page import markdown_report
+    from dflash_forge.commands.compare import CompareReport, compare
+    from dflash_forge.commands.diff import DiffReport, diff
+    from dflash_forge.commands.export import ExportReport, export
+    from dflash_forge.commands.infer_config import InferReport, infer_config
+    from dflash_forge.commands.inspect import InspectReport, inspect
+    from dflash_forge.commands.probe import ProbeReport, probe
+    from dflash_forge.commands.recover import RecoverReport, recover
+    from dflash_forge.commands.smoke import SmokeReport, smoke
+    from dflash_forge.commands.trace import TraceReport, trace
+    from dflash_forge.commands.tune import TuneReport, tune
+    from dflash_forge.commands.validate import ValidateReport, validate
     from dflash_forge.config.provenance import Sourced
     from dflash_forge.core.findings import Finding, ForgeError
     from dflash_forge.measure.statistics import Acceptance
+    from dflash_forge.rules.differences import Difference
 
 __version__ = "0.3.0"
 
@@ -72,54 +61,32 @@ __all__ = [
 
 # Each name is imported on first use, so that one command does not pay for all the others.
 _HOMES = {
-    "Acceptance": "measure.statistics",
-    "CompareReport": "commands.compare.report",
-    "DiffReport": "commands.diff.report",
-    "Difference": "commands.diff.difference",
-    "ExportReport": "commands.export.report",
-    "Finding": "core.findings",
-    "ForgeError": "core.findings",
-    "Geometry": "checkpoint.anatomy",
-    "InferReport": "commands.infer_config.report",
-    "InspectReport": "commands.inspect.report",
-    "ProbeReport": "commands.probe.report",
-    "RecoverReport": "commands.recover.report",
-    "SmokeReport": "commands.smoke.report",
-    "Sourced": "config.provenance",
-    "TraceReport": "commands.trace.report",
-    "TuneReport": "commands.tune.report",
-    "ValidateReport": "commands.validate.report",
-    "compare": "commands.compare.job",
-    "diff": "commands.diff.job",
-    "export": "commands.export.job",
-    "infer_config": "commands.infer_config.job",
-    "inspect": "commands.inspect.job",
-    "markdown_report": "commands.markdown",
-    "probe": "commands.probe.job",
-    "recover": "commands.recover.job",
-    "smoke": "commands.smoke.job",
-    "trace": "commands.trace.job",
-    "tune": "commands.tune.job",
-    "validate": "commands.validate.job",
+    "checkpoint.anatomy": "Geometry",
+    "cli.page": "markdown_report",
+    "commands.compare": "compare CompareReport",
+    "commands.diff": "diff DiffReport",
+    "commands.export": "export ExportReport",
+    "commands.infer_config": "infer_config InferReport",
+    "commands.inspect": "inspect InspectReport",
+    "commands.probe": "probe ProbeReport",
+    "commands.recover": "recover RecoverReport",
+    "commands.smoke": "smoke SmokeReport",
+    "commands.trace": "trace TraceReport",
+    "commands.tune": "tune TuneReport",
+    "commands.validate": "validate ValidateReport",
+    "config.provenance": "Sourced",
+    "core.findings": "Finding ForgeError",
+    "measure.statistics": "Acceptance",
+    "rules.differences": "Difference",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names.split():
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
-
-
-# shims
-import sys  # noqa: E402
-
-
-class _Package(type(sys)):  # type: ignore[misc]
-    export = property(lambda self: __getattr__("export"), lambda self, folder: None)
-
-
-sys.modules[__name__].__class__ = _Package

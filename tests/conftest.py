@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 from hypothesis import settings
 
-from dflash_forge.export import folder
+from dflash_forge.exports import folder
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 from tests.support.hub_server import running_hub
 

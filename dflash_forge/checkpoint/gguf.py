@@ -257,7 +257,9 @@ def _shortest_decimal(number: float) -> float:
 
 
 def _malformed(path: Path | str, cause: str) -> ForgeError:
-    return ForgeError("gguf-malformed", f"{path} is not a valid GGUF file: {cause}.", _FETCH_AGAIN)
+    return ForgeError(
+        "checkpoint-malformed", f"{path} is not a valid GGUF file: {cause}.", _FETCH_AGAIN
+    )
 
 
 def _too_large(path: Path | str, what: str) -> ForgeError:

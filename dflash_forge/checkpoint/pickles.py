@@ -198,7 +198,7 @@ def choose_weights(tensors: Mapping[Place, T], origin: str) -> tuple[dict[str, T
     if others:
         names = listed(sorted({place[0] for place in others}))
         message = f"{len(others):,} tensor(s) beside the weights are left out, under: {names}."
-        findings.append(info("training-state-left-out", message))
+        findings.append(info("tensor-training-only", message))
     return groups[chosen], findings
 
 

@@ -169,26 +169,3 @@ def _is_drafter_config(path: Path) -> bool:
 
 # What --force may replace with a config.
 CONFIG = FileKind("a drafter's config", _is_drafter_config, backed_up=True)
-
-
-# shims
-def _examined(self, anatomy=None, target=None):  # type: ignore
-    from dataclasses import replace
-
-    from dflash_forge.rules.inputs import examine
-
-    inputs = examine(
-        self.raw, self.origin, anatomy=anatomy, target=target, from_gguf=self.from_gguf
-    )
-    return replace(inputs, path=self.path)
-
-
-def _usable(self, anatomy=None, target=None):  # type: ignore
-    inputs = self.examined(anatomy, target)
-    for finding in inputs.typed.findings:
-        if finding.severity == "error":
-            raise ForgeError(finding.code, finding.message, finding.fix)
-    return inputs
-
-
-ConfigFile.examined, ConfigFile.usable = _examined, _usable  # type: ignore

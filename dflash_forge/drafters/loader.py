@@ -171,15 +171,3 @@ def _read_mask_file(path: Path) -> tuple[Tensor, int | None]:
 
 def _invalid_mask(path: Path, cause: str, fix: str = "Fetch or save it again.") -> ForgeError:
     return ForgeError("mask-embedding-invalid", f"{path} {cause}.", fix)
-
-
-# shims
-build_drafter = build_draft_model
-
-
-def check_drafter(checkpoint, spec):  # type: ignore
-    return require_loadable(Reading(checkpoint, spec))
-
-
-def load_drafter(checkpoint, spec, *args, **kwargs):  # type: ignore
-    return load_draft_model(Reading(checkpoint, spec), *args, **kwargs)

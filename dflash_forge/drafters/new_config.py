@@ -62,7 +62,7 @@ def build_config(
     """The portable config, with its note of the target and of where its values came from."""
     for name, fault in value_faults(spec):
         raise ForgeError(
-            "config-not-written",
+            "config-value-invalid",
             f"The config for {checkpoint.source} would be invalid: {fault}.",
             "Give a sound VALUE: "
             f"`{NextSteps(checkpoint.source, target.name).infer_config('--set', f'{name}=VALUE')}`",
@@ -165,7 +165,7 @@ def loading_advice(checkpoint: Checkpoint, config_file: Path | None) -> list[Fin
     elif renamed:
         findings.append(
             warning(
-                "weights-prefixed",
+                "weights-renamed",
                 f"Tensor names carry a prefix ({renamed[0]}), which not every engine strips.",
                 _EXPORT_RENAMES,
             )

@@ -78,7 +78,3 @@ def reading_as_given(
                 "Measure an unquantized or FP8 copy.",
             )
     return Reading(checkpoint, spec), (*findings, *defaults_used(spec, config.origin))
-
-
-# shims
-NORMED = -1

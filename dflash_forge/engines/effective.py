@@ -127,7 +127,7 @@ class EffectiveConfig:
             self.stop(code, f"needs {path}", f"Set {path}.")
         else:
             self.stop(
-                "block-size-one-place" if name == "block_size" else "config-key-misplaced",
+                "config-key-misplaced",
                 f"needs {path}, and does not look at {other}",
                 f"Copy it to {path}, or write a folder with `dflash-forge export`.",
             )

@@ -113,10 +113,3 @@ def built_in_questions() -> list[Prompt]:
         for text, kind in zip(group, ("code", "chat", "code", "maths"), strict=True)
         if text
     ]
-
-
-# shims
-def prompts_from(given):  # type: ignore
-    from dflash_forge.measure.prompt_files import read_prompts
-
-    return read_prompts(given)

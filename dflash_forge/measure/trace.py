@@ -263,7 +263,3 @@ def _tensor_name(layer: int) -> str:
 def _invalid(path: Path, cause: str) -> ForgeError:
     fix = "Record a new one with `dflash-forge trace`."
     return ForgeError("trace-invalid", f"{path} is not a usable trace: {cause}.", fix)
-
-
-# shims
-open_trace = Trace.open

@@ -27,12 +27,12 @@ from dflash_forge.core.resumable import require_room
 from dflash_forge.core.sampling import GREEDY
 from dflash_forge.core.writing import FileKind, Output
 from dflash_forge.engines.client import Client
-from dflash_forge.engines.vllm.extraction import REQUEST, launch_arguments
-from dflash_forge.export.launch import served_target
+from dflash_forge.engines.vllm.launch import EXTRACTION_REQUEST, extraction_arguments
 from dflash_forge.measure.texts import Text, with_own_counts
 from dflash_forge.measure.trace import Trace, TraceInfo
 from dflash_forge.measure.tracer import Tracer, choices_after
 from dflash_forge.targets.facts import NORMED
+from dflash_forge.targets.load import served_target
 from dflash_forge.targets.model import is_finite
 from dflash_forge.targets.streamed import StreamedTarget
 from dflash_forge.targets.tensors import FLOATS, read_rows, read_tensor
@@ -79,7 +79,7 @@ class StatesFolder:
         longest = min(longest, self.facts.max_position_embeddings or longest)
         count = len(gpus) if gpus else torch.cuda.device_count()
         layers, folder = self.manifest.layers, self.folder.absolute()
-        arguments = launch_arguments(*served_target(self.facts), layers, folder, longest, count)
+        arguments = extraction_arguments(*served_target(self.facts), layers, folder, longest, count)
         line, visible = shlex.join(arguments), _visible_devices(gpus)
         return line if visible is None else f"CUDA_VISIBLE_DEVICES={shlex.quote(visible)} {line}"
 
@@ -98,7 +98,9 @@ class StatesFolder:
             for index in missing:
                 if not texts[index].reply:
                     progress("Asking the server for replies", index, len(texts))
-                    texts[index] = self.tracer.chat.ask(server, texts[index], how, **REQUEST)
+                    texts[index] = self.tracer.chat.ask(
+                        server, texts[index], how, **EXTRACTION_REQUEST
+                    )
         finally:
             self.manifest = replace(self.manifest, texts=how.with_items(texts))
             self._write_manifest()

@@ -1,4 +1,4 @@
-"""What an acceptance length says about a drafter. docs/smoke.md argues the thresholds."""
+"""What an acceptance length says about a drafter. docs/measuring.md argues the thresholds."""
 
 from __future__ import annotations
 

@@ -65,6 +65,14 @@ def load_target(source: files.PathLike) -> TargetFacts:
     return _noting(facts, *notes)
 
 
+def served_target(target: TargetFacts) -> tuple[str, str | None]:
+    """A hub id and its revision, or a folder."""
+    where = hub.locate(target.adapter.base if target.adapter else target.name)
+    if isinstance(where, hub.Repo):
+        return where.id, where.revision
+    return str(where if where.is_dir() else where.parent), None
+
+
 def _load(source: files.PathLike, *, adapters: bool = True) -> TargetFacts:
     typed = isinstance(source, str) and _REPO_AND_TYPE.fullmatch(source.strip())
     if typed and not files.occupied(files.as_path(source)):

@@ -180,7 +180,7 @@ def _account_for(
         message = (
             f"{name} also quantizes activations or its cache in a server; here they stay wide."
         )
-        findings.append(info("target-activations-wide", message))
+        findings.append(info("target-quantized", message))
     return findings
 
 

@@ -80,8 +80,8 @@ def after(marker, skip, layout, value):
 @pytest.mark.parametrize(
     ("damage", "code", "cause"),
     [
-        (lambda content: b"", "gguf-malformed", "does not start"),
-        (lambda content: b"<html>" + content, "gguf-malformed", "does not start"),
+        (lambda content: b"", "checkpoint-malformed", "does not start"),
+        (lambda content: b"<html>" + content, "checkpoint-malformed", "does not start"),
         (lambda content: content[:40], "checkpoint-truncated", "header runs past"),
         (lambda content: content[:-40], "checkpoint-truncated", "enc.output_norm.weight"),
         (put(4, "<I", 1), "gguf-unsupported", "version 1"),
@@ -90,13 +90,13 @@ def after(marker, skip, layout, value):
         (put(24, "<Q", 2**63), "checkpoint-truncated", "header runs past"),
         (after(b"ggml.tokens", 8, "<Q", 2**40), "limit-exceeded", "strings"),
         (after(b"ggml.tokens", 16, "<Q", 2**64 - 1), "checkpoint-truncated", "header runs past"),
-        (after(b"ggml.tokens", 4, "<I", 9), "gguf-malformed", "array"),
-        (after(b"block_count", 0, "<I", 77), "gguf-malformed", "unknown type 77"),
-        (after(b"fc.weight", 0, "<I", 9), "gguf-malformed", "9 dimensions"),
-        (after(b"fc.weight", 4, "<Q", 33), "gguf-malformed", "whole Q8_0 blocks"),
+        (after(b"ggml.tokens", 4, "<I", 9), "checkpoint-malformed", "array"),
+        (after(b"block_count", 0, "<I", 77), "checkpoint-malformed", "unknown type 77"),
+        (after(b"fc.weight", 0, "<I", 9), "checkpoint-malformed", "9 dimensions"),
+        (after(b"fc.weight", 4, "<Q", 33), "checkpoint-malformed", "whole Q8_0 blocks"),
         (after(b"fc.weight", 20, "<I", 999), "gguf-unsupported", "type 999"),
-        (after(b"fc.weight", 24, "<Q", 1), "gguf-malformed", "multiple of 32"),
-        (after(b"fc.weight", 24, "<Q", 64), "gguf-malformed", "overlap"),
+        (after(b"fc.weight", 24, "<Q", 1), "checkpoint-malformed", "multiple of 32"),
+        (after(b"fc.weight", 24, "<Q", 64), "checkpoint-malformed", "overlap"),
     ],
 )
 def test_damage_is_named(sound, damage, code, cause):

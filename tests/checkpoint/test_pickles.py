@@ -272,7 +272,7 @@ def test_saved_settings_are_a_source(tmp_path, settings):
     values, report = from_trainer(tmp_path, tmp_path)
     assert values == TRUTH
     assert path.name in report.fields["block_size"].reason
-    assert not {"taps-assumed", "trainer-setting-unused"} & set(codes(report))
+    assert not {"values-assumed", "trainer-setting-unused"} & set(codes(report))
     assert_fits_schema(report.to_json(), "infer-config")
 
 
@@ -359,7 +359,7 @@ def test_a_pickle_under_any_name_is_not_taken_for_its_config(tmp_path):
 def test_every_header_command_takes_a_pickle(tmp_path):
     path = saved(tmp_path / "step", {"model": WEIGHTS, "optimizer": OPTIMIZER, "config": NESTED})
     target, out = write_target(tmp_path / "target"), tmp_path / "out"
-    assert "training-state-left-out" in codes(inspect(path, scan=True))
+    assert "tensor-training-only" in codes(inspect(path, scan=True))
     assert forge("export", path, "--target", target, "--for", "vllm", "-o", out).status == 0
     exported = load_file(out / "model.safetensors")
     assert exported.keys() == WEIGHTS.keys()

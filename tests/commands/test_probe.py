@@ -280,10 +280,10 @@ def test_too_few_drafts_are_named_as_the_cause(smoke, engine, advice):
     ("changes", "code"),
     [
         ({"version": 2}, "format-too-new"),
-        ({"format": "dflash-forge-probe"}, "smoke-report-invalid"),
-        ({"acceptance_length": "high"}, "smoke-report-invalid"),
-        ({"settings": {"max_new_tokens": 8.5}}, "smoke-report-invalid"),
-        ({"prompts": [{"messages": [1]}]}, "smoke-report-invalid"),
+        ({"format": "dflash-forge-probe"}, "report-invalid"),
+        ({"acceptance_length": "high"}, "report-invalid"),
+        ({"settings": {"max_new_tokens": 8.5}}, "report-invalid"),
+        ({"prompts": [{"messages": [1]}]}, "report-invalid"),
     ],
 )
 def test_a_bad_smoke_report_is_refused_before_any_request(smoke, changes, code):
@@ -343,7 +343,7 @@ def test_fuzzed_smoke_reports_are_read_or_refused(tmp_path):
     for report in mutated_values([seed]):
         (tmp_path / "smoke.json").write_text(json.dumps(report))
         try:
-            smoke = read_report(tmp_path / "smoke.json", "smoke-report-invalid", smoke=SmokeResult)
+            smoke = read_report(tmp_path / "smoke.json", "report-invalid", smoke=SmokeResult)
         except ForgeError:
             continue
         assert smoke.length_with(1) <= smoke.acceptance_length

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from dflash_forge import ForgeError, export, validate
+from dflash_forge import ForgeError, validate
+from dflash_forge import exports as export
 from tests.support.checkpoints import write_target
 from tests.support.validate import (
     GONE,
@@ -30,7 +31,7 @@ def checked(folder, engine, changes, target=TARGET):
 @pytest.mark.parametrize(
     ("engine", "changes", "code"),
     [
-        ("lmdeploy", {"dflash_config.block_size": GONE}, "block-size-one-place"),
+        ("lmdeploy", {"dflash_config.block_size": GONE}, "config-key-misplaced"),
         ("lmdeploy", {TAPS: [1, 31, 16, 46, 61]}, "taps-unsorted"),
         ("lmdeploy", {"dflash_config.causal": False}, "engine-unsupported"),
         ("lmdeploy", {"architectures": ["DFlash2DraftModel"]}, "engine-unsupported"),

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.launch.lines import DRAFTER, LINES, TARGET
 from tests.support.cli import assert_fits_schema, forge, refusal
+from tests.support.launch_lines import DRAFTER, LINES, TARGET
 from tests.support.validate import TRUE, changed, write_drafter
 
 SGLANG = f"sglang serve {TARGET} --speculative-draft-model-path drafter"

@@ -115,7 +115,7 @@ def test_the_command_that_infer_config_gives_corrects_the_taps(wide, tmp_path):
     inferred = forge(
         "infer-config", tmp_path, "-t", wide.target, "--set", "mask_token_id=9", "--json"
     )
-    (fix,) = [each["fix"] for each in inferred.json["findings"] if each["code"] == "taps-assumed"]
+    (fix,) = [each["fix"] for each in inferred.json["findings"] if each["code"] == "values-assumed"]
     outcome = forge(*shlex.split(fix.split("`")[1])[1:])
     assert outcome.status == 0 and "but fc reads [0, 2, 3]" in outcome.text
     rows = [line.split()[-1] for line in outcome.stdout.splitlines() if line.startswith("tap at")]

@@ -287,4 +287,4 @@ def test_a_damaged_gguf_header_is_read_or_refused(tmp_path):
             outcomes.add(load_target(tmp_path / "m.gguf").origin)
         except ForgeError as failure:
             outcomes.add(failure.finding.code)
-    assert {"local", "gguf-malformed", "target-config-invalid"} <= outcomes
+    assert {"local", "checkpoint-malformed", "target-config-invalid"} <= outcomes

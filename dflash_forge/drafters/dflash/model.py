@@ -279,7 +279,3 @@ class _ChainedReplay(_BlockReplay):
     def _logits(self, states: Tensor, head: Tensor, table: Tensor) -> Tensor:
         width = head.shape[1]
         return self.drafter.biased(states[..., :width], states[..., width:], head, table)
-
-
-# shims
-Drafter = DFlashModel

@@ -1,0 +1,266 @@
+"""Acceptance of a running vLLM, SGLang or llama.cpp server, and the likely cause if it is low."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from dflash_forge import __version__
+from dflash_forge.commands.report import Report
+from dflash_forge.core import files, hub
+from dflash_forge.core.findings import ForgeError, warning
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.typed_json import HIDDEN, inline_property, json_property
+from dflash_forge.drafters.drafter import open_drafter
+from dflash_forge.engines.client import Client, Identity
+from dflash_forge.engines.server import Counts
+from dflash_forge.measure.against import Against
+from dflash_forge.measure.prober import (
+    SHORTEST_WITH_A_DRAFT,
+    Exchange,
+    FailedPrompt,
+    Figures,
+    Prober,
+    Watched,
+    figures_of,
+    watch_traffic,
+)
+from dflash_forge.measure.prompt_files import read_prompts
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
+from dflash_forge.measure.reports import ProbeSettings, SmokeResult, StoredRun, read_report
+from dflash_forge.measure.score import Score
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.check import check
+from dflash_forge.rules.server import Suspects
+from dflash_forge.rules.server_verdict import Blame, judge_server, place_blame
+
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+_DAY = 86_400
+_RANGES = {
+    "timeout": (0.001, _DAY),
+    "watch": (0.001, 7 * _DAY),
+    "max_new_tokens": (SHORTEST_WITH_A_DRAFT, 2**31),
+    "temperature": (0, 100),
+    "top_p": (0.000001, 1),
+    "top_k": (-1, 2**31),
+    "min_p": (0, 1),
+    "seed": (0, 2**31 - 1),
+}
+
+
+@dataclass(frozen=True)
+class _SmokeFigure:
+    verdict: str
+    acceptance_length: float
+
+
+@dataclass(frozen=True)
+class _Measured:
+    engine: str
+    model: str | None
+    versions: dict[str, str | None]
+    drafter: str | None = None  # from the smoke report, as are target and config
+    target: str | None = None
+    config: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class ProbeReport(Report):
+    url: str
+    identity: Identity = field(metadata=HIDDEN)
+    settings: ProbeSettings | None  # None with --watch
+    samples: tuple[Exchange, ...] = field(metadata=HIDDEN)
+    counts: Counts | None = field(metadata=HIDDEN)  # None if the server does not speculate
+    verdict: str
+    smoke: SmokeResult | None = None
+    diagnosis: Blame | None = None  # needs a smoke report
+    against: Against | None = None
+    failed_prompts: tuple[FailedPrompt, ...] = ()
+    checked_config: str | None = None  # the served drafter, if it was known and could be read
+    watched: Watched | None = field(default=None, metadata=HIDDEN)
+    format: Literal["dflash-forge-probe"] = field(default="dflash-forge-probe", init=False)
+    version: Literal[1] = field(default=1, init=False)
+
+    @property
+    def ok(self) -> bool:
+        return super().ok and self.verdict != "broken"
+
+    @property
+    def acceptance_length(self) -> float | None:
+        return self.figures["acceptance_length"]
+
+    @inline_property
+    def figures(self) -> Figures:
+        return figures_of(self.counts)
+
+    @json_property
+    def drafts_per_step(self) -> int | None:
+        return Score.of_counts(self.counts).drafts_per_step if self.counts else None
+
+    @json_property
+    def tokens_per_second(self) -> float:
+        """Over whole requests, prefill included. With --watch, over all of the server's traffic."""
+        if self.watched:
+            return self.watched.tokens / self.watched.seconds
+        return sum(s.tokens for s in self.samples) / sum(s.seconds for s in self.samples)
+
+    @json_property
+    def watched_seconds(self) -> float | None:
+        return self.watched.seconds if self.watched else None
+
+    @json_property
+    def logged_as(self) -> str | None:
+        """The acceptance rate as the engine's log words it."""
+        rate = self.figures["acceptance_rate"]
+        return None if rate is None else self.identity.server.logged_rate.format(rate)
+
+    @json_property
+    def _prompts(self) -> tuple[Exchange, ...]:
+        return self.samples
+
+    @json_property
+    def _smoke(self) -> _SmokeFigure | None:
+        return (
+            _SmokeFigure(self.smoke.verdict, self.smoke.acceptance_length) if self.smoke else None
+        )
+
+    @inline_property
+    def _setup(self) -> _Measured:
+        engine, smoke = self.identity.engine, self.smoke
+        versions = {"dflash-forge": __version__, engine: self.identity.version}
+        measured = (smoke.drafter, smoke.target, smoke.config) if smoke else ()
+        return _Measured(engine, self.identity.model, versions, *measured)
+
+
+def probe(
+    url: str,
+    *,
+    smoke: files.PathLike | None = None,
+    prompts: files.PathLike | Sequence[Any] | None = None,
+    max_new_tokens: int | None = None,
+    engine: str | None = None,
+    model: str | None = None,
+    api_key: str | None = None,
+    timeout: float = 120.0,
+    progress: Progress = silent,
+    config: files.PathLike | None = None,
+    target: files.PathLike | None = None,
+    against: files.PathLike | None = None,
+    watch: float | None = None,
+    thinking: bool | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    min_p: float | None = None,
+    seed: int | None = None,
+) -> ProbeReport:
+    """Send prompts to `url`, and to no other address. Raises ForgeError if it cannot be used.
+
+    `smoke` and `against` are files with the JSON of smoke and of an earlier probe: their prompts
+    and settings are replayed unless others are given, and their figures compared. `config` is the
+    served drafter. `watch` reads the counters for so many seconds in place of sending prompts.
+    `timeout` is in seconds, for each request. `api_key` defaults to DFLASH_FORGE_API_KEY.
+    """
+    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "thinking": thinking, "seed": seed}
+    options |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
+    given = {name: value for name, value in options.items() if value is not None}
+    _check_options(**given, timeout=timeout, watch=watch, prompts=prompts, smoke=smoke)
+    client = Client(url, api_key, timeout)
+    smoked = earlier = None
+    if smoke is not None:
+        smoked = read_report(files.as_path(smoke), "report-invalid", smoke=SmokeResult)
+    if against is not None:
+        earlier = read_report(files.as_path(against), "report-invalid", probe=StoredRun)
+    stored = smoked or earlier
+    replayed = (stored.prompts if stored else ()) or BUILT_IN_PROMPTS
+    asked = replayed if prompts is None else read_prompts(prompts)
+    settings = replace(stored.settings if stored else ProbeSettings(), **given)
+
+    identity = client.identify(engine, model)
+    suspects = _suspects(client.url, identity, config, target)
+    if watch is None:
+        probed = Prober(client, identity, settings).send(asked, progress)
+    else:
+        probed = watch_traffic(client, identity, watch, progress)
+
+    verdict, findings = judge_server(probed, suspects.next_step)
+    blame: Blame | None = "inconclusive" if smoked else None
+    if smoked and probed.score.steps:
+        blame, findings = place_blame(probed, settings, smoked, suspects)
+    findings += suspects.findings(is_well=verdict == "healthy" and blame != "engine")
+    findings += probed.score.findings
+    if smoked and smoked.prompts and asked != replayed:
+        message = "These are not the prompts that smoke ran, so the two figures may not compare."
+        findings.append(warning("prompts-differ", message, "Leave out --prompts."))
+    comparison = None
+    if earlier:
+        comparison = Against.of(probed, earlier, os.fspath(against or ""))
+        findings += comparison.caveats(probed, earlier, identity.model, settings)
+    return ProbeReport(
+        url=client.url,
+        identity=identity,
+        settings=None if probed.watched else settings,
+        samples=probed.exchanges,
+        counts=probed.score.counts if probed.score.steps else None,
+        verdict=verdict,
+        smoke=smoked,
+        diagnosis=blame,
+        against=comparison,
+        failed_prompts=probed.failed,
+        checked_config=suspects.case.drafter.name or None,
+        watched=probed.watched,
+        findings=tuple(findings),
+    )
+
+
+def _check_options(**options: Any) -> None:
+    flags = {name: f"--{name.replace('_', '-')}" for name in options if options[name] is not None}
+    for name, (low, high) in _RANGES.items():
+        if name in flags and not low <= options[name] <= high:
+            message = f"{flags[name]} {options[name]} is out of range."
+            raise ForgeError("option-invalid", message, f"Give a number from {low:g} to {high}.")
+    about_prompts = [flag for name, flag in flags.items() if name not in ("watch", "timeout")]
+    if "watch" in flags and about_prompts:
+        message = f"--watch sends no prompt, so {', '.join(about_prompts)} cannot go with it."
+        raise ForgeError("option-invalid", message, "Leave out one or the other.")
+
+
+def _suspects(
+    url: str, identity: Identity, config: files.PathLike | None, target: files.PathLike | None
+) -> Suspects:
+    """What the user names must be usable. What the server names may be out of reach."""
+
+    def checked(case: Case) -> Suspects:
+        case = replace(case, server=identity, release=identity.release).with_tables_compared()
+        return Suspects(url, identity, case, check(case).findings)
+
+    served = identity.served
+    source = (
+        _within_reach(served.drafter, url) if config is None and served.may_be_dflash else config
+    )
+    try:
+        if source is not None:
+            (drafter := open_drafter(source)).require_config()
+            if target is None and (its_own := _within_reach(served.target, url)):
+                with suppress(ForgeError):  # then the config's recorded target will do
+                    return checked(Case.open(drafter, its_own))
+            return checked(Case.open(drafter, target))
+    except ForgeError:
+        if config is not None or target is not None:
+            raise
+    return checked(Case())
+
+
+def _within_reach(name: str | None, url: str) -> str | None:
+    """A hub id, or a folder of a server on this machine. Another machine's path may differ here."""
+    with suppress(ForgeError, OSError, ValueError):
+        place = hub.locate(name or "")
+        if isinstance(place, hub.Repo):
+            return name
+        if urlsplit(url).hostname in _THIS_MACHINE and place.is_dir():
+            return name
+    return None

@@ -1,0 +1,241 @@
+"""`tune`: the draft count to serve with, the speed to expect, and the memory that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from dflash_forge import __version__
+from dflash_forge.commands.report import Report
+from dflash_forge.core import files, hub
+from dflash_forge.core.advice import forge_command, free_folder, shell_path
+from dflash_forge.core.extra import require_run_extra, versions
+from dflash_forge.core.findings import ForgeError, info, warning
+from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.sampling import Sampling
+from dflash_forge.drafters.config_file import CONFIG_NAME
+from dflash_forge.drafters.memory import Memory, drafter_memory
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.drafters.registry import dissect, require_supported
+from dflash_forge.engines.client import Client
+from dflash_forge.engines.parallel import require_parallel_size
+from dflash_forge.engines.release import Release
+from dflash_forge.exports.plan import launch_line
+from dflash_forge.measure.prompt_files import Conversations, Prompts
+from dflash_forge.measure.score import Depth, Score
+from dflash_forge.measure.texts import TextOptions
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.check import remarks
+from dflash_forge.search.draft_count import (
+    DraftCount,
+    StepCosts,
+    Timing,
+    fastest_count,
+    on_the_choice,
+    read_timings,
+    time_server,
+)
+
+if TYPE_CHECKING:
+    from dflash_forge.measure.evaluator import Evaluator
+USUAL_CONTEXT = 32_768
+MOST_CONCURRENCY = 512
+# Without these nothing can be measured, but the headers still tell the memory.
+_CANNOT_MEASURE = ("run-extra-missing", "target-weights-missing", *hub.ACCESS_FAILURES)
+
+
+@dataclass(frozen=True)
+class TuneReport(Report):
+    format: str = field(default="dflash-forge-tune", init=False)
+    version: int = field(default=1, init=False)
+    drafter: str
+    target: str
+    counts: tuple[DraftCount, ...]  # empty if acceptance was not measured
+    by_depth: tuple[Depth, ...]  # with the whole block
+    recommended_drafts: int | None  # 0 is "do not speculate"; None without timings at two counts
+    recommended_by_kind: dict[str, int]
+    timings: tuple[Timing, ...]
+    memory: Memory
+    engine: str
+    export_command: str | None  # None if the answer is not to speculate
+    command: str | None  # the launch line, for the folder that the export writes
+    target_passes: int
+    versions: dict[str, str]
+
+
+def tune(
+    drafter: files.PathLike = ".",
+    target: files.PathLike | None = None,
+    *,
+    config: files.PathLike | None = None,
+    server: str | None = None,
+    concurrency: int = 1,
+    timings: Sequence[files.PathLike] | None = None,
+    time_here: bool = False,
+    context: int | None = None,
+    tensor_parallel: int = 1,
+    engine: str | None = None,
+    memory_only: bool = False,
+    prompts: Prompts | None = None,
+    text: Conversations | None = None,
+    trace: files.PathLike | None = None,
+    max_new_tokens: int | None = None,
+    thinking: bool = False,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    seed: int = 0,
+    raw_last_tap: bool = False,
+    gpus: str | Sequence[int] | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    max_memory: str | None = None,
+    progress: Progress = silent,
+) -> TuneReport:
+    """Acceptance at every draft count, and the fastest count. Raises ForgeError on bad input.
+
+    The cost of a step comes from `server`, from `timings` (reports of probe or tune), or from
+    `time_here`. `server` also writes the replies, unless `text` or `trace` holds them.
+    """
+    _check_options(server, concurrency, bool(timings), time_here, context)
+    sampling, writer = (
+        Sampling.parse(temperature, top_p, top_k, seed),
+        None if text or trace else server,
+    )
+    options = TextOptions.parse(prompts, text, writer, trace, max_new_tokens, thinking, sampling)
+    timed = [each for path in timings or () for each in read_timings(files.as_path(path))]
+    client = (options.server or Client(server)) if server and not memory_only else None
+    (case,) = Case.open_each(
+        [drafter],
+        target,
+        config=config,
+        engine=engine,
+        server=client,
+        download=not memory_only,
+        progress=progress,
+    )
+    facts, reading = case.require_target(), case.reading(raw_last_tap)
+    require_supported(dissect(reading.checkpoint), case.drafter.name)
+    require_parallel_size(tensor_parallel, reading.config, facts)
+    if client:
+        timed.append(time_server(client, options, concurrency, progress))
+    StepCosts(timed)  # refuses timings that do not go together, before minutes of measuring
+    findings, passes = remarks(case), 0
+    scores: dict[int, Score] = {}
+    try:
+        if not memory_only:
+            require_run_extra()
+            progress("Starting torch", 0, 1)
+            from dflash_forge.measure.evaluator import Evaluator
+            from dflash_forge.targets.options import PlacementOptions
+
+            placement = PlacementOptions.parse(
+                gpus=gpus, device=device, dtype=dtype, max_memory=max_memory
+            )
+            with Evaluator(facts, options, placement, progress) as evaluator:
+                scores, timed_here = _measure(evaluator, reading, time_here)
+            timed, passes = timed + timed_here, evaluator.passes
+            findings += [*evaluator.findings, *scores[max(scores)].findings]
+    except ForgeError as failure:
+        if failure.finding.code not in _CANNOT_MEASURE:
+            raise
+        message = f"Nothing was measured, so only memory is given. {failure.finding.message}"
+        findings.append(warning("acceptance-not-measured", message, failure.finding.fix))
+    costs, whole = StepCosts(timed), reading.config.drafts_per_step
+    counts = tuple(costs.count(drafts, score) for drafts, score in scores.items())
+    best = fastest_count(counts, costs)
+    kinds = counts[0].by_kind if best is not None else {}
+    context = context or min(facts.max_position_embeddings or USUAL_CONTEXT, USUAL_CONTEXT)
+    release = case.release or Release.parse("vllm")
+    export, command = None, None
+    if best != 0:
+        export, command = _serving(replace(case, release=release), best or whole, tensor_parallel)
+    return TuneReport(
+        drafter=case.drafter.name,
+        target=facts.name,
+        counts=counts,
+        by_depth=scores[whole].by_depth if scores else (),
+        recommended_drafts=best,
+        recommended_by_kind={kind: fastest_count(counts, costs, kind) or 0 for kind in kinds},
+        timings=tuple(timed),
+        memory=drafter_memory(reading, facts, context, tensor_parallel, best or whole),
+        engine=release.engine.name,
+        export_command=export,
+        command=command,
+        target_passes=passes,
+        versions=versions() if scores else {"dflash-forge": __version__},
+        findings=(*findings, *(on_the_choice(counts, costs, best) if counts else ())),
+    )
+
+
+def _measure(
+    evaluator: Evaluator, reading: Reading, time_here: bool
+) -> tuple[dict[int, Score], list[Timing]]:
+    placement = evaluator.planner.live([reading.checkpoint]) if time_here else None
+    if placement and (placement.offloads or placement.packed):
+        name = evaluator.target.facts.name
+        message = f"{name} does not fit here in full, so timing it would mean nothing."
+        raise ForgeError("option-invalid", message, "Use --server or --timings, not --time-here.")
+    evaluator.prepare([reading])
+    # An engine shortens the block itself, which changes what each draft attends to.
+    block, most = reading.config.block_size, reading.config.drafts_per_step
+    readings = {n: reading.changed(block_size=block - most + n) for n in range(1, most + 1)}
+    scores = {}
+    for count, each in readings.items():
+        evaluator.progress("Replaying each count", count - 1, most)
+        scores[count] = evaluator.score(each)
+    if placement is None:
+        return scores, []
+    where = f"transformers on {placement.description}"
+    message = f"Steps were timed with {where}. An engine's costs differ, most of all under load."
+    fix = "Use --server or --timings for the engine's own."
+    evaluator.findings.append(info("timed-here", message, fix))
+    seconds = evaluator.step_seconds(readings, placement)
+    return scores, [Timing(count, each, 1, where) for count, each in seconds.items()]
+
+
+def _serving(case: Case, drafts: int, tensor_parallel: int) -> tuple[str, str]:
+    """The export that writes a folder for the engine, and the line that then serves that folder."""
+    assert case.release and case.target and case.checkpoint
+    folder, checkpoint = free_folder("served").absolute(), case.checkpoint
+    words = ["export", shell_path(checkpoint.source), "--target", case.target.name]
+    config = case.drafter.config and case.drafter.config.path
+    if config and (config.parent, config.name) != (checkpoint.folder, CONFIG_NAME):
+        words += ["--config", shell_path(config)]
+    words += ["--for", case.release.option]
+    if not case.release.engine.serving.shards:
+        tensor_parallel = 1
+    if tensor_parallel > 1:
+        words += ["--tp", str(tensor_parallel)]
+    export = forge_command(*words, "--drafts", str(drafts), "-o", str(folder))
+    return export, launch_line(case, folder, drafts, tensor_parallel)
+
+
+def _check_options(
+    server: str | None, concurrency: int, has_timings: bool, time_here: bool, context: int | None
+) -> None:
+    for holds, message, fix in (
+        (
+            0 < concurrency <= MOST_CONCURRENCY,
+            f"Cannot use --concurrency {concurrency}.",
+            f"Give 1 to {MOST_CONCURRENCY}.",
+        ),
+        (
+            server or concurrency == 1,
+            "--concurrency is the load under which a server is timed.",
+            "Add --server.",
+        ),
+        (
+            not (time_here and (server or has_timings)),
+            "Timings from here and from a server cannot be mixed.",
+            "Leave out --time-here.",
+        ),
+        (
+            context is None or context > 0,
+            f"Cannot use --context {context}.",
+            "Give a number of tokens.",
+        ),
+    ):
+        if not holds:
+            raise ForgeError("option-invalid", message, fix)

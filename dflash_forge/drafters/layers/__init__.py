@@ -1,1 +1,0 @@
-"""The torch parts that drafters share, and the interface that they all offer."""

@@ -1,1 +1,0 @@
-"""Published drafters, and which of them match."""

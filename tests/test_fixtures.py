@@ -1,3 +1,0 @@
-# forwarder
-# ruff: noqa
-from tests.support.fixtures import WEIGHTS
