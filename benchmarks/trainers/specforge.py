@@ -15,8 +15,7 @@ from pathlib import Path
 from benchmarks.training.questions import questions
 from benchmarks.training.rollouts import COUNT, DEFAULT_TARGET, write_rollouts
 from benchmarks.training.train import read_rollouts
-from dflash_forge import exports as export
-from dflash_forge import recover, smoke
+from dflash_forge import export, recover, smoke
 from dflash_forge.measure.trace import Trace
 from dflash_forge.targets.load import load_target
 from dflash_forge.targets.target import Target

@@ -119,7 +119,9 @@ def tune(
     require_supported(dissect(reading.checkpoint), case.drafter.name)
     require_parallel_size(tensor_parallel, reading.config, facts)
     if client:
-        timed.append(time_server(client, options, concurrency, progress))
+        timed.append(
+            time_server(client, case.server or client.identify(), options, concurrency, progress)
+        )
     StepCosts(timed)  # refuses timings that do not go together, before minutes of measuring
     findings, passes = remarks(case), 0
     scores: dict[int, Score] = {}

@@ -88,7 +88,7 @@ class Case:
         if download:
             case.require_target()
         if server:
-            case = case._with_server(server, engine)
+            case = case._with_server(server)
         return replace(case, drafter=case.drafter.downloaded(progress)) if download else case
 
     @classmethod
@@ -122,14 +122,17 @@ class Case:
         except ForgeError as failure:
             return replace(case, target_error=failure)
 
-    def _with_server(self, client: Client, engine: str | None) -> Case:
+    def _with_server(self, client: Client) -> Case:
+        """The server gives the release, unless the user named one, or another engine."""
+        name = self.target.name if self.target else None
+        client.connect(name)
         try:
-            server = client.identify(engine, target=self.target.name if self.target else None)
-        except ForgeError as failure:
-            if failure.finding.code != "server-not-understood":
-                raise
+            server = client.identify(target=name)
+        except ForgeError:
             return self  # it answers, and can write replies, but no rule is about it
-        return replace(self, server=server, release=server.release)
+        named = self.release
+        is_overruled = named and (named.is_named or named.engine is not server.release.engine)
+        return replace(self, server=server, release=named if is_overruled else server.release)
 
     def with_config(self, raw: dict[str, Any], origin: str | None = None) -> Case:
         """The same case under other keys. They replace the file's, unless they have an `origin`."""

@@ -17,7 +17,7 @@ from msgspec import Meta, Struct
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.core.progress import Progress
 from dflash_forge.core.typed_json import INLINE
-from dflash_forge.engines.client import Client
+from dflash_forge.engines.client import Client, Identity
 from dflash_forge.measure.prober import Prober
 from dflash_forge.measure.reports import Length, ProbeSettings, read_report
 from dflash_forge.measure.score import Score
@@ -164,11 +164,11 @@ def read_timings(path: Path) -> list[Timing]:
 
 
 def time_server(
-    client: Client, options: TextOptions, concurrency: int, progress: Progress
+    client: Client, server: Identity, options: TextOptions, concurrency: int, progress: Progress
 ) -> Timing:
     """No engine lets a request choose its draft count, so one server gives one timing."""
     settings = ProbeSettings(max_new_tokens=TIMED_TOKENS, thinking=options.thinking)
-    prober, asked = Prober(client, client.identify(), settings), options.prompts[:TIMED_PROMPTS]
+    prober, asked = Prober(client, server, settings), options.prompts[:TIMED_PROMPTS]
     probed = prober.send(asked, progress)
     drafts, replies = probed.score.drafts_per_step if probed.score.steps else 0, probed.exchanges
     if drafts is None:

@@ -5,8 +5,7 @@ import json
 import pytest
 import torch
 
-from dflash_forge import compare, smoke
-from dflash_forge import exports as export
+from dflash_forge import compare, export, smoke
 from tests.support.models import CHAINED, HIDDEN
 from tests.support.targets import (
     fitted_drafter,

@@ -151,7 +151,12 @@ def test_a_server_is_timed_at_its_own_count(run, concurrency):
     assert (timing["source"], report["recommended_drafts"]) == (server.url, None)
 
 
-def test_the_commands_are_for_the_release_that_the_server_runs(run):
+@pytest.mark.parametrize(
+    ("named", "meant"),
+    [("", "vllm@0.28.0"), ("vllm", "vllm@0.28.0"), ("vllm@0.30.0",) * 2, ("sglang",) * 2],
+)
+def test_the_commands_are_for_the_release_that_the_server_runs(run, named, meant):
+    engine = ("--engine", named) if named else ()
     with Vllm(pages={"/version": {"version": "0.28.0"}}) as server:
-        words = shlex.split(tuned(run, "--server", server.url).json["export_command"])
-    assert words[words.index("--for") + 1] == "vllm@0.28.0"
+        words = shlex.split(tuned(run, "--server", server.url, *engine).json["export_command"])
+    assert words[words.index("--for") + 1] == meant

@@ -7,8 +7,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from dflash_forge import Geometry, diff, infer_config, inspect, validate
-from dflash_forge import exports as export
+from dflash_forge import Geometry, diff, export, infer_config, inspect, validate
 from tests.support.checkpoints import write_sparse
 from tests.support.fixtures import BLOCK_DRAFTERS, DRAFTERS, SHAPES, TARGETS, WEIGHTS
 

@@ -5,8 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from dflash_forge import ForgeError, diff, validate
-from dflash_forge import exports as export
+from dflash_forge import ForgeError, diff, export, validate
 from dflash_forge.config.dialects import dialect_of, write_zlab
 from dflash_forge.config.model import comparable, resolve, same
 from dflash_forge.drafters.config_file import require_config

@@ -6,8 +6,7 @@ import shutil
 import pytest
 import torch
 
-from dflash_forge import ForgeError, diff, inspect, smoke, validate
-from dflash_forge import exports as export
+from dflash_forge import ForgeError, diff, export, inspect, smoke, validate
 from dflash_forge.checkpoint import download
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.drafters.drafter import Drafter, mask_file, open_drafter, open_drafters

@@ -4,8 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from dflash_forge import exports as export
-from dflash_forge import infer_config, validate
+from dflash_forge import export, infer_config, validate
 from dflash_forge.checkpoint import values
 from dflash_forge.checkpoint.open import open_checkpoint
 from tests.support.checkpoints import drafter_shapes, write_target

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from dflash_forge import ForgeError, validate
-from dflash_forge import exports as export
+from dflash_forge import ForgeError, export, validate
 from dflash_forge.targets.load import load_target
 from tests.support.checkpoints import write_sparse
 from tests.support.fixtures import DRAFTERS, TARGETS, WEIGHTS

@@ -5,8 +5,7 @@ import shlex
 import pytest
 from huggingface_hub import ModelCard
 
-from dflash_forge import exports as export
-from dflash_forge import infer_config, smoke
+from dflash_forge import export, infer_config, smoke
 from tests.support.cli import forge, refusal
 from tests.support.models import random_drafter
 from tests.support.targets import random_target, save_drafter, save_target

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from dflash_forge import exports as export
+from dflash_forge import export
 from tests.support.checkpoints import write_target
 from tests.support.cli import forge
 from tests.support.export import drafter_config, write_drafter

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from dflash_forge import ForgeError, validate
-from dflash_forge import exports as export
+from dflash_forge import ForgeError, export, validate
 from tests.support.checkpoints import write_target
 from tests.support.export import DFLASH2, MIXED, write_drafter
 from tests.support.loader_cases import write_case

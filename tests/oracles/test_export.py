@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from dflash_forge import exports as export
+from dflash_forge import export
 from dflash_forge.checkpoint.download import local_copy
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.config.gguf import read_gguf_spec

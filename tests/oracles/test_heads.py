@@ -4,8 +4,7 @@ import pytest
 import torch
 from transformers import DynamicCache, Qwen3Config
 
-from dflash_forge import exports as export
-from dflash_forge import validate
+from dflash_forge import export, validate
 from dflash_forge.config.dialects import write_zlab
 from dflash_forge.drafters.loader import load_draft_model
 from dflash_forge.engines.engine import engine_named

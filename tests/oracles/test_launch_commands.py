@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import pytest
 
-from dflash_forge import exports as export
+from dflash_forge import export
 from dflash_forge.drafters.reference import find_reference
 from dflash_forge.engines.engine import engine_named
 from dflash_forge.engines.vllm.launch import extraction_arguments

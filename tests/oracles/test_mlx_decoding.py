@@ -6,8 +6,7 @@ import sys
 import httpx
 import pytest
 
-from dflash_forge import exports as export
-from dflash_forge import smoke
+from dflash_forge import export, smoke
 from tests.real_vllm.scenarios import edit
 from tests.real_vllm.server import running, server_libraries
 from tests.support.reciting import VARIANTS, save_reciting_target, trained_drafter

@@ -8,8 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from dflash_forge import exports as export
-from dflash_forge import validate
+from dflash_forge import export, validate
 from tests.support.checkpoints import write_target
 from tests.support.export import DFLASH2, MIXED, SLIDING, YARN, write_drafter
 from tests.support.heads import HEADS, write_with_head

@@ -4,8 +4,7 @@ import os
 
 import pytest
 
-from dflash_forge import exports as export
-from dflash_forge import probe, smoke
+from dflash_forge import export, probe, smoke
 from tests.oracles.install import HOME, release
 from tests.real_vllm.server import ENVIRONMENT, running, server_libraries
 from tests.support.reciting import VARIANTS, save_reciting_target, trained_drafter

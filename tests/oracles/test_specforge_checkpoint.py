@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from benchmarks.training.train import Rollouts
-from dflash_forge import exports as export
-from dflash_forge import infer_config
+from dflash_forge import export, infer_config
 from tests.support.checkpoints import write_target
 
 pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore:flash_attn is not found")]

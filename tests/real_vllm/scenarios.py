@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from safetensors.torch import load_file, save_file
 
-from dflash_forge import exports as export
+from dflash_forge import export
 from dflash_forge.engines.engine import engine_named
 from tests.support.models import CHAINED, DFLASH2, HIDDEN
 from tests.support.reciting import MASK, TAPS

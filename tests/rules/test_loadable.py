@@ -7,8 +7,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 
-from dflash_forge import ForgeError, infer_config, validate
-from dflash_forge import exports as export
+from dflash_forge import ForgeError, export, infer_config, validate
 from dflash_forge.config.kinds import ACTIVATIONS
 from dflash_forge.config.rope import ROPE_TYPES
 from tests.support.checkpoints import drafter_shapes, write_sparse, write_target

@@ -4,8 +4,7 @@ import gguf
 import pytest
 from safetensors.numpy import load_file
 
-from dflash_forge import diff, infer_config, inspect, validate
-from dflash_forge import exports as export
+from dflash_forge import diff, export, infer_config, inspect, validate
 from dflash_forge.checkpoint.names import gguf_name
 from dflash_forge.config.dialects import read_spec, write_speculators
 from dflash_forge.drafters.registry import TABLE, variant_named

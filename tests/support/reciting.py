@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 from torch.nn import functional as F
 
-from dflash_forge.drafters.loader import build_drafter
+from dflash_forge.drafters.loader import build_draft_model
 from dflash_forge.drafters.model import Vocabulary
 from tests.support.models import CHAINED, DFLASH2, HIDDEN, SPEC, VOCABULARY
 from tests.support.targets import save_target
@@ -77,10 +77,10 @@ def trained_drafter(mask_row=None, wrong_with=None, **changes):
     model, cycle = reciting_target()
     torch.manual_seed(1)
     tables = model.get_input_embeddings().weight, model.lm_head.weight
-    drafter = build_drafter(TRUTH.replace(**changes), Vocabulary(*tables, mask_row=mask_row))
+    drafter = build_draft_model(TRUTH.replace(**changes), Vocabulary(*tables, mask_row=mask_row))
     readings = [drafter]
     if wrong_with:
-        readings.append(build_drafter(drafter.spec.replace(**wrong_with), drafter.vocabulary))
+        readings.append(build_draft_model(drafter.spec.replace(**wrong_with), drafter.vocabulary))
         readings[1].load_state_dict(drafter.state_dict(keep_vars=True), assign=True)
     states = model(torch.arange(VOCABULARY)[None], output_hidden_states=True).hidden_states
     features = torch.cat([states[tap + 1][0] for tap in drafter.spec.target_layer_ids], dim=-1)
