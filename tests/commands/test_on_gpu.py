@@ -63,6 +63,7 @@ def test_partly_accepted_blocks_are_rolled_back_as_on_the_cpu(on_gpus, saved):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_each_kind_decodes_greedily_and_samples_in_bfloat16(on_gpus, saved, kind):
     text = {"prompts": PROMPTS[:1], "max_new_tokens": 4, "dtype": "bfloat16"}
     greedy = on_gpus(smoke, saved.kinds[kind], saved.target, **text)
@@ -105,6 +106,7 @@ def test_recover_reads_the_cpus_peaks_from_the_weights(on_gpus, saved):
         assert ours.peak.scores == pytest.approx(theirs.peak.scores, rel=0.02, abs=0.02)
 
 
+@pytest.mark.slow
 def test_recover_finds_a_planted_config_in_bfloat16(on_gpus, tmp_path):
     planted = plant(tmp_path)
     (planted.drafter / "config.json").unlink()
@@ -117,6 +119,7 @@ def test_recover_finds_a_planted_config_in_bfloat16(on_gpus, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["rnn", "domino"])
+@pytest.mark.slow
 def test_recover_searches_with_a_chained_drafter(on_gpus, saved, kind):
     with ticking_clock():
         report = on_gpus(

@@ -136,7 +136,7 @@ def test_a_file_that_appears_during_an_export_stays(slow_export, tmp_path, exist
         write_config(out / "config.json", RECORDED)
 
     with pytest.raises(ForgeError, match="never replaced"):
-        dflash_forge.exports(weights, out, engine="vllm", target=target, progress=appear)
+        dflash_forge.export(weights, out, engine="vllm", target=target, progress=appear)
     assert [json.loads(path.read_text()) for path in out.iterdir()] == [RECORDED]
 
 
@@ -146,12 +146,12 @@ def test_a_killed_export_does_not_block_the_retry(slow_export, tmp_path, number,
     (weights, target), out = slow_export, tmp_path / "out"
     out.mkdir()
     script = (
-        "import dflash_forge, os, sys; dflash_forge.exports(*sys.argv[1:3], engine='vllm', "
+        "import dflash_forge, os, sys; dflash_forge.export(*sys.argv[1:3], engine='vllm', "
         f"target=sys.argv[3], progress=lambda *_: os.kill(os.getpid(), {int(number)}))"
     )
     assert subprocess.run([sys.executable, "-c", script, weights, out, target]).returncode
     assert len(list(out.iterdir())) == leftovers
-    report = dflash_forge.exports(weights, out, engine="vllm", target=target)
+    report = dflash_forge.export(weights, out, engine="vllm", target=target)
     assert [each.code for each in report.findings].count("partial-output") == leftovers
 
 

@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from dflash_forge import export_drafter
+from dflash_forge import export as export_drafter
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.exports import tensors
 from tests.support.checkpoints import drafter_shapes, write_shards

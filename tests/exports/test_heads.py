@@ -118,7 +118,7 @@ def test_without_a_head_it_is_exported_as_dflash(drafter, export):
 )
 def test_a_launch_line_is_switched_to_dsparks_method(line, wanted, drafter, target, tmp_path):
     folder, line = drafter("vanilla", sample_from_anchor=False), line.replace("TARGET", str(target))
-    switched = dflash_forge.exports(folder, tmp_path / "out", engine=None, command=line).command
+    switched = dflash_forge.export(folder, tmp_path / "out", engine=None, command=line).command
     assert wanted in switched
     assert dflash_forge.validate(tmp_path / "out", command=switched).ok
     wrong = switched.replace('"dspark"', '"dflash"').replace("DSPARK", "DFLASH")
@@ -226,9 +226,9 @@ def test_the_speculators_layout_is_exported_under_a_servers_class(
 ):
     own = tmp_path / "own"
     source = drafter("vanilla", sample_from_anchor=False)
-    config = dflash_forge.exports(source, own, engine="speculators", target=target).config
+    config = dflash_forge.export(source, own, engine="speculators", target=target).config
     names = {"architectures": ["DSparkSpeculator"], "model_type": "dspark"}
     (own / "config.json").write_text(json.dumps(config | names))
-    config = dflash_forge.exports(own, tmp_path / "out", engine=engine, target=target).config
+    config = dflash_forge.export(own, tmp_path / "out", engine=engine, target=target).config
     wanted = {"architectures": ["Qwen3DSparkModel"], "sample_from_anchor": False, "markov_rank": 8}
     assert config.items() >= (wanted | {"model_type": "qwen3"}).items()

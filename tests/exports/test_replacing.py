@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from dflash_forge import ForgeError, export_drafter
+from dflash_forge import ForgeError
+from dflash_forge import export as export_drafter
 from dflash_forge.exports.folder import RECORD_NAME
 from tests.support.checkpoints import drafter_shapes, write_shards
 from tests.support.export import drafter_config, write_drafter

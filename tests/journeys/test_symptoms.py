@@ -15,6 +15,8 @@ from tests.support.validate import TRUE, changed
 
 NEWEST = "0.35.0"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
