@@ -23,7 +23,7 @@ from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.live import finish_in_turns
 from dflash_forge.measure.lossless import LosslessCheck
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
-from dflash_forge.measure.statistics import student_t
+from dflash_forge.measure.score import student_t
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.targets.options import PlacementOptions

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from dflash_forge.commands.validate import ValidateReport, validate
     from dflash_forge.config.provenance import Sourced
     from dflash_forge.core.findings import Finding, ForgeError
-    from dflash_forge.measure.statistics import Acceptance
+    from dflash_forge.measure.score import Acceptance
     from dflash_forge.rules.differences import Difference
 
 __version__ = "0.3.0"
@@ -76,7 +76,7 @@ _HOMES = {
     "commands.validate": "validate ValidateReport",
     "config.provenance": "Sourced",
     "core.findings": "Finding ForgeError",
-    "measure.statistics": "Acceptance",
+    "measure.score": "Acceptance",
     "rules.differences": "Difference",
 }
 

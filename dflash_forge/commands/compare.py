@@ -21,11 +21,10 @@ from dflash_forge.core.typed_json import INLINE
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.prompts import built_in_questions
-from dflash_forge.measure.score import Depth, Score
-from dflash_forge.measure.statistics import Acceptance, PairedDifference
+from dflash_forge.measure.score import Acceptance, Depth, PairedDifference, Score
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.gates import below_minimum, check_minimum, loss_against
+from dflash_forge.rules.verdict import below_minimum, check_minimum, loss_against
 from dflash_forge.targets.load import load_target
 
 if TYPE_CHECKING:
@@ -107,6 +106,17 @@ class _Entry:
     @property
     def name(self) -> str:
         return self.case.drafter.name
+
+    @property
+    def findings(self) -> Iterator[Finding]:
+        """Of those on a config, only the ones that change what its figure means."""
+        for found in (
+            *self.score.findings,
+            *self.case.reading_findings,
+            *self.case.drafter.notices,
+        ):
+            is_named = self.name in found.message
+            yield found if is_named else replace(found, message=f"{self.name}: {found.message}")
 
     def replay(self, evaluator: Evaluator, budgets: Sequence[int]) -> None:
         self.score += evaluator.score(self.reading)
@@ -212,22 +222,9 @@ def compare(
         options, unused = replace(options, prompts=tuple(unused[:count])), unused[count:]
     ordered = sorted(entries, key=lambda entry: -entry.score.length)
     ranking = tuple(entry.ranked(ordered[0], entries[0]) for entry in ordered)
-    failures = []
-    for ranked in ranking:
-        failures += below_minimum(ranked.name, ranked.acceptance_length, min_acceptance)
-        if fail_on_loss:
-            failures += loss_against(ranked.name, entries[0].name, ranked.against_first)
-    findings += [
-        found
-        if entry.name in found.message
-        else replace(found, message=f"{entry.name}: {found.message}")
-        for entry in chain(*table)
-        for found in (
-            *entry.score.findings,
-            *entry.case.reading_findings,
-            *entry.case.drafter.notices,
-        )
-    ]
+    findings[:0] = _gates(ranking, entries[0].name, min_acceptance, fail_on_loss)
+    findings += _remarks(ranking, is_extensible, budgets)
+    findings += (found for entry in chain(*table) for found in entry.findings)
     texts = evaluator.trace.texts
     return CompareReport(
         target=facts[0].name,
@@ -248,9 +245,7 @@ def compare(
             dtype=str(evaluator.placement.drafter_dtype).removeprefix("torch."),
         ),
         versions=versions(),
-        findings=tuple(
-            dict.fromkeys([*failures, *_remarks(ranking, is_extensible, budgets), *findings])
-        ),
+        findings=tuple(dict.fromkeys(findings)),
     )
 
 
@@ -259,6 +254,15 @@ def _leaders_have_parted(scores: Sequence[Score]) -> bool:
     best, *others = sorted(scores, key=lambda score: -score.length)
     gaps = (best.against(other) for other in others if other.lengths != best.lengths)
     return all(gap.value > EARLY_STOP_MARGIN * (gap.value - gap.interval[0]) for gap in gaps)
+
+
+def _gates(
+    ranking: Sequence[Ranked], first: str, least: float | None, fail_on_loss: bool
+) -> Iterator[Finding]:
+    for each in ranking:
+        yield from below_minimum(each.name, each.acceptance_length, least)
+        if fail_on_loss:
+            yield from loss_against(each.name, first, each.against_first)
 
 
 def _remarks(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files
@@ -16,26 +16,12 @@ from dflash_forge.core.sampling import Sampling
 from dflash_forge.core.typed_json import INLINE, JsonObject, json_property
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.prompt_files import Conversations, Prompts
-from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
-from dflash_forge.measure.score import Score
-from dflash_forge.measure.statistics import Acceptance, PairedDifference
-from dflash_forge.measure.texts import Estimate, TextOptions, Texts
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.score import Acceptance, PairedDifference
+from dflash_forge.measure.texts import Estimate, TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import remarks
-from dflash_forge.rules.gates import below_minimum, check_minimum
-from dflash_forge.rules.verdict import (
-    CHANCE,
-    DEAD_OR_FOREIGN,
-    Name,
-    Verdict,
-    alive_on_code,
-    inconclusive,
-    judge,
-)
-
-if TYPE_CHECKING:
-    from dflash_forge.measure.evaluator import Evaluator
-    from dflash_forge.measure.live import LiveRun
+from dflash_forge.rules.verdict import Name, below_minimum, check_minimum, judge_run
 
 
 @dataclass(frozen=True)
@@ -169,7 +155,7 @@ def smoke(
     case, *others = Case.open_each(
         names, target, config=config, server=options.server, download=True, progress=progress
     )
-    reading, *rivals = readings = [each.reading(raw_last_tap) for each in (case, *others)]
+    reading, *_ = readings = [each.reading(raw_last_tap) for each in (case, *others)]
     if raw_last_tap and not all(each.is_dflash for each in readings):
         message = "--raw-last-tap is for DFlash drafters only."
         raise ForgeError("option-invalid", message, "Leave it out, or use compare.")
@@ -180,14 +166,12 @@ def smoke(
         else:
             evaluator.prepare(readings)
             texts, score = evaluator.trace.texts, evaluator.score(reading)
-        verdict = _verdict(case, evaluator, texts, score, live)
-        other = None
-        if rivals:
-            theirs = evaluator.score(rivals[0])
-            gap = evaluator.score(reading).against(theirs)
-            other = OtherDrafter(
-                others[0].drafter.name, others[0].config_used.raw, theirs.acceptance, gap
-            )
+        lossless, score_live = (live.lossless, evaluator.score_live) if live else (None, None)
+        verdict, against_report = judge_run(case, texts, score, lossless, score_live), None
+        for other, rival in zip(others, readings[1:], strict=True):
+            ours, theirs = evaluator.score(reading), evaluator.score(rival)
+            name, raw = other.drafter.name, other.config_used.raw
+            against_report = OtherDrafter(name, raw, theirs.acceptance, ours.against(theirs))
     rerun = ["smoke", shell_path(reading.checkpoint.source), "--target", facts.name, "--config"]
     findings = (
         *remarks(replace(case, rerun=rerun)),
@@ -207,27 +191,24 @@ def smoke(
         block_size=reading.config.block_size,
         versions=versions(),
         settings=SmokeSettings(
-            texts.new_tokens,
-            texts.sampling.temperature,
-            texts.sampling.top_p,
-            texts.sampling.top_k,
-            texts.sampling.seed or 0,
-            texts.thinking,
-            raw_last_tap,
-            evaluator.placement.description,
-            str(evaluator.placement.dtype).removeprefix("torch."),
-            str(options.trace) if options.trace else None,
+            max_new_tokens=texts.new_tokens,
+            **asdict(texts.sampling),
+            thinking=texts.thinking,
+            raw_last_tap=raw_last_tap,
+            device=evaluator.placement.description,
+            dtype=str(evaluator.placement.dtype).removeprefix("torch."),
+            trace=str(options.trace) if options.trace else None,
         ),
         verdict=verdict.name,
         acceptance=score.acceptance,
-        lossless=live.lossless if live else None,
+        lossless=lossless,
         **asdict(live.speed if live else Speed()),
         peak_memory=evaluator.peak_memory,
         prompts=tuple(
             PromptResult(x.prompt, evaluator.chat.decode(x.reply), len(x.reply), each.acceptance)
             for x, each in zip(texts, score, strict=True)
         ),
-        against=other,
+        against=against_report,
         planned_memory=evaluator.planned_memory,
         target_passes=evaluator.passes,
         source=texts.source,
@@ -235,36 +216,6 @@ def smoke(
         estimate=evaluator.estimate,
         findings=findings,
     )
-
-
-def _verdict(
-    case: Case, evaluator: Evaluator, texts: Texts, score: Score, live: LiveRun | None
-) -> Verdict:
-    if live and live.lossless is False:
-        message = "The output is not the target's own, so its acceptance proves nothing."
-        return inconclusive(message, "Settle the not-lossless error first.")
-    if not texts.is_own:
-        message = "No verdict is given on text that is not shown to be the target's own."
-        return inconclusive(
-            message, "Let the target write the replies, with --prompts or --server."
-        )
-    steps, reading = case.next_steps, case.reading(False)
-    code = score.of_kind("code").acceptance
-    verdict = judge(
-        score.acceptance, code=code, recover=steps.recover(), export=steps.export("vllm")
-    )
-    # A sound drafter can look dead on text far from its training, so code gets the last word.
-    if verdict.name == "broken" and texts.prompts != BUILT_IN_PROMPTS:
-        if live and score.counts.accepted:
-            on_code = [prompt for prompt in BUILT_IN_PROMPTS if prompt.kind == "code"]
-            control = evaluator.score_live(on_code)
-            verdict = alive_on_code(score, control) or verdict
-        elif not live and score.length > CHANCE:
-            verdict = DEAD_OR_FOREIGN
-    if reading.is_dflash:
-        return verdict
-    fix = "The verdict's thresholds come from DFlash drafters, which draft more in a step."
-    return replace(verdict, finding=replace(verdict.finding, fix=fix))
 
 
 def _on_the_last_tap(readings: Sequence[Reading], last: int) -> Iterator[Finding]:

@@ -21,12 +21,11 @@ from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.decode import Speculator
 from dflash_forge.measure.live import LiveRun, run_live, step_seconds
 from dflash_forge.measure.prompts import Prompt
-from dflash_forge.measure.replay import replay
+from dflash_forge.measure.replay import replay, replay_trees
 from dflash_forge.measure.score import Score
 from dflash_forge.measure.texts import TextOptions, trace_output
 from dflash_forge.measure.trace import Trace, every_layer
 from dflash_forge.measure.tracer import Tracer
-from dflash_forge.measure.tree import replay_trees
 from dflash_forge.targets.cpu import lay_out_for_blocks, widened_products
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.machine import peak_memory

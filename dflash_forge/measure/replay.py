@@ -7,6 +7,7 @@ again from there.
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,12 +18,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dflash_forge.core.findings import Finding, error
 from dflash_forge.core.progress import Progress, silent
+from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.model import DraftModel
 from dflash_forge.measure.score import Score
 from dflash_forge.measure.trace import Trace
 
 GROUP_TOKENS = 8192  # of the sequences that are replayed together
-CHECKED_BLOCKS = 32  # per pass through the whole head
+CHECKED_BLOCKS, TREE_BLOCKS = 32, 8  # per pass through the whole head
 
 
 class FiniteCheck:
@@ -61,7 +63,7 @@ def replay(
     indices = range(len(trace.texts)) if indices is None else indices
     steps: dict[int, list[int]] = {}
     finite = FiniteCheck()
-    for group in replay_groups(trace, indices):
+    for group in _groups(trace, indices):
         report = partial(progress, "Replaying the trace", len(steps), len(indices))
         report()
         replayed = _Replay(drafter, trace, group, layers, finite).run(report)
@@ -70,7 +72,7 @@ def replay(
     return Score.of_steps(texts, lengths, drafter.drafts_per_step, *finite.findings)
 
 
-def replay_groups(trace: Trace, indices: Sequence[int]) -> Iterator[list[int]]:
+def _groups(trace: Trace, indices: Sequence[int]) -> Iterator[list[int]]:
     group: list[int] = []
     for index in sorted(indices, key=lambda index: len(trace.texts[index].tokens)):
         if group and (len(group) + 1) * len(trace.texts[index].tokens) > GROUP_TOKENS:
@@ -81,7 +83,7 @@ def replay_groups(trace: Trace, indices: Sequence[int]) -> Iterator[list[int]]:
         yield group
 
 
-def padded_texts(trace: Trace, indices: Sequence[int], drafter: DraftModel) -> Tensor:
+def _padded(trace: Trace, indices: Sequence[int], drafter: DraftModel) -> Tensor:
     """The sequences' tokens, as `DraftModel.replaying` takes them."""
     padding = [0] * (drafter.drafts_per_step + 1)
     texts = [torch.tensor(trace.texts[index].tokens + padding) for index in indices]
@@ -105,7 +107,7 @@ class _Replay:
     ) -> None:
         self.finite = finite
         self.texts = [trace.texts[index] for index in indices]
-        self.tokens = padded_texts(trace, indices, drafter)
+        self.tokens = _padded(trace, indices, drafter)
         self.limits = torch.tensor([text.limit for text in self.texts])
         self.drafts = drafter.replaying([trace.features(i, layers) for i in indices], self.tokens)
         self.blocks: list[dict[int, _Block]] = [{} for _ in indices]
@@ -166,3 +168,80 @@ class _Replay:
         for block in doubted:
             run, start = right[start : start + block.accepted], start + block.accepted
             block.accepted, block.unchecked = [*run, False].index(False), None
+
+
+@torch.inference_mode()
+def replay_trees(
+    drafter: DFlashModel, trace: Trace, layers: Sequence[int], budgets: Sequence[int]
+) -> dict[int, Score]:
+    """Acceptance under DDTree's verification, by node budget.
+
+    The tree holds the likeliest prefixes of one block. Greedy verification follows the target's own
+    tokens down it, so a true prefix is accepted if fewer than `budget` prefixes are likelier.
+    """
+    steps: list[list[list[int]]] = [[[] for _ in trace.texts] for _ in budgets]
+    for group in _groups(trace, range(len(trace.texts))):
+        texts, tokens = [trace.texts[i] for i in group], _padded(trace, group, drafter)
+        drafts = drafter.replaying([trace.features(index, layers) for index in group], tokens)
+        ranks: dict[tuple[int, int], list[int]] = {}  # by row and anchor, for every budget
+        anchors = {
+            (b, row): each.prompt_length
+            for b in range(len(budgets))
+            for row, each in enumerate(texts)
+        }
+        while anchors := {
+            key: at for key, at in anchors.items() if at < len(texts[key[1]].tokens) - 1
+        }:
+            wanted = sorted({(row, at) for (_, row), at in anchors.items()} - ranks.keys())
+            for start in range(0, len(wanted), TREE_BLOCKS):
+                places = wanted[start : start + TREE_BLOCKS]
+                rows, starts = torch.tensor(places).T
+                # A tree is not cut at the token limit, so neither is its block.
+                states = drafts.states(rows, starts, starts + drafter.spec.block_size)
+                scores, choices = _likeliest(drafter, states, max(budgets))
+                for index, (row, at) in enumerate(places):
+                    # The step's last token is always the target's own.
+                    text = texts[row].tokens[at + 1 : -1]
+                    ranks[row, at] = true_path_ranks(
+                        scores[index], choices[index], text, max(budgets)
+                    )
+            for (b, row), at in anchors.items():
+                length = 1 + sum(rank < budgets[b] for rank in ranks[row, at])
+                steps[b][group[row]].append(length)
+                anchors[b, row] = at + length
+    drafts_per_step = drafter.drafts_per_step
+    scored = (Score.of_steps(trace.texts, each, drafts_per_step) for each in steps)
+    return dict(zip(budgets, scored, strict=True))
+
+
+def true_path_ranks(
+    scores: list[list[float]], choices: list[list[int]], text: Sequence[int], budget: int
+) -> list[int]:
+    """The place in the tree, from 0, of each prefix of `text` that is among its nodes.
+
+    `scores[slot]` are the log-probabilities of the tokens `choices[slot]`, highest first.
+    """
+    ranks: list[int] = []
+    # The negated score, the slot, the choice there, and whether the parent is on the true path.
+    frontier = [(-scores[0][0], 0, 0, True)]
+    for place in range(budget):
+        if not frontier:
+            break
+        cost, slot, choice, after_truth = heapq.heappop(frontier)
+        is_true = after_truth and slot < len(text) and choices[slot][choice] == text[slot]
+        if is_true:
+            ranks.append(place)
+        if choice + 1 < len(scores[slot]):
+            sibling = cost + scores[slot][choice] - scores[slot][choice + 1]
+            heapq.heappush(frontier, (sibling, slot, choice + 1, after_truth))
+        if slot + 1 < len(scores):
+            heapq.heappush(frontier, (cost - scores[slot + 1][0], slot + 1, 0, is_true))
+    return ranks
+
+
+def _likeliest(
+    drafter: DFlashModel, states: Tensor, count: int
+) -> tuple[list[list[list[float]]], list[list[list[int]]]]:
+    logits = drafter.logits(states).float().nan_to_num()
+    top, rows = logits.topk(min(count, logits.shape[-1]))
+    return (top - logits.logsumexp(-1, keepdim=True)).tolist(), drafter.target_ids(rows).tolist()

@@ -5,19 +5,92 @@ A step's length is the tokens that it commits, the target's own included.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise, zip_longest
 from math import hypot, sqrt
 
 from dflash_forge.core.findings import Finding
+from dflash_forge.core.typed_json import HIDDEN, JsonObject, json_property
 from dflash_forge.engines.server import Counts
-from dflash_forge.measure.statistics import Acceptance, PairedDifference, student_t
 from dflash_forge.measure.texts import Text
 
 FIRST_DEPTH = 256  # tokens; each further band is twice as long
 MOST_POSITIONS = 1024
+Z = 1.96  # every interval is 95%
+_SMALL_SAMPLE_T = (12.71, 4.3, 3.18, 2.78)
+
+
+@dataclass(frozen=True)
+class Acceptance(JsonObject):
+    """`reached[j]` of `steps` verify steps accepted their draft at position j + 1."""
+
+    steps: int
+    reached: tuple[int, ...] = field(metadata=HIDDEN)
+
+    @classmethod
+    def of(cls, lengths: Iterable[int], drafts_per_step: int) -> Acceptance:
+        counts = Counter(lengths)
+        reached = (
+            sum(count for length, count in counts.items() if length > position)
+            for position in range(1, drafts_per_step + 1)
+        )
+        return cls(counts.total(), tuple(reached))
+
+    @property
+    def accepted(self) -> int:
+        return sum(self.reached)
+
+    @property
+    def length(self) -> float:
+        """Pooled over steps, as vLLM and llama.cpp count it. 1.0 when there was no step."""
+        return 1 + self.accepted / max(self.steps, 1)
+
+    @json_property
+    def per_position(self) -> tuple[float, ...]:
+        """The share of all steps that accepted each draft position."""
+        return tuple(count / max(self.steps, 1) for count in self.reached)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Where the length of more steps on the same kind of text would lie."""
+        longest = 1.0 + len(self.reached)
+        if self.steps < 2:
+            return 1.0, longest
+        squares = sum((2 * index + 1) * count for index, count in enumerate(self.reached))
+        variance = max(squares - self.accepted**2 / self.steps, 0) / (self.steps - 1)
+        # A score interval for counts: it is shifted upwards because step lengths are skewed to the
+        # right, and it keeps some width when every step has the same length.
+        dispersion = max(variance * self.steps / max(self.accepted, 1), 1)
+        scale = student_t(self.steps - 1) ** 2 / self.steps
+        shift = scale * dispersion / 2
+        half = sqrt(scale * variance + shift**2)
+        low = self.length + shift - half if variance else self.length - half
+        return max(1.0, low), min(longest, self.length + shift + half)
+
+    @json_property
+    def _acceptance_length(self) -> float:
+        """Tokens committed per verify step, the target's own included."""
+        return self.length
+
+    @json_property
+    def _acceptance_interval(self) -> tuple[float, float]:
+        """95% interval."""
+        return self.interval
+
+
+@dataclass(frozen=True)
+class PairedDifference:
+    """One acceptance length minus another, measured on the same tokens."""
+
+    value: float
+    interval: tuple[float, float]
+
+    @property
+    def is_clear(self) -> bool:
+        low, high = self.interval
+        return low > 0 or high < 0
 
 
 @dataclass(frozen=True)
@@ -186,3 +259,22 @@ def _stretches(first: Sequence[int], second: Sequence[int]) -> Iterator[tuple[in
     )
     for start, end in pairwise(sorted(a.keys() & b.keys())):
         yield end - start, a[end] - a[start], b[end] - b[start]
+
+
+def ratio_errors(parts: Sequence[tuple[float, float]]) -> tuple[float, list[float]]:
+    """A pooled ratio such as tokens a second, and each part's share of its error."""
+    top, bottom = (sum(column) for column in zip(*parts, strict=True))
+    return top / bottom, [(each - top / bottom * under) / bottom for each, under in parts]
+
+
+def half_width(errors: Sequence[float]) -> float:
+    """Of the 95% interval of a figure whose independent parts, two or more, have these errors."""
+    count = len(errors)
+    return student_t(count - 1) * sqrt(sum(each**2 for each in errors) * count / (count - 1))
+
+
+def student_t(freedom: int) -> float:
+    """Student's 97.5% quantile, to within 0.03."""
+    if freedom <= len(_SMALL_SAMPLE_T):
+        return _SMALL_SAMPLE_T[freedom - 1]
+    return Z + 2.372 / freedom + 2.823 / freedom**2

@@ -115,10 +115,6 @@ class Text:
     limit: int  # the length at which decoding would have stopped
     own: int | None = None  # tokens of the reply that are the target's greedy choice
 
-    @classmethod
-    def asking(cls, prompt: Prompt, tokens: Sequence[int], new_tokens: int) -> Text:
-        return cls(prompt, list(tokens), len(tokens), len(tokens) + new_tokens)
-
     @property
     def reply(self) -> list[int]:
         return self.tokens[self.prompt_length :]

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from dflash_forge.core.findings import Finding, error, info, warning
-from dflash_forge.measure.score import Score
-from dflash_forge.measure.statistics import Acceptance
+from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
+from dflash_forge.measure.score import Acceptance, PairedDifference, Score
+from dflash_forge.measure.texts import Texts
+from dflash_forge.rules.case import Case
 
 Name = Literal["healthy", "weak", "broken", "inconclusive"]
 
@@ -24,6 +28,32 @@ STEPS_TO_JUDGE = 10
 class Verdict:
     name: Name
     finding: Finding  # the reason, and the next step
+
+
+def judge_run(
+    case: Case,
+    texts: Texts,
+    score: Score,
+    lossless: bool | None,
+    score_live: Callable[[Sequence[Prompt]], Score] | None,
+) -> Verdict:
+    """Of a run on this machine. `score_live` decodes other prompts, if the target is still held."""
+    if lossless is False:
+        message = "The output is not the target's own, so its acceptance proves nothing."
+        return _cannot_tell(message, "Settle the not-lossless error first.")
+    if not texts.is_own:
+        message = "No verdict is given on text that is not shown to be the target's own."
+        fix = "Let the target write the replies, with --prompts or --server."
+        return _cannot_tell(message, fix)
+    recover, export = case.next_steps.recover(), case.next_steps.export("vllm")
+    code = score.of_kind("code").acceptance
+    verdict = judge(score.acceptance, code=code, recover=recover, export=export)
+    if verdict.name == "broken" and texts.prompts != BUILT_IN_PROMPTS:
+        verdict = _second_opinion(score, score_live) or verdict
+    if case.reading().is_dflash:
+        return verdict
+    fix = "The verdict's thresholds come from DFlash drafters, which draft more in a step."
+    return replace(verdict, finding=replace(verdict.finding, fix=fix))
 
 
 def judge(
@@ -95,21 +125,22 @@ def _inconclusive(acceptance: Acceptance, recover: str) -> Verdict:
     else:
         message = f"{_figure(acceptance)} fits a healthy drafter on prose, or a misconfigured one."
         fix = f"Use more prompts, or test the config itself: {recover}"
-    return inconclusive(message, fix)
+    return _cannot_tell(message, fix)
 
 
-def inconclusive(message: str, fix: str) -> Verdict:
-    return Verdict("inconclusive", warning("verdict-inconclusive", message, fix))
-
-
-DEAD_OR_FOREIGN = inconclusive(
-    "Hardly a draft is accepted on this text. A broken drafter does that, "
-    "and so does a sound one on text far from its training.",
-    "Run it on the built-in prompts, which include code.",
-)
-
-
-def alive_on_code(score: Score, control: Score) -> Verdict | None:
+def _second_opinion(
+    score: Score, score_live: Callable[[Sequence[Prompt]], Score] | None
+) -> Verdict | None:
+    """A sound drafter can look dead on text far from its training, so code gets the last word."""
+    if not score_live and score.length > CHANCE:
+        return _cannot_tell(
+            "Hardly a draft is accepted on this text. A broken drafter does that, "
+            "and so does a sound one on text far from its training.",
+            "Run it on the built-in prompts, which include code.",
+        )
+    if not (score_live and score.counts.accepted):
+        return None
+    control = score_live([prompt for prompt in BUILT_IN_PROMPTS if prompt.kind == "code"])
     if control.acceptance.interval[0] <= MISCONFIGURED[0]:
         return None
     message = (
@@ -119,3 +150,30 @@ def alive_on_code(score: Score, control: Score) -> Verdict | None:
     )
     fix = "Run without --prompts to judge the config; only training helps with such text."
     return Verdict("weak", warning("verdict-weak", message, fix))
+
+
+def _cannot_tell(message: str, fix: str) -> Verdict:
+    return Verdict("inconclusive", warning("verdict-inconclusive", message, fix))
+
+
+def check_minimum(least: float | None) -> None:
+    if least is not None and not 1 <= least < math.inf:
+        fix = "Give an acceptance length, which is 1 or more, not a rate."
+        raise ForgeError("option-invalid", f"Cannot use --min-acceptance {least:g}.", fix)
+
+
+def below_minimum(name: str, length: float, least: float | None) -> list[Finding]:
+    if least is None or length >= least:
+        return []
+    message = (
+        f"{name} reaches an acceptance length of {length:.2f}, below the minimum of {least:g}."
+    )
+    return [error("acceptance-too-low", message, "Use another checkpoint, or a lower minimum.")]
+
+
+def loss_against(name: str, first: str, gap: PairedDifference) -> list[Finding]:
+    low, high = gap.interval
+    if high >= 0:
+        return []
+    message = f"{name} is behind {first} by {-gap.value:.2f} (95%: {-high:.2f} to {-low:.2f})."
+    return [error("loses-to-first", message, f"Keep {first}.")]

@@ -20,8 +20,7 @@ from dflash_forge.core.typed_json import INLINE
 from dflash_forge.engines.client import Client, Identity
 from dflash_forge.measure.prober import Prober
 from dflash_forge.measure.reports import Length, ProbeSettings, read_report
-from dflash_forge.measure.score import Score
-from dflash_forge.measure.statistics import Acceptance
+from dflash_forge.measure.score import Acceptance, Score
 from dflash_forge.measure.texts import TextOptions
 
 TIMED_PROMPTS, TIMED_TOKENS = 8, 128  # long replies, so that the prefill counts for little

@@ -4,8 +4,7 @@ from itertools import chain
 import pytest
 
 from dflash_forge.measure.prompts import Prompt
-from dflash_forge.measure.score import Score
-from dflash_forge.measure.statistics import Acceptance
+from dflash_forge.measure.score import Acceptance, Score
 from dflash_forge.measure.texts import Text
 from dflash_forge.rules.verdict import judge
 

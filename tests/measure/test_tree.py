@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflash_forge.measure.tree import true_path_ranks
+from dflash_forge.measure.replay import true_path_ranks
 
 
 @settings(max_examples=60)

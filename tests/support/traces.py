@@ -55,7 +55,8 @@ def write_trace(
 
 def asking(prompts, new_tokens):
     items = (
-        Text.asking(Prompt.from_text(f"é {n}"), ids, new_tokens) for n, ids in enumerate(prompts)
+        Text(Prompt.from_text(f"é {n}"), [*ids], len(ids), len(ids) + new_tokens)
+        for n, ids in enumerate(prompts)
     )
     return Texts(tuple(items), max_new_tokens=new_tokens)
 
