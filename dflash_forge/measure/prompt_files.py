@@ -139,13 +139,14 @@ def _conversation(entry: Any, place: str) -> Prompt:
 
 def _file_entries(source: files.PathLike) -> list[Entry]:
     path = files.as_path(source)
-    data = files.read_bytes(path, limits.PROMPT_FILE_BYTES)
+    start = b""
+    if os.path.isfile(path):  # noqa: PTH113  a pipe can be read only once
+        with files.open_binary(path) as stream:
+            start = stream.read(8)
     for signature, name in _SIGNATURES.items():
-        if data.startswith(signature):
+        if start.startswith(signature):
             raise invalid(f"{path} is {name}.")
-    text = files.decode_text(data, str(path))
-    if problem := files.impostor(text.lstrip()[:512].encode(), str(path)):
-        raise problem
+    text = files.read_text(path, limits.PROMPT_FILE_BYTES)
     if "\0" in text:
         raise invalid(f"{path} is a binary file.")
     if not (entries := _entries(text, path)):
