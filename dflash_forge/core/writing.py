@@ -7,6 +7,8 @@ being written. A replaced config is backed up, and everything replaced is named 
 from __future__ import annotations
 
 import errno
+import glob
+import hashlib
 import os
 import re
 import shlex
@@ -21,8 +23,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import BinaryIO
 
-from dflash_forge.core.files import occupied
+from dflash_forge.core.files import in_bytes, occupied
 from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
 
 PARTIAL = re.compile(r"\.(dflash-forge|export)-[0-9a-f]{8}\.partial")
@@ -36,29 +39,11 @@ class FileKind:
 
 
 class Guard:
+    """What the writers of a file and of a folder share."""
+
     def __init__(self, path: Path, force: bool, inputs: Iterable[Path]) -> None:
         self.path, self.force, self.inputs = path, force, tuple(inputs)
         self.findings: list[Finding] = []
-
-    def _allow(self, path: Path, kind: FileKind) -> None:
-        if any(os.path.realpath(path) == os.path.realpath(each) for each in self.inputs):
-            message = f"{path} is one of this command's inputs."
-            raise ForgeError("output-is-input", message, "Name another output.")
-        self._require_kind(path, kind)
-        if occupied(path) and not self.force:
-            fix = "Pass --force to replace it, or name another output."
-            raise ForgeError("output-exists", f"{path} already exists.", fix)
-
-    def _require_kind(self, path: Path, kind: FileKind) -> None:
-        if path.is_dir():
-            raise ForgeError("output-unwritable", f"{path} is a folder.", "Name a file inside it.")
-        # An empty file or a broken link holds nothing to lose.
-        if path.exists() and path.stat().st_size and not kind.matches(path):
-            raise ForgeError(
-                "output-is-input" if self.force else "output-exists",
-                f"{path} exists and is not shown to be {kind.title}, so it is never replaced.",
-                "Name another output, or move that file away.",
-            )
 
     @contextmanager
     def _stage(self, parent: Path) -> Iterator[Path]:
@@ -68,8 +53,8 @@ class Guard:
         with explained(self.path), exit_on_termination():
             try:
                 parent.mkdir(parents=True, exist_ok=True)
-                self.findings += _leftovers(parent)
-                stage.mkdir()
+                self.findings += _killed_runs(parent)
+                stage.mkdir(0o700)  # until each file has the access of the one it replaces
                 yield stage
             finally:
                 shutil.rmtree(stage, ignore_errors=True)
@@ -97,7 +82,7 @@ class Output(Guard):
             # A device or a pipe, such as /dev/null, is written to: replacing it would destroy it.
             self.is_stream = path.is_char_device() or path.is_fifo()
             if not self.is_stream:
-                self._allow(path, kind)
+                self._require_replaceable()
 
     def require_writable(self) -> None:
         """For output that is written only after minutes of work."""
@@ -121,7 +106,7 @@ class Output(Guard):
             yield fresh
             with fresh.open("rb+") as stream:
                 os.fsync(stream.fileno())
-            self._allow(self.path, self.kind)  # it may have appeared meanwhile
+            self._require_replaceable()  # it may have appeared meanwhile
             replaced = [self.path] if occupied(self.path) else []
             if self.kind.backed_up:
                 self.backup = _back_up(self.path, fresh, stage)
@@ -132,6 +117,103 @@ class Output(Guard):
     def write_text(self, text: str) -> None:
         with self.staged() as fresh:
             fresh.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+    def _require_replaceable(self) -> None:
+        path = self.path
+        if os.path.realpath(path) in map(os.path.realpath, self.inputs):
+            message = f"{path} is one of this command's inputs."
+            raise ForgeError("output-is-input", message, "Name another output.")
+        if path.is_dir():
+            raise ForgeError("output-unwritable", f"{path} is a folder.", "Name a file inside it.")
+        # An empty file or a broken link holds nothing to lose.
+        if path.exists() and path.stat().st_size and not self.kind.matches(path):
+            raise ForgeError(
+                "output-is-input" if self.force else "output-exists",
+                f"{path} exists and is not shown to be {self.kind.title}, so it is never replaced.",
+                "Name another output, or move that file away.",
+            )
+        if occupied(path) and not self.force:
+            fix = "Pass --force to replace it, or name another output."
+            raise ForgeError("output-exists", f"{path} already exists.", fix)
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """A folder beside the output, which holds the growing file and notes on how far it is."""
+
+    folder: Path
+
+    @property
+    def file(self) -> Path:
+        return self.folder / "output"
+
+    @property
+    def size(self) -> int:
+        """What the file takes so far. It has its full length from the start, with holes."""
+        with suppress(OSError, AttributeError):  # Windows counts no blocks
+            return self.file.stat().st_blocks * 512
+        return 0
+
+    @property
+    def has_notes(self) -> bool:
+        return any(self.folder.glob("*.note"))
+
+    def note(self, name: str) -> Path | None:
+        path = self.folder / f"{name}.note"
+        return path if path.exists() else None
+
+    @contextmanager
+    def noting(self, name: str) -> Iterator[BinaryIO]:
+        """Replaces that note at once, so a run that is killed leaves the old one or the new."""
+        draft = self.folder / f"{name}.draft"
+        with draft.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(draft.with_suffix(".note"))
+
+
+@contextmanager
+def resumable(output: Output, job: str, size: int) -> Iterator[Unfinished]:
+    """For output that takes long to write. Work that is cut short is kept for the next run.
+
+    `job` describes all that the content depends on, and `size` is the most that it can take.
+    """
+    if output.is_stream:
+        message = f"{output.path} is not a regular file, and this output is written out of order."
+        raise ForgeError("output-unwritable", message, "Name a file.")
+    digest = hashlib.sha256(job.encode(errors="surrogatepass")).hexdigest()[:8]
+    work = Unfinished(output.path.with_name(f"{output.path.name}.{digest}.unfinished"))
+    with explained(output.path), exit_on_termination():
+        require_room(output.path, size - work.size)
+        work.folder.mkdir(parents=True, exist_ok=True)
+        output.findings += _other_runs(output.path, work)
+        if work.has_notes:
+            message = f"{output.path} was continued from where an earlier run stopped."
+            output.findings.append(info("output-resumed", message))
+        else:
+            work.file.write_bytes(b"")
+        try:
+            yield work
+        except BaseException:
+            if not work.has_notes:
+                shutil.rmtree(work.folder, ignore_errors=True)
+            raise
+        with output.staged() as fresh:
+            work.file.replace(fresh)
+        shutil.rmtree(work.folder)
+
+
+def require_room(path: Path, size: int) -> None:
+    folder = next(each for each in path.absolute().parents if each.exists())
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise ForgeError(
+            "disk-short",
+            f"{path} needs up to {in_bytes(size)}, and {folder} has {in_bytes(free)} free.",
+            "Free some space, write to another disk (TMPDIR, for a temporary trace), "
+            "or use less text.",
+        )
 
 
 @contextmanager
@@ -156,9 +238,6 @@ def _back_up(path: Path, successor: Path, stage: Path) -> Path | None:
         return None
     names = (path.with_name(f"{path.name}.bak{f'.{n}' if n else ''}") for n in count())
     backup, copy = next(name for name in names if not occupied(name)), stage / "backup"
-    copy.touch()
-    _copy_access(path, copy)
-    copy.chmod(copy.stat().st_mode | stat.S_IWUSR)
     copy.write_bytes(content)
     _copy_access(path, copy)
     return copy.rename(backup)
@@ -175,16 +254,21 @@ def _copy_access(old: Path, new: Path) -> None:
     new.chmod(stat.S_IMODE(status.st_mode))
 
 
-def _leftovers(folder: Path) -> list[Finding]:
-    return [
-        warning(
-            "partial-output",
-            f"{path} is the unfinished output of a run that was killed, or is still going.",
-            f"If no run is going: {shlex.join(['rm', '-r', str(path.absolute())])}",
-        )
-        for path in folder.glob(".*.partial")
-        if PARTIAL.fullmatch(path.name)
-    ]
+def _killed_runs(folder: Path) -> Iterator[Finding]:
+    for path in folder.glob(".*.partial"):
+        if PARTIAL.fullmatch(path.name):
+            yield _leftover(path, "a run that was killed, or is still going", "no run is going")
+
+
+def _other_runs(output: Path, work: Unfinished) -> Iterator[Finding]:
+    for path in output.parent.glob(f"{glob.escape(output.name)}.{'[0-9a-f]' * 8}.unfinished"):
+        if path != work.folder:
+            yield _leftover(path, "a run with other inputs, which can resume", "it is not wanted")
+
+
+def _leftover(path: Path, whose: str, condition: str) -> Finding:
+    fix = f"If {condition}: {shlex.join(['rm', '-r', str(path.absolute())])}"
+    return warning("partial-output", f"{path} is the unfinished output of {whose}.", fix)
 
 
 @contextmanager
