@@ -9,9 +9,8 @@ import safetensors
 
 from dflash_forge import ForgeError
 from dflash_forge.checkpoint.folders import tensors_by_shard
-from dflash_forge.checkpoint.names import by_normal_name
 from dflash_forge.checkpoint.safetensors import parse_header
-from dflash_forge.checkpoint.table import Checkpoint, Tensor
+from dflash_forge.checkpoint.table import Checkpoint, Tensor, by_normal_name
 from dflash_forge.config.dialects import read_spec, recorded_target, write_speculators, write_zlab
 from dflash_forge.core import jsontext
 from dflash_forge.drafters.inference import infer_fields
@@ -71,7 +70,7 @@ def test_fuzz_headers_agree_with_the_safetensors_library():
         with suppress(safetensors.SafetensorError):
             theirs = {name: t["shape"] for name, t in safetensors.deserialize(data)}
         with suppress(ForgeError):
-            parsed = parse_header(lambda count, data=data: data[:count], len(data), "fuzz")
+            parsed = parse_header(lambda count, data=data: (data[:count], len(data)), "fuzz")
             ours = {name: list(tensor.shape) for name, tensor in parsed.tensors.items()}
         assert ours == theirs, data
         valid += ours is not None

@@ -1,4 +1,4 @@
-"""The header of a GGUF file.
+"""The header of a GGUF file, and llama.cpp's names for a drafter's tensors.
 
 `gguf.GGUFReader` builds several arrays for every token of the embedded tokenizer, which takes
 seconds, and believes any count that a file states. This reader steps over long arrays and checks
@@ -9,19 +9,20 @@ from __future__ import annotations
 
 import math
 import mmap
+import re
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.checkpoint.names import zlab_name
-from dflash_forge.checkpoint.table import Checkpoint, Tensor, truncated
+from dflash_forge.checkpoint.table import Checkpoint, Tensor, check_tensor_count, damaged, truncated
 from dflash_forge.core import files, hub, limits
 from dflash_forge.core.findings import ForgeError
 
 MAGIC = b"GGUF"
+FORK_ARCHITECTURE = "dflash-draft"  # some forks put the target's family before it
 MAX_KEYS = 10_000
 MAX_STRINGS = 5_000_000  # over all arrays; a large tokenizer has under a million
 HUB_FIRST_READ = 2**24  # holds a vocabulary of 250,000 tokens and its merges
@@ -46,7 +47,57 @@ _TYPES = {
     42: ("Q2_0", 64, 18),
     43: ("F8_E4M3", 1, 1),
 }
-_FETCH_AGAIN = "Download or convert the file again."
+
+_GGUF_MODULES = {
+    "fc": "fc",
+    "hidden_norm": "enc.output_norm",
+    "norm": "output_norm",
+    "embed_tokens": "token_embd",
+    "lm_head": "output",
+    "candidate_selector.hidden_projection": "selector_hidden",
+    "markov_head.markov_w1": "markov_w1",
+    "markov_head.markov_w2": "markov_w2",
+    "confidence_head.proj": "conf_proj",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "attention_conv.kernel_projection": "attn_conv_proj",
+    "mlp_conv.kernel_projection": "ffn_conv_proj",
+}
+_TO_GGUF = {
+    **{
+        f"{ours}.{kind}": f"{theirs}.{kind}"
+        for ours, theirs in _GGUF_MODULES.items()
+        for kind in ("weight", "bias")
+    },
+    "d2t": "d2t",
+    "candidate_selector.predecessor_codebook": "selector_predecessor.weight",
+    "candidate_selector.successor_codebook": "selector_successor.weight",
+    "self_attn.attention_sink_bias": "attn_sinks.weight",
+    "attention_conv.base_kernel": "attn_conv_base",
+    "mlp_conv.base_kernel": "ffn_conv_base",
+}
+_ALIASES = {
+    "encoder.fc.weight": "fc.weight",
+    "encoder.output_norm_enc.weight": "hidden_norm.weight",
+}
+_FROM_GGUF = {theirs: ours for ours, theirs in _TO_GGUF.items()}
+_FROM_GGUF["attn_norm_2.weight"] = "hidden_norm.weight"  # marks an EAGLE-3 layer
+_FROM_GGUF |= {  # the forks' names
+    "dflash_fc.weight": "fc.weight",
+    "dflash.fc.weight": "fc.weight",
+    "dflash_hidden_norm.weight": "hidden_norm.weight",
+    "dflash.hidden_norm.weight": "hidden_norm.weight",
+    "post_attention_norm.weight": "post_attention_layernorm.weight",
+}
 
 
 def read_gguf(path: Path) -> Checkpoint:
@@ -61,26 +112,28 @@ def read_gguf(path: Path) -> Checkpoint:
     tensors = {zlab_name(name): tensor for name, tensor in checkpoint.tensors.items()}
     for name, tensor in checkpoint.tensors.items():
         if (other := tensors[zlab_name(name)]) is not tensor:
-            raise _malformed(path, f"it lists one tensor twice, as {name} and {other.stored_name}")
+            raise damaged(path, f"it lists one tensor twice, as {name} and {other.stored_name}")
     return replace(checkpoint, tensors=tensors)
 
 
 def read_gguf_part(path: Path, whole: Collection[str] = ()) -> Checkpoint:
     """One file of any model, under its own tensor names. Arrays named in `whole` are not cut."""
     with files.open_binary(path) as stream:
-        _require_magic(path, stream.read(len(MAGIC)))
+        _require_magic(path, stream.read(512))
         with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
             return _read(_Cursor(path, content), len(content), whole)
 
 
 def read_hub_gguf_part(repo: hub.Repo, name: str, whole: Collection[str]) -> Checkpoint | None:
     """Nothing states a header's length, so a long one takes a second request."""
+    origin = f"{repo}/{name}"
 
     def read(count: int) -> Checkpoint | None:
         if (start := hub.read_start(repo, name, count)) is None:
             return None
-        _require_magic(f"{repo}/{name}", start[0][: len(MAGIC)])
-        return _read(_Cursor(f"{repo}/{name}", start[0]), start[1] or len(start[0]), whole)
+        content, size = start
+        _require_magic(origin, content)
+        return _read(_Cursor(origin, content), size or len(content), whole)
 
     try:
         return read(HUB_FIRST_READ)
@@ -91,8 +144,9 @@ def read_hub_gguf_part(repo: hub.Repo, name: str, whole: Collection[str]) -> Che
 
 
 def _require_magic(path: Path | str, start: bytes) -> None:
-    if start != MAGIC:
-        raise _malformed(path, "it does not start with the letters GGUF")
+    if not start.startswith(MAGIC):
+        cause = "it does not start with the letters GGUF"
+        raise files.impostor(start, str(path)) or damaged(path, cause)
 
 
 class _Cursor:
@@ -106,7 +160,7 @@ class _Cursor:
         if self.position > len(self.content):
             raise truncated(self.path, "its header runs past the end of the file")
         if self.position > limits.HEADER_BYTES:
-            raise _too_large(self.path, f"a header of more than {limits.HEADER_BYTES:,} bytes")
+            raise files.too_large(f"The header of {self.path}", limits.HEADER_BYTES)
         return start
 
     def numbers(self, layout: str, count: int = 1) -> tuple[Any, ...]:
@@ -117,13 +171,20 @@ class _Cursor:
         start = self.skip(*self.numbers("Q"))
         return self.content[start : self.position].decode(errors="replace")
 
+    def name(self, taken: Container[str]) -> str:
+        if not 0 < len(name := self.text()) <= 1024:
+            raise damaged(self.path, f"a key or tensor name is {len(name):,} characters long")
+        if name in taken:
+            raise damaged(self.path, f"it lists {name} twice")
+        return name
+
     def value(self, kind: int, *, whole: bool = False) -> Any:
         if kind == _STRING:
             return self.text()
         if kind == _ARRAY:
             return self._array(*self.numbers("IQ"), whole=whole)
         if kind not in _FIXED_WIDTH:
-            raise _malformed(self.path, f"a metadata value has the unknown type {kind}")
+            raise damaged(self.path, f"a metadata value has the unknown type {kind}")
         (number,) = self.numbers(_FIXED_WIDTH[kind])
         if not math.isfinite(number):
             return str(number)  # JSON has no spelling for it
@@ -131,7 +192,7 @@ class _Cursor:
 
     def _array(self, kind: int, count: int, *, whole: bool) -> Any:
         if kind != _STRING and kind not in _FIXED_WIDTH:
-            raise _malformed(self.path, f"a metadata array holds the unsupported type {kind}")
+            raise damaged(self.path, f"a metadata array holds the unsupported type {kind}")
         if count <= LONGEST_KEPT_ARRAY:
             return [self.value(kind) for _ in range(count)]
         start = self.position
@@ -154,7 +215,7 @@ class _Cursor:
     def _skip_strings(self, count: int) -> None:
         self.strings_left -= count
         if self.strings_left < 0:
-            raise _too_large(self.path, f"more than {MAX_STRINGS:,} strings in its metadata")
+            raise files.past_limit(f"{self.path} claims more than {MAX_STRINGS:,} strings.")
         end, content, length_at = self.position, self.content, _LENGTH.unpack_from
         try:
             for _ in range(count):
@@ -176,64 +237,49 @@ def _read(cursor: _Cursor, size: int, whole: Collection[str]) -> Checkpoint:
             "Convert it again, or use its safetensors checkpoint.",
         )
     tensor_count, key_count = cursor.numbers("QQ")
-    if tensor_count > limits.TENSORS or key_count > MAX_KEYS:
-        raise _too_large(path, f"more than {limits.TENSORS:,} tensors or {MAX_KEYS:,} keys")
-    metadata = _read_metadata(cursor, key_count, whole)
-    entries = [_read_entry(cursor) for _ in range(tensor_count)]
+    check_tensor_count(tensor_count, path)
+    if key_count > MAX_KEYS:
+        raise files.past_limit(f"{path} claims more than {MAX_KEYS:,} keys.")
+    metadata: dict[str, Any] = {}
+    for _ in range(key_count):
+        key = cursor.name(taken=metadata)
+        metadata[key] = cursor.value(*cursor.numbers("I"), whole=key in whole)
+    tensors: dict[str, Tensor] = {}
+    for _ in range(tensor_count):
+        name = cursor.name(taken=tensors)
+        tensors[name] = _read_tensor(cursor, name, file)
 
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment <= 0 or alignment & (alignment - 1):
-        raise _malformed(path, "general.alignment is not a power of two")
+        raise damaged(path, "general.alignment is not a power of two")
     data_start = -(-cursor.position // alignment) * alignment
-    tensors: dict[str, Tensor] = {}
-    for name, dtype, shape, offset, nbytes in entries:
-        if offset % alignment:
-            raise _malformed(path, f"{name} does not start on a multiple of {alignment} bytes")
-        if data_start + offset + nbytes > size:
+    for name, tensor in tensors.items():
+        if tensor.offset % alignment:
+            raise damaged(path, f"{name} does not start on a multiple of {alignment} bytes")
+        if data_start + tensor.offset + tensor.nbytes > size:
             raise truncated(path, f"{name} runs past the end of the file")
-        tensor = Tensor(name, dtype, shape, file, data_start + offset, nbytes)
-        if tensors.setdefault(name, tensor) is not tensor:
-            raise _malformed(path, f"it lists the tensor {name} twice")
+        tensors[name] = replace(tensor, offset=data_start + tensor.offset)
     for first, second in pairwise(sorted(tensors.values(), key=lambda t: (t.offset, t.nbytes))):
         if first.offset + first.nbytes > second.offset:
-            raise _malformed(path, f"{first.stored_name} and {second.stored_name} overlap")
+            raise damaged(path, f"{first.stored_name} and {second.stored_name} overlap")
     return Checkpoint(str(path), "gguf", tensors, size, metadata, (file,) if file else ())
 
 
-def _read_metadata(cursor: _Cursor, count: int, whole: Collection[str]) -> dict[str, Any]:
-    metadata: dict[str, Any] = {}
-    for _ in range(count):
-        key = _read_name(cursor)
-        if key in metadata:
-            raise _malformed(cursor.path, f"it lists the key {key} twice")
-        metadata[key] = cursor.value(*cursor.numbers("I"), whole=key in whole)
-    return metadata
-
-
-def _read_name(cursor: _Cursor) -> str:
-    name = cursor.text()
-    if not 0 < len(name) <= 1024:
-        raise _malformed(cursor.path, f"a key or tensor name is {len(name):,} characters long")
-    return name
-
-
-def _read_entry(cursor: _Cursor) -> tuple[str, str, tuple[int, ...], int, int]:
-    name = _read_name(cursor)
+def _read_tensor(cursor: _Cursor, name: str, file: Path | None) -> Tensor:
+    """Its offset counts from the end of the header, which is not known yet."""
     (rank,) = cursor.numbers("I")
     if rank > 4:
-        raise _malformed(cursor.path, f"{name} has {rank} dimensions, and the format allows 4")
+        raise damaged(cursor.path, f"{name} has {rank} dimensions, and the format allows 4")
     shape = cursor.numbers("Q", rank)[::-1]
     kind, offset = cursor.numbers("IQ")
-    dtype, block_values, block_bytes = _tensor_type(cursor.path, name, kind)
+    dtype, block_values, block_bytes = _TYPES.get(kind) or _block_type(cursor.path, name, kind)
     if (shape[-1] if shape else 1) % block_values:
-        raise _malformed(cursor.path, f"the rows of {name} are not whole {dtype} blocks")
-    return name, dtype, shape, offset, math.prod(shape) // block_values * block_bytes
+        raise damaged(cursor.path, f"the rows of {name} are not whole {dtype} blocks")
+    return Tensor(name, dtype, shape, file, offset, math.prod(shape) // block_values * block_bytes)
 
 
-def _tensor_type(path: Path | str, name: str, kind: int) -> tuple[str, int, int]:
+def _block_type(path: Path | str, name: str, kind: int) -> tuple[str, int, int]:
     """The type's name, and the values and bytes in one of its blocks."""
-    if kind in _TYPES:
-        return _TYPES[kind]
     import gguf
 
     if kind not in gguf.GGML_QUANT_SIZES:
@@ -242,8 +288,7 @@ def _tensor_type(path: Path | str, name: str, kind: int) -> tuple[str, int, int]
             f"{path} stores {name} as ggml type {kind}, which the gguf package does not know.",
             "Run pip install --upgrade gguf. If that does not help, the file is damaged.",
         )
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    return gguf.GGMLQuantizationType(kind).name, block_values, block_bytes
+    return gguf.GGMLQuantizationType(kind).name, *gguf.GGML_QUANT_SIZES[kind]
 
 
 def _shortest_decimal(number: float) -> float:
@@ -256,12 +301,22 @@ def _shortest_decimal(number: float) -> float:
     return number
 
 
-def _malformed(path: Path | str, cause: str) -> ForgeError:
-    return ForgeError(
-        "checkpoint-malformed", f"{path} is not a valid GGUF file: {cause}.", _FETCH_AGAIN
-    )
+def is_fork_layout(metadata: Mapping[str, Any]) -> bool:
+    return str(metadata.get("general.architecture")).endswith(FORK_ARCHITECTURE)
 
 
-def _too_large(path: Path | str, what: str) -> ForgeError:
-    message = f"{path} claims {what}, far more than any model has."
-    return ForgeError("limit-exceeded", message, _FETCH_AGAIN)
+def gguf_name(name: str) -> str | None:
+    """llama.cpp's name for a z-lab tensor; None if it has no place for it."""
+    return _translate(_ALIASES.get(name, name), _TO_GGUF, "layers", "blk")
+
+
+def zlab_name(name: str) -> str:
+    """z-lab's name for a GGUF tensor; an unknown one keeps its own."""
+    return _translate(name, _FROM_GGUF, "blk", "layers") or name
+
+
+def _translate(name: str, table: dict[str, str], old_layers: str, new_layers: str) -> str | None:
+    layer = re.fullmatch(rf"{old_layers}\.([0-9]+)\.(.+)", name)
+    if layer is None:
+        return table.get(name)
+    return f"{new_layers}.{layer[1]}.{table[layer[2]]}" if layer[2] in table else None

@@ -1,9 +1,11 @@
-"""From whatever names a checkpoint to its tensor table. Only headers are read."""
+"""From whatever names a checkpoint to its tensor table. Only `local_*` fetch more than headers."""
 
 from __future__ import annotations
 
+import glob
+import os
 import posixpath
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,6 @@ from typing import Any
 from dflash_forge.checkpoint import folders
 from dflash_forge.checkpoint.folders import INDEX_SUFFIX, STANDARD_NAMES, WEIGHT_SUFFIXES
 from dflash_forge.checkpoint.gguf import MAGIC, read_gguf
-from dflash_forge.checkpoint.names import by_normal_name
 from dflash_forge.checkpoint.safetensors import (
     FIRST_READ,
     is_pickle,
@@ -19,10 +20,14 @@ from dflash_forge.checkpoint.safetensors import (
     read_rank_shards,
     read_safetensors,
 )
-from dflash_forge.checkpoint.table import Checkpoint, check_tensor_count
+from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint, assemble
 from dflash_forge.core import files, hub, jsontext, limits
 from dflash_forge.core.extra import require_packages
-from dflash_forge.core.findings import ForgeError, warning
+from dflash_forge.core.findings import Finding, ForgeError, warning
+from dflash_forge.core.progress import Progress, silent
+
+# No code is fetched.
+_DOWNLOADED = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", MASK_FILE)
 
 
 def open_checkpoint(source: files.PathLike) -> Checkpoint:
@@ -37,33 +42,68 @@ def is_weights_file(path: Path) -> bool:
     """By its name, or else by its first bytes: `epoch_3` and `model.pth.tar` are weights too."""
     if path.name.lower().endswith(WEIGHT_SUFFIXES):
         return True
-    start = _start(path) if path.is_file() else b""
+    start = files.read_start(path, FIRST_READ) if path.is_file() else b""
     return start.startswith(MAGIC) or start[4:9] == b"\0\0\0\0{" or is_pickle(start)
 
 
-def assemble(source: object, parts: Iterable[Checkpoint]) -> Checkpoint:
-    """One table under the usual names, from one or more that have the names as stored."""
-    held, count = [], 0
-    for part in parts:
-        held.append(part)
-        check_tensor_count(count := count + len(part.tensors), source)
-    return replace(
-        held[-1],
-        source=str(source),
-        tensors=by_normal_name([t for part in held for t in part.tensors.values()], str(source)),
-        size=sum(part.size for part in held),
-        metadata={key: value for part in held for key, value in part.metadata.items()},
-        files=tuple(file for part in held for file in part.files),
-        findings=tuple(finding for part in held for finding in part.findings),
-    )
+def local_copy(
+    source: files.PathLike, progress: Progress = silent, only: Sequence[str] = ()
+) -> Path:
+    """The path itself, or where a hub repo (or the part of it that a URL names) now lies.
+
+    `only` names the repo's files to fetch, in place of the usual ones.
+    """
+    return _fetch(source, progress, only)[0]
+
+
+def local_checkpoint(source: files.PathLike, progress: Progress = silent) -> Checkpoint:
+    """A drafter whose values can be read. Its findings say if an earlier download had to do."""
+    path, notices = _fetch(source, progress)
+    checkpoint = open_checkpoint(path)
+    return replace(checkpoint, source=os.fspath(source), findings=notices + checkpoint.findings)
+
+
+def cached_folder(repo: hub.Repo) -> Path | None:
+    """The hub cache's copy, if it holds weights."""
+    has_weights = any(hub.cached_file(repo, name) for name in STANDARD_NAMES)
+    return hub.cached_snapshot(repo) if has_weights else None
+
+
+def _fetch(
+    source: files.PathLike, progress: Progress, only: Sequence[str] = ()
+) -> tuple[Path, tuple[Finding, ...]]:
+    repo = hub.locate(source)
+    if isinstance(repo, Path):
+        return repo, ()
+    wanted = [posixpath.join(repo.folder, pattern) for pattern in _DOWNLOADED]
+    unwanted = [posixpath.join(repo.folder, "*/*"), "consolidated*"]
+    if only:
+        wanted, unwanted = [glob.escape(name) for name in only], []
+    try:
+        return hub.download(repo, wanted, unwanted, progress) / repo.path, ()
+    except ForgeError as failure:
+        if not all(hub.cached_file(repo, name) for name in only):
+            raise
+        _, notice = hub.fall_back(repo, only or _usual_names(repo), failure)
+        return hub.cached_snapshot(repo) / repo.path, (notice,)
+
+
+def _usual_names(repo: hub.Repo) -> list[str]:
+    if repo.path.endswith(WEIGHT_SUFFIXES):
+        return [repo.path]
+    return [posixpath.join(repo.folder, name) for name in STANDARD_NAMES]
 
 
 def _open_file(path: Path) -> Checkpoint:
     folder = path.parent
+
+    def read_shard(name: str) -> Checkpoint | None:
+        return _read_part(folder / name) if files.occupied(folder / name) else None
+
     if path.suffix == ".json":
         index = jsontext.read_json(path, limit=limits.LARGE_JSON_BYTES).value
         listed = folders.tensors_by_shard(index, str(path))
-        return replace(assemble(path, _local_shards(path, listed)), index=path)
+        return replace(assemble(path, _shards(str(path), listed, read_shard)), index=path)
     if folders.RANK_SHARD.fullmatch(path.name) and files.occupied(path):
         ranks = sorted(each for each in folder.iterdir() if folders.RANK_SHARD.fullmatch(each.name))
         return assemble(folder, [read_rank_shards(tuple(ranks))])
@@ -71,39 +111,27 @@ def _open_file(path: Path) -> Checkpoint:
         if files.occupied(index := folder / f"{shard[1]}{shard[4]}{INDEX_SUFFIX}"):
             return _open_file(index)
         names = folders.shard_names(shard, folder) or [path.name]
-        return assemble(path, _local_shards(path, {name: set() for name in names}))
+        return assemble(path, _shards(str(path), {name: set() for name in names}, read_shard))
     if path.exists() and not path.is_file():
         raise ForgeError("file-unreadable", f"{path} is not a regular file.", "Name the weights.")
-    if _start(path).startswith(MAGIC):
+    if files.read_start(path, FIRST_READ).startswith(MAGIC):
         return read_gguf(path)
     if path.name.endswith(folders.DISTRIBUTED_SUFFIXES):
         require_packages(["torch"], f"{folder} is a PyTorch checkpoint, and reading it")
-        from dflash_forge.checkpoint.distributed import read_distributed
+        from dflash_forge.checkpoint.pickles import read_distributed
 
         return assemble(folder, [replace(read_distributed(folder), files=(path,))])
     return assemble(path, [_read_part(path)])
 
 
-def _start(path: Path) -> bytes:
-    with files.open_binary(path) as stream:
-        return stream.read(FIRST_READ)
-
-
 def _read_part(path: Path) -> Checkpoint:
     # A pickle under a safetensors name would pass every check here, and load in no engine.
-    if path.suffix == ".safetensors" or not is_pickle(_start(path)):
+    if path.suffix == ".safetensors" or not is_pickle(files.read_start(path, FIRST_READ)):
         return read_safetensors(path)
     require_packages(["torch"], f"{path} is a PyTorch file, and reading it")
     from dflash_forge.checkpoint.pickles import read_pickle
 
     return read_pickle(path)
-
-
-def _local_shards(path: Path, listed: dict[str, set[str]]) -> Iterator[Checkpoint]:
-    def read(name: str) -> Checkpoint | None:
-        return _read_part(path.parent / name) if files.occupied(path.parent / name) else None
-
-    return _shards(str(path), listed, read)
 
 
 def _shards(
@@ -143,24 +171,18 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 
 def _open_repo(repo: hub.Repo) -> Checkpoint:
-    folder = repo.folder
-    names = [posixpath.join(folder, name) for name in STANDARD_NAMES]
-    if repo.path.endswith(WEIGHT_SUFFIXES):
-        names = [repo.path]
+    names = _usual_names(repo)
     try:
         for name in names:
             if checkpoint := _open_hub_file(repo, name):
                 return checkpoint
     except ForgeError as failure:
-        if failure.finding.code in hub.ACCESS_FAILURES:
-            for name in names:
-                if cached := hub.cached_file(repo, name):
-                    notice = hub.cache_notice(repo, cached, failure)
-                    return replace(_open_file(cached), findings=(notice,))
-        raise
+        cached, notice = hub.fall_back(repo, names, failure)
+        checkpoint = _open_file(cached)
+        return replace(checkpoint, findings=(notice, *checkpoint.findings))
     listed = [posixpath.split(name) for name in hub.list_files(repo)]
-    chosen = folders.choose_weights([n for parent, n in listed if parent == folder], str(repo))
-    name = posixpath.join(folder, chosen)
+    beside = [name for folder, name in listed if folder == repo.folder]
+    name = posixpath.join(repo.folder, folders.choose_weights(beside, str(repo)))
     if repo.path.endswith(WEIGHT_SUFFIXES) or not (checkpoint := _open_hub_file(repo, name)):
         raise ForgeError(
             "checkpoint-not-found", f"{repo} has no file {repo.path or name}.", "Check the name."

@@ -1,24 +1,37 @@
-"""What trainers save with torch, as a tensor table. Only the weights-only loader opens a pickle."""
+"""What trainers save with torch, as a tensor table. Only the weights-only loader opens a pickle.
+
+That is a torch.save file, or a folder of torch.distributed.checkpoint's. In the folder, `.metadata`
+lists each tensor's chunks, and a chunk is a torch.save archive somewhere in one rank's file.
+"""
 
 from __future__ import annotations
 
+import io
+import pickle
+import pickletools
 import re
+import struct
 import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dflash_forge.checkpoint.table import Checkpoint, Tensor, truncated
+from dflash_forge.checkpoint.folders import DISTRIBUTED_INDEX, missing_shard, stays_inside
+from dflash_forge.checkpoint.table import Checkpoint, Slice, Tensor, damaged, joined, truncated
 from dflash_forge.core import files, limits
 from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
 
 Place = tuple[str, ...]  # the keys that lead to a value
+Corner = tuple[int, ...]  # where a chunk begins in its tensor
 T = TypeVar("T")
 
 _DTYPES = {
@@ -36,7 +49,7 @@ _DTYPES = {
     torch.float8_e5m2: "F8_E5M2",
 }
 # Plain data that trainers save beside the weights: arguments, paths, a defaultdict's factory,
-# numpy's random state.
+# numpy's random state. And the entries of a distributed checkpoint's `.metadata`.
 _PLAIN_CLASSES = (
     *("argparse.Namespace", "types.SimpleNamespace", "torch.torch_version.TorchVersion"),
     *("decimal.Decimal", "fractions.Fraction", "uuid.UUID"),
@@ -46,17 +59,31 @@ _PLAIN_CLASSES = (
     *(f"pathlib{old}.{kind}Path" for old in ("", "._local") for kind in ("Posix", "Windows")),
     *("numpy.ndarray", "numpy.dtype"),
     *(f"numpy.{c}.multiarray.{f}" for c in ("core", "_core") for f in ("_reconstruct", "scalar")),
+    *(
+        f"torch.distributed.checkpoint.{name}"
+        for name in (
+            *("metadata.Metadata", "metadata.MetadataIndex", "metadata.StorageMeta"),
+            *("metadata.TensorStorageMetadata", "metadata.BytesStorageMetadata"),
+            *("metadata.ChunkStorageMetadata", "metadata.TensorProperties"),
+            *("metadata._MEM_FORMAT_ENCODING", "filesystem._StorageInfo"),
+        )
+    ),
 )
 # The loader fills only plain containers, so it is given those to fill.
 _CONTAINERS: list[Any] = [
     (lambda *_: {}, "collections.defaultdict"),
     (lambda *_: [], "collections.deque"),
 ]
+_LARGEST_SETTING = 2**16
 _DEPTH = 8
 _LONGEST_LIST = limits.DRAFTER_LAYERS
 _TRAINING_STATE = re.compile(r"optim|^opt$|^opt_|sched|scaler|(^|_)rng|random_state|param_groups")
 _DRAFTER_NORM = re.compile(r"(hidden_norm|context_norm|output_norm_enc)\.weight$")
 _USUAL_KEYS = ("draft_state_dict", "model_state_dict", "state_dict", "model", "module")
+_SAVE_PLAINLY = (
+    "In the environment that trained it, save the weights alone, with their settings as a plain "
+    'dict: torch.save({"state_dict": model.state_dict(), "config": settings}, FILE).'
+)
 
 
 class Record:
@@ -71,19 +98,33 @@ class Record:
         self.state = state
 
 
+class _Span(NamedTuple):
+    file: Path
+    offset: int
+    length: int
+
+    def load(self) -> Any:
+        with files.open_binary(self.file) as stream:
+            stream.seek(self.offset)
+            return _load(io.BytesIO(stream.read(self.length)), str(self.file))
+
+    def read(self, dtype: torch.dtype) -> NDArray[np.uint8]:
+        return _as_bytes(self.load().to(dtype))
+
+
 def read_pickle(path: Path) -> Checkpoint:
     return read_state(_load_file(path), str(path), path)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    return settings_among(dict(leaves(_load_file(path), str(path))))
+    return _settings_among(dict(_leaves(_load_file(path), str(path))))
 
 
 def read_state(state: Any, origin: str, file: Path | None = None) -> Checkpoint:
     """A state dict, bare or nested among a trainer's other state. No value is read or copied."""
-    values = dict(leaves(state, origin))
+    values = dict(_leaves(state, origin))
     tensors = {place: value for place, value in values.items() if isinstance(value, torch.Tensor)}
-    weights, findings = choose_weights(tensors, origin)
+    weights, findings = _choose_weights(tensors, origin)
     return Checkpoint(
         origin,
         "pytorch",
@@ -91,16 +132,13 @@ def read_state(state: Any, origin: str, file: Path | None = None) -> Checkpoint:
         file.stat().st_size if file else sum(tensor.nbytes for tensor in weights.values()),
         files=(file,) if file else (),
         findings=tuple(findings),
-        settings={file.name if file else origin: settings_among(values)},
+        settings={file.name if file else origin: _settings_among(values)},
         is_state_dict=values.keys() == {(name,) for name in weights},
     )
 
 
-def load(
-    source: Path | BinaryIO, origin: str, *, mmap: bool = False, records: Sequence[str] = ()
-) -> Any:
-    """`records` names more classes to be read as a `Record`."""
-    stand_ins = [*_CONTAINERS, *((Record, name) for name in (*_PLAIN_CLASSES, *records))]
+def _load(source: Path | BinaryIO, origin: str, *, mmap: bool = False) -> Any:
+    stand_ins = [*_CONTAINERS, *((Record, name) for name in _PLAIN_CLASSES)]
     try:
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -117,29 +155,28 @@ def load(
     raise ForgeError(
         "checkpoint-pickle",
         f"torch's weights-only loader cannot read {origin}: {cause}.",
-        "In the environment that trained it, save the weights alone, with their settings as a "
-        'plain dict: torch.save({"state_dict": model.state_dict(), "config": settings}, FILE).',
+        _SAVE_PLAINLY if named else f"Copy it again if it is damaged. {_SAVE_PLAINLY}",
     )
 
 
-def dtype_name(dtype: torch.dtype, name: str, origin: str) -> str:
+def _dtype_name(dtype: torch.dtype, name: str, origin: str) -> str:
     if dtype not in _DTYPES:
         message = f"{name} in {origin} is stored as {dtype}, which cannot be read."
         raise ForgeError("dtype-unsupported", message, "Use the unquantized checkpoint.")
     return _DTYPES[dtype]
 
 
-def as_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
+def _as_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
     """In row-major order. Nothing is copied if the tensor is already laid out so."""
     flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy()
 
 
-def is_training_state(place: Place) -> bool:
+def _is_training_state(place: Place) -> bool:
     return any(map(_TRAINING_STATE.search, place[:-1]))
 
 
-def leaves(saved: Any, origin: str) -> Iterator[tuple[Place, Any]]:
+def _leaves(saved: Any, origin: str) -> Iterator[tuple[Place, Any]]:
     """Every value that is no container, and every short list of plain values."""
     pending: list[tuple[Place, Any]] = [((), saved)]
     seen = 0
@@ -162,11 +199,11 @@ def leaves(saved: Any, origin: str) -> Iterator[tuple[Place, Any]]:
             pending += [((*place, str(key)), inner) for key, inner in named]
 
 
-def settings_among(values: Mapping[Place, Any]) -> dict[str, Any]:
+def _settings_among(values: Mapping[Place, Any]) -> dict[str, Any]:
     """The numbers, words and short lists, nested as they were saved."""
     tree: dict[str, Any] = {}
     for place, value in values.items():
-        if place and _is_setting(value) and not is_training_state(place):
+        if place and _is_setting(value) and not _is_training_state(place):
             section = tree
             for key in place[:-1]:
                 if not isinstance(section.get(key), dict):
@@ -176,11 +213,11 @@ def settings_among(values: Mapping[Place, Any]) -> dict[str, Any]:
     return tree
 
 
-def choose_weights(tensors: Mapping[Place, T], origin: str) -> tuple[dict[str, T], list[Finding]]:
+def _choose_weights(tensors: Mapping[Place, T], origin: str) -> tuple[dict[str, T], list[Finding]]:
     """The state dict that holds the drafter, or else the largest one."""
     groups: dict[Place, dict[str, T]] = {}
     for place, tensor in tensors.items():
-        if place and not is_training_state(place):
+        if place and not _is_training_state(place):
             groups.setdefault(place[:-1], {})[place[-1]] = tensor
     if not groups:
         raise ForgeError(
@@ -229,16 +266,15 @@ def _is_setting(value: Any) -> bool:
 
 def _load_file(path: Path) -> Any:
     """Tensors are mapped, so no value is read. torch's format from before 1.6 is read whole."""
-    with files.open_binary(path) as stream:
-        if stream.read(2) != b"PK":
-            return load(path, str(path))
+    if files.read_start(path, 2) != b"PK":
+        return _load(path, str(path))
     try:
         with zipfile.ZipFile(path) as archive:
             # torch maps a compressed archive too, and then gives wrong values.
             is_plain = all(each.compress_type == zipfile.ZIP_STORED for each in archive.infolist())
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
         raise truncated(path, "the archive has no usable table of contents at its end") from None
-    return load(path, str(path), mmap=is_plain)
+    return _load(path, str(path), mmap=is_plain)
 
 
 def _tensor(name: str, tensor: torch.Tensor, origin: str, file: Path | None) -> Tensor:
@@ -249,5 +285,134 @@ def _tensor(name: str, tensor: torch.Tensor, origin: str, file: Path | None) -> 
             f"{name} in {origin} is a sparse, meta or sharded tensor, without all of its values.",
             "Save a full state dict, or use torch.distributed.checkpoint.",
         )
-    dtype, gather = dtype_name(tensor.dtype, name, origin), partial(as_bytes, tensor)
+    dtype, gather = _dtype_name(tensor.dtype, name, origin), partial(_as_bytes, tensor)
     return Tensor(name, dtype, tuple(tensor.shape), file, 0, tensor.nbytes, gather)
+
+
+def read_distributed(folder: Path) -> Checkpoint:
+    """torch's own reader unpickles `.metadata` without protection, so it is not used."""
+    path = folder / DISTRIBUTED_INDEX
+    if not files.occupied(path):
+        raise ForgeError(
+            "index-invalid",
+            f"{folder} is a distributed checkpoint without its hidden {DISTRIBUTED_INDEX} file.",
+            "Copy the whole folder (`cp folder/*` leaves it out), or let the trainer finish.",
+        )
+    origin = str(path)
+    data = files.read_bytes(path, limits.LARGE_JSON_BYTES)
+    if problem := files.impostor(data, origin):
+        raise problem
+    metadata = _load(_as_torch_archive(data, origin), origin)
+    try:
+        spans, entries = _spans(metadata.state, path), metadata.state["state_dict_metadata"]
+        nesting = metadata.state.get("planner_data") or {}
+        names = {tuple(map(str, nesting.get(name, (name,)))): name for name in entries}
+        # An entry without a state is no tensor, but a pickle of its own.
+        tensors = {place: name for place, name in names.items() if entries[name].state}
+        others = {place: spans[name][()] for place, name in names.items() if place not in tensors}
+        weights, findings = _choose_weights(tensors, str(folder))
+        table = {
+            key: _from_chunks(key, entries[name].state, spans[name], path)
+            for key, name in weights.items()
+        }
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise damaged(origin, "it does not describe a distributed checkpoint") from None
+    ranks = {span.file for name in tensors.values() for span in spans[name].values()}
+    size = sum(file.stat().st_size for file in ranks if file.exists())
+    settings = {folder.name: _distributed_settings(others)}
+    return Checkpoint(
+        str(folder), "pytorch-distributed", table, size, findings=tuple(findings), settings=settings
+    )
+
+
+def _spans(metadata: Any, path: Path) -> dict[str, dict[Corner, _Span]]:
+    """Where each chunk of each entry is stored."""
+    spans: dict[str, dict[Corner, _Span]] = defaultdict(dict)
+    for index, stored in metadata["storage_data"].items():
+        if not stays_inside(file := stored.state["relative_path"]):
+            raise damaged(path, f"it names {file!r}, which is outside its folder")
+        if stored.state.get("transform_descriptors"):
+            message = f"{path.parent} was saved through a compressing extension."
+            raise ForgeError("checkpoint-unrecognised", message, "Save it without the extension.")
+        corner = _counts(index.state.get("offset") or ())
+        offset, length = _counts((stored.state["offset"], stored.state["length"]))
+        spans[index.state["fqn"]][corner] = _Span(path.parent / file, offset, length)
+    return spans
+
+
+def _counts(numbers: Any) -> tuple[int, ...]:
+    if not all(isinstance(number, int) and number >= 0 for number in numbers):
+        raise ValueError(numbers)
+    return tuple(numbers)
+
+
+def _distributed_settings(entries: dict[Place, _Span]) -> dict[str, Any]:
+    values = {}
+    for place, span in entries.items():
+        if span.length <= _LARGEST_SETTING and not _is_training_state(place):
+            with suppress(ForgeError):  # each is a pickle of its own, and the weights need none
+                for inner, value in _leaves(span.load(), str(span.file)):
+                    values[place + inner] = value
+    return _settings_among(values)
+
+
+def _from_chunks(name: str, entry: Any, spans: dict[Corner, _Span], path: Path) -> Tensor:
+    dtype, whole, slices = entry["properties"].state[0], _counts(entry["size"]), []
+    for chunk in entry["chunks"]:
+        corner, shape = _counts(chunk.state["offsets"]), _counts(chunk.state["sizes"])
+        if not prod(shape):
+            continue
+        file, offset, length = span = spans[corner]
+        if not file.exists():
+            raise missing_shard(str(path.parent), file.name, len(entry["chunks"]))
+        if file.stat().st_size < offset + max(length, prod(shape) * dtype.itemsize):
+            raise truncated(file, f"it ends in the middle of {name}")
+        slices.append(Slice(corner, shape, partial(span.read, dtype)))
+    if sum(prod(part.shape) for part in slices) != prod(whole):
+        raise damaged(path, f"the chunks of {name} do not make up the whole of it")
+    return joined(name, _dtype_name(dtype, name, str(path.parent)), whole, slices, path)
+
+
+def _as_torch_archive(data: bytes, origin: str) -> io.BytesIO:
+    try:
+        respelled = _in_protocol_2(data, origin)
+    except (ValueError, IndexError, TypeError):
+        raise damaged(origin, "it is not a whole pickle") from None
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr("archive/data.pkl", respelled)
+        archive.writestr("archive/version", "3")
+    stream.seek(0)
+    return stream
+
+
+def _in_protocol_2(data: bytes, origin: str) -> bytes:
+    """The weights-only loader knows no later one. Opcodes are translated; none is carried out."""
+    # Text stays a str until the end, since two of them may yet turn out to name a class.
+    out: list[Any] = [pickle.PROTO + b"\x02"]
+    texts: dict[int, str] = {}
+    memoized = 0
+    stream = io.BytesIO(data)
+    for opcode, argument, start in pickletools.genops(stream):
+        if opcode.name in ("SHORT_BINUNICODE", "BINUNICODE"):
+            out.append(argument)
+        elif opcode.name in ("BINGET", "LONG_BINGET") and argument in texts:
+            out.append(texts[argument])
+        elif opcode.name == "MEMOIZE":
+            if isinstance(out[-1], str):
+                texts[memoized] = out[-1]
+            else:
+                out.append(pickle.LONG_BINPUT + struct.pack("<I", memoized))
+            memoized += 1
+        elif opcode.name == "STACK_GLOBAL":
+            out[-2:] = [pickle.GLOBAL + f"{out[-2]:.200}\n{out[-1]:.200}\n".encode()]
+        elif opcode.name not in ("PROTO", "FRAME"):
+            out.append(data[start : stream.tell()])
+    if sum(map(len, out)) > limits.LARGE_JSON_BYTES:
+        raise files.too_large(origin, limits.LARGE_JSON_BYTES)
+    return b"".join(_text(part) if isinstance(part, str) else part for part in out)
+
+
+def _text(text: str) -> bytes:
+    encoded = text.encode()
+    return pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded

@@ -8,30 +8,27 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from math import prod
+from operator import add
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from dflash_forge.checkpoint.table import Checkpoint, Tensor, check_tensor_count, damaged, truncated
+from dflash_forge.checkpoint.table import (
+    DTYPE_BITS,
+    Checkpoint,
+    Slice,
+    Tensor,
+    check_tensor_count,
+    damaged,
+    joined,
+    truncated,
+)
 from dflash_forge.core import files, hub, jsontext, limits
 from dflash_forge.core.findings import ForgeError
 
 if TYPE_CHECKING:
-    from dflash_forge.checkpoint.values import Bytes
-
-DTYPE_BITS = {
-    name: bits
-    for bits, names in {
-        4: "F4",
-        6: "F6_E2M3 F6_E3M2",
-        8: "BOOL U8 I8 F8_E4M3 F8_E5M2 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
-        16: "I16 U16 F16 BF16",
-        32: "I32 U32 F32",
-        64: "I64 U64 F64 C64",
-    }.items()
-    for name in names.split()
-}
+    from dflash_forge.checkpoint.table import Bytes
 
 FIRST_READ = 2**16  # holds any drafter's whole header, so the hub is asked once
 
@@ -40,44 +37,31 @@ _ONCE_ONLY = ("dtype", "shape", "data_offsets", "__metadata__")
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _CORNERS = "DCP_SHARDING_INFO"
 
-_Slice = tuple[tuple[int, ...], Tensor]  # its corner in the whole tensor, and its values
-
 
 def read_safetensors(path: Path) -> Checkpoint:
-    with files.open_binary(path) as stream:
-
-        def read_start(size: int) -> bytes:
-            stream.seek(0)
-            return stream.read(size)
-
-        return parse_header(read_start, path.stat().st_size, str(path), path)
+    return parse_header(lambda n: (files.read_start(path, n), path.stat().st_size), str(path), path)
 
 
 def read_hub_safetensors(repo: hub.Repo, name: str) -> Checkpoint | None:
     """None if the repo does not have the file."""
-    if (first := hub.read_start(repo, name, FIRST_READ)) is None:
-        return None
-    start, size = first
-
-    def read_start(count: int) -> bytes:
-        again = hub.read_start(repo, name, count) if count > FIRST_READ else None
-        return again[0] if again else start
-
-    return parse_header(read_start, size, f"{repo}/{name}")
+    read_start = cache(partial(hub.read_start, repo, name))
+    return parse_header(read_start, f"{repo}/{name}") if read_start(FIRST_READ) else None
 
 
 def parse_header(
-    read_start: Callable[[int], bytes], size: int | None, origin: str, file: Path | None = None
+    read_start: Callable[[int], hub.Start | None], origin: str, file: Path | None = None
 ) -> Checkpoint:
-    """`read_start(n)` gives the file's first n bytes. `size` is None if a server withheld it."""
-    start = read_start(FIRST_READ)
+    start, size = read_start(FIRST_READ) or (b"", 0)
     data_start = _LENGTH_BYTES + _header_length(start, origin)
     if len(start) < data_start and (size is None or size >= data_start):
-        start = read_start(data_start)
+        start, size = read_start(data_start) or (b"", 0)
     if len(start) < data_start:
         raise truncated(origin, f"at least {data_start - (size or len(start)):,} bytes are missing")
     entries = _parse_entries(start[_LENGTH_BYTES:data_start], origin)
-    metadata = _metadata(entries.pop("__metadata__", None), origin)
+    if (metadata := entries.pop("__metadata__", None)) is None:
+        metadata = {}
+    if not (isinstance(metadata, dict) and all(type(text) is str for text in metadata.values())):
+        raise damaged(origin, "its metadata holds something other than text")
     check_tensor_count(len(entries), origin)
     tensors = {name: _tensor(name, at, data_start, origin, file) for name, at in entries.items()}
     end = _check_layout(tensors.values(), data_start, origin)
@@ -165,14 +149,6 @@ def _parse_entries(raw: bytes, origin: str) -> dict[str, Any]:
     return entries
 
 
-def _metadata(metadata: Any, origin: str) -> dict[str, str]:
-    if metadata is None:
-        return {}
-    if isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values()):
-        return metadata
-    raise damaged(origin, "its metadata holds something other than text")
-
-
 def _fields(name: str, entry: Any, origin: str) -> tuple[str, list[int], int, int]:
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
@@ -209,56 +185,46 @@ def _check_layout(tensors: Iterable[Tensor], data_start: int, origin: str) -> in
 def read_rank_shards(paths: tuple[Path, ...]) -> Checkpoint:
     """Files that each hold one rank's slices, as torch's HuggingFaceStorageWriter leaves them."""
     folder, parts = paths[0].parent, [read_safetensors(path) for path in paths]
-    slices: dict[str, list[_Slice]] = {}
+    slices: dict[str, list[Slice]] = {}
+    types: dict[str, set[tuple[str, int]]] = {}
     for part in parts:
-        for corner, tensor in _slices(part):
-            slices.setdefault(tensor.stored_name, []).append((corner, tensor))
-    tensors = {name: _whole(each, folder) for name, each in slices.items()}
+        for name, corner in _corners(part).items():
+            stored = part.tensors[name]
+            slices.setdefault(name, []).append(Slice(corner, stored.shape, partial(_read, stored)))
+            types.setdefault(name, set()).add((stored.dtype, len(stored.shape)))
+    tensors = {}
+    for name, pieces in slices.items():
+        ends = [map(add, piece.corner, piece.shape) for piece in pieces]
+        shape = tuple(map(max, zip(*ends, strict=False)))
+        (dtype, _), *other_types = types[name]
+        is_whole = sum(prod(piece.shape) for piece in pieces) == prod(shape)
+        if other_types or not is_whole or DTYPE_BITS[dtype] % 8:
+            raise ForgeError(
+                "shard-missing",
+                f"The shard files in {folder} do not make up the whole of {name}.",
+                "Put the files of every rank, and of one training step, in that folder.",
+            )
+        tensors[name] = joined(name, dtype, shape, pieces, paths[0])
     size = sum(part.size for part in parts)
     return Checkpoint(str(folder), "safetensors-distributed", tensors, size, files=paths)
 
 
-def _slices(part: Checkpoint) -> list[_Slice]:
+def _corners(part: Checkpoint) -> dict[str, tuple[int, ...]]:
+    """Where each of a rank's slices begins in the whole tensor."""
+    corners = {name: (0,) * len(tensor.shape) for name, tensor in part.tensors.items()}
     try:
-        corners = json.loads(part.metadata.get(_CORNERS, "{}"))
-        found = []
-        for tensor in part.tensors.values():
-            stated = corners[tensor.stored_name]["saved_offsets"] if corners else None
-            corner = tuple(map(int, stated or (0,) * len(tensor.shape)))
-            if len(corner) != len(tensor.shape) or min(corner, default=0) < 0:
+        stated = json.loads(part.metadata.get(_CORNERS, "{}"))
+        for name, zero in corners.items() if stated else ():
+            corners[name] = corner = tuple(map(int, stated[name]["saved_offsets"] or zero))
+            if len(corner) != len(zero) or min(corner, default=0) < 0:
                 raise ValueError(corner)
-            found.append((corner, tensor))
-        return found
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise damaged(part.source, f"its {_CORNERS} does not place every tensor") from None
+    return corners
 
 
-def _whole(slices: list[_Slice], folder: Path) -> Tensor:
-    first = slices[0][1]
-    ends = [tuple(map(sum, zip(corner, part.shape, strict=True))) for corner, part in slices]
-    shape = tuple(map(max, zip(*ends, strict=False)))
-    is_alike = all((t.dtype, len(t.shape)) == (first.dtype, len(shape)) for _, t in slices)
-    is_whole = sum(part.elements for _, part in slices) == prod(shape)
-    if not (is_alike and is_whole and DTYPE_BITS[first.dtype] % 8 == 0):
-        raise ForgeError(
-            "shard-missing",
-            f"The shard files in {folder} do not make up the whole of {first.stored_name}.",
-            "Put the files of every rank, and of one training step, in that folder.",
-        )
-    nbytes = sum(part.nbytes for _, part in slices)
-    gather = partial(_gather, shape, slices)
-    return Tensor(first.stored_name, first.dtype, shape, first.file, 0, nbytes, gather)
-
-
-def _gather(shape: tuple[int, ...], slices: list[_Slice]) -> Bytes:
-    import numpy as np
-
+def _read(stored: Tensor) -> Bytes:
     from dflash_forge.checkpoint.values import iter_bytes
 
-    width = DTYPE_BITS[slices[0][1].dtype] // 8
-    whole = np.zeros((*shape, width), np.uint8)
-    for corner, part in slices:
-        where = tuple(slice(at, at + n) for at, n in zip(corner, part.shape, strict=True))
-        for stored in iter_bytes(part, size=max(part.nbytes, 1)):
-            whole[where] = stored.reshape(*part.shape, width)
-    return whole.ravel()
+    (whole,) = iter_bytes(stored, size=stored.nbytes)
+    return whole

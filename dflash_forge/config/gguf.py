@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from dflash_forge.checkpoint.names import FORK_ARCHITECTURE, is_fork_layout
+from dflash_forge.checkpoint.gguf import FORK_ARCHITECTURE, is_fork_layout
 from dflash_forge.config.model import FULL, SLIDING, FieldTable, StatedConfig
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.core import limits
@@ -75,31 +75,31 @@ def read_gguf_spec(metadata: dict[str, Any], origin: str, table: FieldTable) -> 
     )
 
 
-def write_gguf_spec(spec: StatedConfig) -> dict[str, Any]:
+def write_gguf_spec(config: StatedConfig) -> dict[str, Any]:
     """The metadata for every field that has a key. Python's type decides the GGUF type."""
     values = {
         key: kind(value)
-        for name, (key, kind) in _plain_keys(spec.table).items()
-        if (value := spec.get(name)) is not None
+        for name, (key, kind) in _plain_keys(config.table).items()
+        if (value := config.get(name)) is not None
     }
-    if spec.variant_keys.marked_by != "sample_from_anchor":  # the key would name another variant
+    if config.variant_keys.marked_by != "sample_from_anchor":  # the key would name another variant
         values.pop("sample_from_anchor", None)
-    values["attention.value_length"] = spec.head_dim
-    values["target_layers"] = [layer + 1 for layer in spec.target_layer_ids or ()] or None
-    if spec.slides:
-        pattern = [kind == SLIDING for kind in spec.layer_types or ()]
+    values["attention.value_length"] = config.head_dim
+    values["target_layers"] = [layer + 1 for layer in config.target_layer_ids or ()] or None
+    if config.slides:
+        pattern = [kind == SLIDING for kind in config.layer_types or ()]
         values["attention.sliding_window_pattern"] = pattern
     else:
         values.pop("attention.sliding_window", None)
-    if spec.partial_rotary_factor and spec.head_dim:
-        values["rope.dimension_count"] = int(spec.head_dim * spec.partial_rotary_factor)
+    if config.partial_rotary_factor and config.head_dim:
+        values["rope.dimension_count"] = int(config.head_dim * config.partial_rotary_factor)
     for name, (key, kind) in SCALING_KEYS.items():
-        if (value := (spec.rope_scaling or {}).get(name)) is not None:
+        if (value := (config.rope_scaling or {}).get(name)) is not None:
             values[f"rope.scaling.{key}"] = kind(value)
     metadata = {f"{ARCHITECTURE}.{key}": value for key, value in values.items()}
-    metadata["tokenizer.ggml.mask_token_id"] = spec.mask_token_id
-    if NOTE_KEY in spec.extras:
-        metadata[_NOTE] = json.dumps(spec.extras[NOTE_KEY])
+    metadata["tokenizer.ggml.mask_token_id"] = config.mask_token_id
+    if NOTE_KEY in config.extras:
+        metadata[_NOTE] = json.dumps(config.extras[NOTE_KEY])
     return {key: value for key, value in metadata.items() if value is not None}
 
 

@@ -31,7 +31,11 @@ def open_binary(path: Path) -> Iterator[BinaryIO]:
         with path.open("rb") as stream:
             yield stream
     except (FileNotFoundError, NotADirectoryError):
-        raise not_found(path) from None
+        message, fix = f"{path} does not exist.", "Check the path."
+        if occupied(path):
+            message = f"{path} is a link to {path.readlink()}, which does not exist."
+            fix = "Download it again; when copying from the hub cache, follow links (cp -rL)."
+        raise ForgeError("file-not-found", message, fix) from None
     except OSError as failure:
         is_folder = isinstance(failure, IsADirectoryError)
         fix = "Name a file inside it." if is_folder else "Check its permissions and its disk."
@@ -39,18 +43,25 @@ def open_binary(path: Path) -> Iterator[BinaryIO]:
         raise ForgeError("file-unreadable", message, fix) from None
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
+def read_start(path: Path, count: int) -> bytes:
     with open_binary(path) as stream:
-        data = stream.read(limit + 1)
-    if len(data) > limit:
+        return stream.read(count)
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    if len(data := read_start(path, limit + 1)) > limit:
         raise too_large(str(path), limit)
     return data
 
 
 def read_text(path: Path, limit: int) -> str:
-    """A file of a user's, which must hold something."""
-    text = decode_text(read_bytes(path, limit), str(path))
-    if problem := impostor(text.lstrip()[:512].encode(), str(path)):
+    return decode_saved_text(read_bytes(path, limit), str(path))
+
+
+def decode_saved_text(data: bytes, origin: str) -> str:
+    """The text of a user's file, which must hold something."""
+    text = decode_text(data, origin)
+    if problem := impostor(text.lstrip()[:512].encode(), origin):
         raise problem
     return text
 
@@ -87,16 +98,6 @@ def impostor(start: bytes, origin: str) -> ForgeError | None:
             "Download it again with `hf download`, or from a /resolve/ link instead of /blob/.",
         )
     return None
-
-
-def not_found(path: Path) -> ForgeError:
-    if occupied(path):
-        return ForgeError(
-            "file-not-found",
-            f"{path} is a link to {path.readlink()}, which does not exist.",
-            "Download it again; when copying from the hub cache, follow links (cp -rL).",
-        )
-    return ForgeError("file-not-found", f"{path} does not exist.", "Check the path.")
 
 
 def past_limit(message: str) -> ForgeError:

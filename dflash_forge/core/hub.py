@@ -1,21 +1,27 @@
-"""Small reads from the Hugging Face hub. Tokens, proxies and redirects are huggingface_hub's."""
+"""The Hugging Face hub. Tokens, proxies, redirects and downloads are huggingface_hub's.
+
+Its client takes longer to import than a header command takes to run, so nothing loads it until a
+request can be sent.
+"""
 
 from __future__ import annotations
 
 import json
+import math
 import os
 import posixpath
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from dflash_forge.core import files, limits
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
+from dflash_forge.core.progress import Progress
 
 TIMEOUT_SECONDS = 15.0
 RETRY_WAITS = (0.25, 0.5, 1.0, 2.0, 4.0)  # seconds before each new try
@@ -23,16 +29,20 @@ RETRY_SECONDS = 20.0  # no new try starts later than this after the first
 
 # By finding code: what happened, and what to do.
 _FAILURES = {
+    "download-failed": (
+        "{repo} could not be downloaded: {detail}.",
+        "Check the network and the free disk space, or run `hf download {repo.id}`.",
+    ),
     "hub-disabled": (
         "{repo} has been disabled on the hub, so no token can read it.",
         "See https://huggingface.co/{repo.id} for why, and use another repo or a local copy.",
     ),
     "hub-egress-limit": (
-        "The hub refused {repo}: your account has reached its egress (download) limit. {detail}",
+        "The hub refused {repo}: your account has reached its egress (download) limit ({detail}).",
         "Wait for the allowance to renew, raise it in your plan, or give a local path.",
     ),
     "hub-forbidden": (
-        "The hub refused access to {repo} (HTTP {detail}).",
+        "The hub refused access to {repo} ({detail}).",
         "Check that your token is valid and may read this repo (`hf auth login`).",
     ),
     "hub-gated": (
@@ -50,10 +60,10 @@ _FAILURES = {
     ),
     "hub-rate-limited": (
         "The hub's rate limit stopped the request for {repo}.",
-        "Try again in {detail}; logging in (`hf auth login`) raises the limit.",
+        "Try again in {wait}; logging in (`hf auth login`) raises the limit.",
     ),
     "hub-revision-not-found": (
-        "{repo.id} has no revision {detail}.",
+        "{repo.id} has no revision {revision}.",
         "Check the branch, tag or commit after the @.",
     ),
     "hub-unreachable": (
@@ -61,9 +71,22 @@ _FAILURES = {
         "Check the network, any proxy and HF_ENDPOINT, or give a local path to work offline.",
     ),
 }
-ACCESS_FAILURES = tuple(_FAILURES)  # the hub gave no file, as opposed to one that is unusable
+# The hub gave no file, as opposed to one that is unusable.
+ACCESS_FAILURES = tuple(code for code in _FAILURES if code != "download-failed")
+# By huggingface_hub's error, and else by the status.
+_CODES: dict[str | int, str] = {
+    "GatedRepoError": "hub-gated",
+    "DisabledRepoError": "hub-disabled",
+    "RevisionNotFoundError": "hub-revision-not-found",
+    "HFValidationError": "hub-not-found",
+    "EgressLimitError": "hub-egress-limit",
+    401: "hub-not-found",  # what the hub says of a private repo, and of none
+    402: "hub-egress-limit",
+    403: "hub-forbidden",
+    404: "hub-not-found",
+    429: "hub-rate-limited",
+}
 
-_TRANSIENT = (408, 429, 500, 502, 503, 504)
 _NAME = r"\w[\w.-]{0,95}"
 _HUB_ID = re.compile(rf"(?:hf://)?({_NAME}/{_NAME})/?(?:@(\S+))?", re.ASCII)
 _HUB_URL = re.compile(
@@ -72,6 +95,8 @@ _HUB_URL = re.compile(
     re.ASCII,
 )
 _FILE_SUFFIXES = (".safetensors", ".json", ".gguf", ".pt", ".pth", ".bin", ".ckpt")
+
+Start = tuple[bytes, int | None]  # a file's first bytes, and its size unless a server withheld it
 
 
 @dataclass(frozen=True)
@@ -88,12 +113,6 @@ class Repo:
 
     def __str__(self) -> str:
         return f"{self.id}@{self.revision}" if self.revision else self.id
-
-
-class _Response(NamedTuple):
-    status: int
-    headers: Mapping[str, str]
-    data: bytes
 
 
 def locate(source: files.PathLike) -> Path | Repo:
@@ -119,91 +138,123 @@ def locate(source: files.PathLike) -> Path | Repo:
 
 def read_file(repo: Repo, name: str, limit: int) -> bytes | None:
     """A whole file, or None if the repo does not have it."""
-    reply = _get_file(repo, name, limit + 1, {})
-    if reply and len(reply.data) > limit:
+    found = _get_file(repo, name, limit + 1, {})
+    if found and len(found[0]) > limit:
         raise files.too_large(f"{repo}/{name}", limit)
-    return reply.data if reply else None
+    return found[0] if found else None
 
 
-def read_start(repo: Repo, name: str, count: int) -> tuple[bytes, int | None] | None:
-    """The first bytes of a file and its whole size, or None if the repo does not have it.
+def read_start(repo: Repo, name: str, count: int) -> Start | None:
+    """None if the repo does not have the file.
 
     A server that ignores Range sends the whole file; the connection closes after `count` bytes.
     """
     headers = {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
-    if (reply := _get_file(repo, name, count, headers)) is None:
-        return None
-    if reply.status == 416:
-        return b"", 0
-    size_header = "content-range" if reply.status == 206 else "content-length"
-    size = reply.headers.get(size_header, "").rpartition("/")[2]
-    return reply.data, int(size) if size.isdecimal() else None
+    return _get_file(repo, name, count, headers)
 
 
 def list_files(repo: Repo) -> list[str]:
     """The repo's file names; none if the server keeps no listing, as some mirrors do not."""
+    _check_online(repo)
     from huggingface_hub import constants
 
-    _check_online(repo)
-    url = f"{constants.ENDPOINT}/api/models/{repo.id}"
-    if repo.revision:
-        url += f"/revision/{quote(repo.revision, safe='')}"
-    reply = _get(repo, url, limits.LARGE_JSON_BYTES, {})
-    if reply.status in _TRANSIENT:
-        raise refusal(repo, reply.status, reply.headers)
+    revision = f"/revision/{quote(repo.revision, safe='')}" if repo.revision else ""
+    url = f"{constants.ENDPOINT}/api/models/{repo.id}{revision}"
     try:
-        return [str(each["rfilename"]) for each in json.loads(reply.data)["siblings"]]
+        listing, _ = _get(url, limits.LARGE_JSON_BYTES, {})
+        return [str(each["rfilename"]) for each in json.loads(listing)["siblings"]]
     except (LookupError, RecursionError, TypeError, ValueError):
+        return []
+    except Exception as failure:
+        if _may_pass(failure):
+            raise _explained(repo, failure) from None
         return []
 
 
-def cached_file(repo: Repo, name: str) -> Path | None:
-    """By the cache's documented layout: the library's own look-up is slow to import."""
+def download(repo: Repo, wanted: list[str], unwanted: list[str], progress: Progress) -> Path:
+    """The files that match these patterns, into the usual cache. Gives the snapshot's folder."""
+    # snapshot_download turns to the cache in silence if the hub does not answer, so ask it first.
+    read_start(repo, "config.json", 1)
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        """Draws nothing, and passes the bytes written on to `progress`."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            self.reports = kwargs.get("unit") == "B" and "transfer" not in kwargs.get("name", "")
+            super().__init__(*args, **{**kwargs, "disable": True})
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if self.reports and n:
+                progress(f"Downloading {repo}", int(self.n), int(self.total or 0))
+
+    try:
+        snapshot = snapshot_download(
+            repo.id,
+            revision=repo.revision,
+            allow_patterns=wanted,
+            ignore_patterns=unwanted,
+            tqdm_class=Bar,
+        )
+    except Exception as failure:  # the HTTP library, and so its errors, differ between releases
+        raise _explained(repo, failure, "download-failed") from None
+    return Path(snapshot)
+
+
+def cached_snapshot(repo: Repo) -> Path:
+    """Where the cache would hold it, by its documented layout. The folder need not exist."""
     from huggingface_hub import constants
 
     folder = Path(constants.HF_HUB_CACHE, "models--" + repo.id.replace("/", "--"))
     revision = repo.revision or "main"
     with suppress(OSError, ValueError):  # a commit has no ref
         revision = (folder / "refs" / revision).read_text().strip()
-    path = folder / "snapshots" / revision / name
+    return folder / "snapshots" / revision
+
+
+def cached_file(repo: Repo, name: str) -> Path | None:
+    path = cached_snapshot(repo) / name
     return path if os.path.isfile(path) else None  # noqa: PTH113  Path.is_file raises on a long name
 
 
+def fall_back(repo: Repo, names: Sequence[str], failure: ForgeError) -> tuple[Path, Finding]:
+    """The first of a drafter's files that is cached, and a notice of that. Else `failure` again."""
+    cached = next(filter(None, (cached_file(repo, name) for name in names)), None)
+    if not cached or failure.finding.code not in _FAILURES:
+        raise failure
+    return cached, cache_notice(repo, cached, failure)
+
+
 def cache_notice(repo: Repo, cached: Path, failure: ForgeError) -> Finding:
-    """For a drafter that was read from the cache because the hub did not serve it."""
     message = f"The hub cache's copy of {repo} was used, and may be out of date: {cached.parent}."
     if failure.finding.code == "hub-offline":
         return info("drafter-not-live", f"{message} HF_HUB_OFFLINE is set.")
     return warning("drafter-not-live", f"{message} {failure.finding.message}", failure.finding.fix)
 
 
-def refusal(repo: Repo, status: int, headers: Mapping[str, str]) -> ForgeError:
-    reason, said = headers.get("x-error-code"), headers.get("x-error-message", "")
-    if reason == "GatedRepo":
-        return _failure("hub-gated", repo)
-    if reason == "RevisionNotFound":
-        return _failure("hub-revision-not-found", repo, repo.revision or "main")
-    if reason == "EgressLimitReached" or status == 402:
-        return _failure("hub-egress-limit", repo, said[:300])
-    if said == "Access to this resource is disabled.":
-        return _failure("hub-disabled", repo)
-    if status == 403 or "Invalid credentials" in said:
-        return _failure("hub-forbidden", repo, status)
-    if status in (401, 404):
-        return _failure("hub-not-found", repo)
-    if status == 429:
-        wait = _requested_wait(status, headers)
-        return _failure("hub-rate-limited", repo, f"{wait} seconds" if wait else "a few minutes")
-    return unreachable(repo, f"it answered HTTP {status}")
-
-
 def unreachable(repo: Repo, cause: str) -> ForgeError:
     return _failure("hub-unreachable", repo, cause)
 
 
-def _failure(code: str, repo: Repo, detail: object = "") -> ForgeError:
-    message, fix = (text.format(repo=repo, detail=detail).strip() for text in _FAILURES[code])
-    return ForgeError(code, message, fix)
+def _failure(code: str, repo: Repo, detail: str = "", seconds: int = 0) -> ForgeError:
+    wait = f"{seconds} seconds" if seconds else "a few minutes"
+    parts = {"repo": repo, "revision": repo.revision or "main", "detail": detail, "wait": wait}
+    return ForgeError(code, *(text.format(**parts) for text in _FAILURES[code]))
+
+
+def _explained(repo: Repo, failure: Exception, otherwise: str = "hub-unreachable") -> ForgeError:
+    """The failure's own text is not shown: that of a header error would hold the token."""
+    kind, status = type(failure).__name__, _status(failure)
+    code = _CODES.get(kind) or _CODES.get(status, "hub-unreachable" if status else otherwise)
+    detail = f"HTTP {status}" if status else getattr(failure, "strerror", None) or kind
+    said = getattr(failure, "server_message", None) or ""
+    if "Invalid credentials" in said:
+        code = "hub-forbidden"
+    elif code == "hub-egress-limit":  # the hub says when the allowance renews
+        detail = said[:300] or detail
+    return _failure(code, repo, detail, _requested_wait(failure))
 
 
 def _check_online(repo: Repo) -> None:
@@ -222,69 +273,67 @@ def _check_online(repo: Repo) -> None:
         raise unreachable(repo, "its address does not resolve") from None
 
 
-def _get_file(repo: Repo, name: str, count: int, headers: dict[str, str]) -> _Response | None:
+def _get_file(repo: Repo, name: str, count: int, headers: dict[str, str]) -> Start | None:
     _check_online(repo)
-    from huggingface_hub import hf_hub_url
+    from huggingface_hub import errors, hf_hub_url
 
     try:
-        url = hf_hub_url(repo.id, name, revision=repo.revision)
-    except ValueError:
-        raise _failure("hub-not-found", repo) from None
-    reply = _get(repo, url, count, headers)
-    if reply.status == 404 and reply.headers.get("x-error-code") in (None, "EntryNotFound"):
-        return None
-    if reply.status not in (200, 206, 416):
-        raise refusal(repo, reply.status, reply.headers)
-    return reply
-
-
-def _get(repo: Repo, url: str, count: int, headers: dict[str, str]) -> _Response:
-    """Retries what huggingface_hub does, whose own loop waits out a rate limit for minutes."""
-    deadline = time.monotonic() + RETRY_SECONDS
-    for wait in RETRY_WAITS:
-        try:
-            reply = _get_once(repo, url, count, headers)
-        except ForgeError:
-            if time.monotonic() + wait > deadline:
-                raise
-        else:
-            wait = max(wait, _requested_wait(reply.status, reply.headers))
-            if reply.status not in _TRANSIENT or time.monotonic() + wait > deadline:
-                return reply
-        time.sleep(wait)
-    return _get_once(repo, url, count, headers)
-
-
-def _get_once(repo: Repo, url: str, count: int, headers: dict[str, str]) -> _Response:
-    """At most `count` bytes of the body."""
-    from huggingface_hub import get_session
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-    data, deadline = bytearray(), time.monotonic() + 20 * TIMEOUT_SECONDS
-    try:
-        with get_session().stream(
-            "GET",
-            url,
-            headers={**build_hf_headers(library_name="dflash-forge"), **headers},
-            timeout=TIMEOUT_SECONDS,
-            follow_redirects=True,
-        ) as response:
-            for chunk in response.iter_bytes():
-                data += chunk
-                if len(data) >= count:
-                    break
-                if time.monotonic() > deadline:
-                    raise TimeoutError
-            return _Response(response.status_code, response.headers, bytes(data[:count]))
+        return _get(hf_hub_url(repo.id, name, revision=repo.revision), count, headers)
     except Exception as failure:  # the HTTP library, and so its errors, differ between releases
-        # Only the type is shown: the text of a header error would hold the token.
-        raise unreachable(repo, type(failure).__name__) from None
+        is_about_repo = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
+        if _status(failure) == 404 and not isinstance(failure, is_about_repo):
+            return None
+        if _status(failure) == 416:  # an empty file has no first byte
+            return b"", 0
+        raise _explained(repo, failure) from None
 
 
-def _requested_wait(status: int, headers: Mapping[str, str]) -> int:
+def _get(url: str, count: int, headers: dict[str, str]) -> Start:
+    """huggingface_hub's own retries would wait out a rate limit, for minutes."""
+    deadline, waits = time.monotonic() + RETRY_SECONDS, iter(RETRY_WAITS)
+    while True:
+        try:
+            return _get_once(url, count, headers)
+        except Exception as failure:
+            wait = max(next(waits, math.inf), _requested_wait(failure))
+            if not _may_pass(failure) or time.monotonic() + wait > deadline:
+                raise
+        time.sleep(wait)
+
+
+def _get_once(url: str, count: int, headers: dict[str, str]) -> Start:
+    """At most `count` bytes of the body."""
+    from huggingface_hub import get_session, utils
+
+    headers = {**utils.build_hf_headers(library_name="dflash-forge"), **headers}
+    data, deadline = bytearray(), time.monotonic() + 20 * TIMEOUT_SECONDS
+    with get_session().stream(
+        "GET", url, headers=headers, timeout=TIMEOUT_SECONDS, follow_redirects=True
+    ) as response:
+        utils.hf_raise_for_status(response)
+        for chunk in response.iter_bytes():
+            data += chunk
+            if len(data) >= count:
+                break
+            if time.monotonic() > deadline:
+                raise TimeoutError
+    size_header = "content-range" if response.status_code == 206 else "content-length"
+    size = response.headers.get(size_header, "").rpartition("/")[2]
+    return bytes(data[:count]), int(size) if size.isdecimal() else None
+
+
+def _status(failure: Exception) -> int:
+    """0 if the server gave no answer."""
+    return getattr(getattr(failure, "response", None), "status_code", 0)
+
+
+def _may_pass(failure: Exception) -> bool:
+    return _status(failure) in (0, 408, 429, 500, 502, 503, 504)
+
+
+def _requested_wait(failure: Any) -> int:
     """In seconds. Every reply has a RateLimit header, which counts only once nothing remains."""
+    headers = failure.response.headers if _status(failure) else {}
     reset = re.search(r"\br=0; ?t=([0-9]{1,9})", headers.get("ratelimit", ""))
-    if status == 429 and reset:
-        return int(reset[1])
-    after = headers.get("retry-after", "")
-    return int(after) if re.fullmatch("[0-9]{1,9}", after) else 0
+    seconds = reset[1] if reset and _status(failure) == 429 else headers.get("retry-after", "")
+    return int(seconds) if re.fullmatch("[0-9]{1,9}", seconds) else 0

@@ -45,10 +45,7 @@ def decode_json_object(data: bytes, origin: str) -> Document:
 
 
 def decode_json(data: bytes, origin: str) -> Document:
-    text = files.decode_text(data, origin)
-    if problem := files.impostor(text[:512].strip().encode(), origin):
-        raise problem
-    value, findings = parse_json(text, origin)
+    value, findings = parse_json(files.decode_saved_text(data, origin), origin)
     if (encoding := json.detect_encoding(data)) != "utf-8":
         saved = "with a byte-order mark" if encoding == "utf-8-sig" else f"as {encoding.upper()}"
         message = f"{origin} is saved {saved}, which engines refuse."

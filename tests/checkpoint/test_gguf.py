@@ -6,8 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from dflash_forge.checkpoint.gguf import read_gguf
-from dflash_forge.checkpoint.names import gguf_name, zlab_name
+from dflash_forge.checkpoint.gguf import gguf_name, read_gguf, zlab_name
 from dflash_forge.checkpoint.values import read_values
 from dflash_forge.config.gguf import read_gguf_spec
 from dflash_forge.core.findings import ForgeError
@@ -80,8 +79,10 @@ def after(marker, skip, layout, value):
 @pytest.mark.parametrize(
     ("damage", "code", "cause"),
     [
-        (lambda content: b"", "checkpoint-malformed", "does not start"),
-        (lambda content: b"<html>" + content, "checkpoint-malformed", "does not start"),
+        (lambda content: b"", "file-empty", "empty"),
+        (lambda content: b"version https://git-lfs.github.com", "file-lfs-pointer", "LFS"),
+        (lambda content: b"<html>" + content, "file-html", "HTML"),
+        (lambda content: b"junk" + content, "checkpoint-malformed", "does not start"),
         (lambda content: content[:40], "checkpoint-truncated", "header runs past"),
         (lambda content: content[:-40], "checkpoint-truncated", "enc.output_norm.weight"),
         (put(4, "<I", 1), "gguf-unsupported", "version 1"),

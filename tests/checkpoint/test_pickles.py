@@ -20,8 +20,9 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from dflash_forge import infer_config, inspect
-from dflash_forge.checkpoint.open import assemble, open_checkpoint
+from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.pickles import read_state
+from dflash_forge.checkpoint.table import assemble
 from dflash_forge.checkpoint.values import read_values
 from dflash_forge.core import extra
 from dflash_forge.targets.tensors import read_tensor
@@ -171,6 +172,11 @@ def test_unusable_files_get_their_cause(tmp_path):
     assert "only training state" in refusal("inspect", path)["message"]
     path = saved(tmp_path, WEIGHTS | {"fc.weight": torch.empty(32, 96, device="meta")})
     assert refusal("inspect", path)["code"] == "dtype-unsupported"
+
+
+def test_a_damaged_pickle_is_first_to_be_copied_again(tmp_path):
+    (tmp_path / "checkpoint.pt").write_bytes(b"\x80\x02 and then noise")
+    assert refusal("inspect", tmp_path)["fix"].startswith("Copy it again")
 
 
 def test_without_torch_the_fix_installs_it(tmp_path, monkeypatch):

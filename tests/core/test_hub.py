@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 from dflash_forge import ForgeError, infer_config
-from dflash_forge.checkpoint.download import local_checkpoint, local_copy
+from dflash_forge.checkpoint.open import local_checkpoint, local_copy
 from dflash_forge.core import hub as hub_module
 from dflash_forge.targets import load
 from dflash_forge.targets.load import load_target
@@ -16,6 +16,7 @@ from tests.support.checkpoints import drafter_shapes, write_shards, write_sparse
 from tests.support.cli import forge, refusal
 from tests.support.hub_server import running_hub
 
+BAD_TOKEN = "Invalid credentials in Authorization header"
 DISABLED = "Access to this resource is disabled."
 
 
@@ -103,6 +104,8 @@ def test_a_redirect_keeps_the_range_and_drops_the_token(served, monkeypatch):
     ("reply", "code", "advice"),
     [
         ((401, {"X-Error-Code": "RepoNotFound"}), "hub-not-found", "spelling"),
+        ((401, {}), "hub-not-found", "spelling"),
+        ((401, {"X-Error-Message": BAD_TOKEN}), "hub-forbidden", "token"),
         ((403, {}), "hub-forbidden", "token"),
         ((429, {"Retry-After": "42"}), "hub-rate-limited", "42 seconds"),
         ((429, {"RateLimit": '"resolvers";r=0;t=55'}), "hub-rate-limited", "55 seconds"),
@@ -214,6 +217,37 @@ def test_a_failed_download_says_that_it_fell_back(cached):
     assert local_copy("org/both", only=["config.json"]) == cached
     with pytest.raises(ForgeError, match="HTTP 503"):
         local_copy("org/both", only=["config.json", "other.gguf"])
+
+
+def test_a_cached_pickle_keeps_its_own_findings(cached):
+    import torch
+
+    weights = {name: torch.zeros(shape) for name, shape in drafter_shapes().items()}
+    torch.save({"ema": weights, "model": weights}, cached / "step.pt")
+    report = forge("inspect", "https://hf.co/org/both/blob/main/step.pt", "--json").json
+    assert {"drafter-not-live", "drafter-chosen"} <= {each["code"] for each in report["findings"]}
+
+
+def test_a_download_cut_off_names_the_cause_or_uses_the_cache(served, cached, monkeypatch):
+    def full_disk(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    served.reply, served.repos["org/both", "main"] = None, cached
+    monkeypatch.setattr("huggingface_hub.snapshot_download", full_disk)
+    assert "No space left" in local_checkpoint("org/both").findings[0].message
+    with pytest.raises(ForgeError, match="No space left") as caught:
+        local_copy("org/drafter")
+    assert caught.value.finding.code == "download-failed"
+
+
+def test_an_empty_file_on_the_hub_is_named(served, qwen36_weights):
+    os.truncate(qwen36_weights, 0)
+    assert refusal("inspect", "org/drafter")["code"] == "file-empty"
+
+
+def test_a_malformed_token_is_not_shown(served, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils.build_hf_headers", lambda **_: {"A": "hunter2\0\n"})
+    assert "hunter2" not in str(refusal("inspect", "org/drafter"))
 
 
 def test_hf_endpoint_is_obeyed(served, tmp_path):

@@ -62,11 +62,9 @@ def test_what_cannot_be_read_is_explained(tmp_path, data, code, words):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-def test_text_is_read_however_it_was_saved(tmp_path, encoding):
-    path = tmp_path / "prompts.txt"
-    path.write_bytes("café\r\ntwo\rthree\n".encode(encoding))
-    assert files.read_text(path, 100) == "café\ntwo\nthree\n"
-    path.write_bytes("\r\n<!DOCTYPE html>".encode(encoding))
+def test_text_is_read_however_it_was_saved(encoding):
+    saved = "café\r\ntwo\rthree\n".encode(encoding)
+    assert files.decode_saved_text(saved, "prompts.txt") == "café\ntwo\nthree\n"
     with pytest.raises(ForgeError) as caught:
-        files.read_text(path, 100)
+        files.decode_saved_text("\r\n<!DOCTYPE html>".encode(encoding), "prompts.txt")
     assert caught.value.finding.code == "file-html"
