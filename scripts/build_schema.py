@@ -11,10 +11,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from dflash_forge.config.dialects import SCHEMA_NAME
 from dflash_forge.config.fields import NESTED
 from dflash_forge.config.model import SLIDING
 from dflash_forge.config.provenance import NOTE_KEY
-from dflash_forge.config.schema import SCHEMA_NAME
 from dflash_forge.core import jsontext
 from dflash_forge.core.files import data_folder
 from dflash_forge.drafters.reference import Reference, all_references

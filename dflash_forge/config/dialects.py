@@ -6,6 +6,7 @@ which numbers each tap one higher.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, Literal
@@ -14,11 +15,14 @@ from dflash_forge.config.fields import NESTED, VariantKeys
 from dflash_forge.config.kinds import FLAG, IDS, OBJECT, TEXT
 from dflash_forge.config.model import SLIDING, FieldTable, StatedConfig
 from dflash_forge.config.provenance import UNNAMED_TARGET, read_note
-from dflash_forge.config.rope import ROPE_KEYS, Rope, read_rope, rope_parameters
+from dflash_forge.config.rope import ROPE_KEYS, read_rope
 from dflash_forge.core import limits
+from dflash_forge.core.files import data_folder
 from dflash_forge.core.typed_json import jsonable
 
 Dialect = Literal["z-lab", "speculators"]
+
+SCHEMA_NAME = "drafter-config.schema.json"
 
 # Keys of the speculators layout.
 LAYERS = "transformer_layer_config"
@@ -48,6 +52,23 @@ def verifier_name(config: dict[str, Any]) -> str | None:
     match config:
         case {"speculators_config": {"verifier": {"name_or_path": str(name)}}}:
             return None if name in ("", UNNAMED_TARGET) else name
+    return None
+
+
+def schema_problem(config: dict[str, Any]) -> str | None:
+    """The first violation of the JSON Schema for z-lab's layout, if there is one."""
+    import fastjsonschema
+
+    schema = json.loads((data_folder("schemas") / SCHEMA_NAME).read_bytes())
+    # Compiling is nearly all of the cost, so only what can apply to this config is compiled.
+    schema["properties"] = {key: at for key, at in schema["properties"].items() if key in config}
+    try:
+        fastjsonschema.validate(schema, config, use_default=False, use_formats=False)
+    except fastjsonschema.JsonSchemaValueException as failure:
+        # Of a failed choice of places, only the description says which field is meant.
+        if failure.rule == "anyOf":
+            return str(failure.definition["description"])
+        return str(failure.message).removeprefix("data.")
     return None
 
 
@@ -105,18 +126,18 @@ def _read_zlab(config: dict[str, Any], origin: str, table: FieldTable) -> Stated
     return table.stated(variant, **values, extras=extras)
 
 
-def write_zlab(spec: StatedConfig) -> dict[str, Any]:
+def write_zlab(stated: StatedConfig) -> dict[str, Any]:
     """The portable form: each value stands in every place where some engine looks for it."""
-    extras = {k: v for k, v in deepcopy(spec.extras).items() if k not in _SPECULATORS_ONLY}
+    keys = stated.variant_keys
+    extras = {k: v for k, v in deepcopy(stated.extras).items() if k not in _SPECULATORS_ONLY}
     config: dict[str, Any] = {
-        "architectures": [spec.variant_keys.architecture or spec.table.keys_of(None).architecture],
+        "architectures": [keys.architecture or stated.table.keys_of(None).architecture],
         "model_type": "qwen3",
     }
     nested = extras.pop(NESTED, {})
-    keys = spec.variant_keys
-    places = {name: (key.written, spec.get(name)) for name, key in spec.table.fields.items()}
+    places = {name: (key.written, stated.get(name)) for name, key in stated.table.fields.items()}
     if keys.anchor_keys:
-        anchor = spec.sample_from_anchor
+        anchor = stated.sample_from_anchor
         if anchor is None and "sample_from_anchor" not in (keys.defaults or {}):
             anchor = False  # SGLang refuses silence where the trainer takes it for that
         places["sample_from_anchor"] = keys.anchor_keys, anchor
@@ -125,18 +146,18 @@ def write_zlab(spec: StatedConfig) -> dict[str, Any]:
     for paths, value in places.values():
         for place in paths if value is not None else ():
             (nested if "." in place else config)[place.rpartition(".")[2]] = jsonable(value)
-    rope = Rope(
-        spec.rope_theta,
-        spec.rope_scaling,
-        spec.partial_rotary_factor,
-        extras.pop("rope_parameters", {}),
-    )
-    if rope != Rope():
-        config["rope_parameters"] = rope_parameters(rope)
-    if spec.is_causal is not None and spec.variant_keys.nests_causal:
-        nested["causal"] = spec.is_causal
+    numbers = {name: stated.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    rope = {
+        **(stated.rope_scaling or {}),
+        **{name: value for name, value in numbers.items() if value is not None},
+        **extras.pop("rope_parameters", {}),
+    }
+    if rope:
+        config["rope_parameters"] = {"rope_type": "default", **rope}
+    if stated.is_causal is not None and keys.nests_causal:
+        nested["causal"] = stated.is_causal
     config.setdefault("sliding_window", None)
-    config["use_sliding_window"] = spec.slides or spec.sliding_window is not None
+    config["use_sliding_window"] = stated.slides or stated.sliding_window is not None
     return {**config, NESTED: nested, **extras}
 
 
@@ -182,7 +203,7 @@ def _read_speculators(config: dict[str, Any], origin: str, table: FieldTable) ->
     if top.get("auto_map") in [_auto_map(each) for each in table.variants if _auto_map(each)]:
         del top["auto_map"]
     known = {key: layers.pop(key) for key in (*_layer_keys(table), *table.fields) if key in layers}
-    spec = _read_zlab(
+    stated = _read_zlab(
         {**known, **top, "architectures": [table.keys_of(None).architecture]}, origin, table
     )
 
@@ -190,58 +211,58 @@ def _read_speculators(config: dict[str, Any], origin: str, table: FieldTable) ->
         non_causal = keys.speculators_non_causal
     # Full layers are bidirectional either way, so the key matters only where a layer slides.
     bidirectional = FLAG.read(non_causal, NON_CAUSAL, origin) and (
-        spec.slides or keys.speculators_non_causal
+        stated.slides or keys.speculators_non_causal
     )
-    extras = {**spec.extras, **({LAYERS: layers} if layers else {})}
+    extras = {**stated.extras, **({LAYERS: layers} if layers else {})}
     named = {"architectures": top["architectures"]} if "architectures" in top else {}
     if not keys.architecture or keys.is_vendors(named):
         extras |= named
-    return spec.replace(
+    return stated.replace(
         variant=variant,
         target_layer_ids=(
-            spec.target_layer_ids
+            stated.target_layer_ids
             if taps is None
             else tuple(tap - 1 for tap in IDS.read(taps, TAPS, origin))
         ),
-        is_causal=False if bidirectional else spec.is_causal,
+        is_causal=False if bidirectional else stated.is_causal,
         extras=extras,
     )
 
 
 def write_speculators(
-    spec: StatedConfig, target_name: str, target_architectures: Sequence[str] = ()
+    stated: StatedConfig, target_name: str, target_architectures: Sequence[str] = ()
 ) -> dict[str, Any]:
     """This layout cannot make a full-attention layer causal; the caller checks for that."""
-    top = write_zlab(spec.replace(target_layer_ids=None, is_causal=None))
+    top = write_zlab(stated.replace(target_layer_ids=None, is_causal=None))
     nested = top.pop(NESTED)
-    top.update({key: nested.pop(key) for key in spec.table.fields if key in nested})
-    layers = {key: top.pop(key) for key in _layer_keys(spec.table) if key in top}
-    variant = spec.variant_keys.name
-    drafts = spec.block_size and spec.drafts_per_step
+    top.update({key: nested.pop(key) for key in stated.table.fields if key in nested})
+    layers = {key: top.pop(key) for key in _layer_keys(stated.table) if key in top}
+    keys = stated.variant_keys
+    drafts = stated.block_size and stated.drafts_per_step
     proposal = {
         "proposal_type": "greedy",
         "speculative_tokens": drafts,
         "verifier_accept_k": 1,
         "accept_tolerance": 0.0,
     }
-    if spec.variant_keys.speculators_architecture and "architectures" not in spec.extras:
-        top["architectures"] = [spec.variant_keys.speculators_architecture]
+    if keys.speculators_architecture and "architectures" not in stated.extras:
+        top["architectures"] = [keys.speculators_architecture]
         del nested["projector_type"]
-    if auto_map := _auto_map(spec.variant_keys):
+    if auto_map := _auto_map(keys):
         top["auto_map"] = auto_map
-    if "speculators_version" in spec.extras:
-        top["speculators_version"] = spec.extras["speculators_version"]
+    if "speculators_version" in stated.extras:
+        top["speculators_version"] = stated.extras["speculators_version"]
     return {
         **top,
         **({NESTED: nested} if nested else {}),
-        "speculators_model_type": variant,
-        "draft_vocab_size": spec.draft_vocab_size or spec.vocab_size,
-        TAPS: spec.target_layer_ids and [tap + 1 for tap in spec.target_layer_ids],
+        "speculators_model_type": keys.name,
+        "draft_vocab_size": stated.draft_vocab_size or stated.vocab_size,
+        TAPS: stated.target_layer_ids and [tap + 1 for tap in stated.target_layer_ids],
         # vLLM reads false as "every layer is causal", so true is written wherever it holds.
-        NON_CAUSAL: spec.is_causal is False or not spec.slides,
-        LAYERS: {**deepcopy(spec.extras.get(LAYERS, {})), **layers},
+        NON_CAUSAL: stated.is_causal is False or not stated.slides,
+        LAYERS: {**deepcopy(stated.extras.get(LAYERS, {})), **layers},
         "speculators_config": {
-            "algorithm": variant,
+            "algorithm": keys.name,
             "default_proposal_method": "greedy",
             "proposal_methods": [proposal],
             "verifier": {"name_or_path": target_name, "architectures": list(target_architectures)},

@@ -213,13 +213,13 @@ def resolve(
     return ResolvedConfig(stated.table, variant, values, stated.extras, origins)
 
 
-def value_faults(spec: StatedConfig) -> Iterator[tuple[str, str]]:
+def value_faults(stated: StatedConfig) -> Iterator[tuple[str, str]]:
     """A field's name, and a sentence on what is wrong with it."""
-    for name, value in spec.values.items():
-        if bound := spec.table.fields[name].kind.broken_bound(value):
+    for name, value in stated.values.items():
+        if bound := stated.table.fields[name].kind.broken_bound(value):
             yield name, f"{name} is {json.dumps(value)[:80]}; it must be {bound}"
             return  # the checks below compute with these values
-    yield from rope_faults(spec)
+    yield from rope_faults(stated)
 
 
 def comparable(config: StatedConfig | ResolvedConfig) -> dict[str, Any]:

@@ -70,24 +70,13 @@ def read_rope(config: dict[str, Any], origin: str) -> Rope:
     return Rope(theta, {"rope_type": rope_type, **settings}, partial, other)
 
 
-def rope_parameters(rope: Rope) -> dict[str, Any]:
-    """The current spelling: everything in one object."""
-    numbers = {"rope_theta": rope.theta, "partial_rotary_factor": rope.partial_rotary_factor}
-    return {
-        "rope_type": "default",
-        **(rope.scaling or {}),
-        **{key: value for key, value in numbers.items() if value is not None},
-        **rope.other,
-    }
-
-
-def rope_faults(spec: CommonFields) -> Iterator[tuple[str, str]]:
-    factor = spec.partial_rotary_factor or 1
-    rotated = spec.head_dim and int(spec.head_dim * factor)
+def rope_faults(config: CommonFields) -> Iterator[tuple[str, str]]:
+    factor = config.partial_rotary_factor or 1
+    rotated = config.head_dim and int(config.head_dim * factor)
     if factor != 1 and rotated is not None and (rotated % 2 or rotated < 4):
-        cause = f"rotates {rotated} of a head's {spec.head_dim} dimensions"
+        cause = f"rotates {rotated} of a head's {config.head_dim} dimensions"
         yield "partial_rotary_factor", f"partial_rotary_factor {cause}, not two or more pairs"
-    elif spec.rope_scaling and (fault := scaling_fault(spec.rope_scaling, rotated)):
+    elif config.rope_scaling and (fault := scaling_fault(config.rope_scaling, rotated)):
         yield "rope_scaling", fault
 
 

@@ -3,8 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from dflash_forge.config.dialects import write_zlab
-from dflash_forge.config.schema import SCHEMA_NAME, schema_problem
+from dflash_forge.config.dialects import SCHEMA_NAME, schema_problem, write_zlab
 from dflash_forge.core.files import data_folder
 from dflash_forge.drafters.reference import all_references, find_reference
 from scripts.build_schema import build_schema
