@@ -4,7 +4,7 @@
     python -m scripts.add_engine_release llama_cpp COMMIT --source CHECKOUT
 
 The wheel is downloaded unless --source holds its files. The source is parsed, never run.
-The result goes into the engine's classes.json, whose format `engines/classes.py` describes.
+The result goes into engines/catalog/NAME_classes.json, which `ModelClasses` reads.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from dflash_forge.engines.classes import ABSENT, CAPTURES, FORMAT_VERSION, PRESENT
-from dflash_forge.engines.faults import version_numbers
+from dflash_forge.engines.faults import ABSENT, CAPTURES, PRESENT, version_numbers
 
-ENGINES = Path(__file__).parents[1] / "dflash_forge" / "engines"
+CATALOG = Path(__file__).parents[1] / "dflash_forge" / "engines" / "catalog"
+FORMAT_VERSION = 1
 Marks = dict[str, dict[str, str]]  # "targets" or "drafters", then class name, then its mark
 
 
@@ -224,7 +224,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root = given.source or download(f"{given.engine}=={given.version}", Path(scratch))
         marks = READERS[given.engine](root)
-    record(ENGINES / given.engine / "classes.json", given.version, marks)
+    record(CATALOG / f"{given.engine}_classes.json", given.version, marks)
 
 
 if __name__ == "__main__":

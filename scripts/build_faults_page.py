@@ -13,9 +13,9 @@ _INTRODUCTION = """\
 # Known faults by release
 
 `validate`, `export` and `probe` read these tables; [engines](engines.md#known-faults) says how.
-Each row is an entry in `dflash_forge/engines/NAME/engine.toml`, whose format `common.toml` beside
-those folders describes. `python -m scripts.build_faults_page` writes this page from them. Which
-drafter classes a release has, and which targets it can tap, is in each engine's `classes.json`.
+Each row is an entry in `dflash_forge/engines/catalog/NAME.toml`, whose format `common.toml` beside
+it describes. `python -m scripts.build_faults_page` writes this page from them. Which drafter
+classes a release has, and which targets it can tap, is in `NAME_classes.json`.
 
 | Effect | Meaning |
 |---|---|

@@ -13,18 +13,19 @@ from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files
 from dflash_forge.core.advice import shell_path
-from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.findings import Finding, ForgeError
+from dflash_forge.core.jsontext import dump_json
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import json_property
 from dflash_forge.drafters.config_file import CONFIG_NAME
 from dflash_forge.engines.engine import ENGINE_NAMES
 from dflash_forge.engines.faults import Requirement
-from dflash_forge.engines.parallel import parallel_sizes
+from dflash_forge.engines.serving import parallel_sizes
 from dflash_forge.engines.setup import Weights
 from dflash_forge.exports.config import reading_to_export, refuse_errors, with_modules
-from dflash_forge.exports.folder import CARD_NAME, GGUF_NAME, ExportFolder, FileOrigin
+from dflash_forge.exports.folder import CARD_NAME, ExportFolder, FileOrigin, Stage
 from dflash_forge.exports.plan import Plan, require_exportable
-from dflash_forge.exports.safetensors import write_safetensors
+from dflash_forge.exports.safetensors import write_weights
 from dflash_forge.rules.case import Case
 from dflash_forge.targets.load import served_target
 
@@ -88,9 +89,8 @@ def export(
     case = Case.open(drafter, target, config=config, engine=engine, command=command)
     assert case.release
     require_exportable(*case.drafter.require_weights(), case.release.engine)
-    serving, facts = case.release.engine.serving, case.require_target()
     options = {
-        "--target": facts.name,
+        "--target": case.require_target().name,
         "--for": engine,
         "-o": folder,
         "--command": command,
@@ -103,61 +103,83 @@ def export(
     case = replace(case, drafter=case.drafter.downloaded(progress), rerun=rerun, progress=progress)
 
     reading, findings = reading_to_export(case)
-    plan = Plan.of(case, reading, folder, drafts, tensor_parallel, target_gguf)
+    plan = Plan(case, reading, folder, drafts, tensor_parallel, target_gguf)
     findings += plan.findings
     refuse_errors(findings)
     # The export has a config of its own, so it does not matter which one llama.cpp would read.
     findings += [each for each in case.drafter.findings if each.code != "gguf-has-own-config"]
-    checkpoint, is_gguf = reading.checkpoint, serving.layout == "gguf"
-    written, modules = with_modules(plan.config, checkpoint.files[0].parent)
+    written, modules = with_modules(plan.config_json, reading.checkpoint.files[0].parent)
     given = [figures] if isinstance(figures, str | os.PathLike) else figures or ()
-    reports, card_text = [files.as_path(each) for each in given], None
+    reports, texts = [files.as_path(each) for each in given], {}
     if card or reports:
         from dflash_forge.exports.card import model_card  # it loads the hub's client
 
-        card_text, remarks = model_card(case, plan, reports)
+        texts[CARD_NAME], remarks = model_card(case, plan, reports)
         findings += remarks
 
-    named = (case.config_used.path, checkpoint.index, plan.deployment.mask_embedding, target_gguf)
-    inputs = [*checkpoint.files, *modules, *reports, Path(served_target(facts)[0], CONFIG_NAME)]
-    inputs += map(files.as_path, filter(None, named))
-    extras = [module.name for module in modules] + [CARD_NAME] * bool(card_text)
+    inputs = _inputs(plan, case.config_used.path, target_gguf, *modules, *reports)
+    extras = [*(module.name for module in modules), *texts]
     destination = ExportFolder(folder, extras, force=force, inputs=inputs)
-    placed: dict[str, FileOrigin]
-    with destination.staged() as stage:
-        if is_gguf:
-            from dflash_forge.exports.gguf import write_gguf  # it loads numpy and gguf
-
-            placed, remarks = {GGUF_NAME: "written"}, write_gguf(plan, stage / GGUF_NAME, progress)
-        else:
-            placed, remarks = write_safetensors(plan, written, modules, stage, progress, copy)
-        if card_text:
-            (stage / CARD_NAME).write_text(card_text, encoding="utf-8")
-            placed[CARD_NAME] = "written"
-    findings += [*remarks, *destination.findings]
-    if force and not is_gguf:  # files that were there before may lead the engine astray
-        on_disk = Weights.found(open_checkpoint(folder), folder / CONFIG_NAME) or plan.weights
-        seen = replace(plan, weights=on_disk).engine_findings()
+    with destination.staged(progress) as stage:
+        findings += _write_drafter(plan, written, modules, stage, copy=copy)
+        for name, text in texts.items():
+            stage.write(name, text)
+    findings += destination.findings
+    if force and not plan.is_gguf:  # files that were there before may lead the engine astray
+        seen = plan.engine_findings(Weights.found(open_checkpoint(folder), folder / CONFIG_NAME))
         findings += [each for each in seen if each.code == "engine-files"]
-    return ExportReport(
-        engine=plan.release.engine.name,
-        layout=serving.layout,
-        drafter=checkpoint.source,
-        target=facts.name,
-        output=str(folder),
-        files=placed,
-        config=None if is_gguf else written,
-        arguments=plan.arguments,
-        draft_tokens=serving.draft_tokens(plan.deployment),
-        tensor_parallel=plan.deployment.tensor_parallel,
-        tensor_parallel_sizes=parallel_sizes(reading.config, facts) if serving.shards else (1,),
-        minimum_version=plan.minimum_version,
-        switched_line=plan.line.text if plan.line else None,
-        findings=tuple(dict.fromkeys(findings)),
-    )
+    return _report(plan, folder, stage.origins, written, findings)
 
 
 def _words(options: Mapping[str, object]) -> Iterator[str]:
     for flag, value in options.items():
         if value:
             yield from [flag] if value is True else [flag, str(value)]
+
+
+def _inputs(plan: Plan, *others: files.PathLike | None) -> list[Path]:
+    """The files that the export must not replace."""
+    checkpoint, target = plan.reading.checkpoint, Path(served_target(plan.target)[0])
+    named = filter(None, (checkpoint.index, plan.mask_file, *others))
+    return [*checkpoint.files, target / CONFIG_NAME, *map(files.as_path, named)]
+
+
+def _write_drafter(
+    plan: Plan, config: dict[str, Any], modules: list[Path], stage: Stage, *, copy: bool
+) -> list[Finding]:
+    if plan.is_gguf:
+        from dflash_forge.exports.gguf import write_gguf  # it loads numpy and gguf
+
+        return write_gguf(plan, stage)
+    findings = write_weights(plan, stage, copy=copy)
+    stage.write(CONFIG_NAME, dump_json(config))
+    for file in filter(None, [plan.mask_file, *modules]):
+        stage.place(file, file.name, copy=True)
+    return findings
+
+
+def _report(
+    plan: Plan,
+    folder: Path,
+    origins: dict[str, FileOrigin],
+    config: dict[str, Any],
+    findings: list[Finding],
+) -> ExportReport:
+    serving = plan.engine.serving
+    sizes = parallel_sizes(plan.reading.config, plan.target) if serving.shards else (1,)
+    return ExportReport(
+        engine=plan.engine.name,
+        layout=serving.layout,
+        drafter=plan.reading.checkpoint.source,
+        target=plan.target.name,
+        output=str(folder),
+        files=origins,
+        config=None if plan.is_gguf else config,
+        arguments=plan.arguments,
+        draft_tokens=plan.deployment.drafts + serving.count_offset,
+        tensor_parallel=plan.deployment.tensor_parallel,
+        tensor_parallel_sizes=sizes,
+        minimum_version=plan.minimum_version,
+        switched_line=plan.line.text if plan.line else None,
+        findings=tuple(dict.fromkeys(findings)),
+    )

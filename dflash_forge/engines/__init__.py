@@ -1,1 +1,1 @@
-"""One folder for each engine: what it reads, its known faults, its launch line and counters."""
+"""The engines: how each reads a config, its known faults, its launch line and its server."""

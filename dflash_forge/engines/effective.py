@@ -1,15 +1,22 @@
-"""The config as one engine ends up with it."""
+"""The config as one engine ends up with it, and the steps by which engines read one."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from dflash_forge.config.dialects import dialect_of
+from dflash_forge.config.model import FULL, SLIDING, causal_layers, even_taps
+from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
+from dflash_forge.drafters.registry import variant_named
 from dflash_forge.targets.facts import TargetFacts
 
 Config = dict[str, Any]
+
+_MLX_SCALINGS = ("default", "mrope", "linear", "llama3", "yarn", "longrope", "proportional")
+_NOT_SCALING = {"rope_theta", "partial_rotary_factor", "type", "mrope_section", "mrope_interleaved"}
 
 
 class NoValue(Enum):
@@ -97,25 +104,14 @@ class EffectiveConfig:
         entries = dict(self.fields[table])
         self.source = entries.pop("source")
         for name, entry in entries.items():
-            self._take_field(name, **entry)
-
-    def _take_field(
-        self,
-        name: str,
-        keys: Sequence[str] = (),
-        default: Any = None,
-        unused: bool = False,
-        skip_null: bool = False,
-        required: str = "",
-        note: str = "",
-    ) -> None:
-        default = NoValue.UNUSED if unused else default
-        if required:
-            self._require(name, keys[0], required)
-        elif keys:
-            self.take(name, *keys, default=default, skip_null=skip_null)
-        else:
-            self.set(name, default, note=note)
+            default = NoValue.UNUSED if entry.get("unused") else entry.get("default")
+            if "required" in entry:
+                self._require(name, entry["keys"][0], entry["required"])
+            elif "keys" in entry:
+                skip_null = entry.get("skip_null", False)
+                self.take(name, *entry["keys"], default=default, skip_null=skip_null)
+            else:
+                self.set(name, default, note=entry.get("note", ""))
 
     def _require(self, name: str, path: str, code: str) -> None:
         """Take a field from its one place. `code` is the fault that it is, if it is nowhere."""
@@ -160,3 +156,160 @@ class EffectiveConfig:
 
     def caution(self, code: str, message: str, fix: str) -> None:
         self.cautions.append(EngineIssue(code, message, fix, self.source))
+
+    # Steps that several engines take.
+
+    @property
+    def is_speculators_layout(self) -> bool:
+        return dialect_of(self.config) == "speculators"
+
+    def refuses_speculators_layout(self) -> bool:
+        """For an engine that does not read it: stops if the config has that layout."""
+        if self.is_speculators_layout:
+            message = "does not read the speculators layout of a DFlash drafter"
+            self.stop("engine-layout", message, "Convert it with `dflash-forge export`.")
+        return self.is_speculators_layout
+
+    @property
+    def variant_of_class(self) -> str | None:
+        """The variant of the first listed architecture that the engine has a class for."""
+        variants = self.variants.items()
+        classes = {name: variant for variant, entry in variants for name in entry.architectures}
+        return next((classes[name] for name in self.architectures if name in classes), None)
+
+    def require_architecture(self) -> str | None:
+        known = self.variant_of_class
+        family = variant_named(known).family if known else NoValue.UNKNOWN
+        self.set("variant", family, key="architectures")
+        if known is None:
+            self.stop(
+                "architectures-foreign",
+                f"has no drafter class for architectures {self.get('architectures')}",
+                'Set architectures to ["DFlashDraftModel"], or ["DFlash2DraftModel"] for DFlash 2.',
+            )
+        return known
+
+    def is_vendors_dspark(self, *others: str) -> bool:
+        """It has its own layers and keys, also under a class name that is shared.
+
+        `others` are further classes that the engine builds from Qwen3's layers.
+        """
+        known = {*self.variants["dspark"].architectures, *others}
+        is_plain = known & {*self.architectures} and self.get("model_type") in ("qwen3", None)
+        return any("DSpark" in name for name in self.architectures) and not is_plain
+
+    def require_dflash2_keys(self, *prefixes: str) -> None:
+        for name in DFLASH2_KEYS:
+            if self.take(name, *(prefix + name for prefix in prefixes)) is None:
+                fix = f"Add {name} to dflash_config."
+                self.stop("dflash2-key-missing", f"needs {prefixes[0]}{name}", fix)
+
+    def stop_without(self, name: str) -> None:
+        """For a key that the engine reads only at the top level."""
+        self.set(name, NoValue.UNKNOWN)
+        if self.get(f"dflash_config.{name}") is None:
+            self.stop("config-key-missing", f"needs {name}", f"Add {name}.")
+        else:
+            message = f"needs {name} at the top level, and does not look in dflash_config"
+            self.stop("config-key-misplaced", message, f"Also set {name} at the top level.")
+
+    def require_mask_in_target(self, message: str) -> None:
+        mask = self.value("mask_token_id")
+        if mask < 0 or (self.target and mask >= self.target.vocab_size):
+            fix = "Use the mask id that the drafter was trained with."
+            self.stop("mask-out-of-range", message, fix)
+
+    def spaced_taps(self, depth: int | None) -> list[int] | None:
+        layers = self.value("num_hidden_layers")
+        return list(even_taps(depth, layers)) if depth and layers else None
+
+    def take_speculators_taps(self) -> None:
+        if ids := self.take("target_layer_ids", "aux_hidden_state_layer_ids"):
+            self.revise("target_layer_ids", [layer - 1 for layer in ids])
+
+    def require_taps_in_target(self, *, lowest: int) -> None:
+        if self.target:
+            self.require_taps_below(self.target.num_hidden_layers, lowest=lowest)
+
+    def require_taps_below(self, depth: int, *, lowest: int = 0) -> None:
+        taps = self.value("target_layer_ids") or []
+        if outside := [tap for tap in taps if not lowest <= tap < depth]:
+            message = f"cannot read taps {outside} from {depth} target layers"
+            self.stop("tap-out-of-range", message, f"Use layers from 0 to {depth - 1}.")
+
+    def require_increasing_taps(self) -> None:
+        taps = self.value("target_layer_ids") or []
+        if taps != sorted(set(taps)):
+            self.stop(
+                "taps-duplicate" if len(set(taps)) < len(taps) else "taps-unsorted",
+                "refuses taps that do not increase",
+                "List each tap once, lowest first, if that is the order from training.",
+            )
+
+    def capture_in_layer_order(self) -> None:
+        """Servers collect hidden states as the target runs: once per layer, lowest first."""
+        taps = self.value("target_layer_ids") or []
+        if taps != sorted(taps):
+            self.revise("target_layer_ids", sorted(taps), "captured in layer order")
+        if len(set(taps)) < len(taps):
+            message = "captures a layer only once, so fc gets too few inputs"
+            self.stop("taps-duplicate", message, "List each tap once.")
+
+    @property
+    def plain_layer_types(self) -> list[str]:
+        """Any layer that does not slide attends in full."""
+        return [SLIDING if kind == SLIDING else FULL for kind in self.value("layer_types")]
+
+    def use_plain_layer_types(self) -> None:
+        if (plain := self.plain_layer_types) != self.value("layer_types"):
+            self.revise("layer_types", plain)
+
+    def require_layer_types(self) -> None:
+        if self.value("num_hidden_layers"):
+            self.require_layer_count()
+        if foreign := sorted(set(self.value("layer_types")) - {FULL, SLIDING}):
+            fix = "Use full_attention and sliding_attention only."
+            self.stop("layer-types-foreign", f"refuses layers of type {foreign[0]}", fix)
+
+    def require_window(self) -> None:
+        """Sliding layers without a window stop the engine. Without them the window is moot."""
+        if SLIDING not in (self.value("layer_types") or []):
+            self.set("sliding_window", None)
+        elif self.values["sliding_window"].value is None and self.get("sliding_window"):
+            message = "fails on sliding layers whose window Qwen3Config has cleared"
+            self.stop("sliding-window-off", message, "Set use_sliding_window to true.")
+        elif self.values["sliding_window"].value is None:
+            fix = "Set sliding_window, and use_sliding_window to true."
+            self.stop("sliding-window-missing", "fails on sliding layers without a window", fix)
+
+    def use_causality(self, *paths: str, default: bool | None = None) -> None:
+        """One flag per layer. `default` stands in where no path has a value."""
+        stated = self.take("is_causal", *paths, default=default, skip_null=True)
+        self.revise("is_causal", list(causal_layers(self.value("layer_types") or (), stated)))
+
+    def use_mlx_scaling(self, group: str, also: Collection[str] = ()) -> None:
+        """`group` is the key of the object that mlx-lm is given; `also` are its further types."""
+        kind = self.get(f"{group}.type") or self.get(f"{group}.rope_type", "default")
+        self.take_scaling(group, kind)
+        if kind not in (*_MLX_SCALINGS, *also):
+            self.stop("engine-unsupported", f"has no RoPE of type {kind}", "Use another engine.")
+
+    def take_layer_types(self, prefix: str = "") -> None:
+        all_full = [FULL] * (self.value("num_hidden_layers") or 0)
+        self.take("layer_types", f"{prefix}layer_types", default=all_full, skip_null=True)
+
+    def take_scaling(self, group: str, kind: str) -> None:
+        if kind in ("default", "mrope"):
+            self.set("rope_scaling", None)
+        else:
+            scaling = {key: v for key, v in self.get(group).items() if key not in _NOT_SCALING}
+            self.set("rope_scaling", scaling | {"rope_type": kind}, key=group)
+
+    def require_layer_count(self) -> None:
+        listed, layers = len(self.value("layer_types")), self.value("num_hidden_layers")
+        if listed != layers:
+            self.stop(
+                "layer-types-length",
+                f"refuses {listed} layer_types for {layers} layers",
+                "List one type per drafter layer.",
+            )

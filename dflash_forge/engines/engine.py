@@ -1,28 +1,36 @@
 """Everything that is known of one engine.
 
-Each engine has a folder. Its facts are in engine.toml, whose format common.toml describes, and the
-code for what is no table is in __init__.py and launch.py. A folder is read when first asked for.
+It comes from the engine's files in catalog/, which are read when it is first asked for.
+catalog/common.toml describes them.
 """
 
 from __future__ import annotations
 
+import json
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from dflash_forge.core.findings import ForgeError
-from dflash_forge.engines import predicates  # noqa: F401  the files name them
-from dflash_forge.engines.classes import ModelClasses
-from dflash_forge.engines.conditions import conditions
+from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.config.model import ResolvedConfig
+from dflash_forge.core.findings import Finding, ForgeError
+from dflash_forge.engines import setup as shared_conditions
 from dflash_forge.engines.effective import Config, EffectiveConfig, VariantSupport
-from dflash_forge.engines.faults import KnownFault, Requirement, version_numbers
-from dflash_forge.engines.launch_syntax import LaunchSyntax
-from dflash_forge.engines.serving import Serving
+from dflash_forge.engines.faults import (
+    KnownFault,
+    ModelClasses,
+    Requirement,
+    conditions,
+    version_numbers,
+)
+from dflash_forge.engines.launch.syntax import LaunchSyntax
+from dflash_forge.engines.serving import Serving, cannot_express
 from dflash_forge.engines.setup import Setup
 from dflash_forge.targets.facts import TargetFacts
 
@@ -32,7 +40,7 @@ else:
     import tomli as tomllib
 
 # By the name that --engine takes, in the order of listings.
-_FOLDERS = {
+_MODULES = {
     "z-lab": "zlab",
     "vllm": "vllm",
     "sglang": "sglang",
@@ -42,8 +50,8 @@ _FOLDERS = {
     "mlx-vlm": "mlx_vlm",
     "lmdeploy": "lmdeploy",
 }
-ENGINE_NAMES = tuple(_FOLDERS)
-_HOME = Path(__file__).parent
+ENGINE_NAMES = tuple(_MODULES)
+_CATALOG = Path(__file__).with_name("catalog")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -56,7 +64,7 @@ class Engine:
     reads_gguf: bool = False  # whether the rules hold for a GGUF file too
     variants: Mapping[str, VariantSupport]
     fields: Mapping[str, Mapping[str, Any]]
-    config_rules: Callable[[EffectiveConfig], None]
+    code: ModuleType  # has `read`, and may have `objections`
     serving: Serving
     known_faults: Sequence[KnownFault]
     classes: ModelClasses | None = None  # where they were extracted from its source
@@ -65,16 +73,21 @@ class Engine:
     @property
     def releases(self) -> tuple[str, ...]:
         """Those whose source was read, oldest first."""
-        return self.classes.releases if self.classes else (self.version,)
-
-    def exports(self, variant: str) -> bool:
-        return variant in self.variants
+        return tuple(self.classes.lists["releases"]) if self.classes else (self.version,)
 
     def read(self, config: Config, target: TargetFacts | None) -> EffectiveConfig:
         """What the newest release makes of a config."""
         effective = EffectiveConfig(config, "", target, self.variants, self.fields)
-        self.config_rules(effective)
+        self.code.read(effective)
         return effective
+
+    def objections(self, config: ResolvedConfig, anatomy: Anatomy) -> Iterator[Finding]:
+        """What our writers cannot put into its layout. An error refuses the export."""
+        is_exempt = self.serving.heads_draft_from_anchor and config.variant_keys.anchor_keys
+        if self.serving.no_anchor_drafts and config.sample_from_anchor and not is_exempt:
+            yield cannot_express(self.title, self.serving.no_anchor_drafts)
+        if hasattr(self.code, "objections"):
+            yield from self.code.objections(config, anatomy)
 
     def faults_for(self, setup: Setup) -> list[KnownFault]:
         """The faults that bear on a setup, of any release."""
@@ -117,38 +130,37 @@ def home_engine(layout: str) -> Engine:
 
 @cache
 def _load(name: str) -> Engine:
-    folder, package = _HOME / _FOLDERS[name], f"{__package__}.{_FOLDERS[name]}"
-    code, facts = import_module(package), dict(_read_table(folder / "engine.toml"))
-    objections = getattr(code, "objections", None)
-    serving = Serving(title=facts["title"], own_objections=objections, **facts.pop("serving"))
+    stem = _MODULES[name]
+    code, facts = import_module(f"{__package__}.catalog.{stem}"), dict(_read_table(stem))
     if syntax := facts.pop("launch", None):
-        launch = import_module(f"{package}.launch")
+        offset = facts["serving"].get("count_offset", 0)
         facts["launch_syntax"] = LaunchSyntax(
-            speculation=launch.speculation,
-            switch=launch.switch,
-            count_offset=serving.count_offset,
-            **syntax,
+            speculation=code.speculation, switch=code.switch, count_offset=offset, **syntax
         )
     if "classes" in facts:
-        facts["classes"] = ModelClasses(name, folder / "classes.json", **facts["classes"])
-    rows = facts.pop("faults").items()
+        lists = json.loads((_CATALOG / f"{stem}_classes.json").read_bytes())
+        facts["classes"] = ModelClasses(name, lists=lists, **facts["classes"])
+    functions = vars(shared_conditions) | vars(code)
     return Engine(
         name=name,
+        code=code,
         casts=frozenset(facts.pop("casts")),
         variants={key: VariantSupport(**entry) for key, entry in facts.pop("variants").items()},
-        config_rules=code.read,
-        serving=serving,
-        known_faults=[KnownFault(id=f"{name}/{key}", **_completed(**row)) for key, row in rows],
+        serving=Serving(**facts.pop("serving")),
+        known_faults=[
+            KnownFault(id=f"{name}/{key}", functions=functions, **_completed(**row))
+            for key, row in facts.pop("faults").items()
+        ],
         **facts,
     )
 
 
 def _completed(like: str | None = None, **row: Any) -> dict[str, Any]:
     """A row's keys replace those of the common one that it is like, but conditions add up."""
-    common = _completed(**_read_table(_HOME / "common.toml")["faults"][like]) if like else {}
+    common = _completed(**_read_table("common")["faults"][like]) if like else {}
     return common | row | {"when": (*common.get("when", ()), *conditions(row.get("when", {})))}
 
 
 @cache
-def _read_table(path: Path) -> Mapping[str, Any]:
-    return tomllib.loads(path.read_text(encoding="utf-8"))
+def _read_table(stem: str) -> Mapping[str, Any]:
+    return tomllib.loads((_CATALOG / f"{stem}.toml").read_text(encoding="utf-8"))

@@ -1,21 +1,27 @@
-"""One row of an engine's table of known faults."""
+"""An engine's known faults: the rows of its table, and those that follow from its class lists."""
 
 from __future__ import annotations
 
 import json
+import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import groupby
 from typing import Any, Literal
 
 from dflash_forge.core.cure import Cure
-from dflash_forge.engines.conditions import PREDICATES, Condition, filled
 from dflash_forge.engines.setup import Setup, as_arguments
 
 # stops: the engine raises. ruins: it runs, and next to nothing is accepted.
 # weakens: it runs, and less is accepted. risks: it fails in some cases that we cannot see.
 Effect = Literal["stops", "ruins", "weakens", "risks"]
+
+# The marks in a class list.
+ABSENT = "."  # the release has no class of this name
+PRESENT = "o"  # it has one; if that is a target, it hands out no hidden states
+CAPTURES = "H"  # a target that hands out hidden states
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,8 @@ class KnownFault:
     source: str  # the engine's file that shows it
     shown: bool = False  # by a real server of the last release that has it
 
-    when: Sequence[Condition] = ()
+    functions: Mapping[str, Callable[..., object]] = field(default_factory=dict, repr=False)
+    when: Sequence[tuple[str, str, Any]] = ()  # a fact, a comparison, and the value to compare with
     predicate: str | None = None  # must hold too; a string that it returns gives particulars
     given: Mapping[str, Any] = field(default_factory=dict)  # the predicate's arguments
     # Some launch lines are free of it, so it is an error only where the line is known.
@@ -65,9 +72,29 @@ class KnownFault:
 
     def holds(self, setup: Setup) -> object:
         """Whether it bears on a setup; false where that cannot be told."""
-        if not all(condition.holds(setup) for condition in self.when):
-            return False
-        return PREDICATES[self.predicate](setup, **self.given) if self.predicate else True
+        for name, comparison, value in self.when:
+            if not _COMPARISONS[comparison](self.fact(setup, name), value):
+                return False
+        return self.functions[self.predicate](setup, **self.given) if self.predicate else True
+
+    def fact(self, setup: Setup, name: str) -> Any:
+        """One of `functions`, or a path of the setup's attributes. A method takes the rest."""
+        if name in self.functions:
+            return self.functions[name](setup)
+        found: Any = setup
+        while name and found is not None:
+            attribute, _, name = name.partition(".")
+            found = getattr(found, attribute)
+            if callable(found):
+                return found(name)
+        return found
+
+    def _filled(self, template: Any, setup: Setup) -> Any:
+        """With the fact in place of each "{fact}"."""
+        if isinstance(template, Mapping):
+            return {key: self._filled(value, setup) for key, value in template.items()}
+        is_fact = isinstance(template, str) and template.startswith("{")
+        return self.fact(setup, template[1:-1]) if is_fact else template
 
     def is_fatal(self, setup: Setup) -> bool:
         """Without the launch line, a fault that a flag cures may already be cured."""
@@ -83,7 +110,7 @@ class KnownFault:
         """Turn the newest release's reading of a config into that of these releases."""
         effective = setup.effective
         effective.source = self.source
-        for name, value in filled(self.reads or {}, setup).items():
+        for name, value in self._filled(self.reads or {}, setup).items():
             effective.revise(name, value, self.note)
         effective.stops[:] = [stop for stop in effective.stops if stop.code not in self.voids]
 
@@ -92,7 +119,7 @@ class KnownFault:
         if not self.workaround:
             engine = self.id.partition("/")[0]
             return Cure(self.does, release=f"{engine}@{self.fixed}") if self.fixed else None
-        changes = filled(self.workaround, setup)
+        changes = self._filled(self.workaround, setup)
         flags = changes.pop("flags", {}).items()
         spelled = {name: None if value is True else str(value) for name, value in flags}
         return Cure(self.does, flags=spelled, **changes)
@@ -112,6 +139,40 @@ class KnownFault:
         return " ".join(filter(None, [*ways, self.fix]))
 
 
+def _is(found: Any, wanted: Any) -> bool:
+    if isinstance(wanted, bool):
+        return bool(found) == wanted
+    return found in (wanted if isinstance(wanted, list) else [wanted])
+
+
+def _matches(found: Any, pattern: str) -> bool:
+    texts = [found] if isinstance(found, str) else found or ()
+    return any(re.search(pattern, text) for text in texts)
+
+
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    "is": _is,
+    "not": lambda found, wanted: not _is(found, wanted),
+    "other_than": lambda found, wanted: found not in (None, wanted),
+    "is_set": lambda found, wanted: (found is not None) == wanted,
+    "above": lambda found, bound: (found or 0) > bound,
+    "has": lambda found, item: item in (found or ()),
+    "matches": _matches,
+    "lacks": lambda found, pattern: not _matches(found, pattern),
+}
+
+
+def conditions(table: Mapping[str, Any], *path: str) -> Iterator[tuple[str, str, Any]]:
+    """From a row's `when`. TOML makes nested tables of the dots in `number.--pp-size.above = 1`."""
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from conditions(value, *path, key)
+        elif key in _COMPARISONS:
+            yield ".".join(path), key, value
+        else:
+            yield ".".join((*path, key)), "is", value
+
+
 def in_words(workaround: Cure) -> str:
     keys = [f"{key}: {json.dumps(value)} in the config" for key, value in workaround.keys.items()]
     return " and ".join(filter(None, [*keys, shlex.join(as_arguments(workaround.flags))]))
@@ -127,3 +188,79 @@ def version_numbers(version: str) -> tuple[int, ...]:
     except ValueError:
         return ()
     return (*release, 0)[: max(3, len(release))] if len(release) > 1 else release
+
+
+@dataclass(frozen=True)
+class ModelClasses:
+    """Which classes each release has, from the file that scripts/add_engine_release.py writes."""
+
+    engine: str
+    source: str  # the engine's file that lists its classes
+    capture_source: str  # its file that asks a target for hidden states
+    lists: Mapping[str, Any]  # "releases"; and by name, a mark for each in "targets" and "drafters"
+
+    @property
+    def drafters(self) -> list[str]:
+        """The block drafters' architecture names in the newest release."""
+        return [name for name, row in self.lists["drafters"].items() if row[-1] != ABSENT]
+
+    def target_marks(self, architectures: Sequence[str]) -> dict[str, str]:
+        return self._marks("targets", architectures)
+
+    def _marks(self, kind: str, architectures: Sequence[str]) -> dict[str, str]:
+        """By release. An engine takes the first listed name that it has a class for."""
+        rows = [self.lists[kind][name] for name in architectures if name in self.lists[kind]]
+        return {
+            release: next((row[at] for row in rows if row[at] != ABSENT), ABSENT)
+            for at, release in enumerate(self.lists["releases"])
+        }
+
+    def faults_for(self, setup: Setup) -> Iterator[KnownFault]:
+        """One for each run of releases that lacks the drafter's class or cannot tap the target."""
+        listed = setup.effective.architectures
+        # vLLM puts "DFlash" before a name that lacks it.
+        marks = self._marks("drafters", [*listed, *(f"DFlash{name}" for name in listed)])
+        if setup.key_of("variant") == "architectures" and [*marks.values()][-1] != ABSENT:
+            for releases in _runs(marks, ABSENT, PRESENT):
+                yield KnownFault(
+                    id=f"{self.engine}/no-drafter-class",
+                    code="engine-too-old",
+                    effect="stops",
+                    does=f"has no drafter class for {' or '.join(listed)}",
+                    source=self.source,
+                    **releases,
+                )
+        if not setup.target or not setup.target.architectures:
+            return
+        names = " or ".join(setup.target.architectures)
+        marks = self.target_marks(setup.target.architectures)
+        for releases in _runs(marks, PRESENT, CAPTURES):
+            yield KnownFault(
+                id=f"{self.engine}/target-class-untapped",
+                code="engine-target-unsupported",
+                effect="stops",
+                does=f"cannot tap this target, because its {names} hands out no hidden states",
+                source=self.capture_source,
+                fix="Another engine may be able to tap it.",
+                **releases,
+            )
+        for releases in _runs(marks, ABSENT, CAPTURES):
+            yield KnownFault(
+                id=f"{self.engine}/no-target-class",
+                code="engine-target-unknown",
+                effect="risks",
+                does=f"has no class of its own for {names}, so whether it can tap it is not known",
+                source=self.source,
+                fix="A plugin or a fallback may serve it; the server's log at start says so.",
+                **releases,
+            )
+
+
+def _runs(marks: dict[str, str], faulty: str, sound: str) -> Iterator[dict[str, Any]]:
+    """The bounds of each run of `faulty` marks. It ends where the mark changes."""
+    runs = [(mark, next(run)) for mark, run in groupby(marks, marks.__getitem__)]
+    for at, (mark, since) in enumerate(runs):
+        if mark == faulty:
+            later = runs[at + 1 :]
+            fixed = next((release for other, release in later if other == sound), None)
+            yield {"since": since, "fixed": fixed, "until": later[0][1] if later else None}

@@ -1,71 +1,47 @@
-"""How an engine is started with a drafter."""
+"""The command that starts an engine with a drafter, and the GPUs that it can split them among."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from string import Template
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.core.findings import Finding, error
-from dflash_forge.engines.setup import Flags, as_arguments
+from dflash_forge.core.findings import Finding, ForgeError, error
+from dflash_forge.engines.setup import as_arguments, finds_tensor
+from dflash_forge.targets.facts import TargetFacts
+
+_LARGEST = 128
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Deployment:
-    """A drafter with a complete spec, and how it is to be run."""
+    """What a launch command is filled in with."""
 
-    spec: ResolvedConfig
-    anatomy: Anatomy
     drafter: str  # the path that the engine is given
     target: str
+    target_revision: str | None
     drafts: int  # for each step
-    method: str | None = None  # as in `VariantSupport`
-    target_revision: str | None = None
-    tensor_parallel: int = 1
-    mask_embedding: Path | None = None
-    flags: Flags = field(default_factory=dict)  # that work around the engine's known faults
-
-
-class TensorNames(NamedTuple):
-    """The names, beside the plain ones, under which a loader finds a tensor."""
-
-    prefix: str = ""  # may come before the plain name
-    suffix: str = ""  # may come after it
-    unprefixed: str | None = None  # names that start so are found only without the prefix
-    unknown: str | None = None  # names that start so are not found at all
-    skipped: str | None = None  # a tensor that it does not look for
-
-    def reads(self, stored: str, name: str) -> bool:
-        if self.unknown and name.startswith(self.unknown):
-            return False
-        prefix = "" if self.unprefixed and name.startswith(self.unprefixed) else self.prefix
-        return name == self.skipped or stored.removeprefix(prefix) in (name, name + self.suffix)
+    method: str | None  # as in `VariantSupport`
+    tensor_parallel: int
+    flags: dict[str, str | None] = field(default_factory=dict)  # that work around known faults
 
 
 @dataclass(frozen=True, kw_only=True)
 class Serving:
     """The [serving] table of an engine's file."""
 
-    title: str
     layout: Literal["z-lab", "speculators", "gguf"] = "z-lab"
     arguments: Sequence[Sequence[str]]  # a group is left out if its last word comes out empty
     method: str = ""  # DFlash's name on the launch line
     count_offset: int = 0  # what the line's count holds beyond the number of drafts
     shards: bool = False  # has tensor parallelism
     skips_unknown_tensors: bool = False
-    names: Mapping[str, str] = field(default_factory=dict)  # TensorNames that export may keep
+    names: Mapping[str, str] = field(default_factory=dict)  # arguments of `finds_tensor`
     no_anchor_drafts: str = ""  # what it cannot express, if that is a draft from the anchor
     heads_draft_from_anchor: bool = False  # DSpark and Domino are exempt from that
-    own_objections: Callable[[Deployment], Iterable[Finding]] | None = None
-
-    def draft_tokens(self, deployment: Deployment) -> int:
-        """The number that the launch line carries."""
-        return deployment.drafts + self.count_offset
 
     def command(self, deployment: Deployment) -> list[str]:
         values = {
@@ -74,7 +50,7 @@ class Serving:
             "drafter": deployment.drafter,
             "drafter_as_json": json.dumps(deployment.drafter, ensure_ascii=False),
             "method": deployment.method or self.method,
-            "count": self.draft_tokens(deployment),
+            "count": deployment.drafts + self.count_offset,
             "gpus": deployment.tensor_parallel if deployment.tensor_parallel > 1 else "",
         }
         command = []
@@ -85,18 +61,36 @@ class Serving:
                 command += words
         return command
 
-    def objections(self, deployment: Deployment) -> Iterator[Finding]:
-        """What our writers cannot put into its layout. An error refuses the export."""
-        spec = deployment.spec
-        is_exempt = self.heads_draft_from_anchor and spec.variant_keys.anchor_keys
-        if self.no_anchor_drafts and spec.sample_from_anchor and not is_exempt:
-            yield cannot_express(self.title, self.no_anchor_drafts)
-        if self.own_objections:
-            yield from self.own_objections(deployment)
-
     def reads_name(self, stored: str, name: str) -> bool:
         """Given a tensor's stored and plain name. If it does not, export renames the tensor."""
-        return TensorNames(**self.names).reads(stored, name)
+        return finds_tensor(stored, name, **self.names)
+
+
+def parallel_sizes(config: ResolvedConfig, target: TargetFacts | None) -> tuple[int, ...]:
+    return tuple(size for size in range(1, _LARGEST + 1) if not _obstacle(size, config, target))
+
+
+def require_parallel_size(size: int, config: ResolvedConfig, target: TargetFacts | None) -> None:
+    if obstacle := _obstacle(size, config, target):
+        raise ForgeError(
+            "tensor-parallel-invalid",
+            f"Tensor parallelism {size} {obstacle}.",
+            f"Use one of {', '.join(map(str, parallel_sizes(config, target)))}.",
+        )
+
+
+def _obstacle(size: int, config: ResolvedConfig, target: TargetFacts | None) -> str | None:
+    if size < 1:
+        return "is not a number of GPUs"
+    for owner, model in (("drafter", config), ("target", target or config)):
+        heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
+        if kv_heads and kv_heads % size and size % kv_heads:
+            return f"neither divides the {owner}'s {kv_heads} KV heads nor is a multiple of them"
+        if heads and heads % size:
+            return f"does not divide the {owner}'s {heads} attention heads"
+    if config.intermediate_size % size:
+        return f"does not divide the drafter's MLP size, {config.intermediate_size}"
+    return None
 
 
 def cannot_express(engine: str, what: str) -> Finding:

@@ -1,19 +1,24 @@
-"""Everything that decides whether an engine can serve a drafter, as far as it is known."""
+"""Everything that decides whether an engine can serve a drafter, as far as it is known.
+
+The conditions of the engines' faults name the attributes of a Setup, and the functions of one here.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy, find_linear
+from dflash_forge.checkpoint.folders import STANDARD_NAMES
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.config.model import StatedConfig
-from dflash_forge.engines.effective import EffectiveConfig
+from dflash_forge.config.model import FULL, StatedConfig
+from dflash_forge.core.findings import listed
+from dflash_forge.engines.effective import EffectiveConfig, NoValue
 from dflash_forge.targets.facts import TargetFacts
 
 # The long spelling of each flag, and each environment variable. A switch has the value None.
@@ -21,6 +26,7 @@ Flags = Mapping[str, str | None]
 
 _RECURRENT_LAYERS = {"linear_attention", "mamba"}
 _RECURRENT_MODELS = ("qwen3_5", "qwen3_next", "nemotron_h", "kimi_linear", "falcon_h1")
+_INDEX = STANDARD_NAMES[1]
 
 
 @dataclass(frozen=True)
@@ -59,10 +65,8 @@ class Weights:
 
 @dataclass(frozen=True)
 class Setup:
-    """The conditions in an engine's file name these attributes."""
-
     effective: EffectiveConfig  # the config, as the engine's newest release reads it
-    spec: StatedConfig
+    stated: StatedConfig
     anatomy: Anatomy | None = None
     weights: Weights | None = None
     target: TargetFacts | None = None
@@ -74,10 +78,14 @@ class Setup:
     def config(self, path: str) -> Any:
         return self.effective.get(path)
 
+    @property
+    def shapes(self) -> Mapping[str, Any]:
+        """The variant's own fields, as the weights show them."""
+        return self.anatomy.variant_shapes if self.anatomy else {}
+
     def true_value(self, name: str) -> Any:
         """What the weights show, or failing that what the config says."""
-        shown = self.anatomy.variant_shapes if self.anatomy else {}
-        return shown.get(name, self.spec.get(name))
+        return self.shapes.get(name, self.stated.get(name))
 
     def reads(self, name: str) -> bool:
         """Whether the engine, with this drafter, has any notion of a field."""
@@ -100,7 +108,7 @@ class Setup:
     def drafts(self) -> int | None:
         if self.launch and self.launch.drafts is not None:
             return self.launch.drafts
-        return self.spec.drafts_per_step if self.spec.block_size else None
+        return self.stated.drafts_per_step if self.stated.block_size else None
 
     @property
     def tensor_parallel(self) -> int:
@@ -120,6 +128,10 @@ class Setup:
         return not all(self.value("is_causal") or ())
 
     @property
+    def own_method(self) -> str:
+        return "dspark" if self.stated.variant_keys.head_size_key else "dflash"
+
+    @property
     def tensors(self) -> Collection[str]:
         return self.weights.checkpoint.tensors if self.weights else ()
 
@@ -136,21 +148,20 @@ class Setup:
     @property
     def target_is_recurrent(self) -> bool:
         """Whether some of the target's layers keep a state in place of keys and values."""
-        kinds = self.target.layer_types if self.target else ()
-        return bool(_RECURRENT_LAYERS & set(kinds)) or self.target_type.startswith(
-            _RECURRENT_MODELS
-        )
+        is_listed = self.target and _RECURRENT_LAYERS.intersection(self.target.layer_types)
+        return bool(is_listed) or self.target_type.startswith(_RECURRENT_MODELS)
 
     def quantized(self, pattern: str = "") -> dict[str, str]:
         """The scheme of each quantized linear layer whose name has the pattern."""
         layers = self.weights.quantized if self.weights else {}
         return {name: scheme for name, scheme in layers.items() if re.search(pattern, name)}
 
-    def served_positions(self, flag: str) -> int | None:
-        """The context that a flag asks for, or else the target's."""
-        if self.number(flag) or not self.target:
-            return self.number(flag)
-        return scaled_positions(self.target.max_position_embeddings, self.target.rope_scaling)
+    def context_past(self, positions: int | None, flag: str) -> int | None:
+        """The context that a flag asks for, or else the target's, if it is longer than that."""
+        served, target = self.number(flag), self.target
+        if target and not served:
+            served = scaled_positions(target.max_position_embeddings, target.rope_scaling)
+        return served if positions and served and positions < served else None
 
 
 def as_arguments(flags: Flags) -> list[str]:
@@ -172,3 +183,122 @@ def scaled_positions(positions: int | None, scaling: Mapping[str, Any] | None) -
     if "original_max_position_embeddings" in scaling or scaling.get("rope_type") == "llama3":
         return positions
     return int(positions * factor)
+
+
+def finds_tensor(
+    stored: str,
+    name: str,
+    *,
+    prefix: str = "",  # may come before the plain name
+    suffix: str = "",  # may come after it
+    unprefixed: str | None = None,  # names that start so are found only without the prefix
+    unknown: str | None = None,  # names that start so are not found at all
+    skipped: str | None = None,  # a tensor that it does not look for
+) -> bool:
+    """Whether a loader takes the tensor stored under one name for that of the plain `name`."""
+    if unknown and name.startswith(unknown):
+        return False
+    prefix = "" if unprefixed and name.startswith(unprefixed) else prefix
+    return name == skipped or stored.removeprefix(prefix) in (name, name + suffix)
+
+
+def misnamed_files(setup: Setup, files: str, pickles: str = "") -> str:
+    """The loader needs a file whose name is like `files`, or for a bare state dict `pickles`."""
+    weights = setup.weights
+    if not weights or not weights.folder or weights.checkpoint.format == "gguf":
+        return ""
+    own = [path.name for path in (*weights.checkpoint.files, weights.checkpoint.index) if path]
+    pattern = pickles if weights.checkpoint.is_state_dict else files
+    is_found = any(re.fullmatch(pattern, name) for name in own)
+    return "" if is_found else f"the weights are in {listed(own)}"
+
+
+def stray_files(setup: Setup) -> str:
+    weights = setup.weights
+    if not weights or not weights.folder or _INDEX in weights.folder:
+        return ""
+    others = weights.folder - {path.name for path in weights.checkpoint.files}
+    found = [name for name in others if re.fullmatch(r"[^.].*\.safetensors", name)]
+    return f"here also {listed(sorted(found))}" if found else ""
+
+
+def has_stale_index(setup: Setup) -> bool:
+    weights = setup.weights
+    if not weights or _INDEX not in (weights.folder or ()):
+        return False
+    return not weights.checkpoint.index or weights.checkpoint.index.name != _INDEX
+
+
+def misnamed_tensors(setup: Setup, **names: str) -> str:
+    if not setup.weights or setup.weights.checkpoint.format == "gguf":
+        return ""
+    if not setup.anatomy or not setup.anatomy.geometry:
+        return ""  # another class may have other names
+    wrong = [
+        tensor.stored_name
+        for name, tensor in setup.weights.checkpoint.tensors.items()
+        if name not in setup.anatomy.ignored and not finds_tensor(tensor.stored_name, name, **names)
+    ]
+    return listed(wrong, most=2)
+
+
+def has_unknown_tensors(setup: Setup) -> bool:
+    findings = setup.anatomy.findings if setup.anatomy else ()
+    return any(finding.code == "tensor-unknown" for finding in findings)
+
+
+def homeless_tensors(setup: Setup, parts: Sequence[str], skipped: str = "") -> str | bool:
+    """Training-only and unknown tensors, and those with one of `parts` in their name."""
+    if not (setup.weights and setup.anatomy):
+        return False
+    names = [
+        name
+        for name in setup.tensors
+        if (name in setup.anatomy.ignored or set(parts).intersection(name.split(".")))
+        and skipped not in name.split(".")
+    ]
+    return listed(names) or has_unknown_tensors(setup)
+
+
+def quantized_layer(setup: Setup, pattern: str = "", scheme: str | None = None) -> str:
+    found = (item for item in setup.quantized(pattern).items() if scheme in (None, item[1]))
+    return next((f"{name} is {kind}" for name, kind in found), "")
+
+
+def unused_tables(setup: Setup) -> str:
+    if (anatomy := setup.anatomy) is None:
+        return ""
+    is_read = {
+        "embed_tokens": setup.value("has_embed_tokens"),
+        "lm_head": setup.value("has_own_lm_head") or anatomy.draft_vocab_size,
+    }
+    return " and ".join(
+        f"{name}, which {'differs' if name in anatomy.is_copy else 'may differ'}"
+        for name in anatomy.own_tables
+        if not is_read[name]
+    )
+
+
+def differing_dtypes(setup: Setup, bfloat16_types: Sequence[str] = ()) -> str:
+    """Any dtype but bfloat16 becomes float16, except in targets of these model types."""
+    if setup.forced_dtype or not (setup.target and setup.target.dtype):
+        return ""
+    is_exempt = setup.target_type.startswith(tuple(bfloat16_types))
+    target = "bfloat16" if is_exempt and setup.target.dtype != "float16" else setup.target.dtype
+    drafter, target = (
+        "bfloat16" if stated == "bfloat16" else "float16"
+        for stated in (setup.stated.get("dtype"), target)
+    )
+    return "" if drafter == target else f"{drafter} for the drafter, {target} for the target"
+
+
+def other_markov_head(setup: Setup) -> str:
+    kind = setup.true_value("markov_head_type") if setup.true_value("markov_rank") else None
+    use = setup.effective.values.get("markov_head_type")
+    is_judged = use and use.value is not NoValue.UNKNOWN
+    return f"this one is {kind}" if is_judged and kind not in (None, "vanilla") else ""
+
+
+def as_full_attention(setup: Setup) -> dict[str, Any]:
+    layers = len(setup.value("layer_types"))
+    return {"layer_types": [FULL] * layers, "sliding_window": None, "is_causal": [False] * layers}

@@ -70,12 +70,10 @@ class _Tuned:
 
 def model_card(case: Case, plan: Plan, reports: Sequence[Path]) -> tuple[str, list[Finding]]:
     """`reports` are those of smoke or tune. Their paths and texts stay out."""
-    target, spec = case.require_target(), plan.reading.config
-    variant, base = variant_named(plan.deployment.anatomy.variant), _hub_id(target)
+    target, config = plan.target, plan.reading.config
+    variant, base = variant_named(plan.anatomy.variant), _hub_id(target)
     name = base or UNNAMED_TARGET
-    launches = {
-        each.release.engine.name: _launch(each, name, to) for each, to in _plans(case, plan)
-    }
+    launches = {each.engine.name: _launch(each, name, to) for each, to in _plans(case, plan)}
     tags = ["speculative-decoding", "draft-model", "dflash", variant.name, *launches]
     data = ModelCardData(base_model=base, pipeline_tag="text-generation", tags=tags)
     link = f"[{base}](https://huggingface.co/{base})" if base else name
@@ -83,17 +81,17 @@ def model_card(case: Case, plan: Plan, reports: Sequence[Path]) -> tuple[str, li
         RawMarkdown(f"---\n{data.to_yaml()}\n---"),
         Heading(f"Drafter for {name}", 1),
         RawMarkdown(
-            f"This is {variant.title} for {link}. It proposes up to {spec.drafts_per_step} tokens "
-            "at a time for that model to verify, and does not generate text by itself."
+            f"This is {variant.title} for {link}. It proposes up to {config.drafts_per_step} "
+            "tokens at a time for that model to verify, and does not generate text by itself."
         ),
-        *_values(spec),
+        *_values(config),
         Heading("Serving"),
         Paragraph("Download this repository, and run the commands in its folder."),
         *chain.from_iterable(launches.values()),
     ]
     if reports:
         blocks.append(Heading("Measurements"))
-        blocks += chain.from_iterable(_figures(path, spec, target) for path in reports)
+        blocks += chain.from_iterable(_figures(path, config, target) for path in reports)
     message = f"{target.name} has no known hub id, so the card says {name} for it."
     fix = "Pass the target's hub id as --target, or fill it in before you publish."
     return to_markdown(blocks), [] if base else [warning("card-target-unnamed", message, fix)]
@@ -109,28 +107,28 @@ def _hub_id(target: TargetFacts) -> str | None:
     return name if name and _HUB_ID.fullmatch(name) else None
 
 
-def _values(spec: ResolvedConfig) -> Iterator[Block]:
-    rows = [f"| `{name}` | {json.dumps(spec.get(name))} |" for name in _SHOWN]
+def _values(config: ResolvedConfig) -> Iterator[Block]:
+    rows = [f"| `{name}` | {json.dumps(config.get(name))} |" for name in _SHOWN]
     yield RawMarkdown("\n".join(["| Field | Value |", "|---|---|", *rows]))
-    note = note_if_readable(spec.extras)
+    note = note_if_readable(config.extras)
     if note.weights == "published" and not note.measured:
         yield Paragraph("The taps and the mask are a published drafter's, matched by shape alone.")
-    if names := [f"`{name}`" for name in spec.values if name in note.assumed]:
+    if names := [f"`{name}`" for name in config.values if name in note.assumed]:
         yield RawMarkdown(f"These values are assumed, not measured: {', '.join(names)}.")
 
 
 def _plans(case: Case, own: Plan) -> Iterator[tuple[Plan, Path]]:
     """For each engine that can serve the drafter: this folder, or one to export it to first."""
     yield own, Path()
-    layout, checkpoint = own.release.engine.serving.layout, own.reading.checkpoint
+    layout, checkpoint = own.engine.serving.layout, own.reading.checkpoint
     case = case.with_config(case.config_used.raw)  # so that none is inferred again
     for engine in all_engines():
-        if layout == "gguf" or engine is own.release.engine:
+        if own.is_gguf or engine is own.engine:
             continue
         other = replace(case, release=Release(engine, engine.version), launch=None)
         try:
-            require_exportable(checkpoint, own.deployment.anatomy, engine)
-            plan = Plan.of(other, own.reading, Path())
+            require_exportable(checkpoint, own.anatomy, engine)
+            plan = Plan(other, own.reading, Path())
             refuse_errors(plan.findings)
         except ForgeError:
             continue
@@ -138,13 +136,14 @@ def _plans(case: Case, own: Plan) -> Iterator[tuple[Plan, Path]]:
             engine.serving.reads_name(tensor.stored_name, name)
             for name, tensor in checkpoint.tensors.items()
         )
-        is_ready = engine.serving.layout == layout and plan.config == own.config and reads_names
+        is_ready = (
+            engine.serving.layout == layout and plan.config_json == own.config_json and reads_names
+        )
         yield plan, Path("" if is_ready else f"for-{engine.name}")
 
 
 def _launch(plan: Plan, target: str, folder: Path) -> list[Block]:
-    engine = plan.release.engine
-    is_gguf = engine.serving.layout == "gguf"
+    engine, is_gguf = plan.engine, plan.is_gguf
     drafter = folder / GGUF_NAME if is_gguf else folder
     public = replace(
         plan.deployment,
@@ -170,7 +169,7 @@ def _launch(plan: Plan, target: str, folder: Path) -> list[Block]:
     ]
 
 
-def _figures(path: Path, spec: ResolvedConfig, target: TargetFacts) -> Iterator[Block]:
+def _figures(path: Path, config: ResolvedConfig, target: TargetFacts) -> Iterator[Block]:
     """Refuses a report that shows itself to be about another model or config."""
 
     def unusable(cause: str) -> ForgeError:
@@ -190,7 +189,7 @@ def _figures(path: Path, spec: ResolvedConfig, target: TargetFacts) -> Iterator[
             raise unusable("does not say how it was measured")
         measured = read_spec(report.config, str(path), TABLE)
         for name in _MUST_AGREE:
-            if measured.get(name) is not None and not same(measured.get(name), spec.get(name)):
+            if measured.get(name) is not None and not same(measured.get(name), config.get(name)):
                 raise unusable(f"was measured with another {name} than the exported one")
         yield from _smoke_figures(report)
     if report.target not in (target.name, target.hub_id):

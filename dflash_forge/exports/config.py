@@ -40,21 +40,21 @@ def reading_to_export(case: Case) -> tuple[Reading, list[Finding]]:
     checkpoint, anatomy = case.drafter.require_weights()
     note = read_note(file.raw, file.origin)
     # Comments in the file are no matter, since another file is written.
-    config = replace(file, findings=(), notices=())
-    drafter = Drafter(case.drafter.name, checkpoint, as_exported(anatomy, checkpoint), config)
+    plain = replace(file, findings=(), notices=())
+    drafter = Drafter(case.drafter.name, checkpoint, as_exported(anatomy, checkpoint), plain)
     case = replace(case, drafter=drafter, launch=None)
     _refuse_guesses(case)
     # vLLM has no default activation for the speculators layout.
-    spec = case.resolved.replace(hidden_act=case.resolved.hidden_act)
-    findings = [*file.findings, *defaults_used(spec, file.origin)]
-    spec = spec.replace(extras=for_publishing(spec.extras, note, checkpoint, target))
-    spec, private = _without_private_keys(spec)
+    config = case.resolved.replace(hidden_act=case.resolved.hidden_act)
+    findings = [*file.findings, *defaults_used(config, file.origin)]
+    config = config.replace(extras=for_publishing(config.extras, note, checkpoint, target))
+    config, private = _without_private_keys(config)
     if private:
         message = f"Left out of the config, as a secret or a local place: {listed(private, 8)}."
         fix = "Where a command needs the target, pass --target." * (f"{NOTE_KEY}.target" in private)
         findings.append(info("private-keys-left-out", message, fix))
 
-    rewritten = _faults(case, write_zlab(spec.as_stated()))
+    rewritten = _faults(case, write_zlab(config.as_stated()))
     findings += [found for found in rewritten if found.code not in _OF_THE_ORIGINAL]
     refuse_errors(findings)
     for found in _faults(case, file.raw):
@@ -63,7 +63,7 @@ def reading_to_export(case: Case) -> tuple[Reading, list[Finding]]:
             findings.append(replace(found, severity="warning", fix=fix))
         elif found.code in _OF_THE_ORIGINAL and (note.assumed or found.code != "values-assumed"):
             findings.append(replace(found, severity="warning"))
-    reading, compared = _without_copies(Reading(checkpoint, spec), case)
+    reading, compared = _without_copies(Reading(checkpoint, config), case)
     return reading, findings + compared
 
 
@@ -79,15 +79,15 @@ def as_exported(anatomy: Anatomy, checkpoint: Checkpoint) -> Anatomy:
 
 
 def exported_config(
-    layout: str, spec: ResolvedConfig, original: dict[str, Any], target: TargetFacts
+    layout: str, config: ResolvedConfig, original: dict[str, Any], target: TargetFacts
 ) -> dict[str, Any]:
     if layout == "speculators":
         name = hub_name(target) or UNNAMED_TARGET
-        return write_speculators(spec.as_stated(), name, target.architectures)
-    config = write_zlab(spec.as_stated())
+        return write_speculators(config.as_stated(), name, target.architectures)
+    raw = write_zlab(config.as_stated())
     if original.get(_VLLM_TAPS):  # early vLLM releases and some vendors' classes need it
-        config[_VLLM_TAPS] = [tap + 1 for tap in spec.target_layer_ids]
-    return config
+        raw[_VLLM_TAPS] = [tap + 1 for tap in config.target_layer_ids]
+    return raw
 
 
 def with_modules(config: dict[str, Any], folder: Path) -> tuple[dict[str, Any], list[Path]]:
@@ -115,35 +115,37 @@ def _faults(case: Case, raw: dict[str, Any]) -> list[Finding]:
 
 def _refuse_guesses(case: Case) -> None:
     """An export would turn a loader's default for these into a stated value."""
-    (config := case.require_config()).require_usable()
-    spec, origin = case.resolved, config.origin
+    (typed := case.require_config()).require_usable()
+    config, origin = case.resolved, typed.origin
     unsafe = ["target_layer_ids", "mask_token_id", "block_size", "rope_theta"]
-    if config.spec.sliding_window:
+    if typed.spec.sliding_window:
         unsafe.append("layer_types")
     if case.geometry is None:
         unsafe += ["num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
-    if missing := [*spec.missing, *(name for name in unsafe if name in spec.defaulted)]:
+    if missing := [*config.missing, *(name for name in unsafe if name in config.defaulted)]:
         raise ForgeError(
             "config-key-missing",
             f"{origin} does not give {', '.join(missing)}, and the weights cannot show that.",
             "Add it, or write a whole config with `dflash-forge infer-config` or `recover`.",
         )
-    if spec.block_size < 2:
-        message = f"{origin} sets block_size to {spec.block_size}, which leaves room for no draft."
+    if config.block_size < 2:
+        message = (
+            f"{origin} sets block_size to {config.block_size}, which leaves room for no draft."
+        )
         raise ForgeError("config-value-invalid", message, "Use the block size from training.")
 
 
-def _without_private_keys(spec: ResolvedConfig) -> tuple[ResolvedConfig, list[str]]:
+def _without_private_keys(config: ResolvedConfig) -> tuple[ResolvedConfig, list[str]]:
     """Also gives the keys that held a secret, or a place on this machine or its network."""
-    stated = {"quantization_config": spec.get("quantization_config")}
-    kept, dropped = publishable({**spec.extras, **stated})
+    stated = {"quantization_config": config.get("quantization_config")}
+    kept, dropped = publishable({**config.extras, **stated})
     kept[NOTE_KEY] = {"target": None, **kept[NOTE_KEY]}
-    return spec.replace(quantization_config=kept.pop("quantization_config"), extras=kept), dropped
+    return config.replace(quantization_config=kept.pop("quantization_config"), extras=kept), dropped
 
 
 def _without_copies(reading: Reading, case: Case) -> tuple[Reading, list[Finding]]:
     """Every engine can share the target's tables, so a drafter's copies of them are left out."""
-    checkpoint, spec = reading.checkpoint, reading.config
+    checkpoint, config = reading.checkpoint, reading.config
     weights, target = case.drafter.require_weights(), case.require_target()
     anatomy, findings = with_tables_compared(*weights, target, case.progress)
     copies = [name for name, is_copy in anatomy.is_copy.items() if is_copy]
@@ -153,10 +155,10 @@ def _without_copies(reading: Reading, case: Case) -> tuple[Reading, list[Finding
         message = f"Left out as copies of the target's: {' and '.join(copies)} ({saved:,} bytes)."
         findings.append(info("table-copied", message))
     if "lm_head" in copies:
-        spec = spec.replace(has_own_lm_head=None)
+        config = config.replace(has_own_lm_head=None)
     if stale := {_TABLE_KEYS[name] for name in copies}:
-        extras = {key: value for key, value in spec.extras.items() if key not in stale}
+        extras = {key: value for key, value in config.extras.items() if key not in stale}
         if NESTED in extras:
             extras[NESTED] = {k: v for k, v in extras[NESTED].items() if k not in stale}
-        spec = spec.replace(extras=extras)
-    return Reading(replace(checkpoint, tensors=tensors, is_copy=anatomy.is_copy), spec), findings
+        config = config.replace(extras=extras)
+    return Reading(replace(checkpoint, tensors=tensors, is_copy=anatomy.is_copy), config), findings

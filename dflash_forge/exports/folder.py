@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Literal
@@ -17,7 +18,7 @@ from dflash_forge.checkpoint.table import MASK_FILE
 from dflash_forge.core import jsontext
 from dflash_forge.core.files import occupied
 from dflash_forge.core.findings import ForgeError, too_new, warning
-from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.progress import Progress
 from dflash_forge.core.writing import PARTIAL, Guard, explained
 from dflash_forge.drafters.config_file import CONFIG_NAME
 
@@ -31,22 +32,36 @@ _FICLONE = 0x40049409
 _BLOCK = 1 << 20
 
 
-def place(
-    source: Path, destination: Path, *, copy: bool, progress: Progress = silent
-) -> FileOrigin:
-    """Never a link: a trainer that saves in place would change the served weights."""
-    size, hole = source.stat().st_size, bytes(_BLOCK)
-    with source.open("rb") as reader, destination.open("wb") as writer:
-        if not copy and _clone(reader, writer):
-            return "clone"
-        while block := reader.read(_BLOCK):
-            if block == hole:
-                writer.seek(_BLOCK, os.SEEK_CUR)
-            else:
-                writer.write(block)
-            progress("Copying", reader.tell(), size)
-        writer.truncate()
-    return "copy"
+@dataclass
+class Stage:
+    """The new export's files, in a hidden folder until all of them are there."""
+
+    path: Path
+    progress: Progress
+    origins: dict[str, FileOrigin] = field(default_factory=dict)
+
+    def new_file(self, name: str) -> Path:
+        self.origins[name] = "written"
+        return self.path / name
+
+    def write(self, name: str, text: str) -> None:
+        self.new_file(name).write_text(text, encoding="utf-8")
+
+    def place(self, source: Path, name: str, *, copy: bool) -> None:
+        """Never a link: a trainer that saves in place would change the served weights."""
+        size, hole = source.stat().st_size, bytes(_BLOCK)
+        with source.open("rb") as reader, (self.path / name).open("wb") as writer:
+            if not copy and _clone(reader, writer):
+                self.origins[name] = "clone"
+                return
+            while block := reader.read(_BLOCK):
+                if block == hole:
+                    writer.seek(_BLOCK, os.SEEK_CUR)
+                else:
+                    writer.write(block)
+                self.progress("Copying", reader.tell(), size)
+            writer.truncate()
+        self.origins[name] = "copy"
 
 
 def _clone(reader: BinaryIO, writer: BinaryIO) -> bool:
@@ -76,12 +91,12 @@ class ExportFolder(Guard):
             self._former_export()
 
     @contextmanager
-    def staged(self) -> Iterator[Path]:
+    def staged(self, progress: Progress) -> Iterator[Stage]:
         """An empty folder to fill. Its files replace the former export once the block succeeds."""
         with self._stage(self.path if self.path.is_dir() else self.path.parent) as stage:
             fresh = stage / "new"
             fresh.mkdir()
-            yield fresh
+            yield Stage(fresh, progress)
             digests = {file.name: _sha256(file) for file in sorted(fresh.iterdir())}
             record = jsontext.dump_json({"version": RECORD_VERSION, "sha256": digests})
             (fresh / RECORD_NAME).write_text(record, encoding="utf-8")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from math import sqrt
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,10 @@ from dflash_forge.core import files, hub, jsontext, limits
 from dflash_forge.core.extra import require_run_extra
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.core.progress import Progress
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.engines.catalog.llama_cpp import embedding_scale
 from dflash_forge.exports import tensors
+from dflash_forge.exports.folder import GGUF_NAME, Stage
 from dflash_forge.exports.plan import Plan
 from dflash_forge.exports.tensors import Outgoing
 from dflash_forge.targets.facts import TargetFacts, hub_name
@@ -32,63 +35,48 @@ _ROTATED = ("attn_q.weight", "attn_k.weight", "attn_q_norm.weight", "attn_k_norm
 _FILE_TYPES = {"F32": "ALL_F32", "F16": "MOSTLY_F16", "BF16": "MOSTLY_BF16"}
 _SCALARS = {bool: "BOOL", int: "UINT32", float: "FLOAT32", str: "STRING"}
 _TOKENIZER = "tokenizer.json"
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
 _ROLE_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
-def write_gguf(plan: Plan, path: Path, progress: Progress) -> list[Finding]:
-    checkpoint, spec = plan.reading.checkpoint, plan.reading.config
-    deployment, target = plan.deployment, plan.case.require_target()
-    outgoing = _tensors(checkpoint, deployment.anatomy, spec)
+def write_gguf(plan: Plan, stage: Stage) -> list[Finding]:
+    config, target = plan.reading.config, plan.target
+    outgoing = _tensors(plan.reading.checkpoint, plan.anatomy, config)
     tokenizer, findings = _tokenizer_metadata(target)
-    if spec.origins["input_embedding_scale"] == "off" and (scale := _borrowed_scale(target)):
+    stated = config.as_stated().replace(is_causal=all(config.causal))
+    if stated.input_embedding_scale is None and (scale := embedding_scale(target)):
+        stated = stated.replace(input_embedding_scale=scale)
         message = (
             f"The config gives no input_embedding_scale, so {scale:g} was written, "
             "as llama.cpp's converter does for a Gemma target."
         )
         findings.append(warning("config-fallback", message, "State it if training used another."))
-    if mask_file := deployment.mask_embedding:
+    if _unloadable(config):
+        stated = stated.replace(enable_confidence_head=False)
+    if plan.mask_file:
         outgoing = [each for each in outgoing if each.name != _EMBEDDING]
-        outgoing.append(_embedding_with_mask(mask_file, checkpoint, spec, target))
-        message = f"{mask_file.name} became the mask's row in a copy of the embedding table."
+        outgoing.append(_embedding_with_mask(plan.mask_file, plan.reading, target))
+        message = f"{plan.mask_file.name} became the mask's row in a copy of the embedding table."
         findings.append(info("weights-rewritten", message))
-    known = hub_name(target)
-    name = {"general.name": f"DFlash drafter for {known}" if known else "DFlash drafter"}
-    _write(path, {**name, **_metadata(spec, target), **tokenizer}, outgoing, progress)
+    title = f"DFlash drafter for {name}" if (name := hub_name(target)) else "DFlash drafter"
+    metadata = {"general.name": title, **write_gguf_spec(stated)}
+    if target.mrope_section:
+        # Such a target's positions have four parts; the drafter rotates by the first alone.
+        metadata[f"{ARCHITECTURE}.rope.dimension_sections"] = [config.head_dim // 2, 0, 0, 0]
+    _write(stage.new_file(GGUF_NAME), metadata | tokenizer, outgoing, stage.progress)
     return findings
 
 
-def _metadata(spec: ResolvedConfig, target: TargetFacts) -> dict[str, Any]:
-    """The spec as llama.cpp must be told it, with what it would not take from the target."""
-    stated = spec.as_stated().replace(is_causal=all(spec.causal))
-    if stated.input_embedding_scale is None:
-        stated = stated.replace(input_embedding_scale=_borrowed_scale(target))
-    if _unloadable(spec):
-        stated = stated.replace(enable_confidence_head=False)
-    metadata = write_gguf_spec(stated)
-    if target.mrope_section:
-        # Such a target's positions have four parts; the drafter rotates by the first alone.
-        metadata[f"{ARCHITECTURE}.rope.dimension_sections"] = [spec.head_dim // 2, 0, 0, 0]
-    return metadata
-
-
-def _unloadable(spec: ResolvedConfig) -> tuple[str, ...]:
+def _unloadable(config: ResolvedConfig) -> tuple[str, ...]:
     """llama.cpp has only the confidence head that reads the Markov embedding too."""
-    is_narrow = spec["enable_confidence_head"] and not spec["confidence_head_with_markov"]
+    is_narrow = config["enable_confidence_head"] and not config["confidence_head_with_markov"]
     return ("confidence_head.",) if is_narrow else ()
 
 
-def _borrowed_scale(target: TargetFacts) -> float | None:
-    """llama.cpp borrows the bare embedding table, which a Gemma model scales after the look-up."""
-    is_gemma = any(name.startswith("Gemma") for name in target.architectures)
-    return sqrt(target.hidden_size) if is_gemma else None
-
-
-def _tensors(checkpoint: Checkpoint, anatomy: Anatomy, spec: ResolvedConfig) -> list[Outgoing]:
+def _tensors(checkpoint: Checkpoint, anatomy: Anatomy, config: ResolvedConfig) -> list[Outgoing]:
     """Matrices keep their bits; what ggml applies element by element becomes F32."""
     outgoing = []
     for name, tensor in checkpoint.tensors.items():
-        if name in anatomy.ignored or name == "t2d" or name.startswith(_unloadable(spec)):
+        if name in anatomy.ignored or name == "t2d" or name.startswith(_unloadable(config)):
             continue
         if (new_name := gguf_name(name)) is None:
             raise ForgeError(
@@ -98,14 +86,14 @@ def _tensors(checkpoint: Checkpoint, anatomy: Anatomy, spec: ResolvedConfig) -> 
             )
         if name == "d2t":
             was_ids = checkpoint.format == "gguf"
-            each = tensors.vocabulary_map(tensor, spec.vocab_size, was_ids=was_ids, as_ids=True)
+            each = tensors.vocabulary_map(tensor, config.vocab_size, was_ids=was_ids, as_ids=True)
         elif len(tensor.shape) == 2 and _keeps_its_type(tensor, checkpoint):
             each = tensors.unchanged(new_name, tensor)
         else:
             each = tensors.converted(new_name, tensor, "F32")
-        if not spec.rope_is_neox_style and new_name.endswith(_ROTATED):
-            rotated = int(spec.head_dim * spec.partial_rotary_factor)
-            each = tensors.deinterleaved(each, spec.head_dim, rotated)
+        if not config.rope_is_neox_style and new_name.endswith(_ROTATED):
+            rotated = int(config.head_dim * config.partial_rotary_factor)
+            each = tensors.deinterleaved(each, config.head_dim, rotated)
         outgoing.append(each)
     return outgoing
 
@@ -144,12 +132,10 @@ def _write(
     for each in outgoing:
         kind = gguf.GGMLQuantizationType[each.dtype]
         writer.add_tensor_info(each.name, each.shape, np.dtype(np.float32), each.nbytes, kind)
-    try:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-    finally:
-        writer.close()
     with path.open("ab") as stream:
         tensors.write_pieces(stream, outgoing, progress, alignment=writer.data_alignment)
 
@@ -164,11 +150,9 @@ def _check_range(key: str, value: Any) -> None:
         )
 
 
-def _embedding_with_mask(
-    mask_file: Path, checkpoint: Checkpoint, spec: ResolvedConfig, target: TargetFacts
-) -> Outgoing:
+def _embedding_with_mask(mask_file: Path, reading: Reading, target: TargetFacts) -> Outgoing:
     """llama.cpp has no separate mask vector, so the drafter gets a table of its own."""
-    table = checkpoint.tensors.get("embed_tokens.weight") or _target_embedding(target)
+    table = reading.checkpoint.tensors.get("embed_tokens.weight") or _target_embedding(target)
     if table is None or table.dtype not in tensors.FLOAT_BYTES:
         raise ForgeError(
             "target-weights-missing",
@@ -179,8 +163,8 @@ def _embedding_with_mask(
     require_run_extra()  # the file is a pickle, and only torch reads one safely
     from dflash_forge.drafters.loader import read_mask_row
 
-    row = read_mask_row(mask_file, spec).float().numpy()
-    return tensors.with_row(_EMBEDDING, table, spec.mask_token_id, row)
+    row = read_mask_row(mask_file, reading.config).float().numpy()
+    return tensors.with_row(_EMBEDDING, table, reading.config.mask_token_id, row)
 
 
 def _target_embedding(target: TargetFacts) -> Tensor | None:
@@ -239,15 +223,17 @@ def _token_table(target: TargetFacts, vocabulary: dict[str, int]) -> tuple[list[
     texts = {token: text for text, token in ids.items()}
     tokens, kinds = [], []
     for token in range(target.vocab_size):
-        text = texts.get(token)
-        if text:
-            kind = _USER_DEFINED if token in plain else _CONTROL if token in added else _NORMAL
-        else:
-            text, kind = f"[PAD{token}]", _UNUSED
+        text, kind = texts.get(token), gguf.TokenType.NORMAL
+        if not text:
+            text, kind = f"[PAD{token}]", gguf.TokenType.UNUSED
             while text in ids:
                 text += "_"
+        elif token in plain:
+            kind = gguf.TokenType.USER_DEFINED
+        elif token in added:
+            kind = gguf.TokenType.CONTROL
         tokens.append(text)
-        kinds.append(kind)
+        kinds.append(int(kind))
     return tokens, kinds
 
 

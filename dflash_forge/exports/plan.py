@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,8 @@ from dflash_forge.engines.effective import VariantSupport
 from dflash_forge.engines.engine import Engine, all_engines
 from dflash_forge.engines.faults import KnownFault, Requirement, in_words, version_numbers
 from dflash_forge.engines.launch.line import LaunchLine
-from dflash_forge.engines.launch.switch import Switched, switched, with_flags
-from dflash_forge.engines.parallel import require_parallel_size
-from dflash_forge.engines.release import Release
-from dflash_forge.engines.serving import Deployment
+from dflash_forge.engines.launch.switch import switched, with_flags
+from dflash_forge.engines.serving import Deployment, require_parallel_size
 from dflash_forge.engines.setup import Launch, Setup, Weights
 from dflash_forge.exports.config import as_exported, exported_config
 from dflash_forge.exports.folder import GGUF_NAME
@@ -38,94 +36,81 @@ from dflash_forge.targets.load import served_target
 TARGET_PLACEHOLDER = "TARGET.gguf"
 
 
-@dataclass(frozen=True)
 class Plan:
-    release: Release
-    reading: Reading
-    case: Case  # as the engine will find it
-    weights: Weights
-    launch: Launch
-    deployment: Deployment  # its flags are only those that work around a fault
-    line: Switched | None  # the user's own, switched to this drafter
-    remarks: tuple[Finding, ...]  # on the line, and one for each workaround
+    """For the case's release and launch line. The other arguments win over that line."""
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         case: Case,
         reading: Reading,
         folder: Path,
         drafts: int | None = None,
         tensor_parallel: int = 1,
         target_gguf: files.PathLike | None = None,
-    ) -> Plan:
-        """For the case's release and launch line. The other arguments win over that line."""
+    ) -> None:
         assert case.release
-        release, line, target = case.release, case.launch, case.require_target()
-        engine, checkpoint, spec = release.engine, reading.checkpoint, reading.config
-        if line and tensor_parallel == 1:
-            tensor_parallel = line.tensor_parallel or 1
-        _require_servable(engine, spec, target, tensor_parallel)
-        is_gguf = engine.serving.layout == "gguf"
-        anatomy = as_exported(dissect(checkpoint), checkpoint)
-        served, revision = served_target(target)
-        deployment = Deployment(
-            spec,
-            anatomy,
-            drafter=str(folder / GGUF_NAME if is_gguf else folder),
-            target=_target_gguf(target_gguf, target) if is_gguf else served,
-            drafts=_draft_count(drafts, spec, line),
-            method=engine.variants.get(anatomy.variant, VariantSupport()).method,
+        self.release, self.engine = case.release, case.release.engine
+        self.reading, self.target, self.line = reading, case.require_target(), case.launch
+        self.is_gguf = self.engine.serving.layout == "gguf"
+        if self.line and tensor_parallel == 1:
+            tensor_parallel = self.line.tensor_parallel or 1
+        self._require_servable(tensor_parallel)
+        self.anatomy = as_exported(dissect(reading.checkpoint), reading.checkpoint)
+        served, revision = served_target(self.target)
+        self.deployment = Deployment(
+            drafter=str(folder / GGUF_NAME if self.is_gguf else folder),
+            target=_target_gguf(target_gguf, self.target) if self.is_gguf else served,
             target_revision=revision,
+            drafts=_draft_count(drafts, reading.config, self.line),
+            method=self.engine.variants.get(self.anatomy.variant, VariantSupport()).method,
             tensor_parallel=tensor_parallel,
-            mask_embedding=_mask_embedding(checkpoint),
         )
-        has_new_gguf = is_gguf and target_gguf is not None
-        own = _switched(line, deployment, served, has_new_gguf) if line else None
-        remarks = list(own.findings if own else ())
-        if target.adapter:
-            message = f"The command serves {served}, without the adapter {target.name}."
+        self.mask_file = _mask_file(reading.checkpoint)
+        self.remarks: list[Finding] = []
+        if self.line:
+            self._switch(self.line, served, has_new_gguf=self.is_gguf and target_gguf is not None)
+        if self.target.adapter:
+            message = f"The command serves {served}, without the adapter {self.target.name}."
             fix = (
                 "Merge the adapter and pass the result as --target, or add the engine's LoRA flags."
             )
-            remarks.append(warning("adapter-not-served", message, fix))
-        raw = exported_config(engine.serving.layout, spec, case.config_used.raw, target)
-        config = ConfigFile("the exported config", raw)
-        exported = Case(Drafter("", None, replace(anatomy, ignored=()), config), target, release)
-        launch = Launch(deployment.drafts, own.line.flags if own else {}, tensor_parallel)
-        weights = _planned_weights(checkpoint, deployment)
-        plan = cls(release, reading, exported, weights, launch, deployment, own, tuple(remarks))
-        plan = plan._with_workarounds()
-        return replace(plan, line=with_flags(own, plan.deployment.flags)) if own else plan
+            self.remarks.append(warning("adapter-not-served", message, fix))
+
+        # What the engine will find.
+        layout, original = self.engine.serving.layout, case.config_used.raw
+        raw = exported_config(layout, reading.config, original, self.target)
+        file = ConfigFile("the exported config", raw)
+        drafter = Drafter("", anatomy=replace(self.anatomy, ignored=()), config=file)
+        self.case = Case(drafter, self.target, self.release)
+        self.weights = self._exported_weights()
+        self._work_around_faults()
 
     @property
-    def config(self) -> dict[str, Any]:
+    def config_json(self) -> dict[str, Any]:
         return self.case.drafter.require_config().raw
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        serving = self.release.engine.serving
-        return self.line.line.words if self.line else tuple(serving.command(self.deployment))
+        return self.line.words if self.line else tuple(self.engine.serving.command(self.deployment))
 
     @property
     def minimum_version(self) -> Requirement:
-        engine = self.release.engine
-        return engine.oldest_release(engine.faults_for(self._setup))
+        return self.engine.oldest_release(self.engine.faults_for(self._setup))
 
     @property
     def findings(self) -> list[Finding]:
         """An error among them refuses the export."""
-        objections = self.release.engine.serving.objections(self.deployment)
+        objections = self.engine.objections(self.reading.config, self.anatomy)
         found = [*objections, *self.engine_findings(), *self.remarks]
         if TARGET_PLACEHOLDER in self.arguments:
             message = f"{TARGET_PLACEHOLDER} in the command stands for the target's own GGUF file."
             found.append(info("target-gguf-needed", message, "Replace it, or pass --target-gguf."))
         return found
 
-    def engine_findings(self) -> list[Finding]:
+    def engine_findings(self, on_disk: Weights | None = None) -> list[Finding]:
         """Read the export as the engine will, and report all that does not arrive."""
-        found = view_of(self.release, self.case, self.weights, self.launch).findings
-        if self.release.engine.serving.layout == "gguf":
+        found = view_of(self.release, self.case, on_disk or self.weights, self._launch).findings
+        if self.is_gguf:
             # Its config rules are those of its own converter, which an export does not go through.
             codes = {fault.code for fault in self.release.faults_for(self._setup)}
             return [each for each in found if each.code in codes]
@@ -133,48 +118,84 @@ class Plan:
         return [replace(each, fix=fix) if each.code == "engine-differs" else each for each in found]
 
     @property
+    def _launch(self) -> Launch:
+        flags = {**(self.line.flags if self.line else {}), **self.deployment.flags}
+        return Launch(self.deployment.drafts, flags, self.deployment.tensor_parallel)
+
+    @property
     def _setup(self) -> Setup:
-        return setup_of(self.release.engine, self.case, self.weights, self.launch)
+        return setup_of(self.engine, self.case, self.weights, self._launch)
 
-    def _with_workarounds(self) -> Plan:
-        """Cure the release's faults. If none was named, older ones' too where that is harmless."""
-        plan, engine = self, self.release.engine
+    def _require_servable(self, gpus: int) -> None:
+        engine, target = self.engine, self.target
+        if engine.serving.shards:
+            require_parallel_size(gpus, self.reading.config, target)
+        elif gpus != 1:
+            message = f"The launch command for {engine.name} has no tensor parallelism."
+            raise ForgeError("tensor-parallel-invalid", message, "Leave out --tp.")
+        if target.is_gguf and not self.is_gguf:
+            raise ForgeError(
+                "engine-layout",
+                f"{target.name} is a GGUF file, which the command for {engine.title} cannot name "
+                "as its target.",
+                f"Pass {target.base_model or 'the hub id or folder of the model'} as --target.",
+            )
+
+    def _switch(self, former: LaunchLine, served: str, *, has_new_gguf: bool) -> None:
+        """Make the user's own line serve this drafter."""
+        deployment, syntax, flags = self.deployment, former.syntax, {}
+        line, changes = switched(former, Path(deployment.drafter), deployment.drafts, served)
+        if syntax.tensor_parallel and deployment.tensor_parallel != (former.tensor_parallel or 1):
+            flags[syntax.tensor_parallel] = str(deployment.tensor_parallel)
+        if has_new_gguf:
+            flags[syntax.target] = deployment.target
+        self.line = with_flags(line, flags)
+        self.remarks += [*changes, *self.line.speculation.faults, *unread_parts(former)]
+
+    def _exported_weights(self) -> Weights:
+        """Under names that the engine reads, in one file."""
+        checkpoint, file = self.reading.checkpoint, Path(STANDARD_NAMES[0])
+        tensors = {
+            name: replace(tensor, stored_name=name)
+            for name, tensor in checkpoint.tensors.items()
+            if name not in self.anatomy.ignored
+        }
+        planned = replace(checkpoint, metadata={}, tensors=tensors, files=(file,), index=None)
+        return Weights(planned, frozenset(path.name for path in (file, self.mask_file) if path))
+
+    def _work_around_faults(self) -> None:
+        """The release's. If none was named, older ones' too where that is harmless."""
         for fault in self.release.faults_for(self._setup):
-            plan = plan._worked_around(fault, str(self.release))
-        if self.release.is_named:
-            return plan
-        faults = engine.faults_for(plan._setup)
-        oldest = engine.oldest_release([fault for fault in faults if not fault.portable]).version
-        for fault in faults:
-            if fault.fixed and version_numbers(oldest) < version_numbers(fault.fixed):
-                plan = plan._worked_around(fault, f"{engine.title} before {fault.fixed}")
-        return plan
+            self._work_around(fault, str(self.release))
+        if not self.release.is_named:
+            faults = self.engine.faults_for(self._setup)
+            oldest = self.engine.oldest_release([fault for fault in faults if not fault.portable])
+            for fault in faults:
+                if fault.fixed and version_numbers(oldest.version) < version_numbers(fault.fixed):
+                    self._work_around(fault, f"{self.engine.title} before {fault.fixed}")
+        if self.line:
+            self.line = with_flags(self.line, self.deployment.flags)
 
-    def _worked_around(self, fault: KnownFault, releases: str) -> Plan:
+    def _work_around(self, fault: KnownFault, releases: str) -> None:
         if not (fault.workaround and (cure := fault.cure(setup := self._setup))):
-            return self
+            return
         cause = f"{releases} {fault.describe(setup)} ({fault.source})."
+        report = warning if cure.cost else info
         message = f"{cause} The export has {in_words(cure)}."
-        remark = Finding(fault.code, "warning" if cure.cost else "info", message, cure.cost)
-        added = dict(item for item in cure.flags.items() if item not in self.launch.flags.items())
-        return replace(
-            self,
-            case=self.case.cured(cure),
-            launch=replace(self.launch, flags={**self.launch.flags, **added}),
-            deployment=replace(self.deployment, flags={**self.deployment.flags, **added}),
-            remarks=(*self.remarks, remark),
-        )
+        self.remarks.append(report(fault.code, message, cure.cost))
+        self.case, present = self.case.cured(cure), self._launch.flags.items()
+        self.deployment.flags.update(flag for flag in cure.flags.items() if flag not in present)
 
 
 def launch_line(case: Case, folder: Path, drafts: int, tensor_parallel: int) -> str:
     """The command that serves the case's drafter, once it has been exported to `folder`."""
-    return shlex.join(Plan.of(case, case.reading(), folder, drafts, tensor_parallel).arguments)
+    return shlex.join(Plan(case, case.reading(), folder, drafts, tensor_parallel).arguments)
 
 
 def require_exportable(checkpoint: Checkpoint, anatomy: Anatomy, engine: Engine) -> None:
     serving = engine.serving
-    if not engine.exports(anatomy.variant):
-        others = [other.name for other in all_engines() if other.exports(anatomy.variant)]
+    if anatomy.variant not in engine.variants:
+        others = [other.name for other in all_engines() if anatomy.variant in other.variants]
         fix = f"Export it for {' or '.join(others)}." if others else "Name a DFlash drafter."
         if anatomy.variant == UNFAMILIAR.name:
             fix = "Serve the folder as its trainer wrote it; `dflash-forge validate` checks that."
@@ -197,46 +218,19 @@ def require_exportable(checkpoint: Checkpoint, anatomy: Anatomy, engine: Engine)
         raise ForgeError("tensor-missing", message, "Export the checkpoint that has both.")
 
 
-def _require_servable(engine: Engine, spec: ResolvedConfig, target: TargetFacts, gpus: int) -> None:
-    if engine.serving.shards:
-        require_parallel_size(gpus, spec, target)
-    elif gpus != 1:
-        message = f"The launch command for {engine.name} has no tensor parallelism."
-        raise ForgeError("tensor-parallel-invalid", message, "Leave out --tp.")
-    if target.is_gguf and engine.serving.layout != "gguf":
-        raise ForgeError(
-            "engine-layout",
-            f"{target.name} is a GGUF file, which the command for {engine.title} cannot name as "
-            "its target.",
-            f"Pass {target.base_model or 'the hub id or folder of the model'} as --target.",
-        )
-
-
-def _draft_count(drafts: int | None, spec: ResolvedConfig, line: LaunchLine | None) -> int:
+def _draft_count(drafts: int | None, config: ResolvedConfig, line: LaunchLine | None) -> int:
     """A count that the line has for a DFlash drafter stays, if this one's block holds it."""
-    most = spec.drafts_per_step
+    most = config.drafts_per_step
     if drafts is None:
         chosen = line.speculation.drafts if line and line.speculation.is_dflash else None
         return chosen if chosen and 0 < chosen <= most else most
     if not 1 <= drafts <= most:
         raise ForgeError(
             "option-invalid",
-            f"A block of {spec.block_size} holds 1 to {most} drafts, not {drafts}.",
+            f"A block of {config.block_size} holds 1 to {most} drafts, not {drafts}.",
             "Give `export --drafts` a number in that range, or leave it out.",
         )
     return int(drafts)
-
-
-def _switched(line: LaunchLine, to: Deployment, target: str, has_new_gguf: bool) -> Switched:
-    result = switched(line, Path(to.drafter), to.drafts, target)
-    flags = {}
-    if line.syntax.tensor_parallel and to.tensor_parallel != (line.tensor_parallel or 1):
-        flags[line.syntax.tensor_parallel] = str(to.tensor_parallel)
-    if has_new_gguf:
-        flags[line.syntax.target] = to.target
-    result = with_flags(result, flags)
-    findings = (*result.findings, *result.line.speculation.faults, *unread_parts(line))
-    return replace(result, findings=findings)
 
 
 def _target_gguf(given: files.PathLike | None, target: TargetFacts) -> str:
@@ -248,22 +242,9 @@ def _target_gguf(given: files.PathLike | None, target: TargetFacts) -> str:
     return str(found[0]) if len(found) == 1 else TARGET_PLACEHOLDER
 
 
-def _mask_embedding(checkpoint: Checkpoint) -> Path | None:
+def _mask_file(checkpoint: Checkpoint) -> Path | None:
     if path := mask_file(checkpoint):
         with files.open_binary(path) as stream:
             if problem := files.impostor(stream.read(512), str(path)):
                 raise problem
     return path
-
-
-def _planned_weights(checkpoint: Checkpoint, deployment: Deployment) -> Weights:
-    """The weights as an export leaves them: under names that the engine reads, in one file."""
-    tensors = {
-        name: replace(tensor, stored_name=name)
-        for name, tensor in checkpoint.tensors.items()
-        if name not in deployment.anatomy.ignored
-    }
-    file = Path(STANDARD_NAMES[0])
-    folder = {path.name for path in (file, deployment.mask_embedding) if path}
-    planned = replace(checkpoint, metadata={}, tensors=tensors, files=(file,), index=None)
-    return Weights(planned, frozenset(folder))

@@ -1,123 +1,90 @@
-"""A z-lab or speculators folder. Its weights are copied as they are, or else written anew."""
+"""The weights of a z-lab or speculators folder: copied as they are, or else written anew."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from math import prod
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from dflash_forge.checkpoint.anatomy import FLOAT_DTYPES, Anatomy
+from dflash_forge.checkpoint.anatomy import FLOAT_DTYPES
 from dflash_forge.checkpoint.folders import STANDARD_NAMES
 from dflash_forge.checkpoint.safetensors import write_header
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core.findings import Finding, ForgeError, info, listed
 from dflash_forge.core.jsontext import dump_json
-from dflash_forge.core.progress import Progress
 from dflash_forge.core.redaction import publishable
-from dflash_forge.drafters.config_file import CONFIG_NAME
-from dflash_forge.engines.serving import Serving
-from dflash_forge.exports.folder import FileOrigin, place
+from dflash_forge.exports.folder import Stage
 from dflash_forge.exports.plan import Plan
 
 # These need numpy, which an export that only copies can do without.
 if TYPE_CHECKING:
     from dflash_forge.exports.tensors import Outgoing
 
-
 _SINGLE, _INDEX = STANDARD_NAMES
 
 
-def write_safetensors(
-    plan: Plan,
-    config: dict[str, Any],
-    modules: list[Path],
-    folder: Path,
-    progress: Progress,
-    copy: bool,
-) -> tuple[dict[str, FileOrigin], list[Finding]]:
-    """The weights, the config, and the files that travel with them."""
-    checkpoint, anatomy = plan.reading.checkpoint, plan.deployment.anatomy
-    if changes := _changes_needed(checkpoint, anatomy, plan.release.engine.serving):
-        vocab_size = plan.case.require_target().vocab_size
-        placed = _write_weights(checkpoint, anatomy, vocab_size, folder, progress)
+def write_weights(plan: Plan, stage: Stage, *, copy: bool) -> list[Finding]:
+    if changes := list(_changes_needed(plan)):
+        _rewrite(plan, stage)
     else:
-        placed = _copy_weights(checkpoint, folder, progress, copy=copy)
-    (folder / CONFIG_NAME).write_text(dump_json(config), encoding="utf-8")
-    placed[CONFIG_NAME] = "written"
-    for file in filter(None, [plan.deployment.mask_embedding, *modules]):
-        placed[file.name] = place(file, folder / file.name, copy=True)
-    return placed, changes
+        _copy(plan.reading.checkpoint, stage, copy=copy)
+    return [info("weights-rewritten", change) for change in changes]
 
 
-def _changes_needed(checkpoint: Checkpoint, anatomy: Anatomy, serving: Serving) -> list[Finding]:
+def _changes_needed(plan: Plan) -> Iterator[str]:
     """Why the engine cannot be given the files as they are; nothing if it can."""
+    checkpoint, serving = plan.reading.checkpoint, plan.engine.serving
     if checkpoint.format == "gguf":
-        return [info("weights-rewritten", "The tensors were moved from GGUF to safetensors.")]
+        yield "The tensors were moved from GGUF to safetensors."
+        return
     if checkpoint.is_training_format:
-        return [info("weights-rewritten", "The weights alone were written, as one plain file.")]
+        yield "The weights alone were written, as one plain file."
+        return
+    ignored = plan.anatomy.ignored
     renamed = [
         f"{tensor.stored_name} to {name}"
         for name, tensor in checkpoint.tensors.items()
-        if name not in anatomy.ignored and not serving.reads_name(tensor.stored_name, name)
+        if name not in ignored and not serving.reads_name(tensor.stored_name, name)
     ]
-    changes = []
     if any(checkpoint.is_copy.values()):
-        changes.append(info("weights-rewritten", "The weights were written without those copies."))
+        yield "The weights were written without those copies."
     if private := publishable(checkpoint.metadata)[1]:
-        message = f"Left out of the metadata, as a secret or a local place: {listed(private, 8)}."
-        changes.append(info("weights-rewritten", message))
+        yield f"Left out of the metadata, as a secret or a local place: {listed(private, 8)}."
     if renamed:
-        message = f"{len(renamed)} tensor(s) were renamed for this engine, as {renamed[0]}."
-        changes.append(info("weights-rewritten", message))
-    if anatomy.ignored and (renamed or not serving.skips_unknown_tensors):
-        message = f"Training-only tensors were left out: {', '.join(anatomy.ignored[:5])}."
-        changes.append(info("weights-rewritten", message))
-    return changes
+        yield f"{len(renamed)} tensor(s) were renamed for this engine, as {renamed[0]}."
+    if ignored and (renamed or not serving.skips_unknown_tensors):
+        yield f"Training-only tensors were left out: {', '.join(ignored[:5])}."
 
 
-def _copy_weights(
-    checkpoint: Checkpoint, folder: Path, progress: Progress, *, copy: bool
-) -> dict[str, FileOrigin]:
+def _copy(checkpoint: Checkpoint, stage: Stage, *, copy: bool) -> None:
     """The checkpoint's own files, under the names that engines look for."""
-    count = len(checkpoint.files)
-    if count == 1:
-        return {_SINGLE: place(checkpoint.files[0], folder / _SINGLE, copy=copy, progress=progress)}
-    names = {
-        file: f"model-{number:05}-of-{count:05}.safetensors"
-        for number, file in enumerate(checkpoint.files, 1)
-    }
-    tensors = checkpoint.tensors.values()
-    index = {
-        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors)},
-        "weight_map": {tensor.stored_name: names[tensor.file] for tensor in tensors if tensor.file},
-    }
-    (folder / _INDEX).write_text(dump_json(index), encoding="utf-8")
-    placed = {
-        name: place(file, folder / name, copy=copy, progress=progress)
-        for file, name in names.items()
-    }
-    return {**placed, _INDEX: "written"}
+    count, names = len(checkpoint.files), {}
+    for number, file in enumerate(checkpoint.files, 1):
+        names[file] = _SINGLE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+        stage.place(file, names[file], copy=copy)
+    if count > 1:
+        tensors = checkpoint.tensors.values()
+        metadata = {"total_size": sum(tensor.nbytes for tensor in tensors)}
+        places = {tensor.stored_name: names[tensor.file] for tensor in tensors if tensor.file}
+        stage.write(_INDEX, dump_json({"metadata": metadata, "weight_map": places}))
 
 
-def _write_weights(
-    checkpoint: Checkpoint, anatomy: Anatomy, vocab_size: int, folder: Path, progress: Progress
-) -> dict[str, FileOrigin]:
+def _rewrite(plan: Plan, stage: Stage) -> None:
     """One file, streamed. The safetensors library would need every tensor in memory."""
     from dflash_forge.exports.tensors import unchanged, write_pieces
 
-    metadata = {"format": "pt"}
+    checkpoint, metadata = plan.reading.checkpoint, {"format": "pt"}
     if checkpoint.format == "gguf":
-        outgoing = _from_gguf(checkpoint, vocab_size)
+        outgoing = _from_gguf(checkpoint, plan.target.vocab_size)
     else:
-        kept = (name for name in checkpoint.tensors if name not in anatomy.ignored)
+        kept = (name for name in checkpoint.tensors if name not in plan.anatomy.ignored)
         outgoing = [unchanged(name, checkpoint.tensors[name]) for name in kept]
         metadata = {**publishable(checkpoint.metadata)[0], **metadata}
     # The widest types go first, so that every tensor starts on a multiple of its own width.
     outgoing.sort(key=lambda each: (-each.nbytes // max(prod(each.shape), 1), each.name))
-    with (folder / _SINGLE).open("wb") as stream:
+    with stage.new_file(_SINGLE).open("wb") as stream:
         write_header(stream, {each.name: (each.dtype, each.shape) for each in outgoing}, metadata)
-        write_pieces(stream, outgoing, progress)
-    return {_SINGLE: "written"}
+        write_pieces(stream, outgoing, stage.progress)
 
 
 def _from_gguf(checkpoint: Checkpoint, vocab_size: int) -> list[Outgoing]:

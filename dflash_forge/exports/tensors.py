@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from math import prod
 from typing import BinaryIO
 
@@ -25,13 +25,11 @@ class Outgoing:
     dtype: str
     shape: tuple[int, ...]
     nbytes: int
-    pieces: Callable[[], Iterable[Bytes]]
+    pieces: Iterable[Bytes]  # lazy, and good for one pass
 
 
 def unchanged(name: str, tensor: Tensor) -> Outgoing:
-    def pieces() -> Iterator[Bytes]:
-        return values.iter_bytes(tensor, size=_COPY_BYTES)
-
+    pieces = values.iter_bytes(tensor, size=_COPY_BYTES)
     return Outgoing(name, tensor.dtype, tensor.shape, tensor.nbytes, pieces)
 
 
@@ -39,10 +37,7 @@ def converted(name: str, tensor: Tensor, dtype: str) -> Outgoing:
     """The tensor in one of the types of `FLOAT_BYTES`."""
     if tensor.dtype == dtype:
         return unchanged(name, tensor)
-
-    def pieces() -> Iterator[Bytes]:
-        return (encode(piece, dtype) for piece in values.iter_values(tensor))
-
+    pieces = (encode(piece, dtype) for piece in values.iter_values(tensor))
     return Outgoing(name, dtype, tensor.shape, tensor.elements * FLOAT_BYTES[dtype], pieces)
 
 
@@ -62,7 +57,7 @@ def with_row(name: str, tensor: Tensor, index: int, row: Floats) -> Outgoing:
                 piece.reshape(-1, row_bytes)[index % rows_per_piece] = encode(row, tensor.dtype)
             yield piece
 
-    return Outgoing(name, tensor.dtype, tensor.shape, tensor.nbytes, pieces)
+    return Outgoing(name, tensor.dtype, tensor.shape, tensor.nbytes, pieces())
 
 
 def deinterleaved(outgoing: Outgoing, head_dim: int, rotated: int) -> Outgoing:
@@ -70,11 +65,11 @@ def deinterleaved(outgoing: Outgoing, head_dim: int, rotated: int) -> Outgoing:
     order = [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, head_dim)]
 
     def pieces() -> Iterator[Bytes]:
-        whole = np.concatenate([piece.copy() for piece in outgoing.pieces()])
+        whole = np.concatenate([piece.copy() for piece in outgoing.pieces])
         for head in whole.reshape(outgoing.shape[0] // head_dim, head_dim, -1):
             yield head[order].ravel()
 
-    return Outgoing(outgoing.name, outgoing.dtype, outgoing.shape, outgoing.nbytes, pieces)
+    return replace(outgoing, pieces=pieces())
 
 
 def vocabulary_map(tensor: Tensor, vocab_size: int, *, was_ids: bool, as_ids: bool) -> Outgoing:
@@ -88,21 +83,17 @@ def vocabulary_map(tensor: Tensor, vocab_size: int, *, was_ids: bool, as_ids: bo
             "In safetensors d2t must hold offsets: target id = row + d2t[row].",
         )
     stored = (ids if as_ids else ids - rows).astype("<i8").view(np.uint8)
-    return Outgoing("d2t", "I64", tensor.shape, stored.size, lambda: [stored])
+    return Outgoing("d2t", "I64", tensor.shape, stored.size, [stored])
 
 
 def write_pieces(
-    stream: BinaryIO,
-    outgoing: Sequence[Outgoing],
-    progress: Progress,
-    *,
-    alignment: int = 1,
+    stream: BinaryIO, outgoing: Sequence[Outgoing], progress: Progress, *, alignment: int = 1
 ) -> None:
     """Append each tensor's bytes, with zeros before and after it up to the alignment."""
     done, total = 0, sum(each.nbytes for each in outgoing)
     stream.write(bytes(-stream.tell() % alignment))
     for each in outgoing:
-        for piece in each.pieces():
+        for piece in each.pieces:
             stream.write(piece.data)
             done += piece.size
             progress("Writing", done, total)

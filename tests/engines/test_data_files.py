@@ -1,4 +1,4 @@
-"""What a slip in an engine.toml could break."""
+"""What a slip in an engine's TOML file could break."""
 
 import inspect
 import re
@@ -9,8 +9,6 @@ from typing import get_args
 
 import pytest
 
-from dflash_forge.engines import predicates
-from dflash_forge.engines.conditions import PREDICATES, fact
 from dflash_forge.engines.engine import ENGINE_NAMES, engine_named
 from dflash_forge.engines.faults import Effect, version_numbers
 from dflash_forge.engines.setup import Launch, Setup, Weights
@@ -32,7 +30,7 @@ def case(tmp_path_factory):
 
 def facts_of(fault):
     in_braces = re.findall(r"'\{(\w+)\}'", str([fault.workaround, fault.reads]))
-    return [*(condition.fact for condition in fault.when), *in_braces]
+    return [*(name for name, _, _ in fault.when), *in_braces]
 
 
 def test_every_bound_is_a_release_that_was_read(engine):
@@ -58,19 +56,15 @@ def test_every_fact_can_be_looked_up(engine, case):
     setup = setup_of(engine, case, Weights(case.checkpoint, frozenset()), Launch(7))
     for fault in engine.known_faults:
         for name in facts_of(fault):
-            fact(setup, name)
+            fault.fact(setup, name)
         if fault.predicate:
-            inspect.signature(PREDICATES[fault.predicate]).bind(setup, **fault.given)
+            inspect.signature(fault.functions[fault.predicate]).bind(setup, **fault.given)
         fault.cure(setup)
 
 
-def test_an_engine_names_only_its_own_predicates_and_the_shared_ones(engine):
-    """Another engine's would be there only if that had been loaded before."""
-    own = engine.config_rules.__module__
-    for fault in engine.known_faults:
-        for name in PREDICATES.keys() & {fault.predicate, *facts_of(fault)}:
-            assert PREDICATES[name].__module__ in (own, f"{own}.launch", predicates.__name__)
-            assert not hasattr(Setup, name)
+def test_no_name_in_an_engine_s_module_hides_an_attribute_of_the_setup(engine):
+    attributes = {*dir(Setup), *Setup.__annotations__}
+    assert not attributes & {name for name in engine.known_faults[0].functions if name[0] != "_"}
 
 
 def test_only_the_engine_that_is_asked_for_is_read():
@@ -80,8 +74,8 @@ def test_only_the_engine_that_is_asked_for_is_read():
         "Release.parse('sglang')"
     )
     opened = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
-    folders = {Path(path).parent.name for path in opened if path.endswith(".toml")}
-    assert folders == {"engines", "sglang"}
+    read = {Path(path).stem for path in opened if path.endswith(".toml")}
+    assert read == {"common", "sglang"}
 
 
 def test_the_manual_lists_the_tables():

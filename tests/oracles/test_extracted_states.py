@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from dflash_forge.engines.vllm.launch import EXTRACTION_REQUEST
+from dflash_forge.engines.catalog.vllm import EXTRACTION_REQUEST
 from tests.oracles.install import HOME
 from tests.support.traces import Pair, steps_of
 

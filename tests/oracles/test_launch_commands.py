@@ -8,8 +8,8 @@ import pytest
 
 from dflash_forge import export
 from dflash_forge.drafters.reference import find_reference
+from dflash_forge.engines.catalog.vllm import extraction_arguments
 from dflash_forge.engines.engine import engine_named
-from dflash_forge.engines.vllm.launch import extraction_arguments
 from tests.support.checkpoints import shapes_of_reference, write_sparse
 from tests.support.fixtures import DRAFTERS, TARGETS, WEIGHTS
 from tests.support.validate import published_configs, write_config

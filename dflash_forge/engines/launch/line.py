@@ -1,17 +1,18 @@
-"""From shell text to the server that it starts, and that server's flags."""
+"""From shell text to the server that it starts: its release, its flags and its models."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from dflash_forge.config.dialects import dialect_of
-from dflash_forge.core import files
-from dflash_forge.core.findings import ForgeError
+from dflash_forge.core import files, hub
+from dflash_forge.core.findings import Finding, ForgeError, error, warning
 from dflash_forge.core.redaction import is_secret_name, without_secrets
 from dflash_forge.drafters.config_file import find_config
 from dflash_forge.engines.engine import Engine, all_engines
@@ -24,8 +25,11 @@ from dflash_forge.engines.launch.shell import (
     parse_script,
     unreadable,
 )
-from dflash_forge.engines.launch_syntax import LaunchSyntax, Speculation, whole_number
+from dflash_forge.engines.launch.syntax import LaunchSyntax, Speculation, is_variable, whole_number
+from dflash_forge.engines.release import Release
 from dflash_forge.engines.setup import Flags, Launch
+from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.load import load_target
 
 _LONGEST = 20_000
 _FLAG = re.compile(r"--?[A-Za-z]")
@@ -85,6 +89,7 @@ class LaunchLine:
     environment: Mapping[str, str]  # what the line sets for the server
     container: Container | None = None
     outer: Outer | None = None
+    text: str = ""  # all of the input
 
     @cached_property
     def options(self) -> tuple[Option, ...]:
@@ -182,7 +187,7 @@ def read_launch_line(text: str) -> LaunchLine:
             f"starts none of {known}",
             'Give the whole command in quotes, or a script as --command "$(cat FILE)".',
         )
-    return lines[0]
+    return replace(lines[0], text=text)
 
 
 def _syntaxes() -> list[tuple[Engine, LaunchSyntax]]:
@@ -299,3 +304,80 @@ def _apply_option(container: Container, name: str, value: str, folder: Path) -> 
         target = keys.get("target") or keys.get("destination") or keys.get("dst", "")
     if target and source.startswith(("/", ".", "~")):  # any other source is a named volume
         container.mounts[PurePosixPath(target)] = folder / files.as_path(source)
+
+
+def release_of(line: LaunchLine, named: Release | None) -> Release:
+    """A version that the user names wins over the image's tag."""
+    release = named or Release.parse(line.engine.name)
+    if release.engine is not line.engine:
+        raise ForgeError(
+            "launch-engine-differs",
+            f"The launch line starts {line.engine.title}, not {release.engine.title}.",
+            f"Name {line.engine.name}, or no engine at all.",
+        )
+    if line.version and not release.is_named:
+        return Release.parse(f"{line.engine.name}@{line.version}")
+    return release
+
+
+def served_drafter(line: LaunchLine) -> str:
+    """Where the line's drafter is. Raises ForgeError if it names none that is here."""
+    name = line.target if line.serves_speculators_model else line.speculation.drafter
+    fix = "Name the drafter as well: `dflash-forge validate DRAFTER --command LINE`."
+    if name is None and line.speculation.faults:
+        fault = line.speculation.faults[0]
+        raise ForgeError(fault.code, fault.message, fault.fix)
+    if name is None:
+        raise ForgeError("launch-no-drafter", "The launch line names no drafter.", fix)
+    source = line.on_this_machine(name, line.speculation.drafter_revision)
+    return _located(line, source, "drafter", name, fix)
+
+
+def line_target(
+    line: LaunchLine, given: files.PathLike | None
+) -> tuple[TargetFacts | None, list[Finding]]:
+    """The given target, or else the line's. None leaves it to the one that the config records."""
+    named = None if given is None else load_target(given)
+    if line.serves_speculators_model:
+        return named, []
+    try:
+        served = _load_served_target(line)
+    except ForgeError as failure:
+        message = f"{failure.finding.message} So the line's own target was not checked."
+        fix = "Name its folder or config.json with --target."
+        return named, [] if named else [warning("target-not-checked", message, fix)]
+    if named and _outline(named) != _outline(served):
+        message = (
+            f"The launch line serves {line.target} ({_outline(served)}), which is not "
+            f"{named.name} ({_outline(named)})."
+        )
+        return named, [error("launch-target-differs", message, "Correct the line, or --target.")]
+    # The line's own copy decides the dtype and the quantization.
+    return served, []
+
+
+def _load_served_target(line: LaunchLine) -> TargetFacts:
+    if line.target is None:
+        raise ForgeError("target-not-given", "The launch line names no target.", "")
+    source = line.on_this_machine(line.target, line.flags.get("--revision"))
+    if line.syntax.target not in line.flags:
+        source = source.partition(":")[0]  # org/name:quantization
+    return load_target(_located(line, source, "target", line.target))
+
+
+def _outline(target: TargetFacts) -> str:
+    return f"{target.num_hidden_layers} layers of width {target.hidden_size}"
+
+
+def _located(line: LaunchLine, source: str, role: str, name: str, fix: str = "") -> str:
+    """`source` is the place on this machine of what the line calls `name`."""
+    with suppress(ForgeError):
+        hub.locate(source)
+        return source
+    if is_variable(name):
+        cause = "depends on a variable that the line does not set"
+    elif line.container and not line.container.outside(name):
+        cause = "lies in the container, under no mount from this machine"
+    else:
+        cause = f"is not at {line.on_this_machine(name)}"
+    raise ForgeError("file-not-found", f"The line's {role}, {name}, {cause}.", fix)

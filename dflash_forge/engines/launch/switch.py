@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from dflash_forge.core.findings import Finding, info, warning
 from dflash_forge.engines.launch.line import LaunchLine, Option, read_launch_line
 from dflash_forge.engines.launch.shell import Edit, for_inner_shell, handed_over, unreadable
+from dflash_forge.engines.launch.syntax import Switch
 from dflash_forge.engines.setup import Flags
 
-
-@dataclass(frozen=True)
-class Switched:
-    line: LaunchLine
-    text: str
-    findings: tuple[Finding, ...]
+_CHANGED = "launch-line-changed"
 
 
-def switched(line: LaunchLine, drafter: Path, drafts: int, target: str) -> Switched:
+def switched(
+    line: LaunchLine, drafter: Path, drafts: int, target: str
+) -> tuple[LaunchLine, list[Finding]]:
     """`target` is used only if the line has a drafter in its target's place."""
     _refuse_second_reading(line, drafter)
     container, findings = line.container, list[Finding]()
@@ -30,25 +28,29 @@ def switched(line: LaunchLine, drafter: Path, drafts: int, target: str) -> Switc
     flags = dict(switch.flags)
     if line.serves_speculators_model:
         flags[line.syntax.target] = target
-    edits = [*_removals(line, switch.dropped), *_settings(line, flags)]
+    dropped = [option for option in line.options if option.name in switch.dropped]
+    edits = [line.script.removal(option.first, option.last) for option in dropped]
+    edits += _settings(line, flags)
     mounts = []
     if container and not container.inside(drafter):
         folder = drafter.parent if drafter.suffix == ".gguf" else drafter
-        findings.append(_mount_note(folder, is_added=container.is_new))
         if container.is_new:
             volume = shlex.quote(f"{folder}:{folder}:ro")
             gap = (line.outer or line).script.gap_before(container.image)
             mounts.append(Edit(container.image.start, container.image.start, f"-v {volume}{gap}"))
-    text = _text(line, edits, mounts)
-    after = read_launch_line(text)
-    findings += _changes(line, after, switch.dropped, switch.dropped_settings)
-    return Switched(after, text, tuple(findings))
+            findings.append(info(_CHANGED, f"A mount lets the container see {folder}."))
+        else:
+            message = (
+                f"The line enters a container that is already running, which may not see {folder}."
+            )
+            fix = "Copy or mount the folder there, under the same path."
+            findings.append(warning(_CHANGED, message, fix))
+    after = _edited(line, edits, mounts)
+    return after, [*findings, *_changes(line, after, switch)]
 
 
-def with_flags(result: Switched, flags: Flags) -> Switched:
-    """The same line with the flags that work around a release's faults."""
-    text = _text(result.line, list(_settings(result.line, flags)), [])
-    return Switched(read_launch_line(text), text, result.findings)
+def with_flags(line: LaunchLine, flags: Flags) -> LaunchLine:
+    return _edited(line, list(_settings(line, flags)))
 
 
 def _refuse_second_reading(line: LaunchLine, drafter: Path) -> None:
@@ -63,19 +65,12 @@ def _refuse_second_reading(line: LaunchLine, drafter: Path) -> None:
         raise unreadable(f"is in a here-document, which would expand {drafter}", fix)
 
 
-def _text(line: LaunchLine, edits: list[Edit], outer_edits: list[Edit]) -> str:
-    if line.outer is None:
-        return line.script.edited([*edits, *outer_edits])
-    word = line.outer.word
-    literal = [replace(edit, text=for_inner_shell(edit.text)) for edit in edits]
-    inner = handed_over(line.script.edited(literal), word)
-    return line.outer.script.edited([*outer_edits, Edit(word.start, word.end, inner)])
-
-
-def _removals(line: LaunchLine, names: tuple[str, ...]) -> Iterator[Edit]:
-    for option in line.options:
-        if option.name in names:
-            yield line.script.removal(option.first, option.last)
+def _edited(line: LaunchLine, edits: list[Edit], outer_edits: Sequence[Edit] = ()) -> LaunchLine:
+    if line.outer:
+        word = line.outer.word
+        literal = [replace(edit, text=for_inner_shell(edit.text)) for edit in edits]
+        edits = [Edit(word.start, word.end, handed_over(line.script.edited(literal), word))]
+    return read_launch_line((line.outer or line).script.edited([*outer_edits, *edits]))
 
 
 def _settings(line: LaunchLine, flags: Flags) -> Iterator[Edit]:
@@ -101,42 +96,27 @@ def _with_value(option: Option, value: str) -> Edit:
     return Edit(option.first.start, option.first.end, f"{typed}{equals or ' '}{value}")
 
 
-def _mount_note(folder: Path, *, is_added: bool) -> Finding:
-    if is_added:
-        return info("launch-line-changed", f"A mount lets the container see {folder}.")
-    return warning(
-        "launch-line-changed",
-        f"The line enters a container that is already running, which may not see {folder}.",
-        "Copy or mount the folder there, under the same path.",
-    )
-
-
-def _changes(
-    before: LaunchLine, after: LaunchLine, dropped: tuple[str, ...], settings: tuple[str, ...]
-) -> Iterator[Finding]:
+def _changes(before: LaunchLine, after: LaunchLine, switch: Switch) -> Iterator[Finding]:
     old, new, title = before.speculation, after.speculation, before.engine.title
     if old.method and not old.is_dflash:
         yield info(
-            "launch-line-changed",
+            _CHANGED,
             f"The line drafted with {old.method}. {title} runs one drafter, so this replaces it.",
         )
     elif old.drafter and old.drafter != new.drafter:
-        yield info("launch-line-changed", f"This drafter replaces {old.drafter}.")
+        yield info(_CHANGED, f"This drafter replaces {old.drafter}.")
     elif not (old.method or old.drafter or old.drafts or before.serves_speculators_model):
         for option in before.options:
             if after.flags.get(option.name) != before.flags[option.name]:
                 message = f"The line's {option.name} could not be read, so none of it is kept."
-                yield warning("launch-line-changed", message, "Add its other settings again.")
+                yield warning(_CHANGED, message, "Add its other settings again.")
     if old.drafts is not None and old.drafts != new.drafts and new.drafts is not None:
         count, offset = before.syntax.count, before.syntax.count_offset
         yield info(
-            "launch-line-changed",
+            _CHANGED,
             f"{count} was {old.drafts + offset} and is now {new.drafts + offset}, for "
             f"{new.drafts} drafts a step from this drafter's block.",
         )
-    typed = [o.first.value.partition("=")[0] for o in before.options if o.name in dropped]
-    if gone := [*dict.fromkeys(typed), *settings]:
-        yield info(
-            "launch-line-changed",
-            f"Left out, because they set up the former drafter: {', '.join(gone)}.",
-        )
+    typed = [o.first.value.partition("=")[0] for o in before.options if o.name in switch.dropped]
+    if gone := ", ".join([*dict.fromkeys(typed), *switch.dropped_settings]):
+        yield info(_CHANGED, f"Left out, because they set up the former drafter: {gone}.")

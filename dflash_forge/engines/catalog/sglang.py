@@ -1,20 +1,27 @@
-"""How SGLang reads a config, and the conditions of its faults that are no plain comparison."""
+"""SGLang: how it reads a config and a launch line, and the conditions of its faults."""
 
 from __future__ import annotations
 
 import re
 
 from dflash_forge.config.dialects import LAYERS, TAPS
-from dflash_forge.engines import config_class
-from dflash_forge.engines import config_rules as rules
-from dflash_forge.engines.conditions import predicate
+from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
-from dflash_forge.engines.setup import Setup, scaled_positions
+from dflash_forge.engines.launch.syntax import Speculation, Switch, refused, whole_number
+from dflash_forge.engines.setup import Flags, Setup, scaled_positions
 
 _MODEL = "srt/models/dflash.py"
 _PARSER = "srt/speculative/dflash_utils.py"
 # Targets that capture the input of each layer, and nothing after the last.
 _BEFORE_EACH_LAYER = r"llama|qwen3|qwen3_moe|qwen3_next|qwen3_5.*"
+_ALGORITHM = "--speculative-algorithm"
+_DRAFTER = "--speculative-draft-model-path"
+_COUNT = "--speculative-num-draft-tokens"
+_BLOCK = "--speculative-dflash-block-size"
+_OF_ONE_DRAFTER = re.compile(
+    "--speculative-(num-steps|eagle-topk|token-map|adaptive.*|(ngram|dspark|dfly|domino)-.*"
+    "|draft-model-(revision|quantization)|draft-load-format)|--enable-multi-layer-eagle"
+)
 
 
 def read(effective: EffectiveConfig) -> None:
@@ -26,20 +33,19 @@ def read(effective: EffectiveConfig) -> None:
             "Measure the server with `dflash-forge probe`.",
         )
         return
-    if rules.is_speculators_layout(effective):
-        rules.refuse_speculators_layout(effective)
+    if effective.refuses_speculators_layout():
         return
-    variant = rules.require_architecture(effective)
+    variant = effective.require_architecture()
     if effective.get("dflash_config.projector_type") == "domino":
         variant = effective.revise("variant", "domino")
     elif variant == "domino":  # the class name alone builds no head
         variant = effective.revise("variant", "dflash")
-    config_class.load_by_model_type(effective)
+    hf_config.load_by_model_type(effective)
 
     effective.take_fields("parser")
     if variant == "dflash2":
         effective.take_fields("dflash2")
-        rules.require_dflash2_keys(effective, "dflash_config.")
+        effective.require_dflash2_keys("dflash_config.")
     elif variant == "domino":
         _read_domino(effective)
     elif variant == "dspark":
@@ -54,7 +60,7 @@ def read(effective: EffectiveConfig) -> None:
 def _is_unrecorded_dspark(effective: EffectiveConfig) -> bool:
     if effective.has(LAYERS) or effective.has(TAPS):
         return effective.architectures == ["DSparkDraftModel"]
-    return rules.is_vendors_dspark(effective)
+    return effective.is_vendors_dspark()
 
 
 def _read_domino(effective: EffectiveConfig) -> None:
@@ -87,7 +93,7 @@ def _read_dspark(effective: EffectiveConfig) -> None:
         message = "refuses a DSpark drafter whose markov_rank is 0"
         effective.stop("drafts-from-anchor", message, "Use another engine.")
     elif rank is None:
-        rules.stop_without(effective, "markov_rank")
+        effective.stop_without("markov_rank")
     if effective.value("markov_head_type") == "rnn_hidden":
         message = "has the rnn_hidden head only in a vendor's class"
         fix = "Use the class name that came with the drafter."
@@ -95,7 +101,7 @@ def _read_dspark(effective: EffectiveConfig) -> None:
     effective.take_fields("dspark_parser")
     is_typed = effective.has("markov_head_type") or effective.has("dflash_config.markov_head_type")
     if rank and not is_typed:
-        rules.stop_without(effective, "markov_head_type")
+        effective.stop_without("markov_head_type")
 
 
 def _read_taps(effective: EffectiveConfig) -> None:
@@ -103,10 +109,10 @@ def _read_taps(effective: EffectiveConfig) -> None:
     depth = effective.take_nested_first("num_target_layers", NoValue.UNUSED)
     taps = effective.take_nested_first("target_layer_ids")
     if taps is None:
-        spaced = rules.spaced_taps(effective, target.num_hidden_layers if target else None)
+        spaced = effective.spaced_taps(target.num_hidden_layers if target else None)
         effective.set("target_layer_ids", spaced or NoValue.ELSEWHERE, note="evenly spaced")
         return
-    rules.require_taps_in_target(effective, lowest=0)
+    effective.require_taps_in_target(lowest=0)
     if isinstance(depth, int) and all(s.code != "tap-out-of-range" for s in effective.stops):
         if depth == len(taps) and depth <= max(taps):
             effective.stop(
@@ -115,7 +121,7 @@ def _read_taps(effective: EffectiveConfig) -> None:
                 "Set num_target_layers to the target's number of layers.",
             )
         else:
-            rules.require_taps_below(effective, depth)
+            effective.require_taps_below(depth)
     marks_inputs = target and re.fullmatch(_BEFORE_EACH_LAYER, target.model_type or "")
     if target and marks_inputs and target.num_hidden_layers - 1 in taps:
         effective.source = "srt/models/qwen3_5.py, qwen2.py and llama.py"
@@ -125,7 +131,7 @@ def _read_taps(effective: EffectiveConfig) -> None:
             "Use another engine if the drafter was really trained on that layer.",
         )
     effective.source = "srt/models/qwen2.py"
-    rules.capture_in_layer_order(effective)
+    effective.capture_in_layer_order()
 
 
 def _read_mask(effective: EffectiveConfig) -> None:
@@ -135,26 +141,26 @@ def _read_mask(effective: EffectiveConfig) -> None:
         token = effective.get("dflash_config.mask_token") or effective.get("mask_token")
         note = f"the id of {token or '<|MASK|>'}, which is added to the tokenizer if unknown"
         effective.set("mask_token_id", NoValue.ELSEWHERE, note=note)
-    elif rules.is_outside_target(effective, mask):
+    else:
         message = f"refuses mask id {mask}, which is outside the target's vocabulary"
-        effective.stop("mask-out-of-range", message, rules.TRAINED_MASK)
+        effective.require_mask_in_target(message)
 
 
 def _read_attention(effective: EffectiveConfig) -> None:
     effective.source = _MODEL
-    if effective.value("layer_types") != rules.plain_layer_types(effective):
+    if effective.value("layer_types") != effective.plain_layer_types:
         message = "knows only full_attention and sliding_attention layers"
         effective.stop("layer-types-foreign", message, "Use those two types.")
     if (activation := effective.value("hidden_act")) not in ("silu", "swigluoai", None):
         fix = "Use another engine if the drafter was really trained with it."
         effective.stop("hidden-act-unusual", f"has no {activation} activation for drafters", fix)
-    rules.use_causality(effective, "is_causal")
+    effective.use_causality("is_causal")
     effective.source = _PARSER
     use_swa = effective.get("dflash_config.use_swa")
     is_plain = "DFlashDraftModel" in effective.architectures
     if use_swa and is_plain and effective.value("sliding_window") is None:
         effective.take("sliding_window", "dflash_config.swa_window_size")
-    rules.require_window(effective)
+    effective.require_window()
 
 
 def _is_nemotron_35(effective: EffectiveConfig) -> bool:
@@ -170,12 +176,10 @@ def _is_nemotron_35(effective: EffectiveConfig) -> bool:
     )
 
 
-@predicate
 def has_layer(setup: Setup, kind: str, causal: bool) -> bool:
     return (kind, causal) in zip(setup.value("layer_types"), setup.value("is_causal"), strict=False)
 
 
-@predicate
 def builds_quantized_fc(setup: Setup) -> bool:
     """Nemotron 3.5's drafter, LiLiCorr, and a quantized drafter with its own head."""
     own_head = setup.value("has_own_lm_head") and setup.config("quantization_config")
@@ -183,7 +187,6 @@ def builds_quantized_fc(setup: Setup) -> bool:
     return bool(setup.value("has_embed_tokens") or own_head or is_lilicorr)
 
 
-@predicate
 def projection_left_unquantized(setup: Setup) -> str:
     """Its layers have bare names such as o_proj, which an exclusion by path never matches."""
     if not (quantized := setup.quantized(r"_proj$")):
@@ -196,28 +199,86 @@ def projection_left_unquantized(setup: Setup) -> str:
     return f"{plain[0]} is not quantized" if plain else ""
 
 
-@predicate
 def borrowed_head(setup: Setup) -> str | None:
     """How the target's head is quantized, if the drafter uses it."""
     is_borrowed = not setup.value("has_own_lm_head")
     return setup.target.quantized_head if setup.target and is_borrowed else None
 
 
-@predicate
 def misfit_markov_head(setup: Setup) -> str:
-    shown = setup.anatomy.variant_shapes.get("markov_head_type") if setup.anatomy else None
+    shown = setup.shapes.get("markov_head_type")
     built = setup.value("markov_head_type")
     return f"it builds {built}, and they are {shown}" if shown and built and shown != built else ""
 
 
-@predicate
 def drafter_context(setup: Setup) -> int | None:
     return scaled_positions(setup.value("max_position_embeddings"), setup.value("rope_scaling"))
 
 
-@predicate
 def context_past_drafters(setup: Setup) -> str:
-    positions, served = drafter_context(setup), setup.served_positions("--context-length")
-    if not (positions and served and positions < served):
-        return ""
-    return f"its max_position_embeddings gives {positions:,} against {served:,}"
+    served = setup.context_past(positions := drafter_context(setup), "--context-length")
+    return f"its max_position_embeddings gives {positions:,} against {served:,}" if served else ""
+
+
+def speculation(flags: Flags) -> Speculation:
+    """As srt/server_args.py and srt/arg_groups/ read the line."""
+    method, block = flags.get(_ALGORITHM), whole_number(flags.get(_BLOCK) or flags.get(_COUNT))
+    is_dflash = (method or "").upper() in ("DFLASH", "DSPARK")
+    counts = {whole_number(flags.get(name)) for name in (_COUNT, _BLOCK)} - {None}
+    conflict = refused(f"SGLang refuses different values of {_COUNT} and {_BLOCK}.", "Keep one.")
+    return Speculation(
+        method=method,
+        is_dflash=is_dflash,
+        drafter=flags.get(_DRAFTER),
+        drafter_revision=flags.get("--speculative-draft-model-revision"),
+        drafts=None if block is None else block - 1,
+        faults=(conflict,) if is_dflash and len(counts) > 1 else (),
+    )
+
+
+def switch(flags: Flags, drafter: str, drafts: int) -> Switch:
+    counts = [name for name in (_COUNT, _BLOCK) if name in flags] or [_COUNT]
+    return Switch(
+        {_ALGORITHM: "DFLASH", _DRAFTER: drafter, **dict.fromkeys(counts, str(drafts + 1))},
+        dropped=tuple(name for name in flags if _OF_ONE_DRAFTER.fullmatch(name)),
+    )
+
+
+def has_dp_attention(setup: Setup) -> bool:
+    replicas = setup.number("--dp-size") or 1
+    is_enabled = setup.has_flag("--enable-dp-attention") and replicas > 1
+    return is_enabled or (setup.number("--attn-dp-size") or 1) > 1
+
+
+def may_be_split(setup: Setup) -> bool:
+    return setup.launch is None or setup.tensor_parallel > 1
+
+
+def inherited_quantization(setup: Setup) -> str:
+    method = (setup.flag("--quantization") or "unquant").lower()
+    is_named = setup.has_flag("--speculative-draft-model-quantization")
+    return "" if is_named or setup.stated.quantization_config or method == "unquant" else method
+
+
+def served_block(setup: Setup) -> int:
+    return (setup.drafts or 0) + 1
+
+
+def window_is_under_block(setup: Setup) -> bool:
+    return 0 < (setup.number("--speculative-draft-window-size") or 0) < served_block(setup)
+
+
+def own_algorithm(setup: Setup) -> str:
+    return setup.own_method.upper()
+
+
+def other_algorithm(setup: Setup) -> str:
+    stated = (setup.flag(_ALGORITHM) or "").upper()
+    is_wrong = {stated, own_algorithm(setup)} == {"DFLASH", "DSPARK"}
+    return f"the line says {stated}" if is_wrong else ""
+
+
+def asks_for_other_count(setup: Setup) -> bool:
+    drafts = setup.launch.drafts if setup.launch else None
+    expected = setup.number("--speculative-dspark-block-size") or setup.stated.block_size
+    return None not in (drafts, expected) and drafts != expected

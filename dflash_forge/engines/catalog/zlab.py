@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from dflash_forge.engines import config_class
-from dflash_forge.engines import config_rules as rules
+from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
 
 
 def read(effective: EffectiveConfig) -> None:
     effective.source = "dflash/benchmark.py"
-    if rules.is_speculators_layout(effective):
-        rules.refuse_speculators_layout(effective)
+    if effective.refuses_speculators_layout():
         return
     if not effective.has("model_type"):
         message = "cannot open a config without model_type"
         effective.stop("model-type-foreign", message, 'Set model_type to "qwen3".')
-    variant = rules.variant_of_class(effective) or "dflash"
+    variant = effective.variant_of_class or "dflash"
     effective.set("variant", variant, key="architectures")
     # The model class names Qwen3Config itself, whatever model_type says.
-    config_class.load_qwen3(effective)
-    config_class.use_transformers_rotary(effective)
+    hf_config.load_qwen3(effective)
+    hf_config.use_transformers_rotary(effective)
 
     effective.take_fields("model")
     _read_taps(effective)
@@ -30,11 +28,11 @@ def read(effective: EffectiveConfig) -> None:
             "builds a cache without keys and values for linear_attention layers",
             "Use full_attention and sliding_attention only.",
         )
-    rules.use_plain_layer_types(effective)
-    rules.require_window(effective)
-    rules.use_causality(effective, "is_causal")
+    effective.use_plain_layer_types()
+    effective.require_window()
+    effective.use_causality("is_causal")
     if variant == "dflash2":
-        rules.require_dflash2_keys(effective, "dflash_config.", "")
+        effective.require_dflash2_keys("dflash_config.", "")
 
 
 def _read_taps(effective: EffectiveConfig) -> None:
@@ -45,11 +43,11 @@ def _read_taps(effective: EffectiveConfig) -> None:
             "needs num_target_layers at the top level, even beside explicit taps",
             "Set num_target_layers to the target's number of layers.",
         )
-    spaced = rules.spaced_taps(effective, depth) or NoValue.UNKNOWN
+    spaced = effective.spaced_taps(depth) or NoValue.UNKNOWN
     if effective.take_nested_first("target_layer_ids", spaced) is None:
         effective.stop("taps-missing", "fails on null taps", "List the taps.")
     if effective.target:  # Python's negative indices make the lowest ids wrap around
-        rules.require_taps_in_target(effective, lowest=-effective.target.num_hidden_layers - 2)
+        effective.require_taps_in_target(lowest=-effective.target.num_hidden_layers - 2)
 
 
 def _check_mask(effective: EffectiveConfig) -> None:
@@ -57,6 +55,5 @@ def _check_mask(effective: EffectiveConfig) -> None:
     if mask is None:
         message = "fails at the first draft without a mask id"
         effective.stop("mask-missing", message, "Set dflash_config.mask_token_id.")
-    elif rules.is_outside_target(effective, mask):
-        message = f"finds no row {mask} in the target's embedding"
-        effective.stop("mask-out-of-range", message, rules.TRAINED_MASK)
+    else:
+        effective.require_mask_in_target(f"finds no row {mask} in the target's embedding")

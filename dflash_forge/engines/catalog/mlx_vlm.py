@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from dflash_forge.config.model import SLIDING
-from dflash_forge.engines import config_class
-from dflash_forge.engines import config_rules as rules
-from dflash_forge.engines.conditions import predicate
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
-from dflash_forge.engines.predicates import quantized_layer
-from dflash_forge.engines.setup import Setup
+from dflash_forge.engines.setup import Setup, quantized_layer
 
 _MASK_BY_MODEL_TYPE = {"qwen3": 248070, "gemma4": 4}
 
 
 def read(effective: EffectiveConfig) -> None:
     effective.source = "utils.py"
-    is_vendors = rules.is_vendors_dspark(effective, "DSparkDraftModel")
+    is_vendors = effective.is_vendors_dspark("DSparkDraftModel")
     if is_vendors or effective.get("speculators_model_type") == "dspark":
         effective.caution(
             "engine-not-verified",
@@ -23,8 +19,7 @@ def read(effective: EffectiveConfig) -> None:
             "Write a folder for it with `dflash-forge export`.",
         )
         return
-    if rules.is_speculators_layout(effective):
-        rules.refuse_speculators_layout(effective)
+    if effective.refuses_speculators_layout():
         return
     variant = effective.set("variant", _variant(effective), key="architectures")
     effective.take_fields("common")
@@ -32,14 +27,14 @@ def read(effective: EffectiveConfig) -> None:
         effective.take_fields("dspark_sizes")
     mask = _MASK_BY_MODEL_TYPE.get(str(effective.get("model_type")), 248070)
     effective.take_nested_first("mask_token_id", mask)
-    config_class.take_layer_types(effective)
+    effective.take_layer_types()
     has_parameters = isinstance(effective.get("rope_parameters"), dict)
-    rules.use_mlx_scaling(effective, "rope_parameters" if has_parameters else "rope_scaling")
+    effective.use_mlx_scaling("rope_parameters" if has_parameters else "rope_scaling")
 
     effective.take_fields(variant)
     {"dflash": _read_dflash, "dflash2": _read_dflash2, "dspark": _read_dspark}[variant](effective)
-    rules.require_window(effective)
-    rules.require_taps_in_target(effective, lowest=0)
+    effective.require_window()
+    effective.require_taps_in_target(lowest=0)
     _require_same_target(effective)
 
 
@@ -48,23 +43,23 @@ def _variant(effective: EffectiveConfig) -> str:
     has_head = get("markov_rank") or get("dflash_config.markov_rank")
     is_marked = get("dflash_config.projector_type") == "dspark" or has_head
     is_dspark = get("dflash_config") is not None and is_marked
-    return rules.variant_of_class(effective) or ("dspark" if is_dspark else "dflash")
+    return effective.variant_of_class or ("dspark" if is_dspark else "dflash")
 
 
 def _use_causality(effective: EffectiveConfig) -> None:
     """Only a null is_causal lets the layer types decide."""
     is_null = effective.get("is_causal", False) is None
     paths = ("dflash_config.causal", "dflash_query_causal", "is_causal")
-    rules.use_causality(effective, *paths, default=None if is_null else False)
+    effective.use_causality(*paths, default=None if is_null else False)
 
 
 def _read_dflash(effective: EffectiveConfig) -> None:
     layers = effective.value("num_hidden_layers") or 0
     # It indexes the list, and checks nothing.
-    effective.revise("layer_types", rules.plain_layer_types(effective)[:layers])
-    rules.require_layer_types(effective)
+    effective.revise("layer_types", effective.plain_layer_types[:layers])
+    effective.require_layer_types()
     _use_causality(effective)
-    rules.capture_in_layer_order(effective)
+    effective.capture_in_layer_order()
     effective.source = "utils.py"
     if effective.get("model_type") not in _MASK_BY_MODEL_TYPE:
         message = f"has no DFlash class for model_type {effective.get('model_type')}"
@@ -78,7 +73,7 @@ def _read_dflash(effective: EffectiveConfig) -> None:
 
 
 def _read_dflash2(effective: EffectiveConfig) -> None:
-    rules.require_dflash2_keys(effective, "dflash_config.", "")
+    effective.require_dflash2_keys("dflash_config.", "")
     if effective.value("block_size") is None:
         effective.stop("block-size-missing", "needs block_size", "Set it.")
     if effective.get("dflash_config.use_swa"):
@@ -87,15 +82,15 @@ def _read_dflash2(effective: EffectiveConfig) -> None:
             effective.set("layer_types", sliding, key="dflash_config.use_swa")
         paths = ("sliding_window", "dflash_config.swa_window_size")
         effective.take("sliding_window", *paths, skip_null=True)
-    rules.require_layer_types(effective)
-    rules.require_increasing_taps(effective)
+    effective.require_layer_types()
+    effective.require_increasing_taps()
     if not 0 <= (effective.value("mask_token_id") or 0) < (effective.value("vocab_size") or 1):
         effective.stop(
             "mask-out-of-range" if effective.values["mask_token_id"].key else "mask-missing",
             "refuses a mask id outside the vocabulary",
             "Set dflash_config.mask_token_id to the id from training.",
         )
-    rules.use_causality(effective, "is_causal", default=False)
+    effective.use_causality("is_causal", default=False)
     if effective.get("is_causal") or effective.get("hidden_act", "silu") != "silu":
         message = "has DFlash 2 only with non-causal attention and the silu activation"
         effective.stop("engine-unsupported", message, "Use another engine.")
@@ -111,9 +106,9 @@ def _read_dspark(effective: EffectiveConfig) -> None:
     ):
         if effective.take_nested_first(name) is None:
             effective.stop(code, f"needs {name}", f"Set dflash_config.{name}.")
-    rules.require_layer_types(effective)
-    rules.require_increasing_taps(effective)
-    rules.require_window(effective)
+    effective.require_layer_types()
+    effective.require_increasing_taps()
+    effective.require_window()
     _use_causality(effective)
     if not effective.value("markov_rank"):
         message = "refuses a DSpark drafter whose markov_rank is 0"
@@ -138,18 +133,15 @@ def _require_same_target(effective: EffectiveConfig) -> None:
             effective.stop(code, message, f"Set {name} to {value}.")
 
 
-@predicate
 def misfit_head_sizes(setup: Setup) -> str:
-    shown = setup.anatomy.variant_shapes if setup.anatomy else {}
+    shown = setup.shapes
     built = {name: setup.value(name) for name in shown if name != "markov_head_type"}
     return ", ".join(name for name, value in built.items() if value not in (None, shown[name]))
 
 
-@predicate
 def layer_not_packed_by_mlx(setup: Setup) -> str:
     return "" if quantized_layer(setup, scheme="mlx") else quantized_layer(setup)
 
 
-@predicate
 def unlisted_target_type(setup: Setup, types: list[str]) -> str:
     return "" if setup.target_type.removesuffix("_text") in types else setup.target_type

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from dflash_forge.config.model import SLIDING
-from dflash_forge.engines import config_class
-from dflash_forge.engines import config_rules as rules
-from dflash_forge.engines.conditions import predicate
+from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
 from dflash_forge.engines.setup import Setup
 
 
 def read(effective: EffectiveConfig) -> None:
     effective.source = "pytorch/models/module_map.py"
-    if rules.is_speculators_layout(effective):
-        rules.refuse_speculators_layout(effective)
-    elif "DFlash2DraftModel" in effective.architectures:
+    if effective.refuses_speculators_layout():
+        return
+    if "DFlash2DraftModel" in effective.architectures:
         effective.stop("engine-unsupported", "has no DFlash 2", "Use vLLM.")
     else:
-        rules.require_architecture(effective)
-        config_class.load_by_model_type(effective)
+        effective.require_architecture()
+        hf_config.load_by_model_type(effective)
         effective.take_fields("parser")
         _read_taps(effective)
         _read_attention(effective)
@@ -27,10 +25,10 @@ def read(effective: EffectiveConfig) -> None:
 
 def _read_taps(effective: EffectiveConfig) -> None:
     depth, target = effective.value("num_target_layers"), effective.target
-    spaced = rules.spaced_taps(effective, depth) or NoValue.UNKNOWN
+    spaced = effective.spaced_taps(depth) or NoValue.UNKNOWN
     key = "dflash_config.target_layer_ids"
     effective.take("target_layer_ids", key, default=spaced, skip_null=True)
-    rules.require_increasing_taps(effective)
+    effective.require_increasing_taps()
     if target and depth not in (None, target.num_hidden_layers):
         is_count = depth == len(effective.value("target_layer_ids") or ())
         effective.stop(
@@ -39,7 +37,7 @@ def _read_taps(effective: EffectiveConfig) -> None:
             f"Set it to {target.num_hidden_layers}.",
         )
     elif depth:
-        rules.require_taps_below(effective, depth)
+        effective.require_taps_below(depth)
 
 
 def _read_attention(effective: EffectiveConfig) -> None:
@@ -47,9 +45,9 @@ def _read_attention(effective: EffectiveConfig) -> None:
         fix = "Use another engine if the drafter was trained so."
         effective.stop("engine-unsupported", message, fix)
 
-    rules.require_layer_types(effective)
-    rules.require_window(effective)
-    rules.use_causality(effective, "dflash_config.causal", "causal")
+    effective.require_layer_types()
+    effective.require_window()
+    effective.use_causality("dflash_config.causal", "causal")
     slides, get = [kind == SLIDING for kind in effective.value("layer_types")], effective.get
     window = get("use_sliding_window") and get("sliding_window")
     nested = get("dflash_config.swa_window_size", get("dflash_config.sliding_window"))
@@ -63,7 +61,6 @@ def _read_attention(effective: EffectiveConfig) -> None:
         refuse("has no attention sinks in a drafter")
 
 
-@predicate
 def unlisted_target_class(setup: Setup, classes: list[str]) -> str:
     names = setup.target.architectures if setup.target else ()
     return f"this one is {names[0]}" if names and set(classes).isdisjoint(names) else ""

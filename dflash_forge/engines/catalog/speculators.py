@@ -4,36 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dflash_forge.config.model import FULL, SLIDING, causal_layers
+from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.config.model import FULL, SLIDING, ResolvedConfig, causal_layers
 from dflash_forge.core.findings import Finding, warning
 from dflash_forge.drafters.registry import variant_named
-from dflash_forge.engines import config_class
-from dflash_forge.engines import config_rules as rules
+from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
-from dflash_forge.engines.serving import Deployment, cannot_express
+from dflash_forge.engines.serving import cannot_express
 
 _NON_CAUSAL = "sliding_window_non_causal"
 
 
 def read(effective: EffectiveConfig) -> None:
-    if rules.is_speculators_layout(effective):
+    if effective.is_speculators_layout:
         _read_own_layout(effective)
         usual = variant_named(effective.value("variant")).speculators_non_causal
         is_non_causal = effective.get(_NON_CAUSAL, usual)
     else:
         _convert(effective)
         is_non_causal = False
-    config_class.use_transformers_rotary(effective)
+    hf_config.use_transformers_rotary(effective)
 
     effective.source = "models/dflash/core.py"
     effective.set("num_target_layers", NoValue.UNUSED)
-    rules.use_plain_layer_types(effective)
+    effective.use_plain_layer_types()
     kinds = effective.value("layer_types")
     if SLIDING in kinds and effective.values["sliding_window"].value is None:
         kinds = effective.revise("layer_types", [FULL] * len(kinds), "there is no window")
-    rules.require_window(effective)
+    effective.require_window()
     _check_padding(effective)
-    rules.require_taps_in_target(effective, lowest=-1)
+    effective.require_taps_in_target(lowest=-1)
 
     effective.source = "models/dflash/attention.py"
     flags = list(causal_layers(kinds, False if is_non_causal else None))
@@ -49,12 +49,12 @@ def _check_padding(effective: EffectiveConfig) -> None:
 
 
 def _read_own_layout(effective: EffectiveConfig) -> None:
-    config_class.load_by_model_type(effective, "transformer_layer_config.", fallback="qwen3")
+    hf_config.load_by_model_type(effective, "transformer_layer_config.", fallback="qwen3")
     effective.take_fields("config")
     variant = effective.value("variant")
     is_usual = "sample_from_anchor" in (variant_named(variant).defaults or {})
     effective.take("sample_from_anchor", "sample_from_anchor", default=is_usual)
-    rules.take_speculators_taps(effective)
+    effective.take_speculators_taps()
     if not effective.value("target_layer_ids"):
         message = "cannot size fc without aux_hidden_state_layer_ids"
         effective.stop("taps-missing", message, "Set it to the taps plus one.")
@@ -66,7 +66,7 @@ def _convert(effective: EffectiveConfig) -> None:
     def stop_without(code: str, key: str) -> None:
         effective.stop(code, f"cannot convert a config without {key}", f"Set {key}.")
 
-    config_class.load_by_model_type(effective, fallback="qwen3")
+    hf_config.load_by_model_type(effective, fallback="qwen3")
     effective.take_fields("converter")
     effective.set("variant", "dflash", key="architectures")
     if not effective.value("block_size"):
@@ -81,11 +81,10 @@ def _convert(effective: EffectiveConfig) -> None:
         effective.revise("target_layer_ids", kept, "a tap on the last layer is dropped")
 
 
-def objections(deployment: Deployment) -> Iterator[Finding]:
-    spec = deployment.spec
-    if spec.is_causal and FULL in spec.layer_types:
+def objections(config: ResolvedConfig, anatomy: Anatomy) -> Iterator[Finding]:
+    if config.is_causal and FULL in config.layer_types:
         yield cannot_express("speculators", "a causal full-attention layer")
-    if len(set(spec.causal)) > 1:
+    if len(set(config.causal)) > 1:
         yield warning(
             "layout-misread-by-vllm",
             "speculators reads this folder rightly, but vLLM would make its full layers causal.",

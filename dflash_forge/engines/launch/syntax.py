@@ -34,7 +34,7 @@ class Switch:
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchSyntax:
-    """The [launch] table of an engine's file, with the functions of its launch.py."""
+    """The [launch] table of an engine's file, with the functions of its module."""
 
     programs: Sequence[str]  # the words that start the server; a path counts by its last part
     image: str  # a pattern for its own container images, whose tags are its releases

@@ -1,0 +1,432 @@
+"""vLLM: how it reads a config and a launch line, and the conditions of its faults."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dflash_forge.config.model import SLIDING, causal_layers
+from dflash_forge.core.findings import Finding, listed
+from dflash_forge.drafters.dspark import VARIANT as DSPARK
+from dflash_forge.engines import hf_config
+from dflash_forge.engines.effective import EffectiveConfig, NoValue
+from dflash_forge.engines.launch.syntax import (
+    Speculation,
+    Switch,
+    is_variable,
+    refused,
+    whole_number,
+)
+from dflash_forge.engines.setup import Flags, Setup, scaled_positions
+
+_SPECULATORS_KEYS = (
+    "aux_hidden_state_layer_ids",
+    "mask_token_id",
+    "speculators_config.proposal_methods",
+    "speculators_config.verifier.name_or_path",
+    "transformer_layer_config",
+)
+# In the order in which they are tried, with what each adds to a layer's number.
+_TAP_KEYS = {
+    "eagle_aux_hidden_state_layer_ids": 1,
+    "dflash_config.target_layer_ids": 0,
+    "dspark_target_layer_ids": 0,
+    "target_layer_ids": 0,
+}
+# The defaults of `vllm serve`, as (--max-num-batched-tokens, --max-num-seqs): for GPUs of 70 GiB
+# or more other than the A100, and for the rest.
+_BATCH_DEFAULTS = ((8192, 1024), (2048, 256))
+_CONFIG = "--speculative-config"
+_COUNT = "num_speculative_tokens"
+_SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": _COUNT}
+_REMOVED = ("--speculative-model", "--num-speculative-tokens")
+_OF_ONE_DRAFTER = re.compile(
+    "revision|code_revision|subfolder|quantization|parallel_drafting|speculative_token_tree"
+    "|index_share_for_mtp_iteration|num_speculative_tokens_per_batch_size|tensor_parallel_size"
+    "|(prompt_lookup|suffix_decoding|dspark|xpress)_.*"
+)
+# Without it only the prompt's states are written. vLLM has it from 0.24.0.
+EXTRACTION_REQUEST = {"kv_transfer_params": {"include_output_tokens": True}}
+
+
+def read(effective: EffectiveConfig) -> None:
+    if effective.is_speculators_layout:
+        _read_speculators_layout(effective)
+    else:
+        _read_zlab_layout(effective)
+    effective.take_fields("both_layouts")
+    effective.require_taps_in_target(lowest=-1)
+    effective.source = "model_executor/models/interfaces.py"
+    effective.capture_in_layer_order()
+    if effective.value("mask_token_id") is None:
+        effective.source = "v1/worker/gpu/spec_decode/utils.py"
+        effective.stop("mask-missing", "refuses a drafter without a mask id", "Set mask_token_id.")
+    section, head_dim = effective.value("mrope_section"), effective.value("head_dim")
+    pairs = int((head_dim or 0) * (effective.value("partial_rotary_factor") or 1)) // 2
+    if section and head_dim and sum(section) != pairs:
+        effective.source = "model_executor/layers/rotary_embedding/mrope.py"
+        message = f"needs mrope_section to add up to {pairs}, not {sum(section)}"
+        effective.stop("rope-mrope", message, "Remove mrope_section and mrope_interleaved.")
+    if effective.value("hidden_act") not in ("silu", None):
+        effective.source = "model_executor/models/qwen3.py"
+        fix = "Use another engine if the drafter was really trained with it."
+        effective.stop("hidden-act-unusual", "has only the silu activation for drafters", fix)
+
+
+def _read_zlab_layout(effective: EffectiveConfig) -> None:
+    effective.source = "model_executor/models/registry.py"
+    variant = effective.require_architecture()
+    hf_config.load_by_model_type(effective)
+    _read_taps(effective)
+    effective.take_fields("zlab_layout")
+    _read_attention(effective)
+    if variant == "dflash2":
+        effective.take_fields("dflash2")
+        effective.require_dflash2_keys("dflash_config.")
+    elif variant == "laguna" and len(set(effective.value("layer_types"))) > 1:
+        effective.source = "model_executor/models/laguna_dflash.py"
+        effective.stop(
+            "engine-unsupported",
+            "needs every layer of a Laguna drafter to have the same type",
+            "Check layer_types against the drafter's training config.",
+        )
+    if variant in (None, "dspark") and any("DSpark" in name for name in effective.architectures):
+        if effective.is_vendors_dspark("Qwen3OmniDSparkModel"):
+            for field in DSPARK.fields:
+                effective.set(field.name, NoValue.UNKNOWN)
+        else:
+            _read_markov_head(effective)
+        effective.take_fields("dspark_anchor")
+        return
+    effective.take_fields("anchor")
+    stated = {effective.get(f"{place}sample_from_anchor") for place in ("dflash_config.", "")}
+    if stated == {True, False}:
+        message = "refuses two different values of sample_from_anchor"
+        effective.stop("config-conflict", message, "Keep one of them.")
+
+
+def _read_taps(effective: EffectiveConfig) -> None:
+    effective.source = "v1/worker/gpu/spec_decode/eagle/eagle3_utils.py"
+    for key, offset in _TAP_KEYS.items():
+        if ids := effective.get(key):
+            effective.set("target_layer_ids", [layer - offset for layer in ids], key=key)
+            return
+    depth = effective.target.num_hidden_layers if effective.target else None
+    usual = [1, depth // 2 - 1, depth - 4] if depth else NoValue.ELSEWHERE
+    effective.set("target_layer_ids", usual, note="the usual EAGLE-3 layers of a target")
+    if effective.value("num_hidden_layers") != 3:
+        message = "sizes fc for one tap per drafter layer, then feeds it EAGLE-3's three"
+        effective.stop("taps-missing", message, "Set dflash_config.target_layer_ids.")
+
+
+def _read_attention(effective: EffectiveConfig) -> None:
+    # Causality follows the listed types, even where use_swa then makes every layer slide.
+    effective.use_causality("is_causal", "dflash_config.causal")
+    kinds = effective.value("layer_types")
+    if effective.get("dflash_config.use_swa") and SLIDING not in kinds:
+        effective.set("layer_types", [SLIDING] * len(kinds), key="dflash_config.use_swa")
+    effective.use_plain_layer_types()
+    if effective.has("dflash_config.swa_window_size"):
+        effective.take("sliding_window", "dflash_config.swa_window_size")
+    effective.require_window()
+
+
+def _read_markov_head(effective: EffectiveConfig) -> None:
+    effective.take_fields("dspark")
+    rank = effective.value("markov_rank")
+    if rank is None:
+        effective.stop_without("markov_rank")
+    effective.set("markov_head_type", "vanilla" if rank else None, note="it has no other")
+
+
+def _read_speculators_layout(effective: EffectiveConfig) -> None:
+    effective.take_fields("speculators_layout")
+    for key in _SPECULATORS_KEYS:
+        if not effective.has(key):
+            fix = "Write a whole config with `dflash-forge export`."
+            effective.stop("config-key-missing", f"needs {key} in the speculators layout", fix)
+    effective.take_speculators_taps()
+    variant = effective.value("variant")
+    if variant == "dflash2":
+        effective.require_dflash2_keys("")
+    elif variant == "dspark":
+        _read_markov_head(effective)
+
+    # The inner object is copied as it stands: no config class fills or clears anything.
+    inner = "transformer_layer_config."
+    defaults = dict.fromkeys(hf_config.QWEN3_DEFAULTS) | {"attention_bias": False}
+    hf_config.load_as_written(effective, inner, defaults, theta=1_000_000.0)
+    effective.take("rope_is_neox_style", f"{inner}is_neox_style", default=True)
+    effective.require_window()
+    effective.use_causality(f"{inner}is_causal")
+    if variant in ("dflash", "dflash2") and effective.values["is_causal"].key is None:
+        key = "sliding_window_non_causal"
+        flags = list(causal_layers(effective.value("layer_types"), not effective.get(key, True)))
+        note = f"{key} is applied to full layers too"
+        effective.set("is_causal", flags, key=key if effective.has(key) else None, note=note)
+
+
+def taps_minus_one(setup: Setup) -> list[int]:
+    return [tap - 1 for tap in setup.value("target_layer_ids")]
+
+
+def taps_plus_one(setup: Setup) -> list[int]:
+    return [tap + 1 for tap in setup.value("target_layer_ids")]
+
+
+def has_one_tap_a_layer(setup: Setup) -> bool:
+    return bool(len(setup.value("target_layer_ids")) == setup.value("num_hidden_layers"))
+
+
+def has_top_level_taps_or_mask(setup: Setup) -> bool:
+    return any(setup.key_of(name) == name for name in ("target_layer_ids", "mask_token_id"))
+
+
+def is_causal_matters(setup: Setup) -> bool:
+    without = causal_layers(setup.value("layer_types"), setup.config("dflash_config.causal"))
+    return bool(list(without) != setup.value("is_causal"))
+
+
+def variant_drafts_from_anchor(setup: Setup) -> bool:
+    return "sample_from_anchor" in (setup.stated.variant_keys.defaults or {})
+
+
+def needs_v2_runner(setup: Setup) -> bool:
+    return setup.is_dflash2 or setup.has_mixed_layers
+
+
+def has_plain_class(setup: Setup) -> bool:
+    """Other classes may have parameters that we do not know."""
+    plain = {"DFlashDraftModel", "DFlash2DraftModel", "DFlashSpeculator"}
+    return not plain.isdisjoint(setup.effective.architectures)
+
+
+def training_tensors(setup: Setup) -> str:
+    names = setup.anatomy.ignored if setup.anatomy else ()
+    return listed([name for name in names if not name.endswith("rotary_emb.inv_freq")])
+
+
+def vocabulary_differs(setup: Setup) -> bool:
+    return bool(setup.target and setup.stated.vocab_size not in (None, setup.target.vocab_size))
+
+
+def runs_in_float16(setup: Setup) -> bool:
+    return (setup.forced_dtype or (setup.target and setup.target.dtype)) == "float16"
+
+
+def _cached_values(setup: Setup) -> tuple[int, int] | None:
+    """Of one token in one attention layer on one GPU: the drafter's, and the target's."""
+    if not (target := setup.target):
+        return None
+    heads, width = target.num_key_value_heads, 2 * (target.head_dim or 0)
+    if target.cache:
+        heads, width = target.cache.kv_heads, target.cache.values_per_head
+    own_heads, own_width = setup.value("num_key_value_heads"), 2 * (setup.value("head_dim") or 0)
+    if not (heads and width and own_heads and own_width):
+        return None
+    gpus = setup.tensor_parallel
+    return max(1, own_heads // gpus) * own_width, max(1, heads // gpus) * width
+
+
+def larger_kv_page(setup: Setup) -> str:
+    own, targets = _cached_values(setup) or (0, 0)
+    return f"{own:,} values a token and GPU, against {targets:,}" if own > targets else ""
+
+
+def indivisible_kv_page(setup: Setup) -> str:
+    own, targets = _cached_values(setup) or (1, 1)
+    return f"{own:,} values against {targets:,}" if own < targets and targets % own else ""
+
+
+def _draft_slots(setup: Setup, default_requests: int) -> int:
+    return ((setup.drafts or 1) - 1) * (setup.number("--max-num-seqs") or default_requests)
+
+
+def spent_token_budget(setup: Setup) -> str:
+    for default_budget, requests in _BATCH_DEFAULTS:
+        budget = setup.number("--max-num-batched-tokens") or default_budget
+        if (slots := _draft_slots(setup, requests)) >= budget:
+            return f"{setup.drafts} drafts take {slots:,} of {budget:,} tokens"
+    return ""
+
+
+def ample_token_budget(setup: Setup) -> int:
+    return _draft_slots(setup, _BATCH_DEFAULTS[0][1]) + 2048
+
+
+def rope_type(setup: Setup) -> str:
+    return (setup.value("rope_scaling") or {}).get("rope_type") or "default"
+
+
+def rope_rows(setup: Setup) -> int | None:
+    """The length of the drafter's RoPE table. YaRN builds it from the original length."""
+    scaling = dict(setup.value("rope_scaling") or {})
+    positions = setup.value("max_position_embeddings")
+    if rope_type(setup) == "yarn":
+        positions = scaling.pop("original_max_position_embeddings", positions)
+    return scaled_positions(positions, scaling) if isinstance(positions, int) else None
+
+
+def context_past_rope(setup: Setup) -> str:
+    rows = rope_rows(setup)
+    if not (served := setup.context_past(rows, "--max-model-len")):
+        return ""
+    return f"its max_position_embeddings covers {rows:,} positions, and {served:,} are served"
+
+
+def _dotted(flags: Flags) -> list[str]:
+    return [name for name in flags if name.startswith(f"{_CONFIG}.")]
+
+
+def _json_or_text(text: str | None) -> Any:
+    try:
+        return json.loads(re.sub(r"(:\s*)(\$\w+|\$\{\w+\})", r'\1"\2"', text or ""))
+    except (ValueError, RecursionError):
+        return text
+
+
+def _stated_settings(flags: Flags) -> dict[str, Any] | None:
+    """Dotted flags replace the whole JSON object. None if it is no object."""
+    dotted = {name.partition(".")[2]: _json_or_text(flags[name]) for name in _dotted(flags)}
+    settings = dotted or _json_or_text(flags.get(_CONFIG, "{}"))
+    if not isinstance(settings, dict):
+        return None
+    return {key.replace("-", "_"): value for key, value in settings.items()}
+
+
+def _settings(flags: Flags) -> dict[str, Any]:
+    shorthands = {key: flags[name] for name, key in _SHORTHANDS.items() if name in flags}
+    return (_stated_settings(flags) or {}) | shorthands
+
+
+def speculation(flags: Flags) -> Speculation:
+    """As engine/arg_utils.py and utils/argparse_utils.py read the line."""
+    settings = _settings(flags)
+    method, model, revision = (
+        str(settings[key]) if settings.get(key) else None for key in ("method", "model", "revision")
+    )
+    return Speculation(
+        method=method,
+        # Without a method, it looks for the word in the drafter's path.
+        is_dflash=method in ("dflash", "dspark") if method else "dflash" in (model or "").lower(),
+        drafter=model or flags.get(_REMOVED[0]),
+        drafter_revision=revision,
+        drafts=whole_number(settings.get(_COUNT)),
+        faults=tuple(_refusals(flags, settings)),
+    )
+
+
+def _refusals(flags: Flags, settings: dict[str, Any]) -> Iterator[Finding]:
+    stated = _stated_settings(flags)
+    if stated is None and not is_variable(flags[_CONFIG]):
+        yield refused(
+            f"The value of {_CONFIG} is not a JSON object: {flags[_CONFIG]}",
+            "Put it in single quotes, with double quotes inside. If the line has them, your shell "
+            'took them: save the line in a file, and pass --command "$(cat FILE)".',
+        )
+    for name in (name for name in _REMOVED if name in flags):
+        yield refused(f"No vLLM release with DFlash has {name}.", f"Use {_CONFIG}.")
+    for name, key in _SHORTHANDS.items():
+        if name in flags and key in (stated or ()):
+            yield refused(f"vLLM refuses {name} beside {key} in {_CONFIG}.", "Keep one of them.")
+    if settings.get("model") and _COUNT not in settings:
+        yield refused(
+            f"vLLM needs {_COUNT}; it does not read the drafter's block_size.",
+            f"Add it to {_CONFIG}: one less than block_size.",
+        )
+    if "tensor_parallel_size" in settings:
+        message = f"vLLM refuses tensor_parallel_size inside {_CONFIG}."
+        yield refused(message, "Call it draft_tensor_parallel_size.")
+    if _splits_otherwise(flags, settings):
+        message = "vLLM refuses a draft_tensor_parallel_size other than 1 or the target's."
+        yield refused(message, "Remove it.")
+
+
+def _splits_otherwise(flags: Flags, settings: dict[str, Any]) -> bool:
+    size = whole_number(settings.get("draft_tensor_parallel_size"))
+    targets = whole_number(flags.get("--tensor-parallel-size", 1))
+    return targets is not None and size not in (None, 1, targets)
+
+
+def switch(flags: Flags, drafter: str, drafts: int) -> Switch:
+    former, own = _settings(flags), {"method": "dflash", "model": drafter, _COUNT: drafts}
+    dropped = [
+        key
+        for key, value in former.items()
+        if key not in own and (_OF_ONE_DRAFTER.fullmatch(key) or is_variable(value))
+    ]
+    if _splits_otherwise(flags, former):
+        dropped.append("draft_tensor_parallel_size")
+    kept = {key: value for key, value in former.items() if key not in (*own, *dropped)}
+    return Switch(
+        {_CONFIG: json.dumps(own | kept, ensure_ascii=False)},
+        dropped=(*_dotted(flags), *_SHORTHANDS, *_REMOVED),
+        dropped_settings=tuple(dropped),
+    )
+
+
+def extraction_arguments(
+    target: str, revision: str | None, layers: Sequence[int], folder: Path, longest: int, gpus: int
+) -> list[str]:
+    """Start a server that writes the states of the target's `layers` to files.
+
+    `layers` are zero-based outputs. vLLM counts the embedding as 0, so it takes one more.
+    """
+    speculative = {
+        "method": "extract_hidden_states",
+        _COUNT: 1,
+        "draft_model_config": {
+            "hf_config": {"eagle_aux_hidden_state_layer_ids": [layer + 1 for layer in layers]}
+        },
+    }
+    transfer = {
+        "kv_connector": "ExampleHiddenStatesConnector",
+        "kv_role": "kv_producer",
+        "kv_connector_extra_config": {"shared_storage_path": str(folder)},
+    }
+    arguments = ["vllm", "serve", target, "--host", "127.0.0.1"]
+    if revision:
+        arguments += ["--revision", revision]
+    if gpus > 1:  # heads divide by a power of two, and pipelines do not pass these states on
+        arguments += ["--tensor-parallel-size", str(1 << (gpus.bit_length() - 1))]
+    # The states are cached like keys and values, so a full-length context would not fit.
+    arguments += ["--max-model-len", str(longest), "--no-enable-chunked-prefill"]
+    # From 0.28 to 0.34 it is on for hybrid targets, and then needs chunked prefill.
+    arguments += ["--no-enable-prefix-caching"]
+    arguments += [_CONFIG, json.dumps(speculative)]
+    return [*arguments, "--kv-transfer-config", json.dumps(transfer)]
+
+
+def _line_settings(setup: Setup) -> dict[str, Any]:
+    return _settings(setup.launch.flags) if setup.launch else {}
+
+
+def draft_backend(setup: Setup) -> str:
+    return str(_line_settings(setup).get("attention_backend")).upper()
+
+
+def target_backend(setup: Setup) -> str:
+    named = setup.flag("--attention-backend") or setup.flag("--attention-config.backend")
+    return str(named).upper()
+
+
+def quantizes_drafter(setup: Setup) -> bool:
+    return bool(_line_settings(setup).get("quantization")) and not setup.stated.quantization_config
+
+
+def other_method(setup: Setup) -> str:
+    stated = str(_line_settings(setup).get("method"))
+    return f"the line says {stated}" if {stated, setup.own_method} == {"dflash", "dspark"} else ""
+
+
+def flags_with_own_method(setup: Setup) -> Flags:
+    if setup.has_flag(f"{_CONFIG}.method"):
+        return {f"{_CONFIG}.method": setup.own_method}
+    try:
+        settings = {**json.loads(setup.flag(_CONFIG) or "{}"), "method": setup.own_method}
+    except (ValueError, TypeError):  # it holds a shell variable
+        settings = {"method": setup.own_method}
+    return {_CONFIG: json.dumps(settings, ensure_ascii=False)}
