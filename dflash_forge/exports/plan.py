@@ -160,7 +160,9 @@ class Plan:
             for name, tensor in checkpoint.tensors.items()
             if name not in self.anatomy.ignored
         }
-        planned = replace(checkpoint, metadata={}, tensors=tensors, files=(file,), index=None)
+        planned = replace(
+            checkpoint, metadata={}, tensors=tensors, files=(file,), index=None, is_state_dict=False
+        )
         return Weights(planned, frozenset(path.name for path in (file, self.mask_file) if path))
 
     def _work_around_faults(self) -> None:

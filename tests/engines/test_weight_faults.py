@@ -3,8 +3,11 @@
 import json
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from dflash_forge import validate
+from dflash_forge import export, validate
+from dflash_forge.engines.engine import ENGINE_NAMES
 from tests.support.heads import write_with_head
 from tests.support.loader_cases import CASES, write_case
 from tests.support.validate import severities
@@ -51,6 +54,18 @@ def test_other_files_that_a_server_would_load(tmp_path, engine, other):
     report = validate(drafter, target=target, engine=engine)
     assert severities(report)["engine-files"] == "warning"
     assert other in next(f.message for f in report.findings if f.code == "engine-files")
+
+
+@pytest.mark.parametrize("is_bare", [True, False])
+def test_a_pytorch_model_bin_is_found_if_bare_and_always_exported(tmp_path, is_bare):
+    drafter, target = write_case(tmp_path, "plain")
+    weights = load_file(drafter / "model.safetensors")
+    torch.save(weights if is_bare else {"state_dict": weights}, drafter / "pytorch_model.bin")
+    (drafter / "model.safetensors").unlink()
+    for engine in ENGINE_NAMES:
+        codes = severities(validate(drafter, target=target, engine=engine))
+        assert ("engine-files" not in codes) == (is_bare and "mlx" not in engine), engine
+        assert export(drafter, tmp_path / engine, target=target, engine=engine).ok
 
 
 def test_weights_kept_elsewhere_are_not_judged_by_their_name(tmp_path):
