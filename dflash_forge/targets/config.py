@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
+from dataclasses import dataclass
 from hashlib import sha256
+from math import prod
 from typing import Any
 
 from dflash_forge.config.dialects import dialect_of
@@ -35,6 +38,28 @@ _OTHER = ("sliding_attention", "chunked_attention", "moe", "mlp")
 _LETTERS = {"*": "attention", "M": "mamba", "E": "moe", "-": "mlp"}  # Nemotron-H's
 
 
+@dataclass(frozen=True)
+class _Section:
+    """One object of a config, read by the first of several keys that it has."""
+
+    values: dict[str, Any]
+    file: str
+
+    def find(self, kind: Kind, *keys: str) -> Any:
+        given = (key for key in keys if self.values.get(key) is not None)
+        return next((kind.read(self.values[key], key, self.file) for key in given), None)
+
+    def require(self, *keys: str, otherwise: int | None = None) -> int:
+        value: int | None = self.find(COUNT, *keys) or otherwise
+        if value is None or not 0 < value < 2**31:
+            raise ForgeError(
+                "target-config-invalid",
+                f"{self.file} gives no usable {keys[0]}, so it does not describe a language model.",
+                "Pass the target's hub id, its folder or its whole config.json as the target.",
+            )
+        return value
+
+
 def read_target_config(config: dict[str, Any], file: str, name: str, origin: str) -> TargetFacts:
     """`file` names the config in messages; `name` and `origin` are as in TargetFacts."""
     if NESTED in config or dialect_of(config) == "speculators":
@@ -43,33 +68,20 @@ def read_target_config(config: dict[str, Any], file: str, name: str, origin: str
             f"{file} is a drafter's config, not a target's.",
             "Pass the large model that the drafter was trained for as the target.",
         )
-    text = _text_section(config)
-
-    def find(kind: Kind, *keys: str) -> Any:
-        given = (key for key in keys if text.get(key) is not None)
-        return next((kind.read(text[key], key, file) for key in given), None)
-
-    def require(*keys: str, otherwise: int | None = None) -> int:
-        value: int | None = find(COUNT, *keys) or otherwise
-        if value is None or not 0 < value < 2**31:
-            raise ForgeError(
-                "target-config-invalid",
-                f"{file} gives no usable {keys[0]}, so it does not describe a language model.",
-                "Pass the target's hub id, its folder or its whole config.json as the target.",
-            )
-        return value
-
+    text = _Section(_text_section(config), file)
+    find, require = text.find, text.require
     bos, eos, pad = (
-        token_ids(f"{role}_token_id", file, text, config) for role in ("bos", "eos", "pad")
+        token_ids(f"{role}_token_id", file, text.values, config) for role in ("bos", "eos", "pad")
     )
-    rope = read_rope(text, file)
+    rope = read_rope(text.values, file)
     mrope = rope.other.get("mrope_section")
     layer_types = find(TEXTS, "layer_types", "layers_block_type") or ()
     # Nemotron-H lists its layers, or spells them with a letter each, and need not count them.
     listed = len(layer_types or find(TEXT, "hybrid_override_pattern") or "")
     hidden = require("hidden_size", "n_embd", "d_model", "embed_dim", "emb_dim")
     depth = require(*_DEPTH_KEYS, otherwise=listed)
-    dtypes = (section.get(key) for section in (config, text) for key in ("dtype", "torch_dtype"))
+    dtypes = (each.get(key) for each in (config, text.values) for key in ("dtype", "torch_dtype"))
+    differs_by_layer = isinstance(text.values.get("intermediate_size"), list)
     return TargetFacts(
         name=name,
         origin=origin,
@@ -81,7 +93,7 @@ def read_target_config(config: dict[str, Any], file: str, name: str, origin: str
         num_attention_heads=find(COUNT, "num_attention_heads", "n_head"),
         num_key_value_heads=find(COUNT, "num_key_value_heads"),
         head_dim=find(COUNT, "head_dim"),
-        intermediate_size=_single(text, "intermediate_size", file),
+        intermediate_size=None if differs_by_layer else find(COUNT, "intermediate_size"),
         rope_theta=rope.theta,
         rope_scaling=rope.scaling,
         partial_rotary_factor=rope.partial_rotary_factor,
@@ -97,8 +109,8 @@ def read_target_config(config: dict[str, Any], file: str, name: str, origin: str
         eos_token_ids=eos,
         pad_token_id=pad[0] if pad else None,
         dtype=next((each.removeprefix("torch.") for each in dtypes if isinstance(each, str)), None),
-        cache=_cache_shape(text, depth),
-        mtp_layers=_mtp_layers(config | text),
+        cache=_cache_shape(text, hidden, depth),
+        mtp_layers=_mtp_layers(config | text.values),
         remote_config="AutoConfig" in str(config.get("auto_map")),
     )
 
@@ -132,29 +144,25 @@ def _mtp_layers(section: dict[str, Any]) -> int | None:
     return next((count for count in counts if type(count) is int and count >= 0), None)
 
 
-def _single(section: dict[str, Any], key: str, file: str) -> int | None:
-    """None where the value differs by layer."""
-    value = section.get(key)
-    return None if value is None or isinstance(value, list) else int(COUNT.read(value, key, file))
-
-
-def _cache_shape(text: dict[str, Any], depth: int) -> CacheShape | None:
+def _cache_shape(text: _Section, hidden: int, depth: int) -> CacheShape | None:
     """None where the text model's config does not tell, or in words that are not known here."""
-    try:
+    with suppress(AttributeError, ForgeError, LookupError, TypeError):
         full, recurrent = _count_layers(text, depth)
-        shape = (full, *_attention(text), recurrent * _state_bytes(text) if recurrent else 0)
-    except (AttributeError, LookupError, TypeError, ZeroDivisionError):
-        return None
-    return CacheShape(*shape) if all(type(size) is int and size >= 0 for size in shape) else None
+        state = recurrent * _state_bytes(text) if recurrent else 0
+        return CacheShape(full, *_attention(text, hidden), state)
+    return None
 
 
-def _count_layers(text: dict[str, Any], depth: int) -> tuple[int, int]:
+def _count_layers(section: _Section, depth: int) -> tuple[int, int]:
+    """Those of full attention, and the recurrent ones."""
+    text = section.values
     if kimi := text.get("linear_attn_config"):
         return len(kimi["full_attn_layers"]), len(kimi["kda_layers"])
     kinds = text.get("layer_types") or text.get("layers_block_type")
     kinds = kinds or [_LETTERS[letter] for letter in text.get("hybrid_override_pattern") or ""]
-    if not kinds and (interval := text.get("full_attention_interval")):
-        return depth // interval, depth - depth // interval
+    if not kinds and text.get("full_attention_interval"):
+        full = depth // section.require("full_attention_interval")
+        return full, depth - full
     if not kinds:
         slides = text.get("sliding_window") and text.get("use_sliding_window", True)
         if slides or any(key.startswith(("mamba", "linear_", "attn_layer")) for key in text):
@@ -165,29 +173,24 @@ def _count_layers(text: dict[str, Any], depth: int) -> tuple[int, int]:
     return sum(kind in _FULL for kind in kinds), sum(kind in _RECURRENT for kind in kinds)
 
 
-def _attention(text: dict[str, Any]) -> tuple[int, int]:
-    if latent := text.get("kv_lora_rank"):
-        return 1, _count(latent) + text["qk_rope_head_dim"]
-    if text.get("per_layer_config"):
+def _attention(text: _Section, hidden: int) -> tuple[int, int]:
+    """The KV heads, and the keys and values of one token in each."""
+    if text.values.get("kv_lora_rank"):
+        return 1, text.require("kv_lora_rank") + text.find(COUNT, "qk_rope_head_dim")
+    if text.values.get("per_layer_config"):
         raise LookupError("head_dim")
-    heads = text["num_attention_heads"]
-    width = text.get("global_head_dim") or text.get("head_dim") or text["hidden_size"] // heads
-    kv_heads = text.get("num_global_key_value_heads") or text.get("num_key_value_heads") or heads
-    return kv_heads, _count(width) + (text.get("v_head_dim") or width)
+    heads = text.require("num_attention_heads")
+    width = text.require("global_head_dim", "head_dim", otherwise=hidden // heads)
+    kv_heads = text.require("num_global_key_value_heads", "num_key_value_heads", otherwise=heads)
+    return kv_heads, width + text.require("v_head_dim", otherwise=width)
 
 
-def _state_bytes(text: dict[str, Any]) -> int:
-    if kimi := text.get("linear_attn_config"):  # always float32
-        return _count(kimi["num_heads"]) * _count(kimi["head_dim"]) ** 2 * 4
+def _state_bytes(text: _Section) -> int:
+    if kimi := text.values.get("linear_attn_config"):  # always float32
+        state = _Section(kimi, text.file)
+        return state.require("num_heads") * state.require("head_dim") ** 2 * 4
     keys = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
-    if "mamba_num_heads" in text:
+    if "mamba_num_heads" in text.values:
         keys = ("mamba_num_heads", "mamba_head_dim", "ssm_state_size")
-    dtype = text.get("mamba_ssm_dtype") or text.get("mamba_ssm_cache_dtype")
-    heads, rows, columns = (_count(text[key]) for key in keys)
-    return heads * rows * columns * (4 if dtype == "float32" else 2)
-
-
-def _count(value: Any) -> int:
-    if type(value) is not int:
-        raise TypeError(value)
-    return value
+    dtype = text.find(TEXT, "mamba_ssm_dtype", "mamba_ssm_cache_dtype")
+    return prod(map(text.require, keys)) * (4 if dtype == "float32" else 2)

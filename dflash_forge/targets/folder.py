@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -13,7 +14,7 @@ from urllib.parse import quote
 from dflash_forge.checkpoint.folders import STANDARD_NAMES
 from dflash_forge.checkpoint.gguf import MAGIC
 from dflash_forge.core import files, hub, jsontext, limits
-from dflash_forge.core.findings import ForgeError, listed
+from dflash_forge.core.findings import Finding, ForgeError, info, listed
 
 Place = Path | hub.Repo
 
@@ -33,6 +34,7 @@ class Folder:
     def name_of(self, name: str) -> str:
         return str(self.place / name) if isinstance(self.place, Path) else f"{self.place}/{name}"
 
+    @cached_property
     def names(self) -> list[str]:
         """Those of the files that `defining_file` chooses among, at least."""
         if isinstance(self.place, hub.Repo):
@@ -55,12 +57,29 @@ class Folder:
             return None
         return dict(jsontext.decode_json_object(data, self.name_of(name)).value)
 
+    @property
+    def has_safetensors(self) -> bool:
+        return any(name in self.names for name in STANDARD_NAMES)
 
-def defining_file(names: Collection[str], origin: str) -> str:
-    """The weights decide. Whole ones come first, as in engines; others may have a config beside."""
-    if any(name in names for name in STANDARD_NAMES):
-        return CONFIG
-    return ADAPTER_CONFIG if ADAPTER_CONFIG in names else choose_gguf(names, origin) or CONFIG
+    def defining_file(self) -> str:
+        """The weights decide, safetensors first. Several GGUF files leave it to a config.json."""
+        if self.has_safetensors:
+            return CONFIG
+        if ADAPTER_CONFIG in self.names:
+            return ADAPTER_CONFIG
+        if CONFIG in self.names and len(gguf_models(self.names)) > 1:
+            return CONFIG
+        return choose_gguf(self.names, str(self.place)) or CONFIG
+
+    def unread(self, used: str) -> list[Finding]:
+        """A GGUF file is its own config, so it and a config.json beside it are two targets."""
+        models = gguf_models(self.names)
+        if CONFIG not in self.names or not models:
+            return []
+        other = CONFIG if used in models else listed(models)
+        message = f"The target is {self.name_of(used)}; {other} beside it was not read."
+        fix = "Name the other file as the target, if it was meant."
+        return [info("file-not-read", message, fix)]
 
 
 def file_url(repo: hub.Repo, name: str) -> str:
@@ -78,10 +97,10 @@ def is_gguf(place: Place) -> bool:
         return stream.read(len(MAGIC)) == MAGIC or place.suffix.lower() == ".gguf"
 
 
-def gguf_models(names: Iterable[str]) -> set[str]:
+def gguf_models(names: Iterable[str]) -> list[str]:
     """Of a split one, its first part."""
     ggufs = (name for name in names if name.lower().endswith(".gguf") and name[0] != ".")
-    return {part_names(name)[0] for name in ggufs if not _COMPANION.search(name)}
+    return sorted({part_names(name)[0] for name in ggufs if not _COMPANION.search(name)})
 
 
 def choose_gguf(names: Iterable[str], origin: str, quantization: str = "") -> str | None:
@@ -91,10 +110,10 @@ def choose_gguf(names: Iterable[str], origin: str, quantization: str = "") -> st
     if len(models) > 1:
         raise ForgeError(
             "checkpoint-ambiguous",
-            f"{origin} holds several GGUF models: {listed(sorted(models))}.",
+            f"{origin} holds several GGUF models: {listed(models)}.",
             "Name the file. For a hub repo, give its URL, or add its type: org/name:Q4_K_M.",
         )
-    return models.pop() if models else None
+    return models[0] if models else None
 
 
 def repo_files(repo: hub.Repo) -> list[str]:

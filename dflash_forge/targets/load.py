@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from dflash_forge.config.kinds import FLAG, NUMBER, OBJECT, TEXT, Kind
 from dflash_forge.core import files, hub, jsontext
 from dflash_forge.core.deadline import within
-from dflash_forge.core.findings import Finding, ForgeError, info, listed
+from dflash_forge.core.findings import Finding, ForgeError, info
 from dflash_forge.targets.bundled import bundled_target, bundled_targets
 from dflash_forge.targets.config import config_digest, read_target_config
 from dflash_forge.targets.facts import Adapter, TargetFacts
@@ -19,15 +18,14 @@ from dflash_forge.targets.folder import (
     ADAPTER_CONFIG,
     CONFIG,
     Folder,
+    Place,
     cached_parts,
     choose_gguf,
-    defining_file,
     file_url,
-    gguf_models,
     is_gguf,
     repo_files,
 )
-from dflash_forge.targets.gguf import gguf_facts, read_target_gguf
+from dflash_forge.targets.gguf import GgufHeader, read_target_gguf
 from dflash_forge.targets.quantization import stated_quantization
 from dflash_forge.targets.tokens import with_tokens
 
@@ -91,16 +89,14 @@ def _load_path(path: Path, adapters: bool) -> TargetFacts:
             "Pass the target's hub id, its folder or its config.json as the target.",
         )
     folder = Folder(path if path.is_dir() else path.parent)
-    names = folder.names()
-    file = path / defining_file(names, str(path)) if path.is_dir() else path
+    file = path / folder.defining_file() if path.is_dir() else path
     if is_gguf(file):
-        return _noting(_load_gguf(file), *_unread(folder, names, file.name))
+        return _noting(_load_gguf(file), *folder.unread(file.name))
     config = jsontext.read_json_object(file).value
     if file.name == ADAPTER_CONFIG and adapters:
         return _load_adapter(config, folder, str(file.parent.absolute()))
-    facts = read_target_config(config, str(file), str(path.absolute()), "local")
-    facts = _with_quantization(replace(facts, hub_id=_identify(file, config)), config, folder)
-    return _noting(with_tokens(facts, folder), *_unread(folder, names, file.name))
+    facts = _config_facts(config, folder, file.name, str(path.absolute()), "local")
+    return with_tokens(replace(facts, hub_id=_identify(file, config)), folder)
 
 
 def _load_repo(repo: hub.Repo, adapters: bool) -> TargetFacts:
@@ -114,24 +110,37 @@ def _load_repo(repo: hub.Repo, adapters: bool) -> TargetFacts:
         return _load_without_hub(repo, cached, failure, adapters)
     except ForgeError as failure:
         return _load_without_hub(repo, cached, failure, adapters)
-    names = [] if bundled else folder.names()
-    file = defining_file(names, str(repo))
+    file = CONFIG if bundled else folder.defining_file()
     if file == ADAPTER_CONFIG and adapters:
         return _load_adapter(folder.read_config(file) or {}, folder, str(repo))
     if is_gguf(place := replace(repo, path=file)):
-        return _noting(_load_gguf(place), *_unread(folder, names, file))
+        return _noting(_load_gguf(place), *folder.unread(file))
     if config is None:
         return _load_gguf_repo(repo)
-    facts = read_target_config(config, folder.name_of(CONFIG), str(repo), "hub")
-    facts = _with_quantization(replace(facts, hub_id=repo.id), config, None if bundled else folder)
+    if bundled:  # its other files are known, so they cost no request
+        facts = read_target_config(config, folder.name_of(CONFIG), str(repo), "hub")
+        facts = stated_quantization(config, None).added_to(facts)
+    else:
+        facts = _config_facts(config, folder, CONFIG, str(repo), "hub")
+    facts = replace(facts, hub_id=repo.id)
     # A tokenizer is tens of megabytes, so one that is already at hand is preferred.
     if cached and files.occupied(cached.parent / "tokenizer.json"):
-        facts = with_tokens(facts, Folder(cached.parent))
-    elif bundled and (known := bundled.facts).tokens and known.vocab_size == facts.vocab_size:
-        facts = replace(facts, tokens=known.tokens, remote_tokenizer=known.remote_tokenizer)
-    else:
-        facts = with_tokens(facts, folder)
-    return _noting(facts, *_unread(folder, names, CONFIG))
+        return with_tokens(facts, Folder(cached.parent))
+    if bundled and (known := bundled.facts).tokens and known.vocab_size == facts.vocab_size:
+        return replace(facts, tokens=known.tokens, remote_tokenizer=known.remote_tokenizer)
+    return with_tokens(facts, folder)
+
+
+def _config_facts(
+    config: dict[str, Any], folder: Folder, file: str, name: str, origin: str
+) -> TargetFacts:
+    try:
+        facts = read_target_config(config, folder.name_of(file), name, origin)
+    except ForgeError as failure:
+        if failure.finding.code == "target-config-invalid" and not folder.has_safetensors:
+            choose_gguf(folder.names, name)  # GGUF repos often keep a stub: ask which file is meant
+        raise
+    return _noting(stated_quantization(config, folder).added_to(facts), *folder.unread(file))
 
 
 def _load_without_hub(
@@ -155,13 +164,13 @@ def _load_without_hub(
     )
 
 
-def _load_gguf(place: Path | hub.Repo) -> TargetFacts:
+def _load_gguf(place: Place) -> TargetFacts:
     if isinstance(place, Path):
         checkpoint = read_target_gguf(place)
-        return gguf_facts(checkpoint, str(checkpoint.files[0].absolute()), "local")
+        return GgufHeader(checkpoint).facts(str(checkpoint.files[0].absolute()), "local")
     cached = cached_parts(place)
     name, origin = file_url(place, place.path), "hub cache" if cached else "hub"
-    return gguf_facts(read_target_gguf(cached or place), name, origin)
+    return GgufHeader(read_target_gguf(cached or place)).facts(name, origin)
 
 
 def _load_gguf_repo(repo: hub.Repo, quantization: str = "") -> TargetFacts:
@@ -195,12 +204,12 @@ def _load_adapter(config: dict[str, Any], folder: Folder, name: str) -> TargetFa
         raise _base_not_found(file, failure.finding.message) from None
     alphas = read(OBJECT, "alpha_pattern", {})
     adapter = Adapter(
-        base.name,
-        read(NUMBER, "lora_alpha", 8),
-        {key: NUMBER.read(value, "alpha_pattern", file) for key, value in alphas.items()},
-        read(FLAG, "use_rslora", False),
-        read(FLAG, "fan_in_fan_out", False),
-        _adapter_obstacle(stated),
+        base=base.name,
+        alpha=read(NUMBER, "lora_alpha", 8),
+        alpha_by_module={key: NUMBER.read(alphas[key], "alpha_pattern", file) for key in alphas},
+        rank_stabilized=read(FLAG, "use_rslora", False),
+        transposed=read(FLAG, "fan_in_fan_out", False),
+        obstacle=_adapter_obstacle(stated),
     )
     origin = "local" if isinstance(folder.place, Path) else "hub"
     return replace(base, name=name, origin=origin, adapter=adapter, base_model=base.name)
@@ -231,27 +240,6 @@ def _identify(file: Path, config: dict[str, Any]) -> str | None:
     digest = config_digest(config)
     names = [target.facts.name for target in bundled_targets() if target.config_digest == digest]
     return names[0] if len(names) == 1 else None
-
-
-def _with_quantization(
-    facts: TargetFacts, config: dict[str, Any], folder: Folder | None
-) -> TargetFacts:
-    found = stated_quantization(config, folder)
-    if not found:
-        return facts
-    return replace(
-        facts, quant_method=found.method, quantization=found.label, quantized_head=found.head
-    )
-
-
-def _unread(folder: Folder, names: Collection[str], used: str) -> list[Finding]:
-    """A GGUF file is its own config, so it and a config.json beside it are two targets."""
-    models = sorted(gguf_models(names))
-    if CONFIG not in names or not models:
-        return []
-    other = CONFIG if used in models else listed(models)
-    message = f"The target is {folder.name_of(used)}; {other} beside it was not read."
-    return [info("file-not-read", message, "Name the other file as the target, if it was meant.")]
 
 
 def _noting(facts: TargetFacts, *findings: Finding) -> TargetFacts:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from dflash_forge.targets.facts import HeadForm
+from dflash_forge.targets.facts import HeadForm, TargetFacts
 from dflash_forge.targets.folder import Folder
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
@@ -29,7 +29,12 @@ _SIMPLE_METHODS = {
     "mxfp4": "MXFP4",
     "bitsandbytes": "bitsandbytes",
 }
-
+# For each layout of packed integers that can be decoded, what it took off the zero points.
+_ZERO_OFFSETS = {
+    **dict.fromkeys(("gptq", "auto-round", "auto_round:auto_gptq"), 1),
+    **dict.fromkeys(("gptq_v2", "auto_round", "auto_round:gptqmodel"), 0),
+    **dict.fromkeys(("awq", "gemm", "auto_round:auto_awq"), 0),
+}
 _HEAD = "lm_head"
 
 
@@ -50,28 +55,30 @@ class Quantization:
     block_sizes: tuple[int, ...] = ()  # of groups and blocks, along any dimension
     integers: tuple[IntegerGroup, ...] = ()
     zero_offset: int = 1  # what GPTQ took off each zero point
+    # A drafter borrows the head. Engines judge its form by the quantizer's settings alone.
     head: HeadForm | None = None
+
+    def added_to(self, facts: TargetFacts) -> TargetFacts:
+        method, label = self.method or None, self.label or None
+        return replace(facts, quant_method=method, quantization=label, quantized_head=self.head)
 
 
 UNQUANTIZED = Quantization("", "")
 
 
-def stated_quantization(config: dict[str, Any], folder: Folder | None) -> Quantization | None:
+def stated_quantization(config: dict[str, Any], folder: Folder | None) -> Quantization:
     """From a target's config, or else from ModelOpt's own file beside it."""
     sections = [config, *(value for value in config.values() if isinstance(value, dict))]
     stated = (section.get(key) for section in sections for key in QUANTIZATION_KEYS)
     settings = next(filter(None, stated), None) or (folder and folder.read_config(MODELOPT_FILE))
-    if not settings:
-        return None
     try:
-        settings = {**settings, **(settings.get("quantization") or {})}
-        found = _read(settings)
-        return replace(found, head=_quantized_head(found.method, settings))
+        return _read(settings) if settings else UNQUANTIZED
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         return Quantization("unknown", "unknown", "its settings are not in a known layout")
 
 
 def _read(settings: dict[str, Any]) -> Quantization:
+    settings = {**settings, **(settings.get("quantization") or {})}
     method = str(settings.get("quant_method") or "").lower()
     if method.startswith("modelopt") or (not method and "quant_algo" in settings):
         return _modelopt(settings)
@@ -89,14 +96,18 @@ def _read(settings: dict[str, Any]) -> Quantization:
 
 
 def _modelopt(settings: dict[str, Any]) -> Quantization:
-    layers = (settings.get("quantized_layers") or {}).values()
-    used = {each.get("quant_algo") for each in layers or [settings]} - {None}
+    layers = settings.get("quantized_layers") or {}
+    used = {each.get("quant_algo") for each in layers.values() or [settings]} - {None}
     unknown = sorted(used.difference(_MODELOPT_ALGORITHMS))
+    excluded = settings.get("exclude_modules") or settings.get("ignore") or ()
+    is_spared = any(_HEAD in pattern or fnmatchcase(_HEAD, pattern) for pattern in excluded)
+    covers_head = any(map(_is_head, layers)) if layers else used and excluded and not is_spared
     return Quantization(
         "modelopt",
         f"ModelOpt {' and '.join(sorted(used))}".strip(),
-        f"ModelOpt's {unknown[0]} has no decoder here" if unknown else None,
-        _sizes(*(each.get("group_size") for each in (settings, *layers)), 128),
+        obstacle=f"ModelOpt's {unknown[0]} has no decoder here" if unknown else None,
+        block_sizes=_sizes(*(each.get("group_size") for each in (settings, *layers.values())), 128),
+        head="scaled" if covers_head else None,
     )
 
 
@@ -118,40 +129,39 @@ def _compressed_tensors(settings: dict[str, Any]) -> Quantization:
         obstacle = "it rotates activations as it runs (transform_config)"
     kinds = {f"{'FP' if w.get('type') == 'float' else 'INT'}{w['num_bits']}" for w in weights}
     sizes = [size for w in weights for size in w.get("block_structure") or [w.get("group_size")]]
-    return Quantization(
-        "compressed-tensors",
-        f"compressed-tensors {' and '.join(sorted(kinds))}".strip(),
-        obstacle,
-        _sizes(*sizes),
-        tuple(
-            IntegerGroup(
-                int(each["num_bits"]),
-                next(iter(_sizes(each.get("group_size"))), None),
-                tuple(map(str, group.get("targets") or ())),
-            )
-            for group, each in zip(groups, weights, strict=True)
-            if each.get("type", "int") == "int" and 1 <= int(each["num_bits"]) <= 8
-        ),
+    integers = tuple(
+        IntegerGroup(
+            bits=int(each["num_bits"]),
+            size=next(iter(_sizes(each.get("group_size"))), None),
+            targets=tuple(map(str, group.get("targets") or ())),
+        )
+        for group, each in zip(groups, weights, strict=True)
+        if each.get("type", "int") == "int" and 1 <= int(each["num_bits"]) <= 8
     )
+    # Engines do not count their head as a Linear, so it has to be named.
+    naming_head = [group for group in groups if _names_head(group.get("targets"))]
+    head: HeadForm | None = None
+    if naming_head and not _names_head(settings.get("ignore")):
+        head_format = naming_head[0].get("format") or settings.get("format")
+        head = "packed" if head_format == "pack-quantized" else "scaled"
+    label = f"compressed-tensors {' and '.join(sorted(kinds))}".strip()
+    return Quantization("compressed-tensors", label, obstacle, _sizes(*sizes), integers, head=head)
 
 
 def _packed_integers(method: str, settings: dict[str, Any]) -> Quantization:
     stated = ("checkpoint_format", "format", "packing_format", "version")
     layout = next((str(settings[key]).lower() for key in stated if settings.get(key)), method)
-    # For each layout that can be decoded, what it took off the zero points.
-    offsets = {
-        **dict.fromkeys(("gptq", "auto-round", "auto_round:auto_gptq"), 1),
-        **dict.fromkeys(("gptq_v2", "auto_round", "auto_round:gptqmodel"), 0),
-        **dict.fromkeys(("awq", "gemm", "auto_round:auto_awq"), 0),
-    }
     name = "AutoRound" if method == "auto-round" else method.upper()
     bits = settings.get("bits") or settings.get("w_bit")
+    overrides = (settings.get("extra_config") or {}).items()
+    narrows_head = any(_is_head(module) and own.get("bits", 0) < 16 for module, own in overrides)
     return Quantization(
         method,
         f"{name} {bits}-bit" if bits else name,
-        None if layout in offsets else f"its layout {layout} has no decoder here",
-        _sizes(settings.get("group_size")),
-        zero_offset=offsets.get(layout, 0),
+        obstacle=None if layout in _ZERO_OFFSETS else f"its layout {layout} has no decoder here",
+        block_sizes=_sizes(settings.get("group_size")),
+        zero_offset=_ZERO_OFFSETS.get(layout, 0),
+        head="packed" if settings.get(_HEAD) is True or narrows_head else None,
     )
 
 
@@ -159,40 +169,9 @@ def _sizes(*sizes: Any) -> tuple[int, ...]:
     return tuple(dict.fromkeys(size for size in sizes if isinstance(size, int) and size > 0))
 
 
-def _quantized_head(method: str, settings: dict[str, Any]) -> HeadForm | None:
-    """A drafter borrows the head. Engines judge its form by the quantizer's settings alone."""
-    if method == "modelopt":
-        return "scaled" if _modelopt_covers_head(settings) else None
-    if method == "compressed-tensors":
-        return _compressed_head(settings)
-    if method in ("gptq", "auto-round", "awq"):
-        overrides = settings.get("extra_config") or {}
-        bits = (each.get("bits", 0) for name, each in overrides.items() if _is_head(name))
-        return "packed" if settings.get(_HEAD) is True or min(bits, default=16) < 16 else None
-    return None
-
-
 def _is_head(name: str) -> bool:
     return name.rpartition(".")[2] == _HEAD
 
 
-def _modelopt_covers_head(settings: dict[str, Any]) -> bool:
-    if layers := settings.get("quantized_layers"):
-        return any(map(_is_head, layers))
-    excluded = settings.get("exclude_modules") or settings.get("ignore") or ()
-    spared = any(_HEAD in pattern or fnmatchcase(_HEAD, pattern) for pattern in excluded)
-    return bool(settings.get("quant_algo") and excluded and not spared)
-
-
-def _compressed_head(settings: dict[str, Any]) -> HeadForm | None:
-    """Engines do not count their head as a Linear, so it has to be named."""
-
-    def names_head(patterns: Any) -> bool:
-        return any(re.search(rf"\b{_HEAD}\b", pattern) for pattern in patterns or ())
-
-    for group in (settings.get("config_groups") or {}).values():
-        is_covered = isinstance(group, dict) and names_head(group.get("targets"))
-        if is_covered and group.get("weights") and not names_head(settings.get("ignore")):
-            form = group.get("format") or settings.get("format")
-            return "packed" if form == "pack-quantized" else "scaled"
-    return None
+def _names_head(patterns: Any) -> bool:
+    return any(re.search(rf"\b{_HEAD}\b", pattern) for pattern in patterns or ())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,8 @@ from dflash_forge.targets.folder import (
     gguf_models,
     is_gguf,
 )
-from dflash_forge.targets.gguf import gguf_quantization, read_target_gguf
-from dflash_forge.targets.gguf_config import gguf_config, rebuilding_obstacle
-from dflash_forge.targets.quantization import UNQUANTIZED, Quantization, stated_quantization
+from dflash_forge.targets.gguf import GgufHeader, read_target_gguf
+from dflash_forge.targets.quantization import Quantization, stated_quantization
 
 
 @dataclass(frozen=True)
@@ -68,33 +68,33 @@ def open_stored(facts: TargetFacts, find: Callable[[str], Place] = at_hand) -> S
 def _open_model(facts: TargetFacts, place: Place) -> StoredTarget:
     if is_gguf(place):
         checkpoint = read_target_gguf(place)
-        if obstacle := rebuilding_obstacle(checkpoint):
+        header = GgufHeader(checkpoint)
+        if obstacle := header.obstacle or header.quantization.obstacle:
             raise cannot_run(facts, obstacle)
-        quantization = _decodable(gguf_quantization(checkpoint), facts)
-        return StoredTarget(facts, gguf_config(checkpoint), quantization, checkpoint)
+        return StoredTarget(facts, header.config(), header.quantization, checkpoint)
     file = CONFIG
     if isinstance(place, Path) and place.is_file():
         place, file = place.parent, place.name
     folder = Folder(place)
     config = folder.read_config(file) or {}
-    quantization = _decodable(stated_quantization(config, folder), facts)
-    if isinstance(place, Path) and not any(files.occupied(place / x) for x in STANDARD_NAMES):
-        fix = "Pass its hub id or its full folder as --target; convert .bin weights to safetensors."
-        if models := gguf_models(folder.names()):
-            fix = f"Pass {place / min(models)} as --target: a GGUF file is its own config."
-        raise ForgeError(
-            "target-weights-missing",
-            f"{place} has no {STANDARD_NAMES[0]} or shard index, and measuring runs the target.",
-            fix,
-        )
+    quantization = stated_quantization(config, folder)
+    if quantization.obstacle:
+        raise cannot_run(facts, quantization.obstacle)
+    _require_safetensors(folder)
     checkpoint = open_checkpoint(place if isinstance(place, Path) else str(place))
     return StoredTarget(facts, config, quantization, checkpoint)
 
 
-def _decodable(quantization: Quantization | None, facts: TargetFacts) -> Quantization:
-    if quantization and quantization.obstacle:
-        raise cannot_run(facts, quantization.obstacle)
-    return quantization or UNQUANTIZED
+def _require_safetensors(folder: Folder) -> None:
+    place, models = folder.place, gguf_models(folder.names)
+    if folder.has_safetensors or (isinstance(place, hub.Repo) and not models):
+        return  # a repo's weights may have another name, which `open_checkpoint` looks for
+    fix = "Pass its hub id or its full folder as --target; convert .bin weights to safetensors."
+    if models:
+        file = place / models[0] if isinstance(place, Path) else file_url(place, models[0])
+        fix = f"Pass the GGUF file that you serve as --target, such as {file}."
+    message = f"{place} has no {STANDARD_NAMES[0]} or shard index, and measuring runs the target."
+    raise ForgeError("target-weights-missing", message, fix)
 
 
 def _open_adapter(facts: TargetFacts, place: Place) -> Checkpoint:
@@ -124,7 +124,9 @@ def use_the_base(facts: TargetFacts) -> str:
     if stated := facts.base_model or _base_in_model_card(facts.name):
         return advice + f"--target {stated}, the model that it says it was made from."
     advice += "as --target the unquantized model that it was made from"
-    alike = [each.facts.name for each in bundled_targets() if _same_shape(each.facts, facts)]
+    shape = attrgetter("hidden_size", "num_hidden_layers", "vocab_size")
+    others = (each.facts for each in bundled_targets() if each.facts.name != facts.name)
+    alike = [other.name for other in others if shape(other) == shape(facts)]
     return f"{advice}; it has the shape of {' and '.join(alike)}." if alike else f"{advice}."
 
 
@@ -139,8 +141,3 @@ def _base_in_model_card(name: str) -> str | None:
         (base,) = stated if isinstance(stated, list) else [stated]
         return str(base) if isinstance(hub.locate(base), hub.Repo) else None
     return None
-
-
-def _same_shape(known: TargetFacts, facts: TargetFacts) -> bool:
-    sizes = ("hidden_size", "num_hidden_layers", "vocab_size")
-    return known.name != facts.name and all(getattr(known, x) == getattr(facts, x) for x in sizes)

@@ -288,3 +288,18 @@ def test_a_damaged_gguf_header_is_read_or_refused(tmp_path):
         except ForgeError as failure:
             outcomes.add(failure.finding.code)
     assert {"local", "checkpoint-malformed", "target-config-invalid"} <= outcomes
+
+
+def test_a_config_beside_several_gguf_files_gives_the_facts_but_cannot_run(hub, tmp_path):
+    hub.repos["org/m", "main"] = folder = write_target(tmp_path / "m", layers=7)
+    for name in ("m-Q4_0.gguf", "m-Q8_0.gguf"):
+        write_gguf(folder / name)
+    for source in (folder, "org/m"):
+        target = load_target(source)
+        assert target.num_hidden_layers == 7
+        assert [finding.code for finding in target.findings] == ["file-not-read"]
+        with pytest.raises(ForgeError) as refusal:
+            open_stored(target)
+        assert load_target(refusal.value.finding.fix.split()[-1].rstrip(".")).is_gguf
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    assert refused(folder).code == refused("org/m").code == "checkpoint-ambiguous"
