@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 from dataclasses import dataclass
-from hashlib import sha256
 from math import prod
 from typing import Any
 
@@ -127,6 +126,8 @@ def token_ids(key: str, file: str, *sections: dict[str, Any]) -> tuple[int, ...]
 
 def config_digest(config: dict[str, Any]) -> str:
     """Identifies a config whatever its whitespace and key order."""
+    from hashlib import sha256  # OpenSSL takes milliseconds to load, and a hub id needs none
+
     return sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
 
 

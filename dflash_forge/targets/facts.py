@@ -1,14 +1,19 @@
-"""The few facts about a target model that a drafter depends on."""
+"""The few facts about a target model that a drafter depends on.
+
+Those of well-known targets are bundled, so that their hub ids work offline.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 from dflash_forge.core import hub
+from dflash_forge.core.files import bundled_records
 from dflash_forge.core.findings import Finding
 
 NORMED = -1  # as a layer: the last layer's output after the final norm
@@ -141,3 +146,48 @@ def is_padded_size(rows: int, unpadded: int) -> bool:
 def layers_for(taps: Iterable[int], depth: int, *, raw_last: bool = False) -> tuple[int, ...]:
     """What to read for a config's taps. transformers gives trainers the last layer normed."""
     return tuple(NORMED if tap == depth - 1 and not raw_last else tap for tap in taps)
+
+
+@dataclass(frozen=True)
+class BundledTarget:
+    facts: TargetFacts
+    config_digest: str | None  # of the whole published config, where one was seen
+    caveat: str | None
+
+
+@cache
+def bundled_targets() -> tuple[BundledTarget, ...]:
+    tokenizers = {record["name"]: _tokens(record) for record in bundled_records("tokenizers")}
+    targets = []
+    for record in bundled_records("targets"):
+        stated = {k: tuple(v) if isinstance(v, list) else v for k, v in record["facts"].items()}
+        facts = TargetFacts(
+            name=record["name"],
+            origin="bundled",
+            hub_id=record["name"],
+            tokens=tokenizers.get(record.get("tokenizer")),
+            cache=CacheShape(**record["cache"]) if "cache" in record else None,
+            **stated,
+        )
+        targets.append(BundledTarget(facts, record.get("config_digest"), record.get("caveat")))
+    return tuple(targets)
+
+
+def bundled_target(hub_id: str | None) -> BundledTarget | None:
+    wanted = (hub_id or "").lower()
+    return next((t for t in bundled_targets() if t.facts.name.lower() == wanted), None)
+
+
+def fitting_targets(hidden_size: int, vocab_size: int | None = None) -> list[str]:
+    """The bundled targets that a drafter of this width could belong to."""
+    return [
+        facts.name
+        for facts in (target.facts for target in bundled_targets())
+        if facts.hidden_size == hidden_size and vocab_size in (None, facts.vocab_size)
+    ]
+
+
+def _tokens(record: dict[str, Any]) -> TokenFacts:
+    """A record lists the added tokens in order, from its first added id."""
+    added = dict(enumerate(record["added"], record["first_added_id"]))
+    return TokenFacts(length=max(added) + 1, added=added)

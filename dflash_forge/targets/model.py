@@ -16,10 +16,10 @@ from transformers import DynamicCache
 from dflash_forge.core.findings import Finding, ForgeError
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.targets.facts import NORMED
-from dflash_forge.targets.formats.weight import LazyWeight, Reader, Weight, hold
+from dflash_forge.targets.formats.weight import LazyWeight, Weight
 from dflash_forge.targets.machine import without_cudnn_attention
-from dflash_forge.targets.skeleton import decoder_of, slots
-from dflash_forge.targets.weights import TargetWeights
+from dflash_forge.targets.tensors import Reader
+from dflash_forge.targets.weights import TargetWeights, decoder_of, slots
 
 PREFILL_POSITIONS = 2048  # per pass, over the whole batch
 
@@ -30,8 +30,7 @@ class TargetModel:
     def __init__(self, model: Any, device: torch.device | str = "cpu") -> None:
         self.model = model
         self.device = torch.device(device)  # where tokens come from, and logits and taps go
-        text = model.config.get_text_config(decoder=True)
-        self.hidden_size: int = text.hidden_size
+        self.hidden_size: int = model.config.get_text_config(decoder=True).hidden_size
         self.decoder, self.layers = decoder_of(model)
         self.depth = len(self.layers)
         parameters = inspect.signature(model.forward).parameters
@@ -81,19 +80,15 @@ class TargetModel:
             logits = self.forward(piece, cache, start, padding=padding)
             start += piece.shape[1]
         if logits.amax().isnan():
-            raise ForgeError(
-                "target-not-finite",
-                f"The target's logits are NaN in {str(self.model.dtype).removeprefix('torch.')}.",
-                "Try --dtype bfloat16 or float32; if that does not help, its weights are damaged.",
-            )
+            raise not_finite("The target's logits are NaN", self.model.dtype)
         return logits[:, 0]
 
     @contextmanager
     def capture(self, layers: Iterable[int], take: Callable[[int, Tensor], None]) -> Iterator[None]:
         """Pass these layers' outputs [batch, count, hidden] to `take`. No other one is kept."""
 
-        def hook(layer: int) -> Callable[[Any, Any, Any], None]:
-            return lambda _, __, out: take(layer, states_of(out, self.hidden_size))
+        def hook(layer: int, module: nn.Module, inputs: Any, output: Any) -> None:
+            take(layer, states_of(output, self.hidden_size))
 
         def every_position(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             """Gemma 4 E2B would run its last layers only where logits are wanted."""
@@ -105,7 +100,7 @@ class TargetModel:
             )
             for layer in set(layers):
                 module = self.decoder if layer == NORMED else self.layers[layer]
-                hooks.enter_context(module.register_forward_hook(hook(layer)))
+                hooks.enter_context(module.register_forward_hook(partial(hook, layer)))
             yield
 
     def tables(self) -> tuple[Tensor, Tensor] | None:
@@ -131,6 +126,11 @@ def states_of(output: Any, hidden_size: int) -> Tensor:
 
 def is_finite(states: Tensor) -> bool:
     return not states.numel() or all(map(torch.isfinite, states.aminmax()))
+
+
+def not_finite(what: str, dtype: torch.dtype) -> ForgeError:
+    fix = "Try --dtype bfloat16 or float32; if that does not help, its weights are damaged."
+    return ForgeError("target-not-finite", f"{what} in {str(dtype).removeprefix('torch.')}.", fix)
 
 
 def load_model(
@@ -190,7 +190,8 @@ class _Place:
     def lazy(self, weight: Weight, dtype: torch.dtype) -> LazyWeight:
         if self.holds is None:
             return LazyWeight(weight, dtype, self.computes_on)
-        self._held |= hold(set(weight.parts) - self._held.keys(), self.holds)
+        for part in set(weight.parts) - self._held.keys():
+            self._held[part] = Reader("cpu").in_place(part).to(self.holds, copy=True)
         held = {part: self._held[part] for part in weight.parts}
         return LazyWeight(weight, dtype, self.computes_on, held)
 

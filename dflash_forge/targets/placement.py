@@ -13,14 +13,14 @@ import torch
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.targets.cpu import has_native_bfloat16
-from dflash_forge.targets.machine import GIB, Machine, gib
-from dflash_forge.targets.options import DTYPES, PlacementOptions
+from dflash_forge.targets.machine import DTYPES, GIB, Machine, PlacementOptions, gib, product_rate
 from dflash_forge.targets.size import Footprint, Part, TargetSize
 from dflash_forge.targets.streamed import BATCH_POSITIONS, LOGIT_VALUES
 
 WORKING_BYTES = 2 * GIB  # per GPU: activations, logits, and the kernels' own memory
 CPU_SHARE = 0.8  # of the host's memory
 ACTIVATIONS = 24  # float32 hidden states a position, at the peak of a linear-attention layer
+READ_RATE = 2e9  # bytes a second, assumed: a fast disk, or a busy bus to a GPU
 
 Where = int | str  # a GPU's index, "cpu", "mps" or "disk"
 
@@ -63,7 +63,7 @@ class Placement:
         return ", ".join(map(_name, self.gpus)) or self.home.type
 
     def noting(self, *findings: Finding) -> Placement:
-        return replace(self, findings=(*self.findings, *findings))
+        return replace(self, findings=(*findings, *self.findings))
 
 
 def drafter_dtype(target: torch.dtype) -> torch.dtype:
@@ -143,7 +143,9 @@ class Planner:
     def seconds(self, placement: Placement, tokens: int, new: int, passes: int) -> float:
         """To run `tokens` through the target's layers, and `new` of them through its head."""
         reads = passes if placement.streams or placement.home.type == "cpu" else 1
-        return self.size.seconds(placement.home, placement.dtype, tokens, new, reads)
+        operations = 2 * (tokens * self.size.per_token + new * self.size.head)
+        computing = operations / product_rate(placement.home, placement.dtype)
+        return computing + reads * self.size.stored_bytes / READ_RATE
 
     @property
     def _uses_gpus(self) -> bool:
@@ -174,7 +176,7 @@ class Planner:
         working = int(free * (1 - CPU_SHARE))
 
         def layout(dtype: torch.dtype) -> _Layout:
-            return _Layout(load, dtype, False, {device: free}, working, self.options.max_memory)
+            return _Layout(load, dtype, {device: free}, working, self.options.max_memory)
 
         dtype = self.size.dtype
         if device == "cpu" and not self.options.dtype:
@@ -196,7 +198,8 @@ class Planner:
 
         def layout(gpus: Sequence[int], packed: bool, host: int = 0) -> _Layout:
             memory: dict[Where, int] = {index: free(index) for index in sorted(gpus)}
-            return _Layout(load, dtype, packed, memory, WORKING_BYTES, options.max_memory, host)
+            most = options.max_memory
+            return _Layout(load, dtype, memory, WORKING_BYTES, most, packed=packed, host=host)
 
         def first_that_fits(choices: Sequence[Sequence[int]]) -> _Layout | None:
             packings = (False, True) if quantized else (False,)
@@ -260,22 +263,21 @@ class _Layout:
         self,
         load: _Load,
         dtype: torch.dtype,
-        packed: bool,
         free: dict[Where, int],
         working: int,
         most_weights: int | None,
-        host: int = 0,
+        *,
+        packed: bool = False,
+        host: int = 0,  # bytes of host memory for what the devices cannot hold
     ) -> None:
-        self.dtype, self.packed, self.free, self.working = dtype, packed, free, working
+        self.dtype, self.packed, self.free = dtype, packed, free
+        self.working = min(working, WORKING_BYTES)  # a host holds back more than it will use
         self.home = max(reversed(free), key=free.__getitem__)
         target = load.footprint(dtype, packed)
         self.head = target.head
         self.reserved = dict.fromkeys(free, 0) | {self.home: load.at_home(dtype)}
-        shares_head = (
-            self.head == load.footprint(dtype, False).head and drafter_dtype(dtype) == dtype
-        )
-        if not shares_head:
-            self.reserved[self.home] += self.head.weights
+        if self.head != load.footprint(dtype, False).head or drafter_dtype(dtype) != dtype:
+            self.reserved[self.home] += self.head.weights  # the drafter cannot share it
         self.holds_drafter = self.reserved[self.home] + working <= free[self.home]
         # Home comes last, where the last layer's output meets the head.
         order = sorted(free, key=lambda device: device == self.home)
@@ -284,9 +286,8 @@ class _Layout:
         caps[self.home] -= self.head.weights
         self.held = _pack(target.body, _evened(self.rooms, target.body), caps)
         if "disk" in self.held:
-            self.held = _pack(
-                target.body, {**self.rooms, "cpu": host} if host else self.rooms, caps
-            )
+            rooms = {**self.rooms, "cpu": host} if host else self.rooms
+            self.held = _pack(target.body, rooms, caps)
         self.offloaded = {at: parts for at, parts in self.held.items() if at not in free}
         self.fits = self.holds_drafter and not self.offloaded
 
@@ -303,24 +304,20 @@ class _Layout:
             device_map=device_map if set(self.held) - {self.home} else {"": self.home},
             packed=self.packed,
             offloads=bool(self.offloaded),
-            planned={_name(at): sizes[at] + self.reserved[at] + self._working for at in used},
+            planned={_name(at): sizes[at] + self.reserved[at] + self.working for at in used},
             spare=self._spare(sizes),
             findings=tuple(self._findings(hint)),
         )
-
-    @property
-    def _working(self) -> int:
-        return min(self.working, WORKING_BYTES)
 
     def _spare(self, sizes: dict[Where, int]) -> int:
         """For the caches of a batch. Each layer's is on its own device, so the tightest decides."""
         layers = {at: sum(part.cache > 0 for part in parts) for at, parts in self.held.items()}
         spares = (
-            (self._working + self.rooms[at] - size) // 2 * sum(layers.values()) // layers[at]
+            (self.working + self.rooms[at] - size) // 2 * sum(layers.values()) // layers[at]
             for at, size in sizes.items()
             if layers.get(at)
         )
-        return min(spares, default=self._working)
+        return min(spares, default=self.working)
 
     def _findings(self, hint: str | None) -> Iterator[Finding]:
         devices = ", ".join(map(_name, self.free))

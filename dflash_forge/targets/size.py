@@ -1,8 +1,7 @@
-"""How large a target is, and how long work on it takes, from a model that has no values yet."""
+"""How large a target is, from a model that has no values yet."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -12,11 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from dflash_forge.targets.skeleton import decoder_of
-from dflash_forge.targets.weights import TargetWeights
+from dflash_forge.targets.weights import TargetWeights, decoder_of
 
 PLANNED_TOKENS = 4096  # of one prompt with its reply, for the size of the caches
-READ_RATE = 2e9  # bytes a second, assumed: a fast disk, or a busy bus to a GPU
 
 
 @dataclass(frozen=True)
@@ -70,23 +67,16 @@ class TargetSize:
                     dense[index] += weight.numel()
         head = model.get_output_embeddings().weight.numel()
         return cls(
-            sized,
-            weights.stored_dtype,
-            weights.quantized,
-            weights.nbytes,
+            footprint=sized,
+            dtype=weights.stored_dtype,
+            quantized=weights.quantized,
+            stored_bytes=weights.nbytes,
             hidden=config.hidden_size,
             whole=sum(weight.numel() for weight in decoder.parameters()) + head,
             layer=max(dense),
             per_token=sum(dense) + experts,
             head=head,
         )
-
-    def seconds(
-        self, device: torch.device, dtype: torch.dtype, tokens: int, new: int, reads: int
-    ) -> float:
-        """To run `tokens` through the layers and `new` through the head, and to read the files."""
-        operations = 2 * (tokens * self.per_token + new * self.head)
-        return operations / _product_rate(device, dtype) + reads * self.stored_bytes / READ_RATE
 
 
 def footprint(model: Any, itemsize: int) -> Footprint:
@@ -132,22 +122,3 @@ def _cache_bytes(config: Any, layer: nn.Module, itemsize: int) -> int:
     keys = (part for name, part in layer.named_modules() if name.endswith("k_proj"))
     width = sum(part.weight.shape[0] for part in keys) or config.hidden_size
     return int(2 * width * itemsize * PLANNED_TOKENS)
-
-
-@cache
-def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Operations a second, from products that grow until one can be timed."""
-    for width in (1024, 2048, 4096, 8192):
-        rows = torch.ones(512, width, device=device, dtype=dtype)
-        weight = torch.ones(width, width, device=device, dtype=dtype)
-        # The first chooses a kernel, and on a busy host any may wait for a core.
-        seconds = min(_product_seconds(rows, weight) for _ in range(3))
-        if seconds > 0.01:
-            break
-    return 2 * len(rows) * weight.numel() / seconds
-
-
-def _product_seconds(rows: torch.Tensor, weight: torch.Tensor) -> float:
-    began = time.perf_counter()
-    (rows @ weight.T)[0, 0].item()
-    return time.perf_counter() - began

@@ -15,8 +15,7 @@ from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core import files, hub, limits
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.targets.bundled import bundled_targets
-from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.facts import TargetFacts, bundled_targets
 from dflash_forge.targets.folder import (
     ADAPTER_WEIGHTS,
     CONFIG,

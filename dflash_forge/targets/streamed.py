@@ -19,13 +19,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.targets.cpu import spare_threads
 from dflash_forge.targets.facts import NORMED
-from dflash_forge.targets.model import TargetModel, is_finite, states_of
-from dflash_forge.targets.skeleton import quiet_transformers
-from dflash_forge.targets.weights import TargetWeights
+from dflash_forge.targets.model import TargetModel, is_finite, not_finite, states_of
+from dflash_forge.targets.weights import TargetWeights, quiet_transformers
 
 BATCH_POSITIONS = 2048
 MOST_PADDING = 48  # positions of one text; beyond that, another batch costs less
@@ -151,12 +149,8 @@ class StreamedTarget(TargetModel):
         ):
             self.decoder(input_ids=tokens.to(self.device), use_cache=False)
         if not is_finite(states_of(carry.outputs[number], self.hidden_size)):
-            raise ForgeError(
-                "target-not-finite",
-                f"The states of the target's layer {carry.done} are not finite in "
-                f"{str(self.dtype).removeprefix('torch.')}.",
-                "Try --dtype bfloat16 or float32; if that does not help, its weights are damaged.",
-            )
+            what = f"The states of the target's layer {carry.done} are not finite"
+            raise not_finite(what, self.dtype)
 
     def _normed(self, tokens: Tensor, output: Any) -> Tensor:
         with self._skipping(self.depth, output):

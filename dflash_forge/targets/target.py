@@ -24,17 +24,14 @@ from dflash_forge.core.progress import Progress, silent
 from dflash_forge.targets.cpu import lay_out_for_blocks
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.folder import cached_parts, is_gguf, part_names
-from dflash_forge.targets.formats.weight import Reader
-from dflash_forge.targets.machine import Machine, out_of_memory_advice
+from dflash_forge.targets.machine import Machine, PlacementOptions, out_of_memory_advice
 from dflash_forge.targets.model import TargetModel, load_model
-from dflash_forge.targets.options import PlacementOptions
 from dflash_forge.targets.placement import Placement, Planner
 from dflash_forge.targets.size import TargetSize
-from dflash_forge.targets.skeleton import quiet_transformers
 from dflash_forge.targets.stored import StoredTarget, at_hand, open_stored, use_the_base
 from dflash_forge.targets.streamed import StreamedTarget
-from dflash_forge.targets.tensors import FLOATS, read_elements
-from dflash_forge.targets.weights import TargetWeights
+from dflash_forge.targets.tensors import FLOATS, Reader, read_elements
+from dflash_forge.targets.weights import TargetWeights, quiet_transformers
 
 _FINGERPRINT_TENSORS, _FINGERPRINT_VALUES = 2048, 256
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")

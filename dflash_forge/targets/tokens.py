@@ -11,9 +11,8 @@ from typing import Any
 
 from dflash_forge.core import files, jsontext
 from dflash_forge.core.findings import ForgeError, warning
-from dflash_forge.targets.bundled import bundled_target
 from dflash_forge.targets.config import token_ids
-from dflash_forge.targets.facts import TargetFacts, TokenFacts
+from dflash_forge.targets.facts import TargetFacts, TokenFacts, bundled_target
 from dflash_forge.targets.folder import Folder
 
 ROLES = ("bos", "eos", "pad", "unk", "mask")

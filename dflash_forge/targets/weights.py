@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers as hf
 from torch import Tensor, nn
+from transformers.utils import logging
 
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
-from dflash_forge.targets import skeleton
 from dflash_forge.targets.formats.lora import apply_adapter
-from dflash_forge.targets.formats.numbers import Plain
 from dflash_forge.targets.formats.renaming import Naming
 from dflash_forge.targets.formats.safetensors import gather_weights
-from dflash_forge.targets.formats.weight import LayoutError, LazyWeight, Reader, Weight
+from dflash_forge.targets.formats.weight import LayoutError, LazyWeight, Plain, Weight
+from dflash_forge.targets.quantization import QUANTIZATION_KEYS
 from dflash_forge.targets.stored import StoredTarget, cannot_run
-from dflash_forge.targets.tensors import FLOATS
+from dflash_forge.targets.tensors import FLOATS, Reader
 
 _ACTIVATION_SCALE = re.compile(
     r"[._]((input|output|activation)_(global_)?(scale|zero_point)|[qkv]_(scale|zero_point))$"
@@ -38,7 +43,7 @@ class TargetWeights:
 
     def __init__(self, stored: StoredTarget) -> None:
         self.name = stored.facts.name
-        self.config = skeleton.model_config(stored.config, self.name)
+        self.config = _model_config(stored.config, self.name)
         self.skeleton = model = self.empty_model(torch.float32)
         paths = {module: path for path, module in model.named_modules()}
         if model.get_output_embeddings() is None:
@@ -51,6 +56,8 @@ class TargetWeights:
             self.findings = tuple(_account_for(self.by_name, needed, model, self.name))
         except LayoutError as cause:
             raise cannot_run(stored.facts, str(cause)) from None
+        except re.error as cause:
+            raise cannot_run(stored.facts, f"its config has an invalid pattern ({cause})") from None
         self.text_names = frozenset(needed)
         used = {self.by_name[name] for name in needed}
         self.quantized = any(weight.quantized for weight in used)
@@ -60,13 +67,30 @@ class TargetWeights:
             self.head = self.embedding
 
     def empty_model(self, dtype: torch.dtype, *, lazy_experts: bool = True) -> Any:
-        return skeleton.empty_model(self.config, self.name, dtype, lazy_experts=lazy_experts)
+        """Weights are on the meta device. What the model computes itself, such as RoPE, is real."""
+        is_text = type(self.config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
+        auto: Any = hf.AutoModelForCausalLM if is_text else hf.AutoModelForImageTextToText
+        # The eager code looks up one expert at a time, and so decodes only those that are picked.
+        options = {"experts_implementation": "eager"} if lazy_experts else {}
+        with _explained(self.name):
+            with torch.device("meta"):
+                config = deepcopy(self.config)
+                model = auto.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+            for path, buffer in list(model.named_non_persistent_buffers()):
+                owner, _, leaf = path.rpartition(".")
+                setattr(model.get_submodule(owner), leaf, torch.empty_like(buffer, device="cpu"))
+            model.initialize_weights()  # which fills those buffers
+        for pattern, kept in model._get_dtype_plan(dtype).items():
+            for path, tensor in model.state_dict(keep_vars=True).items():
+                if re.search(pattern.replace("*", ".*"), path):
+                    tensor.data = tensor.data.to(kept)
+        return model.eval().requires_grad_(False)
 
     def sized_model(self, dtype: torch.dtype, *, packed: bool) -> Any:
         """An empty model for planning, whose every parameter has the bytes that it will hold."""
         model = self.empty_model(dtype)
         counted: set[Stored] = set()
-        for name, owner, leaf in list(skeleton.slots(model)):
+        for name, owner, leaf in list(slots(model)):
             weight = self.by_name.get(name)
             if name not in self.text_names and getattr(owner, leaf).is_meta:
                 size = 0
@@ -94,7 +118,7 @@ class TargetWeights:
         """
         device = torch.device(device)
         prefix = next(path for path, each in model.named_modules() if each is module)
-        places = list(skeleton.slots(module, prefix))
+        places = list(slots(module, prefix))
         before = {owner: dict(vars(owner)) for _, owner, _ in places}
         try:
             for name, owner, leaf in places:
@@ -219,3 +243,74 @@ def _unused(name: str, model: Any) -> bool:
         return True
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     return any(re.search(pattern, name) for pattern in (_NOT_FOR_TEXT, *ignored))
+
+
+def _model_config(stated: dict[str, Any], name: str) -> Any:
+    """Without its quantization: weights are decoded before the model's code sees them."""
+    with _explained(name), tempfile.TemporaryDirectory() as folder:
+        if stated.get("model_type") not in hf.CONFIG_MAPPING:
+            raise ValueError(f"it does not know the model_type {stated.get('model_type')}")
+        # Only a config that is read from a file gets transformers' fixes for older spellings.
+        Path(folder, "config.json").write_text(json.dumps(_unquantized(stated)))
+        return hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def slots(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, str]]:
+    """Each parameter and buffer: its full name, the module that owns it, and its name there."""
+    for path, owner in module.named_modules(prefix=prefix):
+        for leaf, tensor in (*owner._parameters.items(), *owner._buffers.items()):
+            if tensor is not None:
+                yield f"{path}.{leaf}".lstrip("."), owner, leaf
+
+
+def _unquantized(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _unquantized(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in QUANTIZATION_KEYS
+    }
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        with quiet_transformers():
+            yield
+    except Exception as failure:  # transformers has no one type for a model it cannot build
+        cause = " ".join(str(failure).split())[:300].rstrip(".")
+        raise ForgeError(
+            "target-unsupported",
+            f"transformers cannot load {name}: {cause}.",
+            "Upgrade transformers, or install what it asks for. A repo's own code is never run.",
+        ) from failure
+
+
+def decoder_of(model: Any) -> tuple[nn.Module, nn.ModuleList]:
+    config = model.config.get_text_config(decoder=True)
+    # LongCat's num_hidden_layers counts the two attention blocks of each layer.
+    depth = getattr(config, "num_layers", None) or config.num_hidden_layers
+    for module in model.get_decoder().modules():
+        for child in module.children():
+            if isinstance(child, nn.ModuleList) and len(child) == depth:
+                return module, child
+    raise ForgeError(
+        "target-unsupported",
+        f"The {depth} layers of {type(model).__name__} cannot be found, so none can be tapped.",
+        "Measure this pair in its serving engine, with `dflash-forge probe`.",
+    )
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Callers raise what matters in those logs as errors."""
+
+    def bar(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return factory(*args, **{**kwargs, "disable": True})
+
+    verbosity, hook = logging.get_verbosity(), logging.set_tqdm_hook(bar)
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)

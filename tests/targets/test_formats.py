@@ -16,7 +16,8 @@ from dflash_forge.targets.formats import weight
 from dflash_forge.targets.formats.gguf import gguf_numbers
 from dflash_forge.targets.formats.weight import LazyWeight
 from dflash_forge.targets.model import load_model
-from dflash_forge.targets.skeleton import slots
+from dflash_forge.targets.tensors import Reader
+from dflash_forge.targets.weights import slots
 from tests.support.formats import FORMATS, TOKENS, logits_of, target_at, wide_target, worst_error
 from tests.support.simulated_gpus import simulated_gpus
 
@@ -159,8 +160,8 @@ def test_a_partial_last_block_keeps_the_stated_size(tmp_path):
         stored[f"{name}_scale_inv"] = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
 
     changed_copy("dense", tmp_path, replace, quant_method="fp8", weight_block_size=[96, 48])
-    decoded = target_at(tmp_path).weights.read(name, torch.float32)
-    assert decoded[95:97, 47:49].tolist() == [[1, 2], [3, 4]]
+    values = target_at(tmp_path).weights.read(name, torch.float32)
+    assert values[95:97, 47:49].tolist() == [[1, 2], [3, 4]]
 
 
 @pytest.mark.parametrize(
@@ -169,12 +170,12 @@ def test_a_partial_last_block_keeps_the_stated_size(tmp_path):
 def test_ggmls_one_and_two_bit_types(tmp_path, kind, width, start):
     (tmp_path / "block").write_bytes(np.float16(0.5).tobytes() + bytes([0b11100100] * 16))
     numbers = gguf_numbers(Stored("w", kind, (1, width), tmp_path / "block", 0, 18))
-    assert (2 * numbers.read(weight.Reader(CPU), torch.float32)[0, :4]).tolist() == start
+    assert (2 * numbers.read(Reader(CPU), torch.float32)[0, :4]).tolist() == start
 
 
 def test_reading_many_tensors_keeps_few_files_open(tmp_path):
     (tmp_path / "experts").write_bytes(bytes(200))
-    reader, before = weight.Reader(CPU), len(psutil.Process().open_files())
+    reader, before = Reader(CPU), len(psutil.Process().open_files())
     for offset in range(200):
         reader.whole(Stored("w", "U8", (1,), tmp_path / "experts", offset, 1))
     assert len(psutil.Process().open_files()) < before + 50
@@ -234,3 +235,25 @@ def test_a_refusal_comes_before_the_download_and_names_the_base(
         _ = target_at("org/packed").stored
     assert "--server" in caught.value.finding.fix
     assert "--target org/base" in caught.value.finding.fix
+
+
+def test_a_pattern_that_is_no_regular_expression_is_refused(tmp_path):
+    group = {"targets": ["re:("], "weights": {"num_bits": 4, "group_size": 32}}
+    changed_copy("dense-ct-w4a16", tmp_path, config_groups={"group_0": group})
+    assert refusal_of(tmp_path).code == "target-format-unsupported"
+
+
+@pytest.mark.parametrize("shape", [(4,), (0, 64)])
+def test_an_adapter_whose_factor_is_no_matrix_is_refused(tmp_path, shape):
+    shutil.copytree(FORMATS / "dense", tmp_path / "dense")
+    file = shutil.copytree(FORMATS / "dense-lora", tmp_path / "lora") / "adapter_model.safetensors"
+    stored = load_file(file)
+    stored[next(name for name in stored if "lora_A" in name)] = torch.ones(shape)
+    save_file(stored, file)
+    assert refusal_of(file.parent).code == "target-format-unsupported"
+
+
+def test_a_gguf_layer_that_lacks_a_tensor_is_refused(tmp_path):
+    for part in (FORMATS / "hybrid-gguf").iterdir():
+        (tmp_path / part.name).write_bytes(part.read_bytes().replace(b"ssm_out.", b"ssm_oux."))
+    assert refusal_of(tmp_path).code == "target-format-unsupported"

@@ -5,7 +5,7 @@ import pytest
 
 from dflash_forge import ForgeError
 from dflash_forge.drafters.conventions import conventional_mask
-from dflash_forge.targets.bundled import bundled_target
+from dflash_forge.targets.facts import bundled_target
 from dflash_forge.targets.load import load_target
 from dflash_forge.targets.tokens import mask_objection
 from tests.support.checkpoints import write_target

@@ -14,8 +14,7 @@ from safetensors.torch import load_file
 from benchmarks.random_pair import QWEN36_27B_TEXT
 from dflash_forge import trace
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.targets.machine import GIB, Machine, out_of_memory_advice
-from dflash_forge.targets.options import PlacementOptions
+from dflash_forge.targets.machine import GIB, Machine, PlacementOptions, out_of_memory_advice
 from dflash_forge.targets.placement import WORKING_BYTES, Planner
 from dflash_forge.targets.size import TargetSize, footprint
 from tests.support.targets import FAMILIES, random_target, save_target

@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from dflash_forge import ForgeError
-from dflash_forge.targets.options import PlacementOptions
+from dflash_forge.targets.machine import PlacementOptions
 from tests.support.formats import logits_of, target_at
 from tests.support.targets import random_target, save_target
 

@@ -7,8 +7,8 @@ import transformers as hf
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.measure.generation import Batching
 from dflash_forge.targets.facts import NORMED
+from dflash_forge.targets.machine import PlacementOptions
 from dflash_forge.targets.model import TargetModel
-from dflash_forge.targets.options import PlacementOptions
 from dflash_forge.targets.streamed import StreamedTarget
 from tests.support import targets
 from tests.support.formats import target_at

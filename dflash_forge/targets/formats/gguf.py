@@ -7,23 +7,23 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import gguf
-import numpy as np
 import torch
 from torch import Tensor
 from transformers.integrations.gguf import dequant
 
 from dflash_forge.checkpoint.table import Tensor as Stored
-from dflash_forge.targets.formats.numbers import Plain, Scaled, scalar, unpack
+from dflash_forge.checkpoint.values import can_decode
 from dflash_forge.targets.formats.weight import (
-    GateAndUp,
-    Joined,
     LayoutError,
-    Reader,
+    Plain,
     Rearranged,
+    Scaled,
     Transposed,
     Weight,
+    scalar,
+    unpack,
 )
-from dflash_forge.targets.tensors import FLOATS
+from dflash_forge.targets.tensors import FLOATS, Reader
 
 _MODEL = {
     "token_embd.weight": "model.embed_tokens.weight",
@@ -99,8 +99,11 @@ def gguf_weights(tensors: Iterable[Stored], config: Any) -> dict[str, Weight]:
     if _shift_norms in steps:  # the final norm too
         _shift_norms(weights, config)
     for index, layer in enumerate(layers):
-        for step in steps:
-            step(layer, config)
+        try:
+            for step in steps:
+                step(layer, config)
+        except (AttributeError, LookupError, RuntimeError, ValueError):
+            raise LayoutError(f"the tensors of blk.{index} do not fit its metadata") from None
         for name, weight in layer.items():
             module, _, kind = name.rpartition(".")
             own = names.get(name) or f"{names.get(module, module)}.{kind}"
@@ -135,16 +138,12 @@ def _scale_rope(weights: dict[str, Weight], config: Any) -> None:
 class _Blocks(Weight):
     """transformers decodes the common types on any device; the gguf package the rest, on a CPU."""
 
-    quantized = True
-
-    def __init__(self, stored: Stored) -> None:
-        self.stored, self.parts, self.shape = stored, (stored,), stored.shape
-
     def decode(self, reader: Reader, rows: Tensor) -> Tensor:
-        octets = reader.rows(self.stored, rows)
-        if bits := _LOW_BITS.get(self.stored.dtype):
+        stored = self.parts[0]
+        octets = reader.rows(stored, rows)
+        if bits := _LOW_BITS.get(stored.dtype):
             values = _low_bits(octets.view(-1, 18), bits)
-        elif (kind := gguf.GGMLQuantizationType[self.stored.dtype]) in dequant.GGML_BLOCK:
+        elif (kind := gguf.GGMLQuantizationType[stored.dtype]) in dequant.GGML_BLOCK:
             values = dequant.dequantize(octets.flatten(), int(kind))
         else:
             values = torch.from_numpy(gguf.dequantize(octets.cpu().numpy(), kind))
@@ -159,14 +158,37 @@ def _low_bits(blocks: Tensor, bits: int) -> Tensor:
 def gguf_numbers(stored: Stored) -> Weight:
     if stored.dtype in (*FLOATS, "F8_E4M3"):
         return Plain(stored)
-    if stored.dtype not in _LOW_BITS:
-        kind = gguf.GGMLQuantizationType[stored.dtype]
-        try:
-            gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[kind][1], np.uint8), kind)
-        except NotImplementedError:
-            cause = f"the gguf package cannot decode {stored.stored_name}, of type {stored.dtype}"
-            raise LayoutError(cause) from None
-    return _Blocks(stored)
+    is_integer = stored.dtype in ("I8", "I16", "I32", "I64")
+    if is_integer or not (stored.dtype in _LOW_BITS or can_decode(stored.dtype)):
+        cause = f"the gguf package cannot decode {stored.stored_name}, of type {stored.dtype}"
+        raise LayoutError(cause)
+    return _Blocks(stored.shape, stored)
+
+
+class _Joined(Weight):
+    """The rows of one matrix, then those of another."""
+
+    def __init__(self, first: Weight, second: Weight) -> None:
+        self.first, self.second = first, second
+        super().__init__((first.shape[0] + second.shape[0], *first.shape[1:]), first, second)
+
+    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
+        count = self.first.shape[0]
+        first = self.first.decode(reader, rows.clamp(max=count - 1))
+        second = self.second.decode(reader, (rows - count).clamp(min=0))
+        return torch.where(rows[:, None] < count, first, second)
+
+
+class _GateAndUp(Weight):
+    """Each expert's gate and up projections as one matrix: one after the other, or row by row."""
+
+    def __init__(self, gate: Weight, up: Weight, *, interleaved: bool = False) -> None:
+        self.halves, self.interleaved = (gate, up), interleaved
+        super().__init__((gate.shape[0], gate.shape[1] + up.shape[1], *gate.shape[2:]), gate, up)
+
+    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
+        halves = [half.decode(reader, rows) for half in self.halves]
+        return torch.stack(halves, dim=2 if self.interleaved else 1).flatten(1, 2)
 
 
 def _split_fused(layer: Layer, config: Any) -> None:
@@ -195,7 +217,7 @@ def _join_experts(layer: Layer, config: Any, *, interleaved: bool = False) -> No
     for kind in ("weight", "bias"):
         if f"ffn_gate_exps.{kind}" in layer and f"ffn_up_exps.{kind}" in layer:
             gate, up = layer.pop(f"ffn_gate_exps.{kind}"), layer.pop(f"ffn_up_exps.{kind}")
-            layer[f"ffn_gate_up_exps.{kind}"] = GateAndUp(gate, up, interleaved=interleaved)
+            layer[f"ffn_gate_up_exps.{kind}"] = _GateAndUp(gate, up, interleaved=interleaved)
 
 
 def _gpt_oss_experts(layer: Layer, config: Any) -> None:
@@ -250,7 +272,7 @@ def _interleave_by_key_head(layer: Layer, config: Any) -> None:
         heads = config.linear_num_key_heads
         keys = heads * config.linear_key_head_dim
         values = config.linear_num_value_heads * config.linear_value_head_dim
-        joined = Joined(layer.pop("attn_qkv.weight"), layer.pop("attn_gate.weight"))
+        joined = _Joined(layer.pop("attn_qkv.weight"), layer.pop("attn_gate.weight"))
         pieces = torch.arange(2 * keys + 2 * values).split([keys, keys, values, values])
         rows = torch.cat([piece.view(heads, -1) for piece in pieces], dim=1).flatten()
         layer["ssm_in.weight"] = Rearranged(joined, rows)

@@ -10,8 +10,8 @@ from torch import Tensor
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.core.findings import listed
 from dflash_forge.targets.facts import Adapter
-from dflash_forge.targets.formats.numbers import Plain
-from dflash_forge.targets.formats.weight import LayoutError, Reader, Shape, Weight
+from dflash_forge.targets.formats.weight import LayoutError, Plain, Weight
+from dflash_forge.targets.tensors import Reader
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(\.weight)?")
 
@@ -31,9 +31,9 @@ class Adapted(Weight):
         self.factors, self.scale, self.magnitudes = factors, scale, magnitudes
         self.transposed = transposed
         a, b = factors
-        self.shape: Shape = (a.shape[1], b.shape[0]) if transposed else (b.shape[0], a.shape[1])
-        self.base, self.quantized = base.fitted(self.shape), base.quantized
-        self.parts = (*base.parts, a, b, *([magnitudes] if magnitudes else []))
+        shape = (a.shape[1], b.shape[0]) if transposed else (b.shape[0], a.shape[1])
+        self.base = base.fitted(shape)
+        super().__init__(shape, base, a, b, magnitudes)
         if self.base.shape != self.shape or a.shape[0] != b.shape[1]:
             raise LayoutError(
                 f"the adapter's {a.stored_name} is for a weight of {list(self.shape)}, "
@@ -70,7 +70,8 @@ def apply_adapter(
     for found in filter(None, [_FACTOR.fullmatch(name) for name in stored]):
         module, name = found[1], rename(f"{found[1]}.weight")
         second = f"{module}.lora_{found[2] or ''}B{found[3] or ''}"
-        if name not in weights or second not in stored or len(stored[second].shape) != 2:
+        shapes = [stored[factor].shape for factor in (found[0], second) if factor in stored]
+        if name not in weights or [len(shape) for shape in shapes if all(shape)] != [2, 2]:
             continue
         a, b = stored.pop(found[0]), stored.pop(second)
         transposed = bool(found[2]) or adapter.transposed

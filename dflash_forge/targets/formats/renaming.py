@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from dflash_forge.targets.formats.weight import LayoutError, Reader, Shape, Weight
+from dflash_forge.targets.formats.weight import LayoutError, Shape, Weight
+from dflash_forge.targets.tensors import Reader
 
 
 class Naming:
@@ -28,13 +30,14 @@ class Naming:
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._model, self._expected = model, model.state_dict()
+        self._prefix = model.base_model_prefix
 
     def renamed(self, stored: Mapping[str, Weight]) -> dict[str, Weight]:
         """Some rules depend on the order of the names, so it is transformers' order."""
         return {self.rename(key): stored[key] for key in sorted(stored, key=dot_natural_key)}
 
     def rename(self, key: str) -> str:
-        name = self._apply(key, self._renamings, [])[0]
+        name = rename_source_key(key, self._renamings, [], self._prefix, self._expected)[0]
         return key if name not in self._expected and key in self._expected else name
 
     def converted(self, renamed: Mapping[str, Weight]) -> dict[str, Weight]:
@@ -43,7 +46,9 @@ class Naming:
         weights: dict[str, Weight] = {}
         sources: dict[str, dict[str, list[Weight]]] = defaultdict(lambda: defaultdict(list))
         for key, weight in renamed.items():
-            name, pattern = self._apply(key, [], self._converters)
+            name, pattern = rename_source_key(
+                key, [], self._converters, self._prefix, self._expected
+            )
             if pattern is None or name not in self._expected:
                 weights[key] = weight
             else:
@@ -52,11 +57,6 @@ class Naming:
             rule = by_pattern[next(iter(found))]
             weights |= _Conversion(rule, name, found, self._model).weights()
         return weights
-
-    def _apply(self, key: str, renamings: list[Any], converters: list[Any]) -> tuple[str, Any]:
-        prefix = self._model.base_model_prefix
-        name, pattern = rename_source_key(key, renamings, converters, prefix, self._expected)
-        return name, pattern
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,10 +93,8 @@ class _Conversion:
 
 class _Converted(Weight):
     def __init__(self, conversion: _Conversion, name: str, shape: Shape) -> None:
-        self.conversion, self.name, self.shape = conversion, name, shape
-        sources = [weight for each in conversion.sources.values() for weight in each]
-        self.parts = tuple(part for weight in sources for part in weight.parts)
-        self.quantized = any(weight.quantized for weight in sources)
+        super().__init__(shape, *chain(*conversion.sources.values()))
+        self.conversion, self.name = conversion, name
 
     def pieces(self, reader: Reader, rows: Tensor | None = None, fewest_rows: int = 1) -> Any:
         if self.conversion.stacks_experts:
@@ -108,10 +106,8 @@ class _Converted(Weight):
         sources = self.conversion.sources
         if not self.conversion.stacks_experts:
             return self._convert(reader, sources)[rows]
-        experts = rows.tolist()
-        return self._convert(
-            reader, {key: [each[i] for i in experts] for key, each in sources.items()}
-        )
+        picked = {key: [experts[i] for i in rows.tolist()] for key, experts in sources.items()}
+        return self._convert(reader, picked)
 
     def _convert(self, reader: Reader, sources: dict[str, list[Weight]]) -> Tensor:
         tensors = {

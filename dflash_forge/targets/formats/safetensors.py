@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from math import prod
 from typing import Any
 
@@ -19,25 +19,22 @@ import torch
 from torch import Tensor
 
 from dflash_forge.checkpoint.table import Tensor as Stored
-from dflash_forge.targets.formats.numbers import (
-    Float4,
-    PackedIntegers,
+from dflash_forge.targets.formats.weight import (
+    LayoutError,
     Plain,
+    Rearranged,
     Scaled,
+    Shape,
+    Transposed,
+    Weight,
     look_up,
     scalar,
     unpack,
 )
-from dflash_forge.targets.formats.weight import (
-    LayoutError,
-    Reader,
-    Rearranged,
-    Shape,
-    Transposed,
-    Weight,
-)
 from dflash_forge.targets.quantization import Quantization
+from dflash_forge.targets.tensors import Reader
 
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _CODEBOOK_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
@@ -67,7 +64,7 @@ def _take_scaled(
     if len(numbers.shape) < 2:
         raise LayoutError(f"{name} has a scale, but is no matrix")
     scale = _scale(stored.pop(found), len(numbers.shape))
-    values: Weight = Float4(numbers) if numbers.dtype == "U8" else Plain(numbers)
+    values: Weight = _Float4(numbers) if numbers.dtype == "U8" else Plain(numbers)
     zero: Weight | int = 0
     if numbers.dtype == "I32":
         values = _packed_integers(module, numbers, scale, quantization)
@@ -80,7 +77,7 @@ def _take_scaled(
         result = Scaled(result, scalar(overall, len(result.shape)))
     elif overall := stored.pop(f"{weight}_global_scale", None):  # compressed-tensors'
         result = Scaled(result, scalar(overall, len(result.shape)), divide=True)
-    elif isinstance(values, Float4) and scale.stored.dtype == "F8_E4M3":
+    elif isinstance(values, _Float4) and scale.stored.dtype == "F8_E4M3":
         raise LayoutError(f"the NVFP4 weight {name} has no weight_scale_2 or weight_global_scale")
     if smoothing := stored.pop(f"{module}.pre_quant_scale", None):  # of the input, so by column
         result = Scaled(result, Plain(smoothing, (1, smoothing.elements)))
@@ -99,7 +96,7 @@ def _scale(stored: Stored, dimensions: int) -> Plain:
 
 def _packed_integers(
     module: str, words: Stored, scale: Weight, quantization: Quantization
-) -> PackedIntegers:
+) -> _PackedIntegers:
     """The header does not say how wide the integers are, and a config may mix widths."""
 
     def names_it(target: str) -> bool:
@@ -111,70 +108,89 @@ def _packed_integers(
     for group in groups:
         columns = words.shape[-1] * 32 // group.bits
         if group.size is None or scale.shape[-1] == -(-columns // group.size):
-            return PackedIntegers(words, group.bits, (*words.shape[:-1], columns))
+            return _PackedIntegers(words, group.bits)
     raise LayoutError(f"no group of its quantization_config fits {words.stored_name}")
 
 
 def _zero_points(stored: Stored, values: Weight, scale: Weight) -> Weight:
-    if not isinstance(values, PackedIntegers):
+    if not isinstance(values, _PackedIntegers):
         return Plain(stored, scale.shape)
     if stored.dtype != "I32" or len(scale.shape) != 2:
         raise LayoutError(f"the zero points {stored.stored_name} are not packed as its weight is")
-    return PackedIntegers(stored, values.bits, scale.shape, dim=0)
+    return _PackedRows(stored, values.bits, dim=0)
 
 
 def _gpt_oss(blocks: Stored, scales: Stored) -> Weight:
     """Stored as [experts, out, blocks, 16 bytes]; transformers holds [experts, in, out]."""
     rows = replace(blocks, shape=(*blocks.shape[:-2], blocks.shape[-2] * blocks.shape[-1]))
-    return Transposed(Scaled(Float4(rows), _scale(scales, len(rows.shape))))
+    return Transposed(Scaled(_Float4(rows), _scale(scales, len(rows.shape))))
+
+
+class _Float4(Weight):
+    """Two E2M1 numbers to a byte, the first in the low half: NVFP4 and MXFP4."""
+
+    def __init__(self, stored: Stored) -> None:
+        super().__init__((*stored.shape[:-1], 2 * stored.shape[-1]), stored)
+
+    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
+        return look_up(_float4_pairs(reader.device), reader.rows(self.parts[0], rows)).flatten(-2)
+
+
+@cache
+def _float4_pairs(device: torch.device) -> Tensor:
+    values, octets = torch.tensor([*_E2M1, *(-value for value in _E2M1)]), torch.arange(256)
+    return torch.stack([values[octets & 15], values[octets >> 4]], dim=1).to(device)
+
+
+class _PackedIntegers(Weight):
+    """Each row is a stream of unsigned integers in 32-bit words, lowest bits first."""
+
+    def __init__(self, stored: Stored, bits: int) -> None:
+        super().__init__((*stored.shape[:-1], stored.shape[-1] * 32 // bits), stored)
+        self.bits = bits
+
+    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
+        return unpack(reader.rows(self.parts[0], rows), self.bits)
 
 
 class _Columns(Weight):
-    """A stored matrix, transposed. With `bits`, each column is a packed stream of integers."""
-
-    quantized = True
+    """A stored matrix, transposed. With `bits`, each column is such a stream."""
 
     def __init__(self, stored: Stored, bits: int | None = None) -> None:
-        self.parts, self.bits = (stored,), bits
         height, width = stored.shape
-        self.shape = (width, height * 32 // bits if bits else height)
+        super().__init__((width, height * 32 // bits if bits else height), stored)
+        self.bits = bits
 
     def decode(self, reader: Reader, rows: Tensor) -> Tensor:
         columns = reader.rows(self.parts[0], rows, dim=1).T.contiguous()
         return unpack(columns, self.bits) if self.bits else columns
 
 
-class _GptqZeros(Weight):
-    """Packed along the rows. The original format stores each zero minus one."""
+class _PackedRows(Weight):
+    """Streams that run across the rows, along `dim` of the stored matrix. `offset` is added.
 
-    quantized = True
+    AWQ interleaves a word's eight rows: the even ones in its low half, the odd ones in its high.
+    """
 
-    def __init__(self, stored: Stored, bits: int, offset: int) -> None:
-        self.parts, self.bits, self.offset = (stored,), bits, offset
-        self.shape = (stored.shape[1] * 32 // bits, stored.shape[0])
-
-    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
-        starts, last = rows * self.bits, self.parts[0].shape[1] - 1
-        low, high = (
-            reader.rows(self.parts[0], word, dim=1).long() & 0xFFFFFFFF
-            for word in (starts // 32, (starts // 32 + 1).clamp(max=last))
-        )
-        zeros = ((low | high << 32) >> starts % 32) + self.offset
-        return (zeros & ((1 << self.bits) - 1)).T
-
-
-class _AwqColumns(Weight):
-    """Eight 4-bit columns to a word: the even ones in its low half, the odd ones in its high."""
-
-    quantized = True
-
-    def __init__(self, stored: Stored) -> None:
-        self.parts, self.shape = (stored,), (stored.shape[1] * 8, stored.shape[0])
+    def __init__(
+        self, stored: Stored, bits: int, *, dim: int, offset: int = 0, interleaved: bool = False
+    ) -> None:
+        super().__init__((stored.shape[dim] * 32 // bits, stored.shape[1 - dim]), stored)
+        self.bits, self.dim, self.offset, self.interleaved = bits, dim, offset, interleaved
 
     def decode(self, reader: Reader, rows: Tensor) -> Tensor:
-        words = reader.rows(self.parts[0], rows // 8, dim=1)
-        shifts = (rows % 8 // 2 * 4 + rows % 2 * 16).int()
-        return (words >> shifts & 15).to(torch.uint8).T.contiguous()
+        def words(at: Tensor) -> Tensor:
+            last = self.parts[0].shape[self.dim] - 1
+            return reader.rows(self.parts[0], at.clamp(max=last), self.dim).movedim(self.dim, 1)
+
+        if self.interleaved:
+            rows = rows // 8 * 8 + rows % 2 * 4 + rows % 8 // 2
+        starts = rows * self.bits
+        values = words(starts // 32)
+        if 32 % self.bits:  # an integer may go on in the next word
+            values = values.long() & 0xFFFFFFFF | words(starts // 32 + 1).long() << 32
+        octets = (values >> (starts % 32).int()).to(torch.uint8) + self.offset
+        return (octets & ((1 << self.bits) - 1)).T.contiguous()
 
 
 def _take_gptq(
@@ -195,27 +211,25 @@ def _take_gptq(
     count, outputs = scales.shape
     bits = zeros.shape[1] * 32 // max(outputs, 1)
     values: Weight
-    zero: Weight
     if words.shape[1] == outputs and 2 <= bits <= 8:
-        values, zero = _Columns(words, bits), _GptqZeros(zeros, bits, quantization.zero_offset)
+        values = _Columns(words, bits)
+        zero = _PackedRows(zeros, bits, dim=1, offset=quantization.zero_offset)
     else:
-        values, zero = _AwqColumns(words), _AwqColumns(zeros)
+        values, zero = (_PackedRows(each, 4, dim=1, interleaved=True) for each in (words, zeros))
     if words.dtype != "I32" or values.shape[0] != outputs or zero.shape != (outputs, count):
         raise LayoutError(f"{name} is packed neither as GPTQ nor as AWQ's GEMM layout")
     sizes = quantization.block_sizes
-    return f"{module}.weight", Scaled(
-        values, _Columns(scales), sizes, zero=zero, column_groups=groups
-    )
+    weight = Scaled(values, _Columns(scales), sizes, zero=zero, column_groups=groups)
+    return f"{module}.weight", weight
 
 
 class _Codebook(Weight):
     """Stored flat, two codes to a byte, the first in the high half. Scales may be coded too."""
 
-    quantized = True
-
     def __init__(self, codes: Stored, state: Stored, tables: dict[str, Stored]) -> None:
         self.codes, self.state, self.tables = codes, state, tables
-        self.parts, self.shape = (codes, *tables.values()), (codes.nbytes * 2,)
+        super().__init__((codes.nbytes * 2,), codes, *tables.values())
+        self.quantized = True  # the codes may be stored under a float type
 
     def fitted(self, shape: Shape) -> Weight:
         if len(shape) != 2 or prod(shape) != prod(self.shape) or shape[1] % 2:

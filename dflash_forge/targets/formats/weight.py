@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from math import prod
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from dflash_forge.checkpoint.table import Tensor as Stored
-from dflash_forge.targets.tensors import NATIVE
+from dflash_forge.targets.tensors import FLOATS, Reader
 
 Shape = tuple[int, ...]
 
-# Every other type is mapped as bytes: not every device has the 8-bit floats, nor any GGUF's blocks.
-_MAPPED_AS = {**NATIVE, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool}
+_BYTE_FLOATS = {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+_UNQUANTIZED = (*FLOATS, "I64", "BOOL")
 # Values decoded at once: within a CPU's cache, and enough to keep a GPU busy.
 CPU_PIECE, GPU_PIECE = 1 << 20, 1 << 24
 
@@ -30,48 +34,21 @@ class LayoutError(Exception):
     """The stored tensors are not laid out in a way that we can decode. Its text says how."""
 
 
-class Reader:
-    """Hands stored tensors to a decoder on one device, from memory or from their mapped files."""
-
-    def __init__(self, device: torch.device | str, held: dict[Stored, Tensor] | None = None):
-        self.device = torch.device(device)
-        self._held = held or {}
-        # Each mapping holds a file descriptor, and one layer's experts can be thousands of tensors.
-        self._map = lru_cache(maxsize=16)(_mapped)
-
-    def whole(self, stored: Stored) -> Tensor:
-        return self.in_place(stored).to(self.device)
-
-    def rows(self, stored: Stored, rows: Tensor, dim: int = 0) -> Tensor:
-        tensor = self.in_place(stored)
-        return tensor.index_select(dim, rows.to(tensor.device)).to(self.device)
-
-    def in_place(self, stored: Stored) -> Tensor:
-        return self._held[stored] if stored in self._held else self._map(stored)
-
-
-def hold(parts: Iterable[Stored], device: torch.device | str) -> dict[Stored, Tensor]:
-    """Copies in memory, for a `Reader` that should not go back to the files."""
-    return {stored: _mapped(stored).to(device, copy=True) for stored in parts}
-
-
-def _mapped(stored: Stored) -> Tensor:
-    assert stored.file
-    if stored.gather:  # pickled or sliced, and so no span of the file
-        raw = torch.tensor(stored.gather()[stored.offset : stored.offset + stored.nbytes])
-    else:
-        raw = torch.from_numpy(np.memmap(stored.file, np.uint8, "c", stored.offset, stored.nbytes))
-    if stored.dtype in _MAPPED_AS:
-        return raw.view(_MAPPED_AS[stored.dtype]).view(stored.shape)
-    return raw.view(*stored.shape[:-1], -1)
-
-
 class Weight(ABC):
     """Formats are built by nesting: codes inside scales, inside a reordering, inside an adapter."""
 
-    shape: Shape
-    parts: tuple[Stored, ...]  # what it is made of; the first holds its values
-    quantized: bool
+    def __init__(self, shape: Shape, *sources: Weight | Stored | None) -> None:
+        """`sources` are what it is made of. The first holds its values."""
+        self.shape, self.quantized = shape, False
+        parts: list[Stored] = []
+        for source in filter(None, sources):
+            if isinstance(source, Weight):
+                parts += source.parts
+                self.quantized |= source.quantized
+            else:
+                parts.append(source)
+                self.quantized |= source.dtype not in _UNQUANTIZED
+        self.parts: tuple[Stored, ...] = tuple(parts)
 
     @abstractmethod
     def decode(self, reader: Reader, rows: Tensor) -> Tensor:
@@ -102,14 +79,128 @@ class Weight(ABC):
     def read(self, reader: Reader, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
         shape = self.shape if rows is None else (len(rows), *self.shape[1:])
         result = torch.empty(shape, dtype=dtype, device=reader.device)
-        return self.read_into(result, reader, rows)
-
-    def read_into(self, result: Tensor, reader: Reader, rows: Tensor | None = None) -> Tensor:
         start = 0
         for piece in self.pieces(reader, rows):
             result[start : start + len(piece)] = piece
             start += len(piece)
         return result
+
+
+class Plain(Weight):
+    """One number to an element. `shape` views the stored ones differently."""
+
+    def __init__(self, stored: Stored, shape: Shape | None = None) -> None:
+        self.stored = stored if shape is None else replace(stored, shape=shape)
+        super().__init__(self.stored.shape, self.stored)
+
+    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
+        values = reader.rows(self.stored, rows)
+        if self.stored.dtype in _BYTE_FLOATS:
+            return look_up(_byte_floats(self.stored.dtype, reader.device), values)
+        return values
+
+    def in_place(self, reader: Reader, dtype: torch.dtype) -> Tensor | None:
+        if reader.device.type != "cpu" or FLOATS.get(self.stored.dtype) != dtype:
+            return None
+        return reader.in_place(self.stored)
+
+    def read(self, reader: Reader, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
+        if rows is not None or self.quantized:
+            return super().read(reader, dtype, rows)
+        result = torch.empty(self.shape, dtype=dtype, device=reader.device)
+        return result.copy_(reader.in_place(self.stored))
+
+    def fitted(self, shape: Shape) -> Weight:
+        """GGUF leaves out dimensions of size one."""
+        same = [size for size in shape if size != 1] == [size for size in self.shape if size != 1]
+        return Plain(self.stored, shape) if same and shape != self.shape else self
+
+
+def unpack(words: Tensor, bits: int) -> Tensor:
+    """The little-endian bit stream along the last dimension, cut into bytes of `bits` bits."""
+    octets = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    mask = (1 << bits) - 1
+    if 8 % bits == 0:
+        return torch.stack([octets >> at & mask for at in range(0, 8, bits)], -1).flatten(-2)
+    starts = torch.arange(octets.shape[-1] * 8 // bits, device=words.device) * bits
+    following = (starts // 8 + 1).clamp(max=octets.shape[-1] - 1)
+    pairs = octets[..., starts // 8].int() | octets[..., following].int() << 8
+    return (pairs >> (starts % 8).int() & mask).to(torch.uint8)
+
+
+def look_up(table: Tensor, octets: Tensor) -> Tensor:
+    return table.index_select(0, octets.flatten().int()).view(*octets.shape, *table.shape[1:])
+
+
+def scalar(stored: Stored, dimensions: int) -> Plain:
+    """One number, or one for each entry of the first dimension, shaped to scale a weight."""
+    return Plain(stored, (prod(stored.shape),) + (1,) * (dimensions - 1))
+
+
+@cache
+def _byte_floats(dtype: str, device: torch.device) -> Tensor:
+    return torch.arange(256, dtype=torch.uint8).view(_BYTE_FLOATS[dtype]).float().to(device)
+
+
+class Scaled(Weight):
+    """`(values - zero) * scale`, where one scale and one zero serve a block of values."""
+
+    def __init__(
+        self,
+        values: Weight,
+        scale: Weight,
+        block_sizes: Sequence[int] = (),
+        *,
+        zero: Weight | int = 0,
+        column_groups: Stored | None = None,
+        divide: bool = False,
+    ) -> None:
+        self.values, self.scale, self.zero = values, scale, zero
+        self.column_groups, self.divide = column_groups, divide
+        zeros = zero if isinstance(zero, Weight) else None
+        super().__init__(values.shape, values, scale, zeros, column_groups)
+        self.block = _block(values.shape, scale, block_sizes)
+
+    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
+        values, blocks = self.values.decode(reader, rows).float(), rows // self.block[0]
+        if self.column_groups is None and self.shape[-1] % self.block[-1] == 0:
+            values = values.unflatten(-1, (-1, self.block[-1]))
+        else:
+            values = values[..., None]
+        if isinstance(self.zero, Weight):
+            values -= self._spread(self.zero, reader, blocks)
+        elif self.zero:
+            values -= self.zero
+        scale = self._spread(self.scale, reader, blocks)
+        return (values.div_(scale) if self.divide else values.mul_(scale)).flatten(-2)
+
+    def _spread(self, by_block: Weight, reader: Reader, blocks: Tensor) -> Tensor:
+        """Whole blocks along the last dimension are left to broadcasting."""
+        spread = by_block.decode(reader, blocks).float()
+        for dim in range(1, len(self.shape)):
+            is_last = dim == len(self.shape) - 1
+            if is_last and self.column_groups:
+                spread = spread.index_select(dim, reader.whole(self.column_groups))
+            elif not is_last or self.shape[dim] % self.block[dim]:
+                spread = spread.repeat_interleave(self.block[dim], dim)
+                spread = spread.narrow(dim, 0, self.shape[dim])
+        return spread[..., None]
+
+
+def _block(shape: Shape, scale: Weight, stated: Sequence[int]) -> Shape:
+    """The last block may be partial, so a size that the config states comes before division."""
+    block = []
+    for size, count in zip(shape, scale.shape, strict=False):
+        fitting = [
+            each
+            for each in (*stated, count and size // count)
+            if each and -(-size // each) == count
+        ]
+        block += [size] if count == 1 else fitting[:1]
+    if len(block) != len(shape) or len(scale.shape) != len(shape):
+        name = scale.parts[0].stored_name
+        raise LayoutError(f"{name} {list(scale.shape)} does not tile a weight of {list(shape)}")
+    return tuple(block)
 
 
 class Rearranged(Weight):
@@ -123,8 +214,7 @@ class Rearranged(Weight):
         change: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.stored, self.rows, self.columns, self.change = stored, rows, columns, change
-        self.parts, self.quantized = stored.parts, stored.quantized
-        self.shape = stored.shape if rows is None else (len(rows), *stored.shape[1:])
+        super().__init__(stored.shape if rows is None else (len(rows), *stored.shape[1:]), stored)
 
     def decode(self, reader: Reader, rows: Tensor) -> Tensor:
         if self.rows is not None:
@@ -144,40 +234,12 @@ class Transposed(Weight):
     """Each expert's matrix, transposed."""
 
     def __init__(self, stored: Weight) -> None:
-        self.stored, self.parts, self.quantized = stored, stored.parts, stored.quantized
         experts, rows, columns = stored.shape
-        self.shape = (experts, columns, rows)
+        super().__init__((experts, columns, rows), stored)
+        self.stored = stored
 
     def decode(self, reader: Reader, rows: Tensor) -> Tensor:
         return self.stored.decode(reader, rows).mT
-
-
-class Joined(Weight):
-    """The rows of one matrix, then those of another."""
-
-    def __init__(self, first: Weight, second: Weight) -> None:
-        self.first, self.second = first, second
-        self.parts, self.quantized = first.parts + second.parts, first.quantized or second.quantized
-        self.shape = (first.shape[0] + second.shape[0], *first.shape[1:])
-
-    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
-        count = self.first.shape[0]
-        first = self.first.decode(reader, rows.clamp(max=count - 1))
-        second = self.second.decode(reader, (rows - count).clamp(min=0))
-        return torch.where(rows[:, None] < count, first, second)
-
-
-class GateAndUp(Weight):
-    """Each expert's gate and up projections as one matrix: one after the other, or row by row."""
-
-    def __init__(self, gate: Weight, up: Weight, *, interleaved: bool = False) -> None:
-        self.halves, self.interleaved = (gate, up), interleaved
-        self.parts, self.quantized = gate.parts + up.parts, gate.quantized or up.quantized
-        self.shape = (gate.shape[0], gate.shape[1] + up.shape[1], *gate.shape[2:])
-
-    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
-        halves = [half.decode(reader, rows) for half in self.halves]
-        return torch.stack(halves, dim=2 if self.interleaved else 1).flatten(1, 2)
 
 
 class LazyWeight:
