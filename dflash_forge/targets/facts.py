@@ -160,14 +160,14 @@ def bundled_targets() -> tuple[BundledTarget, ...]:
     tokenizers = {record["name"]: _tokens(record) for record in bundled_records("tokenizers")}
     targets = []
     for record in bundled_records("targets"):
-        stated = {k: tuple(v) if isinstance(v, list) else v for k, v in record["facts"].items()}
+        lists = {key: tuple(value) for key, value in record["facts"].items() if type(value) is list}
         facts = TargetFacts(
             name=record["name"],
             origin="bundled",
             hub_id=record["name"],
             tokens=tokenizers.get(record.get("tokenizer")),
             cache=CacheShape(**record["cache"]) if "cache" in record else None,
-            **stated,
+            **record["facts"] | lists,
         )
         targets.append(BundledTarget(facts, record.get("config_digest"), record.get("caveat")))
     return tuple(targets)

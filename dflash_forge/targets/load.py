@@ -9,8 +9,8 @@ from typing import Any
 
 from dflash_forge.config.kinds import FLAG, NUMBER, OBJECT, TEXT, Kind
 from dflash_forge.core import files, hub, jsontext
-from dflash_forge.core.deadline import within
 from dflash_forge.core.findings import Finding, ForgeError, info
+from dflash_forge.core.limits import within
 from dflash_forge.targets.config import config_digest, read_target_config
 from dflash_forge.targets.facts import Adapter, TargetFacts, bundled_target, bundled_targets
 from dflash_forge.targets.folder import (

@@ -9,9 +9,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.checkpoint.download import cached_folder
 from dflash_forge.checkpoint.folders import STANDARD_NAMES
-from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.checkpoint.open import cached_folder, open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core import files, hub, limits
 from dflash_forge.core.findings import ForgeError

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from dflash_forge.checkpoint.download import local_copy
+from dflash_forge.checkpoint.open import local_copy
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.core import hub
 from dflash_forge.core.findings import Finding, ForgeError, warning
