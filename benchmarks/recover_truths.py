@@ -30,8 +30,7 @@ from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.search.budget import MOST_PROMPTS, Budget
 from dflash_forge.search.masks import Masks
-from dflash_forge.search.rivals import differences
-from dflash_forge.search.start import starting_point
+from dflash_forge.search.rivals import differences, starting_point
 from dflash_forge.targets.facts import NORMED
 from dflash_forge.targets.options import PlacementOptions
 

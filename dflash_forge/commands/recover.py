@@ -6,18 +6,16 @@ import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from dflash_forge.commands.report import Report
-from dflash_forge.config.dialects import write_zlab
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.core import files, hub, jsontext
 from dflash_forge.core.advice import RECOVERED_NAME, shell_path
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
-from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.progress import Progress, announce, silent
 from dflash_forge.core.typed_json import HIDDEN, INLINE, json_property
 from dflash_forge.core.writing import Output
 from dflash_forge.drafters.config_file import CONFIG_NAME
@@ -29,25 +27,19 @@ from dflash_forge.drafters.new_config import (
     config_path,
     loading_advice,
 )
-from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.prompt_files import Conversations
 from dflash_forge.measure.prompts import built_in_questions
 from dflash_forge.measure.statistics import Acceptance, PairedDifference
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.search.budget import Budget
-from dflash_forge.search.rivals import TAPS, Correction, Rival
-from dflash_forge.search.taps import (
-    Slot,
-    last_tap_finding,
-    peak_findings,
-    taps_differ,
-    taps_field,
-    why_no_peak,
-)
+from dflash_forge.search.rivals import Correction, Rival, starting_point
+from dflash_forge.search.taps import Slot, TapsOutcome, obstacle_to_a_config, start_for_taps
 
 if TYPE_CHECKING:
     from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.search.fingerprint import Fingerprint
+    from dflash_forge.search.outcome import Outcome
 
 NEW_TOKENS = 96
 ENOUGH_PROMPTS = 40  # of the user's own; fewer are topped up
@@ -169,16 +161,34 @@ def recover(
 
     progress("Starting torch", 0, 1)
     from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.search.fingerprint import read_taps
     from dflash_forge.targets.options import PlacementOptions
 
     placement = PlacementOptions.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
     with Evaluator(facts, texts, placement, progress) as evaluator:
         case = replace(case, drafter=opened if checkpoint.files else opened.downloaded(progress))
-        has_config = not (only and _obstacle_to_a_config(case))
-        writes = has_config and (write or output is not None)
-        out = _output(case, output, force=force) if writes else None
-        report = (_read_taps if only else _search)(case, evaluator, clock, out)
-    findings = (*facts.findings, *case.drafter.findings, *adjusted, *report.findings)
+        writes = (write or output is not None) and not (only and obstacle_to_a_config(case))
+        destination = _destination(case, output, force=force) if writes else None
+        outcome: Outcome | TapsOutcome
+        if only:
+            start = start_for_taps(case)
+            read = read_taps(case.drafter.checkpoint or checkpoint, evaluator)
+            outcome = TapsOutcome(case, start, read.peaks)
+        else:
+            read, outcome = _search(case, evaluator, clock)
+        report = _report(case, evaluator, clock, read, outcome)
+
+    findings = [*facts.findings, *case.drafter.findings, *adjusted, *report.findings]
+    if outcome.reading:
+        found = outcome.reading
+        raw = build_config(
+            found.config.as_stated(), report.fields, found.checkpoint, facts, recovered=True
+        )
+        path, notices = _write(raw, destination)
+        findings += [*notices, *loading_advice(found.checkpoint, path)]
+        report = replace(report, config=raw, output=path)
+    if not report.complete:
+        findings.append(_stopped(report, clock))
     return replace(report, findings=tuple(dict.fromkeys(findings)))
 
 
@@ -218,15 +228,7 @@ def _to_search_on(texts: TextOptions, count: int) -> tuple[TextOptions, list[Fin
     return texts, [info("prompts-adjusted", message)]
 
 
-def _obstacle_to_a_config(case: Case) -> str:
-    """Empty if there is none. The taps need only fc, whatever is amiss with the other tensors."""
-    drafter = case.drafter
-    if drafter.weights_error:
-        return drafter.weights_error.finding.message
-    return "" if drafter.variant.is_supported else f"This is {drafter.variant.title}."
-
-
-def _output(case: Case, named: files.PathLike | None, *, force: bool) -> Output:
+def _destination(case: Case, named: files.PathLike | None, *, force: bool) -> Output:
     """Checked now, so that minutes of work are not lost to an unwritable path."""
     drafter = case.drafter
     checkpoint, _ = drafter.require_weights()
@@ -241,175 +243,93 @@ def _output(case: Case, named: files.PathLike | None, *, force: bool) -> Output:
     return output
 
 
-def _read_taps(
-    case: Case, evaluator: Evaluator, clock: Budget, output: Output | None
-) -> RecoverReport:
-    """One pass of the target, and none of the drafter."""
-    from dflash_forge.search.fingerprint import read_taps
-    from dflash_forge.search.passages import passages_for
-    from dflash_forge.search.start import starting_point
-
-    drafter, facts, texts = case.drafter, case.require_target(), evaluator.options
-    assert drafter.checkpoint
-    obstacle, start, stated = _obstacle_to_a_config(case), None, ()
-    if not obstacle:
-        start = starting_point(replace(case, drafter=replace(drafter, config=None)))
-    if start and (file := drafter.config):  # it keeps its other values, however wrong its taps are
-        stated = file.spec.get(TAPS) or ()
-        raw = write_zlab(file.spec.replace(target_layer_ids=start.reading.config[TAPS]))
-        start = starting_point(
-            replace(case, drafter=replace(drafter, config=replace(file, raw=raw)))
-        )
-
-    has_text = texts.source != "target" or texts.has_own_prompts
-    stream = partial(evaluator.stream, texts=None if has_text else passages_for(evaluator.chat))
-    read = read_taps(drafter.checkpoint, evaluator.target, stream, evaluator.progress)
-    peaks, taps = read.peaks, taps_field(read.peaks, stated)
-    standing = [peak for peak in peaks if peak.stands_out]
-    last = next((peak for peak in standing if peak.tap == facts.num_hidden_layers - 1), None)
-    origin = (start and start.origin) or "inferred"
-    # Whose text it is makes no difference to the taps.
-    findings = [each for each in evaluator.findings if each.code != "text-foreign"]
-    findings += peak_findings(peaks, facts)
-    if last:
-        findings.append(last_tap_finding(last.last, facts, is_settled=last.is_clear))
-    count = sum(peak.is_clear for peak in peaks)
-    answer = f"Taps {list(taps.value)}: {count} of {len(peaks)} are measured."
-    if not standing:
-        answer = f"No tap can be read: {why_no_peak(peaks, facts)}."
-        fix = "Check --target and the checkpoint. A full recover judges by drafter passes."
-        findings.append(error("weights-not-for-target", answer, fix))
-    elif start:
-        findings += [*start.findings, *taps_differ(stated, peaks, origin)]
-    else:
-        message = (
-            f"{obstacle} So no config is written. The taps are zero-based layers. EAGLE-3's and "
-            f"speculators' configs, and GGUF, store {[tap + 1 for tap in taps.value]}."
-        )
-        findings.append(info("taps-only", message))
-
-    device, path = evaluator.device or "cpu", str(texts.trace) if texts.trace else None
-    report = RecoverReport(
-        drafter=drafter.name,
-        target=facts.name,
-        complete=True,
-        config=None,
-        fields={**(start.fields if start else {}), TAPS: taps} if standing else {},
-        output=None,
-        last_tap=last.last if last else None,
-        acceptance=None,
-        start=origin,
-        start_acceptance=None,
-        gain=None,
-        runners_up={},
-        taps=tuple(
-            Slot("normed" if peak.last == "normed" else tap, peak.is_clear, (), peak)
-            for tap, peak in zip(taps.value, peaks, strict=True)
-        ),
-        changes=(),
-        settings=RecoverSettings(
-            None, device, read.dtype, path, 0, 0, read.longest_text, read.tokens
-        ),
-        versions=versions(),
-        seconds=clock.elapsed,
-        passes=0,
-        only="taps",
-        answer=answer,
-        target_passes=evaluator.passes,
-        findings=tuple(findings),
-    )
-    if start and standing:
-        return _with_config(
-            report, case, start.reading.changed(target_layer_ids=taps.value), output
-        )
-    return report
-
-
-def _search(
-    case: Case, evaluator: Evaluator, clock: Budget, output: Output | None
-) -> RecoverReport:
+def _search(case: Case, evaluator: Evaluator, clock: Budget) -> tuple[Fingerprint, Outcome]:
+    """Trace every layer, read the taps from that, and go on by passes of the drafter."""
     from dflash_forge.measure.trace import every_layer
     from dflash_forge.search.climb import Climb
     from dflash_forge.search.fingerprint import read_taps
-    from dflash_forge.search.start import starting_point
 
-    start, facts, texts = starting_point(case), case.require_target(), evaluator.options
+    start, progress = starting_point(case), evaluator.progress
+    is_float16 = evaluator.placement_options.dtype == "float16"
     try:
         with clock.catching_interrupt():
             evaluator.prepare(
                 [start.reading],
-                every_layer(facts.num_hidden_layers),
-                stop_early=clock.ending_replies(len(texts.prompts)),
-                stored_dtype="float16"
-                if evaluator.placement_options.dtype == "float16"
-                else "bfloat16",
+                every_layer(case.require_target().num_hidden_layers),
+                stop_early=clock.ending_replies(len(evaluator.options.prompts)),
+                stored_dtype="float16" if is_float16 else "bfloat16",
             )
-            target, progress = evaluator.target, evaluator.progress
-            read = read_taps(start.reading.checkpoint, target, evaluator.trace, progress)
-            climb = Climb(evaluator, start, read.peaks, clock)
-            outcome = climb.run()
+            read = read_taps(start.reading.checkpoint, evaluator, evaluator.trace)
+            return read, Climb(evaluator, start, read.peaks, clock).run()
     except KeyboardInterrupt:
         if path := evaluator.keep_trace():
-            evaluator.progress(f"The trace is kept in {path}", 1, 1)
+            announce(progress, f"The trace is kept in {path}")
         raise
+
+
+def _report(
+    case: Case,
+    evaluator: Evaluator,
+    clock: Budget,
+    read: Fingerprint,
+    outcome: Outcome | TapsOutcome,
+) -> RecoverReport:
+    """All but the config, and where that was written."""
+    search = None if isinstance(outcome, TapsOutcome) else outcome
+    texts, device, dtype = evaluator.options, evaluator.device or "cpu", read.dtype
+    if search:
+        device = evaluator.placement.description
+        dtype = str(evaluator.placement.drafter_dtype).removeprefix("torch.")
     # After Ctrl-C even a temporary trace is kept, to go on from.
     is_kept = texts.save or texts.trace or clock.interrupted
-    report = RecoverReport(
+    # Whose text it is makes no difference to the taps.
+    notices = [each for each in evaluator.findings if search or each.code != "text-foreign"]
+    return RecoverReport(
         drafter=case.drafter.name,
-        target=facts.name,
-        complete=outcome.is_complete,
+        target=outcome.target.name,
+        complete=search.is_complete if search else True,
         config=None,
         fields=outcome.fields,
         output=None,
         last_tap=outcome.last_tap,
-        acceptance=outcome.score.acceptance,
-        start=start.origin or "inferred",
-        start_acceptance=outcome.start_score.acceptance,
-        gain=outcome.gain,
-        runners_up=outcome.runners_up,
+        acceptance=search and search.score.acceptance,
+        start=(outcome.start and outcome.start.origin) or "inferred",
+        start_acceptance=search and search.start_score.acceptance,
+        gain=search and search.gain,
+        runners_up=search.runners_up if search else {},
         taps=outcome.slots,
-        changes=outcome.changes,
+        changes=search.changes if search else (),
         settings=RecoverSettings(
             budget=clock.seconds,
-            device=evaluator.placement.description,
-            dtype=str(evaluator.placement.drafter_dtype).removeprefix("torch."),
+            device=device,
+            dtype=dtype,
             trace=str(evaluator.keep_trace()) if is_kept else None,
-            search_prompts=len(climb.searched.prompts),
-            held_out_prompts=len(climb.held_out.prompts),
-            longest_text=outcome.length,
+            search_prompts=len(search.searched.prompts) if search else 0,
+            held_out_prompts=len(search.held_out.prompts) if search else 0,
+            longest_text=search.length if search else read.longest_text,
             tap_tokens=read.tokens,
         ),
         versions=versions(),
         seconds=clock.elapsed,
-        passes=climb.scorer.passes,
+        passes=search.passes if search else 0,
+        only=None if search else "taps",
         answer=outcome.answer,
         target_passes=evaluator.passes,
-        peak_memory=evaluator.peak_memory,
-        planned_memory=evaluator.planned_memory,
-        findings=(*start.findings, *evaluator.findings, *outcome.findings()),
+        peak_memory=evaluator.peak_memory if search else {},
+        planned_memory=evaluator.planned_memory if search else {},
+        findings=(*notices, *outcome.findings()),
     )
-    if outcome.is_alive:
-        report = _with_config(report, case, outcome.best, output)
-    if not outcome.is_complete:
-        report = replace(report, findings=(*report.findings, _stopped(report, clock)))
-    return report
 
 
-def _with_config(
-    report: RecoverReport, case: Case, reading: Reading, output: Output | None
-) -> RecoverReport:
-    """A failure to write must not cost the result, which the report holds too."""
-    checkpoint, stated = reading.checkpoint, reading.config.as_stated()
-    config = build_config(stated, report.fields, checkpoint, case.require_target(), recovered=True)
-    path, findings = None, []
+def _write(config: dict[str, Any], output: Output | None) -> tuple[Path | None, list[Finding]]:
+    """A failure must not cost the result, which the report holds too."""
+    if not output:
+        return None, []
     try:
-        if output:
-            output.write_text(jsontext.dump_json(config))
-            path, findings = output.path, output.findings
+        output.write_text(jsontext.dump_json(config))
     except ForgeError as failure:
-        findings = [failure.finding]
-    findings = [*report.findings, *findings, *loading_advice(checkpoint, path)]
-    return replace(report, config=config, output=path, findings=tuple(findings))
+        return None, [failure.finding]
+    return output.path, output.findings
 
 
 def _stopped(report: RecoverReport, clock: Budget) -> Finding:

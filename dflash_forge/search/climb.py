@@ -15,20 +15,7 @@ from dflash_forge.measure.score import Score
 from dflash_forge.rules.verdict import DEAD
 from dflash_forge.search.budget import COSTING, SEARCHING, Budget, Stopped
 from dflash_forge.search.masks import Masks
-from dflash_forge.search.outcome import Outcome
-from dflash_forge.search.race import (
-    ANY,
-    CONFLICT,
-    PROOF,
-    SMALLEST_MARGIN,
-    SOME,
-    STRONG,
-    Trial,
-    Trials,
-    confirm,
-    race,
-    reads_the_target,
-)
+from dflash_forge.search.outcome import PROOF, SMALLEST_MARGIN, Outcome, Trial, Trials, confirm
 from dflash_forge.search.rivals import (
     DRAFT_FIELDS,
     GROUPS,
@@ -36,14 +23,23 @@ from dflash_forge.search.rivals import (
     TAPS,
     Correction,
     Rivals,
+    Start,
     differences,
     stated,
     taking,
     with_layout,
     with_tap,
 )
-from dflash_forge.search.smooth_score import SmoothScorer, split
-from dflash_forge.search.start import Start
+from dflash_forge.search.smooth_score import (
+    ANY,
+    CONFLICT,
+    SOME,
+    STRONG,
+    SmoothScorer,
+    race,
+    reads_the_target,
+    split,
+)
 from dflash_forge.search.taps import Peak, likeliest_taps, with_peaks
 from dflash_forge.targets.skeleton import quiet_transformers
 
@@ -81,6 +77,9 @@ class Climb:
         self.open_slots = [slot for slot, peak in enumerate(peaks) if not peak.is_clear]
         self.trials = Trials()
         self._dense = self.searched.dense + self.held_out.dense
+        self._progress = evaluator.progress
+        # A replay counts its own prompts, which would start the estimate of the time left anew.
+        evaluator.progress = lambda *_: self._announce()
 
     @quiet_transformers()  # it logs remarks on rival RoPE settings, which are not the user's
     def run(self) -> Outcome:
@@ -211,7 +210,7 @@ class Climb:
         best, rivals, fold = self.best, self.rivals, self.held_out
         nearest = rivals.nearest(self.masks.rivals(best.config.mask_token_id), self.open_slots)
         indistinct = [Trial(best, rival) for rival in rivals.indistinct()]
-        self.trials = Trials((*(Trial(best, rival) for rival in nearest), *indistinct))
+        self.trials = Trials([Trial(best, rival) for rival in nearest] + indistinct)
         for slot in set(range(len(self.peaks))) - set(self.open_slots):
             for trial in self.trials.on_slot(slot):
                 trial.is_check = trial.rival.config[TAPS] != best.config[TAPS]
@@ -241,7 +240,7 @@ class Climb:
         raced, fold = len(self.open_slots) * len(self.peaks[0].scores), self.searched
         expected = 8 * raced + 5 * len(fold.dense) + 45 * len(fold.batches) ** 0.7
         done = self.scorer.passes
-        self.evaluator.progress(self._stage, done, round(max(expected, 1.1 * done)))
+        self._progress(self._stage, done, round(max(expected, 1.1 * done)))
 
     def _outcome(self, is_complete: bool) -> Outcome:
         self._announce("Measuring acceptance")
@@ -254,10 +253,8 @@ class Climb:
         before = self.start.reading.changed(raw_last_tap=is_raw)
         if self.start.origin:
             # It stays if it accepts more. Against clear peaks, its taps must do so clearly.
-            gain, mended = (
-                score(found).against(score(before)),
-                self.first.changed(raw_last_tap=is_raw),
-            )
+            gain = score(found).against(score(before))
+            mended = self.first.changed(raw_last_tap=is_raw)
             if gain.is_clear and gain.value < 0:
                 best = before
             elif score(found).against(score(mended)).value < 0:
@@ -283,6 +280,9 @@ class Climb:
             mask_is_known=bool({mask, *twins} & set(self.masks.known)),
             block_ties=self.block_ties,
             length=self.scorer.length,
+            searched=self.searched,
+            held_out=self.held_out,
+            passes=self.scorer.passes,
         )
 
     def _changes(
@@ -298,7 +298,8 @@ class Climb:
             ours = self.found if group == ("block_size",) else self.best
             margin = self.scorer.margin(ours, taking(ours, group, given), batches, by_prompt=True)
             by_score = margin.z >= PROOF and margin.nats >= SMALLEST_MARGIN
-            old, new = ({name: stated(each, name) for name in names} for each in (given, best))
+            old = {name: stated(given, name) for name in names}
+            new = {name: stated(best, name) for name in names}
             yield Correction(old, new, cost, margin.nats, by_score or cost.interval[0] > 0)
 
 

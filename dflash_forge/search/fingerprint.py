@@ -7,9 +7,10 @@ so than along any other layer's.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import sqrt
+from pathlib import Path
 from typing import Literal, cast
 
 import torch
@@ -19,11 +20,12 @@ from torch.nn import functional as F
 from dflash_forge.checkpoint.anatomy import Linear, find_linear
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.core.progress import Progress, silent
 from dflash_forge.drafters.registry import dissect, variant_named
+from dflash_forge.measure.chat import Chat
+from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.texts import Text
 from dflash_forge.measure.trace import Trace, every_layer
-from dflash_forge.measure.tracer import TakeStates
+from dflash_forge.measure.tracer import Tracer
 from dflash_forge.search.taps import EMBEDDING_TAP, TIMES_THE_NULL, Peak
 from dflash_forge.targets.facts import NORMED, TargetFacts
 from dflash_forge.targets.formats.gguf import gguf_numbers
@@ -35,6 +37,7 @@ from dflash_forge.targets.target import Target
 
 EMBEDDING = -2  # as a layer: what the first one is fed
 TOKENS, FEWEST_IN_A_HALF = 1024, 4
+PASSAGE_TOKENS = 128
 DIRECTIONS = 128
 FLIPS, SIGN_TRIALS = 8, 32
 NULL_ERRORS = 8  # by which a peak must clear the null, which is noisy for a narrow target
@@ -43,9 +46,6 @@ LEAST_LEAD = 0.05  # of the score: expected even over a layer that is all but eq
 SAMPLED_COLUMNS = 1024
 CLEAR_EXCESS = 0.1  # of the mean squared correlation; quantizing can add a little
 _TINY = 1e-12
-
-# Hands each of some layers' states of the texts to a function, as `Evaluator.stream` does.
-Stream = Callable[[Sequence[int], TakeStates], object]
 
 
 @dataclass(frozen=True)
@@ -56,21 +56,20 @@ class Fingerprint:
     dtype: str  # of the states
 
 
-def read_taps(
-    checkpoint: Checkpoint, target: Target, states: Trace | Stream, progress: Progress = silent
-) -> Fingerprint:
-    """An `fc` that cannot be read is refused before a stream is started."""
+def read_taps(checkpoint: Checkpoint, tracer: Tracer, trace: Trace | None = None) -> Fingerprint:
+    """Without a trace, from one pass of the target. An unreadable `fc` is refused before that."""
+    target, options, progress = tracer.target, tracer.options, tracer.progress
     slots, bases = read_slots(checkpoint, target.facts), _Bases(target)
     layers = every_layer(target.facts.num_hidden_layers)
-    if isinstance(states, Trace):
-        states.require_layers(layers)
-        texts = states.texts.items
+    if trace:
+        texts = trace.texts.items
         used = range(len(_enough(texts)))
         for done, layer in enumerate(layers):
             progress("Reading each layer's directions", done, len(layers))
-            bases.take(layer, texts, [states.hidden(index, layer) for index in used])
+            bases.take(layer, texts, [trace.hidden(index, layer) for index in used])
     else:
-        states(layers, bases.take)
+        has_text = options.source != "target" or options.has_own_prompts
+        tracer.stream(layers, bases.take, None if has_text else _passages(tracer.chat))
     peaks = []
     for done, weight in enumerate(slots):
         progress("Reading the taps from fc", done, len(slots))
@@ -80,6 +79,24 @@ def read_taps(
         peaks = [replace(peak, among_blunt=True) for peak in peaks]
     dtype = str(bases.latest.dtype).removeprefix("torch.")
     return Fingerprint(tuple(peaks), len(bases.latest), bases.longest_text, dtype)
+
+
+def _passages(chat: Chat) -> list[Text]:
+    """The text for a user who brings none, each passage as the reply to its own first token.
+
+    Every second passage makes one half, so each half holds advice, code, maths and prose.
+    """
+    passages = Path(__file__).with_name("passages.txt").read_text("utf-8").split("---\n")
+    facts = chat.facts
+    length = min(PASSAGE_TOKENS, facts.max_position_embeddings or PASSAGE_TOKENS)
+    texts = [chat.tokens_of(passage)[:length] for passage in passages]
+    if not all(texts) or max(map(max, texts)) >= facts.vocab_size:
+        raise ForgeError(
+            "tokenizer-invalid",
+            f"The tokenizer of {facts.name} gives the model no usable tokens for plain text.",
+            "Put the model's own tokenizer files beside its weights.",
+        )
+    return [Text(Prompt.from_text(""), tokens, 1, len(tokens)) for tokens in texts]
 
 
 class _Bases:

@@ -16,8 +16,7 @@ from torch.nn import functional as F
 
 from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.reading import Reading
-from dflash_forge.search.race import CONFLICT, SOME, race
-from dflash_forge.search.smooth_score import Batches, SmoothScorer
+from dflash_forge.search.smooth_score import CONFLICT, SOME, Batches, SmoothScorer, race
 
 MOST_KNOWN, FINALISTS = 32, 6  # of the rows that the weights know
 NEAR_THE_TOP = 0.9

@@ -1,11 +1,11 @@
-"""What a search has shown: a source and a reason for each field, findings, and its answer."""
+"""What a search has shown: the winner's trials on other prompts, and the verdict on each field."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import isfinite
+from math import inf, isfinite
 from typing import Any, Literal
 
 from dflash_forge.config.provenance import Sourced
@@ -15,9 +15,25 @@ from dflash_forge.drafters.registry import FIELDS
 from dflash_forge.measure.score import Score
 from dflash_forge.measure.statistics import PairedDifference
 from dflash_forge.rules.verdict import DEAD, MISCONFIGURED
-from dflash_forge.search.race import CONFLICT, Trial, Trials
-from dflash_forge.search.rivals import MASK, SEARCHED, TAPS, Correction, Rival, differences, stated
-from dflash_forge.search.start import Start
+from dflash_forge.search.rivals import (
+    MASK,
+    SEARCHED,
+    TAPS,
+    Correction,
+    Rival,
+    Start,
+    differences,
+    stated,
+)
+from dflash_forge.search.smooth_score import (
+    CONFLICT,
+    Batches,
+    Fold,
+    Margin,
+    SmoothScorer,
+    doubling,
+    has_a_chance,
+)
 from dflash_forge.search.taps import (
     Peak,
     Slot,
@@ -28,8 +44,101 @@ from dflash_forge.search.taps import (
 )
 from dflash_forge.targets.facts import NORMED, TargetFacts
 
+PROOF = 3.0  # standard errors, with prompts as the observations
+EARLY_PROOF = 4.0  # before all prompts are seen, since each look is another chance to err
+SMALLEST_MARGIN = 0.003  # nats; less could be a quirk of these prompts, however steady
+FEWEST_PROMPTS = 8
+LEVEL_PROMPTS, LEVEL_Z = 16, 1.0  # a rival this close by then will hardly be beaten
+ROUT_NATS, ROUT_Z = 0.05, 3.0  # a rival this far behind is scored no further
 MOST_ALTERNATIVES, MOST_TWINS = 6, 32
 _MORE_TOKENS = "more tokens may separate them (--budget 1800)"
+
+
+class Trial:
+    """A winner against one rival, on prompts that did not choose it."""
+
+    def __init__(self, winner: Reading, rival: Reading) -> None:
+        self.winner, self.rival, self.fields = winner, rival, differences(winner, rival)
+        self.margin = Margin(inf, inf, 0)  # the winner's, once there are units behind it
+        self.beaten = self.closed = False
+        self.proven = False  # beaten over enough prompts to say so by itself
+        self.is_check = False  # of a tap that the weights show, so only a conflict matters
+
+    @property
+    def keeps_level(self) -> bool:
+        is_level = self.margin.units >= LEVEL_PROMPTS and self.margin.z < LEVEL_Z
+        return not self.beaten and (self.closed or is_level)
+
+    @property
+    def conflicts(self) -> bool:
+        margin = self.margin
+        return margin.units >= FEWEST_PROMPTS and margin.z <= -PROOF and margin.nats < -CONFLICT
+
+    def advance(self, scorer: SmoothScorer, seen: Batches, total: int) -> None:
+        self.margin = margin = scorer.margin(self.winner, self.rival, seen, by_prompt=True)
+        if margin.units < FEWEST_PROMPTS:
+            self.margin = margin = scorer.margin(self.winner, self.rival, seen)
+            self.closed = self.beaten = margin.nats > ROUT_NATS and margin.z > ROUT_Z
+            return
+        bar = PROOF if len(seen) == total else EARLY_PROOF
+        self.proven = self.beaten = margin.nats >= SMALLEST_MARGIN and margin.z >= bar
+        hopeless = not has_a_chance(margin, PROOF, len(seen) / total, SMALLEST_MARGIN)
+        self.closed = margin.nats > -CONFLICT if self.is_check else self.beaten or hopeless
+
+
+class Trials(tuple[Trial, ...]):
+    """A winner against all its rivals, or against those of one field or tap."""
+
+    def on(self, name: str) -> Trials:
+        return Trials(each for each in self if name in each.fields)
+
+    def on_slot(self, slot: int) -> Trials:
+        return Trials(t for t in self if t.rival.layers[slot] != t.winner.layers[slot])
+
+    @property
+    def ties(self) -> list[Trial]:
+        """The closest first."""
+        return sorted((t for t in self if not t.beaten), key=lambda trial: trial.margin.nats)
+
+    @property
+    def runner_up(self) -> Trial | None:
+        scored = (trial for trial in self.ties or self if trial.margin.units)
+        return min(scored, key=lambda trial: trial.margin.nats, default=None)
+
+    @property
+    def is_settled(self) -> bool:
+        return bool(not self.ties and self.runner_up and self.runner_up.proven)
+
+
+def confirm(scorer: SmoothScorer, trials: Trials, fold: Fold, on_round: Callable[[], None]) -> None:
+    """Advances the trials in place, so that what a stopped search has scored is kept."""
+    distant = trials.on("rope_theta")  # it changes few predictions, so every position is scored
+    near = [trial for trial in trials if trial not in distant and not trial.closed]
+    for group, batches in ((near, fold.batches), (distant, fold.dense)):
+        for seen in doubling(batches):
+            on_round()
+            # One rival that keeps level leaves a field a tie. A tap's rivals may show a conflict.
+            tied = {name for trial in group if trial.keeps_level for name in trial.fields} - {TAPS}
+            running = [t for t in group if not t.closed and not tied.issuperset(t.fields)]
+            scorer.score([trial.rival for trial in running], seen)
+            for trial in running:
+                trial.advance(scorer, seen, len(batches))
+    slots = range(len(trials[0].winner.layers))
+    for group in (*map(trials.on, SEARCHED), *map(trials.on_slot, slots)):
+        _prove_runner_up(scorer, group, fold.batches)
+
+
+def _prove_runner_up(scorer: SmoothScorer, trials: Trials, batches: Batches) -> None:
+    """A rival that was routed on one batch gives no margin worth reporting."""
+    tried: list[Trial] = []
+    while not trials.ties and (trial := trials.runner_up) and not trial.proven:
+        if trial in tried:
+            return  # too few prompts to prove anything
+        tried.append(trial)
+        for seen in doubling(batches, FEWEST_PROMPTS // 2):
+            trial.advance(scorer, seen, len(batches))
+            if trial.closed:
+                break
 
 
 @dataclass(frozen=True)
@@ -50,6 +159,14 @@ class Outcome:
     mask_is_known: bool  # the weights point to it
     block_ties: tuple[int, ...]
     length: int  # of the longest traced text
+    searched: Fold
+    held_out: Fold
+    passes: int  # of the drafter over a batch of prompts
+
+    @property
+    def reading(self) -> Reading | None:
+        """None if no config makes the drafter work."""
+        return self.best if self.is_alive else None
 
     @property
     def gain(self) -> PairedDifference:
@@ -122,6 +239,7 @@ class Outcome:
         return f"If {after:.2f} is too low, it is {cause}."
 
     def findings(self) -> Iterator[Finding]:
+        yield from self.start.findings
         if not self.is_alive:
             if self.is_complete:
                 yield self._dead()
@@ -176,11 +294,12 @@ class Outcome:
             is_on_record = kept and kept.source in ("reference", "trainer")
             return kept if kept and is_on_record else Sourced(value, "assumed", reason, (*others,))
 
-        ties = list({repr(each := _value(name, trial)): each for trial in trials.ties}.values())
+        tied = (_value(name, trial) for trial in trials.ties)
+        ties = list({repr(each): each for each in tied}.values())[:MOST_ALTERNATIVES]
         if name == TAPS:
             unsettled = ", ".join(str(slot.layer) for slot in self.slots if not slot.measured)
             reason = f"neither fc nor drafter passes settle tap {unsettled}; {_MORE_TOKENS}"
-            return self._taps() or assumed(reason, ties[:MOST_ALTERNATIVES])
+            return self._taps() or assumed(reason, ties)
         if name in self._overruled:
             reason = "as given; another value scores better, but accepted no more drafts"
             return Sourced(value, "assumed", reason, (stated(self.found, name),))
@@ -196,11 +315,9 @@ class Outcome:
             why = "accepted the most drafts" if self.trials else "the best when the search stopped"
             return kept or Sourced(value, "assumed", why)
         if not (trials.is_settled and (trial := trials.runner_up)):
-            return assumed(self._why_open(name), ties[:MOST_ALTERNATIVES])
-        margin, rival = (
-            f"{trial.margin.nats:.3f} ± {trial.margin.error:.3f} nats",
-            _value(name, trial),
-        )
+            return assumed(self._why_open(name), ties)
+        margin = f"{trial.margin.nats:.3f} ± {trial.margin.error:.3f} nats"
+        rival = _value(name, trial)
         if name == MASK and not self.mask_is_known:
             reason = f"best of the rows tried, by {margin}, but the weights point to another"
             return assumed(reason, [rival])
@@ -217,14 +334,14 @@ class Outcome:
                 taps, "assumed", "the best found, but the search stopped before its check"
             )
         trial = self.trials.on(TAPS).runner_up
-        closest = (*{trial.rival.config[TAPS]} - {taps},) if trial else ()
+        rival = trial.rival.config[TAPS] if trial else taps  # the same, if only the norm differs
         if read.source == "measured":
             reason = f"{read.reason}; no neighbour drafts much better"
         elif self.found.config[TAPS] == taps and all(slot.measured for slot in self.slots):
             reason = "settled by drafter passes where fc left doubt"
         else:
             return None
-        return Sourced(taps, "measured", reason, closest)
+        return Sourced(taps, "measured", reason, () if rival == taps else (rival,))
 
     def _why_open(self, name: str) -> str:
         if not self.is_complete:

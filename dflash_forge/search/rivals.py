@@ -1,20 +1,27 @@
-"""How two readings of one drafter differ, and the other values that each field could have."""
+"""The readings that a drafter's weights could have: the one believed at first, and its rivals."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from math import log, sqrt
 from typing import Any
 
-from dflash_forge.config.model import FULL, SLIDING
+from dflash_forge.config.model import FULL, SLIDING, ResolvedConfig, resolve
+from dflash_forge.config.provenance import Source, Sourced, note_if_readable
+from dflash_forge.core.findings import Finding, ForgeError, warning
+from dflash_forge.drafters.config_file import defaults_used
+from dflash_forge.drafters.inference import Inference, infer_fields
 from dflash_forge.drafters.reading import Reading
-from dflash_forge.drafters.registry import TABLE
+from dflash_forge.drafters.registry import TABLE, require_supported
 from dflash_forge.measure.statistics import PairedDifference
+from dflash_forge.rules.case import Case
 from dflash_forge.targets.facts import NORMED, TargetFacts
 
 TAPS, MASK, ANCHOR = "target_layer_ids", "mask_token_id", "sample_from_anchor"
+SCALE = "input_embedding_scale"
 LAYOUT = ("layer_types", "sliding_window", "is_causal")
 # How much is drafted; acceptance has the last word on these.
 DRAFT_FIELDS = ("block_size", "selector_top_k")
@@ -26,7 +33,7 @@ NAMED_FIELDS = (
 _ROPE_FIELDS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "rope_is_neox_style")
 # What the smooth score decides. The fields of one group make sense only together.
 GROUPS = (
-    *((name,) for name in (TAPS, MASK, "input_embedding_scale", *NAMED_FIELDS, *_ROPE_FIELDS)),
+    *((name,) for name in (TAPS, MASK, SCALE, *NAMED_FIELDS, *_ROPE_FIELDS)),
     LAYOUT,
     ("rms_norm_eps",),
 )
@@ -37,6 +44,7 @@ RARE_THETAS = (1e3, 4e3, 2.5e4, 5e4, 2.5e5, 2e6, 5e6, 2.5e7, 1e8)
 BLOCKS = (16, 8, 12, 10, 7, 6, 5, 4)
 USUAL_WINDOW = 2048
 _ORIGINAL = "original_max_position_embeddings"
+_UNRUNNABLE = ("shape-mismatch", "config-key-missing", "config-value-invalid")
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,16 @@ def differences(first: Reading, second: Reading) -> list[str]:
     return [name for name, value in meaning(first).items() if value != theirs[name]]
 
 
+def distinct(
+    reading: Reading, rivals: Iterable[Reading], key: Callable[[Reading], str]
+) -> list[Reading]:
+    """The rivals that differ from the reading. Of those that are alike, the first."""
+    found = {key(reading): reading}
+    for rival in rivals:
+        found.setdefault(key(rival), rival)
+    return list(found.values())[1:]
+
+
 def taking(reading: Reading, names: Collection[str], other: Reading) -> Reading:
     """With another's values for some fields."""
     raw = (other if TAPS in names else reading).raw_last_tap
@@ -94,6 +112,90 @@ def with_tap(reading: Reading, slot: int, layer: int) -> Reading:
 def with_layout(reading: Reading, kinds: Sequence[str], window: int | None) -> Reading:
     window = window if SLIDING in kinds else None
     return reading.changed(layer_types=tuple(kinds), sliding_window=window)
+
+
+@dataclass(frozen=True)
+class Start:
+    """What is believed before a search: the user's config, or else what can be inferred."""
+
+    reading: Reading
+    origin: str | None  # of the user's config; None if the reading is inferred
+    fields: dict[str, Sourced]
+    others: Sequence[Reading]  # the conventions, worth one try each
+    masks: Sequence[int]  # the most usual first
+    findings: Sequence[Finding]
+
+
+def starting_point(case: Case) -> Start:
+    """From the case's config, if it has one that can run."""
+    from dflash_forge.drafters.loader import mask_file_token  # it loads torch
+
+    drafter, target = case.drafter, case.require_target()
+    (checkpoint, anatomy), file = drafter.require_weights(), drafter.config
+    require_supported(anatomy, checkpoint.source)
+    inference = _infer(case, home_trained=bool(file and note_if_readable(file.raw).home_trained))
+    findings = [each for each in inference.findings if each.code == "quantization-config-needed"]
+    fields, origin = dict(inference.fields), None
+    config = inferred = resolve(inference.spec)
+    try:
+        if file:
+            given, origin = case.reading().config, file.origin
+            findings += [*file.findings, *defaults_used(given, origin)]
+            carried = _carried(given)
+            config = inferred.replace(extras=given.extras, **carried)
+            for name, value in carried.items():
+                if value is not None or name in fields:
+                    source: Source = "assumed" if name in SEARCHED else "user"
+                    fields[name] = Sourced(value, source, "as given")
+    except ForgeError as failure:
+        # A config too broken to run is what recover is for, so it is reported and set aside.
+        if failure.finding.code not in _UNRUNNABLE:
+            raise
+        message = f"{failure.finding.message} The search starts from inferred values instead."
+        fix = "`dflash-forge diff` compares it with the recovered config."
+        findings.append(warning("given-config-unrunnable", message, fix))
+
+    if (token := mask_file_token(checkpoint)) is not None:
+        fields[MASK] = Sourced(token, "shape", "stated in mask_embedding.pt")
+        config = config.replace(mask_token_id=token)
+    names = (target.model_type or "", *target.architectures)
+    if any(name.lower().startswith("gemma") for name in names) and config.origins[SCALE] == "off":
+        # Engines differ where the key is absent, so whichever scale wins is written down.
+        fields[SCALE] = Sourced(1.0, "assumed", "as most trainers and engines have it")
+        config = config.replace(input_embedding_scale=1.0)
+
+    reading, mask = Reading(checkpoint, config), inference.fields[MASK]
+    usual = taking(reading, set(SEARCHED) - {MASK}, Reading(checkpoint, inferred))
+    others = [
+        reading.changed(target_layer_ids=each) for each in inference.fields[TAPS].alternatives
+    ]
+    tokens = [mask.value, *mask.alternatives, target.pad_token_id, *target.eos_token_ids, 0]
+    masks = [row for row in tokens if row is not None and 0 <= row < target.vocab_size]
+    return Start(reading, origin, fields, [usual, *others], [config[MASK], *masks], findings)
+
+
+def _infer(case: Case, *, home_trained: bool) -> Inference:
+    checkpoint, anatomy = case.drafter.require_weights()
+    infer = partial(infer_fields, anatomy, case.require_target(), checkpoint.source)
+    references = () if home_trained else None
+    try:
+        return infer(references=references)
+    except ForgeError as failure:
+        if failure.finding.code != "mask-undetermined":
+            raise
+    # The search tries every row, so any will do to begin with.
+    inference = infer(references=references, overrides={MASK: 0})
+    mask = Sourced(0, "assumed", "the first row; this target has no conventional mask token")
+    return replace(inference, fields={**inference.fields, MASK: mask})
+
+
+def _carried(given: ResolvedConfig) -> dict[str, Any]:
+    """The user's values for all that neither the shapes nor the target fix."""
+    written, names = given.as_stated(), (*TABLE.fixed_by("training"), *TABLE.fixed_by("saving"))
+    values = {name: written[name] for name in names if name != "dtype"}
+    values["sliding_window"] = given.sliding_window if given.slides else None
+    unset = [name for name in ("hidden_act", "quantization_config") if values[name] is None]
+    return {name: value for name, value in values.items() if name not in unset}
 
 
 class Rivals:
@@ -114,10 +216,7 @@ class Rivals:
         rivals += self.named() + self.thetas() + self.near_thetas() + self.scalings()
         rivals += self.rotations() + self.embedding_scales() + self.epsilons()
         rivals += self.layouts() + self.windows() + self.near_windows()
-        distinct: dict[str, Reading] = {}
-        for rival in (self.reading, *rivals):
-            distinct.setdefault(repr(meaning(rival)), rival)
-        return list(distinct.values())[1:]
+        return distinct(self.reading, rivals, key=lambda each: repr(meaning(each)))
 
     def indistinct(self) -> list[Reading]:
         """Those that always tie, and so keep their field from being measured.
@@ -163,8 +262,7 @@ class Rivals:
 
     def embedding_scales(self) -> list[Reading]:
         """Gemma multiplies its embeddings by the root of their size. Trainers differ on that."""
-        name = "input_embedding_scale"
-        return self.each(name, (stated(self.start, name), sqrt(self.target.hidden_size), 1.0))
+        return self.each(SCALE, (stated(self.start, SCALE), sqrt(self.target.hidden_size), 1.0))
 
     def thetas(self) -> list[Reading]:
         return self._with_thetas(self._usual_thetas)

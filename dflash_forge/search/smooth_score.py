@@ -1,4 +1,4 @@
-"""The smooth score: cross-entropy of the target's own tokens at the first draft positions.
+"""Racing readings by a smooth score: cross-entropy of the target's tokens at the first drafts.
 
 Acceptance moves in steps and hardly at all for a dead drafter; this shows every small gain.
 Drafters are overconfident off their training text, so a wrong config can lower the plain
@@ -8,10 +8,10 @@ best temperature, by one Newton step from the slope and curvature that are store
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from math import copysign, inf
+from functools import lru_cache, partial
+from math import ceil, copysign, inf, sqrt
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.trace import Trace
 from dflash_forge.search.budget import MOST_PROMPTS, USUAL_PROMPTS, Stopped
-from dflash_forge.search.rivals import meaning
+from dflash_forge.search.rivals import distinct, meaning
 
 ANCHORS = 32  # of one prompt in one batch
 PASSES = 3  # each scores another third of a reply's positions
@@ -37,6 +37,16 @@ RUNS = 4  # of neighbouring anchors, per prompt and batch
 LARGEST_STEP = 0.5  # of the temperature's inverse; a parabola is no guide further out
 FEWEST_TOKENS = 512
 CACHED_BYTES = 128 << 20
+
+# Standard errors by which a rival must win. An unusual value needs real evidence.
+ANY, SOME, STRONG = 0.0, 1.0, 3.0
+DROPPED_AT = 2.5  # standard errors behind
+DECIDED_AT = 3.5
+FINALISTS = 2
+NEGLIGIBLE = 0.0005  # nats
+# On text unlike its training data, a drafter can gain a little from a value that it never had, and
+# gain it steadily. So drafter passes overrule what the weights show only by this many nats.
+CONFLICT = 0.03
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,8 @@ class Fold:
 
 def split(trace: Trace, count: int, *, on_cpu: bool) -> tuple[Fold, Fold]:
     """Of the first `count` prompts, some to search on and the others to confirm on."""
-    rows, passes = 2 if on_cpu else 4, 1 if on_cpu and count < MOST_PROMPTS else PASSES
+    rows = 2 if on_cpu else 4
+    passes = 1 if on_cpu and count < MOST_PROMPTS else PASSES
 
     def positions(index: int, offset: int) -> range:
         text = trace.texts[index]
@@ -77,20 +88,20 @@ def split(trace: Trace, count: int, *, on_cpu: bool) -> tuple[Fold, Fold]:
         )
         return Fold(prompts, dense[: passes * len(groups)], dense)
 
-    distinct = {
+    by_prompt = {
         tuple(text.tokens[: text.prompt_length]): index
         for index, text in enumerate(trace.texts.items[:count])
         if len(text.reply) > PASSES
     }
-    held_out = tuple(index for at, index in enumerate(distinct.values()) if at % 5 in HELD_OUT)
+    held_out = tuple(index for at, index in enumerate(by_prompt.values()) if at % 5 in HELD_OUT)
     if len(held_out) < 2:
         raise ForgeError(
             "trace-too-small",
-            f"The text holds {len(distinct)} distinct prompt(s) with a real reply; "
+            f"The text holds {len(by_prompt)} distinct prompt(s) with a real reply; "
             f"a search needs at least 4, and does best with {USUAL_PROMPTS} or more.",
             "Give more text, or let recover ask its own questions. --only taps needs less.",
         )
-    return fold(tuple(i for i in distinct.values() if i not in held_out)), fold(held_out)
+    return fold(tuple(i for i in by_prompt.values() if i not in held_out)), fold(held_out)
 
 
 @dataclass(frozen=True)
@@ -181,7 +192,8 @@ class SmoothScorer:
 
     def over_control(self, reading: Reading, batches: Batches) -> Margin:
         """Over itself with the target's features at the wrong positions."""
-        (ours,), (control,) = (self.score([reading], batches, each) for each in (False, True))
+        (ours,) = self.score([reading], batches)
+        (control,) = self.score([reading], batches, scrambled=True)
         return compare(ours, control)
 
     def score(
@@ -285,3 +297,65 @@ def _moments(logits: Tensor, labels: Tensor) -> Tensor:
     loss = -log_probabilities.gather(-1, labels[..., None])[..., 0]
     curvature = (weighted * log_probabilities).sum(-1) - mean**2
     return torch.stack([loss, mean + loss, curvature, (-loss).exp()])
+
+
+def doubling(batches: Batches, first: int = 1) -> Iterator[Batches]:
+    """Ever longer starts of `batches`, ending with all of them."""
+    count = first
+    while count * 1.25 < len(batches):
+        yield batches[:count]
+        count *= 2
+    yield batches
+
+
+def race(
+    scorer: SmoothScorer,
+    holder: Reading,
+    rivals: Sequence[Reading],
+    batches: Batches,
+    *,
+    bar: float,
+    least: float = 0.0,
+    first: int = 1,
+    by_hits: bool = False,
+) -> Reading:
+    """The best rival if it wins by `bar` standard errors and `least` nats, or else `holder`.
+
+    Successive halving: poor rivals are dropped on few tokens, and close ones get the rest. Of
+    rivals that behave alike, the first is taken.
+    """
+    least = max(least, 0.0 if by_hits else NEGLIGIBLE)
+    margin = partial(scorer.margin, by_hits=by_hits)
+    field = distinct(holder, rivals, scorer.key)
+    for seen in doubling(batches, first):
+        if not field:
+            return holder
+        scorer.score([holder, *field], seen)
+        gains = [(margin(rival, holder, seen), rival) for rival in field]
+        gains.sort(key=lambda pair: -pair[0].nats)
+        gain, leader = gains[0]
+        field = [
+            rival
+            for own, rival in gains[: max(FINALISTS, ceil(len(gains) / 3))]
+            if has_a_chance(own, bar, len(seen) / len(batches), least)
+            and margin(leader, rival, seen).z < DROPPED_AT
+        ]
+        if len(field) == 1 and field[0] is leader and gain.nats > DECIDED_AT * gain.error + least:
+            return leader
+    return leader if field and gain.nats > least and gain.z > bar else holder
+
+
+def reads_the_target(scorer: SmoothScorer, reading: Reading, batches: Batches) -> bool:
+    """Whether the drafter does better with the target's features than with misplaced ones.
+
+    Only all the batches can say no: on repetitive text, a few show little difference.
+    """
+    return any(scorer.over_control(reading, seen).z > DECIDED_AT for seen in doubling(batches, 4))
+
+
+def has_a_chance(gain: Margin, bar: float, share_seen: float, least: float) -> bool:
+    """Whether a hopeful estimate of the gain would clear the bar once all batches are seen."""
+    if gain.units < 2:
+        return True
+    hopeful = gain.nats + DROPPED_AT * gain.error * sqrt(1 - share_seen)
+    return hopeful > max(least, bar * gain.error * sqrt(share_seen))

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from dflash_forge.config.dialects import write_zlab
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.core.findings import Finding, warning
+from dflash_forge.core.findings import Finding, error, info, warning
 from dflash_forge.core.typed_json import json_property
 from dflash_forge.drafters.reading import Reading
-from dflash_forge.search.rivals import Rival
+from dflash_forge.rules.case import Case
+from dflash_forge.search.rivals import TAPS, Rival, Start, starting_point
 from dflash_forge.targets.facts import TargetFacts
 
 # docs/figures.md gives the figures behind these two.
@@ -168,13 +170,10 @@ def peak_findings(peaks: Sequence[Peak], target: TargetFacts) -> Iterator[Findin
 
 def last_tap_finding(how: str | None, target: TargetFacts, *, is_settled: bool) -> Finding:
     reads = f"The drafter reads layer {target.num_hidden_layers - 1}, the target's last"
-    if how is None:
-        seen = "; fc does not show whether before or after the final norm, but a full recover does"
-    else:
-        side = "before" if how == "raw" else "after"
-        seen = (
-            f", {how}: {side} the final norm{'' if is_settled else ', though that is not settled'}"
-        )
+    seen = "; fc does not show whether before or after the final norm, but a full recover does"
+    if how:
+        seen = f", {how}: {'before' if how == 'raw' else 'after'} the final norm"
+        seen += "" if is_settled else ", though that is not settled"
     return warning(
         "last-tap-found",
         f"{reads}{seen}. No config key says which, and engines differ; "
@@ -184,10 +183,73 @@ def last_tap_finding(how: str | None, target: TargetFacts, *, is_settled: bool) 
     )
 
 
-def taps_differ(stated: Sequence[int], peaks: Sequence[Peak], origin: str) -> Iterator[Finding]:
-    """Only clear peaks contradict a config."""
-    differs = any(p.is_clear and p.tap != tap for tap, p in zip(stated, peaks, strict=False))
-    if differs or len(stated) not in (0, len(peaks)):
-        read = ", ".join(str(peak.tap) if peak.is_clear else "?" for peak in peaks)
-        message = f"{origin} has taps {list(stated)}, but fc reads [{read}]."
-        yield warning("taps-differ", message, "Use the taps that were read.")
+def obstacle_to_a_config(case: Case) -> str:
+    """Empty if there is none. The taps need only fc, whatever is amiss with the other tensors."""
+    drafter = case.drafter
+    if drafter.weights_error:
+        return drafter.weights_error.finding.message
+    return "" if drafter.variant.is_supported else f"This is {drafter.variant.title}."
+
+
+def start_for_taps(case: Case) -> Start | None:
+    """A config keeps its other values, however wrong its taps are."""
+    if obstacle_to_a_config(case):
+        return None
+    inferred = starting_point(replace(case, drafter=replace(case.drafter, config=None)))
+    if not (file := case.drafter.config):
+        return inferred
+    runnable = file.spec.replace(target_layer_ids=inferred.reading.config[TAPS])
+    return starting_point(case.with_config(write_zlab(runnable)))
+
+
+class TapsOutcome:
+    """What the weights show without a pass of the drafter. It answers as an `Outcome` does."""
+
+    def __init__(self, case: Case, start: Start | None, peaks: Sequence[Peak]) -> None:
+        self.case, self.target, self.start, self.peaks = case, case.require_target(), start, peaks
+        file = case.drafter.config
+        self.stated = (file.spec.get(TAPS) or ()) if file and start else ()
+        self.taps = taps_field(peaks, self.stated)
+        self.slots = tuple(
+            Slot("normed" if peak.last == "normed" else tap, peak.is_clear, rivals=(), peak=peak)
+            for tap, peak in zip(self.taps.value, peaks, strict=True)
+        )
+        standing = [peak for peak in peaks if peak.stands_out]
+        last_layer = self.target.num_hidden_layers - 1
+        self._last = next((peak for peak in standing if peak.tap == last_layer), None)
+        self.last_tap = self._last.last if self._last else None
+        self.fields: dict[str, Sourced] = {}
+        self.reading: Reading | None = None
+        if not standing:
+            self.answer = f"No tap can be read: {why_no_peak(peaks, self.target)}."
+            return
+        count = sum(peak.is_clear for peak in peaks)
+        self.answer = f"Taps {list(self.taps.value)}: {count} of {len(peaks)} are measured."
+        self.fields = {**(start.fields if start else {}), TAPS: self.taps}
+        self.reading = start and start.reading.changed(target_layer_ids=self.taps.value)
+
+    def findings(self) -> Iterator[Finding]:
+        if not self.fields:
+            fix = "Check --target and the checkpoint. A full recover judges by drafter passes."
+            yield error("weights-not-for-target", self.answer, fix)
+            return
+        yield from peak_findings(self.peaks, self.target)
+        if self._last:
+            yield last_tap_finding(self.last_tap, self.target, is_settled=self._last.is_clear)
+        if not self.start:
+            yield info(
+                "taps-only",
+                f"{obstacle_to_a_config(self.case)} So no config is written. The taps are "
+                "zero-based layers. EAGLE-3's and speculators' configs, and GGUF, store "
+                f"{[tap + 1 for tap in self.taps.value]}.",
+            )
+            return
+        yield from self.start.findings
+        # Only clear peaks contradict a config.
+        pairs = zip(self.stated, self.peaks, strict=False)
+        differs = any(peak.is_clear and peak.tap != tap for tap, peak in pairs)
+        if differs or len(self.stated) not in (0, len(self.peaks)):
+            read = ", ".join(str(peak.tap) if peak.is_clear else "?" for peak in self.peaks)
+            origin = self.case.drafter.require_config().origin
+            message = f"{origin} has taps {list(self.stated)}, but fc reads [{read}]."
+            yield warning("taps-differ", message, "Use the taps that were read.")

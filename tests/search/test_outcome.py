@@ -2,11 +2,9 @@ from dataclasses import fields
 
 import pytest
 
-from dflash_forge.search.outcome import Outcome
-from dflash_forge.search.race import Trial, Trials
-from dflash_forge.search.rivals import with_tap
+from dflash_forge.search.outcome import Outcome, Trial, Trials
+from dflash_forge.search.rivals import Start, with_tap
 from dflash_forge.search.smooth_score import Margin
-from dflash_forge.search.start import Start
 from dflash_forge.search.taps import likeliest_taps, taps_field
 from tests.support.recover import clear_peak, reading
 

@@ -209,6 +209,16 @@ def test_ctrl_c_while_tracing_keeps_a_usable_trace(planted, tmp_path, monkeypatc
     assert "weights-not-for-target" not in {finding.code for finding in report.findings}
 
 
+@pytest.mark.slow
+def test_the_count_of_work_never_starts_again_during_the_search(planted):
+    steps = []
+    options = {"trace": planted.trace, "progress": lambda *step: steps.append(step)}
+    recover(planted.drafter, planted.target, **options)
+    stages, done, _ = zip(*steps, strict=True)
+    searching = done[stages.index("Broad search, round 1") :]
+    assert list(searching) == sorted(searching)
+
+
 def test_a_spent_budget_returns_the_given_config_unharmed(planted):
     config = planted.drafter / "config.json"
     report = recover(

@@ -12,8 +12,15 @@ from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.prompts import built_in_questions
 from dflash_forge.measure.trace import Trace
 from dflash_forge.search.budget import MOST_PROMPTS
-from dflash_forge.search.race import reads_the_target
-from dflash_forge.search.smooth_score import DECAY, Margin, SmoothScorer, _moments, compare, split
+from dflash_forge.search.smooth_score import (
+    DECAY,
+    Margin,
+    SmoothScorer,
+    _moments,
+    compare,
+    reads_the_target,
+    split,
+)
 from dflash_forge.targets.load import load_target
 from dflash_forge.targets.target import Target
 from tests.support.models import zlab_twin
