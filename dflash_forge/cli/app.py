@@ -5,15 +5,18 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cache
+from copy import copy
+from dataclasses import replace
+from functools import cache, partial
 from inspect import Parameter, Signature, signature
+from itertools import starmap
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
 import dflash_forge
-from dflash_forge.cli.arguments import COMMANDS, JSON, QUESTIONS, Option, Positional
+from dflash_forge.cli.arguments import COMMANDS, JSON, QUESTIONS, Argument
 from dflash_forge.core.findings import Finding, ForgeError, error
 from dflash_forge.core.jsontext import dump_json
 from dflash_forge.core.redaction import without_secrets
@@ -45,22 +48,17 @@ class _SingleValued(TyperCommand):
             raise
 
     def _refuse_repeats(self, ctx: Any, args: list[str]) -> None:
-        options = {
-            name: option
-            for option in self.params
-            if option.param_type_name == "option" and not getattr(option, "is_flag", False)
-            for name in option.opts
-        }
-        seen: dict[str | None, str] = {}
-        words = iter(args[: args.index("--")] if "--" in args else args)
-        for word in words:
-            short = word[:2], word[2:], word[2:]  # its value may be attached, as in -oFILE
-            name, joined, value = word.partition("=") if word.startswith("--") else short
-            if option := options.get(name):
-                value = value if joined else next(words, "")
-                first = seen.setdefault(option.name, value)
-                if first != value and not option.multiple:
-                    ctx.fail(f"{name} takes one value, and got {first!r} and {value!r}.")
+        collecting = copy(self)  # the same parser, but it keeps every value
+        collecting.params = [copy(each) for each in self.params]
+        for each in collecting.params:
+            each.multiple = True
+        values, _, _ = collecting.make_parser(ctx).parse_args(list(args))
+        for option in self.params:
+            if getattr(option, "is_flag", True) or option.multiple:
+                continue
+            first, *others = dict.fromkeys(values.get(str(option.name)) or [None])
+            if others:
+                ctx.fail(f"{option.opts[0]} takes one value, and got {first!r} and {others[0]!r}.")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -74,14 +72,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # typer's usage errors have no public base class in every supported release.
         if not hasattr(failure, "format_message"):
             raise
-        print_failure(
-            error("usage", failure.format_message(), "Run the command with --help."), True
-        )
+        usage = error("usage", failure.format_message(), "Run the command with --help.")
+        print_failure(usage, as_json=True)
         sys.exit(2)
 
 
 def build_app(arguments: Sequence[str]) -> typer.Typer:
-    """Only the command that is asked for is imported, which keeps start-up short."""
+    """Only the parser of the command that is asked for is built, which keeps start-up short."""
     app = typer.Typer(
         cls=_GroupedHelp,
         no_args_is_help=True,
@@ -119,36 +116,27 @@ def _root(
 
 def _callback(name: str) -> Callable[..., None]:
     """A function with the signature from which typer makes the command's parser."""
-    function = getattr(dflash_forge, name.replace("-", "_"))
-    accepted = signature(function).parameters
-    declared = {**COMMANDS[name].arguments, **JSON}
-    parameters = [_parameter(key, each, accepted.get(key)) for key, each in declared.items()]
 
     def callback(ctx, **values):  # type: ignore[no-untyped-def]
         given = [key for key in values if ctx.get_parameter_source(key).name != "DEFAULT"]
-        raise typer.Exit(_execute(name, function, {key: values[key] for key in given}))
+        raise typer.Exit(_execute(name, {key: values[key] for key in given}))
 
     context = Parameter("ctx", Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    parameters = starmap(_parameter, {**COMMANDS[name].arguments, **JSON}.items())
     vars(callback)["__signature__"] = Signature([context, *parameters])
     return callback
 
 
-def _parameter(name: str, declared: Option | Positional, accepted: Parameter | None) -> Parameter:
-    default = accepted.default if accepted else False if declared.kind is bool else None
-    if isinstance(declared, Positional):
-        default = declared.default or default
-        parser = typer.Argument(metavar=declared.metavar, help=declared.help)
-    else:
-        flags = declared.flags.split() or [f"--{name.replace('_', '-')}"]
-        parser = typer.Option(
-            *flags, metavar=declared.metavar, help=declared.help, envvar=declared.envvar
-        )
+def _parameter(name: str, declared: Argument) -> Parameter:
+    flags = declared.flags.split() or [f"--{name.replace('_', '-')}"]
+    make = typer.Argument if declared.is_positional else partial(typer.Option, *flags)
+    parser = make(metavar=declared.metavar, help=declared.help, envvar=declared.envvar)
     annotation = Annotated[declared.kind, parser]  # type: ignore[name-defined]
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=declared.default, annotation=annotation)
 
 
-def _execute(name: str, function: Callable[..., Any], given: Mapping[str, Any]) -> int:
-    """Call the function with the arguments that were given, print, and return the exit status."""
+def _execute(name: str, given: Mapping[str, Any]) -> int:
+    """Run the command with the arguments that were given, print, and return the exit status."""
     as_json = "as_json" in given
     try:
         with exit_on_termination():
@@ -156,19 +144,17 @@ def _execute(name: str, function: Callable[..., Any], given: Mapping[str, Any]) 
                 from dflash_forge.cli.page import PageFile
 
                 page = PageFile(name, given)
-                report = page.write(_call(function, given))
+                report = page.write(_call(name, given))
             else:
-                report = _call(function, given)
+                report = _call(name, given)
     except ForgeError as failure:
         print_failure(failure.finding, as_json)
         return 2
     except OSError as failure:
         place = f"{failure.filename}: " if failure.filename else ""
-        message, fix = (
-            f"{place}{failure.strerror or failure}.",
-            "Check the path and its permissions.",
-        )
-        print_failure(error("file-unreadable", message, fix), as_json)
+        message = f"{place}{failure.strerror or failure}."
+        finding = error("file-unreadable", message, "Check the path and its permissions.")
+        print_failure(finding, as_json)
         return 2
     except KeyboardInterrupt:
         print_failure(INTERRUPTED, as_json)
@@ -176,19 +162,32 @@ def _execute(name: str, function: Callable[..., Any], given: Mapping[str, Any]) 
     if as_json:
         sys.stdout.write(dump_json(report.to_json()))
     else:
-        from dflash_forge.cli.terminal import console, print_blocks
-        from dflash_forge.cli.views import conclusion, next_steps, view
-
-        has_stdout_config = given.get("output") == "-" and name in ("infer-config", "recover")
-        if has_stdout_config and report.config:
-            sys.stdout.write(dump_json(report.config))
-        shown = report.to_json() | {"fix": "fix" in given}
-        blocks = [*view(name, shown), *next_steps(name, shown), conclusion(shown)]
-        print_blocks(console(stderr=has_stdout_config), blocks)
+        _print_report(name, report, given)
     return 0 if report.ok else 1
 
 
-def _call(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
+def _print_report(name: str, report: Any, given: Mapping[str, Any]) -> None:
+    from dflash_forge.cli.terminal import console, print_blocks
+    from dflash_forge.cli.views import conclusion, next_steps, view
+
+    has_stdout_config = given.get("output") == "-" and name in ("infer-config", "recover")
+    if has_stdout_config and report.config:
+        sys.stdout.write(dump_json(report.config))
+    shown: dict[str, Any] = {"fix": "fix" in given}
+    if "tensors" in given:
+        # Thousands fold into a few lines, which is quicker than making JSON of each.
+        shown["tensors"] = [
+            {"name": key, "dtype": each.dtype, "shape": list(each.shape)}
+            for key, each in report.tensors.items()
+        ]
+        report = replace(report, tensors=None)
+    shown |= report.to_json()
+    blocks = [*view(name, shown), *next_steps(name, shown), conclusion(shown)]
+    print_blocks(console(stderr=has_stdout_config), blocks)
+
+
+def _call(command: str, given: Mapping[str, Any]) -> Any:
+    function = getattr(dflash_forge, command.replace("-", "_"))
     accepted = signature(function).parameters
     required = [name for name, each in accepted.items() if each.default is each.empty]
     arguments = {name: given.get(name) for name in accepted if name in given or name in required}

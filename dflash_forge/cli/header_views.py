@@ -19,12 +19,14 @@ from dflash_forge.core.blocks import (
     Paragraph,
     Styled,
     Table,
+    shortened,
 )
+from dflash_forge.core.redaction import without_secrets
 
 Json = Mapping[str, Any]
 
 _MOST_ROWS, _MOST_DIFFERENCES = 40, 200
-_LONGEST_VALUE = 200
+_TENSOR_COLUMN = 52
 _LAYER_NUMBER = re.compile(r"(?<![^.])(layers|blocks|blk|h|experts)\.([0-9]{1,9})(?=\.)")
 _ORIGINS = {
     "local": "local config",
@@ -47,15 +49,11 @@ def show_value(value: Any) -> str:
         return "unset"
     if isinstance(value, list) and value and str(value[0]).endswith("_attention"):
         return _runs([str(item).removesuffix("_attention") for item in value])
-    return _shortened(value if isinstance(value, str) else json.dumps(value))
+    return shortened(value if isinstance(value, str) else json.dumps(value))
 
 
 def _runs(words: Sequence[str]) -> str:
     return ", ".join(f"{len(list(run))} {word}" for word, run in groupby(words))
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."
 
 
 def _counted(count: int, noun: str) -> str:
@@ -102,7 +100,7 @@ def _checkpoint_facts(report: Json) -> dict[str, str]:
         "tensors": f"{report['tensor_count']} ({dtypes})",
         "parameters": f"{report['parameters']:,}{stored}",
         **{name: show_value(value) for name, value in sizes.items() if value},
-        **{f"metadata {_shortened(key)}": show_value(v) for key, v in metadata[:_MOST_ROWS]},
+        **{f"metadata {shortened(key)}": show_value(v) for key, v in metadata[:_MOST_ROWS]},
     }
     if len(metadata) > _MOST_ROWS:
         facts["metadata"] = f"{len(metadata) - _MOST_ROWS} more keys; see --json"
@@ -130,15 +128,16 @@ def _tensors(tensors: Sequence[Json]) -> Listing:
     """Those that differ only in layer number share a line. A table would take seconds to draw."""
     groups: dict[tuple[str, str, str], list[str]] = {}
     for each in tensors:
-        pattern = _LAYER_NUMBER.sub(r"\1.*", each["name"])
+        pattern = _LAYER_NUMBER.sub(lambda found: f"{found[1]}.*", each["name"])
         groups.setdefault((pattern, each["dtype"], str(each["shape"])), []).append(each["name"])
-    rows = [
-        (_shortened(_folded(pattern, names)), len(names), dtype, shape)
-        for (pattern, dtype, shape), names in sorted(groups.items())
-    ]
-    line = f"{{:{min(max(len(row[0]) for row in rows), 52)}}}  {{:5}}  {{:5}}  {{}}".format
-    heading = Styled(line("tensor", "count", "dtype", "shape"), "bold")
-    return Listing([[heading], *([line(*row)] for row in rows)])
+    keys = sorted(groups)
+    names = without_secrets([_folded(key[0], groups[key]) for key in keys])
+    width = min(max(map(len, names)), _TENSOR_COLUMN)
+    lines: list[list[Cell]] = [[Styled(f"{'tensor':{width}}  count  dtype  shape", "bold")]]
+    for name, key in zip(names, keys, strict=True):
+        _, dtype, shape = key
+        lines.append([f"{shortened(name):{width}}  {len(groups[key]):5}  {dtype:5}  {shape}"])
+    return Listing(lines)
 
 
 def _folded(pattern: str, names: Sequence[str]) -> str:
@@ -302,7 +301,7 @@ def diff(report: Json) -> Iterator[Block]:
 
 def _differences(title: str, style: str, entries: Sequence[Json], impact: str) -> Iterator[Block]:
     rows: list[Sequence[Cell]] = [
-        (_shortened(e["field"]), *(Styled(show_value(e[s]), "bold") for s in "ab"), e["reason"])
+        (shortened(e["field"]), *(Styled(show_value(e[s]), "bold") for s in "ab"), e["reason"])
         for e in entries
         if e["impact"] == impact
     ]

@@ -76,13 +76,13 @@ def _page(command: str, report: Json) -> Iterator[Block]:
     yield conclusion(report)
     for block in view(command, report):
         if isinstance(block, FindingList):
+            if chart := report.get("chart"):
+                yield RawMarkdown(f"![{_CHART_TITLE}]({quote(chart)})")
             yield from _worst_first(block)
         elif isinstance(block, Table) and block.most:
             yield block._replace(most=_MOST_ROWS)
         else:
             yield block
-    if chart := report.get("chart"):
-        yield RawMarkdown(f"![{_CHART_TITLE}]({quote(chart)})")
     yield Heading("Method")
     yield Paragraph(_MEANING)
     versions = {"dflash-forge": __version__, **(report.get("versions") or {})}

@@ -95,9 +95,8 @@ def _print_block(out: Console, block: Block) -> None:
 def print_findings(out: Console, findings: Sequence[Mapping[str, str]]) -> None:
     for finding in findings:
         label = f"{finding['severity']}[{finding['code']}]"
-        line = Text(_wrapped(f"{label}: {printable(finding['message'])}", out.width, 2))
-        line.stylize(_SEVERITY_STYLES[finding["severity"]], 0, len(label))
-        out.print(line, soft_wrap=True)
+        label_style = _SEVERITY_STYLES[finding["severity"]]
+        _print_labelled(out, Styled(label, label_style), f": {finding['message']}", indent=2)
         if finding["fix"]:
             _print_whole(out, f"  fix: {finding['fix']}")
 
@@ -106,14 +105,23 @@ def _print_facts(out: Console, facts: FactList) -> None:
     rows = [(printable(without_secrets(f"{key}:")), v) for key, v in facts.rows.items() if v]
     indent = min(max(len(label) for label, _ in rows) + _COLUMN_GAP, out.width // 2)
     for label, value in rows:
-        label, shown = f"{label} ".ljust(indent), _text(out, value)
+        label = f"{label} ".ljust(indent)
         if facts.whole:
             _print_whole(out, label + (value if isinstance(value, str) else value.text))
-            continue
-        line = Text(_wrapped(label + shown.plain, out.width, indent))
-        line.stylize("dim", 0, len(label))
-        line.stylize(shown.style, len(label))
-        out.print(line, soft_wrap=True)
+        else:
+            _print_labelled(out, Styled(label, "dim"), value, indent)
+
+
+def _print_labelled(out: Console, label: Styled, value: Cell, indent: int) -> None:
+    """Wrapped between words only, so that paths can be copied and searched for."""
+    shown = _text(out, value)
+    wrapper = textwrap.TextWrapper(
+        out.width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+    )
+    line = Text(wrapper.fill(label.text + shown.plain))
+    line.stylize(label.style, 0, len(label.text))
+    line.stylize(shown.style, len(label.text))
+    out.print(line, soft_wrap=True)
 
 
 def _print_table(out: Console, table: Table) -> None:
@@ -148,13 +156,6 @@ def _text(out: Console, cell: Cell) -> Text:
     text = printable(cell)
     style = "" if isinstance(cell, str) else cell.style
     return Text(text.translate(_ASCII_BARS) if not out.encoding.startswith("utf") else text, style)
-
-
-def _wrapped(text: str, width: int, indent: int) -> str:
-    """Paths stay whole, so that they can be copied and searched for."""
-    return textwrap.fill(
-        text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
-    )
 
 
 def _print_whole(out: Console, line: str, style: str = "") -> None:

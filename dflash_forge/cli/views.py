@@ -23,6 +23,7 @@ from dflash_forge.core.blocks import (
     ShellCommand,
     Styled,
     Table,
+    shortened,
 )
 from dflash_forge.core.files import in_bytes
 
@@ -33,10 +34,10 @@ _HEADER_VIEWS = {
     "diff": header_views.diff,
     "export": header_views.export,
 }
-_REPLIES_FROM = {"server": "replies by the server", "text": "replies from --text"}
+_REPLIES_FROM = {"target": "by the target", "server": "by the server", "text": "from --text"}
 _VERDICT_STYLES = {"healthy": "green", "weak": "yellow", "inconclusive": "yellow"}
 _BARS = "▁▂▃▄▅▆▇█"
-_MOST_PROMPTS, _LONGEST_LABEL, _MOST_LAYERS = 40, 52, 12
+_MOST_PROMPTS, _LONGEST_LABEL, _MOST_LAYERS = 40, 49, 12
 _TAP_LABEL_WIDTH, _LAYERS_ON_A_LINE = 16, 64
 
 
@@ -97,7 +98,9 @@ def next_steps(command: str, report: Json) -> Iterator[Block]:
             yield ShellCommand(report["command"], as_typed=True)
 
 
-def _estimate(value: float | None, interval: Sequence[float] | None, style: str = ".2f") -> str:
+def _estimate(
+    value: float | None, interval: Sequence[float] | None = None, style: str = ".2f"
+) -> str:
     if value is None:
         return ""
     spread = f" (95%: {interval[0]:{style}} to {interval[1]:{style}})" if interval else ""
@@ -155,10 +158,12 @@ def _how_it_ran(run: Json) -> Iterator[str | None]:
     elif "search_prompts" in run:
         yield f"{run['search_prompts']} prompts to search on"
         yield f"{run['held_out_prompts']} to confirm on"
-    yield _REPLIES_FROM.get(run.get("source", ""))
+    if run.get("source") in _REPLIES_FROM:
+        yield f"replies {_REPLIES_FROM[run['source']]}"
     if run.get("target_passes"):
         yield f"target passes: {run['target_passes']:,}"
-    yield run.get("trace") and f"replayed from {run['trace']}"
+    if run.get("trace"):  # recover names one that it wrote, too
+        yield f"{'trace in' if 'search_prompts' in run else 'replayed from'} {run['trace']}"
     if run.get("seconds"):
         yield f"{run['seconds']:.0f} s"
     if run.get("watched_seconds"):
@@ -181,14 +186,16 @@ def _recording(report: Json) -> dict[str, str]:
 
 def _prompts(report: Json) -> Iterator[Block]:
     prompts, rows = report.get("prompts") or (), []
-    has_kinds = len({each.get("kind") for each in prompts}) > 1
+    headings = ["prompt", "length", "steps"]
+    if len({each.get("kind") for each in prompts}) > 1:
+        headings.append("kind")
     for each in prompts:
         label, steps, length = each["label"], each.get("steps"), each.get("acceptance_length")
-        label = label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."
         shown = f"{length:.2f}" if steps and length else "-"
-        rows.append((label, shown, str(steps or 0), each["kind"] if has_kinds else ""))
+        row = shortened(label, _LONGEST_LABEL), shown, str(steps or 0), each.get("kind") or ""
+        rows.append(row[: len(headings)])
     if rows:
-        yield Table(("prompt", "length", "steps", "kind" if has_kinds else ""), rows, _MOST_PROMPTS)
+        yield Table(headings, rows, _MOST_PROMPTS)
 
 
 def _positions(report: Json) -> Iterator[Block]:
@@ -250,7 +257,9 @@ def _figures(report: Json) -> Iterator[Block]:
         length += f" in {report['steps']} steps"
     if length and report.get("start"):
         length += ", on prompts that the search did not use"
-    speed = _estimate(report.get("tokens_per_second"), None)
+    speed = _estimate(report.get("tokens_per_second"))
+    if speed and "url" in report:
+        speed += ", of all traffic" if report.get("watched_seconds") else ", with prefill"
     memory = (report.get("peak_memory") or {}).items()
     lossless = {True: "yes", False: "NO", None: "not checked"}[report.get("lossless")]
     facts = {
@@ -263,8 +272,8 @@ def _figures(report: Json) -> Iterator[Block]:
         "In smoke": smoke and f"{_length(smoke)}, {smoke.get('verdict')}",
         "Diagnosis": report.get("diagnosis"),
         **_against(report.get("against")),
-        "Tokens per second": speed and speed + (", with prefill" if report.get("url") else ""),
-        "Without the drafter": _estimate(report.get("baseline_tokens_per_second"), None),
+        "Tokens per second": speed,
+        "Without the drafter": _estimate(report.get("baseline_tokens_per_second")),
         "Speed-up": _estimate(report.get("speedup"), report.get("speedup_interval")),
         "Lossless": lossless if "lossless" in report else None,
         "Peak memory": ", ".join(f"{size / 2**30:.1f} GiB on {name}" for name, size in memory),
@@ -296,14 +305,10 @@ def _against(other: Json | None) -> dict[str, Cell]:
 def _ranking(report: Json) -> Iterator[Block]:
     if not (ranking := report.get("ranking")):
         return
+    gaps = ["best", *(_gap(each["against_best"]) for each in ranking[1:])]
     rows = [
-        (
-            e["name"],
-            str(e["drafts_per_step"]),
-            _length(e),
-            _gap(e["against_best"]) if at else "best",
-        )
-        for at, e in enumerate(ranking)
+        (each["name"], str(each["drafts_per_step"]), _length(each), gap)
+        for each, gap in zip(ranking, gaps, strict=True)
     ]
     yield Table(("drafter", "drafts", "acceptance length", "against the best"), rows)
     kinds, depths, trees = {}, {}, {}
@@ -325,7 +330,7 @@ def _ranking(report: Json) -> Iterator[Block]:
 def _breakdown(title: str, lengths: Mapping[str, Mapping[str, float]], least: int) -> Table:
     columns = list(dict.fromkeys(column for row in lengths.values() for column in row))
     rows = [
-        (name, *(_estimate(row.get(column), None) or "-" for column in columns))
+        (name, *(_estimate(row.get(column)) or "-" for column in columns))
         for name, row in lengths.items()
         if row and len(columns) >= least
     ]
@@ -340,17 +345,18 @@ def _counts(report: Json) -> Iterator[Block]:
     fastest = max(count["tokens_per_second"] or 0 for count in counts)
     rows = []
     for count in counts:
-        style, length = (
-            "bold green" if count["drafts"] == best else "cyan",
-            count["acceptance_length"],
-        )
-        pace: list[Cell] = [f"{count['break_even_cost']:.2f} plain steps a step"]
+        style = "bold green" if count["drafts"] == best else "cyan"
+        length, interval = count["acceptance_length"], count.get("acceptance_interval")
+        spread = "{:.2f}-{:.2f}".format(*interval) if interval else ""
+        row: list[Cell] = [str(count["drafts"]), f"{length:.2f}", spread]
+        row.append(_bar(length / longest, 12, style))
         if fastest:
-            pace = [_speed(count), _bar((count["tokens_per_second"] or 0) / fastest, 16, style)]
-        rows.append(
-            (str(count["drafts"]), f"{length:.2f}", _bar(length / longest, 16, style), *pace)
-        )
-    yield Table(("drafts", "length", "", *(("speed", "") if fastest else ("pays below",))), rows)
+            row += [_speed(count), _bar((count["tokens_per_second"] or 0) / fastest, 12, style)]
+        else:
+            row.append(f"{count['break_even_cost']:.2f} plain steps a step")
+        rows.append(row)
+    pace = ("speed", "") if fastest else ("pays below",)
+    yield Table(("drafts", "length", "95%", "", *pace), rows)
     if any(count["step_seconds"] and not count["timed"] for count in counts):
         yield Paragraph("~ the cost of this count lies on the line through the timed ones", "dim")
     kinds = [f"{kind} {count}" for kind, count in report["recommended_by_kind"].items()]

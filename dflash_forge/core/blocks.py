@@ -97,6 +97,10 @@ def printable(cell: Cell) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def shortened(text: str, longest: int = 200) -> str:
+    return text if len(text) <= longest else f"{text[:longest]}..."
+
+
 def to_markdown(blocks: Iterable[Block]) -> str:
     """A block with nothing in it is left out."""
     return "\n\n".join(filter(None, map(_markdown, blocks))) + "\n"
@@ -141,6 +145,4 @@ def _finding(finding: Mapping[str, str]) -> str:
 
 
 def _escaped(cell: Cell) -> str:
-    text = printable(cell)
-    text = text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."
-    return _MARKUP.sub(r"\\\g<0>", text)
+    return _MARKUP.sub(r"\\\g<0>", shortened(printable(cell), _LONGEST_TEXT))

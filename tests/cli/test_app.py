@@ -49,6 +49,9 @@ def test_every_argument_reaches_the_public_function(command):
     accepted = inspect.signature(getattr(dflash_forge, command.replace("-", "_"))).parameters
     left_over = COMMANDS[command].arguments.keys() - accepted.keys()
     assert left_over <= {"report", "include_prompts", "force", "no_references"}
+    for name, declared in COMMANDS[command].arguments.items():
+        if name in accepted and (command, name) != ("validate", "config"):
+            assert declared.default == accepted[name].default, name
 
 
 def test_help_names_the_engines_and_defaults_that_the_code_has():
@@ -87,6 +90,7 @@ def test_shell_completion():
         ["validate", "."],
         ["diff"],
         ["--help"],
+        ["smoke", "--help"],
     ],
     ids=lambda arguments: arguments[0],
 )
@@ -98,6 +102,8 @@ def test_header_commands_import_nothing_heavy(qwen36_weights, arguments):
     assert done.returncode == 0
     assert "typer" in imported
     assert not imported.intersection(HEAVY)
+    if "--help" in arguments:
+        assert "dflash_forge.commands" not in imported
     if arguments[0] == "infer-config":
         assert not imported & {"dflash_forge.engines", "dflash_forge.rules", "fastjsonschema"}
 
@@ -147,6 +153,12 @@ def test_odd_tensor_names_fold(tmp_path):
     shown = forge("inspect", path, "--tensors").text
     assert "h.{1,3}.*.{0} 2" in shown
     assert "layers.{0-1}.experts.{0,2}.w 2" in shown
+
+
+def test_a_token_in_a_tensors_name_is_not_listed(tmp_path):
+    token = "hf_" + "a" * 30
+    path = write_sparse(tmp_path / "odd.safetensors", {f"layers.0.{token}": (1,)})
+    assert token not in forge("inspect", path, "--tensors").text
 
 
 def test_every_public_name_resolves_and_no_module_hides_one():

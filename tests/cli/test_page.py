@@ -91,3 +91,24 @@ def test_a_header_command_or_a_refusal_gives_a_page_too(qwen36_weights, monkeypa
     page = markdown_report(line.split()[0], forge(*line.split(), "--json").json)
     assert "## Findings" in page
     assert str(qwen36_weights.parent) not in page
+
+
+def stored(command, **changes):
+    path = Path(__file__).parents[1] / f"release/v0.2.0/files/{command}.json"
+    return json.loads(path.read_text()) | changes
+
+
+def test_each_draft_count_has_its_interval():
+    report = stored("tune")
+    page = markdown_report("tune", report)
+    for count in report["counts"]:
+        assert "{:.2f}-{:.2f}".format(*count["acceptance_interval"]) in page
+
+
+def test_a_watched_speed_is_that_of_all_traffic():
+    assert "with prefill" in markdown_report("probe", stored("probe"))
+    assert "with prefill" not in markdown_report("probe", stored("probe", watched_seconds=30.0))
+
+
+def test_a_trace_that_recover_may_have_written_is_not_said_to_be_replayed():
+    assert "replayed" not in markdown_report("recover", stored("recover"))
