@@ -32,7 +32,7 @@ from dflash_forge.search.budget import MOST_PROMPTS, Budget
 from dflash_forge.search.masks import Masks
 from dflash_forge.search.rivals import differences, starting_point
 from dflash_forge.targets.facts import NORMED
-from dflash_forge.targets.options import PlacementOptions
+from dflash_forge.targets.machine import PlacementOptions
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
 UNSEEN = 32  # prompts like the training ones, used by neither the training nor the search

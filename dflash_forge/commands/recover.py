@@ -29,7 +29,7 @@ from dflash_forge.drafters.new_config import (
 )
 from dflash_forge.measure.prompt_files import Conversations
 from dflash_forge.measure.prompts import built_in_questions
-from dflash_forge.measure.statistics import Acceptance, PairedDifference
+from dflash_forge.measure.score import Acceptance, PairedDifference
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.search.budget import Budget
@@ -162,7 +162,7 @@ def recover(
     progress("Starting torch", 0, 1)
     from dflash_forge.measure.evaluator import Evaluator
     from dflash_forge.search.fingerprint import read_taps
-    from dflash_forge.targets.options import PlacementOptions
+    from dflash_forge.targets.machine import PlacementOptions
 
     placement = PlacementOptions.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
     with Evaluator(facts, texts, placement, progress) as evaluator:

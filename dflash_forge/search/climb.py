@@ -41,7 +41,7 @@ from dflash_forge.search.smooth_score import (
     split,
 )
 from dflash_forge.search.taps import Peak, likeliest_taps, with_peaks
-from dflash_forge.targets.skeleton import quiet_transformers
+from dflash_forge.targets.weights import quiet_transformers
 
 SHORT_BLOCK = 4  # its three drafts carry most of the evidence, at a fraction of the cost
 CUT_COST = 0.02  # nats that a drafter may lose by the short block

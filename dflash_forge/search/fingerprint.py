@@ -29,9 +29,8 @@ from dflash_forge.measure.tracer import Tracer
 from dflash_forge.search.taps import EMBEDDING_TAP, TIMES_THE_NULL, Peak
 from dflash_forge.targets.facts import NORMED, TargetFacts
 from dflash_forge.targets.formats.gguf import gguf_numbers
-from dflash_forge.targets.formats.numbers import unpack
 from dflash_forge.targets.formats.safetensors import gather_weights
-from dflash_forge.targets.formats.weight import LayoutError, Reader
+from dflash_forge.targets.formats.weight import LayoutError, Reader, unpack
 from dflash_forge.targets.quantization import IntegerGroup, Quantization
 from dflash_forge.targets.target import Target
 

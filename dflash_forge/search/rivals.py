@@ -16,7 +16,7 @@ from dflash_forge.drafters.config_file import defaults_used
 from dflash_forge.drafters.inference import Inference, infer_fields
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import TABLE, require_supported
-from dflash_forge.measure.statistics import PairedDifference
+from dflash_forge.measure.score import PairedDifference
 from dflash_forge.rules.case import Case
 from dflash_forge.targets.facts import NORMED, TargetFacts
 
