@@ -84,7 +84,8 @@ def _variant_rule(variant: Variant, references: Sequence[Reference]) -> Schema:
     needed = [f.name for f in variant.fields if f.name in stated and not (f.switch or f.optional)]
     if variant.architecture_part and variant.architecture_part in str(variant.architecture):
         return _when("architectures", str(variant.architecture), needed)
-    named = {"projector_type": {"const": variant.projector_type}}  # it has DFlash's class name
+    # It has DFlash's class name. fastjsonschema's quick mode cannot compile "const".
+    named = {"projector_type": {"enum": [variant.projector_type]}}
     nested = {"type": "object", "required": [*named], "properties": named}
     return {
         "if": {"required": [NESTED], "properties": {NESTED: nested}},

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
+from functools import cache
 from typing import Any, Literal
 
 from dflash_forge.config.fields import NESTED, VariantKeys
@@ -57,19 +59,29 @@ def verifier_name(config: dict[str, Any]) -> str | None:
 
 def schema_problem(config: dict[str, Any]) -> str | None:
     """The first violation of the JSON Schema for z-lab's layout, if there is one."""
-    import fastjsonschema
+    from fastjsonschema import JsonSchemaValueException
 
-    schema = json.loads((data_folder("schemas") / SCHEMA_NAME).read_bytes())
-    # Compiling is nearly all of the cost, so only what can apply to this config is compiled.
-    schema["properties"] = {key: at for key, at in schema["properties"].items() if key in config}
     try:
-        fastjsonschema.validate(schema, config, use_default=False, use_formats=False)
-    except fastjsonschema.JsonSchemaValueException as failure:
+        with suppress(JsonSchemaValueException):
+            _schema_check(detailed=False)(config)  # twice as quick to compile
+            return None
+        _schema_check(detailed=True)(config)
+    except JsonSchemaValueException as failure:
         # Of a failed choice of places, only the description says which field is meant.
         if failure.rule == "anyOf":
             return str(failure.definition["description"])
         return str(failure.message).removeprefix("data.")
     return None
+
+
+@cache
+def _schema_check(*, detailed: bool) -> Any:
+    import fastjsonschema
+
+    schema = json.loads((data_folder("schemas") / SCHEMA_NAME).read_bytes())
+    return fastjsonschema.compile(
+        schema, use_default=False, use_formats=False, detailed_exceptions=detailed
+    )
 
 
 def _read_zlab(config: dict[str, Any], origin: str, table: FieldTable) -> StatedConfig:

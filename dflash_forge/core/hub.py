@@ -303,14 +303,15 @@ def _get(url: str, count: int, headers: dict[str, str]) -> Start:
 
 def _get_once(url: str, count: int, headers: dict[str, str]) -> Start:
     """At most `count` bytes of the body."""
-    from huggingface_hub import get_session, utils
+    from huggingface_hub import get_session
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore
 
-    headers = {**utils.build_hf_headers(library_name="dflash-forge"), **headers}
+    headers = {**build_hf_headers(library_name="dflash-forge"), **headers}
     data, deadline = bytearray(), time.monotonic() + 20 * TIMEOUT_SECONDS
     with get_session().stream(
         "GET", url, headers=headers, timeout=TIMEOUT_SECONDS, follow_redirects=True
     ) as response:
-        utils.hf_raise_for_status(response)
+        hf_raise_for_status(response)
         for chunk in response.iter_bytes():
             data += chunk
             if len(data) >= count:
