@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import unicodedata
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -158,6 +159,9 @@ def _syntax_error(failure: json.JSONDecodeError, origin: str) -> ForgeError:
         "Correct that line. JSON has no curly quotes, no Markdown fence and no Python syntax: "
         "use straight double quotes, true, false and null."
     )
-    if not failure.doc[failure.pos :].strip():
+    rest = failure.doc[failure.pos :]
+    if not rest.strip():
         fix = "The file stops early: download or save it again."
+    elif not rest[0].isascii():  # pasted from a page, and often invisible
+        fix = f"Delete or retype each {unicodedata.name(rest[0], 'such character').lower()}."
     return ForgeError("json-invalid", message, fix)

@@ -45,6 +45,8 @@ def test_files_as_people_save_them(tmp_path, data, code, words):
         (b'{\n"a": True}', "json-invalid", "Python"),
         (b'{"a": 1\n"b": 2}', "json-invalid", "line 2"),
         (b"```json\n{}\n```", "json-invalid", "Markdown"),
+        ('{\u00a0"a": 1}'.encode(), "json-invalid", "no-break space"),
+        ("{\u201ca\u201d: 1}".encode(), "json-invalid", "left double quotation mark"),
         (b'{"a": [1,', "json-invalid", "stops early"),
         (b'{"a": NaN}', "json-invalid", "NaN"),
         ('{"a": "é"}'.encode("cp1252"), "text-encoding", "UTF-8"),
