@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks.llama_cpp import EXAMPLE, TARGET, convert_target, forge, serving
 from benchmarks.training.train import train_to_file
 from dflash_forge.config.dialects import write_zlab
-from dflash_forge.drafters.config_file import require_config
+from dflash_forge.drafters.drafter import require_config
 from dflash_forge.rules.case import Case
 
 WEIGHTS = "model.safetensors"
@@ -46,7 +46,7 @@ def train_dspark(rollouts: Path, folder: Path, steps: int) -> None:
 
 
 def altered(drafter: Path, folder: Path, *, head: bool = True, anchor: bool = True) -> Path:
-    weights, spec = load_file(drafter / WEIGHTS), require_config(drafter).spec
+    weights, spec = load_file(drafter / WEIGHTS), require_config(drafter).stated
     weights[_BIAS_TABLE] = weights[_BIAS_TABLE] * head
     folder.mkdir()
     save_file(weights, folder / WEIGHTS)

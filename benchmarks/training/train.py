@@ -152,7 +152,9 @@ def _loss(
     drafter: DFlashModel, data: Rollouts, rows: list[int], scale: Tensor, common: Tensor
 ) -> Tensor:
     tokens, ends = data.tokens[rows], data.ends[rows]
-    count = min(math.ceil(POSITIONS_PER_ROLLOUT / drafter.spec.block_size), data.features.shape[1])
+    count = min(
+        math.ceil(POSITIONS_PER_ROLLOUT / drafter.config.block_size), data.features.shape[1]
+    )
     anchors = (data.in_reply[rows] + 1e-9).multinomial(count)
     features = (data.features[rows, : anchors.max()].float() * scale[:, None]).flatten(2)
     context = drafter.context(drafter.fc(features))
@@ -161,7 +163,9 @@ def _loss(
     offsets = torch.arange(hidden.shape[2])
     positions = anchors[:, :, None] + 1 + offsets
     labels = tokens.gather(1, positions.flatten(1).clamp(max=tokens.shape[1] - 1)).flatten()
-    weights = torch.exp(-2 * offsets / drafter.spec.block_size) * (positions < ends[:, None, None])
+    weights = torch.exp(-2 * offsets / drafter.config.block_size) * (
+        positions < ends[:, None, None]
+    )
     # The full head would cost five times the drafter. Random rows keep the rare tokens down.
     rare = torch.randint(len(drafter.head), (RANDOM_TOKENS,))
     vocabulary, index = torch.cat([labels, common, rare]).unique(return_inverse=True)

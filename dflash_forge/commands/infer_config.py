@@ -80,7 +80,7 @@ def infer_config(
         replacing=path,
     )
     config = build_config(
-        inference.spec, inference.fields, checkpoint, facts, home_trained=not use_references
+        inference.stated, inference.fields, checkpoint, facts, home_trained=not use_references
     )
     findings = [*anatomy.findings, *facts.findings, *inference.findings]
     if path:

@@ -18,8 +18,7 @@ from dflash_forge.core.advice import NextSteps, forge_command, shell_path
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import OPTIONAL, json_property
-from dflash_forge.drafters.config_file import CONFIG_NAME, config_in
-from dflash_forge.drafters.drafter import Drafter, open_drafter
+from dflash_forge.drafters.drafter import CONFIG_NAME, Drafter, config_in, open_drafter
 from dflash_forge.drafters.reference import Reference, all_references, same_shape
 from dflash_forge.drafters.registry import LANGUAGE_MODEL, TABLE, is_handled, variant_named
 from dflash_forge.drafters.scan import Scan, scan_checkpoint
@@ -27,12 +26,7 @@ from dflash_forge.targets.bundled import bundled_target, fitting_targets
 from dflash_forge.targets.facts import TargetFacts, goes_by
 from dflash_forge.targets.folder import is_gguf
 
-_NO_WEIGHTS = (
-    "checkpoint-not-found",
-    "checkpoint-ambiguous",
-    "index-invalid",
-    "needs-local-file",
-)
+_NO_WEIGHTS = ("checkpoint-not-found", "checkpoint-ambiguous", "index-invalid", "needs-local-file")
 _DRAFTER_CLASS = re.compile("draft|eagle|dflash|dspark", re.IGNORECASE)
 _NOT_IN_SHAPES = (
     *("target_layer_ids", "mask_token_id", "block_size", "rope_theta", "rope_scaling"),

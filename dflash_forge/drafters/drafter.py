@@ -2,32 +2,57 @@
 
 from __future__ import annotations
 
+import json
 import os
 import posixpath
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.folders import holds_weights
+from dflash_forge.checkpoint.folders import MODELOPT_STATE, holds_weights, model_folder, weights_in
 from dflash_forge.checkpoint.open import is_weights_file, open_checkpoint
 from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
-from dflash_forge.core import files, hub
-from dflash_forge.core.advice import forge_command, shell_path
+from dflash_forge.config.dialects import dialect_of, read_spec, recorded_target, write_zlab
+from dflash_forge.config.fields import NESTED
+from dflash_forge.config.gguf import read_gguf_spec
+from dflash_forge.config.model import ResolvedConfig, StatedConfig
+from dflash_forge.config.provenance import NOTE_KEY
+from dflash_forge.core import files, hub, jsontext, limits
+from dflash_forge.core.advice import RECOVERED_NAME, NextSteps, forge_command, shell_path
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.core.progress import Progress, silent
-from dflash_forge.drafters.config_file import (
-    CONFIG_NAME,
-    CONFIG_NAMES,
-    ConfigFile,
-    find_config,
-    no_config,
-    require_config,
-)
-from dflash_forge.drafters.registry import dissect, variant_named
+from dflash_forge.drafters.registry import TABLE, dissect, variant_named
 from dflash_forge.drafters.variant import Variant
+from dflash_forge.targets.folder import is_gguf
 
+CONFIG_NAME = "config.json"
+_BESIDE_A_TARGETS = "drafter_config.json"
+# A config under one of these names belongs to the weights beside it.
+_CONFIG_NAMES = (CONFIG_NAME, RECOVERED_NAME, _BESIDE_A_TARGETS)
 OWN_HEAD = "mtp"  # as an argument, the target's own head; a file of that name is ./mtp
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """A config as its file has it. GGUF metadata is put into the z-lab layout."""
+
+    origin: str  # for messages
+    raw: dict[str, Any]
+    path: Path | None = None  # the JSON file, if it is one on this machine
+    findings: tuple[Finding, ...] = ()  # about its syntax
+    from_gguf: bool = False
+    notices: tuple[Finding, ...] = ()  # about where it was read from
+
+    @property
+    def stated(self) -> StatedConfig:
+        return read_spec(self.raw, self.origin, TABLE)
+
+    @property
+    def recorded_target(self) -> str | None:
+        return recorded_target(self.raw, self.origin)
 
 
 @dataclass(frozen=True)
@@ -43,12 +68,12 @@ class Drafter:
     weights_name: str = ""  # the path or hub id that the weights were opened by
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, config: ConfigFile | None = None) -> Drafter:
+    def of(cls, checkpoint: Checkpoint) -> Drafter:
         """From a table of tensors, wherever those lie."""
         try:
-            return cls(checkpoint.source, checkpoint, dissect(checkpoint), config)
+            return cls(checkpoint.source, checkpoint, dissect(checkpoint))
         except ForgeError as failure:
-            return cls(checkpoint.source, checkpoint, None, config, failure)
+            return cls(checkpoint.source, checkpoint, weights_error=failure)
 
     @property
     def is_own_head(self) -> bool:
@@ -60,7 +85,7 @@ class Drafter:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """Of the opening, but for `weights_error` and the config's syntax."""
+        """What opening it showed, apart from `weights_error` and the config's syntax."""
         weights = self.anatomy or self.checkpoint
         return (
             *(self.config.notices if self.config else ()),
@@ -90,15 +115,21 @@ class Drafter:
 
     def require_config(self) -> ConfigFile:
         if self.config is None:
-            raise no_config(self.name)
+            raise _no_config(self.name)
         return self.config
 
     def downloaded(self, progress: Progress = silent) -> Drafter:
         """With values that can be read. Damage shows in the header, before gigabytes arrive."""
         if self.is_own_head:
             return self
-        local = local_weights(self.require_weights()[0], self.weights_name or self.name, progress)
-        return replace(self, checkpoint=local, anatomy=dissect(local))
+        checkpoint = self.require_weights()[0]
+        if checkpoint.files:
+            checkpoint = replace(checkpoint, source=self.weights_name or self.name)
+        else:
+            from dflash_forge.checkpoint.download import local_checkpoint
+
+            checkpoint = local_checkpoint(self.weights_name, progress)
+        return replace(self, checkpoint=checkpoint, anatomy=dissect(checkpoint))
 
 
 def open_drafter(
@@ -107,36 +138,32 @@ def open_drafter(
     config: files.PathLike | None = None,
     weights: files.PathLike | None = None,
     read_config: bool = True,
-    download: bool = False,
-    progress: Progress = silent,
 ) -> Drafter:
-    """From a file of either kind, a folder or a hub id. Only headers are read, unless `download`.
+    """From a file of either kind, a folder or a hub id. Only headers are read.
 
     `config` and `weights` stand in for what `source` has, and must be usable. Without
     `read_config`, the config at `source` is left alone, so it may be damaged.
     """
     name, place = os.fspath(source), hub.locate(source)
     file = None if config is None else require_config(config)
-    is_to_find = read_config and file is None
-    found = _weights_of(source, place, download) if is_to_find else source
-    drafter = _open_weights(found if weights is None else weights)
-    drafter = replace(drafter, name=name)
-    if weights is not None or download:
+    finds_config = read_config and file is None
+    if weights is not None:
+        drafter = _open_weights(name, weights)
         drafter.require_weights()
-    if is_to_find:
-        file = _config_of(source, drafter if weights is None else Drafter(name))
-    drafter = _paired(drafter, file)
-    if isinstance(place, Path) and place.is_dir() and config is None and weights is None:
-        drafter = replace(drafter, notices=(*drafter.notices, *_other_gguf_files(drafter)))
-    return drafter.downloaded(progress) if download else drafter
+        return _paired(drafter, find_config(source) if finds_config else file)
+    if not finds_config:
+        return _paired(_open_weights(name, source), file)
+    if isinstance(place, hub.Repo) or place.is_dir() or is_weights_file(place):
+        drafter = _open_weights(name, source)
+    elif place.name in _CONFIG_NAMES:
+        drafter = _open_weights(name, place.parent)
+    else:
+        drafter = Drafter(name)
+    return _paired(drafter, _config_beside(drafter))
 
 
 def open_drafters(
-    sources: Sequence[files.PathLike],
-    *,
-    config: files.PathLike | None = None,
-    download: bool = False,
-    progress: Progress = silent,
+    sources: Sequence[files.PathLike], *, config: files.PathLike | None = None
 ) -> list[Drafter]:
     """Drafters to measure, each with weights or as `mtp`. `config` is for the first.
 
@@ -145,27 +172,102 @@ def open_drafters(
     """
     drafters: list[Drafter] = []
     for source in sources:
-        given, weights = None if drafters else config, None
+        file = None if drafters or config is None else require_config(config)
+        name, weights = os.fspath(source), source
         earlier = [each for each in reversed(drafters) if each.checkpoint]
         if source == OWN_HEAD:
             drafters.append(Drafter(OWN_HEAD))
             continue
-        if given is None and is_config(source):
+        if file is None and _is_config_alone(source):
             file = require_config(source)
             if earlier:
-                drafters.append(_paired(replace(earlier[0], name=os.fspath(source)), file))
+                drafters.append(_paired(replace(earlier[0], name=name, notices=()), file))
                 continue
-            weights = file.path and file.path.parent
-        drafter = open_drafter(
-            source, config=given, weights=weights, download=download, progress=progress
-        )
+            weights = Path(file.origin).parent
+        drafter = _open_weights(name, weights)
         drafter.require_weights()
+        drafter = _paired(drafter, file or _config_beside(drafter))
         drafters.append(drafter if drafter.config else _with_shared_config(drafter, earlier))
     return drafters
 
 
-def is_config(source: files.PathLike) -> bool:
-    """Whether this names a config alone: a JSON file, or a folder without weights."""
+def find_config(source: files.PathLike, checkpoint: Checkpoint | None = None) -> ConfigFile | None:
+    """A JSON file itself, or the config that an engine would read with the weights at `source`.
+
+    GGUF weights are their own config, whatever lies beside them: llama.cpp reads no config.json.
+    `checkpoint` is those weights, if they are already open.
+    """
+    place = hub.locate(source)
+    if isinstance(place, hub.Repo):
+        return _hub_config(place)
+    if place.is_dir() or is_weights_file(place):
+        if checkpoint is None and _holds_gguf(place):
+            checkpoint = open_checkpoint(place)
+        if checkpoint and checkpoint.format == "gguf":
+            origin = str(checkpoint.files[0])
+            stated = read_gguf_spec(checkpoint.metadata, origin, TABLE)
+            return ConfigFile(origin, write_zlab(stated), from_gguf=True)
+        folder = place if place.is_dir() else place.parent
+        if place.is_dir() and not files.occupied(place / CONFIG_NAME):
+            folder = model_folder(place)
+        if not files.occupied(place := config_in(folder)):
+            return None
+    document = jsontext.read_json_object(place)
+    return ConfigFile(str(place), document.value, place, document.findings)
+
+
+def require_config(source: files.PathLike) -> ConfigFile:
+    if config := find_config(source):
+        return config
+    raise _no_config(os.fspath(source))
+
+
+def config_in(folder: Path) -> Path:
+    """Where the drafter's config belongs. ModelOpt gives config.json to the target."""
+    usual = folder / CONFIG_NAME
+    if files.occupied(folder / MODELOPT_STATE):
+        with suppress(ForgeError):
+            is_drafters = has_drafter_keys(jsontext.read_json_object(usual).value)
+            if not is_drafters and open_checkpoint(folder).is_inside_target:
+                return folder / _BESIDE_A_TARGETS
+    return usual
+
+
+def defaults_used(config: ResolvedConfig, origin: str) -> list[Finding]:
+    used = ", ".join(f"{name} {json.dumps(value)}" for name, value in config.defaulted.items())
+    message = f"{origin} leaves values out, so its loader's defaults were used: {used}."
+    fix = "State them in the config, if the drafter was trained with others."
+    return [warning("config-fallback", message, fix)] if used else []
+
+
+def has_drafter_keys(config: dict[str, Any]) -> bool:
+    marks = {NESTED, NOTE_KEY, "target_layer_ids"}
+    return dialect_of(config) == "speculators" or bool(config.keys() & marks)
+
+
+def mask_file(checkpoint: Checkpoint) -> Path | None:
+    """The mask token's row, saved beside the weights. llama.cpp reads no such file."""
+    if checkpoint.folder is None or checkpoint.format == "gguf":
+        return None
+    return path if files.occupied(path := checkpoint.folder / MASK_FILE) else None
+
+
+def gguf_ignores(checkpoint: Checkpoint, config: str) -> Finding:
+    path = checkpoint.files[0]
+    message = f"{path} is a GGUF file: llama.cpp reads its metadata, not {config}."
+    return warning("gguf-has-own-config", message, f"Check what will be served: {_validate(path)}")
+
+
+def _validate(path: Path) -> str:
+    return f"`{forge_command('validate', shell_path(path))}`"
+
+
+def _no_config(name: str) -> ForgeError:
+    fix = f"Write one: `{NextSteps(name, None).infer_config()}`"
+    return ForgeError("config-not-found", f"No {CONFIG_NAME} was found for {name}.", fix)
+
+
+def _is_config_alone(source: files.PathLike) -> bool:
     place = hub.locate(source)
     if not isinstance(place, Path):
         return False
@@ -174,19 +276,90 @@ def is_config(source: files.PathLike) -> bool:
     return place.suffix.lower() == ".json" and not is_weights_file(place)
 
 
-def local_weights(checkpoint: Checkpoint, name: str, progress: Progress) -> Checkpoint:
-    if checkpoint.files:
-        return replace(checkpoint, source=name)
-    from dflash_forge.checkpoint.download import local_checkpoint  # it loads the hub's client
+def _open_weights(name: str, source: files.PathLike) -> Drafter:
+    try:
+        checkpoint = open_checkpoint(source)
+    except ForgeError as failure:
+        return Drafter(name, weights_error=failure)
+    drafter = replace(Drafter.of(checkpoint), name=name, weights_name=os.fspath(source))
+    if not checkpoint.folder or checkpoint.format == "gguf" or not files.as_path(source).is_dir():
+        return drafter
+    if (other := min(checkpoint.folder.glob("*.gguf"), default=None)) is None:
+        return drafter
+    message = f"{other} was not read: the folder stands for {checkpoint.files[0].name}."
+    notice = info("file-not-read", message, f"If it is the file that you serve: {_validate(other)}")
+    return replace(drafter, notices=(notice,))
 
-    return local_checkpoint(name, progress)
+
+def _config_beside(drafter: Drafter) -> ConfigFile | None:
+    """A hub that has refused the weights is asked again only if the cache has a config."""
+    place, failure = hub.locate(drafter.name), drafter.weights_error
+    if isinstance(place, hub.Repo) and not hub.cached_file(place, _config_in_repo(place)):
+        if failure and failure.finding.code in hub.ACCESS_FAILURES:
+            raise failure
+        if drafter.checkpoint and drafter.checkpoint.files:  # they came from the cache
+            return None
+    return find_config(drafter.name, drafter.checkpoint)
 
 
-def mask_file(checkpoint: Checkpoint) -> Path | None:
-    """The mask token's row, saved beside the weights. llama.cpp reads no such file."""
-    if checkpoint.folder is None or checkpoint.format == "gguf":
+def _holds_gguf(place: Path) -> bool:
+    try:
+        return is_gguf(weights_in(place) if place.is_dir() else place)
+    except ForgeError:
+        return False
+
+
+def _config_in_repo(repo: hub.Repo) -> str:
+    return posixpath.join(repo.folder, CONFIG_NAME)
+
+
+def _hub_config(repo: hub.Repo) -> ConfigFile | None:
+    name = _config_in_repo(repo)
+    notices: tuple[Finding, ...] = ()
+    try:
+        data = hub.read_file(repo, name, limits.CONFIG_BYTES)
+    except ForgeError as failure:
+        cached = hub.cached_file(repo, name)
+        if not cached or failure.finding.code not in hub.ACCESS_FAILURES:
+            raise
+        notices = (hub.cache_notice(repo, cached, failure),)
+        data = files.read_bytes(cached, limits.CONFIG_BYTES)
+    if data is None:
         return None
-    return path if files.occupied(path := checkpoint.folder / MASK_FILE) else None
+    document = jsontext.decode_json_object(data, f"{repo}/{name}")
+    return ConfigFile(f"{repo}/{name}", document.value, findings=document.findings, notices=notices)
+
+
+def _paired(drafter: Drafter, config: ConfigFile | None) -> Drafter:
+    """Says so where GGUF weights meet a JSON config, which no server would put together."""
+    checkpoint, notices = drafter.checkpoint, drafter.notices
+    if config and checkpoint and checkpoint.format == "gguf":
+        if not config.from_gguf:
+            notices += (gguf_ignores(checkpoint, config.origin),)
+        elif files.occupied(beside := checkpoint.files[0].with_name(CONFIG_NAME)):
+            message = f"{beside} was not read: a GGUF file is served under its own metadata."
+            notices += (info("file-not-read", message),)
+    return replace(drafter, config=config, notices=notices)
+
+
+def _with_shared_config(drafter: Drafter, earlier: list[Drafter]) -> Drafter:
+    for other in earlier:
+        if other.config and _shape(other) == _shape(drafter):
+            message = f"{drafter.name} has no config, so it ran under {other.config.origin}."
+            notices = (*drafter.notices, info("config-shared", message))
+            return replace(drafter, config=other.config, notices=notices)
+    return drafter
+
+
+def _shape(drafter: Drafter) -> object:
+    checkpoint, anatomy = drafter.require_weights()
+    if anatomy.geometry:
+        return anatomy.variant, anatomy.geometry, anatomy.variant_shapes
+    return {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+
+
+# shims
+ConfigFile.spec = ConfigFile.stated  # type: ignore[attr-defined]
 
 
 def require_local(checkpoint: Checkpoint) -> None:
@@ -197,83 +370,3 @@ def require_local(checkpoint: Checkpoint) -> None:
             f"{checkpoint.source} is on the hub, and this needs the weights themselves.",
             "Fetch them with `hf download`, then give the folder.",
         )
-
-
-def _weights_of(
-    source: files.PathLike, place: Path | hub.Repo, are_needed: bool
-) -> files.PathLike | None:
-    """A config under a name of the user's choice need not belong to the weights beside it."""
-    if isinstance(place, hub.Repo) or place.is_dir() or is_weights_file(place):
-        return source
-    if place.name in CONFIG_NAMES:
-        return place.parent
-    return source if are_needed and not is_config(source) else None
-
-
-def _open_weights(source: files.PathLike | None) -> Drafter:
-    if source is None:
-        return Drafter("")
-    try:
-        return replace(Drafter.of(open_checkpoint(source)), weights_name=os.fspath(source))
-    except ForgeError as failure:
-        return Drafter("", weights_error=failure)
-
-
-def _config_of(source: files.PathLike, weights: Drafter) -> ConfigFile | None:
-    """A hub that has refused the weights is asked again only if the cache has a config."""
-    place, failure = hub.locate(source), weights.weights_error
-    is_refused = failure and failure.finding.code in hub.ACCESS_FAILURES
-    is_cached = weights.checkpoint and weights.checkpoint.files
-    if (
-        isinstance(place, hub.Repo)
-        and (is_refused or is_cached)
-        and not hub.cached_file(place, posixpath.join(place.folder, CONFIG_NAME))
-    ):
-        if failure and is_refused:
-            raise failure
-        return None
-    return find_config(source, weights.checkpoint)
-
-
-def _paired(drafter: Drafter, config: ConfigFile | None) -> Drafter:
-    """Says so where GGUF weights meet a JSON config, which no server would put together."""
-    checkpoint, notices = drafter.checkpoint, []
-    if config and checkpoint and checkpoint.format == "gguf":
-        path = checkpoint.files[0]
-        if not config.from_gguf:
-            message = f"{path} is a GGUF file: llama.cpp reads its metadata, not {config.origin}."
-            fix = f"Check what will be served: `{forge_command('validate', shell_path(path))}`"
-            notices.append(warning("gguf-has-own-config", message, fix))
-        elif files.occupied(beside := path.with_name(CONFIG_NAME)):
-            message = f"{beside} was not read: a GGUF file is served under its own metadata."
-            notices.append(info("file-not-read", message))
-    return replace(drafter, config=config, notices=tuple(notices))
-
-
-def _other_gguf_files(drafter: Drafter) -> list[Finding]:
-    checkpoint = drafter.checkpoint
-    if not (checkpoint and checkpoint.folder) or checkpoint.format == "gguf":
-        return []
-    return [
-        info(
-            "file-not-read",
-            f"{path} was not read: the folder stands for {checkpoint.files[0].name}.",
-            f"If it is the file that you serve: `{forge_command('validate', shell_path(path))}`",
-        )
-        for path in sorted(checkpoint.folder.glob("*.gguf"))[:1]
-    ]
-
-
-def _with_shared_config(drafter: Drafter, earlier: list[Drafter]) -> Drafter:
-    for other in earlier:
-        if other.config and _shape(other) == _shape(drafter):
-            message = f"{drafter.name} has no config, so it ran under {other.config.origin}."
-            return replace(drafter, config=other.config, notices=(info("config-shared", message),))
-    return drafter
-
-
-def _shape(drafter: Drafter) -> object:
-    checkpoint, anatomy = drafter.require_weights()
-    if anatomy.geometry:
-        return anatomy.variant, anatomy.geometry, anatomy.variant_shapes
-    return {name: tensor.shape for name, tensor in checkpoint.tensors.items()}

@@ -24,32 +24,38 @@ from dflash_forge.targets.quantization import Quantization
 from dflash_forge.targets.tensors import read_tensor
 
 _FP8 = Quantization("fp8", "FP8", block_sizes=(128,))
-_UNQUANTIZED = "Measure the unquantized weights; their config holds for these too."
+_VALIDATE = "`dflash-forge validate` shows where the config and the weights disagree."
+_USE_UNQUANTIZED = "Measure the unquantized weights; their config holds for these too."
 
 
-def build_draft_model(spec: ResolvedConfig, vocabulary: Vocabulary) -> DraftModel:
+def build_draft_model(config: ResolvedConfig, vocabulary: Vocabulary) -> DraftModel:
     """The variant's model, with fresh weights."""
-    variant = variant_named(spec.variant_keys.name)
+    variant = variant_named(config.variant_keys.name)
     module = import_module(f"{__package__}.{variant.name}.model")
-    model: DraftModel = getattr(module, str(variant.model))(spec, vocabulary)
+    model: DraftModel = getattr(module, str(variant.model))(config, vocabulary)
     return model
 
 
 def require_loadable(reading: Reading) -> list[str]:
     """Refuse, from the header, a drafter that would not load. Gives its parameters' names."""
-    checkpoint, spec = reading.checkpoint, reading.config
+    checkpoint, config = reading.checkpoint, reading.config
     anatomy = dissect(checkpoint)
     if anatomy.quantization not in (None, "fp8") and checkpoint.format != "gguf":
         raise ForgeError(
             "dtype-unsupported",
             f"{checkpoint.source} is quantized to {anatomy.quantization}, which cannot run here.",
-            _UNQUANTIZED,
+            _USE_UNQUANTIZED,
         )
     with torch.device("meta"):
-        drafter = build_draft_model(spec, Vocabulary(torch.empty(1), torch.empty(1)))
+        drafter = build_draft_model(config, Vocabulary(torch.empty(1), torch.empty(1)))
     needed = drafter.state_dict()
     for name, empty in needed.items():
-        _check_shape(checkpoint, name, tuple(empty.shape))
+        if name not in checkpoint.tensors:
+            message = f"The config needs {name}, which {checkpoint.source} lacks."
+            raise ForgeError("tensor-missing", message, _VALIDATE)
+        if (stored := list(checkpoint.tensors[name].shape)) != (shape := list(empty.shape)):
+            message = f"The config makes {name} {shape}, but in {checkpoint.source} it is {stored}."
+            raise ForgeError("tensor-contradiction", message, _VALIDATE)
     used = {*needed, "embed_tokens.weight", "lm_head.weight", "d2t", "t2d", *anatomy.ignored}
     used.update(drafter.unused_tensors)
     scales = {name.removesuffix("weight") + part for name in used for part in PARTS}
@@ -60,7 +66,7 @@ def require_loadable(reading: Reading) -> list[str]:
             f"for, such as {min(unused)}, so a run would not measure these weights.",
             "Check the config with `dflash-forge validate`, or remove leftover tensors.",
         )
-    _mask_row(checkpoint, spec)
+    _mask_row(checkpoint, config)
     return list(needed)
 
 
@@ -71,51 +77,36 @@ def load_draft_model(
     dtype: torch.dtype = torch.float32,
 ) -> DraftModel:
     """The frozen drafter. `target_tables` gives the embedding and head, if it lacks its own."""
-    checkpoint, spec = reading.checkpoint, reading.config
+    checkpoint, config = reading.checkpoint, reading.config
 
     def take(name: str) -> Tensor | None:
-        return (
-            _dequantized(checkpoint, name).to(device, dtype) if name in checkpoint.tensors else None
-        )
+        if name not in checkpoint.tensors:
+            return None
+        return _dequantized(reading, name).to(device, dtype)
 
     state = {name: take(name) for name in require_loadable(reading)}
-    ids = _token_ids(checkpoint, spec).to(device) if "d2t" in checkpoint.tensors else None
+    ids = _token_ids(checkpoint, config).to(device) if "d2t" in checkpoint.tensors else None
     embedding, head = take("embed_tokens.weight"), take("lm_head.weight")
     if embedding is None or head is None:
         its_embedding, its_head = target_tables()
         embedding = its_embedding if embedding is None else embedding
         if head is None:
-            head = (its_head if ids is None else its_head[ids.to(its_head.device)]).to(
-                device, dtype
-            )
-    vocabulary = Vocabulary(embedding, head, ids, _mask_row(checkpoint, spec))
+            head = its_head if ids is None else its_head[ids.to(its_head.device)]
+            head = head.to(device, dtype)
+    vocabulary = Vocabulary(embedding, head, ids, _mask_row(checkpoint, config))
     with torch.device("meta"):
-        drafter = build_draft_model(spec, vocabulary)
+        drafter = build_draft_model(config, vocabulary)
     drafter.load_state_dict(state, assign=True)
     return drafter.requires_grad_(False)
 
 
-def _mask_row(checkpoint: Checkpoint, spec: ResolvedConfig) -> Tensor | None:
+def _mask_row(checkpoint: Checkpoint, config: ResolvedConfig) -> Tensor | None:
     path = mask_file(checkpoint)
-    return read_mask_row(path, spec) if path else None
+    return read_mask_row(path, config) if path else None
 
 
-def _check_shape(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
-    fix = "`dflash-forge validate` shows where the config and the weights disagree."
-    if name not in checkpoint.tensors:
-        raise ForgeError(
-            "tensor-missing", f"The config needs {name}, which {checkpoint.source} lacks.", fix
-        )
-    if shape != (stored := checkpoint.tensors[name].shape):
-        raise ForgeError(
-            "tensor-contradiction",
-            f"The config makes {name} {list(shape)}, "
-            f"but in {checkpoint.source} it is {list(stored)}.",
-            fix,
-        )
-
-
-def _dequantized(checkpoint: Checkpoint, name: str) -> Tensor:
+def _dequantized(reading: Reading, name: str) -> Tensor:
+    checkpoint = reading.checkpoint
     names = {name, f"{name}_scale", f"{name}_scale_inv"} & checkpoint.tensors.keys()
     if len(names) == 1:
         return read_tensor(checkpoint.tensors[name])
@@ -124,14 +115,14 @@ def _dequantized(checkpoint: Checkpoint, name: str) -> Tensor:
         return gather_weights(parts, _FP8)[name].read(Reader("cpu"), torch.float32)
     except LayoutError as cause:
         message = f"{checkpoint.source} cannot be decoded: {cause}."
-        raise ForgeError("dtype-unsupported", message, _UNQUANTIZED) from None
+        raise ForgeError("dtype-unsupported", message, _USE_UNQUANTIZED) from None
 
 
-def _token_ids(checkpoint: Checkpoint, spec: ResolvedConfig) -> Tensor:
+def _token_ids(checkpoint: Checkpoint, config: ResolvedConfig) -> Tensor:
     ids = read_tensor(checkpoint.tensors["d2t"]).long()
     if checkpoint.format != "gguf":  # GGUF stores ids; safetensors, offsets from the row
         ids = ids + torch.arange(len(ids))
-    if ids.min() < 0 or ids.max() >= spec.vocab_size:
+    if ids.min() < 0 or ids.max() >= config.vocab_size:
         raise ForgeError(
             "tensor-contradiction",
             f"d2t in {checkpoint.source} points outside the target's vocabulary.",
@@ -146,14 +137,14 @@ def mask_file_token(checkpoint: Checkpoint) -> int | None:
     return _read_mask_file(path)[1] if path else None
 
 
-def read_mask_row(path: Path, spec: ResolvedConfig) -> Tensor:
+def read_mask_row(path: Path, config: ResolvedConfig) -> Tensor:
     row, token = _read_mask_file(path)
-    if row.numel() != spec.hidden_size:
-        raise _invalid_mask(path, f"holds {row.numel()} values, not {spec.hidden_size}")
-    if token not in (None, spec.mask_token_id):
+    if row.numel() != config.hidden_size:
+        raise _invalid_mask(path, f"holds {row.numel()} values, not {config.hidden_size}")
+    if token not in (None, config.mask_token_id):
         raise _invalid_mask(
             path,
-            f"is for mask token {token}, but the config says {spec.mask_token_id}",
+            f"is for mask token {token}, but the config says {config.mask_token_id}",
             "Set mask_token_id to the file's; vLLM refuses the pair otherwise.",
         )
     return row.detach().flatten()

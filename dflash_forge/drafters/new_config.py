@@ -5,24 +5,31 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.folders import STANDARD_NAMES
+from dflash_forge.checkpoint.folders import PICKLE_SUFFIXES, STANDARD_NAMES, WEIGHT_SUFFIXES
 from dflash_forge.checkpoint.names import trainer_names
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.dialects import write_zlab
 from dflash_forge.config.model import StatedConfig, value_faults
 from dflash_forge.config.provenance import NOTE_KEY, Note, Sourced, note_if_readable
-from dflash_forge.core import files
+from dflash_forge.core import files, jsontext
 from dflash_forge.core.advice import NextSteps, shell_path
 from dflash_forge.core.findings import Finding, ForgeError, warning
 from dflash_forge.core.typed_json import jsonable
-from dflash_forge.core.writing import Output
-from dflash_forge.drafters.config_file import CONFIG, CONFIG_NAME, ConfigFile, config_in
+from dflash_forge.core.writing import FileKind, Output
+from dflash_forge.drafters.drafter import (
+    CONFIG_NAME,
+    ConfigFile,
+    config_in,
+    gguf_ignores,
+    has_drafter_keys,
+    open_drafter,
+)
 from dflash_forge.drafters.inference import infer_fields
 from dflash_forge.drafters.reference import matching
 from dflash_forge.drafters.registry import dissect
@@ -36,22 +43,8 @@ def assumed_names(fields: Mapping[str, Sourced]) -> tuple[str, ...]:
     return tuple(name for name, field in fields.items() if field.source == "assumed")
 
 
-def what_is_assumed(fields: Mapping[str, Sourced]) -> str:
-    sentences = []
-    if names := assumed_names(fields):
-        sentences.append(f"Assumed, not known: {', '.join(names)}.")
-    if names := tuple(name for name, field in fields.items() if field.source == "reference"):
-        sentences.append(
-            f"Right only if these are the published weights, which shapes cannot show: "
-            f"{', '.join(names)}."
-        )
-    return (
-        " ".join(sentences) or "Every value comes from the shapes, the target, the trainer or you."
-    )
-
-
 def build_config(
-    spec: StatedConfig,
+    stated: StatedConfig,
     fields: Mapping[str, Sourced],
     checkpoint: Checkpoint,
     target: TargetFacts,
@@ -60,14 +53,11 @@ def build_config(
     recovered: bool = False,
 ) -> dict[str, Any]:
     """The portable config, with its note of the target and of where its values came from."""
-    for name, fault in value_faults(spec):
-        raise ForgeError(
-            "config-value-invalid",
-            f"The config for {checkpoint.source} would be invalid: {fault}.",
-            "Give a sound VALUE: "
-            f"`{NextSteps(checkpoint.source, target.name).infer_config('--set', f'{name}=VALUE')}`",
-        )
-    extras = {"tie_word_embeddings": False, **spec.extras}
+    for name, fault in value_faults(stated):
+        command = NextSteps(checkpoint.source, target.name).infer_config("--set", f"{name}=VALUE")
+        message = f"The config for {checkpoint.source} would be invalid: {fault}."
+        raise ForgeError("config-value-invalid", message, f"Give a sound VALUE: `{command}`")
+    extras = {"tie_word_embeddings": False, **stated.extras}
     measured = {name: jsonable(f.value) for name, f in fields.items() if f.source == "measured"}
     note = Note(assumed=assumed_names(fields), measured=measured if measured or recovered else None)
     if (
@@ -79,10 +69,10 @@ def build_config(
         note = replace(note, weights="home-trained")
     elif any(field.source == "reference" for field in fields.values()):
         note = replace(note, weights="published")
-    if _has_module(checkpoint, _REMOTE_MODULE) and not spec.variant_keys.projector_type:
-        model_class = spec.variant_keys.architecture
+    if _has_module(checkpoint, _REMOTE_MODULE) and not stated.variant_keys.projector_type:
+        model_class = stated.variant_keys.architecture
         extras.setdefault("auto_map", {"AutoModel": f"{_REMOTE_MODULE}.{model_class}"})
-    return write_zlab(spec.replace(extras=for_publishing(extras, note, checkpoint, target)))
+    return write_zlab(stated.replace(extras=for_publishing(extras, note, checkpoint, target)))
 
 
 def for_publishing(
@@ -113,13 +103,15 @@ def inferred_config(checkpoint: Checkpoint, anatomy: Anatomy, target: TargetFact
     """For a command that needs a config and was given bare weights."""
     inference = infer_fields(anatomy, target, checkpoint.source)
     steps = NextSteps(checkpoint.source, target.name)
-    notice = warning(
-        "config-inferred",
-        f"{checkpoint.source} has no config.json, so one was inferred, and not saved beside it. "
-        f"{what_is_assumed(inference.fields)}",
-        f"Name another config, or write it: `{steps.infer_config()}`",
-    )
-    raw = build_config(inference.spec, inference.fields, checkpoint, target)
+    message = f"{checkpoint.source} has no config.json, so one was inferred, and not saved."
+    if names := assumed_names(inference.fields):
+        message += f" Assumed, not known: {', '.join(names)}."
+    if names := tuple(n for n, field in inference.fields.items() if field.source == "reference"):
+        message += " Right only if these are the published weights, which shapes cannot show: "
+        message += f"{', '.join(names)}."
+    fix = f"Name another config, or write it: `{steps.infer_config()}`"
+    notice = warning("config-inferred", message, fix)
+    raw = build_config(inference.stated, inference.fields, checkpoint, target)
     return ConfigFile("the inferred config", raw, findings=(*inference.findings, notice))
 
 
@@ -128,6 +120,30 @@ def config_path(output: files.PathLike | None, checkpoint: Checkpoint) -> Path:
     path = (checkpoint.folder or Path()) if output is None else files.as_path(output)
     is_folder = os.path.isdir(path) or str(output).endswith("/")  # noqa: PTH112  never raises
     return config_in(path) if is_folder else path
+
+
+def _is_drafter_config(path: Path) -> bool:
+    """By its keys, or else by the weights that an engine would load with it."""
+    try:
+        config = jsontext.read_json_object(path).value
+    except ForgeError:
+        config = {}
+    if has_drafter_keys(config):
+        return True
+    if path.name != CONFIG_NAME or config_in(path.parent) != path:
+        return False
+    weights = [each for each in path.parent.iterdir() if each.name.endswith(WEIGHT_SUFFIXES)]
+    # Beside other weights, a pickle is training state.
+    weights = [each for each in weights if each.suffix not in PICKLE_SUFFIXES] or weights
+    standard = [each for each in weights if each.name in STANDARD_NAMES]
+    # Another model's config is the drafter's own only where it was copied in to serve as that.
+    owners = standard if config else standard or weights
+    anatomies = (open_drafter(each, read_config=False).anatomy for each in owners)
+    return bool(owners) and all(anatomy and anatomy.geometry for anatomy in anatomies)
+
+
+# What --force may replace with a config.
+CONFIG = FileKind("a drafter's config", _is_drafter_config, backed_up=True)
 
 
 def config_output(
@@ -139,50 +155,33 @@ def config_output(
     return Output(path, CONFIG, force=force, inputs=inputs)
 
 
-def loading_advice(checkpoint: Checkpoint, config_file: Path | None) -> list[Finding]:
+def loading_advice(checkpoint: Checkpoint, config_file: Path | None) -> Iterator[Finding]:
     """What still keeps an engine from loading these weights with a config at that path."""
-    findings = []
-    renamed = [
-        tensor.stored_name
-        for name, tensor in checkpoint.tensors.items()
-        if not tensor.stored_name.startswith(name)
-    ]
     if checkpoint.format == "gguf":
-        return [
-            warning(
-                "gguf-has-own-config",
-                f"{checkpoint.source} is a GGUF file; llama.cpp reads its metadata, not a config.",
-                "Check that metadata with `dflash-forge validate`.",
-            )
-        ]
+        yield gguf_ignores(checkpoint, "a config")
+        return
     if checkpoint.is_training_format or checkpoint.is_inside_target:
         message = f"{checkpoint.source} is a trainer's checkpoint, which no engine loads as it is."
         fix = "`dflash-forge export` writes the weights alone, in a folder that an engine loads."
-        return [warning("weights-not-discoverable", message, fix)]
-    if names := trainer_names(checkpoint.tensors):
+        yield warning("weights-not-discoverable", message, fix)
+        return
+    tensors = checkpoint.tensors
+    prefixed = [t.stored_name for name, t in tensors.items() if not t.stored_name.startswith(name)]
+    if names := trainer_names(tensors):
         message = f"The weights have a trainer's {', '.join(names)}, which engines do not know."
-        findings.append(warning("weights-renamed", message, _EXPORT_RENAMES))
-    elif renamed:
-        findings.append(
-            warning(
-                "weights-renamed",
-                f"Tensor names carry a prefix ({renamed[0]}), which not every engine strips.",
-                _EXPORT_RENAMES,
-            )
+        yield warning("weights-renamed", message, _EXPORT_RENAMES)
+    elif prefixed:
+        message = f"Tensor names carry a prefix ({prefixed[0]}), which not every engine strips."
+        yield warning("weights-renamed", message, _EXPORT_RENAMES)
+    if checkpoint.folder and (how := _how_to_link(checkpoint, config_file)):
+        message = (
+            f"Engines look for {STANDARD_NAMES[0]} beside config.json, and will not find "
+            f"{(checkpoint.index or checkpoint.files[0]).name} by themselves."
         )
-    if checkpoint.folder and (command := _link_command(checkpoint, config_file)):
-        findings.append(
-            warning(
-                "weights-not-discoverable",
-                f"Engines look for {STANDARD_NAMES[0]} beside config.json, and will not find "
-                f"{(checkpoint.index or checkpoint.files[0]).name} by themselves.",
-                command,
-            )
-        )
-    return findings
+        yield warning("weights-not-discoverable", message, how)
 
 
-def _link_command(checkpoint: Checkpoint, config_file: Path | None) -> str | None:
+def _how_to_link(checkpoint: Checkpoint, config_file: Path | None) -> str | None:
     weights = checkpoint.index or checkpoint.files[0]
     link = (config_file or weights).parent / STANDARD_NAMES[checkpoint.index is not None]
     if link.resolve() == weights.resolve():

@@ -58,28 +58,30 @@ def apply_overrides(
     for key, given in overrides.items():
         name = _field_name(key)
         value = _typed(name, given)
-        before = fields.get(name)
-        _check_against_shapes(name, value, fields, geometry)
+        before, said = fields.get(name), f"--set {name}={json.dumps(value)}"
+        if shown := _contradicted(name, value, fields, geometry):
+            fix = "Drop it: the tensor shapes fix this field."
+            raise _refusal(f"{said} contradicts the weights, which have {shown}.", fix)
         if name == "quantization_config" and bool(value) != bool(anatomy.quantization):
             stored = anatomy.quantization or "not quantized"
             raise _refusal(f"--set {name} contradicts the weights, which are {stored}.", "Drop it.")
-        if problem := impossibility(name, value, geometry, target):
-            raise _refusal(f"--set {name}={json.dumps(value)} {problem}.", "Correct or drop it.")
+        if problem := _objection(name, value, geometry, target):
+            raise _refusal(f"{said} {problem}.", "Correct or drop it.")
         if doubt := _doubt(name, value, before, target):
-            message = f"--set {name}={json.dumps(value)} {doubt}."
-            findings.append(warning("override-unusual", message, "Keep it only if trained so."))
+            fix = "Keep it only if trained so."
+            findings.append(warning("override-unusual", f"{said} {doubt}.", fix))
         replaced = (before.value,) if before and before.value != value else ()
         fields[name] = Sourced(value, "user", "given with --set", replaced)
     return findings
 
 
 def _field_name(key: str) -> str:
-    name = key.removeprefix(f"{NESTED}.").removeprefix("rope_parameters.").replace("-", "_")
+    name = str(key).removeprefix(f"{NESTED}.").removeprefix("rope_parameters.").replace("-", "_")
     if name in FIELDS:
         return name
     if any(f"{NESTED}.{name}" in variant.anchor_keys for variant in TABLE.variants):
         return "sample_from_anchor"
-    from difflib import get_close_matches
+    from difflib import get_close_matches  # only a mistake pays for it
 
     close = get_close_matches(name, FIELDS, n=1)
     raise _refusal(
@@ -93,8 +95,6 @@ def _typed(name: str, given: Any) -> Any:
         return None
     given = json.loads(json.dumps(given, default=_plain))
     value = FIELDS[name].kind.read(given, name, "--set")
-    if bound := FIELDS[name].kind.broken_bound(value):
-        raise _refusal(f"--set {name}={json.dumps(value)} must be {bound}.", "Correct or drop it.")
     if name == "layer_types":
         return tuple(_LAYER_WORDS.get(word.lower(), word) for word in value)
     if name == "rope_scaling":
@@ -113,9 +113,10 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _check_against_shapes(
+def _contradicted(
     name: str, value: Any, fields: dict[str, Sourced], geometry: Geometry
-) -> None:
+) -> str | None:
+    """What the weights have, if they rule this value out."""
     before = fields.get(name)
     if before and before.source == "shape" and name != "dtype":
         allowed, reason = [before.value], f"{before.value} ({before.reason})"
@@ -125,27 +126,30 @@ def _check_against_shapes(
         whole = [fields["vocab_size"].value] if name == "draft_vocab_size" else [False]
         allowed, reason = [None, *whole], "no tensor that it would describe"
     else:
-        return
-    if value not in allowed:
-        raise _refusal(
-            f"--set {name}={json.dumps(value)} contradicts the weights, which have {reason}.",
-            "Drop it: the tensor shapes fix this field.",
-        )
+        return None
+    return None if value in allowed else reason
+
+
+def _objection(name: str, value: Any, geometry: Geometry, target: TargetFacts) -> str | None:
+    if name == "target_layer_ids" and value and len(set(value)) < len(value):
+        return "names a layer twice, and servers capture each only once"
+    return impossibility(name, value, geometry, target)
 
 
 def impossibility(name: str, value: Any, geometry: Geometry, target: TargetFacts) -> str | None:
+    """Why no drafter of these shapes can run with this value, as the end of a sentence."""
     if value is None:
         field = FIELDS[name]
         is_needed = not (field.switch or field.optional or field.rating == "none")
         return "leaves each engine to its own default" if is_needed else None
+    if bound := FIELDS[name].kind.broken_bound(value):
+        return f"must be {bound}"
     depth, rows, layers = target.num_hidden_layers, target.vocab_size, geometry.num_hidden_layers
     if name == "target_layer_ids":
         if len(value) != geometry.num_taps:
             return f"has {len(value)} ids, but fc reads {geometry.num_taps} taps"
         if not all(0 <= tap < depth for tap in value):
             return f"is outside the target's layers, 0 to {depth - 1}"
-        if len(set(value)) < len(value):
-            return "names a layer twice, and servers capture each only once"
     if name == "num_target_layers" and value != depth:
         return f"is not the target's depth, {depth}"
     if name == "vocab_size" and value != rows and not lacks_only_padding(value, target):
@@ -218,7 +222,10 @@ def recorded_fields(
         for name in wanted:
             if (value := stated.get(name)) is None:
                 continue
-            if problem := _problem(name, value, geometry, target):
+            problem = _objection(name, value, geometry, target)
+            if name == "block_size" and value > _LONGEST_BLOCK:
+                problem = "is more likely the length of a training sequence"
+            if problem:
                 objections.append(f"In {where}, {name} {json.dumps(value)} {problem}.")
             else:
                 claims.setdefault(name, []).append(Sourced(value, "trainer", f"saved in {where}"))
@@ -263,11 +270,3 @@ def _fault(key: str, value: Any, where: str) -> str | None:
     except ForgeError as failure:
         return failure.finding.message
     return None
-
-
-def _problem(name: str, value: Any, geometry: Geometry, target: TargetFacts) -> str | None:
-    if bound := FIELDS[name].kind.broken_bound(value):
-        return f"is not {bound}"
-    if name == "block_size" and value > _LONGEST_BLOCK:
-        return "is more likely the length of a training sequence"
-    return impossibility(name, value, geometry, target)

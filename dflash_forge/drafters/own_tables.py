@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,12 +16,11 @@ from dflash_forge.targets.facts import TargetFacts
 if TYPE_CHECKING:
     from dflash_forge.targets.stored import StoredTarget
 
-# A table's name in a drafter, and how it ends in a target.
+# A table's name in a drafter, and a pattern for its name in a target.
 _TABLES = {
-    "embed_tokens": ("embed_tokens.weight", "token_embd.weight", "embeddings.weight", "wte.weight"),
-    "lm_head": ("lm_head.weight",),
+    "embed_tokens": r"(embed_tokens|token_embd|embeddings|wte)\.weight$",
+    "lm_head": r"(lm_head|^output)\.weight$",
 }
-_GGUF_HEAD = "output.weight"
 
 
 class _CannotTellError(Exception):
@@ -46,16 +46,14 @@ def with_tables_compared(
 
         rows = differing_rows(own, theirs, progress)
         is_copy[name] = not rows
-        findings.append(_trained(name, rows, own) if rows else _copied(name, own))
+        findings.append(_outcome(name, own, rows))
     return replace(anatomy, is_copy=is_copy), findings
 
 
-def _copied(name: str, own: Tensor) -> Finding:
-    message = f"The drafter's {name} ({own.nbytes:,} bytes) is a copy of the target's."
-    return info("table-copied", message, "`dflash-forge export` leaves it out.")
-
-
-def _trained(name: str, rows: list[int], own: Tensor) -> Finding:
+def _outcome(name: str, own: Tensor, rows: list[int]) -> Finding:
+    if not rows:
+        message = f"The drafter's {name} ({own.nbytes:,} bytes) is a copy of the target's."
+        return info("table-copied", message, "`dflash-forge export` leaves it out.")
     which = f"row {rows[0]} alone" if len(rows) == 1 else f"{len(rows):,} of {own.shape[0]:,} rows"
     return info(
         "table-trained",
@@ -97,19 +95,12 @@ def _target_table(name: str, stored: StoredTarget) -> Tensor | None:
         tensor
         for tensor in stored.checkpoint.tensors.values()
         if tensor.shape[:1] == (stored.facts.vocab_size,)
-        and (
-            tensor.stored_name.endswith(_TABLES[name])
-            or (name, tensor.stored_name) == ("lm_head", _GGUF_HEAD)
-        )
+        and re.search(_TABLES[name], tensor.stored_name)
     ]
     if found:  # a longer name is a second copy, such as an MTP head's
         return min(found, key=lambda tensor: len(tensor.stored_name))
-    is_tied = name == "lm_head" and _is_tied(stored)
-    return _target_table("embed_tokens", stored) if is_tied else None
-
-
-def _is_tied(stored: StoredTarget) -> bool:
-    """A missing head alone does not show that: it may be packed, or go by another name."""
+    # A missing head alone does not show that it is tied: it may be packed, or go by another name.
     sections = (stored.config, stored.config.get("text_config") or {})
     has_head = any("lm_head." in key for key in stored.checkpoint.tensors)
-    return not has_head and all(each.get("tie_word_embeddings", True) for each in sections)
+    is_tied = not has_head and all(each.get("tie_word_embeddings", True) for each in sections)
+    return _target_table("embed_tokens", stored) if name == "lm_head" and is_tied else None

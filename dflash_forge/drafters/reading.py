@@ -1,21 +1,30 @@
-"""The values that a drafter's weights run under."""
+"""The values that a drafter's weights run under, and the memory that serving them takes."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.config.model import ResolvedConfig
+from dflash_forge.config.model import SLIDING, ResolvedConfig
 from dflash_forge.core.findings import Finding, ForgeError
 from dflash_forge.core.progress import Progress, silent
-from dflash_forge.drafters.config_file import defaults_used, find_config
-from dflash_forge.drafters.drafter import OWN_HEAD, Drafter, local_weights
-from dflash_forge.drafters.mtp import no_head
-from dflash_forge.drafters.registry import TABLE, variant_named
+from dflash_forge.drafters import eagle3, mtp
+from dflash_forge.drafters.drafter import (
+    OWN_HEAD,
+    Drafter,
+    defaults_used,
+    find_config,
+    open_drafter,
+)
+from dflash_forge.drafters.registry import dissect, variant_named
 from dflash_forge.drafters.variant import Variant
 from dflash_forge.targets.facts import TargetFacts, layers_for
+
+_PREPARE = {"eagle3": eagle3.prepare, OWN_HEAD: mtp.prepare}
+CACHE_VALUE_BYTES = 2  # every engine's default
+_SPLIT_EVENLY = (".q_proj.", ".o_proj.", ".mlp.", "embed_tokens.", "lm_head.")
+_SPLIT_BY_KV_HEAD = (".k_proj.", ".v_proj.")
 
 
 @dataclass(frozen=True)
@@ -53,23 +62,21 @@ def reading_as_given(
     drafter: Drafter, target: TargetFacts, progress: Progress = silent
 ) -> tuple[Reading, tuple[Finding, ...]]:
     """For a variant that `runs_as_given`: one that is never configured or checked here."""
-    variant, checkpoint, config = drafter.variant, drafter.checkpoint, drafter.config
-    assert variant.prepare
-    if checkpoint is None:
-        checkpoint = local_weights(open_checkpoint(target.name), target.name, progress)
+    variant, file = drafter.variant, drafter.config
+    if drafter.is_own_head:
+        drafter = open_drafter(target.name, read_config=False).downloaded(progress)
+    checkpoint = drafter.require_weights()[0]
     if variant.name == OWN_HEAD:
         if checkpoint.format == "gguf" or target.is_gguf:
-            raise no_head(checkpoint)
-        config = find_config(target.name)
-    if config is None:
+            raise mtp.no_head(checkpoint)
+        file = find_config(target.name)
+    if file is None:
         raise ForgeError(
             "config-not-found",
             f"{drafter.name} is {variant.title}, and no config.json lies with it.",
             "Use the folder that it was published or saved in.",
         )
-    checkpoint, spec, findings = variant.prepare(
-        checkpoint, config.raw, config.origin, target, TABLE
-    )
+    checkpoint, config, findings = _PREPARE[variant.name](checkpoint, file, target)
     for name, tensor in checkpoint.tensors.items():
         if tensor.dtype in ("U8", "I8", "I32", "U32") and "weight" in name:
             raise ForgeError(
@@ -77,4 +84,48 @@ def reading_as_given(
                 f"{tensor.stored_name} in {checkpoint.source} is packed, which cannot run here.",
                 "Measure an unquantized or FP8 copy.",
             )
-    return Reading(checkpoint, spec), (*findings, *defaults_used(spec, config.origin))
+    return Reading(checkpoint, config), (*findings, *defaults_used(config, file.origin))
+
+
+@dataclass(frozen=True)
+class Memory:
+    """For one GPU and one request. Activations and CUDA graphs come on top."""
+
+    context: int
+    tensor_parallel: int
+    drafts: int
+    weights_bytes: int
+    cache_bytes: int
+    state_bytes_per_draft: int | None  # a hybrid target's recurrent state; None if not known
+    total_bytes: int
+    target_tokens_lost: int | None  # the target's cache that this memory would have held
+
+
+def drafter_memory(
+    reading: Reading, target: TargetFacts, context: int, tensor_parallel: int, drafts: int
+) -> Memory:
+    checkpoint, config = reading.checkpoint, reading.config
+    ignored = (*dissect(checkpoint).ignored, "t2d")
+    kv_ways = min(tensor_parallel, config.num_key_value_heads)  # past that, KV heads are repeated
+
+    def ways(name: str) -> int:
+        if any(part in name for part in _SPLIT_BY_KV_HEAD):
+            return kv_ways
+        return tensor_parallel if any(part in name for part in _SPLIT_EVENLY) else 1
+
+    weights = sum(
+        t.nbytes // ways(name) for name, t in checkpoint.tensors.items() if name not in ignored
+    )
+    window = min(config.sliding_window or context, context)
+    tokens = sum(window if kind == SLIDING else context for kind in config.layer_types)
+    cache = (
+        tokens * 2 * (config.num_key_value_heads // kv_ways) * config.head_dim * CACHE_VALUE_BYTES
+    )
+    state = token_bytes = None
+    if shape := target.cache:
+        state = shape.recurrent_state_bytes // tensor_parallel
+        heads = max(shape.kv_heads // tensor_parallel, 1)
+        token_bytes = shape.full_layers * heads * shape.values_per_head * CACHE_VALUE_BYTES
+    total = weights + cache + drafts * (state or 0)
+    lost = total // token_bytes if token_bytes else None
+    return Memory(context, tensor_parallel, drafts, weights, cache, state, total, lost)

@@ -31,7 +31,7 @@ class Reference:
     note: str = ""
 
     @property
-    def spec(self) -> StatedConfig:
+    def stated(self) -> StatedConfig:
         return TABLE.stated(self.variant, **self.values)
 
     @property
@@ -40,6 +40,15 @@ class Reference:
         sizes = {**self.values, "num_taps": len(self.values.get("target_layer_ids") or ())}
         parts = [sizes.get(part.name) or 0 for part in fields(Geometry)]
         return Geometry(*parts) if all(parts) else None
+
+    @property
+    def own_target(self) -> TargetFacts | None:
+        bundled = bundled_target(self.target)
+        return bundled.facts if bundled else None
+
+    @property
+    def vocabulary(self) -> int | None:
+        return own.vocab_size if (own := self.own_target) else self.values.get("vocab_size")
 
 
 @cache
@@ -105,20 +114,10 @@ def _same_target(reference: Reference, target: TargetFacts) -> bool:
     return target.hub_id is not None and target.hub_id.lower() == (reference.target or "").lower()
 
 
-def _own_target(reference: Reference) -> TargetFacts | None:
-    bundled = bundled_target(reference.target)
-    return bundled.facts if bundled else None
-
-
-def _vocabulary(reference: Reference) -> int | None:
-    own = _own_target(reference)
-    return own.vocab_size if own else reference.values.get("vocab_size")
-
-
 def _target_fits(reference: Reference, target: TargetFacts) -> bool:
-    own = _own_target(reference)
+    own = reference.own_target
     depth = own.num_hidden_layers if own else reference.values.get("num_target_layers")
-    vocabulary = _vocabulary(reference)
+    vocabulary = reference.vocabulary
     if vocabulary is None and _same_target(reference, target):
         vocabulary = target.vocab_size
     return (depth, vocabulary) == (target.num_hidden_layers, target.vocab_size)
@@ -126,9 +125,9 @@ def _target_fits(reference: Reference, target: TargetFacts) -> bool:
 
 def _same_family(reference: Reference, target: TargetFacts) -> bool:
     """Unrelated tokenizers share round sizes such as 131072, so size alone is not enough."""
-    if _vocabulary(reference) != target.vocab_size:
+    if reference.vocabulary != target.vocab_size:
         return False
-    own = _own_target(reference)
+    own = reference.own_target
     eos = reference.values.get("eos_token_id")
     stops = {*(eos if isinstance(eos, tuple) else (eos,)), *(own.eos_token_ids if own else ())}
     return (
@@ -144,7 +143,7 @@ def _stem(model_type: str | None) -> str:
 
 
 def _distance(reference: Reference, target: TargetFacts) -> tuple[int, ...]:
-    own = _own_target(reference)
+    own = reference.own_target
     differing = sum(
         own is None or getattr(own, fact.name) != getattr(target, fact.name)
         for fact in fields(TargetFacts)
@@ -155,3 +154,7 @@ def _distance(reference: Reference, target: TargetFacts) -> tuple[int, ...]:
         differing,
         reference.name.endswith("@old"),
     )
+
+
+# shims
+Reference.spec = Reference.stated  # type: ignore[attr-defined]

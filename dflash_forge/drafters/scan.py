@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -12,7 +12,6 @@ from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core.findings import Finding, error, info, listed, warning
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import HIDDEN, JsonObject, json_property
-from dflash_forge.drafters.drafter import require_local
 
 _MOST_READERS = 4
 
@@ -47,7 +46,6 @@ def scan_checkpoint(checkpoint: Checkpoint, anatomy: Anatomy, progress: Progress
     from dflash_forge.checkpoint import values  # these two load numpy
     from dflash_forge.drafters import statistics
 
-    require_local(checkpoint)
     readable = {name: t for name, t in checkpoint.tensors.items() if values.can_decode(t.dtype)}
     in_order = sorted(readable.items(), key=lambda item: (str(item[1].file), item[1].offset))
     total, done, scans = sum(tensor.nbytes for tensor in readable.values()), 0, []
@@ -70,37 +68,30 @@ def scan_checkpoint(checkpoint: Checkpoint, anatomy: Anatomy, progress: Progress
 
 def _findings(
     source: str, scans: Sequence[TensorScan], norms: Sequence[float | None], skipped: list[str]
-) -> list[Finding]:
-    found = []
+) -> Iterator[Finding]:
     redo = "No config can repair this. Compare the file's checksum, or use an earlier checkpoint."
     if names := [f"{scan.name} ({scan.nan:,})" for scan in scans if scan.nan]:
-        found.append(error("tensor-nan", f"{source} has NaN in {listed(names)}.", redo))
+        yield error("tensor-nan", f"{source} has NaN in {listed(names)}.", redo)
     if names := [f"{scan.name} ({scan.inf:,})" for scan in scans if scan.inf]:
-        found.append(error("tensor-inf", f"{source} has infinity in {listed(names)}.", redo))
+        yield error("tensor-inf", f"{source} has infinity in {listed(names)}.", redo)
     zero = [scan.name for scan in scans if scan.all_zero]
     if zero:
         message = f"{source} has nothing but zeros in {listed(zero)}."
         fix = "An interrupted download or a sharded save leaves zeros: fetch or save it again."
-        found.append(warning("tensor-all-zero", message, fix))
+        yield warning("tensor-all-zero", message, fix)
     if "fc.weight" not in zero and (dead := [str(i) for i, n in enumerate(norms) if n == 0]):
         message = f"fc.weight is zero for tap {listed(dead)} (counting from 0): it is never read."
-        found.append(warning("tap-unused", message, "Check how fc was trained and saved."))
-    found += _untrained_findings([scan for scan in scans if scan.untrained])
-    if skipped:
-        message = f"The values of {listed(skipped)} were not read: their type is not supported."
-        found.append(warning("tensor-not-scanned", message, "Scan the unquantized checkpoint."))
-    return found
-
-
-def _untrained_findings(scans: Sequence[TensorScan]) -> list[Finding]:
-    found = []
-    norms = [s.name for s in scans if "norm" in s.name and s.untrained == "constant 1"]
-    if others := [f"{s.name} ({s.untrained})" for s in scans if s.name not in norms]:
+        yield warning("tap-unused", message, "Check how fc was trained and saved.")
+    ones = [s.name for s in scans if "norm" in s.name and s.untrained == "constant 1"]
+    others = [f"{s.name} ({s.untrained})" for s in scans if s.untrained and s.name not in ones]
+    if others:
         message = f"{listed(others)} cannot be told from freshly initialised values."
         fix = "Check that training updated them and that this is the trained checkpoint."
-        found.append(warning("tensor-untrained", message, fix))
-    if norms:
-        message = f"Every value is still exactly 1, as initialised, in {listed(norms)}."
+        yield warning("tensor-untrained", message, fix)
+    if ones:
+        message = f"Every value is still exactly 1, as initialised, in {listed(ones)}."
         fix = "Check that the norms were trained: in pure BF16, small updates to 1.0 round away."
-        found.append(info("norm-untrained", message, fix))
-    return found
+        yield info("norm-untrained", message, fix)
+    if skipped:
+        message = f"The values of {listed(skipped)} were not read: their type is not supported."
+        yield warning("tensor-not-scanned", message, "Scan the unquantized checkpoint.")

@@ -7,7 +7,7 @@ token after that. For each further draft it reads its own output and its own tok
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +15,16 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.drafters.decoder import KeysValues, Rotation
 from dflash_forge.drafters.model import (
     DraftModel,
+    KeysValues,
     LiveDrafts,
+    Norm,
     Pick,
     Proposal,
     ReplayDrafts,
+    Rotation,
 )
-from dflash_forge.targets.cpu import head_product
 
 
 class LayerPass:
@@ -48,17 +49,15 @@ class LayerPass:
 
 
 class StepAttention(nn.Module):
-    def __init__(
-        self, spec: ResolvedConfig, inputs: int, norm: Callable[[int], nn.Module], is_gated: bool
-    ) -> None:
+    def __init__(self, config: ResolvedConfig, inputs: int, norm: Norm, is_gated: bool) -> None:
         super().__init__()
-        self.head_dim, self.is_gated, bias = spec.head_dim, is_gated, spec.attention_bias
-        queries = spec.num_attention_heads * self.head_dim
-        keys = spec.num_key_value_heads * self.head_dim
+        self.head_dim, self.is_gated, bias = config.head_dim, is_gated, config.attention_bias
+        queries = config.num_attention_heads * self.head_dim
+        keys = config.num_key_value_heads * self.head_dim
         self.q_proj = nn.Linear(inputs, 2 * queries if is_gated else queries, bias)
         self.k_proj, self.v_proj = nn.Linear(inputs, keys, bias), nn.Linear(inputs, keys, bias)
-        self.o_proj = nn.Linear(queries, spec.hidden_size, spec.extras.get("output_bias", bias))
-        self.q_norm, self.k_norm = norm(self.head_dim), norm(self.head_dim)
+        self.o_proj = nn.Linear(queries, config.hidden_size, config.extras.get("output_bias", bias))
+        self.q_norm, self.k_norm = (norm(self.head_dim, config.rms_norm_eps) for _ in range(2))
 
     def forward(self, x: Tensor, step: LayerPass) -> Tensor:
         projections = (self.q_proj, self.k_proj, self.v_proj)
@@ -73,9 +72,9 @@ class StepAttention(nn.Module):
 
 
 class StepwiseModel(DraftModel):
-    @abstractmethod
     def from_target(self, features: Tensor) -> Tensor:
         """The layer's first input, from the target's states at the taps."""
+        return features
 
     @abstractmethod
     def forward(self, hidden: Tensor, embedded: Tensor, step: LayerPass) -> tuple[Tensor, Tensor]:
@@ -92,17 +91,14 @@ class StepwiseModel(DraftModel):
         hidden: Tensor,
         tokens: Tensor,
         positions: Tensor,
-        past: KeysValues | None,
-        visible: Tensor | None,
+        past: KeysValues | None = None,
+        visible: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, KeysValues]:
         """`tokens` [batch, count] follow `positions`. Also gives all keys and values so far."""
         step = LayerPass(self.rope.at(positions, hidden), past, visible)
         output, carried = self(hidden, self.embed(tokens), step)
         assert step.past
         return output, carried, step.past
-
-    def logits(self, output: Tensor) -> Tensor:
-        return head_product(output, self.head)
 
 
 class _StepLive(LiveDrafts):
@@ -129,11 +125,13 @@ class _StepLive(LiveDrafts):
             row, distribution = pick(drafter.logits(output[:, -1]))
             drafts.append(drafter.target_ids(row))
             distributions.append(distribution)
-        return drafter.vocabulary.proposal(torch.cat(drafts), distributions)
+        return drafter.proposal(torch.cat(drafts), distributions)
 
 
 class _StepReplay(ReplayDrafts):
     """The first draft of every position comes from one pass over the whole texts."""
+
+    drafter: StepwiseModel
 
     def __init__(self, drafter: StepwiseModel, features: Sequence[Tensor], texts: Tensor) -> None:
         self.drafter, self.texts = drafter, texts.to(drafter.fc.weight.device)
@@ -141,26 +139,18 @@ class _StepReplay(ReplayDrafts):
         hidden = pad_sequence(inputs, batch_first=True)
         self.positions = torch.arange(hidden.shape[1], device=hidden.device)
         following = self.texts[:, 1 : hidden.shape[1] + 1]
-        self.first, self.carried, self.past = drafter.run(
-            hidden, following, self.positions[None], None, None
-        )
+        self.first, self.carried, self.past = drafter.run(hidden, following, self.positions[None])
 
     def states(self, rows: Tensor, anchors: Tensor, limits: Tensor) -> Tensor:
         seen = int(anchors.max())
         rows, anchors = torch.stack([rows, anchors]).to(self.texts.device)
         past = self.past[0][rows, :, :seen], self.past[1][rows, :, :seen]
         visible = (self.positions[:seen] < anchors[:, None])[:, None, None]
-        outputs, hidden = (
-            [self.first[rows, anchors - 1, None]],
-            self.carried[rows, anchors - 1, None],
-        )
+        outputs = [self.first[rows, anchors - 1, None]]
+        hidden = self.carried[rows, anchors - 1, None]
         for index in range(1, self.drafter.drafts_per_step):
             positions, visible = anchors[:, None] + index - 1, F.pad(visible, (0, 1), value=True)
             tokens = self.texts[rows, anchors + index, None]
             output, hidden, past = self.drafter.run(hidden, tokens, positions, past, visible)
             outputs.append(output)
         return torch.cat(outputs, dim=1)
-
-    def choose(self, states: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
-        rows = self.drafter.logits(torch.cat(list(states))).argmax(-1)
-        return self.drafter.target_ids(rows)

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from dflash_forge.checkpoint.anatomy import Anatomy, Shapes
+from dflash_forge.checkpoint.anatomy import Anatomy, Geometry, Shapes
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.config.fields import VariantKeys
-from dflash_forge.config.model import FieldTable, ResolvedConfig
+from dflash_forge.config.fields import FIXES_SHAPES, Field, VariantKeys
+from dflash_forge.config.kinds import COUNT, Kind
+from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.core.findings import Finding
-from dflash_forge.targets.facts import TargetFacts
 
 USUAL_STEPS = 3  # drafts a step, in the published launch lines of drafters that have no block
-# The tensors under the names of the variant's model, and a config whose `block_size` is one more
-# than the drafts of a step.
+# Of a variant that runs as given: the tensors under its model's names, a config whose `block_size`
+# is one more than the drafts of a step, and what had to be assumed.
 Prepared = tuple[Checkpoint, ResolvedConfig, tuple[Finding, ...]]
 
 
@@ -26,15 +26,13 @@ class Variant(VariantKeys):
     signature: str  # a pattern that some tensor name matches
     unless: str | None = None  # a pattern that no tensor name may match
     order: int = 0  # of two variants that fit, the lower wins
-    read_shapes: Callable[[Shapes, str], Anatomy] | None = None  # for DFlash and its relatives
+    is_dflash: bool = True  # it has DFlash's layers
+    # Adds what its tensors beyond those of DFlash 1 show.
+    read_head: Callable[[Shapes, Anatomy, Geometry], Anatomy] | None = None
     model: str | None = None  # its DraftModel, in the model.py of its folder
     # What trainers usually choose, by number of layers. With this, configs are written for it,
     # and every tensor must be understood.
     conventions: Callable[[int], dict[str, Sourced]] | None = None
-    # For one that is run under the config that it came with, and never configured here.
-    prepare: (
-        Callable[[Checkpoint, dict[str, Any], str, TargetFacts, FieldTable], Prepared] | None
-    ) = None
     has_other_forms: bool = False  # vendors give it other layers or heads, which are only named
     flexible_fc: bool = False  # loaders cut fc down to the listed taps
     is_last_resort: bool = False  # its signature says only that no drafter's did fit
@@ -44,12 +42,9 @@ class Variant(VariantKeys):
     advice: str = "Use the tools of the project that trained it."  # where it is not supported
 
     @property
-    def is_dflash(self) -> bool:
-        return self.read_shapes is not None
-
-    @property
     def runs_as_given(self) -> bool:
-        return self.prepare is not None
+        """It runs under the config that it came with, and is never configured here."""
+        return self.model is not None and not self.is_dflash
 
     @property
     def is_supported(self) -> bool:
@@ -59,3 +54,7 @@ class Variant(VariantKeys):
 def assumed(value: Any, reason: str, *alternatives: Any) -> Sourced:
     others = tuple(other for other in alternatives if other != value)
     return Sourced(value, "assumed", reason, others)
+
+
+def shape_field(name: str, seen_in: str, kind: Kind = COUNT, **more: Any) -> Field[Any]:
+    return Field(kind, "shape", FIXES_SHAPES, name=name, nested=True, seen_in=seen_in, **more)

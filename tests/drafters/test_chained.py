@@ -30,7 +30,7 @@ def test_the_output_is_the_targets_own(kind):
 @pytest.mark.parametrize("kind", CHAINED)
 def test_replay_equals_the_live_loop(kind, tmp_path):
     (target, texts), drafter = target_and_texts(), fitted(kind)
-    taps, stops = drafter.spec.target_layer_ids, {texts[0][21]}
+    taps, stops = drafter.config.target_layer_ids, {texts[0][21]}
     trace = record(target, PROMPTS, NEW, taps, tmp_path / "trace", stops)
     assert replay(drafter, trace, taps).lengths == steps(drafter, stops)
 
@@ -38,7 +38,7 @@ def test_replay_equals_the_live_loop(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["vanilla", "domino", "domino unshifted"])
 def test_the_other_reading_of_the_anchor_loses_drafts(kind):
     drafter = fitted(kind)
-    other = drafter.spec.replace(sample_from_anchor=not drafter.spec.sample_from_anchor)
+    other = drafter.config.replace(sample_from_anchor=not drafter.config.sample_from_anchor)
     assert len([*chain(*steps(drafter.with_config(other)))]) > 1.15 * len([*chain(*steps(drafter))])
 
 
@@ -50,8 +50,6 @@ def test_choosing_along_its_own_drafts_gives_them_again(kind):
     hidden, anchor = torch.randn(5, 32), torch.tensor([7])
     drafts, _ = drafter.propose(hidden, anchor, Sampler(Sampling()).pick)
     previous = torch.cat([anchor, drafts[:-1]])
-    chosen = drafter.choose([hidden[:2], hidden], [previous[:2], previous])
-    assert chosen.tolist() == [*drafts[:2].tolist(), *drafts.tolist()]
     assert torch.equal(ids[drafter.draft_logits(hidden, previous).argmax(-1)], drafts)
 
 

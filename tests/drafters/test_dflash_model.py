@@ -5,7 +5,7 @@ from transformers.models.glm import modeling_glm
 from transformers.models.gpt_neox import modeling_gpt_neox
 
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.drafters.decoder import RotaryEmbedding
+from dflash_forge.drafters.model import RotaryEmbedding
 from tests.support.models import DFLASH2, HIDDEN, SPEC, VOCABULARY, random_drafter, zlab_twin
 
 MIXED = {"layer_types": ("sliding_attention", "full_attention"), "sliding_window": 4}
@@ -79,7 +79,7 @@ def test_anchors_beyond_one_pass_give_the_same_blocks():
 def test_another_config_on_shared_weights_equals_building_anew():
     changes = {**MIXED, "rope_theta": 1e6, "block_size": 3, "mask_token_id": 9, "rms_norm_eps": 0.1}
     first = random_drafter()
-    drafter = first.with_config(first.spec.replace(**changes))
+    drafter = first.with_config(first.config.replace(**changes))
     assert drafter.fc.weight.data_ptr() == first.fc.weight.data_ptr()
     assert torch.equal(draft_logits(first), draft_logits(random_drafter()))
     assert torch.equal(draft_logits(drafter), draft_logits(random_drafter(**changes)))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from dflash_forge import infer_config
+from dflash_forge import ForgeError, infer_config
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.drafters.inference import infer_fields
@@ -202,6 +202,11 @@ def test_an_existing_config_is_kept_without_force(small):
     assert config.read_text() == "mine"
     assert forge("infer-config", *small, "--force").status == 0
     assert json.loads(config.read_text())["hidden_size"] == 32
+
+
+def test_an_override_whose_key_is_no_text_is_refused(small):
+    with pytest.raises(ForgeError, match="not a field"):
+        infer_config(small[0], small[2], overrides={3: 3})
 
 
 def test_overrides_may_be_given_as_set_spells_them(small):

@@ -5,7 +5,7 @@ from dflash.model import build_target_layer_ids
 
 from benchmarks.leave_one_out import markdown, trials
 from dflash_forge.config.model import even_taps
-from dflash_forge.drafters.conventions import conventional_taps, usable
+from dflash_forge.drafters.inference import are_usable_taps, conventional_taps
 
 TRIALS = trials()
 
@@ -35,7 +35,7 @@ def test_the_tap_rule_is_z_labs_and_never_repeats_a_layer():
             assert list(even_taps(depth, count)) == build_target_layer_ids(depth, count)
             choice = conventional_taps(depth, count)
             for taps in (choice.value, *choice.alternatives):
-                assert len(taps) == count and usable(taps, depth)
+                assert len(taps) == count and are_usable_taps(taps, depth)
 
 
 def test_the_other_tap_rules_are_offered():

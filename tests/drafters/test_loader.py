@@ -29,7 +29,7 @@ def test_every_weight_arrives(changes, tmp_path):
     drafter = random_drafter(**changes)
     weights = {f"model.{name}": value.bfloat16() for name, value in drafter.state_dict().items()}
     save_file(weights, tmp_path / "model.safetensors")
-    loaded = load(tmp_path, drafter.spec).state_dict()
+    loaded = load(tmp_path, drafter.config).state_dict()
     torch.testing.assert_close(loaded, drafter.bfloat16().float().state_dict(), rtol=0, atol=0)
 
 
@@ -51,7 +51,7 @@ def test_own_tables_win_and_d2t_holds_offsets(tmp_path):
     own = {"embed_tokens.weight": embedding, "lm_head.weight": head, "d2t": torch.tensor([4, 9, 9])}
     drafter = load(save_drafter(random_drafter(), tmp_path, **own))
     assert torch.equal(drafter.blocks(torch.tensor([[7]]))[0, 0, :2], embedding[[7, 5]])
-    assert drafter.choose([head], [torch.zeros(3)]).tolist() == [4, 10, 11]
+    assert drafter.target_ids(drafter.logits(head).argmax(-1)).tolist() == [4, 10, 11]
     own["d2t"] = torch.tensor([0, 0, VOCABULARY])
     assert refused(save_drafter(random_drafter(), tmp_path, **own)) == "tensor-contradiction"
 
@@ -82,7 +82,7 @@ def test_fp8_scales_are_applied(name, scale, tmp_path):
     stored = torch.randn(160, HIDDEN).to(torch.float8_e4m3fn)
     save_drafter(drafter, tmp_path, **{f"{layer}.weight": stored, f"{layer}.{name}": scale})
     by_row = torch.tensor([[0.5]] * 128 + [[4.0]] * 32) if name.endswith("inv") else scale
-    loaded = load(tmp_path, drafter.spec).get_submodule(layer).weight
+    loaded = load(tmp_path, drafter.config).get_submodule(layer).weight
     assert torch.equal(loaded, stored.float() * by_row)
 
 

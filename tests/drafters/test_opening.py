@@ -106,9 +106,28 @@ def test_either_part_leads_to_the_other(folder, name, has_weights):
 def test_damaged_weights_are_a_finding_where_found_and_a_refusal_where_named(folder):
     (weights := folder / "model.safetensors").write_bytes(weights.read_bytes()[:-1])
     assert [each.code for each in open_drafter(folder).unusable] == ["checkpoint-truncated"]
-    for options in ({"weights": weights}, {"download": True}):
-        with pytest.raises(ForgeError):
-            open_drafter(folder, **options)
+    with pytest.raises(ForgeError):
+        open_drafter(folder, weights=weights)
+    with pytest.raises(ForgeError):
+        open_drafter(folder).downloaded()
+
+
+def test_damaged_weights_without_a_suffix_are_not_called_a_config(tmp_path):
+    (weights := tmp_path / "epoch_3").write_bytes(b"\x01" * 64)
+    with pytest.raises(ForgeError) as refusal:
+        open_drafters([weights])
+    assert refusal.value.finding.code.startswith("checkpoint-")
+
+
+def test_a_config_that_is_named_must_exist_even_for_the_targets_own_head(tmp_path):
+    with pytest.raises(ForgeError):
+        open_drafters(["mtp"], config=tmp_path / "absent.json")
+
+
+def test_sharing_a_config_does_not_hide_the_file_that_was_passed_over(folder):
+    bare = write_sparse(folder / "a/model.safetensors", drafter_shapes()).parent
+    (bare / "drafter.gguf").touch()
+    assert codes(open_drafters([folder, bare])[1]) == {"file-not-read", "config-shared"}
 
 
 def test_a_damaged_config_stops_only_those_who_read_it(folder):

@@ -38,7 +38,7 @@ def test_replay_equals_the_live_loop_which_is_lossless(kind, family, tmp_path):
         )
     texts, features = texts_and_features(model, drafter)
     fit(drafter, texts, features)
-    target, layers = TargetModel(model), layers_for(drafter.spec.target_layer_ids, DEPTH)
+    target, layers = TargetModel(model), layers_for(drafter.config.target_layer_ids, DEPTH)
     live = speculate(target, drafter, PROMPTS, NEW, layers=layers)
     assert [reply.tokens for reply in live] == texts.tolist()
     assert {1, 4} <= {*chain(*(reply.steps for reply in live))}
@@ -67,7 +67,7 @@ def test_eagle3_taps_are_numbered_as_their_place_in_the_config_says(changes, tap
     drafter = load_entry(
         write_eagle3(tmp_path / "d", **changes), save_target(model, tmp_path / "t"), model
     )
-    assert drafter.spec.target_layer_ids == taps
+    assert drafter.config.target_layer_ids == taps
 
 
 def test_a_target_without_a_head_is_refused_by_name(tmp_path):

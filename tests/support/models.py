@@ -59,14 +59,14 @@ def random_drafter(seed=0, vocabulary=None, **changes):
 def zlab_twin(drafter):
     from dflash.model import DFlash2DraftModel, DFlashDraftModel
 
-    values = dict(drafter.spec.as_stated().values)
+    values = dict(drafter.config.as_stated().values)
     values["rope_parameters"] = {
         "rope_type": "default",
         "rope_theta": values.pop("rope_theta"),
         **values.pop("rope_scaling", {}),
     }
     values["layer_types"] = list(values["layer_types"])
-    config = Qwen3Config(**values, use_sliding_window=drafter.spec.slides)
+    config = Qwen3Config(**values, use_sliding_window=drafter.config.slides)
     twin = (DFlash2DraftModel if hasattr(drafter, "candidate_selector") else DFlashDraftModel)(
         config
     )

@@ -83,14 +83,14 @@ def load_entry(name, target_folder, model):
 def texts_and_features(model, drafter):
     texts = torch.tensor([plain_text(model, prompt, NEW) for prompt in PROMPTS])
     states = model(texts[:, :-1], output_hidden_states=True).hidden_states
-    return texts, torch.cat([states[tap + 1] for tap in drafter.spec.target_layer_ids], dim=-1)
+    return texts, torch.cat([states[tap + 1] for tap in drafter.config.target_layer_ids], dim=-1)
 
 
 def fit(drafter, texts, features, steps=25):
     """Enough that some drafts are accepted and others are not."""
     optimizer = torch.optim.Adam(drafter.requires_grad_().parameters(), 2e-2)
     rows, anchors = torch.cartesian_prod(torch.arange(len(texts)), torch.arange(6, NEW)).T
-    ids = drafter.vocabulary.target_ids(torch.arange(len(drafter.vocabulary.head)))
+    ids = drafter.target_ids(torch.arange(len(drafter.vocabulary.head)))
     labels = (
         texts[rows[:, None], anchors[:, None] + 1 + torch.arange(drafter.drafts_per_step)] - ids[0]
     )

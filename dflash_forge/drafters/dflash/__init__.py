@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 
 from dflash_forge.checkpoint.anatomy import (
@@ -51,28 +50,10 @@ def read_dflash1(shapes: Shapes, variant: str) -> Anatomy:
     return _with_vocabulary(shapes, _with_precision(shapes, anatomy, geometry), geometry)
 
 
-def read_with_head(
-    shapes: Shapes, variant: str, with_head: Callable[[Shapes, Anatomy, int], Anatomy]
-) -> Anatomy:
-    """DFlash 1 under a head. Where that is of another form, `variant_shapes` stays empty."""
-    anatomy = read_dflash1(shapes, variant)
-    assert anatomy.geometry
-    if any("_conv." in name for name in shapes.tensors):  # it is built on DFlash 2
-        return anatomy
-    try:
-        return with_head(shapes, anatomy, anatomy.geometry.hidden_size)
-    except ForgeError as failure:  # damage, or a vendor's own head: the config's class tells
-        return replace(anatomy, findings=(replace(failure.finding, severity="warning"),))
-
-
-def _feature_names(shapes: Shapes) -> tuple[str, str]:
-    if shapes.has_linear("encoder.fc"):
-        return "encoder.fc", "encoder.output_norm_enc.weight"
-    return "fc", "hidden_norm.weight"
-
-
 def _geometry(shapes: Shapes) -> Geometry:
-    fc_name, norm_name = _feature_names(shapes)
+    fc_name, norm_name = "fc", "hidden_norm.weight"
+    if shapes.has_linear("encoder.fc"):
+        fc_name, norm_name = "encoder.fc", "encoder.output_norm_enc.weight"
     (hidden,) = shapes.shape(norm_name, 1)
     shapes.expect("norm.weight", hidden)
     query, key = (shapes.linear(f"layers.0.self_attn.{name}") for name in ("q_proj", "k_proj"))
@@ -175,7 +156,6 @@ VARIANT = Variant(
     model="DFlashModel",
     signature=r"^(hidden_norm|fc)\.",
     order=20,  # every relative has these tensors too
-    read_shapes=read_dflash1,
     conventions=_conventions,
     architecture="DFlashDraftModel",
     architecture_part="DFlash",

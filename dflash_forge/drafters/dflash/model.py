@@ -17,61 +17,132 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from dflash_forge.config.model import SLIDING, ResolvedConfig
-from dflash_forge.drafters.decoder import BlockLayer, KeysValues, RMSNorm, visibility
 from dflash_forge.drafters.model import (
+    MLP,
+    DecoderLayer,
     DraftModel,
+    KeysValues,
     LiveDrafts,
     Pick,
     Proposal,
     ReplayDrafts,
+    RMSNorm,
+    Rotation,
     Vocabulary,
 )
 from dflash_forge.targets.cpu import head_product
+from dflash_forge.targets.machine import without_cudnn_attention
 
 # Blocks that share a pass pay for each other's masked keys, so a pass is kept short.
 CPU_PASS_POSITIONS = 256
 GPU_PASS_POSITIONS = 2048
 
 
+def visibility(
+    positions: Tensor, context: int, ends: Tensor | None, causal: bool, window: int | None
+) -> Tensor:
+    """Which keys each query sees, as [batch, 1, queries, context + queries].
+
+    `positions` is [batch, anchors, block]. A block sees the context before its anchor, and itself.
+    """
+    batch, anchors, block = positions.shape
+    device = positions.device
+    queries = positions.flatten(1)
+    past = torch.arange(context, device=device).expand(batch, -1)
+    owner = torch.arange(anchors, device=device).repeat_interleave(block)
+    before_anchor = past[:, None, :] < positions[:, :, 0][:, owner, None]
+    same_block = (owner[:, None] == owner).expand(batch, -1, -1)
+    if ends is not None:
+        same_block = same_block & (queries < ends[:, None])[:, None, :]
+    visible = torch.cat([before_anchor, same_block], dim=-1)
+    if causal or window:
+        distance = queries[:, :, None] - torch.cat([past, queries], dim=-1)[:, None, :]
+        if causal:
+            visible &= distance >= 0
+        if window:
+            visible &= distance.abs() < window
+    return visible[:, None]
+
+
+class BlockAttention(nn.Module):
+    def __init__(self, config: ResolvedConfig) -> None:
+        super().__init__()
+        hidden, head_dim, bias = config.hidden_size, config.head_dim, config.attention_bias
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.head_dim = head_dim
+        self.q_proj = nn.Linear(hidden, heads * head_dim, bias=bias)
+        self.k_proj = nn.Linear(hidden, kv_heads * head_dim, bias=bias)
+        self.v_proj = nn.Linear(hidden, kv_heads * head_dim, bias=bias)
+        self.o_proj = nn.Linear(heads * head_dim, hidden, bias=bias)
+        self.q_norm = RMSNorm(head_dim, config.rms_norm_eps)
+        self.k_norm = RMSNorm(head_dim, config.rms_norm_eps)
+        self.value_scale = config.attention_value_scale
+
+    def keys_values(self, x: Tensor, rotate: Rotation) -> KeysValues:
+        keys = rotate(self.k_norm(self._heads(self.k_proj(x))))
+        values = self._heads(self.v_proj(x))
+        return keys, values if self.value_scale == 1 else values * self.value_scale
+
+    def forward(self, x: Tensor, context: KeysValues, rotate: Rotation, mask: Tensor) -> Tensor:
+        """`x` is [batch, anchors, block, hidden]."""
+        flat = x.flatten(1, 2)
+        queries = rotate(self.q_norm(self._heads(self.q_proj(flat))))
+        own = self.keys_values(flat, rotate)
+        keys, values = (torch.cat(pair, dim=2) for pair in zip(context, own, strict=True))
+        # With a mask, `enable_gqa` rules out CUDA's fast kernels. So the heads that share keys
+        # go in as one head with more queries.
+        group = queries.shape[1] // keys.shape[1]
+        grouped = queries.unflatten(1, (-1, group)).flatten(2, 3)
+        mask = mask.repeat(1, 1, group, 1)
+        with without_cudnn_attention():
+            mixed = F.scaled_dot_product_attention(grouped, keys, values, mask)
+        mixed = mixed.unflatten(2, (group, -1)).flatten(1, 2)
+        output: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
+        return output.view_as(x)
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.view(*x.shape[:2], x.shape[2] // self.head_dim, self.head_dim).transpose(1, 2)
+
+
 class DFlashModel(DraftModel):
-    layer_class: type[BlockLayer] = BlockLayer
-    takes_first_of_equals = True  # as argmax does
+    layer_class: type[DecoderLayer] = DecoderLayer
     fills_trees = True
 
-    def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
-        super().__init__(spec, vocabulary)
-        hidden = spec.hidden_size
-        self.fc = nn.Linear(len(spec.target_layer_ids) * hidden, hidden, bias=False)
-        self.hidden_norm = RMSNorm(hidden, spec.rms_norm_eps)
+    def __init__(self, config: ResolvedConfig, vocabulary: Vocabulary) -> None:
+        super().__init__(config, vocabulary)
+        hidden = config.hidden_size
+        self.fc = nn.Linear(len(config.target_layer_ids) * hidden, hidden, bias=False)
+        self.hidden_norm = RMSNorm(hidden, config.rms_norm_eps)
         self.layers: Any = nn.ModuleList(
-            self.layer_class(spec) for _ in range(spec.num_hidden_layers)
+            self.layer_class(config, BlockAttention(config), MLP(config))
+            for _ in range(config.num_hidden_layers)
         )
-        self.norm = RMSNorm(hidden, spec.rms_norm_eps)
-        windows = [spec.sliding_window if kind == SLIDING else None for kind in spec.layer_types]
-        self.reach = list(zip(spec.causal, windows, strict=True))
-        # Drafts come from this many of the highest logits; None if a head can raise any token.
-        self.shortlist_size: int | None = 1
+        self.norm = RMSNorm(hidden, config.rms_norm_eps)
+        window = config.sliding_window if config.slides else None
+        windows = [window if kind == SLIDING else None for kind in config.layer_types]
+        self.reach = list(zip(config.causal, windows, strict=True))
 
     def live(self) -> LiveDrafts:
         return _BlockLive(self)
 
     def replaying(self, features: Sequence[Tensor], texts: Tensor) -> ReplayDrafts:
-        return _BlockReplay(self, features, texts)
+        return BlockReplay(self, features, texts)
 
     def blocks(self, anchor_tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         """[batch, anchors] -> [batch, anchors, block, hidden]. `mask` replaces the mask's row."""
         if mask is None:
             mask = self.vocabulary.mask_row
         if mask is None:
-            mask = self.embedding[self.spec.mask_token_id]
+            mask = self.embedding[self.config.mask_token_id]
         anchors = self.embed(anchor_tokens)[:, :, None]
-        masks = mask.to(anchors).expand(*anchor_tokens.shape, self.spec.block_size - 1, -1)
+        masks = mask.to(anchors).expand(*anchor_tokens.shape, self.config.block_size - 1, -1)
         blocks = torch.cat([anchors, masks], dim=2)
-        scale = self.spec.input_embedding_scale
+        scale = self.config.input_embedding_scale
         return blocks if scale == 1 else blocks * scale
 
     def context(self, projected: Tensor, cache: DynamicCache | None = None) -> list[KeysValues]:
@@ -99,7 +170,7 @@ class DFlashModel(DraftModel):
         count = max(1, limit // blocks.shape[2])
         parts = zip(blocks.split(count, dim=1), anchors.split(count, dim=1), strict=True)
         hidden = torch.cat([self._pass(context, *part, ends) for part in parts], dim=1)
-        first = 0 if self.spec.sample_from_anchor else 1
+        first = 0 if self.config.sample_from_anchor else 1
         return hidden[:, :, first : first + self.drafts_per_step]
 
     def _pass(
@@ -115,11 +186,10 @@ class DFlashModel(DraftModel):
         return normed
 
     def logits(self, hidden: Tensor, head: Tensor | None = None) -> Tensor:
-        """Logits over the rows of the drafter's head, or of `head` (some of those rows, say)."""
-        logits = head_product(hidden, self.head if head is None else head)
-        if self.spec.output_multiplier != 1:
-            logits = logits * self.spec.output_multiplier
-        if cap := self.spec.final_logit_softcapping:
+        logits = super().logits(hidden, head)
+        if self.config.output_multiplier != 1:
+            logits = logits * self.config.output_multiplier
+        if cap := self.config.final_logit_softcapping:
             logits = torch.tanh(logits / cap) * cap
         return logits
 
@@ -130,14 +200,10 @@ class DFlashModel(DraftModel):
         """
         return self.logits(hidden, None if rows is None else self.head[rows])
 
-    def choose(self, hidden: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
-        """As `ReplayDrafts.choose`. DFlash 1 has no use for the tokens before."""
-        return self.target_ids(self.logits(torch.cat(list(hidden))).argmax(-1))
-
     def propose(self, hidden: Tensor, anchor: Tensor, pick: Pick) -> Proposal:
         """A draft for each row of `hidden` [drafts, hidden]."""
         rows, proposed = pick(self.logits(hidden))
-        return self.vocabulary.proposal(self.target_ids(rows), [proposed])
+        return self.proposal(self.target_ids(rows), [proposed])
 
 
 class _BlockLive(LiveDrafts):
@@ -155,7 +221,10 @@ class _BlockLive(LiveDrafts):
         return drafter.propose(hidden[0, 0, : limit - start - 2], anchor, pick)
 
 
-class _BlockReplay(ReplayDrafts):
+class BlockReplay(ReplayDrafts):
+    drafter: DFlashModel
+    takes_first_of_equals = True  # as argmax does
+
     def __init__(self, drafter: DFlashModel, features: Sequence[Tensor], texts: Tensor) -> None:
         self.drafter, like = drafter, drafter.fc.weight
         self.texts = texts.to(like.device)
@@ -173,22 +242,16 @@ class _BlockReplay(ReplayDrafts):
         hidden: Tensor = self.drafter(context, blocks, anchors[:, None], limits)
         return hidden[:, 0]
 
-    def choose(self, states: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
-        return self.drafter.choose(states, previous)
-
     def may_choose(self, states: Tensor, tokens: Tensor) -> Tensor:
         """The head is most of the cost, so only the rows of tokens in these texts are tried."""
-        if self.drafter.shortlist_size is None:
-            return super().may_choose(states, tokens)
-        logits = self.drafter.logits(states, self.used_head)
-        return self.ranks_within(logits, tokens, self.drafter.shortlist_size)
+        return self.ranks_within(self.drafter.logits(states, self.used_head), tokens)
 
-    def ranks_within(self, logits: Tensor, tokens: Tensor, count: int) -> Tensor:
+    def ranks_within(self, logits: Tensor, tokens: Tensor, count: int = 1) -> Tensor:
         """Whether each token is among the `count` highest of `logits`, which span `used_ids`."""
         is_token = self.used_ids == tokens[..., None]
         own = (logits * is_token).sum(-1, keepdim=True)
         better = logits > own
-        if self.drafter.takes_first_of_equals:
+        if self.takes_first_of_equals:
             better |= (logits == own) & (is_token.cumsum(-1) == 0)
         return is_token.any(-1) & (better.sum(-1) < count)
 
@@ -200,10 +263,6 @@ class ChainedModel(DFlashModel):
     """
 
     fills_trees = False
-
-    def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
-        super().__init__(spec, vocabulary)
-        self.shortlist_size = None
 
     @property
     @abstractmethod
@@ -233,13 +292,6 @@ class ChainedModel(DFlashModel):
         codes = self.codes(hidden, previous)
         return self.biased(hidden, codes, self.head[which], self.bias_table[which])
 
-    def choose(self, hidden: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
-        padded = (pad_sequence(list(each), batch_first=True) for each in (hidden, previous))
-        blocks = zip(self.codes(*padded), hidden, strict=True)
-        codes = torch.cat([block[: len(slots)] for block, slots in blocks])
-        logits = self.biased(torch.cat(list(hidden)), codes, self.head, self.bias_table)
-        return self.target_ids(logits.argmax(-1))
-
     def propose(self, hidden: Tensor, anchor: Tensor, pick: Pick) -> Proposal:
         chain, distributions, state = [anchor], [], None
         for index, logits in enumerate(self.logits(hidden)):
@@ -247,13 +299,13 @@ class ChainedModel(DFlashModel):
             row, distribution = pick(logits + head_product(code, self.bias_table))
             chain.append(self.target_ids(row))
             distributions.append(distribution)
-        return self.vocabulary.proposal(torch.cat(chain)[1:], distributions)
+        return self.proposal(torch.cat(chain)[1:], distributions)
 
     def replaying(self, features: Sequence[Tensor], texts: Tensor) -> ReplayDrafts:
         return _ChainedReplay(self, features, texts)
 
 
-class _ChainedReplay(_BlockReplay):
+class _ChainedReplay(BlockReplay):
     """A state is a slot's hidden state and its code, so that each slot can be judged alone."""
 
     drafter: ChainedModel
@@ -274,7 +326,7 @@ class _ChainedReplay(_BlockReplay):
         return drafter.target_ids(logits.argmax(-1))
 
     def may_choose(self, states: Tensor, tokens: Tensor) -> Tensor:
-        return self.ranks_within(self._logits(states, self.used_head, self.used_table), tokens, 1)
+        return self.ranks_within(self._logits(states, self.used_head, self.used_table), tokens)
 
     def _logits(self, states: Tensor, head: Tensor, table: Tensor) -> Tensor:
         width = head.shape[1]

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
-from dflash_forge.checkpoint.anatomy import Anatomy, Shapes
-from dflash_forge.config.fields import FIXES_SHAPES, Field
+from dflash_forge.checkpoint.anatomy import Anatomy, Geometry, Shapes
+from dflash_forge.config.fields import Field
 from dflash_forge.config.kinds import COUNT
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.drafters.dflash import read_dflash1
-from dflash_forge.drafters.variant import Variant, assumed
+from dflash_forge.drafters.variant import Variant, assumed, shape_field
 
-
-def _field(name: str, fixed_by: Any, why: str, seen_in: str = "") -> Field[int]:
-    return Field(COUNT, fixed_by, why, name=name, nested=True, gguf=name, seen_in=seen_in)
+_TOP_K = "the selector has another number of candidates"
 
 
 def _conventions(layers: int) -> dict[str, Sourced]:
@@ -28,11 +24,8 @@ def _conventions(layers: int) -> dict[str, Sourced]:
     }
 
 
-def _read_shapes(shapes: Shapes, variant: str) -> Anatomy:
-    anatomy = read_dflash1(shapes, variant)
-    assert anatomy.geometry
-    hidden = anatomy.geometry.hidden_size
-
+def _read_head(shapes: Shapes, anatomy: Anatomy, geometry: Geometry) -> Anatomy:
+    hidden = geometry.hidden_size
     vocabulary, rank = shapes.shape("candidate_selector.predecessor_codebook", 2)
     for codebook in ("predecessor_codebook", "successor_codebook"):
         shapes.expect(f"candidate_selector.{codebook}", anatomy.vocab_size or vocabulary, rank)
@@ -42,7 +35,7 @@ def _read_shapes(shapes: Shapes, variant: str) -> Anatomy:
     rows = shapes.linear("layers.0.attention_conv.kernel_projection").rows
     groups = shapes.divide(rows, 2 * kernel, "kernel_projection's height", "twice the kernel size")
     group_size = shapes.divide(hidden, groups, "the hidden size", "the convolution's groups")
-    for layer in range(anatomy.geometry.num_hidden_layers):
+    for layer in range(geometry.num_hidden_layers):
         for conv in ("attention_conv", "mlp_conv"):
             shapes.expect(f"layers.{layer}.{conv}.base_kernel", 2, kernel, hidden)
             shapes.expect_linear(f"layers.{layer}.{conv}.kernel_projection", rows, hidden)
@@ -57,13 +50,13 @@ VARIANT = Variant(
     model="DFlash2Model",
     signature=r"^candidate_selector\.|^layers\.\d+\.(attention|mlp)_conv\.",
     order=1,  # a Domino drafter may be built on it
-    read_shapes=_read_shapes,
+    read_head=_read_head,
     conventions=_conventions,
     fields=(
-        _field("conv_kernel_size", "shape", FIXES_SHAPES, "shape of base_kernel"),
-        _field("conv_group_size", "shape", FIXES_SHAPES, "kernel_projection rows"),
-        _field("selector_rank", "shape", FIXES_SHAPES, "codebook columns"),
-        _field("selector_top_k", "training", "the selector has another number of candidates"),
+        shape_field("conv_kernel_size", "shape of base_kernel", gguf="conv_kernel_size"),
+        shape_field("conv_group_size", "kernel_projection rows", gguf="conv_group_size"),
+        shape_field("selector_rank", "codebook columns", gguf="selector_rank"),
+        Field(COUNT, "training", _TOP_K, name="selector_top_k", nested=True, gguf="selector_top_k"),
     ),
     architecture="DFlash2DraftModel",
     architecture_part="DFlash2",

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.drafters.decoder import BlockLayer, KeysValues, Rotation
-from dflash_forge.drafters.dflash.model import DFlashModel
-from dflash_forge.drafters.model import (
-    Pick,
-    Proposal,
-    Vocabulary,
-)
+from dflash_forge.drafters.dflash.model import BlockReplay, DFlashModel
+from dflash_forge.drafters.model import DecoderLayer, Pick, Proposal, ReplayDrafts, Vocabulary
 
 
 class BlockConv(nn.Module):
@@ -29,12 +24,12 @@ class BlockConv(nn.Module):
         self.base_kernel = nn.Parameter(identity)
         self.kernel_projection = nn.Linear(hidden, 2 * kernel * hidden // group, bias=False)
 
-    def forward(self, x: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(self, x: Tensor, sublayer: nn.Module, *args: Any) -> Tensor:
         """`x` is [..., block, hidden]."""
         base = self.base_kernel.unflatten(-1, (-1, self.group))
         kernels = base + self.kernel_projection(x).unflatten(-1, (*base.shape[:3], 1))
         before, after = kernels.unbind(-4)
-        return self._convolve(sublayer(self._convolve(x, before)), after)
+        return self._convolve(sublayer(self._convolve(x, before), *args), after)
 
     @staticmethod
     def _convolve(x: Tensor, kernels: Tensor) -> Tensor:
@@ -59,50 +54,58 @@ class Selector(nn.Module):
         return torch.einsum("...r,...kr->...k", query, self.successor_codebook[candidates])
 
 
-class ConvLayer(BlockLayer):
-    def __init__(self, spec: ResolvedConfig) -> None:
-        super().__init__(spec)
-        sizes = spec.hidden_size, spec["conv_kernel_size"], spec["conv_group_size"]
+class ConvLayer(DecoderLayer):
+    def __init__(self, config: ResolvedConfig, attention: nn.Module, mlp: nn.Module) -> None:
+        super().__init__(config, attention, mlp)
+        sizes = config.hidden_size, config["conv_kernel_size"], config["conv_group_size"]
         self.attention_conv, self.mlp_conv = BlockConv(*sizes), BlockConv(*sizes)
 
-    def attend(self, x: Tensor, context: KeysValues, rotate: Rotation, mask: Tensor) -> Tensor:
-        attend = partial(super().attend, context=context, rotate=rotate, mask=mask)
-        output: Tensor = self.attention_conv(x, attend)
-        return output
-
-    def feed_forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.mlp_conv(x, self.mlp)
+    def forward(self, x: Tensor, *attention_args: Any) -> Tensor:
+        x = x + self.attention_conv(self.input_layernorm(x), self.self_attn, *attention_args)
+        output: Tensor = x + self.mlp_conv(self.post_attention_layernorm(x), self.mlp)
         return output
 
 
 class DFlash2Model(DFlashModel):
     layer_class = ConvLayer
-    takes_first_of_equals = False  # topk leaves their order open
     fills_trees = False
-    shortlist_size: int
 
-    def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
-        super().__init__(spec, vocabulary)
-        self.candidate_selector = Selector(spec.hidden_size, spec.vocab_size, spec["selector_rank"])
-        self.shortlist_size = min(spec["selector_top_k"], len(self.head))
+    def __init__(self, config: ResolvedConfig, vocabulary: Vocabulary) -> None:
+        super().__init__(config, vocabulary)
+        self.candidate_selector = Selector(
+            config.hidden_size, config.vocab_size, config["selector_rank"]
+        )
+        self.shortlist_size = min(config["selector_top_k"], len(self.head))
 
-    def choose(self, hidden: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
-        states = torch.cat(list(hidden))
-        logits, ids = self._shortlist(states)
-        scores = logits + self.candidate_selector(states, torch.cat(list(previous)), ids)
-        return ids.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
+    def replaying(self, features: Sequence[Tensor], texts: Tensor) -> ReplayDrafts:
+        return _SelectorReplay(self, features, texts)
 
     def propose(self, hidden: Tensor, anchor: Tensor, pick: Pick) -> Proposal:
-        logits, ids = self._shortlist(hidden)
+        logits, ids = self.shortlist(hidden)
         chain, distributions = [anchor], []
         for state, scores, candidates in zip(hidden, logits, ids, strict=True):
             scores = scores + self.candidate_selector(state[None], chain[-1], candidates[None])
             index, distribution = pick(scores)
             chain.append(candidates[index])
             distributions.append(distribution)
-        return self.vocabulary.proposal(torch.cat(chain)[1:], distributions, ids)
+        return self.proposal(torch.cat(chain)[1:], distributions, ids)
 
-    def _shortlist(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def shortlist(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The candidates at each position: their logits, and the target's ids for them."""
         logits, rows = self.logits(hidden).topk(self.shortlist_size)
         return logits, self.target_ids(rows)
+
+
+class _SelectorReplay(BlockReplay):
+    drafter: DFlash2Model
+    takes_first_of_equals = False  # topk leaves their order open
+
+    def choose(self, states: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
+        hidden = torch.cat(list(states))
+        logits, ids = self.drafter.shortlist(hidden)
+        scores = logits + self.drafter.candidate_selector(hidden, torch.cat(list(previous)), ids)
+        return ids.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
+
+    def may_choose(self, states: Tensor, tokens: Tensor) -> Tensor:
+        logits = self.drafter.logits(states, self.used_head)
+        return self.ranks_within(logits, tokens, self.drafter.shortlist_size)

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-from dflash_forge.checkpoint.anatomy import Anatomy, Shapes
-from dflash_forge.config.fields import FIXES_SHAPES, NESTED, Field
-from dflash_forge.config.kinds import COUNT, ID
+from dflash_forge.checkpoint.anatomy import Anatomy, Geometry, Shapes
+from dflash_forge.config.fields import NESTED, Field
+from dflash_forge.config.kinds import ID
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.drafters.dflash import layer_conventions, read_with_head
-from dflash_forge.drafters.variant import Variant, assumed
-
-
-def _size(name: str, seen_in: str, **more: Any) -> Field[int]:
-    return Field(COUNT, "shape", FIXES_SHAPES, name=name, nested=True, seen_in=seen_in, **more)
+from dflash_forge.drafters.dflash import layer_conventions
+from dflash_forge.drafters.variant import Variant, assumed, shape_field
 
 
 def _conventions(layers: int) -> dict[str, Sourced]:
@@ -28,10 +22,10 @@ def _conventions(layers: int) -> dict[str, Sourced]:
     }
 
 
-def _with_gru(shapes: Shapes, anatomy: Anatomy, hidden: int) -> Anatomy:
+def _read_head(shapes: Shapes, anatomy: Anatomy, geometry: Geometry) -> Anatomy:
     if any(name.startswith("corrector.") for name in shapes.tensors):
         return anatomy  # a transformer in the GRU's place, which only SGLang's code describes
-    width = shapes.shape("prefix_gru.weight_hh_l0", 2)[1]
+    hidden, width = geometry.hidden_size, shapes.shape("prefix_gru.weight_hh_l0", 2)[1]
     shapes.expect("prefix_gru.weight_hh_l0", 3 * width, width)
     shapes.expect("prefix_gru.weight_ih_l0", 3 * width, hidden)
     rank = shapes.linear("embed_proj.0").rows
@@ -50,11 +44,11 @@ VARIANT = Variant(
     title="a Domino drafter",
     model="DominoModel",
     signature=r"^(prefix_gru|corrector|embed_proj)\.",
-    read_shapes=partial(read_with_head, with_head=_with_gru),
+    read_head=_read_head,
     conventions=_conventions,
     fields=(
-        _size("gru_hidden_dim", "prefix_gru columns", optional=True),  # a corrector has none
-        _size("emb_dim", "embed_proj.0 rows"),
+        shape_field("gru_hidden_dim", "prefix_gru columns", optional=True),  # a corrector has none
+        shape_field("emb_dim", "embed_proj.0 rows"),
         Field(
             ID.within("zero or more", lambda count: count >= 0),
             "training",

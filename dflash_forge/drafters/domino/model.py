@@ -7,9 +7,7 @@ from torch import Tensor, nn
 
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.drafters.dflash.model import ChainedModel
-from dflash_forge.drafters.model import (
-    Vocabulary,
-)
+from dflash_forge.drafters.model import Vocabulary
 
 
 class GRU(nn.Module):
@@ -26,14 +24,14 @@ class GRU(nn.Module):
 
 
 class DominoModel(ChainedModel):
-    def __init__(self, spec: ResolvedConfig, vocabulary: Vocabulary) -> None:
-        super().__init__(spec, vocabulary)
-        hidden, width, rank = spec.hidden_size, spec["gru_hidden_dim"], spec["emb_dim"]
+    def __init__(self, config: ResolvedConfig, vocabulary: Vocabulary) -> None:
+        super().__init__(config, vocabulary)
+        hidden, width, rank = config.hidden_size, config["gru_hidden_dim"], config["emb_dim"]
         self.prefix_gru = GRU(hidden, width)
         self.embed_proj = nn.Sequential(
             nn.Linear(hidden + width, rank, bias=False),
             nn.SiLU(),
-            nn.Linear(rank, spec.draft_vocab_size or spec.vocab_size, bias=False),
+            nn.Linear(rank, config.draft_vocab_size or config.vocab_size, bias=False),
         )
 
     @property
@@ -43,8 +41,8 @@ class DominoModel(ChainedModel):
     def step(
         self, index: int, hidden: Tensor, previous: Tensor, state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        state = self.prefix_gru(self.embed(previous) * self.spec.input_embedding_scale, state)
-        if index < self.spec["pure_draft_prefix_len"]:
-            return hidden.new_zeros(len(hidden), self.spec["emb_dim"]), state
+        state = self.prefix_gru(self.embed(previous) * self.config.input_embedding_scale, state)
+        if index < self.config["pure_draft_prefix_len"]:
+            return hidden.new_zeros(len(hidden), self.config["emb_dim"]), state
         project, activate, _ = self.embed_proj
         return activate(project(torch.cat([hidden, state], dim=-1))), state

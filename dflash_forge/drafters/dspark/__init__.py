@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from dflash_forge.checkpoint.anatomy import Anatomy, Shapes
-from dflash_forge.config.fields import FIXES_SHAPES, NESTED, Field
+from dflash_forge.checkpoint.anatomy import Anatomy, Geometry, Shapes
+from dflash_forge.config.fields import NESTED, Field
 from dflash_forge.config.kinds import FLAG, ID, TEXT, Kind, choices
 from dflash_forge.config.provenance import Sourced
-from dflash_forge.drafters.dflash import layer_conventions, read_with_head
-from dflash_forge.drafters.variant import Variant, assumed
+from dflash_forge.drafters.dflash import layer_conventions
+from dflash_forge.drafters.variant import Variant, assumed, shape_field
 
 _HEAD_TYPES = ("vanilla", "gated", "rnn", "rnn_hidden")  # the last is only in a vendor's class
 _HEAD_TYPE = replace(TEXT, convert=lambda name: TEXT.convert(name).lower()).within(
@@ -22,8 +21,7 @@ _RANK = ID.within("zero or more", lambda rank: rank >= 0)
 
 def _field(name: str, kind: Kind, seen_in: str, **more: Any) -> Field[Any]:
     """SpecForge reads these in dflash_config, and the servers at the top level."""
-    more |= {"name": name, "nested": True, "also_written": (name,)}
-    return Field(kind, "shape", FIXES_SHAPES, seen_in=seen_in, **more)
+    return shape_field(name, seen_in, kind, also_written=(name,), **more)
 
 
 def _conventions(layers: int) -> dict[str, Sourced]:
@@ -34,8 +32,9 @@ def _conventions(layers: int) -> dict[str, Sourced]:
     }
 
 
-def _with_heads(shapes: Shapes, anatomy: Anatomy, hidden: int) -> Anatomy:
-    rank, kind, vocabulary = 0, None, anatomy.vocab_size
+def _read_head(shapes: Shapes, anatomy: Anatomy, geometry: Geometry) -> Anatomy:
+    hidden, vocabulary = geometry.hidden_size, anatomy.vocab_size
+    rank, kind = 0, None
     if any("markov_head." in name for name in shapes.tensors):
         rows, rank = shapes.shape("markov_head.markov_w1.weight", 2)
         vocabulary = vocabulary or rows
@@ -83,7 +82,7 @@ VARIANT = Variant(
     title="a DSpark drafter",
     model="DSparkModel",
     signature=r"(^|\.)markov_head\.|^confidence_head\.",
-    read_shapes=partial(read_with_head, with_head=_with_heads),
+    read_head=_read_head,
     conventions=_conventions,
     fields=(
         _field("markov_rank", _RANK, "markov_w1 columns"),

@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.config.dialects import dialect_of, read_spec
+from dflash_forge.config.dialects import dialect_of
 from dflash_forge.config.kinds import IDS
-from dflash_forge.config.model import FieldTable, StatedConfig, resolve
+from dflash_forge.config.model import StatedConfig, resolve
 from dflash_forge.core.findings import Finding, ForgeError, warning
-from dflash_forge.drafters.variant import USUAL_STEPS, Prepared, Variant
+from dflash_forge.drafters.drafter import ConfigFile
+from dflash_forge.drafters.variant import USUAL_STEPS, Prepared
 from dflash_forge.targets.facts import TargetFacts
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -18,21 +19,15 @@ _TAPS = "eagle_aux_hidden_state_layer_ids"
 _DEFAULTS = {"rope_theta": 10_000.0, "rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
 
 
-def _prepare(
-    checkpoint: Checkpoint,
-    config: dict[str, Any],
-    origin: str,
-    target: TargetFacts,
-    table: FieldTable,
-) -> Prepared:
+def prepare(checkpoint: Checkpoint, file: ConfigFile, target: TargetFacts) -> Prepared:
     tensors = {
         name.replace("midlayer.", "layers.0."): tensor
         for name, tensor in checkpoint.tensors.items()
         if not name.startswith("verifier_") and not name.endswith("inv_freq")
     }
-    stated = read_spec(config, origin, table)
-    _require_plain(stated, origin, target)
-    taps, findings = _taps(stated, origin, target)
+    config, stated = file.raw, file.stated
+    _require_plain(stated, file.origin, target)
+    taps, findings = _taps(stated, file.origin, target)
     is_speculators = dialect_of(config) == "speculators"
     switches = {
         "norm_before_residual": bool(config.get("norm_before_residual", is_speculators)),
@@ -53,16 +48,15 @@ def _prepare(
         vocab_size=target.vocab_size,
         extras=switches,
     )
-    spec = resolve(stated, target=target, defaults=_DEFAULTS)
-    return replace(checkpoint, tensors=tensors), spec, findings
+    resolved = resolve(stated, target=target, defaults=_DEFAULTS)
+    return replace(checkpoint, tensors=tensors), resolved, findings
 
 
 def _require_plain(stated: StatedConfig, origin: str, target: TargetFacts) -> None:
     if (stated.target_hidden_size or stated.hidden_size) != target.hidden_size:
         message = f"{origin} is not for the hidden size of {target.name}, {target.hidden_size}."
-        raise ForgeError(
-            "target-mismatch", message, "Pass the model that it was trained for as --target."
-        )
+        fix = "Pass the model that it was trained for as --target."
+        raise ForgeError("target-mismatch", message, fix)
     if stated.num_hidden_layers != 1 or stated.slides or stated.hidden_size != target.hidden_size:
         raise ForgeError(
             "variant-unsupported",
@@ -82,16 +76,11 @@ def _taps(
             taps = IDS.read(nested, _TAPS, origin)  # SGLang's place, where layers count from zero
     if taps is None:
         taps = (1, depth // 2 - 1, depth - 4)
-        message = (
-            f"{origin} names no taps, so those that vLLM and SGLang use were read: {list(taps)}."
-        )
-        findings = (
-            warning("config-fallback", message, f"State {_TAPS} if it was trained on others."),
-        )
+        message = f"{origin} names no taps, so those that vLLM and SGLang use were read"
+        fix = f"State {_TAPS} if it was trained on others."
+        findings = (warning("config-fallback", f"{message}: {list(taps)}.", fix),)
     if not all(0 <= tap < depth for tap in taps):
-        message = (
-            f"{origin} taps layers {list(taps)}, and {target.name} has layers 0 to {depth - 1}."
-        )
+        message = f"{origin} taps {list(taps)}, and {target.name} has layers 0 to {depth - 1}."
         raise ForgeError("config-value-invalid", message, "Check --target.")
     return taps, findings
 
@@ -103,16 +92,3 @@ def _drafts(config: dict[str, Any]) -> int:
         } if 0 < count <= 64:
             return count
     return USUAL_STEPS
-
-
-VARIANT = Variant(
-    name="eagle3",
-    title="an EAGLE-3 drafter",
-    model="Eagle3Model",
-    signature=r"^midlayer\.|^layers\.0\.hidden_norm\.",
-    unless=r"^hidden_norm\.",
-    order=-1,
-    prepare=_prepare,
-    architecture_part="Eagle3",
-    misplaced_config_code="config-is-eagle3",
-)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.config.kinds import COUNT
-from dflash_forge.config.model import FULL, FieldTable, resolve
+from dflash_forge.config.model import FULL, resolve
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.drafters.variant import USUAL_STEPS, Prepared, Variant
+from dflash_forge.drafters.drafter import ConfigFile
+from dflash_forge.drafters.registry import TABLE
+from dflash_forge.drafters.variant import USUAL_STEPS, Prepared
 from dflash_forge.targets.facts import TargetFacts
 
 _FAMILIES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next")
@@ -26,16 +27,10 @@ def no_head(checkpoint: Checkpoint) -> ForgeError:
     )
 
 
-def _prepare(
-    checkpoint: Checkpoint,
-    config: dict[str, Any],
-    origin: str,
-    target: TargetFacts,
-    table: FieldTable,
-) -> Prepared:
-    """`checkpoint` holds tensors named `mtp.*`, and `config` is the target's."""
+def prepare(checkpoint: Checkpoint, file: ConfigFile, target: TargetFacts) -> Prepared:
+    """`checkpoint` holds tensors named `mtp.*`, and `file` is the target's config."""
     own = {n.removeprefix("mtp."): t for n, t in checkpoint.tensors.items() if n.startswith("mtp.")}
-    text = config.get("text_config") or config
+    text, origin = file.raw.get("text_config") or file.raw, file.origin
     if not own:
         raise no_head(checkpoint)
     if target.model_type not in _FAMILIES or any(name.startswith("layers.1.") for name in own):
@@ -50,7 +45,7 @@ def _prepare(
     inner = "shared_expert_intermediate_size" if has_experts else "intermediate_size"
     copied = ("hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads", "head_dim")
     rope = ("rope_theta", "rope_scaling", "partial_rotary_factor", "max_position_embeddings")
-    stated = table.stated(
+    stated = TABLE.stated(
         "mtp",
         **{name: getattr(target, name) for name in (*copied, *rope, "rms_norm_eps")},
         intermediate_size=COUNT.read(text.get(inner), inner, origin),
@@ -69,7 +64,7 @@ def _single_experts(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
     for name, tensor in tensors.items():
         names = parts.get(name.removeprefix(f"{_EXPERTS}."), ())
-        if not names or len(tensor.shape) != 3:
+        if not names or len(tensor.shape) != 3 or not tensor.elements:
             yield name, tensor
             continue
         count, size = tensor.shape[0] * len(names), tensor.nbytes // tensor.shape[0] // len(names)
@@ -78,15 +73,3 @@ def _single_experts(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
             expert, part = divmod(index, len(names))
             piece = replace(tensor, shape=shape, offset=tensor.offset + index * size, nbytes=size)
             yield f"{_EXPERTS}.{expert}.{names[part]}.weight", piece
-
-
-VARIANT = Variant(
-    name="mtp",
-    title="a multi-token prediction (MTP) head",
-    model="MtpModel",
-    signature=r"^mtp\.|pre_fc_norm_(hidden|embedding)|(^|\.)eh_proj\.",
-    # A whole model may carry an MTP head along; its own layers give it away.
-    unless=r"^(language_model\.)?(model\.)?layers\.1\.(?!eh_proj|enorm|hnorm)",
-    order=-2,
-    prepare=_prepare,
-)
