@@ -20,10 +20,11 @@ from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import dissect, variant_named
 from dflash_forge.targets.formats.safetensors import gather_weights
 from dflash_forge.targets.formats.weight import LayoutError, Reader
-from dflash_forge.targets.quantization import Quantization
+from dflash_forge.targets.quantization import UNQUANTIZED, stated_quantization
 from dflash_forge.targets.tensors import read_tensor
 
-_FP8 = Quantization("fp8", "FP8", block_sizes=(128,))
+# A header gives only the number of blocks. Where no config states their size, it is one of these.
+_USUAL_BLOCKS = tuple(2**power for power in range(4, 12))
 _VALIDATE = "`dflash-forge validate` shows where the config and the weights disagree."
 _USE_UNQUANTIZED = "Measure the unquantized weights; their config holds for these too."
 
@@ -111,8 +112,10 @@ def _dequantized(reading: Reading, name: str) -> Tensor:
     if len(names) == 1:
         return read_tensor(checkpoint.tensors[name])
     parts = (replace(checkpoint.tensors[each], stored_name=each) for each in names)
+    stated = stated_quantization(reading.config.values, None) or UNQUANTIZED
+    quantization = replace(stated, block_sizes=(*stated.block_sizes, *_USUAL_BLOCKS))
     try:
-        return gather_weights(parts, _FP8)[name].read(Reader("cpu"), torch.float32)
+        return gather_weights(parts, quantization)[name].read(Reader("cpu"), torch.float32)
     except LayoutError as cause:
         message = f"{checkpoint.source} cannot be decoded: {cause}."
         raise ForgeError("dtype-unsupported", message, _USE_UNQUANTIZED) from None

@@ -86,6 +86,29 @@ def test_fp8_scales_are_applied(name, scale, tmp_path):
     assert torch.equal(loaded, stored.float() * by_row)
 
 
+@pytest.mark.parametrize(
+    ("rows", "block", "is_stated"),
+    [(96, 64, False), (160, 64, False), (160, 32, False), (320, 256, False), (192, 96, True)],
+)
+def test_fp8_blocks_of_any_size_may_end_in_a_partial_one(rows, block, is_stated, tmp_path):
+    drafter, layer = random_drafter(intermediate_size=rows), "layers.0.mlp.up_proj"
+    stored = torch.randn(rows, HIDDEN).to(torch.float8_e4m3fn)
+    scale = torch.rand(-(-rows // block), 1)
+    tensors = {f"{layer}.weight": stored, f"{layer}.weight_scale_inv": scale}
+    stated = {"quant_method": "fp8", "weight_block_size": [block, block]} if is_stated else None
+    config = drafter.config.replace(quantization_config=stated)
+    loaded = load(save_drafter(drafter, tmp_path, **tensors), config).get_submodule(layer).weight
+    assert torch.equal(loaded, stored.float() * scale.repeat_interleave(block, 0)[:rows])
+
+
+def test_fp8_scales_that_fit_no_block_are_refused(tmp_path):
+    drafter, layer = random_drafter(intermediate_size=160), "layers.0.mlp.up_proj"
+    stored = torch.randn(160, HIDDEN).to(torch.float8_e4m3fn)
+    tensors = {f"{layer}.weight": stored, f"{layer}.weight_scale_inv": torch.ones(6, 1)}
+    folder = save_drafter(drafter, tmp_path, **tensors)
+    assert refused(folder, drafter.config) == "dtype-unsupported"
+
+
 def files_of(model, folder, **options):
     return Target(load_target(save_target(model, folder, **options)))
 
