@@ -14,8 +14,7 @@ from dflash_forge.config.provenance import Sourced
 from dflash_forge.drafters.inference import infer_fields
 from dflash_forge.drafters.reference import Reference, all_references
 from dflash_forge.drafters.registry import dissect, variant_named
-from dflash_forge.targets.bundled import bundled_target
-from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.facts import TargetFacts, bundled_target
 from tests.support.checkpoints import shapes_of_reference, write_sparse
 
 COLUMNS = {

@@ -14,7 +14,7 @@ from dflash_forge.measure.texts import TextOptions, trace_output
 from dflash_forge.measure.trace import every_layer
 from dflash_forge.measure.tracer import Tracer
 from dflash_forge.targets.load import load_target
-from dflash_forge.targets.options import PlacementOptions
+from dflash_forge.targets.machine import PlacementOptions
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COUNT = 768

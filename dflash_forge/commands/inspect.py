@@ -22,8 +22,7 @@ from dflash_forge.drafters.drafter import CONFIG_NAME, Drafter, config_in, open_
 from dflash_forge.drafters.reference import Reference, all_references, same_shape
 from dflash_forge.drafters.registry import LANGUAGE_MODEL, TABLE, is_handled, variant_named
 from dflash_forge.drafters.scan import Scan, scan_checkpoint
-from dflash_forge.targets.bundled import bundled_target, fitting_targets
-from dflash_forge.targets.facts import TargetFacts, goes_by
+from dflash_forge.targets.facts import TargetFacts, bundled_target, fitting_targets, goes_by
 from dflash_forge.targets.folder import is_gguf
 
 _NO_WEIGHTS = ("checkpoint-not-found", "checkpoint-ambiguous", "index-invalid", "needs-local-file")
@@ -222,8 +221,8 @@ def _drafters_for(target: TargetFacts, weights: Checkpoint | None) -> TargetDraf
 
 def _tapping_engines(target: TargetFacts) -> dict[str, Collection[str]]:
     """Each engine's variants, unless its class for the target hands out no hidden states."""
-    from dflash_forge.engines.classes import PRESENT  # inspecting a drafter needs no engine
     from dflash_forge.engines.engine import all_engines
+    from dflash_forge.engines.faults import PRESENT
 
     return {
         engine.name: engine.variants

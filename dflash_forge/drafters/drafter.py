@@ -13,7 +13,7 @@ from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.folders import MODELOPT_STATE, holds_weights, model_folder, weights_in
-from dflash_forge.checkpoint.open import is_weights_file, open_checkpoint
+from dflash_forge.checkpoint.open import is_weights_file, local_checkpoint, open_checkpoint
 from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
 from dflash_forge.config.dialects import dialect_of, read_spec, recorded_target, write_zlab
 from dflash_forge.config.fields import NESTED
@@ -126,8 +126,6 @@ class Drafter:
         if checkpoint.files:
             checkpoint = replace(checkpoint, source=self.weights_name or self.name)
         else:
-            from dflash_forge.checkpoint.download import local_checkpoint
-
             checkpoint = local_checkpoint(self.weights_name, progress)
         return replace(self, checkpoint=checkpoint, anatomy=dissect(checkpoint))
 
@@ -252,6 +250,16 @@ def mask_file(checkpoint: Checkpoint) -> Path | None:
     return path if files.occupied(path := checkpoint.folder / MASK_FILE) else None
 
 
+def require_local(checkpoint: Checkpoint) -> None:
+    """Refuse a hub id where tensor values are needed and nothing may be downloaded."""
+    if not checkpoint.files:
+        raise ForgeError(
+            "needs-local-file",
+            f"{checkpoint.source} is on the hub, and this needs the weights themselves.",
+            "Fetch them with `hf download`, then give the folder.",
+        )
+
+
 def gguf_ignores(checkpoint: Checkpoint, config: str) -> Finding:
     path = checkpoint.files[0]
     message = f"{path} is a GGUF file: llama.cpp reads its metadata, not {config}."
@@ -319,11 +327,8 @@ def _hub_config(repo: hub.Repo) -> ConfigFile | None:
     try:
         data = hub.read_file(repo, name, limits.CONFIG_BYTES)
     except ForgeError as failure:
-        cached = hub.cached_file(repo, name)
-        if not cached or failure.finding.code not in hub.ACCESS_FAILURES:
-            raise
-        notices = (hub.cache_notice(repo, cached, failure),)
-        data = files.read_bytes(cached, limits.CONFIG_BYTES)
+        cached, notice = hub.fall_back(repo, [name], failure)
+        data, notices = files.read_bytes(cached, limits.CONFIG_BYTES), (notice,)
     if data is None:
         return None
     document = jsontext.decode_json_object(data, f"{repo}/{name}")
@@ -360,13 +365,3 @@ def _shape(drafter: Drafter) -> object:
 
 # shims
 ConfigFile.spec = ConfigFile.stated  # type: ignore[attr-defined]
-
-
-def require_local(checkpoint: Checkpoint) -> None:
-    """Refuse a hub id where tensor values are needed and nothing may be downloaded."""
-    if not checkpoint.files:
-        raise ForgeError(
-            "needs-local-file",
-            f"{checkpoint.source} is on the hub, and this needs the weights themselves.",
-            "Fetch them with `hf download`, then give the folder.",
-        )

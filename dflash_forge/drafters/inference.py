@@ -17,8 +17,7 @@ from dflash_forge.drafters.overrides import apply_overrides, recorded_fields
 from dflash_forge.drafters.reference import Matches, Reference, matching
 from dflash_forge.drafters.registry import FIELDS, TABLE, require_supported, variant_named
 from dflash_forge.drafters.variant import assumed
-from dflash_forge.targets.bundled import fitting_targets
-from dflash_forge.targets.facts import TargetFacts, TokenFacts, lacks_only_padding
+from dflash_forge.targets.facts import TargetFacts, TokenFacts, fitting_targets, lacks_only_padding
 from dflash_forge.targets.tokens import MASK_NAME, RESERVED_NAME, mask_objection
 
 _USUAL_WINDOW = assumed(2048, "the most common published window", 4096, 1024, 512)

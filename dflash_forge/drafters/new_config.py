@@ -12,8 +12,7 @@ from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.folders import PICKLE_SUFFIXES, STANDARD_NAMES, WEIGHT_SUFFIXES
-from dflash_forge.checkpoint.names import trainer_names
-from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checkpoint.table import Checkpoint, trainer_names
 from dflash_forge.config.dialects import write_zlab
 from dflash_forge.config.model import StatedConfig, value_faults
 from dflash_forge.config.provenance import NOTE_KEY, Note, Sourced, note_if_readable

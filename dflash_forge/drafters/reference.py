@@ -12,8 +12,7 @@ from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
 from dflash_forge.config.model import StatedConfig
 from dflash_forge.core.files import bundled_records
 from dflash_forge.drafters.registry import TABLE
-from dflash_forge.targets.bundled import bundled_target
-from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.facts import TargetFacts, bundled_target
 
 
 @dataclass(frozen=True)

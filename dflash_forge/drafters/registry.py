@@ -7,8 +7,8 @@ from collections.abc import Iterable, Set
 from dataclasses import replace
 
 from dflash_forge.checkpoint.anatomy import PARTS, Anatomy, Shapes
-from dflash_forge.checkpoint.names import gguf_name, is_fork_layout, trainer_names
-from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checkpoint.gguf import gguf_name, is_fork_layout
+from dflash_forge.checkpoint.table import Checkpoint, trainer_names
 from dflash_forge.config.model import FieldTable
 from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
 from dflash_forge.drafters import dflash, dflash2, domino, dspark

@@ -12,6 +12,7 @@ from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core.findings import Finding, error, info, listed, warning
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import HIDDEN, JsonObject, json_property
+from dflash_forge.drafters.drafter import require_local
 
 _MOST_READERS = 4
 
@@ -46,6 +47,7 @@ def scan_checkpoint(checkpoint: Checkpoint, anatomy: Anatomy, progress: Progress
     from dflash_forge.checkpoint import values  # these two load numpy
     from dflash_forge.drafters import statistics
 
+    require_local(checkpoint)
     readable = {name: t for name, t in checkpoint.tensors.items() if values.can_decode(t.dtype)}
     in_order = sorted(readable.items(), key=lambda item: (str(item[1].file), item[1].offset))
     total, done, scans = sum(tensor.nbytes for tensor in readable.values()), 0, []

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from dflash_forge import ForgeError, diff, export, inspect, smoke, validate
-from dflash_forge.checkpoint import download
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.drafters.drafter import Drafter, mask_file, open_drafter, open_drafters
 from dflash_forge.drafters.reading import Reading
@@ -151,7 +150,7 @@ def test_later_entries_take_what_they_lack_from_earlier_ones(folder):
 
 
 def test_a_hub_id_is_read_by_its_header_until_values_are_needed(hub, folder, monkeypatch):
-    monkeypatch.setattr(download, "snapshot_download", lambda *_, **__: folder)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: folder)
     hub.repos["org/drafter", "main"] = folder
     drafter = open_drafter("org/drafter")
     assert drafter.config and not drafter.checkpoint.files
