@@ -19,9 +19,9 @@ from dflash_forge.drafters.model import DraftModel, Vocabulary
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import dissect, variant_named
 from dflash_forge.targets.formats.safetensors import gather_weights
-from dflash_forge.targets.formats.weight import LayoutError, Reader
-from dflash_forge.targets.quantization import UNQUANTIZED, stated_quantization
-from dflash_forge.targets.tensors import read_tensor
+from dflash_forge.targets.formats.weight import LayoutError
+from dflash_forge.targets.quantization import stated_quantization
+from dflash_forge.targets.tensors import Reader, read_tensor
 
 # A header gives only the number of blocks. Where no config states their size, it is one of these.
 _USUAL_BLOCKS = tuple(2**power for power in range(4, 12))
@@ -112,7 +112,7 @@ def _dequantized(reading: Reading, name: str) -> Tensor:
     if len(names) == 1:
         return read_tensor(checkpoint.tensors[name])
     parts = (replace(checkpoint.tensors[each], stored_name=each) for each in names)
-    stated = stated_quantization(reading.config.values, None) or UNQUANTIZED
+    stated = stated_quantization(reading.config.values, None)
     quantization = replace(stated, block_sizes=(*stated.block_sizes, *_USUAL_BLOCKS))
     try:
         return gather_weights(parts, quantization)[name].read(Reader("cpu"), torch.float32)
