@@ -27,7 +27,7 @@ Json = Mapping[str, Any]
 
 _MOST_ROWS, _MOST_DIFFERENCES = 40, 200
 _TENSOR_COLUMN = 52
-_LAYER_NUMBER = re.compile(r"(?<![^.])(layers|blocks|blk|h|experts)\.([0-9]{1,9})(?=\.)")
+_LAYER_NUMBER = re.compile(r"(?<![^.])((?:layers|blocks|blk|h|experts)\.)([0-9]{1,9})(?=\.)")
 _ORIGINS = {
     "local": "local config",
     "hub": "live config from the hub",
@@ -126,29 +126,30 @@ def _published_drafters(target: Json) -> Iterator[Block]:
 
 def _tensors(tensors: Sequence[Json]) -> Listing:
     """Those that differ only in layer number share a line. A table would take seconds to draw."""
-    groups: dict[tuple[str, str, str], list[str]] = {}
+    groups: dict[tuple[tuple[str, ...], str, str], list[list[str]]] = {}
     for each in tensors:
-        pattern = _LAYER_NUMBER.sub(lambda found: f"{found[1]}.*", each["name"])
-        groups.setdefault((pattern, each["dtype"], str(each["shape"])), []).append(each["name"])
-    keys = sorted(groups)
-    names = without_secrets([_folded(key[0], groups[key]) for key in keys])
-    width = min(max(map(len, names)), _TENSOR_COLUMN)
+        parts = _LAYER_NUMBER.split(each["name"])  # every third is a number
+        pattern = (*parts[::3], *parts[1::3])
+        groups.setdefault((pattern, each["dtype"], str(each["shape"])), []).append(parts)
+    rows = sorted((_folded(names), len(names), *key[1:]) for key, names in groups.items())
+    width = min(max(len(row[0]) for row in rows), _TENSOR_COLUMN)
     lines: list[list[Cell]] = [[Styled(f"{'tensor':{width}}  count  dtype  shape", "bold")]]
-    for name, key in zip(names, keys, strict=True):
-        _, dtype, shape = key
-        lines.append([f"{shortened(name):{width}}  {len(groups[key]):5}  {dtype:5}  {shape}"])
+    for name, count, dtype, shape in without_secrets(rows):
+        lines.append([f"{shortened(name):{width}}  {count:5}  {dtype:5}  {shape}"])
     return Listing(lines)
 
 
-def _folded(pattern: str, names: Sequence[str]) -> str:
+def _folded(names: Sequence[Sequence[str]]) -> str:
+    """From the parts of each name, one such as `layers.{0-4}.norm`."""
     if len(names) == 1:
-        return names[0]
-    for column in zip(*map(_LAYER_NUMBER.findall, names), strict=False):
-        numbers = sorted({int(number) for _, number in column})
+        return "".join(names[0])
+    parts = list(names[0])
+    for at in range(2, len(parts), 3):
+        numbers = sorted({int(name[at]) for name in names})
         unbroken = len(numbers) > 1 and numbers[-1] - numbers[0] + 1 == len(numbers)
         label = f"{numbers[0]}-{numbers[-1]}" if unbroken else ",".join(map(str, numbers))
-        pattern = pattern.replace("*", f"{{{label}}}", 1)
-    return pattern
+        parts[at] = f"{{{label}}}"
+    return "".join(parts)
 
 
 def _scan(scan: Json) -> Iterator[Block]:

@@ -149,9 +149,11 @@ def test_a_scan_shows_what_stands_out(tmp_path):
 
 def test_odd_tensor_names_fold(tmp_path):
     names = ["h.1.*.{0}", "h.3.*.{0}", "layers.0.experts.0.w", "layers.1.experts.2.w", "h.٣.w", "*"]
+    names += ["*.h.1.w", "*.h.2.w"]
     path = write_sparse(tmp_path / "odd.safetensors", dict.fromkeys(names, (1,)))
     shown = forge("inspect", path, "--tensors").text
     assert "h.{1,3}.*.{0} 2" in shown
+    assert "*.h.{1-2}.w 2" in shown
     assert "layers.{0-1}.experts.{0,2}.w 2" in shown
 
 
