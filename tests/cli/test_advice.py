@@ -26,19 +26,27 @@ OURS = set().union(*FLAGS.values())
 FLAG = re.compile(rf"(?<![\w\]){HOLE}-])(--[a-z][a-z0-9-]*|-[a-z][a-z]?)(?![\w-])")
 COMMAND = re.compile(r"(?:^ *(?:\$ )?|`|: |; )dflash-forge ([a-z][^`;\n]*)", re.MULTILINE)
 OTHER_PROGRAMS = re.compile(r"pip install|hf download|llama-[a-z]+|llama.cpp|ln -s|Start it with")
-# Code that several commands share, and whose message is shown only by those that have the flag.
+# Shared functions, classes and constants whose message only a command with the flag can print.
 BEHIND_A_FLAG = {
-    "--set": ("drafters.overrides", "drafters.inference"),
-    "--command": ("engines.launch", "engines.vllm.launch"),
-    "--no-references": ("rules.provenance", "rules.case"),
-    "--server": ("targets.stored",),
-    "--force": ("core.writing",),
-    "--target": ("drafters.", "engines.launch", "rules.", "targets.stored"),
-    "--config": ("rules.server",),
-    "--engine": ("rules.server",),
-    "--target-gguf": ("export",),
-    "--temperature": ("measure.live",),
-    "-v": ("engines.launch",),  # docker's
+    "--set": {
+        "apply_overrides",
+        "_field_name",
+        "_typed",
+        "_check_against_shapes",
+        "_settle_window",
+    },
+    "--command": {"read_launch_line", "parse_script", "_refusals"},
+    "--no-references": {"as_published"},
+    "--force": {"Output"},  # validate --fix always replaces
+    "--target-gguf": {"Plan"},  # tune takes the launch line, and none of the findings
+    "--temperature": {"_SAMPLED"},
+    "--target": {
+        "line_target",  # of a launch line
+        # diff asks these rules whether a value fits, and drops their advice.
+        *("depth", "target_class", "vocabulary", "vocabulary_stated", "width"),
+        # inspect and diff neither run a drafter nor open a target's weights.
+        *("Case", "require_fit", "_require_plain", "_taps", "_require_safetensors", "use_the_base"),
+    },
 }
 
 
@@ -74,7 +82,7 @@ def foreign_flags(command, message):
         named = COMMANDS  # a part of a command that is built elsewhere
     for flag in set(FLAG.findall(message.text)).difference(*(FLAGS[n] for n in (command, *named))):
         is_an_engines = module.startswith("engines.") and flag not in OURS - {"--dtype"}
-        is_guarded = module.startswith(BEHIND_A_FLAG.get(flag, ()))
+        is_guarded = message.owner in BEHIND_A_FLAG.get(flag, ())
         if not (is_an_engines or is_guarded or OTHER_PROGRAMS.search(message.text)):
             yield f"{flag} in {module}.{message.owner}: {message.text}"
 
@@ -142,5 +150,5 @@ def test_messages_are_traced_through_the_tables_of_rules_engines_and_variants():
     def modules(command):
         return {each.module.removeprefix("dflash_forge.") for each in messages_of(command)}
 
-    assert {"rules.weights", "engines.vllm.launch", "drafters.dflash2"} <= modules("export")
+    assert {"rules.weights", "engines.catalog.vllm", "drafters.dflash2"} <= modules("export")
     assert "rules.weights" not in modules("inspect")
