@@ -30,9 +30,10 @@ from dflash_forge.search.taps import EMBEDDING_TAP, TIMES_THE_NULL, Peak
 from dflash_forge.targets.facts import NORMED, TargetFacts
 from dflash_forge.targets.formats.gguf import gguf_numbers
 from dflash_forge.targets.formats.safetensors import gather_weights
-from dflash_forge.targets.formats.weight import LayoutError, Reader, unpack
+from dflash_forge.targets.formats.weight import LayoutError, unpack
 from dflash_forge.targets.quantization import IntegerGroup, Quantization
 from dflash_forge.targets.target import Target
+from dflash_forge.targets.tensors import Reader
 
 EMBEDDING = -2  # as a layer: what the first one is fed
 TOKENS, FEWEST_IN_A_HALF = 1024, 4

@@ -226,7 +226,8 @@ class TapsOutcome:
         count = sum(peak.is_clear for peak in peaks)
         self.answer = f"Taps {list(self.taps.value)}: {count} of {len(peaks)} are measured."
         self.fields = {**(start.fields if start else {}), TAPS: self.taps}
-        self.reading = start and start.reading.changed(target_layer_ids=self.taps.value)
+        if start:
+            self.reading = start.reading.changed(target_layer_ids=self.taps.value)
 
     def findings(self) -> Iterator[Finding]:
         if not self.fields:
