@@ -20,9 +20,8 @@ from benchmarks.training.rollouts import COUNT, write_rollouts
 from dflash_forge import RecoverReport, recover
 from dflash_forge.config.model import resolve
 from dflash_forge.core.jsontext import dump_json
-from dflash_forge.drafters.config_file import require_config
 from dflash_forge.drafters.dflash.model import DFlashModel
-from dflash_forge.drafters.drafter import open_drafter
+from dflash_forge.drafters.drafter import open_drafter, require_config
 from dflash_forge.drafters.model import Vocabulary
 from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.prompts import built_in_questions

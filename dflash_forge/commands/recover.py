@@ -18,8 +18,7 @@ from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
 from dflash_forge.core.progress import Progress, announce, silent
 from dflash_forge.core.typed_json import HIDDEN, INLINE, json_property
 from dflash_forge.core.writing import Output
-from dflash_forge.drafters.config_file import CONFIG_NAME
-from dflash_forge.drafters.drafter import open_drafter
+from dflash_forge.drafters.drafter import CONFIG_NAME, open_drafter
 from dflash_forge.drafters.new_config import (
     assumed_names,
     build_config,

@@ -12,7 +12,7 @@ from typing import Any
 from dflash_forge.config.model import FULL, SLIDING, ResolvedConfig, resolve
 from dflash_forge.config.provenance import Source, Sourced, note_if_readable
 from dflash_forge.core.findings import Finding, ForgeError, warning
-from dflash_forge.drafters.config_file import defaults_used
+from dflash_forge.drafters.drafter import defaults_used
 from dflash_forge.drafters.inference import Inference, infer_fields
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import TABLE, require_supported
