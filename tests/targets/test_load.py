@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from dflash_forge import ForgeError
-from dflash_forge.drafters.conventions import conventional_mask
+from dflash_forge.drafters.inference import conventional_mask
 from dflash_forge.targets.facts import bundled_target
 from dflash_forge.targets.load import load_target
 from dflash_forge.targets.tokens import mask_objection
