@@ -166,7 +166,7 @@ def list_files(repo: Repo) -> list[str]:
     except (LookupError, RecursionError, TypeError, ValueError):
         return []
     except Exception as failure:
-        if _may_pass(failure):
+        if _is_transient(failure):
             raise _explained(repo, failure) from None
         return []
 
@@ -296,7 +296,7 @@ def _get(url: str, count: int, headers: dict[str, str]) -> Start:
             return _get_once(url, count, headers)
         except Exception as failure:
             wait = max(next(waits, math.inf), _requested_wait(failure))
-            if not _may_pass(failure) or time.monotonic() + wait > deadline:
+            if not _is_transient(failure) or time.monotonic() + wait > deadline:
                 raise
         time.sleep(wait)
 
@@ -328,7 +328,7 @@ def _status(failure: Exception) -> int:
     return getattr(getattr(failure, "response", None), "status_code", 0)
 
 
-def _may_pass(failure: Exception) -> bool:
+def _is_transient(failure: Exception) -> bool:
     return _status(failure) in (0, 408, 429, 500, 502, 503, 504)
 
 
