@@ -8,7 +8,7 @@ import pytest
 from dflash_forge import ForgeError, diff, export, validate
 from dflash_forge.config.dialects import dialect_of, write_zlab
 from dflash_forge.config.model import comparable, resolve, same
-from dflash_forge.drafters.config_file import require_config
+from dflash_forge.drafters.drafter import require_config
 from dflash_forge.drafters.registry import FIELDS, TABLE, variant_named
 from dflash_forge.rules.case import Case
 from dflash_forge.targets.load import load_target
