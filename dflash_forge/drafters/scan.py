@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from dflash_forge.checkpoint.anatomy import Anatomy
@@ -44,7 +43,10 @@ class Scan(JsonObject):
 
 
 def scan_checkpoint(checkpoint: Checkpoint, anatomy: Anatomy, progress: Progress = silent) -> Scan:
-    from dflash_forge.checkpoint import values  # these two load numpy
+    # Not at the top: these load logging and numpy, and inspect imports this module for `Scan`.
+    from concurrent.futures import ThreadPoolExecutor
+
+    from dflash_forge.checkpoint import values
     from dflash_forge.drafters import statistics
 
     require_local(checkpoint)
