@@ -46,6 +46,7 @@ class KnownFault:
     source: str  # the engine's file that shows it
     shown: bool = False  # by a real server of the last release that has it
 
+    # What `when` and `predicate` can name beside the setup's attributes.
     functions: Mapping[str, Callable[..., object]] = field(default_factory=dict, repr=False)
     when: Sequence[tuple[str, str, Any]] = ()  # a fact, a comparison, and the value to compare with
     predicate: str | None = None  # must hold too; a string that it returns gives particulars
@@ -220,7 +221,8 @@ class ModelClasses:
         listed = setup.effective.architectures
         # vLLM puts "DFlash" before a name that lacks it.
         marks = self._marks("drafters", [*listed, *(f"DFlash{name}" for name in listed)])
-        if setup.key_of("variant") == "architectures" and [*marks.values()][-1] != ABSENT:
+        newest = self.lists["releases"][-1]
+        if setup.key_of("variant") == "architectures" and marks[newest] != ABSENT:
             for releases in _runs(marks, ABSENT, PRESENT):
                 yield KnownFault(
                     id=f"{self.engine}/no-drafter-class",

@@ -29,7 +29,7 @@ class Deployment:
     flags: dict[str, str | None] = field(default_factory=dict)  # that work around known faults
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Serving:
     """The [serving] table of an engine's file."""
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy, find_linear
 from dflash_forge.checkpoint.folders import STANDARD_NAMES
-from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.config.model import FULL, StatedConfig
 from dflash_forge.core.findings import listed
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
@@ -53,14 +53,6 @@ class Weights:
             if config and checkpoint.folder and config.parent.samefile(checkpoint.folder):
                 return cls(checkpoint, frozenset(path.name for path in checkpoint.folder.iterdir()))
         return cls(checkpoint)
-
-    @cached_property
-    def quantized(self) -> dict[str, str]:
-        """The scheme of each quantized linear layer."""
-        tensors = self.checkpoint.tensors if self.checkpoint.format != "gguf" else {}
-        names = sorted({name.rpartition(".")[0] for name in tensors})
-        layers = {name: find_linear(tensors, name) for name in names}
-        return {name: layer.scheme for name, layer in layers.items() if layer and layer.scheme}
 
 
 @dataclass(frozen=True)
@@ -132,8 +124,8 @@ class Setup:
         return "dspark" if self.stated.variant_keys.head_size_key else "dflash"
 
     @property
-    def tensors(self) -> Collection[str]:
-        return self.weights.checkpoint.tensors if self.weights else ()
+    def tensors(self) -> dict[str, Tensor]:
+        return self.weights.checkpoint.tensors if self.weights else {}
 
     @property
     def forced_dtype(self) -> str | None:
@@ -151,10 +143,14 @@ class Setup:
         is_listed = self.target and _RECURRENT_LAYERS.intersection(self.target.layer_types)
         return bool(is_listed) or self.target_type.startswith(_RECURRENT_MODELS)
 
-    def quantized(self, pattern: str = "") -> dict[str, str]:
-        """The scheme of each quantized linear layer whose name has the pattern."""
-        layers = self.weights.quantized if self.weights else {}
-        return {name: scheme for name, scheme in layers.items() if re.search(pattern, name)}
+    @cached_property
+    def quantized(self) -> dict[str, str]:
+        """The scheme of each quantized linear layer."""
+        if not self.weights or self.weights.checkpoint.format == "gguf":
+            return {}
+        names = sorted({name.rpartition(".")[0] for name in self.tensors})
+        layers = {name: find_linear(self.tensors, name) for name in names}
+        return {name: layer.scheme for name, layer in layers.items() if layer and layer.scheme}
 
     def context_past(self, positions: int | None, flag: str) -> int | None:
         """The context that a flag asks for, or else the target's, if it is longer than that."""
@@ -230,13 +226,13 @@ def has_stale_index(setup: Setup) -> bool:
 
 
 def misnamed_tensors(setup: Setup, **names: str) -> str:
-    if not setup.weights or setup.weights.checkpoint.format == "gguf":
+    if setup.weights and setup.weights.checkpoint.format == "gguf":
         return ""
     if not setup.anatomy or not setup.anatomy.geometry:
         return ""  # another class may have other names
     wrong = [
         tensor.stored_name
-        for name, tensor in setup.weights.checkpoint.tensors.items()
+        for name, tensor in setup.tensors.items()
         if name not in setup.anatomy.ignored and not finds_tensor(tensor.stored_name, name, **names)
     ]
     return listed(wrong, most=2)
@@ -250,7 +246,7 @@ def has_unknown_tensors(setup: Setup) -> bool:
 def homeless_tensors(setup: Setup, parts: Sequence[str], skipped: str = "") -> str | bool:
     """Training-only and unknown tensors, and those with one of `parts` in their name."""
     if not (setup.weights and setup.anatomy):
-        return False
+        return ""
     names = [
         name
         for name in setup.tensors
@@ -261,8 +257,10 @@ def homeless_tensors(setup: Setup, parts: Sequence[str], skipped: str = "") -> s
 
 
 def quantized_layer(setup: Setup, pattern: str = "", scheme: str | None = None) -> str:
-    found = (item for item in setup.quantized(pattern).items() if scheme in (None, item[1]))
-    return next((f"{name} is {kind}" for name, kind in found), "")
+    for name, kind in setup.quantized.items():
+        if re.search(pattern, name) and scheme in (None, kind):
+            return f"{name} is {kind}"
+    return ""
 
 
 def unused_tables(setup: Setup) -> str:

@@ -51,7 +51,8 @@ def reading_to_export(case: Case) -> tuple[Reading, list[Finding]]:
     config, private = _without_private_keys(config)
     if private:
         message = f"Left out of the config, as a secret or a local place: {listed(private, 8)}."
-        fix = "Where a command needs the target, pass --target." * (f"{NOTE_KEY}.target" in private)
+        lost_target = f"{NOTE_KEY}.target" in private
+        fix = "Where a command needs the target, pass --target." if lost_target else ""
         findings.append(info("private-keys-left-out", message, fix))
 
     rewritten = _faults(case, write_zlab(config.as_stated()))

@@ -56,6 +56,7 @@ def test_other_files_that_a_server_would_load(tmp_path, engine, other):
     assert other in next(f.message for f in report.findings if f.code == "engine-files")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_bare", [True, False])
 def test_a_pytorch_model_bin_is_found_if_bare_and_always_exported(tmp_path, is_bare):
     drafter, target = write_case(tmp_path, "plain")

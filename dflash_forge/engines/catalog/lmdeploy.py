@@ -14,13 +14,13 @@ def read(effective: EffectiveConfig) -> None:
         return
     if "DFlash2DraftModel" in effective.architectures:
         effective.stop("engine-unsupported", "has no DFlash 2", "Use vLLM.")
-    else:
-        effective.require_architecture()
-        hf_config.load_by_model_type(effective)
-        effective.take_fields("parser")
-        _read_taps(effective)
-        _read_attention(effective)
-        effective.take_fields("model")
+        return
+    effective.require_architecture()
+    hf_config.load_by_model_type(effective)
+    effective.take_fields("parser")
+    _read_taps(effective)
+    _read_attention(effective)
+    effective.take_fields("model")
 
 
 def _read_taps(effective: EffectiveConfig) -> None:

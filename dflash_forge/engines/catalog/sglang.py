@@ -189,13 +189,13 @@ def builds_quantized_fc(setup: Setup) -> bool:
 
 def projection_left_unquantized(setup: Setup) -> str:
     """Its layers have bare names such as o_proj, which an exclusion by path never matches."""
-    if not (quantized := setup.quantized(r"_proj$")):
+    if not any(name.endswith("_proj") for name in setup.quantized):
         return ""
     names = re.findall(r"'([^']*)'", str(setup.config("quantization_config")))
     if any("proj" in each and not re.search("layers|attn|mlp|projection", each) for each in names):
         return ""  # this exclusion may match a bare name
     layers = (name.rpartition(".")[0] for name in setup.tensors)
-    plain = [name for name in layers if name.endswith("_proj") and name not in quantized]
+    plain = [name for name in layers if name.endswith("_proj") and name not in setup.quantized]
     return f"{plain[0]} is not quantized" if plain else ""
 
 

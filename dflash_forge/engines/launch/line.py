@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from dflash_forge.config.dialects import dialect_of
 from dflash_forge.core import files, hub
@@ -70,8 +72,7 @@ class Container:
         return None
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     name: str  # the long spelling
     value: str | None
     first: Word
@@ -162,8 +163,7 @@ class LaunchLine:
         return f"{name}@{revision}" if revision else name
 
 
-@dataclass(frozen=True)
-class Outer:
+class Outer(NamedTuple):
     """The command that hands the server's script to a shell, as in `bash -c '...'`."""
 
     script: Script
@@ -177,8 +177,7 @@ def read_launch_line(text: str) -> LaunchLine:
             f"is longer than {_LONGEST:,} characters",
             "Give only the command that starts the server.",
         )
-    script = parse_script(text, _environment())
-    lines = [line for command in script.commands for line in _servers(script, command)]
+    lines = _servers(parse_script(text, _environment()))
     if len(lines) > 1:
         raise unreadable(f"starts {len(lines)} servers", "Give one of them at a time.")
     if not lines:
@@ -198,7 +197,11 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not is_secret_name(name)}
 
 
-def _servers(script: Script, command: Command, *, nested: bool = False) -> Iterator[LaunchLine]:
+def _servers(script: Script, *, nested: bool = False) -> list[LaunchLine]:
+    return [line for each in script.commands for line in _started_by(each, script, nested=nested)]
+
+
+def _started_by(command: Command, script: Script, *, nested: bool) -> Iterator[LaunchLine]:
     words, container = command.words, _container(command.words, command.folder)
     if container:
         words = words[words.index(container.image) + 1 :]
@@ -207,20 +210,14 @@ def _servers(script: Script, command: Command, *, nested: bool = False) -> Itera
         environment = {**given, **assignments(words[:start])}
         yield LaunchLine(engine, syntax, script, command, words[start:], environment, container)
         return
-    for before, word in zip(command.words, command.words[1:], strict=False):
+    given = {**command.exported, **(container.environment if container else {})}
+    for before, word in pairwise(command.words):
         is_handed = _SHELL_OPTION.fullmatch(before.value) or command.words[0].value == "tmux"
         if is_handed and " " in word.value and not nested:
-            given = {**command.exported, **(container.environment if container else {})}
-            for inner in _servers_inside(word, given):
-                environment = {**given, **inner.environment}
-                outer = Outer(script, word)
-                yield replace(inner, environment=environment, container=container, outer=outer)
-
-
-def _servers_inside(word: Word, variables: Mapping[str, str]) -> Iterator[LaunchLine]:
-    script = parse_script(inner_script(word), {**_environment(), **variables})
-    for command in script.commands:
-        yield from _servers(script, command, nested=True)
+            inner = parse_script(inner_script(word), {**_environment(), **given})
+            for line in _servers(inner, nested=True):
+                environment, outer = {**given, **line.environment}, Outer(script, word)
+                yield replace(line, environment=environment, container=container, outer=outer)
 
 
 def _programs(

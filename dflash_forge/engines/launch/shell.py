@@ -11,6 +11,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from dflash_forge.core import files, limits
 from dflash_forge.core.findings import ForgeError
@@ -48,8 +49,7 @@ _IN_DOUBLE_QUOTES = str.maketrans(
 )
 
 
-@dataclass(frozen=True)
-class Word:
+class Word(NamedTuple):
     start: int
     end: int
     text: str  # as typed
@@ -58,16 +58,14 @@ class Word:
     is_known: bool = True
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     words: tuple[Word, ...]  # those of an array have their place in its definition
     end: int
     exported: Mapping[str, str]  # the variables that earlier commands exported
     folder: Path  # that relative paths start from
 
 
-@dataclass(frozen=True)
-class Edit:
+class Edit(NamedTuple):
     start: int
     end: int
     text: str

@@ -68,7 +68,7 @@ def _refuse_second_reading(line: LaunchLine, drafter: Path) -> None:
 def _edited(line: LaunchLine, edits: list[Edit], outer_edits: Sequence[Edit] = ()) -> LaunchLine:
     if line.outer:
         word = line.outer.word
-        literal = [replace(edit, text=for_inner_shell(edit.text)) for edit in edits]
+        literal = [edit._replace(text=for_inner_shell(edit.text)) for edit in edits]
         edits = [Edit(word.start, word.end, handed_over(line.script.edited(literal), word))]
     return read_launch_line((line.outer or line).script.edited([*outer_edits, *edits]))
 

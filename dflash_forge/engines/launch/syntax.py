@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from dflash_forge.core.findings import Finding, error
 from dflash_forge.engines.setup import Flags
 
 
-@dataclass(frozen=True)
-class Speculation:
+class Speculation(NamedTuple):
     """What a line says about drafting."""
 
     method: str | None = None  # in the engine's words; None if the line names none
@@ -23,8 +23,7 @@ class Speculation:
     faults: tuple[Finding, ...] = ()
 
 
-@dataclass(frozen=True)
-class Switch:
+class Switch(NamedTuple):
     """The changes that make a line serve a DFlash drafter."""
 
     flags: Flags  # to set
@@ -32,7 +31,7 @@ class Switch:
     dropped_settings: tuple[str, ...] = ()  # the same, inside a flag's value
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class LaunchSyntax:
     """The [launch] table of an engine's file, with the functions of its module."""
 
