@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.names import gguf_name
+from dflash_forge.checkpoint.gguf import gguf_name
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.config.gguf import ARCHITECTURE, write_gguf_spec
@@ -168,7 +168,7 @@ def _embedding_with_mask(mask_file: Path, reading: Reading, target: TargetFacts)
 
 
 def _target_embedding(target: TargetFacts) -> Tensor | None:
-    from dflash_forge.checkpoint.download import cached_folder
+    from dflash_forge.checkpoint.open import cached_folder
 
     place = hub.locate(target.name)
     folder = cached_folder(place) if isinstance(place, hub.Repo) else place

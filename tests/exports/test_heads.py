@@ -6,7 +6,7 @@ import pytest
 
 import dflash_forge
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.config.schema import schema_problem
+from dflash_forge.config.dialects import schema_problem
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.heads import HEADS, write_with_head
 

@@ -12,8 +12,7 @@ import pytest
 import torch
 
 from dflash_forge import export
-from dflash_forge.checkpoint.download import local_copy
-from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.checkpoint.open import local_copy, open_checkpoint
 from dflash_forge.config.gguf import read_gguf_spec
 from dflash_forge.drafters.config_file import require_config
 from dflash_forge.drafters.loader import load_draft_model
