@@ -36,7 +36,7 @@ class Letters(transformers.PreTrainedTokenizerFast):
 
 @dataclass(frozen=True)
 class Scenario:
-    name: str  # of its row in engines/vllm/engine.toml
+    name: str  # of its row in engines/catalog/vllm.toml
     dies_with: str = ""  # a pattern for its log; without one, the server must lose acceptance
     trained: dict = field(default_factory=dict)  # how the drafter differs from a plain one
     config: dict = field(default_factory=dict)  # changes to its config, by dotted path
