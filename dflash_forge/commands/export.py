@@ -17,7 +17,7 @@ from dflash_forge.core.findings import Finding, ForgeError
 from dflash_forge.core.jsontext import dump_json
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import json_property
-from dflash_forge.drafters.config_file import CONFIG_NAME
+from dflash_forge.drafters.drafter import CONFIG_NAME
 from dflash_forge.engines.engine import ENGINE_NAMES
 from dflash_forge.engines.faults import Requirement
 from dflash_forge.engines.serving import parallel_sizes

@@ -16,8 +16,7 @@ from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.config.provenance import NOTE_KEY, UNNAMED_TARGET, read_note
 from dflash_forge.core.findings import Finding, ForgeError, info, listed
 from dflash_forge.core.redaction import publishable
-from dflash_forge.drafters.config_file import defaults_used
-from dflash_forge.drafters.drafter import Drafter
+from dflash_forge.drafters.drafter import Drafter, defaults_used
 from dflash_forge.drafters.new_config import for_publishing
 from dflash_forge.drafters.own_tables import with_tables_compared
 from dflash_forge.drafters.reading import Reading

@@ -20,7 +20,7 @@ from dflash_forge.core.files import occupied
 from dflash_forge.core.findings import ForgeError, too_new, warning
 from dflash_forge.core.progress import Progress
 from dflash_forge.core.writing import PARTIAL, Guard, explained
-from dflash_forge.drafters.config_file import CONFIG_NAME
+from dflash_forge.drafters.drafter import CONFIG_NAME
 
 GGUF_NAME, CARD_NAME = "drafter.gguf", "README.md"
 RECORD_NAME, RECORD_VERSION = ".dflash-forge-export.json", 1

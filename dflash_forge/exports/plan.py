@@ -13,11 +13,9 @@ from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.core import files
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
-from dflash_forge.drafters.config_file import ConfigFile
-from dflash_forge.drafters.drafter import Drafter, mask_file
+from dflash_forge.drafters.drafter import ConfigFile, Drafter, mask_file
 from dflash_forge.drafters.reading import Reading
-from dflash_forge.drafters.registry import dissect, variant_named
-from dflash_forge.drafters.unfamiliar import UNFAMILIAR
+from dflash_forge.drafters.registry import UNFAMILIAR, dissect, variant_named
 from dflash_forge.engines.effective import VariantSupport
 from dflash_forge.engines.engine import Engine, all_engines
 from dflash_forge.engines.faults import KnownFault, Requirement, in_words, version_numbers

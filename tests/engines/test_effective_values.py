@@ -8,7 +8,7 @@ from dflash_forge.engines.engine import ENGINE_NAMES
 from dflash_forge.engines.release import Release
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.engine_view import view_of
-from dflash_forge.targets.bundled import bundled_target
+from dflash_forge.targets.facts import bundled_target
 from tests.support.validate import ALL, FAULTS, GONE, MASK, TAPS, TARGET, TRUE, F, S, changed
 
 SPECULATORS = write_speculators(read_spec(TRUE, "true", TABLE), TARGET)

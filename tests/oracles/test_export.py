@@ -14,7 +14,7 @@ import torch
 from dflash_forge import export
 from dflash_forge.checkpoint.open import local_copy, open_checkpoint
 from dflash_forge.config.gguf import read_gguf_spec
-from dflash_forge.drafters.config_file import require_config
+from dflash_forge.drafters.drafter import require_config
 from dflash_forge.drafters.loader import load_draft_model
 from dflash_forge.drafters.registry import TABLE
 from dflash_forge.rules.case import Case
@@ -119,7 +119,7 @@ def test_vllm_parses_the_same_spec(tmp_path, target, changes, through_speculator
     from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
     source = write_drafter(tmp_path / "drafter", **changes)
-    spec = require_config(source).spec
+    spec = require_config(source).stated
     if through_speculators:
         source = export(source, tmp_path / "via", engine="speculators", target=target.folder).output
     report = export(source, tmp_path / "out", engine="vllm", target=target.folder)
@@ -199,7 +199,7 @@ def test_the_gguf_matches_llama_cpps_converter(
         np.testing.assert_array_equal(our_tensors[name].data, tensor.data, name, strict=True)
 
     read = read_gguf_spec(open_checkpoint(tmp_path / "ref.gguf").metadata, "ref.gguf", TABLE).values
-    stated = require_config(source).spec.values
+    stated = require_config(source).stated.values
     for name in ("target_layer_ids", "mask_token_id", "layer_types", "rms_norm_eps", "vocab_size"):
         assert read[name] == stated[name]
     assert read.get("rope_scaling") == stated.get("rope_scaling")

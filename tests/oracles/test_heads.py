@@ -22,8 +22,8 @@ def specforge_twin(drafter):
     from specforge.modeling.draft.domino import DominoDraftModel
     from specforge.modeling.draft.dspark import DSparkDraftModel
 
-    config = Qwen3Config(**write_zlab(drafter.spec.as_stated()), attn_implementation="eager")
-    twin = (DominoDraftModel if drafter.spec.get("emb_dim") else DSparkDraftModel)(config)
+    config = Qwen3Config(**write_zlab(drafter.config.as_stated()), attn_implementation="eager")
+    twin = (DominoDraftModel if drafter.config.get("emb_dim") else DSparkDraftModel)(config)
     twin.load_state_dict(drafter.state_dict())
     return twin.eval()
 
@@ -67,7 +67,7 @@ def test_every_draft_is_specforges(kind, monkeypatch):
             ours = next(compared)[0].tolist()
             if len(ours) == drafter.drafts_per_step:  # the token limit has not cut the block
                 text = reply.tokens[:known]
-                assert ours == their_drafts(twin, model, text, drafter.spec.sample_from_anchor)
+                assert ours == their_drafts(twin, model, text, drafter.config.sample_from_anchor)
                 right, wrong = right + step - 1, wrong + len(ours) - step + 1
             known += step
     assert right > 10 and wrong > 10

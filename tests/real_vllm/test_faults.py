@@ -34,7 +34,7 @@ def write_pair(scenario):
     save_file(scenario.tensors(load_file(drafter / WEIGHTS)), drafter / WEIGHTS)
     scenario.files(drafter, target)
     settings = {
-        "method": "dspark" if trained.spec.variant == "dspark" else "dflash",
+        "method": "dspark" if trained.config.variant == "dspark" else "dflash",
         "model": "drafter",
         "num_speculative_tokens": trained.drafts_per_step,
     }

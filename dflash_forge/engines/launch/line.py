@@ -16,7 +16,7 @@ from dflash_forge.config.dialects import dialect_of
 from dflash_forge.core import files, hub
 from dflash_forge.core.findings import Finding, ForgeError, error, warning
 from dflash_forge.core.redaction import is_secret_name, without_secrets
-from dflash_forge.drafters.config_file import find_config
+from dflash_forge.drafters.drafter import find_config
 from dflash_forge.engines.engine import Engine, all_engines
 from dflash_forge.engines.launch.shell import (
     Command,
