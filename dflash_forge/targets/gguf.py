@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from dflash_forge.checkpoint.anatomy import FLOAT_DTYPES
 from dflash_forge.checkpoint.gguf import read_gguf_part, read_hub_gguf_part
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.gguf import SCALING_KEYS
@@ -27,7 +28,6 @@ Config = dict[str, Any]
 _TOKENS, _TOKEN_TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 _CONTROL, _USER_DEFINED, _UNUSED = 3, 4, 5
 _ROLES = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown", "mask": "mask"}
-_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": None}
 _DEEPEST = 4096  # layers; a damaged count must not be turned into a list
 _KINDS = {str: TEXT, int: COUNT, float: NUMBER, bool: FLAG}
 
@@ -132,7 +132,7 @@ class GgufHeader:
             "model_type": model_type,
             "architectures": model_class and [model_class],
             # A quantized file does not say what it was made from.
-            "dtype": _FLOATS.get(self.types[0]) if self.types else None,
+            "dtype": FLOAT_DTYPES.get(self.types[0]) if self.types else None,
             "num_nextn_predict_layers": self.get("nextn_predict_layers"),
             "hidden_size": hidden,
             "num_hidden_layers": self.depth,
@@ -158,7 +158,7 @@ class GgufHeader:
 
     @cached_property
     def quantization(self) -> Quantization:
-        blocks = [name for name in self.types if name not in _FLOATS]
+        blocks = [name for name in self.types if name not in FLOAT_DTYPES]
         if not blocks:
             return UNQUANTIZED
         from gguf import LlamaFileType
@@ -166,7 +166,7 @@ class GgufHeader:
         # A recipe such as Q4_K_M mixes types. Where the file names none, the commonest stands in.
         stated = self.metadata.get("general.file_type")
         recipes = (each.name.partition("_")[2] for each in LlamaFileType if each == stated)
-        name = next((each for each in recipes if each and each not in _FLOATS), blocks[0])
+        name = next((each for each in recipes if each and each not in FLOAT_DTYPES), blocks[0])
         rotated = any(key.startswith("prism.hadamard") for key in self.metadata)
         obstacle = "it rotates activations as it runs (prism.hadamard)" if rotated else None
         return Quantization("gguf", f"GGUF {name}", obstacle)

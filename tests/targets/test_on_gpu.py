@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dflash_forge import smoke
 from dflash_forge.core.sampling import Sampling
-from dflash_forge.drafters import decoder
+from dflash_forge.drafters.dflash import model as dflash
 from dflash_forge.drafters.model import Vocabulary
 from dflash_forge.measure.decode import Decoding, Sampler, Speculator
 from dflash_forge.targets.facts import NORMED
@@ -106,6 +106,6 @@ def test_cuda_reports_one_wait_a_step(gpu, family, changes, temperature):
 def test_the_drafters_attention_has_a_fused_kernel(gpu, monkeypatch):
     reply = started_reply("qwen3", dtype=torch.bfloat16)
     fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-    monkeypatch.setattr(decoder, "without_cudnn_attention", lambda: sdpa_kernel(fused))
+    monkeypatch.setattr(dflash, "without_cudnn_attention", lambda: sdpa_kernel(fused))
     reply.step()  # raises where only the unfused kernel would do
     assert len(reply.steps) == 2
