@@ -19,7 +19,7 @@ import dflash_forge
 from dflash_forge.cli.arguments import COMMANDS, JSON, QUESTIONS, Argument
 from dflash_forge.core.findings import Finding, ForgeError, error
 from dflash_forge.core.jsontext import dump_json
-from dflash_forge.core.redaction import without_secrets
+from dflash_forge.core.redaction import is_secret_name, without_secrets
 from dflash_forge.core.writing import exit_on_termination
 
 # Rich and the views are imported only where something is drawn, so that --json starts faster.
@@ -57,8 +57,11 @@ class _SingleValued(TyperCommand):
             if getattr(option, "is_flag", True) or option.multiple:
                 continue
             first, *others = dict.fromkeys(values.get(str(option.name)) or [None])
+            flag = option.opts[0]
+            if others and is_secret_name(flag):
+                ctx.fail(f"Give only one value for {flag}.")
             if others:
-                ctx.fail(f"{option.opts[0]} takes one value, and got {first!r} and {others[0]!r}.")
+                ctx.fail(f"{flag} takes one value, and got {first!r} and {others[0]!r}.")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

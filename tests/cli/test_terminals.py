@@ -131,6 +131,11 @@ def test_two_values_for_one_option_are_refused(arguments):
     assert "'a' and 'b'" in finding["message"]
 
 
+def test_two_keys_are_refused_without_being_shown():
+    message = refusal("probe", "url", "--api-key", "hunter2", "--api-key", "hunter3")["message"]
+    assert "--api-key" in message and "hunter" not in message
+
+
 def test_an_option_may_repeat_its_value_or_be_a_list(qwen36_weights):
     repeats = ("-t", TARGET, "--target", TARGET, "--force", "--force", "--json")
     settings = ("--set", "block_size=8", "--set", "mask_token_id=248077")
