@@ -334,7 +334,7 @@ def _write(config: dict[str, Any], output: Output | None) -> tuple[Path | None, 
 def _stopped(report: RecoverReport, clock: Budget) -> Finding:
     cause = "Interrupted" if clock.interrupted else f"The budget of {clock.seconds:g} s ran out"
     resume = ["--trace", shell_path(report.settings.trace)] if report.settings.trace else []
-    resume += ["--config", shell_path(report.output)] if report.output else []
+    resume += ["--config", shell_path(report.output), "--force"] if report.output else []
     fix = "Run it again" + ("" if clock.interrupted else " with a larger --budget")
     fix += f", going on from here with: {shlex.join(resume)}" if resume else "."
     if report.config:

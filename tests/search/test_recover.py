@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import signal
 from pathlib import Path
 
@@ -227,6 +228,14 @@ def test_a_spent_budget_returns_the_given_config_unharmed(planted):
     assert not report.complete
     assert report.fields["target_layer_ids"].value == TRUTH.target_layer_ids
     assert report.gain.value == 0
+
+
+def test_a_stopped_search_goes_on_with_the_options_that_it_gives(planted, tmp_path):
+    line = "recover", planted.drafter, "-t", planted.target, "-o", tmp_path / "found.json"
+    line += "--budget", 1e-3, "--json"
+    first = forge(*line, "--trace", planted.trace, "--config", planted.drafter / "config.json")
+    (fix,) = [each["fix"] for each in first.json["findings"] if each["code"] == "search-stopped"]
+    assert forge(*line, *shlex.split(fix.partition("with: ")[2])).status == 0
 
 
 def test_a_config_that_cannot_run_is_set_aside(planted, tmp_path):
