@@ -81,7 +81,7 @@ def row(folder: Path, name: str, budget: float | None) -> list[str]:
 def _drafter(folder: Path, name: str) -> tuple[Planted, Path]:
     if name in PLANTED:
         return PLANTED[name], plant(folder, name)
-    planted = Planted(require_config(EXAMPLE).spec)
+    planted = Planted(require_config(EXAMPLE).stated)
     if name == "example":
         return planted, EXAMPLE / "model.safetensors"
     torch.manual_seed(0)

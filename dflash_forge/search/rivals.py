@@ -136,7 +136,7 @@ def starting_point(case: Case) -> Start:
     inference = _infer(case, home_trained=bool(file and note_if_readable(file.raw).home_trained))
     findings = [each for each in inference.findings if each.code == "quantization-config-needed"]
     fields, origin = dict(inference.fields), None
-    config = inferred = resolve(inference.spec)
+    config = inferred = resolve(inference.stated)
     try:
         if file:
             given, origin = case.reading().config, file.origin

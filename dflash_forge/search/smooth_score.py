@@ -165,7 +165,7 @@ class SmoothScorer:
         self._models: dict[str, DFlashModel] = {}  # they share one set of weights
         self._reduce_head(prompts)
         # fc is linear, so moving one tap leaves the other slots' products as they were.
-        self._slots = model.fc.weight.chunk(len(model.spec.target_layer_ids), dim=1)
+        self._slots = model.fc.weight.chunk(len(model.config.target_layer_ids), dim=1)
         size = 4 * self.length * model.fc.out_features * model.fc.weight.itemsize
         self._product = lru_cache(max(2 * len(self._slots), CACHED_BYTES // size))(self._project)
 

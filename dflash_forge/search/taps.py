@@ -198,7 +198,7 @@ def start_for_taps(case: Case) -> Start | None:
     inferred = starting_point(replace(case, drafter=replace(case.drafter, config=None)))
     if not (file := case.drafter.config):
         return inferred
-    runnable = file.spec.replace(target_layer_ids=inferred.reading.config[TAPS])
+    runnable = file.stated.replace(target_layer_ids=inferred.reading.config[TAPS])
     return starting_point(case.with_config(write_zlab(runnable)))
 
 
@@ -208,7 +208,7 @@ class TapsOutcome:
     def __init__(self, case: Case, start: Start | None, peaks: Sequence[Peak]) -> None:
         self.case, self.target, self.start, self.peaks = case, case.require_target(), start, peaks
         file = case.drafter.config
-        self.stated = (file.spec.get(TAPS) or ()) if file and start else ()
+        self.stated = (file.stated.get(TAPS) or ()) if file and start else ()
         self.taps = taps_field(peaks, self.stated)
         self.slots = tuple(
             Slot("normed" if peak.last == "normed" else tap, peak.is_clear, rivals=(), peak=peak)

@@ -80,7 +80,7 @@ def write_weights(folder, slots, **variant):
     drafter = random_drafter(0, vocabulary, target_layer_ids=TAPS, **shape, **variant)
     tensors = drafter.state_dict() | {"fc.weight": torch.cat(list(slots), dim=1)}
     save_file(tensors, folder / "model.safetensors")
-    return drafter.spec
+    return drafter.config
 
 
 def read(wide, folder, layers, **options):
