@@ -40,7 +40,9 @@ def findings_page() -> str:
         ]
         lines.append("")
     lines.append(ON_RULES)
-    lines += [f"| {r.id} | {', '.join(r.needs) or 'nothing'} | {getdoc(r.check)} |" for r in RULES]
+    for rule in RULES:
+        needs = ", ".join(rule.lacks({})) or "nothing"
+        lines.append(f"| {rule.id} | {needs} | {getdoc(rule.check)} |")
     return "\n".join([*lines, ""])
 
 

@@ -3,41 +3,47 @@
 from __future__ import annotations
 
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 from dflash_forge.checkpoint.open import is_weights_file
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.report import Report
+from dflash_forge.config.fields import Impact
 from dflash_forge.core import files, hub
 from dflash_forge.core.advice import shell_path
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.core.progress import Progress, silent
-from dflash_forge.drafters.config_file import find_config, require_config
-from dflash_forge.drafters.drafter import Drafter, open_drafter, require_local
+from dflash_forge.drafters.drafter import (
+    Drafter,
+    find_config,
+    open_drafter,
+    require_config,
+    require_local,
+)
 from dflash_forge.drafters.reference import Reference, all_references, find_reference
 from dflash_forge.drafters.registry import variant_named
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.differences import (
-    IMPACTS,
-    Description,
     Difference,
+    Side,
+    ValueComparison,
     compare_fields,
+    compare_tensors,
+    compare_values,
     free_differences,
     must_match,
     not_compared,
-)
-from dflash_forge.rules.loadable import value_types
-from dflash_forge.rules.provenance import recovered_config
-from dflash_forge.rules.tensor_differences import (
-    ValueComparison,
-    compare_tensors,
-    compare_values,
     rate_change,
 )
-from dflash_forge.targets.bundled import bundled_target
+from dflash_forge.rules.loadable import value_types
+from dflash_forge.rules.provenance import how_to_tell, recovered_config
+from dflash_forge.targets.facts import bundled_target
+from dflash_forge.targets.folder import is_gguf
 from dflash_forge.targets.load import load_target
 
+_TAPS = "target_layer_ids"
 # For the nearest reference. The hidden size, the vocabulary and the depth name the target.
 _LIKENESS = {
     "variant": 1,
@@ -65,16 +71,6 @@ class DiffReport(Report):
         return super().ok and all(entry.impact == "none" for entry in self.differences)
 
 
-@dataclass(frozen=True)
-class Side:
-    name: str
-    kind: str  # "config", "checkpoint", "config and checkpoint", "reference" or "target"
-    case: Case  # also holds the weights that lie beside a config which was named alone
-    drafter: Description | None = None
-    checkpoint: Checkpoint | None = None  # to compare
-    findings: tuple[Finding, ...] = ()
-
-
 def diff(
     a: files.PathLike | None = None,
     b: files.PathLike | None = None,
@@ -88,56 +84,51 @@ def diff(
     tensors too.
     """
     first = _open_side(require_config(".").origin if a is None else a)
-    reason = unrelated = None
     if b is not None:
-        second = _open_side(b)
-    elif first.drafter:
-        reference, reason = _nearest_reference(first.drafter, first.case.next_steps.target)
-        second = _reference_side(reference)
-        unrelated = _why_another_drafter(first.case, Description.of_reference(reference))
-    else:
+        second, reason = _open_side(b), None
+    elif first.case.target:
         raise _no_drafter(f"{first.name} is a target, not a drafter.")
+    else:
+        second, reason = _nearest_reference(first)
     findings = list(dict.fromkeys((*first.findings, *second.findings)))
 
-    required: list[Difference] = []
-    skipped = []
-    if first.drafter and second.drafter:
-        rows = list(compare_fields(first.drafter, second.drafter))
-        skipped = not_compared(first.drafter, second.drafter)
+    if first.case.target or second.case.target:
+        (rows, required), skipped = _against_target(first, second), []
     else:
-        rows, required = _against_target(first, second)
-    if unrelated and first.drafter:  # beside some other drafter, only the config's own faults count
-        free, faults = f"free: {unrelated}, so B is another drafter", first.drafter.faults
-        rows = [r if r.field in faults else replace(r, impact="none", reason=free) for r in rows]
-    other_taps = any(row.field == "target_layer_ids" and row.impact != "none" for row in rows)
+        rows, required = list(compare_fields(first, second)), []
+        skipped = not_compared(first, second)
+    if second.reference:
+        whole = _with_weights_beside(first.case)
+        if b is None and (why := _why_another_drafter(whole, second)):
+            free = f"free: {why}, so B is another drafter"
+            faults = {*first.unloadable, *first.misspelt, *first.second_values}  # these still count
+            rows = [
+                row if row.field in faults else replace(row, impact="none", reason=free)
+                for row in rows
+            ]
+        if whole.config and any(row.field == _TAPS and row.impact != "none" for row in rows):
+            message = f"The taps are not those of {second.name}."
+            findings.append(info("differs-from-published", message, how_to_tell(whole, _TAPS)))
 
-    anatomies = (side.case.anatomy for side in (first, second))
-    ignored = {name for anatomy in anatomies if anatomy for name in anatomy.ignored}
-    if first.checkpoint and second.checkpoint:
-        rows += compare_tensors(first.checkpoint, second.checkpoint, ignored)
+    anatomies = filter(None, (first.case.anatomy, second.case.anatomy))
+    ignored = {name for anatomy in anatomies for name in anatomy.ignored}
+    if (ours := first.case.drafter.checkpoint) and (theirs := second.case.drafter.checkpoint):
+        rows += compare_tensors(ours, theirs, ignored)
     comparison = None
     if values:
         ours, theirs = _local_weights(first), _local_weights(second)
         comparison = compare_values(ours, theirs, progress)
-        for change in comparison.changes:
-            rows.append(
-                rate_change(change, ours.tensors[change.name], theirs.tensors[change.name], ignored)
-            )
+        rows += (rate_change(change, ours, theirs, ignored) for change in comparison.changes)
         if names := comparison.skipped:
             message = f"{len(names)} tensors, such as {names[0]}, are quantized differently."
             fix = "Dequantize both checkpoints to compare their values."
             findings.append(warning("values-not-compared", message, fix))
-    if other_taps and second.kind == "reference" and first.case.config:
-        fix = first.case.how_to_tell("target_layer_ids")
-        findings.append(
-            info("differs-from-published", f"The taps are not those of {second.name}.", fix)
-        )
     return DiffReport(
         first.name,
         second.name,
         first.kind,
         second.kind,
-        differences=tuple(sorted(rows, key=lambda row: IMPACTS.index(row.impact))),
+        differences=tuple(sorted(rows, key=lambda row: get_args(Impact).index(row.impact))),
         must_match=tuple(required),
         not_compared=tuple(skipped),
         chosen_because=reason,
@@ -156,27 +147,29 @@ def _open_side(source: files.PathLike) -> Side:
             return _target_side(name)
     place = hub.locate(source)
     is_file = isinstance(place, Path) and place.is_file()
-    is_weights = isinstance(place, Path) and is_file and is_weights_file(place)
-    drafter = open_drafter(source, read_config=not is_weights)
-    if is_weights and drafter.checkpoint and drafter.checkpoint.format == "gguf":
-        drafter = replace(drafter, config=find_config(source, drafter.checkpoint))
-    whole = Case(drafter)
-    if whole.config and not whole.config.is_dflash and whole.config.spec.variant is None:
-        return _target_side(name)
-    if is_file and drafter.config and drafter.config.path:  # a file that is named is compared alone
-        drafter = Drafter(name, config=drafter.config)
-    checkpoint, findings = drafter.checkpoint, [*drafter.findings, *_weights_failure(drafter)]
-    if drafter.config is None:
-        described = Description.of_weights(drafter.anatomy) if drafter.anatomy else Description({})
-        return Side(name, "checkpoint", whole, described, checkpoint, tuple(findings))
-    case = Case(drafter, rerun=["diff", shell_path(drafter.config.origin)])
-    config = case.require_config()
-    config.require_usable()
-    # A miswritten value has a clear meaning, so it is no difference.
-    findings += [replace(each, severity="warning") for each in value_types.check(case, config)]
-    findings += [*drafter.config.findings, *recovered_config.check(case)]
-    kind = "config and checkpoint" if checkpoint else "config"
-    return Side(name, kind, whole, Description.of_config(case), checkpoint, tuple(findings))
+    if isinstance(place, Path) and is_file and is_weights_file(place):
+        drafter = open_drafter(source, read_config=is_gguf(place))
+    else:
+        # The config comes first, so that a target's many shards are never opened.
+        drafter = Drafter(name, config=find_config(source))
+        if (config := Case(drafter).config) and not (config.is_dflash or config.stated.variant):
+            return _target_side(name)
+        if not is_file:  # a file that is named is compared alone
+            drafter = open_drafter(source)
+    case, findings = Case(drafter), [*drafter.findings, *_weights_failure(drafter)]
+    if config := case.config:
+        config.require_usable()
+        # A miswritten value has a clear meaning, so it is no difference.
+        findings += [replace(each, severity="warning") for each in value_types.check(case, config)]
+        findings += config.file.findings
+        findings += recovered_config.check(replace(case, rerun=["diff", shell_path(config.origin)]))
+    return Side(name, case, findings=tuple(findings))
+
+
+def _with_weights_beside(case: Case) -> Case:
+    """A config that was named alone is not compared with its weights, but they show whose it is."""
+    path = case.config.path if case.config and not case.drafter.checkpoint else None
+    return Case(open_drafter(path)) if path else case
 
 
 def _weights_failure(drafter: Drafter) -> list[Finding]:
@@ -196,38 +189,34 @@ def _reference_side(reference: Reference) -> Side:
     has_newer = reference.origin == "published" and "@" not in reference.name
     fix = "Add @main to a hub id to read the hub's current files." if has_newer else ""
     note = info("reference-bundled", message, fix)
-    return Side(
-        reference.name, "reference", Case(), Description.of_reference(reference), None, (note,)
-    )
+    return Side(reference.name, reference=reference, findings=(note,))
 
 
 def _target_side(name: str) -> Side:
     target = load_target(name)
-    return Side(name, "target", Case(target=target), findings=target.findings)
+    return Side(name, Case(target=target), findings=target.findings)
 
 
 def _against_target(a: Side, b: Side) -> tuple[list[Difference], list[Difference]]:
     """The differences, and a row for each value that must match."""
-    side, target = (a, b.case.target) if a.drafter else (b, a.case.target)
-    if side.drafter is None or target is None or "hidden_size" not in side.drafter.values:
+    side, target = (b, a.case.target) if a.case.target else (a, b.case.target)
+    if target is None or "hidden_size" not in side.values:
         raise _no_drafter(f"Neither {a.name} nor {b.name} is a DFlash drafter.")
-    required = must_match(side.case, side.drafter, target)
-    free = list(free_differences(side.drafter, target))
+    required, free = must_match(side, target), list(free_differences(side, target))
     if side is b:
         required, free = ([replace(r, a=r.b, b=r.a) for r in rows] for rows in (required, free))
     return [*(row for row in required if row.impact != "none"), *free], required
 
 
-def _nearest_reference(drafter: Description, target: str | None) -> tuple[Reference, str]:
-    """The reference, and why that one. `target` is the hub id that the config records."""
+def _nearest_reference(drafter: Side) -> tuple[Side, str]:
+    """The reference, and why that one."""
     ours, variant, ranked = drafter.values, drafter.values.get("variant"), []
+    target = drafter.case.next_steps.target
     for reference in all_references():
-        if reference.origin == "user-checkpoint" or variant not in (
-            None,
-            variant_named(reference.variant).family,
-        ):
+        is_alike = variant in (None, variant_named(reference.variant).family)
+        if reference.origin == "user-checkpoint" or not is_alike:
             continue
-        theirs = Description.of_reference(reference)
+        theirs = _reference_side(reference)
         shared = [name for name in _LIKENESS if ours.get(name) and theirs.values.get(name)]
         agreeing = [name for name in shared if ours[name] == theirs.values[name]]
         differing = [name for name in shared if name not in agreeing]
@@ -251,16 +240,15 @@ def _nearest_reference(drafter: Description, target: str | None) -> tuple[Refere
     (rank, best, agreeing, differing), *others = sorted(ranked, key=lambda entry: entry[0])
     reasons = [] if rank[0] else [f"it is for the recorded target, {best.target}"]
     reasons.append(f"it has the same {', '.join(agreeing) or 'nothing'}")
+    twins = [other.name for _, other, same, unlike in others if same == agreeing and not unlike]
     if differing:
         reasons.append(f"it differs in {', '.join(differing)}")
-    elif twins := [
-        other.name for _, other, same, unlike in others if same == agreeing and not unlike
-    ]:
+    elif twins:
         reasons.append(f"so does {', '.join(twins)}")
-    return best, "; ".join(reasons)
+    return _reference_side(best), "; ".join(reasons)
 
 
-def _why_another_drafter(case: Case, reference: Description) -> str | None:
+def _why_another_drafter(case: Case, reference: Side) -> str | None:
     """Why a drafter is known not to be the recorded one, so that it is free to differ."""
     config = case.config
     geometry = config.claimed_anatomy.geometry if config else case.geometry
@@ -268,7 +256,7 @@ def _why_another_drafter(case: Case, reference: Description) -> str | None:
         return None  # the config does not even fit its own weights
     if config and config.note.home_trained:
         return "A is home-trained"
-    sizes = asdict(geometry).items()
+    sizes = vars(geometry).items()
     others = {name for name, size in sizes if size and reference.values.get(name, size) != size}
     if case.geometry or (config and config.note.assumed):  # infer-config reads sizes from weights
         return "A's weights have another shape" if others else None
@@ -278,14 +266,14 @@ def _why_another_drafter(case: Case, reference: Description) -> str | None:
 
 
 def _local_weights(side: Side) -> Checkpoint:
-    if side.checkpoint is None:
+    if (checkpoint := side.case.drafter.checkpoint) is None:
         raise ForgeError(
             "needs-local-file",
             f"--values compares weights, and {side.name} is a {side.kind} without any.",
             "Name two checkpoints on this machine.",
         )
-    require_local(side.checkpoint)
-    return side.checkpoint
+    require_local(checkpoint)
+    return checkpoint
 
 
 def _no_drafter(message: str) -> ForgeError:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from dflash_forge import __version__
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files, hub
-from dflash_forge.core.findings import ForgeError, warning
+from dflash_forge.core.findings import Finding, ForgeError, warning
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import HIDDEN, inline_property, json_property
 from dflash_forge.drafters.drafter import open_drafter
@@ -34,9 +34,7 @@ from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 from dflash_forge.measure.reports import ProbeSettings, SmokeResult, StoredRun, read_report
 from dflash_forge.measure.score import Score
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.check import check
-from dflash_forge.rules.server import Suspects
-from dflash_forge.rules.server_verdict import Blame, judge_server, place_blame
+from dflash_forge.rules.server import Blame, judge_server, leads_in
 
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 _DAY = 86_400
@@ -124,9 +122,8 @@ class ProbeReport(Report):
 
     @json_property
     def _smoke(self) -> _SmokeFigure | None:
-        return (
-            _SmokeFigure(self.smoke.verdict, self.smoke.acceptance_length) if self.smoke else None
-        )
+        smoke = self.smoke
+        return _SmokeFigure(smoke.verdict, smoke.acceptance_length) if smoke else None
 
     @inline_property
     def _setup(self) -> _Measured:
@@ -181,17 +178,13 @@ def probe(
     settings = replace(stored.settings if stored else ProbeSettings(), **given)
 
     identity = client.identify(engine, model)
-    suspects = _suspects(client.url, identity, config, target)
+    case, leads = _check_served(identity, config, target)
     if watch is None:
         probed = Prober(client, identity, settings).send(asked, progress)
     else:
         probed = watch_traffic(client, identity, watch, progress)
 
-    verdict, findings = judge_server(probed, suspects.next_step)
-    blame: Blame | None = "inconclusive" if smoked else None
-    if smoked and probed.score.steps:
-        blame, findings = place_blame(probed, settings, smoked, suspects)
-    findings += suspects.findings(is_well=verdict == "healthy" and blame != "engine")
+    verdict, blame, findings = judge_server(case, identity, leads, probed, smoked)
     findings += probed.score.findings
     if smoked and smoked.prompts and asked != replayed:
         message = "These are not the prompts that smoke ran, so the two figures may not compare."
@@ -199,11 +192,11 @@ def probe(
     comparison = None
     if earlier:
         comparison = Against.of(probed, earlier, os.fspath(against or ""))
-        findings += comparison.caveats(probed, earlier, identity.model, settings)
+        findings += comparison.caveats(probed, earlier, identity.model)
     return ProbeReport(
         url=client.url,
         identity=identity,
-        settings=None if probed.watched else settings,
+        settings=probed.settings,
         samples=probed.exchanges,
         counts=probed.score.counts if probed.score.steps else None,
         verdict=verdict,
@@ -211,7 +204,7 @@ def probe(
         diagnosis=blame,
         against=comparison,
         failed_prompts=probed.failed,
-        checked_config=suspects.case.drafter.name or None,
+        checked_config=case.drafter.name or None,
         watched=probed.watched,
         findings=tuple(findings),
     )
@@ -229,23 +222,23 @@ def _check_options(**options: Any) -> None:
         raise ForgeError("option-invalid", message, "Leave out one or the other.")
 
 
-def _suspects(
-    url: str, identity: Identity, config: files.PathLike | None, target: files.PathLike | None
-) -> Suspects:
+def _check_served(
+    server: Identity, config: files.PathLike | None, target: files.PathLike | None
+) -> tuple[Case, list[Finding]]:
     """What the user names must be usable. What the server names may be out of reach."""
 
-    def checked(case: Case) -> Suspects:
-        case = replace(case, server=identity, release=identity.release).with_tables_compared()
-        return Suspects(url, identity, case, check(case).findings)
+    def checked(case: Case) -> tuple[Case, list[Finding]]:
+        case = replace(case, server=server, release=server.release).with_tables_compared()
+        return case, leads_in(case, server)
 
-    served = identity.served
-    source = (
-        _within_reach(served.drafter, url) if config is None and served.may_be_dflash else config
-    )
+    source, served = config, server.served
+    if source is None and served.may_be_dflash:
+        source = _within_reach(served.drafter, server.url)
     try:
         if source is not None:
-            (drafter := open_drafter(source)).require_config()
-            if target is None and (its_own := _within_reach(served.target, url)):
+            drafter = open_drafter(source)
+            drafter.require_config()
+            if target is None and (its_own := _within_reach(served.target, server.url)):
                 with suppress(ForgeError):  # then the config's recorded target will do
                     return checked(Case.open(drafter, its_own))
             return checked(Case.open(drafter, target))
@@ -259,8 +252,7 @@ def _within_reach(name: str | None, url: str) -> str | None:
     """A hub id, or a folder of a server on this machine. Another machine's path may differ here."""
     with suppress(ForgeError, OSError, ValueError):
         place = hub.locate(name or "")
-        if isinstance(place, hub.Repo):
-            return name
-        if urlsplit(url).hostname in _THIS_MACHINE and place.is_dir():
+        is_local = urlsplit(url).hostname in _THIS_MACHINE
+        if isinstance(place, hub.Repo) or (is_local and place.is_dir()):
             return name
     return None

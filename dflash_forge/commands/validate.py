@@ -8,10 +8,10 @@ from typing import Any
 
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files, jsontext
-from dflash_forge.core.cure import REMOVE
-from dflash_forge.core.findings import Finding, ForgeError, has_error, info
+from dflash_forge.core.findings import REMOVE, Finding, ForgeError, has_error, info
 from dflash_forge.core.writing import Output
-from dflash_forge.drafters.config_file import CONFIG, ConfigFile, require_config
+from dflash_forge.drafters.drafter import ConfigFile, require_config
+from dflash_forge.drafters.new_config import CONFIG
 from dflash_forge.drafters.registry import is_handled
 from dflash_forge.engines.effective import lookup
 from dflash_forge.rules.case import Case
@@ -87,12 +87,11 @@ def validate(
     repairs = _repairs(file, diagnosis) if file.path and case.require_config().is_dflash else ()
     if fix and file.path and repairs:
         backup = _rewrite(file.path, case.cured(*diagnosis.cures).drafter.require_config().raw)
-        case = replace(case, drafter=replace(case.drafter, config=require_config(file.path)))
+        case = case.with_config(require_config(file.path))
         diagnosis = check(case)
     typed, facts = case.require_config(), case.target
     is_handled_here = case.anatomy is not None and is_handled(case.anatomy)
     can_run = is_handled_here and facts and not has_error(diagnosis.findings)
-    evidence = {"weights": case.geometry, "target": facts}
     return ValidateReport(
         config=file.origin,
         layout=typed.layout,
@@ -102,7 +101,7 @@ def validate(
         engines=diagnosis.engines,
         repairs=repairs,
         backup=str(backup) if backup else None,
-        unchecked=tuple(name for name, known in evidence.items() if not known),
+        unchecked=case.lacking,
         assumed=typed.note.assumed,
         next_command=case.next_steps.smoke() if can_run else None,
         strict=strict,
@@ -131,7 +130,7 @@ def _rewrite(path: Path, config: dict[str, Any]) -> Path | None:
         output.write_text(jsontext.dump_json(config))
     except ForgeError as failure:  # its advice is to name another output, and there is none here
         fix = "Make the folder writable, or repair a copy: `dflash-forge validate` takes --weights."
-        raise ForgeError(failure.finding.code, failure.finding.message, fix) from None
+        raise ForgeError.of(replace(failure.finding, fix=fix)) from None
     return output.backup
 
 

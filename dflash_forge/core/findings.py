@@ -1,16 +1,45 @@
-"""What every command reports: a stable code, what is wrong, and how to fix it."""
+"""What every command reports: a stable code, what is wrong, and the cure, in words and as data."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from dflash_forge.core.cure import Cure
 from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.typed_json import HIDDEN, JsonObject
 
 Severity = Literal["error", "warning", "info"]
+REMOVE = ...  # as the value of a key in a Cure: take the key out
+
+
+@dataclass(frozen=True)
+class Cure:
+    """A change that mends a fault. It can be applied to a Case, which is then checked again."""
+
+    reason: str = ""  # why this is the right change
+    keys: Mapping[str, Any] = field(default_factory=dict)  # of the config, by dotted path
+    flags: Mapping[str, str | None] = field(default_factory=dict)  # a switch has the value None
+    release: str | None = None  # to move to, as in "vllm@0.29.0"
+    command: str | None = None  # to run
+    cost: str = ""  # a sentence on what the user gives up
+
+    def applied_to(self, config: dict[str, Any]) -> dict[str, Any]:
+        """A copy of a config, in which every other key keeps its value and its position."""
+        edited = deepcopy(config)
+        for path, value in self.keys.items():
+            *sections, key = path.split(".")
+            home = edited
+            for section in sections:
+                if not isinstance(home.get(section), dict):
+                    home[section] = {}
+                home = home[section]
+            if value is REMOVE:
+                home.pop(key, None)
+            else:
+                home[key] = value
+        return edited
 
 
 @dataclass(frozen=True)
@@ -34,6 +63,10 @@ class ForgeError(Exception):
     def __init__(self, code: str, message: str, fix: str) -> None:
         self.finding = error(code, message, fix)
         super().__init__(code, self.finding.message, self.finding.fix)
+
+    @classmethod
+    def of(cls, found: Finding) -> ForgeError:
+        return cls(found.code, found.message, found.fix)
 
     def __str__(self) -> str:
         return f"{self.finding.message} {self.finding.fix}"

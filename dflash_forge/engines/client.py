@@ -13,13 +13,22 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from dflash_forge import __version__
-from dflash_forge.core.deadline import within
 from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.limits import within
 from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.sampling import Sampling
-from dflash_forge.engines.metrics import Counters, lacks_counters, read_counters
 from dflash_forge.engines.release import Release
-from dflash_forge.engines.server import SERVERS, Counts, ServedModels, ServerApi, count_of, text_of
+from dflash_forge.engines.server import (
+    SERVERS,
+    Counters,
+    Counts,
+    ServedModels,
+    ServerApi,
+    count_of,
+    lacks_counters,
+    read_counters,
+    text_of,
+)
 
 KEY_VARIABLE = "DFLASH_FORGE_API_KEY"
 MAX_REPLY_BYTES = 32_000_000
@@ -40,6 +49,7 @@ class Identity:
     version: str | None  # in the server's own words
     model: str | None
     served: ServedModels
+    url: str
 
     @property
     def server(self) -> ServerApi:
@@ -105,7 +115,7 @@ class Client:
 
         Any server with OpenAI's API will do.
         """
-        listed = (_object(self._get("/v1/models").text) or {}).get("data")
+        listed = (_object(self._fetch("/v1/models").text) or {}).get("data")
         cards = [card for card in listed if text_of(card, "id")] if isinstance(listed, list) else []
         named = [card for card in cards if target and target in (card["id"], card.get("root"))]
         card: dict[str, Any] = next(iter(named or cards), {})
@@ -132,7 +142,7 @@ class Client:
         release = named if named and named.is_named else Release.of_server(name, version)
         served = api.read_info(info)
         served = served._replace(target=served.target or text_of(card, "root"))
-        return Identity(name, release, version, model and self.redact(model), served)
+        return Identity(name, release, version, model and self.redact(model), served, self.url)
 
     def chat(
         self,
@@ -199,7 +209,7 @@ class Client:
         is_absent = False
         for _ in range(_METRICS_READS):
             try:
-                _, page, is_delimited = self._get("/metrics")
+                _, page, is_delimited = self._fetch("/metrics")
             except ForgeError as failure:
                 if failure.finding.code != "server-reply-incomplete":
                     raise
@@ -233,7 +243,7 @@ class Client:
         )
 
     def _engine(self) -> str:
-        page = "" if self._api else self._get("/metrics").text
+        page = "" if self._api else self._fetch("/metrics").text
         for name, api in SERVERS.items():
             if api is self._api or re.search(rf"(?m)^{api.owner}[:_]", page):
                 return name
@@ -243,13 +253,6 @@ class Client:
             "Give the engine's own address, or name it: `dflash-forge probe --engine NAME`.",
         )
 
-    def _get(self, path: str) -> _Fetched:
-        """Its text is empty if the server has no such page. A refusal is an error."""
-        response = self._send(path)
-        if response.status in _ABSENT:
-            return response._replace(text="")
-        return self._checked(path, response)
-
     def _optional_json(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """Empty if the server gives anything but an object."""
         status, text, _ = self._send(path, body)
@@ -257,12 +260,41 @@ class Client:
 
     def _ask(self, path: str, **body: Any) -> dict[str, Any]:
         model = {"model": self._model} if self._model else {}
-        response = self._send(path, model | (self._api.request if self._api else {}) | body)
-        if (reply := _object(self._checked(path, response).text)) is None:
+        response = self._fetch(path, model | (self._api.request if self._api else {}) | body)
+        if (reply := _object(response.text)) is None:
             raise self.not_understood(f"its reply to {path} is not a JSON object")
         return reply
 
-    def _send(self, path: str, body: dict[str, Any] | None = None) -> _Fetched:
+    def _fetch(self, path: str, body: dict[str, Any] | None = None) -> _Fetched:
+        """A refusal is an error, but a page that the server does not have is merely empty."""
+        status, text, _ = response = self._send(path, body)
+        if status == 200:
+            return response
+        if status in _ABSENT and body is None:
+            return response._replace(text="")
+        if status in (401, 403):
+            raise ForgeError(
+                "server-unauthorized",
+                f"{self.url} " + ("refused the API key." if self._key else "wants an API key."),
+                f"Put the server's key in {KEY_VARIABLE}.",
+            )
+        if 300 <= status < 400:
+            raise ForgeError(
+                "server-redirect",
+                f"{self.url} redirects {path} (HTTP {status}), and no redirect is followed.",
+                "Give the final address; often that is https:// in place of http://.",
+            )
+        match _object(text):
+            case {"error": {"message": str(said)}} | {"message": str(said)} | {"error": str(said)}:
+                text = said
+        said = " ".join(self.redact(text).split())[:300]
+        raise ForgeError(
+            "server-error",
+            f"{self.url} answered {path} with HTTP {status}" + (f": {said}" if said else "."),
+            "Wait for the model to load." if status == 503 else "Look at the server's log.",
+        )
+
+    def _send(self, path: str, body: dict[str, Any] | None) -> _Fetched:
         import httpx
 
         try:
@@ -305,29 +337,6 @@ class Client:
             is_delimited = "content-length" in reply.headers or "transfer-encoding" in reply.headers
             return _Fetched(reply.status_code, content.decode(errors="replace"), is_delimited)
 
-    def _checked(self, path: str, response: _Fetched) -> _Fetched:
-        status, text, _ = response
-        if status == 200:
-            return response
-        if status in (401, 403):
-            raise ForgeError(
-                "server-unauthorized",
-                f"{self.url} " + ("refused the API key." if self._key else "wants an API key."),
-                f"Put the server's key in {KEY_VARIABLE}.",
-            )
-        if 300 <= status < 400:
-            raise ForgeError(
-                "server-redirect",
-                f"{self.url} redirects {path} (HTTP {status}), and no redirect is followed.",
-                "Give the final address; often that is https:// in place of http://.",
-            )
-        said = " ".join(self.redact(_error_text(text)).split())[:300]
-        raise ForgeError(
-            "server-error",
-            f"{self.url} answered {path} with HTTP {status}" + (f": {said}" if said else "."),
-            "Wait for the model to load." if status == 503 else "Look at the server's log.",
-        )
-
 
 def _base_url(url: str) -> str:
     """The address without the endpoint that people paste with it."""
@@ -359,10 +368,3 @@ def _object(text: str) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
-
-
-def _error_text(text: str) -> str:
-    match _object(text):
-        case {"error": {"message": str(said)}} | {"message": str(said)} | {"error": str(said)}:
-            return said
-    return text

@@ -3,9 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any, NamedTuple
+
+# At /metrics, vLLM and llama.cpp use the same names.
+_PER_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
+_TOTALS = tuple(
+    f"spec_decode_num_{name}_total" for name in ("drafts", "accepted_tokens", "draft_tokens")
+)
+_LONGEST_LINE = 4096
+_LARGEST_COUNT = 2**53
+_MOST_POSITIONS = 1024
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,23 @@ class Counts:
         return replace(self, accepted=self.accepted - extra, reached=tuple(reached), past_end=extra)
 
 
+class Counters(NamedTuple):
+    """Totals over all requests, and over all engines behind one address."""
+
+    counts: Counts
+    tokens: int | None  # generated, by speculation or not
+
+    def since(self, earlier: Counters) -> Counters | None:
+        """The increase; None if a counter fell, as after a restart."""
+        now, then = self.counts, earlier.counts
+        reached = tuple(a - b for a, b in zip_longest(now.reached, then.reached, fillvalue=0))
+        sums = (now.steps - then.steps, now.accepted - then.accepted, now.drafted - then.drafted)
+        tokens = None if self.tokens is None else self.tokens - (earlier.tokens or 0)
+        if min(*sums, *reached, tokens or 0) < 0:
+            return None
+        return Counters(Counts(*sums, reached), tokens)
+
+
 class ServedModels(NamedTuple):
     """What a server says that it runs. Paths are those of its own machine."""
 
@@ -42,15 +71,6 @@ class ServedModels(NamedTuple):
     @property
     def may_be_dflash(self) -> bool:
         return self.method in (None, "dflash", "dspark")
-
-
-class RequestCounters(NamedTuple):
-    """Names of metrics that rise when a request ends, from which the counts follow."""
-
-    steps: str
-    tokens: str
-    requests: str
-    block_size: str  # a gauge
 
 
 @dataclass(frozen=True)
@@ -68,7 +88,7 @@ class ServerApi:
     how_to_count: str  # makes /metrics hold the counters
     info_paths: tuple[str, ...] = ()  # pages that may describe it, tried in turn
     read_info: Callable[[dict[str, Any]], ServedModels] = lambda info: ServedModels()
-    request_counters: RequestCounters | None = None  # where it lacks the shared ones
+    request_counters: tuple[str, ...] = ()  # in their place: of steps, tokens and requests
     native_path: str | None = None  # an endpoint that reports counts where chat replies do not
 
 
@@ -80,17 +100,20 @@ def text_of(source: Any, key: str) -> str | None:
 def count_of(source: Any, *keys: str) -> int | None:
     """The first of `keys` under which a server's reply holds a plausible count."""
     values = (source.get(key) for key in keys) if isinstance(source, dict) else ()
-    return next((value for value in values if type(value) is int and 0 <= value < 2**53), None)
+    return next(filter(_is_count, values), None)
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < _LARGEST_COUNT
 
 
 def _from_histogram(histogram: Any, drafted: int | None) -> Counts | None:
     """`histogram[j]` steps accepted exactly j drafts."""
-    if not (isinstance(histogram, list) and 0 < len(histogram) <= 1024):
-        return None
-    if not all(type(count) is int and 0 <= count < 2**53 for count in histogram):
+    is_list = isinstance(histogram, list) and 0 < len(histogram) <= _MOST_POSITIONS
+    if not (is_list and all(map(_is_count, histogram))):
         return None
     steps = sum(histogram)
-    width = max(len(histogram) - 1, min((drafted or 0) // max(steps, 1), 1024))
+    width = max(len(histogram) - 1, min((drafted or 0) // max(steps, 1), _MOST_POSITIONS))
     reached = tuple(sum(histogram[position + 1 :]) for position in range(width))
     return Counts(steps, sum(reached), drafted or steps * width, reached)
 
@@ -151,9 +174,7 @@ def _sglang_stats(stats: Any) -> Counts | None:
         return counts
     steps = count_of(stats, "spec_verify_ct")
     accepted = count_of(stats, "spec_num_correct_drafts", "spec_accepted_drafts")
-    if not steps or accepted is None:
-        return None
-    return Counts(steps, accepted, drafted or 0)
+    return Counts(steps, accepted, drafted or 0) if steps and accepted is not None else None
 
 
 def _sglang_models(info: dict[str, Any]) -> ServedModels:
@@ -187,12 +208,7 @@ _SGLANG = ServerApi(
     how_to_count="Start it with --enable-metrics; older releases lack spec_verify_calls_total.",
     info_paths=("/server_info", "/get_server_info"),
     read_info=_sglang_models,
-    request_counters=RequestCounters(
-        steps="spec_verify_calls_total",
-        tokens="generation_tokens_total",
-        requests="num_requests_total",
-        block_size="spec_num_draft_tokens",
-    ),
+    request_counters=("spec_verify_calls_total", "generation_tokens_total", "num_requests_total"),
 )
 
 
@@ -227,3 +243,53 @@ _LLAMA_CPP = ServerApi(
 )
 
 SERVERS = {"vllm": _VLLM, "sglang": _SGLANG, "llama.cpp": _LLAMA_CPP}
+
+
+def read_counters(page: str, api: ServerApi) -> Counters | None:
+    """None unless the page has every speculation counter for each engine behind the address."""
+    series: defaultdict[str, list[float]] = defaultdict(list)
+    positions: defaultdict[int, float] = defaultdict(float)
+    for sample in _samples(page, api.owner):
+        # After the prefix comes a colon, or an underscore where an exporter has replaced it.
+        name = sample.name[len(api.owner) + 1 :]
+        series[name].append(sample.value)
+        position = sample.labels.get("position", "")
+        if name == _PER_POSITION and position.isdecimal() and len(position) <= 3:
+            positions[int(position)] += sample.value
+    if api.request_counters:
+        if not all(series[name] for name in api.request_counters):
+            return None
+        steps, generated, requests = (round(sum(series[name])) for name in api.request_counters)
+        drafts = max(round(max(series["spec_num_draft_tokens"], default=0)) - 1, 0)
+        # Each step commits one token of the target's own, and the prefill gives a request's first.
+        accepted = max(generated - requests - steps, 0)
+        return Counters(Counts(steps, accepted, steps * drafts), generated)
+    engines = len(series[_TOTALS[0]])
+    if not engines or any(len(series[name]) != engines for name in _TOTALS):
+        return None
+    steps, accepted, drafted = (round(sum(series[name])) for name in _TOTALS)
+    reached = tuple(round(positions[i]) for i in range(max(positions, default=-1) + 1))
+    generated_by_engine = series[api.token_counter or ""]
+    tokens = round(sum(generated_by_engine)) if generated_by_engine else None
+    return Counters(Counts(steps, accepted, drafted, reached), tokens)
+
+
+def lacks_counters(page: str, api: ServerApi) -> bool:
+    """Whether the page goes on past the place where the speculation counters would stand.
+
+    vLLM lists them before its token counter, and before its web server's metrics, which are all
+    that --disable-log-stats leaves.
+    """
+    later = (api.token_counter or api.request_counters[1], "http_request")
+    return any(name in page for name in later) and "spec_decode_num_" not in page
+
+
+def _samples(page: str, prefix: str) -> Iterator[Any]:
+    """Line by line, so that one that is damaged, or someone else's, costs no other."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    for line in page.splitlines():
+        if line.startswith(prefix) and len(line) <= _LONGEST_LINE:
+            with suppress(ValueError, IndexError):
+                for family in text_string_to_metric_families(line):
+                    yield from (each for each in family.samples if 0 <= each.value < _LARGEST_COUNT)

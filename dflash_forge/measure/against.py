@@ -9,9 +9,8 @@ from typing import Literal
 
 from dflash_forge.core.findings import Finding, warning
 from dflash_forge.measure.prober import Exchange, Probed
-from dflash_forge.measure.reports import ProbeSettings, StoredPrompt, StoredRun
-from dflash_forge.measure.score import Score
-from dflash_forge.measure.statistics import half_width, ratio_errors
+from dflash_forge.measure.reports import StoredPrompt, StoredRun
+from dflash_forge.measure.score import Score, half_width, ratio_errors
 
 Outcome = Literal["better", "worse", "cannot tell apart"]
 Interval = tuple[float, float]
@@ -50,9 +49,7 @@ class Against:
             speed_outcome=_outcome(ratio_interval, 1),
         )
 
-    def caveats(
-        self, probed: Probed, earlier: StoredRun, model: str | None, settings: ProbeSettings
-    ) -> Iterator[Finding]:
+    def caveats(self, probed: Probed, earlier: StoredRun, model: str | None) -> Iterator[Finding]:
         was_busy = any(each.other_traffic for each in earlier.results)
         if not self.paired_prompts:
             yield warning(
@@ -67,7 +64,7 @@ class Against:
         if model and earlier.model and model != earlier.model:
             message = f"{self.name} measured {earlier.model}, and this server has {model}."
             yield warning("models-differ", message, "Check that they are the same target.")
-        if self.paired_prompts and settings != earlier.settings:
+        if self.paired_prompts and probed.settings != earlier.settings:
             message = f"{self.name} was measured with other settings, which also count."
             yield warning("settings-differ", message, "Give no option that changes them.")
 
@@ -120,7 +117,7 @@ def _speeds(pairs: Pairs, earlier: StoredRun) -> Figure:
         return (new / overall if overall else None), None
     old, old_errors = ratio_errors(theirs)
     if not old or len(ours) < 2:
-        return new / old if old else None, None
+        return (new / old if old else None), None
     half = half_width([a / new - b / old for a, b in zip(new_errors, old_errors, strict=True)])
     return new / old, (new / old * exp(-half), new / old * exp(half))
 

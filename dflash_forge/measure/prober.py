@@ -12,8 +12,7 @@ from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
 from dflash_forge.core.progress import Progress
 from dflash_forge.core.typed_json import HIDDEN, INLINE, inline_property, json_property
 from dflash_forge.engines.client import Client, Identity
-from dflash_forge.engines.metrics import Counters
-from dflash_forge.engines.server import Counts
+from dflash_forge.engines.server import Counters, Counts
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.reports import ProbeSettings
 from dflash_forge.measure.score import PromptScore, Score
@@ -92,6 +91,7 @@ class Probed:
     score: Score  # without a step if nothing speculated; its findings say how it came about
     exchanges: tuple[Exchange, ...] = ()
     failed: tuple[FailedPrompt, ...] = ()
+    settings: ProbeSettings | None = None  # None if the server was only watched
     watched: Watched | None = None
 
     @property
@@ -152,31 +152,25 @@ class Prober:
                     break
             progress("Sending prompts", number, len(prompts))
         if not done:
-            cause = failed[0].cause
-            raise ForgeError(cause.code, cause.message, cause.fix)
+            raise ForgeError.of(failed[0].cause)
         usable = [each for each in done if not each.polluted] or done
         score = Score(tuple(PromptScore(x.counts, x.prompt.kind) for x in usable if x.counts))
         unsent = len(prompts) - len(done) - len(failed)
         findings = (*_failures(failed, unsent), *_caveats(done, score, self.identity))
-        return Probed(replace(score, findings=findings), tuple(done), tuple(failed))
+        return Probed(replace(score, findings=findings), tuple(done), tuple(failed), self.settings)
 
     def request(self, prompt: Prompt) -> Exchange:
         """One request, without reading the counters, so several threads may call it."""
-        if self._native_only:
-            return self._native(prompt) or self._chat(prompt)
-        exchange = self._chat(prompt)
-        if exchange.counts is None and exchange.tokens >= SHORTEST_WITH_A_DRAFT:
-            native = self._native(prompt)
-            if native and native.counts:
-                self._native_only = True
-                return native
-        return exchange
-
-    def _chat(self, prompt: Prompt) -> Exchange:
+        if self._native_only and (native := self._native(prompt)):
+            return native
         asked = self.settings
         reply = self.client.chat(prompt.messages, asked, asked.max_new_tokens, asked.thinking)
         if reply.new_tokens is None:
             raise self.client.not_understood("its chat reply has no usage.completion_tokens")
+        lacks_counts = reply.counts is None and reply.new_tokens >= SHORTEST_WITH_A_DRAFT
+        if lacks_counts and (native := self._native(prompt)) and native.counts:
+            self._native_only = True
+            return native
         text = self.client.redact(reply.text)
         return Exchange(prompt, text, reply.new_tokens, reply.seconds, reply.counts)
 

@@ -34,21 +34,19 @@ def read_report(path: Path, code: str, **shapes: type[T]) -> T:
     report = jsontext.read_json_object(path, limit=limits.LARGE_JSON_BYTES).value
     kind = str(report.get("format", "dflash-forge-smoke"))
     shape = {f"dflash-forge-{command}": each for command, each in shapes.items()}.get(kind)
-    if shape is None:
-        raise _not_a_report(path, code, " or ".join(shapes), "its format is another")
-    if type(version := report.get("version")) in (int, float) and version > NEWEST_VERSION:
-        raise too_new(path, "report", version, NEWEST_VERSION)
-    stated = {key: value for key, value in report.items() if value is not None}
-    try:
-        # Not strict, because tools that pass JSON on write 8 as 8.0.
-        return msgspec.convert(stated, shape, strict=False)
-    except (ValueError, OverflowError) as failure:
-        raise _not_a_report(path, code, " or ".join(shapes), str(failure)[:200]) from None
-
-
-def _not_a_report(path: Path, code: str, command: str, cause: str) -> ForgeError:
+    cause = "its format is another"
+    if shape:
+        if type(version := report.get("version")) in (int, float) and version > NEWEST_VERSION:
+            raise too_new(path, "report", version, NEWEST_VERSION)
+        stated = {key: value for key, value in report.items() if value is not None}
+        try:
+            # Not strict, because tools that pass JSON on write 8 as 8.0.
+            return msgspec.convert(stated, shape, strict=False)
+        except (ValueError, OverflowError) as failure:
+            cause = str(failure)[:200]
+    command = " or ".join(shapes)
     fix = f"Save what {command} prints with --json, and give that file."
-    return ForgeError(code, f"{path} is not a {command} report: {cause}.", fix)
+    raise ForgeError(code, f"{path} is not a {command} report: {cause}.", fix)
 
 
 @dataclass(frozen=True)
@@ -97,7 +95,6 @@ class StoredRun(Struct, frozen=True, rename={"results": "prompts", "stated": "se
     per_position: tuple[Share, ...] = ()
     steps: Count = 0
     block_size: Count | None = None
-    drafts_per_step: Count | None = None
     tokens_per_second: Annotated[float, Meta(ge=0, le=1e12)] | None = None
     results: Annotated[tuple[StoredPrompt, ...], Meta(max_length=limits.PROMPTS)] = ()
     stated: ProbeSettings | None = None

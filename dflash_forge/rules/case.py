@@ -3,30 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.config.model import FULL, SLIDING, ResolvedConfig, resolve
+from dflash_forge.config.model import ResolvedConfig, resolve
 from dflash_forge.config.provenance import read_note
+from dflash_forge.config.rope import rope_faults
 from dflash_forge.core import files
 from dflash_forge.core.advice import NextSteps
-from dflash_forge.core.cure import Cure
-from dflash_forge.core.findings import Finding, ForgeError
+from dflash_forge.core.findings import Cure, Finding, ForgeError
 from dflash_forge.core.progress import Progress, silent
-from dflash_forge.drafters.config_file import ConfigFile, defaults_used, require_config
-from dflash_forge.drafters.drafter import OWN_HEAD, Drafter, open_drafter, open_drafters
+from dflash_forge.drafters.drafter import (
+    OWN_HEAD,
+    ConfigFile,
+    Drafter,
+    defaults_used,
+    open_drafter,
+    open_drafters,
+    require_config,
+)
 from dflash_forge.drafters.inference import require_fit
 from dflash_forge.drafters.new_config import inferred_config
+from dflash_forge.drafters.overrides import impossibility
 from dflash_forge.drafters.own_tables import with_tables_compared
 from dflash_forge.drafters.reading import Reading, reading_as_given
 from dflash_forge.drafters.reference import Reference, all_references, matching, same_shape
 from dflash_forge.drafters.registry import TABLE
 from dflash_forge.engines.engine import home_engine
-from dflash_forge.engines.launch.line import LaunchLine, read_launch_line
-from dflash_forge.engines.launch.models import line_target, release_of, served_drafter
+from dflash_forge.engines.launch.line import (
+    LaunchLine,
+    line_target,
+    read_launch_line,
+    release_of,
+    served_drafter,
+)
 from dflash_forge.engines.release import Release
 from dflash_forge.engines.setup import Flags
 from dflash_forge.rules.typed_config import TypedConfig
@@ -37,7 +50,6 @@ if TYPE_CHECKING:
     from dflash_forge.engines.client import Client, Identity
 
 LARGEST_BLOCK = 256
-_HEAD_SIZES = {"num_attention_heads", "num_key_value_heads", "head_dim"}
 
 
 @dataclass(frozen=True)
@@ -66,14 +78,8 @@ class Case:
         weights: files.PathLike | None = None,
         engine: str | None = None,
         command: str | None = None,
-        server: Client | None = None,
-        download: bool = False,
-        progress: Progress = silent,
     ) -> Case:
-        """A launch line names the engine, the target and the drafter, unless they are given.
-
-        `download` fetches the drafter's weights, once the target and the server have been found.
-        """
+        """A launch line names the engine, the target and the drafter, unless they are given."""
         line = None if command is None else read_launch_line(command)
         release = None if engine is None else Release.parse(engine)
         if line:
@@ -81,15 +87,16 @@ class Case:
             drafter = served_drafter(line) if drafter is None else drafter
         if drafter is not None and not isinstance(drafter, Drafter):
             drafter = open_drafter(drafter, config=config, weights=weights)
-        case = cls(drafter or Drafter(""), None, release, line, progress=progress)
-        if download and not case.drafter.is_own_head:
-            case.drafter.require_weights()
-        case = case._with_target(target)
-        if download:
-            case.require_target()
-        if server:
-            case = case._with_server(server)
-        return replace(case, drafter=case.drafter.downloaded(progress)) if download else case
+        facts, notices = line_target(line, target) if line else (None, [])
+        if facts is None and target is not None:
+            facts = load_target(target)
+        case = cls(drafter or Drafter(""), facts, release, line, notices=tuple(notices))
+        try:
+            if facts is None and (file := case.drafter.config) and file.recorded_target:
+                return replace(case, target=load_target(file.recorded_target))
+        except ForgeError as failure:
+            return replace(case, target_error=failure)
+        return case
 
     @classmethod
     def open_each(
@@ -103,28 +110,22 @@ class Case:
         download: bool = False,
         progress: Progress = silent,
     ) -> list[Case]:
-        """Drafters to measure on one target, which any may record. `config` is the first's."""
+        """Drafters to measure on one target, which any may record. `config` is the first's.
+
+        `download` fetches their weights, once the target and the server have been found.
+        """
         opened = open_drafters(drafters, config=config)
         recording = (d for d in opened if not target and d.config and d.config.recorded_target)
-        leader = next(recording, opened[0])
-        first = cls.open(leader, target, engine=engine, server=server, progress=progress)
-        first.require_target()
-        return [replace(first, drafter=d.downloaded(progress) if download else d) for d in opened]
-
-    def _with_target(self, given: files.PathLike | None) -> Case:
-        facts, notices = line_target(self.launch, given) if self.launch else (None, [])
-        case, file = replace(self, notices=tuple(notices)), self.drafter.config
-        if facts or given is not None:
-            return replace(case, target=facts or load_target(given or ""))
-        try:
-            recorded = file.recorded_target if file else None
-            return case if recorded is None else replace(case, target=load_target(recorded))
-        except ForgeError as failure:
-            return replace(case, target_error=failure)
+        case = cls.open(next(recording, opened[0]), target, engine=engine)
+        case.require_target()
+        if server:
+            case = case._with_server(server)
+        ready = [drafter.downloaded(progress) for drafter in opened] if download else opened
+        return [replace(case, drafter=drafter, progress=progress) for drafter in ready]
 
     def _with_server(self, client: Client) -> Case:
         """The server gives the release, unless the user named one, or another engine."""
-        name = self.target.name if self.target else None
+        name = self.require_target().name
         client.connect(name)
         try:
             server = client.identify(target=name)
@@ -134,13 +135,11 @@ class Case:
         is_overruled = named and (named.is_named or named.engine is not server.release.engine)
         return replace(self, server=server, release=named if is_overruled else server.release)
 
-    def with_config(self, raw: dict[str, Any], origin: str | None = None) -> Case:
-        """The same case under other keys. They replace the file's, unless they have an `origin`."""
-        file = self.drafter.config
-        file = (
-            replace(file, raw=raw) if file and not origin else ConfigFile(origin or "config", raw)
-        )
-        return replace(self, drafter=replace(self.drafter, config=file))
+    def with_config(self, config: ConfigFile | dict[str, Any]) -> Case:
+        """The same case under another config, or under other keys in place of its file's."""
+        if isinstance(config, dict):
+            config = replace(self.drafter.config or ConfigFile("config", {}), raw=config)
+        return replace(self, drafter=replace(self.drafter, config=config))
 
     def with_tables_compared(self) -> Case:
         """Knowing which of the drafter's tables are copies of the target's. This reads values."""
@@ -186,7 +185,7 @@ class Case:
     @cached_property
     def anatomy(self) -> Anatomy | None:
         """Shapes alone count the taps in the drafter's own width; a wider target has fewer."""
-        anatomy, width = self.drafter.anatomy, self.config and self.config.spec.target_hidden_size
+        anatomy, width = self.drafter.anatomy, self.config and self.config.stated.target_hidden_size
         if not (anatomy and (geometry := anatomy.geometry) and width):
             return anatomy
         taps, rest = divmod(geometry.num_taps * geometry.hidden_size, width)
@@ -197,43 +196,20 @@ class Case:
         return self.anatomy.geometry if self.anatomy else None
 
     @property
+    def lacking(self) -> tuple[str, ...]:
+        """Which of the two things that a config is checked against are absent."""
+        parts = {"weights": self.geometry, "target": self.target}
+        return tuple(name for name, part in parts.items() if not part)
+
+    @property
     def engine_name(self) -> str | None:
         return self.release.engine.name if self.release else None
-
-    @property
-    def is_strictly_typed(self) -> bool:
-        """Whether a refusal by transformers' config class stops the engine, as it does most."""
-        return self.release is None or self.release.engine.strictly_typed
-
-    @property
-    def target_depth(self) -> int | None:
-        """The target's; failing that the config's, unless that is just the number of taps."""
-        if self.target:
-            return self.target.num_hidden_layers
-        config = self.require_config()
-        spec = config.spec
-        if config.layout == "gguf":  # it has no key for that, but the records of its shape have
-            depths = {reference.values.get("num_target_layers") for reference in self.references}
-            return depths.pop() if len(depths) == 1 else None
-        is_count = spec.num_target_layers == len(spec.target_layer_ids or ())
-        return None if is_count else spec.num_target_layers
-
-    @cached_property
-    def is_copied(self) -> bool:
-        """One wrong size is a slip. With several, the config is another drafter's."""
-        if self.geometry is None:
-            return False
-        claimed = asdict(self.require_config().claimed_anatomy)["geometry"]
-        wrong = {
-            name for name, size in asdict(self.geometry).items() if claimed[name] not in (0, size)
-        }
-        return len(wrong - _HEAD_SIZES) + bool(wrong & _HEAD_SIZES) > 1
 
     @cached_property
     def resolved(self) -> ResolvedConfig:
         """What the config means to the engine whose layout it has. Every command uses this."""
         config = self.require_config()
-        known = resolve(config.spec, self.anatomy, self.target)
+        known = resolve(config.stated, self.anatomy, self.target)
         # Default taps and layer types follow from these two.
         depths = {
             config.place("num_hidden_layers"): known.get("num_hidden_layers"),
@@ -241,7 +217,7 @@ class Case:
         }
         filled = Cure(keys={path: depth for path, depth in depths.items() if depth})
         loaded = home_engine(config.layout).read(filled.applied_to(config.keys), self.target)
-        return resolve(config.spec, self.anatomy, self.target, loaded.defaults())
+        return resolve(config.stated, self.anatomy, self.target, loaded.defaults())
 
     @cached_property
     def references(self) -> tuple[Reference, ...]:
@@ -249,7 +225,7 @@ class Case:
         config = self.require_config()
         if config.note.home_trained or not self.use_references:
             return ()
-        spec, anatomy = config.spec, self.anatomy or config.claimed_anatomy
+        stated, anatomy = config.stated, self.anatomy or config.claimed_anatomy
         if self.target:
             matches = matching(anatomy, self.target)
             alike = matches.exact or matches.lookalike
@@ -259,10 +235,10 @@ class Case:
                 for reference in all_references()
                 if reference.origin != "user-checkpoint"
                 and same_shape(reference, anatomy)
-                and reference.values.get("vocab_size") in (None, spec.vocab_size)
+                and reference.values.get("vocab_size") in (None, stated.vocab_size)
             )
         if config.is_measured("target_layer_ids"):
-            return tuple(r for r in alike if r.values["target_layer_ids"] == spec.target_layer_ids)
+            return tuple(r for r in alike if r.values["target_layer_ids"] == config.taps)
         return alike
 
     @property
@@ -272,16 +248,6 @@ class Case:
         target = self.target.name if self.target else recorded
         weights = self.anatomy.source if self.anatomy else None
         return NextSteps(weights, target, config.path if config else None)
-
-    def how_to_tell(self, name: str) -> str:
-        """The advice for a value that no shape shows."""
-        config, steps = self.require_config(), self.next_steps
-        is_edited = name in (config.note.measured or {})
-        if config.is_measured(name) or (config.is_recovered and not is_edited):
-            return f"recover has been run. Check its result: `{steps.smoke()}`"
-        if name == "target_layer_ids":
-            return f"Read the taps from the weights: `{steps.recover_taps()}`"
-        return f"Measure it: `{steps.recover()}`"
 
     @cached_property
     def config_used(self) -> ConfigFile:
@@ -311,52 +277,46 @@ class Case:
         if self.drafter.variant.runs_as_given:
             return reading_as_given(self.drafter, target, self.progress)
         checkpoint, anatomy = self.drafter.require_weights()
-        geometry, file = require_fit(anatomy, target, checkpoint.source), self.config_used
-        case = replace(self, drafter=replace(self.drafter, config=file))
+        require_fit(anatomy, target, checkpoint.source)
+        case = self.with_config(file := self.config_used)
         case.require_config().require_usable()
         read_note(file.raw, file.origin)
-        _require_shapes(case.resolved, file.origin, anatomy)
-        spec = case.resolved.replace(variant=anatomy.variant, vocab_size=target.vocab_size)
-        _require_values(spec, file.origin, geometry, target)
-        findings = defaults_used(spec, file.origin) if self.config else file.findings
-        return Reading(checkpoint, spec), tuple(findings)
+        config = case.resolved.replace(variant=anatomy.variant, vocab_size=target.vocab_size)
+        _require_runnable(config, file.origin, anatomy, target)
+        findings = defaults_used(config, file.origin) if self.config else file.findings
+        return Reading(checkpoint, config), tuple(findings)
 
 
-def _require_shapes(spec: ResolvedConfig, origin: str, anatomy: Anatomy) -> None:
+def _require_runnable(
+    config: ResolvedConfig, origin: str, anatomy: Anatomy, target: TargetFacts
+) -> None:
+    """The rules judge what a file states. This judges what would run, its defaults included."""
+
+    def refuse(name: str, fault: str) -> NoReturn:
+        is_stated = config.origins[name] == "stated"
+        said = f"sets {name} to {config.get(name)}, which" if is_stated else f"has no {name}, which"
+        if config.origins[name] == "default":
+            said = f"has no {name}, and its default, {config.get(name)},"
+        raise ForgeError(
+            "config-value-invalid" if is_stated else "config-key-missing",
+            f"{origin} {said} {fault}.",
+            "Correct it, or write a new config with `dflash-forge infer-config`.",
+        )
+
     for name in TABLE.fixed_by("shape"):
-        shown = anatomy.config_values.get(name)
-        if shown is not None and spec.get(name) != shown:
+        if (shown := anatomy.config_values.get(name)) not in (None, config.get(name)):
             raise ForgeError(
                 "shape-mismatch",
-                f"{origin} says {name} is {spec.get(name)}, but the weights show {shown}.",
+                f"{origin} says {name} is {config.get(name)}, but the weights show {shown}.",
                 "`dflash-forge validate --fix` corrects what the shapes prove.",
             )
-
-
-def _require_values(
-    spec: ResolvedConfig, origin: str, geometry: Geometry, target: TargetFacts
-) -> None:
-    def check(name: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            is_stated = spec.origins[name] == "stated"
-            stated = f"sets {name} to {spec.get(name)}" if is_stated else f"has no {name}"
-            raise ForgeError(
-                "config-value-invalid" if is_stated else "config-key-missing",
-                f"{origin} {stated}; to run, it needs {wanted}.",
-                "Correct it, or write a new config with `dflash-forge infer-config`.",
-            )
-
-    for name in spec.missing:
-        check(name, False, "the value from training")
-    taps, depth, kinds = spec.target_layer_ids, target.num_hidden_layers, spec.layer_types
-    fitting = len(taps) == geometry.num_taps and all(0 <= tap < depth for tap in taps)
-    check("target_layer_ids", fitting, f"{geometry.num_taps} layers from 0 to {depth - 1}")
-    rows = range(target.vocab_size)
-    check("mask_token_id", spec.mask_token_id in rows, f"a token id below {len(rows)}")
-    check("block_size", 2 <= spec.block_size <= LARGEST_BLOCK, f"a size from 2 to {LARGEST_BLOCK}")
-    layers = geometry.num_hidden_layers
-    listed = len(kinds) == layers and set(kinds) <= {FULL, SLIDING}
-    check("layer_types", listed, f"{FULL} or {SLIDING} for each of {layers} layers")
-    rotary = int(geometry.head_dim * spec.partial_rotary_factor)
-    wanted = f"a factor that rotates an even number of the {geometry.head_dim} dimensions of a head"
-    check("partial_rotary_factor", rotary in range(2, geometry.head_dim + 1, 2), wanted)
+    for name in config.missing:
+        refuse(name, "is needed, and has no default")
+    assert anatomy.geometry
+    for name in ("target_layer_ids", "mask_token_id", "block_size", "layer_types"):
+        if fault := impossibility(name, config[name], anatomy.geometry, target):
+            refuse(name, fault)
+    if config.block_size > LARGEST_BLOCK:
+        refuse("block_size", f"is over {LARGEST_BLOCK}, the largest that is run here")
+    for name, fault in rope_faults(config):
+        refuse(name, f"does not fit the weights: {fault}")

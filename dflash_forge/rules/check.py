@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple, get_args
 
 from dflash_forge.config.provenance import read_note
-from dflash_forge.core.cure import Cure
-from dflash_forge.core.findings import Finding, ForgeError, warning
+from dflash_forge.core.findings import Cure, Finding, ForgeError, Severity, warning
 from dflash_forge.drafters.registry import FIELDS
 from dflash_forge.rules import (
     engine_view,
@@ -18,8 +18,6 @@ from dflash_forge.rules import (
     layers,
     loadable,
     provenance,
-    schema,
-    server,
     taps,
     target,
     weights,
@@ -29,8 +27,8 @@ from dflash_forge.rules.engine_view import EngineView
 from dflash_forge.rules.rule import evidence_of, rules_in
 
 # Of two cures for one key the first wins, so shapes and the target come before the config's copies.
-_OF_THE_CONFIG = (identity, weights, target, taps, layers, keys, provenance, loadable, schema)
-RULES = rules_in(*_OF_THE_CONFIG, launch, engine_view, server)
+_OF_THE_CONFIG = (identity, weights, target, taps, layers, keys, provenance, loadable)
+RULES = rules_in(*_OF_THE_CONFIG, launch, engine_view)
 
 NOT_JSON = ("json-comment", "json-encoding", "json-trailing-comma")
 # One of these may be about any key, so two findings that share it need not be of one fault.
@@ -38,7 +36,6 @@ _OF_ANY_KEY = (
     *("config-key-missing", "config-key-misplaced", "config-conflict", "config-value-type"),
     *("config-value-invalid", "shape-mismatch"),
 )
-_SEVERITIES = ("error", "warning", "info")
 _DEAD = "With wrong taps nothing fails, and acceptance falls sharply."
 _WEAK = "With a wrong value nothing fails, and fewer drafts are accepted."
 _MASK = "With a wrong mask nothing fails, and fewer drafts are accepted."
@@ -79,8 +76,7 @@ class UncheckedRule:
     needs: tuple[str, ...]  # "config", "weights", "target", "engine", "launch" or "server"
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+class Diagnosis(NamedTuple):
     findings: tuple[Finding, ...]  # errors first, since nothing can be measured before they go
     checked: tuple[str, ...]  # the ids of the rules that ran
     unchecked: tuple[UncheckedRule, ...]
@@ -131,26 +127,22 @@ def remarks(case: Case) -> list[Finding]:
 
 def _opening_findings(case: Case) -> Iterator[Finding]:
     """About the files themselves, and the parts that were looked for but could not be used."""
-    yield from (
-        *case.drafter.findings,
-        *case.notices,
-        *(case.target.findings if case.target else ()),
-    )
+    yield from case.drafter.findings
+    yield from case.notices
+    yield from case.target.findings if case.target else ()
     for found in case.drafter.unusable:
         if found.code in ("tensor-missing", "tensor-contradiction") and _has_own_layout(case):
             message = f"{found.message} The config describes layers that are not known here."
-            yield warning(
-                "weights-not-checked", message, "Load them in their engine to check them."
-            )
+            fix = "Load them in their engine to check them."
+            yield warning("weights-not-checked", message, fix)
         else:
             yield found
     if failure := case.target_error:
         message = f"The recorded target could not be used. {_unless_too_new(failure).message}"
         yield warning("target-not-checked", message, "Name it with --target.")
     if file := case.drafter.config:
-        yield from (
-            replace(f, severity="error") if f.code in NOT_JSON else f for f in file.findings
-        )
+        for found in file.findings:
+            yield replace(found, severity="error") if found.code in NOT_JSON else found
         try:
             read_note(file.raw, file.origin)
         except ForgeError as failure:
@@ -166,9 +158,9 @@ def _unless_too_new(failure: ForgeError) -> Finding:
 def _has_own_layout(case: Case) -> bool:
     if not (config := case.config) or not config.is_dflash:
         return False
-    stated = keys.meaningful_keys(config.spec)
-    is_reshaped = any(use.reshapes for path, use in keys.KEY_USES.items() if path in stated)
-    is_narrower = config.spec.target_hidden_size not in (None, config.spec.hidden_size)
+    paths = keys.meaningful_keys(config.stated)
+    is_reshaped = any(use.reshapes for path, use in keys.KEY_USES.items() if path in paths)
+    is_narrower = config.stated.target_hidden_size not in (None, config.stated.hidden_size)
     return is_reshaped or is_narrower or not config.is_fully_known
 
 
@@ -185,8 +177,7 @@ def _with_engines(
         elif stop := next((each for each in own if _is_stop_for(finding, each)), None):
             own.remove(stop)
             also = "" if stop.fix in finding.fix else f" (For {views[0].title}: {stop.fix})"
-            fix = finding.fix + also
-            message = f"{finding.message} {stop.message}"
+            message, fix = f"{finding.message} {stop.message}", finding.fix + also
             joined.append(Finding(finding.code, "error", message, fix, finding.cure or stop.cure))
         else:
             joined.append(finding)
@@ -210,7 +201,7 @@ def _with_consequence(finding: Finding) -> Finding:
 
 
 def _rank(finding: Finding) -> tuple[int, int]:
-    return _SEVERITIES.index(finding.severity), _RANKS.get(finding.code, _RANKS[_OTHERS])
+    return get_args(Severity).index(finding.severity), _RANKS.get(finding.code, _RANKS[_OTHERS])
 
 
 def _one_for_each_key(cures: Iterable[Cure]) -> Iterable[Cure]:

@@ -1,15 +1,21 @@
-"""How two drafters' fields differ, or a drafter's from its target's, and how much that matters."""
+"""How two drafters differ, or a drafter and its target, and how much each difference matters."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.checkpoint.anatomy import FLOAT_DTYPES, Anatomy
+from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.config.fields import FIXES_SHAPES, Impact
 from dflash_forge.config.model import SLIDING, comparable, same
 from dflash_forge.core.findings import Finding
+from dflash_forge.core.progress import Progress
 from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.typed_json import jsonable
 from dflash_forge.drafters.drafter import Drafter
@@ -18,11 +24,11 @@ from dflash_forge.drafters.registry import FIELDS, TABLE, variant_named
 from dflash_forge.engines.engine import engine_named
 from dflash_forge.rules import layers, taps, target
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.keys import KEY_USES, VLLM_TAPS, meaningful_keys
+from dflash_forge.rules.keys import KEY_USES, meaningful_keys
 from dflash_forge.rules.rule import evidence_of, rules_in
+from dflash_forge.rules.typed_config import VLLM_TAPS
 from dflash_forge.targets.facts import TargetFacts
 
-IMPACTS: tuple[Impact, ...] = ("breaks", "acceptance", "none")
 NOT_RATED = "no rule here reads this key; not rated"
 _RATINGS: dict[str, tuple[Impact, str]] = {
     "variant": ("breaks", "another architecture, with other tensors"),
@@ -54,6 +60,7 @@ _SPELLINGS = {
     "architectures": "engines pick the drafter's class by this name",
     "model_type": "engines pick the config class by this name",
 }
+_SHARED_TABLES = "the drafter uses the target's embedding and head, all but their padding"
 _OWN_HEADS = "free: a drafter's heads are its own"
 _USUALLY_SAME = "free, though most drafters copy the target's"
 _FREE_OF_TARGET = {
@@ -63,6 +70,10 @@ _FREE_OF_TARGET = {
     **dict.fromkeys(("rope_theta", "rms_norm_eps"), _USUALLY_SAME),
     "partial_rotary_factor": "free: drafters do not inherit it",
 }
+_LAYER_NUMBER = re.compile(r"(?<=^layers\.)\d+")
+_OPTIONAL_TENSORS = ("embed_tokens.weight", "lm_head.weight")
+# BF16 keeps 8 significant bits, so a cast moves a value by at most this share of itself.
+_CAST_ERROR = 2**-8
 
 
 @dataclass(frozen=True)
@@ -75,77 +86,149 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Description:
-    """A drafter by flat name. One that is not in `values` is unknown; None is known to be unset."""
+class Change:
+    """How one tensor's values differ. The sizes cover positions that are finite on both sides."""
 
-    values: dict[str, Any]
-    defaulted: frozenset[str] = frozenset()  # filled in silently, as an engine would
-    unloadable: dict[str, str] = field(default_factory=dict)  # and why
-    other_keys: dict[str, Any] | None = None  # keys that no field explains, if all were seen
-    # Spellings that stop an engine, by key: what is written, and what would work.
-    misspelt: dict[str, tuple[Any, Any]] = field(default_factory=dict)
-    second_values: dict[str, Any] = field(default_factory=dict)  # some engine prefers each
+    name: str
+    elements: int
+    changed: int
+    non_finite: int  # changed positions with NaN or infinity on either side
+    largest: float
+    relative: float | None  # norm of the difference over the larger norm; None if it is zero
+    norm_a: float
+    norm_b: float
 
-    @classmethod
-    def of_config(cls, case: Case) -> Description:
-        config = case.require_config()
-        values, filled = comparable(case.resolved), set(case.resolved.defaulted)
-        if (theta := config.loaded.value("rope_theta")) not in (None, values["rope_theta"]):
-            values["rope_theta"] = theta  # rope_scaling has replaced the group that held it
-            filled.add("rope_theta")
-        for name in (*_INFORMATIVE, *_NOT_HELD.get(config.layout, ())):
-            if values[name] in (None, FIELDS[name].off):
-                del values[name]
-        unloadable = {name: found.message for name, found in _judged(case, values).items()}
-        return cls(
-            _with_tap_count(values),
-            frozenset(filled),
-            unloadable | _missing(values),
-            meaningful_keys(config.spec),
-            dict(_misspelt(case)),
-            dict(_second_values(case)),
-        )
 
-    @classmethod
-    def of_reference(cls, reference: Reference) -> Description:
-        """A record of a whole config knows that the features it does not mention are off."""
-        seen = {*reference.values, "variant"}
-        if reference.whole:
-            seen |= {name for name, each in FIELDS.items() if each.switch or each.optional}
-            seen |= {"mrope_section", *TABLE.variant_fields}
-        values = {name: value for name, value in comparable(reference.spec).items() if name in seen}
-        values = {k: v for k, v in values.items() if v is not None or k not in _INFORMATIVE}
-        return cls(_with_tap_count(values), unloadable=_missing(values))
+@dataclass(frozen=True)
+class ValueComparison:
+    compared: int
+    changes: tuple[Change, ...]
+    skipped: tuple[str, ...]  # stored in ways that cannot be set side by side
 
-    @classmethod
-    def of_weights(cls, anatomy: Anatomy) -> Description:
-        values: dict[str, Any] = {"variant": variant_named(anatomy.variant).family}
-        if anatomy.geometry:
-            own = (FIELDS[name] for name in TABLE.variant_fields)
-            values |= {each.name: each.off for each in own if each.fixed_by == "shape"}
-            for name, value in anatomy.config_values.items():
-                if FIELDS[name].fixed_by != "saving":
-                    values[name] = FIELDS[name].off if value is None else value
-            values["num_taps"] = anatomy.geometry.num_taps
-        return cls(values, unloadable=_missing(values))
+
+@dataclass(frozen=True)
+class Side:
+    """One argument of diff: a record, or a Case that holds either a drafter or a target."""
+
+    name: str
+    case: Case = field(default_factory=Case)
+    reference: Reference | None = None
+    findings: tuple[Finding, ...] = ()
 
     @property
-    def faults(self) -> set[str]:
-        """The fields and keys that are wrong whatever the drafter is compared with."""
-        return {*self.unloadable, *self.misspelt, *self.second_values}
+    def kind(self) -> str:
+        if self.reference or self.case.target:
+            return "reference" if self.reference else "target"
+        parts = {"config": self.case.config, "checkpoint": self.case.drafter.checkpoint}
+        return " and ".join(name for name, part in parts.items() if part)
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """By flat name. A field that is not here is unknown; None is known to be unset."""
+        if self.reference:
+            values = _recorded_values(self.reference)
+        elif self.case.config:
+            values = _config_values(self.case)
+        else:
+            return _shown_values(self.case.anatomy) if self.case.anatomy else {}
+        taps = values.get("target_layer_ids")
+        return values | {"num_taps": len(taps)} if taps else values
+
+    @cached_property
+    def unloadable(self) -> dict[str, str]:
+        """The fields that are wrong whatever the drafter is compared with, and why."""
+        values = self.values
+        faults = _judged(self.case, values) if self.case.config else {}
+        absent = (name for name in _REQUIRED if values.get(name, 0) in (None, []))
+        faults |= dict.fromkeys(absent, "It is missing, which stops some engines.")
+        if values.get("sliding_window", 0) is None and SLIDING in (values.get("layer_types") or ()):
+            faults["sliding_window"] = "Sliding layers have no window."
+        return faults
+
+    @cached_property
+    def misspelt(self) -> dict[str, tuple[Any, Any]]:
+        """Spellings that stop an engine, by key: what is written, and what would work."""
+        if not (config := self.case.config):
+            return {}
+        found: dict[str, tuple[Any, Any]] = {}
+        if config.window_is_switched_off:
+            found["use_sliding_window"] = (False, True)
+        for name, value in self.case.resolved.values.items():
+            is_from_shape = self.case.resolved.origins[name] == "shape"
+            if is_from_shape and config.loaded.value(name) not in (None, value):
+                found[name] = (None, value)
+        if (usual := config.variant.architecture) and config.has_foreign_architectures:
+            found["architectures"] = (config.get("architectures"), [usual])
+        if usual and config.has_foreign_model_type:
+            found["model_type"] = (config.get("model_type"), "qwen3")
+        return found
+
+    @cached_property
+    def second_values(self) -> dict[str, Any]:
+        """A field's other places, where they hold another value than the config means."""
+        if not (config := self.case.config):
+            return {}
+        found = {}
+        for name, each in FIELDS.items():
+            meant = None if each.rating == "none" else jsonable(config.stated.get(name))
+            for path, value in config.places_of(name).items():
+                if meant is not None and not isinstance(value, dict) and not same(value, meant):
+                    # Named so that it is not taken for the field that the config means.
+                    found[f"{path} (top level)" if path in FIELDS else path] = value
+        if (ids := config.get(VLLM_TAPS)) not in (None, [tap + 1 for tap in config.taps]):
+            found[VLLM_TAPS] = ids
+        return found
+
+    def is_defaulted(self, name: str) -> bool:
+        """Whether the value was filled in silently, as an engine would."""
+        if not self.case.config:
+            return False
+        is_lost = name == "rope_theta" and self.values[name] != self.case.resolved.get(name)
+        return is_lost or name in self.case.resolved.defaulted
 
 
-def compare_fields(a: Description, b: Description) -> Iterator[Difference]:
+def _config_values(case: Case) -> dict[str, Any]:
+    config, values = case.require_config(), comparable(case.resolved)
+    # Where rope_scaling has replaced the group that held the theta, a default is loaded.
+    if (theta := config.loaded.value("rope_theta")) not in (None, values["rope_theta"]):
+        values["rope_theta"] = theta
+    unheld = (*_INFORMATIVE, *_NOT_HELD.get(config.layout, ()))
+    return {k: v for k, v in values.items() if k not in unheld or v not in (None, FIELDS[k].off)}
+
+
+def _recorded_values(reference: Reference) -> dict[str, Any]:
+    """A record of a whole config knows that the features it does not mention are off."""
+    seen = {*reference.values, "variant"}
+    if reference.whole:
+        seen |= {name for name, each in FIELDS.items() if each.switch or each.optional}
+        seen |= {"mrope_section", *TABLE.variant_fields}
+    values = {name: value for name, value in comparable(reference.stated).items() if name in seen}
+    return {k: v for k, v in values.items() if v is not None or k not in _INFORMATIVE}
+
+
+def _shown_values(anatomy: Anatomy) -> dict[str, Any]:
+    values: dict[str, Any] = {"variant": variant_named(anatomy.variant).family}
+    if anatomy.geometry:
+        own = (FIELDS[name] for name in TABLE.variant_fields)
+        values |= {each.name: each.off for each in own if each.fixed_by == "shape"}
+        for name, value in anatomy.config_values.items():
+            if FIELDS[name].fixed_by != "saving":
+                values[name] = FIELDS[name].off if value is None else value
+        values["num_taps"] = anatomy.geometry.num_taps
+    return values
+
+
+def compare_fields(a: Side, b: Side) -> Iterator[Difference]:
     """Only what both sides know is compared."""
     both_list_taps = all("target_layer_ids" in side.values for side in (a, b))
+    known = a.values.keys() & b.values.keys()
+    if both_list_taps:
+        known.discard("num_taps")
     for name in _RATINGS:
-        is_known = (
-            name in a.values and name in b.values and not (name == "num_taps" and both_list_taps)
-        )
-        if is_known and not same(a.values[name], b.values[name]):
-            impact, reason = _rating(name, a, b)
+        if name in known and not same(a.values[name], b.values[name]):
+            impact, reason = _rate_field(name, a, b)
             for label, side in (("A", a), ("B", b)):
-                if name in side.defaulted:
+                if side.is_defaulted(name):
                     reason += f"; {label}'s value is a silent default"
             yield Difference(name, a.values[name], b.values[name], impact, reason)
     if both_list_taps:  # neither is bare weights
@@ -156,19 +239,19 @@ def compare_fields(a: Description, b: Description) -> Iterator[Difference]:
         reason = "it contradicts the field's other place, and some engines take this one"
         for key, first, second in _unequal(a.second_values, b.second_values):
             yield Difference(key, first, second, "acceptance", reason)
-    if a.other_keys is not None and b.other_keys is not None:
-        for key, first, second in _unequal(a.other_keys, b.other_keys):
+    if a.case.config and b.case.config:
+        extras = meaningful_keys(a.case.config.stated), meaningful_keys(b.case.config.stated)
+        for key, first, second in _unequal(*extras):
             if use := KEY_USES.get(key):
+                impact = "breaks" if use.reshapes else "acceptance"
                 reason = f"{engine_named(use.engine).title} {use.does}"
-                yield Difference(
-                    key, first, second, "breaks" if use.reshapes else "acceptance", reason
-                )
+                yield Difference(key, first, second, impact, reason)
             else:
                 first, second = without_secrets({key: [first, second]})[key]
                 yield Difference(key, first, second, "none", NOT_RATED)
 
 
-def not_compared(a: Description, b: Description) -> list[str]:
+def not_compared(a: Side, b: Side) -> list[str]:
     """Fields that matter and that a side does not know, but for features that seem to be off."""
     return [
         name
@@ -179,17 +262,14 @@ def not_compared(a: Description, b: Description) -> list[str]:
     ]
 
 
-def must_match(case: Case, drafter: Description, target: TargetFacts) -> list[Difference]:
+def must_match(drafter: Side, target: TargetFacts) -> list[Difference]:
     """One row for each requirement, drafter first. Its impact is `none` where it is met."""
     values, depth, rows = drafter.values, target.num_hidden_layers, target.vocab_size
-    faults = _judged(Case(Drafter("", config=case.drafter.config), target), values)
+    faults = _judged(Case(Drafter("", config=drafter.case.drafter.config), target), values)
     ours = values | {"hidden_size": values.get("target_hidden_size") or values.get("hidden_size")}
     requirements = {
         "hidden_size": (target.hidden_size, "the drafter reads the target's hidden states"),
-        "vocab_size": (
-            rows,
-            "the drafter uses the target's embedding and head, all but their padding",
-        ),
+        "vocab_size": (rows, _SHARED_TABLES),
         "num_target_layers": (depth, "it is the target's depth"),
         "target_layer_ids": (f"0 to {depth - 1}", "each tap is a layer of the target"),
         "mask_token_id": (f"0 to {rows - 1}", "the mask is a row of the target's embedding"),
@@ -201,64 +281,24 @@ def must_match(case: Case, drafter: Description, target: TargetFacts) -> list[Di
     ]
 
 
-def free_differences(drafter: Description, target: TargetFacts) -> Iterator[Difference]:
+def free_differences(drafter: Side, target: TargetFacts) -> Iterator[Difference]:
     for name, reason in _FREE_OF_TARGET.items():
         ours, theirs = drafter.values.get(name), getattr(target, name)
         if None not in (ours, theirs) and ours != theirs:
             yield Difference(name, ours, theirs, "none", reason)
 
 
-def _judged(case: Case, values: dict[str, Any]) -> dict[str, Finding]:
+def _judged(case: Case, values: dict[str, Any]) -> dict[str, str]:
     """What validate's rules make of the values, with those that the file leaves out put in."""
     case = case if case.config else case.with_config({})
     config = case.require_config()
     gaps = {n: values[n] for n in _BOUNDED if values.get(n) is not None and config.omits(n)}
     given = evidence_of(case.cured(config.setting(gaps)), [])
     guards = ((rule.guards, rule) for rule in _RULES if not rule.lacks(given))
-    return {name: found for name, rule in guards if name for found in rule.run(given)}
+    return {name: found.message for name, rule in guards if name for found in rule.run(given)}
 
 
-def _missing(values: dict[str, Any]) -> dict[str, str]:
-    absent = (name for name in _REQUIRED if values.get(name, 0) in (None, []))
-    missing = dict.fromkeys(absent, "It is missing, which stops some engines.")
-    if values.get("sliding_window", 0) is None and SLIDING in (values.get("layer_types") or ()):
-        missing["sliding_window"] = "Sliding layers have no window."
-    return missing
-
-
-def _with_tap_count(values: dict[str, Any]) -> dict[str, Any]:
-    taps = values.get("target_layer_ids")
-    return values | {"num_taps": len(taps)} if taps else values
-
-
-def _misspelt(case: Case) -> Iterator[tuple[str, tuple[Any, Any]]]:
-    config = case.require_config()
-    if config.window_is_switched_off:
-        yield "use_sliding_window", (False, True)
-    for name, origin in case.resolved.origins.items():
-        value = case.resolved.get(name)
-        if origin == "shape" and config.loaded.value(name) not in (None, value):
-            yield name, (None, value)
-    if (usual := config.variant.architecture) and config.has_foreign_architectures:
-        yield "architectures", (config.get("architectures"), [usual])
-    if usual and config.has_foreign_model_type:
-        yield "model_type", (config.get("model_type"), "qwen3")
-
-
-def _second_values(case: Case) -> Iterator[tuple[str, Any]]:
-    """Second places for a field that hold another value than the one that the config means."""
-    config = case.require_config()
-    matter = (each for each in FIELDS.values() if each.rating != "none")
-    meant = {path: jsonable(config.spec.get(each.name)) for each in matter for path in each.read}
-    meant[VLLM_TAPS] = [tap + 1 for tap in config.spec.target_layer_ids or ()]
-    for path, value in meant.items():
-        stated = config.get(path)
-        if None not in (stated, value) and not isinstance(stated, dict) and not same(stated, value):
-            # A name of its own, so that it is not taken for the field that the config means.
-            yield f"{path} (top level)" if path in FIELDS else path, stated
-
-
-def _rating(name: str, a: Description, b: Description) -> tuple[Impact, str]:
+def _rate_field(name: str, a: Side, b: Side) -> tuple[Impact, str]:
     for label, side in (("A", a), ("B", b)):
         if fault := side.unloadable.get(name):
             return "breaks", f"in {label}: {fault.removesuffix('.')}"
@@ -269,3 +309,119 @@ def _rating(name: str, a: Description, b: Description) -> tuple[Impact, str]:
 
 def _unequal(a: dict[str, Any], b: dict[str, Any]) -> list[tuple[str, Any, Any]]:
     return [(key, a.get(key), b.get(key)) for key in a | b if not same(a.get(key), b.get(key))]
+
+
+def compare_tensors(a: Checkpoint, b: Checkpoint, ignored: Collection[str]) -> Iterator[Difference]:
+    """Layers that differ in the same way share one row. `ignored` are training-only tensors."""
+    groups: dict[Difference, list[str]] = defaultdict(list)
+    for name in sorted(a.tensors.keys() | b.tensors.keys()):
+        first, second = a.tensors.get(name), b.tensors.get(name)
+        if _layout(first) != _layout(second):
+            impact, reason = _rate_tensor(name, first, second, ignored)
+            pattern = _LAYER_NUMBER.sub("*", name)
+            groups[Difference(pattern, _layout(first), _layout(second), impact, reason)] += [name]
+    for row, names in groups.items():
+        if len(names) == 1:
+            yield replace(row, field=names[0])
+        else:
+            yield replace(row, reason=f"{row.reason} ({len(names)} layers)")
+
+
+def _layout(tensor: Tensor | None) -> str | None:
+    return f"{tensor.dtype} {list(tensor.shape)}" if tensor else None
+
+
+def _rate_tensor(
+    name: str, a: Tensor | None, b: Tensor | None, ignored: Collection[str]
+) -> tuple[Impact, str]:
+    if name in ignored:
+        return "none", "used in training only"
+    if a is None or b is None:
+        if name in _OPTIONAL_TENSORS:
+            return "acceptance", "without it the target's is used, which may hold other values"
+        return "breaks", f"only {'A' if a else 'B'} has this tensor"
+    if a.shape != b.shape:
+        return "breaks", "no config fits both shapes"
+    if a.dtype in FLOAT_DTYPES and b.dtype in FLOAT_DTYPES:
+        return "none", "another float type, which is cast on loading"
+    return "acceptance", "quantized differently"
+
+
+def compare_values(a: Checkpoint, b: Checkpoint, progress: Progress) -> ValueComparison:
+    """Covers the tensors that have one name and shape on both sides. They are streamed."""
+    import numpy as np
+
+    from dflash_forge.checkpoint.values import iter_bytes
+
+    pairs = {
+        name: (tensor, b.tensors[name])
+        for name, tensor in a.tensors.items()
+        if name in b.tensors and tensor.shape == b.tensors[name].shape
+    }
+    total, done = sum(first.nbytes for first, _ in pairs.values()), 0
+    changes, skipped = [], []
+    for name, (first, second) in pairs.items():
+        pieces = zip(iter_bytes(first), iter_bytes(second), strict=True)
+        if first.dtype != second.dtype or not all(np.array_equal(*pair) for pair in pieces):
+            if not _comparable(name, a, b):
+                skipped.append(name)
+            elif change := _measure(name, first, second):
+                changes.append(change)
+        done += first.nbytes
+        progress("Comparing", done, total)
+    return ValueComparison(len(pairs) - len(skipped), tuple(changes), tuple(skipped))
+
+
+def rate_change(
+    change: Change, a: Checkpoint, b: Checkpoint, ignored: Collection[str]
+) -> Difference:
+    size = f"{change.changed:,} of {change.elements:,} values differ"
+    if change.relative is not None:
+        size += f", by {change.relative:.3g} of the norm and at most {change.largest:.3g}"
+    if change.non_finite:
+        size += f"; {change.non_finite:,} are NaN or infinite on one side"
+    dtypes = {side.tensors[change.name].dtype for side in (a, b)}
+    is_rounded = not change.non_finite and (change.relative or 0) <= _CAST_ERROR
+    cast = len(dtypes & FLOAT_DTYPES.keys()) == 2 and is_rounded
+    first, second = (f"norm {norm:.6g}" for norm in (change.norm_a, change.norm_b))
+    if cast or change.name in ignored:
+        why = "rounding to another float type" if cast else "used in training only"
+        return Difference(change.name, first, second, "none", f"{size}: {why}")
+    return Difference(change.name, first, second, "acceptance", size)
+
+
+def _comparable(name: str, a: Checkpoint, b: Checkpoint) -> bool:
+    """Scales are separate tensors, so stored values compare only within one scheme."""
+    from dflash_forge.checkpoint.values import can_decode
+
+    first, second = a.tensors[name], b.tensors[name]
+    scales = (f"{name}_scale", f"{name}_scale_inv")
+    scaled = any(scale in side.tensors for scale in scales for side in (a, b))
+    decodable = can_decode(first.dtype) and can_decode(second.dtype)
+    return decodable and (first.dtype == second.dtype or not scaled)
+
+
+def _measure(name: str, a: Tensor, b: Tensor) -> Change | None:
+    import numpy as np
+
+    from dflash_forge.checkpoint.values import iter_values
+
+    changed = non_finite = 0
+    largest, squares = 0.0, np.zeros(3)
+    for first, second in zip(iter_values(a), iter_values(b), strict=True):
+        finite = np.isfinite(first) & np.isfinite(second)
+        unequal = first != second
+        if not finite.all():
+            unequal &= ~(np.isnan(first) & np.isnan(second))
+            non_finite += int(np.count_nonzero(unequal & ~finite))
+            first, second = first[finite], second[finite]
+        changed += int(np.count_nonzero(unequal))
+        wide_a, wide_b = first.astype(np.float64), second.astype(np.float64)
+        gap = wide_a - wide_b
+        squares += [np.einsum("i,i", part, part) for part in (wide_a, wide_b, gap)]
+        largest = max(largest, float(np.abs(gap).max(initial=0)))
+    if not changed:
+        return None
+    norm_a, norm_b, distance = map(math.sqrt, squares)
+    relative = distance / max(norm_a, norm_b) if distance else None
+    return Change(name, a.elements, changed, non_finite, largest, relative, norm_a, norm_b)

@@ -7,24 +7,25 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from dflash_forge.config.model import FULL, causal_layers, comparable, one_spelling, same
-from dflash_forge.core.cure import Cure
-from dflash_forge.core.findings import Finding, error, info, warning
+from dflash_forge.config.model import FULL, causal_layers, one_spelling, same
+from dflash_forge.core.findings import Cure, Finding, error, info, warning
 from dflash_forge.core.typed_json import HIDDEN, JsonObject
 from dflash_forge.drafters.registry import FIELDS, TABLE
-from dflash_forge.engines.config_class import TYPED_KEYS
 from dflash_forge.engines.effective import EffectiveConfig, EffectiveValue, EngineIssue, NoValue
 from dflash_forge.engines.engine import Engine, all_engines
+from dflash_forge.engines.hf_config import TYPED_KEYS
 from dflash_forge.engines.release import Release
 from dflash_forge.engines.setup import Launch, Setup, Weights
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import rule
+from dflash_forge.rules.taps import target_depth
 from dflash_forge.rules.typed_config import TypedConfig
-from dflash_forge.targets.bundled import bundled_targets
-from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.facts import TargetFacts, bundled_targets
 
 Status = Literal["stated", "differs", "default", "unused", "unknown"]
 
+_UNVERIFIED = "engine-not-verified"
+_PROBE_IT = "Measure the running server with `dflash-forge probe`."
 _OFF = {"mrope_section": None} | {name: f.off for name, f in FIELDS.items() if f.switch}
 # Whether a head is used is settled by each engine's rules on tensors.
 _ROWS = [name for name, f in FIELDS.items() if f.fixed_by != "saving" and name != "has_own_lm_head"]
@@ -57,29 +58,26 @@ class EngineView(JsonObject):
     def differing(self) -> dict[str, FieldUse]:
         return {name: row for name, row in self.effective.items() if row.status == "differs"}
 
-    def sentence(self, issue: EngineIssue) -> str:
-        return f"{self.title} {self.version} {issue.message} ({issue.source})."
-
     @property
     def findings(self) -> list[Finding]:
         """For someone who serves with this engine: what stops it is an error."""
-        found = [
-            make(issue.code, self.sentence(issue), issue.fix, self.cures.get(issue))
-            for make, issues in ((error, self.stops), (warning, self.cautions))
-            for issue in issues
-        ]
+        found = []
+        for make, issues in ((error, self.stops), (warning, self.cautions)):
+            for issue in issues:
+                message = f"{self.title} {self.version} {issue.message} ({issue.source})."
+                found.append(make(issue.code, message, issue.fix, self.cures.get(issue)))
         for name, row in self.effective.items():
             is_changed = row.status == "differs" or (row.status == "default" and name in _OFF)
             # A fault that changed the value left a note on it, and has said so already.
             if is_changed and not (row.note and any(c.source == row.source for c in self.cautions)):
                 found.append(self._differs(name, row))
-        is_said = any(caution.code == "engine-not-verified" for caution in self.cautions)
+        is_said = any(caution.code == _UNVERIFIED for caution in self.cautions)
         if self.version != self.rules_version and not is_said:
             message = (
                 f"The rules were read from {self.title} {self.rules_version}. Beyond the known "
                 f"faults reported here, the behaviour of {self.version} is not verified."
             )
-            found.append(info("engine-not-verified", message))
+            found.append(info(_UNVERIFIED, message))
         return found
 
     def _differs(self, name: str, row: FieldUse) -> Finding:
@@ -111,12 +109,10 @@ def every_engine(case: Case, config: TypedConfig, found: list[Finding]) -> Itera
 def _view_of_case(release: Release, case: Case, found: Collection[Finding]) -> EngineView:
     launch = case.launch.launch if case.launch else None
     if case.added_flags:
-        launch = replace(
-            launch or Launch(), flags={**(launch.flags if launch else {}), **case.added_flags}
-        )
-    view = view_of(
-        release, case, Weights.found(case.checkpoint, case.require_config().path), launch
-    )
+        launch = launch or Launch()
+        launch = replace(launch, flags={**launch.flags, **case.added_flags})
+    weights = Weights.found(case.checkpoint, case.require_config().path)
+    view = view_of(release, case, weights, launch)
     undecided = {f.code for f in found if f.severity != "info"} - {s.code for s in view.stops}
     if case.target or not undecided:
         return view
@@ -134,11 +130,11 @@ def _view_of_case(release: Release, case: Case, found: Collection[Finding]) -> E
 
 
 def _likely_targets(case: Case) -> list[TargetFacts]:
-    spec, depth = case.require_config().spec, case.target_depth
-    width = spec.target_hidden_size or spec.hidden_size
-    if not (width and depth and spec.vocab_size):
+    stated, depth = case.require_config().stated, target_depth(case)
+    width = stated.target_hidden_size or stated.hidden_size
+    if not (width and depth and stated.vocab_size):
         return []
-    sizes = (width, depth, spec.vocab_size)
+    sizes = (width, depth, stated.vocab_size)
     known = [
         facts
         for facts in (each.facts for each in bundled_targets())
@@ -154,11 +150,8 @@ def view_of(
     engine, config, cures = release.engine, case.require_config(), {}
     if config.layout == "gguf" and not engine.reads_gguf:
         effective = EffectiveConfig(config.keys, "its loader")
-        effective.caution(
-            code="engine-not-verified",
-            message="has no rules here for a drafter in a GGUF file",
-            fix="Validate the safetensors checkpoint that the file was made from.",
-        )
+        fix = "Validate the safetensors checkpoint that the file was made from."
+        effective.caution(_UNVERIFIED, "has no rules here for a drafter in a GGUF file", fix)
     else:
         setup = setup_of(engine, case, weights, launch)
         effective = setup.effective
@@ -178,38 +171,38 @@ def setup_of(
     config = case.require_config()
     effective = engine.read(config.keys, case.target)
     _accept_registered_class(engine, effective)
-    return Setup(effective, config.spec, case.anatomy, weights, case.target, launch)
+    return Setup(effective, config.stated, case.anatomy, weights, case.target, launch)
 
 
 def _accept_registered_class(engine: Engine, effective: EffectiveConfig) -> None:
     """The engine has more drafter classes than we have rules for."""
-    foreign = [stop for stop in effective.stops if stop.code == "architectures-foreign"]
-    registered = engine.classes.drafters if engine.classes and foreign else ()
+    foreign = next((stop for stop in effective.stops if stop.code == "architectures-foreign"), None)
+    if foreign is None:
+        return
     listed = effective.get("architectures") or ()
-    known = [name for name in listed if name in registered]
-    others = [
-        e.title for e in all_engines() if e.classes and any(n in e.classes.drafters for n in listed)
-    ]
-    if foreign and others and not known:  # another name would lose whatever that class adds
-        fix = f"Serve it with {' or '.join(others)}, which has that class."
-        effective.stops[effective.stops.index(foreign[0])] = replace(foreign[0], fix=fix)
-    if known:
-        effective.stops.remove(foreign[0])
-        effective.source = foreign[0].source
-        effective.caution(
-            code="engine-not-verified",
-            message=f"has a class for {known[0]}, but only the rules that it shares with DFlash "
-            "were checked",
-            fix="Measure the running server with `dflash-forge probe`.",
-        )
+    known = {
+        each.title: name
+        for each in all_engines()
+        for name in reversed(listed)
+        if each.classes and name in each.classes.drafters
+    }
+    if name := known.get(engine.title):
+        effective.stops.remove(foreign)
+        checked = "only the rules that it shares with DFlash were checked"
+        message = f"has a class for {name}, but {checked}"
+        effective.cautions.append(EngineIssue(_UNVERIFIED, message, _PROBE_IT, foreign.source))
+    elif known:  # another name would lose whatever that class adds
+        fix = f"Serve it with {' or '.join(known)}, which has that class."
+        effective.stops[effective.stops.index(foreign)] = replace(foreign, fix=fix)
 
 
 def _apply_known_faults(release: Release, setup: Setup) -> dict[EngineIssue, Cure | None]:
     """Turn the newest release's reading into that of `release`, and say what it does wrong."""
-    effective, faults = setup.effective, release.faults_for(setup)
-    engine, cures = release.engine, {}
+    effective, engine, cures = setup.effective, release.engine, {}
+    of_any_release = engine.faults_for(setup)
+    faults = [fault for fault in of_any_release if fault.is_in(release.version)]
     # An upgrade must not lead into another fault, unless a harmless flag cures that one.
-    certain = [f for f in engine.faults_for(setup) if f.effect != "risks" and not f.portable]
+    certain = [fault for fault in of_any_release if fault.effect != "risks" and not fault.portable]
     for fault in faults:
         advice = fault.advice(engine.title, setup, engine.oldest_release(certain))
         issue = EngineIssue(fault.code, fault.describe(setup), advice, fault.source)
@@ -217,22 +210,17 @@ def _apply_known_faults(release: Release, setup: Setup) -> dict[EngineIssue, Cur
         cures[issue] = fault.cure(setup)
     for fault in faults:
         fault.reread(setup)
+    unread = "its source was not read"
     if release.is_newer:
-        effective.source = "its source was not read"
-        effective.caution(
-            code="engine-not-verified",
-            message=f"is newer than {release.engine.version}, the last release that this tool "
-            "knows, and was taken to behave the same",
-            fix="Measure the running server with `dflash-forge probe`.",
+        message = (
+            f"is newer than {engine.version}, the last release that this tool knows, and was "
+            "taken to behave the same"
         )
+        effective.cautions.append(EngineIssue(_UNVERIFIED, message, _PROBE_IT, unread))
     elif release.is_unread and not any(fault.code == "engine-too-old" for fault in faults):
-        effective.source = "its source was not read"
-        effective.caution(
-            code="engine-not-verified",
-            message=f"may lack DFlash or a part of it: the rules are those of "
-            f"{release.engine.version}",
-            fix=f"Use {release.engine.title} {release.engine.version} or later.",
-        )
+        message = f"may lack DFlash or a part of it: the rules are those of {engine.version}"
+        fix = f"Use {engine.title} {engine.version} or later."
+        effective.cautions.append(EngineIssue(_UNVERIFIED, message, fix, unread))
     return cures
 
 
@@ -261,25 +249,23 @@ def _refuse_other_tap_count(effective: EffectiveConfig, case: Case) -> None:
     if not (config := case.require_config()).variant.flexible_fc:
         effective.source = effective.values["target_layer_ids"].source
         effective.stop(
-            code="tap-count-mismatch" if config.spec.target_layer_ids else "taps-missing",
+            code="tap-count-mismatch" if config.taps else "taps-missing",
             message=f"ends up with {len(taps)} taps for an fc that takes {geometry.num_taps}",
             fix="List the taps from training, or use another engine.",
         )
 
 
 def _field_uses(effective: EffectiveConfig, case: Case) -> dict[str, FieldUse]:
-    spec = case.require_config().spec
-    said = comparable(spec)
-    layer_types = said["layer_types"] or [FULL] * len(effective.value("layer_types") or ())
-    said["is_causal"] = list(causal_layers(layer_types, said["is_causal"]))
-    uses = {}
+    config = case.require_config()
+    layer_types = config.stated.layer_types or [FULL] * len(effective.value("layer_types") or ())
+    causal = list(causal_layers(layer_types, config.values["is_causal"]))
+    said, uses = config.values | {"is_causal": causal}, {}
+    unread = EffectiveValue(None, None, effective.values["variant"].source, "not read")
     for name in ("variant", *_ROWS, "mrope_section"):
-        use = effective.values.get(
-            name, EffectiveValue(None, None, effective.values["variant"].source, "not read")
-        )
+        use = effective.values.get(name, unread)
         value = use.value
         if not isinstance(value, NoValue):
-            value = one_spelling(spec, name, value)
+            value = one_spelling(config.stated, name, value)
         switched_off = said[name] == _OFF.get(name) and value in (said[name], NoValue.UNUSED)
         if switched_off and (name in _OFF or name in TABLE.variant_fields):
             continue

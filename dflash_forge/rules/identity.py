@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.core.cure import Cure
-from dflash_forge.core.findings import error, info, warning
-from dflash_forge.drafters.registry import TABLE, head_fault, is_handled, variant_named
-from dflash_forge.drafters.unfamiliar import UNFAMILIAR
+from dflash_forge.core.findings import Cure, error, info, warning
+from dflash_forge.drafters.registry import TABLE, UNFAMILIAR, head_fault, is_handled, variant_named
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.provenance import how_to_tell
 from dflash_forge.rules.rule import Outcomes, rule
 from dflash_forge.rules.typed_config import TypedConfig
 
@@ -53,7 +52,7 @@ def is_dflash(case: Case, config: TypedConfig) -> Outcomes:
 @rule("variant")
 def variant(case: Case, config: TypedConfig, anatomy: Anatomy) -> Outcomes:
     """The config is for the variant that the weights are."""
-    found, claimed = variant_named(anatomy.variant), config.spec.variant_keys
+    found, claimed = variant_named(anatomy.variant), config.stated.variant_keys
     is_plain = claimed.family == TABLE.keys_of(None).name
     if found is UNFAMILIAR:  # the anatomy's own finding says what was recognised
         return
@@ -63,7 +62,8 @@ def variant(case: Case, config: TypedConfig, anatomy: Anatomy) -> Outcomes:
         yield warning("weights-not-checked", f"{message} Their shapes are unchecked.", fix)
     elif found.family != claimed.family:
         # Tensors that have no known name may well be those of the claimed variant.
-        if found.is_supported and not is_plain and (anatomy.unexplained or config.spec.is_headless):
+        may_be_claimed = anatomy.unexplained or config.stated.is_headless
+        if found.is_supported and not is_plain and may_be_claimed:
             return
         own_config = "Use the config that came with these weights."
         yield error(
@@ -96,7 +96,7 @@ def architectures(case: Case, config: TypedConfig) -> Outcomes:
     copied = case.target and tuple(listed or ()) == case.target.architectures != ()
     said = f"is {listed}{', as in the target' if copied else ''}" if listed else "is missing"
     certain = anatomy and variant_named(anatomy.variant).architecture
-    name = certain or config.spec.variant_keys.architecture or TABLE.keys_of(None).architecture
+    name = certain or config.stated.variant_keys.architecture or TABLE.keys_of(None).architecture
     yield warning(
         "architectures-foreign",
         f"architectures {said}; engines pick the drafter's class by this name.",
@@ -146,8 +146,8 @@ def head_tensors(config: TypedConfig, anatomy: Anatomy) -> Outcomes:
 @rule("anchor")
 def anchor(case: Case, config: TypedConfig) -> Outcomes:
     """Engines agree on whether the anchor's slot drafts too."""
-    keys = config.spec.variant_keys
-    if config.spec.is_headless and case.resolved.sample_from_anchor:
+    keys = config.stated.variant_keys
+    if config.stated.is_headless and case.resolved.sample_from_anchor:
         yield warning(
             "drafts-from-anchor",
             f"{keys.head_size_key} is 0, so this is a DFlash drafter with no "
@@ -162,5 +162,5 @@ def anchor(case: Case, config: TypedConfig) -> Outcomes:
             "drafts-from-anchor",
             "sample_from_anchor is missing. In this layout speculators and SGLang take that for "
             "true, and vLLM and llama.cpp for false. The wrong value shifts every draft by one.",
-            case.how_to_tell("sample_from_anchor"),
+            how_to_tell(case, "sample_from_anchor"),
         )

@@ -5,30 +5,33 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple
 
 from dflash_forge.config.dialects import LAYERS
 from dflash_forge.config.fields import NESTED
 from dflash_forge.config.model import StatedConfig
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.config.rope import ROPE_PARAMETERS
-from dflash_forge.core.cure import Cure
-from dflash_forge.core.findings import Finding, info, listed, warning
+from dflash_forge.core.findings import Cure, Finding, info, listed, warning
 from dflash_forge.drafters.registry import FIELDS
 from dflash_forge.engines.engine import engine_named
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import Outcomes, rule
-from dflash_forge.rules.typed_config import TypedConfig
+from dflash_forge.rules.typed_config import VLLM_TAPS, TypedConfig
 
-VLLM_TAPS = "eagle_aux_hidden_state_layer_ids"  # each is one more than its tap
 _SAME_VALUE = "the same value, where every engine looks"
 # Field: the place that all engines read, and who reads no other.
 _PORTABLE_PLACES = {
     "mask_token_id": (f"{NESTED}.mask_token_id", "llama.cpp and speculators"),
     "target_layer_ids": (f"{NESTED}.target_layer_ids", "speculators and SpecForge"),
     "num_target_layers": ("num_target_layers", "z-lab's loader and SpecForge"),
+    "block_size": ("block_size", "SpecForge and mlx-vlm"),
+}
+_WHO_TAKES_WHICH = {
+    "block_size": "z-lab's loader, SGLang and llama.cpp take the nested one, speculators and "
+    "SpecForge the other",
+    "rope_theta": "transformers 5 takes the nested one, older code the other",
 }
 
 # fmt: off
@@ -48,8 +51,7 @@ _HARMLESS_VALUES = {"mlp_bias": False, "num_experts": 0, "attention_mode": "gqa"
 # fmt: on
 
 
-@dataclass(frozen=True)
-class KeyUse:
+class KeyUse(NamedTuple):
     engine: str
     does: str  # continues a sentence that starts with the engine's name
     reshapes: bool = False  # the tensors are not those of DFlash
@@ -93,20 +95,18 @@ KEY_USES = {
 # fmt: on
 
 
-def meaningful_keys(spec: StatedConfig) -> dict[str, Any]:
+def meaningful_keys(stated: StatedConfig) -> dict[str, Any]:
     """By dotted path, the keys that no field explains and that are not known to be harmless."""
-    extras = dict(spec.extras)
-    for section, prefix in (
-        *((LAYERS, ""), (NESTED, f"{NESTED}.")),
-        *(("rope_parameters", "rope_parameters."), ("gguf", "")),
-    ):
+    extras = dict(stated.extras)
+    prefixes = {LAYERS: "", NESTED: f"{NESTED}.", "rope_parameters": "rope_parameters.", "gguf": ""}
+    for section, prefix in prefixes.items():
         if isinstance(extras.get(section), dict):
             extras |= {prefix + key: value for key, value in extras.pop(section).items()}
-    scaling = spec.rope_scaling or {}
+    scaling = stated.rope_scaling or {}
     extras |= {f"rope_scaling.{key}": scaling[key] for key in scaling if key not in ROPE_PARAMETERS}
     neutral = _HARMLESS_VALUES | {
-        "v_head_dim": spec.head_dim,
-        "projector_type": spec.variant_keys.projector_type,
+        "v_head_dim": stated.head_dim,
+        "projector_type": stated.variant_keys.projector_type,
     }
     return {
         path: value
@@ -119,46 +119,31 @@ def meaningful_keys(spec: StatedConfig) -> dict[str, Any]:
 
 @rule("block-size")
 def block_size(config: TypedConfig) -> Outcomes:
-    """There is one block_size, where every engine looks."""
-    top, nested = config.get("block_size"), config.get(f"{NESTED}.block_size")
+    """The config states its block_size."""
     if config.omits("block_size"):
         yield warning(
             "block-size-missing",
             "block_size is missing, so it silently becomes 16, or 8 in speculators.",
             "Set block_size to the value from training.",
         )
-    elif top and nested and top != nested:
-        yield warning(
-            "config-conflict",
-            f"block_size is {top} but {NESTED}.block_size is {nested}. z-lab's loader, SGLang and "
-            f"llama.cpp take {nested}; speculators and SpecForge take {top}.",
-            "Give both the value from training.",
-        )
-    elif nested and not top:
-        yield warning(
-            "config-key-misplaced",
-            f"block_size is only in {NESTED}. SpecForge and mlx-vlm look at the top level only.",
-            f"Also set block_size to {nested} at the top level.",
-            Cure(_SAME_VALUE, {"block_size": nested}),
-        )
 
 
 @rule("key-places")
 def key_places(config: TypedConfig) -> Outcomes:
-    """The taps, the mask, the depth and a head's keys are where every engine looks."""
+    """The taps, mask, depth, block size and a head's keys are where every engine looks."""
     if config.layout != "z-lab":
         return
     for name, (place, readers) in _PORTABLE_PLACES.items():
-        found = [path for path in FIELDS[name].read if config.get(path) is not None]
+        found = list(config.places_of(name))
         if found and place not in found:
             message = f"{found[0]} is set, but {readers} read only {place}."
             cure = Cure(_SAME_VALUE, {place: config.get(found[0])})
             yield warning("config-key-misplaced", message, f"Also set {place}.", cure)
     # SpecForge keeps a head's keys in dflash_config, where no server builds a head from.
-    spec = config.spec
-    own = [field.name for field in spec.variant_keys.fields if field.also_written]
-    own += ["sample_from_anchor"] if own and spec.sample_from_anchor is False else []
-    values = {n: spec.get(n) for n in own if config.get(n) is None and spec.get(n) is not None}
+    stated = config.stated
+    own = [field.name for field in stated.variant_keys.fields if field.also_written]
+    own += ["sample_from_anchor"] if own and stated.sample_from_anchor is False else []
+    values = {n: stated.get(n) for n in own if config.get(n) is None and stated.get(n) is not None}
     if values and config.is_fully_known:
         yield warning(
             "config-key-misplaced",
@@ -172,17 +157,16 @@ def key_places(config: TypedConfig) -> Outcomes:
 @rule("key-conflicts")
 def key_conflicts(config: TypedConfig) -> Outcomes:
     """A field that is in two places has one value."""
-    for name, field in FIELDS.items():
-        if name in ("block_size", "rope_theta", "dtype"):  # the first two have their own rules
-            continue
-        given = {path: value for path in field.read if (value := config.get(path)) is not None}
+    for name in FIELDS:
+        given = config.rope_places(name) if name == "rope_theta" else config.places_of(name)
         if name == "target_layer_ids" and (ids := config.get(VLLM_TAPS)):
             given[f"{VLLM_TAPS}, less one,"] = [layer - 1 for layer in ids]
         values = list(given.values())
-        if any(value != values[0] for value in values):
+        if name != "dtype" and any(value != values[0] for value in values):
             said = " but ".join(f"{path} is {value}" for path, value in given.items())
-            message = f"{said}; engines do not all take the same one."
-            yield warning("config-conflict", message, "Give both places the value from training.")
+            who = _WHO_TAKES_WHICH.get(name, "engines do not all take the same one")
+            fix = "Give both places the value from training."
+            yield warning("config-conflict", f"{said}; {who}.", fix)
 
 
 @rule("engine-specific-keys")
@@ -209,10 +193,10 @@ def unread_keys(config: TypedConfig) -> Outcomes:
     variant = config.variant
     unknown = [path for path in _unexplained(config) if path not in KEY_USES]
     if not config.is_fully_known:
-        own = [path for path in meaningful_keys(config.spec) if path not in KEY_USES]
+        own = [path for path in meaningful_keys(config.stated) if path not in KEY_USES]
         classes = " ".join(config.get("architectures") or ())[:80]
         rest = f"its own layers and these keys: {listed(own, 8)}" if own else "its own layers"
-        kind = f"a drafter of the kind {config.spec.variant}"
+        kind = f"a drafter of the kind {config.stated.variant}"
         yield info(
             "variant-partly-checked",
             f"This is {variant.title if variant.is_dflash else kind} ({classes}). What it shares "
@@ -229,7 +213,7 @@ def unread_keys(config: TypedConfig) -> Outcomes:
 
 
 def _unexplained(config: TypedConfig) -> dict[str, object]:
-    own, keys = config.spec.variant_keys.own_keys, meaningful_keys(config.spec).items()
+    own, keys = config.stated.variant_keys.own_keys, meaningful_keys(config.stated).items()
     return {path: value for path, value in keys if not path.rpartition(".")[2].startswith(own)}
 
 

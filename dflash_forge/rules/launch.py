@@ -1,18 +1,24 @@
-"""Rules on a launch line and its drafter. The engines' known faults have the rest."""
+"""Rules on a server: its launch line, and its release. The engines' known faults have the rest."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from dflash_forge.core.findings import Finding, ForgeError, error, info, listed, warning
+from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.launch.line import LaunchLine
-from dflash_forge.engines.parallel import require_parallel_size
+from dflash_forge.engines.serving import require_parallel_size
 from dflash_forge.engines.setup import flag_number
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import Outcomes, rule
 from dflash_forge.rules.typed_config import TypedConfig
 
+if TYPE_CHECKING:  # every check imports this module, and few need a client
+    from dflash_forge.engines.client import Identity
+
+MOST_FAULTS = 3  # to name; each engine lists the likeliest first
 _SPLIT = {"num_attention_heads", "num_key_value_heads", "intermediate_size"}
 _REWRITE = "`dflash-forge export` with the same --command prints the line with that done."
 
@@ -51,9 +57,9 @@ def launch_method(launch: LaunchLine) -> Outcomes:
     """The line asks for DFlash, in words that the engine takes, and names a drafter."""
     speculation, title = launch.speculation, launch.engine.title
     yield from speculation.faults
-    is_hidden = launch.syntax.settings_file in launch.flags or not all(
-        option.last.is_known for option in launch.options if not _is_unrelated(launch, option.name)
-    )
+    related = (option for option in launch.options if not _is_unrelated(launch, option.name))
+    has_variable = not all(option.last.is_known for option in related)
+    is_hidden = has_variable or launch.syntax.settings_file in launch.flags
     if speculation.faults or (is_hidden and not speculation.method):
         return
     if (speculation.is_dflash and speculation.drafter) or launch.serves_speculators_model:
@@ -67,23 +73,18 @@ def launch_method(launch: LaunchLine) -> Outcomes:
     yield error("launch-no-drafter", message, f"Switch it to this drafter. {_REWRITE}")
 
 
-@rule("launch-readable")
-def launch_readable(launch: LaunchLine) -> Outcomes:
+def unread_parts(launch: LaunchLine) -> Iterator[Finding]:
     """A shell passes on the whole line, and no value that matters is hidden."""
-    yield from unread_parts(launch)
-
-
-def unread_parts(line: LaunchLine) -> Iterator[Finding]:
-    if line.script.rejoined:
+    if launch.script.rejoined:
         yield info(
             "launch-line-rejoined",
-            f"A shell would end the command before {listed(line.script.rejoined)}, because of a "
+            f"A shell would end the command before {listed(launch.script.rejoined)}, because of a "
             "comment, or a backslash that is missing or has a space after it. It was read whole.",
             "If your script is written so, the server never gets those flags.",
         )
-    others = {o.last for o in line.options if o.value and _is_unrelated(line, o.name)}
-    hidden = [w.text for w in line.arguments if not w.is_known and w not in others]
-    if settings := line.flags.get(line.syntax.settings_file or ""):
+    others = {o.last for o in launch.options if o.value and _is_unrelated(launch, o.name)}
+    hidden = [w.text for w in launch.arguments if not w.is_known and w not in others]
+    if settings := launch.flags.get(launch.syntax.settings_file or ""):
         hidden.append(f"the flags in {settings}")
     if hidden:
         yield warning(
@@ -91,6 +92,9 @@ def unread_parts(line: LaunchLine) -> Iterator[Finding]:
             f"These parts of the launch line were not checked: {listed(hidden)}.",
             "Write their values into the line.",
         )
+
+
+launch_readable = rule("launch-readable")(unread_parts)  # export also reports these on its own
 
 
 def _is_unrelated(line: LaunchLine, name: str) -> bool:
@@ -101,16 +105,16 @@ def _is_unrelated(line: LaunchLine, name: str) -> bool:
 @rule("draft-count")
 def draft_count(case: Case, config: TypedConfig, launch: LaunchLine) -> Outcomes:
     """The line asks for as many drafts as the drafter's block holds."""
-    if not (launch.speculation.is_dflash and config.spec.block_size):
+    if not (launch.speculation.is_dflash and config.stated.block_size):
         return
-    spec, syntax = case.resolved, launch.syntax
-    drafts, trained = launch.drafts, spec.drafts_per_step
+    resolved, syntax = case.resolved, launch.syntax
+    drafts, trained = launch.drafts, resolved.drafts_per_step
     if drafts is None or drafts == trained:
         return
     asks = f"{syntax.count} {drafts + syntax.count_offset} gives {drafts} drafts a step"
     if launch.speculation.drafts is None:
         asks = f"Without {syntax.count}, {launch.engine.title} makes {drafts} drafts a step"
-    message = f"{asks}; the drafter's block of {spec.block_size} holds {trained}."
+    message = f"{asks}; the drafter's block of {resolved.block_size} holds {trained}."
     fix = f"Set {syntax.count} to {trained + syntax.count_offset}."
     if drafts < 1:
         yield error("launch-draft-count", message, fix)
@@ -134,3 +138,24 @@ def tensor_parallel(case: Case, config: TypedConfig, launch: LaunchLine) -> Outc
             require_parallel_size(launch.tensor_parallel, case.resolved, case.target)
         except ForgeError as failure:
             yield failure.finding
+
+
+@rule("release-faults")
+def release_faults(case: Case, server: Identity) -> Outcomes:
+    """Where the drafter is not known: the server's release has no fault that was mended since."""
+    release = server.release
+    faults = [fault for fault in possible_faults(case, server) if fault.fixed]
+    for fault in faults[:MOST_FAULTS]:
+        yield warning(
+            fault.code,
+            f"{release} {fault.does}. Whether that affects this drafter was not checked.",
+            f"Upgrade to {release.engine.title} {fault.fixed} or later.",
+        )
+    if others := [f"{fault.does} (until {fault.fixed})" for fault in faults[MOST_FAULTS:]]:
+        yield info("engine-known-fault", f"{release} also {'; '.join(others)}.")
+
+
+def possible_faults(case: Case, server: Identity) -> list[KnownFault]:
+    """Given the drafter, the engine's rule names the ones that hold for it instead."""
+    is_open = server.served.may_be_dflash and not case.drafter.name
+    return server.release.silent_faults if is_open and server.release.is_named else []

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 
 from dflash_forge.config.model import FULL, SLIDING, same
-from dflash_forge.core.cure import REMOVE, Cure
-from dflash_forge.core.findings import Finding, info, warning
-from dflash_forge.engines.config_class import DEFAULT_THETA
+from dflash_forge.core.findings import REMOVE, Cure, Finding, info, warning
+from dflash_forge.engines.hf_config import DEFAULT_THETA
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.provenance import is_as_published
+from dflash_forge.rules.loadable import is_strictly_typed
+from dflash_forge.rules.provenance import how_to_tell, is_as_published
 from dflash_forge.rules.rule import Outcomes, error_if, rule
-from dflash_forge.rules.typed_config import ROPE_GROUPS, TypedConfig
+from dflash_forge.rules.typed_config import TypedConfig
+from dflash_forge.rules.weights import is_copied
 from dflash_forge.targets.facts import TargetFacts
 
 _RELIST = "List full_attention or sliding_attention for each drafter layer, as in training."
@@ -20,7 +21,7 @@ _RELIST = "List full_attention or sliding_attention for each drafter layer, as i
 @rule("layer-types", guards="layer_types")
 def layer_types(case: Case, config: TypedConfig) -> Outcomes:
     """layer_types has one known type for each layer."""
-    if (listed := config.spec.layer_types) is None:
+    if (listed := config.stated.layer_types) is None:
         return
     if foreign := sorted(set(listed) - {FULL, SLIDING}):
         copied = case.target and set(foreign) <= set(case.target.layer_types)
@@ -32,10 +33,10 @@ def layer_types(case: Case, config: TypedConfig) -> Outcomes:
             "A drafter's layers are all ordinary attention.",
             _RELIST,
         )
-    layers = (case.geometry or config.spec).num_hidden_layers
+    layers = (case.geometry or config.stated).num_hidden_layers
     if layers and len(listed) != layers:
         cure = None
-        if case.is_copied and not foreign and len(set(listed)) == 1:
+        if is_copied(case) and not foreign and len(set(listed)) == 1:
             reason = "the one type in the list, for each layer of the weights"
             cure = Cure(reason, {config.place("layer_types"): [listed[0]] * layers})
         is_refused = any(stop.code == "layer-types-length" for stop in config.loaded.stops)
@@ -45,14 +46,15 @@ def layer_types(case: Case, config: TypedConfig) -> Outcomes:
 
 
 def _qwen3_refuses(case: Case, config: TypedConfig) -> bool:
-    return case.is_strictly_typed and bool(config.qwen3_keys)
+    return is_strictly_typed(case) and bool(config.qwen3_keys)
 
 
 @rule("window")
 def window(case: Case, config: TypedConfig) -> Outcomes:
     """Sliding layers have a window, and a window has its layers."""
-    spec = config.spec
-    if spec.slides and spec.sliding_window is None:
+    stated, checkpoint = config.stated, case.drafter.checkpoint
+    marks = checkpoint.metadata.get("dflash.attention.sliding_window_pattern") if checkpoint else ()
+    if stated.slides and stated.sliding_window is None:
         default = config.loaded.value("sliding_window")
         outcome = f", so it silently becomes {default}" if default else ""
         yield warning(
@@ -60,7 +62,7 @@ def window(case: Case, config: TypedConfig) -> Outcomes:
             f"layer_types has sliding layers, but no sliding_window is set{outcome}.",
             "Set sliding_window to the size from training, and use_sliding_window to true.",
         )
-    elif config.layout == "gguf" and _lists_sliding_layers(case) and not spec.sliding_window:
+    elif config.layout == "gguf" and any(marks or ()) and not stated.sliding_window:
         yield warning(
             "sliding-window-missing",
             "The file marks layers as sliding but has no window, so they attend to everything.",
@@ -73,33 +75,23 @@ def window(case: Case, config: TypedConfig) -> Outcomes:
             "sliding-window-off",
             "Layers are meant to slide, but without use_sliding_window: true the window is "
             "silently cleared.",
-            f"Set use_sliding_window to true, with sliding_window {spec.sliding_window}.",
+            f"Set use_sliding_window to true, with sliding_window {stated.sliding_window}.",
             cure if config.get(config.place("sliding_window")) else None,
         )
-    elif spec.layer_types is None and spec.sliding_window:
+    elif stated.layer_types is None and stated.sliding_window:
         yield warning(
             "layer-types-missing",
-            f"A window of {spec.sliding_window} is set, but layer_types does not say which layers "
-            "slide, so max_window_layers decides.",
+            f"A window of {stated.sliding_window} is set, but layer_types does not say which "
+            "layers slide, so max_window_layers decides.",
             _RELIST,
         )
-
-
-def _lists_sliding_layers(case: Case) -> bool:
-    metadata = case.drafter.checkpoint.metadata if case.drafter.checkpoint else {}
-    return any(metadata.get("dflash.attention.sliding_window_pattern") or ())
-
-
-def _places(config: TypedConfig, key: str) -> dict[str, object]:
-    paths = [config.place(path) for path in (*(f"{group}.{key}" for group in ROPE_GROUPS), key)]
-    return {path: value for path in paths if (value := config.get(path)) is not None}
 
 
 @rule("theta-stated")
 def theta_stated(case: Case, config: TypedConfig) -> Outcomes:
     """There is one rope_theta, and it reaches every loader."""
-    stated, usual = config.spec.rope_theta, case.target and case.target.rope_theta
-    places, loaded = _places(config, "rope_theta"), config.loaded.value("rope_theta")
+    stated, usual = config.stated.rope_theta, case.target and case.target.rope_theta
+    places, loaded = config.rope_places("rope_theta"), config.loaded.value("rope_theta")
     if config.omits("rope_theta"):
         hint = f": {usual:.10g}" if usual else ""
         yield warning(
@@ -107,14 +99,7 @@ def theta_stated(case: Case, config: TypedConfig) -> Outcomes:
             f"rope_theta is missing, so it silently becomes {DEFAULT_THETA:.0f}.",
             f"Set it to the value from training, most often the target's{hint}.",
         )
-    elif len(set(places.values())) > 1:
-        said = " but ".join(f"{path} is {value}" for path, value in places.items())
-        yield warning(
-            "config-conflict",
-            f"{said}. transformers 5 takes the nested one; older code takes the other.",
-            "Give both the value from training.",
-        )
-    elif stated and loaded and not same(loaded, stated):
+    elif stated and loaded and not same(loaded, stated) and len(set(places.values())) <= 1:
         yield warning(
             "rope-theta-lost",
             f"rope_scaling replaces rope_parameters and the theta in it, which silently becomes "
@@ -134,9 +119,12 @@ def theta_stated(case: Case, config: TypedConfig) -> Outcomes:
 @rule("theta")
 def theta(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes:
     """A rope_theta that nothing else vouches for is the target's."""
-    stated, usual = config.spec.rope_theta, target.rope_theta
+    stated, usual = config.stated.rope_theta, target.rope_theta
     # Two values, or one that is lost in loading, have been reported.
-    values = {*_places(config, "rope_theta").values(), config.loaded.value("rope_theta") or stated}
+    values = {
+        *config.rope_places("rope_theta").values(),
+        config.loaded.value("rope_theta") or stated,
+    }
     if len(values) > 1 or case.references or config.is_measured("rope_theta"):
         return
     if stated and usual and not same(stated, usual):
@@ -144,14 +132,14 @@ def theta(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes:
             "rope-theta-unlike-target",
             f"rope_theta is {stated:.10g}, but the target has {usual:.10g}. Most drafters are "
             "trained with their target's.",
-            f"Check the training config. {case.how_to_tell('rope_theta')}",
+            f"Check the training config. {how_to_tell(case, 'rope_theta')}",
         )
 
 
 @rule("rope-of-target")
 def rope_of_target(case: Case, config: TypedConfig) -> Outcomes:
     """Neither a partial nor a multimodal RoPE was copied from the target."""
-    factor = config.spec.partial_rotary_factor
+    factor = config.stated.partial_rotary_factor
     if factor not in (None, 1) and not is_as_published(case, "partial_rotary_factor"):
         copied = case.target and case.target.partial_rotary_factor == factor
         yield warning(
@@ -160,17 +148,16 @@ def rope_of_target(case: Case, config: TypedConfig) -> Outcomes:
             "speculators train with whole heads rotated and ignore this key, but servers obey it.",
             "Remove it, unless the drafter's own trainer rotated part of each head.",
         )
-    if places := _places(config, "mrope_section") | _places(config, "mrope_interleaved"):
+    if places := config.rope_places("mrope_section") | config.rope_places("mrope_interleaved"):
         # The legacy type "mrope" needs its sections, so that form is left to the user.
-        is_legacy = "mrope" in (_places(config, "type") | _places(config, "rope_type")).values()
+        kinds = (config.rope_places("type") | config.rope_places("rope_type")).values()
+        cure = Cure("a drafter has no use for it", dict.fromkeys(places, REMOVE))
         yield warning(
             "rope-mrope",
             f"{next(iter(places))} belongs to a multimodal target; a drafter has one position "
             "for each token.",
             "Remove mrope_section and mrope_interleaved.",
-            None
-            if is_legacy
-            else Cure("a drafter has no use for it", dict.fromkeys(places, REMOVE)),
+            None if "mrope" in kinds else cure,
         )
 
 
@@ -183,10 +170,10 @@ def norm_and_activation(config: TypedConfig) -> Outcomes:
             "rms_norm_eps is missing, so engines silently use 1e-06.",
             "Set it to the value from training, most often the target's.",
         )
-    if config.spec.hidden_act not in (None, "silu"):
+    if config.stated.hidden_act not in (None, "silu"):
         yield warning(
             "hidden-act-unusual",
-            f"hidden_act is {json.dumps(config.spec.hidden_act)[:80]}; every recorded drafter "
+            f"hidden_act is {json.dumps(config.stated.hidden_act)[:80]}; every recorded drafter "
             "uses silu, whatever its target does.",
             'Set hidden_act to "silu", unless the drafter was trained with another.',
         )

@@ -1,4 +1,4 @@
-"""Rules on what transformers refuses to load or build. Nearly every engine goes through it."""
+"""Rules on what the schema refuses, or transformers, which nearly every engine goes through."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from dflash_forge.config.dialects import schema_problem
 from dflash_forge.config.kinds import SERVER_ACTIVATIONS
 from dflash_forge.config.rope import ROPE_KEYS, SERVER_ROPE_TYPES, scaling_fault
-from dflash_forge.core.cure import REMOVE, Cure
-from dflash_forge.core.findings import Finding, listed
-from dflash_forge.engines.config_class import QWEN3_DEFAULTS, TYPED_KEYS
+from dflash_forge.core.findings import REMOVE, Cure, Finding, listed, warning
 from dflash_forge.engines.effective import lookup
+from dflash_forge.engines.hf_config import QWEN3_DEFAULTS, TYPED_KEYS
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import Outcomes, error_if, rule
 from dflash_forge.rules.typed_config import TypedConfig
@@ -26,6 +26,11 @@ _STRICTLY_TYPED = (*TYPED_KEYS, *_SAVING_KEYS, "dtype", "torch_dtype", *ROPE_KEY
 _BUILT_BY_TRANSFORMERS = ("z-lab", "speculators")  # servers build their own layers
 
 
+def is_strictly_typed(case: Case) -> bool:
+    """Whether a refusal by transformers' config class stops the engine, as it does most."""
+    return case.release is None or case.release.engine.strictly_typed
+
+
 @rule("value-types")
 def value_types(case: Case, config: TypedConfig) -> Outcomes:
     """Each known key has a usable value, of the JSON type that engines expect."""
@@ -36,7 +41,7 @@ def value_types(case: Case, config: TypedConfig) -> Outcomes:
         is_refused = config.qwen3_keys and any(path.startswith(strict) for path in retyped)
         yield Finding(
             "config-value-type",
-            error_if(is_refused and case.is_strictly_typed),
+            error_if(is_refused and is_strictly_typed(case)),
             f"Values have the wrong JSON type or spelling: {listed(shown)}.",
             f"Write {listed([json.dumps(value)[:60] for value in retyped.values()])}.",
             Cure(_RETYPED, retyped),
@@ -49,7 +54,7 @@ def config_class(case: Case, config: TypedConfig) -> Outcomes:
 
     def refusal(cause: str, fix: str, cure: Cure | None = None) -> Finding:
         message = f"transformers cannot load or build this config: {cause}."
-        return Finding("config-unloadable", error_if(case.is_strictly_typed), message, fix, cure)
+        return Finding("config-unloadable", error_if(is_strictly_typed(case)), message, fix, cure)
 
     keys = config.qwen3_keys
     if paths := [config.place(key) for key in _NEVER_NULL if keys.get(key, 0) is None]:
@@ -75,14 +80,10 @@ def _rope_faults(section: dict[str, Any], name: str) -> Iterator[str]:
     elif group.get("partial_rotary_factor", 1) is None:
         yield f"{name}.partial_rotary_factor cannot be null"
     elif kind not in ("default", "mrope"):
-        nulls = [
-            key
-            for key in ("factor", "original_max_position_embeddings")
-            if group.get(key, 1) is None
-        ]
+        needed = ("factor", "original_max_position_embeddings")
         if fault := scaling_fault({**group, "rope_type": kind}):
             yield f"in {name}, {fault}"
-        elif nulls:
+        elif nulls := [key for key in needed if group.get(key, 1) is None]:
             yield f"{name}.{nulls[0]} cannot be null"
 
 
@@ -103,3 +104,15 @@ def server_only_values(case: Case, config: TypedConfig) -> Outcomes:
                 f"transformers cannot build a drafter with {what}, though {server} has it.",
                 f"Serve with {server}, if the drafter was trained with it.",
             )
+
+
+@rule("schema")
+def schema(config: TypedConfig, found: list[Finding]) -> Outcomes:
+    """The config fits the schema. The other rules name the usual violations, with better advice."""
+    if config.layout == "speculators" or any(each.severity != "info" for each in found):
+        return
+    # A GGUF file need hold neither of these: llama.cpp takes them from the target.
+    stand_ins = {"vocab_size": 1, "num_target_layers": 1} if config.layout == "gguf" else {}
+    if problem := schema_problem(stand_ins | config.keys):
+        message = f"The config does not fit the schema: {problem}."
+        yield warning("schema-violation", message, "Correct it.")

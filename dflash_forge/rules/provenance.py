@@ -13,11 +13,9 @@ from dflash_forge.config.model import comparable, same
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.core import files
 from dflash_forge.core.advice import RECOVERED_NAME, forge_command, shell_path
-from dflash_forge.core.cure import Cure
-from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
+from dflash_forge.core.findings import Cure, Finding, ForgeError, info, listed, warning
 from dflash_forge.core.redaction import without_secrets
-from dflash_forge.drafters.config_file import CONFIG_NAME, require_config
-from dflash_forge.drafters.drafter import Drafter
+from dflash_forge.drafters.drafter import CONFIG_NAME, require_config
 from dflash_forge.drafters.registry import FIELDS
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import Outcomes, rule
@@ -28,8 +26,19 @@ _STATED = ("mask_token_id", "block_size", "rope_theta", "rms_norm_eps", "sliding
 _OPTIONAL = ("layer_types", "rope_scaling", "is_causal")
 
 
+def how_to_tell(case: Case, name: str) -> str:
+    """The advice for a value that no shape shows."""
+    config, steps = case.require_config(), case.next_steps
+    is_edited = name in (config.note.measured or {})
+    if config.is_measured(name) or (config.is_recovered and not is_edited):
+        return f"recover has been run. Check its result: `{steps.smoke()}`"
+    if name == "target_layer_ids":
+        return f"Read the taps from the weights: `{steps.recover_taps()}`"
+    return f"Measure it: `{steps.recover()}`"
+
+
 def is_as_published(case: Case, name: str) -> bool:
-    value = case.require_config().spec.get(name)
+    value = case.require_config().stated.get(name)
     return any(reference.values.get(name) == value for reference in case.references)
 
 
@@ -38,13 +47,13 @@ def published_values(case: Case, name: str) -> dict[str, Any]:
     holders: dict[str, list[str]] = defaultdict(list)
     for reference in case.references:
         if name in reference.values:
-            holders[json.dumps(comparable(reference.spec)[name])].append(reference.name)
+            holders[json.dumps(comparable(reference.stated)[name])].append(reference.name)
     return {" and ".join(names): json.loads(value) for value, names in holders.items()}
 
 
 def differs_from_published(case: Case, name: str, ours: Any, known: Mapping[str, Any]) -> Finding:
     theirs = "; ".join(f"{json.dumps(value)} in {names}" for names, value in known.items())
-    fix = f"That is a fault only if these are their weights. {case.how_to_tell(name)}"
+    fix = f"That is a fault only if these are their weights. {how_to_tell(case, name)}"
     if path := case.require_config().path:
         record = forge_command("validate", shell_path(path), "--no-references", "--fix")
         fix += f"; or record that you trained them: `{record}`"
@@ -61,7 +70,7 @@ def as_published(case: Case, config: TypedConfig) -> Outcomes:
     if not case.use_references and not config.note.home_trained:
         note = replace(config.note, weights="home-trained")
         yield Cure("--no-references: the weights are home-trained", {NOTE_KEY: note.to_json()})
-    ours = comparable(config.spec) | {"layer_types": list(case.resolved.get("layer_types") or ())}
+    ours = config.values | {"layer_types": list(case.resolved.get("layer_types") or ())}
     for name in (*_STATED, *_OPTIONAL):
         known = published_values(case, name)
         if not known or (ours[name] is None and name in _STATED) or config.is_measured(name):
@@ -77,7 +86,7 @@ def as_measured(config: TypedConfig) -> Outcomes:
         if name in FIELDS and not config.is_measured(name):
             yield warning(
                 "differs-from-measured",
-                f"{name} is {json.dumps(config.spec.get(name))[:200]}, but recover measured "
+                f"{name} is {json.dumps(config.stated.get(name))[:200]}, but recover measured "
                 f"{json.dumps(value)[:200]}.",
                 "Put the measured value back, unless these are other weights.",
             )
@@ -114,14 +123,13 @@ def recovered_config(case: Case) -> Outcomes:
     if folder is None or not files.occupied(path := folder / RECOVERED_NAME):
         return
     try:
-        recovered = Case(Drafter("", config=require_config(path)))
+        recovered = Case().with_config(require_config(path))
         recovered.require_config().require_usable()
     except ForgeError:
         return  # a damaged file is no better than the one in use
     message = f"recover wrote {path}, which is not in use."
     if in_use:
-        old = comparable(Case(Drafter("", config=in_use.file)).resolved)
-        new = comparable(recovered.resolved)
+        old, new = (comparable(c.resolved) for c in (Case().with_config(in_use.file), recovered))
         matter = (name for name, field in FIELDS.items() if field.rating != "none")
         if not (changed := [name for name in matter if not same(old[name], new[name])]):
             return
@@ -139,7 +147,5 @@ def _validate_words(case: Case) -> list[str]:
         "--target": case.target and case.target.name,
         "--engine": case.release and case.release.option,
     }
-    return [
-        "validate",
-        *(word for flag, value in options.items() if value for word in (flag, value)),
-    ]
+    given = (pair for pair in options.items() if pair[1])
+    return ["validate", *(str(word) for pair in given for word in pair)]

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from inspect import signature
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from dflash_forge.core.cure import Cure
-from dflash_forge.core.findings import Finding, Severity
+from dflash_forge.core.findings import Cure, Finding, Severity
 from dflash_forge.rules.case import Case
 
 # A cure stands alone where another rule reports the fault, or where there is none to report.
@@ -27,20 +25,15 @@ EVIDENCE = {
 }
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     id: str  # stable, like a finding's code
     check: Callable[..., Iterator[Any]]
     parameters: tuple[str, ...]
     guards: str | None = None  # a field that cannot be loaded if this rule finds anything
 
-    @property
-    def needs(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(EVIDENCE[name] for name in self.parameters if name in EVIDENCE))
-
     def lacks(self, given: Mapping[str, object]) -> tuple[str, ...]:
-        absent = (EVIDENCE[name] for name in self.parameters if given[name] is None)
-        return tuple(dict.fromkeys(absent))
+        absent = (name for name in self.parameters if name in EVIDENCE and given.get(name) is None)
+        return tuple(dict.fromkeys(EVIDENCE[name] for name in absent))
 
     def run(self, given: Mapping[str, object]) -> Iterator[Any]:
         return self.check(*(given[name] for name in self.parameters))

@@ -6,13 +6,30 @@ from dflash_forge.checkpoint.anatomy import Geometry
 from dflash_forge.config.model import even_taps
 from dflash_forge.core.findings import Finding, error, warning
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.provenance import differs_from_published, is_as_published, published_values
+from dflash_forge.rules.provenance import (
+    differs_from_published,
+    how_to_tell,
+    is_as_published,
+    published_values,
+)
 from dflash_forge.rules.rule import Outcomes, error_if, rule
 from dflash_forge.rules.typed_config import TypedConfig
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.tokens import mask_objection, token_roles
 
 _TAPS, _MASK = "target_layer_ids", "mask_token_id"
+
+
+def target_depth(case: Case) -> int | None:
+    """The target's; failing that the config's, unless that is just the number of taps."""
+    if case.target:
+        return case.target.num_hidden_layers
+    config = case.require_config()
+    if config.layout == "gguf":  # it has no key for that, but the records of its shape have
+        depths = {reference.values.get("num_target_layers") for reference in case.references}
+        return depths.pop() if len(depths) == 1 else None
+    depth = config.stated.num_target_layers
+    return None if depth == len(config.taps) else depth
 
 
 def _named(config: TypedConfig, taps: tuple[int, ...]) -> str:
@@ -24,44 +41,44 @@ def _named(config: TypedConfig, taps: tuple[int, ...]) -> str:
 @rule("taps-stated")
 def taps_stated(case: Case, config: TypedConfig) -> Outcomes:
     """The config lists its taps, each once and in ascending order."""
-    taps = config.spec.target_layer_ids or ()
-    if config.spec.target_layer_ids == () or config.omits(_TAPS):
+    taps, advice = config.taps, how_to_tell(case, _TAPS)
+    if config.stated.target_layer_ids == () or config.omits(_TAPS):
         message = "The config names no taps. Each engine then picks its own, or fails."
-        yield warning("taps-missing", message, case.how_to_tell(_TAPS))
+        yield warning("taps-missing", message, advice)
     if len(set(taps)) < len(taps):
         message = f"Taps {_named(config, taps)} name a layer more than once."
-        yield warning("taps-duplicate", message, case.how_to_tell(_TAPS))
+        yield warning("taps-duplicate", message, advice)
     if list(taps) != sorted(taps):
         yield warning(
             "taps-unsorted",
             f"Taps {_named(config, taps)} are not in ascending order. z-lab's loader feeds fc in "
             "the listed order; vLLM and SGLang feed it in layer order.",
-            f"Sort them, unless the drafter was trained in this order. {case.how_to_tell(_TAPS)}",
+            f"Sort them, unless the drafter was trained in this order. {advice}",
         )
 
 
 @rule("tap-count")
 def tap_count(case: Case, config: TypedConfig, geometry: Geometry) -> Outcomes:
     """There are as many taps as fc takes."""
-    if (taps := config.spec.target_layer_ids) and len(taps) != geometry.num_taps:
+    if (taps := config.taps) and len(taps) != geometry.num_taps:
         message = f"The config lists {len(taps)} taps, but fc takes {geometry.num_taps}."
-        yield error("tap-count-mismatch", message, case.how_to_tell(_TAPS))
+        yield error("tap-count-mismatch", message, how_to_tell(case, _TAPS))
 
 
 @rule("tap-range", guards=_TAPS)
 def tap_range(case: Case, config: TypedConfig) -> Outcomes:
     """Each tap is a layer of the target, or of the one that the config describes."""
     if outside := _outside(case, config):
-        layers = f"layers 0 to {case.target_depth - 1}" if case.target_depth else "layers"
+        layers = f"layers 0 to {depth - 1}" if (depth := target_depth(case)) else "layers"
         message = (
             f"Taps {_named(config, outside)} are outside the target's {layers}. Engines stop at "
             "start, or at the first request."
         )
-        yield Finding("tap-out-of-range", error_if(case.target), message, case.how_to_tell(_TAPS))
+        yield Finding("tap-out-of-range", error_if(case.target), message, how_to_tell(case, _TAPS))
 
 
 def _outside(case: Case, config: TypedConfig) -> tuple[int, ...]:
-    taps, depth = config.spec.target_layer_ids or (), case.target_depth
+    taps, depth = config.taps, target_depth(case)
     lowest = 0 if config.layout == "z-lab" else -1  # a stored 0 is the embedding's output
     return tuple(tap for tap in taps if tap < lowest or (depth and tap >= depth))
 
@@ -69,15 +86,17 @@ def _outside(case: Case, config: TypedConfig) -> tuple[int, ...]:
 @rule("tap-ends")
 def tap_ends(case: Case, config: TypedConfig) -> Outcomes:
     """Neither the embedding nor the last layer is tapped: engines differ on both."""
-    taps, depth = config.spec.target_layer_ids or (), case.target_depth
-    if -1 in taps and not _outside(case, config):
+    if _outside(case, config):
+        return
+    if -1 in config.taps:
         yield warning(
             "tap-out-of-range",
             "The tap that is stored as 0 is no layer, but the embedding's output. This layout "
             "stores each layer plus one, so the list may be one too low.",
-            case.how_to_tell(_TAPS),
+            how_to_tell(case, _TAPS),
         )
-    if depth and depth - 1 in taps and not (_outside(case, config) or is_as_published(case, _TAPS)):
+    depth = target_depth(case)
+    if depth and depth - 1 in config.taps and not is_as_published(case, _TAPS):
         yield warning(
             "tap-last-layer",
             f"Tap {depth - 1} is the target's last layer. transformers returns that one after the "
@@ -89,7 +108,7 @@ def tap_ends(case: Case, config: TypedConfig) -> Outcomes:
 @rule("tap-pattern")
 def tap_pattern(case: Case, config: TypedConfig) -> Outcomes:
     """Taps that pass every hard check do not look like a known slip."""
-    taps, depth = config.spec.target_layer_ids, case.target_depth
+    taps, depth = config.taps, target_depth(case)
     if not taps or list(taps) != sorted(set(taps)) or is_as_published(case, _TAPS):
         return
     if config.is_measured(_TAPS) or (case.geometry and case.geometry.num_taps != len(taps)):
@@ -109,7 +128,7 @@ def tap_pattern(case: Case, config: TypedConfig) -> Outcomes:
                 f"{name}. target_layer_ids are zero-based layers; speculators and GGUF store "
                 "each plus one.",
                 f"Use {_named(config, expected)}, unless the drafter was trained this way. "
-                + case.how_to_tell(_TAPS),
+                + how_to_tell(case, _TAPS),
             )
             return
     spaced_for = taps[-1] + 3
@@ -118,7 +137,7 @@ def tap_pattern(case: Case, config: TypedConfig) -> Outcomes:
             "taps-other-depth",
             f"Taps {_named(config, taps)} are the even spacing for a target of {spaced_for} "
             f"layers; this one has {depth}.",
-            case.how_to_tell(_TAPS),
+            how_to_tell(case, _TAPS),
         )
     elif published:
         yield differs_from_published(case, _TAPS, list(taps), published)
@@ -127,7 +146,7 @@ def tap_pattern(case: Case, config: TypedConfig) -> Outcomes:
 @rule("mask-range", guards=_MASK)
 def mask_range(case: Case, config: TypedConfig) -> Outcomes:
     """The mask id is there, and is a row of the embedding."""
-    token, rows = config.spec.mask_token_id, (case.target or config.spec).vocab_size
+    token, rows = config.stated.mask_token_id, (case.target or config.stated).vocab_size
     if config.omits(_MASK):
         yield warning("mask-missing", "mask_token_id is missing.", _mask_fix(case))
     elif token is not None and not 0 <= token < (rows or token + 1):
@@ -157,16 +176,15 @@ def mask_token(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes
 
 def _doubtful_mask(case: Case, config: TypedConfig) -> int | None:
     """A mask that would load, and that no measurement vouches for."""
-    token, rows = config.spec.mask_token_id, (case.target or config.spec).vocab_size
-    is_row = token is not None and 0 <= token < (rows or token + 1)
-    return token if is_row and not config.is_measured(_MASK) else None
+    is_settled = any(mask_range.check(case, config)) or config.is_measured(_MASK)
+    return None if is_settled else config.stated.mask_token_id
 
 
 def _roles(case: Case, token: int) -> list[str]:
-    spec = case.require_config().spec
-    eos = spec.eos_token_id if isinstance(spec.eos_token_id, tuple) else (spec.eos_token_id,)
+    stated = case.require_config().stated
+    eos = stated.eos_token_id if isinstance(stated.eos_token_id, tuple) else (stated.eos_token_id,)
     metadata = case.drafter.checkpoint.metadata if case.drafter.checkpoint else {}
-    pad = (spec.pad_token_id, metadata.get("tokenizer.ggml.padding_token_id"))
+    pad = (stated.pad_token_id, metadata.get("tokenizer.ggml.padding_token_id"))
     own = [role for role, ids in (("pad", pad), ("eos", eos)) if token in ids]
     return (token_roles(case.target, token) if case.target else []) or own
 
@@ -174,4 +192,4 @@ def _roles(case: Case, token: int) -> list[str]:
 def _mask_fix(case: Case) -> str:
     published = published_values(case, _MASK).items()
     others = "".join(f"; {token} in {names}" for names, token in published if token is not None)
-    return f"Use the id from training{others}. {case.how_to_tell(_MASK)}"
+    return f"Use the id from training{others}. {how_to_tell(case, _MASK)}"

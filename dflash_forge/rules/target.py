@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from dflash_forge.config.fields import NESTED
 from dflash_forge.config.model import even_taps
-from dflash_forge.core.cure import REMOVE, Cure
-from dflash_forge.core.findings import Finding, error, info, warning
+from dflash_forge.core.findings import REMOVE, Cure, Finding, error, info, warning
 from dflash_forge.engines.release import Release
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.provenance import how_to_tell
 from dflash_forge.rules.rule import Outcomes, error_if, rule
 from dflash_forge.rules.typed_config import TypedConfig
-from dflash_forge.targets.bundled import fitting_targets
-from dflash_forge.targets.facts import TargetFacts, goes_by, is_padded_size, lacks_only_padding
+from dflash_forge.rules.weights import is_copied
+from dflash_forge.targets.facts import (
+    TargetFacts,
+    fitting_targets,
+    goes_by,
+    is_padded_size,
+    lacks_only_padding,
+)
 
 _FROM_TARGET = "the target's config"
 _IGNORE_VOCAB_SIZE = ("sglang", "z-lab", "llama.cpp")  # they take both tables from the target
@@ -49,7 +55,7 @@ def vocabulary_stated(case: Case, config: TypedConfig) -> Outcomes:
 @rule("vocabulary-padding")
 def vocabulary_padding(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes:
     """vocab_size counts the target's padding rows too."""
-    if (stated := config.spec.vocab_size) and lacks_only_padding(stated, target):
+    if (stated := config.stated.vocab_size) and lacks_only_padding(stated, target):
         yield warning(
             "vocab-mismatch",
             f"vocab_size is {stated}, and {target.name} has {target.vocab_size}. The difference "
@@ -62,7 +68,7 @@ def vocabulary_padding(case: Case, config: TypedConfig, target: TargetFacts) -> 
 @rule("vocabulary", guards="vocab_size")
 def vocabulary(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes:
     """The vocabulary is the target's."""
-    stated, true = config.spec.vocab_size, target.vocab_size
+    stated, true = config.stated.vocab_size, target.vocab_size
     if stated and stated != true and not lacks_only_padding(stated, target):
         has_tables = case.anatomy and case.anatomy.vocab_size
         is_unread = case.engine_name in _IGNORE_VOCAB_SIZE and not has_tables
@@ -78,13 +84,12 @@ def vocabulary(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes
 @rule("depth-stated", guards="num_target_layers")
 def depth_stated(case: Case, config: TypedConfig) -> Outcomes:
     """num_target_layers is there, and is not the number of taps."""
-    stated, taps = config.spec.num_target_layers, config.spec.target_layer_ids or ()
+    stated, taps = config.stated.num_target_layers, config.taps
     true = case.target.num_hidden_layers if case.target else None
     fix = f"Set num_target_layers to {true or 'the number of layers of the target'}."
     if config.omits("num_target_layers") and config.layout == "z-lab":
-        message = (
-            f"num_target_layers is {'0' if config.get('num_target_layers') == 0 else 'missing'}."
-        )
+        written = "0" if config.get("num_target_layers") == 0 else "missing"
+        message = f"num_target_layers is {written}."
         yield warning("num-target-layers-missing", message, fix, _depth_cure(case, config))
     elif stated == len(taps) != true and (true or len(taps) <= max(taps)):
         yield Finding(
@@ -99,7 +104,7 @@ def depth_stated(case: Case, config: TypedConfig) -> Outcomes:
 @rule("depth", guards="num_target_layers")
 def depth(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes:
     """num_target_layers is the target's depth."""
-    stated, taps = config.spec.num_target_layers, config.spec.target_layer_ids or ()
+    stated, taps = config.stated.num_target_layers, config.taps
     if stated is not None and stated not in (len(taps), true := target.num_hidden_layers):
         yield Finding(
             "num-target-layers-mismatch",
@@ -142,37 +147,37 @@ def embedding_scale(case: Case, config: TypedConfig, target: TargetFacts) -> Out
     """For a target that scales its embeddings, the config says whether the drafter's are scaled."""
     names = (target.model_type or "", *target.architectures)
     is_gemma = any(name.lower().startswith("gemma") for name in names)
-    if is_gemma and config.spec.input_embedding_scale is None:
+    if is_gemma and config.stated.input_embedding_scale is None:
         yield warning(
             "embedding-scale-unrecorded",
             f"Gemma scales its embeddings by {target.hidden_size**0.5:.3g}, and no key says "
             "whether the drafter was trained on scaled ones. llama.cpp and z-lab's MLX loader "
             "apply the scale; vLLM, SGLang and z-lab's PyTorch loader do not. One of the two "
             "groups gives the drafter the wrong input.",
-            case.how_to_tell("input_embedding_scale"),
+            how_to_tell(case, "input_embedding_scale"),
         )
 
 
 def _width(case: Case, config: TypedConfig) -> int | None:
     """The width of the hidden states that the drafter expects."""
-    return config.spec.target_hidden_size or (case.geometry or config.spec).hidden_size
+    return config.stated.target_hidden_size or (case.geometry or config.stated).hidden_size
 
 
 def _plausible_target(case: Case, config: TypedConfig) -> TargetFacts | None:
     """One wrong number is a slip in the config. Two may mean that the target is the wrong one."""
-    spec, target = config.spec, case.target
+    stated, target = config.stated, case.target
     if target is None or _width(case, config) != target.hidden_size:
         return None
     if case.anatomy and case.anatomy.vocab_size not in (None, target.vocab_size):
         return None
-    if case.is_copied:  # its numbers say nothing about the target of these weights
+    if is_copied(case):  # its numbers say nothing about the target of these weights
         return target
-    taps, depth = spec.target_layer_ids or (), spec.num_target_layers
+    taps, depth = config.taps, stated.num_target_layers
     if any(tap >= target.num_hidden_layers for tap in taps):
         return None
     if depth in (None, len(taps), target.num_hidden_layers):
         return target
-    is_slip = spec.vocab_size == target.vocab_size and taps != even_taps(depth or 0, len(taps))
+    is_slip = stated.vocab_size == target.vocab_size and taps != even_taps(depth or 0, len(taps))
     return target if is_slip else None
 
 
@@ -180,7 +185,7 @@ def _vocabulary_cure(case: Case, config: TypedConfig) -> Cure | None:
     if not (target := _plausible_target(case, config)):
         return None
     keys = {config.place("vocab_size"): target.vocab_size}
-    if (config.spec.pad_token_id or 0) >= target.vocab_size:  # an embedding would refuse it
+    if (config.stated.pad_token_id or 0) >= target.vocab_size:  # an embedding would refuse it
         keys |= config.setting({"pad_token_id": REMOVE}).keys
     return Cure(_FROM_TARGET, keys)
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
+from dflash_forge.config import kinds
 from dflash_forge.config.dialects import (
     LAYERS,
     NON_CAUSAL,
@@ -18,67 +19,55 @@ from dflash_forge.config.dialects import (
     verifier_name,
 )
 from dflash_forge.config.fields import NESTED
-from dflash_forge.config.kinds import (
-    COUNT,
-    FLAG,
-    FRACTION,
-    ID,
-    IDS,
-    NUMBER,
-    OBJECT,
-    TEXT,
-    TEXTS,
-    THETA,
-    Kind,
-)
-from dflash_forge.config.model import StatedConfig, same
+from dflash_forge.config.model import StatedConfig, comparable, same
 from dflash_forge.config.provenance import NOTE_KEY, note_if_readable
 from dflash_forge.config.rope import SCALING_PARAMETERS, rope_faults
 from dflash_forge.core.advice import RECOVERED_NAME
-from dflash_forge.core.cure import REMOVE, Cure
-from dflash_forge.core.findings import Finding, ForgeError, error
+from dflash_forge.core.findings import REMOVE, Cure, Finding, ForgeError
 from dflash_forge.core.typed_json import jsonable
-from dflash_forge.drafters.config_file import ConfigFile
+from dflash_forge.drafters.drafter import ConfigFile
 from dflash_forge.drafters.registry import FIELDS, TABLE, VARIANTS, variant_named
 from dflash_forge.drafters.variant import Variant
-from dflash_forge.engines import config_class
+from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, lookup
 
-ROPE_GROUPS = ("rope_parameters", "rope_scaling")
+_ROPE_GROUPS = ("rope_parameters", "rope_scaling")
+VLLM_TAPS = "eagle_aux_hidden_state_layer_ids"  # each is one more than its tap
 
+_ANY_NUMBER = replace(kinds.NUMBER, bound=None)
 _IN_ROPE_GROUP = {
-    "rope_type": TEXT,
-    "type": TEXT,
-    "rope_theta": THETA,
-    "partial_rotary_factor": FRACTION,
+    "rope_type": kinds.TEXT,
+    "type": kinds.TEXT,
+    "rope_theta": kinds.THETA,
+    "partial_rotary_factor": kinds.FRACTION,
     **SCALING_PARAMETERS,
-    "mrope_section": IDS,
+    "mrope_section": kinds.IDS,
 }
-_ZLAB_PLACES: dict[str, Kind] = {
-    **dict.fromkeys((NESTED, *ROPE_GROUPS), OBJECT),
+_ZLAB_PLACES: dict[str, kinds.Kind] = {
+    **dict.fromkeys((NESTED, *_ROPE_GROUPS), kinds.OBJECT),
     **{place: key.kind for key in FIELDS.values() for place in key.read},
-    **{f"{group}.{key}": kind for group in ROPE_GROUPS for key, kind in _IN_ROPE_GROUP.items()},
-    **{place: FLAG for variant in VARIANTS for place in variant.anchor_keys},
-    "architectures": TEXTS,
-    "model_type": TEXT,
-    "use_sliding_window": FLAG,
-    "max_window_layers": ID,
-    "tie_word_embeddings": FLAG,
-    "use_cache": FLAG,
-    **dict.fromkeys(("attention_dropout", "initializer_range"), replace(NUMBER, bound=None)),
-    "add_swa_attention_sink_bias": FLAG,
-    "eagle_aux_hidden_state_layer_ids": IDS,
-    "dspark_target_layer_ids": IDS,
-    f"{NESTED}.use_swa": FLAG,
+    **{f"{group}.{key}": kind for group in _ROPE_GROUPS for key, kind in _IN_ROPE_GROUP.items()},
+    **{place: kinds.FLAG for variant in VARIANTS for place in variant.anchor_keys},
+    "architectures": kinds.TEXTS,
+    "model_type": kinds.TEXT,
+    "use_sliding_window": kinds.FLAG,
+    "max_window_layers": kinds.ID,
+    "tie_word_embeddings": kinds.FLAG,
+    "use_cache": kinds.FLAG,
+    "attention_dropout": _ANY_NUMBER,
+    "initializer_range": _ANY_NUMBER,
+    VLLM_TAPS: kinds.IDS,
+    "dspark_target_layer_ids": kinds.IDS,
+    f"{NESTED}.use_swa": kinds.FLAG,
 }
 _PLACES = {
     **_ZLAB_PLACES,
-    LAYERS: OBJECT,
+    LAYERS: kinds.OBJECT,
     **{f"{LAYERS}.{place}": kind for place, kind in _ZLAB_PLACES.items()},
-    "speculators_model_type": TEXT,
-    TAPS: IDS,
-    NON_CAUSAL: FLAG,
-    f"{NOTE_KEY}.version": COUNT,
+    "speculators_model_type": kinds.TEXT,
+    TAPS: kinds.IDS,
+    NON_CAUSAL: kinds.FLAG,
+    f"{NOTE_KEY}.version": kinds.COUNT,
 }
 _ZERO_MEANS_OFF = ("sliding_window", "swa_window_size", "final_logit_softcapping")
 _UNSET = {"num_target_layers": 0}  # as some trainers leave it
@@ -95,7 +84,8 @@ class TypedConfig:
         self.unusable: list[Finding] = []  # on values that were left out
         self.dropped: list[str] = []  # the last part of each one's path
         self.keys = self._typed()
-        self.spec = self._read()
+        self.stated = self._read()
+        self.taps = self.stated.target_layer_ids or ()
         self.note = note_if_readable(self.keys)
 
     def get(self, path: str) -> Any:
@@ -105,16 +95,24 @@ class TypedConfig:
         """The path of a key of the transformer, which the speculators layout nests."""
         return f"{LAYERS}.{key}" if self.layout == "speculators" else key
 
+    def places_of(self, name: str) -> dict[str, Any]:
+        """The value in each place where the z-lab layout may hold a field, the winner first."""
+        return {path: value for path in FIELDS[name].read if (value := self.get(path)) is not None}
+
+    def rope_places(self, key: str) -> dict[str, Any]:
+        paths = map(self.place, (*(f"{group}.{key}" for group in _ROPE_GROUPS), key))
+        return {path: value for path in paths if (value := self.get(path)) is not None}
+
     def omits(self, name: str) -> bool:
         """Whether a field is left out, as opposed to being there but unusable."""
-        return self.spec.get(name) is None and name not in self.dropped
+        return self.stated.get(name) is None and name not in self.dropped
 
     def setting(self, values: Mapping[str, Any], reason: str = "") -> Cure:
         """Set each field wherever the file has it, or else in its usual place."""
         keys: dict[str, Any] = {}
         for name, value in values.items():
             field = FIELDS[name]
-            paths = [path for path in field.read if self.get(path) is not None] or field.written
+            paths = list(self.places_of(name) or field.written)
             if self.layout == "speculators":
                 paths = [self.place(name) if field.in_layer_config else name]
             keys |= dict.fromkeys(paths, value)
@@ -124,8 +122,13 @@ class TypedConfig:
     def loaded(self) -> EffectiveConfig:
         """The config after transformers has filled its gaps."""
         effective = EffectiveConfig(self.keys)
-        config_class.load_by_model_type(effective, self.place(""), fallback="qwen3")
+        hf_config.load_by_model_type(effective, self.place(""), fallback="qwen3")
         return effective
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """Every field by its flat name, in the one spelling in which values are compared."""
+        return comparable(self.stated)
 
     @property
     def qwen3_keys(self) -> dict[str, Any]:
@@ -136,7 +139,7 @@ class TypedConfig:
 
     @property
     def variant(self) -> Variant:
-        return variant_named(self.spec.variant)
+        return variant_named(self.stated.variant)
 
     @property
     def is_dflash(self) -> bool:
@@ -154,7 +157,7 @@ class TypedConfig:
     @property
     def has_foreign_model_type(self) -> bool:
         """A vendor's own class may come with its own config class."""
-        stated, usual = self.get("model_type"), ("qwen3", self.spec.variant_keys.model_type)
+        stated, usual = self.get("model_type"), ("qwen3", self.stated.variant_keys.model_type)
         is_foreign = stated is None or (stated not in usual and self.is_fully_known)
         return self.layout == "z-lab" and is_foreign
 
@@ -174,19 +177,23 @@ class TypedConfig:
         """Qwen3Config clears the window; the classes of other model types do not."""
         is_cleared = self.loaded.values["sliding_window"].value is None
         has_own = self.get(f"{NESTED}.use_swa") and self.get(f"{NESTED}.swa_window_size")
-        return bool(self.spec.slides and self.spec.sliding_window and is_cleared and not has_own)
+        return bool(
+            self.stated.slides and self.stated.sliding_window and is_cleared and not has_own
+        )
 
     @property
     def claimed_anatomy(self) -> Anatomy:
         """The anatomy that weights would have if the config were right."""
-        spec = self.spec
-        sizes = {**spec.values, "num_taps": len(spec.target_layer_ids or ())}
+        stated = self.stated
+        sizes = {**stated.values, "num_taps": len(self.taps)}
         return Anatomy(
-            spec.variant_keys.name,
+            stated.variant_keys.name,
             Geometry(*(sizes.get(part.name, 0) for part in fields(Geometry))),
-            attention_bias=bool(spec.attention_bias),
-            draft_vocab_size=spec.draft_vocab_size,
-            variant_shapes={f.name: spec[f.name] for f in spec.variant_keys.fields if f.seen_in},
+            attention_bias=bool(stated.attention_bias),
+            draft_vocab_size=stated.draft_vocab_size,
+            variant_shapes={
+                f.name: stated[f.name] for f in stated.variant_keys.fields if f.seen_in
+            },
         )
 
     @property
@@ -202,12 +209,12 @@ class TypedConfig:
     def is_measured(self, name: str) -> bool:
         """Whether the value is still the one that recover measured."""
         measured = self.note.measured or {}
-        return name in measured and same(jsonable(self.spec.get(name)), measured[name])
+        return name in measured and same(jsonable(self.stated.get(name)), measured[name])
 
     def require_usable(self) -> None:
         """For a caller that must not leave a value that cannot be read to a default."""
-        for found in self.unusable:
-            raise ForgeError(found.code, found.message, found.fix)
+        if self.unusable:
+            raise ForgeError.of(self.unusable[0])
 
     def _typed(self) -> dict[str, Any]:
         removed: dict[str, Any] = {}
@@ -234,31 +241,27 @@ class TypedConfig:
     def _read(self) -> StatedConfig:
         """Only the open-ended RoPE objects can still be at fault."""
         try:
-            spec = read_spec(self.keys, self.origin, TABLE)
-            faults = [
-                error(
-                    "config-value-invalid",
-                    f"In {self.origin}, {fault}.",
-                    f"Correct or remove {name}.",
-                )
-                for name, fault in rope_faults(spec)
-            ]
+            stated = read_spec(self.keys, self.origin, TABLE)
+            for name, fault in rope_faults(stated):
+                message = f"In {self.origin}, {fault}."
+                raise ForgeError("config-value-invalid", message, f"Correct or remove {name}.")
         except ForgeError as failure:
-            faults = [failure.finding]
-        if not faults:
-            return spec
-        names = (*ROPE_GROUPS, "partial_rotary_factor")
-        paths = [prefix + name for prefix in ("", f"{LAYERS}.") for name in names]
-        self.keys = Cure(keys={path: REMOVE for path in paths if self.get(path)}).applied_to(
-            self.keys
-        )
-        self.unusable += faults
-        self.dropped.append("rope_theta")
-        return read_spec(self.keys, self.origin, TABLE)
+            names = (*_ROPE_GROUPS, "partial_rotary_factor")
+            paths = [prefix + name for prefix in ("", f"{LAYERS}.") for name in names]
+            removal = Cure(keys=dict.fromkeys(filter(self.get, paths), REMOVE))
+            self.keys = removal.applied_to(self.keys)
+            self.unusable.append(failure.finding)
+            self.dropped.append("rope_theta")
+            return read_spec(self.keys, self.origin, TABLE)
+        return stated
 
 
-def _is_miswritten(written: Any, value: Any, kind: Kind) -> bool:
+def _is_miswritten(written: Any, value: Any, kind: kinds.Kind) -> bool:
     """1e7 is a fine theta, but 16.0 is not a count and "16" is neither."""
     if kind.schema["type"] == "number":
         return isinstance(written, str)
     return json.dumps(written) != json.dumps(value)
+
+
+# shims
+TypedConfig.spec = property(lambda self: self.stated)  # type: ignore[attr-defined]

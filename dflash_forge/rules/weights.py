@@ -6,8 +6,7 @@ from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
 from dflash_forge.config.provenance import NOTE_KEY, Note
-from dflash_forge.core.cure import REMOVE, Cure
-from dflash_forge.core.findings import Finding, error, info, warning
+from dflash_forge.core.findings import REMOVE, Cure, Finding, error, info, warning
 from dflash_forge.drafters.registry import variant_named
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import Outcomes, error_if, rule
@@ -23,10 +22,20 @@ _DECIDE_ACCEPTANCE = (
 _FROM_SHAPES = "the tensor shapes"
 
 
+def is_copied(case: Case) -> bool:
+    """One wrong size is a slip. With several, the config is another drafter's."""
+    if case.geometry is None:
+        return False
+    claimed, true = vars(case.require_config().claimed_anatomy.geometry), vars(case.geometry)
+    wrong = {name for name, size in true.items() if claimed[name] not in (0, size)}
+    of_heads = {*_HEAD_COUNTS, "head_dim"}  # one slip often changes them all
+    return len(wrong - of_heads) + bool(wrong & of_heads) > 1
+
+
 @rule("own-config")
 def own_config(case: Case, config: TypedConfig, anatomy: Anatomy, geometry: Geometry) -> Outcomes:
     """The config is not another drafter's."""
-    if not case.is_copied:
+    if not is_copied(case):
         return
     fix = "Use the config that came with these weights."
     if variant_named(anatomy.variant).is_supported:
@@ -38,7 +47,7 @@ def own_config(case: Case, config: TypedConfig, anatomy: Anatomy, geometry: Geom
         fix,
     )
     # Mending the sizes leaves the other drafter's taps, so the note has to say that.
-    guessed = tuple(name for name in _DECIDE_ACCEPTANCE if config.spec.get(name) is not None)
+    guessed = tuple(name for name in _DECIDE_ACCEPTANCE if config.stated.get(name) is not None)
     note = Note(public_name(case.target) if case.target else None, guessed)
     yield Cure("these values were another drafter's", {NOTE_KEY: note.to_json()})
 
@@ -50,9 +59,8 @@ def sizes_stated(case: Case, config: TypedConfig) -> Outcomes:
         default, true = config.loaded.value(name), getattr(case.geometry, name, None)
         outcome = "guess it or fail" if default is None else f"silently use {default}"
         if true is not None:
-            outcome += (
-                ": right here, by luck" if default == true else f", but the weights have {true}"
-            )
+            luck = ": right here, by luck"
+            outcome += luck if default == true else f", but the weights have {true}"
         yield Finding(
             "head-dim-missing" if name == "head_dim" else "config-key-missing",
             error_if(None not in (true, default) and default != true),
@@ -60,7 +68,7 @@ def sizes_stated(case: Case, config: TypedConfig) -> Outcomes:
             f"Set {name} to {true or 'the value that `dflash-forge inspect` shows'}.",
             Cure(_FROM_SHAPES, {config.place(name): true}) if true else None,
         )
-    head_dim = config.spec.head_dim or 0
+    head_dim = config.stated.head_dim or 0
     if not case.geometry and _head_dim_is_quotient(config) and head_dim.bit_count() > 1:
         yield warning(
             "head-dim-derived",
@@ -74,7 +82,7 @@ def sizes_stated(case: Case, config: TypedConfig) -> Outcomes:
 def sizes(case: Case, config: TypedConfig, geometry: Geometry) -> Outcomes:
     """Each size is the one that the weights have."""
     for name in _SIZES:
-        stated, true = config.spec.get(name), getattr(geometry, name)
+        stated, true = config.stated.get(name), getattr(geometry, name)
         cure = Cure(_FROM_SHAPES, {config.place(name): true})
         if stated is None:
             yield cure
@@ -92,29 +100,29 @@ def sizes(case: Case, config: TypedConfig, geometry: Geometry) -> Outcomes:
 
 
 def _head_dim_is_quotient(config: TypedConfig) -> bool:
-    spec = config.spec
-    return (spec.head_dim or 0) * (spec.num_attention_heads or 0) == spec.hidden_size
+    stated = config.stated
+    return (stated.head_dim or 0) * (stated.num_attention_heads or 0) == stated.hidden_size
 
 
 @rule("optional-tensors")
 def optional_tensors(config: TypedConfig, anatomy: Anatomy, geometry: Geometry) -> Outcomes:
     """The config announces the optional tensors that the weights have, and no others."""
-    spec = config.spec
+    stated = config.stated
     pairs: dict[str, tuple[Any, Any]] = {
-        "vocab_size": (spec.vocab_size, anatomy.vocab_size or spec.vocab_size),
-        **{name: (spec.get(name), true) for name, true in anatomy.variant_shapes.items()},
+        "vocab_size": (stated.vocab_size, anatomy.vocab_size or stated.vocab_size),
+        **{name: (stated.get(name), true) for name, true in anatomy.variant_shapes.items()},
     }
     pairs = {name: pair for name, pair in pairs.items() if None not in pair}
     if config.layout != "gguf":  # there the tensors alone decide
-        pairs["attention_bias"] = (bool(spec.attention_bias), anatomy.attention_bias)
-        pairs["attention_sink_bias"] = (bool(spec.attention_sink_bias), anatomy.attention_sink_bias)
-        if spec.has_own_lm_head:  # vLLM and SGLang then do not borrow the target's
+        for name in ("attention_bias", "attention_sink_bias"):
+            pairs[name] = (bool(stated.get(name)), getattr(anatomy, name))
+        if stated.has_own_lm_head:  # vLLM and SGLang then do not borrow the target's
             pairs["has_own_lm_head"] = (True, anatomy.has_lm_head)
-        rows = anatomy.draft_vocab_size or spec.vocab_size
-        pairs["draft_vocab_size"] = (spec.draft_vocab_size or spec.vocab_size, rows)
-    for name, (stated, true) in pairs.items():
-        if stated != true:
-            said, shown = str(stated).lower(), str(true).lower()
+        rows = anatomy.draft_vocab_size or stated.vocab_size
+        pairs["draft_vocab_size"] = (stated.draft_vocab_size or stated.vocab_size, rows)
+    for name, (claimed, true) in pairs.items():
+        if claimed != true:
+            said, shown = str(claimed).lower(), str(true).lower()
             message = f"The config makes {name} {said}, but the weights have {shown}."
             cure = config.setting({name: true}, _FROM_SHAPES)
             yield error("shape-mismatch", message, f"Set {name} to {shown}.", cure)
@@ -158,7 +166,7 @@ def quantization(config: TypedConfig, anatomy: Anatomy, geometry: Geometry) -> O
     """There is a quantization_config if, and only if, the weights are quantized."""
     if config.layout == "gguf":  # each tensor carries its own type
         return
-    stated = config.spec.quantization_config
+    stated = config.stated.quantization_config
     if anatomy.quantization and not stated and not config.get("quantization"):  # MLX's key
         yield error(
             "quantization-config-missing",

@@ -229,3 +229,10 @@ def test_each_published_config_equals_its_record_and_its_rewrite(shared, tmp_pat
         assert diff(path, path.parent.name).differences == (), path
         rewritten = write_zlab(read_spec(json.loads(path.read_text()), str(path), TABLE))
         assert diff(path, write_config(tmp_path / "config.json", rewritten)).ok, path
+
+
+def test_a_target_on_the_hub_is_known_by_its_config_and_no_shard_is_opened(hub, tmp_path):
+    hub.repos["me/target", "main"] = target = write_target(tmp_path / "target")
+    write_sparse(target / "model.safetensors", {"lm_head.weight": (8, 8)})
+    assert diff(write_config(tmp_path / "a.json", TRUE), "me/target").b_kind == "target"
+    assert [each for each in hub.requests if "model.safetensors" in str(each)] == []

@@ -12,8 +12,7 @@ from dflash_forge.measure.against import Against
 from dflash_forge.measure.prober import Exchange, Probed
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 from dflash_forge.measure.reports import SmokeResult, StoredPrompt, StoredRun, read_report
-from dflash_forge.measure.score import Score
-from dflash_forge.measure.statistics import Acceptance
+from dflash_forge.measure.score import Acceptance, Score
 from tests.support.cli import forge
 from tests.support.engine_servers import (
     ENGINES,

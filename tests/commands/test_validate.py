@@ -11,10 +11,10 @@ from dflash_forge.drafters.registry import TABLE
 from dflash_forge.engines.release import Release
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import RULES, check
-from dflash_forge.rules.differences import Description, compare_fields
+from dflash_forge.rules.differences import Side, compare_fields
 from dflash_forge.rules.engine_view import view_of
 from dflash_forge.rules.typed_config import _PLACES
-from dflash_forge.targets.bundled import bundled_target
+from dflash_forge.targets.facts import bundled_target
 from tests.support.checkpoints import write_sparse, write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.fuzzing import CASES
@@ -172,7 +172,7 @@ def assert_every_rule_copes(config, target):
     assert all(found.message for found in diagnosis.findings)
     for view in (*diagnosis.engines, view_of(Release.parse("vllm@0.20.1"), case)):
         assert json.loads(dump_json(view.to_json()))["name"]
-    ours, true = Description.of_config(case), Description.of_config(Case().with_config(TRUE))
+    ours, true = Side("a", case), Side("b", Case().with_config(TRUE))
     assert list(compare_fields(ours, ours)) == []
     assert len(list(compare_fields(ours, true))) == len(list(compare_fields(true, ours)))
 
@@ -239,3 +239,8 @@ def test_fix_leaves_the_file_behind_a_link_alone(tmp_path):
     (tmp_path / "config.json").symlink_to(blob)
     assert validate(tmp_path, fix=True).backup
     assert blob.read_bytes() == before
+
+
+def test_a_named_engine_is_checked_without_loading_the_others(tmp_path, monkeypatch):
+    monkeypatch.delattr("dflash_forge.rules.engine_view.all_engines")
+    assert validate(write_drafter(tmp_path), target=TARGET, engine="vllm").ok

@@ -12,9 +12,8 @@ from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.sampling import Sampling
 from dflash_forge.engines import client
 from dflash_forge.engines.client import Client
-from dflash_forge.engines.metrics import read_counters
 from dflash_forge.engines.release import Release
-from dflash_forge.engines.server import SERVERS
+from dflash_forge.engines.server import SERVERS, read_counters
 from dflash_forge.measure.prober import figures_of
 from dflash_forge.measure.score import Score
 from dflash_forge.rules.verdict import judge

@@ -3,7 +3,7 @@
 import pytest
 
 from dflash_forge import ForgeError, validate
-from dflash_forge.core.cure import REMOVE, Cure
+from dflash_forge.core.findings import REMOVE, Cure
 from dflash_forge.engines.client import Client
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import RULES, check, remarks
@@ -38,8 +38,8 @@ def test_the_server_is_looked_at_before_the_drafter_is_fetched(hub, tmp_path):
     def unreachable(*_, **__):
         raise ForgeError("server-unreachable", "No answer.", "")
 
-    client.identify = unreachable
-    opening = lambda: Case.open("me/drafter", TARGET, server=client, download=True)  # noqa: E731
+    client.connect = unreachable
+    opening = lambda: Case.open_each(["me/drafter"], TARGET, server=client, download=True)  # noqa: E731
     assert refusal_of(opening) == "server-unreachable"
     assert hub.bytes_sent < 5_000_000
 
@@ -69,6 +69,13 @@ def test_a_reading_refuses_what_cannot_run(tmp_path, name, code):
     )
 
 
+def test_a_reading_refuses_rope_that_does_not_fit_the_heads_of_the_weights(tmp_path):
+    scaling = {"rope_type": "longrope", "short_factor": [1.0], "long_factor": [1.0]}
+    for changes in ({"rope_scaling": scaling}, {"partial_rotary_factor": 0.15}):
+        folder = write_drafter(tmp_path, changed({"head_dim": GONE, **changes}))
+        assert refusal_of(Case.open(folder, TARGET).reading) == "config-value-invalid"
+
+
 def test_a_measuring_command_hears_of_its_engine_but_of_no_error(tmp_path):
     folder = write_drafter(tmp_path, FAULTS["duplicate taps"].config)
     case = Case.open(folder, TARGET, engine="vllm@0.20.1")
@@ -91,12 +98,10 @@ def test_an_engine_s_fault_is_cured_by_its_flag(tmp_path):
     assert fault.code not in severities(check(case.cured(fault.cure)))
 
 
-def test_a_cure_reads_as_steps():
-    cure = Cure(
-        keys={"a.b": [1], "c": REMOVE}, flags={"--x": "a b"}, release="vllm@1.0", command="ls"
-    )
-    assert cure.applied_to({"c": 1, "d": 2}) == {"d": 2, "a": {"b": [1]}}
-    assert len(cure.steps) == 5 and "--x 'a b'" in cure.steps[3] and cure.steps[4] == "ls"
+def test_a_cure_sets_and_removes_keys_and_moves_to_a_release():
+    cure = Cure(keys={"a.b": [1], "c": REMOVE}, release="vllm@0.29.0")
+    cured = Case().with_config({"c": 1, "d": 2}).cured(cure)
+    assert (cured.config.keys, str(cured.release)) == ({"d": 2, "a": {"b": [1]}}, "vLLM 0.29.0")
 
 
 def test_two_faults_that_share_a_code_keep_their_own_severity_and_fix(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 from safetensors.numpy import load_file
 
-from dflash_forge.checkpoint.names import gguf_name
+from dflash_forge.checkpoint.gguf import gguf_name
 from dflash_forge.commands.diff import diff
 from dflash_forge.commands.validate import validate
 from dflash_forge.config.dialects import read_spec

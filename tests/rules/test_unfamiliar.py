@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from dflash_forge import diff, export, infer_config, inspect, validate
-from dflash_forge.checkpoint.names import gguf_name
+from dflash_forge.checkpoint.gguf import gguf_name
 from dflash_forge.config.dialects import read_spec, write_speculators
 from dflash_forge.drafters.registry import TABLE, variant_named
 from dflash_forge.engines.engine import all_engines
