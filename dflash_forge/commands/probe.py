@@ -188,7 +188,7 @@ def probe(
     findings += probed.score.findings
     if smoked and smoked.prompts and asked != replayed:
         message = "These are not the prompts that smoke ran, so the two figures may not compare."
-        findings.append(warning("prompts-differ", message, "Leave out --prompts."))
+        findings.append(warning("settings-differ", message, "Leave out --prompts."))
     comparison = None
     if earlier:
         comparison = Against.of(probed, earlier, os.fspath(against or ""))

@@ -63,7 +63,7 @@ class Against:
             yield warning("other-traffic", message, "Probe idle servers.")
         if model and earlier.model and model != earlier.model:
             message = f"{self.name} measured {earlier.model}, and this server has {model}."
-            yield warning("models-differ", message, "Check that they are the same target.")
+            yield warning("settings-differ", message, "Check that they are the same target.")
         if self.paired_prompts and probed.settings != earlier.settings:
             message = f"{self.name} was measured with other settings, which also count."
             yield warning("settings-differ", message, "Give no option that changes them.")

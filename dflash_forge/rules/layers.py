@@ -109,7 +109,7 @@ def theta_stated(case: Case, config: TypedConfig) -> Outcomes:
         )
     if config.layout == "z-lab" and stated and config.get("rope_theta") is None:
         yield info(
-            "rope-theta-one-place",
+            "config-key-misplaced",
             "rope_theta is not at the top level, where transformers 4 and some MLX loaders look.",
             f"Also set rope_theta to {stated:.10g} at the top level.",
             Cure("the same value, where every loader looks", {"rope_theta": stated}),

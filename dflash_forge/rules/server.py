@@ -136,7 +136,7 @@ def _unknowns(case: Case, identity: Identity) -> Iterator[Finding]:
     if drafter and not case.config:
         message = f"The server's drafter, {drafter[:300]}, cannot be read from here."
         fix = "Give `dflash-forge probe` a copy as --config."
-        yield info("served-config-not-checked", message, fix)
+        yield info("weights-not-checked", message, fix)
 
 
 def _blame(

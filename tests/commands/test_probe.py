@@ -98,7 +98,7 @@ def test_the_config_that_the_server_names_is_checked(drafter, engine):
     outcome = run_probe(describing(engine, str(drafter)))
     assert outcome.json["checked_config"] == str(drafter)
     assert any("mask" in code for code in outcome.codes)
-    assert "served-config-not-checked" in run_probe(describing(engine, str(drafter / "gone"))).codes
+    assert "weights-not-checked" in run_probe(describing(engine, str(drafter / "gone"))).codes
     assert run_probe(describing(engine, str(drafter), "mtp")).codes == ["verdict-broken"]
 
 
@@ -296,7 +296,7 @@ def test_the_screen_shows_the_figures_and_keeps_prompts_plain(tmp_path, smoke):
         arguments = ("--prompts", tmp_path / "prompts.txt", *smoke("healthy", GOOD))
         shown = forge("probe", server.url, *arguments).text
     assert "[bold]hi\\x1b[2J 3.25 8" in shown
-    assert "prompts-differ" in shown
+    assert "settings-differ" in shown
 
 
 def test_a_page_is_replaced_only_with_force(tmp_path):
