@@ -29,8 +29,7 @@ import transformers
 from benchmarks import random_pair
 from benchmarks.measure import FORGE
 from benchmarks.zlab_loop import live_pair, race, zlab_loop
-from dflash_forge.targets.machine import GIB, gib
-from dflash_forge.targets.options import PlacementOptions, parse_gpus
+from dflash_forge.targets.machine import GIB, PlacementOptions, gib, parse_gpus
 from tests.support.checkpoints import QWEN36_27B
 
 PROMPTS = [" ".join(f"w{100 * row + n}" for n in range(20 + 3 * row)) for row in range(4)]

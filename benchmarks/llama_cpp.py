@@ -28,10 +28,10 @@ import httpx
 
 from benchmarks.following import Follower
 from benchmarks.measure import FORGE
-from dflash_forge.checkpoint.download import local_copy
+from dflash_forge.checkpoint.open import local_copy
 from dflash_forge.config.dialects import write_zlab
 from dflash_forge.core.advice import RECOVERED_NAME
-from dflash_forge.drafters.config_file import require_config
+from dflash_forge.drafters.drafter import require_config
 from dflash_forge.exports.plan import TARGET_PLACEHOLDER
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"
@@ -101,7 +101,7 @@ class Bench:
     work: Path
 
     def config(self, path: Path, **changes: object) -> Path:
-        spec = require_config(self.drafter).spec.replace(**changes)
+        spec = require_config(self.drafter).stated.replace(**changes)
         path.write_text(json.dumps(write_zlab(spec)))
         return path
 
@@ -154,7 +154,7 @@ def journey(bench: Bench) -> bool:
     with bench.serving(exported.launch_line) as url:
         after = forge("probe", url)
     print(user.transcript, file=sys.stderr)
-    taps = require_config(own / RECOVERED_NAME).spec.target_layer_ids
+    taps = require_config(own / RECOVERED_NAME).stated.target_layer_ids
     print(f"\nFollowed: {', '.join(step.name for step in user.steps)}")
     for label, found in ((WRONG_TAPS, before), (taps, after)):
         print(f"Taps {label}: {found['acceptance_length']:.2f}, {found['verdict']}")

@@ -33,7 +33,7 @@ from dflash_forge.measure.texts import TextOptions
 from dflash_forge.measure.trace import every_layer
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.verdict import judge
-from dflash_forge.targets.options import PlacementOptions
+from dflash_forge.targets.machine import PlacementOptions
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m"

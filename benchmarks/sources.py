@@ -20,7 +20,7 @@ from dflash_forge import smoke
 from dflash_forge.measure.texts import TextOptions, trace_output
 from dflash_forge.measure.tracer import Tracer
 from dflash_forge.targets.load import load_target
-from dflash_forge.targets.options import PlacementOptions
+from dflash_forge.targets.machine import PlacementOptions
 
 RELATIVE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUANTIZED = ("Q8_0", "Q4_K_M")

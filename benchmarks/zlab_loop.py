@@ -26,7 +26,7 @@ from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 from dflash_forge.measure.score import student_t
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
-from dflash_forge.targets.options import PlacementOptions
+from dflash_forge.targets.machine import PlacementOptions
 
 OURS = "our loop"
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import typer
 
-from dflash_forge.config.dialects import dialect_of, read_spec
+from dflash_forge.config.dialects import dialect_of, read_stated
 from dflash_forge.core import jsontext
 from dflash_forge.core.files import data_folder
 from dflash_forge.core.writing import FileKind, Output
@@ -28,7 +28,7 @@ RECORD_VERSION = 1
 
 def known_values(config: dict[str, Any], origin: str, whole: bool) -> dict[str, Any]:
     """The stated values, and None for those that are known to be unset."""
-    spec = read_spec(config, origin, TABLE)
+    spec = read_stated(config, origin, TABLE)
     layers = config.get("transformer_layer_config", config)
     unset = set()
     if whole:
@@ -54,7 +54,7 @@ def drafter(
 ) -> None:
     raw = jsontext.read_json_object(config).value
     record = {
-        "variant": read_spec(raw, str(config), TABLE).variant or "dflash",
+        "variant": read_stated(raw, str(config), TABLE).variant or "dflash",
         "origin": origin,
         "target": target,
         "revision": revision,

@@ -11,7 +11,7 @@ from dflash_forge import ForgeError
 from dflash_forge.checkpoint.folders import tensors_by_shard
 from dflash_forge.checkpoint.safetensors import parse_header
 from dflash_forge.checkpoint.table import Checkpoint, Tensor, by_normal_name
-from dflash_forge.config.dialects import read_spec, recorded_target, write_speculators, write_zlab
+from dflash_forge.config.dialects import read_stated, recorded_target, write_speculators, write_zlab
 from dflash_forge.core import jsontext
 from dflash_forge.drafters.inference import infer_fields
 from dflash_forge.drafters.overrides import parse_assignments
@@ -23,7 +23,7 @@ from dflash_forge.targets.tokens import read_tokenizer
 from tests.support.checkpoints import drafter_shapes, header_of, reduced_vocabulary
 from tests.support.fuzzing import mutated_bytes, mutated_values
 
-SPECS = [find_reference(name).spec for name in ("Kimi-K2.5-DFlash", "Qwen3.8-27B-DFlash2")]
+SPECS = [find_reference(name).stated for name in ("Kimi-K2.5-DFlash", "Qwen3.8-27B-DFlash2")]
 CONFIGS = [write_zlab(spec) for spec in SPECS] + [write_speculators(SPECS[1], "org/target")]
 TARGET = {"hidden_size": 32, "num_hidden_layers": 12, "vocab_size": 200, "eos_token_id": [1, 2]}
 
@@ -116,7 +116,7 @@ def test_fuzz_json_text_agrees_with_the_standard_library():
 def test_fuzz_drafter_configs():
     def parse(config):
         recorded_target(config, "fuzz")
-        spec = read_spec(config, "fuzz", TABLE)
+        spec = read_stated(config, "fuzz", TABLE)
         write_zlab(spec), write_speculators(spec, "org/target")
 
     assert_accepts_some_and_refuses_some(parse, mutated_values(CONFIGS))
@@ -132,7 +132,7 @@ def test_fuzz_target_configs():
 
     def parse(config):
         target = read_target_config(config, "fuzz", "fuzz", "local")
-        write_zlab(infer_fields(anatomy, target, references=()).spec)
+        write_zlab(infer_fields(anatomy, target, references=()).stated)
 
     assert_accepts_some_and_refuses_some(parse, mutated_values(seeds))
 
@@ -158,7 +158,7 @@ def test_fuzz_assignments():
 
     def parse(data):
         overrides = parse_assignments([data.decode(errors="surrogateescape")])
-        write_zlab(infer_fields(anatomy, target, overrides=overrides, references=()).spec)
+        write_zlab(infer_fields(anatomy, target, overrides=overrides, references=()).stated)
 
     assert_accepts_some_and_refuses_some(parse, mutated_bytes(seeds))
 

@@ -15,7 +15,7 @@ from dflash_forge.commands.report import Report
 from dflash_forge.core import files
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import Finding, ForgeError, info, listed
-from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.progress import Progress, silent, standing_at
 from dflash_forge.core.sampling import Sampling
 from dflash_forge.core.typed_json import INLINE
 from dflash_forge.drafters.reading import Reading
@@ -118,8 +118,8 @@ class _Entry:
             is_named = self.name in found.message
             yield found if is_named else replace(found, message=f"{self.name}: {found.message}")
 
-    def replay(self, evaluator: Evaluator, budgets: Sequence[int]) -> None:
-        self.score += evaluator.score(self.reading)
+    def replay(self, evaluator: Evaluator, budgets: Sequence[int], progress: Progress) -> None:
+        self.score += evaluator.score(self.reading, progress=progress)
         for nodes, score in evaluator.score_trees(self.reading, budgets).items():
             self.trees[nodes] = self.trees.get(nodes, Score()) + score
 
@@ -189,7 +189,7 @@ def compare(
         raise ForgeError("option-invalid", message, "Use --prompts or --text, or one --target.")
     progress("Starting torch", 0, 1)
     from dflash_forge.measure.evaluator import Evaluator
-    from dflash_forge.targets.options import PlacementOptions
+    from dflash_forge.targets.machine import PlacementOptions
 
     placement = PlacementOptions.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
     cases = Case.open_each(
@@ -210,8 +210,10 @@ def compare(
             with Evaluator(each, options, placement, progress) as evaluator:
                 evaluator.prepare([entry.reading for entry in row])
                 for done, entry in enumerate(row):
-                    progress("Replaying each drafter", done, len(row))
-                    entry.replay(evaluator, budgets)
+                    shown = standing_at(
+                        evaluator.progress, "Replaying each drafter", done, len(row)
+                    )
+                    entry.replay(evaluator, budgets, shown)
             findings += evaluator.findings
             passes += evaluator.passes
         done, spent = len(entries[0].score.prompts), time.monotonic() - began

@@ -148,7 +148,7 @@ def smoke(
     progress("Starting torch", 0, 1)
     from dflash_forge.measure.evaluator import Evaluator
     from dflash_forge.measure.live import Speed
-    from dflash_forge.targets.options import PlacementOptions
+    from dflash_forge.targets.machine import PlacementOptions
 
     placement = PlacementOptions.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
     names = [drafter] if against is None else [drafter, against]

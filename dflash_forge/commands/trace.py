@@ -84,7 +84,7 @@ def trace(
     progress("Starting torch", 0, 1)
     from dflash_forge.measure.tracer import Tracer
     from dflash_forge.measure.vllm_states import StatesFolder
-    from dflash_forge.targets.options import PlacementOptions, parse_gpus
+    from dflash_forge.targets.machine import PlacementOptions, parse_gpus
 
     ours = gpus if states is None else None  # vLLM's need not be visible to this torch
     placement = PlacementOptions.parse(gpus=ours, device=device, dtype=dtype, max_memory=max_memory)

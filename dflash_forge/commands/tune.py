@@ -12,15 +12,14 @@ from dflash_forge.core import files, hub
 from dflash_forge.core.advice import forge_command, free_folder, shell_path
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import ForgeError, info, warning
-from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.progress import Progress, silent, standing_at
 from dflash_forge.core.sampling import Sampling
-from dflash_forge.drafters.config_file import CONFIG_NAME
-from dflash_forge.drafters.memory import Memory, drafter_memory
-from dflash_forge.drafters.reading import Reading
+from dflash_forge.drafters.drafter import CONFIG_NAME
+from dflash_forge.drafters.reading import Memory, Reading, drafter_memory
 from dflash_forge.drafters.registry import dissect, require_supported
 from dflash_forge.engines.client import Client
-from dflash_forge.engines.parallel import require_parallel_size
 from dflash_forge.engines.release import Release
+from dflash_forge.engines.serving import require_parallel_size
 from dflash_forge.exports.plan import launch_line
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.score import Depth, Score
@@ -130,7 +129,7 @@ def tune(
             require_run_extra()
             progress("Starting torch", 0, 1)
             from dflash_forge.measure.evaluator import Evaluator
-            from dflash_forge.targets.options import PlacementOptions
+            from dflash_forge.targets.machine import PlacementOptions
 
             placement = PlacementOptions.parse(
                 gpus=gpus, device=device, dtype=dtype, max_memory=max_memory
@@ -185,8 +184,8 @@ def _measure(
     readings = {n: reading.changed(block_size=block - most + n) for n in range(1, most + 1)}
     scores = {}
     for count, each in readings.items():
-        evaluator.progress("Replaying each count", count - 1, most)
-        scores[count] = evaluator.score(each)
+        shown = standing_at(evaluator.progress, "Replaying each count", count - 1, most)
+        scores[count] = evaluator.score(each, progress=shown)
     if placement is None:
         return scores, []
     where = f"transformers on {placement.description}"

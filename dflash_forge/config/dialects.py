@@ -40,7 +40,7 @@ def dialect_of(config: dict[str, Any]) -> Dialect:
     return "speculators" if any(key in config for key in marks) else "z-lab"
 
 
-def read_spec(config: dict[str, Any], origin: str, table: FieldTable) -> StatedConfig:
+def read_stated(config: dict[str, Any], origin: str, table: FieldTable) -> StatedConfig:
     read = _read_speculators if dialect_of(config) == "speculators" else _read_zlab
     return read(config, origin, table)
 

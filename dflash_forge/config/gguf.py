@@ -41,7 +41,7 @@ def _plain_keys(table: FieldTable) -> dict[str, tuple[str, type]]:
     return {name: (f.gguf, _TYPES[f.kind.schema["type"]]) for name, f in fields if f.gguf}
 
 
-def read_gguf_spec(metadata: dict[str, Any], origin: str, table: FieldTable) -> StatedConfig:
+def read_gguf_config(metadata: dict[str, Any], origin: str, table: FieldTable) -> StatedConfig:
     """What a GGUF drafter says. Unknown "dflash." keys are kept under `extras["gguf"]`."""
     architecture = metadata.get("general.architecture")
     if is_fork_layout(metadata):
@@ -75,7 +75,7 @@ def read_gguf_spec(metadata: dict[str, Any], origin: str, table: FieldTable) -> 
     )
 
 
-def write_gguf_spec(config: StatedConfig) -> dict[str, Any]:
+def write_gguf_config(config: StatedConfig) -> dict[str, Any]:
     """The metadata for every field that has a key. Python's type decides the GGUF type."""
     values = {
         key: kind(value)

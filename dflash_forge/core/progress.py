@@ -20,5 +20,10 @@ def announce(progress: Progress, sentence: str) -> None:
     progress(Notice(sentence), 0, 1)
 
 
+def standing_at(progress: Progress, stage: str, done: int, total: int) -> Progress:
+    """For a part of a stage: it shows the stage's own count, whatever the part reports."""
+    return lambda *_: progress(stage, done, total)
+
+
 def silent(stage: str, done: int, total: int) -> None:
     """For callers that show no progress."""

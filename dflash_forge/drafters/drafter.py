@@ -15,9 +15,9 @@ from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.folders import MODELOPT_STATE, holds_weights, model_folder, weights_in
 from dflash_forge.checkpoint.open import is_weights_file, local_checkpoint, open_checkpoint
 from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
-from dflash_forge.config.dialects import dialect_of, read_spec, recorded_target, write_zlab
+from dflash_forge.config.dialects import dialect_of, read_stated, recorded_target, write_zlab
 from dflash_forge.config.fields import NESTED
-from dflash_forge.config.gguf import read_gguf_spec
+from dflash_forge.config.gguf import read_gguf_config
 from dflash_forge.config.model import ResolvedConfig, StatedConfig
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.core import files, hub, jsontext, limits
@@ -48,7 +48,7 @@ class ConfigFile:
 
     @property
     def stated(self) -> StatedConfig:
-        return read_spec(self.raw, self.origin, TABLE)
+        return read_stated(self.raw, self.origin, TABLE)
 
     @property
     def recorded_target(self) -> str | None:
@@ -203,7 +203,7 @@ def find_config(source: files.PathLike, checkpoint: Checkpoint | None = None) ->
             checkpoint = open_checkpoint(place)
         if checkpoint and checkpoint.format == "gguf":
             origin = str(checkpoint.files[0])
-            stated = read_gguf_spec(checkpoint.metadata, origin, TABLE)
+            stated = read_gguf_config(checkpoint.metadata, origin, TABLE)
             return ConfigFile(origin, write_zlab(stated), from_gguf=True)
         folder = place if place.is_dir() else place.parent
         if place.is_dir() and not files.occupied(place / CONFIG_NAME):
@@ -361,7 +361,3 @@ def _shape(drafter: Drafter) -> object:
     if anatomy.geometry:
         return anatomy.variant, anatomy.geometry, anatomy.variant_shapes
     return {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
-
-
-# shims
-ConfigFile.spec = ConfigFile.stated  # type: ignore[attr-defined]

@@ -303,7 +303,3 @@ def _unused_tokens(tokens: TokenFacts) -> Iterator[tuple[int, str]]:
             yield token, f"no spare rows; {name} is a special token that chats do not use"
     if unknown is not None:
         yield unknown, "no spare rows or unused tokens; this is the unknown-word token"
-
-
-# shims
-Inference.spec = Inference.stated  # type: ignore[attr-defined]

@@ -222,7 +222,3 @@ class DecoderLayer(nn.Module):
         x = x + self.self_attn(self.input_layernorm(x), *attention_args)
         output: Tensor = x + self.mlp(self.post_attention_layernorm(x))
         return output
-
-
-# shims
-DraftModel.spec = property(lambda self: self.config)  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
-from dflash_forge.config.dialects import LAYERS, TAPS, read_spec
+from dflash_forge.config.dialects import LAYERS, TAPS, read_stated
 from dflash_forge.config.fields import NESTED
 from dflash_forge.config.kinds import IDS, TEXTS
 from dflash_forge.config.model import FULL, SLIDING
@@ -212,7 +212,7 @@ def recorded_fields(
         faults = {k: f for k in usual if k in _CONFIG_KEYS and (f := _fault(k, usual[k], where))}
         objections += [fault for key, fault in faults.items() if key in wanted or key == NESTED]
         try:
-            stated = read_spec({k: v for k, v in usual.items() if k not in faults}, where, TABLE)
+            stated = read_stated({k: v for k, v in usual.items() if k not in faults}, where, TABLE)
         except ForgeError as failure:
             objections.append(failure.finding.message)
             continue
@@ -266,7 +266,7 @@ def _with_usual_keys(section: dict[str, Any], geometry: Geometry) -> dict[str, A
 
 def _fault(key: str, value: Any, where: str) -> str | None:
     try:
-        read_spec({key: value}, where, TABLE)
+        read_stated({key: value}, where, TABLE)
     except ForgeError as failure:
         return failure.finding.message
     return None

@@ -153,7 +153,3 @@ def _distance(reference: Reference, target: TargetFacts) -> tuple[int, ...]:
         differing,
         reference.name.endswith("@old"),
     )
-
-
-# shims
-Reference.spec = Reference.stated  # type: ignore[attr-defined]

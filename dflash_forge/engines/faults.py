@@ -11,7 +11,7 @@ from functools import cache
 from itertools import groupby
 from typing import Any, Literal
 
-from dflash_forge.core.cure import Cure
+from dflash_forge.core.findings import Cure
 from dflash_forge.engines.setup import Setup, as_arguments
 
 # stops: the engine raises. ruins: it runs, and next to nothing is accepted.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
-from dflash_forge.config.dialects import read_spec
+from dflash_forge.config.dialects import read_stated
 from dflash_forge.config.model import ResolvedConfig, same
 from dflash_forge.config.provenance import UNNAMED_TARGET, note_if_readable
 from dflash_forge.core import hub
@@ -187,7 +187,7 @@ def _figures(path: Path, config: ResolvedConfig, target: TargetFacts) -> Iterato
     else:
         if report.config is None or not (report.block_size and report.stated):
             raise unusable("does not say how it was measured")
-        measured = read_spec(report.config, str(path), TABLE)
+        measured = read_stated(report.config, str(path), TABLE)
         for name in _MUST_AGREE:
             if measured.get(name) is not None and not same(measured.get(name), config.get(name)):
                 raise unusable(f"was measured with another {name} than the exported one")

@@ -118,7 +118,7 @@ def _refuse_guesses(case: Case) -> None:
     (typed := case.require_config()).require_usable()
     config, origin = case.resolved, typed.origin
     unsafe = ["target_layer_ids", "mask_token_id", "block_size", "rope_theta"]
-    if typed.spec.sliding_window:
+    if typed.stated.sliding_window:
         unsafe.append("layer_types")
     if case.geometry is None:
         unsafe += ["num_hidden_layers", "num_attention_heads", "num_key_value_heads"]

@@ -15,7 +15,7 @@ from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.gguf import gguf_name
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
-from dflash_forge.config.gguf import ARCHITECTURE, write_gguf_spec
+from dflash_forge.config.gguf import ARCHITECTURE, write_gguf_config
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.core import files, hub, jsontext, limits
 from dflash_forge.core.extra import require_run_extra
@@ -58,7 +58,7 @@ def write_gguf(plan: Plan, stage: Stage) -> list[Finding]:
         message = f"{plan.mask_file.name} became the mask's row in a copy of the embedding table."
         findings.append(info("weights-rewritten", message))
     title = f"DFlash drafter for {name}" if (name := hub_name(target)) else "DFlash drafter"
-    metadata = {"general.name": title, **write_gguf_spec(stated)}
+    metadata = {"general.name": title, **write_gguf_config(stated)}
     if target.mrope_section:
         # Such a target's positions have four parts; the drafter rotates by the first alone.
         metadata[f"{ARCHITECTURE}.rope.dimension_sections"] = [config.head_dim // 2, 0, 0, 0]

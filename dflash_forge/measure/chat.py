@@ -12,8 +12,8 @@ from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.engines.client import Client
 from dflash_forge.measure.prompts import Prompt, WrittenReply
 from dflash_forge.measure.texts import Text, TextOptions, Texts
-from dflash_forge.targets.skeleton import quiet_transformers
 from dflash_forge.targets.target import Target
+from dflash_forge.targets.weights import quiet_transformers
 
 
 class Chat:

@@ -28,9 +28,8 @@ from dflash_forge.measure.trace import Trace, every_layer
 from dflash_forge.measure.tracer import Tracer
 from dflash_forge.targets.cpu import lay_out_for_blocks, widened_products
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.machine import peak_memory
+from dflash_forge.targets.machine import PlacementOptions, peak_memory
 from dflash_forge.targets.model import TargetModel
-from dflash_forge.targets.options import PlacementOptions
 from dflash_forge.targets.placement import Placement
 
 
@@ -120,6 +119,7 @@ class Evaluator(Tracer):
         """The target stays in memory until the block ends."""
         self._hold(placement)
         self._model = self.resources.enter_context(self.target.load(placement))
+        self.progress("Loading the drafter", 0, 1)
         return Speculator(self._model, self.load(reading), reading.layers)
 
     def score_live(self, prompts: Sequence[Prompt]) -> Score:
@@ -131,12 +131,20 @@ class Evaluator(Tracer):
         self.passes = self._model.passes
         return run.score
 
-    def score(self, reading: Reading, prompts: Sequence[int] | None = None) -> Score:
-        """Its greedy steps on the trace, or on some of its prompts."""
+    def score(
+        self,
+        reading: Reading,
+        prompts: Sequence[int] | None = None,
+        progress: Progress | None = None,
+    ) -> Score:
+        """Its greedy steps on the trace, or on some of its prompts.
+
+        A caller that counts several replays as one stage gives its own `progress`.
+        """
         key = reading, None if prompts is None else tuple(prompts)
         if key not in self._scores:
-            model = self.load(reading)
-            self._scores[key] = replay(model, self.trace, reading.layers, prompts, self.progress)
+            model, progress = self.load(reading), progress or self.progress
+            self._scores[key] = replay(model, self.trace, reading.layers, prompts, progress)
         return self._scores[key]
 
     def score_trees(self, reading: Reading, budgets: Sequence[int]) -> dict[int, Score]:
@@ -164,7 +172,6 @@ class Evaluator(Tracer):
                 return model if last == reading else model.with_config(reading.config)
             self._loaded = None
             del model  # before the next is read
-        self.progress("Loading the drafter", 0, 1)
         home, dtype = self.placement.home, self.placement.drafter_dtype
         self._loaded = reading, load_draft_model(reading, lambda: self._tables, home, dtype)
         lay_out_for_blocks(self._loaded[1])

@@ -197,7 +197,7 @@ def replay_trees(
                 places = wanted[start : start + TREE_BLOCKS]
                 rows, starts = torch.tensor(places).T
                 # A tree is not cut at the token limit, so neither is its block.
-                states = drafts.states(rows, starts, starts + drafter.spec.block_size)
+                states = drafts.states(rows, starts, starts + drafter.config.block_size)
                 scores, choices = _likeliest(drafter, states, max(budgets))
                 for index, (row, at) in enumerate(places):
                     # The step's last token is always the target's own.

@@ -23,9 +23,8 @@ from dflash_forge.checkpoint.safetensors import read_safetensors, write_header
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.core import jsontext
 from dflash_forge.core.findings import ForgeError, listed, too_new
-from dflash_forge.core.resumable import Unfinished, resumable
 from dflash_forge.core.sampling import GREEDY, Sampling
-from dflash_forge.core.writing import Output
+from dflash_forge.core.writing import Output, Unfinished, resumable
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.texts import TRACE_FORMAT, Source, Text, Texts
 from dflash_forge.targets.facts import NORMED

@@ -21,8 +21,7 @@ from dflash_forge.measure.texts import Estimate, Text, TextOptions, Texts, with_
 from dflash_forge.measure.trace import Trace, TraceInfo, TraceWriter, writing_trace
 from dflash_forge.targets.cpu import spare_threads
 from dflash_forge.targets.facts import NORMED, TargetFacts
-from dflash_forge.targets.machine import out_of_memory_advice
-from dflash_forge.targets.options import DTYPES, PlacementOptions
+from dflash_forge.targets.machine import DTYPES, PlacementOptions, out_of_memory_advice
 from dflash_forge.targets.placement import Placement, Planner
 from dflash_forge.targets.streamed import Carry, StreamedTarget
 from dflash_forge.targets.target import Target

@@ -23,11 +23,10 @@ from dflash_forge.core import jsontext, limits
 from dflash_forge.core.files import in_bytes
 from dflash_forge.core.findings import ForgeError, info, too_new
 from dflash_forge.core.progress import announce
-from dflash_forge.core.resumable import require_room
 from dflash_forge.core.sampling import GREEDY
-from dflash_forge.core.writing import FileKind, Output
+from dflash_forge.core.writing import FileKind, Output, require_room
+from dflash_forge.engines.catalog.vllm import EXTRACTION_REQUEST, extraction_arguments
 from dflash_forge.engines.client import Client
-from dflash_forge.engines.vllm.launch import EXTRACTION_REQUEST, extraction_arguments
 from dflash_forge.measure.texts import Text, with_own_counts
 from dflash_forge.measure.trace import Trace, TraceInfo
 from dflash_forge.measure.tracer import Tracer, choices_after

@@ -15,7 +15,7 @@ from dflash_forge.config.dialects import (
     NON_CAUSAL,
     TAPS,
     dialect_of,
-    read_spec,
+    read_stated,
     verifier_name,
 )
 from dflash_forge.config.fields import NESTED
@@ -241,7 +241,7 @@ class TypedConfig:
     def _read(self) -> StatedConfig:
         """Only the open-ended RoPE objects can still be at fault."""
         try:
-            stated = read_spec(self.keys, self.origin, TABLE)
+            stated = read_stated(self.keys, self.origin, TABLE)
             for name, fault in rope_faults(stated):
                 message = f"In {self.origin}, {fault}."
                 raise ForgeError("config-value-invalid", message, f"Correct or remove {name}.")
@@ -252,7 +252,7 @@ class TypedConfig:
             self.keys = removal.applied_to(self.keys)
             self.unusable.append(failure.finding)
             self.dropped.append("rope_theta")
-            return read_spec(self.keys, self.origin, TABLE)
+            return read_stated(self.keys, self.origin, TABLE)
         return stated
 
 
@@ -261,7 +261,3 @@ def _is_miswritten(written: Any, value: Any, kind: kinds.Kind) -> bool:
     if kind.schema["type"] == "number":
         return isinstance(written, str)
     return json.dumps(written) != json.dumps(value)
-
-
-# shims
-TypedConfig.spec = property(lambda self: self.stated)  # type: ignore[attr-defined]

@@ -77,9 +77,7 @@ class Climb:
         self.open_slots = [slot for slot, peak in enumerate(peaks) if not peak.is_clear]
         self.trials = Trials()
         self._dense = self.searched.dense + self.held_out.dense
-        self._progress = evaluator.progress
-        # A replay counts its own prompts, which would start the estimate of the time left anew.
-        evaluator.progress = lambda *_: self._announce()
+        self._replay = partial(evaluator.score, progress=lambda *_: self._announce())
 
     @quiet_transformers()  # it logs remarks on rival RoPE settings, which are not the user's
     def run(self) -> Outcome:
@@ -201,7 +199,7 @@ class Climb:
 
     def _draft_more(self) -> None:
         self._announce("Trying longer drafts")
-        score = partial(self.evaluator.score, prompts=self.searched.prompts[:DRAFTING_PROMPTS])
+        score = partial(self._replay, prompts=self.searched.prompts[:DRAFTING_PROMPTS])
         sizes, rows = {8, 16, max(self.block_ties, default=0)}, len(self.scorer.model.head)
         found = drafting_more(self.found, score, sizes, self.first.config.block_size, rows)
         self.best, self.block = taking(found, ["block_size"], self.best), found.config.block_size
@@ -240,12 +238,12 @@ class Climb:
         raced, fold = len(self.open_slots) * len(self.peaks[0].scores), self.searched
         expected = 8 * raced + 5 * len(fold.dense) + 45 * len(fold.batches) ** 0.7
         done = self.scorer.passes
-        self._progress(self._stage, done, round(max(expected, 1.1 * done)))
+        self.evaluator.progress(self._stage, done, round(max(expected, 1.1 * done)))
 
     def _outcome(self, is_complete: bool) -> Outcome:
         self._announce("Measuring acceptance")
         prompts = self.held_out.prompts[: REPLAYED_PROMPTS if is_complete else HURRIED_PROMPTS]
-        score = partial(self.evaluator.score, prompts=prompts)
+        score = partial(self._replay, prompts=prompts)
         mask, *twins = self.masks.twins(self.best.config.mask_token_id)
         best = found = self.found.changed(mask_token_id=mask)
         # No config can say how the last layer is read, so the start is not blamed for that.

@@ -8,7 +8,7 @@ import pytest
 
 from dflash_forge.checkpoint.gguf import gguf_name, read_gguf, zlab_name
 from dflash_forge.checkpoint.values import read_values
-from dflash_forge.config.gguf import read_gguf_spec
+from dflash_forge.config.gguf import read_gguf_config
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.drafters.registry import TABLE
 from tests.support.export import write_gguf
@@ -127,6 +127,6 @@ def test_fuzzed_files_are_read_or_refused(tmp_path):
             checkpoint = read_gguf(path)
             assert all(t.offset + t.nbytes <= len(content) for t in checkpoint.tensors.values())
             json.dumps(checkpoint.metadata, allow_nan=False)
-            read_gguf_spec(checkpoint.metadata, "fuzzed", TABLE)
+            read_gguf_config(checkpoint.metadata, "fuzzed", TABLE)
             read += 1
     assert 0 < read < CASES

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from dflash_forge import diff, validate
-from dflash_forge.config.dialects import read_spec, write_speculators, write_zlab
+from dflash_forge.config.dialects import read_stated, write_speculators, write_zlab
 from dflash_forge.drafters.registry import TABLE
 from tests.support.checkpoints import drafter_shapes, write_random, write_sparse, write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
@@ -41,9 +41,9 @@ def compare(tmp_path):
 @pytest.mark.parametrize(
     ("a", "b"),
     [
-        (TRUE, write_zlab(read_spec(TRUE, "true", TABLE))),
-        (TRUE, write_speculators(read_spec(TRUE, "true", TABLE), TARGET)),
-        (ALL_FULL, write_speculators(read_spec(ALL_FULL, "true", TABLE), TARGET)),
+        (TRUE, write_zlab(read_stated(TRUE, "true", TABLE))),
+        (TRUE, write_speculators(read_stated(TRUE, "true", TABLE), TARGET)),
+        (ALL_FULL, write_speculators(read_stated(ALL_FULL, "true", TABLE), TARGET)),
         (TRUE, changed({"block_size": GONE, "dflash_config.block_size": 16})),
         (TRUE, changed({"rope_theta": GONE, "rope_parameters.rope_theta": 1e7})),
         (TRUE, changed({"dtype": GONE, "torch_dtype": "bfloat16", "transformers_version": "5"})),
@@ -227,7 +227,7 @@ def test_refusals(tmp_path, monkeypatch):
 def test_each_published_config_equals_its_record_and_its_rewrite(shared, tmp_path):
     for path, _ in published_configs(shared):
         assert diff(path, path.parent.name).differences == (), path
-        rewritten = write_zlab(read_spec(json.loads(path.read_text()), str(path), TABLE))
+        rewritten = write_zlab(read_stated(json.loads(path.read_text()), str(path), TABLE))
         assert diff(path, write_config(tmp_path / "config.json", rewritten)).ok, path
 
 

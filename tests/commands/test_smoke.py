@@ -299,7 +299,7 @@ def test_gpus_give_the_cpus_figures(run, gpus, options):
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_smoke_measures_a_pickle_and_a_distributed_step_as_their_safetensors(tmp_path):
     drafter, target = random_drafter(), save_target(random_target(), tmp_path / "target")
-    state = {"model": drafter.state_dict(), "config": write_zlab(drafter.spec.as_stated())}
+    state = {"model": drafter.state_dict(), "config": write_zlab(drafter.config.as_stated())}
     torch.save(state, tmp_path / "checkpoint.pt")
     dcp.save(state, checkpoint_id=tmp_path / "step" / "model", no_dist=True)
     options = {"prompts": ["one prompt", "another"], "max_new_tokens": 12}

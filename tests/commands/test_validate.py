@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 
 from dflash_forge import validate
-from dflash_forge.config.dialects import read_spec, write_speculators
+from dflash_forge.config.dialects import read_stated, write_speculators
 from dflash_forge.core.jsontext import dump_json
 from dflash_forge.drafters.registry import TABLE
 from dflash_forge.engines.release import Release
@@ -31,7 +31,7 @@ from tests.support.validate import (
     write_drafter,
 )
 
-SPECULATORS = write_speculators(read_spec(TRUE, "true", TABLE), TARGET)
+SPECULATORS = write_speculators(read_stated(TRUE, "true", TABLE), TARGET)
 
 
 def test_a_folder_brings_its_weights_and_its_recorded_target(qwen36_weights):

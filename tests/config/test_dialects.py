@@ -3,25 +3,25 @@ import json
 import pytest
 
 from dflash_forge import ForgeError
-from dflash_forge.config.dialects import read_spec, recorded_target, write_speculators, write_zlab
+from dflash_forge.config.dialects import read_stated, recorded_target, write_speculators, write_zlab
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.drafters.reference import all_references, find_reference
 from dflash_forge.drafters.registry import TABLE
 from scripts.add_record import known_values
 
-TRUE = find_reference("z-lab/Qwen3.6-27B-DFlash").spec
+TRUE = find_reference("z-lab/Qwen3.6-27B-DFlash").stated
 SUPPORTED = [r for r in all_references() if r.whole and r.variant in ("dflash", "dflash2")]
 
 
 def read(config):
-    return read_spec(json.loads(json.dumps(config)), "config.json", TABLE)
+    return read_stated(json.loads(json.dumps(config)), "config.json", TABLE)
 
 
 @pytest.mark.parametrize("reference", SUPPORTED, ids=lambda reference: reference.name)
 def test_both_layouts_keep_the_meaning(reference):
-    assert read(write_zlab(reference.spec)) == reference.spec
-    through = read(write_speculators(reference.spec, "org/target"))
-    assert read(write_zlab(through)) == reference.spec
+    assert read(write_zlab(reference.stated)) == reference.stated
+    through = read(write_speculators(reference.stated, "org/target"))
+    assert read(write_zlab(through)) == reference.stated
 
 
 def test_a_short_name_means_the_published_drafter():

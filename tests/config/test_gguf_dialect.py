@@ -1,6 +1,6 @@
 import pytest
 
-from dflash_forge.config.gguf import read_gguf_spec, write_gguf_spec
+from dflash_forge.config.gguf import read_gguf_config, write_gguf_config
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.drafters.registry import TABLE
@@ -8,7 +8,7 @@ from dflash_forge.drafters.registry import TABLE
 
 def read(**keys):
     metadata = {f"dflash.{key.replace('__', '.')}": value for key, value in keys.items()}
-    return read_gguf_spec({"general.architecture": "dflash", **metadata}, "draft.gguf", TABLE)
+    return read_gguf_config({"general.architecture": "dflash", **metadata}, "draft.gguf", TABLE)
 
 
 def test_stored_layer_numbers_are_one_above_the_taps():
@@ -40,7 +40,7 @@ def test_a_wrong_type_names_its_key(keys):
 
 def test_a_target_model_is_refused():
     with pytest.raises(ForgeError, match="architecture 'llama'"):
-        read_gguf_spec({"general.architecture": "llama"}, "target.gguf", TABLE)
+        read_gguf_config({"general.architecture": "llama"}, "target.gguf", TABLE)
 
 
 def test_what_is_written_reads_back():
@@ -58,6 +58,6 @@ def test_what_is_written_reads_back():
         is_causal=True,
     )
     assert (
-        read_gguf_spec({"general.architecture": "dflash", **write_gguf_spec(spec)}, "", TABLE)
+        read_gguf_config({"general.architecture": "dflash", **write_gguf_config(spec)}, "", TABLE)
         == spec
     )

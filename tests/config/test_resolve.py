@@ -64,7 +64,7 @@ def disagreements(path, folder):
             others["validate"] = {n: row.value for n, row in rows if row.status == "default"}
         with suppress(ForgeError):
             export(drafter, folder / f"out{index}", engine="vllm", target=target)
-            others["export"] = comparable(require_config(folder / f"out{index}").spec)
+            others["export"] = comparable(require_config(folder / f"out{index}").stated)
         # An engine looks at neither weights nor target, and diff is given no target.
         open_fields = [name for name in ran.defaulted if name in FIELDS]
         found += [
@@ -77,7 +77,7 @@ def disagreements(path, folder):
 
 
 def is_runnable(path):
-    return variant_named(require_config(path).spec.variant).is_supported
+    return variant_named(require_config(path).stated.variant).is_supported
 
 
 @pytest.mark.parametrize(

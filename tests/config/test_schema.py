@@ -23,7 +23,7 @@ def test_every_schema_is_well_formed(path):
 
 
 def test_every_whole_record_passes():
-    assert {r.name: schema_problem(write_zlab(r.spec)) for r in WHOLE} == {
+    assert {r.name: schema_problem(write_zlab(r.stated)) for r in WHOLE} == {
         r.name: None for r in WHOLE
     }
 
@@ -57,7 +57,7 @@ def test_every_whole_published_config_passes(shared):
     ],
 )
 def test_broken_configs_fail(top, nested, named):
-    config = write_zlab(find_reference("z-lab/Qwen3.6-27B-DFlash").spec) | top
+    config = write_zlab(find_reference("z-lab/Qwen3.6-27B-DFlash").stated) | top
     config["dflash_config"] |= nested
     assert named in schema_problem(config)
     assert not jsonschema.Draft7Validator(SCHEMA).is_valid(config)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dflash_forge.config.dialects import read_spec, write_speculators
+from dflash_forge.config.dialects import read_stated, write_speculators
 from dflash_forge.drafters.registry import TABLE
 from dflash_forge.engines.engine import ENGINE_NAMES
 from dflash_forge.engines.release import Release
@@ -11,7 +11,7 @@ from dflash_forge.rules.engine_view import view_of
 from dflash_forge.targets.facts import bundled_target
 from tests.support.validate import ALL, FAULTS, GONE, MASK, TAPS, TARGET, TRUE, F, S, changed
 
-SPECULATORS = write_speculators(read_spec(TRUE, "true", TABLE), TARGET)
+SPECULATORS = write_speculators(read_stated(TRUE, "true", TABLE), TARGET)
 SWA = {"dflash_config.use_swa": True, "dflash_config.swa_window_size": 512, "layer_types": [F] * 5}
 NESTED_FACTOR = FAULTS["nested partial rotary"].changes
 DFLASH2 = {

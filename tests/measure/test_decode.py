@@ -33,7 +33,7 @@ def family_and_text(family):
 
 def speculator(target, **changes):
     drafter = random_drafter(vocabulary=Vocabulary(*target.tables()), **changes)
-    return Speculator(target, drafter, drafter.spec.target_layer_ids)
+    return Speculator(target, drafter, drafter.config.target_layer_ids)
 
 
 def script_drafts(monkeypatch, text, start, right):

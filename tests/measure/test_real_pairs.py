@@ -10,7 +10,7 @@ from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
-from dflash_forge.targets.options import PlacementOptions
+from dflash_forge.targets.machine import PlacementOptions
 from tests.support.cli import forge
 from tests.support.models import zlab_twin
 from tests.support.traces import speculate, steps_of

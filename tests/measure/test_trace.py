@@ -49,7 +49,7 @@ def pair(kind):
     return (
         target,
         drafter,
-        tuple(NORMED if tap == DEPTH - 1 else tap for tap in drafter.spec.target_layer_ids),
+        tuple(NORMED if tap == DEPTH - 1 else tap for tap in drafter.config.target_layer_ids),
     )
 
 

@@ -13,7 +13,7 @@ import torch
 
 from dflash_forge import export
 from dflash_forge.checkpoint.open import local_copy, open_checkpoint
-from dflash_forge.config.gguf import read_gguf_spec
+from dflash_forge.config.gguf import read_gguf_config
 from dflash_forge.drafters.drafter import require_config
 from dflash_forge.drafters.loader import load_draft_model
 from dflash_forge.drafters.registry import TABLE
@@ -198,7 +198,9 @@ def test_the_gguf_matches_llama_cpps_converter(
         assert our_tensors[name].tensor_type == tensor.tensor_type, name
         np.testing.assert_array_equal(our_tensors[name].data, tensor.data, name, strict=True)
 
-    read = read_gguf_spec(open_checkpoint(tmp_path / "ref.gguf").metadata, "ref.gguf", TABLE).values
+    read = read_gguf_config(
+        open_checkpoint(tmp_path / "ref.gguf").metadata, "ref.gguf", TABLE
+    ).values
     stated = require_config(source).stated.values
     for name in ("target_layer_ids", "mask_token_id", "layer_types", "rms_norm_eps", "vocab_size"):
         assert read[name] == stated[name]

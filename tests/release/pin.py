@@ -51,7 +51,7 @@ def write_models():
     drafter = targets.fitted_drafter(model, texts, 150, **SIZES, **layers).bfloat16()
     targets.save_drafter(drafter, Path("drafter"))
     targets.save_drafter(drafter, Path("other"), **{"norm.weight": 2 * drafter.norm.weight})
-    targets.save_config(drafter.spec, Path("other/config.json"), mask_token_id=9)
+    targets.save_config(drafter.config, Path("other/config.json"), mask_token_id=9)
 
 
 def write_files():

@@ -8,7 +8,7 @@ import pytest
 
 from dflash_forge import diff, infer_config, validate
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.config.dialects import read_spec
+from dflash_forge.config.dialects import read_stated
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.drafters.new_config import build_config
 from dflash_forge.drafters.registry import TABLE
@@ -37,7 +37,7 @@ def commands(report, code):
 
 
 def write_recovered(folder):
-    spec = read_spec(changed({TAPS: OWN_TAPS}), "", TABLE)
+    spec = read_stated(changed({TAPS: OWN_TAPS}), "", TABLE)
     fields = {
         "target_layer_ids": Sourced(OWN_TAPS, "measured", ""),
         "rope_theta": Sourced(spec.rope_theta, "assumed", ""),
@@ -146,7 +146,7 @@ def test_a_written_config_holds_nothing_of_this_machine(tmp_path):
     snapshot = write_target(tmp_path / "models--me--model/snapshots/abc")
     weights = open_checkpoint(write_sparse(tmp_path / "d/model.safetensors", drafter_shapes()))
     local = {"auto_map": {"AutoModel": "dflash.DFlashDraftModel"}, "_name_or_path": str(tmp_path)}
-    spec = read_spec(TRUE | local, "", TABLE)
+    spec = read_stated(TRUE | local, "", TABLE)
     config = build_config(spec, {}, weights, load_target(snapshot))
     assert config["dflash_forge"]["target"] == "me/model" and not local.keys() & config.keys()
     (tmp_path / "d/dflash.py").touch()

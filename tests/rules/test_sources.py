@@ -6,8 +6,8 @@ from safetensors.numpy import load_file
 from dflash_forge.checkpoint.gguf import gguf_name
 from dflash_forge.commands.diff import diff
 from dflash_forge.commands.validate import validate
-from dflash_forge.config.dialects import read_spec
-from dflash_forge.config.gguf import write_gguf_spec
+from dflash_forge.config.dialects import read_stated
+from dflash_forge.config.gguf import write_gguf_config
 from dflash_forge.drafters.registry import TABLE
 from tests.support import export
 from tests.support.checkpoints import drafter_shapes, write_random, write_target
@@ -52,7 +52,7 @@ def test_a_gguf_file_is_its_own_config(tmp_path):
     path = export.write_gguf(
         folder / "drafter.gguf",
         {gguf_name(name): tensor for name, tensor in tensors.items()},
-        write_gguf_spec(read_spec(config, "config", TABLE)) | {"dflash.vocab_size": 200},
+        write_gguf_config(read_stated(config, "config", TABLE)) | {"dflash.vocab_size": 200},
     )
     report = validate(folder, target=write_target(tmp_path / "target"), engine="llama.cpp")
     assert (report.layout, report.weights, severities(report)) == ("gguf", str(path), {})

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file
 
 from dflash_forge import diff, export, infer_config, inspect, validate
 from dflash_forge.checkpoint.gguf import gguf_name
-from dflash_forge.config.dialects import read_spec, write_speculators
+from dflash_forge.config.dialects import read_stated, write_speculators
 from dflash_forge.drafters.registry import TABLE, variant_named
 from dflash_forge.engines.engine import all_engines
 from tests.support.checkpoints import drafter_shapes, write_random, write_sparse, write_target
@@ -67,7 +67,7 @@ def test_a_lost_layer_is_still_missing_beside_a_stray_tensor(drafter):
 
 def test_every_class_in_the_engines_registries_is_a_known_relative():
     names = {name for engine in all_engines() if engine.classes for name in engine.classes.drafters}
-    variants = {name: read_spec({"architectures": [name]}, "", TABLE).variant for name in names}
+    variants = {name: read_stated({"architectures": [name]}, "", TABLE).variant for name in names}
     names = {name for name in names if not name.endswith("MTP")}  # one shares a DSpark module
     assert len(names) > 20
     assert [name for name in names if not variant_named(variants[name]).is_dflash] == []
@@ -188,7 +188,7 @@ def test_a_target_may_be_wider_than_its_drafter(drafter, tmp_path, width):
 
 def test_a_new_kind_in_the_speculators_layout_is_checked_in_part(drafter):
     folder = drafter(PLAIN | {"beam.weight": (8, 32)})
-    config = write_speculators(read_spec(drafter_config(), "", TABLE), "")
+    config = write_speculators(read_stated(drafter_config(), "", TABLE), "")
     write_config(folder / "config.json", config | {"speculators_model_type": "beam"})
     report = validate(folder)
     assert report.ok and "the kind beam" in finding(report, "variant-partly-checked").message

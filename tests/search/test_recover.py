@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from dflash_forge import recover
-from dflash_forge.config.dialects import read_spec
+from dflash_forge.config.dialects import read_stated
 from dflash_forge.config.model import resolve
 from dflash_forge.drafters.registry import TABLE
 from dflash_forge.measure.trace import Trace, every_layer
@@ -50,7 +50,7 @@ def test_finds_the_truth_from_a_dead_start(from_wrong_config):
     assert_fits_schema(report, "recover")
     assert report["start"]["acceptance_length"] < 1.1 < 2 < report["acceptance_length"]
     assert json.loads((folder / "found.json").read_text()) == report["config"]
-    found = read_spec(report["config"], "found", TABLE)
+    found = read_stated(report["config"], "found", TABLE)
     assert (found.target_layer_ids, found.rope_theta) == (TRUTH.target_layer_ids, TRUTH.rope_theta)
     assert found.mask_token_id in (MASK, ITS_TWIN)
     assert report["last_tap"] == "raw"
@@ -113,7 +113,7 @@ def test_a_true_config_is_kept_and_nothing_is_overwritten(planted):
     assert "it is the training" in outcome.text.partition("Next, decode")[2]
     assert config.read_text() == before
     beside = planted.drafter / "config.recovered.json"
-    found = read_spec(json.loads(beside.read_text()), "found", TABLE)
+    found = read_stated(json.loads(beside.read_text()), "found", TABLE)
     for name in ("target_layer_ids", "mask_token_id", "rope_theta", "block_size", "layer_types"):
         assert found.get(name) == getattr(TRUTH, name)
     assert refusal(*planted.arguments)["code"] == "output-exists"
@@ -129,7 +129,7 @@ def test_finds_a_drafting_anchor_and_scaled_embeddings(planted, tmp_path):
     assert found["sample_from_anchor"] == (True, "measured")
     assert found["input_embedding_scale"] == (pytest.approx(scale), "measured")
     assert "embedding-scale-found" in {finding.code for finding in report.findings}
-    assert read_spec(report.config, "found", TABLE).sample_from_anchor
+    assert read_stated(report.config, "found", TABLE).sample_from_anchor
 
 
 @pytest.mark.slow
@@ -139,7 +139,7 @@ def test_finds_that_the_anchor_does_not_draft_though_it_usually_does(planted, tm
     report = recover(tmp_path, planted.target, trace=planted.trace)
     anchor = report.fields["sample_from_anchor"]
     assert (anchor.value, anchor.source) == (False, "measured")
-    assert resolve(read_spec(report.config, "found", TABLE)).sample_from_anchor is False
+    assert resolve(read_stated(report.config, "found", TABLE)).sample_from_anchor is False
     assert report.acceptance_length > 2
 
 

@@ -80,10 +80,10 @@ def trained_drafter(mask_row=None, wrong_with=None, **changes):
     drafter = build_draft_model(TRUTH.replace(**changes), Vocabulary(*tables, mask_row=mask_row))
     readings = [drafter]
     if wrong_with:
-        readings.append(build_draft_model(drafter.spec.replace(**wrong_with), drafter.vocabulary))
+        readings.append(build_draft_model(drafter.config.replace(**wrong_with), drafter.vocabulary))
         readings[1].load_state_dict(drafter.state_dict(keep_vars=True), assign=True)
     states = model(torch.arange(VOCABULARY)[None], output_hidden_states=True).hidden_states
-    features = torch.cat([states[tap + 1][0] for tap in drafter.spec.target_layer_ids], dim=-1)
+    features = torch.cat([states[tap + 1][0] for tap in drafter.config.target_layer_ids], dim=-1)
     scale = features.std(0)  # or the deeper tap would drown the other
     features /= scale
     optimizer = torch.optim.Adam(drafter.parameters(), 1e-2)

@@ -100,7 +100,7 @@ def save_target(model, folder, **options):
 def save_drafter(drafter, folder, **tensors):
     folder.mkdir(exist_ok=True)
     save_file({**drafter.state_dict(), **tensors}, folder / "model.safetensors")
-    save_config(drafter.spec, folder / "config.json")
+    save_config(drafter.config, folder / "config.json")
     return folder
 
 
@@ -126,7 +126,7 @@ def fitted_drafter(model, texts, steps, **changes):
     )
     drafter, tokens = build_draft_model(SPEC.replace(**changes), vocabulary), torch.tensor(texts)
     states = model(tokens, output_hidden_states=True).hidden_states
-    features = torch.cat([states[tap + 1] for tap in drafter.spec.target_layer_ids], dim=-1)
+    features = torch.cat([states[tap + 1] for tap in drafter.config.target_layer_ids], dim=-1)
     ahead = 1 + torch.arange(drafter.drafts_per_step)
     optimizer = torch.optim.Adam(drafter.parameters(), 1e-2)
     for _ in range(steps):

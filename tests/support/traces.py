@@ -82,7 +82,7 @@ def record(model, prompts, new_tokens, layers, path, stops=(), dtype=None):
 
 def speculate(model, drafter, prompts, new_tokens, stops=(), sampling=GREEDY, layers=None):
     """The live loop on each prompt. Each result has `tokens` and `steps`."""
-    loop = Speculator(model, drafter, layers or drafter.spec.target_layer_ids)
+    loop = Speculator(model, drafter, layers or drafter.config.target_layer_ids)
     return [loop.decode(ids, new_tokens, stops, Sampler(sampling, model.device)) for ids in prompts]
 
 

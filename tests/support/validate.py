@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import gguf
 import numpy as np
 
-from dflash_forge.checkpoint.names import gguf_name
-from dflash_forge.config.dialects import read_spec
-from dflash_forge.config.gguf import write_gguf_spec
-from dflash_forge.core.cure import REMOVE, Cure
+from dflash_forge.checkpoint.gguf import gguf_name
+from dflash_forge.config.dialects import read_stated
+from dflash_forge.config.gguf import write_gguf_config
+from dflash_forge.core.findings import REMOVE, Cure
 from dflash_forge.drafters.registry import TABLE
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_sparse
 
@@ -179,7 +179,7 @@ def severities(report):
 
 def published_configs(shared):
     """Each whole DFlash config, with its target where facts about that are at hand."""
-    from dflash_forge.targets.bundled import bundled_target
+    from dflash_forge.targets.facts import bundled_target
 
     for path in sorted((shared / "published" / "drafters").glob("*/config.json")):
         name = json.loads(path.with_name("source.json").read_text()).get("target") or "none"
@@ -190,8 +190,8 @@ def published_configs(shared):
 
 def write_as_gguf(path, config=TRUE, weights="plain"):
     """The same drafter as a GGUF file that holds only a header."""
-    spec, writer = read_spec(config, "config", TABLE), gguf.GGUFWriter(path, "dflash")
-    metadata = write_gguf_spec(spec) | {
+    spec, writer = read_stated(config, "config", TABLE), gguf.GGUFWriter(path, "dflash")
+    metadata = write_gguf_config(spec) | {
         "dflash.vocab_size": spec.vocab_size,
         "tokenizer.ggml.padding_token_id": spec.pad_token_id,
     }

@@ -35,7 +35,7 @@ def gpu(request):
 def started_reply(family, temperature=0, dtype=torch.float32, **changes):
     target = TargetModel(random_target(family).to(GPU, dtype), GPU)
     drafter = random_drafter(vocabulary=Vocabulary(*target.tables()), **changes)
-    speculator = Speculator(target, drafter.to(GPU, dtype), drafter.spec.target_layer_ids)
+    speculator = Speculator(target, drafter.to(GPU, dtype), drafter.config.target_layer_ids)
     reply = Decoding(speculator, [7, 30, 2], 30, (), Sampler(Sampling(temperature), GPU))
     reply.step()
     return reply

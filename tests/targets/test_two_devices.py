@@ -120,7 +120,7 @@ def test_the_host_waits_once_a_step(family, changes, temperature):
     with simulated_gpus(FREE) as gpus:
         target = TargetModel(model.to("cuda:0"), "cuda:0")
         drafter = random_drafter(vocabulary=Vocabulary(*target.tables()), **changes)
-        speculator = Speculator(target, drafter.to("cuda:0"), drafter.spec.target_layer_ids)
+        speculator = Speculator(target, drafter.to("cuda:0"), drafter.config.target_layer_ids)
         reply = Decoding(speculator, [7, 30, 2], 20, (), Sampler(Sampling(temperature), "cuda:0"))
         reply.step()
         before = gpus.waits

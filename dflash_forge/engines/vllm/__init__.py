@@ -1,3 +1,0 @@
-# forwarder
-# ruff: noqa
-# mypy: ignore-errors
