@@ -126,6 +126,9 @@ def _setup(report: Json) -> dict[str, str | None]:
     engine = report.get("engine")
     if engine and report.get("url"):
         engine += f" {report.get('versions', {}).get(engine) or '(version unknown)'}"
+    run = {**report, **(report.get("settings") or {})}
+    block, passes = run.get("block_size"), run.get("target_passes")
+    how = run.get("device"), run.get("dtype"), block and f"block {block}"
     timed: dict[tuple[str, int], set[int]] = {}
     for each in report.get("timings") or ():
         timed.setdefault((each["source"], each["concurrency"]), set()).add(each["drafts"])
@@ -137,7 +140,9 @@ def _setup(report: Json) -> dict[str, str | None]:
         "Config": report.get("config_source") or report.get("checked_config"),
         "Started from": (report.get("start") or {}).get("source"),
         "Target": report.get("target"),
-        "Run": ", ".join(filter(None, _how_it_ran({**report, **(report.get("settings") or {})}))),
+        "Run": ", ".join(filter(None, [*how, passes and f"target passes: {passes:,}"])),
+        "Text": ", ".join(_about_the_text(run)),
+        "Trace": run.get("trace"),
         "Timed": "; ".join(
             f"{source}, with {', '.join(map(str, sorted(counts)))} drafts, {at_once} at once"
             for (source, at_once), counts in timed.items()
@@ -145,12 +150,10 @@ def _setup(report: Json) -> dict[str, str | None]:
     }
 
 
-def _how_it_ran(run: Json) -> Iterator[str | None]:
-    yield from (run.get("device"), run.get("dtype"))
+def _about_the_text(run: Json) -> Iterator[str]:
     if "temperature" in run:
         yield f"temperature {run['temperature']:g}" if run["temperature"] else "greedy"
         yield f"thinking {'on' if run.get('thinking') else 'off'}"
-    yield run.get("block_size") and f"block {run['block_size']}"
     if isinstance(run.get("prompts"), int):
         yield f"{run['prompts']} prompts"
     if run.get("only"):
@@ -160,10 +163,6 @@ def _how_it_ran(run: Json) -> Iterator[str | None]:
         yield f"{run['held_out_prompts']} to confirm on"
     if run.get("source") in _REPLIES_FROM:
         yield f"replies {_REPLIES_FROM[run['source']]}"
-    if run.get("target_passes"):
-        yield f"target passes: {run['target_passes']:,}"
-    if run.get("trace"):  # recover names one that it wrote, too
-        yield f"{'trace in' if 'search_prompts' in run else 'replayed from'} {run['trace']}"
     if run.get("seconds"):
         yield f"{run['seconds']:.0f} s"
     if run.get("watched_seconds"):

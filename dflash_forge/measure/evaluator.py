@@ -12,7 +12,7 @@ from pathlib import Path
 from torch import Tensor
 
 from dflash_forge.core.findings import info
-from dflash_forge.core.progress import Progress, silent
+from dflash_forge.core.progress import Progress
 from dflash_forge.core.writing import Output, exit_on_termination
 from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.loader import load_draft_model, require_loadable
@@ -23,12 +23,11 @@ from dflash_forge.measure.live import LiveRun, run_live, step_seconds
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.replay import replay, replay_trees
 from dflash_forge.measure.score import Score
-from dflash_forge.measure.texts import TextOptions, trace_output
+from dflash_forge.measure.texts import trace_output
 from dflash_forge.measure.trace import Trace, every_layer
 from dflash_forge.measure.tracer import Tracer
 from dflash_forge.targets.cpu import lay_out_for_blocks, widened_products
-from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.machine import PlacementOptions, peak_memory
+from dflash_forge.targets.machine import peak_memory
 from dflash_forge.targets.model import TargetModel
 from dflash_forge.targets.placement import Placement
 
@@ -41,19 +40,9 @@ class Evaluator(Tracer):
 
     trace: Trace
     placement: Placement  # of the drafter
-
-    def __init__(
-        self,
-        facts: TargetFacts,
-        options: TextOptions,
-        placement: PlacementOptions,
-        progress: Progress = silent,
-    ) -> None:
-        super().__init__(facts, options, placement, progress)
-        self._model: TargetModel | None = None  # while the live loop holds it
-        self._loaded: tuple[Reading, DraftModel] | None = None
-        self._scores: dict[tuple[Reading, tuple[int, ...] | None], Score] = {}
-        self._temporary: Path | None = None
+    _model: TargetModel | None = None  # while the live loop holds it
+    _loaded: tuple[Reading, DraftModel] | None = None
+    _temporary: Path | None = None
 
     def prepare(
         self,
@@ -195,6 +184,10 @@ class Evaluator(Tracer):
     @property
     def peak_memory(self) -> dict[str, int]:
         return peak_memory(self.placement.gpus)
+
+    @cached_property
+    def _scores(self) -> dict[tuple[Reading, tuple[int, ...] | None], Score]:
+        return {}
 
     @cached_property
     def _tables(self) -> tuple[Tensor, Tensor]:

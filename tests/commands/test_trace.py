@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import dflash_forge
 from dflash_forge.measure.trace import Trace
-from tests.support.cli import assert_fits_schema, forge
+from tests.support.cli import assert_fits_schema, forge, refused
 from tests.support.traces import NEW, PROMPTS, Serving, steps_of
 
 
@@ -118,7 +118,7 @@ def test_unfinished_work_on_other_text_is_neither_used_nor_lost(pair, tmp_path):
     assert ("partial-output" in outcome.codes, "output-resumed" in outcome.codes) == (True, False)
     assert_holds_the_targets_states(pair, tmp_path / "trace")
     (folder / "layer.note").write_bytes(b"damaged")
-    with pytest.raises(dflash_forge.ForgeError, match="is damaged"):
+    with refused("trace-invalid"):
         dflash_forge.trace(pair.target, tmp_path / "trace", text=pair.conversations[:2], force=True)
 
 

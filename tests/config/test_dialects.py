@@ -8,6 +8,7 @@ from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.drafters.reference import all_references, find_reference
 from dflash_forge.drafters.registry import TABLE
 from scripts.add_record import known_values
+from tests.support.cli import refused
 
 TRUE = find_reference("z-lab/Qwen3.6-27B-DFlash").stated
 SUPPORTED = [r for r in all_references() if r.whole and r.variant in ("dflash", "dflash2")]
@@ -73,7 +74,7 @@ def test_use_swa_makes_every_layer_slide():
 def test_a_note_from_a_later_release_is_refused_by_name():
     note = {"version": 1, "target": "org/target", "assumed": ["block_size"]}
     assert recorded_target({"dflash_forge": note}, "config.json") == "org/target"
-    with pytest.raises(ForgeError, match="Upgrade"):
+    with refused("format-too-new"):
         recorded_target({"dflash_forge": note | {"version": 2}}, "config.json")
 
 

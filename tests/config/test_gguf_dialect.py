@@ -4,6 +4,7 @@ from dflash_forge.config.gguf import read_gguf_config, write_gguf_config
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.drafters.registry import TABLE
+from tests.support.cli import refused
 
 
 def read(**keys):
@@ -39,7 +40,7 @@ def test_a_wrong_type_names_its_key(keys):
 
 
 def test_a_target_model_is_refused():
-    with pytest.raises(ForgeError, match="architecture 'llama'"):
+    with refused("gguf-not-dflash"):
         read_gguf_config({"general.architecture": "llama"}, "target.gguf", TABLE)
 
 

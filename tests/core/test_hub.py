@@ -13,7 +13,7 @@ from dflash_forge.core import hub as hub_module
 from dflash_forge.targets import load
 from dflash_forge.targets.load import load_target
 from tests.support.checkpoints import drafter_shapes, write_shards, write_sparse, write_target
-from tests.support.cli import forge, refusal
+from tests.support.cli import forge, refusal, refused
 from tests.support.hub_server import running_hub
 
 BAD_TOKEN = "Invalid credentials in Authorization header"
@@ -162,7 +162,7 @@ def test_the_live_config_wins_over_bundled_facts(hub, tmp_path, monkeypatch):
     hub.repos["Qwen/Qwen3.6-27B", "main"] = write_target(tmp_path / "t", 5120, 65, 248320)
     target = load_target("Qwen/Qwen3.6-27B")
     assert (target.origin, target.num_hidden_layers) == ("hub", 65)
-    with pytest.raises(ForgeError, match="no revision typo"):
+    with refused("hub-revision-not-found"):
         load_target("Qwen/Qwen3.6-27B@typo")
 
 

@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 
 import dflash_forge
-from dflash_forge import ForgeError
 from dflash_forge.core.writing import FileKind, Output
 from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_shards, write_sparse
-from tests.support.cli import forge, refusal
+from tests.support.cli import forge, refusal, refused
 from tests.support.validate import TARGET, changed, write_config, write_drafter
 
 ENGINES = ("vllm", "sglang", "z-lab", "speculators", "llama.cpp")
@@ -135,7 +134,7 @@ def test_a_file_that_appears_during_an_export_stays(slow_export, tmp_path, exist
     def appear(*_):
         write_config(out / "config.json", RECORDED)
 
-    with pytest.raises(ForgeError, match="never replaced"):
+    with refused("output-exists"):
         dflash_forge.export(weights, out, engine="vllm", target=target, progress=appear)
     assert [json.loads(path.read_text()) for path in out.iterdir()] == [RECORDED]
 
@@ -165,6 +164,6 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
         raise OSError(number, "refused")
 
     monkeypatch.setattr(Path, "write_text", fail)
-    with pytest.raises(ForgeError, match="cannot be written: refused"):
+    with refused("output-unwritable"):
         Output(path, FileKind("text", lambda _: True), force=True).write_text("new")
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("config.json", "old")]

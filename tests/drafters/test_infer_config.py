@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from dflash_forge import ForgeError, infer_config
+from dflash_forge import infer_config
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.drafters.inference import infer_fields
@@ -18,7 +18,7 @@ from tests.support.checkpoints import (
     write_sparse,
     write_target,
 )
-from tests.support.cli import assert_fits_schema, forge, refusal
+from tests.support.cli import assert_fits_schema, forge, refusal, refused
 
 QWEN = "Qwen/Qwen3.6-27B"
 
@@ -205,7 +205,7 @@ def test_an_existing_config_is_kept_without_force(small):
 
 
 def test_an_override_whose_key_is_no_text_is_refused(small):
-    with pytest.raises(ForgeError, match="not a field"):
+    with refused("override-invalid"):
         infer_config(small[0], small[2], overrides={3: 3})
 
 

@@ -7,10 +7,9 @@ from safetensors.torch import save_file
 from dflash_forge.checkpoint import values
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
 from dflash_forge.checkpoint.open import open_checkpoint
-from dflash_forge.core.findings import ForgeError
 from dflash_forge.drafters.scan import scan_checkpoint
 from tests.support.checkpoints import drafter_shapes
-from tests.support.cli import forge
+from tests.support.cli import forge, refused
 from tests.support.export import write_gguf
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e5m2, torch.float8_e4m3fn]
@@ -72,7 +71,7 @@ def test_pieces_line_up_across_types(save):
 def test_a_file_that_shrank_is_reported(save):
     checkpoint = save({"a": noise(10, 10)})
     checkpoint.files[0].write_bytes(checkpoint.files[0].read_bytes()[:-1])
-    with pytest.raises(ForgeError, match="ends in the middle of a"):
+    with refused("checkpoint-truncated"):
         scan_checkpoint(checkpoint, THREE_TAPS)
 
 

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from dflash_forge import ForgeError, export, validate
+from dflash_forge import export, validate
 from tests.support.checkpoints import write_target
+from tests.support.cli import refused
 from tests.support.validate import (
     GONE,
     MASK,
@@ -70,7 +71,7 @@ def test_lmdeploy_taps_only_some_targets(tmp_path):
     target = write_target(tmp_path / "target", 5120, 64, 248320, architectures=["LlamaForCausalLM"])
     report = checked(tmp_path / "drafter", "lmdeploy", {}, target)
     assert severities(report)["engine-target-unsupported"] == "error"
-    with pytest.raises(ForgeError, match="taps only"):
+    with refused("engine-target-unsupported"):
         export(tmp_path / "drafter", tmp_path / "out", engine="lmdeploy", target=target)
 
 

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from dflash_forge import ForgeError, export, validate
+from dflash_forge import export, validate
 from dflash_forge.targets.load import load_target
 from tests.support.checkpoints import write_sparse
+from tests.support.cli import refused
 from tests.support.fixtures import DRAFTERS, TARGETS, WEIGHTS
 from tests.support.validate import severities, write_config
 
@@ -85,7 +86,7 @@ def test_sglang_lends_a_quantized_head_on_one_gpu_only(tmp_path):
     target = target_with(tmp_path, quantization_config=SCALED)
     options = {"engine": "sglang", "target": target, "config": DRAFTERS["flat"]}
     assert export(weights, tmp_path / "one", **options).minimum_version.version == "0.5.18"
-    with pytest.raises(ForgeError, match="under tensor parallelism"):
+    with refused("engine-target-head"):
         export(weights, tmp_path / "two", tensor_parallel=2, **options)
 
 

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from dflash_forge import ForgeError
 from dflash_forge import export as export_drafter
 from dflash_forge.exports.folder import RECORD_NAME
 from tests.support.checkpoints import drafter_shapes, write_shards
+from tests.support.cli import refused
 from tests.support.export import drafter_config, write_drafter
 
 WEIGHTS, MASK = "model.safetensors", "mask_embedding.pt"
@@ -84,7 +84,7 @@ def test_a_file_that_changes_during_the_export_stays(export, source, target, out
     def train(*_):
         train_in_place(out / WEIGHTS)
 
-    with pytest.raises(ForgeError, match="has changed"):
+    with refused("output-is-input"):
         export_drafter(source, out, engine="llama.cpp", target=target, force=True, progress=train)
     assert contents(out)[WEIGHTS].endswith(b"\1\2")
 

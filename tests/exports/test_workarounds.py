@@ -6,6 +6,7 @@ import pytest
 
 from dflash_forge import ForgeError, export, validate
 from tests.support.checkpoints import write_target
+from tests.support.cli import refused
 from tests.support.export import DFLASH2, MIXED, write_drafter
 from tests.support.loader_cases import write_case
 
@@ -101,7 +102,7 @@ def test_no_command_is_printed_that_cannot_start(run, tmp_path, engine, target, 
 
 def test_a_packed_fc_is_exported_only_where_it_loads(tmp_path):
     drafter, target = write_case(tmp_path, "packed fc")
-    with pytest.raises(ForgeError, match="random fc"):
+    with refused("engine-quantization"):
         export(drafter, tmp_path / "out", engine="sglang", target=target)
     report = export(drafter, tmp_path / "out", engine="vllm", target=target)
     assert report.minimum_version.version == "0.31.0"
@@ -125,5 +126,5 @@ def test_each_engine_counts_fewer_drafts_in_its_own_way(run, engine, count):
 
 @pytest.mark.parametrize("drafts", [0, 8])
 def test_more_drafts_than_a_block_holds_are_refused(run, drafts):
-    with pytest.raises(ForgeError, match="holds 1 to 7 drafts"):
+    with refused("option-invalid"):
         run("vllm", drafts=drafts)

@@ -2,13 +2,15 @@
 
 import io
 import json
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import astuple, dataclass
 from functools import cache
 
 import jsonschema
+import pytest
 
 from benchmarks.following import Follower
+from dflash_forge import ForgeError
 from dflash_forge.cli.app import main
 from dflash_forge.core.files import data_folder
 
@@ -66,3 +68,11 @@ def refusal(*arguments):
     assert_fits_schema(outcome.json, "failure")
     (finding,) = outcome.json["findings"]
     return finding
+
+
+@contextmanager
+def refused(code):
+    """The block must raise a ForgeError with this code."""
+    with pytest.raises(ForgeError) as raised:
+        yield
+    assert raised.value.finding.code == code

@@ -11,6 +11,7 @@ from dflash_forge.targets.machine import PlacementOptions
 from dflash_forge.targets.model import TargetModel
 from dflash_forge.targets.streamed import StreamedTarget
 from tests.support import targets
+from tests.support.cli import refused
 from tests.support.formats import target_at
 from tests.support.models import DEPTH
 from tests.support.targets import FAMILIES, plain_text, random_target, save_target
@@ -86,9 +87,9 @@ def test_a_target_with_several_streams_is_refused_by_both_ways_of_tapping(tmp_pa
     model = hf.AutoModelForCausalLM.from_config(config)
     target = streamed(model, tmp_path)
     assert not target.has_final_norm
-    with pytest.raises(ForgeError, match="several states"):
+    with refused("target-unsupported"):
         target.run(TEXTS, [0], lambda *_: None)
-    with TargetModel(model).capture([0], print), pytest.raises(ForgeError, match="several states"):
+    with TargetModel(model).capture([0], print), refused("target-unsupported"):
         model(torch.tensor(TEXTS[:1]))
 
 
