@@ -35,7 +35,7 @@ def exported(target, release):
     user = follower(TARGET=str(target), ENGINE="vllm")
     step = user.until_exported("dflash-forge inspect bare/model.safetensors")
     assert "infer-config" in [each.name for each in user.steps]
-    needed = re.search(r"needs +vllm (\S+) or later", step.stdout)[1]
+    needed = re.search(r"needs: +vllm (\S+) or later", step.stdout)[1]
     return step.launch_line, step.words[-1], needed if release == OLDEST else release
 
 
