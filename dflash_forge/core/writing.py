@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import errno
 import glob
-import hashlib
 import os
 import re
 import shlex
@@ -18,6 +17,7 @@ import stat
 import sys
 import tempfile
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -182,7 +182,7 @@ def resumable(output: Output, job: str, size: int) -> Iterator[Unfinished]:
     if output.is_stream:
         message = f"{output.path} is not a regular file, and this output is written out of order."
         raise ForgeError("output-unwritable", message, "Name a file.")
-    digest = hashlib.sha256(job.encode(errors="surrogatepass")).hexdigest()[:8]
+    digest = format(zlib.crc32(job.encode(errors="surrogatepass")), "08x")
     work = Unfinished(output.path.with_name(f"{output.path.name}.{digest}.unfinished"))
     with explained(output.path), exit_on_termination():
         require_room(output.path, size - work.size)
