@@ -75,7 +75,7 @@ def require_parallel_size(size: int, config: ResolvedConfig, target: TargetFacts
         raise ForgeError(
             "tensor-parallel-invalid",
             f"Tensor parallelism {size} {obstacle}.",
-            f"Use one of {', '.join(map(str, parallel_sizes(config, target)))}.",
+            f"Use {' or '.join(map(str, parallel_sizes(config, target)))}.",
         )
 
 

@@ -109,7 +109,7 @@ def test_tensor_parallelism_follows_the_heads(export, drafter, out, engine, flag
     for size, cause in ((3, "2 KV heads"), (8, "4 attention heads"), (0, "not a number")):
         (finding,) = export(source, engine, "--tp", size).json["findings"]
         assert cause in finding["message"]
-        assert finding["fix"] == "Use one of 1, 2, 4."
+        assert finding["fix"] == "Use 1 or 2 or 4."
     assert not out.exists()
     assert f"{flag} 4" in export(source, engine, "--tp", 4).json["command"]
 
