@@ -91,7 +91,11 @@ _PLACEMENT = {
 _TRACE = {"trace": Argument("FILE", "Use a saved trace instead of running the target.")}
 _SAVE_TRACE = {"save_trace": Argument("FILE", "Save the target's text and every layer's states.")}
 _RAW_LAST_TAP = {"raw_last_tap": _switch("Read a tap on the last layer before the final norm.")}
-_MIN_ACCEPTANCE = {"min_acceptance": Argument("X", "Exit with 1 below this length.", float)}
+_GATES = {
+    "min_acceptance": Argument("LENGTH", "Exit with 1 below this acceptance length.", float),
+    "fail_on_loss": _switch("Exit with 1 on a clear loss to --against, or to the first entry."),
+    "max_loss": Argument("PERCENT", "Exit with 1 unless so large a loss is ruled out.", float),
+}
 _TENSOR_PARALLEL = {
     "tensor_parallel": Argument(
         "N", "GPUs to split over.", int, default=1, flags="--tensor-parallel --tp"
@@ -176,7 +180,7 @@ _SMOKE = Subcommand(
         **_CASE,
         "drafter": _DRAFTER._replace(default="."),
         "against": Argument("OTHER", "Compare with another config or drafter, paired."),
-        **_MIN_ACCEPTANCE,
+        **_GATES,
         **_RAW_LAST_TAP,
         **_TEXT,
         **_SAMPLING,
@@ -224,6 +228,7 @@ _PROBE = Subcommand(
         "smoke": Argument("FILE", "Output of `smoke --json` to replay and compare with."),
         "against": Argument("FILE", "Output of `probe --json` to replay and compare with."),
         "watch": Argument("SECONDS", "Read the counters under real traffic; send nothing.", float),
+        **_GATES,
         # What is left out is taken from the report that is replayed.
         **{name: each._replace(default=None) for name, each in (_PROMPTS | _SAMPLING).items()},
         "max_new_tokens": Argument("N", "For each reply. Default: as replayed, or 48.", int),
@@ -257,8 +262,7 @@ _COMPARE = Subcommand(
             float,
             default=60.0,
         ),
-        "fail_on_loss": _switch("Exit with 1 if an entry is clearly worse than the first."),
-        **_MIN_ACCEPTANCE,
+        **_GATES,
         **_RAW_LAST_TAP,
         **_TEXT,
         **_SAMPLING,

@@ -158,6 +158,7 @@ def compare(
     budget: float = USUAL_BUDGET,
     min_acceptance: float | None = None,
     fail_on_loss: bool = False,
+    max_loss: float | None = None,
     raw_last_tap: bool = False,
     save_trace: files.PathLike | None = None,
     force: bool = False,

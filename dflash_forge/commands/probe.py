@@ -154,6 +154,9 @@ def probe(
     top_k: int | None = None,
     min_p: float | None = None,
     seed: int | None = None,
+    min_acceptance: float | None = None,
+    fail_on_loss: bool = False,
+    max_loss: float | None = None,
 ) -> ProbeReport:
     """Send prompts to `url`, and to no other address. Raises ForgeError if it cannot be used.
 

@@ -124,6 +124,8 @@ def smoke(
     thinking: bool = False,
     raw_last_tap: bool = False,
     min_acceptance: float | None = None,
+    fail_on_loss: bool = False,
+    max_loss: float | None = None,
     trace: files.PathLike | None = None,
     save_trace: files.PathLike | None = None,
     force: bool = False,
