@@ -1,25 +1,36 @@
 """Accepted counts by prompt and step, from a replay, the live loop or a server.
 
-A step's length is the tokens that it commits, the target's own included.
+A step's length is the tokens that it commits, the target's own included. Steps of one reply are
+not independent, so in every interval the observations are the prompts.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise, zip_longest
-from math import hypot, sqrt
+from functools import cached_property
+from itertools import accumulate, zip_longest
+from math import exp, hypot, log, sqrt
+from statistics import fmean
+from typing import Literal
 
 from dflash_forge.core.findings import Finding
 from dflash_forge.core.typed_json import HIDDEN, JsonObject, json_property
 from dflash_forge.engines.server import Counts
+from dflash_forge.measure.degenerate import has_degenerate_reply
 from dflash_forge.measure.texts import Text
 
 FIRST_DEPTH = 256  # tokens; each further band is twice as long
 MOST_POSITIONS = 1024
 Z = 1.96  # every interval is 95%
 _SMALL_SAMPLE_T = (12.71, 4.3, 3.18, 2.78)
+# A few prompts can agree by chance, so one of them is always taken to be off by this share.
+LEAST_SPREAD = 0.1
+
+Interval = tuple[float, float]
+Outcome = Literal["better", "worse", "cannot tell apart"]
+Parts = Sequence[tuple[float, float]]  # of a pooled ratio: each prompt's top and bottom
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,7 @@ class Acceptance(JsonObject):
 
     steps: int
     reached: tuple[int, ...] = field(metadata=HIDDEN)
+    bounds: Interval | None = field(default=None, metadata=HIDDEN)  # from a Score's prompts
 
     @classmethod
     def of(cls, lengths: Iterable[int], drafts_per_step: int) -> Acceptance:
@@ -53,21 +65,9 @@ class Acceptance(JsonObject):
         return tuple(count / max(self.steps, 1) for count in self.reached)
 
     @property
-    def interval(self) -> tuple[float, float]:
-        """Where the length of more steps on the same kind of text would lie."""
-        longest = 1.0 + len(self.reached)
-        if self.steps < 2:
-            return 1.0, longest
-        squares = sum((2 * index + 1) * count for index, count in enumerate(self.reached))
-        variance = max(squares - self.accepted**2 / self.steps, 0) / (self.steps - 1)
-        # A score interval for counts: it is shifted upwards because step lengths are skewed to the
-        # right, and it keeps some width when every step has the same length.
-        dispersion = max(variance * self.steps / max(self.accepted, 1), 1)
-        scale = student_t(self.steps - 1) ** 2 / self.steps
-        shift = scale * dispersion / 2
-        half = sqrt(scale * variance + shift**2)
-        low = self.length + shift - half if variance else self.length - half
-        return max(1.0, low), min(longest, self.length + shift + half)
+    def interval(self) -> Interval:
+        """Where the length on many more prompts of this kind would lie. Steps alone cannot tell."""
+        return self.bounds or (1.0, 1.0 + len(self.reached))
 
     @json_property
     def _acceptance_length(self) -> float:
@@ -82,23 +82,77 @@ class Acceptance(JsonObject):
 
 @dataclass(frozen=True)
 class PairedDifference:
-    """One acceptance length minus another, measured on the same tokens."""
+    """One acceptance length minus another."""
 
     value: float
     interval: tuple[float, float]
+    ratio: float = field(metadata=HIDDEN)  # the one over the other
+    ratio_interval: Interval = field(metadata=HIDDEN)
+    prompts: int = field(metadata=HIDDEN)  # the observations behind it
+    is_void: bool = field(default=False, metadata=HIDDEN)  # a side has no steps on sound text
+
+    @classmethod
+    def unpaired(
+        cls, new: float, new_interval: Interval, old: float, old_interval: Interval, prompts: int
+    ) -> PairedDifference:
+        """Of two lengths that were each measured on prompts of their own."""
+        ours, theirs = (new, *new_interval), (old, *old_interval)
+        low, high = _combined(list(map(log, ours)), list(map(log, theirs)))
+        return cls(new - old, _combined(ours, theirs), new / old, (exp(low), exp(high)), prompts)
 
     @property
     def is_clear(self) -> bool:
         low, high = self.interval
         return low > 0 or high < 0
 
+    @property
+    def outcome(self) -> Outcome:
+        if self.is_void or not self.is_clear:
+            return "cannot tell apart"
+        return "better" if self.value > 0 else "worse"
+
+    def widened(self, factor: float) -> PairedDifference:
+        """With intervals that allow for several tries, or several looks."""
+        low, high = (self.value + factor * (end - self.value) for end in self.interval)
+        least, most = (self.ratio * (end / self.ratio) ** factor for end in self.ratio_interval)
+        return replace(self, interval=(low, high), ratio_interval=(least, most))
+
+    def prompts_to_tell_from(self, ratio: float, most: int) -> int | None:
+        """About how many in all would put `ratio` outside the interval, if the figure holds."""
+        if self.prompts < 2:
+            return None
+        end = self.ratio_interval[ratio > self.ratio]
+        spread = abs(log(end / self.ratio)) / student_t(self.prompts - 1) * sqrt(self.prompts)
+        distance, counts = abs(log(ratio / self.ratio)), range(self.prompts + 1, most)
+        return next((n for n in counts if student_t(n - 1) * spread < distance * sqrt(n)), None)
+
 
 @dataclass(frozen=True)
 class PromptScore:
     counts: Counts
     kind: str = "custom"
-    prompt_length: int = 0
+    prompt_length: int = 0  # in tokens; 0 if unknown
     lengths: tuple[int, ...] = ()  # of each step in turn, which a server's counters do not tell
+    key: Hashable = None  # equal for the same prompt; without one, its place in the Score serves
+    is_degenerate: bool = False  # the reply is empty, or a loop
+
+    def with_steps(self, lengths: Sequence[int], drafts: int) -> PromptScore:
+        reached = Acceptance.of(lengths, drafts).reached
+        counts = Counts(len(lengths), sum(reached), len(lengths) * drafts, reached)
+        return replace(self, counts=counts, lengths=tuple(lengths))
+
+    def by_band(self) -> Iterator[tuple[int, PromptScore]]:
+        """Its steps, by the end of the band of context that they fall in."""
+        if self.lengths:
+            bands = defaultdict(list)
+            depths = accumulate(self.lengths, initial=self.prompt_length)
+            for depth, length in zip(depths, self.lengths, strict=False):
+                bands[_band_end(depth)].append(length)
+            for end, lengths in bands.items():
+                yield end, self.with_steps(lengths, len(self.counts.reached))
+        elif self.prompt_length and self.counts.steps:  # all count as the middle of the reply
+            middle = self.prompt_length + (self.counts.steps + self.counts.accepted) // 2
+            yield _band_end(middle), self
 
 
 @dataclass(frozen=True)
@@ -114,6 +168,8 @@ class Depth:
 
 @dataclass(frozen=True)
 class Score:
+    """Its figures leave out degenerate replies, unless it has no other."""
+
     prompts: tuple[PromptScore, ...] = ()
     findings: tuple[Finding, ...] = ()  # about the run that gave it
 
@@ -125,11 +181,16 @@ class Score:
     def of_steps(
         cls, texts: Iterable[Text], lengths: Iterable[Sequence[int]], drafts: int, *found: Finding
     ) -> Score:
-        prompts = []
-        for text, each in zip(texts, lengths, strict=True):
-            reached = Acceptance.of(each, drafts).reached
-            counts = Counts(len(each), sum(reached), len(each) * drafts, reached)
-            prompts.append(PromptScore(counts, text.prompt.kind, text.prompt_length, tuple(each)))
+        prompts = (
+            PromptScore(
+                Counts(0, 0, 0),
+                text.prompt.kind,
+                text.prompt_length,
+                key=(text.prompt.texts, *text.tokens[: text.prompt_length]),
+                is_degenerate=has_degenerate_reply(text),
+            ).with_steps(each, drafts)
+            for text, each in zip(texts, lengths, strict=True)
+        )
         return cls(tuple(prompts), found)
 
     def __add__(self, other: Score) -> Score:
@@ -140,12 +201,23 @@ class Score:
         return (Score((each,)) for each in self.prompts)
 
     def of_kind(self, kind: str) -> Score:
-        return replace(self, prompts=tuple(each for each in self.prompts if each.kind == kind))
+        return replace(self, prompts=tuple(each for each in self.counted if each.kind == kind))
+
+    @cached_property
+    def counted(self) -> tuple[PromptScore, ...]:
+        sound = tuple(each for each in self.prompts if not each.is_degenerate)
+        return sound if any(each.counts.steps for each in sound) else self.prompts
+
+    @property
+    def is_void(self) -> bool:
+        """Whether no verdict or gate may rest on it: it has no step, or mostly degenerate text."""
+        is_sound = not any(each.is_degenerate for each in self.counted)
+        return not (self.steps and is_sound and 2 * len(self.counted) >= len(self.prompts))
 
     @property
     def counts(self) -> Counts:
         """Over all prompts. Positions are kept only if every prompt has them."""
-        parts = [each.counts for each in self.prompts]
+        parts = [each.counts for each in self.counted]
         positions = zip_longest(*(part.reached for part in parts), fillvalue=0)
         return Counts(
             steps=sum(part.steps for part in parts),
@@ -162,12 +234,26 @@ class Score:
 
     @property
     def steps(self) -> int:
-        return sum(each.counts.steps for each in self.prompts)
+        return sum(each.counts.steps for each in self.counted)
 
     @property
     def length(self) -> float:
         """Pooled over steps, as vLLM and llama.cpp count it. 1.0 when there was no step."""
         return 1 + self.counts.accepted / max(self.steps, 1)
+
+    @property
+    def mean_length(self) -> float:
+        """The mean of the prompts' own lengths, as model cards give it."""
+        return fmean([tokens / steps for tokens, steps in self._observed().values()] or [1.0])
+
+    @property
+    def observations(self) -> int:
+        """The prompts behind its figures; one that was sent twice counts once."""
+        return len(self._observed())
+
+    @property
+    def interval(self) -> Interval:
+        return self.acceptance.interval
 
     @property
     def rate(self) -> float | None:
@@ -193,84 +279,145 @@ class Score:
 
     @property
     def acceptance(self) -> Acceptance:
-        """Without positions, all-or-nothing steps are assumed: the widest interval."""
+        """Without positions, the accepted drafts are spread evenly over them."""
         total = self.counts
-        if self.has_positions:
-            return Acceptance(total.steps, total.reached)
-        width = -(-max(total.drafted, total.accepted) // max(total.steps, 1))
-        width = min(max(width, 1), MOST_POSITIONS)
-        each, rest = divmod(total.accepted, width)
-        return Acceptance(total.steps, tuple(each + (at < rest) for at in range(width)))
+        reached = total.reached
+        if not self.has_positions:
+            width = -(-max(total.drafted, total.accepted) // max(total.steps, 1))
+            width = min(max(width, 1), MOST_POSITIONS)
+            each, rest = divmod(total.accepted, width)
+            reached = tuple(each + (at < rest) for at in range(width))
+        longest = max(1.0 + len(reached), self.length)
+        return Acceptance(total.steps, reached, _bounds([*self._observed().values()], longest))
+
+    @property
+    def first_draft(self) -> Score:
+        """With each step's first draft alone, so that its length less 1 is the share accepted.
+
+        Without positions, that is the most that the share can be.
+        """
+        prompts, is_known = [], self.has_positions
+        for each in self.counted:
+            steps, reached = each.counts.steps, each.counts.reached
+            passed = reached[0] if is_known and reached else min(each.counts.accepted, steps)
+            counts = Counts(steps, passed, steps, (passed,))
+            prompts.append(replace(each, counts=counts, lengths=()))
+        return Score(tuple(prompts))
 
     @property
     def by_kind(self) -> dict[str, float]:
-        kinds = sorted({each.kind for each in self.prompts if each.counts.steps})
+        kinds = sorted({each.kind for each in self.counted if each.counts.steps})
         return {kind: self.of_kind(kind).length for kind in kinds}
 
     @property
+    def bands(self) -> dict[int, Score]:
+        """By how much context the drafter had: the score below each end, from the last end on."""
+        bands = defaultdict(list)
+        for place, each in enumerate(self.counted):
+            for end, part in each.by_band():
+                bands[end].append(replace(part, key=each.key or (place,)))
+        return {end: Score(tuple(bands[end])) for end in sorted(bands)}
+
+    @property
     def by_depth(self) -> tuple[Depth, ...]:
-        """By how much context the drafter had."""
-        bands: dict[int, list[int]] = defaultdict(list)
-        for each in self.prompts:
-            depths = accumulate(each.lengths, initial=each.prompt_length)
-            for depth, length in zip(depths, each.lengths, strict=False):
-                bands[max(1 << depth.bit_length(), FIRST_DEPTH)].append(length)
-        drafts = len(self.counts.reached)
-        measured = {below: Acceptance.of(bands[below], drafts) for below in sorted(bands)}
         return tuple(
             Depth(0 if end == FIRST_DEPTH else end // 2, end, x.length, x.interval, x.steps)
-            for end, x in measured.items()
+            for end, x in self.bands.items()
         )
 
     def less(self, other: Score) -> PairedDifference:
-        """This length less the other's, where each was measured on a text of its own."""
-        intervals = self.acceptance.interval, other.acceptance.interval
-        gap, half = self.length - other.length, hypot(*(high - low for low, high in intervals)) / 2
-        return PairedDifference(gap, (gap - half, gap + half))
+        """This length less the other's, where each was measured on prompts of its own."""
+        count = min(self.observations, other.observations)
+        figures = self.length, self.interval, other.length, other.interval
+        gap = PairedDifference.unpaired(*figures, count)
+        return replace(gap, is_void=self.is_void or other.is_void)
 
     def against(self, other: Score) -> PairedDifference:
-        """This length less the other's, where both took their steps over the same tokens.
+        """This length less the other's, on the prompts that count in both.
 
-        Both keep landing on the same token. Between two such meetings they covered the same text,
-        so those stretches are the observations, and what the text makes hard for both cancels.
+        What makes a prompt hard for both cancels. With fewer than two such prompts, it is `less`.
         """
-        pairs = zip(self.prompts, other.prompts, strict=True)
-        stretches = [each for a, b in pairs for each in _stretches(a.lengths, b.lengths)]
-        if not stretches:
-            return PairedDifference(0.0, (0.0, 0.0))
-        tokens, steps_a, steps_b = (sum(column) for column in zip(*stretches, strict=True))
-        a, b = tokens / steps_a, tokens / steps_b
-        variance = sum(
-            ((size - a * in_a) / steps_a - (size - b * in_b) / steps_b) ** 2
-            for size, in_a, in_b in stretches
+        ours, theirs = self._observed(), other._observed()
+        shared = [key for key in ours if key in theirs]
+        if len(shared) < 2:
+            return self.less(other)
+        first, second = [ours[key] for key in shared], [theirs[key] for key in shared]
+        (new, new_errors), (old, old_errors) = ratio_errors(first), ratio_errors(second)
+        errors = list(zip(new_errors, old_errors, strict=True))
+        quantile, least = _quantile(first), min(_least_error(first), _least_error(second))
+        half = quantile * max(_error([a - b for a, b in errors]), least * min(new, old))
+        relative = quantile * max(_error([a / new - b / old for a, b in errors]), least)
+        # No length is below 1 or above a whole block.
+        most_new, most_old = (max(len(x.acceptance.reached) + 1, new, old) for x in (self, other))
+        gap, ratio, factor = new - old, new / old, exp(min(relative, log(most_new * most_old)))
+        return PairedDifference(
+            value=gap,
+            interval=(max(gap - half, 1 - most_old), min(gap + half, most_new - 1)),
+            ratio=ratio,
+            ratio_interval=(max(ratio / factor, 1 / most_old), min(ratio * factor, most_new)),
+            prompts=len(shared),
+            is_void=self.is_void or other.is_void,
         )
-        # Only stretches where the two differ are evidence; one or two of them prove nothing.
-        differing = sum(in_a != in_b for _, in_a, in_b in stretches)
-        floor = a * b / tokens * sqrt(differing)
-        half = student_t(max(differing - 1, 1)) * max(sqrt(variance), floor)
-        return PairedDifference(a - b, (a - b - half, a - b + half))
+
+    def _observed(self) -> dict[Hashable, tuple[int, int]]:
+        """The tokens and the steps of each distinct prompt that counts."""
+        keeps_all, seen = len(self.counted) == len(self.prompts), {}
+        for place, each in enumerate(self.prompts):
+            if each.counts.steps and (keeps_all or not each.is_degenerate):
+                key = each.key or (place,)
+                tokens, steps = seen.get(key, (0, 0))
+                steps += each.counts.steps
+                seen[key] = tokens + each.counts.steps + each.counts.accepted, steps
+        return seen
 
 
-def _stretches(first: Sequence[int], second: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    """Tokens, and the steps each drafter took, between positions that both landed on."""
-    a, b = (
-        {position: step for step, position in enumerate(accumulate(lengths, initial=0))}
-        for lengths in (first, second)
-    )
-    for start, end in pairwise(sorted(a.keys() & b.keys())):
-        yield end - start, a[end] - a[start], b[end] - b[start]
+def _band_end(depth: int) -> int:
+    return max(1 << depth.bit_length(), FIRST_DEPTH)
 
 
-def ratio_errors(parts: Sequence[tuple[float, float]]) -> tuple[float, list[float]]:
-    """A pooled ratio such as tokens a second, and each part's share of its error."""
+def _bounds(parts: Parts, longest: float) -> Interval:
+    if len(parts) < 2:
+        return 1.0, longest
+    length, errors = ratio_errors(parts)
+    relative = _quantile(parts) * max(_error(errors) / length, _least_error(parts))
+    factor = exp(min(relative, log(longest)))
+    return max(1.0, length / factor), min(longest, length * factor)
+
+
+def _least_error(parts: Parts) -> float:
+    """Relative: one step more or fewer, or one prompt that is a little off."""
+    return max(1 / sum(steps for _, steps in parts), LEAST_SPREAD / len(parts))
+
+
+def _quantile(parts: Parts) -> float:
+    """Replies of unequal size are worth fewer observations (Kish's effective number)."""
+    sizes = [tokens for tokens, _ in parts]
+    return student_t(max(round(sum(sizes) ** 2 / sum(size**2 for size in sizes)) - 1, 1))
+
+
+def _combined(first: Sequence[float], second: Sequence[float]) -> Interval:
+    """The interval of a difference, from each side's value, low end and high end."""
+    (a, a_low, a_high), (b, b_low, b_high) = first, second
+    return a - b - hypot(a - a_low, b_high - b), a - b + hypot(a_high - a, b - b_low)
+
+
+def ratio_errors(parts: Parts) -> tuple[float, list[float]]:
+    """A pooled ratio such as tokens a second, and each part's share of its error.
+
+    That is how far the ratio moves without the part (a jackknife), so a large part cannot hide.
+    """
     top, bottom = (sum(column) for column in zip(*parts, strict=True))
-    return top / bottom, [(each - top / bottom * under) / bottom for each, under in parts]
+    ratio, scale = top / bottom, 1 - 1 / len(parts)
+    return ratio, [scale * (each - ratio * under) / (bottom - under or 1) for each, under in parts]
+
+
+def _error(errors: Sequence[float]) -> float:
+    return sqrt(sum(each**2 for each in errors) * len(errors) / (len(errors) - 1))
 
 
 def half_width(errors: Sequence[float]) -> float:
     """Of the 95% interval of a figure whose independent parts, two or more, have these errors."""
-    count = len(errors)
-    return student_t(count - 1) * sqrt(sum(each**2 for each in errors) * count / (count - 1))
+    return student_t(len(errors) - 1) * _error(errors)
 
 
 def student_t(freedom: int) -> float:
