@@ -11,7 +11,7 @@ from dflash_forge.commands.report import Report
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.core import files, jsontext
 from dflash_forge.core.advice import NextSteps
-from dflash_forge.core.findings import Finding, info
+from dflash_forge.core.findings import Finding, ForgeError, info
 from dflash_forge.core.typed_json import json_property
 from dflash_forge.drafters.drafter import open_drafter
 from dflash_forge.drafters.inference import infer_fields
@@ -51,7 +51,9 @@ def infer_config(
     drafter: files.PathLike,
     target: files.PathLike,
     *,
+    config: files.PathLike | None = None,
     overrides: Mapping[str, Any] | Sequence[str] | None = None,
+    by_smoke: bool = False,
     use_references: bool = True,
     write: bool = False,
     output: files.PathLike | None = None,
@@ -61,44 +63,69 @@ def infer_config(
 
     Nothing is written unless `output` names a place, or `write` asks for the usual one: beside
     the weights. `overrides` maps flat field names to values, or lists them as "KEY=VALUE".
-    Raises ForgeError on bad input.
+    With `config`, its other values and its spelling are kept, and nothing is inferred. `by_smoke`
+    records the overrides as values that smoke found better. Raises ForgeError on bad input.
     """
     if not isinstance(overrides, Mapping):
         overrides = parse_assignments(
             [overrides] if isinstance(overrides, str) else overrides or ()
         )
-    checkpoint, anatomy = open_drafter(drafter, read_config=False).require_weights()
+    _check_options(overrides, config, by_smoke=by_smoke, use_references=use_references)
+    opened = open_drafter(drafter, config=config, read_config=False)
+    checkpoint, anatomy = opened.require_weights()
     require_supported(anatomy, checkpoint.source)
     facts = load_target(target)
     path = config_path(output, checkpoint) if write or output is not None else None
-    inference = infer_fields(
-        anatomy,
-        facts,
-        checkpoint.source,
-        overrides=overrides,
-        references=None if use_references else (),
-        replacing=path,
-    )
-    config = build_config(
-        inference.stated, inference.fields, checkpoint, facts, home_trained=not use_references
-    )
-    findings = [*anatomy.findings, *facts.findings, *inference.findings]
+    references: tuple[str, ...] = ()
+    if opened.config or by_smoke:
+        from dflash_forge.rules.case import Case  # inference alone needs no rule
+        from dflash_forge.rules.mending import mended
+
+        raw, fields, remarks = mended(Case(opened, facts), overrides, by_smoke=by_smoke)
+    else:
+        inference = infer_fields(
+            anatomy,
+            facts,
+            checkpoint.source,
+            overrides=overrides,
+            references=None if use_references else (),
+            replacing=path,
+        )
+        fields, references = inference.fields, tuple(r.name for r in inference.matches.exact)
+        raw = build_config(
+            inference.stated, fields, checkpoint, facts, home_trained=not use_references
+        )
+        steps = NextSteps(checkpoint.source, facts.name, path)
+        remarks = [*inference.findings, *_unmeasured_taps(fields, steps)]
+    findings = [*anatomy.findings, *facts.findings, *remarks]
     if path:
         destination = config_output(path, checkpoint, facts, force=force)
-        destination.write_text(jsontext.dump_json(config))
+        destination.write_text(jsontext.dump_json(raw))
         findings += destination.findings
-    findings += _unmeasured_taps(inference.fields, NextSteps(checkpoint.source, facts.name, path))
     return InferReport(
         drafter=checkpoint.source,
         variant=anatomy.variant,
         target=facts.name,
         target_origin=facts.origin,
-        references=tuple(reference.name for reference in inference.matches.exact),
-        config=config,
-        fields=inference.fields,
+        references=references,
+        config=raw,
+        fields=fields,
         output=path,
         findings=(*findings, *loading_advice(checkpoint, path)),
     )
+
+
+def _check_options(
+    overrides: Mapping[str, Any], config: object, *, by_smoke: bool, use_references: bool
+) -> None:
+    if by_smoke and not overrides:
+        what, fix = "--by-smoke without --set", "Paste the whole command that smoke printed."
+    elif (by_smoke or config is not None) and not use_references:
+        what = "--no-references with --config or --by-smoke"
+        fix = "`dflash-forge validate --no-references --fix` records weights as home-trained."
+    else:
+        return
+    raise ForgeError("option-invalid", f"Cannot use {what}.", fix)
 
 
 def _unmeasured_taps(fields: Mapping[str, Sourced], steps: NextSteps) -> list[Finding]:

@@ -180,9 +180,8 @@ def recover(
     findings = [*facts.findings, *case.drafter.findings, *adjusted, *report.findings]
     if outcome.reading:
         found = outcome.reading
-        raw = build_config(
-            found.config.as_stated(), report.fields, found.checkpoint, facts, recovered=True
-        )
+        values, searched = found.config.as_stated(), report.complete and not only
+        raw = build_config(values, report.fields, found.checkpoint, facts, searched=searched)
         path, notices = _write(raw, destination)
         findings += [*notices, *loading_advice(found.checkpoint, path)]
         report = replace(report, config=raw, output=path)

@@ -37,6 +37,10 @@ class Note(JsonObject):
     weights: Literal["published", "home-trained"] | None = field(default=None, metadata=OPTIONAL)
     # The values as recover measured them. None if recover did not write the config.
     measured: dict[str, Any] | None = field(default=None, metadata=OPTIONAL)
+    # Whether recover searched every field to the end, and not just the taps.
+    searched: bool | None = field(default=None, metadata=OPTIONAL)
+    # The values that smoke found better than those before them. They stay assumed.
+    preferred: dict[str, Any] | None = field(default=None, metadata=OPTIONAL)
 
     @property
     def home_trained(self) -> bool:
@@ -56,9 +60,15 @@ def read_note(config: dict[str, Any], origin: str) -> Note:
         raise too_new(origin, f"{NOTE_KEY} note", version, NOTE_VERSION)
     match version, note.get("target"), note.get("assumed", []), note.get("measured"):
         case 1, str() | None as target, list(assumed), dict() | None as measured:
-            weights = note.get("weights")
-            known = weights if weights in ("published", "home-trained") else None
-            return Note(target, tuple(map(str, assumed)), known, measured)
+            weights, searched, preferred = map(note.get, ("weights", "searched", "preferred"))
+            return Note(
+                target,
+                tuple(map(str, assumed)),
+                weights if weights in ("published", "home-trained") else None,
+                measured,
+                searched if isinstance(searched, bool) else None,
+                preferred if isinstance(preferred, dict) else None,
+            )
     raise ForgeError(
         "config-value-invalid",
         f"{origin} has a damaged {NOTE_KEY} key.",

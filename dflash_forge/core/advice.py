@@ -23,10 +23,10 @@ def forge_command(*words: str) -> str:
     return shlex.join(["dflash-forge", *words])
 
 
-def free_folder(stem: str) -> Path:
+def free_folder(stem: str, suffix: str = "") -> Path:
     """`stem`, or `stem-2` and so on: a pasted command must not stop at what is already there."""
-    folders = (Path(stem if n == 1 else f"{stem}-{n}") for n in count(1))
-    return next(folder for folder in folders if not files.occupied(folder))
+    paths = (Path(f"{stem}{suffix}" if n == 1 else f"{stem}-{n}{suffix}") for n in count(1))
+    return next(path for path in paths if not files.occupied(path))
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,14 @@ class Cure:
     command: str | None = None  # to run
     cost: str = ""  # a sentence on what the user gives up
 
+    @classmethod
+    def between(cls, old: dict[str, Any], new: dict[str, Any], reason: str) -> Cure:
+        """What turns one config into another."""
+        keys = {key: new.get(key, REMOVE) for key in old | new}
+        return cls(
+            reason, {key: value for key, value in keys.items() if old.get(key, REMOVE) != value}
+        )
+
     def applied_to(self, config: dict[str, Any]) -> dict[str, Any]:
         """A copy of a config, in which every other key keeps its value and its position."""
         edited = deepcopy(config)

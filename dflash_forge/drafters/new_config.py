@@ -49,20 +49,34 @@ def build_config(
     target: TargetFacts,
     *,
     home_trained: bool = False,
-    recovered: bool = False,
+    searched: bool | None = None,
 ) -> dict[str, Any]:
-    """The portable config, with its note of the target and of where its values came from."""
+    """The portable config, with its note of the target and of where its values came from.
+
+    `searched` is for recover, which says whether it searched every field to the end.
+    """
     for name, fault in value_faults(stated):
         command = NextSteps(checkpoint.source, target.name).infer_config("--set", f"{name}=VALUE")
         message = f"The config for {checkpoint.source} would be invalid: {fault}."
         raise ForgeError("config-value-invalid", message, f"Give a sound VALUE: `{command}`")
     extras = {"tie_word_embeddings": False, **stated.extras}
     measured = {name: jsonable(f.value) for name, f in fields.items() if f.source == "measured"}
-    note = Note(assumed=assumed_names(fields), measured=measured if measured or recovered else None)
+    earlier = note_if_readable(extras)
+    preferred = {
+        name: value
+        for name, value in (earlier.preferred or {}).items()
+        if name not in measured and value == jsonable(stated.get(name))
+    }
+    note = Note(
+        assumed=assumed_names(fields),
+        measured=measured if measured or searched is not None else None,
+        searched=searched,
+        preferred=preferred or None,
+    )
     if (
         home_trained
         or any(field.source == "trainer" for field in fields.values())
-        or note_if_readable(extras).home_trained
+        or earlier.home_trained
         or _has_own_taps(measured, checkpoint, target)
     ):
         note = replace(note, weights="home-trained")

@@ -45,6 +45,12 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
+def assignment(name: str, value: Any) -> str:
+    """What `parse_assignments` turns back into this value."""
+    is_list = isinstance(value, tuple | list)
+    return f"{name}={','.join(map(str, value)) if is_list else json.dumps(value)}"
+
+
 def apply_overrides(
     fields: dict[str, Sourced],
     overrides: Mapping[str, Any],
@@ -177,6 +183,12 @@ def _doubt(name: str, value: Any, before: Sourced | None, target: TargetFacts) -
     if name == "target_layer_ids" and list(value) != sorted(value):
         return "is not in increasing order, as every published drafter's taps are"
     return None
+
+
+def window_refusal(*, slides: bool) -> ForgeError:
+    which = "a layer slides" if slides else "no layer slides"
+    message = f"--set sliding_window does not fit layer_types, where {which}."
+    return _refusal(message, "Set both, for example --set layer_types=sliding,sliding,full.")
 
 
 def _refusal(message: str, fix: str) -> ForgeError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, get_args
@@ -110,6 +111,14 @@ def check(case: Case) -> Diagnosis:
         tuple(_one_for_each_key(each for each in cures if isinstance(each, Cure))),
         views,
     )
+
+
+def new_errors(before: Iterable[Finding], after: Iterable[Finding]) -> list[Finding]:
+    """Those that a change has brought. A message may change with it, so codes are counted."""
+    old = Counter(each.code for each in before if each.severity == "error")
+    errors = [each for each in after if each.severity == "error"]
+    more = Counter(each.code for each in errors) - old
+    return [each for each in errors if each.code in more]
 
 
 def remarks(case: Case) -> list[Finding]:

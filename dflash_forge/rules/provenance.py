@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from dflash_forge.config.model import comparable, same
-from dflash_forge.config.provenance import NOTE_KEY
+from dflash_forge.config.model import comparable, resolve, same
+from dflash_forge.config.provenance import NOTE_KEY, Sourced
 from dflash_forge.core import files
 from dflash_forge.core.advice import RECOVERED_NAME, forge_command, shell_path
 from dflash_forge.core.findings import Cure, Finding, ForgeError, info, listed, warning
 from dflash_forge.core.redaction import without_secrets
 from dflash_forge.drafters.drafter import CONFIG_NAME, require_config
-from dflash_forge.drafters.registry import FIELDS
+from dflash_forge.drafters.registry import FIELDS, TABLE
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import Outcomes, rule
 from dflash_forge.rules.typed_config import TypedConfig
@@ -30,11 +30,39 @@ def how_to_tell(case: Case, name: str) -> str:
     """The advice for a value that no shape shows."""
     config, steps = case.require_config(), case.next_steps
     is_edited = name in (config.note.measured or {})
-    if config.is_measured(name) or (config.is_recovered and not is_edited):
-        return f"recover has been run. Check its result: `{steps.smoke()}`"
+    if config.is_measured(name) or (config.is_searched and not is_edited):
+        return f"A measurement chose it. Check the result: `{steps.smoke()}`"
     if name == "target_layer_ids":
         return f"Read the taps from the weights: `{steps.recover_taps()}`"
     return f"Measure it: `{steps.recover()}`"
+
+
+def given_fields(case: Case) -> dict[str, Sourced]:
+    """What the config means, each value with the source that the config itself records."""
+    resolved = case.resolved
+    names = (name for name, origin in resolved.origins.items() if origin != "off")
+    return {name: given_field(case, name, resolved.get(name)) for name in names}
+
+
+def given_field(case: Case, name: str, value: Any) -> Sourced:
+    config, field = case.require_config(), FIELDS[name]
+    fixed = resolve(TABLE.stated(), case.anatomy, case.target)
+    if value == fixed.get(name) and fixed.origins[name] == "shape":
+        return Sourced(value, "shape", field.seen_in or "the tensors")
+    if value == fixed.get(name) and fixed.origins[name] == "target":
+        return Sourced(value, "target", "its config")
+    if case.resolved.origins[name] == "default":
+        return Sourced(value, "assumed", "its loader's default")
+    if config.is_measured(name) and name in (config.note.measured or {}):
+        return Sourced(value, "measured", "by an earlier recover")
+    if config.is_measured(name):
+        return Sourced(value, "assumed", "the best that smoke tried")
+    if name in config.note.assumed:
+        return Sourced(value, "assumed", "as the config records")
+    is_published = config.note.weights == "published" and field.fixed_by == "training"
+    if is_published and value is not None and is_as_published(case, name):
+        return Sourced(value, "reference", "as published")
+    return Sourced(value, "user", "as given")
 
 
 def is_as_published(case: Case, name: str) -> bool:
@@ -99,13 +127,16 @@ def assumed(case: Case, config: TypedConfig) -> Outcomes:
     sentences = []
     if note.assumed:
         sentences.append(f"The config records these values as assumed: {', '.join(note.assumed)}.")
-    if note.weights == "published" and not config.is_recovered:
+    has_taps = "target_layer_ids" in (note.measured or {})
+    if note.weights == "published" and not (has_taps or config.is_searched):
         sentences.append(
             "The taps and the mask are those of a published drafter, matched by shape alone."
         )
-    if config.is_recovered:
+    if config.is_searched:
         fix = "recover has measured what it could. The training config has the rest."
-    elif "target_layer_ids" in note.assumed or note.weights == "published":
+    elif note.measured is None and (
+        "target_layer_ids" in note.assumed or note.weights == "published"
+    ):
         fix = f"Read the taps: `{steps.recover_taps()}`; or measure all: `{steps.recover()}`"
     else:
         fix = f"Measure them: `{steps.recover()}`"

@@ -17,10 +17,11 @@ from dflash_forge.config.dialects import (
     dialect_of,
     read_stated,
     verifier_name,
+    write_speculators,
 )
 from dflash_forge.config.fields import NESTED
 from dflash_forge.config.model import StatedConfig, comparable, same
-from dflash_forge.config.provenance import NOTE_KEY, note_if_readable
+from dflash_forge.config.provenance import NOTE_KEY, UNNAMED_TARGET, note_if_readable
 from dflash_forge.config.rope import SCALING_PARAMETERS, rope_faults
 from dflash_forge.core.advice import RECOVERED_NAME
 from dflash_forge.core.findings import REMOVE, Cure, Finding, ForgeError
@@ -33,6 +34,7 @@ from dflash_forge.engines.effective import EffectiveConfig, lookup
 
 _ROPE_GROUPS = ("rope_parameters", "rope_scaling")
 VLLM_TAPS = "eagle_aux_hidden_state_layer_ids"  # each is one more than its tap
+_DSPARK_TAPS = "dspark_target_layer_ids"
 
 _ANY_NUMBER = replace(kinds.NUMBER, bound=None)
 _IN_ROPE_GROUP = {
@@ -57,7 +59,7 @@ _ZLAB_PLACES: dict[str, kinds.Kind] = {
     "attention_dropout": _ANY_NUMBER,
     "initializer_range": _ANY_NUMBER,
     VLLM_TAPS: kinds.IDS,
-    "dspark_target_layer_ids": kinds.IDS,
+    _DSPARK_TAPS: kinds.IDS,
     f"{NESTED}.use_swa": kinds.FLAG,
 }
 _PLACES = {
@@ -111,12 +113,35 @@ class TypedConfig:
         """Set each field wherever the file has it, or else in its usual place."""
         keys: dict[str, Any] = {}
         for name, value in values.items():
-            field = FIELDS[name]
-            paths = list(self.places_of(name) or field.written)
-            if self.layout == "speculators":
-                paths = [self.place(name) if field.in_layer_config else name]
-            keys |= dict.fromkeys(paths, value)
+            keys |= self._keys_for(name, jsonable(value))
+        if "sliding_window" in values:
+            keys[self.place("use_sliding_window")] = values["sliding_window"] is not None
+        if self.layout == "speculators" and values.keys() & {"layer_types", "is_causal"}:
+            wanted = self.stated.replace(**values)
+            keys[NON_CAUSAL] = write_speculators(wanted, UNNAMED_TARGET)[NON_CAUSAL]
         return Cure(reason, keys)
+
+    def _keys_for(self, name: str, value: Any) -> dict[str, Any]:
+        field, is_speculators = FIELDS[name], self.layout == "speculators"
+        usual = [self.place(name) if field.in_layer_config else name]
+        held = {} if is_speculators else self.places_of(name)
+        held |= self.rope_places(name) if name in _IN_ROPE_GROUP else {}
+        paths = list(held) or (usual if is_speculators else list(field.written))
+        # A null window is none, and a missing one 4096. Other keys may not be null.
+        if value is None and name != "sliding_window":
+            value = REMOVE
+        if name == "target_layer_ids" and isinstance(value, list):
+            shifted = [key for key in (TAPS, VLLM_TAPS) if self.get(key)]
+            paths = [] if TAPS in shifted and not self.get(name) else paths
+            paths += [key for key in (_DSPARK_TAPS,) if self.get(key)]
+            return dict.fromkeys(paths, value) | {key: [n + 1 for n in value] for key in shifted}
+        if name == "is_causal" and is_speculators:
+            return {name: True if value is True else REMOVE}
+        if name == "is_causal" and self.stated.variant_keys.nests_causal:
+            paths = list(field.read)
+        if name == "sample_from_anchor" and not is_speculators:
+            paths = [*held, *self.stated.variant_keys.anchor_keys] or paths
+        return dict.fromkeys(paths, value)
 
     @cached_property
     def loaded(self) -> EffectiveConfig:
@@ -201,14 +226,17 @@ class TypedConfig:
         return self.note.target or verifier_name(self.keys)
 
     @property
-    def is_recovered(self) -> bool:
-        """Whether recover wrote the config. Release 0.1.0 marked that by the file's name alone."""
-        is_named_so = self.path is not None and self.path.name == RECOVERED_NAME
-        return self.note.measured is not None or is_named_so
+    def is_searched(self) -> bool:
+        """Whether a whole search by recover wrote the config. Older notes only hint at that."""
+        if self.note.searched is not None:
+            return self.note.searched
+        if self.note.measured is not None:
+            return bool(self.note.measured.keys() - {"target_layer_ids"})
+        return self.path is not None and self.path.name == RECOVERED_NAME
 
     def is_measured(self, name: str) -> bool:
-        """Whether the value is still the one that recover measured."""
-        measured = self.note.measured or {}
+        """Whether the value is still the one that recover measured, or that smoke preferred."""
+        measured = (self.note.preferred or {}) | (self.note.measured or {})
         return name in measured and same(jsonable(self.stated.get(name)), measured[name])
 
     def require_usable(self) -> None:

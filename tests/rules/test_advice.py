@@ -42,9 +42,7 @@ def write_recovered(folder):
         "target_layer_ids": Sourced(OWN_TAPS, "measured", ""),
         "rope_theta": Sourced(spec.rope_theta, "assumed", ""),
     }
-    config = build_config(
-        spec, fields, open_checkpoint(folder), load_target(TARGET), recovered=True
-    )
+    config = build_config(spec, fields, open_checkpoint(folder), load_target(TARGET), searched=True)
     return write_config(folder / "config.recovered.json", config)
 
 
