@@ -131,6 +131,8 @@ _INFER_CONFIG = Subcommand(
         "overrides": Argument(
             "KEY=VALUE", "Set a field yourself. Repeatable.", list[str], flags="--set"
         ),
+        "config": Argument("FILE", "Keep this config's other values, and infer none."),
+        "by_smoke": _switch("Record the --set values as those that smoke found better."),
         **_NO_REFERENCES,
         **_FORCE,
     },

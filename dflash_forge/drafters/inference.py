@@ -13,7 +13,7 @@ from dflash_forge.config.rope import scaling_fault
 from dflash_forge.core import files
 from dflash_forge.core.advice import NextSteps
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
-from dflash_forge.drafters.overrides import apply_overrides, recorded_fields
+from dflash_forge.drafters.overrides import apply_overrides, recorded_fields, window_refusal
 from dflash_forge.drafters.reference import Matches, Reference, matching
 from dflash_forge.drafters.registry import FIELDS, TABLE, require_supported, variant_named
 from dflash_forge.drafters.variant import assumed
@@ -149,10 +149,7 @@ def _settle_window(fields: dict[str, Sourced]) -> None:
     layer_types, window = fields["layer_types"], fields["sliding_window"]
     slides = SLIDING in (layer_types.value or ())
     if slides != (window.value is not None) and window.source == "user":
-        which = "a layer slides" if slides else "no layer slides"
-        message = f"--set sliding_window does not fit layer_types, where {which}."
-        fix = "Set both, for example --set layer_types=sliding,sliding,full."
-        raise ForgeError("override-invalid", message, fix)
+        raise window_refusal(slides=slides)
     if not slides and window.source != "user":
         fields["sliding_window"] = Sourced(None, layer_types.source, "no layer slides")
 
