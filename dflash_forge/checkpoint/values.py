@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from io import BufferedReader
 from typing import cast
@@ -11,7 +13,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from dflash_forge.checkpoint.table import Tensor, truncated
+from dflash_forge.checkpoint.anatomy import FLOAT_DTYPES
+from dflash_forge.checkpoint.table import DTYPE_BITS, Checkpoint, Tensor, truncated
 from dflash_forge.core import files
 from dflash_forge.core.findings import ForgeError
 
@@ -21,6 +24,8 @@ Floats = NDArray[np.float32]
 # Small enough to stay in the processor's cache between being read and being used.
 PIECE_BYTES = 1 << 19
 PIECE_ELEMENTS = 1 << 17
+# Stored traces hold fingerprints, so these cannot change.
+_FINGERPRINT_TENSORS, _FINGERPRINT_VALUES = 2048, 256
 
 _NUMPY_TYPES: dict[str, DTypeLike] = {
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
@@ -92,6 +97,34 @@ def read_values(tensor: Tensor) -> Floats:
     """A whole tensor in memory; for small ones."""
     pieces = list(iter_values(tensor)) or [np.empty(0, np.float32)]
     return np.concatenate(pieces).reshape(tensor.shape)
+
+
+def fingerprint(*checkpoints: Checkpoint | None) -> str:
+    """Of a whole model: fine-tunes differ, while re-sharded or widened copies agree."""
+    sampled: list[Tensor] = []
+    for checkpoint in filter(None, checkpoints):
+        # Other formats keep their scales as floats; a GGUF file keeps them inside its blocks.
+        every, tensors = checkpoint.format == "gguf", checkpoint.tensors
+        names = sorted(name for name in tensors if every or tensors[name].dtype in FLOAT_DTYPES)
+        sampled += [tensors[name] for name in names[:: 1 + len(names) // _FINGERPRINT_TENSORS]]
+    return sample_digest(sampled, _FINGERPRINT_VALUES, "F32")
+
+
+def sample_digest(tensors: Iterable[Tensor], count: int, dtype: str) -> str:
+    """Of `count` values from the middle of each: floats rounded to `dtype`, others as bytes."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        if is_float := tensor.dtype in FLOAT_DTYPES:
+            width, taken = DTYPE_BITS[tensor.dtype] // 8, min(count, tensor.elements)
+            start, size = (tensor.elements - taken) // 2 * width, taken * width
+        elif tensor.dtype in ("I16", "I32", "I64"):
+            continue  # indices, or packed values whose scales are sampled
+        else:
+            start = tensor.nbytes // 2
+            size = min(count, tensor.nbytes - start)
+        for piece in iter_bytes(replace(tensor, offset=tensor.offset + start, nbytes=size)):
+            digest.update((encode(decode(piece, tensor.dtype), dtype) if is_float else piece).data)
+    return digest.hexdigest()
 
 
 def decode(stored: Bytes, dtype: str) -> Floats:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +11,7 @@ from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
-from dflash_forge.config.dialects import read_stated
-from dflash_forge.config.model import ResolvedConfig, same
+from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.config.provenance import UNNAMED_TARGET, note_if_readable
 from dflash_forge.core import hub
 from dflash_forge.core.advice import forge_command
@@ -27,30 +25,29 @@ from dflash_forge.core.blocks import (
     to_markdown,
 )
 from dflash_forge.core.findings import Finding, ForgeError, warning
-from dflash_forge.drafters.registry import TABLE, variant_named
+from dflash_forge.drafters.registry import variant_named
 from dflash_forge.engines.engine import all_engines
 from dflash_forge.engines.release import Release
 from dflash_forge.exports.config import refuse_errors
 from dflash_forge.exports.folder import GGUF_NAME
 from dflash_forge.exports.plan import TARGET_PLACEHOLDER, Plan, require_exportable
-from dflash_forge.measure.reports import SmokeResult, read_report
+from dflash_forge.measure.reports import SmokeResult, StoredReport, read_report
 from dflash_forge.rules.case import Case
-from dflash_forge.targets.facts import TargetFacts, goes_by
+from dflash_forge.rules.subject import HUB_ID, Use, check_report, subject_of
+from dflash_forge.targets.facts import TargetFacts
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SHOWN = ("num_hidden_layers", "target_layer_ids", "mask_token_id", "block_size")
-_MUST_AGREE = (
-    "hidden_size",
-    "num_hidden_layers",
-    "target_layer_ids",
-    "mask_token_id",
-    "rope_theta",
-)
 _MEANING = (
     "Acceptance length is the mean number of tokens committed per verify step, the target's own "
     "included, so 1.0 is no gain."
 )
-_UNUSABLE = "card-figures-unusable"
+_AS_FIGURES = Use(
+    ("weights", "shape", "config", "target"),
+    (),
+    "Save a report of this drafter and target with `smoke --json` or `tune --json`.",
+    "card-figures-unusable",
+)
+_UNCHECKED = "It could not be confirmed that these were measured on these very weights and target."
 
 
 @dataclass(frozen=True)
@@ -61,9 +58,7 @@ class _TunedCount:
     speedup: float | None
 
 
-@dataclass(frozen=True)
-class _Tuned:
-    target: str
+class _Tuned(StoredReport, frozen=True):
     counts: list[_TunedCount]
     recommended_drafts: int | None = None
 
@@ -89,12 +84,23 @@ def model_card(case: Case, plan: Plan, reports: Sequence[Path]) -> tuple[str, li
         Paragraph("Download this repository, and run the commands in its folder."),
         *chain.from_iterable(launches.values()),
     ]
+    findings: list[Finding] = []
     if reports:
         blocks.append(Heading("Measurements"))
-        blocks += chain.from_iterable(_figures(path, config, target) for path in reports)
-    message = f"{target.name} has no known hub id, so the card says {name} for it."
-    fix = "Pass the target's hub id as --target, or fill it in before you publish."
-    return to_markdown(blocks), [] if base else [warning("card-target-unnamed", message, fix)]
+        case = case.with_config(case.config_used)
+        exported = subject_of(case, reading=plan.reading)
+        for path in reports:
+            report = _read_figures(path)
+            findings += (doubts := check_report(report, path, case, exported, _AS_FIGURES))
+            blocks += (
+                _tune_figures(report) if isinstance(report, _Tuned) else _smoke_figures(report)
+            )
+            blocks += [Paragraph(_UNCHECKED)] if doubts else []
+    if not base:
+        message = f"{target.name} has no known hub id, so the card says {name} for it."
+        fix = "Pass the target's hub id as --target, or fill it in before you publish."
+        findings.append(warning("card-target-unnamed", message, fix))
+    return to_markdown(blocks), findings
 
 
 def _hub_id(target: TargetFacts) -> str | None:
@@ -104,7 +110,7 @@ def _hub_id(target: TargetFacts) -> str | None:
         name = target.base_model if target.is_gguf else None
     else:
         name = place.id if isinstance(place, hub.Repo) else target.hub_id
-    return name if name and _HUB_ID.fullmatch(name) else None
+    return name if name and HUB_ID.fullmatch(name) else None
 
 
 def _values(config: ResolvedConfig) -> Iterator[Block]:
@@ -169,31 +175,23 @@ def _launch(plan: Plan, target: str, folder: Path) -> list[Block]:
     ]
 
 
-def _figures(path: Path, config: ResolvedConfig, target: TargetFacts) -> Iterator[Block]:
-    """Refuses a report that shows itself to be about another model or config."""
-
-    def unusable(cause: str) -> ForgeError:
-        fix = "Save a report of this drafter and target with `smoke --json` or `tune --json`."
-        return ForgeError(_UNUSABLE, f"{path} {cause}.", fix)
+def _read_figures(path: Path) -> SmokeResult | _Tuned:
+    def unusable(cause: str, fix: str = _AS_FIGURES.fix) -> ForgeError:
+        return ForgeError(_AS_FIGURES.code, f"{path} {cause}.", fix)
 
     shapes: dict[str, type[SmokeResult | _Tuned]] = {"smoke": SmokeResult, "tune": _Tuned}
-    report = read_report(path, _UNUSABLE, **shapes)
-    if not (report.target and goes_by(target, report.target)):
-        raise unusable(f"was measured on {report.target or 'some target'}, not on {target.name}")
+    report = read_report(path, _AS_FIGURES.code, **shapes)
+    if not report.target:
+        raise unusable("does not say which target it measured")
     if isinstance(report, _Tuned):
         if not report.counts:
             raise unusable("holds no acceptance figures")
-        yield from _tune_figures(report)
-    else:
-        if report.config is None or not (report.block_size and report.stated):
-            raise unusable("does not say how it was measured")
-        measured = read_stated(report.config, str(path), TABLE)
-        for name in _MUST_AGREE:
-            if measured.get(name) is not None and not same(measured.get(name), config.get(name)):
-                raise unusable(f"was measured with another {name} than the exported one")
-        yield from _smoke_figures(report)
-    if report.target not in (target.name, target.hub_id):
-        yield Paragraph("The target was another copy, perhaps a quantized one.")
+    elif report.config is None or not (report.block_size and report.stated):
+        raise unusable("does not say how it was measured")
+    elif report.verdict == "misconfigured":
+        fix = "Mend the config as that report says, run smoke again, and export the mended one."
+        raise unusable("found its config to be wrong, so its figures are not the drafter's", fix)
+    return report
 
 
 def _smoke_figures(report: SmokeResult) -> Iterator[Block]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from dflash_forge.core import jsontext, limits
-from dflash_forge.core.findings import ForgeError, too_new
+from dflash_forge.core.findings import ForgeError, Severity, too_new
 from dflash_forge.core.sampling import Sampling
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
 from dflash_forge.measure.texts import NEW_TOKENS
@@ -64,6 +64,62 @@ class ProbeSettings(Sampling):
     sampling = Sampling.filters  # its name in a ProbeReport
 
 
+@dataclass(frozen=True)
+class WeightSample:
+    """Two digests. Other `values` prove other weights only where the `layout` is the same."""
+
+    layout: str  # the tensors' names, shapes and types
+    values: str
+
+
+@dataclass(frozen=True)
+class MeasuredTarget:
+    name: str
+    hub_id: str | None = None
+    shape: tuple[int, int] | None = None  # its width and depth
+    weights: WeightSample | None = None  # None unless they were on the machine
+
+
+@dataclass(frozen=True)
+class MeasuredServer:
+    engine: str
+    version: str | None = None
+    model: str | None = None  # as requests name it, which is often an alias
+    source: str | None = None  # the hub id or path that it says it loaded
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a report measured. A part that is None or empty was not known."""
+
+    weights: WeightSample | None = None  # the drafter's
+    config: dict[str, Any] = field(default_factory=dict)  # what decides its drafts, by flat name
+    target: MeasuredTarget | None = None
+    server: MeasuredServer | None = None
+    settings: ProbeSettings | None = None
+
+
+class StoredFinding(Struct, frozen=True):
+    code: str
+    severity: Severity = "info"
+    message: str = ""
+    fix: str = ""
+
+
+class StoredReport(Struct, frozen=True, kw_only=True, rename={"stated": "settings"}):
+    """The keys by which any report says what it measured. Older releases wrote no `subject`."""
+
+    subject: Subject | None = None
+    target: str | None = None  # in a report of probe, these two are those of its --smoke
+    config: dict[str, Any] | None = None
+    stated: ProbeSettings | None = None
+    url: str | None = None
+    engine: str | None = None
+    model: str | None = None
+    versions: dict[str, str | None] = {}
+    findings: tuple[StoredFinding, ...] = ()
+
+
 class StoredMessage(Struct, frozen=True):
     role: str
     content: str
@@ -86,10 +142,10 @@ class StoredPrompt(Struct, frozen=True):
         return Prompt(tuple(map(msgspec.structs.asdict, self.messages)), self.kind)
 
 
-class StoredRun(Struct, frozen=True, rename={"results": "prompts", "stated": "settings"}):
+class StoredRun(StoredReport, frozen=True, rename={"results": "prompts"}):
     """A report of smoke or of probe."""
 
-    verdict: Literal["healthy", "weak", "broken", "inconclusive"]
+    verdict: Literal["healthy", "weak", "misconfigured", "broken", "inconclusive"]
     acceptance_length: Length | None = None
     acceptance_interval: tuple[Length, Length] | None = None
     per_position: tuple[Share, ...] = ()
@@ -97,13 +153,14 @@ class StoredRun(Struct, frozen=True, rename={"results": "prompts", "stated": "se
     block_size: Count | None = None
     tokens_per_second: Annotated[float, Meta(ge=0, le=1e12)] | None = None
     results: Annotated[tuple[StoredPrompt, ...], Meta(max_length=limits.PROMPTS)] = ()
-    stated: ProbeSettings | None = None
     max_new_tokens: Tokens = NEW_TOKENS
     drafter: str | None = None
-    target: str | None = None
-    config: dict[str, Any] | None = None
     config_source: str | None = None
-    model: str | None = None
+
+    @property
+    def verdict_finding(self) -> StoredFinding | None:
+        """Its `fix` is the advice that the run ended with."""
+        return next((each for each in self.findings if each.code.startswith("verdict-")), None)
 
     @property
     def settings(self) -> ProbeSettings:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import hashlib
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +16,7 @@ from torch.nn import functional as F
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from dflash_forge.checkpoint.open import local_copy
-from dflash_forge.checkpoint.table import Tensor as Stored
+from dflash_forge.checkpoint.values import fingerprint
 from dflash_forge.core import hub
 from dflash_forge.core.findings import Finding, ForgeError, warning
 from dflash_forge.core.progress import Progress, silent
@@ -30,10 +29,9 @@ from dflash_forge.targets.placement import Placement, Planner
 from dflash_forge.targets.size import TargetSize
 from dflash_forge.targets.stored import StoredTarget, at_hand, open_stored, use_the_base
 from dflash_forge.targets.streamed import StreamedTarget
-from dflash_forge.targets.tensors import FLOATS, Reader, read_elements
+from dflash_forge.targets.tensors import Reader
 from dflash_forge.targets.weights import TargetWeights, quiet_transformers
 
-_FINGERPRINT_TENSORS, _FINGERPRINT_VALUES = 2048, 256
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 
 # A chat, because some chat models are lost in plain text; and an answer with little to choose.
@@ -103,15 +101,7 @@ class Target:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Samples of the weights: fine-tunes differ, while re-sharded or widened copies agree."""
-        digest = hashlib.sha256()
-        for checkpoint in filter(None, (self.stored.checkpoint, self.stored.adapter)):
-            # Other formats keep their scales as floats; a GGUF file keeps them inside its blocks.
-            every, tensors = checkpoint.format == "gguf", checkpoint.tensors
-            names = sorted(name for name in tensors if every or tensors[name].dtype in FLOATS)
-            for name in names[:: 1 + len(names) // _FINGERPRINT_TENSORS]:
-                digest.update(_middle(tensors[name]))
-        return digest.hexdigest()
+        return fingerprint(self.stored.checkpoint, self.stored.adapter)
 
     @cached_property
     def easy_text(self) -> list[int]:
@@ -206,14 +196,6 @@ def _load_tokenizer(stored: StoredTarget) -> Any:
         f"The tokenizer of {stored.facts.name} cannot be loaded: {cause}.",
         "Upgrade transformers, which builds it from the file's metadata." if is_gguf else beside,
     )
-
-
-def _middle(stored: Stored) -> bytes:
-    if stored.dtype not in FLOATS:
-        middle = Reader("cpu").in_place(stored).flatten()[stored.nbytes // 2 :]
-        return middle[:_FINGERPRINT_VALUES].numpy().tobytes()
-    count = min(_FINGERPRINT_VALUES, stored.elements)
-    return read_elements(stored, (stored.elements - count) // 2, count).float().numpy().tobytes()
 
 
 def _as_chat(tokenizer: Any) -> list[int] | None:

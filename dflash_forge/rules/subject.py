@@ -1,0 +1,307 @@
+"""A figure belongs to what was measured: the record of that, and the check of a stored one."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.config.model import ResolvedConfig, comparable, same
+from dflash_forge.core import files
+from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.drafters.registry import TABLE
+from dflash_forge.measure.reports import (
+    MeasuredServer,
+    MeasuredTarget,
+    ProbeSettings,
+    StoredReport,
+    Subject,
+    WeightSample,
+)
+from dflash_forge.measure.texts import Texts
+from dflash_forge.rules.case import Case
+from dflash_forge.targets.facts import TargetFacts, bundled_target
+from dflash_forge.targets.facts import _model_name as model_name
+from dflash_forge.targets.stored import at_hand, open_stored
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_PARAMETER_COUNT = re.compile(r"(?<![a-z\d.])\d[\d.]*[bm](?![a-z\d])")
+_SAMPLED_VALUES = 1 << 15  # of each of a drafter's tensors
+# An export may drop or rewrite these, and it reorders queries and keys for llama.cpp.
+_CHANGED_BY_EXPORT = re.compile(
+    r"embed_tokens|lm_head|confidence_head|d2t|t2d|\.[qk]_(proj|norm)\.|^(vocab_size|mrope_section)"
+)
+_WIDE_FLOATS = ("F64", "F32", "BF16")  # sampled as BF16, so a copy that was cast to it agrees
+
+Part = Literal["weights", "shape", "config", "target", "server", "settings"]
+
+
+@dataclass(frozen=True)
+class Use:
+    """What a stored report is taken for. A difference in a part not listed is a warning."""
+
+    must_agree: tuple[Part, ...]
+    may_differ: tuple[Part, ...]
+    fix: str
+    code: str = "report-mismatch"
+
+
+AS_REFERENCE = Use(
+    ("weights", "shape", "config", "target"),
+    (),
+    "Run smoke on the drafter, config and target that are served, and give that report.",
+)
+AS_BASELINE = Use(
+    ("target", "settings"),
+    ("weights", "shape", "config", "server"),
+    "Give a report of the same target, and no option that changes its settings.",
+)
+
+
+class Mismatch(NamedTuple):
+    part: Part
+    how: str  # follows "was measured"
+    is_proven: bool = True
+
+
+def subject_of(
+    case: Case, settings: Texts | ProbeSettings | None = None, reading: Reading | None = None
+) -> Subject:
+    """`reading` is what ran, where that is not the case's own config. Nothing is downloaded."""
+    if isinstance(settings, Texts):
+        settings = ProbeSettings(
+            **vars(settings.sampling),
+            max_new_tokens=settings.new_tokens,
+            thinking=settings.thinking,
+        )
+    checkpoint, server = reading.checkpoint if reading else case.checkpoint, case.server
+    values = _deciding(reading.config) if reading else _meaning(case)
+    if checkpoint and checkpoint.format == "gguf":  # whose tensors were reordered to fit one style
+        values.pop("rope_is_neox_style", None)
+    ignored = case.anatomy.ignored if case.anatomy else ()
+    return Subject(
+        weights=_drafter_sample(checkpoint, ignored) if checkpoint else None,
+        config=values,
+        target=_measured_target(case.target) if case.target else None,
+        server=MeasuredServer(server.engine, server.version, server.model, server.served.target)
+        if server
+        else None,
+        settings=settings,
+    )
+
+
+def check_report(
+    report: StoredReport, path: files.PathLike, case: Case, current: Subject, use: Use
+) -> list[Finding]:
+    """Refuses a proven mismatch in what must agree, and says what differs or is unchecked."""
+    stored, findings = recorded_subject(report, case), []
+    found = list(mismatches(stored, current))
+    for part, how, is_proven in sorted(found, key=lambda each: not each.is_proven):
+        if is_proven and part in use.must_agree:
+            raise ForgeError(use.code, f"{path} was measured {how}.", use.fix)
+        code = "report-differs" if is_proven else "report-unchecked"
+        message = f"{path} was measured {how}."
+        is_expected = part in use.may_differ
+        findings.append(info(code, message) if is_expected else warning(code, message, use.fix))
+    said = {each.part for each in found}
+    unknown = [part for part in _unknown(stored, current) if part in {*use.must_agree} - said]
+    if unknown and report.subject is None:
+        message = f"{path} is an older report, so it is unchecked for: {', '.join(unknown)}."
+        findings.append(warning("report-unchecked", message, "Measure again to have it checked."))
+    elif unknown:
+        message = f"{path} is unchecked for what is not known of both runs: {', '.join(unknown)}."
+        findings.append(info("report-unchecked", message))
+    return findings
+
+
+def recorded_subject(report: StoredReport, case: Case) -> Subject:
+    """A report's own keys count before its `subject`, which older ones lack."""
+    subject = report.subject or Subject()
+    target, server, values = subject.target, subject.server, subject.config
+    if report.model and not (server and server.model == report.model):
+        engine = report.engine or ""
+        server = MeasuredServer(engine, report.versions.get(engine), report.model)
+    if report.url is None and report.config is not None:
+        values = values | _meaning(case.with_config(report.config))
+    if report.target and (target is None or (report.url is None and target.name != report.target)):
+        target = _named_target(report.target)
+    return Subject(subject.weights, values, target, server, report.stated or subject.settings)
+
+
+def mismatches(stored: Subject, current: Subject) -> Iterator[Mismatch]:
+    """What differs, or may. A part that either does not know gives nothing."""
+    if how := _other_target(stored, current):
+        yield how
+    changed = _changes(stored.config, current.config)
+    shapes = [
+        changed.pop(name) for name in (*TABLE.fixed_by("shape"), "variant") if name in changed
+    ]
+    if shapes:
+        yield Mismatch("shape", f"with another drafter: {listed(shapes)}")
+    elif (old := stored.weights) and (new := current.weights) and old.values != new.values:
+        if old.layout == new.layout:
+            yield Mismatch("weights", "with other weights, such as another checkpoint's")
+        else:
+            how_stored = "with weights that are stored in another form, and may be other weights"
+            yield Mismatch("weights", how_stored, is_proven=False)
+    if changed:
+        yield Mismatch("config", f"with another config: {listed([*changed.values()])}")
+    if (then := stored.server) and (now := current.server):
+        if then.engine != now.engine:
+            yield Mismatch("server", f"on {then.engine}, not on {now.engine}")
+        elif then.version and now.version and then.version != now.version:
+            yield Mismatch("server", f"on {then.engine} {then.version}, not on {now.version}")
+    if asked := _changes(_asked(stored.settings), _asked(current.settings)):
+        yield Mismatch("settings", f"with other settings: {listed([*asked.values()])}")
+
+
+def _unknown(*both: Subject) -> list[Part]:
+    targets = [each.target and each.target.weights and each.target.weights.values for each in both]
+    known: dict[Part, bool] = {
+        "weights": all(each.weights for each in both),
+        "config": all(each.config for each in both),
+        "target": all(targets) and len({*targets}) == 1,
+        "settings": all(each.settings for each in both),
+    }
+    return [part for part in known if not known[part]]
+
+
+def _other_target(stored: Subject, current: Subject) -> Mismatch | None:
+    """A server's word is held against the other server's, or else against the other's target."""
+    old, new = _served(stored), _served(current)
+    found = [_told_apart(stored.target, current.target)]
+    if old or new:
+        found.append(_told_apart(old or stored.target, new or current.target, is_served=True))
+    return max(filter(None, found), key=lambda each: each.is_proven, default=None)
+
+
+def _served(subject: Subject) -> MeasuredTarget | None:
+    """Only a hub id says which model it is."""
+    name = subject.server and (subject.server.source or subject.server.model)
+    return _named_target(name) if name and _is_hub_id(name) else None
+
+
+def _told_apart(
+    old: MeasuredTarget | None, new: MeasuredTarget | None, *, is_served: bool = False
+) -> Mismatch | None:
+    """By the weights where both were sampled, then by the shape, and last by the name."""
+    if not (old and new):
+        return None
+    if old.weights and new.weights:
+        if old.weights.values == new.weights.values:
+            return None
+        if old.weights.layout == new.weights.layout:
+            return Mismatch("target", f"on {old.name}, with other weights than {new.name} has")
+    if old.shape and new.shape and old.shape != new.shape:
+        return Mismatch("target", f"on {old.name}, which has another shape than {new.name}")
+    if _names(old) & _names(new):
+        return None
+    first, second = (model_name(each.hub_id or "") for each in (old, new))
+    counts = [{*_PARAMETER_COUNT.findall(each)} for each in (first, second)]
+    # A copy adds to its model's name. A server may be given any, so it must name a known model.
+    is_other = first not in second and second not in first
+    if (is_other and (not is_served or (old.shape and new.shape))) or (
+        all(counts) and not counts[0] & counts[1]
+    ):
+        return Mismatch("target", f"on {old.hub_id}, not on {new.hub_id}")
+    return Mismatch("target", f"on {old.name}, which may not be {new.name}", is_proven=False)
+
+
+def _names(target: MeasuredTarget) -> set[str]:
+    return {model_name(name) for name in (target.name, target.hub_id) if name}
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(HUB_ID.fullmatch(name)) and not name.lower().endswith(".gguf")
+
+
+def _named_target(name: str) -> MeasuredTarget:
+    hub_id = name.partition("@")[0]
+    known = bundled_target(hub_id)
+    shape = (known.facts.hidden_size, known.facts.num_hidden_layers) if known else None
+    return MeasuredTarget(name, hub_id if _is_hub_id(hub_id) else None, shape)
+
+
+def _measured_target(facts: TargetFacts) -> MeasuredTarget:
+    hub_id = None if facts.adapter else facts.base_model if facts.is_gguf else facts.hub_id
+    shape = facts.hidden_size, facts.num_hidden_layers
+    return MeasuredTarget(facts.name, hub_id, shape, _target_sample(facts))
+
+
+def _target_sample(facts: TargetFacts) -> WeightSample | None:
+    from dflash_forge.checkpoint.values import fingerprint  # it loads numpy
+
+    names = [facts.name, *([facts.adapter.base] if facts.adapter else [])]
+    with suppress(ForgeError):  # a config alone, or a format that is not read here
+        if all(isinstance(at_hand(name), Path) for name in names):
+            stored = open_stored(facts)
+            tensors = stored.checkpoint.tensors | (stored.adapter.tensors if stored.adapter else {})
+            layout = _digest((name, each.shape, each.dtype) for name, each in tensors.items())
+            return WeightSample(layout, fingerprint(stored.checkpoint, stored.adapter))
+    return None
+
+
+def _drafter_sample(checkpoint: Checkpoint, ignored: tuple[str, ...]) -> WeightSample | None:
+    from dflash_forge.checkpoint.values import sample_digest  # it loads numpy
+
+    tensors = {
+        name: tensor
+        for name, tensor in sorted(checkpoint.tensors.items())
+        if name not in ignored and not _CHANGED_BY_EXPORT.search(name)
+    }
+    # GGUF widens all but the matrices.
+    layout = _digest(
+        (name, each.shape, "" if each.dtype in _WIDE_FLOATS else each.dtype)
+        for name, each in tensors.items()
+        if len(each.shape) == 2
+    )
+    with suppress(ForgeError):  # only their headers are here
+        return WeightSample(layout, sample_digest(tensors.values(), _SAMPLED_VALUES, "BF16"))
+    return None
+
+
+def _digest(rows: Iterable[tuple[str, tuple[int, ...], str]]) -> str:
+    from hashlib import sha256
+
+    return sha256(json.dumps(sorted(rows)).encode()).hexdigest()
+
+
+def _meaning(case: Case) -> dict[str, Any]:
+    """Of its config, in whichever dialect. Empty if there is none that can be read."""
+    with suppress(ForgeError):
+        return _deciding(case.resolved)
+    return {}
+
+
+def _deciding(config: ResolvedConfig) -> dict[str, Any]:
+    config = config if config.slides else config.replace(sliding_window=None)
+    own = {field.name for field in config.variant_keys.fields}
+    left_out = {*config.missing, *TABLE.fixed_by("saving"), *TABLE.variant_fields - own}
+    left_out |= {name for name, field in TABLE.fields.items() if field.rating == "none"}
+    return {
+        name: value
+        for name, value in comparable(config).items()
+        if name not in left_out and not _CHANGED_BY_EXPORT.search(name)
+    }
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: f"{name} {json.dumps(old[name])[:80]} (here {json.dumps(new[name])[:80]})"
+        for name in old
+        if name in new and not same(old[name], new[name])
+    }
+
+
+def _asked(settings: ProbeSettings | None) -> dict[str, Any]:
+    """Another seed is another draw of the same, and greedy decoding has no filters."""
+    if settings is None:
+        return {}
+    filters = settings.filters if settings.temperature else {"temperature": 0.0}
+    return {"max_new_tokens": settings.max_new_tokens, "thinking": settings.thinking, **filters}
