@@ -15,7 +15,7 @@ from dflash_forge.drafters.new_config import CONFIG
 from dflash_forge.drafters.registry import is_handled
 from dflash_forge.engines.effective import lookup
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.check import NOT_JSON, Diagnosis, UncheckedRule, check
+from dflash_forge.rules.check import NOT_JSON, Diagnosis, UncheckedRule, check, findings_alone
 from dflash_forge.rules.engine_view import EngineView
 from dflash_forge.rules.launch import LaunchSummary, summary_of
 
@@ -136,9 +136,9 @@ def _rewrite(path: Path, config: dict[str, Any]) -> Path | None:
 
 def _beyond_repair(case: Case) -> list[Finding]:
     """A new config helps only with faults of the config: not those of an engine or the target."""
-    findings = check(replace(case, release=None, launch=None, notices=())).findings
+    findings = findings_alone(replace(case, release=None, launch=None, notices=()))
     codes = {found.code for found in findings if found.severity == "error"}
     if not codes or "target-mismatch" in codes:
         return []
     message = "The remaining errors have no repair that is certain."
-    return [info("repair-incomplete", message, f"Start afresh: `{case.next_steps.infer_config()}`")]
+    return [info("repair-incomplete", message, case.starting_afresh)]

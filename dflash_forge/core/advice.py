@@ -59,6 +59,11 @@ class NextSteps:
         """It replaces the config, if there is one, and keeps a backup."""
         return self._command("infer-config", "-o", *options, *(["--force"] if self.config else []))
 
+    def repair(self) -> str:
+        weights, target = shell_path(self.weights or "WEIGHTS"), self.target or "TARGET"
+        options = "--weights", weights, "--target", target, "--fix"
+        return forge_command("validate", shell_path(self.config or "CONFIG"), *options)
+
     def _command(self, name: str, config_flag: str, *options: str) -> str:
         pair = [shell_path(self.weights or "WEIGHTS"), "--target", self.target or "TARGET"]
         config = [config_flag, shell_path(self.config)] if self.config else []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from dflash_forge.core.redaction import without_secrets
@@ -24,6 +24,28 @@ class Cure:
     release: str | None = None  # to move to, as in "vllm@0.29.0"
     command: str | None = None  # to run
     cost: str = ""  # a sentence on what the user gives up
+    advice: str = ""  # the part of its finding's fix that offers it; by default all of that
+    alternative: Cure | None = None  # offered before it, as an upgrade is before a workaround
+
+    @property
+    def ways(self) -> list[Cure]:
+        """In the order in which they are offered."""
+        return [
+            *(self.alternative.ways if self.alternative else ()),
+            replace(self, alternative=None),
+        ]
+
+    def followed_by(self, other: Cure) -> Cure:
+        """Both as one. A move to a release makes an earlier move needless."""
+        is_only_a_move = self.release and not (self.keys or self.flags)
+        also = f"{self.advice} {_continued('Also', other.advice)}"
+        return replace(
+            self,
+            keys={**self.keys, **other.keys},
+            flags={**self.flags, **other.flags},
+            release=other.release or self.release,
+            advice=other.advice if is_only_a_move and other.release else also,
+        )
 
     @classmethod
     def between(cls, old: dict[str, Any], new: dict[str, Any], reason: str) -> Cure:
@@ -48,6 +70,15 @@ class Cure:
             else:
                 home[key] = value
         return edited
+
+
+def offer(ways: Sequence[Cure]) -> str:
+    """As sentences, for the user to choose among."""
+    return " ".join(_continued("Or", w.advice) if at else w.advice for at, w in enumerate(ways))
+
+
+def _continued(word: str, sentence: str) -> str:
+    return f"{word} {sentence[:1].lower()}{sentence[1:]}"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import groupby
 from typing import Any, Literal
@@ -115,29 +115,29 @@ class KnownFault:
             effective.revise(name, value, self.note)
         effective.stops[:] = [stop for stop in effective.stops if stop.code not in self.voids]
 
-    def cure(self, setup: Setup) -> Cure | None:
-        """The workaround if there is one, or else the move to the release that mends it."""
+    def cure(self, setup: Setup, upgrade: Cure | None = None) -> Cure | None:
+        """The workaround if there is one, or else the move to a release that mends it."""
         if not self.workaround:
-            engine = self.id.partition("/")[0]
-            return Cure(self.does, release=f"{engine}@{self.fixed}") if self.fixed else None
+            return upgrade or (self._move_to(self.fixed) if self.fixed else None)
         changes = self._filled(self.workaround, setup)
         flags = changes.pop("flags", {}).items()
         spelled = {name: None if value is True else str(value) for name, value in flags}
-        return Cure(self.does, flags=spelled, **changes)
+        cure = Cure(self.does, flags=spelled, alternative=upgrade, **changes)
+        return replace(cure, advice=f"Use {in_words(cure)}. {cure.cost}".strip())
 
-    def advice(self, title: str, setup: Setup, needed: Requirement) -> str:
-        """Every way out, as sentences. `title` is the engine's, and `needed` the setup's."""
-        ways = []
-        if self.fixed and version_numbers(self.fixed) < version_numbers(needed.version):
-            ways.append(
-                f"Upgrade to {title} {needed.version} or later: {self.fixed} mends this, "
-                f"but {needed.reason}."
-            )
-        elif self.fixed:
-            ways.append(f"Upgrade to {title} {self.fixed} or later.")
-        if self.workaround and (cure := self.cure(setup)):
-            ways += [f"{'Or use' if ways else 'Use'} {in_words(cure)}.", cure.cost]
-        return " ".join(filter(None, [*ways, self.fix]))
+    def upgrade(self, title: str, needed: Requirement) -> Cure | None:
+        """`title` is the engine's, and `needed` the setup's."""
+        if not self.fixed:
+            return None
+        if version_numbers(self.fixed) >= version_numbers(needed.version):
+            return self._move_to(self.fixed, f"Upgrade to {title} {self.fixed} or later.")
+        why = f"{self.fixed} mends this, but {needed.reason}"
+        return self._move_to(
+            needed.version, f"Upgrade to {title} {needed.version} or later: {why}."
+        )
+
+    def _move_to(self, version: str, advice: str = "") -> Cure:
+        return Cure(self.does, release=f"{self.id.partition('/')[0]}@{version}", advice=advice)
 
 
 def _is(found: Any, wanted: Any) -> bool:

@@ -242,6 +242,24 @@ class Case:
         return alike
 
     @property
+    def is_copied(self) -> bool:
+        """One wrong size is a slip. With several, the config is another drafter's."""
+        if self.geometry is None:
+            return False
+        claimed, true = vars(self.require_config().claimed_anatomy.geometry), vars(self.geometry)
+        wrong = {name for name, size in true.items() if claimed[name] not in (0, size)}
+        of_heads = {"num_attention_heads", "num_key_value_heads", "head_dim"}  # one slip
+        return len(wrong - of_heads) + bool(wrong & of_heads) > 1
+
+    @property
+    def starting_afresh(self) -> str:
+        """The advice for a config that is past repair. The target that it records may be, too."""
+        steps, geometry = self.next_steps, self.geometry
+        if geometry and not (self.target and self.target.hidden_size == geometry.hidden_size):
+            steps = replace(steps, target=None)
+        return f"Write a config for these weights: `{steps.infer_config()}`"
+
+    @property
     def next_steps(self) -> NextSteps:
         config = self.config
         recorded = config.recorded_target if config else None
@@ -282,15 +300,15 @@ class Case:
         case.require_config().require_usable()
         read_note(file.raw, file.origin)
         config = case.resolved.replace(variant=anatomy.variant, vocab_size=target.vocab_size)
-        _require_runnable(config, file.origin, anatomy, target)
+        _require_runnable(config, case)
         findings = defaults_used(config, file.origin) if self.config else file.findings
         return Reading(checkpoint, config), tuple(findings)
 
 
-def _require_runnable(
-    config: ResolvedConfig, origin: str, anatomy: Anatomy, target: TargetFacts
-) -> None:
+def _require_runnable(config: ResolvedConfig, case: Case) -> None:
     """The rules judge what a file states. This judges what would run, its defaults included."""
+    anatomy, target = case.drafter.require_weights()[1], case.require_target()
+    origin, steps = case.require_config().origin, case.next_steps
 
     def refuse(name: str, fault: str) -> NoReturn:
         is_stated = config.origins[name] == "stated"
@@ -300,16 +318,16 @@ def _require_runnable(
         raise ForgeError(
             "config-value-invalid" if is_stated else "config-key-missing",
             f"{origin} {said} {fault}.",
-            "Correct it, or write a new config with `dflash-forge infer-config`.",
+            f"Correct it, or write a new config: `{steps.infer_config()}`",
         )
 
     for name in TABLE.fixed_by("shape"):
         if (shown := anatomy.config_values.get(name)) not in (None, config.get(name)):
-            raise ForgeError(
-                "shape-mismatch",
-                f"{origin} says {name} is {config.get(name)}, but the weights show {shown}.",
-                "`dflash-forge validate --fix` corrects what the shapes prove.",
-            )
+            message = f"{origin} says {name} is {config.get(name)}, but the weights show {shown}."
+            if case.is_copied or not steps.config:
+                raise ForgeError("shape-mismatch", message, case.starting_afresh)
+            fix = f"Correct what the shapes prove: `{steps.repair()}`"
+            raise ForgeError("shape-mismatch", message, fix)
     for name in config.missing:
         refuse(name, "is needed, and has no default")
     assert anatomy.geometry

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, get_args
@@ -23,9 +22,10 @@ from dflash_forge.rules import (
     target,
     weights,
 )
+from dflash_forge.rules.advice import Adviser
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.engine_view import EngineView
-from dflash_forge.rules.rule import evidence_of, rules_in
+from dflash_forge.rules.rule import Rule, evidence_of, rules_in
 
 # Of two cures for one key the first wins, so shapes and the target come before the config's copies.
 _OF_THE_CONFIG = (identity, weights, target, taps, layers, keys, provenance, loadable)
@@ -86,10 +86,27 @@ class Diagnosis(NamedTuple):
 
 
 def check(case: Case) -> Diagnosis:
+    """No cure is offered before it has been applied to the case, and the rules have run again."""
+    diagnosis = _diagnose(case, RULES)
+    adviser = Adviser(case, diagnosis.findings, findings_alone)
+    findings = tuple(map(adviser.advised, diagnosis.findings))
+    return diagnosis._replace(
+        findings=findings,
+        cures=tuple(adviser.repairs(diagnosis.cures)),
+        engines=tuple(view.with_advice_of(findings) for view in diagnosis.engines),
+    )
+
+
+def findings_alone(case: Case) -> tuple[Finding, ...]:
+    """To try a change out. Their advice is unchecked, and only a named engine is asked."""
+    return _diagnose(case, [r for r in RULES if r is not engine_view.every_engine]).findings
+
+
+def _diagnose(case: Case, rules: Iterable[Rule]) -> Diagnosis:
     found: list[Finding] = []
     given = evidence_of(case, found)
     outcomes, checked, unchecked = [], [], []
-    for rule in RULES:
+    for rule in rules:
         if needs := rule.lacks(given):
             unchecked.append(UncheckedRule(rule.id, needs))
             continue
@@ -111,14 +128,6 @@ def check(case: Case) -> Diagnosis:
         tuple(_one_for_each_key(each for each in cures if isinstance(each, Cure))),
         views,
     )
-
-
-def new_errors(before: Iterable[Finding], after: Iterable[Finding]) -> list[Finding]:
-    """Those that a change has brought. A message may change with it, so codes are counted."""
-    old = Counter(each.code for each in before if each.severity == "error")
-    errors = [each for each in after if each.severity == "error"]
-    more = Counter(each.code for each in errors) - old
-    return [each for each in errors if each.code in more]
 
 
 def remarks(case: Case) -> list[Finding]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from dflash_forge.config.model import FULL, causal_layers, one_spelling, same
-from dflash_forge.core.findings import Cure, Finding, error, info, warning
+from dflash_forge.core.findings import Cure, Finding, error, info, offer, warning
 from dflash_forge.core.typed_json import HIDDEN, JsonObject
 from dflash_forge.drafters.registry import FIELDS, TABLE
 from dflash_forge.engines.effective import EffectiveConfig, EffectiveValue, EngineIssue, NoValue
@@ -64,8 +64,8 @@ class EngineView(JsonObject):
         found = []
         for make, issues in ((error, self.stops), (warning, self.cautions)):
             for issue in issues:
-                message = f"{self.title} {self.version} {issue.message} ({issue.source})."
-                found.append(make(issue.code, message, issue.fix, self.cures.get(issue)))
+                cure = self.cures.get(issue)
+                found.append(make(issue.code, self._message(issue), issue.fix, cure))
         for name, row in self.effective.items():
             is_changed = row.status == "differs" or (row.status == "default" and name in _OFF)
             # A fault that changed the value left a note on it, and has said so already.
@@ -79,6 +79,21 @@ class EngineView(JsonObject):
             )
             found.append(info(_UNVERIFIED, message))
         return found
+
+    def with_advice_of(self, findings: Iterable[Finding]) -> EngineView:
+        """Its issues then advise what the findings that were made of them do."""
+        made, cures = {each.message: each for each in findings}, dict(self.cures)
+
+        def advised(issue: EngineIssue) -> EngineIssue:
+            if finding := made.get(self._message(issue)):
+                cures[issue := replace(issue, fix=finding.fix)] = finding.cure
+            return issue
+
+        stops, cautions = (tuple(map(advised, each)) for each in (self.stops, self.cautions))
+        return replace(self, stops=stops, cautions=cautions, cures=cures)
+
+    def _message(self, issue: EngineIssue) -> str:
+        return f"{self.title} {self.version} {issue.message} ({issue.source})."
 
     def _differs(self, name: str, row: FieldUse) -> Finding:
         used = "no value from the file" if row.value is None else json.dumps(row.value)[:200]
@@ -204,10 +219,11 @@ def _apply_known_faults(release: Release, setup: Setup) -> dict[EngineIssue, Cur
     # An upgrade must not lead into another fault, unless a harmless flag cures that one.
     certain = [fault for fault in of_any_release if fault.effect != "risks" and not fault.portable]
     for fault in faults:
-        advice = fault.advice(engine.title, setup, engine.oldest_release(certain))
+        cure = fault.cure(setup, fault.upgrade(engine.title, engine.oldest_release(certain)))
+        advice = f"{offer(cure.ways if cure else ())} {fault.fix}".strip()
         issue = EngineIssue(fault.code, fault.describe(setup), advice, fault.source)
         (effective.stops if fault.is_fatal(setup) else effective.cautions).append(issue)
-        cures[issue] = fault.cure(setup)
+        cures[issue] = cure
     for fault in faults:
         fault.reread(setup)
     unread = "its source was not read"

@@ -15,10 +15,6 @@ from dflash_forge.rules.typed_config import TypedConfig
 _TARGET_CLASS_ENDINGS = ("ForCausalLM", "ForConditionalGeneration")
 
 
-def _write_anew(case: Case) -> str:
-    return f"Write a config for these weights: `{case.next_steps.infer_config()}`"
-
-
 @rule("is-dflash")
 def is_dflash(case: Case, config: TypedConfig) -> Outcomes:
     """The config, and any weights, are a DFlash drafter's. If not, few other rules can run."""
@@ -30,7 +26,7 @@ def is_dflash(case: Case, config: TypedConfig) -> Outcomes:
             f"{config.origin} is the config of {claimed.title}, "
             f"but the weights are those of {found.title}."
         )
-        yield error(claimed.misplaced_config_code, message, _write_anew(case))
+        yield error(claimed.misplaced_config_code, message, case.starting_afresh)
     elif not config.is_dflash:
         kind = claimed.title if is_other_drafter else "some other model"
         yield error(
@@ -70,7 +66,7 @@ def variant(case: Case, config: TypedConfig, anatomy: Anatomy) -> Outcomes:
             found.base_config_code if is_plain else "variant-mismatch",
             f"The config is for {variant_named(claimed.name).title}, but the weights are those of "
             f"{found.title}: an engine would refuse tensors, or silently draft without them.",
-            _write_anew(case) if is_handled(anatomy) else own_config,
+            case.starting_afresh if is_handled(anatomy) else own_config,
         )
     elif anatomy.geometry is None:
         message = f"The layers of {found.title} are laid out in an unknown way."

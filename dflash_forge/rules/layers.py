@@ -12,7 +12,6 @@ from dflash_forge.rules.loadable import is_strictly_typed
 from dflash_forge.rules.provenance import how_to_tell, is_as_published
 from dflash_forge.rules.rule import Outcomes, error_if, rule
 from dflash_forge.rules.typed_config import TypedConfig
-from dflash_forge.rules.weights import is_copied
 from dflash_forge.targets.facts import TargetFacts
 
 _RELIST = "List full_attention or sliding_attention for each drafter layer, as in training."
@@ -36,7 +35,7 @@ def layer_types(case: Case, config: TypedConfig) -> Outcomes:
     layers = (case.geometry or config.stated).num_hidden_layers
     if layers and len(listed) != layers:
         cure = None
-        if is_copied(case) and not foreign and len(set(listed)) == 1:
+        if case.is_copied and not foreign and len(set(listed)) == 1:
             reason = "the one type in the list, for each layer of the weights"
             cure = Cure(reason, {config.place("layer_types"): [listed[0]] * layers})
         is_refused = any(stop.code == "layer-types-length" for stop in config.loaded.stops)

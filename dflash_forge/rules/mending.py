@@ -18,8 +18,9 @@ from dflash_forge.core.typed_json import jsonable
 from dflash_forge.drafters.drafter import CONFIG_NAME
 from dflash_forge.drafters.new_config import config_path
 from dflash_forge.drafters.overrides import apply_overrides, assignment, window_refusal
+from dflash_forge.rules.advice import new_errors
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.check import check, new_errors
+from dflash_forge.rules.check import findings_alone
 from dflash_forge.rules.provenance import given_fields
 from dflash_forge.rules.typed_config import VLLM_TAPS, TypedConfig
 
@@ -104,8 +105,7 @@ def mending(case: Case, values: Mapping[str, Any]) -> tuple[str, Cure | None]:
     except ForgeError as failure:
         return _no_mending(case, failure.finding), None
     cure = Cure.between(old, new, "smoke found these values better")
-    before, after = (check(each).findings for each in (as_used, as_used.cured(cure)))
-    if faults := new_errors(before, after):
+    if faults := new_errors(findings_alone(as_used), findings_alone(as_used.cured(cure))):
         return _no_mending(case, faults[0]), None
 
     output = _destination(case)

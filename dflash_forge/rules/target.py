@@ -10,7 +10,6 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.provenance import how_to_tell
 from dflash_forge.rules.rule import Outcomes, error_if, rule
 from dflash_forge.rules.typed_config import TypedConfig
-from dflash_forge.rules.weights import is_copied
 from dflash_forge.targets.facts import (
     TargetFacts,
     fitting_targets,
@@ -170,7 +169,7 @@ def _plausible_target(case: Case, config: TypedConfig) -> TargetFacts | None:
         return None
     if case.anatomy and case.anatomy.vocab_size not in (None, target.vocab_size):
         return None
-    if is_copied(case):  # its numbers say nothing about the target of these weights
+    if case.is_copied:  # its numbers say nothing about the target of these weights
         return target
     taps, depth = config.taps, stated.num_target_layers
     if any(tap >= target.num_hidden_layers for tap in taps):

@@ -22,24 +22,14 @@ _DECIDE_ACCEPTANCE = (
 _FROM_SHAPES = "the tensor shapes"
 
 
-def is_copied(case: Case) -> bool:
-    """One wrong size is a slip. With several, the config is another drafter's."""
-    if case.geometry is None:
-        return False
-    claimed, true = vars(case.require_config().claimed_anatomy.geometry), vars(case.geometry)
-    wrong = {name for name, size in true.items() if claimed[name] not in (0, size)}
-    of_heads = {*_HEAD_COUNTS, "head_dim"}  # one slip often changes them all
-    return len(wrong - of_heads) + bool(wrong & of_heads) > 1
-
-
 @rule("own-config")
 def own_config(case: Case, config: TypedConfig, anatomy: Anatomy, geometry: Geometry) -> Outcomes:
     """The config is not another drafter's."""
-    if not is_copied(case):
+    if not case.is_copied:
         return
     fix = "Use the config that came with these weights."
     if variant_named(anatomy.variant).is_supported:
-        fix = f"Write one for these weights: `{case.next_steps.infer_config()}`"
+        fix = case.starting_afresh
     yield error(
         "config-of-another-drafter",
         "Several sizes contradict the weights, so the config seems to be another drafter's. Its "
