@@ -246,12 +246,16 @@ class TraceWriter:
 
 @contextmanager
 def writing_trace(
-    output: Output, info: TraceInfo, width: int, dtype: torch.dtype
+    output: Output, info: TraceInfo, width: int, dtype: torch.dtype, made_by: object = None
 ) -> Iterator[TraceWriter]:
-    """`info` has the texts as far as they are known, which bounds the size of the trace."""
+    """`info` has the texts as far as they are known, which bounds the size of the trace.
+
+    `made_by` is all else that decides its content: only the same goes on with unfinished work.
+    """
     # One more layer's worth, in float32, is for the note on the layer that was run last.
     size = info.texts.capacity * width * (len(info.layers) * dtype.itemsize + 4)
-    with resumable(output, repr((info, dtype)), size) as work, work.file.open("r+b") as stream:
+    job = repr((info, dtype, made_by))
+    with resumable(output, job, size) as work, work.file.open("r+b") as stream:
         yield TraceWriter(work, stream, info, width, dtype)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from dflash_forge.core.findings import Finding
+from dflash_forge.core.findings import Finding, ForgeError
 from dflash_forge.core.progress import Progress, announce, silent
+from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.writing import Output
 from dflash_forge.measure.chat import Chat
 from dflash_forge.measure.generation import Batching, generate
@@ -27,6 +28,8 @@ from dflash_forge.targets.streamed import Carry, StreamedTarget
 from dflash_forge.targets.target import Target
 
 NOTE_SECONDS = 5  # between notes of the replies so far
+# Of an entry in /v1/models. vLLM's `created` is the time of asking; llama.cpp's `meta` has sizes.
+_MODEL_KEYS = ("id", "owned_by", "root", "parent", "meta")
 
 TakeStates = Callable[[int, Sequence[Text], list[Tensor]], None]  # a layer, texts, their states
 _Tracer = TypeVar("_Tracer", bound="Tracer")
@@ -70,6 +73,19 @@ class Tracer:
     def chat(self) -> Chat:
         thinking = self.saved.texts.thinking if self.saved else self.options.thinking
         return Chat(self.target, thinking=thinking)
+
+    @cached_property
+    def server_words(self) -> dict[str, Any] | None:
+        """All that the server says of itself and its model, by which it is known again."""
+        if not (client := self.options.server):
+            return None
+        name = self.target.facts.name
+        card = client.connect(name)
+        words = {"url": client.url, **{key: card.get(key) for key in _MODEL_KEYS}}
+        with suppress(ForgeError):  # any server with OpenAI's API can write replies
+            server = client.identify(target=name)
+            words |= {"version": server.version, "source": server.served.target}
+        return dict(without_secrets(words))
 
     @property
     def device(self) -> str | None:
@@ -123,7 +139,11 @@ class Tracer:
     ) -> AbstractContextManager[TraceWriter]:
         facts = self.target.facts
         about = TraceInfo(facts.name, self.target.fingerprint, tuple(layers), texts)
-        return writing_trace(output, about, facts.hidden_size, dtype)
+        # The fingerprint covers only the weights, and states may be stored in another type.
+        model = self.target.stored.config, facts.adapter, sorted(self.chat.stop_ids)
+        computed_in = self.target_placement and self.target_placement.dtype
+        made_by = model, computed_in, self.server_words
+        return writing_trace(output, about, facts.hidden_size, dtype, made_by)
 
     def opened(self, output: Output) -> Trace:
         """A trace that was just written."""

@@ -21,7 +21,7 @@ from dflash_forge.checkpoint.safetensors import read_safetensors
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.core import jsontext, limits
 from dflash_forge.core.files import in_bytes
-from dflash_forge.core.findings import ForgeError, info, too_new
+from dflash_forge.core.findings import ForgeError, info, listed, too_new
 from dflash_forge.core.progress import announce
 from dflash_forge.core.sampling import GREEDY
 from dflash_forge.core.writing import FileKind, Output, require_room
@@ -59,8 +59,10 @@ class StatesFolder:
         texts = tracer.chat.texts(tracer.options)
         texts = replace(texts, source="text" if texts.source == "text" else "server")
         self.manifest = TraceInfo(self.facts.name, tracer.target.fingerprint, wanted, texts)
+        self.server_words: dict[str, Any] = {}  # of the server that was last asked
         if (folder / MANIFEST).exists():
-            planned, self.manifest = self.manifest, _read_manifest(folder / MANIFEST)
+            planned = self.manifest
+            self.manifest, self.server_words = _read_manifest(folder / MANIFEST)
             self._require_same(planned, layers)
         elif has_states and layers is None:
             raise ForgeError(
@@ -86,9 +88,10 @@ class StatesFolder:
         return [index for index, file in enumerate(self._files()) if file is None]
 
     def request_missing(self, server: Client) -> None:
-        how, progress = self.manifest.texts, self.tracer.progress
         if not (missing := self.missing()):
             return
+        self._keep_to_one_server(has_states=len(missing) < len(self.manifest.texts))
+        how, progress = self.manifest.texts, self.tracer.progress
         texts, row = list(how), len(self.manifest.layers) * self.facts.hidden_size * 2
         size = row * sum(texts[index].capacity for index in missing)
         announce(progress, f"vLLM will write up to {in_bytes(size)} to {self.folder}.")
@@ -125,6 +128,9 @@ class StatesFolder:
         ]
         layers = (*raw, NORMED) if head else raw
         dtype = FLOATS[found[0].states.dtype]
+        if other := next((x.states for x in found if FLOATS[x.states.dtype] != dtype), None):
+            cause = f"its states are {other.dtype}, and others {found[0].states.dtype}"
+            raise _invalid(other.file, f"{cause}, so two servers wrote them")
         with self.tracer.writing(asked.with_items(texts), layers, output, dtype) as writer:
             writer.lay_out(texts)
             for index, (text, file) in enumerate(zip(texts, found, strict=True)):
@@ -203,18 +209,41 @@ class StatesFolder:
             message = f"{self.folder / MANIFEST} is for another run, which differs in: {names}."
             raise ForgeError("states-invalid", message, "Name an empty folder with --states.")
 
+    def _keep_to_one_server(self, *, has_states: bool) -> None:
+        """Another server's states are refused. Replies without states are just asked for again."""
+        before, now = self.server_words, self.tracer.server_words or {}
+        self.server_words = now
+        if has_states and not before:
+            message = (
+                f"{self.folder} does not say which server wrote its states: that is unchecked."
+            )
+            self.tracer.findings.append(info("states-unchecked", message))
+        if not before or before == now:
+            return
+        if has_states:
+            was = [f"{key} {value}" for key, value in before.items() if value != now.get(key)]
+            raise ForgeError(
+                "states-invalid",
+                f"{self.folder} holds the states of another server, which had {listed(was)}.",
+                "Start that server again, or name an empty folder with --states.",
+            )
+        if (texts := self.manifest.texts).source == "server":
+            asked = (replace(text, tokens=text.tokens[: text.prompt_length]) for text in texts)
+            self.manifest = replace(self.manifest, texts=texts.with_items(asked))
+
     def _write_manifest(self) -> None:
         texts = [
             {"tokens": text.tokens, "prompt_length": text.prompt_length, "limit": text.limit}
             for text in self.manifest.texts
         ]
         document = {"format": FORMAT, "version": VERSION, **self.manifest.to_json(), "texts": texts}
+        document["server"] = self.server_words
         # One that is there already has just been read as a manifest.
         kind = FileKind("a manifest of states", lambda _: True)
         Output(self.folder / MANIFEST, kind, force=True).write_text(jsontext.dump_json(document))
 
 
-def _read_manifest(path: Path) -> TraceInfo:
+def _read_manifest(path: Path) -> tuple[TraceInfo, dict[str, Any]]:
     document = jsontext.read_json(path, limit=limits.LARGE_JSON_BYTES).value
     match document:
         case {"format": name, "version": int(version)} if name == FORMAT and version > VERSION:
@@ -222,8 +251,10 @@ def _read_manifest(path: Path) -> TraceInfo:
         case {"format": name, "texts": list(entries)} if name == FORMAT:
             sequences = list(filter(None, map(_read_sequence, entries)))
             manifest = TraceInfo.read(document, sequences)
-            if manifest and manifest.layers and len(sequences) == len(entries):
-                return manifest
+            server = document.get("server", {})
+            is_whole = len(sequences) == len(entries) and isinstance(server, dict)
+            if manifest and manifest.layers and is_whole:
+                return manifest, server
     message = f"{path} is damaged, or is not a manifest that `dflash-forge trace` wrote."
     raise ForgeError("states-invalid", message, "Name another folder with --states.")
 

@@ -10,6 +10,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from tests.support.cli import assert_fits_schema, forge
+from tests.support.listing import listing
 from tests.support.traces import Serving, launch_settings, steps_of, write_states
 
 
@@ -80,6 +81,7 @@ def test_files_that_were_requested_by_other_means_are_matched_by_their_tokens(pa
         (lambda states: None, "states-missing", "1 of 4"),
         (lambda states: states[:, :2].contiguous(), "states-invalid", "manifest needs"),
         (lambda states: states.index_fill(0, torch.tensor(3), torch.nan), "states-invalid", "NaN"),
+        (lambda states: states.bfloat16(), "states-invalid", "BF16"),
     ],
 )
 def test_a_file_that_cannot_be_used_is_named(pair, tmp_path, damage, code, named):
@@ -105,7 +107,24 @@ def test_files_without_a_manifest_are_not_guessed_at(pair, tmp_path):
     assert pair.trace(tmp_path / "trace", *states, "--layers", "0,2,3").json["own_share"] == 1
 
 
-def test_a_server_that_writes_no_states_is_noticed(pair, tmp_path):
-    _, run_again = prepare(pair, tmp_path, *pair.asked)
-    with Serving(pair=pair, owner="vllm") as server:
-        assert run_again(server).codes == ["states-missing"]
+def test_only_the_server_that_began_a_folder_completes_it(pair, tmp_path):
+    launch, run_again = prepare(pair, tmp_path, *pair.asked)
+    card = {"id": "m", "owned_by": "vllm", "root": "/a"}
+    with Serving(pair=pair, owner="vllm", launch=launch, override=listing(card)) as server:
+        assert run_again(server).status == 0
+        for path in (tmp_path / "trace", min((tmp_path / "st ates").glob("*.safetensors"))):
+            path.unlink()
+        card["root"] = "/b"
+        refused = run_again(server)
+        assert (refused.codes, "root /a" in refused.text) == (["states-invalid"], True)
+        card["root"] = "/a"
+        assert run_again(server).status == 0
+
+
+def test_a_server_that_writes_no_states_is_noticed_and_its_replies_are_dropped(pair, tmp_path):
+    launch, run_again = prepare(pair, tmp_path, *pair.asked)
+    with Serving(pair=pair, owner="vllm") as wrong:
+        assert run_again(wrong).codes == ["states-missing"]
+        with Serving(pair=pair, owner="vllm", launch=launch) as right:
+            assert run_again(right).status == 0
+    assert len(right.bodies) == len(wrong.bodies) == len(pair.replies)

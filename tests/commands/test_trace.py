@@ -1,5 +1,6 @@
 """`trace`: what it keeps, what it refuses, and how it resumes."""
 
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import dflash_forge
 from dflash_forge.measure.trace import Trace
 from tests.support.cli import assert_fits_schema, forge, refused
+from tests.support.listing import listing
 from tests.support.traces import NEW, PROMPTS, Serving, steps_of
 
 
@@ -109,6 +111,39 @@ def test_a_server_is_not_asked_twice(pair, tmp_path):
         interrupted(pair, tmp_path / "trace", "Asking", 2, **options)
         resumed(pair, tmp_path / "trace", **options)
     assert [body["messages"][0]["content"] for body in server.bodies] == PROMPTS
+
+
+@pytest.mark.parametrize("change", [None, {"id": "other"}, {"root": "/b"}, {"meta": {"size": 2}}])
+def test_another_server_or_model_writes_every_reply(pair, tmp_path, change):
+    card = {"id": "m", "owned_by": "vllm", "root": "/a", "meta": {"size": 1}}
+    options = {"prompts": PROMPTS, "max_new_tokens": NEW}
+    with Serving(pair=pair, owner="vllm") as first, Serving(pair=pair, owner="vllm") as second:
+        first.override = second.override = listing(card)
+        interrupted(pair, tmp_path / "trace", "Asking", 2, server=first.url, **options)
+        card |= change or {}
+        server = first if change else second
+        server.bodies.clear()
+        report = dflash_forge.trace(
+            pair.target, tmp_path / "trace", server=server.url, device="cpu", **options
+        )
+    assert [body["messages"][0]["content"] for body in server.bodies] == PROMPTS
+    assert "output-resumed" not in [finding.code for finding in report.findings]
+
+
+@pytest.mark.parametrize("change", [{}, {"rms_norm_eps": 0.1}, {"eos_token_id": 3}])
+def test_work_goes_on_only_under_the_same_config_of_the_target(pair, tmp_path, change):
+    copy = SimpleNamespace(target=shutil.copytree(pair.target, tmp_path / "target"))
+    interrupted(copy, tmp_path / "trace", "Running the target", 2, text=pair.text)
+    config = copy.target / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    report = dflash_forge.trace(copy.target, tmp_path / "trace", text=pair.text, device="cpu")
+    assert ("output-resumed" in [finding.code for finding in report.findings]) == (not change)
+
+
+def test_work_in_another_dtype_is_not_continued(pair, tmp_path):
+    interrupted(pair, tmp_path / "trace", "Running the target", 2, text=pair.text, dtype="float32")
+    outcome = pair.trace(tmp_path / "trace", "--text", pair.text, "--dtype", "bfloat16")
+    assert ("partial-output" in outcome.codes, "output-resumed" in outcome.codes) == (True, False)
 
 
 def test_unfinished_work_on_other_text_is_neither_used_nor_lost(pair, tmp_path):

@@ -3,6 +3,7 @@ import json
 from dataclasses import replace
 from functools import cache
 from itertools import chain
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,9 @@ from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.replay import replay
 from dflash_forge.measure.trace import Trace, every_layer
 from dflash_forge.targets.facts import NORMED
+from dflash_forge.targets.load import load_target
 from dflash_forge.targets.model import TargetModel
+from dflash_forge.targets.target import Target
 from tests.support.models import DEPTH, DFLASH2, VOCABULARY, random_drafter, zlab_twin
 from tests.support.targets import fitted_drafter, random_target
 from tests.support.traces import record, replies, speculate
@@ -188,6 +191,14 @@ def test_a_trace_that_cannot_be_trusted_is_refused(saved, tmp_path, metadata, te
     with pytest.raises(ForgeError) as refusal:
         Trace.open(tmp_path / "bad")
     assert refusal.value.finding.code == code
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"), [("dense-awq", "7a5cd26918d16a77"), ("hybrid-gguf", "5c8eb5b03ffe3182")]
+)
+def test_a_fingerprint_is_the_one_that_stored_traces_hold(name, stored):
+    folder = Path(__file__).parents[1] / "fixtures" / "formats" / name
+    assert Target(load_target(folder)).fingerprint.startswith(stored)
 
 
 def test_a_missing_layer_is_named(saved):
