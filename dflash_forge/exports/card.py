@@ -90,7 +90,7 @@ def model_card(case: Case, plan: Plan, reports: Sequence[Path]) -> tuple[str, li
         case = case.with_config(case.config_used)
         exported = subject_of(case, reading=plan.reading)
         for path in reports:
-            report = _read_figures(path)
+            report = _read_figures(path, config)
             findings += (doubts := check_report(report, path, case, exported, _AS_FIGURES))
             blocks += (
                 _tune_figures(report) if isinstance(report, _Tuned) else _smoke_figures(report)
@@ -175,7 +175,7 @@ def _launch(plan: Plan, target: str, folder: Path) -> list[Block]:
     ]
 
 
-def _read_figures(path: Path) -> SmokeResult | _Tuned:
+def _read_figures(path: Path, config: ResolvedConfig) -> SmokeResult | _Tuned:
     def unusable(cause: str, fix: str = _AS_FIGURES.fix) -> ForgeError:
         return ForgeError(_AS_FIGURES.code, f"{path} {cause}.", fix)
 
@@ -186,8 +186,12 @@ def _read_figures(path: Path) -> SmokeResult | _Tuned:
     if isinstance(report, _Tuned):
         if not report.counts:
             raise unusable("holds no acceptance figures")
+        if (most := max(each.drafts for each in report.counts)) > config.drafts_per_step:
+            raise unusable(f"has figures for {most} drafts, more than this drafter makes")
     elif report.config is None or not (report.block_size and report.stated):
         raise unusable("does not say how it was measured")
+    elif report.block_size != config.block_size:
+        raise unusable(f"was measured with blocks of {report.block_size}, not {config.block_size}")
     elif report.verdict == "misconfigured":
         fix = "Mend the config as that report says, run smoke again, and export the mended one."
         raise unusable("found its config to be wrong, so its figures are not the drafter's", fix)

@@ -14,8 +14,9 @@ from msgspec import Meta, Struct
 from dflash_forge.core import jsontext, limits
 from dflash_forge.core.findings import ForgeError, Severity, too_new
 from dflash_forge.core.sampling import Sampling
+from dflash_forge.engines.client import Identity
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
-from dflash_forge.measure.texts import NEW_TOKENS
+from dflash_forge.measure.texts import NEW_TOKENS, Texts
 
 NEWEST_VERSION = 1
 
@@ -63,6 +64,16 @@ class ProbeSettings(Sampling):
 
     sampling = Sampling.filters  # its name in a ProbeReport
 
+    @classmethod
+    def of(cls, texts: Texts) -> ProbeSettings:
+        return cls(**vars(texts.sampling), max_new_tokens=texts.new_tokens, thinking=texts.thinking)
+
+    @property
+    def deciding(self) -> dict[str, Any]:
+        """Another seed is another draw of the same, and greedy decoding has no filters."""
+        filters = self.filters if self.temperature else {"temperature": 0.0}
+        return {"max_new_tokens": self.max_new_tokens, "thinking": self.thinking, **filters}
+
 
 @dataclass(frozen=True)
 class WeightSample:
@@ -87,6 +98,10 @@ class MeasuredServer:
     model: str | None = None  # as requests name it, which is often an alias
     source: str | None = None  # the hub id or path that it says it loaded
 
+    @classmethod
+    def of(cls, server: Identity) -> MeasuredServer:
+        return cls(server.engine, server.version, server.model, server.served.target)
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -104,20 +119,6 @@ class StoredFinding(Struct, frozen=True):
     severity: Severity = "info"
     message: str = ""
     fix: str = ""
-
-
-class StoredReport(Struct, frozen=True, kw_only=True, rename={"stated": "settings"}):
-    """The keys by which any report says what it measured. Older releases wrote no `subject`."""
-
-    subject: Subject | None = None
-    target: str | None = None  # in a report of probe, these two are those of its --smoke
-    config: dict[str, Any] | None = None
-    stated: ProbeSettings | None = None
-    url: str | None = None
-    engine: str | None = None
-    model: str | None = None
-    versions: dict[str, str | None] = {}
-    findings: tuple[StoredFinding, ...] = ()
 
 
 class StoredMessage(Struct, frozen=True):
@@ -142,7 +143,33 @@ class StoredPrompt(Struct, frozen=True):
         return Prompt(tuple(map(msgspec.structs.asdict, self.messages)), self.kind)
 
 
-class StoredRun(StoredReport, frozen=True, rename={"results": "prompts"}):
+class StoredReport(
+    Struct, frozen=True, kw_only=True, rename={"results": "prompts", "stated": "settings"}
+):
+    """The keys by which any report says what it measured. Older releases wrote no `subject`."""
+
+    subject: Subject | None = None
+    target: str | None = None  # in a report of probe, these two are those of its --smoke
+    config: dict[str, Any] | None = None
+    stated: ProbeSettings | None = None
+    results: Annotated[tuple[StoredPrompt, ...], Meta(max_length=limits.PROMPTS)] = ()
+    url: str | None = None
+    engine: str | None = None
+    model: str | None = None
+    versions: dict[str, str | None] = {}
+    findings: tuple[StoredFinding, ...] = ()
+
+    @property
+    def prompts(self) -> tuple[Prompt, ...]:
+        """Empty unless every prompt is known. A built-in one is known by its label."""
+        built_in = {prompt.label: prompt for prompt in BUILT_IN_PROMPTS}
+        found = [
+            each.prompt if each.messages else built_in.get(each.label) for each in self.results
+        ]
+        return tuple(filter(None, found)) if all(found) else ()
+
+
+class StoredRun(StoredReport, frozen=True):
     """A report of smoke or of probe."""
 
     verdict: Literal["healthy", "weak", "misconfigured", "broken", "inconclusive"]
@@ -152,7 +179,6 @@ class StoredRun(StoredReport, frozen=True, rename={"results": "prompts"}):
     steps: Count = 0
     block_size: Count | None = None
     tokens_per_second: Annotated[float, Meta(ge=0, le=1e12)] | None = None
-    results: Annotated[tuple[StoredPrompt, ...], Meta(max_length=limits.PROMPTS)] = ()
     max_new_tokens: Tokens = NEW_TOKENS
     drafter: str | None = None
     config_source: str | None = None
@@ -165,15 +191,6 @@ class StoredRun(StoredReport, frozen=True, rename={"results": "prompts"}):
     @property
     def settings(self) -> ProbeSettings:
         return self.stated or ProbeSettings(max_new_tokens=self.max_new_tokens)
-
-    @property
-    def prompts(self) -> tuple[Prompt, ...]:
-        """Empty unless every prompt is known. A built-in one is known by its label."""
-        built_in = {prompt.label: prompt for prompt in BUILT_IN_PROMPTS}
-        found = [
-            each.prompt if each.messages else built_in.get(each.label) for each in self.results
-        ]
-        return tuple(filter(None, found)) if all(found) else ()
 
 
 class SmokeResult(StoredRun, frozen=True):

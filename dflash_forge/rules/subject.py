@@ -6,11 +6,11 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.config.model import ResolvedConfig, comparable, same
 from dflash_forge.core import files
 from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
@@ -33,10 +33,9 @@ from dflash_forge.targets.stored import at_hand, open_stored
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PARAMETER_COUNT = re.compile(r"(?<![a-z\d.])\d[\d.]*[bm](?![a-z\d])")
 _SAMPLED_VALUES = 1 << 15  # of each of a drafter's tensors
-# An export may drop or rewrite these, and it reorders queries and keys for llama.cpp.
-_CHANGED_BY_EXPORT = re.compile(
-    r"embed_tokens|lm_head|confidence_head|d2t|t2d|\.[qk]_(proj|norm)\.|^(vocab_size|mrope_section)"
-)
+# Tensors and fields that an export may drop or rewrite.
+_CHANGED_BY_EXPORT = re.compile(r"embed_tokens|lm_head|confidence_head|d2t|t2d|^vocab_size|mrope")
+_ROTATED = re.compile(r"\.[qk]_(proj|norm)\.")
 _WIDE_FLOATS = ("F64", "F32", "BF16")  # sampled as BF16, so a copy that was cast to it agrees
 
 Part = Literal["weights", "shape", "config", "target", "server", "settings"]
@@ -74,25 +73,20 @@ def subject_of(
     case: Case, settings: Texts | ProbeSettings | None = None, reading: Reading | None = None
 ) -> Subject:
     """`reading` is what ran, where that is not the case's own config. Nothing is downloaded."""
-    if isinstance(settings, Texts):
-        settings = ProbeSettings(
-            **vars(settings.sampling),
-            max_new_tokens=settings.new_tokens,
-            thinking=settings.thinking,
-        )
-    checkpoint, server = reading.checkpoint if reading else case.checkpoint, case.server
+    checkpoint = reading.checkpoint if reading else case.checkpoint
     values = _deciding(reading.config) if reading else _meaning(case)
-    if checkpoint and checkpoint.format == "gguf":  # whose tensors were reordered to fit one style
-        values.pop("rope_is_neox_style", None)
+    if checkpoint and checkpoint.format == "gguf":
+        # Its export settles these: it has one style of RoPE, and one causality for all layers.
+        is_mixed = len({*(values.get("layer_types") or ())}) > 1
+        for name in ("rope_is_neox_style", "input_embedding_scale", *["is_causal"] * is_mixed):
+            values.pop(name, None)
     ignored = case.anatomy.ignored if case.anatomy else ()
     return Subject(
         weights=_drafter_sample(checkpoint, ignored) if checkpoint else None,
         config=values,
         target=_measured_target(case.target) if case.target else None,
-        server=MeasuredServer(server.engine, server.version, server.model, server.served.target)
-        if server
-        else None,
-        settings=settings,
+        server=MeasuredServer.of(case.server) if case.server else None,
+        settings=ProbeSettings.of(settings) if isinstance(settings, Texts) else settings,
     )
 
 
@@ -128,7 +122,8 @@ def recorded_subject(report: StoredReport, case: Case) -> Subject:
         engine = report.engine or ""
         server = MeasuredServer(engine, report.versions.get(engine), report.model)
     if report.url is None and report.config is not None:
-        values = values | _meaning(case.with_config(report.config))
+        stated = _meaning(case.with_config(report.config))
+        values = {name: stated.get(name, value) for name, value in values.items()} or stated
     if report.target and (target is None or (report.url is None and target.name != report.target)):
         target = _named_target(report.target)
     return Subject(subject.weights, values, target, server, report.stated or subject.settings)
@@ -157,7 +152,8 @@ def mismatches(stored: Subject, current: Subject) -> Iterator[Mismatch]:
             yield Mismatch("server", f"on {then.engine}, not on {now.engine}")
         elif then.version and now.version and then.version != now.version:
             yield Mismatch("server", f"on {then.engine} {then.version}, not on {now.version}")
-    if asked := _changes(_asked(stored.settings), _asked(current.settings)):
+    old_asked, new_asked = (x.settings.deciding if x.settings else {} for x in (stored, current))
+    if asked := _changes(old_asked, new_asked):
         yield Mismatch("settings", f"with other settings: {listed([*asked.values()])}")
 
 
@@ -174,17 +170,18 @@ def _unknown(*both: Subject) -> list[Part]:
 
 def _other_target(stored: Subject, current: Subject) -> Mismatch | None:
     """A server's word is held against the other server's, or else against the other's target."""
-    old, new = _served(stored), _served(current)
+    names = served_id(stored.server), served_id(current.server)
+    old, new = (_named_target(name) if name else None for name in names)
     found = [_told_apart(stored.target, current.target)]
     if old or new:
         found.append(_told_apart(old or stored.target, new or current.target, is_served=True))
     return max(filter(None, found), key=lambda each: each.is_proven, default=None)
 
 
-def _served(subject: Subject) -> MeasuredTarget | None:
-    """Only a hub id says which model it is."""
-    name = subject.server and (subject.server.source or subject.server.model)
-    return _named_target(name) if name and _is_hub_id(name) else None
+def served_id(server: MeasuredServer | None) -> str | None:
+    """Only a hub id says which model a server runs. An alias or a path proves nothing."""
+    name = server and (server.source or server.model)
+    return name if name and _is_hub_id(name) else None
 
 
 def _told_apart(
@@ -251,7 +248,7 @@ def _drafter_sample(checkpoint: Checkpoint, ignored: tuple[str, ...]) -> WeightS
     from dflash_forge.checkpoint.values import sample_digest  # it loads numpy
 
     tensors = {
-        name: tensor
+        name: _last_row(tensor) if _ROTATED.search(name) else tensor
         for name, tensor in sorted(checkpoint.tensors.items())
         if name not in ignored and not _CHANGED_BY_EXPORT.search(name)
     }
@@ -266,6 +263,13 @@ def _drafter_sample(checkpoint: Checkpoint, ignored: tuple[str, ...]) -> WeightS
     return None
 
 
+def _last_row(tensor: Tensor) -> Tensor:
+    """It stays in place when queries and keys are reordered for llama.cpp."""
+    size = tensor.nbytes // max(tensor.shape[0], 1) if tensor.shape else tensor.nbytes
+    offset = tensor.offset + tensor.nbytes - size
+    return replace(tensor, shape=tensor.shape[1:], offset=offset, nbytes=size)
+
+
 def _digest(rows: Iterable[tuple[str, tuple[int, ...], str]]) -> str:
     from hashlib import sha256
 
@@ -275,6 +279,7 @@ def _digest(rows: Iterable[tuple[str, tuple[int, ...], str]]) -> str:
 def _meaning(case: Case) -> dict[str, Any]:
     """Of its config, in whichever dialect. Empty if there is none that can be read."""
     with suppress(ForgeError):
+        case.require_config().require_usable()
         return _deciding(case.resolved)
     return {}
 
@@ -297,11 +302,3 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
         for name in old
         if name in new and not same(old[name], new[name])
     }
-
-
-def _asked(settings: ProbeSettings | None) -> dict[str, Any]:
-    """Another seed is another draw of the same, and greedy decoding has no filters."""
-    if settings is None:
-        return {}
-    filters = settings.filters if settings.temperature else {"temperature": 0.0}
-    return {"max_new_tokens": settings.max_new_tokens, "thinking": settings.thinking, **filters}

@@ -10,6 +10,8 @@ from tests.support.cli import forge, refusal
 from tests.support.models import random_drafter
 from tests.support.targets import random_target, save_drafter, save_target
 
+COUNT = {"acceptance_length": 9.5, "timed": False, "speedup": None}
+
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
@@ -39,6 +41,7 @@ def test_the_card_has_front_matter_and_figures_and_nothing_local(pair, measured,
     assert card.data.base_model == "org/tiny"
     assert {"speculative-decoding", "dflash", engine} <= set(card.data.tags)
     assert f"| Acceptance length | {measured[1]['acceptance_length']:.2f} |" in card.text
+    assert "could not be confirmed" not in card.text
     assert not re.search(f"private|secret|{re.escape(str(tmp_path.parent))}", card.content)
 
 
@@ -97,6 +100,9 @@ def test_assumed_values_are_called_so(pair, tmp_path):
         {"target": "org/other"},
         {"format": "dflash-forge-probe"},
         {"config": {"dflash_config": {"target_layer_ids": [77]}}},
+        {"verdict": "misconfigured"},
+        {"block_size": 16},
+        {"format": "dflash-forge-tune", "counts": [{"drafts": 15, **COUNT}]},
     ],
 )
 def test_figures_of_something_else_are_refused(pair, measured, tmp_path, change):
@@ -106,6 +112,21 @@ def test_figures_of_something_else_are_refused(pair, measured, tmp_path, change)
         "card-figures-unusable"
     )
     assert not (tmp_path / "out").exists()
+
+
+def test_figures_of_another_checkpoint_are_refused(pair, measured, tmp_path):
+    other = save_drafter(random_drafter(seed=1), tmp_path / "other")
+    options = ["--for", "vllm", "-o", tmp_path / "out", "--figures", measured[0]]
+    assert refusal("export", other, "--target", pair[1], *options)["code"] == (
+        "card-figures-unusable"
+    )
+
+
+def test_the_card_says_that_older_figures_are_unchecked(pair, measured, tmp_path):
+    (path := tmp_path / "old.json").write_text(json.dumps(measured[1] | {"subject": None}))
+    report = export(pair[0], tmp_path / "out", engine="vllm", target=pair[1], figures=path)
+    assert ("report-unchecked", "warning") in [(x.code, x.severity) for x in report.findings]
+    assert "could not be confirmed" in (tmp_path / "out" / "README.md").read_text()
 
 
 def test_force_replaces_only_a_card_that_export_wrote(pair, tmp_path):
