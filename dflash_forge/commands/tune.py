@@ -22,19 +22,15 @@ from dflash_forge.engines.release import Release
 from dflash_forge.engines.serving import require_parallel_size
 from dflash_forge.exports.plan import launch_line
 from dflash_forge.measure.prompt_files import Conversations, Prompts
+from dflash_forge.measure.reports import ProbeSettings, Subject
 from dflash_forge.measure.score import Depth, Score
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import remarks
-from dflash_forge.search.draft_count import (
-    DraftCount,
-    StepCosts,
-    Timing,
-    fastest_count,
-    on_the_choice,
-    read_timings,
-    time_server,
-)
+from dflash_forge.rules.replies import degenerate_replies, falls_with_context
+from dflash_forge.rules.subject import subject_of
+from dflash_forge.search.draft_count import DraftCount, StepCosts, fastest_count, on_the_choice
+from dflash_forge.search.timings import TRANSFORMERS, Timing, Timings
 
 if TYPE_CHECKING:
     from dflash_forge.measure.evaluator import Evaluator
@@ -61,6 +57,7 @@ class TuneReport(Report):
     command: str | None  # the launch line, for the folder that the export writes
     target_passes: int
     versions: dict[str, str]
+    subject: Subject | None = None  # its server is the one that was timed
 
 
 def tune(
@@ -103,7 +100,6 @@ def tune(
         None if text or trace else server,
     )
     options = TextOptions.parse(prompts, text, writer, trace, max_new_tokens, thinking, sampling)
-    timed = [each for path in timings or () for each in read_timings(files.as_path(path))]
     client = (options.server or Client(server)) if server and not memory_only else None
     (case,) = Case.open_each(
         [drafter],
@@ -117,12 +113,13 @@ def tune(
     facts, reading = case.require_target(), case.reading(raw_last_tap)
     require_supported(dissect(reading.checkpoint), case.drafter.name)
     require_parallel_size(tensor_parallel, reading.config, facts)
+    subject = subject_of(case, reading=reading)
+    costed = Timings(case, subject)
+    for path in timings or ():
+        costed.read(files.as_path(path))
     if client:
-        timed.append(
-            time_server(client, case.server or client.identify(), options, concurrency, progress)
-        )
-    StepCosts(timed)  # refuses timings that do not go together, before minutes of measuring
-    findings, passes = remarks(case), 0
+        costed.time(client, case.server or client.identify(), options, concurrency, progress)
+    findings, timed, passes = [*remarks(case), *costed.findings], costed.taken, 0
     scores: dict[int, Score] = {}
     try:
         if not memory_only:
@@ -136,8 +133,11 @@ def tune(
             )
             with Evaluator(facts, options, placement, progress) as evaluator:
                 scores, timed_here = _measure(evaluator, reading, time_here)
+                subject = replace(subject, settings=ProbeSettings.of(evaluator.trace.texts))
             timed, passes = timed + timed_here, evaluator.passes
-            findings += [*evaluator.findings, *scores[max(scores)].findings]
+            score = scores[max(scores)]
+            findings += [*evaluator.findings, *score.findings]
+            findings += [*degenerate_replies(score), *falls_with_context(score)]
     except ForgeError as failure:
         if failure.finding.code not in _CANNOT_MEASURE:
             raise
@@ -165,6 +165,7 @@ def tune(
         export_command=export,
         command=command,
         target_passes=passes,
+        subject=replace(subject, server=next((x.server for x in timed if x.server), None)),
         versions=versions() if scores else {"dflash-forge": __version__},
         findings=(*findings, *(on_the_choice(counts, costs, best) if counts else ())),
     )
@@ -193,7 +194,7 @@ def _measure(
     fix = "Use --server or --timings for the engine's own."
     evaluator.findings.append(info("timed-here", message, fix))
     seconds = evaluator.step_seconds(readings, placement)
-    return scores, [Timing(count, each, 1, where) for count, each in seconds.items()]
+    return scores, [Timing(count, each, 1, where, TRANSFORMERS) for count, each in seconds.items()]
 
 
 def _serving(case: Case, drafts: int, tensor_parallel: int) -> tuple[str, str]:

@@ -4,9 +4,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dflash_forge.search.draft_count import StepCosts, Timing
+from dflash_forge.search.draft_count import StepCosts
+from dflash_forge.search.timings import Timing
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.engine_servers import Vllm
+from tests.support.listing import listing
 from tests.support.models import CHAINED
 from tests.support.targets import fitted_drafter, save_config, save_drafter
 from tests.support.validate import TARGET, write_drafter
@@ -160,3 +162,115 @@ def test_the_commands_are_for_the_release_that_the_server_runs(run, named, meant
     with Vllm(pages={"/version": {"version": "0.28.0"}}) as server:
         words = shlex.split(tuned(run, "--server", server.url, *engine).json["export_command"])
     assert words[words.index("--for") + 1] == meant
+
+
+def probe_into(path, server, *flags):
+    path.write_text(forge("probe", server.url, *flags, "--json").stdout)
+    return "--timings", path
+
+
+def serving(model, **card):
+    return Vllm(override=listing({"id": model, "owned_by": "vllm", **card}))
+
+
+@pytest.fixture(scope="module")
+def on_paper(tmp_path_factory):
+    """tune for a drafter of which only the header is there."""
+    drafter = write_drafter(tmp_path_factory.mktemp("paper"))
+    return "tune", drafter, "-t", TARGET, "--memory-only"
+
+
+def test_a_server_is_asked_as_the_stored_timings_were(run, tmp_path):
+    (tmp_path / "prompts.txt").write_text("one\ntwo\n")
+    asked = ("--prompts", tmp_path / "prompts.txt", "--max-new-tokens", 48)
+    with Vllm(accepted=(0, 1, 2), width=2) as first, Vllm(accepted=(0, 4), width=5) as second:
+        stored = probe_into(tmp_path / "two.json", first, *asked)
+        report = tuned(run, "--server", second.url, *stored).json
+    sent = [[(x["messages"], x["max_tokens"]) for x in each.bodies] for each in (first, second)]
+    assert sent[0] == sent[1] and len(sent[0]) == 2
+    assert [each["drafts"] for each in report["timings"]] == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "named"),
+    [
+        (("--max-new-tokens", 128), {}, "max_new_tokens"),
+        (("--temperature", 1), {}, "temperature"),
+        (("--thinking",), {}, "thinking"),
+        (("--prompts", "prompts.txt"), {}, "prompts"),
+        ((), {"pages": {"/version": {"version": "0.28.0"}}}, "release"),
+    ],
+)
+def test_unlike_timings_are_not_mixed(on_paper, tmp_path, monkeypatch, flags, options, named):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "prompts.txt").write_text("one\ntwo\n")
+    with Vllm() as first, Vllm(width=9, **options) as second:
+        both = *probe_into(tmp_path / "a", first), *probe_into(tmp_path / "b", second, *flags)
+    found = refusal(*on_paper, *both)
+    assert (found["code"], named in found["message"]) == ("timings-invalid", True)
+
+
+def test_timings_from_here_are_not_mixed_with_a_servers_by_way_of_a_file(run, tmp_path):
+    (tmp_path / "here.json").write_text(tuned(run, "--time-here").stdout)
+    with Vllm() as server:
+        flags = ("--server", server.url, "--timings", tmp_path / "here.json")
+        assert refusal("tune", run.late, *run.traced, *flags)["code"] == "timings-invalid"
+
+
+def test_watched_traffic_is_no_timing(on_paper, tmp_path):
+    with Vllm() as server:
+        server.override = lambda handler: server.count([3, 7])
+        stored = probe_into(tmp_path / "watch.json", server, "--watch", 0.05)
+    assert json.loads(stored[1].read_text())["acceptance_length"] == 6
+    assert refusal(*on_paper, *stored)["code"] == "timings-invalid"
+
+
+@pytest.mark.parametrize(
+    ("model", "card", "outcome"),
+    [
+        ("m", {}, "taken"),
+        ("/models/Llama-3.3-70B-Q4_K_M.gguf", {}, "taken"),
+        (f"{TARGET}-FP8", {}, "taken"),
+        ("Qwen/Qwen3-8B", {"root": TARGET}, "taken"),
+        ("acme/production", {}, "doubted"),
+        ("meta-llama/Llama-3.3-70B-Instruct", {}, "refused"),
+        ("m", {"root": "moonshotai/Kimi-K3"}, "refused"),
+    ],
+)
+def test_a_models_name_counts_for_what_it_proves(on_paper, tmp_path, model, card, outcome):
+    with serving(model, **card) as server:
+        result = forge(*on_paper, *probe_into(tmp_path / "probe.json", server), "--json")
+    about = [x for x in result.json["findings"] if "was measured on" in x["message"]]
+    severities = {"taken": [], "doubted": ["warning"], "refused": ["error"]}
+    assert [each["severity"] for each in about] == severities[outcome]
+    assert len(result.json.get("timings", ())) == (outcome != "refused")
+
+
+def test_a_server_of_another_model_is_not_timed(tmp_path):
+    drafter = write_drafter(tmp_path)
+    with serving("meta-llama/Llama-3.3-70B-Instruct") as server:
+        found = refusal("tune", drafter, "-t", TARGET, "--server", server.url)
+    assert (found["code"], server.bodies) == ("timings-invalid", [])
+
+
+@pytest.mark.parametrize(
+    ("per_request", "concurrency", "first_busy"), [(False, 1, 0), (True, 1, 0), (False, 3, 8)]
+)
+def test_a_busy_server_gives_no_timing(run, per_request, concurrency, first_busy):
+    with Vllm(others=lambda number: number > first_busy, per_request=per_request) as server:
+        outcome = tuned(run, "--server", server.url, "--concurrency", concurrency)
+    assert (outcome.json["timings"], "other-traffic" in outcome.codes) == ([], True)
+    assert outcome.json["counts"]
+
+
+def test_the_report_of_a_busy_server_gives_no_timing(on_paper, tmp_path):
+    with Vllm(others=lambda _: True) as server:
+        outcome = forge(*on_paper, *probe_into(tmp_path / "probe.json", server), "--json")
+    assert (outcome.json["timings"], "other-traffic" in outcome.codes) == ([], True)
+
+
+def test_the_timings_of_another_checkpoint_are_refused(run, tmp_path):
+    with Vllm() as server:
+        (tmp_path / "tune.json").write_text(tuned(run, "--server", server.url).stdout)
+    flags = ("--config", run.late / "config.json", "--timings", tmp_path / "tune.json")
+    assert refusal("tune", run.early, *run.traced, *flags)["code"] == "timings-invalid"

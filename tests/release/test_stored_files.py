@@ -98,11 +98,21 @@ def test_the_compare_report_renders_with_its_ranking():
     assert [f"{each['acceptance_length']:.2f}" in page for each in report["ranking"]] == [True] * 2
 
 
+def test_the_smoke_report_gives_figures_for_its_own_config_alone():
+    line = f"export drafter -t {surface.TARGET} --for vllm --figures smoke.json --json"
+    own = surface.run(f"{line} -o own")
+    assert own.status == 0
+    assert ("report-unchecked" in own.codes) == ("subject" not in surface.load("smoke.json"))
+    other = surface.run(f"{line} -o another --config inferred/config.json")
+    assert other.codes == ["card-figures-unusable"]
+
+
 def test_the_tune_report_gives_its_timings_and_its_figures():
     report = stored("tune.json")
     again = surface.run("tune drafter -t target --trace smoke.trace --timings tune.json --json")
     speeds = [[each["step_seconds"] for each in r["timings"]] for r in (again.json, report)]
     assert speeds[0] == speeds[1] != []
+    assert ("report-unchecked" in again.codes) == ("subject" not in report)
     api.export("drafter", "out", engine="vllm", target=surface.TARGET, figures=["tune.json"])
     for page in (api.markdown_report("tune", report), Path("out/README.md").read_text()):
         assert f"{report['counts'][-1]['acceptance_length']:.2f}" in page
