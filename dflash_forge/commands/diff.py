@@ -33,6 +33,7 @@ from dflash_forge.rules.differences import (
     compare_tensors,
     compare_values,
     free_differences,
+    is_requantized,
     must_match,
     not_compared,
     rate_change,
@@ -113,7 +114,7 @@ def diff(
     anatomies = filter(None, (first.case.anatomy, second.case.anatomy))
     ignored = {name for anatomy in anatomies for name in anatomy.ignored}
     if (ours := first.case.drafter.checkpoint) and (theirs := second.case.drafter.checkpoint):
-        rows += compare_tensors(ours, theirs, ignored)
+        rows += compare_tensors(ours, theirs, ignored, requantized=is_requantized(first, second))
     comparison = None
     if values:
         ours, theirs = _local_weights(first), _local_weights(second)

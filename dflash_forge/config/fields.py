@@ -136,8 +136,8 @@ class CommonFields:
         FLAG, "shape", "it decides whether attention has sink tensors",
         off=False, nested=True, also_read=("add_swa_attention_sink_bias",))
     has_own_lm_head = Field[bool](
-        FLAG, "shape", "it decides whether the checkpoint must hold an output head",
-        off=False, seen_in="lm_head is in the file")
+        FLAG, "shape", "drafts come from the drafter's own head, and not the target's",
+        impact="acceptance", off=False, seen_in="lm_head is in the file")
     draft_vocab_size = Field[int | None](
         COUNT, "shape", FIXES_SHAPES, switch=True, seen_in="length of d2t")
 
@@ -145,8 +145,8 @@ class CommonFields:
         COUNT, "target", "it must be the target's vocabulary",
         in_layer_config=True, seen_in="rows of its own token tables")
     num_target_layers = Field[int](
-        COUNT, "target", "it must be the target's depth",
-        also_read=(f"{NESTED}.num_target_layers",))
+        COUNT, "target", "it is for a target of another depth, and so most likely are the taps",
+        impact="acceptance", also_read=(f"{NESTED}.num_target_layers",))
     target_hidden_size = Field[int | None](COUNT, "target", FIXES_SHAPES, switch=True)
 
     # A tap is the zero-based layer whose output is read, in every dialect.

@@ -27,16 +27,24 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.keys import KEY_USES, meaningful_keys
 from dflash_forge.rules.rule import evidence_of, rules_in
 from dflash_forge.rules.typed_config import VLLM_TAPS
-from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.facts import TargetFacts, is_padded_size
 
 NOT_RATED = "no rule here reads this key; not rated"
 _RATINGS: dict[str, tuple[Impact, str]] = {
     "variant": ("breaks", "another architecture, with other tensors"),
     "num_taps": ("breaks", FIXES_SHAPES),
     **{name: (each.rating, each.why) for name, each in FIELDS.items()},
-    "mrope_section": ("breaks", "vLLM refuses sections that do not add up to half a head"),
+    "mrope_section": ("none", "text has one position for each token"),
 }
-_REQUIRED = ("target_layer_ids", "mask_token_id", "num_target_layers", *TABLE.variant_fields)
+# What only another engine refuses is left to `validate --engine`.
+_LOADERS = ("z-lab", "vllm", "sglang")
+# The code with which a loader refuses some values of a field.
+_REFUSALS = {
+    "target_layer_ids": "taps-duplicate",
+    "hidden_act": "hidden-act-unusual",
+    "mrope_section": "rope-mrope",
+}
+_REQUIRED = ("target_layer_ids", "mask_token_id", "num_target_layers")
 _ALWAYS_SET = ("target_layer_ids", "mask_token_id", "block_size", "rope_theta", "layer_types")
 _RULES = rules_in(layers, taps, target)  # those that guard a field are among these
 _BOUNDED = (  # by the target, or by each other
@@ -58,8 +66,10 @@ _LEFT_OUT = "it is left out, and the default that engines use does not fit the w
 _SPELLINGS = {
     "use_sliding_window": "without it the window is cleared and sliding layers fail",
     "architectures": "engines pick the drafter's class by this name",
-    "model_type": "engines pick the config class by this name",
+    "model_type": "engines pick the config class, and so its defaults, by this name",
 }
+_QUANTIZED = "quantized differently"
+_OF_A_PROJECTION = re.compile(r"(^fc|_proj)\.(?!bias)")
 _SHARED_TABLES = "the drafter uses the target's embedding and head, all but their padding"
 _OWN_HEADS = "free: a drafter's heads are its own"
 _USUALLY_SAME = "free, though most drafters copy the target's"
@@ -138,8 +148,10 @@ class Side:
     def unloadable(self) -> dict[str, str]:
         """The fields that are wrong whatever the drafter is compared with, and why."""
         values = self.values
-        faults = _judged(self.case, values) if self.case.config else {}
-        absent = (name for name in _REQUIRED if values.get(name, 0) in (None, []))
+        judged = _judged(self.case, values) if self.case.config else {}
+        faults = {name: found.message for name, found in judged.items()}
+        own = (each.name for each in TABLE.keys_of(values.get("variant")).fields)
+        absent = (name for name in (*_REQUIRED, *own) if values.get(name, 0) in (None, []))
         faults |= dict.fromkeys(absent, "It is missing, which stops some engines.")
         if values.get("sliding_window", 0) is None and SLIDING in (values.get("layer_types") or ()):
             faults["sliding_window"] = "Sliding layers have no window."
@@ -178,6 +190,16 @@ class Side:
         if (ids := config.get(VLLM_TAPS)) not in (None, [tap + 1 for tap in config.taps]):
             found[VLLM_TAPS] = ids
         return found
+
+    def refusal(self, name: str) -> str | None:
+        """Why this side cannot be loaded with its value of a field."""
+        if name in self.unloadable or not (name in _REFUSALS and self.case.config):
+            return self.unloadable.get(name)
+        for engine in map(engine_named, _LOADERS):
+            for stop in engine.read(self.case.config.keys, None).stops:
+                if stop.code == _REFUSALS[name]:
+                    return f"{engine.title} {stop.message}"
+        return None
 
     def is_defaulted(self, name: str) -> bool:
         """Whether the value was filled in silently, as an engine would."""
@@ -235,7 +257,8 @@ def compare_fields(a: Side, b: Side) -> Iterator[Difference]:
         for key, (_, working) in (a.misspelt | b.misspelt).items():
             first, second = (side.misspelt.get(key, (working,))[0] for side in (a, b))
             if first != second:
-                yield Difference(key, first, second, "breaks", _SPELLINGS.get(key, _LEFT_OUT))
+                impact = "acceptance" if key == "model_type" and first and second else "breaks"
+                yield Difference(key, first, second, impact, _SPELLINGS.get(key, _LEFT_OUT))
         reason = "it contradicts the field's other place, and some engines take this one"
         for key, first, second in _unequal(a.second_values, b.second_values):
             yield Difference(key, first, second, "acceptance", reason)
@@ -274,8 +297,12 @@ def must_match(drafter: Side, target: TargetFacts) -> list[Difference]:
         "target_layer_ids": (f"0 to {depth - 1}", "each tap is a layer of the target"),
         "mask_token_id": (f"0 to {rows - 1}", "the mask is a row of the target's embedding"),
     }
+    impacts: dict[str, Impact] = {
+        name: "breaks" if found.severity == "error" else "acceptance"
+        for name, found in faults.items()
+    }
     return [
-        Difference(name, ours[name], theirs, "breaks" if name in faults else "none", reason)
+        Difference(name, ours[name], theirs, impacts.get(name, "none"), reason)
         for name, (theirs, reason) in requirements.items()
         if ours.get(name) is not None
     ]
@@ -288,36 +315,57 @@ def free_differences(drafter: Side, target: TargetFacts) -> Iterator[Difference]
             yield Difference(name, ours, theirs, "none", reason)
 
 
-def _judged(case: Case, values: dict[str, Any]) -> dict[str, str]:
+def _judged(case: Case, values: dict[str, Any]) -> dict[str, Finding]:
     """What validate's rules make of the values, with those that the file leaves out put in."""
     case = case if case.config else case.with_config({})
     config = case.require_config()
     gaps = {n: values[n] for n in _BOUNDED if values.get(n) is not None and config.omits(n)}
     given = evidence_of(case.cured(config.setting(gaps)), [])
     guards = ((rule.guards, rule) for rule in _RULES if not rule.lacks(given))
-    return {name: found.message for name, rule in guards if name for found in rule.run(given)}
+    return {name: found for name, rule in guards if name for found in rule.run(given)}
 
 
 def _rate_field(name: str, a: Side, b: Side) -> tuple[Impact, str]:
     for label, side in (("A", a), ("B", b)):
-        if fault := side.unloadable.get(name):
+        if fault := side.refusal(name):
             return "breaks", f"in {label}: {fault.removesuffix('.')}"
     if name == "target_layer_ids" and a.values["num_taps"] != b.values["num_taps"]:
         return "breaks", "the number of taps fixes the shape of fc"
+    values = a.values[name], b.values[name]
+    if name == "vocab_size" and all(values) and is_padded_size(max(values), min(values)):
+        return "none", "the rows between them look like padding"
+    if name == "num_target_layers" and all(values):
+        tapped = [tap for side in (a, b) for tap in side.values.get("target_layer_ids") or ()]
+        if max(tapped, default=0) >= min(values):
+            return "breaks", "a tap lies outside the shallower target"
+    if name == "quantization_config" and is_requantized(a, b):
+        return "acceptance", _QUANTIZED
     return _RATINGS[name]
+
+
+def is_requantized(a: Side, b: Side) -> bool:
+    """Whether both have weights of one shape, stored in two ways. Each loads as it is."""
+    ours, theirs = a.case.anatomy, b.case.anatomy
+    if not (ours and theirs and ours.geometry):
+        return False
+    return ours.geometry == theirs.geometry and ours.quantization != theirs.quantization
 
 
 def _unequal(a: dict[str, Any], b: dict[str, Any]) -> list[tuple[str, Any, Any]]:
     return [(key, a.get(key), b.get(key)) for key in a | b if not same(a.get(key), b.get(key))]
 
 
-def compare_tensors(a: Checkpoint, b: Checkpoint, ignored: Collection[str]) -> Iterator[Difference]:
+def compare_tensors(
+    a: Checkpoint, b: Checkpoint, ignored: Collection[str], *, requantized: bool
+) -> Iterator[Difference]:
     """Layers that differ in the same way share one row. `ignored` are training-only tensors."""
     groups: dict[Difference, list[str]] = defaultdict(list)
     for name in sorted(a.tensors.keys() | b.tensors.keys()):
         first, second = a.tensors.get(name), b.tensors.get(name)
         if _layout(first) != _layout(second):
             impact, reason = _rate_tensor(name, first, second, ignored)
+            if requantized and impact == "breaks" and _OF_A_PROJECTION.search(name):
+                impact, reason = "acceptance", _QUANTIZED  # a scale, or packed values
             pattern = _LAYER_NUMBER.sub("*", name)
             groups[Difference(pattern, _layout(first), _layout(second), impact, reason)] += [name]
     for row, names in groups.items():
@@ -344,7 +392,7 @@ def _rate_tensor(
         return "breaks", "no config fits both shapes"
     if a.dtype in FLOAT_DTYPES and b.dtype in FLOAT_DTYPES:
         return "none", "another float type, which is cast on loading"
-    return "acceptance", "quantized differently"
+    return "acceptance", _QUANTIZED
 
 
 def compare_values(a: Checkpoint, b: Checkpoint, progress: Progress) -> ValueComparison:

@@ -19,6 +19,7 @@ from tests.support.validate import (
     F,
     changed,
     published_configs,
+    weight_shapes,
     write_config,
     write_drafter,
 )
@@ -74,6 +75,16 @@ def test_two_spellings_of_one_config_give_no_difference(compare, a, b):
         ({"sliding_window": None}, "sliding_window", "breaks"),
         ({"sliding_window": 4096}, "sliding_window", "acceptance"),
         ({"architectures": ["Qwen3ForCausalLM"]}, "architectures", "breaks"),
+        ({TAPS: [1, 16, 16, 46, 61]}, "target_layer_ids", "breaks"),
+        ({"hidden_act": "gelu"}, "hidden_act", "breaks"),
+        ({"model_type": GONE}, "model_type", "breaks"),
+        ({"model_type": "llama"}, "model_type", "acceptance"),
+        ({"has_own_lm_head": True}, "has_own_lm_head", "acceptance"),
+        ({"num_target_layers": 80}, "num_target_layers", "acceptance"),
+        ({"num_target_layers": 36}, "num_target_layers", "breaks"),
+        ({"vocab_size": 248077}, "vocab_size", "none"),
+        ({"rope_parameters.mrope_section": [11, 11, 10]}, "mrope_section", "breaks"),
+        ({"rope_parameters.mrope_section": [24, 20, 20]}, "mrope_section", "none"),
         ({"max_position_embeddings": 4096}, "max_position_embeddings", "none"),
         ({"pad_token_id": 0}, "pad_token_id", "none"),
         ({"dflash_config.my_own_key": 512}, "dflash_config.my_own_key", "none"),
@@ -84,6 +95,26 @@ def test_ratings(compare, changes, field, impact):
     assert impacts(report) == {field: impact}
     assert report.ok == (impact == "none")
     assert report.differences[0].reason
+
+
+@pytest.mark.parametrize("name", [name for name in FAULTS if FAULTS[name].changes])
+def test_only_what_stops_a_loader_breaks_loading(compare, name):
+    """The oracle tests hold `stops` to the engines' own code."""
+    fault = FAULTS[name]
+    if "breaks" in impacts(compare(TRUE, fault.config)).values():
+        assert fault.severity == "error" or {"z-lab", "vllm", "sglang"} & {*fault.stops.split()}
+
+
+def test_a_quantized_copy_or_an_own_head_only_changes_acceptance(tmp_path):
+    plain = write_drafter(tmp_path / "plain")
+    fp8 = TRUE | {"quantization_config": {"quant_method": "fp8"}}
+    quantized = impacts(diff(plain, write_drafter(tmp_path / "fp8", fp8, "fp8")))
+    assert "quantization_config" in quantized and set(quantized.values()) == {"acceptance"}
+    with_head = write_drafter(tmp_path / "head")
+    write_sparse(
+        with_head / "model.safetensors", weight_shapes() | {"lm_head.weight": (248320, 5120)}
+    )
+    assert set(impacts(diff(plain, with_head)).values()) == {"acceptance"}
 
 
 def test_a_silent_default_is_shown_as_one(compare):

@@ -71,7 +71,7 @@ def follow(folder, release):
         elif faults[0] in check(replace(Case.open(folder, TARGET), release=release)).findings:
             # Only the user knows a value from training, and the advice has to ask for that one.
             asked = f"{faults[0].message} {faults[0].fix}"
-            known = re.search("[Tt]ap|mask|sliding_window|layer_types|theta|rotary|block_size", asked)
+            known = re.search("[Tt]ap|mask|sliding_window|layer_types|theta|rotary|block", asked)
             assert known, faults[0]
             write_config(folder / "config.json", TRUE)
     raise AssertionError(f"The advice goes in a circle: {faults[0]}")
