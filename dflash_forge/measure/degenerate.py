@@ -8,18 +8,21 @@ from dflash_forge.measure.texts import Text
 
 FEWEST_TURNS = 4
 FEWEST_TOKENS = 12  # in a loop that is not the whole reply
+SHORT_REPLY = 8  # tokens; below that, "1111" may well be the answer
 
 
 def has_degenerate_reply(text: Text) -> bool:
     body = text.reply[:-1]  # the last token may be the one that stops it
     if not body:
         return len(text.tokens) < text.limit and bool(text.reply)
-    return _ends_in_a_loop(body, FEWEST_TOKENS)
+    return len(text.reply) >= SHORT_REPLY and _ends_in_a_loop(body, FEWEST_TOKENS)
 
 
 def is_degenerate(reply: str, tokens: int) -> bool:
     """Of a server's reply, reasoning included, and the tokens that it counted for it."""
     reply = reply.strip()
+    if tokens < SHORT_REPLY and any(map(str.isalnum, reply)):
+        return False
     return not reply or _ends_in_a_loop(reply, FEWEST_TOKENS * len(reply) // max(tokens, 1))
 
 

@@ -27,6 +27,10 @@ Z = 1.96  # every interval is 95%
 _SMALL_SAMPLE_T = (12.71, 4.3, 3.18, 2.78)
 # A few prompts can agree by chance, so one of them is always taken to be off by this share.
 LEAST_SPREAD = 0.1
+# Of the logarithm of a prompt's accepted drafts a step, as measured on mixed code, maths and prose.
+USUAL_SPREAD = 0.7
+FEW_PROMPTS = 8  # so many can all miss a kind of text that is common in the traffic
+_FIELLER_ROUNDS = 3
 
 Interval = tuple[float, float]
 Outcome = Literal["better", "worse", "cannot tell apart"]
@@ -186,7 +190,7 @@ class Score:
                 Counts(0, 0, 0),
                 text.prompt.kind,
                 text.prompt_length,
-                key=(text.prompt.texts, *text.tokens[: text.prompt_length]),
+                key=text.prompt.texts,
                 is_degenerate=has_degenerate_reply(text),
             ).with_steps(each, drafts)
             for text, each in zip(texts, lengths, strict=True)
@@ -311,7 +315,7 @@ class Score:
 
     @property
     def bands(self) -> dict[int, Score]:
-        """By how much context the drafter had: the score below each end, from the last end on."""
+        """The steps in each band of context, by the band's end."""
         bands = defaultdict(list)
         for place, each in enumerate(self.counted):
             for end, part in each.by_band():
@@ -342,22 +346,12 @@ class Score:
         if len(shared) < 2:
             return self.less(other)
         first, second = [ours[key] for key in shared], [theirs[key] for key in shared]
-        (new, new_errors), (old, old_errors) = ratio_errors(first), ratio_errors(second)
-        errors = list(zip(new_errors, old_errors, strict=True))
-        quantile, least = _quantile(first), min(_least_error(first), _least_error(second))
-        half = quantile * max(_error([a - b for a, b in errors]), least * min(new, old))
-        relative = quantile * max(_error([a / new - b / old for a, b in errors]), least)
-        # No length is below 1 or above a whole block.
-        most_new, most_old = (max(len(x.acceptance.reached) + 1, new, old) for x in (self, other))
-        gap, ratio, factor = new - old, new / old, exp(min(relative, log(most_new * most_old)))
-        return PairedDifference(
-            value=gap,
-            interval=(max(gap - half, 1 - most_old), min(gap + half, most_new - 1)),
-            ratio=ratio,
-            ratio_interval=(max(ratio / factor, 1 / most_old), min(ratio * factor, most_new)),
-            prompts=len(shared),
-            is_void=self.is_void or other.is_void,
-        )
+        longest = max(self._longest, other._longest)
+        return replace(_paired(first, second, longest), is_void=self.is_void or other.is_void)
+
+    @property
+    def _longest(self) -> float:
+        return 1.0 + len(self.acceptance.reached)
 
     def _observed(self) -> dict[Hashable, tuple[int, int]]:
         """The tokens and the steps of each distinct prompt that counts."""
@@ -380,8 +374,36 @@ def _bounds(parts: Parts, longest: float) -> Interval:
         return 1.0, longest
     length, errors = ratio_errors(parts)
     relative = _quantile(parts) * max(_error(errors) / length, _least_error(parts))
-    factor = exp(min(relative, log(longest)))
+    # The usual spread, if the block has room for it, is assumed until more prompts show their own.
+    spread = min(USUAL_SPREAD * (length - 1), (longest - 1) / 2) / length
+    usual = Z * spread * sqrt(min(len(parts), FEW_PROMPTS)) / len(parts)
+    factor = exp(min(max(relative, usual), log(longest)))
     return max(1.0, length / factor), min(longest, length * factor)
+
+
+def _paired(first: Parts, second: Parts, longest: float) -> PairedDifference:
+    """The ratio of the lengths is what prompts agree on best, so the difference follows from it."""
+    (new, new_errors), (old, old_errors) = ratio_errors(first), ratio_errors(second)
+    errors = [(a / new, b / old) for a, b in zip(new_errors, old_errors, strict=True)]
+    quantile = max(_quantile(first), _quantile(second))
+    least, ratio = min(_least_error(first), _least_error(second)), new / old
+
+    def end(side: int) -> float:
+        """Fieller's: the spread is that which the prompts would have if the end were the truth."""
+        half = 0.0
+        for _ in range(_FIELLER_ROUNDS):
+            tilt = exp(side * half / 2)
+            spread = _error([a * tilt - b / tilt for a, b in errors])
+            half = min(quantile * max(spread, least), 2 * log(longest))
+        return min(max(ratio * exp(side * half), 1 / longest), longest)
+
+    ends, gap = (end(-1), end(1)), new - old
+    spanned = [min(new, old) * (at - 1 if at > 1 else 1 - 1 / at) for at in ends]
+    if gap:  # The lengths are in doubt too, which cannot change the sign.
+        share = quantile * _error([a * new - b * old for a, b in errors]) / abs(gap)
+        spanned += gap * exp(-share), gap * max(1 + share, exp(min(share, 1)))
+    interval = max(min(spanned), 1 - longest), min(max(spanned), longest - 1)
+    return PairedDifference(gap, interval, ratio, ends, len(first))
 
 
 def _least_error(parts: Parts) -> float:

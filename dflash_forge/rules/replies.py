@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from math import exp, sqrt
 
 from dflash_forge.core.findings import Finding, error, listed, warning
-from dflash_forge.measure.score import Score, Z
+from dflash_forge.measure.score import USUAL_SPREAD, Score, Z
 
 KEPT_WITH_CONTEXT = 0.7  # of the length; the drift within a reply stays above it
-PROMPT_SPREAD = 0.75  # of the logarithm of accepted drafts a step, on mixed code, maths and prose
 FEWEST_STEPS = 8
 COLLAPSED = 1.17  # below any length reported for a drafter that works at all
 
@@ -63,5 +62,5 @@ def _has_fallen(deep: Score, shallow: Score) -> bool:
     # Too few prompts to show their own spread can still differ by more than prompts usually do.
     sides = [(each.counts.accepted + 1, each.steps, each.observations) for each in (deep, shallow)]
     after, before = (accepted / steps for accepted, steps, _ in sides)
-    variance = sum(PROMPT_SPREAD**2 / prompts + 1 / accepted for accepted, _, prompts in sides)
+    variance = sum(USUAL_SPREAD**2 / prompts + 1 / accepted for accepted, _, prompts in sides)
     return gaps[0].ratio < KEPT_WITH_CONTEXT and before / after > exp(Z * sqrt(variance))
