@@ -21,10 +21,14 @@ from dflash_forge.core.typed_json import INLINE
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.prompts import built_in_questions
+from dflash_forge.measure.reports import Subject
 from dflash_forge.measure.score import Acceptance, Depth, PairedDifference, Score
-from dflash_forge.measure.texts import TextOptions
+from dflash_forge.measure.texts import TextOptions, Texts
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.verdict import below_minimum, check_minimum, loss_against
+from dflash_forge.rules.gates import EARLY_STOP_MARGIN, Gates
+from dflash_forge.rules.replies import degenerate_replies, falls_with_context
+from dflash_forge.rules.subject import subject_of
+from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
 
 if TYPE_CHECKING:
@@ -32,8 +36,6 @@ if TYPE_CHECKING:
 USUAL_BUDGET = 60.0
 MOST_TREE_NODES = 4096
 GROWTH = 3  # each further round takes this many times the prompts so far
-# Each look at the leaders is another chance to err, so stopping early takes a wider margin.
-EARLY_STOP_MARGIN = 1.3
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,14 @@ class Ranked:
     config_source: str  # where its config was read, or "inferred"
     drafts_per_step: int
     acceptance: Acceptance = field(metadata=INLINE)
+    mean_acceptance_length: float  # the mean of the prompts' own lengths, as model cards give it
     against_best: PairedDifference  # this length less the best one's, on the same tokens
     tied_with_best: bool  # the text is too short to tell them apart; true of the best itself
     against_first: PairedDifference  # the same against the first argument
     by_kind: dict[str, float]  # acceptance length by kind of prompt
     by_depth: tuple[Depth, ...]
     trees: tuple[TreeResult, ...]  # under --tree, for a drafter that can fill a tree
+    subject: Subject  # what was measured
 
     @property
     def acceptance_length(self) -> float:
@@ -68,7 +72,7 @@ class TargetCost:
     name: str
     target: str
     acceptance_length: float
-    difference: PairedDifference  # this length less that on the first target; not paired
+    difference: PairedDifference  # this length less that on the first target, prompt by prompt
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,7 @@ class _Entry:
 
     case: Case
     reading: Reading
+    place: str  # " on TARGET" where there are several
     score: Score = field(default_factory=Score)
     trees: dict[int, Score] = field(default_factory=dict)  # by node budget
 
@@ -108,8 +113,14 @@ class _Entry:
         return self.case.drafter.name
 
     @property
+    def label(self) -> str:
+        return self.name + self.place
+
+    @property
     def findings(self) -> Iterator[Finding]:
         """Of those on a config, only the ones that change what its figure means."""
+        for found in falls_with_context(self.score):
+            yield replace(found, message=f"{self.label}: {found.message}")
         for found in (
             *self.score.findings,
             *self.case.reading_findings,
@@ -123,7 +134,7 @@ class _Entry:
         for nodes, score in evaluator.score_trees(self.reading, budgets).items():
             self.trees[nodes] = self.trees.get(nodes, Score()) + score
 
-    def ranked(self, best: _Entry, first: _Entry) -> Ranked:
+    def ranked(self, best: _Entry, first: _Entry, texts: Texts) -> Ranked:
         behind = self.score.against(best.score)
         return Ranked(
             name=self.name,
@@ -131,13 +142,18 @@ class _Entry:
             config_source=self.case.config_source,
             drafts_per_step=self.reading.config.drafts_per_step,
             acceptance=self.score.acceptance,
+            mean_acceptance_length=self.score.mean_length,
             against_best=behind,
-            tied_with_best=not behind.is_clear,
+            tied_with_best=behind.outcome == "cannot tell apart",
             against_first=self.score.against(first.score),
             by_kind=self.score.by_kind,
             by_depth=self.score.by_depth,
             trees=tuple(TreeResult(nodes, each.length) for nodes, each in self.trees.items()),
+            subject=subject_of(self.case, texts, self.reading),
         )
+
+
+_Table = Sequence[Sequence[_Entry]]  # a row for each target
 
 
 def compare(
@@ -172,7 +188,7 @@ def compare(
 
     An entry is a drafter, a config for the weights before it, or "mtp" for the target's own head.
     Targets after the first show what another copy costs. Within `budget` seconds, more built-in
-    prompts are taken until the best is clear.
+    prompts are taken until the best is clear and the gates are decided.
     """
     require_run_extra()
     names, targets = _several(drafters), _several(target)
@@ -180,7 +196,9 @@ def compare(
         raise ForgeError("option-invalid", "There is nothing to compare.", "Name the drafters.")
     if not 0 <= budget < math.inf:
         raise ForgeError("option-invalid", f"Cannot use --budget {budget}.", "Give seconds, or 0.")
-    check_minimum(min_acceptance)
+    gates = Gates(min_acceptance, fail_on_loss, max_loss)
+    fix = "Name the drafter that you serve first, and then the new one."
+    gates.require_other_side(len(names) > 1 or len(targets) > 1, fix)
     sampling, budgets = Sampling.parse(temperature, top_p, top_k, seed), _tree_budgets(tree)
     options = TextOptions.parse(
         prompts, text, server, trace, max_new_tokens, thinking, sampling, save_trace, force
@@ -201,8 +219,7 @@ def compare(
         progress=progress,
     )
     facts = [cases[0].require_target(), *map(load_target, targets[1:])]
-    on_each = [[replace(case, target=each) for case in cases] for each in facts]
-    table = [[_Entry(case, case.reading(raw_last_tap)) for case in row] for row in on_each]
+    table = [_row(cases, each, raw_last_tap, is_alone=len(facts) == 1) for each in facts]
     entries, findings, passes = table[0], [found for each in facts for found in each.findings], 0
     is_extensible = not (options.has_own_prompts or options.trace or options.save)
     unused, began = built_in_questions() if is_extensible else [], time.monotonic()
@@ -220,20 +237,25 @@ def compare(
         done, spent = len(entries[0].score.prompts), time.monotonic() - began
         count = min(GROWTH * done, int((budget - spent) / spent * done))
         # Fewer prompts than so far would not change the picture.
-        if not unused or count < done or _leaders_have_parted([each.score for each in entries]):
+        if not unused or count < done or _is_decided(table, gates):
             break
         options, unused = replace(options, prompts=tuple(unused[:count])), unused[count:]
-    ordered = sorted(entries, key=lambda entry: -entry.score.length)
-    ranking = tuple(entry.ranked(ordered[0], entries[0]) for entry in ordered)
-    findings[:0] = _gates(ranking, entries[0].name, min_acceptance, fail_on_loss)
-    findings += _remarks(ranking, is_extensible, budgets)
-    findings += (found for entry in chain(*table) for found in entry.findings)
     texts = evaluator.trace.texts
+    ordered = sorted(entries, key=lambda entry: -entry.score.length)
+    ranking = tuple(entry.ranked(ordered[0], entries[0], texts) for entry in ordered)
+    findings[:0] = _gate_findings(table, gates)
+    findings += (
+        replace(found, message=f"{each.name}: {found.message}")
+        for row, each in zip(table, facts, strict=True)
+        for found in degenerate_replies(row[0].score)
+    )
+    findings += _remarks(ranking, bool(unused), budgets)
+    findings += (found for entry in chain(*table) for found in entry.findings)
     return CompareReport(
         target=facts[0].name,
         ranking=ranking,
         other_targets=tuple(
-            TargetCost(entry.name, each.name, entry.score.length, entry.score.less(first.score))
+            TargetCost(entry.name, each.name, entry.score.length, entry.score.against(first.score))
             for row, each in zip(table[1:], facts[1:], strict=True)
             for entry, first in zip(row, entries, strict=True)
         ),
@@ -252,20 +274,38 @@ def compare(
     )
 
 
-def _leaders_have_parted(scores: Sequence[Score]) -> bool:
-    """Entries that took the very same steps are copies, which no more text will part."""
-    best, *others = sorted(scores, key=lambda score: -score.length)
+def _row(
+    cases: Sequence[Case], target: TargetFacts, raw_last_tap: bool, is_alone: bool
+) -> list[_Entry]:
+    moved = [replace(case, target=target) for case in cases]
+    place = "" if is_alone else f" on {target.name}"
+    return [_Entry(case, case.reading(raw_last_tap), place) for case in moved]
+
+
+def _gated_pairs(table: _Table) -> Iterator[tuple[_Entry, _Entry]]:
+    """Each entry with the first on its target, and with itself on the first target."""
+    for row in table:
+        yield from ((entry, row[0]) for entry in row[1:])
+    for row in table[1:]:
+        yield from zip(row, table[0], strict=True)
+
+
+def _gate_findings(table: _Table, gates: Gates) -> Iterator[Finding]:
+    for entry in chain(*table):
+        yield from gates.on_length(entry.label, entry.score)
+    for entry, other in _gated_pairs(table):
+        yield from gates.on_loss(entry.label, other.label, entry.score.against(other.score))
+
+
+def _is_decided(table: _Table, gates: Gates) -> bool:
+    if any(gates.length_is_open(entry.score) for entry in chain(*table)):
+        return False
+    if any(gates.loss_is_open(a.score.against(b.score)) for a, b in _gated_pairs(table)):
+        return False
+    best, *others = sorted((entry.score for entry in table[0]), key=lambda score: -score.length)
+    # No more text will part copies, which took the very same steps, or mend a target that loops.
     gaps = (best.against(other) for other in others if other.lengths != best.lengths)
-    return all(gap.value > EARLY_STOP_MARGIN * (gap.value - gap.interval[0]) for gap in gaps)
-
-
-def _gates(
-    ranking: Sequence[Ranked], first: str, least: float | None, fail_on_loss: bool
-) -> Iterator[Finding]:
-    for each in ranking:
-        yield from below_minimum(each.name, each.acceptance_length, least)
-        if fail_on_loss:
-            yield from loss_against(each.name, first, each.against_first)
+    return all(gap.is_void or gap.widened(EARLY_STOP_MARGIN).is_clear for gap in gaps)
 
 
 def _remarks(

@@ -1,14 +1,18 @@
 import copy
 import shutil
+import sys
 
 import pytest
 import torch
 
 from dflash_forge import compare
+from dflash_forge.measure.prompts import built_in_questions
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.models import DFLASH2, random_drafter
 from tests.support.stepwise import add_mtp_head, write_eagle3
 from tests.support.targets import random_target, save_drafter, save_target
+
+MORE = built_in_questions()[:8]
 
 
 def ranked(outcome):
@@ -41,6 +45,9 @@ def test_more_drafters_cost_no_more_target_passes(run):
     [
         ("late early", ["--fail-on-loss"], ["loses-to-first"]),
         ("late late", ["--fail-on-loss"], []),
+        ("late early", ["--max-loss", "10"], ["loses-to-first"]),
+        ("early late", ["--max-loss", "10"], []),
+        ("late late", ["--max-loss", "10"], ["gate-undecided"]),  # three prompts rule out little
         ("late early", ["--min-acceptance", "2"], ["acceptance-too-low"]),
         ("late early", ["--min-acceptance", "1"], []),
     ],
@@ -75,13 +82,14 @@ def test_a_larger_tree_accepts_more_and_only_dflash_1_has_one(run, tmp_path):
     assert {"tree-not-served", "tree-unsupported", "longer-is-not-faster"} <= set(outcome.codes)
 
 
+def with_head(run, folder, spread):
+    changed = copy.deepcopy(run.model)
+    changed.lm_head.weight.normal_(generator=torch.Generator().manual_seed(0)).mul_(spread)
+    return save_target(changed, folder)
+
+
 def test_another_copy_of_the_target_shows_its_cost(run, tmp_path):
-    tuned = copy.deepcopy(run.model)
-    tuned.lm_head.weight.copy_(torch.randn_like(tuned.lm_head.weight))
-    copies = [
-        shutil.copytree(run.target, tmp_path / "same"),
-        save_target(tuned, tmp_path / "tuned"),
-    ]
+    copies = [shutil.copytree(run.target, tmp_path / "same"), with_head(run, tmp_path / "tuned", 1)]
     outcome = forge("compare", run.late, *run.live, "-t", copies[0], "-t", copies[1], "--json")
     same, other = (cost["difference"] for cost in outcome.json["other_targets"])
     assert same["value"] == 0
@@ -90,13 +98,45 @@ def test_another_copy_of_the_target_shows_its_cost(run, tmp_path):
     assert f"Other target: {copies[1]}\n" in shown
 
 
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [
+        (["--min-acceptance", "2"], "acceptance-too-low"),
+        (["--fail-on-loss"], "loses-to-first"),
+        (["--max-loss", "10"], "loses-to-first"),
+    ],
+)
+def test_gates_cover_every_target(run, tmp_path, flags, code):
+    tuned = with_head(run, tmp_path / "tuned", 1)
+    outcome = forge("compare", run.late, *run.live, "-t", tuned, *flags, "--json")
+    (found,) = (each for each in outcome.json["findings"] if each["severity"] == "error")
+    assert (outcome.status, found["code"]) == (1, code)
+    assert found["message"].startswith(f"{run.late} on {tuned} ")
+
+
+def test_a_target_that_repeats_one_token_passes_no_gate(run, tmp_path):
+    stuck = ("-t", with_head(run, tmp_path / "stuck", 0), "--device", "cpu", "--max-new-tokens", 12)
+    outcome = forge("compare", run.late, run.early, *stuck, "--min-acceptance", 1, "--json")
+    assert outcome.status == 1
+    assert {"replies-degenerate", "gate-undecided"} <= set(outcome.codes)
+    assert all(entry["tied_with_best"] for entry in ranked(outcome).values())
+
+
+def test_more_built_in_prompts_are_taken_while_a_gate_is_undecided(run):
+    def compared(**options):
+        report = compare([run.late] * 2, run.target, max_new_tokens=4, device="cpu", **options)
+        return report.settings.prompts, report.ok
+
+    assert compared(budget=1e6) == (8, True)
+    assert compared(budget=0, max_loss=5) == (8, False)
+    assert compared(budget=1e6, max_loss=5) == (32, True)
+
+
 def test_more_built_in_prompts_are_taken_until_the_leaders_part(run, monkeypatch):
-    answers = iter([False, True])
-    parted = "dflash_forge.commands.compare._leaders_have_parted"
-    monkeypatch.setattr(parted, lambda _: next(answers, False))
-    options = {"max_new_tokens": 4, "device": "cpu"}
-    assert compare([run.late], run.target, budget=1e6, **options).settings.prompts == 32
-    assert compare([run.late], run.target, budget=0, **options).settings.prompts == 8
+    monkeypatch.setattr(sys.modules[compare.__module__], "built_in_questions", lambda: MORE)
+    options = {"max_new_tokens": 8, "device": "cpu"}
+    assert compare([run.late, run.early], run.target, budget=1e6, **options).settings.prompts == 16
+    assert compare([run.late, run.early], run.target, budget=0, **options).settings.prompts == 8
 
 
 def test_mtp_and_eagle3_are_entries_and_can_be_smoked(tmp_path):
@@ -127,6 +167,9 @@ def test_the_table_and_the_page_show_names_as_text(run, tmp_path):
         ("--tree", "many"),
         ("--budget", "-1"),
         ("--min-acceptance", "0.5"),
+        ("--max-loss", "100"),
+        ("--max-loss", "10"),  # with nothing to compare with
+        ("--fail-on-loss",),
         ("-t", "other"),
     ],
 )
