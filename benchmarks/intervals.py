@@ -13,6 +13,7 @@ import random
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from statistics import fmean, median
 
@@ -30,6 +31,7 @@ from dflash_forge.targets.machine import PlacementOptions
 DRAWS = 2000
 SIZES = (8, 32)
 LOOKS = (8, 32, 128, 296)  # compare's rounds, given the time
+CONTEXTS = (30, 30, 30, 200, 230, 300, 600, 1500)  # dealt to the prompts, so any finding is false
 
 
 def replayed(trace: Path, drafter: Path, theta: float, cache: Path) -> tuple[Score, Score]:
@@ -65,7 +67,8 @@ def coverage(true: Score, wrong: Score, size: int) -> list[str]:
         lengths.append(low <= length <= high)
         gaps.append(least <= gap <= most)
         widths.append((high - low) / 2 / length)
-        alarms.append(any(falls_with_context(ours)))
+        moved = (replace(x, prompt_length=at) for x, at in zip(ours.prompts, cycle(CONTEXTS)))
+        alarms.append(any(falls_with_context(Score(tuple(moved)))))
     return [f"{each:.1%}" for each in (fmean(lengths), median(widths), fmean(gaps), fmean(alarms))]
 
 

@@ -355,7 +355,8 @@ class Score:
 
     def _observed(self) -> dict[Hashable, tuple[int, int]]:
         """The tokens and the steps of each distinct prompt that counts."""
-        keeps_all, seen = len(self.counted) == len(self.prompts), {}
+        keeps_all = len(self.counted) == len(self.prompts)
+        seen: dict[Hashable, tuple[int, int]] = {}
         for place, each in enumerate(self.prompts):
             if each.counts.steps and (keeps_all or not each.is_degenerate):
                 key = each.key or (place,)

@@ -5,33 +5,13 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from itertools import cycle, islice
-from pathlib import Path
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Annotated
 
-from msgspec import Meta, Struct
-
-from dflash_forge.core.findings import Finding, ForgeError, info, warning
-from dflash_forge.core.progress import Progress
+from dflash_forge.core.findings import Finding, info, warning
 from dflash_forge.core.typed_json import INLINE
-from dflash_forge.engines.client import Client, Identity
-from dflash_forge.measure.prober import Prober
-from dflash_forge.measure.reports import Length, ProbeSettings, read_report
 from dflash_forge.measure.score import Acceptance, Score
-from dflash_forge.measure.texts import TextOptions
-
-TIMED_PROMPTS, TIMED_TOKENS = 8, 128  # long replies, so that the prefill counts for little
-
-
-@dataclass(frozen=True)
-class Timing:
-    drafts: Annotated[int, Meta(ge=0)]  # 0 is a step of plain decoding
-    step_seconds: Annotated[float, Meta(gt=0)]  # for one request
-    concurrency: int
-    source: str
+from dflash_forge.search.timings import Timing
 
 
 @dataclass(frozen=True)
@@ -54,13 +34,6 @@ class StepCosts:
     """Straight lines between the counts that were timed, continued past the outermost ones."""
 
     def __init__(self, timings: Sequence[Timing]) -> None:
-        if len({each.concurrency for each in timings}) > 1:
-            seen = ", ".join(f"{each.source} at {each.concurrency}" for each in timings)
-            raise ForgeError(
-                "timings-invalid",
-                f"The timings were taken at different concurrency: {seen}.",
-                "Time every count with the same --concurrency.",
-            )
         repeats = defaultdict(list)
         for each in timings:
             repeats[each.drafts].append(each.step_seconds)
@@ -137,45 +110,3 @@ def on_the_choice(
     if best and not min(costs.timed) <= best <= max(costs.timed):
         message = f"{best} lies outside the counts that were timed, so its cost is extrapolated."
         yield info("cost-extrapolated", message, f"Time a server with {best} drafts too.")
-
-
-class _StoredSpeeds(Struct):
-    timings: tuple[Timing, ...] = ()  # tune's; the rest is probe's
-    tokens_per_second: Annotated[float, Meta(gt=0)] | None = None
-    drafts_per_step: Annotated[int, Meta(ge=0)] | None = None  # neither is there without a drafter
-    acceptance_length: Length | None = None
-
-
-def read_timings(path: Path) -> list[Timing]:
-    """From the JSON of probe, or of an earlier tune."""
-    report = read_report(path, "timings-invalid", probe=_StoredSpeeds, tune=_StoredSpeeds)
-    found = [replace(each, source=str(path)) for each in report.timings]
-    drafts, length = report.drafts_per_step, report.acceptance_length
-    if report.tokens_per_second and (drafts is None) == (length is None):
-        found.append(Timing(drafts or 0, (length or 1) / report.tokens_per_second, 1, str(path)))
-    if not found:
-        raise ForgeError(
-            "timings-invalid",
-            f"{path} holds no speed together with a draft count.",
-            "Write it with `dflash-forge probe URL --json`; llama-server needs --metrics for that.",
-        )
-    return found
-
-
-def time_server(
-    client: Client, server: Identity, options: TextOptions, concurrency: int, progress: Progress
-) -> Timing:
-    """No engine lets a request choose its draft count, so one server gives one timing."""
-    settings = ProbeSettings(max_new_tokens=TIMED_TOKENS, thinking=options.thinking)
-    prober, asked = Prober(client, server, settings), options.prompts[:TIMED_PROMPTS]
-    probed = prober.send(asked, progress)
-    drafts, replies = probed.score.drafts_per_step if probed.score.steps else 0, probed.exchanges
-    if drafts is None:
-        message = f"{client.url} does not say how many tokens it drafts in a step."
-        raise ForgeError("timings-invalid", message, "Start llama-server with --metrics.")
-    if concurrency > 1:
-        with ThreadPoolExecutor(concurrency) as pool:
-            total = -(-max(len(asked), 2 * concurrency) // concurrency) * concurrency
-            replies = tuple(pool.map(prober.request, islice(cycle(asked), total)))
-    seconds_per_token = sum(x.seconds for x in replies) / max(sum(x.tokens for x in replies), 1)
-    return Timing(drafts, seconds_per_token * probed.score.length, concurrency, client.url)
