@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -12,29 +12,32 @@ from urllib.parse import urlsplit
 from dflash_forge import __version__
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files, hub
-from dflash_forge.core.findings import Finding, ForgeError, warning
+from dflash_forge.core.findings import Finding, ForgeError, listed, warning
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import HIDDEN, inline_property, json_property
 from dflash_forge.drafters.drafter import open_drafter
 from dflash_forge.engines.client import Client, Identity
 from dflash_forge.engines.server import Counts
-from dflash_forge.measure.against import Against
+from dflash_forge.measure.against import Against, ProbeResult
 from dflash_forge.measure.prober import (
     SHORTEST_WITH_A_DRAFT,
     Exchange,
     FailedPrompt,
     Figures,
+    Probed,
     Prober,
     Watched,
     figures_of,
-    watch_traffic,
 )
 from dflash_forge.measure.prompt_files import read_prompts
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
-from dflash_forge.measure.reports import ProbeSettings, SmokeResult, StoredRun, read_report
-from dflash_forge.measure.score import Score
+from dflash_forge.measure.reports import ProbeSettings, SmokeResult, Subject, read_report
+from dflash_forge.measure.score import Depth, Score
+from dflash_forge.measure.watch import watch_traffic
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.gates import Gates
 from dflash_forge.rules.server import Blame, judge_server, leads_in
+from dflash_forge.rules.subject import AS_BASELINE, AS_REFERENCE, check_report, subject_of
 
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 _DAY = 86_400
@@ -82,6 +85,8 @@ class ProbeReport(Report):
     watched: Watched | None = field(default=None, metadata=HIDDEN)
     format: Literal["dflash-forge-probe"] = field(default="dflash-forge-probe", init=False)
     version: Literal[1] = field(default=1, init=False)
+    score: Score = field(default_factory=Score, metadata=HIDDEN)  # `counts`, prompt by prompt
+    subject: Subject | None = None
 
     @property
     def ok(self) -> bool:
@@ -93,11 +98,21 @@ class ProbeReport(Report):
 
     @inline_property
     def figures(self) -> Figures:
-        return figures_of(self.counts)
+        return figures_of(self.score)
 
     @json_property
     def drafts_per_step(self) -> int | None:
-        return Score.of_counts(self.counts).drafts_per_step if self.counts else None
+        return self.score.drafts_per_step if self.score.steps else None
+
+    @json_property
+    def mean_acceptance_length(self) -> float | None:
+        """The mean of the prompts' own lengths, as model cards give it."""
+        return self.score.mean_length if self.score.steps and self.samples else None
+
+    @json_property
+    def by_depth(self) -> tuple[Depth, ...]:
+        """By the tokens of context at the middle of each reply."""
+        return self.score.by_depth
 
     @json_property
     def tokens_per_second(self) -> float:
@@ -164,38 +179,50 @@ def probe(
     and settings are replayed unless others are given, and their figures compared. `config` is the
     served drafter. `watch` reads the counters for so many seconds in place of sending prompts.
     `timeout` is in seconds, for each request. `api_key` defaults to DFLASH_FORGE_API_KEY.
+    `min_acceptance` is a gate on the length; `fail_on_loss` and `max_loss` are gates on `against`.
     """
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "thinking": thinking, "seed": seed}
     options |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
     given = {name: value for name, value in options.items() if value is not None}
     _check_options(**given, timeout=timeout, watch=watch, prompts=prompts, smoke=smoke)
+    gates = Gates(min_acceptance, fail_on_loss, max_loss)
+    gates.require_other_side(against is not None)
     client = Client(url, api_key, timeout)
     smoked = earlier = None
     if smoke is not None:
         smoked = read_report(files.as_path(smoke), "report-invalid", smoke=SmokeResult)
     if against is not None:
-        earlier = read_report(files.as_path(against), "report-invalid", probe=StoredRun)
+        earlier = read_report(files.as_path(against), "report-invalid", probe=ProbeResult)
     stored = smoked or earlier
     replayed = (stored.prompts if stored else ()) or BUILT_IN_PROMPTS
     asked = replayed if prompts is None else read_prompts(prompts)
     settings = replace(stored.settings if stored else ProbeSettings(), **given)
 
     identity = client.identify(engine, model)
-    case, leads = _check_served(identity, config, target)
+    case, leads, is_its_target = _check_served(identity, config, target)
+    served = case if is_its_target else replace(case, target=None)
+    subject, unchecked = subject_of(served, None if watch else settings), []
+    for report, path, use in ((smoked, smoke, AS_REFERENCE), (earlier, against, AS_BASELINE)):
+        if report and path:
+            unchecked += check_report(report, path, case, subject, use)
     if watch is None:
         probed = Prober(client, identity, settings).send(asked, progress)
     else:
         probed = watch_traffic(client, identity, watch, progress)
 
     verdict, blame, findings = judge_server(case, identity, leads, probed, smoked)
-    findings += probed.score.findings
+    findings += [*probed.score.findings, *unchecked]
+    if watch and model is None and (others := identity.other_models):
+        message = f"Only {identity.model} was watched, and not {listed(others)}."
+        findings.append(warning("other-models", message, "Choose with --model."))
     if smoked and smoked.prompts and asked != replayed:
         message = "These are not the prompts that smoke ran, so the two figures may not compare."
         findings.append(warning("settings-differ", message, "Leave out --prompts."))
     comparison = None
     if earlier:
         comparison = Against.of(probed, earlier, os.fspath(against or ""))
-        findings += comparison.caveats(probed, earlier, identity.model)
+        findings += comparison.caveats(probed, earlier, fail_on_loss or max_loss is not None)
+    findings += _at_gates(gates, probed, comparison)
     return ProbeReport(
         url=client.url,
         identity=identity,
@@ -209,8 +236,20 @@ def probe(
         failed_prompts=probed.failed,
         checked_config=case.drafter.name or None,
         watched=probed.watched,
+        score=probed.score,
+        subject=subject,
         findings=tuple(findings),
     )
+
+
+def _at_gates(gates: Gates, probed: Probed, comparison: Against | None) -> Iterator[Finding]:
+    """Each process that was watched must reach the minimum, or a good one could hide a bad one."""
+    parts = probed.processes or (probed.score,)
+    name = "the server" if len(parts) == 1 else "one of the server's processes"
+    lowest = Score() if probed.is_void else min(parts, key=lambda each: each.length)
+    yield from gates.on_length(name.capitalize(), lowest)
+    if comparison:
+        yield from gates.on_loss("The server", comparison.name, comparison.gap)
 
 
 def _check_options(**options: Any) -> None:
@@ -227,12 +266,15 @@ def _check_options(**options: Any) -> None:
 
 def _check_served(
     server: Identity, config: files.PathLike | None, target: files.PathLike | None
-) -> tuple[Case, list[Finding]]:
-    """What the user names must be usable. What the server names may be out of reach."""
+) -> tuple[Case, list[Finding], bool]:
+    """What the user names must be usable. What the server names may be out of reach.
 
-    def checked(case: Case) -> tuple[Case, list[Finding]]:
+    Also whether the case's target is the served one: the config's own may be only its base.
+    """
+
+    def checked(case: Case, is_its_target: bool) -> tuple[Case, list[Finding], bool]:
         case = replace(case, server=server, release=server.release).with_tables_compared()
-        return case, leads_in(case, server)
+        return case, leads_in(case, server), is_its_target
 
     source, served = config, server.served
     if source is None and served.may_be_dflash:
@@ -243,12 +285,14 @@ def _check_served(
             drafter.require_config()
             if target is None and (its_own := _within_reach(served.target, server.url)):
                 with suppress(ForgeError):  # then the config's recorded target will do
-                    return checked(Case.open(drafter, its_own))
-            return checked(Case.open(drafter, target))
+                    return checked(Case.open(drafter, its_own), True)
+            return checked(Case.open(drafter, target), target is not None)
+        if target is not None:
+            return checked(Case.open(None, target), True)
     except ForgeError:
         if config is not None or target is not None:
             raise
-    return checked(Case())
+    return checked(Case(), False)
 
 
 def _within_reach(name: str | None, url: str) -> str | None:

@@ -8,33 +8,39 @@ import re
 import ssl
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 from dflash_forge import __version__
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.limits import within
 from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.sampling import Sampling
+from dflash_forge.engines.metrics_page import lacks_counters, part_on, read_counters
 from dflash_forge.engines.release import Release
 from dflash_forge.engines.server import (
+    NO_PENALTIES,
     SERVERS,
     Counters,
     Counts,
     ServedModels,
     ServerApi,
     count_of,
-    lacks_counters,
-    read_counters,
     text_of,
 )
 
 KEY_VARIABLE = "DFLASH_FORGE_API_KEY"
 MAX_REPLY_BYTES = 32_000_000
+RETRY_PAUSES: tuple[float, ...] = (0.5, 1.0, 2.0, 4.0)  # in seconds; Retry-After may lengthen each
+LONGEST_WAIT = 90.0  # over one request's pauses; enough for a limit by the minute
 _ENDPOINT = re.compile(r"(/v1(/(chat/)?completions|/models)?|/metrics|/health)?/*$")
 _JSON = {"Content-Type": "application/json"}
 _ABSENT = (404, 405, 501)
+_BUSY = (429, 503)
+_BAD_REQUEST = (400, 413, 422)
+_RUNNING = (None, "loaded", "sleeping")
 _METRICS_READS = 3
 # The first is for vLLM and SGLang, the others for llama.cpp. Each ignores what it does not know.
 _ASK_FOR_IDS = {"return_token_ids": True, "return_tokens": True, "verbose": True}
@@ -50,6 +56,7 @@ class Identity:
     model: str | None
     served: ServedModels
     url: str
+    other_models: tuple[str, ...] = ()  # that it lists, aliases and adapters aside
 
     @property
     def server(self) -> ServerApi:
@@ -71,24 +78,50 @@ class Completion:
     prompt_length: int | None = None
 
 
+class RequestRefused(ForgeError):
+    """The server works, but not on this request, such as a prompt that is too long."""
+
+
 class _Fetched(NamedTuple):
     status: int
     text: str
-    is_delimited: bool  # by a length or by chunks; else a broken connection looks like its end
+    headers: Mapping[str, str]
+    seconds: float  # of the last try alone
+
+    @property
+    def is_delimited(self) -> bool:
+        """By a length or by chunks; else a broken connection looks like its end."""
+        return "content-length" in self.headers or "transfer-encoding" in self.headers
+
+    @property
+    def retry_after(self) -> float:
+        """In seconds. A date is held against the server's own clock."""
+        from email.utils import parsedate_to_datetime
+
+        asked = self.headers.get("retry-after", "").strip()
+        if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", asked):
+            return float(asked)
+        with suppress(ValueError, OverflowError):
+            date = self.headers.get("date")
+            now = parsedate_to_datetime(date).timestamp() if date else time.time()
+            return max(parsedate_to_datetime(asked).timestamp() - now, 0)
+        return 0
 
 
 class Client:
     """Nothing is sent until `connect` or `identify`, one of which comes before `chat`."""
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float = 600) -> None:
-        """`timeout` is in seconds, for the whole of each request."""
+        """`timeout` is in seconds, for the whole of each try of a request."""
         import httpx  # not at the top, where --help would wait for it
 
         self.url, self._timeout = _base_url(url), timeout
         self._key = (os.environ.get(KEY_VARIABLE, "") if api_key is None else api_key).strip()
         self._model: str | None = None
         self._api: ServerApi | None = None
-        self._had_counters = False
+        self._other_models: tuple[str, ...] = ()
+        self._metrics_path, self._had_counters = "/metrics", False
+        self._given_up: dict[str, tuple[float, _Fetched]] = {}  # by path: until when, and why
         if not re.fullmatch(r"[ -~]*", self._key):
             raise ForgeError(
                 "api-key-invalid",
@@ -110,17 +143,21 @@ class Client:
             limits=httpx.Limits(max_keepalive_connections=0),  # so nothing is left to close
         )
 
-    def connect(self, target: str | None = None) -> dict[str, Any]:
-        """Choose the model to ask: the one named like `target`, or the first. Gives its card.
+    def connect(self, target: str | None = None, model: str | None = None) -> dict[str, Any]:
+        """Choose the model to ask: `model`, the one named like `target`, or the first.
 
-        Any server with OpenAI's API will do.
+        Gives its card. Any server with OpenAI's API will do.
         """
         listed = (_object(self._fetch("/v1/models").text) or {}).get("data")
         cards = [card for card in listed if text_of(card, "id")] if isinstance(listed, list) else []
+        # llama-server's router would load a model that is asked for, and may evict another.
+        cards.sort(key=lambda card: text_of(card.get("status"), "value") not in _RUNNING)
         named = [card for card in cards if target and target in (card["id"], card.get("root"))]
-        card: dict[str, Any] = next(iter(named or cards), {})
+        chosen = [card for card in cards if card["id"] == model] if model else named or cards
+        card: dict[str, Any] = next(iter(chosen), {})
         owners = [each.get("owned_by") for each in cards]
-        self._model = card.get("id")
+        self._model = model or card.get("id")
+        self._other_models = tuple(each["id"] for each in cards if not _are_kin(each, card))
         self._api = next((api for api in SERVERS.values() if api.owner in owners), None)
         return card
 
@@ -132,9 +169,9 @@ class Client:
         if named and named.engine.name not in SERVERS:
             message = f"{named.engine.name} has no server."
             raise ForgeError("engine-unknown", message, f"Use {', '.join(SERVERS)}.")
-        card = self.connect(target)
+        card = self.connect(target, model)
         name = named.engine.name if named else self._engine()
-        self._api, self._model = api, model = SERVERS[name], model or self._model
+        self._api = api = SERVERS[name]
         info = next(filter(None, map(self._optional_json, api.info_paths)), {})
         path, key = api.version_at
         version = text_of(info, key) or text_of(self._optional_json(path), key)
@@ -142,7 +179,10 @@ class Client:
         release = named if named and named.is_named else Release.of_server(name, version)
         served = api.read_info(info)
         served = served._replace(target=served.target or text_of(card, "root"))
-        return Identity(name, release, version, model and self.redact(model), served, self.url)
+        model, others = self._model, tuple(map(self.redact, self._other_models if card else ()))
+        return Identity(
+            name, release, version, model and self.redact(model), served, self.url, others
+        )
 
     def chat(
         self,
@@ -156,8 +196,7 @@ class Client:
     ) -> Completion:
         """`ids` asks for the token ids too, and `extra` joins the request. Safe in threads."""
         is_seeded = sampling.temperature and sampling.seed is not None
-        began = time.perf_counter()
-        reply = self._ask(
+        reply, seconds = self._ask(
             "/v1/chat/completions",
             messages=list(messages),
             max_tokens=max_tokens,
@@ -167,7 +206,6 @@ class Client:
             **(_ASK_FOR_IDS if ids else {}),
             **extra,
         )
-        seconds = time.perf_counter() - began
         match reply:
             case {"choices": [{"message": dict(message)} as choice, *_]}:
                 usage, verbose = reply.get("usage"), reply.get("__verbose")
@@ -189,18 +227,20 @@ class Client:
         """The counts for a plain text, where the engine has an endpoint of its own for that."""
         if not (self._api and self._api.native_path):
             return None
-        body = {"text": text, "sampling_params": {**sampling.filters, "max_new_tokens": max_tokens}}
-        began = time.perf_counter()
-        reply = self._optional_json(self._api.native_path, body)
+        settings = {**self._api.neutral, **sampling.filters, "max_new_tokens": max_tokens}
+        path, body = self._api.native_path, {"text": text, "sampling_params": settings}
+        status, answer, _, seconds = self._send(path, body)
+        reply = (_object(answer) if status == 200 else None) or {}
         tokens = count_of(reply.get("meta_info"), "completion_tokens")
-        return Completion("", time.perf_counter() - began, tokens, self._api.read_reply(reply))
+        counts = self._api.read_reply(reply)
+        return Completion(text_of(reply, "text") or "", seconds, tokens, counts)
 
     def prefill(self, tokens: list[int]) -> None:
         """Have the server run these tokens, for what it does on the way."""
         self._ask("/v1/completions", prompt=tokens, max_tokens=1)
 
     def counters(self) -> Counters | None:
-        """None if the server has none. Raises if the page is cut off each time that it is read.
+        """The model's; None if it has none. Raises if the page is refused, or always cut off.
 
         A page that is cut at a line end looks whole, so absence is believed only after several
         reads, and never once the counters have been seen.
@@ -209,19 +249,27 @@ class Client:
         is_absent = False
         for _ in range(_METRICS_READS):
             try:
-                _, page, is_delimited = self._fetch("/metrics")
+                fetched = self._metrics()
             except ForgeError as failure:
                 if failure.finding.code != "server-reply-incomplete":
                     raise
                 continue
-            if self._api.owner not in page and not page.startswith("#"):
+            if self._api.owner not in fetched.text and not fetched.text.startswith("#"):
                 return None  # no page, or some other, such as a gateway's
-            if not page.endswith("\n"):
+            if not fetched.text.endswith("\n"):
                 continue
-            if counters := read_counters(page, self._api):
+            if (page := part_on(self._model, fetched.text, self._other_models)) is None:
+                raise ForgeError(
+                    "no-counters",
+                    f"No counters at {self.url}/metrics are labelled as those of "
+                    f"{self.redact(self._model or 'one model alone')}.",
+                    "Give `dflash-forge probe` a model_name from that page as --model.",
+                )
+            started = fetched.headers.get("process-start-time-unix")
+            if counters := read_counters(page, self._api, started):
                 self._had_counters = True
                 return counters
-            is_absent |= is_delimited and lacks_counters(page, self._api)
+            is_absent |= fetched.is_delimited and lacks_counters(page, self._api)
         if is_absent and not self._had_counters:
             return None
         raise ForgeError(
@@ -242,8 +290,21 @@ class Client:
             "Give the address of the engine itself, not of a gateway or a web page.",
         )
 
+    def _metrics(self) -> _Fetched:
+        try:
+            return self._fetch(self._metrics_path)
+        except RequestRefused:
+            if not self._model or self._metrics_path != "/metrics":
+                raise
+        # llama-server's router keeps a page for each model, and would load the model to show it.
+        query = {"model": self._model, "autoload": "false"}
+        self._metrics_path += f"?{urlencode(query, errors='replace', quote_via=quote)}"
+        return self._metrics()
+
     def _engine(self) -> str:
-        page = "" if self._api else self._fetch("/metrics").text
+        page = ""
+        with suppress(ForgeError):  # naming the engine gets round a page that is refused
+            page = "" if self._api else self._fetch("/metrics").text
         for name, api in SERVERS.items():
             if api is self._api or re.search(rf"(?m)^{api.owner}[:_]", page):
                 return name
@@ -253,25 +314,31 @@ class Client:
             "Give the engine's own address, or name it: `dflash-forge probe --engine NAME`.",
         )
 
-    def _optional_json(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    def _optional_json(self, path: str) -> dict[str, Any]:
         """Empty if the server gives anything but an object."""
-        status, text, _ = self._send(path, body)
-        return (_object(text) if status == 200 else None) or {}
+        fetched = self._send(path, None)
+        return (_object(fetched.text) if fetched.status == 200 else None) or {}
 
-    def _ask(self, path: str, **body: Any) -> dict[str, Any]:
+    def _ask(self, path: str, **body: Any) -> tuple[dict[str, Any], float]:
+        """The reply, and the seconds that it took."""
         model = {"model": self._model} if self._model else {}
-        response = self._fetch(path, model | (self._api.request if self._api else {}) | body)
+        pinned = self._api.neutral | self._api.request if self._api else NO_PENALTIES
+        response = self._fetch(path, model | pinned | body)
         if (reply := _object(response.text)) is None:
             raise self.not_understood(f"its reply to {path} is not a JSON object")
-        return reply
+        return reply, response.seconds
 
     def _fetch(self, path: str, body: dict[str, Any] | None = None) -> _Fetched:
         """A refusal is an error, but a page that the server does not have is merely empty."""
-        status, text, _ = response = self._send(path, body)
+        status, text, *_ = response = self._send(path, body)
         if status == 200:
             return response
         if status in _ABSENT and body is None:
             return response._replace(text="")
+        if status == 403 and path == self._metrics_path:
+            message = f"{self.url} forbids /metrics (HTTP 403), where the counts are kept."
+            fix = "Give the address of the engine itself, or let its proxy pass /metrics."
+            raise ForgeError("server-unauthorized", message, fix)
         if status in (401, 403):
             raise ForgeError(
                 "server-unauthorized",
@@ -288,13 +355,36 @@ class Client:
             case {"error": {"message": str(said)}} | {"message": str(said)} | {"error": str(said)}:
                 text = said
         said = " ".join(self.redact(text).split())[:300]
-        raise ForgeError(
-            "server-error",
-            f"{self.url} answered {path} with HTTP {status}" + (f": {said}" if said else "."),
-            "Wait for the model to load." if status == 503 else "Look at the server's log.",
+        message = f"{self.url} answered {path} with HTTP {status}" + (f": {said}" if said else ".")
+        fix = "Look at the server's log."
+        if status in _BUSY:
+            wait = f"in {response.retry_after:.0f} s" if response.retry_after else "later"
+            fix = f"It stayed busy, or is loading the model. Try again {wait}."
+        raise (RequestRefused if status in _BAD_REQUEST else ForgeError)(
+            "server-error", message, fix
         )
 
     def _send(self, path: str, body: dict[str, Any] | None) -> _Fetched:
+        """A busy server is asked again. Once that has failed, it gets one try until it answers."""
+        pauses, waited = RETRY_PAUSES, 0.0
+        if given_up := self._given_up.get(path):
+            if time.monotonic() < given_up[0]:
+                return given_up[1]
+            pauses = ()
+        fetched = self._try(path, body)
+        for least in pauses:
+            pause = max(least, fetched.retry_after) if fetched.status in _BUSY else None
+            if pause is None or (waited := waited + pause) > LONGEST_WAIT:
+                break
+            time.sleep(pause)
+            fetched = self._try(path, body)
+        if fetched.status in _BUSY:
+            self._given_up[path] = time.monotonic() + fetched.retry_after, fetched
+        else:
+            self._given_up.pop(path, None)
+        return fetched
+
+    def _try(self, path: str, body: dict[str, Any] | None) -> _Fetched:
         import httpx
 
         try:
@@ -317,14 +407,14 @@ class Client:
     def _request(self, path: str, body: dict[str, Any] | None) -> _Fetched:
         import httpx
 
-        deadline, content = time.monotonic() + self._timeout, bytearray()
+        began, content = time.perf_counter(), bytearray()
         # Escaped to ASCII, because a prompt can hold half a surrogate pair.
         method, sent = ("GET", None) if body is None else ("POST", json.dumps(body))
         with self._http.stream(method, self.url + path, content=sent, headers=_JSON) as reply:
             try:
                 for piece in reply.iter_raw():
                     content += piece
-                    if time.monotonic() > deadline:
+                    if time.perf_counter() > began + self._timeout:
                         raise TimeoutError
                     if len(content) > MAX_REPLY_BYTES:
                         raise self.not_understood(f"it sent more than {MAX_REPLY_BYTES:,} bytes")
@@ -334,8 +424,8 @@ class Client:
                     f"The reply of {self.url} to {path} is cut off.",
                     "Look at the server's log, and give the engine's own address, not a proxy's.",
                 ) from None
-            is_delimited = "content-length" in reply.headers or "transfer-encoding" in reply.headers
-            return _Fetched(reply.status_code, content.decode(errors="replace"), is_delimited)
+        text, seconds = content.decode(errors="replace"), time.perf_counter() - began
+        return _Fetched(reply.status_code, text, reply.headers, seconds)
 
 
 def _base_url(url: str) -> str:
@@ -354,6 +444,12 @@ def _base_url(url: str) -> str:
         raise ForgeError("url-invalid", "The URL is not an http or https address.", fix)
     prefix = quote(_ENDPOINT.sub("", parts.path, count=1), safe="/%:", errors="replace")
     return f"{parts.scheme}://{parts.netloc}{prefix}"
+
+
+def _are_kin(card: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether they are one model: aliases share a root, and an adapter names its parent."""
+    first, second = ({text_of(x, key) for key in ("id", "root", "parent")} for x in (card, other))
+    return any(first & second)
 
 
 def _ids(source: Any, *keys: str) -> list[int] | None:

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-# At /metrics, vLLM and llama.cpp use the same names.
-_PER_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
-_TOTALS = tuple(
-    f"spec_decode_num_{name}_total" for name in ("drafts", "accepted_tokens", "draft_tokens")
-)
-_LONGEST_LINE = 4096
-_LARGEST_COUNT = 2**53
+LARGEST_COUNT = 2**53
+MOST_ROUNDING = 0.01  # of an increase
 _MOST_POSITIONS = 1024
+# A server's own default would change even a greedy reply.
+NO_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 @dataclass(frozen=True)
@@ -44,21 +39,56 @@ class Counts:
         return replace(self, accepted=self.accepted - extra, reached=tuple(reached), past_end=extra)
 
 
-class Counters(NamedTuple):
-    """Totals over all requests, and over all engines behind one address."""
+class Rounding(NamedTuple):
+    """The most by which each figure can be off."""
+
+    steps: float = 0
+    accepted: float = 0
+    drafted: float = 0
+    tokens: float = 0
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Totals over one model's requests on one server, data-parallel engines included."""
 
     counts: Counts
     tokens: int | None  # generated, by speculation or not
+    requests: int | None = None  # finished
+    process: Hashable = None  # differs after a restart and between replicas, if the page tells
+    rounding: Rounding = Rounding()  # noqa: RUF009  it is immutable
+    is_derived: bool = False  # accepted and drafted were worked out, and so may fall
 
     def since(self, earlier: Counters) -> Counters | None:
-        """The increase; None if a counter fell, as after a restart."""
+        """The increase. None unless both can be reads of one process."""
         now, then = self.counts, earlier.counts
         reached = tuple(a - b for a, b in zip_longest(now.reached, then.reached, fillvalue=0))
-        sums = (now.steps - then.steps, now.accepted - then.accepted, now.drafted - then.drafted)
-        tokens = None if self.tokens is None else self.tokens - (earlier.tokens or 0)
-        if min(*sums, *reached, tokens or 0) < 0:
+        steps, accepted = now.steps - then.steps, now.accepted - then.accepted
+        drafted = now.drafted - then.drafted
+        if self.is_derived:
+            accepted, drafted = max(accepted, 0), steps * now.drafted // max(now.steps, 1)
+        tokens, requests = (
+            _less(self.tokens, earlier.tokens),
+            _less(self.requests, earlier.requests),
+        )
+        least = min(steps, accepted, drafted, *reached, tokens or 0, requests or 0)
+        if self.process != earlier.process or least < 0:
             return None
-        return Counters(Counts(*sums, reached), tokens)
+        rounding = Rounding(*map(sum, zip(self.rounding, earlier.rounding, strict=True)))
+        counts = Counts(steps, accepted, drafted, reached)
+        return replace(self, counts=counts, tokens=tokens, requests=requests, rounding=rounding)
+
+    @property
+    def is_precise(self) -> bool:
+        """Of an increase: whether it is so large that rounding hardly moves it."""
+        counts = self.counts
+        committed = counts.steps + counts.accepted
+        sizes = counts.steps, committed, counts.drafted, self.tokens or 0
+        return all(a <= MOST_ROUNDING * b for a, b in zip(self.rounding, sizes, strict=True))
+
+
+def _less(now: int | None, then: int | None) -> int | None:
+    return None if now is None else now - (then or 0)
 
 
 class ServedModels(NamedTuple):
@@ -78,8 +108,9 @@ class ServerApi:
     owner: str  # `owned_by` in /v1/models, and the prefix of its Prometheus metrics
     version_at: tuple[str, str]  # path and key
     read_reply: Callable[[dict[str, Any]], Counts | None]
-    token_counter: str | None  # generated tokens; None if it has no shared speculation counters
-    request: dict[str, Any]  # fields to add to a chat request
+    token_counter: str  # of generated tokens
+    neutral: dict[str, float]  # turns off the penalties and samplers that Sampling does not have
+    request: dict[str, Any]  # further fields for a chat request
     how_to_enable: str
     count_flag: str  # the setting for the number of drafts
     count_offset: int  # what that setting holds beyond the number of drafts
@@ -88,7 +119,10 @@ class ServerApi:
     how_to_count: str  # makes /metrics hold the counters
     info_paths: tuple[str, ...] = ()  # pages that may describe it, tried in turn
     read_info: Callable[[dict[str, Any]], ServedModels] = lambda info: ServedModels()
-    request_counters: tuple[str, ...] = ()  # in their place: of steps, tokens and requests
+    # Of steps, tokens and finished requests, where no counter gives the accepted drafts.
+    request_counters: tuple[str, ...] = ()
+    start_metric: str | None = None  # keeps one value for as long as the process lives
+    digits: int | None = None  # to which the totals are rounded
     native_path: str | None = None  # an endpoint that reports counts where chat replies do not
 
 
@@ -104,7 +138,7 @@ def count_of(source: Any, *keys: str) -> int | None:
 
 
 def _is_count(value: Any) -> bool:
-    return type(value) is int and 0 <= value < _LARGEST_COUNT
+    return type(value) is int and 0 <= value < LARGEST_COUNT
 
 
 def _from_histogram(histogram: Any, drafted: int | None) -> Counts | None:
@@ -140,7 +174,8 @@ _VLLM = ServerApi(
     version_at=("/version", "version"),
     read_reply=_vllm_counts,
     token_counter="generation_tokens_total",
-    request={"repetition_penalty": 1.0},
+    neutral={**NO_PENALTIES, "repetition_penalty": 1.0},
+    request={},
     how_to_enable="Start it with --speculative-config, and without --disable-log-stats.",
     count_flag="num_speculative_tokens",
     count_offset=0,
@@ -151,6 +186,7 @@ _VLLM = ServerApi(
     how_to_count="Start it with --speculative-config, and without --disable-log-stats.",
     info_paths=("/server_info",),  # only with VLLM_SERVER_DEV_MODE=1
     read_info=_vllm_models,
+    start_metric="spec_decode_num_drafts_created",  # not with several API server processes
 )
 
 
@@ -190,12 +226,9 @@ _SGLANG = ServerApi(
     owner="sglang",
     version_at=("/server_info", "version"),
     read_reply=_sglang_counts,
-    token_counter=None,
-    request={
-        "repetition_penalty": 1.0,
-        "return_meta_info": True,
-        "return_spec_tokens_details": True,
-    },
+    token_counter="generation_tokens_total",
+    neutral={**NO_PENALTIES, "repetition_penalty": 1.0},
+    request={"return_meta_info": True, "return_spec_tokens_details": True},
     how_to_enable="Start it with --speculative-algorithm DFLASH and a draft model.",
     count_flag="--speculative-num-draft-tokens",
     count_offset=1,
@@ -209,6 +242,7 @@ _SGLANG = ServerApi(
     info_paths=("/server_info", "/get_server_info"),
     read_info=_sglang_models,
     request_counters=("spec_verify_calls_total", "generation_tokens_total", "num_requests_total"),
+    start_metric="startup_time_seconds",  # how long it took, which no two starts share
 )
 
 
@@ -227,8 +261,18 @@ _LLAMA_CPP = ServerApi(
     version_at=("/props", "build_info"),
     read_reply=_llama_cpp_counts,
     token_counter="tokens_predicted_total",
+    neutral={
+        **NO_PENALTIES,
+        "repeat_penalty": 1.0,
+        "dry_multiplier": 0.0,
+        "xtc_probability": 0.0,
+        "typical_p": 1.0,
+        "top_n_sigma": -1.0,
+        "dynatemp_range": 0.0,
+        "mirostat": 0,
+    },
     # A cached prefix is evaluated in other batches, which can change a greedy reply.
-    request={"repeat_penalty": 1.0, "cache_prompt": False},
+    request={"cache_prompt": False},
     how_to_enable="Start it with -md DRAFTER.gguf --spec-type draft-dflash --metrics.",
     count_flag="--spec-draft-n-max",
     count_offset=0,
@@ -240,56 +284,7 @@ _LLAMA_CPP = ServerApi(
     ),
     logged_rate="draft acceptance = {:.5f}",
     how_to_count="Start it with a drafter and --metrics.",
+    digits=6,
 )
 
 SERVERS = {"vllm": _VLLM, "sglang": _SGLANG, "llama.cpp": _LLAMA_CPP}
-
-
-def read_counters(page: str, api: ServerApi) -> Counters | None:
-    """None unless the page has every speculation counter for each engine behind the address."""
-    series: defaultdict[str, list[float]] = defaultdict(list)
-    positions: defaultdict[int, float] = defaultdict(float)
-    for sample in _samples(page, api.owner):
-        # After the prefix comes a colon, or an underscore where an exporter has replaced it.
-        name = sample.name[len(api.owner) + 1 :]
-        series[name].append(sample.value)
-        position = sample.labels.get("position", "")
-        if name == _PER_POSITION and position.isdecimal() and len(position) <= 3:
-            positions[int(position)] += sample.value
-    if api.request_counters:
-        if not all(series[name] for name in api.request_counters):
-            return None
-        steps, generated, requests = (round(sum(series[name])) for name in api.request_counters)
-        drafts = max(round(max(series["spec_num_draft_tokens"], default=0)) - 1, 0)
-        # Each step commits one token of the target's own, and the prefill gives a request's first.
-        accepted = max(generated - requests - steps, 0)
-        return Counters(Counts(steps, accepted, steps * drafts), generated)
-    engines = len(series[_TOTALS[0]])
-    if not engines or any(len(series[name]) != engines for name in _TOTALS):
-        return None
-    steps, accepted, drafted = (round(sum(series[name])) for name in _TOTALS)
-    reached = tuple(round(positions[i]) for i in range(max(positions, default=-1) + 1))
-    generated_by_engine = series[api.token_counter or ""]
-    tokens = round(sum(generated_by_engine)) if generated_by_engine else None
-    return Counters(Counts(steps, accepted, drafted, reached), tokens)
-
-
-def lacks_counters(page: str, api: ServerApi) -> bool:
-    """Whether the page goes on past the place where the speculation counters would stand.
-
-    vLLM lists them before its token counter, and before its web server's metrics, which are all
-    that --disable-log-stats leaves.
-    """
-    later = (api.token_counter or api.request_counters[1], "http_request")
-    return any(name in page for name in later) and "spec_decode_num_" not in page
-
-
-def _samples(page: str, prefix: str) -> Iterator[Any]:
-    """Line by line, so that one that is damaged, or someone else's, costs no other."""
-    from prometheus_client.parser import text_string_to_metric_families
-
-    for line in page.splitlines():
-        if line.startswith(prefix) and len(line) <= _LONGEST_LINE:
-            with suppress(ValueError, IndexError):
-                for family in text_string_to_metric_families(line):
-                    yield from (each for each in family.samples if 0 <= each.value < _LARGEST_COUNT)

@@ -2,20 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from math import exp, hypot
-from typing import Literal
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from math import exp
+from typing import Annotated
 
-from dflash_forge.core.findings import Finding, warning
+from msgspec import Meta
+
+from dflash_forge.core import limits
+from dflash_forge.core.findings import Finding, error, warning
+from dflash_forge.core.typed_json import HIDDEN
+from dflash_forge.engines.server import Counts
+from dflash_forge.measure.degenerate import is_degenerate
 from dflash_forge.measure.prober import Exchange, Probed
-from dflash_forge.measure.reports import StoredPrompt, StoredRun
-from dflash_forge.measure.score import Score, half_width, ratio_errors
+from dflash_forge.measure.reports import Count, StoredPrompt, StoredRun
+from dflash_forge.measure.score import (
+    Interval,
+    Outcome,
+    PairedDifference,
+    PromptScore,
+    Score,
+    half_width,
+    ratio_errors,
+)
 
-Outcome = Literal["better", "worse", "cannot tell apart"]
-Interval = tuple[float, float]
 Figure = tuple[float | None, Interval | None]
-Pairs = Sequence[tuple[Exchange, StoredPrompt]]
+_WIDEST_BLOCK = 16  # taken where a report does not give the number of drafts
+
+
+class ProbedPrompt(StoredPrompt, frozen=True):
+    degenerate: bool | None = None  # older reports do not say
+
+    @property
+    def is_degenerate(self) -> bool:
+        if self.degenerate is None:  # an empty text may have had reasoning, which is not kept
+            return bool(self.text) and is_degenerate(self.text or "", self.new_tokens)
+        return self.degenerate
+
+
+class ProbeResult(StoredRun, frozen=True, kw_only=True):
+    results: Annotated[tuple[ProbedPrompt, ...], Meta(max_length=limits.PROMPTS)] = ()
+    drafts_per_step: Count | None = None
+
+    def score_of(self, each: ProbedPrompt, key: Hashable) -> PromptScore:
+        """Without a step where its counts hold more than its reply, and so other requests too."""
+        drafts, steps = self.drafts_per_step or _WIDEST_BLOCK, each.steps
+        accepted = round(((each.acceptance_length or 1) - 1) * steps)
+        if each.other_traffic and steps + accepted > each.new_tokens + drafts:
+            steps = accepted = 0
+        counts = Counts(steps, accepted, steps * drafts)
+        return PromptScore(counts, each.kind, key=key, is_degenerate=each.is_degenerate)
+
+
+Pairs = Sequence[tuple[Exchange, ProbedPrompt]]
 
 
 @dataclass(frozen=True)
@@ -30,29 +69,35 @@ class Against:
     speed_ratio: float | None  # this run over the earlier one, on the paired prompts
     speed_interval: Interval | None
     speed_outcome: Outcome
+    gap: PairedDifference | None = field(default=None, metadata=HIDDEN)
 
     @classmethod
-    def of(cls, probed: Probed, earlier: StoredRun, name: str) -> Against:
+    def of(cls, probed: Probed, earlier: ProbeResult, name: str) -> Against:
         pairs = list(_pairs(probed.exchanges, earlier))
-        difference, interval = _paired_lengths(pairs) or _unpaired_lengths(probed.score, earlier)
-        ratio, ratio_interval = _speeds(pairs, earlier)
+        gap = _gap(probed, earlier)
+        sound = [(new, old) for new, old in pairs if not (new.degenerate or old.is_degenerate)]
+        ratio, ratio_interval = _speeds(sound, earlier)
+        is_void = probed.is_failing or 2 * len(sound) < len(pairs)
         return cls(
             name=name,
             acceptance_length=earlier.acceptance_length,
             tokens_per_second=earlier.tokens_per_second or None,
             paired_prompts=len(pairs),
-            difference=difference,
-            difference_interval=interval,
-            outcome=_outcome(interval, 0),
+            difference=gap.value if gap else None,
+            difference_interval=gap.interval if gap else None,
+            outcome=gap.outcome if gap else "cannot tell apart",
             speed_ratio=ratio,
             speed_interval=ratio_interval,
-            speed_outcome=_outcome(ratio_interval, 1),
+            speed_outcome=_speed_outcome(None if is_void else ratio_interval),
+            gap=gap,
         )
 
-    def caveats(self, probed: Probed, earlier: StoredRun, model: str | None) -> Iterator[Finding]:
+    def caveats(self, probed: Probed, earlier: ProbeResult, is_gated: bool) -> Iterator[Finding]:
         was_busy = any(each.other_traffic for each in earlier.results)
         if not self.paired_prompts:
-            yield warning(
+            # Two watches are of one kind of traffic. Easier prompts could pass any gate.
+            is_unfair = is_gated and bool(probed.exchanges or earlier.results)
+            yield (error if is_unfair else warning)(
                 "runs-not-paired",
                 f"This run and {self.name} have no prompt in common, so their text differs as "
                 "well as their servers, and their speeds are not compared.",
@@ -61,16 +106,12 @@ class Against:
         elif was_busy or any(each.shared for each in probed.exchanges):
             message = "A server had other traffic, which slows it, so the speeds may not compare."
             yield warning("other-traffic", message, "Probe idle servers.")
-        if model and earlier.model and model != earlier.model:
-            message = f"{self.name} measured {earlier.model}, and this server has {model}."
-            yield warning("settings-differ", message, "Check that they are the same target.")
-        if self.paired_prompts and probed.settings != earlier.settings:
-            message = f"{self.name} was measured with other settings, which also count."
-            yield warning("settings-differ", message, "Give no option that changes them.")
 
 
-def _pairs(done: Sequence[Exchange], earlier: StoredRun) -> Iterator[tuple[Exchange, StoredPrompt]]:
-    waiting: dict[object, list[StoredPrompt]] = {}
+def _pairs(
+    done: Sequence[Exchange], earlier: ProbeResult
+) -> Iterator[tuple[Exchange, ProbedPrompt]]:
+    waiting: dict[object, list[ProbedPrompt]] = {}
     for each in earlier.results:
         waiting.setdefault(each.prompt.texts or each.label, []).append(each)
     for sent in done:
@@ -78,35 +119,25 @@ def _pairs(done: Sequence[Exchange], earlier: StoredRun) -> Iterator[tuple[Excha
             yield sent, same.pop(0)
 
 
-def _paired_lengths(pairs: Pairs) -> Figure | None:
-    """Prompts are the observations, so what makes one hard for both drafters cancels."""
-    ours, theirs = [], []
-    for sent, stored in pairs:
-        counts = None if sent.polluted else sent.counts
-        if counts and counts.steps and stored.acceptance_length and stored.steps:
-            ours.append((counts.steps + counts.accepted, counts.steps))
-            theirs.append((stored.acceptance_length * stored.steps, stored.steps))
-    if len(ours) < 2:
+def _gap(probed: Probed, earlier: ProbeResult) -> PairedDifference | None:
+    ours, length = probed.score, earlier.acceptance_length
+    if not ours.steps or length is None:
         return None
-    (new, new_errors), (old, old_errors) = ratio_errors(ours), ratio_errors(theirs)
-    half = half_width([a - b for a, b in zip(new_errors, old_errors, strict=True)])
-    # A few prompts may differ alike by chance, so one step either way is never taken as clear.
-    half = max(half, new / sum(steps for _, steps in ours))
-    return new - old, (new - old - half, new - old + half)
+    if earlier.results:
+        by_label = {each.prompt.label: each.prompt.texts for each in probed.exchanges}
+        theirs = (
+            earlier.score_of(x, x.prompt.texts or by_label.get(x.label, x.label))
+            for x in earlier.results
+        )
+        gap = ours.against(Score(tuple(theirs)))
+    else:  # it was watched, and its report keeps only the total
+        low, high = earlier.acceptance_interval or (1.0, max(length, _WIDEST_BLOCK))
+        count = ours.observations
+        gap = PairedDifference.unpaired(ours.length, ours.interval, length, (low, high), count)
+    return replace(gap, is_void=gap.is_void or probed.is_void)
 
 
-def _unpaired_lengths(score: Score, earlier: StoredRun) -> Figure:
-    if not score.steps or earlier.acceptance_length is None:
-        return None, None
-    new, old = score.length, earlier.acceptance_length
-    if earlier.acceptance_interval is None:
-        return new - old, None
-    (low, high), (old_low, old_high) = score.acceptance.interval, earlier.acceptance_interval
-    below, above = hypot(new - low, old_high - old), hypot(high - new, old - old_low)
-    return new - old, (new - old - below, new - old + above)
-
-
-def _speeds(pairs: Pairs, earlier: StoredRun) -> Figure:
+def _speeds(pairs: Pairs, earlier: ProbeResult) -> Figure:
     ours = [(sent.tokens, sent.seconds) for sent, _ in pairs]
     theirs = [(stored.new_tokens, stored.seconds) for _, stored in pairs if stored.seconds]
     if not any(tokens for tokens, _ in ours):
@@ -122,7 +153,7 @@ def _speeds(pairs: Pairs, earlier: StoredRun) -> Figure:
     return new / old, (new / old * exp(-half), new / old * exp(half))
 
 
-def _outcome(interval: Interval | None, even: float) -> Outcome:
-    if interval is None or interval[0] <= even <= interval[1]:
+def _speed_outcome(ratio: Interval | None) -> Outcome:
+    if ratio is None or ratio[0] <= 1 <= ratio[1]:
         return "cannot tell apart"
-    return "better" if interval[0] > even else "worse"
+    return "better" if ratio[0] > 1 else "worse"

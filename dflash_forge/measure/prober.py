@@ -1,18 +1,18 @@
-"""A running server's acceptance, from prompts that we send or from the traffic that it has."""
+"""A running server's acceptance, on prompts that we send."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypedDict
 
 from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
 from dflash_forge.core.progress import Progress
 from dflash_forge.core.typed_json import HIDDEN, INLINE, inline_property, json_property
-from dflash_forge.engines.client import Client, Identity
+from dflash_forge.engines.client import Client, Completion, Identity, RequestRefused
 from dflash_forge.engines.server import Counters, Counts
+from dflash_forge.measure.degenerate import is_degenerate
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.reports import ProbeSettings
 from dflash_forge.measure.score import PromptScore, Score
@@ -24,6 +24,8 @@ _ATTEMPTS = 3
 # After so many in a row, the other prompts are not sent.
 _MOST_REFUSALS, _MOST_SILENCES = 10, 2
 _MOST_NAMED = 10
+# Shares of the prompts. A refusal is the prompt's fault; any other failure is the server's.
+MOST_LOST, MOST_FAULTS = 0.5, 0.1
 SHORTEST_WITH_A_DRAFT = 3  # tokens
 
 
@@ -35,12 +37,11 @@ class Figures(TypedDict):
     acceptance_rate: float | None  # accepted drafts over all drafts, as the engine logs it
 
 
-def figures_of(counts: Counts | None) -> Figures:
-    score = Score.of_counts(counts) if counts else Score()
+def figures_of(score: Score) -> Figures:
     is_detailed = score.steps and score.has_positions
     return Figures(
         acceptance_length=score.length if score.steps else None,
-        acceptance_interval=score.acceptance.interval if is_detailed else None,
+        acceptance_interval=score.interval if score.steps else None,
         per_position=score.acceptance.per_position if is_detailed else (),
         steps=score.steps,
         acceptance_rate=score.rate,
@@ -59,6 +60,15 @@ class Exchange:
     shared: bool = field(default=False, metadata=HIDDEN)  # other requests moved the counters
     polluted: bool = field(default=False, metadata=HIDDEN)  # and `counts` includes theirs
     templated: bool = True  # the server applied its chat template
+    degenerate: bool = False  # the reply is empty or a loop, and so is left out of the total
+    prompt_length: int = field(default=0, metadata=HIDDEN)  # in tokens; 0 if unknown
+
+    @property
+    def score(self) -> PromptScore:
+        counts, prompt = self.counts or Counts(0, 0, 0), self.prompt
+        return PromptScore(
+            counts, prompt.kind, self.prompt_length, key=prompt.texts, is_degenerate=self.degenerate
+        )
 
     @json_property
     def _new_tokens(self) -> int:
@@ -70,7 +80,7 @@ class Exchange:
 
     @inline_property
     def figures(self) -> Figures:
-        return figures_of(self.counts)
+        return figures_of(Score((self.score,)))
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,7 @@ class FailedPrompt:
     number: int  # counting from 1
     label: str
     cause: Finding
+    is_refusal: bool = field(default=False, metadata=HIDDEN)
 
 
 @dataclass(frozen=True)
@@ -93,39 +104,18 @@ class Probed:
     failed: tuple[FailedPrompt, ...] = ()
     settings: ProbeSettings | None = None  # None if the server was only watched
     watched: Watched | None = None
+    processes: tuple[Score, ...] = ()  # the score of each that was watched
+    is_failing: bool = False  # so many prompts failed that the others cannot speak for them
 
     @property
     def is_mixed(self) -> bool:
         """Whether no request ran undisturbed, so that the score includes other requests."""
         return bool(self.exchanges) and all(each.polluted for each in self.exchanges)
 
-
-def watch_traffic(client: Client, identity: Identity, seconds: float, progress: Progress) -> Probed:
-    """No prompt is sent. Ctrl-C ends the wait early, and what was counted until then is kept."""
-    if (before := client.counters()) is None:
-        message = f"{client.url} has no speculation counters at /metrics, so it cannot be watched."
-        fix = f"{identity.server.how_to_count} Or leave out --watch."
-        raise ForgeError("no-counters", message, fix)
-    began = time.monotonic()
-    with suppress(KeyboardInterrupt):
-        while (left := began + seconds - time.monotonic()) > 0:
-            progress("Watching", round(seconds - left), round(seconds))
-            time.sleep(min(left, 1))
-    after = client.counters()
-    increase = after.since(before) if after else None
-    watched = Watched((increase.tokens or 0) if increase else 0, time.monotonic() - began)
-    if increase is None:
-        message = "The counters fell while they were watched, as after a restart."
-        cause = warning("counters-reset", message, "Watch one server, not a load balancer.")
-    elif increase.counts.steps:
-        return Probed(Score.of_counts(increase.counts), watched=watched)
-    elif watched.tokens >= 50:
-        message = f"{identity.engine} generated {watched.tokens} tokens without one draft."
-        cause = error("no-speculation", message, identity.server.how_to_enable)
-    else:
-        message = f"The server verified no draft in {watched.seconds:.0f} s."
-        cause = warning("no-traffic", message, "Watch for longer, or leave out --watch.")
-    return Probed(Score(findings=(cause,)), watched=watched)
+    @property
+    def is_void(self) -> bool:
+        """Whether its figure can neither pass a gate nor be called healthy."""
+        return self.score.is_void or self.is_mixed or self.is_failing
 
 
 class Prober:
@@ -133,9 +123,11 @@ class Prober:
 
     def __init__(self, client: Client, identity: Identity, settings: ProbeSettings) -> None:
         self.client, self.identity, self.settings = client, identity, settings
-        self._cut_off: ForgeError | None = None  # if the last /metrics page was
-        self._latest = self._counters()
-        self._always_busy = self._native_only = False
+        self._unreadable: ForgeError | None = None  # if the last /metrics page was
+        self._latest: Counters | None = None
+        self._always_busy = self._native_only = self._was_reset = False
+        self._uncounted = 0  # tokens of our replies that the counters have yet to show
+        self._counters()
 
     def send(self, prompts: Sequence[Prompt], progress: Progress) -> Probed:
         """A failed prompt costs no other. Raises the first failure if none succeeded."""
@@ -145,19 +137,25 @@ class Prober:
                 done.append(self._counted(prompt))
                 in_a_row = 0
             except ForgeError as failure:
-                failed.append(FailedPrompt(number, prompt.label, failure.finding))
+                is_refusal = isinstance(failure, RequestRefused)
+                failed.append(FailedPrompt(number, prompt.label, failure.finding, is_refusal))
                 in_a_row += 1
-                is_refused = failure.finding.code == "server-error"
-                if in_a_row >= (_MOST_REFUSALS if is_refused else _MOST_SILENCES):
+                has_answered = failure.finding.code == "server-error"
+                if in_a_row >= (_MOST_REFUSALS if has_answered else _MOST_SILENCES):
                     break
             progress("Sending prompts", number, len(prompts))
         if not done:
             raise ForgeError.of(failed[0].cause)
-        usable = [each for each in done if not each.polluted] or done
-        score = Score(tuple(PromptScore(x.counts, x.prompt.kind) for x in usable if x.counts))
+        if self._was_reset:  # then a rise that is not one reply's may be between two processes
+            done = [replace(each, counts=None) if each.polluted else each for each in done]
+        is_mixed = all(each.polluted for each in done)
+        usable = (replace(x, counts=None) if x.polluted and not is_mixed else x for x in done)
+        score = Score(tuple(each.score for each in usable))
+        failing = _too_many(failed, len(done), len(prompts))
         unsent = len(prompts) - len(done) - len(failed)
-        findings = (*_failures(failed, unsent), *_caveats(done, score, self.identity))
-        return Probed(replace(score, findings=findings), tuple(done), tuple(failed), self.settings)
+        findings = (*failing, *_failures(failed, unsent), *_caveats(done, score, self.identity))
+        score = replace(score, findings=findings)
+        return Probed(score, tuple(done), tuple(failed), self.settings, is_failing=bool(failing))
 
     def request(self, prompt: Prompt) -> Exchange:
         """One request, without reading the counters, so several threads may call it."""
@@ -171,61 +169,97 @@ class Prober:
         if lacks_counts and (native := self._native(prompt)) and native.counts:
             self._native_only = True
             return native
-        text = self.client.redact(reply.text)
-        return Exchange(prompt, text, reply.new_tokens, reply.seconds, reply.counts)
+        return self._exchange(prompt, reply)
 
     def _native(self, prompt: Prompt) -> Exchange | None:
         text, asked = "\n".join(prompt.texts), self.settings
         reply = self.client.generate(text, asked, asked.max_new_tokens)
         if reply is None or reply.new_tokens is None:
             return None
-        return Exchange(prompt, "", reply.new_tokens, reply.seconds, reply.counts, templated=False)
+        return replace(self._exchange(prompt, reply), templated=False)
+
+    def _exchange(self, prompt: Prompt, reply: Completion) -> Exchange:
+        text, tokens = self.client.redact(reply.text), reply.new_tokens or 0
+        return Exchange(
+            prompt,
+            text,
+            tokens,
+            reply.seconds,
+            reply.counts,
+            degenerate=is_degenerate(reply.reasoning + reply.text, tokens),
+            prompt_length=reply.prompt_length or 0,
+        )
 
     def _counted(self, prompt: Prompt) -> Exchange:
-        """Repeats a request that others overlapped, unless that has already proved hopeless."""
+        """Repeats a request whose own counts were not seen, unless that has proved hopeless."""
         for _ in range(1 if self._always_busy else _ATTEMPTS):
             exchange = self._attempt(prompt)
-            if not exchange.polluted:
+            is_uncounted = exchange.counts is None and self._needs_counters(exchange)
+            if not (exchange.polluted or (is_uncounted and self._latest)):
                 break
-        if exchange.counts is None and self._cut_off:
-            raise self._cut_off
+        if is_uncounted and self._unreadable:
+            raise self._unreadable
         self._always_busy = exchange.polluted
         if exchange.counts is None or exchange.polluted:
             return exchange
         return replace(exchange, counts=exchange.counts.within(exchange.tokens))
 
     def _attempt(self, prompt: Prompt) -> Exchange:
-        before = self._counters()
-        moved_while_idle = before != self._latest
+        latest, before = self._latest, self._counters()
         exchange = self.request(prompt)
         own = exchange.counts
-        if before is None or (own and not own.estimated):
+        if before is None:
             return exchange
         increase = self._increase(before, exchange)
-        if increase and _is_ours(increase, exchange, moved_while_idle):
+        if not self._needs_counters(exchange):
+            return replace(exchange, shared=self._had_company(latest or before, exchange))
+        if increase and own and any(increase.rounding):  # only the positions are exact
+            if sum(increase.counts.reached) == own.accepted:
+                return replace(exchange, counts=replace(own, reached=increase.counts.reached))
+            return replace(exchange, shared=bool(increase.counts.reached))
+        is_exact = increase is not None and not any(increase.rounding)
+        if increase and is_exact and _is_ours(increase, exchange, before != latest):
             return replace(exchange, counts=increase.counts)
         if own:
             return replace(exchange, shared=True)
-        mixed = increase.counts if increase else None
+        mixed = increase.counts if increase and is_exact else None
         return replace(exchange, counts=mixed, shared=True, polluted=True)
 
+    def _needs_counters(self, exchange: Exchange) -> bool:
+        if own := exchange.counts:
+            return own.estimated
+        has_room = exchange.tokens >= SHORTEST_WITH_A_DRAFT
+        return has_room and not self.identity.server.request_counters  # SGLang's replies tell all
+
+    def _had_company(self, earlier: Counters, exchange: Exchange) -> bool:
+        """Whether the server has generated more since then than our replies hold."""
+        rise = self._latest and self._latest.since(earlier)
+        if not (rise and rise.tokens is not None and exchange.templated):
+            return False
+        surplus = rise.tokens - rise.rounding.tokens - exchange.tokens - self._uncounted
+        self._uncounted = max(round(-surplus), 0)
+        return surplus > 0
+
     def _counters(self) -> Counters | None:
-        """A page that is cut off is no loss where the replies hold counts too."""
-        self._cut_off = None
+        """A page that cannot be read is no loss where the replies hold counts too."""
+        if self._unreadable and self._unreadable.finding.code == "server-timeout":
+            return None  # every prompt would wait for it again
         try:
-            return self.client.counters() if self.identity.server.token_counter else None
+            read, self._unreadable = self.client.counters(), None
         except ForgeError as failure:
-            if failure.finding.code != "server-reply-incomplete":
-                raise
-            self._cut_off = failure
-            return None
+            read, self._unreadable = None, failure
+        if read:
+            self._was_reset |= self._latest is not None and read.since(self._latest) is None
+            self._latest = read
+        return read
 
     def _increase(self, before: Counters, exchange: Exchange) -> Counters | None:
-        """With counts in the reply to fall back on, the counters are not waited for."""
-        deadline = time.monotonic() + (0 if exchange.counts else SETTLE_SECONDS)
+        """The counters are waited for only where the reply has no counts to fall back on."""
+        can_wait = exchange.counts is None and self._needs_counters(exchange)
+        deadline = time.monotonic() + (SETTLE_SECONDS if can_wait else 0)
         while True:
-            self._latest = self._counters()
-            increase = self._latest.since(before) if self._latest else None
+            read = self._counters()
+            increase = read.since(before) if read else None
             behind = increase and increase.tokens is not None and increase.tokens < exchange.tokens
             if not behind or time.monotonic() >= deadline:
                 return increase
@@ -246,6 +280,19 @@ def _is_ours(increase: Counters, exchange: Exchange, moved_while_idle: bool) -> 
     return increase.tokens == exchange.tokens
 
 
+def _too_many(failed: Sequence[FailedPrompt], answered: int, total: int) -> list[Finding]:
+    faults = sum(not each.is_refusal for each in failed) + total - answered - len(failed)
+    if faults <= MOST_FAULTS * total and total - answered <= MOST_LOST * total:
+        return []
+    message = (
+        f"Only {answered} of {total} prompts were answered, so the figures do not show that the "
+        "server works."
+    )
+    is_prompts_fault = all(each.is_refusal for each in failed)
+    fix = "Give prompts that it takes." if is_prompts_fault else "Look at the server's log."
+    return [error("too-many-failures", message, fix)]
+
+
 def _failures(failed: Sequence[FailedPrompt], unsent: int) -> Iterator[Finding]:
     for each in failed[:_MOST_NAMED]:
         message = f"Prompt {each.number} failed and is left out of the figures."
@@ -259,15 +306,17 @@ def _failures(failed: Sequence[FailedPrompt], unsent: int) -> Iterator[Finding]:
 
 
 def _caveats(done: Sequence[Exchange], score: Score, identity: Identity) -> Iterator[Finding]:
-    shared, polluted = sum(each.shared for each in done), sum(each.polluted for each in done)
+    # Beside a reply that holds exact counts, other traffic changes only the speed.
+    shared = sum(x.polluted or bool(x.shared and x.counts and x.counts.estimated) for x in done)
+    polluted = sum(each.polluted for each in done)
     if shared:
         outcome = "those are left out of the total" if polluted else "the replies' counts were used"
-        if polluted == len(done):
+        if polluted == len(done) and score.steps:
             outcome = "the figures include their drafts"
         yield warning(
             "other-traffic",
             f"The server's counters did not rise by the reply alone for {shared} of {len(done)} "
-            f"prompts, as with other traffic, a restart or rounded counters; {outcome}.",
+            f"prompts, as with other traffic, a restart or replicas; {outcome}.",
             "Probe one idle server, not a load balancer.",
         )
     if not score.steps and not shared:
@@ -276,10 +325,11 @@ def _caveats(done: Sequence[Exchange], score: Score, identity: Identity) -> Iter
         message = f"{identity.engine} reported no draft for any of these prompts."
         yield error("no-speculation", f"{message} It is not speculating, or hides its counts.", fix)
     elif not score.steps:
-        yield error("no-speculation", "No usable counts were left.", "Probe again.")
+        yield error("no-speculation", "No usable counts were left.", "Probe one replica.")
     elif score.counts.estimated and not shared:
-        message = "The server has no /metrics, so steps were worked out from token counts."
-        yield info("steps-estimated", message, "Start it with --metrics to see each position.")
+        message = "The server shows no exact counters, so steps were worked out from token counts."
+        fix = "" if score.has_positions else "Start it with --metrics to see each position."
+        yield info("steps-estimated", message, fix)
     if not all(each.templated for each in done):
         yield warning(
             "no-chat-template",

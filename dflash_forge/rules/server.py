@@ -6,20 +6,19 @@ import os
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Literal
 
-from dflash_forge.core import files
-from dflash_forge.core.advice import NextSteps, forge_command, shell_path
-from dflash_forge.core.findings import Finding, error, info, warning
+from dflash_forge.core.advice import forge_command, shell_path
+from dflash_forge.core.findings import Finding, error, has_error, info, warning
 from dflash_forge.engines.client import Identity
 from dflash_forge.measure.prober import Probed
 from dflash_forge.measure.reports import SmokeResult
-from dflash_forge.measure.score import Acceptance
+from dflash_forge.measure.score import Score
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import check
 from dflash_forge.rules.launch import MOST_FAULTS, possible_faults
-from dflash_forge.rules.verdict import PROSE, STEPS_TO_CONDEMN, Name, judge
+from dflash_forge.rules.replies import degenerate_replies, falls_with_context
+from dflash_forge.rules.verdict import DEAD, PROSE, STEPS_TO_CONDEMN, Name, judge
 
 Blame = Literal["agrees", "drafter", "engine", "inconclusive"]
 
@@ -28,7 +27,10 @@ LEAST_HEALTHY_FIRST = 1 - 1 / PROSE
 BROKEN_FIRST = 0.25
 TOLERANCE = 0.10  # rounding, and how engines count a reply's last step, stay well inside this
 _FEWEST_STEPS = 20
+_LONGEST_QUOTE = 4000  # characters of a stored report
 _OPENING = 12  # characters; replies that part this early were not asked the same thing
+_WORST_FIRST = ("broken", "weak", "inconclusive", "healthy")
+_DRAFTERS_FAULT = ("broken", "misconfigured", "weak")  # smoke's verdicts
 
 
 def leads_in(case: Case, identity: Identity) -> list[Finding]:
@@ -47,10 +49,19 @@ def judge_server(
     case: Case, identity: Identity, leads: list[Finding], probed: Probed, smoke: SmokeResult | None
 ) -> tuple[Name, Blame | None, list[Finding]]:
     """Placing the blame takes what smoke measured with no engine."""
-    verdict, findings = _verdict(probed, _next_step(case, identity, leads))
+    score, next_step = probed.score, _next_step(case, identity, leads)
+    verdict, findings = min(
+        (_verdict(probed, each, next_step) for each in probed.processes or [score]),
+        key=lambda judged: _WORST_FIRST.index(judged[0]),
+    )
     blame: Blame | None = "inconclusive" if smoke else None
-    if smoke and probed.score.steps:
+    if smoke and not score.is_void:
         blame, findings = _blame(case, identity, probed, smoke)
+        if blame == "drafter" and smoke.verdict == "misconfigured" and verdict != "broken":
+            verdict = "misconfigured"
+    for each in degenerate_replies(score):
+        findings.append(replace(each, severity="error") if score.is_void else each)
+    findings += _with_context(probed)
     if verdict == "healthy" and blame != "engine":  # which shows that none of the leads is fatal
         leads = [replace(each, severity="warning" if case.config else "info") for each in leads]
     elif case.config or identity.served.may_be_dflash:
@@ -58,21 +69,26 @@ def judge_server(
     return verdict, blame, [*findings, *leads]
 
 
-def _verdict(probed: Probed, next_step: str) -> tuple[Name, list[Finding]]:
-    """By smoke's thresholds on the length, and one on the first draft position.
+def _with_context(probed: Probed) -> list[Finding]:
+    return [] if probed.is_mixed else list(falls_with_context(probed.score))
+
+
+def _verdict(probed: Probed, score: Score, next_step: str) -> tuple[Name, list[Finding]]:
+    """Of one server process, by smoke's thresholds on the length, and one on the first draft.
 
     The finding names no cause, since that may be the engine.
     """
-    score, code = probed.score, probed.score.of_kind("code")
-    if not score.steps or probed.is_mixed:
+    if score.is_void or probed.is_mixed:
         return "inconclusive", []
+    code = score.of_kind("code")
     name = judge(score.acceptance, code=code.acceptance if code.steps else None).name
+    if name == "healthy" and (probed.is_failing or has_error(_with_context(probed))):
+        return "inconclusive", []
     if name == "healthy":
-        return name, []
-    counts, is_long = score.counts, score.steps >= STEPS_TO_CONDEMN
-    # Without positions, the most that it can be.
-    passed = counts.reached[0] if score.has_positions else min(counts.accepted, counts.steps)
-    first, first_at_best = passed / score.steps, Acceptance(score.steps, (passed,)).interval[1] - 1
+        message = "The drafter works, but a length cannot rule out a wrong value in its config."
+        return name, [info("verdict-healthy", message, "`dflash-forge smoke` can do that.")]
+    is_long, firsts = score.steps >= STEPS_TO_CONDEMN, score.first_draft
+    first, first_at_best = firsts.length - 1, firsts.interval[1] - 1
     figures = f"The acceptance length is {score.length:.2f}"
     if score.rate is not None:
         figures += f", from {score.rate:.1%} of all drafts"
@@ -81,6 +97,7 @@ def _verdict(probed: Probed, next_step: str) -> tuple[Name, list[Finding]]:
     elif first < 1:
         figures += f", so the first draft of a step is accepted at most {first:.0%} of the time"
     is_low = first < BROKEN_FIRST and first_at_best < LEAST_HEALTHY_FIRST
+    is_low |= score.observations == 1 and score.length <= DEAD  # which gives no interval
     if name == "broken" or (is_low and is_long):
         message = f"{figures}. Healthy drafters are reported to pass 76% to 93% of first drafts."
         return "broken", [error("verdict-broken", f"{message} This one does not work.", next_step)]
@@ -91,6 +108,9 @@ def _verdict(probed: Probed, next_step: str) -> tuple[Name, list[Finding]]:
     if not is_long:
         message = f"{score.steps} step(s) are too few for a verdict."
         next_step = "Use more prompts, a larger --max-new-tokens, or a longer --watch."
+    elif score.observations == 1:
+        message = f"{figures}. One prompt, or one burst of traffic, is too little for a verdict."
+        next_step = "Use more prompts, or a longer --watch."
     return name, [warning("verdict-inconclusive", message, next_step)]
 
 
@@ -142,7 +162,7 @@ def _unknowns(case: Case, identity: Identity) -> Iterator[Finding]:
 def _blame(
     case: Case, identity: Identity, probed: Probed, smoke: SmokeResult
 ) -> tuple[Blame, list[Finding]]:
-    smoke = smoke.on([each.prompt for each in probed.exchanges])
+    smoke = smoke.on([each.prompt for each in probed.exchanges if not each.degenerate])
     length, drafts = probed.score.length, probed.score.drafts_per_step
     expected, trained = smoke.length_with(drafts), len(smoke.per_position)
     figures = f"The server commits {length:.2f} tokens a step; smoke's run gives {expected:.2f}."
@@ -158,24 +178,29 @@ def _blame(
         fix = "Probe an idle server with a fresh smoke report, on more prompts or more tokens."
         unsure = warning("probe-inconclusive", f"{figures} {doubt}", fix)
         return "inconclusive", [unsure, *other_count]
-    if smoke.verdict != "broken" and _falls_short(length, expected):
+    if smoke.verdict not in ("broken", "misconfigured") and _falls_short(length, expected):
         state = "are good" if smoke.verdict == "healthy" else "do better than this"
         message = f"{figures} The drafter and config {state}: the engine is using them wrongly."
         misuse = error("engine-misuses-drafter", message, _causes(case, identity, probed, smoke))
         return "engine", [misuse, *other_count]
-    if smoke.verdict in ("broken", "weak"):
-        message = (
-            f"{figures} Smoke calls that {smoke.verdict}, with no engine involved: the fault "
-            "lies in the drafter or its config."
-        )
-        make = error if smoke.verdict == "broken" else warning
-        return "drafter", [make("drafter-at-fault", message, _recover_advice(smoke)), *other_count]
+    if smoke.verdict in _DRAFTERS_FAULT:
+        return "drafter", [_drafter_at_fault(smoke, figures), *other_count]
     if other_count and _falls_short(length, smoke.acceptance_length):
         return "engine", other_count  # the drafts are good, but too few are asked for
     message = f"{figures} The engine uses the drafter as intended."
     if smoke.verdict != "healthy":
         message += " Whether the drafter and config are good, smoke could not tell."
     return "agrees", [info("engine-agrees", message), *other_count]
+
+
+def _drafter_at_fault(smoke: SmokeResult, figures: str) -> Finding:
+    """With smoke's own reason and advice, since it saw more than a length."""
+    where = "the drafter's config" if smoke.verdict == "misconfigured" else "the drafter"
+    message = f"{figures} Smoke calls {where} {smoke.verdict}, with no engine involved."
+    fix = "Follow the advice in smoke's report."
+    if own := smoke.verdict_finding:
+        message, fix = f"{message} {own.message[:_LONGEST_QUOTE]}", own.fix[:_LONGEST_QUOTE] or fix
+    return (warning if smoke.verdict == "weak" else error)("drafter-at-fault", message, fix)
 
 
 def _falls_short(length: float, expected: float) -> bool:
@@ -189,9 +214,13 @@ def _doubt(probed: Probed, smoke: SmokeResult, expected: float) -> str | None:
         return "Smoke ran with other sampling or thinking settings."
     if probed.is_mixed:
         return "The server's figure includes other requests."
-    if smoke.verdict in ("broken", "weak") and score.length > smoke.acceptance_length * 1.25:
-        return "The server does much better, so it runs another drafter or config than smoke did."
-    if smoke.verdict == "broken":
+    if probed.is_failing:
+        return "Too many prompts failed."
+    # A wrong value may cost little, so a config that was mended since does only a little better.
+    margin = TOLERANCE if smoke.verdict == "misconfigured" else 0.25
+    if smoke.verdict in _DRAFTERS_FAULT and score.length > smoke.acceptance_length * (1 + margin):
+        return "The server does better, so it runs another drafter or config than smoke did."
+    if smoke.verdict in ("broken", "misconfigured"):
         return None
     if score.steps < _FEWEST_STEPS:
         return f"{score.steps} steps are too few to compare."
@@ -200,19 +229,11 @@ def _doubt(probed: Probed, smoke: SmokeResult, expected: float) -> str | None:
     pairs = _reply_pairs(probed, smoke)
     shared = sum(_shared_start(*pair) for pair in pairs)
     is_same_text = pairs and shared >= 0.75 * sum(max(map(len, pair)) for pair in pairs)
-    if is_short and score.acceptance.interval[1] > expected and not is_same_text:
+    if is_short and score.interval[1] > expected and not is_same_text:
         return "The replies differ from smoke's, and the gap is within what that can explain."
     if is_short and not all(each.templated for each in probed.exchanges):
         return "The prompts went in without the chat template that smoke used."
     return None
-
-
-def _recover_advice(smoke: SmokeResult) -> str:
-    if smoke.drafter is None:
-        return "Run recover on the drafter that smoke measured."
-    is_file = smoke.config_source and files.occupied(Path(smoke.config_source))
-    steps = NextSteps(smoke.drafter, smoke.target, smoke.config_source if is_file else None)
-    return f"Search for the true config: {steps.recover()}"
 
 
 def _causes(case: Case, identity: Identity, probed: Probed, smoke: SmokeResult) -> str:

@@ -8,13 +8,14 @@ import pytest
 
 import dflash_forge
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.measure.against import Against
+from dflash_forge.measure.against import Against, ProbedPrompt, ProbeResult
 from dflash_forge.measure.prober import Exchange, Probed
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
-from dflash_forge.measure.reports import SmokeResult, StoredPrompt, StoredRun, read_report
+from dflash_forge.measure.reports import SmokeResult, read_report
 from dflash_forge.measure.score import Acceptance, Score
 from tests.support.cli import forge
 from tests.support.engine_servers import (
+    CHAT,
     ENGINES,
     LENGTH,
     LlamaCpp,
@@ -22,6 +23,7 @@ from tests.support.engine_servers import (
     Vllm,
     finding,
     run_probe,
+    warned,
     with_traffic,
 )
 from tests.support.fuzzing import CASES, mutated_values
@@ -116,7 +118,15 @@ def test_sampling_flags_reach_the_server():
 
 
 @pytest.mark.parametrize(
-    "flags", ["--temperature nan", "--top-p 0", "--watch -1", "--watch 1 --no-thinking"]
+    "flags",
+    [
+        "--temperature nan",
+        "--top-p 0",
+        "--watch -1",
+        "--watch 1 --no-thinking",
+        "--fail-on-loss",
+        "--min-acceptance 0.5",
+    ],
 )
 def test_bad_options_are_refused_before_any_request(flags):
     outcome = run_probe(server := Vllm(), *flags.split())
@@ -151,7 +161,7 @@ def test_an_earlier_run_is_replayed_and_compared(earlier, tmp_path):
     ]
     assert (other["difference"], other["outcome"], other["paired_prompts"]) == (1.25, "better", 3)
     assert run_probe(Sglang((1,) * 8), *against).json["against"]["outcome"] == "cannot tell apart"
-    assert "settings-differ" in run_probe(Vllm(), *against, "--temperature", 0).codes
+    assert run_probe(Vllm(), *against, "--temperature", 0).codes == ["report-mismatch"]
 
 
 def test_watched_runs_compare_in_acceptance_alone(earlier):
@@ -159,7 +169,7 @@ def test_watched_runs_compare_in_acceptance_alone(earlier):
     outcome = run_probe(with_traffic(Vllm()), "--watch", 0.01, *against)
     other = outcome.json["against"]
     assert (other["outcome"], other["speed_ratio"]) == ("better", None)
-    assert outcome.codes == ["runs-not-paired"]
+    assert (warned(outcome), outcome.status) == (["runs-not-paired"], 0)
 
 
 def test_a_server_without_speculation_is_a_baseline_for_speed(earlier):
@@ -168,17 +178,125 @@ def test_a_server_without_speculation_is_a_baseline_for_speed(earlier):
     assert other["speed_interval"][0] < other["speed_ratio"] < other["speed_interval"][1]
 
 
+@pytest.mark.parametrize("gate", [("--fail-on-loss",), ("--max-loss", 10)])
+def test_a_loss_fails_the_gate(earlier, gate):
+    against = earlier(Vllm((7, 7, 6, 4, 7, 5, 5)))
+    fallen = run_probe(Vllm(), *against, *gate)
+    assert (fallen.status, warned(fallen)) == (1, ["loses-to-first"])
+    assert run_probe(Vllm(), *against).status == 0
+    assert run_probe(Vllm((7, 7, 6, 4, 7, 5, 5)), *against, *gate).status == 0
+    assert "gate-undecided" in run_probe(Vllm(speculating=False), *against, *gate).codes
+
+
+def test_other_prompts_cannot_pass_a_gate(earlier, tmp_path):
+    (tmp_path / "easy.txt").write_text("one\ntwo\nthree\nfour")
+    options = (*earlier(Vllm()), "--prompts", tmp_path / "easy.txt")
+    assert run_probe(Vllm((7,) * 8), *options).status == 0
+    assert run_probe(Vllm((7,) * 8), *options, "--max-loss", 10).status == 1
+
+
+def test_counts_that_held_other_traffic_are_no_baseline(earlier):
+    outcome = run_probe(Vllm(), *earlier(Vllm(others=lambda number: number in (2, 3, 4))))
+    assert outcome.json["against"]["difference"] == 0
+
+
+@pytest.mark.parametrize("watch", [(), ("--watch", 0.01)])
+@pytest.mark.parametrize(("least", "codes"), [(3.2, []), (3.3, ["acceptance-too-low"])])
+def test_a_length_below_the_minimum_fails(watch, least, codes):
+    outcome = run_probe(
+        with_traffic(Vllm()) if watch else Vllm(), *watch, "--min-acceptance", least
+    )
+    assert (warned(outcome), outcome.status) == (codes, len(codes))
+
+
+@pytest.mark.parametrize(
+    ("server", "options"),
+    [
+        (Vllm(), ("--watch", 0.01)),
+        (Vllm(others=lambda number: True), ()),
+        (Vllm((7,) * 8, text="!" * 64), ()),
+    ],
+)
+def test_a_minimum_is_not_passed_without_a_figure_to_trust(server, options):
+    outcome = run_probe(server, *options, "--min-acceptance", 1)
+    assert (outcome.status, outcome.codes[-1]) == (1, "gate-undecided")
+
+
+@pytest.mark.parametrize("text", ["!" * 64, "", None])
+def test_repeated_or_empty_replies_are_a_fault_and_never_better(earlier, text):
+    outcome = run_probe(Vllm((7,) * 8, text=text), *earlier(Vllm()))
+    report = outcome.json
+    assert (outcome.status, report["verdict"]) == (1, "inconclusive")
+    assert warned(outcome) == ["replies-degenerate"]
+    assert {report["against"][key] for key in ("outcome", "speed_outcome")} == {"cannot tell apart"}
+
+
+class Varying(Sglang):
+    """`replies` gives the steps, the text and the prompt's length for each request in turn."""
+
+    def answer(self, path, body):
+        if path != CHAT:
+            return super().answer(path, body)
+        self.accepted, self.text, length = self.replies[len(self.bodies)]
+        reply = super().answer(path, body)
+        reply["usage"]["prompt_tokens"] = length
+        return reply
+
+
+def test_one_repeated_reply_is_left_out_of_this_run_and_of_a_later_comparison(earlier):
+    against = earlier(Varying(replies=[((7,) * 8, "", 9), *[((1, 3) * 4, "Fine.", 9)] * 7]))
+    report = json.loads(against[1].read_text())
+    assert (report["acceptance_length"], report["verdict"]) == (3, "healthy")
+    assert run_probe(Sglang((1, 3) * 4), *against).json["against"]["difference"] == 0
+
+
+def test_a_reply_that_is_all_reasoning_is_not_empty():
+    class Thinking(Vllm):
+        def extend(self, reply, body):
+            reply["choices"][0]["message"]["reasoning"] = "Let me work this out."
+            return reply
+
+    assert run_probe(Thinking(text=None)).json["verdict"] == "healthy"
+
+
+def test_the_interval_is_as_wide_as_the_prompts_differ_however_long_the_replies():
+    replies = [((drafts,) * 500, "Fine.", 9) for drafts in (1, 5) * 4]
+    low, high = run_probe(Varying(replies=replies)).json["acceptance_interval"]
+    assert low < 3 < 5 < high
+
+
+def test_acceptance_that_falls_with_context_is_found():
+    def probed(*lengths):
+        steps = [(4,) * 30] * 6 + [(1,) * 30, (0,) * 30]
+        replies = [(each, "Fine.", size) for each, size in zip(steps, lengths, strict=True)]
+        return run_probe(Varying(replies=replies))
+
+    falling, level = probed(*[20] * 6, 3000, 12_000), probed(*[20] * 8)
+    assert (warned(falling), falling.status) == (["acceptance-falls-with-context"], 1)
+    assert (falling.json["verdict"], level.json["verdict"]) == ("inconclusive", "healthy")
+
+
+def test_a_healthy_length_is_not_said_to_clear_the_config():
+    assert "smoke" in finding(run_probe(Vllm()), "verdict-healthy")["fix"]
+
+
+def test_a_run_on_another_model_is_refused_before_any_prompt(earlier):
+    against = earlier(Vllm(model="meta-llama/Llama-3.3-70B-Instruct"))
+    outcome = run_probe(server := Vllm(model="Qwen/Qwen3-8B"), *against)
+    assert (outcome.codes, server.bodies) == (["report-mismatch"], [])
+
+
 def test_the_speed_interval_covers_the_true_ratio():
     draw, covered = random.Random(0), 0
     for _ in range(400):
         costs = [(each, draw.uniform(1, 3)) for each in BUILT_IN_PROMPTS]
         samples = [Exchange(p, "", 48, cost * draw.gauss(1, 0.1), None) for p, cost in costs]
         stored = tuple(
-            StoredPrompt(label=p.label, new_tokens=48, seconds=2 * cost * draw.gauss(1, 0.1))
+            ProbedPrompt(label=p.label, new_tokens=48, seconds=2 * cost * draw.gauss(1, 0.1))
             for p, cost in costs
         )
         low, high = Against.of(
-            Probed(Score(), samples), StoredRun("weak", results=stored), ""
+            Probed(Score(), samples), ProbeResult("weak", results=stored), ""
         ).speed_interval
         covered += low < 2 < high
     assert 0.91 < covered / 400 < 0.99
@@ -228,7 +346,39 @@ GOOD = [1, 2, 4, 8, 1, 3, 6, 1]
 )
 def test_the_fault_is_placed(smoke, name, verdict, lengths, accepted, diagnosis, code, status):
     outcome = run_probe(ENGINES[name](accepted), *smoke(verdict, lengths))
-    assert (outcome.json["diagnosis"], outcome.codes, outcome.status) == (diagnosis, [code], status)
+    assert (outcome.json["diagnosis"], outcome.status) == (diagnosis, status)
+    assert outcome.codes == [code, "report-unchecked"]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "lengths", "accepted", "said", "status"),
+    [
+        ("misconfigured", GOOD, (0, 1, 3, 7, 0, 2, 5, 0), "misconfigured", 1),
+        ("misconfigured", GOOD, (0, 1, 3, 3, 0, 2, 2, 0), "misconfigured", 1),
+        ("weak", [1, 1, 2], (0, 0, 1) * 4, "weak", 0),
+    ],
+)
+def test_smokes_own_advice_is_passed_on(smoke, verdict, lengths, accepted, said, status):
+    own = {"code": f"verdict-{verdict}", "message": "Its reason.", "fix": "Its advice."}
+    outcome = run_probe(Vllm(accepted), *smoke(verdict, lengths, findings=[own]))
+    report, blame = outcome.json, finding(outcome, "drafter-at-fault")
+    assert (report["verdict"], report["diagnosis"], outcome.status) == (said, "drafter", status)
+    assert (blame["fix"], blame["message"].endswith("Its reason.")) == ("Its advice.", True)
+
+
+def test_a_config_that_was_mended_since_smoke_is_not_blamed(smoke):
+    outcome = run_probe(Vllm((1, 2, 3, 7, 1, 2, 5, 1)), *smoke("misconfigured", GOOD))
+    assert (outcome.json["diagnosis"], outcome.status) == ("inconclusive", 0)
+
+
+def test_a_smoke_report_of_another_config_is_refused(smoke, drafter):
+    config = json.loads((drafter / "config.json").read_text())
+    assert (
+        run_probe(Vllm(), *smoke("healthy", GOOD, config=config), "--config", drafter).status == 0
+    )
+    config["dflash_config"]["mask_token_id"] -= 1
+    outcome = run_probe(Vllm(), *smoke("healthy", GOOD, config=config), "--config", drafter)
+    assert outcome.codes == ["report-mismatch"]
 
 
 def test_smokes_prompts_and_settings_are_replayed(smoke):
@@ -252,7 +402,7 @@ def test_other_settings_than_smokes_do_not_blame_the_engine(smoke):
 
 
 def test_a_small_gap_on_other_text_proves_nothing(smoke):
-    server = Vllm((0, 1, 3, 7, 0, 2, 1, 0), text="Something else entirely")
+    server = Varying(replies=[((drafts,) * 8, "Something else", 9) for drafts in (1, 1, 2, 3) * 2])
     assert run_probe(server, *smoke("healthy", GOOD)).json["diagnosis"] == "inconclusive"
 
 
@@ -271,7 +421,7 @@ def test_other_text_is_the_first_suspect(smoke):
 )
 def test_too_few_drafts_are_named_as_the_cause(smoke, engine, advice):
     outcome = run_probe(engine((0, 1, 3, 3, 0, 2, 3, 0), width=3), *smoke("healthy", GOOD))
-    assert (outcome.json["diagnosis"], outcome.codes) == ("engine", ["draft-count-differs"])
+    assert (outcome.json["diagnosis"], outcome.codes[0]) == ("engine", "draft-count-differs")
     assert advice in outcome.json["findings"][0]["fix"]
 
 
@@ -313,7 +463,7 @@ def test_a_page_is_replaced_only_with_force(tmp_path):
 def test_a_page_that_cannot_be_written_does_not_cost_the_figures(tmp_path):
     (tmp_path / "file").touch()
     outcome = run_probe(Vllm(), "--report", tmp_path / "file" / "page.md")
-    assert (outcome.codes, outcome.json["acceptance_length"]) == (["output-unwritable"], LENGTH)
+    assert (warned(outcome), outcome.json["acceptance_length"]) == (["output-unwritable"], LENGTH)
 
 
 def test_the_report_that_smoke_writes_is_understood(tmp_path):

@@ -3,7 +3,9 @@
 import json
 import socket
 import threading
+import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +14,9 @@ from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.sampling import Sampling
 from dflash_forge.engines import client
 from dflash_forge.engines.client import Client
+from dflash_forge.engines.metrics_page import read_counters
 from dflash_forge.engines.release import Release
-from dflash_forge.engines.server import SERVERS, read_counters
+from dflash_forge.engines.server import SERVERS
 from dflash_forge.measure.prober import figures_of
 from dflash_forge.measure.score import Score
 from dflash_forge.rules.verdict import judge
@@ -132,6 +135,73 @@ def test_neither_a_redirect_nor_a_proxy_leads_elsewhere(monkeypatch):
     assert elsewhere.requests == []
 
 
+@pytest.mark.parametrize(
+    ("engine", "own"),
+    [
+        (Vllm, {"repetition_penalty": 1}),
+        (Sglang, {"repetition_penalty": 1}),
+        (LlamaCpp, {"repeat_penalty": 1, "dry_multiplier": 0, "xtc_probability": 0}),
+    ],
+)
+def test_no_penalty_is_left_to_the_server(engine, own):
+    run_probe(server := engine())
+    pinned = {"presence_penalty": 0, "frequency_penalty": 0, **own}
+    assert all(pinned.items() <= body.items() for body in server.bodies)
+    assert len(server.bodies) == 8
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The client's pauses, which pass at once on a clock of its own."""
+    slept = []
+
+    def now():
+        return time.monotonic() + sum(slept)
+
+    clock = SimpleNamespace(sleep=slept.append, monotonic=now, perf_counter=now, time=time.time)
+    monkeypatch.setattr(client, "time", clock)
+    return slept
+
+
+def busy(times, status, retry_after=None):
+    def refuse(handler):
+        if handler.path != CHAT or server.requests.count(CHAT) > times:
+            return False
+        handler.date_time_string = lambda: "Sat, 01 Jan 2000 00:00:00 GMT"  # its clock is off
+        return handler.send(status, "Busy", **({"Retry-After": retry_after} if retry_after else {}))
+
+    server = Sglang(override=refuse)
+    return server
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize(
+    ("retry_after", "waits"),
+    [
+        (None, [0.5, 1]),
+        ("40", [40, 40]),
+        ("Sat, 01 Jan 2000 00:00:30 GMT", [30, 30]),
+        ("Fri, 31 Dec 1999 00:00:00 GMT", [0.5, 1]),
+        ("nan", [0.5, 1]),
+    ],
+)
+def test_a_busy_server_is_asked_again_when_it_says(pauses, status, retry_after, waits):
+    report = run_probe(busy(2, status, retry_after)).json
+    assert (report["steps"], report["failed_prompts"], pauses) == (64, [], waits)
+
+
+def test_waiting_is_not_part_of_a_requests_time(pauses):
+    with busy(1, 429, "80") as server:
+        reply = Client(server.url).chat([{"role": "user", "content": "Hi"}], Sampling(), 9)
+    assert reply.seconds < sum(pauses) == 80
+
+
+@pytest.mark.parametrize(("retry_after", "waited", "sent"), [(None, 7.5, 5 + 7), ("3600", 0, 1)])
+def test_a_server_that_stays_busy_is_waited_for_once(pauses, retry_after, waited, sent):
+    outcome = run_probe(server := busy(999, 503, retry_after))
+    assert (outcome.status, sum(pauses), server.requests.count(CHAT)) == (2, waited, sent)
+
+
 def test_a_silent_server_times_out():
     done = threading.Event()
     outcome = run_probe(Vllm(override=lambda handler: done.wait(30)), "--timeout", "0.1")
@@ -189,7 +259,7 @@ def test_odd_chat_replies_are_explained(status, reply, words):
 
 
 def assert_usable(counts):
-    json.dumps(figures_of(counts), allow_nan=False)
+    json.dumps(figures_of(Score.of_counts(counts)), allow_nan=False)
     assert min(counts.steps, counts.accepted, counts.drafted, *counts.reached) >= 0
     assert judge(Score.of_counts(counts).acceptance).name
 

@@ -17,7 +17,7 @@ from tests.support.engine_servers import (
     Vllm,
     finding,
     run_probe,
-    with_traffic,
+    warned,
 )
 
 
@@ -44,7 +44,7 @@ def test_every_engine_gives_the_same_figures_for_the_same_steps(name):
     server.count([1] * 50)  # earlier requests
     outcome = run_probe(server)
     report = outcome.json
-    assert (outcome.status, outcome.codes, report["engine"]) == (0, [], name)
+    assert (outcome.status, warned(outcome), report["engine"]) == (0, [], name)
     assert (report["acceptance_length"], report["per_position"]) == (LENGTH, PER_POSITION)
     assert (report["steps"], report["drafts_per_step"], report["verdict"]) == (64, 7, "healthy")
     assert report["versions"][name] in str(server.pages)
@@ -58,25 +58,28 @@ def test_every_engine_gives_the_same_figures_for_the_same_steps(name):
 @pytest.mark.parametrize("name", ENGINES)
 def test_a_server_without_speculation_fails(name):
     outcome = run_probe(ENGINES[name](speculating=False))
-    assert (outcome.status, outcome.codes) == (1, ["no-speculation"])
+    assert (outcome.status, warned(outcome)) == (1, ["no-speculation"])
     assert outcome.json["acceptance_length"] is None
 
 
 def test_llama_cpp_without_metrics_is_read_from_its_replies():
     outcome = run_probe(LlamaCpp(metrics=False))
     assert (outcome.json["acceptance_length"], outcome.json["per_position"]) == (LENGTH, [])
-    assert outcome.codes == ["steps-estimated"]
+    assert "steps-estimated" in outcome.codes
 
 
 def test_llama_cpp_counters_past_six_digits_are_not_trusted():
     server = LlamaCpp()
     server.totals.update(tokens=87_654_321, steps=12_345_678, accepted=23_456_789)
-    assert run_probe(server).json["acceptance_length"] == LENGTH
+    server.totals[0] = 23_456_789
+    outcome = run_probe(server)
+    assert (outcome.json["acceptance_length"], outcome.json["steps"]) == (LENGTH, 64)
+    assert (outcome.json["per_position"], warned(outcome)) == (PER_POSITION, [])
 
 
 def test_an_old_sglang_is_read_from_its_native_endpoint():
     outcome = run_probe(Sglang(old=True))
-    assert (outcome.json["per_position"], outcome.codes) == (PER_POSITION, ["no-chat-template"])
+    assert (outcome.json["per_position"], warned(outcome)) == (PER_POSITION, ["no-chat-template"])
 
 
 def test_counters_that_lag_behind_the_reply_are_waited_for():
@@ -88,7 +91,7 @@ def test_counters_that_lag_behind_the_reply_are_waited_for():
             return earlier or self.shown
 
     outcome = run_probe(Lagging())
-    assert (outcome.json["steps"], outcome.codes) == (64, [])
+    assert (outcome.json["steps"], warned(outcome)) == (64, [])
 
 
 @pytest.mark.parametrize(
@@ -104,12 +107,12 @@ def test_counters_that_lag_behind_the_reply_are_waited_for():
 def test_other_traffic_stays_out_of_the_figures(server, codes, steps):
     outcome = run_probe(server)
     assert (outcome.json["acceptance_length"], outcome.json["steps"]) == (LENGTH, steps)
-    assert outcome.codes == codes
+    assert warned(outcome) == codes
 
 
 def test_a_vllm_that_is_never_idle_gets_no_verdict():
     outcome = run_probe(Vllm(others=lambda number: True))
-    assert (outcome.json["verdict"], outcome.codes) == ("inconclusive", ["other-traffic"])
+    assert (outcome.json["verdict"], warned(outcome)) == ("inconclusive", ["other-traffic"])
 
 
 def test_a_restart_is_not_taken_for_a_measurement(monkeypatch):
@@ -119,19 +122,91 @@ def test_a_restart_is_not_taken_for_a_measurement(monkeypatch):
     assert run_probe(server).json["acceptance_length"] == LENGTH
 
 
-@pytest.mark.parametrize("name", ENGINES)
-def test_watching_counts_the_traffic_and_sends_nothing(name):
-    report = run_probe(server := with_traffic(ENGINES[name]()), "--watch", 0.01).json
-    assert (report["acceptance_length"], report["steps"], server.bodies) == (LENGTH, 64, [])
-    assert (report["verdict"], report["acceptance_rate"]) == ("healthy", 18 / 56)
+@pytest.mark.parametrize("per_request", [False, True])
+def test_other_traffic_is_recorded_for_those_who_take_the_speed(per_request):
+    def flags(others):
+        report = run_probe(Vllm(others=others, per_request=per_request)).json
+        return [each["other_traffic"] for each in report["prompts"]]
+
+    assert (flags(lambda number: False), flags(lambda number: True)) == ([False] * 8, [True] * 8)
 
 
-def test_watching_says_why_there_is_no_figure():
-    restarting = Vllm()
-    with_traffic(restarting, restarting.totals.clear)
-    servers = (Vllm(), restarting, LlamaCpp(metrics=False))
-    codes = [run_probe(server, "--watch", 0.01).codes for server in servers]
-    assert codes == [["no-traffic"], ["counters-reset"], ["no-counters"]]
+@pytest.mark.parametrize("started", [1.8e9, None])
+def test_counters_of_two_replicas_are_not_subtracted_round_a_request(started):
+    first, second = Vllm(started=started and 1.7e9), Vllm(started=started)
+    second.count([7] * 1000)
+
+    def balance(handler):  # the read before a request goes to one, the read after to the other
+        is_after = first.requests[-2:] == [CHAT, "/metrics"]
+        return is_after and handler.send(200, second.answer("/metrics", None))
+
+    first.override = balance
+    outcome = run_probe(first)
+    assert (outcome.status, outcome.json["acceptance_length"]) == (1, None)
+
+
+def test_another_models_requests_do_not_disturb_the_count():
+    other = Vllm((7,) * 8, model="org/other")
+
+    class Both(Vllm):
+        def metric_lines(self):
+            other.count(other.accepted)
+            return [*other.metric_lines(), *super().metric_lines()]
+
+    outcome = run_probe(Both())
+    assert (outcome.json["acceptance_length"], warned(outcome)) == (LENGTH, [])
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 500])
+@pytest.mark.parametrize("engine", [partial(Vllm, per_request=True), Sglang, LlamaCpp])
+def test_a_refused_metrics_page_is_no_loss_where_the_replies_hold_counts(engine, status):
+    outcome = run_probe(engine(override=lambda h: "/metrics" in h.path and h.send(status, "No")))
+    assert (outcome.status, outcome.json["acceptance_length"], warned(outcome)) == (0, LENGTH, [])
+
+
+def test_a_forbidden_metrics_page_is_named_where_nothing_else_holds_counts():
+    outcome = run_probe(Vllm(override=lambda h: h.path == "/metrics" and h.send(403, "No")))
+    assert outcome.status == 2
+    assert "/metrics" in finding(outcome, "server-unauthorized")["message"]
+
+
+def test_llama_servers_router_is_asked_for_the_model_that_it_has_loaded():
+    class Router(LlamaCpp):
+        """tools/server/server-models.cpp: get_router_models and proxy_get."""
+
+        def answer(self, path, body):
+            if path == "/v1/models":
+                states = {"a/cold": "unloaded", "b/warm:Q4": "loaded"}
+                cards = ({"id": name, "status": {"value": at}} for name, at in states.items())
+                return {"data": [card | {"owned_by": "llamacpp"} for card in cards]}
+            is_its_page = path == "/metrics?model=b%2Fwarm%3AQ4&autoload=false"
+            return super().answer("/metrics" if is_its_page else path, body)
+
+    missing = {"error": {"code": 400, "message": "model name is missing from the request"}}
+    server = Router(override=lambda h: h.path == "/metrics" and h.send(400, missing))
+    assert run_probe(server).json["per_position"] == PER_POSITION
+    assert {body["model"] for body in server.bodies} == {"b/warm:Q4"}
+
+
+@pytest.mark.parametrize(
+    ("status", "failures", "prompts", "verdict"),
+    [
+        (500, 5, 8, "inconclusive"),
+        (500, 1, 8, "inconclusive"),
+        (500, 1, 20, "healthy"),
+        (400, 3, 8, "healthy"),
+        (400, 5, 8, "inconclusive"),
+    ],
+)
+def test_a_server_that_fails_often_is_not_healthy(tmp_path, status, failures, prompts, verdict):
+    (tmp_path / "p.txt").write_text("\n".join(f"Question {n}" for n in range(prompts)))
+    server = Sglang()
+    server.override = lambda h: (
+        h.path == CHAT and server.requests.count(CHAT) <= failures and h.send(status, "No")
+    )
+    outcome = run_probe(server, "--prompts", tmp_path / "p.txt")
+    assert (outcome.json["verdict"], outcome.status) == (verdict, verdict != "healthy")
+    assert ("too-many-failures" in outcome.codes) == (verdict != "healthy")
 
 
 def test_a_failed_prompt_is_named_and_the_others_are_kept():
@@ -140,7 +215,7 @@ def test_a_failed_prompt_is_named_and_the_others_are_kept():
         h.path == CHAT and server.requests.count(CHAT) == 2 and h.send(400, {"error": "too long"})
     )
     outcome = run_probe(server)
-    assert (outcome.status, outcome.json["steps"], outcome.codes) == (0, 56, ["prompt-failed"])
+    assert (outcome.status, outcome.json["steps"], warned(outcome)) == (0, 56, ["prompt-failed"])
     message = finding(outcome, "prompt-failed")["message"]
     assert message.startswith("Prompt 2 failed") and "too long" in message
 
@@ -150,7 +225,7 @@ def test_a_server_that_dies_leaves_what_was_measured():
     server.override = lambda handler: len(server.bodies) >= 3 and handler.path == CHAT
     outcome = run_probe(server)
     assert [each["number"] for each in outcome.json["failed_prompts"]] == [4, 5]
-    assert outcome.json["steps"] == 24
+    assert (outcome.json["steps"], outcome.status) == (24, 1)
     assert "last 3 prompt(s) were not sent" in outcome.stdout
 
 
@@ -213,4 +288,4 @@ def test_a_metrics_page_that_breaks_off_once_is_read_again():
         and h.send(200, "vllm:spec", **{"Content-Length": 999})
     )
     outcome = run_probe(server)
-    assert (outcome.json["steps"], outcome.codes) == (64, [])
+    assert (outcome.json["steps"], warned(outcome)) == (64, [])

@@ -23,6 +23,7 @@ class StandIn:
     def __init__(self, accepted=(0, 1, 3, 7, 0, 2, 5, 0), width=7, **options):
         self.accepted, self.width = accepted, width
         self.key, self.speculating, self.metrics, self.text = None, True, True, "Sure, here it is."
+        self.model, self.started = "org/target", 1.7e9  # None: the page does not mark the process
         self.others = lambda number: False  # whether another client overlaps that request
         self.override = lambda handler: False  # answers in the stand-in's place
         vars(self).update(options)
@@ -56,7 +57,7 @@ class StandIn:
 
     def answer(self, path, body):
         if path == "/v1/models":
-            return {"object": "list", "data": [{"id": "org/target", "owned_by": self.owner}]}
+            return {"object": "list", "data": [{"id": self.model, "owned_by": self.owner}]}
         if path == "/metrics" and self.metrics:
             return "".join(f"{line}\n" for line in self.metric_lines())
         if path != CHAT:
@@ -68,6 +69,9 @@ class StandIn:
         choice = {"index": 0, "message": {"role": "assistant", "content": self.text}}
         usage = {"prompt_tokens": 9, "completion_tokens": self.tokens}
         return self.extend({"choices": [choice], "usage": usage}, body)
+
+    def headers(self):
+        return {}
 
     def histogram(self, length):
         return [self.accepted.count(drafts) for drafts in range(length)]
@@ -84,9 +88,10 @@ class Vllm(StandIn):
         def counter(name, total, label=""):
             # Two data-parallel engines share the work.
             for engine, part in enumerate((total // 2, total - total // 2)):
-                labels = f'{{engine="{engine}",model_name="org/a target"{label}}}'
+                labels = f'{{engine="{engine}",model_name="{self.model}"{label}}}'
                 yield f"vllm:{name}_total{labels} {float(part)}"
-                yield f"vllm:{name}_created{labels} 1.7e+09"
+                if self.started:  # absent with --api-server-count above 1
+                    yield f"vllm:{name}_created{labels} {self.started}"
 
         yield "# TYPE process_open_fds gauge"
         yield "process_open_fds 71.0"
@@ -102,6 +107,7 @@ class Vllm(StandIn):
                 yield from counter("spec_decode_num_verified_tokens_per_pos", 999, label)
         yield "# TYPE vllm:generation_tokens_total counter"
         yield from counter("generation_tokens", self.totals["tokens"])
+        yield from counter("request_success", self.totals["requests"], ',finished_reason="stop"')
 
     def extend(self, reply, body):
         stats = {
@@ -121,6 +127,8 @@ class Sglang(StandIn):
 
     def metric_lines(self):
         yield 'sglang:spec_accept_length{tp_rank="0"} 9.0'
+        if self.started:
+            yield f'sglang:startup_time_seconds{{phase="load_weight"}} {self.started / 1e8}'
         yield f'sglang:spec_num_draft_tokens{{tp_rank="0"}} {self.width + 1}'
         yield f'sglang:num_requests_total{{is_streaming="false"}} {self.totals["requests"]}'
         yield f'sglang:generation_tokens_total{{is_streaming="false"}} {self.totals["tokens"]}'
@@ -160,6 +168,9 @@ class LlamaCpp(StandIn):
     owner = "llamacpp"
     pages = {"/props": {"build_info": "b1-f5e6915"}}  # noqa: RUF012
 
+    def headers(self):
+        return {"Process-Start-Time-Unix": int(self.started)} if self.started else {}
+
     def metric_lines(self):
         yield f"llamacpp:tokens_predicted_total {self.totals['tokens']:g}"
         yield f"llamacpp:spec_decode_num_draft_tokens_total {self.totals['drafted']:g}"
@@ -189,17 +200,26 @@ def finding(outcome, code):
     return next(each for each in outcome.json["findings"] if each["code"] == code)
 
 
-def with_traffic(server, change=None):
-    """Other clients' requests end between the two reads of the counters."""
+def with_traffic(server, requests=8, **changes):
+    """Another client's request ends before each read of the counters but the first, for a while.
+
+    `before_5=change` runs `change` before the fifth read.
+    """
 
     def meanwhile(handler):
-        if handler.path == "/metrics" and server.requests.count("/metrics") == 2:
-            for _ in range(8):
-                change() if change else server.count(server.accepted)
+        read = sum(path.startswith("/metrics") for path in server.requests)
+        if handler.path.startswith("/metrics"):
+            changes.get(f"before_{read}", lambda: None)()
+            if 1 < read <= 1 + requests:
+                server.count(server.accepted)
 
     server.count([1] * 50)
     server.override = meanwhile
     return server
+
+
+def warned(outcome):
+    return [each["code"] for each in outcome.json["findings"] if each["severity"] != "info"]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -214,7 +234,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif (reply := stand_in.answer(self.path, raw and json.loads(raw))) is None:
             self.send(404, {"detail": "Not Found"})
         else:
-            self.send(200, reply)
+            self.send(200, reply, **stand_in.headers())
 
     do_GET = do_POST = respond
 
