@@ -132,6 +132,8 @@ def _next_step(case: Case, identity: Identity, leads: list[Finding]) -> str:
         f"`{steps.smoke()} --json > smoke.json; dflash-forge probe {url} --smoke smoke.json`. "
         f"If the server leaves no room for the target, give `smoke` --server {url}."
     )
+    if any(each.fix == case.starting_afresh for each in leads):  # no export can mend that
+        return case.starting_afresh
     curable = {fault.code for fault in release.silent_faults if fault.workaround}
     if release.is_named and any(each.code in curable for each in leads):
         return (

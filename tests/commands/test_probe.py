@@ -104,6 +104,14 @@ def test_the_config_that_the_server_names_is_checked(drafter, engine):
     assert run_probe(describing(engine, str(drafter), "mtp")).codes == ["verdict-broken"]
 
 
+def test_another_drafters_config_is_not_sent_to_export(drafter):
+    config = json.loads((drafter / "config.json").read_text())
+    config |= {"hidden_size": 4096, "intermediate_size": 12288}
+    (drafter / "config.json").write_text(json.dumps(config))
+    outcome = run_probe(Vllm(SYMPTOM, 15, pages=OLD), "--config", drafter)
+    assert "infer-config" in finding(outcome, "verdict-broken")["fix"]
+
+
 def test_a_config_that_cannot_be_read_is_refused_before_any_prompt(tmp_path):
     outcome = run_probe(server := Vllm(), "--config", tmp_path / "gone")
     assert (outcome.codes, server.bodies) == (["file-not-found"], [])
