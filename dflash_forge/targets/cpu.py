@@ -1,4 +1,4 @@
-"""What makes a CPU quick at the small products of decoding."""
+"""What makes a CPU quick at the small products of decoding, and at bfloat16 that it lacks."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from dflash_forge.core.progress import Progress
+from dflash_forge.targets.tensors import resident_pieces
 
 INTERVAL = 0.25  # seconds between looks at the load; the kernel counts CPU time in hundredths
 FEW_ROWS = 32
-WIDENED_PIECE = 1 << 21  # values, few enough to stay in the processor's cache
+WIDENED_PIECE = 1 << 20  # values, few enough to stay in the processor's cache
+FEWEST_WIDENED_ROWS = 256  # of a piece, or the product falls below its full rate
 
 
 class Threads:
@@ -90,7 +92,8 @@ def lay_out_for_blocks(model: nn.Module, head: nn.Module | None = None) -> None:
 def head_product(hidden: Tensor, head: Tensor) -> Tensor:
     """`F.linear`. With the head as the left factor, BLAS streams it instead of repacking it."""
     if not (_is_cpu_float32(head) and 1 < hidden.shape[:-1].numel() <= FEW_ROWS):
-        return F.linear(hidden, head)
+        first, *rest = (F.linear(hidden, piece) for piece in resident_pieces(head))
+        return torch.cat([first, *rest], dim=-1) if rest else first
     return (head @ hidden.flatten(0, -2).T).T.contiguous().view(*hidden.shape[:-1], -1)
 
 
@@ -119,12 +122,39 @@ class _Widening(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if function is F.linear and not kwargs and args[0].dtype == torch.bfloat16:
-            return _widened_linear(*args)
+            return widened_linear(*args)
         return function(*args, **kwargs or {})
 
 
-def _widened_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    wide, rows = hidden.float(), max(WIDENED_PIECE // weight.shape[1], 1)
-    pieces = [F.linear(wide, piece.float()).to(hidden.dtype) for piece in weight.split(rows)]
-    product = torch.cat(pieces, dim=-1)
+def widened_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` in float32, with a frozen weight that is widened a piece at a time."""
+    product: Tensor = _WidenedProduct.apply(hidden, weight)
     return product if bias is None else product + bias
+
+
+class _WidenedProduct(torch.autograd.Function):
+    """Autograd alone would keep every widened piece, which is twice the weight."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        context.weight, (height, width) = weight, weight.shape
+        rows = hidden.reshape(-1, width).float().contiguous()
+        count = max(WIDENED_PIECE // width, FEWEST_WIDENED_ROWS)
+        # One buffer serves all pieces: fresh memory costs more than the widening.
+        wide = rows.new_empty(min(count, height), width)
+        product = hidden.new_empty(len(rows), height)
+        for piece, columns in zip(weight.split(count), product.split(count, dim=1), strict=True):
+            columns.copy_(_linear(wide[: len(piece)].copy_(piece), rows).T)
+        return product.view(*hidden.shape[:-1], height)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return widened_linear(gradient, context.weight.T), None
+
+
+def _linear(left: Tensor, right: Tensor) -> Tensor:
+    """On x86, oneDNN takes these products faster than MKL, to which `F.linear` gives them."""
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return F.linear(left, right)
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return product

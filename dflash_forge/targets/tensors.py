@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import mmap
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
+from typing import cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -17,6 +22,8 @@ FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F
 NATIVE = {**FLOATS, "I64": torch.int64, "I32": torch.int32}
 # Every other type is mapped as bytes: not every device has the 8-bit floats, nor any GGUF's blocks.
 _MAPPED_AS = {**NATIVE, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool}
+RESIDENT_BYTES = 1 << 28  # of a mapped table that is gone through in pieces
+_MAPPINGS: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()  # by their tensor's address
 
 
 def read_tensor(stored: Stored) -> Tensor:
@@ -62,12 +69,33 @@ class Reader:
         return self._held[stored] if stored in self._held else self._map(stored)
 
 
+def resident_pieces(table: Tensor) -> Iterator[Tensor]:
+    """A large mapped table in pieces, each let go before the next is read. Any other, whole."""
+    mapping = _MAPPINGS.get(table.data_ptr()) if table.is_cpu else None
+    if mapping is None or table.nbytes <= RESIDENT_BYTES or not hasattr(mapping, "madvise"):
+        yield table
+        return
+    for piece in table.split(RESIDENT_BYTES // table[0].nbytes):
+        yield piece
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def uncache(parts: Iterable[Stored]) -> None:
+    """Tell the system that these bytes of their files will not be read again soon."""
+    for part in parts:
+        if part.file and not part.gather and hasattr(os, "posix_fadvise"):
+            with part.file.open("rb") as file:
+                os.posix_fadvise(file.fileno(), part.offset, part.nbytes, os.POSIX_FADV_DONTNEED)
+
+
 def _mapped(stored: Stored) -> Tensor:
     assert stored.file
     if stored.gather:  # pickled or sliced, and so no span of the file
         raw = torch.tensor(stored.gather()[stored.offset : stored.offset + stored.nbytes])
     else:
-        raw = torch.from_numpy(np.memmap(stored.file, np.uint8, "c", stored.offset, stored.nbytes))
+        mapped = np.memmap(stored.file, np.uint8, "c", stored.offset, stored.nbytes)
+        raw = torch.from_numpy(mapped)
+        _MAPPINGS[raw.data_ptr()] = cast(mmap.mmap, mapped.base)
     if stored.dtype in _MAPPED_AS:
         return raw.view(_MAPPED_AS[stored.dtype]).view(stored.shape)
     return raw.view(*stored.shape[:-1], -1)
