@@ -11,8 +11,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import psutil
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
@@ -23,7 +25,8 @@ from dflash_forge.core.progress import Progress, silent
 from dflash_forge.targets.cpu import spare_threads
 from dflash_forge.targets.facts import NORMED
 from dflash_forge.targets.model import TargetModel, is_finite, not_finite, states_of
-from dflash_forge.targets.weights import TargetWeights, quiet_transformers
+from dflash_forge.targets.tensors import uncache
+from dflash_forge.targets.weights import TargetWeights, quiet_transformers, slots
 
 BATCH_POSITIONS = 2048
 MOST_PADDING = 48  # positions of one text; beyond that, another batch costs less
@@ -87,16 +90,18 @@ class StreamedTarget(TargetModel):
             return [rows[index] for index in range(len(texts))]
 
         self.passes += carry.done < depth
-        with self.weights_in_files(), spare_threads() as threads:
+        # Decoding a layer beforehand pays only if it is used more than once.
+        lazy = len(batches) == 1
+        with self.weights_in_files(), self._uncaching(lazy), spare_threads() as threads:
             for layer in range(carry.done, depth):
-                # Decoding a layer beforehand pays only if it is used more than once.
-                module, lazy = self.layers[layer], len(batches) == 1
+                module = self.layers[layer]
                 with self.weights.loaded(self.model, module, self.device, lazy=lazy):
-                    for number, batch in enumerate(tokens):
+                    for number, batch in enumerate(batches):
                         done = layer * len(tokens) + number
                         progress("Running the target, layer by layer", done, depth * len(tokens))
                         threads.adjust()
-                        self._advance(batch, carry, number)
+                        with self._without_padding(module, [len(texts[index]) for index in batch]):
+                            self._advance(tokens[number], carry, number)
                 carry.done += 1
                 if layer in layers:
                     take(layer, by_text(list(carry.outputs.values())))
@@ -173,6 +178,39 @@ class StreamedTarget(TargetModel):
         with ExitStack() as stack:
             for layer in self.layers[:count]:
                 stack.enter_context(_replaced(layer, lambda *_, **__: output))
+            yield
+
+    @contextmanager
+    def _without_padding(self, layer: nn.Module, lengths: list[int]) -> Iterator[None]:
+        """Only positions that hold a token are multiplied, where that saves more than it costs."""
+        is_token = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+        pays = self.device.type == "cpu" and self.dtype == torch.float32 and not is_token.all()
+
+        def product(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if kwargs or len(args) != 1 or args[0].shape[:-1] != is_token.shape:
+                return forward(*args, **kwargs)
+            return pad_sequence(forward(args[0][is_token]).split(lengths), batch_first=True)
+
+        with ExitStack() as stack:
+            for module in layer.modules() if pays else ():
+                # A plain MLP goes as a whole, which spares padding its wide inner states.
+                parts = {name.partition(".")[0] for name, _ in module.named_parameters()}
+                if type(module) is nn.Linear or parts == {"gate_proj", "up_proj", "down_proj"}:
+                    stack.enter_context(_replaced(module, partial(product, module.forward)))
+            yield
+
+    @contextmanager
+    def _uncaching(self, is_read_once: bool) -> Iterator[None]:
+        """Of a target too large to be cached, each matrix leaves its pages to the next one.
+
+        A virtual machine can take seconds for each gigabyte of fresh pages.
+        """
+        with ExitStack() as hooks:
+            if is_read_once and self.weights.nbytes > psutil.virtual_memory().total:
+                for name, owner, _ in slots(self.model):
+                    if type(owner) is nn.Linear and (weight := self.weights.by_name.get(name)):
+                        hook = owner.register_forward_hook(lambda *_, w=weight: uncache(w.parts))
+                        hooks.enter_context(hook)
             yield
 
     @contextmanager

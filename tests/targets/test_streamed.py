@@ -1,8 +1,11 @@
+import os
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers as hf
+from torch.utils.flop_counter import FlopCounterMode
 
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.measure.generation import Batching
@@ -67,6 +70,43 @@ def test_only_one_layer_is_in_memory_and_deeper_ones_are_not_run(tmp_path):
         layer.mlp.register_forward_hook(lambda *_, index=index: ran.add(index))
     target.run(TEXTS, [0, 2], lambda *_: None, progress=look)
     assert (held, ran) == ({1}, {0, 1, 2})
+
+
+def test_padding_is_not_multiplied(tmp_path):
+    target, operations = streamed(random_target(), tmp_path), []
+    for runs in ([TEXTS], [[text] for text in TEXTS]):
+        with FlopCounterMode(display=False) as counter:
+            for texts in runs:
+                target.run(texts, [0], lambda *_: None)
+        operations.append(counter.get_flop_counts()["Global"][torch.ops.aten.mm])
+    assert operations[0] == operations[1]
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="the system takes no such advice")
+@pytest.mark.parametrize(
+    ("memory", "texts", "is_uncached"),
+    [(1, TEXTS[:1], True), (1 << 40, TEXTS[:1], False), (1, TEXTS, False)],
+    ids=["too large", "fits", "read by two batches"],
+)
+def test_matrices_that_will_not_be_found_in_the_cache_leave_it(
+    memory, texts, is_uncached, tmp_path, monkeypatch
+):
+    target, spans = streamed(random_target(), tmp_path), set()
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=memory))
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, start, size, __: spans.add((start, size)))
+    target.run(texts, [0], lambda *_: None)
+    first = [each.parts[0] for name, each in target.weights.by_name.items() if ".0." in name]
+    assert spans == {(x.offset, x.nbytes) for x in first if len(x.shape) == 2 and is_uncached}
+
+
+def test_a_target_stored_in_bfloat16_runs_in_float32(tmp_path):
+    model, states = random_target().bfloat16(), {}
+    target = streamed(model, tmp_path)
+    target.run(TEXTS[::2], [NORMED], states.__setitem__)
+    wide = hf.AutoModelForCausalLM.from_pretrained(target.weights.name, dtype=torch.float32)
+    expected = wide(torch.tensor(TEXTS[:1])).logits[0]
+    ours = next(target.logits(states[NORMED][0]))
+    torch.testing.assert_close(ours, expected, atol=1e-4 * expected.abs().max().item(), rtol=0)
 
 
 def test_a_target_that_is_loaded_to_stream_holds_no_matrix(tmp_path):
