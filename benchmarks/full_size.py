@@ -1,11 +1,11 @@
 """smoke --text on a target of Qwen3.6-27B's shape, against the least time that it could take.
 
-    python -m benchmarks.full_size --layers 16 64
+    python -m benchmarks.full_size --layers 16 64 [--without-bfloat16]
 
 The weights are sparse files of zeros, which cost as much to multiply as real ones. No draft is
 accepted, which is the most work that a drafter can be. Exits with 1 unless each run makes one pass,
-stays under 12 GB and takes at most twice its floor. Processor time is shown too, because other
-work on the host does not change it.
+stays under 6 GB and takes at most 1.3 times its floor. Processor time is shown too, because other
+work on the host changes it less.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_shards, 
 
 HIDDEN, VOCABULARY, BLOCK = 5120, 248_320, 16
 PROMPT_TOKENS, REPLY_TOKENS = (21, 30, 23, 25, 24, 25, 22, 31), 48  # as the built-in prompts
-MOST_GIGABYTES, MOST_FLOORS = 12, 2
+MOST_GIGABYTES, MOST_FLOORS = 6, 1.3
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -127,13 +127,13 @@ def reading_rate(folder: Path) -> float:
     return shard.stat().st_size / (time.perf_counter() - began)
 
 
-def run(work: Path, depth: int, options: list[str]) -> bool:
+def run(work: Path, depth: int, options: list[str], environment: dict[str, str]) -> bool:
     target, drafter = write_target(work / "target", depth), write_drafter(work / "drafter", depth)
     write_text(work / "text.json")
     wall_rate, processor_rate = float32_rates()
     reading = 2 * sum(map(prod, target.values())) / reading_rate(work / "target")
     smoke = [*FORGE, "smoke", work / "drafter", "--target", work / "target", "--device", "cpu"]
-    done = measure([*smoke, "--text", work / "text.json", "--json", *options])
+    done = measure([*smoke, "--text", work / "text.json", "--json", *options], 1, **environment)
     report = json.loads(done.stdout)
     if done.status > 1:
         sys.exit(done.stdout)
@@ -153,13 +153,16 @@ def run(work: Path, depth: int, options: list[str]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--layers", type=int, nargs="+", default=[16, 64])
+    parser.add_argument("--without-bfloat16", action="store_true", help="hide it, on an x86 CPU")
     known, for_smoke = parser.parse_known_args()
+    # With AVX-512, oneDNN would still offer bfloat16, by emulating it.
+    environment = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if known.without_bfloat16 else {}
     print("| Layers | Passes | Memory | TFLOP | Time | Floor | Processor time | Its floor |")
     print("|---|---|---|---|---|---|---|---|")
     passed = True
     for depth in known.layers:
         with tempfile.TemporaryDirectory() as work:
-            passed &= run(Path(work), depth, for_smoke)
+            passed &= run(Path(work), depth, for_smoke, environment)
     sys.exit(0 if passed else 1)
 
 
