@@ -378,8 +378,15 @@ def _bounds(parts: Parts, longest: float) -> Interval:
     # The usual spread, if the block has room for it, is assumed until more prompts show their own.
     spread = min(USUAL_SPREAD * (length - 1), (longest - 1) / 2) / length
     usual = Z * spread * sqrt(min(len(parts), FEW_PROMPTS)) / len(parts)
-    factor = exp(min(max(relative, usual), log(longest)))
-    return max(1.0, length / factor), min(longest, length * factor)
+    half = min(max(relative, usual), log(longest))
+    # A weak drafter has a few prompts that go far better than the rest, so the top reaches further.
+    skewed = 1 + (length - 1) * _raised(half * length / (length - 1)) if 1 < length < 2 else 1
+    return max(1.0, length / exp(half)), min(longest, max(length * exp(half), skewed))
+
+
+def _raised(share: float) -> float:
+    """The upper end, as a factor, of a skewed figure with this relative error."""
+    return max(1 + share, exp(min(share, 1)))
 
 
 def _paired(first: Parts, second: Parts, longest: float) -> PairedDifference:
@@ -402,7 +409,7 @@ def _paired(first: Parts, second: Parts, longest: float) -> PairedDifference:
     spanned = [min(new, old) * (at - 1 if at > 1 else 1 - 1 / at) for at in ends]
     if gap:  # The lengths are in doubt too, which cannot change the sign.
         share = quantile * _error([a * new - b * old for a, b in errors]) / abs(gap)
-        spanned += gap * exp(-share), gap * max(1 + share, exp(min(share, 1)))
+        spanned += gap * exp(-share), gap * _raised(share)
     interval = max(min(spanned), 1 - longest), min(max(spanned), longest - 1)
     return PairedDifference(gap, interval, ratio, ends, len(first))
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import exp, sqrt
 
 from dflash_forge.core.findings import Finding, error, listed, warning
-from dflash_forge.measure.score import USUAL_SPREAD, Score, Z
+from dflash_forge.measure.score import FIRST_DEPTH, USUAL_SPREAD, PromptScore, Score
 
-KEPT_WITH_CONTEXT = 0.7  # of the length; the drift within a reply stays above it
+KEPT_WITH_CONTEXT = 0.6  # of the accepted drafts a step; a smaller fall is not reported
+STRICT_Z = 2.58  # 99%, since each band is another chance to err
+OPENING = 64  # tokens
 FEWEST_STEPS = 8
 COLLAPSED = 1.17  # below any length reported for a drafter that works at all
 
@@ -33,7 +36,7 @@ def degenerate_replies(score: Score) -> Iterator[Finding]:
 
 
 def falls_with_context(score: Score) -> Iterator[Finding]:
-    bands = {} if score.is_void else score.bands
+    bands = {} if score.is_void else Score(tuple(map(_without_drift, score.counted))).bands
     parts = list(bands.values())
     for split, edge in enumerate(list(bands)[1:], 1):
         if _has_fallen(sum(parts[split:], Score()), sum(parts[:split], Score())):
@@ -53,14 +56,20 @@ def falls_with_context(score: Score) -> Iterator[Finding]:
             return
 
 
+def _without_drift(each: PromptScore) -> PromptScore:
+    """A reply's opening is its easiest part, so it must not stand alone in a band."""
+    if sum(each.lengths) < FIRST_DEPTH:
+        return replace(each, lengths=())
+    edge = 1 << (each.prompt_length + OPENING).bit_length() - 1
+    is_just_short = edge >= FIRST_DEPTH and edge > each.prompt_length
+    return replace(each, prompt_length=edge) if is_just_short else each
+
+
 def _has_fallen(deep: Score, shallow: Score) -> bool:
+    """By more than prompts usually differ, which a few long ones could not show by themselves."""
     if min(deep.steps, shallow.steps) < FEWEST_STEPS:
         return False
-    gaps = deep.less(shallow), deep.against(shallow)
-    if any(gap.outcome == "worse" and gap.ratio < KEPT_WITH_CONTEXT for gap in gaps):
-        return True
-    # Too few prompts to show their own spread can still differ by more than prompts usually do.
     sides = [(each.counts.accepted + 1, each.steps, each.observations) for each in (deep, shallow)]
     after, before = (accepted / steps for accepted, steps, _ in sides)
     variance = sum(USUAL_SPREAD**2 / prompts + 1 / accepted for accepted, _, prompts in sides)
-    return gaps[0].ratio < KEPT_WITH_CONTEXT and before / after > exp(Z * sqrt(variance))
+    return after / before < min(KEPT_WITH_CONTEXT, exp(-STRICT_Z * sqrt(variance)))

@@ -112,13 +112,12 @@ def by_context(counts, each):
     return Score(tuple(prompts) * each)
 
 
-@pytest.mark.parametrize("each", [1, 2, 8])
+@pytest.mark.parametrize("each", [1, 3, 8])
 def test_a_fall_with_context_is_a_finding(each):
     code = "acceptance-falls-with-context"
     assert said(falls_with_context(by_context((12, 33, 58), each))) == [f"error {code}"]
-    assert (
-        said(falls_with_context(by_context((12, 12, 33), each))) == [f"warning {code}"][: each - 1]
-    )
+    partial = said(falls_with_context(by_context((12, 12, 33), each)))
+    assert partial == ([f"warning {code}"] if each > 1 else [])
     assert said(falls_with_context(by_context((12, 14, 15), each))) == []
     assert said(falls_with_context(by_context((58, 33, 12), each))) == []
 
@@ -127,6 +126,11 @@ def test_a_fall_within_long_replies_is_a_finding():
     assert said(falls_with_context(scored([[5] * 50 + [2] * 130 + [1] * 300])))
     halved = [[n] * (255 // n) + [n // 2] * (240 // n) for n in (2, 4, 6, 8)] * 2
     assert said(falls_with_context(scored(halved)))
+
+
+@pytest.mark.parametrize("later", [30, 300])
+def test_an_easy_opening_is_no_fall(later):
+    assert said(falls_with_context(scored([[6] * 4 + [2] * later] * 32, [232] * 32))) == []
 
 
 def test_prompts_that_differ_as_usual_seldom_look_like_a_fall():

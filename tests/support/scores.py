@@ -12,6 +12,7 @@ from dflash_forge.measure.texts import Text
 TRAFFIC = {
     "mixed": lambda chance: (chance.uniform(0.3, 0.95), 47),
     "a few easy": lambda chance: (0.95 if chance.random() < 0.15 else 0.4, 47),
+    "weak": lambda chance: (0.1 + 0.8 * chance.random() ** 2, 47),
     "a few hard": lambda chance: (0.35 if chance.random() < 0.15 else 0.85, 47),
     "uneven replies": lambda chance: (chance.uniform(0.3, 0.95), chance.randint(8, 120)),
 }
