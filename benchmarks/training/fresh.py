@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import dflash_forge
 from benchmarks.training.hybrid import write_hybrid
-from benchmarks.training.planted import BASE, shared_rollouts
+from benchmarks.training.planted import BASE, DFLASH2, shared_rollouts
 from benchmarks.training.rollouts import DEFAULT_TARGET
 from benchmarks.training.train import Recipe, train_to_file
 from dflash_forge.config.model import FULL, resolve
@@ -27,13 +27,6 @@ GROUP = 32
 SCALED, RAW = Recipe(autocast=True), Recipe(scales_taps=False, autocast=True)
 MUON = Recipe(rate=4e-3, scales_taps=False, muon=True, autocast=True)
 SLOW = Recipe(rate=2e-4, scales_taps=False, autocast=True)
-DFLASH2 = {
-    "variant": "dflash2",
-    "conv_kernel_size": 2,
-    "conv_group_size": 16,
-    "selector_rank": 8,
-    "selector_top_k": 16,
-}
 
 
 @dataclass(frozen=True)

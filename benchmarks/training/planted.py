@@ -1,4 +1,4 @@
-"""Drafters with a known, unconventional truth, for testing `recover`.
+"""Drafters with a known, unconventional truth, for testing `recover` and `smoke`.
 
 python -m benchmarks.training.planted FOLDER [NAME ...]
 """
@@ -15,7 +15,7 @@ from benchmarks.training.train import Recipe, train_to_file
 from dflash_forge.config.model import FULL, SLIDING, StatedConfig, resolve
 from dflash_forge.drafters.registry import TABLE
 
-STEPS = 600
+STEPS, LONGER = 600, 1200
 SECOND_TARGET = "distilbert/distilgpt2"
 SECOND_COUNT = 256
 
@@ -31,6 +31,13 @@ BASE = TABLE.stated(
     max_position_embeddings=32768,
     layer_types=(FULL, FULL),
 )
+DFLASH2 = {
+    "variant": "dflash2",
+    "conv_kernel_size": 2,
+    "conv_group_size": 16,
+    "selector_rank": 8,
+    "selector_top_k": 16,
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Planted:
     truth: StatedConfig
     target: str = DEFAULT_TARGET
     raw_last: bool = False  # the last layer is tapped before the target's final norm
+    steps: int = STEPS
     save_every: int = 0  # steps between the checkpoints that are kept
 
 
@@ -78,6 +86,15 @@ PLANTED = {
         _truth((0, 3, 4), 12345, 1e5, 8, hidden_size=768, intermediate_size=512),
         target=SECOND_TARGET,
     ),
+    # These only test smoke's verdicts, and no bar was set on them.
+    "f": Planted(_truth((1, 14, 27), 13, 1e6, 16), steps=LONGER),
+    "g": Planted(_truth((4, 12, 20, 28), 9, 1e4, 8, is_causal=True), steps=LONGER),
+    "h": Planted(
+        _truth((5, 15, 25), 40000, 1e7, 8, layer_types=(SLIDING, SLIDING), sliding_window=48),
+        steps=LONGER,
+    ),
+    "i": Planted(_truth((2, 10, 18, 26), 7, 5e5, 8, **DFLASH2), steps=LONGER),
+    "j": Planted(_truth((6, 16, 23, 28), 16, 2.5e4, 6), steps=LONGER),
 }
 
 
@@ -99,7 +116,7 @@ def plant(folder: Path, name: str) -> Path:
             resolve(planted.truth),
             rollouts,
             weights,
-            steps=STEPS,
+            steps=planted.steps,
             seed=seed,
             raw_last=planted.raw_last,
             recipe=Recipe(autocast=True),

@@ -17,11 +17,16 @@ from dflash_forge.core.typed_json import INLINE, JsonObject, json_property
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.prompts import Prompt
-from dflash_forge.measure.score import Acceptance, PairedDifference
+from dflash_forge.measure.reports import Subject
+from dflash_forge.measure.score import Acceptance, Outcome, PairedDifference
 from dflash_forge.measure.texts import Estimate, TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import remarks
-from dflash_forge.rules.verdict import Name, below_minimum, check_minimum, judge_run
+from dflash_forge.rules.gates import Gates
+from dflash_forge.rules.replies import degenerate_replies, falls_with_context
+from dflash_forge.rules.rivalry import TriedRival
+from dflash_forge.rules.subject import subject_of
+from dflash_forge.rules.verdict import Name, judge_run
 
 
 @dataclass(frozen=True)
@@ -65,10 +70,8 @@ class OtherDrafter(JsonObject):
         return self.difference.interval
 
     @json_property
-    def outcome(self) -> Literal["better", "worse", "cannot tell apart"]:
-        if not self.difference.is_clear:
-            return "cannot tell apart"
-        return "better" if self.difference.value > 0 else "worse"
+    def outcome(self) -> Outcome:
+        return self.difference.outcome
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,10 @@ class SmokeReport(Report):
     source: str = "target"  # of the replies: "target", "server" or "text"
     own_share: float | None = None  # of their tokens that are its greedy choice; None in a live run
     estimate: Estimate | None = None  # as it was stated before tracing; None without tracing
+    mean_acceptance_length: float | None = None  # of the prompts' own lengths
+    rivals: tuple[TriedRival, ...] = ()  # the configs that were tried in this one's place
+    least_visible_loss: float | None = None  # to any of them, as a share; None if none was tried
+    subject: Subject | None = None
     format: Literal["dflash-forge-smoke"] = field(default="dflash-forge-smoke", init=False)
     version: Literal[1] = field(default=1, init=False)
 
@@ -135,14 +142,15 @@ def smoke(
     max_memory: str | None = None,
     progress: Progress = silent,
 ) -> SmokeReport:
-    """Measure a drafter's acceptance. Needs the `run` extra; raises ForgeError on bad input.
+    """Measure acceptance, and test the config. Needs the `run` extra; raises ForgeError on bad input.
 
     `target` defaults to the one that the config records. `prompts` is a file, or a list of texts.
     The replies come from `text` (conversations), `server` or `trace`, or else from the target.
     `against` is another config or drafter.
     """
     require_run_extra()
-    check_minimum(min_acceptance)
+    gates = Gates(min_acceptance, fail_on_loss, max_loss)
+    gates.require_other_side(against is not None)
     sampling = Sampling.parse(temperature, top_p, top_k, seed)
     options = TextOptions.parse(
         prompts, text, server, trace, max_new_tokens, thinking, sampling, save_trace, force
@@ -150,6 +158,7 @@ def smoke(
     progress("Starting torch", 0, 1)
     from dflash_forge.measure.evaluator import Evaluator
     from dflash_forge.measure.live import Speed
+    from dflash_forge.search.contest import contest
     from dflash_forge.targets.machine import PlacementOptions
 
     placement = PlacementOptions.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
@@ -163,17 +172,21 @@ def smoke(
         raise ForgeError("option-invalid", message, "Leave it out, or use compare.")
     facts = case.require_target()
     with Evaluator(facts, options, placement, progress) as evaluator:
+        evaluator.keeps_excerpt = reading.is_dflash
         if live := evaluator.run_live(readings):
             texts, score = live.texts, live.score
         else:
             evaluator.prepare(readings)
             texts, score = evaluator.trace.texts, evaluator.score(reading)
         lossless, score_live = (live.lossless, evaluator.score_live) if live else (None, None)
-        verdict, against_report = judge_run(case, texts, score, lossless, score_live), None
+        raced = contest(case, reading, evaluator, score) if reading.is_dflash else None
+        verdict = judge_run(case, texts, score, lossless, raced, score_live)
+        against_report, failed = None, list(gates.on_length(case.drafter.name, score))
         for other, rival in zip(others, readings[1:], strict=True):
             ours, theirs = evaluator.score(reading), evaluator.score(rival)
             name, raw = other.drafter.name, other.config_used.raw
             against_report = OtherDrafter(name, raw, theirs.acceptance, ours.against(theirs))
+            failed += gates.on_loss(case.drafter.name, name, against_report.difference)
     rerun = ["smoke", shell_path(reading.checkpoint.source), "--target", facts.name, "--config"]
     findings = (
         *remarks(replace(case, rerun=rerun)),
@@ -182,8 +195,10 @@ def smoke(
         *evaluator.findings,
         *([_NOT_LIVE] if options.source == "target" and not live else []),
         *score.findings,
+        *degenerate_replies(score),
+        *falls_with_context(score),
         verdict.finding,
-        *below_minimum(case.drafter.name, score.length, min_acceptance),
+        *failed,
     )
     return SmokeReport(
         drafter=case.drafter.name,
@@ -216,6 +231,10 @@ def smoke(
         source=texts.source,
         own_share=None if live else texts.own_share,
         estimate=evaluator.estimate,
+        mean_acceptance_length=score.mean_length,
+        rivals=raced.rivals if raced else (),
+        least_visible_loss=raced.least_visible_loss if raced and raced.rivals else None,
+        subject=subject_of(case, texts, reading),
         findings=findings,
     )
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from dflash_forge.core.findings import info
@@ -19,12 +21,13 @@ from dflash_forge.drafters.loader import load_draft_model, require_loadable
 from dflash_forge.drafters.model import DraftModel
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.decode import Speculator
+from dflash_forge.measure.excerpt import ExcerptWriter, excerpt_of
 from dflash_forge.measure.live import LiveRun, run_live, step_seconds
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.replay import replay, replay_trees
 from dflash_forge.measure.score import Score
-from dflash_forge.measure.texts import trace_output
-from dflash_forge.measure.trace import Trace, every_layer
+from dflash_forge.measure.texts import Texts, trace_output
+from dflash_forge.measure.trace import Trace, TraceWriter, every_layer
 from dflash_forge.measure.tracer import Tracer
 from dflash_forge.targets.cpu import lay_out_for_blocks, widened_products
 from dflash_forge.targets.machine import peak_memory
@@ -40,6 +43,8 @@ class Evaluator(Tracer):
 
     trace: Trace
     placement: Placement  # of the drafter
+    keeps_excerpt = False  # set before the target runs
+    excerpt: Trace | None = None  # then: some texts with every layer, as far as there are those
     _model: TargetModel | None = None  # while the live loop holds it
     _loaded: tuple[Reading, DraftModel] | None = None
     _temporary: Path | None = None
@@ -58,7 +63,7 @@ class Evaluator(Tracer):
         self._hold(self.planner.replay([largest], target_runs=not self.saved))
         layers = layers or self._layers_to_keep(readings)
         if self.saved:
-            self.trace = self.checked(self.saved, layers)
+            self.trace = self.excerpt = self.checked(self.saved, layers)
         else:
             self.trace = self.record(layers, self._output(), stored_dtype, stop_early)
         placement = self.placement
@@ -84,7 +89,7 @@ class Evaluator(Tracer):
         run = partial(
             run_live, speculator, texts, self.chat.stop_ids, self.progress, is_timed=is_timed
         )
-        if self.options.save or len(readings) > 1:
+        if self.options.save or self.keeps_excerpt or len(readings) > 1:
             output, layers = self._output(), self._layers_to_keep(readings)
             with self.writing(texts, layers, output, placement.dtype) as writer:
                 writer.lay_out(texts)
@@ -103,6 +108,28 @@ class Evaluator(Tracer):
             )
             self.findings.append(info("host-busy", message))
         return live
+
+    @contextmanager
+    def writing(
+        self, texts: Texts, layers: Sequence[int], output: Output, dtype: torch.dtype
+    ) -> Iterator[TraceWriter]:
+        indices, every = self._excerpt_of(texts, dtype)[0], self._every_layer
+        with super().writing(texts, layers, output, dtype) as whole:
+            if indices:
+                some = texts.with_items(texts[index] for index in indices)
+                output = trace_output(output.path.with_name("excerpt.safetensors"))
+                with super().writing(some, every, output, dtype) as excerpt:
+                    yield ExcerptWriter(whole, excerpt, indices)
+            else:
+                yield whole
+        if self.keeps_excerpt and (indices or self.options.save):
+            self.excerpt = Trace.open(output.path)
+
+    def embedding_rows(self, reading: Reading) -> Callable[[Tensor], Tensor] | None:
+        """Reads the target's, which leaves none of them in memory. None if the drafter has one."""
+        weights = self.target.weights
+        read = partial(weights.read, weights.embedding, torch.float32)
+        return None if "embed_tokens.weight" in reading.checkpoint.tensors else read
 
     def load_pair(self, reading: Reading, placement: Placement) -> Speculator:
         """The target stays in memory until the block ends."""
@@ -199,9 +226,24 @@ class Evaluator(Tracer):
         self.findings += placement.findings
         self.progress(f"Running on {placement.description}", 0, 1)
 
+    @property
+    def _every_layer(self) -> Sequence[int]:
+        return every_layer(self.target.facts.num_hidden_layers)
+
+    def _excerpt_of(self, texts: Texts, dtype: torch.dtype) -> tuple[list[int], int]:
+        """Its texts, and its size. A trace that is saved has every layer itself."""
+        token_bytes = len(self._every_layer) * self.target.facts.hidden_size * dtype.itemsize
+        is_needed = self.keeps_excerpt and not self.options.save
+        indices = excerpt_of(texts, token_bytes) if is_needed else []
+        return indices, token_bytes * sum(texts[index].capacity for index in indices)
+
+    def _announce(self, texts: Texts, placement: Placement, disk_bytes: int, **how: bool) -> None:
+        disk_bytes += self._excerpt_of(texts, placement.states_dtype)[1]
+        super()._announce(texts, placement, disk_bytes, **how)
+
     def _layers_to_keep(self, readings: Sequence[Reading]) -> Sequence[int]:
         if self.options.save:
-            return every_layer(self.target.facts.num_hidden_layers)
+            return self._every_layer
         return sorted({layer for reading in readings for layer in reading.layers})
 
     def _output(self) -> Output:

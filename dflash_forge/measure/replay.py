@@ -63,7 +63,7 @@ def replay(
     indices = range(len(trace.texts)) if indices is None else indices
     steps: dict[int, list[int]] = {}
     finite = FiniteCheck()
-    for group in _groups(trace, indices):
+    for group in groups(trace, indices):
         report = partial(progress, "Replaying the trace", len(steps), len(indices))
         report()
         replayed = _Replay(drafter, trace, group, layers, finite).run(report)
@@ -72,7 +72,8 @@ def replay(
     return Score.of_steps(texts, lengths, drafter.drafts_per_step, *finite.findings)
 
 
-def _groups(trace: Trace, indices: Sequence[int]) -> Iterator[list[int]]:
+def groups(trace: Trace, indices: Sequence[int]) -> Iterator[list[int]]:
+    """Texts of like length, few enough to go through the drafter together."""
     group: list[int] = []
     for index in sorted(indices, key=lambda index: len(trace.texts[index].tokens)):
         if group and (len(group) + 1) * len(trace.texts[index].tokens) > GROUP_TOKENS:
@@ -180,7 +181,7 @@ def replay_trees(
     tokens down it, so a true prefix is accepted if fewer than `budget` prefixes are likelier.
     """
     steps: list[list[list[int]]] = [[[] for _ in trace.texts] for _ in budgets]
-    for group in _groups(trace, range(len(trace.texts))):
+    for group in groups(trace, range(len(trace.texts))):
         texts, tokens = [trace.texts[i] for i in group], _padded(trace, group, drafter)
         drafts = drafter.replaying([trace.features(index, layers) for index in group], tokens)
         ranks: dict[tuple[int, int], list[int]] = {}  # by row and anchor, for every budget

@@ -1,19 +1,22 @@
-"""What an acceptance length says about a drafter. docs/measuring.md argues the thresholds."""
+"""What its rivals and its acceptance length say about a drafter. See docs/measuring.md."""
 
 from __future__ import annotations
 
-import math
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
-from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
+from dflash_forge.core.findings import Finding, error, info, warning
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
-from dflash_forge.measure.score import Acceptance, PairedDifference, Score
+from dflash_forge.measure.score import Acceptance, Score
 from dflash_forge.measure.texts import Texts
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.mending import mending
+from dflash_forge.rules.rivalry import Contest, TriedRival
 
-Name = Literal["healthy", "weak", "broken", "inconclusive"]
+Name = Literal["healthy", "misconfigured", "weak", "broken", "inconclusive"]
+ScoreLive = Callable[[Sequence[Prompt]], Score]
 
 CHANCE = 1.02  # untrained weights stay below this
 DEAD = 1.10  # the most reported for a dead drafter
@@ -22,6 +25,19 @@ PROSE = 1.7  # the least reported for a healthy drafter, on free prose
 CODE = 3.0  # halfway from that range to what a healthy first-position rate implies
 STEPS_TO_CONDEMN = 50
 STEPS_TO_JUDGE = 10
+
+_MORE_TEXT = "Use more prompts, or a larger --max-new-tokens."
+_LACKING = {
+    "prompts": ("Rival configs need 3 or more replies that are not very short", _MORE_TEXT),
+    "layers": (
+        "The trace lacks some layers, so not all rival taps could be tried",
+        "Run it without --trace, or record a trace without --layers.",
+    ),
+    "disk": (
+        "There was no room to keep every layer of a few texts, so no rival config was tried",
+        "Use shorter texts, or set TMPDIR to a larger disk.",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -35,102 +51,146 @@ def judge_run(
     texts: Texts,
     score: Score,
     lossless: bool | None,
-    score_live: Callable[[Sequence[Prompt]], Score] | None,
+    contest: Contest | None,
+    score_live: ScoreLive | None,
 ) -> Verdict:
-    """Of a run on this machine. `score_live` decodes other prompts, if the target is still held."""
+    """Only DFlash has a `contest`. `score_live` decodes other prompts, if the target is held."""
     if lossless is False:
         message = "The output is not the target's own, so its acceptance proves nothing."
         return _cannot_tell(message, "Settle the not-lossless error first.")
+    if contest and (better := contest.first("better")):
+        return _beaten(case, score, better, len(contest.rivals))
     if not texts.is_own:
-        message = "No verdict is given on text that is not shown to be the target's own."
-        fix = "Let the target write the replies, with --prompts or --server."
-        return _cannot_tell(message, fix)
-    recover, export = case.next_steps.recover(), case.next_steps.export("vllm")
-    code = score.of_kind("code").acceptance
-    verdict = judge(score.acceptance, code=code, recover=recover, export=export)
-    if verdict.name == "broken" and texts.prompts != BUILT_IN_PROMPTS:
-        verdict = _second_opinion(score, score_live) or verdict
-    if case.reading().is_dflash:
-        return verdict
-    fix = "The verdict's thresholds come from DFlash drafters, which draft more in a step."
-    return replace(verdict, finding=replace(verdict.finding, fix=fix))
+        message = "Acceptance on text that is not shown to be the target's own proves nothing."
+        return _cannot_tell(message, "Let the target write the replies: --prompts or --server.")
+    by_length = judge(score.acceptance, code=score.of_kind("code").acceptance)
+    if by_length == "broken":
+        is_built_in = texts.prompts == BUILT_IN_PROMPTS
+        return (None if is_built_in else _second_opinion(score, score_live)) or _broken(case, score)
+    if score.steps < (STEPS_TO_JUDGE if score.length > DEAD else STEPS_TO_CONDEMN):
+        return _cannot_tell(f"{score.steps} step(s) are too few for a verdict.", _MORE_TEXT)
+    if score.is_void:
+        return _cannot_tell("Most replies are empty or a loop.", "Use other prompts.")
+    if not contest:
+        return _by_length_alone(by_length, score)
+    return _doubt(case, score, contest) or _cleared(case, score, contest)
 
 
-def judge(
-    acceptance: Acceptance,
-    *,
-    code: Acceptance | None = None,
-    recover: str = "dflash-forge recover",
-    export: str = "dflash-forge export",
-) -> Verdict:
-    """`code` is the part of the steps known to be on code; the others are commands to suggest."""
+def judge(acceptance: Acceptance, *, code: Acceptance | None = None) -> Name:
+    """By the length alone, which a wrong value can pass. `code` is the steps known to be on code."""
     (low, high), steps = acceptance.interval, acceptance.steps
 
-    def level(threshold: float) -> float:
-        # A short block caps the length, so the threshold is cut off at the same place.
-        return threshold * (1 - (1 - 1 / threshold) ** (len(acceptance.reached) + 1))
-
     def clears(part: Acceptance, threshold: float) -> bool:
-        return part.steps >= STEPS_TO_JUDGE and part.interval[0] > level(threshold)
+        return part.steps >= STEPS_TO_JUDGE and part.interval[0] > _level(threshold, acceptance)
 
-    if clears(acceptance, MISCONFIGURED[1]):
-        return _healthy(_figure(acceptance), export)
-    if code and clears(code, CODE):
-        return _healthy(f"{_figure(code)} on the code prompts", export)
-    is_dead = acceptance.length <= level(DEAD) and high < level(MISCONFIGURED[0])
-    if is_dead and steps >= STEPS_TO_CONDEMN:
-        return _broken(acceptance, recover)
+    if clears(acceptance, MISCONFIGURED[1]) or (code and clears(code, CODE)):
+        return "healthy"
+    is_dead = acceptance.length <= _level(DEAD, acceptance)
+    if is_dead and high < _level(MISCONFIGURED[0], acceptance) and steps >= STEPS_TO_CONDEMN:
+        return "broken"
     # A short run with hardly an accepted draft may yet prove broken.
-    if high < level(PROSE) and steps >= (STEPS_TO_JUDGE if low > 1 else STEPS_TO_CONDEMN):
-        return _weak(acceptance, recover)
-    return _inconclusive(acceptance, recover)
+    is_long = steps >= (STEPS_TO_JUDGE if low > 1 else STEPS_TO_CONDEMN)
+    return "weak" if is_long and high < _level(PROSE, acceptance) else "inconclusive"
 
 
-def _figure(acceptance: Acceptance) -> str:
-    low, high = acceptance.interval
-    return f"Acceptance length {acceptance.length:.2f} ({low:.2f} to {high:.2f})"
+def _level(threshold: float, acceptance: Acceptance) -> float:
+    """A short block caps the length, so a threshold is cut off at the same place."""
+    return threshold * (1 - (1 - 1 / threshold) ** (len(acceptance.reached) + 1))
 
 
-def _healthy(figure: str, export: str) -> Verdict:
-    message = (
-        f"{figure} is above what misconfigured drafters are reported to reach. "
-        "The pair works, though a slightly wrong value could still be costing some speed."
+def _figure(score: Score) -> str:
+    low, high = score.interval
+    return f"Acceptance length {score.length:.2f} ({low:.2f} to {high:.2f})"
+
+
+def _described(rival: TriedRival) -> str:
+    return ", ".join(f"{name} {json.dumps(value)}" for name, value in rival.changes.items())
+
+
+def _beaten(case: Case, score: Score, rival: TriedRival, tried: int) -> Verdict:
+    values = dict(rival.changes)
+    is_raw = values.pop("raw_last_tap", None)
+    again = f"Run smoke {'with' if is_raw else 'without'} --raw-last-tap"
+    figures = (
+        f"With {_described(rival)}, the acceptance length is {rival.acceptance_length:.2f} in "
+        f"place of {score.length:.2f}"
     )
-    fix = f"Write a folder and a launch line with `{export}`, or the same for your engine."
-    return Verdict("healthy", info("verdict-healthy", message, fix))
-
-
-def _broken(acceptance: Acceptance, recover: str) -> Verdict:
+    if not values:
+        message = f"{figures}. No config says how the last layer is read, and engines differ."
+        return _cannot_tell(message, f"{again}, and validate with --engine.")
     message = (
-        f"{acceptance.steps} steps accepted {acceptance.accepted} draft token(s): "
-        "the config is wrong, or these weights are untrained or belong to another target."
+        f"The config's {rival.field} loses {1 - score.length / rival.acceptance_length:.0%}. "
+        f"{figures}. That was the best of {tried} rivals, and it held on text that did not choose "
+        "it."
     )
-    fix = f"Search for the true config: {recover}"
-    return Verdict("broken", error("verdict-broken", message, fix))
+    fix, cure = mending(case, values)
+    fix += "" if is_raw is None else f". {again} from then on."
+    return Verdict("misconfigured", error("verdict-misconfigured", message, fix, cure))
 
 
-def _weak(acceptance: Acceptance, recover: str) -> Verdict:
+def _doubt(case: Case, score: Score, contest: Contest) -> Verdict | None:
+    """Why the config is not cleared, though no rival is shown to be better."""
+    read = next((x for x in contest.rivals if x.value == contest.taps_read is not None), None)
+    if contest.taps_read and not (read and read.outcome == "worse"):
+        message = (
+            f"fc reads layers {list(contest.taps_read)}, which are not the config's taps, but this "
+            "text does not show that they draft better."
+        )
+        return _cannot_tell(message, f"Settle it on more text: {case.next_steps.recover()}")
+    if rival := contest.first("undecided"):
+        message = (
+            f"{_figure(score)}, but {contest.prompts} prompts cannot tell whether "
+            f"{_described(rival)} is better: the config may lose up to {rival.loss_at_most:.0%}."
+        )
+        return _cannot_tell(message, _MORE_TEXT)
+    if contest.lacks:
+        cause, fix = _LACKING[contest.lacks]
+        return _cannot_tell(f"{_figure(score)}. {cause}.", fix)
+    return None
+
+
+def _cleared(case: Case, score: Score, contest: Contest) -> Verdict:
+    fields = ", ".join(sorted({each.field for each in contest.rivals}))
+    ruled_out = (
+        f"None of {len(contest.rivals)} rival configs is better ({fields}); on this text, a loss "
+        f"of {contest.least_visible_loss:.0%} to any of them would have been seen."
+    )
+    export = f"`{case.next_steps.export('vllm')}`, or the same for your engine."
+    if score.length > _level(MISCONFIGURED[1], score.acceptance):
+        fix = f"Write a folder and a launch line with {export}"
+        return Verdict("healthy", info("verdict-healthy", f"{_figure(score)}. {ruled_out}", fix))
     message = (
-        f"{_figure(acceptance)} is below what well-trained drafters reach even on prose. "
-        "The cause is the config, the training, or text unlike the training data."
+        f"{_figure(score)} is low. {ruled_out} So the cause lies in the training, in a target "
+        "that it was not trained for, or in text unlike its training data."
     )
-    fix = f"Find out whether it is the config: {recover}"
+    fix = f"Check --target, and try prompts like its training data. To serve it as it is: {export}"
     return Verdict("weak", warning("verdict-weak", message, fix))
 
 
-def _inconclusive(acceptance: Acceptance, recover: str) -> Verdict:
-    if acceptance.steps < STEPS_TO_CONDEMN:
-        message = f"{acceptance.steps} step(s) are too few for a verdict."
-        fix = "Use more prompts, or a larger --max-new-tokens."
-    else:
-        message = f"{_figure(acceptance)} fits a healthy drafter on prose, or a misconfigured one."
-        fix = f"Use more prompts, or test the config itself: {recover}"
+def _by_length_alone(name: Name, score: Score) -> Verdict:
+    fix = "No rival config was tried, and the thresholds are DFlash's, which drafts more in a step."
+    if name == "healthy":
+        message = f"{_figure(score)} is above what misconfigured drafters are reported to reach."
+        return Verdict(name, info("verdict-healthy", message, fix))
+    if name == "weak":
+        message = f"{_figure(score)} is below what well-trained drafters reach even on prose."
+        return Verdict(name, warning("verdict-weak", message, fix))
+    message = f"{_figure(score)} fits a healthy drafter on prose, or a misconfigured one."
     return _cannot_tell(message, fix)
 
 
-def _second_opinion(
-    score: Score, score_live: Callable[[Sequence[Prompt]], Score] | None
-) -> Verdict | None:
+def _broken(case: Case, score: Score) -> Verdict:
+    message = (
+        f"{score.steps} steps accepted {score.counts.accepted} draft token(s): "
+        "the config is wrong, or these weights are untrained or belong to another target."
+    )
+    fix = f"Search for the true config: {case.next_steps.recover()}"
+    if not case.reading().is_dflash:
+        fix = "Check that the drafter was made for this --target."
+    return Verdict("broken", error("verdict-broken", message, fix))
+
+
+def _second_opinion(score: Score, score_live: ScoreLive | None) -> Verdict | None:
     """A sound drafter can look dead on text far from its training, so code gets the last word."""
     if not score_live and score.length > CHANCE:
         return _cannot_tell(
@@ -154,26 +214,3 @@ def _second_opinion(
 
 def _cannot_tell(message: str, fix: str) -> Verdict:
     return Verdict("inconclusive", warning("verdict-inconclusive", message, fix))
-
-
-def check_minimum(least: float | None) -> None:
-    if least is not None and not 1 <= least < math.inf:
-        fix = "Give an acceptance length, which is 1 or more, not a rate."
-        raise ForgeError("option-invalid", f"Cannot use --min-acceptance {least:g}.", fix)
-
-
-def below_minimum(name: str, length: float, least: float | None) -> list[Finding]:
-    if least is None or length >= least:
-        return []
-    message = (
-        f"{name} reaches an acceptance length of {length:.2f}, below the minimum of {least:g}."
-    )
-    return [error("acceptance-too-low", message, "Use another checkpoint, or a lower minimum.")]
-
-
-def loss_against(name: str, first: str, gap: PairedDifference) -> list[Finding]:
-    low, high = gap.interval
-    if high >= 0:
-        return []
-    message = f"{name} is behind {first} by {-gap.value:.2f} (95%: {-high:.2f} to {-low:.2f})."
-    return [error("loses-to-first", message, f"Keep {first}.")]

@@ -56,10 +56,17 @@ class Fingerprint:
     dtype: str  # of the states
 
 
-def read_taps(checkpoint: Checkpoint, tracer: Tracer, trace: Trace | None = None) -> Fingerprint:
-    """Without a trace, from one pass of the target. An unreadable `fc` is refused before that."""
+def read_taps(
+    checkpoint: Checkpoint, tracer: Tracer, trace: Trace | None = None, rows: int | None = None
+) -> Fingerprint:
+    """Without a trace, from one pass of the target. An unreadable `fc` is refused before that.
+
+    With `rows`, only so many of `fc`'s are used, which is quicker and tells a little less.
+    """
     target, options, progress = tracer.target, tracer.options, tracer.progress
     slots, bases = read_slots(checkpoint, target.facts), _Bases(target)
+    if rows:
+        slots = tuple(slot[:rows].clone() for slot in slots)
     layers = every_layer(target.facts.num_hidden_layers)
     if trace:
         texts = trace.texts.items

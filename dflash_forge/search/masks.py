@@ -8,6 +8,7 @@ So the row that the weights know best stays, unless another wins by far.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import cycle, islice
 
 import torch
@@ -26,16 +27,24 @@ DESCENT_STEPS = 8
 DESCENT_RATE = 0.1  # of a typical embedding value
 SHORTLIST = 2048
 RIDGE = 0.01
-CHUNK_ROWS = 8192
+SAMPLED_ROWS = 8192
+CHUNK_VALUES = 1 << 21
+SKETCH = 64  # directions
 TWIN_DISTANCE = 0.1  # of a row's length; SmolLM2's unused rows lie up to 0.08 apart
 
 
 class Masks:
     """The tokens that could be the mask. There are none if a file gives the mask's row."""
 
-    def __init__(self, model: DFlashModel, usual: Sequence[int]) -> None:
-        """Of `usual`, the most usual comes first."""
+    def __init__(
+        self,
+        model: DFlashModel,
+        usual: Sequence[int],
+        read_rows: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        """Of `usual`, the most usual comes first. `read_rows` reads the embedding from its file."""
         self.model, self.embedding, self.device = model, model.embedding, model.fc.weight.device
+        self.read_rows = read_rows or self.embedding.__getitem__
         self.is_open = model.vocabulary.mask_row is None
         self.usual = usual
         self.known = self._known() if self.is_open else []
@@ -78,17 +87,23 @@ class Masks:
         wrong the other fields are.
         """
         layer = self.model.layers[0]
-        queries = layer.self_attn.q_proj.weight * layer.input_layernorm.weight.sign()
-        typical = F.normalize(self._some_rows()).square().mean(0)
+        queries = (layer.self_attn.q_proj.weight * layer.input_layernorm.weight.sign()).float()
+        some = self._some_rows(SAMPLED_ROWS)
+        typical = F.normalize(some).square().mean(0)
 
-        def energy(rows: Tensor) -> Tensor:
+        def energy(rows: Tensor, matrix: Tensor = queries) -> Tensor:
             rows = F.normalize(rows)
             updates = F.normalize(rows * (rows.square() + SOFTENING * typical + 1e-12).rsqrt())
-            return F.linear(updates.to(queries), queries).float().square().sum(1)
+            return F.linear(updates, matrix).square().sum(1)
 
-        scores = self._scores(energy)
-        excess, rows = (scores - scores.median()).topk(min(MOST_KNOWN, len(scores)))
-        return list(rows[excess >= NEAR_THE_TOP * excess[0]].tolist())
+        # All rows by the whole projection would be 10 TFLOP at 27B. Its leading directions do.
+        start = torch.randn(queries.shape[1], SKETCH, generator=torch.Generator().manual_seed(0))
+        leading = torch.linalg.qr(queries @ (queries.T @ (queries @ start.to(queries)))).Q
+        rough = self._scores(partial(energy, matrix=leading.T @ queries))
+        rows = rough.topk(min(SHORTLIST, len(rough))).indices.cpu()
+        excess = energy(self._rows(rows)) - energy(some[:: 1 + len(some) // SHORTLIST]).median()
+        excess, order = excess.cpu().topk(min(MOST_KNOWN, len(rows)))
+        return list(rows[order][excess >= NEAR_THE_TOP * excess[0]].tolist())
 
     def _by_descent(self, scorer: SmoothScorer, reading: Reading, batches: Batches) -> list[int]:
         """The rows in whose direction a free mask vector moves, starting from the average row.
@@ -96,7 +111,7 @@ class Masks:
         Unused tokens stand out by the plain angle. Ordinary ones do once the directions in which
         all rows vary are discounted.
         """
-        some = self._some_rows()
+        some = self._some_rows(max(SAMPLED_ROWS, 4 * self.embedding.shape[1]))
         centre = some.mean(0)
         with torch.enable_grad():
             free = torch.zeros_like(centre, requires_grad=True)
@@ -120,11 +135,14 @@ class Masks:
         order = (F.normalize(whitened) @ (whiten @ shift)).argsort(descending=True)[:PROPOSALS]
         return along(shift, PROPOSALS) + [shortlist[at] for at in order.tolist()]
 
-    def _some_rows(self) -> Tensor:
-        count, width = self.embedding.shape
-        stride = max(1, count // max(CHUNK_ROWS, 4 * width))
-        return self.embedding[::stride].to(self.device).float()
+    def _rows(self, tokens: Tensor) -> Tensor:
+        return self.read_rows(tokens).to(self.device).float()
+
+    def _some_rows(self, count: int) -> Tensor:
+        total = len(self.embedding)
+        return self._rows(torch.arange(0, total, max(1, total // count)))
 
     def _scores(self, score: Callable[[Tensor], Tensor]) -> Tensor:
-        chunks = self.embedding.split(CHUNK_ROWS)
-        return torch.cat([score(rows.to(self.device).float()) for rows in chunks])
+        count, width = self.embedding.shape
+        chunks = torch.arange(count).split(max(1, CHUNK_VALUES // width))
+        return torch.cat([score(self._rows(tokens)) for tokens in chunks])

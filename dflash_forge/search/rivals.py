@@ -43,6 +43,7 @@ USUAL_THETAS = (1e4, 1e5, 5e5, 1e6, 1e7)
 RARE_THETAS = (1e3, 4e3, 2.5e4, 5e4, 2.5e5, 2e6, 5e6, 2.5e7, 1e8)
 BLOCKS = (16, 8, 12, 10, 7, 6, 5, 4)
 USUAL_WINDOW = 2048
+SHORT_WINDOWS = (64, 16)  # that a short text reaches
 _ORIGINAL = "original_max_position_embeddings"
 _UNRUNNABLE = ("shape-mismatch", "config-key-missing", "config-value-invalid")
 
@@ -158,8 +159,7 @@ def starting_point(case: Case) -> Start:
     if (token := mask_file_token(checkpoint)) is not None:
         fields[MASK] = Sourced(token, "shape", "stated in mask_embedding.pt")
         config = config.replace(mask_token_id=token)
-    names = (target.model_type or "", *target.architectures)
-    if any(name.lower().startswith("gemma") for name in names) and config.origins[SCALE] == "off":
+    if _scales_embeddings(target) and config.origins[SCALE] == "off":
         # Engines differ where the key is absent, so whichever scale wins is written down.
         fields[SCALE] = Sourced(1.0, "assumed", "as most trainers and engines have it")
         config = config.replace(input_embedding_scale=1.0)
@@ -172,6 +172,11 @@ def starting_point(case: Case) -> Start:
     tokens = [mask.value, *mask.alternatives, target.pad_token_id, *target.eos_token_ids, 0]
     masks = [row for row in tokens if row is not None and 0 <= row < target.vocab_size]
     return Start(reading, origin, fields, [usual, *others], [config[MASK], *masks], findings)
+
+
+def _scales_embeddings(target: TargetFacts) -> bool:
+    names = (target.model_type or "", *target.architectures)
+    return any(name.lower().startswith("gemma") for name in names)
 
 
 def _infer(case: Case, *, home_trained: bool) -> Inference:
@@ -217,6 +222,22 @@ class Rivals:
         rivals += self.rotations() + self.embedding_scales() + self.epsilons()
         rivals += self.layouts() + self.windows() + self.near_windows()
         return distinct(self.reading, rivals, key=lambda each: repr(meaning(each)))
+
+    def usual(self) -> list[Reading]:
+        """The few that mend the usual mistakes, but for the taps and the mask."""
+        config, rivals = self.config, self.thetas()
+        rivals += self.each("is_causal", (None, True, False))
+        kinds, count = config.layer_types, config.num_hidden_layers
+        patterns = [(FULL,) * count, (SLIDING,) * (count - 1) + (FULL,), (SLIDING,) * count]
+        windows = [self._long_window, *SHORT_WINDOWS]
+        if config.slides:
+            rivals += self.each("sliding_window", windows)
+            windows, patterns = [config.sliding_window], [*patterns, kinds[::-1]]
+        rivals += [with_layout(self.reading, *each) for each in product(patterns, windows)]
+        rivals += self._known_scalings() + self.rotations() + self.epsilons() + self.named()
+        if config.origins[SCALE] != "off" or _scales_embeddings(self.target):
+            rivals += self.embedding_scales()
+        return rivals + self.each("block_size", BLOCKS[:2])
 
     def indistinct(self) -> list[Reading]:
         """Those that always tie, and so keep their field from being measured.
@@ -277,10 +298,7 @@ class Rivals:
 
     def scalings(self) -> list[Reading]:
         own, longest = self.config.rope_scaling or {}, self.config.max_position_embeddings
-        values = [None, self.start.config.rope_scaling]
-        # Other kinds of scaling hold a factor for each dimension of the target's own heads.
-        if (self.target.rope_scaling or {}).get("rope_type") in ("yarn", "llama3", "linear"):
-            values.append(self.target.rope_scaling)
+        values: list[dict[str, Any]] = []
         for factor in (4.0, 32.0):
             original = max(int(longest / factor), 1)
             values.append({"rope_type": "yarn", "factor": factor, _ORIGINAL: original})
@@ -288,6 +306,13 @@ class Rivals:
         for key in ("factor", _ORIGINAL):
             if isinstance(value := own.get(key), int | float) and value >= 2:
                 values += [{**own, key: type(value)(value * step)} for step in (0.5, 2)]
+        return self._known_scalings() + self.each("rope_scaling", values)
+
+    def _known_scalings(self) -> list[Reading]:
+        values = [None, self.start.config.rope_scaling]
+        # Other kinds of scaling hold a factor for each dimension of the target's own heads.
+        if (self.target.rope_scaling or {}).get("rope_type") in ("yarn", "llama3", "linear"):
+            values.append(self.target.rope_scaling)
         return self.each("rope_scaling", values)
 
     def rotations(self) -> list[Reading]:
@@ -309,7 +334,7 @@ class Rivals:
         other = {FULL: SLIDING, SLIDING: FULL}
         patterns = [(FULL,) * count, (SLIDING,) * (count - 1) + (FULL,), (SLIDING,) * count, own]
         patterns += [(*own[:at], other[own[at]], *own[at + 1 :]) for at in range(count)]
-        short = [self.config.sliding_window] if self.config.slides else [64, 16]
+        short = [self.config.sliding_window] if self.config.slides else SHORT_WINDOWS
         grid = product((None, False, True), (self._long_window, *short), dict.fromkeys(patterns))
         return [
             with_layout(self.reading, kinds, window).changed(is_causal=causal)

@@ -32,6 +32,7 @@ ANCHORS = 32  # of one prompt in one batch
 PASSES = 3  # each scores another third of a reply's positions
 HELD_OUT = (1, 3)  # of every five prompts
 POSITIONS = 5
+SHORT_BLOCK = 4  # its three drafts carry most of the evidence, at a fraction of the cost
 DECAY = 0.6  # a draft counts only if all before it were accepted
 RUNS = 4  # of neighbouring anchors, per prompt and batch
 LARGEST_STEP = 0.5  # of the temperature's inverse; a parabola is no guide further out
@@ -54,7 +55,7 @@ class Anchors:
     """One batch: prompts of the trace, and for each the positions that blocks are drafted from."""
 
     prompts: tuple[int, ...]
-    positions: tuple[range, ...]
+    positions: tuple[Sequence[int], ...]
 
 
 Batches = Sequence[Anchors]
@@ -228,6 +229,15 @@ class SmoothScorer:
         return (losses * weights.flatten()).sum() / (weights.sum() + 1e-9)
 
     @torch.no_grad()
+    def expected_lengths(self, reading: Reading, batch: Anchors) -> NDArray[np.float64]:
+        """For each prompt, the tokens that its blocks would commit if their drafts were sampled."""
+        shape = max(map(len, batch.positions)), reading.config.block_size
+        logits, labels, weights = self._predict(reading, batch, shape=shape)
+        right = logits.softmax(-1).gather(-1, labels[..., None])[..., 0] * (weights > 0)
+        accepted = right.cumprod(-1).sum((1, 2)).cpu().double().numpy()
+        return np.asarray(accepted + list(map(len, batch.positions)))
+
+    @torch.no_grad()
     def _measure(self, reading: Reading, batch: Anchors, scrambled: bool) -> Losses:
         logits, labels, weights = self._predict(reading, batch, scrambled=scrambled)
         moments = _moments(logits * self.sharpness, labels) * weights
@@ -235,9 +245,14 @@ class SmoothScorer:
         return np.asarray(runs.cpu().double())
 
     def _predict(
-        self, reading: Reading, batch: Anchors, mask: Tensor | None = None, scrambled: bool = False
+        self,
+        reading: Reading,
+        batch: Anchors,
+        mask: Tensor | None = None,
+        scrambled: bool = False,
+        shape: tuple[int, int] = (ANCHORS, POSITIONS),
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits [prompts, anchors, positions, tokens], with each position's label and weight."""
+        """Logits [prompts, *shape, tokens], with each position's label and weight."""
         if self.must_stop():
             raise Stopped
         self.passes += 1
@@ -248,10 +263,10 @@ class SmoothScorer:
         projected = sum(products[1:], products[0])
         if scrambled:
             projected = projected.roll(projected.shape[1] // 2, dims=1)
-        tokens, anchors, real = self._texts(batch)
+        tokens, anchors, real = self._texts(batch, *shape)
         anchor_tokens = tokens.gather(1, anchors)
         blocks = model.blocks(anchor_tokens, mask)
-        hidden = model(model.context(projected), blocks, anchors)[:, :, :POSITIONS]
+        hidden = model(model.context(projected), blocks, anchors)[:, :, : shape[1]]
         offsets = torch.arange(hidden.shape[2], device=self.device)
         ahead = tokens.gather(1, (anchors[:, :, None] + 1 + offsets).flatten(1))
         ahead = ahead.view(hidden.shape[:3])
@@ -262,12 +277,12 @@ class SmoothScorer:
         logits = model.draft_logits(hidden, previous, self._rows)
         return logits.float().nan_to_num(0.0, 0.0, 0.0), labels, weights
 
-    def _texts(self, batch: Anchors) -> tuple[Tensor, Tensor, Tensor]:
+    def _texts(self, batch: Anchors, count: int, positions: int) -> tuple[Tensor, Tensor, Tensor]:
         """Tokens, with -1 past the end; anchors; and which of those are not padding."""
-        texts = [self.trace.texts[index].tokens + [-1] * POSITIONS for index in batch.prompts]
+        texts = [self.trace.texts[index].tokens + [-1] * positions for index in batch.prompts]
         tokens = pad_sequence(list(map(torch.tensor, texts)), batch_first=True, padding_value=-1)
-        anchors = torch.tensor([[*at, *[at[0]] * (ANCHORS - len(at))] for at in batch.positions])
-        real = torch.arange(ANCHORS) < torch.tensor([[len(at)] for at in batch.positions])
+        anchors = torch.tensor([[*at, *[at[0]] * (count - len(at))] for at in batch.positions])
+        real = torch.arange(count) < torch.tensor([[len(at)] for at in batch.positions])
         return tokens.to(self.device), anchors.to(self.device), real.to(self.device)
 
     def _project(self, prompts: tuple[int, ...], slot: int, layer: int) -> Tensor:

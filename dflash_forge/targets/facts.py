@@ -123,10 +123,10 @@ def hub_name(target: TargetFacts) -> str | None:
 def goes_by(target: TargetFacts, name: str) -> bool:
     """A folder or a quantized model counts as a copy of the model that it is named after."""
     own = filter(None, (target.name, target.hub_id, target.base_model))
-    return _model_name(name) in map(_model_name, own)
+    return model_name(name) in map(model_name, own)
 
 
-def _model_name(name: str) -> str:
+def model_name(name: str) -> str:
     """Without its owner, its folder, its revision or its quantization."""
     last = Path(name.removesuffix("/config.json")).name
     return _QUANTIZED.sub("", re.sub(r"^.*--|@.*$", "", last).lower())
