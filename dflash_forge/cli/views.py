@@ -36,6 +36,7 @@ _HEADER_VIEWS = {
 }
 _REPLIES_FROM = {"target": "by the target", "server": "by the server", "text": "from --text"}
 _VERDICT_STYLES = {"healthy": "green", "weak": "yellow", "inconclusive": "yellow"}
+_RIVAL_STYLES = {"better": "red", "undecided": "yellow"}
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_PROMPTS, _LONGEST_LABEL, _MOST_LAYERS = 40, 49, 12
 _TAP_LABEL_WIDTH, _LAYERS_ON_A_LINE = 16, 64
@@ -52,6 +53,7 @@ def view(command: str, report: Json) -> Iterator[Block]:
         ("Fields", _fields),
         ("What differs from the given config", _changes),
         ("Steps that accepted each draft position", _positions),
+        ("The best rival for each field", _rivals),
         ("Figures", _figures),
         ("Ranking", _ranking),
         ("Draft counts", _counts),
@@ -200,6 +202,24 @@ def _prompts(report: Json) -> Iterator[Block]:
 def _positions(report: Json) -> Iterator[Block]:
     if shares := report.get("per_position"):
         yield Listing([[f"{at:>3} {s:.2f} ", _bar(s, 40)] for at, s in enumerate(shares, 1)])
+
+
+def _rivals(report: Json) -> Iterator[Block]:
+    best: dict[str, Json] = {}
+    for each in report.get("rivals") or ():
+        best.setdefault(each["field"], each)
+    rows = [
+        (
+            field,
+            ", ".join(map(show_value, each["changes"].values())),
+            f"{'' if each['replayed'] else '~'}{each['acceptance_length']:.2f}",
+            Styled(each["outcome"], _RIVAL_STYLES.get(each["outcome"], "dim")),
+        )
+        for field, each in best.items()
+    ]
+    if rows:
+        yield Table(("field", "rival", "length", ""), rows)
+        yield Paragraph("~ a rough estimate, from a sample of blocks", "dim")
 
 
 def _tap_chart(report: Json) -> Iterator[Block]:

@@ -61,8 +61,8 @@ class Masks:
         return race(scorer, first, rest, batches, bar=SOME, least=CONFLICT)
 
     def rivals(self, token: int) -> list[int]:
-        """One for each answer but this token's."""
-        return self._without_twins([token, *self.tokens])[1:] if self.is_open else []
+        """One for each answer but this token's. Of twins, the most usual."""
+        return self._without_twins([token, *self.usual, *self.tokens])[1:] if self.is_open else []
 
     def twins(self, token: int) -> list[int]:
         """It and the rows all but equal to it, as unused tokens' can be. The most usual leads."""
