@@ -18,7 +18,7 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import check
 from dflash_forge.rules.launch import MOST_FAULTS, possible_faults
 from dflash_forge.rules.replies import degenerate_replies, falls_with_context
-from dflash_forge.rules.verdict import DEAD, PROSE, STEPS_TO_CONDEMN, Name, judge
+from dflash_forge.rules.verdict import PROSE, STEPS_TO_CONDEMN, Name, judge
 
 Blame = Literal["agrees", "drafter", "engine", "inconclusive"]
 
@@ -80,8 +80,7 @@ def _verdict(probed: Probed, score: Score, next_step: str) -> tuple[Name, list[F
     """
     if score.is_void or probed.is_mixed:
         return "inconclusive", []
-    code = score.of_kind("code")
-    name = judge(score.acceptance, code=code.acceptance if code.steps else None).name
+    name = judge(score)
     if name == "healthy" and (probed.is_failing or has_error(_with_context(probed))):
         return "inconclusive", []
     if name == "healthy":
@@ -97,7 +96,6 @@ def _verdict(probed: Probed, score: Score, next_step: str) -> tuple[Name, list[F
     elif first < 1:
         figures += f", so the first draft of a step is accepted at most {first:.0%} of the time"
     is_low = first < BROKEN_FIRST and first_at_best < LEAST_HEALTHY_FIRST
-    is_low |= score.observations == 1 and score.length <= DEAD  # which gives no interval
     if name == "broken" or (is_low and is_long):
         message = f"{figures}. Healthy drafters are reported to pass 76% to 93% of first drafts."
         return "broken", [error("verdict-broken", f"{message} This one does not work.", next_step)]

@@ -9,7 +9,7 @@ from typing import Literal
 
 from dflash_forge.core.findings import Finding, error, info, warning
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
-from dflash_forge.measure.score import Acceptance, Score
+from dflash_forge.measure.score import Score
 from dflash_forge.measure.texts import Texts
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.mending import mending
@@ -63,7 +63,7 @@ def judge_run(
     if not texts.is_own:
         message = "Acceptance on text that is not shown to be the target's own proves nothing."
         return _cannot_tell(message, "Let the target write the replies: --prompts or --server.")
-    by_length = judge(score.acceptance, code=score.of_kind("code").acceptance)
+    by_length = judge(score)
     if by_length == "broken":
         is_built_in = texts.prompts == BUILT_IN_PROMPTS
         return (None if is_built_in else _second_opinion(score, score_live)) or _broken(case, score)
@@ -76,26 +76,23 @@ def judge_run(
     return _doubt(case, score, contest) or _cleared(case, score, contest)
 
 
-def judge(acceptance: Acceptance, *, code: Acceptance | None = None) -> Name:
-    """By the length alone, which a wrong value can pass. `code` is the steps known to be on code."""
-    (low, high), steps = acceptance.interval, acceptance.steps
+def judge(score: Score) -> Name:
+    """By the length alone, which a wrong value can pass."""
 
-    def clears(part: Acceptance, threshold: float) -> bool:
-        return part.steps >= STEPS_TO_JUDGE and part.interval[0] > _level(threshold, acceptance)
+    def clears(part: Score, threshold: float) -> bool:
+        return part.steps >= STEPS_TO_JUDGE and part.interval[0] > _level(threshold, score)
 
-    if clears(acceptance, MISCONFIGURED[1]) or (code and clears(code, CODE)):
+    if clears(score, MISCONFIGURED[1]) or clears(score.of_kind("code"), CODE):
         return "healthy"
-    is_dead = acceptance.length <= _level(DEAD, acceptance)
-    if is_dead and high < _level(MISCONFIGURED[0], acceptance) and steps >= STEPS_TO_CONDEMN:
-        return "broken"
-    # A short run with hardly an accepted draft may yet prove broken.
-    is_long = steps >= (STEPS_TO_JUDGE if low > 1 else STEPS_TO_CONDEMN)
-    return "weak" if is_long and high < _level(PROSE, acceptance) else "inconclusive"
+    if score.length <= _level(DEAD, score):
+        return "broken" if score.steps >= STEPS_TO_CONDEMN else "inconclusive"
+    is_low = score.steps >= STEPS_TO_JUDGE and score.interval[1] < _level(PROSE, score)
+    return "weak" if is_low else "inconclusive"
 
 
-def _level(threshold: float, acceptance: Acceptance) -> float:
+def _level(threshold: float, score: Score) -> float:
     """A short block caps the length, so a threshold is cut off at the same place."""
-    return threshold * (1 - (1 - 1 / threshold) ** (len(acceptance.reached) + 1))
+    return threshold * (1 - (1 - 1 / threshold) ** (len(score.acceptance.reached) + 1))
 
 
 def _figure(score: Score) -> str:
@@ -156,7 +153,7 @@ def _cleared(case: Case, score: Score, contest: Contest) -> Verdict:
         f"of {contest.least_visible_loss:.0%} to any of them would have been seen."
     )
     export = f"`{case.next_steps.export('vllm')}`, or the same for your engine."
-    if score.length > _level(MISCONFIGURED[1], score.acceptance):
+    if score.length > _level(MISCONFIGURED[1], score):
         fix = f"Write a folder and a launch line with {export}"
         return Verdict("healthy", info("verdict-healthy", f"{_figure(score)}. {ruled_out}", fix))
     message = (
@@ -201,7 +198,7 @@ def _second_opinion(score: Score, score_live: ScoreLive | None) -> Verdict | Non
     if not (score_live and score.counts.accepted):
         return None
     control = score_live([prompt for prompt in BUILT_IN_PROMPTS if prompt.kind == "code"])
-    if control.acceptance.interval[0] <= MISCONFIGURED[0]:
+    if control.length <= MISCONFIGURED[0]:
         return None
     message = (
         f"Acceptance length is only {score.length:.2f} on these prompts, but "

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from math import exp, inf, log
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.drafters.dflash.model import DFlashModel
@@ -45,6 +46,8 @@ GLANCE = 16  # anchors in all, for the first look
 FC_ROWS = 1024  # enough to read the taps from
 LEAST_LOSS = 0.03  # a true config can lose less than this to a rival, by a quirk of the text
 LEAST_BLOCK_LOSS = 0.08  # a drafter may get a few drafts right past the block that it learned
+
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,7 @@ class _Race:
         self.prompts = [index for group in self.groups for index in group]
         self.weights = np.array([steps[index] for index in self.prompts])
         self.progress, self.leverage = evaluator.progress, _leverage(score)
-        self._lengths: dict[tuple[str, Anchors], np.ndarray] = {}
+        self._lengths: dict[tuple[str, Anchors], Floats] = {}
 
     def run(self, entrants: list[_Entrant]) -> tuple[_Entrant | None, bool]:
         """The best rival that gains at all, and whether the choice of one was confirmed."""
@@ -143,17 +146,15 @@ class _Race:
             self._advance(running, seen)
             running = [each for each in running if each.gain.loss_at_most >= SMALL_LOSS]
         leader = max(running or entrants, key=lambda each: each.promise)
-        if leader.gain.value <= 0:
-            leader_is_confirmed = False
-        else:
+        is_confirmed = False
+        if leader.gain.value > 0:
             self._advance([leader], [glance, middle, rest])
-            confirming = self._gain(leader, [rest])
-            leader_is_confirmed = confirming.value > confirming.half
-        if leader_is_confirmed and leader.promise > 0:  # then only a better one is of interest
+            is_confirmed = _is_steady(self._gains(leader, [rest]))
+        if is_confirmed and leader.promise > 0:  # then only a better one is of interest
             running = [x for x in running if x.gain.value + x.gain.half > leader.gain.value]
         self._advance(running, [glance, middle, rest])
         best = max([leader, *running], key=lambda each: each.promise)
-        return (best if best.gain.value > 0 else None), leader_is_confirmed
+        return (best if best.gain.value > 0 else None), is_confirmed
 
     def _rounds(self) -> list[list[Anchors]]:
         """A few anchors from the middle third of each reply, its others, and the outer thirds."""
@@ -178,25 +179,32 @@ class _Race:
     def _advance(self, entrants: Sequence[_Entrant], rounds: list[list[Anchors]]) -> None:
         for done, each in enumerate(entrants):
             self.progress(f"Racing rival configs, round {len(rounds)}", done, len(entrants))
-            each.gain = self._gain(each, rounds)
+            # Prompts are the observations, and weigh by their steps, as in the pooled length.
+            parts = zip(self._gains(each, rounds) * self.weights, self.weights, strict=True)
+            gain, errors = ratio_errors(list(parts))
+            each.gain = _Gain(float(gain), half_width(errors))
 
-    def _gain(self, entrant: _Entrant, rounds: list[list[Anchors]]) -> _Gain:
-        """Prompts are the observations, and weigh by their steps, as in the pooled length."""
+    def _gains(self, entrant: _Entrant, rounds: list[list[Anchors]]) -> Floats:
+        """On each prompt."""
         pair, leverage = [entrant.reading, self.reading], 1.0
         if entrant.field != "block_size":
             block = min(SHORT_BLOCK, self.reading.config.block_size)
             pair, leverage = [each.changed(block_size=block) for each in pair], self.leverage
         theirs, ours = (sum(self._expected(each, part) for part in rounds) for each in pair)
-        gains = leverage * np.log(theirs / ours)
-        gain, errors = ratio_errors(list(zip(gains * self.weights, self.weights, strict=True)))
-        return _Gain(float(gain), half_width(errors))
+        return np.asarray(leverage * np.log(theirs / ours))
 
-    def _expected(self, reading: Reading, batches: list[Anchors]) -> np.ndarray:
+    def _expected(self, reading: Reading, batches: list[Anchors]) -> Floats:
         key = self.scorer.key(reading)
         for batch in batches:
             if (key, batch) not in self._lengths:
                 self._lengths[key, batch] = self.scorer.expected_lengths(reading, batch)
         return np.concatenate([self._lengths[key, batch] for batch in batches])
+
+
+def _is_steady(gains: Floats) -> bool:
+    """Whether they are clearly above 0. By their roots, or one large gain would hide the others."""
+    roots = np.sign(gains) * np.sqrt(np.abs(gains))
+    return bool(roots.mean() > half_width(list((roots - roots.mean()) / len(roots))))
 
 
 def _leverage(score: Score) -> float:
