@@ -93,7 +93,7 @@ PLANTED = {
         _truth((5, 15, 25), 40000, 1e7, 8, layer_types=(SLIDING, SLIDING), sliding_window=48),
         steps=LONGER,
     ),
-    "i": Planted(_truth((2, 10, 18, 26), 7, 5e5, 8, **DFLASH2), steps=LONGER),
+    "i": Planted(_truth((2, 10, 18, 26), 7, 5e5, 8, vocab_size=49152, **DFLASH2), steps=LONGER),
     "j": Planted(_truth((6, 16, 23, 28), 16, 2.5e4, 6), steps=LONGER),
 }
 

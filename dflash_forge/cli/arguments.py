@@ -93,7 +93,7 @@ _SAVE_TRACE = {"save_trace": Argument("FILE", "Save the target's text and every 
 _RAW_LAST_TAP = {"raw_last_tap": _switch("Read a tap on the last layer before the final norm.")}
 _GATES = {
     "min_acceptance": Argument("LENGTH", "Exit with 1 below this acceptance length.", float),
-    "fail_on_loss": _switch("Exit with 1 on a clear loss to --against, or to the first entry."),
+    "fail_on_loss": _switch("Exit with 1 on a clear loss, or a doubtful one of over 10%."),
     "max_loss": Argument("PERCENT", "Exit with 1 unless so large a loss is ruled out.", float),
 }
 _TENSOR_PARALLEL = {
@@ -176,7 +176,7 @@ _DIFF = Subcommand(
     },
 )
 _SMOKE = Subcommand(
-    "Decode with the real target, and say if the drafter works.",
+    "Decode with the real target, and test the config.",
     "drafter/ --target Qwen/Qwen3.6-27B --gpus 0,1",
     {
         **_CASE,

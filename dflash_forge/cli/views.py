@@ -324,7 +324,8 @@ def _against(other: Json | None) -> dict[str, Cell]:
 def _ranking(report: Json) -> Iterator[Block]:
     if not (ranking := report.get("ranking")):
         return
-    gaps = ["best", *(_gap(each["against_best"]) for each in ranking[1:])]
+    is_open = len(ranking) > 1 and all(each["tied_with_best"] for each in ranking)
+    gaps = ["a tie" if is_open else "best", *(_gap(each["against_best"]) for each in ranking[1:])]
     rows = [
         (each["name"], str(each["drafts_per_step"]), _length(each), gap)
         for each, gap in zip(ranking, gaps, strict=True)

@@ -186,7 +186,7 @@ class StoredRun(StoredReport, frozen=True):
     @property
     def verdict_finding(self) -> StoredFinding | None:
         """Its `fix` is the advice that the run ended with."""
-        return next((each for each in self.findings if each.code.startswith("verdict-")), None)
+        return next((x for x in self.findings if x.code == f"verdict-{self.verdict}"), None)
 
     @property
     def settings(self) -> ProbeSettings:

@@ -26,8 +26,7 @@ from dflash_forge.measure.reports import (
 )
 from dflash_forge.measure.texts import Texts
 from dflash_forge.rules.case import Case
-from dflash_forge.targets.facts import TargetFacts, bundled_target
-from dflash_forge.targets.facts import model_name
+from dflash_forge.targets.facts import TargetFacts, bundled_target, model_name
 from dflash_forge.targets.stored import at_hand, open_stored
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

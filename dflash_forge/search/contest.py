@@ -2,7 +2,7 @@
 
 A replay of every rival would cost more than the target did. So each drafts short blocks from a
 sample of anchors, and is dropped once it can no longer gain much. The middle of each reply chooses
-one rival, and the rest of the replies must confirm it, so trying many makes no false alarm likelier.
+one rival, and the rest of the replies must confirm it. So one claim is tested, however many race.
 """
 
 from __future__ import annotations

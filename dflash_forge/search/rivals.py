@@ -10,7 +10,7 @@ from math import log, sqrt
 from typing import Any
 
 from dflash_forge.config.model import FULL, SLIDING, ResolvedConfig, resolve
-from dflash_forge.config.provenance import Source, Sourced, note_if_readable
+from dflash_forge.config.provenance import NOTE_KEY, Sourced, note_if_readable
 from dflash_forge.core.findings import Finding, ForgeError, warning
 from dflash_forge.drafters.drafter import defaults_used
 from dflash_forge.drafters.inference import Inference, infer_fields
@@ -18,6 +18,7 @@ from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import TABLE, require_supported
 from dflash_forge.measure.score import PairedDifference
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.provenance import given_field
 from dflash_forge.targets.facts import NORMED, TargetFacts
 
 TAPS, MASK, ANCHOR = "target_layer_ids", "mask_token_id", "sample_from_anchor"
@@ -146,8 +147,9 @@ def starting_point(case: Case) -> Start:
             config = inferred.replace(extras=given.extras, **carried)
             for name, value in carried.items():
                 if value is not None or name in fields:
-                    source: Source = "assumed" if name in SEARCHED else "user"
-                    fields[name] = Sourced(value, source, "as given")
+                    is_in_doubt = name in SEARCHED and NOTE_KEY not in file.raw
+                    guess = Sourced(value, "assumed", "as given")
+                    fields[name] = guess if is_in_doubt else given_field(case, name, value)
     except ForgeError as failure:
         # A config too broken to run is what recover is for, so it is reported and set aside.
         if failure.finding.code not in _UNRUNNABLE:

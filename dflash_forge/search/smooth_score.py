@@ -229,12 +229,16 @@ class SmoothScorer:
         return (losses * weights.flatten()).sum() / (weights.sum() + 1e-9)
 
     @torch.no_grad()
-    def expected_lengths(self, reading: Reading, batch: Anchors) -> NDArray[np.float64]:
-        """For each prompt, the tokens that its blocks would commit if their drafts were sampled."""
+    def losses_by_draft(self, reading: Reading, batch: Anchors) -> NDArray[np.float64]:
+        """Cross-entropy [prompts, anchors, drafts] of whole blocks; NaN where there is no token."""
         shape = max(map(len, batch.positions)), reading.config.block_size
         logits, labels, weights = self._predict(reading, batch, shape=shape)
-        right = logits.softmax(-1).gather(-1, labels[..., None])[..., 0] * (weights > 0)
-        accepted = right.cumprod(-1).sum((1, 2)).cpu().double().numpy()
+        losses = -(logits * self.sharpness).log_softmax(-1).gather(-1, labels[..., None])[..., 0]
+        return np.asarray(losses.where(weights > 0, torch.nan).cpu().double())
+
+    def expected_lengths(self, reading: Reading, batch: Anchors) -> NDArray[np.float64]:
+        """For each prompt, the tokens that its blocks would commit if their drafts were sampled."""
+        accepted = np.nansum(np.exp(-self.losses_by_draft(reading, batch).cumsum(-1)), (1, 2))
         return np.asarray(accepted + list(map(len, batch.positions)))
 
     @torch.no_grad()

@@ -51,7 +51,13 @@ def test_the_gguf_holds_the_drafter_that_was_exported():
     assert forge("diff", "gguf/drafter.gguf", "other", "--values").status == 1
 
 
-def test_the_trace_replays_to_the_same_figures(readings):
+@pytest.fixture
+def every_reply_counts(monkeypatch):
+    """One stored reply is a loop, which the releases did not yet leave out of their figures."""
+    monkeypatch.setattr("dflash_forge.measure.score.has_degenerate_reply", lambda _: False)
+
+
+def test_the_trace_replays_to_the_same_figures(readings, every_reply_counts):
     pytest.importorskip("torch")
     report = surface.run(f"{surface.COMMANDS['smoke']} --json").json
     for now, then in ((report, readings["replay"]), (report["against"], readings["against"])):
@@ -85,7 +91,7 @@ def stored(name):
     return surface.load(name)
 
 
-def test_the_manifest_and_vllms_files_give_the_trace(readings):
+def test_the_manifest_and_vllms_files_give_the_trace(readings, every_reply_counts):
     stored("states/manifest.json")
     assert surface.run("trace -t target --states states -o new.trace").status == 0
     report = surface.run("smoke drafter -t target --trace new.trace --device cpu --json").json

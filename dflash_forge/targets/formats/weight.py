@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dflash_forge.checkpoint.table import Tensor as Stored
+from dflash_forge.targets.cpu import widened_linear
 from dflash_forge.targets.tensors import FLOATS, Reader
 
 Shape = tuple[int, ...]
@@ -295,6 +296,9 @@ class LazyWeight:
         reader = Reader(self.device, self._held)
         if (whole := self._weight.in_place(reader, self.dtype)) is not None:
             return F.linear(hidden, whole, bias)
+        narrow = self._weight.in_place(reader, torch.bfloat16)
+        if narrow is not None and self.dtype == torch.float32:
+            return widened_linear(hidden, narrow, bias)
         # Each piece reads all of `hidden` again, which must not outweigh the piece itself.
         fewest = max(min(hidden.shape[:-1].numel(), PRODUCT_ROWS), 1)
         pieces = self._weight.pieces(reader, fewest_rows=fewest)
