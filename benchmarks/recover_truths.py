@@ -41,6 +41,7 @@ HEADINGS = (
     "Theta",
     "Mask",
     "Block",
+    "Block's range",
     "Other errors",
     "True length",
     "Conventions",
@@ -122,6 +123,7 @@ def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: 
     ]
     return [
         *shown,
+        "{} to {}".format(*report.block_range) if report.block_range else "none",
         ", ".join(f"{n} {getattr(found.config, n)}" for n in wrong if n not in _SHOWN) or "none",
         f"{true:.2f}",
         f"{by_convention / true:.1%}",

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from dflash_forge.commands.report import Report
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.core import files, hub, jsontext
-from dflash_forge.core.advice import RECOVERED_NAME, shell_path
+from dflash_forge.core.advice import RECOVERED_NAME, NextSteps, shell_path
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
 from dflash_forge.core.progress import Progress, announce, silent
@@ -25,12 +25,15 @@ from dflash_forge.drafters.new_config import (
     config_output,
     config_path,
     loading_advice,
+    without_disproved,
 )
 from dflash_forge.measure.prompt_files import Conversations
 from dflash_forge.measure.prompts import built_in_questions
+from dflash_forge.measure.reports import Subject
 from dflash_forge.measure.score import Acceptance, PairedDifference
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.subject import subject_of
 from dflash_forge.search.budget import Budget
 from dflash_forge.search.rivals import Correction, Rival, starting_point
 from dflash_forge.search.taps import Slot, TapsOutcome, obstacle_to_a_config, start_for_taps
@@ -88,6 +91,8 @@ class RecoverReport(Report):
     target_passes: int = 0
     peak_memory: dict[str, int] = field(default_factory=dict)  # bytes, by device
     planned_memory: dict[str, int] = field(default_factory=dict)
+    block_range: tuple[int, int] | None = None  # the trained block size seems to lie within it
+    subject: Subject | None = None  # what the figures are of
     format: Literal["dflash-forge-recover"] = field(default="dflash-forge-recover", init=False)
     version: Literal[1] = field(default=1, init=False)
 
@@ -181,10 +186,14 @@ def recover(
     if outcome.reading:
         found = outcome.reading
         values, searched = found.config.as_stated(), report.complete and not only
-        raw = build_config(values, report.fields, found.checkpoint, facts, searched=searched)
+        fields = without_disproved(report.fields, found.checkpoint, facts)
+        raw = build_config(values, fields, found.checkpoint, facts, searched=searched)
         path, notices = _write(raw, destination)
         findings += [*notices, *loading_advice(found.checkpoint, path)]
-        report = replace(report, config=raw, output=path)
+        report = replace(report, config=raw, fields=fields, output=path)
+        if path:
+            steps = NextSteps(found.checkpoint.source, facts.name, path)
+            findings = [_with_export(each, steps) for each in findings]
     if not report.complete:
         findings.append(_stopped(report, clock))
     return replace(report, findings=tuple(dict.fromkeys(findings)))
@@ -315,6 +324,8 @@ def _report(
         target_passes=evaluator.passes,
         peak_memory=evaluator.peak_memory if search else {},
         planned_memory=evaluator.planned_memory if search else {},
+        block_range=(sizes[0], sizes[-1]) if search and (sizes := search.block_range) else None,
+        subject=subject_of(case, evaluator.trace.texts, search.best) if search else None,
         findings=(*notices, *outcome.findings()),
     )
 
@@ -328,6 +339,13 @@ def _write(config: dict[str, Any], output: Output | None) -> tuple[Path | None, 
     except ForgeError as failure:
         return None, [failure.finding]
     return output.path, output.findings
+
+
+def _with_export(finding: Finding, steps: NextSteps) -> Finding:
+    """Where no config does better, measuring again leads nowhere."""
+    if finding.code not in ("gap-is-training", "given-config-kept"):
+        return finding
+    return replace(finding, fix=f"{finding.fix} To serve it as it is: `{steps.export('vllm')}`")
 
 
 def _stopped(report: RecoverReport, clock: Budget) -> Finding:

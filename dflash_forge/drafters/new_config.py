@@ -77,7 +77,7 @@ def build_config(
         home_trained
         or any(field.source == "trainer" for field in fields.values())
         or earlier.home_trained
-        or _has_own_taps(measured, checkpoint, target)
+        or _has_own_taps(fields, checkpoint, target)
     ):
         note = replace(note, weights="home-trained")
     elif any(field.source == "reference" for field in fields.values()):
@@ -104,12 +104,28 @@ def _has_module(checkpoint: Checkpoint, module: str) -> bool:
     return checkpoint.folder is not None and files.occupied(checkpoint.folder / f"{module}.py")
 
 
-def _has_own_taps(measured: Mapping[str, Any], checkpoint: Checkpoint, target: TargetFacts) -> bool:
+def without_disproved(
+    fields: Mapping[str, Sourced], checkpoint: Checkpoint, target: TargetFacts
+) -> dict[str, Sourced]:
+    """If the taps show these to be other weights, a published drafter's values are guesses."""
+    is_other = _has_own_taps(fields, checkpoint, target)
+    reason = "a published drafter's, but these weights have other taps"
+    return {
+        name: replace(f, source="assumed", reason=reason)
+        if is_other and f.source == "reference"
+        else f
+        for name, f in fields.items()
+    }
+
+
+def _has_own_taps(
+    fields: Mapping[str, Sourced], checkpoint: Checkpoint, target: TargetFacts
+) -> bool:
     """Whether the measured taps rule out every published drafter that the shapes allow."""
-    if "target_layer_ids" not in measured:
+    if not (taps := fields.get("target_layer_ids")) or taps.source != "measured":
         return False
     published = [r.values["target_layer_ids"] for r in matching(dissect(checkpoint), target).exact]
-    return bool(published) and tuple(measured["target_layer_ids"]) not in published
+    return bool(published) and tuple(taps.value) not in published
 
 
 def inferred_config(checkpoint: Checkpoint, anatomy: Anatomy, target: TargetFacts) -> ConfigFile:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from math import inf
 
@@ -13,9 +14,19 @@ from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.score import Score
 from dflash_forge.rules.verdict import DEAD
+from dflash_forge.search.block_size import trained_size
 from dflash_forge.search.budget import COSTING, SEARCHING, Budget, Stopped
 from dflash_forge.search.masks import Masks
-from dflash_forge.search.outcome import PROOF, SMALLEST_MARGIN, Outcome, Trial, Trials, confirm
+from dflash_forge.search.outcome import (
+    BLOCK,
+    ON_RECORD,
+    PROOF,
+    SMALLEST_MARGIN,
+    Outcome,
+    Trial,
+    Trials,
+    confirm,
+)
 from dflash_forge.search.rivals import (
     DRAFT_FIELDS,
     GROUPS,
@@ -51,6 +62,7 @@ MOST_MOVES = 6  # of one field
 BROAD_BATCHES, BLOCK_BATCHES, GLANCE_BATCHES, COST_BATCHES = 4, 3, 2, 24
 DRAFTING_PROMPTS = 12
 WORTH_DRAFTING = 0.02  # the gain in acceptance length that pays for a longer or wider draft
+STILL_DRAFTING = 0.1  # a block that gains this much on the estimated one discredits the estimate
 REPLAYED_PROMPTS, HURRIED_PROMPTS = 64, 8  # for the last measurement; once time is up
 
 Moves = Callable[[Rivals], list[Reading]]
@@ -74,6 +86,7 @@ class Climb:
         self.best = self.first = with_peaks(start.reading, peaks)
         self.block = self.first.config.block_size  # `best` may be scored at a smaller one
         self.block_ties: tuple[int, ...] = ()
+        self.block_range = range(0)  # the sizes that it may have been trained at
         self.open_slots = [slot for slot, peak in enumerate(peaks) if not peak.is_clear]
         self.trials = Trials()
         self._dense = self.searched.dense + self.held_out.dense
@@ -201,8 +214,23 @@ class Climb:
         self._announce("Trying longer drafts")
         score = partial(self._replay, prompts=self.searched.prompts[:DRAFTING_PROMPTS])
         sizes, rows = {8, 16, max(self.block_ties, default=0)}, len(self.scorer.model.head)
+        self._estimate_block(score)
+        sizes = set() if self.block_range else sizes
         found = drafting_more(self.found, score, sizes, self.first.config.block_size, rows)
         self.best, self.block = taking(found, ["block_size"], self.best), found.config.block_size
+
+    def _estimate_block(self, score: Callable[[Reading], Score]) -> None:
+        """Drafts past the trained size cost more time than they gain, so that size serves well."""
+        prompts, start = self.searched.prompts + self.held_out.prompts, self.start.fields[BLOCK]
+        if not (estimate := trained_size(self.scorer, self.best, prompts)):
+            return
+        sizes = estimate.within
+        if start.value not in sizes and start.source in ON_RECORD:
+            return
+        block = start.value if start.value in sizes else estimate.likeliest
+        trained, longest = (self.best.changed(block_size=n) for n in (block, max(2 * block, 16)))
+        if score(longest).length < (1 + STILL_DRAFTING) * score(trained).length:
+            self.block, self.block_range = block, sizes
 
     def _confirm(self) -> None:
         best, rivals, fold = self.best, self.rivals, self.held_out
@@ -251,17 +279,20 @@ class Climb:
         before = self.start.reading.changed(raw_last_tap=is_raw)
         if self.start.origin:
             # It stays if it accepts more. Against clear peaks, its taps must do so clearly.
-            gain = score(found).against(score(before))
-            mended = self.first.changed(raw_last_tap=is_raw)
+            block = {BLOCK: self.block} if self.block_range else {}  # a longer one always would
+            given, mended = (
+                before.changed(**block),
+                self.first.changed(raw_last_tap=is_raw, **block),
+            )
+            gain = score(found).against(score(given))
             if gain.is_clear and gain.value < 0:
-                best = before
+                best = given
             elif score(found).against(score(mended)).value < 0:
                 best = mended
         is_own_text = self.evaluator.trace.texts.is_own
         accepts = score(best).length > DEAD or not is_own_text
         is_alive = accepts and reads_the_target(self.scorer, self.best, self.held_out.batches)
-        changed = differences(before, best) if self.start.origin and is_alive else []
-        return Outcome(
+        outcome = Outcome(
             start=self.start,
             target=self.evaluator.target.facts,
             found=found,
@@ -271,23 +302,27 @@ class Climb:
             is_own_text=is_own_text,
             score=score(best),
             start_score=score(before),
-            changes=tuple(self._changes(changed, before, best, score)),
+            changes=(),
             peaks=self.peaks,
             trials=self.trials,
             mask_twins=tuple(sorted(twins)),
             mask_is_known=bool({mask, *twins} & set(self.masks.known)),
             block_ties=self.block_ties,
+            block_range=self.block_range,
             length=self.scorer.length,
             searched=self.searched,
             held_out=self.held_out,
             passes=self.scorer.passes,
         )
+        changes = self._changes(outcome, before, score) if self.start.origin and is_alive else ()
+        return replace(outcome, changes=tuple(changes))
 
     def _changes(
-        self, changed: list[str], given: Reading, best: Reading, score: Callable[[Reading], Score]
+        self, outcome: Outcome, given: Reading, score: Callable[[Reading], Score]
     ) -> Iterator[Correction]:
         """What each of the user's values costs, with every other field as found."""
-        batches = self.held_out.batches[:COST_BATCHES]
+        batches, best = self.held_out.batches[:COST_BATCHES], outcome.best
+        changed = differences(given, best)
         for group in (*GROUPS, *((name,) for name in DRAFT_FIELDS)):
             if not set(group) & set(changed) or self.budget.spent(COSTING):
                 continue
@@ -298,7 +333,8 @@ class Climb:
             by_score = margin.z >= PROOF and margin.nats >= SMALLEST_MARGIN
             old = {name: stated(given, name) for name in names}
             new = {name: stated(best, name) for name in names}
-            yield Correction(old, new, cost, margin.nats, by_score or cost.interval[0] > 0)
+            wrong = outcome.is_wrong(old, costs=cost.outcome == "better", scores_worse=by_score)
+            yield Correction(old, new, cost, margin.nats, wrong)
 
 
 def drafting_more(

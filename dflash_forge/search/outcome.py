@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, isfinite
@@ -50,6 +50,8 @@ FEWEST_PROMPTS = 8
 LEVEL_PROMPTS, LEVEL_Z = 16, 1.0  # a rival this close by then will hardly be beaten
 ROUT_NATS, ROUT_Z = 0.05, 3.0  # a rival this far behind is scored no further
 MOST_ALTERNATIVES, MOST_TWINS = 6, 32
+BLOCK = "block_size"
+ON_RECORD = ("reference", "trainer")  # a tie in the search does not turn these into guesses
 _MORE_TOKENS = "more tokens may separate them (--budget 1800)"
 
 
@@ -156,7 +158,8 @@ class Outcome:
     trials: Trials  # none if the search ended before it confirmed anything
     mask_twins: tuple[int, ...]  # rows all but equal to that of the mask found
     mask_is_known: bool  # the weights point to it
-    block_ties: tuple[int, ...]
+    block_ties: tuple[int, ...]  # the sizes at which the first drafts are as good as at any
+    block_range: range  # those that it may have been trained at; empty if drafts do not tell
     length: int  # of the longest traced text
     searched: Fold
     held_out: Fold
@@ -216,17 +219,17 @@ class Outcome:
     def answer(self) -> str:
         """Config or training, in one sentence."""
         question = "whether it is the config or the training"
-        if not self.is_complete:
-            return f"Cannot tell yet {question}: the search was stopped."
-        if not self.is_alive:
-            return f"It is not the config: {self._why_dead}."
-        if not self.is_own_text:
-            return f"Cannot tell {question}: the text is not the target's."
         config = self.start.origin or "the inferred config"
         before, after = self.start_score.length, self.score.length
         wrong = ", ".join(name for change in self.changes if change.wrong for name in change.given)
+        if self.is_complete and not self.is_alive:
+            return f"It is not the config: {self._why_dead}."
+        if obstacle := self._why_no_answer:
+            known = f"{config} has the wrong {wrong}. " if wrong else self._what_fc_shows
+            question = "whether the rest is the config or the training" if known else question
+            return f"{known}Cannot tell {question}: {obstacle}."
         mending = f"correcting {wrong} in {config}" if wrong else f"correcting {config}"
-        if self.gain.interval[0] > 0:
+        if self.gain.outcome == "better":
             gain = f"{mending} raises the acceptance length from {before:.2f} to {after:.2f}"
             if after <= MISCONFIGURED[1]:
                 return f"It is both: {gain}, and the rest of the gap lies in the training."
@@ -236,6 +239,27 @@ class Outcome:
         else:
             cause = f"the training: nothing clearly beats {config}"
         return f"If {after:.2f} is too low, it is {cause}."
+
+    def is_wrong(self, given: Mapping[str, Any], *, costs: bool, scores_worse: bool) -> bool:
+        """Whether given values are shown to be wrong. One that ties with the winner never is."""
+        if TAPS in given:  # the weights tell, however little is accepted
+            slots = zip(self.slots, self.peaks, self.best.config[TAPS], given[TAPS], strict=True)
+            shown = (
+                s.measured or peak.is_clear for s, peak, ours, theirs in slots if ours != theirs
+            )
+            if any(shown) and not self._conflicts:
+                return True
+        if BLOCK in given:  # a longer block accepts more, whichever was trained
+            return costs and (scores_worse or given[BLOCK] < self.block_range.start)
+        if any(self._ties(name, value) for name, value in given.items()):
+            return False
+        is_measured = any(f.source == "measured" for n, f in self.fields.items() if n in given)
+        return costs or (scores_worse and is_measured)
+
+    def _ties(self, name: str, value: Any) -> bool:
+        alone = (trial for trial in self.trials.ties if trial.fields == [name])
+        is_twin = name == MASK and value in self.mask_twins
+        return is_twin or any(stated(trial.rival, name) == value for trial in alone)
 
     def findings(self) -> Iterator[Finding]:
         yield from self.start.findings
@@ -267,8 +291,23 @@ class Outcome:
                 "Not every engine reads input_embedding_scale.",
                 "`dflash-forge validate --engine NAME` tells whether yours does.",
             )
-        if self.is_complete and self.is_own_text:
+        if not self._why_no_answer:
             yield from self._remaining_gap()
+
+    @property
+    def _why_no_answer(self) -> str:
+        if not self.is_complete:
+            return "the search was stopped"
+        if not self.is_own_text:
+            return "the text is not the target's"
+        return "the replies are empty or a loop" if self.score.is_void else ""
+
+    @property
+    def _what_fc_shows(self) -> str:
+        """That holds on any text, and needs no search."""
+        taps = taps_field(self.peaks)
+        is_shown = taps.source == "measured" and not self._conflicts
+        return f"fc reads taps {list(taps.value)}. " if is_shown else ""
 
     @property
     def _overruled(self) -> list[str]:
@@ -289,8 +328,7 @@ class Outcome:
         trials = self.trials.on(name)
 
         def assumed(reason: str, others: Sequence[Any]) -> Sourced:
-            # A tie in the search does not turn a value on record into a guess.
-            is_on_record = kept and kept.source in ("reference", "trainer")
+            is_on_record = kept and kept.source in ON_RECORD
             return kept if kept and is_on_record else Sourced(value, "assumed", reason, (*others,))
 
         tied = (_value(name, trial) for trial in trials.ties)
@@ -302,8 +340,10 @@ class Outcome:
         if name in self._overruled:
             reason = "as given; another value scores better, but accepted no more drafts"
             return Sourced(value, "assumed", reason, (stated(self.found, name),))
-        if name == "block_size" and self.block_ties:
-            # Drafts past the trained length are merely poor, as late drafts are anyway.
+        if name == BLOCK and (sizes := self.block_range):
+            reason = f"drafts fall away as if it was trained at {sizes[0]} to {sizes[-1]}"
+            return assumed(reason, [size for size in sizes if size != value])
+        if name == BLOCK and self.block_ties:
             reason = "drafts do not reveal the trained size; time the sizes in your engine"
             return assumed(reason, [size for size in self.block_ties if size != value])
         if name == MASK and self.mask_twins:
@@ -387,7 +427,9 @@ class Outcome:
                 f"held-out prompts, so the given values are kept. If the two are this close, {gap}",
                 "--budget 1800 compares them on more tokens.",
             )
-        elif given and not (self.gain.is_clear or any(change.wrong for change in self.changes)):
+        elif given and not (
+            self.gain.outcome == "better" or any(change.wrong for change in self.changes)
+        ):
             yield info(
                 "gap-is-training",
                 f"Nothing beats {given}. If an acceptance length of {length:.2f} is less than you "

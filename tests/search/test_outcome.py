@@ -2,6 +2,7 @@ from dataclasses import fields
 
 import pytest
 
+from dflash_forge.measure.score import Score
 from dflash_forge.search.outcome import Outcome, Trial, Trials
 from dflash_forge.search.rivals import Start, with_tap
 from dflash_forge.search.smooth_score import Margin
@@ -48,6 +49,35 @@ def test_any_one_flaw_makes_the_taps_assumed(flaw):
     field = taps_field([clear_peak(1), clear_peak(5, **flaw)])
     assert (field.value, field.source) == ((1, 5), "assumed")
     assert field.reason.startswith("tap 5 is in doubt")
+
+
+def test_taps_that_fc_contradicts_are_wrong_though_acceptance_ties():
+    tie = {"costs": False, "scores_worse": False}
+    assert outcome(clear_peak(3), 0.008).is_wrong({"target_layer_ids": (4,)}, **tie)
+    doubted = outcome(clear_peak(6, halves=(6, 5)), 0.008)
+    assert not doubted.is_wrong({"target_layer_ids": (4,)}, **tie)
+
+
+def test_a_value_that_ties_is_not_wrong():
+    found = outcome(clear_peak(3), 0.008, mask_is_known=True, mask_twins=(9,))
+    assert not found.is_wrong({"mask_token_id": 9}, costs=True, scores_worse=True)
+    assert not found.is_wrong({"mask_token_id": 8}, costs=False, scores_worse=True)
+    assert found.is_wrong({"mask_token_id": 8}, costs=True, scores_worse=False)
+    found.trials[1].beaten = False
+    assert not found.is_wrong({"mask_token_id": 8}, costs=True, scores_worse=False)
+
+
+@pytest.mark.parametrize(("sizes", "is_wrong"), [(range(0), False), (range(5, 7), True)])
+def test_a_block_is_not_wrong_just_because_a_longer_one_accepts_more(sizes, is_wrong):
+    found = outcome(clear_peak(3), 0.008, block_range=sizes)
+    assert found.is_wrong({"block_size": 4}, costs=True, scores_worse=False) is is_wrong
+
+
+@pytest.mark.parametrize("obstacle", [{"is_own_text": False}, {"is_complete": False}])
+def test_the_answer_gives_the_taps_even_where_it_cannot_tell_the_rest(obstacle):
+    unjudged = {"score": Score(), "start_score": Score(), "changes": ()} | obstacle
+    assert outcome(clear_peak(3), 0.008, **unjudged).answer.startswith("fc reads taps [3]. ")
+    assert outcome(clear_peak(3, sharpness=0.1), 0.008, **unjudged).answer.startswith("Cannot tell")
 
 
 def test_only_a_clear_peak_may_break_the_order():

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dflash_forge import recover
+from dflash_forge import infer_config, recover, validate
 from dflash_forge.config.dialects import read_stated
 from dflash_forge.config.model import resolve
 from dflash_forge.drafters.registry import TABLE
@@ -111,6 +111,7 @@ def test_a_true_config_is_kept_and_nothing_is_overwritten(planted):
     assert outcome.status == 0
     assert "remaining gap lies in the training" in outcome.text
     assert "it is the training" in outcome.text.partition("Next, decode")[2]
+    assert "dflash-forge export" in outcome.text.partition("Next, decode")[0]
     assert config.read_text() == before
     beside = planted.drafter / "config.recovered.json"
     found = read_stated(json.loads(beside.read_text()), "found", TABLE)
@@ -118,6 +119,30 @@ def test_a_true_config_is_kept_and_nothing_is_overwritten(planted):
         assert found.get(name) == getattr(TRUTH, name)
     assert refusal(*planted.arguments)["code"] == "output-exists"
     beside.unlink()
+
+
+@pytest.mark.parametrize("only", ["taps", pytest.param(None, marks=pytest.mark.slow)])
+def test_what_was_assumed_does_not_become_the_user_s(planted, tmp_path, only):
+    pair, own = (planted.drafter, planted.target), {"mask_token_id": MASK, "block_size": 5}
+    first = infer_config(*pair, overrides=own, output=tmp_path / "config.json")
+    options = {"config": first.output, "trace": planted.trace, "output": tmp_path / "found.json"}
+    report = recover(*pair, only=only, **options)
+    users = {name for name, field in report.fields.items() if field.source == "user"}
+    assert users == own.keys() if only else not users
+    assert {"hidden_act", "max_position_embeddings"} <= set(report.assumed)
+    checked = validate(report.output, weights=planted.drafter)
+    (fix,) = (each.fix for each in checked.findings if each.code == "values-assumed")
+    assert ("dflash-forge recover" in fix) is bool(only) and "--only" not in fix
+
+
+@pytest.mark.slow
+def test_an_assumed_block_gives_way_to_the_trained_one(planted, tmp_path):
+    pair = planted.drafter, planted.target
+    inferred = infer_config(*pair, output=tmp_path / "config.json")
+    report = recover(*pair, config=inferred.output, trace=planted.trace)
+    (low, high), block = report.block_range, report.fields["block_size"]
+    assert low <= TRUTH.block_size <= high < inferred.config["block_size"]
+    assert low <= block.value <= high and block.source == "assumed"
 
 
 @pytest.mark.slow
