@@ -76,16 +76,15 @@ def first_untrained(curves: Curves) -> Estimate | None:
     for at in range(FIRST_TURN, curves.shape[1]):
         # The first draft follows a known token, and is a case of its own.
         earlier, latest = slope(2, at - 1), slope(at - 3, at - 1)
-        if latest.mean() < FLAT * earlier.mean():
+        if earlier.mean() > SMALLEST_TURN and latest.mean() < FLAT * earlier.mean():
             break
         excess = slope(at - 1, at + 1) - earlier
         error = excess.std(ddof=1) / sqrt(len(excess))
         is_steady = rise(at - 1, at + 1).mean() >= STEADY_STEPS * rise(at - 3, at - 1).mean()
         if is_steady and excess.mean() > max(SURE * error, SMALLEST_TURN):
             within = range(since, at + 2)
-            steep = (
-                each for each in within if slope(each - 1, each).mean() > STEEP * earlier.mean()
-            )
+            bar = max(STEEP * earlier.mean(), earlier.mean() + SMALLEST_TURN)
+            steep = (each for each in within if slope(each - 1, each).mean() > bar)
             return Estimate(within, next(steep, within[-1]))
         if not (is_steady and excess.mean() > LIKELY * error):
             since = at + 1

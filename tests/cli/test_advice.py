@@ -33,12 +33,15 @@ BEHIND_A_FLAG = {
         "_field_name",
         "_typed",
         "_check_against_shapes",
-        "_settle_window",
+        "window_refusal",
     },
     "--command": {"read_launch_line", "parse_script", "_refusals"},
     "--no-references": {"as_published"},
     "--force": {"Output"},  # validate --fix always replaces
     "--target-gguf": {"Plan"},  # tune takes the launch line, and none of the findings
+    "--against": {"Gates"},  # compare always has another side
+    "--watch": {"_probed"},  # about the probe that wrote a report
+    **{flag: {"_FOR_OWN_TEXT"} for flag in ("--prompts", "--thinking")},  # export reads no text
     "--temperature": {"_SAMPLED"},
     "--target": {
         "line_target",  # of a launch line

@@ -34,6 +34,12 @@ def test_a_curve_without_a_turn_gives_no_range(curve):
     assert sum(bool(first_untrained(noisy(curve, rng))) for _ in range(100)) <= 5
 
 
+def test_a_cliff_after_faultless_drafts_is_found():
+    rng = np.random.default_rng(0)
+    found = [first_untrained(noisy(8.0 * (DISTANCES >= 7), rng, noise=0.01)) for _ in range(20)]
+    assert {each and each.likeliest for each in found} == {7}
+
+
 def test_a_few_prompts_give_no_range():
     curve = EVEN + (DISTANCES >= 8)
     assert not first_untrained(noisy(curve, np.random.default_rng(0), prompts=6))
