@@ -91,10 +91,10 @@ class RecoverReport(Report):
     target_passes: int = 0
     peak_memory: dict[str, int] = field(default_factory=dict)  # bytes, by device
     planned_memory: dict[str, int] = field(default_factory=dict)
-    block_range: tuple[int, int] | None = None  # the trained block size seems to lie within it
-    subject: Subject | None = None  # what the figures are of
     format: Literal["dflash-forge-recover"] = field(default="dflash-forge-recover", init=False)
     version: Literal[1] = field(default=1, init=False)
+    block_range: tuple[int, int] | None = None  # the trained block size seems to lie within it
+    subject: Subject | None = None  # what the figures are of
 
     @property
     def acceptance_length(self) -> float | None:

@@ -31,7 +31,7 @@ def how_to_tell(case: Case, name: str) -> str:
     config, steps = case.require_config(), case.next_steps
     is_edited = name in (config.note.measured or {})
     if config.is_measured(name) or (config.is_searched and not is_edited):
-        return f"A measurement chose it. Check the result: `{steps.smoke()}`"
+        return f"Other values have been tried. Check the result: `{steps.smoke()}`"
     if name == "target_layer_ids":
         return f"Read the taps from the weights: `{steps.recover_taps()}`"
     return f"Measure it: `{steps.recover()}`"

@@ -66,6 +66,23 @@ def test_wrong_taps(user, pair, drafter):
     assert "recover" in [step.name for step in user.steps]
 
 
+def test_a_misconfigured_drafter_is_mended_without_a_search(user, drafter):
+    config = json.loads((drafter / "config.json").read_text())
+    config["dflash_config"]["target_layer_ids"] = [2, 3]
+    (drafter / "config.json").write_text(json.dumps(config))
+    exported = user.until_exported("dflash-forge smoke DRAFTER --target TARGET")
+    assert "infer-config" in [step.name for step in user.steps], user.transcript
+    assert_cured(user, exported)
+
+
+def test_one_wrong_size(user, drafter):
+    config = json.loads((drafter / "config.json").read_text())
+    (drafter / "config.json").write_text(json.dumps(config | {"intermediate_size": 7}))
+    user.until_exported("dflash-forge smoke DRAFTER --target TARGET")
+    assert [step.name for step in user.steps[:2]] == ["smoke", "validate"]
+    assert json.loads((drafter / "config.json").read_text()) == config
+
+
 def test_a_config_copied_from_another_size(user, drafter):
     (drafter / "config.json").write_text(json.dumps(changed({}, TRUE)))
     exported = user.until_exported("dflash-forge validate DRAFTER --target TARGET")
