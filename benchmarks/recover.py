@@ -29,10 +29,9 @@ from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import TABLE
 from dflash_forge.measure.trace import Trace, every_layer
 from dflash_forge.search.budget import USUAL_PROMPTS
-from dflash_forge.search.climb import SHORT_BLOCK
 from dflash_forge.search.masks import Masks
 from dflash_forge.search.rivals import with_tap
-from dflash_forge.search.smooth_score import SmoothScorer, split
+from dflash_forge.search.smooth_score import SHORT_BLOCK, SmoothScorer, split
 from tests.support.traces import write_trace
 
 ROOT = Path(__file__).parents[1]

@@ -261,7 +261,9 @@ def _fields(report: Json) -> Iterator[Block]:
 def _changes(report: Json) -> Iterator[Block]:
     rows: list[Sequence[Cell]] = []
     for change in report.get("changes") or ():
-        verdict = Styled("wrong", "red") if change.get("wrong") else Styled("cannot tell", "yellow")
+        is_free = change["cost"]["interval"][0] <= 0
+        wrong = Styled("wrong, at no clear cost" if is_free else "wrong", "red")
+        verdict = wrong if change.get("wrong") else Styled("cannot tell", "yellow")
         shared: list[Cell] = [_estimate(**change["cost"]), verdict]
         for name, given in change["given"].items():
             rows.append((name, show_value(given), show_value(change["found"][name]), *shared))

@@ -98,12 +98,12 @@ class SmokeReport(Report):
     source: str = "target"  # of the replies: "target", "server" or "text"
     own_share: float | None = None  # of their tokens that are its greedy choice; None in a live run
     estimate: Estimate | None = None  # as it was stated before tracing; None without tracing
+    format: Literal["dflash-forge-smoke"] = field(default="dflash-forge-smoke", init=False)
+    version: Literal[1] = field(default=1, init=False)
     mean_acceptance_length: float | None = None  # of the prompts' own lengths
     rivals: tuple[TriedRival, ...] = ()  # the configs that were tried in this one's place
     least_visible_loss: float | None = None  # to any of them, as a share; None if none was tried
     subject: Subject | None = None
-    format: Literal["dflash-forge-smoke"] = field(default="dflash-forge-smoke", init=False)
-    version: Literal[1] = field(default=1, init=False)
 
     @json_property
     def _max_new_tokens(self) -> int:
@@ -142,11 +142,11 @@ def smoke(
     max_memory: str | None = None,
     progress: Progress = silent,
 ) -> SmokeReport:
-    """Measure acceptance, and test the config. Needs the `run` extra; raises ForgeError on bad input.
+    """Measure a drafter and test its config. Needs the `run` extra.
 
     `target` defaults to the one that the config records. `prompts` is a file, or a list of texts.
     The replies come from `text` (conversations), `server` or `trace`, or else from the target.
-    `against` is another config or drafter.
+    `against` is another config or drafter. Raises ForgeError on bad input.
     """
     require_run_extra()
     gates = Gates(min_acceptance, fail_on_loss, max_loss)

@@ -24,7 +24,7 @@ class TriedRival:
 
 @dataclass(frozen=True)
 class Contest:
-    rivals: tuple[TriedRival, ...] = ()  # the most promising first
+    rivals: tuple[TriedRival, ...] = ()  # the best first
     prompts: int = 0
     taps_read: tuple[int, ...] | None = None  # from fc, where they contradict the config's
     lacks: Literal["prompts", "layers", "disk"] | None = None  # to try every rival

@@ -30,19 +30,19 @@ FLAT = 0.6  # of the earlier slope; past that the drafter knows too little to sh
 Curves = NDArray[np.float64]  # mean losses [prompts, distances]
 
 
-class Estimate(NamedTuple):
+class SizeRange(NamedTuple):
     within: range
     likeliest: int
 
 
-def trained_size(scorer: SmoothScorer, reading: Reading, prompts: Sequence[int]) -> Estimate | None:
+def trained_size(scorer: SmoothScorer, reading: Reading, prompts: Sequence[int]) -> SizeRange | None:
     """None if the drafts do not show it."""
     long = reading.changed(block_size=LONG_BLOCK)
     if not (turn := first_untrained(loss_by_distance(scorer, long, prompts))):
         return None
     extra = long.config.drafts_per_step + 1 - LONG_BLOCK  # 1 where the anchor's slot drafts too
     within = range(turn.within.start - extra, turn.within.stop - extra)
-    return Estimate(within, turn.likeliest - extra)
+    return SizeRange(within, turn.likeliest - extra)
 
 
 def loss_by_distance(scorer: SmoothScorer, reading: Reading, prompts: Sequence[int]) -> Curves:
@@ -61,7 +61,7 @@ def loss_by_distance(scorer: SmoothScorer, reading: Reading, prompts: Sequence[i
     return np.reshape(curves, (-1, drafts))
 
 
-def first_untrained(curves: Curves) -> Estimate | None:
+def first_untrained(curves: Curves) -> SizeRange | None:
     """The first distance, counted from 1, that was never trained."""
 
     def rise(near: int, far: int) -> NDArray[np.float64]:
@@ -85,7 +85,7 @@ def first_untrained(curves: Curves) -> Estimate | None:
             within = range(since, at + 2)
             bar = max(STEEP * earlier.mean(), earlier.mean() + SMALLEST_TURN)
             steep = (each for each in within if slope(each - 1, each).mean() > bar)
-            return Estimate(within, next(steep, within[-1]))
+            return SizeRange(within, next(steep, within[-1]))
         if not (is_steady and excess.mean() > LIKELY * error):
             since = at + 1
     return None

@@ -44,6 +44,7 @@ from dflash_forge.search.rivals import (
 from dflash_forge.search.smooth_score import (
     ANY,
     CONFLICT,
+    SHORT_BLOCK,
     SOME,
     STRONG,
     SmoothScorer,
@@ -54,7 +55,6 @@ from dflash_forge.search.smooth_score import (
 from dflash_forge.search.taps import Peak, likeliest_taps, with_peaks
 from dflash_forge.targets.weights import quiet_transformers
 
-SHORT_BLOCK = 4  # its three drafts carry most of the evidence, at a fraction of the cost
 CUT_COST = 0.02  # nats that a drafter may lose by the short block
 BROAD_ROUNDS = 4
 SETTLED_GAIN = 0.15  # nats; a broad round that gains less is the last

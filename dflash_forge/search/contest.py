@@ -7,15 +7,16 @@ one rival, and the rest of the replies must confirm it. So one claim is tested, 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import exp, inf, log
+from functools import cache
+from math import exp, inf
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.progress import Progress
 from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.evaluator import Evaluator
@@ -29,7 +30,8 @@ from dflash_forge.search.fingerprint import read_taps
 from dflash_forge.search.masks import Masks
 from dflash_forge.search.rivals import (
     MASK,
-    TAPS,
+    SHORT_WINDOWS,
+    USUAL_BLOCKS,
     Rivals,
     differences,
     distinct,
@@ -45,7 +47,9 @@ ANCHORS = 48  # of one reply
 GLANCE = 16  # anchors in all, for the first look
 FC_ROWS = 1024  # enough to read the taps from
 LEAST_LOSS = 0.03  # a true config can lose less than this to a rival, by a quirk of the text
-LEAST_BLOCK_LOSS = 0.08  # a drafter may get a few drafts right past the block that it learned
+RARE_HANDICAP = 0.02
+# How often a longer block's further drafts are accepted, over how often its earlier ones are.
+UNTRAINED, TRAINED = 0.8, 0.9
 
 Floats = NDArray[np.float64]
 
@@ -65,7 +69,7 @@ class _Gain:
 @dataclass
 class _Entrant:
     reading: Reading
-    changes: dict[str, object]
+    changes: dict[str, Any]
     gain: _Gain = _Gain()  # on all the anchors that it has drafted from
 
     @property
@@ -73,12 +77,23 @@ class _Entrant:
         return next(iter(self.changes))
 
     @property
-    def least_loss(self) -> float:
-        return LEAST_BLOCK_LOSS if self.field == "block_size" else LEAST_LOSS
-
-    @property
     def promise(self) -> float:
-        return self.gain.value + log(1 - self.least_loss)
+        """A short window ties with a long one on short text, and would cost on longer."""
+        is_rare = self.changes.get("sliding_window") in SHORT_WINDOWS
+        return self.gain.value - is_rare * RARE_HANDICAP
+
+    def estimated(self, own_length: float) -> TriedRival:
+        at_most = self.gain.loss_at_most
+        outcome: RivalOutcome = "no better" if at_most < LARGE_LOSS else "undecided"
+        return TriedRival(
+            field=self.field,
+            value=self.changes[self.field],
+            changes=self.changes,
+            acceptance_length=max(1.0, own_length * exp(self.gain.value)),
+            replayed=False,
+            loss_at_most=max(0.0, at_most),
+            outcome="worse" if at_most < 0 else outcome,
+        )
 
 
 @quiet_transformers()  # it logs remarks on rival RoPE settings, which are not the user's
@@ -86,40 +101,81 @@ def contest(case: Case, reading: Reading, evaluator: Evaluator, score: Score) ->
     """`score` is the reading's own on the whole text."""
     trace = evaluator.excerpt
     steps = _steps_by_prompt(trace, score) if trace else {}
-    prompts = list(steps)
-    if not trace or len(prompts) < FEWEST_PROMPTS:
+    if not trace or len(prompts := list(steps)) < FEWEST_PROMPTS:
         return Contest(lacks="prompts" if trace else "disk")
-    model, peaks = evaluator.load(reading), _peaks(reading, evaluator, trace)
-    assert isinstance(model, DFlashModel)
-    race = _Race(reading, SmoothScorer(model, trace, prompts), steps, score, evaluator)
-    rivals = [*_rival_taps(reading, peaks), *_other_rivals(case, reading, evaluator, race.scorer)]
-    rivals = [each for each in rivals if set(each.layers) <= set(trace.layers)]
-    entrants = [
-        _Entrant(rival, _changes(reading, rival))
-        for rival in distinct(reading, rivals, race.scorer.key)
-    ]
-    best, is_confirmed = race.run(entrants)
-
-    taps = reading.config.target_layer_ids
-    read = corrected_taps(taps, peaks) if peaks and _contradict(taps, peaks) else None
-    tried = {id(each): _tried(each, score.length) for each in entrants}
-    if best:
-        own = replay(model, trace, reading.layers, prompts, evaluator.progress)
-        other = replay(evaluator.load(best.reading), trace, best.reading.layers, prompts)
-        loss = 1 - own.length / other.length
-        # Where fc itself names the rival's taps, any loss is reason enough.
-        least = 0 if best.changes.get(TAPS, ()) == read else best.least_loss
-        outcome = tried[id(best)].outcome
-        if loss > least:
-            is_open = loss >= max(least, SMALL_LOSS)
-            outcome = "better" if is_confirmed else "undecided" if is_open else outcome
-        length = score.length / (1 - loss)
-        tried[id(best)] = replace(
-            tried[id(best)], acceptance_length=length, replayed=True, outcome=outcome
-        )
-    ranked = sorted(tried.values(), key=lambda each: (not each.replayed, -each.acceptance_length))
     has_layers = set(every_layer(reading.config.num_target_layers)) <= set(trace.layers)
-    return Contest(tuple(ranked), len(prompts), read, None if has_layers else "layers")
+    peaks = read_taps(reading.checkpoint, evaluator, trace, FC_ROWS).peaks if has_layers else ()
+    taps = reading.config.target_layer_ids
+    is_contradicted = any(x.is_clear and x.tap != tap for tap, x in zip(taps, peaks, strict=False))
+    taps_read = corrected_taps(taps, peaks) if is_contradicted else None
+
+    model = evaluator.load(reading)
+    assert isinstance(model, DFlashModel)
+    scorer = SmoothScorer(model, trace, prompts)
+    masks = Masks(model, starting_point(case).masks, evaluator.embedding_rows(reading))
+    rivals = Rivals(reading, case.require_target(), scorer.length)
+    readings = [
+        *(each for each in _rival_taps(reading, peaks) if set(each.layers) <= set(trace.layers)),
+        *rivals.each(MASK, masks.rivals(reading.config.mask_token_id)),
+        *rivals.usual(),
+    ]
+    entrants = [_Entrant(x, _changes(reading, x)) for x in distinct(reading, readings, scorer.key)]
+    best, is_confirmed = _Race(reading, scorer, steps, score, evaluator.progress).run(entrants)
+
+    @cache
+    def replayed(each: Reading) -> Score:
+        if each == reading and len(prompts) == len(score.prompts):
+            return score
+        return replay(evaluator.load(each), trace, each.layers, prompts, evaluator.progress)
+
+    tried = [each.estimated(score.length) for each in entrants if each is not best]
+    if best:
+        rival, ratio = best.estimated(score.length), replayed(best.reading).length
+        ratio /= replayed(reading).length
+        # Where fc itself names the rival's taps, any loss is reason enough.
+        least = 0 if rival.value == taps_read is not None else LEAST_LOSS
+        tried.append(_settled(rival, score.length, ratio, least, is_confirmed))
+    tried += _longer_block(reading, score, replayed)
+    tried.sort(key=lambda each: (each.outcome != "better", -each.acceptance_length))
+    return Contest(tuple(tried), len(prompts), taps_read, None if has_layers else "layers")
+
+
+def _settled(
+    rival: TriedRival, own_length: float, ratio: float, least: float, is_confirmed: bool
+) -> TriedRival:
+    """After its replay, which gave `ratio` times the config's length."""
+    rival, loss = replace(rival, acceptance_length=own_length * ratio, replayed=True), 1 - 1 / ratio
+    if is_confirmed and loss > least:
+        return replace(rival, outcome="better")
+    if loss > max(least, SMALL_LOSS):
+        return replace(rival, outcome="undecided", loss_at_most=max(loss, rival.loss_at_most))
+    return rival
+
+
+def _longer_block(
+    reading: Reading, score: Score, replayed: Callable[[Reading], Score]
+) -> Iterator[TriedRival]:
+    """It gains by its further drafts alone, so only a replay can judge it.
+
+    A good drafter gets some right even past the block that it learned. So it is a rival only if
+    those drafts are accepted about as often as the earlier ones.
+    """
+    shares = score.acceptance.per_position
+    size = next((size for size in USUAL_BLOCKS if size > reading.config.block_size), None)
+    if not size or shares[-1] < SMALL_LOSS:
+        return
+    own, longer = replayed(reading), replayed(reading.changed(block_size=size))
+    reached, drafts = (longer.steps, *longer.acceptance.reached), len(shares)
+    next_two = reached[drafts : drafts + 3]
+    further = sum(next_two[1:]) / max(sum(next_two[:-1]), 1)
+    earlier = sum(reached[1 : drafts + 1]) / sum(reached[:drafts])
+    if further >= UNTRAINED * earlier:
+        ratio, changes = longer.length / own.length, {"block_size": size}
+        at_most = max(0, 1 - 1 / ratio)
+        rival = TriedRival("block_size", size, changes, 0, True, at_most, "no better")
+        gains = np.log([a.length / b.length for a, b in zip(longer, own, strict=True)])
+        is_confirmed = further >= TRAINED * earlier and _is_steady(gains)
+        yield _settled(rival, score.length, ratio, SMALL_LOSS, is_confirmed)
 
 
 class _Race:
@@ -129,13 +185,13 @@ class _Race:
         scorer: SmoothScorer,
         steps: dict[int, int],
         score: Score,
-        evaluator: Evaluator,
+        progress: Progress,
     ) -> None:
         self.reading, self.scorer = reading, scorer
         self.groups = list(groups(scorer.trace, list(steps)))
         self.prompts = [index for group in self.groups for index in group]
         self.weights = np.array([steps[index] for index in self.prompts])
-        self.progress, self.leverage = evaluator.progress, _leverage(score)
+        self.progress, self.leverage = progress, _leverage(score)
         self._lengths: dict[tuple[str, Anchors], Floats] = {}
 
     def run(self, entrants: list[_Entrant]) -> tuple[_Entrant | None, bool]:
@@ -150,11 +206,11 @@ class _Race:
         if leader.gain.value > 0:
             self._advance([leader], [glance, middle, rest])
             is_confirmed = _is_steady(self._gains(leader, [rest]))
-        if is_confirmed and leader.promise > 0:  # then only a better one is of interest
+        if is_confirmed and leader.gain.value > SMALL_LOSS:  # then only a better one is of interest
             running = [x for x in running if x.gain.value + x.gain.half > leader.gain.value]
         self._advance(running, [glance, middle, rest])
         best = max([leader, *running], key=lambda each: each.promise)
-        return (best if best.gain.value > 0 else None), is_confirmed
+        return (best if is_confirmed or best.gain.value > LEAST_LOSS else None), is_confirmed
 
     def _rounds(self) -> list[list[Anchors]]:
         """A few anchors from the middle third of each reply, its others, and the outer thirds."""
@@ -230,17 +286,6 @@ def _steps_by_prompt(trace: Trace, score: Score) -> dict[int, int]:
     return dict(usable[:MOST_TEXTS])
 
 
-def _peaks(reading: Reading, evaluator: Evaluator, trace: Trace) -> Sequence[Peak]:
-    with suppress(ForgeError):  # the trace lacks a layer
-        trace.require_layers(every_layer(reading.config.num_target_layers))
-        return read_taps(reading.checkpoint, evaluator, trace, FC_ROWS).peaks
-    return ()
-
-
-def _contradict(taps: Sequence[int], peaks: Sequence[Peak]) -> bool:
-    return any(peak.is_clear and peak.tap != tap for tap, peak in zip(taps, peaks, strict=True))
-
-
 def _rival_taps(reading: Reading, peaks: Sequence[Peak]) -> Iterator[Reading]:
     """No key says how the last layer is read, so taps that reach it are tried both ways."""
     own, last = reading.config.target_layer_ids, reading.config.num_target_layers - 1
@@ -252,32 +297,10 @@ def _rival_taps(reading: Reading, peaks: Sequence[Peak]) -> Iterator[Reading]:
                 yield reading.changed(target_layer_ids=taps, raw_last_tap=is_raw)
 
 
-def _other_rivals(
-    case: Case, reading: Reading, evaluator: Evaluator, scorer: SmoothScorer
-) -> list[Reading]:
-    masks = Masks(scorer.model, starting_point(case).masks, evaluator.embedding_rows(reading))
-    rivals = Rivals(reading, case.require_target(), scorer.length)
-    return rivals.each(MASK, masks.rivals(reading.config.mask_token_id)) + rivals.usual()
-
-
-def _changes(reading: Reading, rival: Reading) -> dict[str, object]:
+def _changes(reading: Reading, rival: Reading) -> dict[str, Any]:
     """By flat name. A layer's causality follows from its type, and then needs no key of its own."""
     names = [n for n in differences(reading, rival) if stated(reading, n) != stated(rival, n)]
-    changes: dict[str, object] = {name: stated(rival, name) for name in names}
+    changes: dict[str, Any] = {name: stated(rival, name) for name in names}
     if rival.raw_last_tap != reading.raw_last_tap:
         changes["raw_last_tap"] = rival.raw_last_tap
     return changes
-
-
-def _tried(entrant: _Entrant, own_length: float) -> TriedRival:
-    gain = entrant.gain
-    outcome: RivalOutcome = "no better" if gain.loss_at_most < LARGE_LOSS else "undecided"
-    return TriedRival(
-        field=entrant.field,
-        value=entrant.changes[entrant.field],
-        changes=entrant.changes,
-        acceptance_length=max(1.0, own_length * exp(gain.value)),
-        replayed=False,
-        loss_at_most=max(0.0, gain.loss_at_most),
-        outcome="worse" if gain.loss_at_most < 0 else outcome,
-    )

@@ -43,6 +43,7 @@ SEARCHED = (*(name for group in GROUPS for name in group), *DRAFT_FIELDS)
 USUAL_THETAS = (1e4, 1e5, 5e5, 1e6, 1e7)
 RARE_THETAS = (1e3, 4e3, 2.5e4, 5e4, 2.5e5, 2e6, 5e6, 2.5e7, 1e8)
 BLOCKS = (16, 8, 12, 10, 7, 6, 5, 4)
+USUAL_BLOCKS = (8, 16)
 USUAL_WINDOW = 2048
 SHORT_WINDOWS = (64, 16)  # that a short text reaches
 _ORIGINAL = "original_max_position_embeddings"
@@ -226,7 +227,7 @@ class Rivals:
         return distinct(self.reading, rivals, key=lambda each: repr(meaning(each)))
 
     def usual(self) -> list[Reading]:
-        """The few that mend the usual mistakes, but for the taps and the mask."""
+        """The few that mend the usual mistakes, but for taps, the mask and too short a block."""
         config, rivals = self.config, self.thetas()
         rivals += self.each("is_causal", (None, True, False))
         kinds, count = config.layer_types, config.num_hidden_layers
@@ -234,12 +235,12 @@ class Rivals:
         windows = [self._long_window, *SHORT_WINDOWS]
         if config.slides:
             rivals += self.each("sliding_window", windows)
-            windows, patterns = [config.sliding_window], [*patterns, kinds[::-1]]
+            windows, patterns = [config["sliding_window"]], [*patterns, kinds[::-1]]
         rivals += [with_layout(self.reading, *each) for each in product(patterns, windows)]
         rivals += self._known_scalings() + self.rotations() + self.epsilons() + self.named()
         if config.origins[SCALE] != "off" or _scales_embeddings(self.target):
             rivals += self.embedding_scales()
-        return rivals + self.each("block_size", BLOCKS[:2])
+        return rivals + self.each("block_size", (n for n in USUAL_BLOCKS if n < config.block_size))
 
     def indistinct(self) -> list[Reading]:
         """Those that always tie, and so keep their field from being measured.

@@ -261,7 +261,7 @@ def test_odd_chat_replies_are_explained(status, reply, words):
 def assert_usable(counts):
     json.dumps(figures_of(Score.of_counts(counts)), allow_nan=False)
     assert min(counts.steps, counts.accepted, counts.drafted, *counts.reached) >= 0
-    assert judge(Score.of_counts(counts).acceptance).name
+    assert judge(Score.of_counts(counts))
 
 
 def assert_both_outcomes(read):

@@ -20,7 +20,7 @@ def simulated(rate, steps, drafts=15, seed=0):
     for _ in range(steps):
         run = next((i for i in range(drafts) if chance.random() >= rate), drafts)
         lengths.append(run + 1)
-    return scored([lengths[start::8] for start in range(8)], drafts=drafts).acceptance
+    return scored([lengths[start::8] for start in range(8)], drafts=drafts)
 
 
 def test_steps_are_banded_by_their_context():
@@ -166,22 +166,22 @@ def test_which_replies_are_degenerate(reply, tokens, is_fault):
     ],
 )
 def test_verdicts(rate, steps, name):
-    verdict = judge(simulated(rate, steps))
-    assert verdict.name == name
-    assert (verdict.finding.severity == "error") == (name == "broken")
-    assert verdict.finding.fix
-    assert name not in ("weak", "broken") or "dflash-forge recover" in verdict.finding.fix
+    assert judge(simulated(rate, steps)) == name
 
 
 def test_a_healthy_drafter_on_prose_is_never_broken():
     runs = (simulated(0.41, steps, seed=seed) for steps in (5, 50, 200) for seed in range(200))
-    assert "broken" not in {judge(run).name for run in runs}
+    assert "broken" not in {judge(run) for run in runs}
 
 
 def test_code_that_goes_well_outweighs_prose():
-    assert judge(simulated(0.35, 300), code=simulated(0.85, 40)).name == "healthy"
-    assert judge(simulated(0.35, 300), code=simulated(0.6, 40)).name != "healthy"
+    def with_code(rate):
+        code = (replace(each, kind="code", key=None) for each in simulated(rate, 40).prompts)
+        return simulated(0.2, 300) + Score(tuple(code))
+
+    assert judge(with_code(0.85)) == "healthy"
+    assert judge(with_code(0.6)) != "healthy"
 
 
 def test_a_block_of_two_can_be_healthy():
-    assert judge(simulated(0.8, 200, drafts=1)).name == "healthy"
+    assert judge(simulated(0.8, 200, drafts=1)) == "healthy"
