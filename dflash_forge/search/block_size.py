@@ -20,7 +20,7 @@ from dflash_forge.search.smooth_score import Anchors, SmoothScorer
 LONG_BLOCK = 20
 MOST_ANCHORS, FEWEST_TOKENS, FEWEST_PROMPTS = 96, 8, 12
 FIRST_TURN = 4  # the drafts before it set the slope
-SURE, LIKELY = 3.0, 2.0  # standard errors by which the slope steepens
+SURE, HINT = 3.0, 1.0  # standard errors by which the slope steepens
 SMALLEST_TURN = 0.3  # in nats for each unit of the logarithm; a hardly trained drafter wavers less
 STEEP = 1.4  # times the earlier slope
 # A good drafter's slope steepens by itself, but each of its steps is smaller than the one before.
@@ -35,7 +35,9 @@ class SizeRange(NamedTuple):
     likeliest: int
 
 
-def trained_size(scorer: SmoothScorer, reading: Reading, prompts: Sequence[int]) -> SizeRange | None:
+def trained_size(
+    scorer: SmoothScorer, reading: Reading, prompts: Sequence[int]
+) -> SizeRange | None:
     """None if the drafts do not show it."""
     long = reading.changed(block_size=LONG_BLOCK)
     if not (turn := first_untrained(loss_by_distance(scorer, long, prompts))):
@@ -72,7 +74,7 @@ def first_untrained(curves: Curves) -> SizeRange | None:
 
     if len(curves) < FEWEST_PROMPTS:
         return None
-    since = FIRST_TURN
+    hints = []  # a soft turn may come well before the one that is sure
     for at in range(FIRST_TURN, curves.shape[1]):
         # The first draft follows a known token, and is a case of its own.
         earlier, latest = slope(2, at - 1), slope(at - 3, at - 1)
@@ -81,11 +83,11 @@ def first_untrained(curves: Curves) -> SizeRange | None:
         excess = slope(at - 1, at + 1) - earlier
         error = excess.std(ddof=1) / sqrt(len(excess))
         is_steady = rise(at - 1, at + 1).mean() >= STEADY_STEPS * rise(at - 3, at - 1).mean()
+        if is_steady and excess.mean() > HINT * error:
+            hints.append(at)
         if is_steady and excess.mean() > max(SURE * error, SMALLEST_TURN):
-            within = range(since, at + 2)
+            within = range(hints[0], at + 2)
             bar = max(STEEP * earlier.mean(), earlier.mean() + SMALLEST_TURN)
             steep = (each for each in within if slope(each - 1, each).mean() > bar)
             return SizeRange(within, next(steep, within[-1]))
-        if not (is_steady and excess.mean() > LIKELY * error):
-            since = at + 1
     return None

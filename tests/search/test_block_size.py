@@ -16,7 +16,8 @@ def noisy(curve, rng, prompts=40, noise=0.1):
 def test_the_range_holds_the_first_distance_that_was_not_trained(block):
     rng, curve = np.random.default_rng(block), EVEN + 0.15 * np.clip(DISTANCES - block + 1, 0, 3)
     found = [first_untrained(noisy(curve, rng)) for _ in range(100)]
-    assert sum(block in each.within and len(each.within) <= 3 for each in found if each) >= 90
+    assert sum(block in each.within for each in found if each) >= 90
+    assert np.median([len(each.within) for each in found if each]) <= 4
     assert sum(each.likeliest == block for each in found if each) >= 80
 
 
