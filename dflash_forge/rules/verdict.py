@@ -117,8 +117,8 @@ def _beaten(case: Case, score: Score, rival: TriedRival, tried: int) -> Verdict:
         return _cannot_tell(message, f"{again}, and validate with --engine.")
     message = (
         f"The config's {rival.field} loses {1 - score.length / rival.acceptance_length:.0%}. "
-        f"{figures}. That was the best of {tried} rivals, and it held on text that did not choose "
-        "it."
+        f"{figures}. That is the best of {tried} rivals, and a second part of the text confirms "
+        "the loss."
     )
     fix, cure = mending(case, values)
     fix += "" if is_raw is None else f". {again} from then on."

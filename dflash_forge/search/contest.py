@@ -8,6 +8,7 @@ one rival, and the rest of the replies must confirm it. So one claim is tested, 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from math import exp, inf
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.progress import Progress
 from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.reading import Reading
@@ -42,7 +44,8 @@ from dflash_forge.search.smooth_score import SHORT_BLOCK, Anchors, SmoothScorer
 from dflash_forge.search.taps import Peak, corrected_taps, likeliest_taps
 from dflash_forge.targets.weights import quiet_transformers
 
-FEWEST_PROMPTS, FEWEST_ANCHORS = 3, 6  # the second of each reply
+FEWEST_PROMPTS = 3
+FEWEST_ANCHORS = 6  # of a reply
 ANCHORS = 48  # of one reply
 GLANCE = 16  # anchors in all, for the first look
 FC_ROWS = 1024  # enough to read the taps from
@@ -104,8 +107,7 @@ def contest(case: Case, reading: Reading, evaluator: Evaluator, score: Score) ->
     if not trace or len(prompts := list(steps)) < FEWEST_PROMPTS:
         return Contest(lacks="prompts" if trace else "disk")
     has_layers = set(every_layer(reading.config.num_target_layers)) <= set(trace.layers)
-    peaks = read_taps(reading.checkpoint, evaluator, trace, FC_ROWS).peaks if has_layers else ()
-    taps = reading.config.target_layer_ids
+    taps, peaks = reading.config.target_layer_ids, _peaks(reading, evaluator, trace)
     is_contradicted = any(x.is_clear and x.tap != tap for tap, x in zip(taps, peaks, strict=False))
     taps_read = corrected_taps(taps, peaks) if is_contradicted else None
 
@@ -125,7 +127,7 @@ def contest(case: Case, reading: Reading, evaluator: Evaluator, score: Score) ->
     @cache
     def replayed(each: Reading) -> Score:
         if each == reading and len(prompts) == len(score.prompts):
-            return score
+            return evaluator.score(reading)  # not `score`, whose drafts may have been sampled
         return replay(evaluator.load(each), trace, each.layers, prompts, evaluator.progress)
 
     tried = [each.estimated(score.length) for each in entrants if each is not best]
@@ -195,7 +197,7 @@ class _Race:
         self._lengths: dict[tuple[str, Anchors], Floats] = {}
 
     def run(self, entrants: list[_Entrant]) -> tuple[_Entrant | None, bool]:
-        """The best rival that gains at all, and whether the choice of one was confirmed."""
+        """The best rival, if it is worth a replay; and whether the first choice was confirmed."""
         glance, middle, rest = self._rounds()
         running = entrants
         for seen in ([glance], [glance, middle]):
@@ -284,6 +286,14 @@ def _steps_by_prompt(trace: Trace, score: Score) -> dict[int, int]:
         if len(text.reply) > FEWEST_ANCHORS and (count := steps.pop(keys[index], 0))
     ]
     return dict(usable[:MOST_TEXTS])
+
+
+def _peaks(reading: Reading, evaluator: Evaluator, trace: Trace) -> Sequence[Peak]:
+    """None if the trace lacks a layer, or fc is not finite; other findings say so."""
+    with suppress(ForgeError):
+        trace.require_layers(every_layer(reading.config.num_target_layers))
+        return read_taps(reading.checkpoint, evaluator, trace, FC_ROWS).peaks
+    return ()
 
 
 def _rival_taps(reading: Reading, peaks: Sequence[Peak]) -> Iterator[Reading]:

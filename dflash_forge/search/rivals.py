@@ -45,6 +45,7 @@ RARE_THETAS = (1e3, 4e3, 2.5e4, 5e4, 2.5e5, 2e6, 5e6, 2.5e7, 1e8)
 BLOCKS = (16, 8, 12, 10, 7, 6, 5, 4)
 USUAL_BLOCKS = (8, 16)
 USUAL_WINDOW = 2048
+PUBLISHED_WINDOWS = (4096, USUAL_WINDOW, 1024, 512)
 SHORT_WINDOWS = (64, 16)  # that a short text reaches
 _ORIGINAL = "original_max_position_embeddings"
 _UNRUNNABLE = ("shape-mismatch", "config-key-missing", "config-value-invalid")
@@ -232,7 +233,8 @@ class Rivals:
         rivals += self.each("is_causal", (None, True, False))
         kinds, count = config.layer_types, config.num_hidden_layers
         patterns = [(FULL,) * count, (SLIDING,) * (count - 1) + (FULL,), (SLIDING,) * count]
-        windows = [self._long_window, *SHORT_WINDOWS]
+        reached = (size for size in (*PUBLISHED_WINDOWS, *SHORT_WINDOWS) if size < self.length)
+        windows = [self._long_window, *reached]
         if config.slides:
             rivals += self.each("sliding_window", windows)
             windows, patterns = [config["sliding_window"]], [*patterns, kinds[::-1]]
