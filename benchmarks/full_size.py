@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import random
 import sys
 import tempfile
 import time
@@ -79,13 +80,15 @@ def write_drafter(folder: Path, depth: int) -> Shapes:
 
 
 def write_text(path: Path) -> None:
-    def turn(role: str, word: str, count: int) -> dict[str, str]:
-        return {"role": role, "content": f" {word}" * count}  # a token each
+    """Of random words, since smoke races no rivals on a loop."""
+    words, chance = (" one", " two", " three", " four", " five", " six"), random.Random(0)
 
-    words = ("one", "two", "three", "four", "five", "six", "seven", "eight")
+    def turn(role: str, count: int) -> dict[str, str]:
+        return {"role": role, "content": "".join(chance.choices(words, k=count))}  # a token each
+
     conversations = [
-        {"messages": [turn("user", word, count), turn("assistant", word, REPLY_TOKENS)]}
-        for word, count in zip(words, PROMPT_TOKENS, strict=True)
+        {"messages": [turn("user", count), turn("assistant", REPLY_TOKENS)]}
+        for count in PROMPT_TOKENS
     ]
     path.write_text(json.dumps(conversations))
 

@@ -20,10 +20,10 @@ from transformers import DynamicCache
 from dflash_forge.core.sampling import GREEDY
 from dflash_forge.measure.decode import Decoding, Sampler, Speculator
 from dflash_forge.measure.evaluator import Evaluator
+from dflash_forge.measure.intervals import student_t
 from dflash_forge.measure.live import finish_in_turns
 from dflash_forge.measure.lossless import LosslessCheck
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
-from dflash_forge.measure.score import student_t
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.targets.machine import PlacementOptions

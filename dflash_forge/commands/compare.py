@@ -19,10 +19,11 @@ from dflash_forge.core.progress import Progress, silent, standing_at
 from dflash_forge.core.sampling import Sampling
 from dflash_forge.core.typed_json import INLINE
 from dflash_forge.drafters.reading import Reading
+from dflash_forge.measure.intervals import PairedDifference
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.prompts import built_in_questions
 from dflash_forge.measure.reports import Subject
-from dflash_forge.measure.score import Acceptance, Depth, PairedDifference, Score
+from dflash_forge.measure.score import Acceptance, Depth, Score
 from dflash_forge.measure.texts import TextOptions, Texts
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.gates import EARLY_STOP_MARGIN, Gates

@@ -27,10 +27,11 @@ from dflash_forge.drafters.new_config import (
     loading_advice,
     without_disproved,
 )
+from dflash_forge.measure.intervals import PairedDifference
 from dflash_forge.measure.prompt_files import Conversations
 from dflash_forge.measure.prompts import built_in_questions
 from dflash_forge.measure.reports import Subject
-from dflash_forge.measure.score import Acceptance, PairedDifference
+from dflash_forge.measure.score import Acceptance
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.subject import subject_of

@@ -15,10 +15,11 @@ from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.sampling import Sampling
 from dflash_forge.core.typed_json import INLINE, JsonObject, json_property
 from dflash_forge.drafters.reading import Reading
+from dflash_forge.measure.intervals import Outcome, PairedDifference
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.reports import Subject
-from dflash_forge.measure.score import Acceptance, Outcome, PairedDifference
+from dflash_forge.measure.score import Acceptance
 from dflash_forge.measure.texts import Estimate, TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import remarks

@@ -14,17 +14,16 @@ from dflash_forge.core.findings import Finding, error, warning
 from dflash_forge.core.typed_json import HIDDEN
 from dflash_forge.engines.server import Counts
 from dflash_forge.measure.degenerate import is_degenerate
-from dflash_forge.measure.prober import Exchange, Probed
-from dflash_forge.measure.reports import Count, StoredPrompt, StoredRun
-from dflash_forge.measure.score import (
+from dflash_forge.measure.intervals import (
     Interval,
     Outcome,
     PairedDifference,
-    PromptScore,
-    Score,
     half_width,
     ratio_errors,
 )
+from dflash_forge.measure.prober import Exchange, Probed
+from dflash_forge.measure.reports import Count, StoredPrompt, StoredRun
+from dflash_forge.measure.score import PromptScore, Score
 
 Figure = tuple[float | None, Interval | None]
 _WIDEST_BLOCK = 16  # taken where a report does not give the number of drafts

@@ -17,8 +17,9 @@ from dflash_forge.core.progress import Progress
 from dflash_forge.core.sampling import GREEDY
 from dflash_forge.drafters.model import DraftModel
 from dflash_forge.measure.decode import Decoding, Sampler, Speculator
+from dflash_forge.measure.intervals import half_width
 from dflash_forge.measure.lossless import LosslessCheck, PlainLogits
-from dflash_forge.measure.score import Score, half_width
+from dflash_forge.measure.score import Score
 from dflash_forge.measure.texts import Texts
 from dflash_forge.measure.trace import TraceWriter
 from dflash_forge.targets.model import TargetModel

@@ -11,30 +11,22 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, zip_longest
-from math import exp, hypot, log, sqrt
 from statistics import fmean
-from typing import Literal
 
 from dflash_forge.core.findings import Finding
 from dflash_forge.core.typed_json import HIDDEN, JsonObject, json_property
 from dflash_forge.engines.server import Counts
 from dflash_forge.measure.degenerate import has_degenerate_reply
+from dflash_forge.measure.intervals import (
+    Interval,
+    PairedDifference,
+    paired_difference,
+    pooled_interval,
+)
 from dflash_forge.measure.texts import Text
 
 FIRST_DEPTH = 256  # tokens; each further band is twice as long
 MOST_POSITIONS = 1024
-Z = 1.96  # every interval is 95%
-_SMALL_SAMPLE_T = (12.71, 4.3, 3.18, 2.78)
-# A few prompts can agree by chance, so one of them is always taken to be off by this share.
-LEAST_SPREAD = 0.1
-# Of the logarithm of a prompt's accepted drafts a step, as measured on mixed code, maths and prose.
-USUAL_SPREAD = 0.7
-FEW_PROMPTS = 8  # so many can all miss a kind of text that is common in the traffic
-_FIELLER_ROUNDS = 3
-
-Interval = tuple[float, float]
-Outcome = Literal["better", "worse", "cannot tell apart"]
-Parts = Sequence[tuple[float, float]]  # of a pooled ratio: each prompt's top and bottom
 
 
 @dataclass(frozen=True)
@@ -82,53 +74,6 @@ class Acceptance(JsonObject):
     def _acceptance_interval(self) -> tuple[float, float]:
         """95% interval."""
         return self.interval
-
-
-@dataclass(frozen=True)
-class PairedDifference:
-    """One acceptance length minus another."""
-
-    value: float
-    interval: tuple[float, float]
-    ratio: float = field(metadata=HIDDEN)  # the one over the other
-    ratio_interval: Interval = field(metadata=HIDDEN)
-    prompts: int = field(metadata=HIDDEN)  # the observations behind it
-    is_void: bool = field(default=False, metadata=HIDDEN)  # a side has no steps on sound text
-
-    @classmethod
-    def unpaired(
-        cls, new: float, new_interval: Interval, old: float, old_interval: Interval, prompts: int
-    ) -> PairedDifference:
-        """Of two lengths that were each measured on prompts of their own."""
-        ours, theirs = (new, *new_interval), (old, *old_interval)
-        low, high = _combined(list(map(log, ours)), list(map(log, theirs)))
-        return cls(new - old, _combined(ours, theirs), new / old, (exp(low), exp(high)), prompts)
-
-    @property
-    def is_clear(self) -> bool:
-        low, high = self.interval
-        return low > 0 or high < 0
-
-    @property
-    def outcome(self) -> Outcome:
-        if self.is_void or not self.is_clear:
-            return "cannot tell apart"
-        return "better" if self.value > 0 else "worse"
-
-    def widened(self, factor: float) -> PairedDifference:
-        """With intervals that allow for several tries, or several looks."""
-        low, high = (self.value + factor * (end - self.value) for end in self.interval)
-        least, most = (self.ratio * (end / self.ratio) ** factor for end in self.ratio_interval)
-        return replace(self, interval=(low, high), ratio_interval=(least, most))
-
-    def prompts_to_tell_from(self, ratio: float, most: int) -> int | None:
-        """About how many in all would put `ratio` outside the interval, if the figure holds."""
-        if self.prompts < 2:
-            return None
-        end = self.ratio_interval[ratio > self.ratio]
-        spread = abs(log(end / self.ratio)) / student_t(self.prompts - 1) * sqrt(self.prompts)
-        distance, counts = abs(log(ratio / self.ratio)), range(self.prompts + 1, most)
-        return next((n for n in counts if student_t(n - 1) * spread < distance * sqrt(n)), None)
 
 
 @dataclass(frozen=True)
@@ -292,7 +237,9 @@ class Score:
             each, rest = divmod(total.accepted, width)
             reached = tuple(each + (at < rest) for at in range(width))
         longest = max(1.0 + len(reached), self.length)
-        return Acceptance(total.steps, reached, _bounds([*self._observed().values()], longest))
+        return Acceptance(
+            total.steps, reached, pooled_interval([*self._observed().values()], longest)
+        )
 
     @property
     def first_draft(self) -> Score:
@@ -347,7 +294,9 @@ class Score:
             return self.less(other)
         first, second = [ours[key] for key in shared], [theirs[key] for key in shared]
         longest = max(self._longest, other._longest)
-        return replace(_paired(first, second, longest), is_void=self.is_void or other.is_void)
+        return replace(
+            paired_difference(first, second, longest), is_void=self.is_void or other.is_void
+        )
 
     @property
     def _longest(self) -> float:
@@ -368,90 +317,3 @@ class Score:
 
 def _band_end(depth: int) -> int:
     return max(1 << depth.bit_length(), FIRST_DEPTH)
-
-
-def _bounds(parts: Parts, longest: float) -> Interval:
-    if len(parts) < 2:
-        return 1.0, longest
-    length, errors = ratio_errors(parts)
-    relative = _quantile(parts) * max(_error(errors) / length, _least_error(parts))
-    # The usual spread, if the block has room for it, is assumed until more prompts show their own.
-    spread = min(USUAL_SPREAD * (length - 1), (longest - 1) / 2) / length
-    usual = Z * spread * sqrt(min(len(parts), FEW_PROMPTS)) / len(parts)
-    half = min(max(relative, usual), log(longest))
-    # A weak drafter has a few prompts that go far better than the rest, so the top reaches further.
-    skewed = 1 + (length - 1) * _raised(half * length / (length - 1)) if 1 < length < 2 else 1
-    return max(1.0, length / exp(half)), min(longest, max(length * exp(half), skewed))
-
-
-def _raised(share: float) -> float:
-    """The upper end, as a factor, of a skewed figure with this relative error."""
-    return max(1 + share, exp(min(share, 1)))
-
-
-def _paired(first: Parts, second: Parts, longest: float) -> PairedDifference:
-    """The ratio of the lengths is what prompts agree on best, so the difference follows from it."""
-    (new, new_errors), (old, old_errors) = ratio_errors(first), ratio_errors(second)
-    errors = [(a / new, b / old) for a, b in zip(new_errors, old_errors, strict=True)]
-    quantile = max(_quantile(first), _quantile(second))
-    least, ratio = min(_least_error(first), _least_error(second)), new / old
-
-    def end(side: int) -> float:
-        """Fieller's: the spread is that which the prompts would have if the end were the truth."""
-        half = 0.0
-        for _ in range(_FIELLER_ROUNDS):
-            tilt = exp(side * half / 2)
-            spread = _error([a * tilt - b / tilt for a, b in errors])
-            half = min(quantile * max(spread, least), 2 * log(longest))
-        return min(max(ratio * exp(side * half), 1 / longest), longest)
-
-    ends, gap = (end(-1), end(1)), new - old
-    spanned = [min(new, old) * (at - 1 if at > 1 else 1 - 1 / at) for at in ends]
-    if gap:  # The lengths are in doubt too, which cannot change the sign.
-        share = quantile * _error([a * new - b * old for a, b in errors]) / abs(gap)
-        spanned += gap * exp(-share), gap * _raised(share)
-    interval = max(min(spanned), 1 - longest), min(max(spanned), longest - 1)
-    return PairedDifference(gap, interval, ratio, ends, len(first))
-
-
-def _least_error(parts: Parts) -> float:
-    """Relative: one step more or fewer, or one prompt that is a little off."""
-    return max(1 / sum(steps for _, steps in parts), LEAST_SPREAD / len(parts))
-
-
-def _quantile(parts: Parts) -> float:
-    """Replies of unequal size are worth fewer observations (Kish's effective number)."""
-    sizes = [tokens for tokens, _ in parts]
-    return student_t(max(round(sum(sizes) ** 2 / sum(size**2 for size in sizes)) - 1, 1))
-
-
-def _combined(first: Sequence[float], second: Sequence[float]) -> Interval:
-    """The interval of a difference, from each side's value, low end and high end."""
-    (a, a_low, a_high), (b, b_low, b_high) = first, second
-    return a - b - hypot(a - a_low, b_high - b), a - b + hypot(a_high - a, b - b_low)
-
-
-def ratio_errors(parts: Parts) -> tuple[float, list[float]]:
-    """A pooled ratio such as tokens a second, and each part's share of its error.
-
-    That is how far the ratio moves without the part (a jackknife), so a large part cannot hide.
-    """
-    top, bottom = (sum(column) for column in zip(*parts, strict=True))
-    ratio, scale = top / bottom, 1 - 1 / len(parts)
-    return ratio, [scale * (each - ratio * under) / (bottom - under or 1) for each, under in parts]
-
-
-def _error(errors: Sequence[float]) -> float:
-    return sqrt(sum(each**2 for each in errors) * len(errors) / (len(errors) - 1))
-
-
-def half_width(errors: Sequence[float]) -> float:
-    """Of the 95% interval of a figure whose independent parts, two or more, have these errors."""
-    return student_t(len(errors) - 1) * _error(errors)
-
-
-def student_t(freedom: int) -> float:
-    """Student's 97.5% quantile, to within 0.03."""
-    if freedom <= len(_SMALL_SAMPLE_T):
-        return _SMALL_SAMPLE_T[freedom - 1]
-    return Z + 2.372 / freedom + 2.823 / freedom**2

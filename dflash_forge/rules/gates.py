@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dflash_forge.core.findings import Finding, ForgeError, error, warning
-from dflash_forge.measure.score import PairedDifference, Score
+from dflash_forge.measure.intervals import PairedDifference
+from dflash_forge.measure.score import Score
 
 LARGE_LOSS = 10  # percent; --fail-on-loss does not pass this as a tie
 MOST_PROMPTS = 10_000

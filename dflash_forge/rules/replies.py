@@ -7,7 +7,8 @@ from dataclasses import replace
 from math import exp, sqrt
 
 from dflash_forge.core.findings import Finding, error, listed, warning
-from dflash_forge.measure.score import FIRST_DEPTH, USUAL_SPREAD, PromptScore, Score
+from dflash_forge.measure.intervals import USUAL_SPREAD
+from dflash_forge.measure.score import FIRST_DEPTH, PromptScore, Score
 
 KEPT_WITH_CONTEXT = 0.6  # of the accepted drafts a step; a smaller fall is not reported
 STRICT_Z = 2.58  # 99%, since each band is another chance to err

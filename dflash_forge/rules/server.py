@@ -59,6 +59,8 @@ def judge_server(
         blame, findings = _blame(case, identity, probed, smoke)
         if blame == "drafter" and smoke.verdict == "misconfigured" and verdict != "broken":
             verdict = "misconfigured"
+        if (blame, smoke.verdict, verdict) == ("agrees", "healthy", "inconclusive"):
+            verdict = "inconclusive" if _has_other_fault(probed) else "healthy"
     for each in degenerate_replies(score):
         findings.append(replace(each, severity="error") if score.is_void else each)
     findings += _with_context(probed)
@@ -73,6 +75,10 @@ def _with_context(probed: Probed) -> list[Finding]:
     return [] if probed.is_mixed else list(falls_with_context(probed.score))
 
 
+def _has_other_fault(probed: Probed) -> bool:
+    return probed.is_failing or has_error(_with_context(probed))
+
+
 def _verdict(probed: Probed, score: Score, next_step: str) -> tuple[Name, list[Finding]]:
     """Of one server process, by smoke's thresholds on the length, and one on the first draft.
 
@@ -81,7 +87,7 @@ def _verdict(probed: Probed, score: Score, next_step: str) -> tuple[Name, list[F
     if score.is_void or probed.is_mixed:
         return "inconclusive", []
     name = judge(score)
-    if name == "healthy" and (probed.is_failing or has_error(_with_context(probed))):
+    if name == "healthy" and _has_other_fault(probed):
         return "inconclusive", []
     if name == "healthy":
         message = "The drafter works, but a length cannot rule out a wrong value in its config."

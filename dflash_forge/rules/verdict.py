@@ -31,7 +31,7 @@ _LACKING = {
     "prompts": ("Rival configs need 3 or more replies that are not very short", _MORE_TEXT),
     "layers": (
         "The trace lacks some layers, so not all rival taps could be tried",
-        "Run it without --trace, or record a trace without --layers.",
+        "Record every layer with `dflash-forge trace`, or leave out --trace.",
     ),
     "disk": (
         "There was no room to keep every layer of a few texts, so no rival config was tried",
@@ -114,7 +114,7 @@ def _beaten(case: Case, score: Score, rival: TriedRival, tried: int) -> Verdict:
     )
     if not values:
         message = f"{figures}. No config says how the last layer is read, and engines differ."
-        return _cannot_tell(message, f"{again}, and validate with --engine.")
+        return _cannot_tell(message, f"{again}; `dflash-forge validate` checks an engine.")
     message = (
         f"The config's {rival.field} loses {1 - score.length / rival.acceptance_length:.0%}. "
         f"{figures}. That is the best of {tried} rivals, and a second part of the text confirms "

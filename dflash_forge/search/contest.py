@@ -7,6 +7,7 @@ one rival, and the rest of the replies must confirm it. So one claim is tested, 
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,8 +24,9 @@ from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.excerpt import MOST_TEXTS
+from dflash_forge.measure.intervals import half_width, ratio_errors
 from dflash_forge.measure.replay import groups, replay
-from dflash_forge.measure.score import Score, half_width, ratio_errors
+from dflash_forge.measure.score import Score
 from dflash_forge.measure.trace import Trace, every_layer
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rivalry import LARGE_LOSS, SMALL_LOSS, Contest, RivalOutcome, TriedRival
@@ -45,9 +47,11 @@ from dflash_forge.search.taps import Peak, corrected_taps, likeliest_taps
 from dflash_forge.targets.weights import quiet_transformers
 
 FEWEST_PROMPTS = 3
-FEWEST_ANCHORS = 6  # of a reply
+FEWEST_ANCHORS = 10  # of a reply
 ANCHORS = 48  # of one reply
 GLANCE = 16  # anchors in all, for the first look
+# A gain lies in a few anchors, which a small sample can miss. So each round widens its intervals.
+CAUTION = (2.5, 1.6, 1.2, 1.0)
 FC_ROWS = 1024  # enough to read the taps from
 LEAST_LOSS = 0.03  # a true config can lose less than this to a rival, by a quirk of the text
 RARE_HANDICAP = 0.02
@@ -198,49 +202,47 @@ class _Race:
 
     def run(self, entrants: list[_Entrant]) -> tuple[_Entrant | None, bool]:
         """The best rival, if it is worth a replay; and whether the first choice was confirmed."""
-        glance, middle, rest = self._rounds()
-        running = entrants
-        for seen in ([glance], [glance, middle]):
-            self._advance(running, seen)
+        rounds, running = self._rounds(), entrants
+        for count in range(1, len(rounds)):
+            self._advance(running, rounds[:count])
             running = [each for each in running if each.gain.loss_at_most >= SMALL_LOSS]
         leader = max(running or entrants, key=lambda each: each.promise)
         is_confirmed = False
         if leader.gain.value > 0:
-            self._advance([leader], [glance, middle, rest])
-            is_confirmed = _is_steady(self._gains(leader, [rest]))
+            self._advance([leader], rounds)
+            is_confirmed = _is_steady(self._gains(leader, rounds[-1:]))
         if is_confirmed and leader.gain.value > SMALL_LOSS:  # then only a better one is of interest
             running = [x for x in running if x.gain.value + x.gain.half > leader.gain.value]
-        self._advance(running, [glance, middle, rest])
+        self._advance(running, rounds)
         best = max([leader, *running], key=lambda each: each.promise)
         return (best if is_confirmed or best.gain.value > LEAST_LOSS else None), is_confirmed
 
     def _rounds(self) -> list[list[Anchors]]:
-        """A few anchors from the middle third of each reply, its others, and the outer thirds."""
-        trace, parts = self.scorer.trace, {}
+        """Three that take ever more of each reply's middle third, and one for its outer thirds."""
+        parts = []
         for index in self.prompts:
-            text = trace.texts[index]
+            text = self.scorer.trace.texts[index]
             reply = range(text.prompt_length, len(text.tokens) - 1)
             anchors = reply[:: -(-len(reply) // ANCHORS)]
             middle = anchors[len(anchors) // 3 : -(len(anchors) // 3)]
-            step = max(2, len(middle) * len(self.prompts) // GLANCE)
-            glance = middle[min(step, len(middle)) // 2 :: step]
-            others = [at for at in middle if at not in glance]
-            parts[index] = glance, others, [at for at in anchors if at not in middle]
+            mixed = random.Random(index).sample(middle, len(middle))
+            first = max(1, min(GLANCE // len(self.prompts), (len(middle) - 1) // 3))
+            outer = [at for at in anchors if at not in middle]
+            parts.append((mixed[:first], mixed[first : 3 * first], mixed[3 * first :], outer))
+        rounds = (dict(zip(self.prompts, each, strict=True)) for each in zip(*parts, strict=True))
         return [
-            [
-                Anchors(tuple(group), tuple(tuple(parts[index][part]) for index in group))
-                for group in self.groups
-            ]
-            for part in range(3)
+            [Anchors(tuple(group), tuple(tuple(part[i]) for i in group)) for group in self.groups]
+            for part in rounds
         ]
 
     def _advance(self, entrants: Sequence[_Entrant], rounds: list[list[Anchors]]) -> None:
         for done, each in enumerate(entrants):
             self.progress(f"Racing rival configs, round {len(rounds)}", done, len(entrants))
+            gains = self._gains(each, rounds)
             # Prompts are the observations, and weigh by their steps, as in the pooled length.
-            parts = zip(self._gains(each, rounds) * self.weights, self.weights, strict=True)
-            gain, errors = ratio_errors(list(parts))
-            each.gain = _Gain(float(gain), half_width(errors))
+            gain, errors = ratio_errors(list(zip(gains * self.weights, self.weights, strict=True)))
+            caution = 1.0 if _is_steady(-gains) else CAUTION[len(rounds) - 1]
+            each.gain = _Gain(float(gain), caution * half_width(errors))
 
     def _gains(self, entrant: _Entrant, rounds: list[list[Anchors]]) -> Floats:
         """On each prompt."""

@@ -12,7 +12,8 @@ from dflash_forge.config.provenance import Sourced
 from dflash_forge.core.findings import Finding, error, info, listed, warning
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import FIELDS
-from dflash_forge.measure.score import PairedDifference, Score
+from dflash_forge.measure.intervals import PairedDifference
+from dflash_forge.measure.score import Score
 from dflash_forge.rules.verdict import DEAD, MISCONFIGURED
 from dflash_forge.search.rivals import (
     MASK,

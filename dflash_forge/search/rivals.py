@@ -16,7 +16,7 @@ from dflash_forge.drafters.drafter import defaults_used
 from dflash_forge.drafters.inference import Inference, infer_fields
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import TABLE, require_supported
-from dflash_forge.measure.score import PairedDifference
+from dflash_forge.measure.intervals import PairedDifference
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.provenance import given_field
 from dflash_forge.targets.facts import NORMED, TargetFacts

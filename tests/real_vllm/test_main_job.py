@@ -51,7 +51,7 @@ def test_the_example_is_served_within_two_percent_of_smoke():
     """In float32, where no near-tie makes the two write other text."""
     folder, probe = served_example(" --dtype float32")
     smoke = report("smoke", folder, "--device", "cpu")
-    assert probe["verdict"] == "healthy"
+    assert (smoke["verdict"], probe["failed_prompts"]) == ("healthy", [])
     assert probe["acceptance_length"] == pytest.approx(smoke["acceptance_length"], rel=0.02)
 
 
