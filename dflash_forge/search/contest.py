@@ -54,6 +54,7 @@ GLANCE = 16  # anchors in all, for the first look
 CAUTION = (2.5, 1.6, 1.2, 1.0)
 FC_ROWS = 1024  # enough to read the taps from
 LEAST_LOSS = 0.03  # a true config can lose less than this to a rival, by a quirk of the text
+LEAST_REPLAYED = 0.01  # a steady gain can still be next to nothing
 RARE_HANDICAP = 0.02
 # How often a longer block's further drafts are accepted, over how often its earlier ones are.
 UNTRAINED, TRAINED = 0.8, 0.9
@@ -208,14 +209,15 @@ class _Race:
             running = [each for each in running if each.gain.loss_at_most >= SMALL_LOSS]
         leader = max(running or entrants, key=lambda each: each.promise)
         is_confirmed = False
-        if leader.gain.value > 0:
+        if leader.gain.value > LEAST_REPLAYED:
             self._advance([leader], rounds)
             is_confirmed = _is_steady(self._gains(leader, rounds[-1:]))
         if is_confirmed and leader.gain.value > SMALL_LOSS:  # then only a better one is of interest
             running = [x for x in running if x.gain.value + x.gain.half > leader.gain.value]
         self._advance(running, rounds)
         best = max([leader, *running], key=lambda each: each.promise)
-        return (best if is_confirmed or best.gain.value > LEAST_LOSS else None), is_confirmed
+        is_worth_it = best.gain.value > (LEAST_REPLAYED if is_confirmed else LEAST_LOSS)
+        return (best if is_worth_it else None), is_confirmed
 
     def _rounds(self) -> list[list[Anchors]]:
         """Three that take ever more of each reply's middle third, and one for its outer thirds."""
