@@ -86,7 +86,7 @@ PLANTED = {
         _truth((0, 3, 4), 12345, 1e5, 8, hidden_size=768, intermediate_size=512),
         target=SECOND_TARGET,
     ),
-    # These only test smoke's verdicts, and no bar was set on them.
+    # More for smoke's verdicts and the block size.
     "f": Planted(_truth((1, 14, 27), 13, 1e6, 16), steps=LONGER),
     "g": Planted(_truth((4, 12, 20, 28), 9, 1e4, 8, is_causal=True), steps=LONGER),
     "h": Planted(

@@ -52,7 +52,7 @@ ANCHORS = 48  # of one reply
 GLANCE = 16  # anchors in all, for the first look
 # A gain lies in a few anchors, which a small sample can miss. So each round widens its intervals.
 CAUTION = (2.5, 1.6, 1.2, 1.0)
-FC_ROWS = 1024  # enough to read the taps from
+FC_ROWS = 768  # enough to read the taps from
 LEAST_LOSS = 0.03  # a true config can lose less than this to a rival, by a quirk of the text
 LEAST_REPLAYED = 0.01  # a steady gain can still be next to nothing
 RARE_HANDICAP = 0.02

@@ -28,7 +28,7 @@ DESCENT_RATE = 0.1  # of a typical embedding value
 SHORTLIST = 2048
 RIDGE = 0.01
 SAMPLED_ROWS = 8192
-CHUNK_VALUES = 1 << 21
+CHUNK = 256  # rows
 SKETCH = 64  # directions
 TWIN_DISTANCE = 0.1  # of a row's length; SmolLM2's unused rows lie up to 0.08 apart
 
@@ -88,7 +88,7 @@ class Masks:
         """
         layer = self.model.layers[0]
         queries = (layer.self_attn.q_proj.weight * layer.input_layernorm.weight.sign()).float()
-        some = self._some_rows(SAMPLED_ROWS)
+        some = self._some_rows(SHORTLIST)
         typical = F.normalize(some).square().mean(0)
 
         def energy(rows: Tensor, matrix: Tensor = queries) -> Tensor:
@@ -100,8 +100,8 @@ class Masks:
         start = torch.randn(queries.shape[1], SKETCH, generator=torch.Generator().manual_seed(0))
         leading = torch.linalg.qr(queries @ (queries.T @ (queries @ start.to(queries)))).Q
         rough = self._scores(partial(energy, matrix=leading.T @ queries))
-        rows = rough.topk(min(SHORTLIST, len(rough))).indices.cpu()
-        excess = energy(self._rows(rows)) - energy(some[:: 1 + len(some) // SHORTLIST]).median()
+        rows = rough.topk(min(2 * CHUNK, len(rough))).indices
+        excess = energy(self._rows(rows)) - energy(some[::4]).median()
         excess, order = excess.cpu().topk(min(MOST_KNOWN, len(rows)))
         return list(rows[order][excess >= NEAR_THE_TOP * excess[0]].tolist())
 
@@ -136,13 +136,16 @@ class Masks:
         return along(shift, PROPOSALS) + [shortlist[at] for at in order.tolist()]
 
     def _rows(self, tokens: Tensor) -> Tensor:
-        return self.read_rows(tokens).to(self.device).float()
+        """A few at a time: scattered rows of a mapped file bring their neighbours into memory."""
+        return torch.cat([self.read_rows(x).to(self.device).float() for x in tokens.split(CHUNK)])
 
     def _some_rows(self, count: int) -> Tensor:
         total = len(self.embedding)
         return self._rows(torch.arange(0, total, max(1, total // count)))
 
     def _scores(self, score: Callable[[Tensor], Tensor]) -> Tensor:
-        count, width = self.embedding.shape
-        chunks = torch.arange(count).split(max(1, CHUNK_VALUES // width))
-        return torch.cat([score(self._rows(tokens)) for tokens in chunks])
+        """Filled in place: small results kept between large chunks would pin the freed memory."""
+        scores = torch.empty(len(self.embedding))
+        for tokens in torch.arange(len(scores)).split(CHUNK):
+            scores[tokens] = score(self._rows(tokens)).cpu()
+        return scores
