@@ -30,7 +30,6 @@ from benchmarks.following import Follower
 from benchmarks.measure import FORGE
 from dflash_forge.checkpoint.open import local_copy
 from dflash_forge.config.dialects import write_zlab
-from dflash_forge.core.advice import RECOVERED_NAME
 from dflash_forge.drafters.drafter import require_config
 from dflash_forge.exports.plan import TARGET_PLACEHOLDER
 
@@ -139,7 +138,7 @@ def diagnoses(bench: Bench, prompts: Path | None) -> bool:
 
 
 def journey(bench: Bench) -> bool:
-    """From a server with wrong taps to a healthy one, by the printed commands alone."""
+    """From a server with wrong taps to a mended one, by the printed commands alone."""
     own = shutil.copytree(bench.drafter, bench.work / "drafter")
     line = bench.export(bench.config(own / "config.json", target_layer_ids=WRONG_TAPS))
     # smoke's advice names vllm, "or the same for your engine".
@@ -154,11 +153,11 @@ def journey(bench: Bench) -> bool:
     with bench.serving(exported.launch_line) as url:
         after = forge("probe", url)
     print(user.transcript, file=sys.stderr)
-    taps = require_config(own / RECOVERED_NAME).stated.target_layer_ids
+    taps = require_config(own / "config.json").stated.target_layer_ids
     print(f"\nFollowed: {', '.join(step.name for step in user.steps)}")
     for label, found in ((WRONG_TAPS, before), (taps, after)):
         print(f"Taps {label}: {found['acceptance_length']:.2f}, {found['verdict']}")
-    return bool(before["verdict"] != "healthy" and after["verdict"] == "healthy")
+    return bool(taps != WRONG_TAPS and after["acceptance_length"] > before["acceptance_length"])
 
 
 def _typed(folder: Path, words: Sequence[str]) -> tuple[int, str, str]:

@@ -3,7 +3,6 @@
 python -m benchmarks.smoke loop      our loop, z-lab's and trace replay, side by side
 python -m benchmarks.smoke busy      what other processes cost, with fixed and with spare threads
 python -m benchmarks.smoke command   the default command: wall time and peak memory
-python -m benchmarks.smoke wrong     what wrong values cost, and whether --against sees it
 """
 
 from __future__ import annotations
@@ -16,7 +15,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -28,11 +26,9 @@ from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.decode import Decoding, Sampler
 from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.live import finish_in_turns
-from dflash_forge.measure.score import Score
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.measure.trace import every_layer
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.verdict import judge
 from dflash_forge.targets.machine import PlacementOptions
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -109,45 +105,11 @@ def command(folder: Path, device: str) -> None:
     )
 
 
-def wrong(folder: Path, device: str) -> None:
-    with traced(folder, device) as (evaluator, reading):
-        taps = reading.config.target_layer_ids
-        cases: dict[str, dict[str, Any]] = {
-            "true": {},
-            "taps one layer early": {"target_layer_ids": [tap - 1 for tap in taps]},
-            "taps one layer late": {"target_layer_ids": [tap + 1 for tap in taps]},
-            "taps 2, 5, 8, 11": {"target_layer_ids": [2, 5, 8, 11]},
-            "mask 0 (end of text)": {"mask_token_id": 0},
-            "mask 1000 (a word)": {"mask_token_id": 1000},
-            "mask 11 (another unused token)": {"mask_token_id": 11},
-            "theta 1e4": {"rope_theta": 1e4},
-            "theta 1e7": {"rope_theta": 1e7},
-        }
-        print(
-            "| Config | Length | Cost | Paired difference (95%) | `--against` sees it | Verdict |"
-        )
-        print("|---|---|---|---|---|---|")
-        for name, changes in cases.items():
-            score = evaluator.score(reading.changed(**changes))
-            print(f"| {name} | {_cells(score, evaluator.score(reading))} |")
-
-
-def _cells(score: Score, best: Score) -> str:
-    acceptance, gap = score.acceptance, score.against(best)
-    verdict = judge(acceptance, code=score.of_kind("code").acceptance)
-    return (
-        f"{acceptance.length:.2f} | {-gap.value / (acceptance.length - gap.value) + 0:.0%} "
-        f"| {gap.value:+.2f} ({gap.interval[0]:+.2f} to {gap.interval[1]:+.2f}) "
-        f"| {'yes' if gap.is_clear else 'no'} | {verdict.name}"
-    )
-
-
 def main() -> None:
     tables: dict[str, Callable[[Path, str], None]] = {
         "loop": loop,
         "busy": busy,
         "command": command,
-        "wrong": wrong,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)

@@ -374,6 +374,12 @@ def test_smokes_own_advice_is_passed_on(smoke, verdict, lengths, accepted, said,
     assert (blame["fix"], blame["message"].endswith("Its reason.")) == ("Its advice.", True)
 
 
+def test_a_modest_length_is_healthy_once_smoke_has_cleared_the_config(smoke):
+    accepted, cleared = (0, 1, 2, 1) * 2, smoke("healthy", [1, 2, 3, 2])
+    assert run_probe(Vllm(accepted)).json["verdict"] == "inconclusive"
+    assert run_probe(Vllm(accepted), *cleared).json["verdict"] == "healthy"
+
+
 def test_a_config_that_was_mended_since_smoke_is_not_blamed(smoke):
     outcome = run_probe(Vllm((1, 2, 3, 7, 1, 2, 5, 1)), *smoke("misconfigured", GOOD))
     assert (outcome.json["diagnosis"], outcome.status) == ("inconclusive", 0)

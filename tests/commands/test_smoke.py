@@ -107,6 +107,22 @@ def test_against_another_config_captures_both_sets_of_taps(run, tmp_path):
     assert "last-tap-read" in swapped.codes
 
 
+@pytest.mark.parametrize("gate", [("--fail-on-loss",), ("--max-loss", 10)])
+def test_a_loss_to_the_other_drafter_fails_a_gate(run, gate):
+    early = "smoke", run.early, "--config", run.late / "config.json", *run.traced
+    outcome = forge(*early, "--against", run.late, *gate, "--json")
+    assert outcome.status == 1
+    assert outcome.json["findings"][-1]["code"] in ("loses-to-first", "gate-undecided")
+    assert forge(*run.smoke_it, *run.trace, "--against", run.wrong, *gate).status == 0
+    assert refusal(*early, *gate)["code"] == "option-invalid"
+
+
+@pytest.mark.parametrize(("margin", "status"), [(-0.1, 0), (0.1, 1)])
+def test_a_length_below_the_minimum_fails(run, margin, status):
+    least = run.smoke["acceptance_length"] + margin
+    assert forge(*run.smoke_it, *run.trace, "--min-acceptance", least).status == status
+
+
 def test_against_another_drafter_and_itself(run, tmp_path):
     other = save_drafter(random_drafter(**DFLASH2, block_size=4), tmp_path)
     for against, outcome in ((other, "better"), (run.late, "cannot tell apart")):

@@ -6,6 +6,7 @@ import shlex
 import shutil
 
 import pytest
+import torch
 
 from dflash_forge import smoke
 from dflash_forge.measure.trace import Trace
@@ -33,14 +34,16 @@ def judged(planted, tmp_path):
     return judged
 
 
-def part_of(planted, path, count=8, layers=None):
+def part_of(planted, path, count=8, layers=None, noise=0):
     whole = Trace.open(planted.trace)
     layers, texts = layers or whole.layers, [text.tokens for text in whole.texts.items[:count]]
     about = {"target": whole.target, "fingerprint": whole.fingerprint}
 
     def states(index):
-        return [whole.hidden(index, layer) for layer in layers]
+        exact = (whole.hidden(index, layer) for layer in layers)
+        return [each + noise * torch.randn_like(each) for each in exact]
 
+    torch.manual_seed(0)
     return write_trace(path, texts, PROMPT, layers, states, HIDDEN, **about).path
 
 
@@ -83,6 +86,12 @@ def test_the_printed_command_mends_the_config_and_nothing_else(planted, tmp_path
     assert mask in (MASK, ITS_TWIN)
     before["dflash_config"]["mask_token_id"] = mask
     assert mended.json["config"].items() >= before.items()
+
+
+def test_a_low_length_that_no_rival_helps_is_weak_and_leads_to_export(judged, planted, tmp_path):
+    report = judged(part_of(planted, tmp_path / "trace", count=24, noise=2.5))
+    assert (report.verdict, report.ok) == ("weak", True)
+    assert re.findall(r"dflash-forge (\w+)", report.findings[-1].fix) == ["export"]
 
 
 def test_how_the_last_layer_is_read_is_not_blamed_on_the_config(judged):
