@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 SMALL_LOSS = 0.05  # a rival is raced until it cannot gain this much, or the text ends
 LARGE_LOSS = 0.10  # while a rival may gain this much, the config is not cleared
+BLUR = 0.07  # a replay has shown up to this loss where the race's estimate saw under 5%
 
 RivalOutcome = Literal["better", "worse", "no better", "undecided"]
 
@@ -34,4 +35,4 @@ class Contest:
 
     @property
     def least_visible_loss(self) -> float:
-        return max([SMALL_LOSS, *(each.loss_at_most for each in self.rivals)])
+        return max([BLUR, *(each.loss_at_most for each in self.rivals)])
