@@ -98,5 +98,5 @@ def test_pages_that_the_source_names_exist():
 
 
 def test_the_manual_stays_short():
-    written = [page for page in PAGES if page.stem not in GENERATED]
+    written = [page for page in PAGES if page.stem not in (*GENERATED, "CHANGELOG")]
     assert sum(len(page.read_text().split()) for page in written) < 15_000

@@ -100,7 +100,7 @@ class Masks:
         start = torch.randn(queries.shape[1], SKETCH, generator=torch.Generator().manual_seed(0))
         leading = torch.linalg.qr(queries @ (queries.T @ (queries @ start.to(queries)))).Q
         rough = self._scores(partial(energy, matrix=leading.T @ queries))
-        rows = rough.topk(min(2 * CHUNK, len(rough))).indices
+        rows = rough.topk(min(2 * CHUNK, len(rough))).indices.cpu()
         excess = energy(self._rows(rows)) - energy(some[::4]).median()
         excess, order = excess.cpu().topk(min(MOST_KNOWN, len(rows)))
         return list(rows[order][excess >= NEAR_THE_TOP * excess[0]].tolist())
@@ -145,7 +145,7 @@ class Masks:
 
     def _scores(self, score: Callable[[Tensor], Tensor]) -> Tensor:
         """Filled in place: small results kept between large chunks would pin the freed memory."""
-        scores = torch.empty(len(self.embedding))
+        scores = torch.empty(len(self.embedding), device=self.device)
         for tokens in torch.arange(len(scores)).split(CHUNK):
-            scores[tokens] = score(self._rows(tokens)).cpu()
+            scores[tokens] = score(self._rows(tokens))
         return scores
