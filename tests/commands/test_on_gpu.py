@@ -73,6 +73,14 @@ def test_each_kind_decodes_greedily_and_samples_in_bfloat16(on_gpus, saved, kind
     assert sampled.prompts[0].new_tokens == 4
 
 
+def test_smoke_races_rivals_to_the_cpus_verdict(on_gpus, saved):
+    text = {"prompts": ["One", "Two", "Three", "Four"], "max_new_tokens": 16}
+    report = on_gpus(smoke, saved.fitted, saved.target, **text)
+    on_cpu = smoke(saved.fitted, saved.target, device="cpu", **text)
+    assert report.verdict == on_cpu.verdict
+    assert len(report.rivals) == len(on_cpu.rivals) > 0
+
+
 def test_compare_gives_the_cpus_ranking(on_gpus, saved):
     entries, options = [*saved.kinds.values(), saved.fitted], {"tree": [4, 16], **TEXT}
     report = on_gpus(compare, entries, saved.target, **options)
