@@ -53,7 +53,7 @@ def test_a_folder_with_a_gguf_file_runs_under_that_files_config(trace, tmp_path)
         "smoke", exported, "-t", TARGET, "--trace", trace.path, "--against", EXAMPLE, "--json"
     )
     assert outcome.json["config_source"].endswith(".gguf")
-    assert outcome.json["against"]["difference_interval"] == [0, 0]
+    assert outcome.json["against"]["difference"] == 0
 
 
 @pytest.mark.parametrize("wrong", [{"mask_token_id": 0}, {"rope_theta": 100.0}])
