@@ -221,7 +221,7 @@ def probe(
     comparison = None
     if earlier:
         comparison = Against.of(probed, earlier, os.fspath(against or ""))
-        findings += comparison.caveats(probed, earlier, fail_on_loss or max_loss is not None)
+        findings += comparison.caveats(probed, earlier, bool(gates.loss_flag))
     findings += _at_gates(gates, probed, comparison)
     return ProbeReport(
         url=client.url,
@@ -245,9 +245,9 @@ def probe(
 def _at_gates(gates: Gates, probed: Probed, comparison: Against | None) -> Iterator[Finding]:
     """Each process that was watched must reach the minimum, or a good one could hide a bad one."""
     parts = probed.processes or (probed.score,)
-    name = "the server" if len(parts) == 1 else "one of the server's processes"
+    name = "The server" if len(parts) == 1 else "One of the server's processes"
     lowest = Score() if probed.is_void else min(parts, key=lambda each: each.length)
-    yield from gates.on_length(name.capitalize(), lowest)
+    yield from gates.on_length(name, lowest)
     if comparison:
         yield from gates.on_loss("The server", comparison.name, comparison.gap)
 

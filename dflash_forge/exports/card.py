@@ -33,7 +33,7 @@ from dflash_forge.exports.folder import GGUF_NAME
 from dflash_forge.exports.plan import TARGET_PLACEHOLDER, Plan, require_exportable
 from dflash_forge.measure.reports import SmokeResult, StoredReport, read_report
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.subject import HUB_ID, Use, check_report, subject_of
+from dflash_forge.rules.subject import HUB_ID, SAME_PAIR, Use, check_report, subject_of
 from dflash_forge.targets.facts import TargetFacts
 
 _SHOWN = ("num_hidden_layers", "target_layer_ids", "mask_token_id", "block_size")
@@ -42,7 +42,7 @@ _MEANING = (
     "included, so 1.0 is no gain."
 )
 _AS_FIGURES = Use(
-    ("weights", "shape", "config", "target"),
+    SAME_PAIR,
     (),
     "Save a report of this drafter and target with `smoke --json` or `tune --json`.",
     "card-figures-unusable",

@@ -251,7 +251,7 @@ class Case:
         of_heads = {"num_attention_heads", "num_key_value_heads", "head_dim"}  # one slip
         return len(wrong - of_heads) + bool(wrong & of_heads) > 1
 
-    @property
+    @cached_property
     def starting_afresh(self) -> str:
         """The advice for a config that is past repair. The target that it records may be, too."""
         steps, geometry = self.next_steps, self.geometry

@@ -35,7 +35,7 @@ class Gates:
             raise ForgeError("option-invalid", message, "Give a percentage below 100, such as 10.")
 
     def require_other_side(self, is_given: bool, fix: str = "Add --against.") -> None:
-        if not is_given and (flag := self._loss_flag):
+        if not is_given and (flag := self.loss_flag):
             raise ForgeError("option-invalid", f"{flag} has nothing to compare with.", fix)
 
     def on_length(self, name: str, score: Score) -> Iterator[Finding]:
@@ -54,7 +54,7 @@ class Gates:
 
     def on_loss(self, name: str, other: str, gap: PairedDifference | None) -> Iterator[Finding]:
         """`gap` is the length of `name` less that of `other`, or None if one of them has none."""
-        if not (flag := self._loss_flag):
+        if not (flag := self.loss_flag):
             return
         if gap is None or gap.is_void:
             message = f"{flag} cannot compare {name} with {other}: for one of them, {_NO_FIGURE}."
@@ -87,13 +87,13 @@ class Gates:
     def loss_is_open(self, gap: PairedDifference) -> bool:
         """The same of `on_loss`."""
         gap = gap.widened(EARLY_STOP_MARGIN)
-        if not self._loss_flag or gap.is_void or (self.fail_on_loss and gap.outcome == "worse"):
+        if not self.loss_flag or gap.is_void or (self.fail_on_loss and gap.outcome == "worse"):
             return False
         _, least, most = _losses(gap)
         return least <= self._limit < most
 
     @property
-    def _loss_flag(self) -> str | None:
+    def loss_flag(self) -> str | None:
         if self.max_loss is not None:
             return "--max-loss"
         return "--fail-on-loss" if self.fail_on_loss else None

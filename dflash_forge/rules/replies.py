@@ -9,12 +9,13 @@ from math import exp, sqrt
 from dflash_forge.core.findings import Finding, error, listed, warning
 from dflash_forge.measure.intervals import USUAL_SPREAD
 from dflash_forge.measure.score import FIRST_DEPTH, PromptScore, Score
+from dflash_forge.rules.verdict import MISCONFIGURED
 
 KEPT_WITH_CONTEXT = 0.6  # of the accepted drafts a step; a smaller fall is not reported
 STRICT_Z = 2.58  # 99%, since each band is another chance to err
 OPENING = 64  # tokens
 FEWEST_STEPS = 8
-COLLAPSED = 1.17  # below any length reported for a drafter that works at all
+COLLAPSED = MISCONFIGURED[0]  # below any length reported for a drafter that works at all
 
 
 def degenerate_replies(score: Score) -> Iterator[Finding]:

@@ -38,6 +38,7 @@ _ROTATED = re.compile(r"\.[qk]_(proj|norm)\.")
 _WIDE_FLOATS = ("F64", "F32", "BF16")  # sampled as BF16, so a copy that was cast to it agrees
 
 Part = Literal["weights", "shape", "config", "target", "server", "settings"]
+SAME_PAIR: tuple[Part, ...] = ("weights", "shape", "config", "target")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Use:
 
 
 AS_REFERENCE = Use(
-    ("weights", "shape", "config", "target"),
+    SAME_PAIR,
     (),
     "Run smoke on the drafter, config and target that are served, and give that report.",
 )

@@ -16,6 +16,7 @@ from dflash_forge.targets.facts import (
     goes_by,
     is_padded_size,
     lacks_only_padding,
+    scales_embeddings,
 )
 
 _FROM_TARGET = "the target's config"
@@ -144,9 +145,7 @@ def recorded_target(case: Case, config: TypedConfig, target: TargetFacts) -> Out
 @rule("embedding-scale")
 def embedding_scale(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes:
     """For a target that scales its embeddings, the config says whether the drafter's are scaled."""
-    names = (target.model_type or "", *target.architectures)
-    is_gemma = any(name.lower().startswith("gemma") for name in names)
-    if is_gemma and config.stated.input_embedding_scale is None:
+    if scales_embeddings(target) and config.stated.input_embedding_scale is None:
         yield warning(
             "embedding-scale-unrecorded",
             f"Gemma scales its embeddings by {target.hidden_size**0.5:.3g}, and no key says "

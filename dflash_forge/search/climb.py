@@ -32,6 +32,7 @@ from dflash_forge.search.rivals import (
     GROUPS,
     MASK,
     TAPS,
+    USUAL_BLOCKS,
     Correction,
     Rivals,
     Start,
@@ -213,7 +214,7 @@ class Climb:
     def _draft_more(self) -> None:
         self._announce("Trying longer drafts")
         score = partial(self._replay, prompts=self.searched.prompts[:DRAFTING_PROMPTS])
-        sizes, rows = {8, 16, max(self.block_ties, default=0)}, len(self.scorer.model.head)
+        sizes, rows = {*USUAL_BLOCKS, max(self.block_ties, default=0)}, len(self.scorer.model.head)
         self._estimate_block(score)
         sizes = set() if self.block_range else sizes
         found = drafting_more(self.found, score, sizes, self.first.config.block_size, rows)

@@ -112,7 +112,8 @@ def contest(case: Case, reading: Reading, evaluator: Evaluator, score: Score) ->
     if not trace or len(prompts := list(steps)) < FEWEST_PROMPTS:
         return Contest(lacks="prompts" if trace else "disk")
     has_layers = set(every_layer(reading.config.num_target_layers)) <= set(trace.layers)
-    taps, peaks = reading.config.target_layer_ids, _peaks(reading, evaluator, trace)
+    taps = reading.config.target_layer_ids
+    peaks = _peaks(reading, evaluator, trace) if has_layers else ()
     is_contradicted = any(x.is_clear and x.tap != tap for tap, x in zip(taps, peaks, strict=False))
     taps_read = corrected_taps(taps, peaks) if is_contradicted else None
 
@@ -283,19 +284,17 @@ def _leverage(score: Score) -> float:
 def _steps_by_prompt(trace: Trace, score: Score) -> dict[int, int]:
     """For the trace's texts that the score counts, each once, unless they are very short."""
     steps = {each.key: each.counts.steps for each in score.prompts if not each.is_degenerate}
-    keys = [each.key for each in Score.of_steps(trace.texts, [()] * len(trace.texts), 0).prompts]
     usable = [
         (index, count)
         for index, text in enumerate(trace.texts)
-        if len(text.reply) > FEWEST_ANCHORS and (count := steps.pop(keys[index], 0))
+        if len(text.reply) > FEWEST_ANCHORS and (count := steps.pop(text.prompt.texts, 0))
     ]
     return dict(usable[:MOST_TEXTS])
 
 
 def _peaks(reading: Reading, evaluator: Evaluator, trace: Trace) -> Sequence[Peak]:
-    """None if the trace lacks a layer, or fc is not finite; other findings say so."""
+    """Empty if fc cannot be read, as when it is not finite; another finding says so."""
     with suppress(ForgeError):
-        trace.require_layers(every_layer(reading.config.num_target_layers))
         return read_taps(reading.checkpoint, evaluator, trace, FC_ROWS).peaks
     return ()
 

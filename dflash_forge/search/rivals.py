@@ -19,7 +19,7 @@ from dflash_forge.drafters.registry import TABLE, require_supported
 from dflash_forge.measure.intervals import PairedDifference
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.provenance import given_field
-from dflash_forge.targets.facts import NORMED, TargetFacts
+from dflash_forge.targets.facts import NORMED, TargetFacts, scales_embeddings
 
 TAPS, MASK, ANCHOR = "target_layer_ids", "mask_token_id", "sample_from_anchor"
 SCALE = "input_embedding_scale"
@@ -163,7 +163,7 @@ def starting_point(case: Case) -> Start:
     if (token := mask_file_token(checkpoint)) is not None:
         fields[MASK] = Sourced(token, "shape", "stated in mask_embedding.pt")
         config = config.replace(mask_token_id=token)
-    if _scales_embeddings(target) and config.origins[SCALE] == "off":
+    if scales_embeddings(target) and config.origins[SCALE] == "off":
         # Engines differ where the key is absent, so whichever scale wins is written down.
         fields[SCALE] = Sourced(1.0, "assumed", "as most trainers and engines have it")
         config = config.replace(input_embedding_scale=1.0)
@@ -176,11 +176,6 @@ def starting_point(case: Case) -> Start:
     tokens = [mask.value, *mask.alternatives, target.pad_token_id, *target.eos_token_ids, 0]
     masks = [row for row in tokens if row is not None and 0 <= row < target.vocab_size]
     return Start(reading, origin, fields, [usual, *others], [config[MASK], *masks], findings)
-
-
-def _scales_embeddings(target: TargetFacts) -> bool:
-    names = (target.model_type or "", *target.architectures)
-    return any(name.lower().startswith("gemma") for name in names)
 
 
 def _infer(case: Case, *, home_trained: bool) -> Inference:
@@ -231,16 +226,15 @@ class Rivals:
         """The few that mend the usual mistakes, but for taps, the mask and too short a block."""
         config, rivals = self.config, self.thetas()
         rivals += self.each("is_causal", (None, True, False))
-        kinds, count = config.layer_types, config.num_hidden_layers
-        patterns = [(FULL,) * count, (SLIDING,) * (count - 1) + (FULL,), (SLIDING,) * count]
+        patterns = self._usual_layer_types
         reached = (size for size in (*PUBLISHED_WINDOWS, *SHORT_WINDOWS) if size < self.length)
         windows = [self._long_window, *reached]
         if config.slides:
             rivals += self.each("sliding_window", windows)
-            windows, patterns = [config["sliding_window"]], [*patterns, kinds[::-1]]
+            windows, patterns = [config["sliding_window"]], [*patterns, config.layer_types[::-1]]
         rivals += [with_layout(self.reading, *each) for each in product(patterns, windows)]
         rivals += self._known_scalings() + self.rotations() + self.epsilons() + self.named()
-        if config.origins[SCALE] != "off" or _scales_embeddings(self.target):
+        if config.origins[SCALE] != "off" or scales_embeddings(self.target):
             rivals += self.embedding_scales()
         return rivals + self.each("block_size", (n for n in USUAL_BLOCKS if n < config.block_size))
 
@@ -337,7 +331,7 @@ class Rivals:
         """Which layers slide and which are causal, at a few windows."""
         own, count = self.config.layer_types, self.config.num_hidden_layers
         other = {FULL: SLIDING, SLIDING: FULL}
-        patterns = [(FULL,) * count, (SLIDING,) * (count - 1) + (FULL,), (SLIDING,) * count, own]
+        patterns = [*self._usual_layer_types, own]
         patterns += [(*own[:at], other[own[at]], *own[at + 1 :]) for at in range(count)]
         short = [self.config.sliding_window] if self.config.slides else SHORT_WINDOWS
         grid = product((None, False, True), (self._long_window, *short), dict.fromkeys(patterns))
@@ -361,6 +355,11 @@ class Rivals:
         """One that the texts do not reach."""
         given = self.start.config.sliding_window or 0
         return given if given > self.length else max(USUAL_WINDOW, 2 << self.length.bit_length())
+
+    @property
+    def _usual_layer_types(self) -> list[tuple[str, ...]]:
+        count = self.config.num_hidden_layers
+        return [(FULL,) * count, (SLIDING,) * (count - 1) + (FULL,), (SLIDING,) * count]
 
     @property
     def _usual_epsilons(self) -> list[float]:

@@ -29,13 +29,13 @@ from dflash_forge.measure.reports import (
 )
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.subject import Use, check_report, recorded_subject, served_id
+from dflash_forge.rules.subject import SAME_PAIR, Use, check_report, recorded_subject, served_id
 
 TIMED_PROMPTS, TIMED_TOKENS = 8, 128  # long replies, so that the prefill counts for little
 TRANSFORMERS = MeasuredServer("transformers")  # what --time-here times
 _INVALID = "timings-invalid"
 _AS_TIMING = Use(
-    ("weights", "shape", "config", "target"),
+    SAME_PAIR,
     (),
     "Time a server that runs this drafter and target.",
     _INVALID,

@@ -120,6 +120,11 @@ def hub_name(target: TargetFacts) -> str | None:
     return place.id if isinstance(place, hub.Repo) else None
 
 
+def scales_embeddings(target: TargetFacts) -> bool:
+    names = (target.model_type or "", *target.architectures)
+    return any(name.lower().startswith("gemma") for name in names)
+
+
 def goes_by(target: TargetFacts, name: str) -> bool:
     """A folder or a quantized model counts as a copy of the model that it is named after."""
     own = filter(None, (target.name, target.hub_id, target.base_model))
