@@ -44,6 +44,7 @@ class KnownFault:
     effect: Effect
     does: str  # continues a sentence that starts with the release's name
     source: str  # the engine's file that shows it
+    cites: Sequence[str] = ()  # the functions there, as Class.method; "FILE::name" for another file
     shown: bool = False  # by a real server of the last release that has it
 
     # What `when` and `predicate` can name beside the setup's attributes.
@@ -60,6 +61,7 @@ class KnownFault:
     fix: str = ""  # beyond the upgrade and the workaround
 
     reads: Mapping[str, Any] | str | None = None  # the values that these releases end up with
+    skips: str = ""  # a regex of the tensors, or the mask's file, that these releases do not load
     note: str = "not read by this release"  # on each of those values
     voids: Sequence[str] = ()  # codes of refusals that these releases do not get as far as
 
