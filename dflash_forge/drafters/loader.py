@@ -67,7 +67,7 @@ def require_loadable(reading: Reading) -> list[str]:
             f"for, such as {min(unused)}, so a run would not measure these weights.",
             "Check the config with `dflash-forge validate`, or remove leftover tensors.",
         )
-    _mask_row(checkpoint, config)
+    _mask_row(reading)
     return list(needed)
 
 
@@ -94,16 +94,16 @@ def load_draft_model(
         if head is None:
             head = its_head if ids is None else its_head[ids.to(its_head.device)]
             head = head.to(device, dtype)
-    vocabulary = Vocabulary(embedding, head, ids, _mask_row(checkpoint, config))
+    vocabulary = Vocabulary(embedding, head, ids, _mask_row(reading))
     with torch.device("meta"):
         drafter = build_draft_model(config, vocabulary)
     drafter.load_state_dict(state, assign=True)
     return drafter.requires_grad_(False)
 
 
-def _mask_row(checkpoint: Checkpoint, config: ResolvedConfig) -> Tensor | None:
-    path = mask_file(checkpoint)
-    return read_mask_row(path, config) if path else None
+def _mask_row(reading: Reading) -> Tensor | None:
+    path = reading.mask_file
+    return read_mask_row(path, reading.config) if path else None
 
 
 def _dequantized(reading: Reading, name: str) -> Tensor:

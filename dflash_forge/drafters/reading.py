@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.config.model import SLIDING, ResolvedConfig
+from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
+from dflash_forge.config.model import SLIDING, ResolvedConfig, same
 from dflash_forge.core.findings import Finding, ForgeError
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.drafters import eagle3, mtp
@@ -15,9 +17,10 @@ from dflash_forge.drafters.drafter import (
     Drafter,
     defaults_used,
     find_config,
+    mask_file,
     open_drafter,
 )
-from dflash_forge.drafters.registry import dissect, variant_named
+from dflash_forge.drafters.registry import TABLE, dissect, variant_named
 from dflash_forge.drafters.variant import Variant
 from dflash_forge.targets.facts import TargetFacts, layers_for
 
@@ -34,6 +37,7 @@ class Reading:
     checkpoint: Checkpoint
     config: ResolvedConfig  # complete, and known to fit the weights and the target
     raw_last_tap: bool = False  # the last layer is read before the final norm
+    skips_mask_file: bool = False  # the mask gets its token's row, whatever lies beside the weights
 
     def __hash__(self) -> int:
         return hash((self.checkpoint.source, self.layers, self.config.get("mask_token_id")))
@@ -52,10 +56,50 @@ class Reading:
         config, is_raw = self.config, self.raw_last_tap and self.is_dflash
         return layers_for(config.target_layer_ids, config.num_target_layers, raw_last=is_raw)
 
+    @property
+    def mask_file(self) -> Path | None:
+        return None if self.skips_mask_file else mask_file(self.checkpoint)
+
     def changed(self, **values: Any) -> Reading:
         """By flat name, or `raw_last_tap`. None turns a feature off."""
         raw_last_tap = values.pop("raw_last_tap", self.raw_last_tap)
         return replace(self, config=self.config.replace(**values), raw_last_tap=raw_last_tap)
+
+    def skipping(self, pattern: str) -> Reading:
+        """As a loader builds it that passes over the tensors, or the mask's file, of such names."""
+        reading, held = self, self.checkpoint.tensors
+        if self.mask_file and re.search(pattern, MASK_FILE):
+            reading = replace(self, skips_mask_file=True)
+        kept = {name: tensor for name, tensor in held.items() if not re.search(pattern, name)}
+        if len(kept) == len(held):
+            return reading
+        checkpoint = replace(self.checkpoint, tensors=kept)
+        left = dissect(checkpoint)
+        reading = replace(reading, checkpoint=checkpoint)
+        return reading.changed(variant=left.variant, draft_vocab_size=left.draft_vocab_size)
+
+    def changes_from(self, other: Reading) -> dict[str, Any]:
+        """What makes it draft otherwise, by flat name. None is a feature that is off.
+
+        `skipped` lists the modules and files that only `other` loads.
+        """
+        ours, theirs = self.config, other.config
+        # These follow from other values: the layers' types, and whether the anchor's slot drafts.
+        is_moot = {
+            "is_causal": ours.causal == theirs.causal,
+            "block_size": ours.drafts_per_step == theirs.drafts_per_step,
+        }
+        changes = {
+            name: None if ours.origins[name] == "off" else ours[name]
+            for name in TABLE.fixed_by("training")
+            if not (same(ours.get(name), theirs.get(name)) or is_moot.get(name))
+        }
+        if self.raw_last_tap != other.raw_last_tap:
+            changes["raw_last_tap"] = self.raw_last_tap
+        skipped = other.checkpoint.tensors.keys() - self.checkpoint.tensors.keys()
+        modules = sorted({name.partition(".")[0] for name in skipped})
+        modules += [MASK_FILE] if other.mask_file and not self.mask_file else []
+        return changes | ({"skipped": modules} if modules else {})
 
 
 def reading_as_given(

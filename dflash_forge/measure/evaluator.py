@@ -181,10 +181,11 @@ class Evaluator(Tracer):
         return seconds
 
     def load(self, reading: Reading) -> DraftModel:
-        """Readings of one checkpoint share its weights."""
+        """Readings that load the same tensors and files share the weights."""
         if self._loaded:
             last, model = self._loaded
-            if last.checkpoint is reading.checkpoint and last.variant is reading.variant:
+            is_alike = last.variant is reading.variant and last.mask_file == reading.mask_file
+            if is_alike and last.checkpoint == reading.checkpoint:
                 return model if last == reading else model.with_config(reading.config)
             self._loaded = None
             del model  # before the next is read
