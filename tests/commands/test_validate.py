@@ -75,7 +75,7 @@ def test_the_effective_config_marks_defaults_and_differences(tmp_path):
     assert outcome.status == 0
     assert "rope_theta 10000.0 silent default" in outcome.text
     assert "[1, 16, 31, 46, 61] differs" in outcome.text
-    assert "Rules read from vLLM 0.35.0" in outcome.text
+    assert "Rules read from vLLM 0.36.0" in outcome.text
     assert (
         max(
             len(line)

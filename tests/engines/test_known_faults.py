@@ -96,7 +96,7 @@ def test_a_plain_drafter_draws_nothing_in_any_release(files, name):
         assert found(f"{name}@{release}", *paths) == {}, release
 
 
-@pytest.mark.parametrize("engine", ["vllm@0.36.0", "vllm@1.0", "sglang@1.0.2", "z-lab@0.2.0"])
+@pytest.mark.parametrize("engine", ["vllm@0.99.0", "vllm@1.0", "sglang@1.0.2", "z-lab@0.2.0"])
 def test_a_newer_release_is_said_to_be_so(files, engine):
     config, target = files("flat")
     findings = validate(config, target=target, engine=engine).findings
@@ -132,7 +132,9 @@ def test_whether_the_target_can_be_tapped(files, engine, architecture, expected)
 @pytest.mark.parametrize(
     ("engine", "drafter", "changes", "target", "expected"),
     [
-        ("vllm", "dflash2", {}, {"torch_dtype": "float16"}, "engine-dtype"),
+        ("vllm@0.35.0", "dflash2", {}, {"torch_dtype": "float16"}, "engine-dtype"),
+        ("vllm", "dflash2", {}, {"torch_dtype": "float16"}, None),
+        ("vllm", "dflash2", {"dtype": "float32"}, {"torch_dtype": "float16"}, "engine-dtype"),
         ("vllm", "flat", {}, {"torch_dtype": "float16"}, None),
         ("vllm", "yarn", {}, {"max_position_embeddings": 16384}, CONTEXT),
         ("vllm", "flat", {"rope_scaling": YARN}, {"max_position_embeddings": 16384}, None),
@@ -183,7 +185,7 @@ def test_a_known_launch_line_decides(files, engine, drafts, flags, target, expec
     [
         ("taps-early", "vllm@0.21.0", "flat", {}, 7, {}),
         ("token-budget", "vllm@0.26.0", "flat", {}, 15, {}),
-        ("float16-overflow", "vllm", "dflash2", {"torch_dtype": "float16"}, 7, {}),
+        ("float16-overflow", "vllm@0.35.0", "dflash2", {"torch_dtype": "float16"}, 7, {}),
         ("long-request-crash", "vllm@0.30.0", "flat", {}, 7, {"--max-model-len": "32K"}),
         ("other-method", "vllm", "flat", {}, 7, {"--speculative-config": '{"method": "dspark"}'}),
         ("mixed-layers-refused", "vllm@0.25.1", "nested", {}, 7, {}),

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.oracles.install import HOME, PARTS, release
+from tests.oracles.install import HOME, PARTS, VLLM, release
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,7 +16,7 @@ def oracles():
     if not all((HOME / f"{name}.txt").exists() for name in PARTS):
         pytest.fail("The engines are not installed; run `make oracles`.", pytrace=False)
     # Appended, so that the project's own torch, transformers and numpy win.
-    sys.path += [str(HOME / name) for name in ("engines", "libraries", "vllm")]
+    sys.path += [str(HOME / name) for name in ("engines", "libraries", VLLM)]
     return HOME
 
 

@@ -16,7 +16,11 @@ from pathlib import Path
 from filelock import FileLock
 from packaging.specifiers import SpecifierSet
 
+from dflash_forge.engines.engine import engine_named
+
 HOME = Path(__file__).parents[2] / "build" / "oracles"
+_NEWEST_VLLM = engine_named("vllm").version
+VLLM = f"releases/vllm-{_NEWEST_VLLM}"
 
 # These pin torch or need a GPU stack, so their own requirements are left out.
 ENGINES = [
@@ -77,7 +81,7 @@ def unpack_llama_cpp(folder, requirement):
 PARTS = {
     "engines": (install, "--no-deps", *ENGINES),
     "libraries": (install, *LIBRARIES),
-    "vllm": (unpack_wheel, "vllm==0.35.0"),
+    VLLM: (unpack_wheel, f"vllm=={_NEWEST_VLLM}"),
     "sglang": (unpack_wheel, "sglang==1.0.1"),
     "llama.cpp": (unpack_llama_cpp, "llama-cpp-python==0.3.38"),
     "mlx": (install, "--no-deps", *MLX),
@@ -101,7 +105,7 @@ def ensure(name, fetch, *arguments):
 def release(engine, version):
     """The folders to import one release from: its own, and a transformers that it allows."""
     requirement = f"{engine}=={version}"
-    name = engine if requirement in PARTS[engine] else f"releases/{engine}-{version}"
+    name = engine if requirement in PARTS.get(engine, ()) else f"releases/{engine}-{version}"
     folder = ensure(name, unpack_wheel, requirement)
     metadata = next(folder.glob("*.dist-info/METADATA")).read_text()
     allowed = SpecifierSet(re.search(r"^Requires-Dist: transformers([=!<>]\S+)", metadata, re.M)[1])

@@ -11,19 +11,19 @@ import torch
 from safetensors.torch import save_file
 
 from dflash_forge.engines.catalog.vllm import EXTRACTION_REQUEST
-from tests.oracles.install import HOME
+from tests.oracles.install import HOME, VLLM
 from tests.support.traces import Pair, steps_of
 
 pytestmark = pytest.mark.oracle
 
-VLLM = HOME / "vllm" / "vllm"
+SOURCE = HOME / VLLM / "vllm"
 CONNECTOR = "distributed/kv_transfer/kv_connector/v1/example_hidden_states_connector.py"
 BLOCK = 4
 
 
 def function(file, name, **names):
     """One function of vLLM's, without the imports of its module, which need a GPU."""
-    tree = ast.parse((VLLM / file).read_text())
+    tree = ast.parse((SOURCE / file).read_text())
     node = next(x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef) and x.name == name)
     node.decorator_list = []
     exec(f"from __future__ import annotations\n{ast.unparse(node)}", names)
@@ -39,7 +39,7 @@ def test_files_made_by_vllms_code_replay_as_the_live_loop(tmp_path):
         json.loads(launch[launch.index(flag) + 1])
         for flag in ("--speculative-config", "--kv-transfer-config")
     )
-    factory = (VLLM / "distributed/kv_transfer/kv_connector/factory.py").read_text()
+    factory = (SOURCE / "distributed/kv_transfer/kv_connector/factory.py").read_text()
     assert f'"{transfer["kv_connector"]}"' in factory
     model = SimpleNamespace(
         _aux_first_local_layer=0,

@@ -232,7 +232,7 @@ SCENARIOS = (
     Scenario(
         "float16-overflow",
         trained=DFLASH2,
-        config={"dflash_config.input_embedding_scale": 2**14},
+        config={"dflash_config.input_embedding_scale": 2**14, "dtype": "bfloat16"},
         tensors=_with_large_residual,
         files=lambda _, target: edit(target / "config.json", {"dtype": "float16"}),
     ),

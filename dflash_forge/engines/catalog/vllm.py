@@ -217,6 +217,14 @@ def runs_in_float16(setup: Setup) -> bool:
     return (setup.forced_dtype or (setup.target and setup.target.dtype)) == "float16"
 
 
+def other_dtype(setup: Setup) -> str:
+    """The drafter's, if it is not bfloat16. Only where the config has none do the weights count."""
+    place = "transformer_layer_config." if setup.effective.is_speculators_layout else ""
+    stated = setup.config(f"{place}dtype") or setup.config(f"{place}torch_dtype")
+    dtype = stated or (setup.anatomy and setup.anatomy.dtype)
+    return f"this one is {dtype}" if dtype not in (None, "bfloat16") else ""
+
+
 def _cached_values(setup: Setup) -> tuple[int, int] | None:
     """Of one token in one attention layer on one GPU: the drafter's, and the target's."""
     if not (target := setup.target):
