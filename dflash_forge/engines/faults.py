@@ -62,6 +62,7 @@ class KnownFault:
 
     reads: Mapping[str, Any] | str | None = None  # the values that these releases end up with
     skips: str = ""  # a regex of the tensors, or the mask's file, that these releases do not load
+    unmodelled: str = ""  # why no replay can predict a silent fault that has neither of those
     note: str = "not read by this release"  # on each of those values
     voids: Sequence[str] = ()  # codes of refusals that these releases do not get as far as
 
@@ -114,8 +115,12 @@ class KnownFault:
         effective = setup.effective
         effective.source = self.source
         for name, value in self._filled(self.reads or {}, setup).items():
-            effective.revise(name, value, self.note)
+            effective.set(name, value, key=setup.key_of(name), note=self.note)
         effective.stops[:] = [stop for stop in effective.stops if stop.code not in self.voids]
+
+    def skipped(self, setup: Setup) -> str:
+        """`skips`, for this drafter."""
+        return str(self._filled(self.skips, setup))
 
     def cure(self, setup: Setup, upgrade: Cure | None = None) -> Cure | None:
         """The workaround if there is one, or else the move to a release that mends it."""
