@@ -22,6 +22,8 @@ Effect = Literal["stops", "ruins", "weakens", "risks"]
 ABSENT = "."  # the release has no class of this name
 PRESENT = "o"  # it has one; if that is a target, it hands out no hidden states
 CAPTURES = "H"  # a target that hands out hidden states
+DSPARK_ONLY = "S"  # a target that hands them out only to a DSpark drafter
+_HANDED_OUT = {PRESENT: "no hidden states", DSPARK_ONLY: "hidden states only to a DSpark drafter"}
 
 
 @dataclass(frozen=True)
@@ -243,16 +245,19 @@ class ModelClasses:
             return
         names = " or ".join(setup.target.architectures)
         marks = self.target_marks(setup.target.architectures)
-        for releases in _runs(marks, PRESENT, CAPTURES):
-            yield KnownFault(
-                id=f"{self.engine}/target-class-untapped",
-                code="engine-target-unsupported",
-                effect="stops",
-                does=f"cannot tap this target, because its {names} hands out no hidden states",
-                source=self.capture_source,
-                fix="Another engine may be able to tap it.",
-                **releases,
-            )
+        if setup.effective.value("markov_rank") or any("DSpark" in name for name in listed):
+            marks = {each: mark.replace(DSPARK_ONLY, CAPTURES) for each, mark in marks.items()}
+        for mark, handed in _HANDED_OUT.items():
+            for releases in _runs(marks, mark, CAPTURES):
+                yield KnownFault(
+                    id=f"{self.engine}/target-class-untapped",
+                    code="engine-target-unsupported",
+                    effect="stops",
+                    does=f"cannot tap this target, because its {names} hands out {handed}",
+                    source=self.capture_source,
+                    fix="Another engine may be able to tap it.",
+                    **releases,
+                )
         for releases in _runs(marks, ABSENT, CAPTURES):
             yield KnownFault(
                 id=f"{self.engine}/no-target-class",
