@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from dflash_forge.config.dialects import LAYERS, TAPS
+from dflash_forge.config.model import SLIDING
 from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
 from dflash_forge.engines.launch.syntax import Speculation, Switch, refused, whole_number
@@ -176,8 +177,20 @@ def _is_nemotron_35(effective: EffectiveConfig) -> bool:
     )
 
 
+def _layers(setup: Setup) -> list[tuple[str, bool]]:
+    return list(zip(setup.value("layer_types"), setup.value("is_causal"), strict=False))
+
+
 def has_layer(setup: Setup, kind: str, causal: bool) -> bool:
-    return (kind, causal) in zip(setup.value("layer_types"), setup.value("is_causal"), strict=False)
+    return (kind, causal) in _layers(setup)
+
+
+def full_layers_not_causal(setup: Setup) -> list[bool]:
+    return [kind == SLIDING and causal for kind, causal in _layers(setup)]
+
+
+def sliding_layers_causal(setup: Setup) -> list[bool]:
+    return [kind == SLIDING or causal for kind, causal in _layers(setup)]
 
 
 def builds_quantized_fc(setup: Setup) -> bool:
