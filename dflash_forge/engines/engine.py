@@ -10,16 +10,17 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
+from itertools import groupby
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.config.model import ResolvedConfig
-from dflash_forge.core.findings import Finding, ForgeError
+from dflash_forge.core.findings import Cure, Finding, ForgeError
 from dflash_forge.engines import setup as shared_conditions
 from dflash_forge.engines.effective import Config, EffectiveConfig, VariantSupport
 from dflash_forge.engines.faults import (
@@ -51,6 +52,7 @@ _MODULES = {
     "lmdeploy": "lmdeploy",
 }
 ENGINE_NAMES = tuple(_MODULES)
+_UNCHECKED = "no earlier release was checked"
 _CATALOG = Path(__file__).with_name("catalog")
 
 
@@ -59,6 +61,8 @@ class Engine:
     name: str  # as given to --engine
     title: str
     version: str  # the release that the rules were read from
+    # Where releases are numbered builds: the build of each commit that is known.
+    commits: Mapping[str, str] = field(default_factory=dict)
     casts: frozenset[str]  # fields that it converts when they are written as text
     strictly_typed: bool = True  # whether a refusal by the config class stops it
     reads_gguf: bool = False  # whether the rules hold for a GGUF file too
@@ -91,20 +95,52 @@ class Engine:
 
     def faults_for(self, setup: Setup) -> list[KnownFault]:
         """The faults that bear on a setup, of any release."""
+        lacking = [*self.classes.drafter_faults(setup)] if self.classes else []
         if not setup.effective.values:  # it does not read this layout, or we have no rules for it
-            return [fault for fault in self.known_faults if fault.since == "0" and fault.fixed]
+            return [*(f for f in self.known_faults if not (f.when or f.predicate)), *lacking]
         found = [fault for fault in self.known_faults if fault.holds(setup)]
-        return [*found, *(self.classes.faults_for(setup) if self.classes else ())]
+        return [*found, *lacking, *(self.classes.target_faults(setup) if self.classes else ())]
 
-    def oldest_release(self, faults: Sequence[KnownFault]) -> Requirement:
-        """The release from which those of `faults` that were ever fixed are all gone."""
-        fixes = {fault.fixed: fault for fault in reversed(faults) if fault.fixed}
-        version = max(fixes, key=version_numbers, default="0")
-        if not fixes or version_numbers(version) < version_numbers(self.releases[0]):
-            return Requirement(self.releases[0], "no earlier release was checked")
-        earlier = [each for each in self.releases if fixes[version].is_in(each)]
-        subject = earlier[-1] if earlier else "every earlier release"
-        return Requirement(version, f"{subject} {fixes[version].does}")
+    def requirement(self, faults: Sequence[KnownFault], since: str = "") -> Requirement:
+        """The last run of releases, from `since` on, that has the fewest and lightest `faults`."""
+        among = [each for each in self.releases if version_numbers(each) >= version_numbers(since)]
+        runs = groupby(among, lambda release: [f for f in faults if f.is_in(release)])
+        kept, best = min(reversed([(f, list(run)) for f, run in runs]), key=lambda r: _harm(r[0]))
+        first, last = self.releases.index(best[0]), self.releases.index(best[-1])
+
+        def objection(version: str) -> str:
+            added = (f for f in faults if f.is_in(version) and f not in kept)
+            return next((f"{version} {fault.does}" for fault in added), "")
+
+        if first:
+            before = objection(self.releases[first - 1])
+        else:
+            ending = (f.does for f in faults if f.fixed == best[0])
+            before = next((f"every earlier release {does}" for does in ending), _UNCHECKED)
+        if best[-1] == self.version:
+            return Requirement(best[0], before)
+        reasons = filter(None, [before, objection(self.releases[last + 1])])
+        return Requirement(best[0], "; ".join(reasons), best[-1])
+
+    def upgrade(self, fault: KnownFault, setup: Setup) -> Cure | None:
+        """The move to a release that mends a fault, and leads into no other that can be avoided."""
+        if not fault.fixed:
+            return None
+        certain = [
+            each
+            for each in self.faults_for(setup)
+            if each.effect != "risks" and (not each.portable or each.is_fatal(setup))
+        ]
+        needed = self.requirement(certain, since=fault.fixed)
+        is_plain = needed.last is None and needed.version == fault.fixed
+        advice = f"Upgrade to {self.title} {needed}{'' if is_plain else f': {needed.reason}'}."
+        return Cure(fault.does, release=f"{self.name}@{needed.version}", advice=advice)
+
+
+def _harm(faults: Sequence[KnownFault]) -> tuple[int, int, int]:
+    """To compare by: the fatal faults that nothing works around, all such, and all."""
+    lasting = [fault for fault in faults if not fault.workaround]
+    return sum(fault.effect in ("stops", "ruins") for fault in lasting), len(lasting), len(faults)
 
 
 def engine_named(name: str) -> Engine:

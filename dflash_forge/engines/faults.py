@@ -28,10 +28,16 @@ _HANDED_OUT = {PRESENT: "no hidden states", DSPARK_ONLY: "hidden states only to 
 
 @dataclass(frozen=True)
 class Requirement:
-    """The oldest release that serves a setup."""
+    """The releases that serve a setup best."""
 
-    version: str
-    reason: str
+    version: str  # the oldest of them
+    reason: str  # why no other will do
+    last: str | None = None  # None if every later one that is known does too
+
+    def __str__(self) -> str:
+        if self.last is None:
+            return f"{self.version} or later"
+        return self.version if self.last == self.version else f"{self.version} to {self.last}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +75,8 @@ class KnownFault:
     voids: Sequence[str] = ()  # codes of refusals that these releases do not get as far as
 
     def is_in(self, version: str) -> bool:
-        """What is no release number, such as a commit, has the faults that were never fixed."""
         numbers, end = version_numbers(version), self.until or self.fixed
-        if not numbers:
+        if not numbers:  # a commit has the faults that were never fixed
             return end is None
         has_ended = end is not None and version_numbers(end) <= numbers
         return version_numbers(self.since) <= numbers and not has_ended
@@ -112,11 +117,15 @@ class KnownFault:
         particulars = self.holds(setup)
         return f"{self.does}: {particulars}" if isinstance(particulars, str) else self.does
 
+    def values_read(self, setup: Setup) -> dict[str, Any]:
+        """What these releases end up with, in place of the newest one's values."""
+        return dict(self._filled(self.reads or {}, setup))
+
     def reread(self, setup: Setup) -> None:
         """Turn the newest release's reading of a config into that of these releases."""
         effective = setup.effective
         effective.source = self.source
-        for name, value in self._filled(self.reads or {}, setup).items():
+        for name, value in self.values_read(setup).items():
             effective.set(name, value, key=setup.key_of(name), note=self.note)
         effective.stops[:] = [stop for stop in effective.stops if stop.code not in self.voids]
 
@@ -127,26 +136,12 @@ class KnownFault:
     def cure(self, setup: Setup, upgrade: Cure | None = None) -> Cure | None:
         """The workaround if there is one, or else the move to a release that mends it."""
         if not self.workaround:
-            return upgrade or (self._move_to(self.fixed) if self.fixed else None)
+            return upgrade
         changes = self._filled(self.workaround, setup)
         flags = changes.pop("flags", {}).items()
         spelled = {name: None if value is True else str(value) for name, value in flags}
         cure = Cure(self.does, flags=spelled, alternative=upgrade, **changes)
         return replace(cure, advice=f"Use {in_words(cure)}. {cure.cost}".strip())
-
-    def upgrade(self, title: str, needed: Requirement) -> Cure | None:
-        """`title` is the engine's, and `needed` the setup's."""
-        if not self.fixed:
-            return None
-        if version_numbers(self.fixed) >= version_numbers(needed.version):
-            return self._move_to(self.fixed, f"Upgrade to {title} {self.fixed} or later.")
-        why = f"{self.fixed} mends this, but {needed.reason}"
-        return self._move_to(
-            needed.version, f"Upgrade to {title} {needed.version} or later: {why}."
-        )
-
-    def _move_to(self, version: str, advice: str = "") -> Cure:
-        return Cure(self.does, release=f"{self.id.partition('/')[0]}@{version}", advice=advice)
 
 
 def _is(found: Any, wanted: Any) -> bool:
@@ -190,14 +185,15 @@ def in_words(workaround: Cure) -> str:
 
 @cache
 def version_numbers(version: str) -> tuple[int, ...]:
-    """0.22, 0.22.0rc1 and 0.22.0+cu129 count as 0.22.0. Empty if it is no version."""
+    """To sort by. 0.22, 0.22.0rc1 and 0.22.0+cu129 count as 0.22.0. Empty if it is no version."""
     from packaging.version import Version
 
     try:
-        release = Version(version).release
+        parsed = Version(version.removeprefix("b"))  # as in llama.cpp's b9222
     except ValueError:
         return ()
-    return (*release, 0)[: max(3, len(release))] if len(release) > 1 else release
+    numbers = (*parsed.release, 0) if len(parsed.release) == 2 else parsed.release
+    return (*numbers, parsed.post) if parsed.post else numbers
 
 
 @dataclass(frozen=True)
@@ -225,13 +221,14 @@ class ModelClasses:
             for at, release in enumerate(self.lists["releases"])
         }
 
-    def faults_for(self, setup: Setup) -> Iterator[KnownFault]:
-        """One for each run of releases that lacks the drafter's class or cannot tap the target."""
+    def drafter_faults(self, setup: Setup) -> Iterator[KnownFault]:
+        """One for each run of releases that lacks the drafter's class."""
         listed = setup.effective.architectures
         # vLLM puts "DFlash" before a name that lacks it.
         marks = self._marks("drafters", [*listed, *(f"DFlash{name}" for name in listed)])
         newest = self.lists["releases"][-1]
-        if setup.key_of("variant") == "architectures" and marks[newest] != ABSENT:
+        goes_by_class = setup.key_of("variant") == "architectures" or not setup.effective.values
+        if goes_by_class and marks[newest] != ABSENT:
             for releases in _runs(marks, ABSENT, PRESENT):
                 yield KnownFault(
                     id=f"{self.engine}/no-drafter-class",
@@ -241,8 +238,12 @@ class ModelClasses:
                     source=self.source,
                     **releases,
                 )
+
+    def target_faults(self, setup: Setup) -> Iterator[KnownFault]:
+        """One for each run of releases that cannot tap the target, or has no class for it."""
         if not setup.target or not setup.target.architectures:
             return
+        listed = setup.effective.architectures
         names = " or ".join(setup.target.architectures)
         marks = self.target_marks(setup.target.architectures)
         if setup.effective.value("markov_rank") or any("DSpark" in name for name in listed):

@@ -1,14 +1,34 @@
-"""An engine at the version that the user runs."""
+"""An engine at a version, at a range of versions, or at an unknown one."""
 
 from __future__ import annotations
 
-from contextlib import suppress
+import re
 from dataclasses import dataclass
+from functools import cached_property
 
-from dflash_forge.core.findings import ForgeError
-from dflash_forge.engines.engine import Engine, engine_named
+from dflash_forge.core.findings import Finding, ForgeError, info, warning
+from dflash_forge.engines.engine import Engine, all_engines, engine_named
 from dflash_forge.engines.faults import KnownFault, version_numbers
 from dflash_forge.engines.setup import Setup
+
+UNVERIFIED = "engine-not-verified"
+PROBE_IT = "Measure the running server with `dflash-forge probe`."
+
+_OLDER = "0"  # stands for the releases before those that were read
+_NAME_AND_VERSION = re.compile(r"(.*?)(?:\s*(?:@|==?|:|[ -](?=[vb]?[0-9]))\s*(.*))?", re.DOTALL)
+_NUMBER = re.compile(
+    r"v?([0-9]{1,9}(?:\.[0-9]{1,9})+(?:[.-]?(?:a|b|rc|post|dev)[0-9]{0,14})*)(?:[-+]([\w.+-]+))?"
+)
+# As in b9222-abcdef12 and server-cuda-b9222. A shallow clone or an archive counts 0 or 1.
+_BUILD = re.compile(r"(?:^b?|-b|build )([1-9][0-9]{3,4})\b")
+_COMMIT = re.compile(r"\b[0-9a-f]{7,40}\b")
+_UNNUMBERED = re.compile(rf"(nightly|main|dev)\b.*|{_COMMIT.pattern}")
+# Words after a version that say only what it was built for. Any other may mean other code.
+_PLATFORM = re.compile(
+    r"(cu|cuda|rocm|cann|ubuntu|py|sm|gfx|mi|a|b|gb|h|x|aarch|arm|amd|)[0-9]{1,4}[abx]?"
+    r"|[cxthn]pu|rocm|xeon|runtime|empty|precompiled"
+)
+_FIRST_YEAR = 23  # vendors number their images by year and month, as in 26.01
 
 
 @dataclass(frozen=True)
@@ -19,24 +39,40 @@ class Release:
 
     @classmethod
     def parse(cls, text: str) -> Release:
-        """From NAME or NAME@VERSION, as `--engine` takes it."""
-        name, _, version = text.strip().replace("==", "@").partition("@")
-        engine, version = engine_named(name), version.strip().removeprefix("v")
-        if version and len(version_numbers(version)) < 2 <= len(engine.releases):
+        """From NAME, NAME@VERSION or an image's name, as `--engine` takes it."""
+        if "/" in text:
+            return cls.of_image(_engine_of_image(text.strip()), text.strip())
+        name, said = _NAME_AND_VERSION.fullmatch(text.strip()).groups()  # type: ignore[union-attr]
+        engine = engine_named(name)
+        if not said:
+            return cls(engine, engine.version)
+        version = _plain_version(engine, said)
+        if not (version or len(engine.releases) == 1 or _UNNUMBERED.fullmatch(said)):
             raise ForgeError(
                 "engine-unknown",
-                f"{version!r} is not a {engine.title} version.",
+                f"{said!r} is not a {engine.title} version.",
                 f"Write it as in {engine.name}@{engine.version}.",
             )
-        return cls(engine, version or engine.version, is_named=bool(version))
+        return cls(engine, version or said, is_named=True)
 
     @classmethod
     def of_server(cls, name: str, version: str | None) -> Release:
         """From a server's own word, which may be missing or name no release."""
-        if version and not version.startswith("0.0.0"):  # a build from source
-            with suppress(ForgeError):
-                return cls.parse(f"{name}@{version}")
-        return cls.parse(name)
+        engine = engine_named(name)
+        plain = _plain_version(engine, version or "")
+        return cls(engine, plain or engine.version, is_named=bool(plain))
+
+    @classmethod
+    def of_image(cls, engine: Engine, image: str) -> Release:
+        """Only the tags of the engine's own images are its releases."""
+        tagged = image.partition("@")[0]
+        is_own = engine.launch_syntax and re.search(engine.launch_syntax.image, tagged)
+        tag = tagged.rpartition("/")[2].partition(":")[2]
+        return cls.of_server(engine.name, tag if is_own else None)
+
+    @classmethod
+    def all_read(cls, engine: Engine) -> list[Release]:
+        return [cls(engine, version, is_named=True) for version in engine.releases]
 
     def __str__(self) -> str:
         return f"{self.engine.title} {self.version}"
@@ -46,25 +82,151 @@ class Release:
         """What `parse` turns back into this release."""
         return f"{self.engine.name}@{self.version}" if self.is_named else self.engine.name
 
+    @cached_property
+    def _numbers(self) -> tuple[int, ...]:
+        """Empty where the version has no place among the releases, as a commit has none."""
+        is_placed = _plain_version(self.engine, self.version)
+        return version_numbers(self.version) if is_placed else ()
+
+    @property
+    def may_be_newer(self) -> bool:
+        """A nightly or a fork is numbered after the last tag that it has, however old that is."""
+        is_marked = "dev" in self.version or "+" in self.version or not any(self._numbers)
+        return bool(self._numbers) and is_marked
+
+    @cached_property
+    def candidates(self) -> tuple[str, ...]:
+        """The versions that it may behave like, oldest first. Several make a range."""
+        read, numbers = self.engine.releases, self._numbers
+        if not numbers:
+            return read[-1:]
+        is_early = re.search("a|b|rc|dev", self.version.lstrip("b").partition("+")[0])
+        below = [each for each in read if version_numbers(each) < numbers]
+        same = [each for each in read if version_numbers(each) == numbers and not is_early]
+        later = read[len(below) + len(same) :]
+        first = (below + same)[-1] if below or same else self.version if self.is_older else _OLDER
+        is_repaired = "post" in self.version and version_numbers(first)[:3] == numbers[:3]
+        if self.may_be_newer:
+            return (first, *later)
+        return (first,) if same or self.is_older or is_repaired else (first, *later[:1])
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it is known to be one of the releases that were read."""
+        return self.is_named and self.version in self.engine.releases
+
     @property
     def is_newer(self) -> bool:
         """Whether it came after every release that was read."""
-        newest = version_numbers(self.engine.version)
-        return bool(newest) and version_numbers(self.version) > newest
+        return self._numbers > version_numbers(self.engine.version)
 
     @property
-    def is_unread(self) -> bool:
-        """Whether it came before every release that was read, or cannot be placed among them."""
-        oldest = self.engine.releases[0]
-        if not version_numbers(oldest) or not version_numbers(self.version):
-            return not (oldest.startswith(self.version) or self.version.startswith(oldest))
-        return version_numbers(self.version) < version_numbers(oldest)
+    def is_older(self) -> bool:
+        """Whether its number is below that of every release that was read."""
+        return () < self._numbers < version_numbers(self.engine.releases[0])
+
+    def may_have(self, fault: KnownFault) -> bool:
+        return any(map(fault.is_in, self.candidates))
+
+    def has(self, fault: KnownFault) -> bool:
+        """For certain. In a range, what is older than the releases that were read does not count:
+        no row speaks of it, but for those that say that it has no DFlash.
+        """
+        read = [each for each in self.candidates if each in self.engine.releases]
+        return all(map(fault.is_in, read or self.candidates))
+
+    def hedged(self, fault: KnownFault, does: str) -> str:
+        """Continues a sentence that starts with this release, and says no more than is known."""
+        if self.has(fault):
+            return does
+        return f"{self.doubt}. If it is like {self.part_with(fault)}, it {does}"
+
+    @property
+    def doubt(self) -> str:
+        """Why it is a range."""
+        return "may be newer than its number says" if self.may_be_newer else "was not read"
+
+    def part_with(self, fault: KnownFault) -> str:
+        """In words, the candidates that have a fault."""
+        faulty = [each for each in self.candidates if fault.is_in(each)]
+        if faulty[0] not in self.engine.releases:
+            return f"a release before {fault.fixed}"
+        return " to ".join(dict.fromkeys([faulty[0], faulty[-1]]))
+
+    @property
+    def caveat(self) -> Finding | None:
+        """What is not known about it. A warning where no release that was read comes after it."""
+        title, newest, first = self.engine.title, self.engine.version, self.candidates[0]
+        if not self.is_named:
+            message = (
+                f"The release of {title} is unknown, and was taken to be the newest, {newest}."
+            )
+            return info(UNVERIFIED, message, f"Name yours as {self.engine.name}@VERSION.")
+        if self.is_newer:
+            message = (
+                f"{self} is newer than {newest}, the last release that this tool knows. Its own "
+                "faults are unknown, and it was taken to behave the same."
+            )
+            return warning(UNVERIFIED, message, PROBE_IT)
+        if not self._numbers or first not in self.engine.releases:
+            message = (
+                f"{self} may lack DFlash or a part of it: its source is unknown, and the rules are "
+                f"those of {newest}."
+            )
+            return warning(UNVERIFIED, message, f"Name a release, or use {title} {newest}.")
+        if self.may_be_newer:
+            message = (
+                f"{self} is a development build or a fork, which may be newer than its number "
+                f"says. It was checked as any release from {first} on."
+            )
+            return info(UNVERIFIED, message, PROBE_IT)
+        if not self.is_exact:
+            message = f"{self} is unknown here, and was checked as {' or '.join(self.candidates)}."
+            return info(UNVERIFIED, message, PROBE_IT)
+        message = (
+            f"The rules were read from {title} {newest}. Beyond the known faults reported here, "
+            f"the behaviour of {self.version} is not verified."
+        )
+        return None if self.version == newest else info(UNVERIFIED, message)
 
     @property
     def silent_faults(self) -> list[KnownFault]:
         """What can lower the acceptance of a server of this release, whatever it serves."""
-        faults = (fault for fault in self.engine.known_faults if fault.is_in(self.version))
+        faults = filter(self.may_have, self.engine.known_faults)
         return [fault for fault in faults if fault.effect in ("ruins", "weakens")]
 
     def faults_for(self, setup: Setup) -> list[KnownFault]:
-        return [fault for fault in self.engine.faults_for(setup) if fault.is_in(self.version)]
+        return list(filter(self.may_have, self.engine.faults_for(setup)))
+
+
+def _plain_version(engine: Engine, said: str) -> str | None:
+    """Spelled as the engine's releases are, without the platform. None if it has no number."""
+    said = said.strip().lower()
+    if engine.commits:  # it counts builds
+        commits = _COMMIT.findall(said)
+        for commit, build in engine.commits.items():
+            if any(commit.startswith(each) for each in commits):
+                return build
+        return (count := _BUILD.search(said)) and f"b{count[1]}"
+    if not (found := _NUMBER.fullmatch(said)):
+        return None
+    number, label = found.groups()
+    numbers = version_numbers(number)
+    if not numbers or numbers[0] >= _FIRST_YEAR:
+        return None
+    if label and not all(map(_PLATFORM.fullmatch, re.split("[-_.+]", label))):
+        return f"{number}+{'.'.join(re.findall('[a-z0-9]+', label))}"
+    is_final = not re.search("[a-z]", number)
+    same = (each for each in engine.releases if is_final and version_numbers(each) == numbers)
+    return next(same, number)
+
+
+def _engine_of_image(image: str) -> Engine:
+    for engine in all_engines():
+        if engine.launch_syntax and engine.name in image.lower():
+            return engine
+    raise ForgeError(
+        "engine-unknown",
+        f"{image!r} is not the image of an engine that this release knows.",
+        "Name the engine and its version, as in vllm@0.28.0.",
+    )

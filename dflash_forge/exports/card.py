@@ -160,7 +160,7 @@ def _launch(plan: Plan, target: str, folder: Path) -> list[Block]:
     if folder.name:
         words = ["export", ".", "--target", target, "--for", engine.name, "-o", folder.name]
         commands.insert(0, forge_command(*words))
-    notes = [f"Needs {engine.title} {plan.minimum_version.version} or later."]
+    notes = [f"Needs {engine.title} {plan.minimum_version}."]
     if is_gguf:
         notes.append(f"`{TARGET_PLACEHOLDER}` stands for the target's own GGUF file.")
     # The findings' own words may hold paths.

@@ -21,6 +21,7 @@ from dflash_forge.engines.engine import Engine, all_engines
 from dflash_forge.engines.faults import KnownFault, Requirement, in_words, version_numbers
 from dflash_forge.engines.launch.line import LaunchLine
 from dflash_forge.engines.launch.switch import switched, with_flags
+from dflash_forge.engines.release import Release
 from dflash_forge.engines.serving import Deployment, require_parallel_size
 from dflash_forge.engines.setup import Launch, Setup, Weights
 from dflash_forge.exports.config import as_exported, exported_config
@@ -93,7 +94,7 @@ class Plan:
 
     @property
     def minimum_version(self) -> Requirement:
-        return self.engine.oldest_release(self.engine.faults_for(self._setup))
+        return self.engine.requirement(self._avoidable_faults)
 
     @property
     def findings(self) -> list[Finding]:
@@ -107,13 +108,20 @@ class Plan:
 
     def engine_findings(self, on_disk: Weights | None = None) -> list[Finding]:
         """Read the export as the engine will, and report all that does not arrive."""
-        found = view_of(self.release, self.case, on_disk or self.weights, self._launch).findings
+        view = view_of(self.release, self.case, on_disk or self.weights, self._launch)
+        found = view.findings
         if self.is_gguf:
             # Its config rules are those of its own converter, which an export does not go through.
             codes = {fault.code for fault in self.release.faults_for(self._setup)}
-            return [each for each in found if each.code in codes]
+            return [each for each in found if each.code in codes or each is view.caveat]
         fix = "Measure the effect with `dflash-forge probe`, or export for another engine."
         return [replace(each, fix=fix) if each.code == "engine-differs" else each for each in found]
+
+    @property
+    def _avoidable_faults(self) -> list[KnownFault]:
+        """A mere risk that the newest release has too is no reason for an older one."""
+        faults = self.engine.faults_for(self._setup)
+        return [fault for fault in faults if fault.fixed or fault.effect != "risks"]
 
     @property
     def _launch(self) -> Launch:
@@ -166,22 +174,23 @@ class Plan:
     def _work_around_faults(self) -> None:
         """The release's. If none was named, older ones' too where that is harmless."""
         for fault in self.release.faults_for(self._setup):
-            self._work_around(fault, str(self.release))
+            self._work_around(fault, self.release)
         if not self.release.is_named:
-            faults = self.engine.faults_for(self._setup)
-            oldest = self.engine.oldest_release([fault for fault in faults if not fault.portable])
+            faults = self._avoidable_faults
+            oldest = self.engine.requirement([fault for fault in faults if not fault.portable])
             for fault in faults:
                 if fault.fixed and version_numbers(oldest.version) < version_numbers(fault.fixed):
-                    self._work_around(fault, f"{self.engine.title} before {fault.fixed}")
+                    self._work_around(fault)
         if self.line:
             self.line = with_flags(self.line, self.deployment.flags)
 
-    def _work_around(self, fault: KnownFault, releases: str) -> None:
+    def _work_around(self, fault: KnownFault, release: Release | None = None) -> None:
         if not (fault.workaround and (cure := fault.cure(setup := self._setup))):
             return
-        cause = f"{releases} {fault.describe(setup)} ({fault.source})."
+        does, older = fault.describe(setup), f"{self.engine.title} before {fault.fixed}"
+        cause = f"{release} {release.hedged(fault, does)}" if release else f"{older} {does}"
         report = warning if cure.cost else info
-        message = f"{cause} The export has {in_words(cure)}."
+        message = f"{cause} ({fault.source}). The export has {in_words(cure)}."
         self.remarks.append(report(fault.code, message, cure.cost))
         self.case, present = self.case.cured(cure), self._launch.flags.items()
         self.deployment.flags.update(flag for flag in cure.flags.items() if flag not in present)

@@ -46,7 +46,10 @@ class Adviser:
         sound = [cure for cure, obstacle in routes if not obstacle]
         advice = offer(sound) or self._instead(routes[0])
         fix = finding.fix.replace(offer(ways), advice)
-        return replace(finding, fix=fix, cure=sound[-1] if sound else None)
+        kept = None
+        for way in sound:
+            kept = replace(way, alternative=kept)
+        return replace(finding, fix=fix, cure=kept)
 
     def repairs(self, cures: Sequence[Cure]) -> list[Cure]:
         """Of the config's cures all, or else as many as bring no error. Some need each other."""

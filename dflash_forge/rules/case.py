@@ -82,15 +82,16 @@ class Case:
         """A launch line names the engine, the target and the drafter, unless they are given."""
         line = None if command is None else read_launch_line(command)
         release = None if engine is None else Release.parse(engine)
+        of_release: list[Finding] = []
         if line:
-            release = release_of(line, release)
+            release, of_release = release_of(line, release)
             drafter = served_drafter(line) if drafter is None else drafter
         if drafter is not None and not isinstance(drafter, Drafter):
             drafter = open_drafter(drafter, config=config, weights=weights)
         facts, notices = line_target(line, target) if line else (None, [])
         if facts is None and target is not None:
             facts = load_target(target)
-        case = cls(drafter or Drafter(""), facts, release, line, notices=tuple(notices))
+        case = cls(drafter or Drafter(""), facts, release, line, notices=(*of_release, *notices))
         try:
             if facts is None and (file := case.drafter.config) and file.recorded_target:
                 return replace(case, target=load_target(file.recorded_target))

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from dflash_forge.config.model import FULL, causal_layers, one_spelling, same
-from dflash_forge.core.findings import Cure, Finding, error, info, offer, warning
+from dflash_forge.core.findings import Cure, Finding, error, offer, warning
 from dflash_forge.core.typed_json import HIDDEN, JsonObject
 from dflash_forge.drafters.registry import FIELDS, TABLE
 from dflash_forge.engines.effective import EffectiveConfig, EffectiveValue, EngineIssue, NoValue
 from dflash_forge.engines.engine import Engine, all_engines
+from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.hf_config import TYPED_KEYS
-from dflash_forge.engines.release import Release
+from dflash_forge.engines.release import PROBE_IT, UNVERIFIED, Release
 from dflash_forge.engines.setup import Launch, Setup, Weights
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import rule
@@ -24,8 +25,6 @@ from dflash_forge.targets.facts import TargetFacts, bundled_targets
 
 Status = Literal["stated", "differs", "default", "unused", "unknown"]
 
-_UNVERIFIED = "engine-not-verified"
-_PROBE_IT = "Measure the running server with `dflash-forge probe`."
 _OFF = {"mrope_section": None} | {name: f.off for name, f in FIELDS.items() if f.switch}
 # Whether a head is used is settled by each engine's rules on tensors.
 _ROWS = [name for name, f in FIELDS.items() if f.fixed_by != "saving" and name != "has_own_lm_head"]
@@ -52,6 +51,8 @@ class EngineView(JsonObject):
     effective: dict[str, FieldUse]
     stops: tuple[EngineIssue, ...]
     cautions: tuple[EngineIssue, ...]
+    behaves_like: tuple[str, ...] = ()  # the versions that it was checked as; a nightly has several
+    caveat: Finding | None = field(default=None, metadata=HIDDEN)  # on the release
     cures: dict[EngineIssue, Cure | None] = field(default_factory=dict, metadata=HIDDEN)
 
     @property
@@ -71,14 +72,7 @@ class EngineView(JsonObject):
             # A fault that changed the value left a note on it, and has said so already.
             if is_changed and not (row.note and any(c.source == row.source for c in self.cautions)):
                 found.append(self._differs(name, row))
-        is_said = any(caution.code == _UNVERIFIED for caution in self.cautions)
-        if self.version != self.rules_version and not is_said:
-            message = (
-                f"The rules were read from {self.title} {self.rules_version}. Beyond the known "
-                f"faults reported here, the behaviour of {self.version} is not verified."
-            )
-            found.append(info(_UNVERIFIED, message))
-        return found
+        return [*found, self.caveat] if self.caveat else found
 
     def with_advice_of(self, findings: Iterable[Finding]) -> EngineView:
         """Its issues then advise what the findings that were made of them do."""
@@ -166,7 +160,7 @@ def view_of(
     if config.layout == "gguf" and not engine.reads_gguf:
         effective = EffectiveConfig(config.keys, "its loader")
         fix = "Validate the safetensors checkpoint that the file was made from."
-        effective.caution(_UNVERIFIED, "has no rules here for a drafter in a GGUF file", fix)
+        effective.caution(UNVERIFIED, "has no rules here for a drafter in a GGUF file", fix)
     else:
         setup = setup_of(engine, case, weights, launch)
         effective = setup.effective
@@ -175,8 +169,12 @@ def view_of(
         cures = _apply_known_faults(release, setup)
     uses = _field_uses(effective, case) if effective.values else {}
     stops, cautions = tuple(dict.fromkeys(effective.stops)), tuple(effective.cautions)
+    is_moot = release.is_older and any(stop.code == "engine-too-old" for stop in stops)
     return EngineView(
-        engine.name, engine.title, release.version, engine.version, uses, stops, cautions, cures
+        *(engine.name, engine.title, release.version, engine.version, uses, stops, cautions),
+        behaves_like=release.candidates,
+        caveat=None if is_moot else release.caveat,
+        cures=cures,
     )
 
 
@@ -205,7 +203,7 @@ def _accept_registered_class(engine: Engine, effective: EffectiveConfig) -> None
         effective.stops.remove(foreign)
         checked = "only the rules that it shares with DFlash were checked"
         message = f"has a class for {name}, but {checked}"
-        effective.cautions.append(EngineIssue(_UNVERIFIED, message, _PROBE_IT, foreign.source))
+        effective.cautions.append(EngineIssue(UNVERIFIED, message, PROBE_IT, foreign.source))
     elif known:  # another name would lose whatever that class adds
         fix = f"Serve it with {' or '.join(known)}, which has that class."
         effective.stops[effective.stops.index(foreign)] = replace(foreign, fix=fix)
@@ -213,31 +211,35 @@ def _accept_registered_class(engine: Engine, effective: EffectiveConfig) -> None
 
 def _apply_known_faults(release: Release, setup: Setup) -> dict[EngineIssue, Cure | None]:
     """Turn the newest release's reading into that of `release`, and say what it does wrong."""
-    effective, engine, cures = setup.effective, release.engine, {}
-    of_any_release = engine.faults_for(setup)
-    faults = [fault for fault in of_any_release if fault.is_in(release.version)]
-    # An upgrade must not lead into another fault, unless a harmless flag cures that one.
-    certain = [fault for fault in of_any_release if fault.effect != "risks" and not fault.portable]
+    effective, faults, cures = setup.effective, release.faults_for(setup), {}
     for fault in faults:
-        cure = fault.cure(setup, fault.upgrade(engine.title, engine.oldest_release(certain)))
+        cure = fault.cure(setup, release.engine.upgrade(fault, setup))
         advice = f"{offer(cure.ways if cure else ())} {fault.fix}".strip()
-        issue = EngineIssue(fault.code, fault.describe(setup), advice, fault.source)
-        (effective.stops if fault.is_fatal(setup) else effective.cautions).append(issue)
+        message = release.hedged(fault, fault.describe(setup))
+        issue = EngineIssue(fault.code, message, advice, fault.source)
+        is_stop = release.has(fault) and fault.is_fatal(setup)
+        (effective.stops if is_stop else effective.cautions).append(issue)
         cures[issue] = cure
-    for fault in faults:
+    doubtful = [(fault, fault.values_read(setup)) for fault in faults if not release.has(fault)]
+    for fault in filter(release.has, faults):
         fault.reread(setup)
-    unread = "its source was not read"
-    if release.is_newer:
-        message = (
-            f"is newer than {engine.version}, the last release that this tool knows, and was "
-            "taken to behave the same"
-        )
-        effective.cautions.append(EngineIssue(_UNVERIFIED, message, _PROBE_IT, unread))
-    elif release.is_unread and not any(fault.code == "engine-too-old" for fault in faults):
-        message = f"may lack DFlash or a part of it: the rules are those of {engine.version}"
-        fix = f"Use {engine.title} {engine.version} or later."
-        effective.cautions.append(EngineIssue(_UNVERIFIED, message, fix, unread))
+    for fault, values in doubtful:
+        _leave_open(effective, release, fault, values)
     return cures
+
+
+def _leave_open(
+    effective: EffectiveConfig, release: Release, fault: KnownFault, values: dict[str, Any]
+) -> None:
+    """Where only a part of a range has a fault, what it changes or forestalls cannot be told."""
+    effective.source, part = fault.source, release.part_with(fault)
+    for name, value in values.items():
+        if not same(value, effective.value(name)):
+            effective.set(name, NoValue.UNKNOWN, note=f"{fault.note} in {part}")
+    for stop in [each for each in effective.stops if each.code in fault.voids]:
+        effective.stops.remove(stop)
+        message = f"{release.doubt}. Unless it is like {part}, it {stop.message}"
+        effective.cautions.append(replace(stop, message=message))
 
 
 def _refuse_miswritten(effective: EffectiveConfig, release: Release, case: Case) -> None:

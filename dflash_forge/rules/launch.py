@@ -41,7 +41,7 @@ class LaunchSummary:
 def summary_of(line: LaunchLine) -> LaunchSummary:
     return LaunchSummary(
         engine=line.engine.name,
-        version=line.version,
+        version=line.release.version if line.release.is_named else None,
         target=line.target,
         drafter=line.speculation.drafter,
         method=line.speculation.method,
@@ -143,16 +143,21 @@ def tensor_parallel(case: Case, config: TypedConfig, launch: LaunchLine) -> Outc
 @rule("release-faults")
 def release_faults(case: Case, server: Identity) -> Outcomes:
     """Where the drafter is not known: the server's release has no fault that was mended since."""
-    release = server.release
+    release, engine = server.release, server.release.engine
     faults = [fault for fault in possible_faults(case, server) if fault.fixed]
     for fault in faults[:MOST_FAULTS]:
         yield warning(
             fault.code,
-            f"{release} {fault.does}. Whether that affects this drafter was not checked.",
-            f"Upgrade to {release.engine.title} {fault.fixed} or later.",
+            f"{release} {release.hedged(fault, fault.does)} (before {fault.fixed}). Whether "
+            "that affects this drafter was not checked.",
+            # The release that mends one fault may refuse a drafter that we have not seen.
+            f"Upgrade to {engine.title} {engine.version}. With --config, probe names the oldest "
+            "release that will do.",
         )
-    if others := [f"{fault.does} (until {fault.fixed})" for fault in faults[MOST_FAULTS:]]:
-        yield info("engine-known-fault", f"{release} also {'; '.join(others)}.")
+    if others := faults[MOST_FAULTS:]:
+        also = "also" if all(map(release.has, others)) else "may also be a release that"
+        does = "; ".join(f"{fault.does} (before {fault.fixed})" for fault in others)
+        yield info("engine-known-fault", f"{release} {also} {does}.")
 
 
 def possible_faults(case: Case, server: Identity) -> list[KnownFault]:

@@ -54,7 +54,7 @@ def test_the_library_reads_the_key_variable_as_the_command_does(monkeypatch):
         ("0.21.0", None, "vllm@0.21.0"),
         ("0.21.0", "vllm", "vllm@0.21.0"),
         ("0.21.0", "vllm@0.28.0", "vllm@0.28.0"),
-        ("0.0.0.dev1", None, "vllm"),
+        ("dev", None, "vllm"),
         (None, None, "vllm"),
     ],
 )

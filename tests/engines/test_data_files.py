@@ -33,12 +33,12 @@ def facts_of(fault):
     return [*(name for name, _, _ in fault.when), *in_braces]
 
 
-def test_every_bound_is_a_release_that_was_read(engine):
+def test_every_bound_is_a_release_that_was_read_or_an_older_one(engine):
     assert engine.releases[-1] == engine.version
+    oldest = version_numbers(engine.releases[0])
     for fault in engine.known_faults:
-        assert fault.since in ("0", *engine.releases), fault.id
-        assert fault.until in (None, *engine.releases), fault.id
-        assert fault.fixed in (None, *engine.releases) or fault.since == "0", fault.id
+        for bound in filter(None, (fault.since, fault.until, fault.fixed)):
+            assert bound in engine.releases or () < version_numbers(bound) < oldest, fault.id
         assert not fault.fixed or version_numbers(fault.since) < version_numbers(fault.fixed)
 
 

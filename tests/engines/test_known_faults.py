@@ -105,14 +105,6 @@ def test_a_newer_release_is_said_to_be_so(files, engine):
 
 
 @pytest.mark.parametrize(
-    ("engine", "expected"),
-    [("llama.cpp@b9222", "warning"), ("llama.cpp@f5e6915", None), ("mlx-vlm@0.6.0", "warning")],
-)
-def test_a_release_that_was_not_read_is_said_to_be_so(files, engine, expected):
-    assert found(engine, *files("flat")).get("engine-not-verified") == expected
-
-
-@pytest.mark.parametrize(
     ("engine", "architecture", "expected"),
     [
         ("vllm@0.23.0", "Qwen3NextForCausalLM", {"engine-target-unsupported": "error"}),
@@ -199,7 +191,8 @@ def test_a_cure_ends_its_fault(files, fault, release, drafter, target, drafts, f
     def faults(release, case, flags):
         release = Release.parse(release)
         setup = setup_of(release.engine, case, launch=Launch(drafts, flags))
-        return {each.id: each.cure(setup) for each in release.faults_for(setup)}
+        held, upgrade = release.faults_for(setup), release.engine.upgrade
+        return {each.id: each.cure(setup, upgrade(each, setup)) for each in held}
 
     case, fault = Case.open(*files(drafter, **target)), f"{release.partition('@')[0]}/{fault}"
     cure = faults(release, case, flags)[fault]

@@ -228,7 +228,7 @@ def test_gaps_that_shapes_settle_are_filled(export, drafter):
         16,
         12,
     )
-    assert outcome.codes == ["private-keys-left-out"]  # the target's path
+    assert outcome.codes == ["private-keys-left-out", "engine-not-verified"]  # the target's path
 
 
 def test_bare_weights_get_an_inferred_config_and_say_so(export, drafter):

@@ -76,6 +76,12 @@ def test_custom_tokenizer_code_is_trusted_with_a_warning(run, tmp_path, engine):
     ] == "warning"
 
 
+def test_an_export_for_a_nightly_works_around_what_it_may_have(run):
+    report = run("vllm@0.19.1rc1.dev110")
+    (early,) = [each for each in report.findings if each.code == "engine-taps-early"]
+    assert report.config[EAGLE_KEY] == [2, 6, 10] and "may be newer" in early.message
+
+
 def test_the_taps_workaround_is_written_and_survives_another_export(run, tmp_path):
     report = run("vllm@0.20.1")
     assert (report.config[EAGLE_KEY], report.minimum_version.version) == ([2, 6, 10], "0.20.0")

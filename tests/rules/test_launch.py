@@ -4,12 +4,14 @@ import json
 
 import pytest
 
+from dflash_forge import validate
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.launch_lines import DRAFTER, LINES, TARGET
 from tests.support.validate import TRUE, changed, write_drafter
 
 SGLANG = f"sglang serve {TARGET} --speculative-draft-model-path drafter"
 DFLASH = f"{SGLANG} --speculative-algorithm DFLASH"
+PACKAGE = "/usr/local/lib/python3.12/dist-packages/vllm"
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +85,31 @@ def test_an_image_gives_the_release_and_a_mount_gives_the_drafter(drafter):
     assert "engine-taps-early" not in faults(line, "--engine", "vllm@0.35.0")
     unmounted = line.replace(":/d ", ":/e ")
     assert "no mount" in refusal("validate", "--command", unmounted)["message"]
+
+
+@pytest.mark.parametrize(
+    ("options", "engine", "version", "said"),
+    [
+        ("vllm/vllm-openai:v0.25.1-aarch64", "vllm", "0.25.1", "info"),
+        ("vllm/vllm-openai:v0.25.1", "vllm@0.25.1+cu129", "0.25.1", None),
+        ("vllm/vllm-openai:v0.25.1", "vllm@0.28.0", "0.25.1", "warning"),
+        ("nvcr.io/nvidia/vllm:26.01-py3", "vllm", None, "info"),
+        ("vllm/vllm-openai:nightly", "vllm@0.28.0", None, None),
+        (f"-v ./a.py:{PACKAGE}/a.py vllm/vllm-openai:v0.25.1", "vllm", "0.25.1+altered", "info"),
+    ],
+)
+def test_the_report_says_what_the_image_tells_of_the_release(options, engine, version, said):
+    line = f"docker run {options} {vllm('--max-num-seqs 8').removeprefix('vllm serve')}"
+    report = validate("drafter", command=line, engine=engine)
+    notes = {each.code: each.severity for each in report.findings}
+    assert (report.launch.version, notes.get("launch-release")) == (version, said)
+    assert report.ok == (version != "0.25.1" or said == "warning")  # it refuses mixed layers
+
+
+def test_an_upgrade_stops_short_of_a_release_that_refuses_the_line():
+    line = f"VLLM_USE_V2_MODEL_RUNNER=0 {vllm('--max-num-seqs 8')}"
+    (refused, *_) = validate(None, command=line, engine="vllm@0.25.1").findings
+    assert refused.fix.startswith("Upgrade to vLLM 0.26.0 to 0.33.0: ")
 
 
 def test_a_drafter_that_is_named_stands_in_for_the_line_s():

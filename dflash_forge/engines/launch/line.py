@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from dflash_forge.config.dialects import dialect_of
 from dflash_forge.core import files, hub
-from dflash_forge.core.findings import Finding, ForgeError, error, warning
+from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
 from dflash_forge.core.redaction import is_secret_name, without_secrets
 from dflash_forge.drafters.drafter import find_config
 from dflash_forge.engines.engine import Engine, all_engines
@@ -137,11 +137,23 @@ class LaunchLine:
         return whole_number(self.flags.get(self.syntax.tensor_parallel or "", 1))
 
     @property
-    def version(self) -> str | None:
-        """The release, where the tag of the engine's own image gives it."""
-        image = self.container.image.value if self.container else ""
-        tag = re.search(r":v?([0-9]+\.[0-9]+\.[0-9]+(?:\.post[0-9]+)?)", image)
-        return tag[1] if tag and re.search(self.syntax.image, image) else None
+    def image(self) -> Word | None:
+        return self.container.image if self.container and self.container.is_new else None
+
+    @cached_property
+    def release(self) -> Release:
+        """As the image's tag gives it. Where the line alters the image's code, that is a range."""
+        if not (self.container and self.image):
+            return Release(self.engine, self.engine.version)
+        tagged = Release.of_image(self.engine, self.image.value)
+        package = re.escape(self.engine.name)
+        is_patched = any(
+            re.search(rf"-packages/{package}\b", str(m)) for m in self.container.mounts
+        )
+        is_installed = self.outer and re.search(rf"pip3? install.*\b{package}\b", self.script.text)
+        if tagged.is_named and not tagged.may_be_newer and (is_patched or is_installed):
+            return Release.of_server(self.engine.name, f"{tagged.version}+altered")
+        return tagged
 
     @cached_property
     def serves_speculators_model(self) -> bool:
@@ -303,18 +315,24 @@ def _apply_option(container: Container, name: str, value: str, folder: Path) -> 
         container.mounts[PurePosixPath(target)] = folder / files.as_path(source)
 
 
-def release_of(line: LaunchLine, named: Release | None) -> Release:
+def release_of(line: LaunchLine, named: Release | None) -> tuple[Release, list[Finding]]:
     """A version that the user names wins over the image's tag."""
-    release = named or Release.parse(line.engine.name)
-    if release.engine is not line.engine:
+    tagged, title = line.release, line.engine.title
+    if named and named.engine is not line.engine:
         raise ForgeError(
             "launch-engine-differs",
-            f"The launch line starts {line.engine.title}, not {release.engine.title}.",
+            f"The launch line starts {title}, not {named.engine.title}.",
             f"Name {line.engine.name}, or no engine at all.",
         )
-    if line.version and not release.is_named:
-        return Release.parse(f"{line.engine.name}@{line.version}")
-    return release
+    image = line.image and f"The line's image, {line.image.shown},"
+    if named and named.is_named:
+        if not tagged.is_named or named.version == tagged.version.partition("+")[0]:
+            return named, []
+        message = f"{image} has {tagged}, but {named.version} was named, and that was checked."
+        fix = "Change the image's tag too, or name no version."
+        return named, [] if named == tagged else [warning("launch-release", message, fix)]
+    has = f"has {tagged}" if tagged.is_named else f"does not say which release of {title} it has"
+    return tagged, [info("launch-release", f"{image} {has}.")] if image else []
 
 
 def served_drafter(line: LaunchLine) -> str:

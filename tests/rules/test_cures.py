@@ -1,0 +1,158 @@
+"""Over drafters, targets, releases and launch lines: every cure, once applied, passes validate.
+
+Each cure is made as a user would make it, in the files and in the line, and a release that is
+advised "or later" is tried in every later one.
+"""
+
+import json
+import random
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from dflash_forge import ForgeError, export, validate
+from dflash_forge.engines.engine import engine_named
+from dflash_forge.engines.launch.line import read_launch_line
+from dflash_forge.engines.launch.switch import with_flags
+from tests.support.checkpoints import write_sparse
+from tests.support.fixtures import DRAFTERS, TARGETS, WEIGHTS
+from tests.support.validate import GONE, MASK, F, S, changed, write_config
+
+DRAFTER_CHANGES = [
+    {"layer_types": [S, S, F], "sliding_window": 512, "use_sliding_window": True},
+    {"layer_types": [S] * 3, "sliding_window": 512, "use_sliding_window": False},
+    {"is_causal": True},
+    {"dflash_config.attention_value_scale": 0.5},
+    {"max_position_embeddings": 2048},
+    {"hidden_act": "gelu"},
+    {"sample_from_anchor": True},
+    {MASK: GONE, "mask_token_id": 4990},
+]
+TARGET_CHANGES = [
+    {"torch_dtype": "float16", "dtype": "float16"},
+    {"architectures": ["Qwen3NextForCausalLM"]},
+    {"architectures": ["Gemma4ForCausalLM"]},
+    {"quantization_config": {"quant_method": "gptq", "bits": 4, "lm_head": True}},
+]
+LINES = {
+    "vllm": (
+        """{variables} vllm serve {target} {flags} -sc '{{"method": "dflash", """
+        """"model": "{drafter}", "num_speculative_tokens": {drafts}}}'""",
+        ["--max-num-seqs 8", "-pp 2", "--kv-cache-dtype fp8", "--dtype half", "-tp 2"],
+        ["VLLM_USE_V2_MODEL_RUNNER=0"],
+    ),
+    "sglang": (
+        "{variables} sglang serve {target} {flags} --speculative-algorithm DFLASH "
+        "--speculative-draft-model-path {drafter}",
+        ["--enable-dp-attention", "--speculative-num-steps 3", "--quantization fp8", "--tp 2"],
+        ["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1"],
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    drafter: Path
+    target: Path
+    engine: str
+    line: str | None
+
+    def findings(self):
+        options = {"target": self.target, "engine": self.engine, "command": self.line}
+        return validate(self.drafter, **options).findings
+
+    def at(self, version):
+        return replace(self, engine=f"{self.engine.partition('@')[0]}@{version}")
+
+    def releases_in(self, advice):
+        """Those that "A or later", "A to B" or "A" stands for."""
+        read = engine_named(self.engine.partition("@")[0]).releases
+        first, last = re.match(r"(\S+\w)(?: to (\S+\w))?", advice).groups()
+        end = None if advice.startswith(f"{first} or later") else read.index(last or first) + 1
+        return [self.at(each) for each in read[read.index(first) : end]]
+
+
+def some(rng, choices):
+    return rng.sample(choices, min(len(choices), rng.choice([0, 1, 1, 2])))
+
+
+def random_deployment(rng, folder):
+    kind, name = rng.choice(sorted(WEIGHTS)), rng.choice(sorted(LINES))
+    config = json.loads(DRAFTERS[kind].read_text())
+    for changes in some(rng, DRAFTER_CHANGES) if "dflash_config" in config else ():
+        config = changed(changes, config)
+    facts = json.loads(TARGETS[rng.choice(["dense", "hybrid"])].read_text())
+    for changes in some(rng, TARGET_CHANGES):
+        facts |= changes
+    drafter = write_config(folder / "drafter" / "config.json", config).parent
+    write_sparse(drafter / "model.safetensors", WEIGHTS[kind][1])
+    target = write_config(folder / "target" / "config.json", facts).parent
+    template, flags, variables = LINES[name]
+    line = template.format(
+        variables=" ".join(variables if rng.random() < 0.2 else ()),
+        flags=" ".join(some(rng, flags)),
+        drafts=rng.choice([7, 15]),
+        drafter=drafter,
+        target=target,
+    )
+    read = engine_named(name).releases
+    version = read[int(len(read) * rng.random() ** 2)]  # the old ones have more faults
+    version = rng.choice([version] * 4 + [f"{version}.dev9+gabcdef1", "0.4.0"])
+    return Deployment(drafter, target, f"{name}@{version}", rng.choice([line, line, None]))
+
+
+def errors(findings):
+    return Counter(each.code for each in findings if each.severity == "error")
+
+
+def assert_cures(before, finding, cure):
+    """Gives the number of releases in which it was tried."""
+    path, was = before.drafter / "config.json", before.findings()
+    original = json.loads(path.read_text())
+    after = replace(before, engine=cure.release or before.engine)
+    if cure.flags and not before.line:
+        return 0  # there is no line to put them in
+    if cure.flags:
+        after = replace(after, line=with_flags(read_launch_line(before.line), cure.flags).text)
+    upgrade = re.search(r"[Uu]pgrade to \S+ (.*)", cure.advice)
+    assert bool(upgrade) == bool(cure.release), cure
+    write_config(path, cure.applied_to(original))
+    tried = after.releases_in(upgrade[1]) if upgrade else [after]
+    for each in tried:
+        now = each.findings()
+        assert not errors(now) - errors(f for f in was if f != finding), (before, each, cure)
+        assert not any((cure.reason or finding.message) in f.message for f in now), (each, cure)
+    write_config(path, original)
+    return len(tried)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_every_cure_passes_validate(tmp_path, seed):
+    rng, tried = random.Random(seed), 0
+    for number in range(20 if seed else 3):
+        deployment = random_deployment(rng, tmp_path / str(number))
+        for finding in deployment.findings():
+            for cure in finding.cure.ways if finding.cure else ():
+                tried += assert_cures(deployment, finding, cure)
+    assert tried > (100 if seed else 5)
+
+
+@pytest.mark.slow
+def test_an_export_passes_validate_in_every_release_that_it_names(tmp_path):
+    rng, tried = random.Random(0), 0
+    for number in range(30):
+        given = random_deployment(rng, tmp_path / str(number))
+        engine = rng.choice([given.engine, given.engine.partition("@")[0]])
+        folder, options = tmp_path / f"{number}-out", {"target": given.target, "engine": engine}
+        try:
+            report = export(given.drafter, folder, command=given.line, **options)
+        except ForgeError:
+            continue
+        served = Deployment(folder, given.target, engine, report.command)
+        for each in (served, *served.releases_in(str(report.minimum_version))):
+            assert not errors(each.findings()), (given, each)
+            tried += 1
+    assert tried > 50
