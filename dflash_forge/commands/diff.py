@@ -22,8 +22,7 @@ from dflash_forge.drafters.drafter import (
     require_config,
     require_local,
 )
-from dflash_forge.drafters.reference import Reference, all_references, find_reference
-from dflash_forge.drafters.registry import variant_named
+from dflash_forge.drafters.reference import Reference, find_reference
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.differences import (
     Difference,
@@ -39,20 +38,13 @@ from dflash_forge.rules.differences import (
     rate_change,
 )
 from dflash_forge.rules.loadable import value_types
+from dflash_forge.rules.nearest import nearest_record
 from dflash_forge.rules.provenance import how_to_tell, recovered_config
 from dflash_forge.targets.facts import bundled_target
 from dflash_forge.targets.folder import is_gguf
 from dflash_forge.targets.load import load_target
 
 _TAPS = "target_layer_ids"
-# For the nearest reference. The hidden size, the vocabulary and the depth name the target.
-_LIKENESS = {
-    "variant": 1,
-    "hidden_size": 4,
-    **dict.fromkeys(("vocab_size", "num_target_layers"), 2),
-    **dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 1),
-    **dict.fromkeys(("head_dim", "intermediate_size", "num_taps"), 1),
-}
 
 
 @dataclass(frozen=True)
@@ -81,16 +73,18 @@ def diff(
 ) -> DiffReport:
     """Compare configs, checkpoints, reference names or hub ids. Raises ForgeError on bad input.
 
-    Without `b`, the nearest reference is taken; without `a`, ./config.json. `values` reads the
-    tensors too.
+    Without `b`, the nearest reference for the same target and variant is taken; without `a`,
+    ./config.json. `values` reads the tensors too.
     """
     first = _open_side(require_config(".").origin if a is None else a)
+    whole, reason, why = _with_weights_beside(first.case), None, None
     if b is not None:
-        second, reason = _open_side(b), None
+        second = _open_side(b)
     elif first.case.target:
         raise _no_drafter(f"{first.name} is a target, not a drafter.")
     else:
-        second, reason = _nearest_reference(first)
+        reference, reason, why = nearest_record(first, whole)
+        second = _reference_side(reference)
     findings = list(dict.fromkeys((*first.findings, *second.findings)))
 
     if first.case.target or second.case.target:
@@ -99,9 +93,8 @@ def diff(
         rows, required = list(compare_fields(first, second)), []
         skipped = not_compared(first, second)
     if second.reference:
-        whole = _with_weights_beside(first.case)
-        if b is None and (why := _why_another_drafter(whole, second)):
-            free = f"free: {why}, so B is another drafter"
+        if why:
+            free = f"free: A {why}, so B is another drafter"
             faults = {*first.unloadable, *first.misspelt, *first.second_values}  # these still count
             rows = [
                 row if row.field in faults else replace(row, impact="none", reason=free)
@@ -207,63 +200,6 @@ def _against_target(a: Side, b: Side) -> tuple[list[Difference], list[Difference
     if side is b:
         required, free = ([replace(r, a=r.b, b=r.a) for r in rows] for rows in (required, free))
     return [*(row for row in required if row.impact != "none"), *free], required
-
-
-def _nearest_reference(drafter: Side) -> tuple[Side, str]:
-    """The reference, and why that one."""
-    ours, variant, ranked = drafter.values, drafter.values.get("variant"), []
-    target = drafter.case.next_steps.target
-    for reference in all_references():
-        is_alike = variant in (None, variant_named(reference.variant).family)
-        if reference.origin == "user-checkpoint" or not is_alike:
-            continue
-        theirs = _reference_side(reference)
-        shared = [name for name in _LIKENESS if ours.get(name) and theirs.values.get(name)]
-        agreeing = [name for name in shared if ours[name] == theirs.values[name]]
-        differing = [name for name in shared if name not in agreeing]
-        count = sum(row.impact != "none" for row in compare_fields(drafter, theirs))
-        rank = (
-            target is None or target.lower() != (reference.target or "").lower(),
-            len(agreeing) < len(_LIKENESS) / 2,
-            sum(_LIKENESS[name] for name in differing),
-            count > 0,  # a replaced revision wins only where it fits without a difference
-            reference.origin != "published" or reference.name.endswith("@old"),
-            -len(agreeing),
-            count,
-        )
-        ranked.append((rank, reference, agreeing, differing))
-    if not ranked:
-        raise ForgeError(
-            "reference-not-found",
-            f"This is {variant_named(variant).title}, and none of that kind is on record.",
-            "Name a second config or checkpoint to compare it with.",
-        )
-    (rank, best, agreeing, differing), *others = sorted(ranked, key=lambda entry: entry[0])
-    reasons = [] if rank[0] else [f"it is for the recorded target, {best.target}"]
-    reasons.append(f"it has the same {', '.join(agreeing) or 'nothing'}")
-    twins = [other.name for _, other, same, unlike in others if same == agreeing and not unlike]
-    if differing:
-        reasons.append(f"it differs in {', '.join(differing)}")
-    elif twins:
-        reasons.append(f"so does {', '.join(twins)}")
-    return _reference_side(best), "; ".join(reasons)
-
-
-def _why_another_drafter(case: Case, reference: Side) -> str | None:
-    """Why a drafter is known not to be the recorded one, so that it is free to differ."""
-    config = case.config
-    geometry = config.claimed_anatomy.geometry if config else case.geometry
-    if geometry is None or case.geometry not in (None, geometry):
-        return None  # the config does not even fit its own weights
-    if config and config.note.home_trained:
-        return "A is home-trained"
-    sizes = vars(geometry).items()
-    others = {name for name, size in sizes if size and reference.values.get(name, size) != size}
-    if case.geometry or (config and config.note.assumed):  # infer-config reads sizes from weights
-        return "A's weights have another shape" if others else None
-    if "num_taps" in others:
-        return "A lists another number of taps (validate checks it against the weights)"
-    return None
 
 
 def _local_weights(side: Side) -> Checkpoint:

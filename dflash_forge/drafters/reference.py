@@ -49,6 +49,12 @@ class Reference:
     def vocabulary(self) -> int | None:
         return own.vocab_size if (own := self.own_target) else self.values.get("vocab_size")
 
+    @property
+    def depth(self) -> int | None:
+        """Of its target."""
+        own = self.own_target
+        return own.num_hidden_layers if own else self.values.get("num_target_layers")
+
 
 @cache
 def all_references() -> tuple[Reference, ...]:
@@ -114,12 +120,10 @@ def _same_target(reference: Reference, target: TargetFacts) -> bool:
 
 
 def _target_fits(reference: Reference, target: TargetFacts) -> bool:
-    own = reference.own_target
-    depth = own.num_hidden_layers if own else reference.values.get("num_target_layers")
     vocabulary = reference.vocabulary
     if vocabulary is None and _same_target(reference, target):
         vocabulary = target.vocab_size
-    return (depth, vocabulary) == (target.num_hidden_layers, target.vocab_size)
+    return (reference.depth, vocabulary) == (target.num_hidden_layers, target.vocab_size)
 
 
 def _same_family(reference: Reference, target: TargetFacts) -> bool:

@@ -143,7 +143,11 @@ def head_tensors(config: TypedConfig, anatomy: Anatomy) -> Outcomes:
 def anchor(case: Case, config: TypedConfig) -> Outcomes:
     """Engines agree on whether the anchor's slot drafts too."""
     keys = config.stated.variant_keys
-    if config.stated.is_headless and case.resolved.sample_from_anchor:
+    if (
+        config.stated.is_headless
+        and case.resolved.sample_from_anchor
+        and case.engine_name != "vllm"
+    ):
         yield warning(
             "drafts-from-anchor",
             f"{keys.head_size_key} is 0, so this is a DFlash drafter with no "
@@ -154,9 +158,15 @@ def anchor(case: Case, config: TypedConfig) -> Outcomes:
         )
     is_disputed = config.layout == "speculators" and "sample_from_anchor" in (keys.defaults or {})
     if is_disputed and config.omits("sample_from_anchor"):
+        match config.get("speculators_config.proposal_methods"):
+            case [{"speculative_tokens": int(count)}] if count + 1 == config.stated.block_size:
+                hint = f" It proposes {count} drafts for a block of {count + 1}, which suits false."
+            case _:
+                hint = ""
         yield warning(
             "drafts-from-anchor",
             "sample_from_anchor is missing. In this layout speculators and SGLang take that for "
-            "true, and vLLM and llama.cpp for false. The wrong value shifts every draft by one.",
+            "true, and vLLM and llama.cpp for false. The wrong value shifts every draft by one."
+            + hint,
             how_to_tell(case, "sample_from_anchor"),
         )

@@ -9,7 +9,8 @@ from dflash_forge.core.findings import REMOVE, Cure, Finding, info, warning
 from dflash_forge.engines.hf_config import DEFAULT_THETA
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.loadable import is_strictly_typed
-from dflash_forge.rules.provenance import how_to_tell, is_as_published
+from dflash_forge.rules.provenance import how_to_tell, is_as_published, published_values
+from dflash_forge.rules.records import follows_conventions
 from dflash_forge.rules.rule import Outcomes, error_if, rule
 from dflash_forge.rules.typed_config import TypedConfig
 from dflash_forge.targets.facts import TargetFacts
@@ -119,19 +120,20 @@ def theta_stated(case: Case, config: TypedConfig) -> Outcomes:
 def theta(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes:
     """A rope_theta that nothing else vouches for is the target's."""
     stated, usual = config.stated.rope_theta, target.rope_theta
-    # Two values, or one that is lost in loading, have been reported.
+    # Two values, one that is lost in loading, or another drafter's config have been reported.
     values = {
         *config.rope_places("rope_theta").values(),
         config.loaded.value("rope_theta") or stated,
     }
-    if len(values) > 1 or case.references or config.is_measured("rope_theta"):
+    if len(values) > 1 or case.is_copied or published_values(case, "rope_theta"):
         return
-    if stated and usual and not same(stated, usual):
-        yield warning(
+    is_vouched_for = config.is_measured("rope_theta") or is_as_published(case, "rope_theta")
+    if stated and usual and not same(stated, usual) and not is_vouched_for:
+        yield info(
             "rope-theta-unlike-target",
             f"rope_theta is {stated:.10g}, but the target has {usual:.10g}. Most drafters are "
-            "trained with their target's.",
-            f"Check the training config. {how_to_tell(case, 'rope_theta')}",
+            "trained with their target's, and some with their own.",
+            how_to_tell(case, "rope_theta"),
         )
 
 
@@ -139,7 +141,8 @@ def theta(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes:
 def rope_of_target(case: Case, config: TypedConfig) -> Outcomes:
     """Neither a partial nor a multimodal RoPE was copied from the target."""
     factor = config.stated.partial_rotary_factor
-    if factor not in (None, 1) and not is_as_published(case, "partial_rotary_factor"):
+    is_meant = not follows_conventions(config) or is_as_published(case, "partial_rotary_factor")
+    if factor not in (None, 1) and not is_meant:
         copied = case.target and case.target.partial_rotary_factor == factor
         yield warning(
             "rope-partial",
@@ -169,7 +172,7 @@ def norm_and_activation(config: TypedConfig) -> Outcomes:
             "rms_norm_eps is missing, so engines silently use 1e-06.",
             "Set it to the value from training, most often the target's.",
         )
-    if config.stated.hidden_act not in (None, "silu"):
+    if config.stated.hidden_act not in (None, "silu") and follows_conventions(config):
         yield warning(
             "hidden-act-unusual",
             f"hidden_act is {json.dumps(config.stated.hidden_act)[:80]}; every recorded drafter "

@@ -18,6 +18,7 @@ from dflash_forge.core.redaction import without_secrets
 from dflash_forge.drafters.drafter import CONFIG_NAME, require_config
 from dflash_forge.drafters.registry import FIELDS, TABLE
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.records import possible_records, published_records
 from dflash_forge.rules.rule import Outcomes, rule
 from dflash_forge.rules.typed_config import TypedConfig
 
@@ -66,14 +67,16 @@ def given_field(case: Case, name: str, value: Any) -> Sourced:
 
 
 def is_as_published(case: Case, name: str) -> bool:
+    """A look-alike vouches for a value, unless the drafter may be one that has another."""
     value = case.require_config().stated.get(name)
-    return any(reference.values.get(name) == value for reference in case.references)
+    records = possible_records(case) if published_values(case, name) else case.references
+    return any(reference.values.get(name) == value for reference in records)
 
 
 def published_values(case: Case, name: str) -> dict[str, Any]:
-    """Each value that the lookalikes have, under the names of all that have it."""
+    """Each value of the published drafters that this may be, under the names of its holders."""
     holders: dict[str, list[str]] = defaultdict(list)
-    for reference in case.references:
+    for reference in published_records(case):
         if name in reference.values:
             holders[json.dumps(comparable(reference.stated)[name])].append(reference.name)
     return {" and ".join(names): json.loads(value) for value, names in holders.items()}
@@ -81,7 +84,8 @@ def published_values(case: Case, name: str) -> dict[str, Any]:
 
 def differs_from_published(case: Case, name: str, ours: Any, known: Mapping[str, Any]) -> Finding:
     theirs = "; ".join(f"{json.dumps(value)} in {names}" for names, value in known.items())
-    fix = f"That is a fault only if these are their weights. {how_to_tell(case, name)}"
+    doubt = "" if case.target else ", which --target can rule out"
+    fix = f"That is a fault only if these are their weights{doubt}. {how_to_tell(case, name)}"
     if path := case.require_config().path:
         record = forge_command("validate", shell_path(path), "--no-references", "--fix")
         fix += f"; or record that you trained them: `{record}`"
@@ -94,7 +98,7 @@ def differs_from_published(case: Case, name: str, ours: Any, known: Mapping[str,
 
 @rule("as-published")
 def as_published(case: Case, config: TypedConfig) -> Outcomes:
-    """The values are those of the published drafters of this shape, unless it is home-trained."""
+    """The values are those of the published drafters that these weights may be."""
     if not case.use_references and not config.note.home_trained:
         note = replace(config.note, weights="home-trained")
         yield Cure("--no-references: the weights are home-trained", {NOTE_KEY: note.to_json()})

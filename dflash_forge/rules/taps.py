@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dflash_forge.checkpoint.anatomy import Geometry
 from dflash_forge.config.model import even_taps
-from dflash_forge.core.findings import Finding, error, warning
+from dflash_forge.core.findings import Finding, error, info, warning
+from dflash_forge.drafters.reference import all_references
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.provenance import (
     differs_from_published,
@@ -18,6 +19,7 @@ from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.tokens import mask_objection, token_roles
 
 _TAPS, _MASK = "target_layer_ids", "mask_token_id"
+_NUMBERING = "target_layer_ids are zero-based layers; speculators and GGUF store each plus one."
 
 
 def target_depth(case: Case) -> int | None:
@@ -113,34 +115,42 @@ def tap_pattern(case: Case, config: TypedConfig) -> Outcomes:
         return
     if config.is_measured(_TAPS) or (case.geometry and case.geometry.num_taps != len(taps)):
         return
-    published = published_values(case, _TAPS)
-    known = {f"those of {names}": tuple(value) for names, value in published.items()}
-    if depth and not known:
-        known[f"z-lab's even spacing over {depth} layers"] = even_taps(depth, len(taps))
-    if taps in known.values():
-        return
-    for name, expected in known.items():
-        shifts = {tap - other for tap, other in zip(taps, expected, strict=False)}
-        if shifts in ({1}, {-1}) and len(taps) > 1:
-            yield warning(
-                "taps-shifted",
-                f"Taps {_named(config, taps)} are each one {'above' if 1 in shifts else 'below'} "
-                f"{name}. target_layer_ids are zero-based layers; speculators and GGUF store "
-                "each plus one.",
-                f"Use {_named(config, expected)}, unless the drafter was trained this way. "
-                + how_to_tell(case, _TAPS),
-            )
+    published, advice = published_values(case, _TAPS), how_to_tell(case, _TAPS)
+    for names, theirs in published.items():
+        if shift := _shift(config, tuple(theirs)):
+            fix = f"Use {_named(config, tuple(theirs))}, if these are their weights. {advice}"
+            yield warning("taps-shifted", f"{shift} those of {names}. {_NUMBERING}", fix)
             return
+    usual = even_taps(depth, len(taps)) if depth else ()
     spaced_for = taps[-1] + 3
     if depth and len(taps) > 2 and spaced_for < depth and taps == even_taps(spaced_for, len(taps)):
-        yield warning(
+        source = next((r.name for r in all_references() if r.values.get(_TAPS) == taps), None)
+        yield Finding(
             "taps-other-depth",
+            "warning" if source or published else "info",
             f"Taps {_named(config, taps)} are the even spacing for a target of {spaced_for} "
-            f"layers; this one has {depth}.",
-            how_to_tell(case, _TAPS),
+            f"layers{f', as in {source}' if source else ''}; this one has {depth}.",
+            advice,
         )
     elif published:
-        yield differs_from_published(case, _TAPS, list(taps), published)
+        if case.target or taps != usual:  # else they may well be those of a sibling's drafter
+            yield differs_from_published(case, _TAPS, list(taps), published)
+    # speculators' users often train with z-lab's numbers as the stored ones.
+    elif (shift := _shift(config, usual)) and (config.layout != "speculators" or taps > usual):
+        yield info(
+            "taps-shifted",
+            f"{shift} z-lab's even spacing over {depth} layers. Some drafters are trained so, but "
+            f"a conversion can slip the same way: {_NUMBERING}",
+            advice,
+        )
+
+
+def _shift(config: TypedConfig, others: tuple[int, ...]) -> str | None:
+    """The start of a sentence, if every tap is one off in the same direction."""
+    shifts = {tap - other for tap, other in zip(config.taps, others, strict=False)}
+    if len(others) < 2 or shifts not in ({1}, {-1}):
+        return None
+    return f"Taps {_named(config, config.taps)} are each one {'above' if 1 in shifts else 'below'}"
 
 
 @rule("mask-range", guards=_MASK)
@@ -157,13 +167,16 @@ def mask_range(case: Case, config: TypedConfig) -> Outcomes:
 @rule("mask-role")
 def mask_role(case: Case, config: TypedConfig) -> Outcomes:
     """The mask is not the pad or the eos token."""
-    if (token := _doubtful_mask(case, config)) is not None and (roles := _roles(case, token)):
-        yield warning(
-            "mask-is-pad-or-eos",
-            f"mask_token_id {token} is the {' and '.join(roles)} token. Drafters are nearly "
-            "always trained with an id that text never uses.",
-            _mask_fix(case),
-        )
+    token = _doubtful_mask(case, config)
+    if token is None or not (roles := _roles(case, token)) or is_as_published(case, _MASK):
+        return
+    said = f"mask_token_id {token} is the {' and '.join(roles)} token."
+    if roles == ["pad"] and not published_values(case, _MASK):  # which text never holds
+        message = f"{said} Some drafters are trained with that, and most with an unused id."
+        yield info("mask-is-pad-or-eos", message, how_to_tell(case, _MASK))
+    else:
+        message = f"{said} Drafters are nearly always trained with an id that text never uses."
+        yield warning("mask-is-pad-or-eos", message, _mask_fix(case))
 
 
 @rule("mask-token")

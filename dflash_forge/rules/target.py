@@ -5,9 +5,11 @@ from __future__ import annotations
 from dflash_forge.config.fields import NESTED
 from dflash_forge.config.model import even_taps
 from dflash_forge.core.findings import REMOVE, Cure, Finding, error, info, warning
+from dflash_forge.engines.engine import engine_named
 from dflash_forge.engines.release import Release
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.provenance import how_to_tell
+from dflash_forge.rules.records import follows_conventions
 from dflash_forge.rules.rule import Outcomes, error_if, rule
 from dflash_forge.rules.typed_config import TypedConfig
 from dflash_forge.targets.facts import (
@@ -39,7 +41,7 @@ def width(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes:
 @rule("vocabulary-stated")
 def vocabulary_stated(case: Case, config: TypedConfig) -> Outcomes:
     """vocab_size is there. In a GGUF file llama.cpp counts the tokenizer's tokens instead."""
-    if config.omits("vocab_size") and config.layout != "gguf":
+    if config.omits("vocab_size") and config.layout != "gguf" and not _has_own_class(config):
         default, true = config.loaded.value("vocab_size"), case.target and case.target.vocab_size
         yield Finding(
             "config-key-missing",
@@ -90,7 +92,12 @@ def depth_stated(case: Case, config: TypedConfig) -> Outcomes:
     if config.omits("num_target_layers") and config.layout == "z-lab":
         written = "0" if config.get("num_target_layers") == 0 else "missing"
         message = f"num_target_layers is {written}."
-        yield warning("num-target-layers-missing", message, fix, _depth_cure(case, config))
+        # Beside explicit taps few loaders need it, and a named engine that does says so itself.
+        is_for_zlab = not case.release and config.variant.name in engine_named("z-lab").variants
+        if is_for_zlab or not taps:
+            yield warning("num-target-layers-missing", message, fix, _depth_cure(case, config))
+        elif follows_conventions(config) and (cure := _depth_cure(case, config)):
+            yield cure
     elif stated == len(taps) != true and (true or len(taps) <= max(taps)):
         yield Finding(
             "num-target-layers-is-tap-count",
@@ -145,7 +152,8 @@ def recorded_target(case: Case, config: TypedConfig, target: TargetFacts) -> Out
 @rule("embedding-scale")
 def embedding_scale(case: Case, config: TypedConfig, target: TargetFacts) -> Outcomes:
     """For a target that scales its embeddings, the config says whether the drafter's are scaled."""
-    if scales_embeddings(target) and config.stated.input_embedding_scale is None:
+    is_unsaid = config.stated.input_embedding_scale is None and not _has_own_class(config)
+    if scales_embeddings(target) and is_unsaid:
         yield warning(
             "embedding-scale-unrecorded",
             f"Gemma scales its embeddings by {target.hidden_size**0.5:.3g}, and no key says "
@@ -154,6 +162,11 @@ def embedding_scale(case: Case, config: TypedConfig, target: TargetFacts) -> Out
             "groups gives the drafter the wrong input.",
             how_to_tell(case, "input_embedding_scale"),
         )
+
+
+def _has_own_class(config: TypedConfig) -> bool:
+    """A vendor's config class has its model's values for defaults, and not Qwen3's."""
+    return not (follows_conventions(config) or config.qwen3_keys or config.layout == "gguf")
 
 
 def _width(case: Case, config: TypedConfig) -> int | None:

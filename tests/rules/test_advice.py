@@ -189,8 +189,9 @@ def test_a_drafter_is_not_broken_by_the_record_of_another(tmp_path):
 
 def test_the_nearest_record_is_of_the_same_variant(tmp_path):
     weights = write_sparse(tmp_path / "model.safetensors", weight_shapes("dflash2"))
+    assert diff(weights).b == "z-lab/Qwen3.8-27B-DFlash2"
     infer_config(weights, TARGET, write=True)
-    assert diff(tmp_path).b.endswith("DFlash2")
+    assert refusal("diff", tmp_path)["code"] == "reference-not-found"  # this target has DFlash 1
     unrecorded = write_config(tmp_path / "a.json", changed({"architectures": ["DSpineDraftModel"]}))
     assert refusal("diff", unrecorded)["code"] == "reference-not-found"
 

@@ -60,7 +60,8 @@ def test_a_warning_becomes_an_error_only_for_the_engines_it_stops(tmp_path, name
     for engine in ALL.split():
         report = validate(tmp_path, target=TARGET, engine=engine)
         stopped = engine in fault.stops.split()
-        assert severities(report)[fault.code] == ("error" if stopped else "warning"), engine
+        spared = None if fault.is_only_where_it_stops else "warning"
+        assert severities(report).get(fault.code) == ("error" if stopped else spared), engine
         assert report.ok != stopped, engine
 
 
@@ -124,8 +125,6 @@ def test_other_contradictions(tmp_path, changes, code):
         ({TAPS: [1, 10, 31, 46, 61]}, "differs-from-published"),
         ({"is_causal": True}, "differs-from-published"),
         ({"block_size": 1}, "differs-from-published"),
-        ({"intermediate_size": 64, "rope_theta": 10000}, "rope-theta-unlike-target"),
-        ({"intermediate_size": 64, TAPS: [2, 17, 32, 47, 62]}, "taps-shifted"),
         ({"intermediate_size": 64, "block_size": 1}, "schema-violation"),
     ],
 )

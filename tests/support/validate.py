@@ -54,6 +54,7 @@ class Fault:
     changes: dict = field(default_factory=dict)
     stops: str = ""  # the engines that fail on the config alone, given the target
     weights: str = "plain"
+    is_only_where_it_stops: bool = False  # to any other engine it makes no difference
 
     @property
     def config(self):
@@ -127,7 +128,10 @@ FAULTS = {
     "depth is the tap count": Fault(
         "num-target-layers-is-tap-count", "error", {"num_target_layers": 5}, "sglang"
     ),
-    "no depth": Fault("num-target-layers-missing", "warning", {"num_target_layers": GONE}, "z-lab"),
+    "no depth": Fault(
+        "num-target-layers-missing", "warning", {"num_target_layers": GONE}, "z-lab",
+        is_only_where_it_stops=True,
+    ),
     "another vocabulary": Fault("vocab-mismatch", "error", {"vocab_size": 151936}, "speculators"),
     "the target's architectures": Fault(
         "architectures-foreign",

@@ -1,0 +1,78 @@
+"""Which recorded drafters a Case may be. The record of another drafter is no evidence against it.
+
+Sizes do not settle that: siblings share them, and so do two publishers' drafters for one target.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from dflash_forge.core import hub
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.drafters.reference import Reference, all_references
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.typed_config import TypedConfig
+from dflash_forge.targets.facts import bundled_targets, model_name
+
+
+def possible_records(case: Case) -> list[Reference]:
+    """Those of its shape that nothing rules out. If some are for its very target, only those."""
+    alike = [r for r in case.references if _may_fit(case, r) and not why_another(case, r)]
+    own = [each for each in alike if is_for_target(case, each)]
+    return own or [each for each in alike if is_for_target(case, each) is None]
+
+
+def published_records(case: Case) -> list[Reference]:
+    """Those that may speak against its values. A training config is nobody's weights."""
+    return [each for each in possible_records(case) if each.origin == "published"]
+
+
+def is_for_target(case: Case, reference: Reference) -> bool | None:
+    """None if names cannot tell: there is none, or it is a mere folder's, or a fine-tune's."""
+    target, recorded = case.target, case.config and case.config.recorded_target
+    given = (target.name, target.hub_id, target.base_model) if target else (recorded,)
+    names = {model_name(name): name for name in given if name}
+    if reference.target is None:
+        return None
+    if (theirs := model_name(reference.target)) in names:
+        return True
+    known = {model_name(each.target) for each in all_references() if each.target}
+    known |= {model_name(each.facts.name) for each in bundled_targets()}
+    if known & names.keys():
+        return False
+    is_derived = any(theirs in name for name in names)
+    return False if any(map(_hub_id, names.values())) and not is_derived else None
+
+
+def why_another(case: Case, reference: Reference) -> str | None:
+    """Why it is not the recorded drafter, whatever its sizes; to follow its name in a sentence."""
+    config, repo = case.config, _hub_id(case.drafter.weights_name or case.drafter.name)
+    if config and config.note.home_trained:
+        return "is home-trained"
+    if repo and model_name(reference.name) not in model_name(repo):  # a copy keeps the name
+        return "is published under another name"
+    if config and config.stated.is_headless and config.stated.variant != reference.variant:
+        return "comes from another trainer"
+    return None
+
+
+def follows_conventions(config: TypedConfig) -> bool:
+    """A vendor's own class comes with its own trainer, whose habits are not known here."""
+    return config.variant.is_supported and config.is_fully_known
+
+
+def _may_fit(case: Case, reference: Reference) -> bool:
+    """With no target at hand, the config's own vocabulary and depth are all that describes it."""
+    config = case.require_config()
+    vocabulary, depth = config.stated.vocab_size, config.stated.num_target_layers
+    return case.target is not None or (
+        reference.vocabulary in (None, vocabulary)
+        and (depth in (None, len(config.taps)) or reference.depth in (None, depth))
+    )
+
+
+def _hub_id(name: str) -> str | None:
+    with suppress(ForgeError):
+        if isinstance(place := hub.locate(name), hub.Repo):
+            return place.id
+    return None
