@@ -128,12 +128,10 @@ class Release:
     def may_have(self, fault: KnownFault) -> bool:
         return any(map(fault.is_in, self.candidates))
 
-    def has(self, fault: KnownFault) -> bool:
-        """For certain. In a range, what is older than the releases that were read does not count:
-        no row speaks of it, but for those that say that it has no DFlash.
-        """
+    def has(self, *faults: KnownFault) -> bool:
+        """One of these, for certain. In a range only the releases that were read have a say."""
         read = [each for each in self.candidates if each in self.engine.releases]
-        return all(map(fault.is_in, read or self.candidates))
+        return all(any(fault.is_in(each) for fault in faults) for each in read or self.candidates)
 
     def hedged(self, fault: KnownFault, does: str) -> str:
         """Continues a sentence that starts with this release, and says no more than is known."""

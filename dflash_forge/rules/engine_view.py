@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from dflash_forge.config.model import FULL, causal_layers, one_spelling, same
-from dflash_forge.core.findings import Cure, Finding, error, offer, warning
+from dflash_forge.core.findings import Cure, Finding, error, info, offer, warning
 from dflash_forge.core.typed_json import HIDDEN, JsonObject
 from dflash_forge.drafters.registry import FIELDS, TABLE
 from dflash_forge.engines.effective import EffectiveConfig, EffectiveValue, EngineIssue, NoValue
@@ -26,6 +26,7 @@ from dflash_forge.targets.facts import TargetFacts, bundled_targets
 Status = Literal["stated", "differs", "default", "unused", "unknown"]
 
 _OFF = {"mrope_section": None} | {name: f.off for name, f in FIELDS.items() if f.switch}
+_LOGIT_SCALES = ("output_multiplier", "final_logit_softcapping")
 # Whether a head is used is settled by each engine's rules on tensors.
 _ROWS = [name for name, f in FIELDS.items() if f.fixed_by != "saving" and name != "has_own_lm_head"]
 
@@ -92,12 +93,15 @@ class EngineView(JsonObject):
     def _differs(self, name: str, row: FieldUse) -> Finding:
         used = "no value from the file" if row.value is None else json.dumps(row.value)[:200]
         note = f": {row.note}" if row.note else ""
-        return warning(
-            "engine-differs",
+        message = (
             f"For {name}, {self.title} {self.version} uses {used} where the config means "
-            f"{json.dumps(row.stated)[:200]}{note} ({row.source}).",
-            f"Try `dflash-forge export --for {self.name}`, and measure with `dflash-forge probe`.",
+            f"{json.dumps(row.stated)[:200]}{note} ({row.source})."
         )
+        # Only a head adds to the logits, and so makes their scale matter.
+        if name in _LOGIT_SCALES and self.effective["variant"].stated == "dflash":
+            return info("engine-differs", f"{message} That changes no greedy draft.")
+        fix = f"Try `dflash-forge export --for {self.name}`, and measure with `dflash-forge probe`."
+        return warning("engine-differs", message, fix)
 
 
 @rule("engine")
@@ -217,7 +221,9 @@ def _apply_known_faults(release: Release, setup: Setup) -> dict[EngineIssue, Cur
         advice = f"{offer(cure.ways if cure else ())} {fault.fix}".strip()
         message = release.hedged(fault, fault.describe(setup))
         issue = EngineIssue(fault.code, message, advice, fault.source)
-        is_stop = release.has(fault) and fault.is_fatal(setup)
+        # In a range, one row may take over where another of its kind ends.
+        fatal = [each for each in faults if each.code == fault.code and each.is_fatal(setup)]
+        is_stop = fault in fatal and release.has(*fatal)
         (effective.stops if is_stop else effective.cautions).append(issue)
         cures[issue] = cure
     doubtful = [(fault, fault.values_read(setup)) for fault in faults if not release.has(fault)]

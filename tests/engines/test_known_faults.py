@@ -89,6 +89,13 @@ def test_a_fault_ends_at_its_bound(files, engine, last, fixed, drafter, changes,
     assert code not in found(f"{engine}@{fixed}", *paths)
 
 
+@pytest.mark.parametrize(("drafter", "severity"), [("flat", "info"), ("dspark", "warning")])
+def test_a_logit_scale_that_is_not_read_matters_only_beside_a_head(files, drafter, severity):
+    config, target = files(drafter, {"dflash_config.output_multiplier": 0.5})
+    findings = validate(config, target=target, engine="sglang").findings
+    assert [each.severity for each in findings if "For output_mult" in each.message] == [severity]
+
+
 @pytest.mark.parametrize("name", ["vllm", "sglang"])
 def test_a_plain_drafter_draws_nothing_in_any_release(files, name):
     paths = files("flat", {"eagle_aux_hidden_state_layer_ids": [2, 8, 15, 22]})

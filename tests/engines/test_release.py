@@ -111,11 +111,11 @@ def test_a_fault_of_a_part_of_the_range_is_no_error(check, version):
 
 
 @pytest.mark.parametrize("version", ["0.5.14.dev9+gabc", "0.0.0.dev0", "1.0.2.dev1"])
-def test_a_fault_of_the_whole_range_stays_an_error(check, version):
+@pytest.mark.parametrize("flag", ["--speculative-draft-window-size 4", "--enable-dp-attention"])
+def test_a_fault_of_the_whole_range_stays_an_error(check, version, flag):
     line = f"sglang serve {TARGET} --speculative-algorithm DFLASH --speculative-draft-model-path d"
-    report = check(f"sglang@{version}", command=f"{line} --speculative-draft-window-size 4")
-    (stop,) = report.engines[0].stops
-    assert not report.ok and stop.message.startswith("refuses a draft window")
+    assert check(f"sglang@{version}", command=line).ok
+    assert not check(f"sglang@{version}", command=f"{line} --dp 2 {flag}").ok
 
 
 def test_what_only_a_part_of_the_range_reads_or_refuses_is_left_open(check):

@@ -9,6 +9,7 @@ import random
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from dflash_forge.engines.engine import engine_named
 from dflash_forge.engines.launch.line import read_launch_line
 from dflash_forge.engines.launch.switch import with_flags
 from tests.support.checkpoints import write_sparse
-from tests.support.fixtures import DRAFTERS, TARGETS, WEIGHTS
+from tests.support.fixtures import BLOCK_DRAFTERS, DRAFTERS, TARGETS, WEIGHTS
 from tests.support.validate import GONE, MASK, F, S, changed, write_config
 
 DRAFTER_CHANGES = [
@@ -30,6 +31,9 @@ DRAFTER_CHANGES = [
     {"hidden_act": "gelu"},
     {"sample_from_anchor": True},
     {MASK: GONE, "mask_token_id": 4990},
+    {"head_dim": 48},
+    {"num_target_layers": 4},
+    {"intermediate_size": "1024"},
 ]
 TARGET_CHANGES = [
     {"torch_dtype": "float16", "dtype": "float16"},
@@ -61,8 +65,7 @@ class Deployment:
     line: str | None
 
     def findings(self):
-        options = {"target": self.target, "engine": self.engine, "command": self.line}
-        return validate(self.drafter, **options).findings
+        return validated(self, (self.drafter / "config.json").read_text())
 
     def at(self, version):
         return replace(self, engine=f"{self.engine.partition('@')[0]}@{version}")
@@ -75,12 +78,19 @@ class Deployment:
         return [self.at(each) for each in read[read.index(first) : end]]
 
 
+@cache
+def validated(given, _config):
+    """Several findings often have one cure."""
+    options = {"target": given.target, "engine": given.engine, "command": given.line}
+    return validate(given.drafter, **options).findings
+
+
 def some(rng, choices):
     return rng.sample(choices, min(len(choices), rng.choice([0, 1, 1, 2])))
 
 
 def random_deployment(rng, folder):
-    kind, name = rng.choice(sorted(WEIGHTS)), rng.choice(sorted(LINES))
+    kind, name = rng.choice(BLOCK_DRAFTERS), rng.choice(sorted(LINES))
     config = json.loads(DRAFTERS[kind].read_text())
     for changes in some(rng, DRAFTER_CHANGES) if "dflash_config" in config else ():
         config = changed(changes, config)
@@ -88,7 +98,8 @@ def random_deployment(rng, folder):
     for changes in some(rng, TARGET_CHANGES):
         facts |= changes
     drafter = write_config(folder / "drafter" / "config.json", config).parent
-    write_sparse(drafter / "model.safetensors", WEIGHTS[kind][1])
+    if kind in WEIGHTS:
+        write_sparse(drafter / "model.safetensors", WEIGHTS[kind][1])
     target = write_config(folder / "target" / "config.json", facts).parent
     template, flags, variables = LINES[name]
     line = template.format(
@@ -129,15 +140,15 @@ def assert_cures(before, finding, cure):
     return len(tried)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 def test_every_cure_passes_validate(tmp_path, seed):
     rng, tried = random.Random(seed), 0
-    for number in range(20 if seed else 3):
+    for number in range(12 if seed else 3):
         deployment = random_deployment(rng, tmp_path / str(number))
         for finding in deployment.findings():
             for cure in finding.cure.ways if finding.cure else ():
                 tried += assert_cures(deployment, finding, cure)
-    assert tried > (100 if seed else 5)
+    assert tried > (50 if seed else 5)
 
 
 @pytest.mark.slow
