@@ -22,14 +22,8 @@ _OWN_SIZES = (
     *(("num_hidden_layers",), ("intermediate_size",), ("draft_vocab_size",)),
     *(_OF_HEADS, _OF_VARIANT),
 )
-_TELLING = (
-    "variant",
-    *_OF_TARGET,
-    "num_hidden_layers",
-    *_OF_HEADS,
-    "intermediate_size",
-    "num_taps",
-)
+_OF_LAYERS = ("num_hidden_layers", *_OF_HEADS, "intermediate_size")
+_TELLING = ("variant", *_OF_TARGET, *_OF_LAYERS, "num_taps")
 _COMPARED = (*_TELLING, "draft_vocab_size", *_OF_VARIANT)
 # Where a value is out of its bounds, the bound may be what is wrong.
 _BOUNDS = {

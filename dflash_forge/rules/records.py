@@ -5,11 +5,14 @@ Sizes do not settle that: siblings share them, and so do two publishers' drafter
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 
+from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.core import hub
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.drafters.reference import Reference, all_references
+from dflash_forge.drafters.registry import TABLE
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.typed_config import TypedConfig
 from dflash_forge.targets.facts import bundled_targets, model_name
@@ -25,6 +28,20 @@ def possible_records(case: Case) -> list[Reference]:
 def published_records(case: Case) -> list[Reference]:
     """Those that may speak against its values. A training config is nobody's weights."""
     return [each for each in possible_records(case) if each.origin == "published"]
+
+
+def partly_seen_records(case: Case) -> list[Reference]:
+    """Published for its very target, with too few sizes on record for a match by shape."""
+    config = case.require_config()
+    return [
+        each
+        for each in (all_references() if case.use_references else ())
+        if each.geometry is None
+        and (each.origin, each.variant) == ("published", config.variant.name)
+        and config.layout != "speculators"  # whose trainer has other habits
+        and is_for_target(case, each)
+        and not (why_another(case, each) or _contradicts(config, each, TABLE.fixed_by("shape")))
+    ]
 
 
 def is_for_target(case: Case, reference: Reference) -> bool | None:
@@ -51,14 +68,26 @@ def why_another(case: Case, reference: Reference) -> str | None:
         return "is home-trained"
     if repo and model_name(reference.name) not in model_name(repo):  # a copy keeps the name
         return "is published under another name"
-    if config and config.stated.is_headless and config.stated.variant != reference.variant:
-        return "comes from another trainer"
-    return None
+    return "comes from another trainer" if config and _is_retrained(config, reference) else None
 
 
 def follows_conventions(config: TypedConfig) -> bool:
     """A vendor's own class comes with its own trainer, whose habits are not known here."""
     return config.variant.is_supported and config.is_fully_known
+
+
+def _is_retrained(config: TypedConfig, reference: Reference) -> bool:
+    """speculators both trains and converts, and a conversion keeps the block and the layers."""
+    if config.stated.is_headless:
+        return config.stated.variant != reference.variant
+    if config.layout != "speculators" or config.layout == reference.layout or config.get(NOTE_KEY):
+        return False
+    return _contradicts(config, reference, ("block_size", "layer_types"))
+
+
+def _contradicts(config: TypedConfig, reference: Reference, names: Iterable[str]) -> bool:
+    pairs = ((config.stated.get(name), reference.values.get(name)) for name in names)
+    return any(None not in pair and pair[0] != pair[1] for pair in pairs)
 
 
 def _may_fit(case: Case, reference: Reference) -> bool:

@@ -13,6 +13,7 @@ from dflash_forge.rules.provenance import (
     is_as_published,
     published_values,
 )
+from dflash_forge.rules.records import partly_seen_records
 from dflash_forge.rules.rule import Outcomes, error_if, rule
 from dflash_forge.rules.typed_config import TypedConfig
 from dflash_forge.targets.facts import TargetFacts
@@ -116,7 +117,8 @@ def tap_pattern(case: Case, config: TypedConfig) -> Outcomes:
     if config.is_measured(_TAPS) or (case.geometry and case.geometry.num_taps != len(taps)):
         return
     published, advice = published_values(case, _TAPS), how_to_tell(case, _TAPS)
-    for names, theirs in published.items():
+    partly_seen = {each.name: each.values.get(_TAPS, ()) for each in partly_seen_records(case)}
+    for names, theirs in (published or partly_seen).items():
         if shift := _shift(config, tuple(theirs)):
             fix = f"Use {_named(config, tuple(theirs))}, if these are their weights. {advice}"
             yield warning("taps-shifted", f"{shift} those of {names}. {_NUMBERING}", fix)
@@ -148,7 +150,7 @@ def tap_pattern(case: Case, config: TypedConfig) -> Outcomes:
 def _shift(config: TypedConfig, others: tuple[int, ...]) -> str | None:
     """The start of a sentence, if every tap is one off in the same direction."""
     shifts = {tap - other for tap, other in zip(config.taps, others, strict=False)}
-    if len(others) < 2 or shifts not in ({1}, {-1}):
+    if not 1 < len(others) == len(config.taps) or shifts not in ({1}, {-1}):
         return None
     return f"Taps {_named(config, config.taps)} are each one {'above' if 1 in shifts else 'below'}"
 

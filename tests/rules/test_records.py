@@ -100,6 +100,19 @@ def test_speculators_may_store_the_even_spacing_as_it_is(written):
     assert found(validate(written(converted)), "taps-shifted") == ["warning"]
 
 
+def test_speculators_with_another_block_is_no_conversion(written):
+    path = written(as_speculators(changed({TAPS: EARLY, "block_size": 8})))
+    assert severities(validate(path)) == {} and diff(path).ok
+
+
+def test_a_record_of_a_few_values_still_shows_a_slip(written):
+    theirs = find_reference("z-lab/Qwen3.5-27B-DFlash").values["target_layer_ids"]
+    for layers, expected in ((6, ["warning"]), (4, ["info"])):
+        own = {"num_hidden_layers": layers, "layer_types": [F] * layers}
+        path = written(changed(own | {TAPS: [tap + 1 for tap in theirs]}))
+        assert found(validate(path, target="Qwen/Qwen3.5-27B"), "taps-shifted") == expected
+
+
 def test_what_was_copied_from_another_drafter_is_still_caught(written, tmp_path):
     report = validate(written(changed({TAPS: [1, 9, 17, 25, 33]}, OWN_SHAPE)), target=TARGET)
     assert found(report, "taps-other-depth") == ["warning"]
