@@ -100,15 +100,15 @@ class Release:
         read, numbers = self.engine.releases, self._numbers
         if not numbers:
             return read[-1:]
-        is_early = re.search("a|b|rc|dev", self.version.lstrip("b").partition("+")[0])
-        below = [each for each in read if version_numbers(each) < numbers]
-        same = [each for each in read if version_numbers(each) == numbers and not is_early]
-        later = read[len(below) + len(same) :]
-        first = (below + same)[-1] if below or same else self.version if self.is_older else _OLDER
-        is_repaired = "post" in self.version and version_numbers(first)[:3] == numbers[:3]
+        is_early = re.search(r"[0-9.-](a|b|rc|dev)", self.version.partition("+")[0])
+        same = () if is_early else tuple(r for r in read if version_numbers(r) == numbers)
+        past = (*(each for each in read if version_numbers(each) < numbers), *same)
+        base = past[-1] if past else self.version if self.is_older else _OLDER
+        following = read[len(past) :]
         if self.may_be_newer:
-            return (first, *later)
-        return (first,) if same or self.is_older or is_repaired else (first, *later[:1])
+            return (base, *following)
+        is_reissue = "post" in self.version and version_numbers(base)[:3] == numbers[:3]
+        return (base,) if same or is_reissue or self.is_older else (base, *following[:1])
 
     @property
     def is_exact(self) -> bool:
