@@ -263,18 +263,26 @@ def quantized_layer(setup: Setup, pattern: str = "", scheme: str | None = None) 
     return ""
 
 
-def unused_tables(setup: Setup) -> str:
+def _unused_tables(setup: Setup) -> dict[str, str]:
     if (anatomy := setup.anatomy) is None:
-        return ""
+        return {}
     is_read = {
         "embed_tokens": setup.value("has_embed_tokens"),
         "lm_head": setup.value("has_own_lm_head") or anatomy.draft_vocab_size,
     }
-    return " and ".join(
-        f"{name}, which {'differs' if name in anatomy.is_copy else 'may differ'}"
+    return {
+        name: "differs" if name in anatomy.is_copy else "may differ"
         for name in anatomy.own_tables
         if not is_read[name]
-    )
+    }
+
+
+def unused_tables(setup: Setup) -> str:
+    return " and ".join(f"{name}, which {how}" for name, how in _unused_tables(setup).items())
+
+
+def unused_tables_pattern(setup: Setup) -> str:
+    return "|".join(rf"^{name}\." for name in _unused_tables(setup))
 
 
 def differing_dtypes(setup: Setup, bfloat16_types: Sequence[str] = ()) -> str:

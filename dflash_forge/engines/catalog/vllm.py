@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.config.model import SLIDING, causal_layers
+from dflash_forge.config.model import FULL, SLIDING, causal_layers
 from dflash_forge.core.findings import Finding, listed
 from dflash_forge.drafters.dspark import VARIANT as DSPARK
 from dflash_forge.engines import hf_config
@@ -20,7 +20,7 @@ from dflash_forge.engines.launch.syntax import (
     refused,
     whole_number,
 )
-from dflash_forge.engines.setup import Flags, Setup, scaled_positions
+from dflash_forge.engines.setup import Flags, Setup, as_full_attention, scaled_positions
 
 _SPECULATORS_KEYS = (
     "aux_hidden_state_layer_ids",
@@ -39,6 +39,7 @@ _TAP_KEYS = {
 # The defaults of `vllm serve`, as (--max-num-batched-tokens, --max-num-seqs): for GPUs of 70 GiB
 # or more other than the A100, and for the rest.
 _BATCH_DEFAULTS = ((8192, 1024), (2048, 256))
+_INTERLEAVED_TARGETS = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm_moe_dsa")
 _CONFIG = "--speculative-config"
 _COUNT = "num_speculative_tokens"
 _SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": _COUNT}
@@ -164,9 +165,9 @@ def _read_speculators_layout(effective: EffectiveConfig) -> None:
     effective.use_causality(f"{inner}is_causal")
     if variant in ("dflash", "dflash2") and effective.values["is_causal"].key is None:
         key = "sliding_window_non_causal"
-        flags = list(causal_layers(effective.value("layer_types"), not effective.get(key, True)))
-        note = f"{key} is applied to full layers too"
-        effective.set("is_causal", flags, key=key if effective.has(key) else None, note=note)
+        is_causal = False if effective.get(key, True) else None
+        flags = list(causal_layers(effective.value("layer_types"), is_causal))
+        effective.set("is_causal", flags, key=key if effective.has(key) else None)
 
 
 def taps_minus_one(setup: Setup) -> list[int]:
@@ -185,9 +186,40 @@ def has_top_level_taps_or_mask(setup: Setup) -> bool:
     return any(setup.key_of(name) == name for name in ("target_layer_ids", "mask_token_id"))
 
 
+def always_causal(setup: Setup) -> list[bool]:
+    return [True] * len(setup.value("layer_types"))
+
+
+def never_causal(setup: Setup) -> list[bool]:
+    return [False] * len(setup.value("layer_types"))
+
+
+def causality_without_is_causal(setup: Setup) -> list[bool]:
+    kinds = setup.value("layer_types")
+    if setup.key_of("layer_types") == "dflash_config.use_swa":
+        kinds = [FULL] * len(kinds)
+    return list(causal_layers(kinds, setup.config("dflash_config.causal")))
+
+
 def is_causal_matters(setup: Setup) -> bool:
-    without = causal_layers(setup.value("layer_types"), setup.config("dflash_config.causal"))
-    return bool(list(without) != setup.value("is_causal"))
+    return bool(causality_without_is_causal(setup) != setup.value("is_causal"))
+
+
+def has_causal_key_on(setup: Setup) -> bool:
+    return bool(setup.config("is_causal") or setup.config("dflash_config.causal"))
+
+
+def as_full_with_nested_causality(setup: Setup) -> dict[str, Any]:
+    flags = always_causal if setup.config("dflash_config.causal") else never_causal
+    return as_full_attention(setup) | {"is_causal": flags(setup)}
+
+
+def target_is_neox_style(setup: Setup) -> bool:
+    return not setup.target_type.startswith(_INTERLEAVED_TARGETS)
+
+
+def rope_styles_differ(setup: Setup) -> bool:
+    return bool(setup.value("rope_is_neox_style")) != target_is_neox_style(setup)
 
 
 def variant_drafts_from_anchor(setup: Setup) -> bool:
