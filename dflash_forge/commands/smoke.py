@@ -24,6 +24,8 @@ from dflash_forge.measure.texts import Estimate, TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import remarks
 from dflash_forge.rules.gates import Gates
+from dflash_forge.rules.release_cost import ReleaseCost, layers_read, release_cost
+from dflash_forge.rules.release_readings import ReleaseReading
 from dflash_forge.rules.replies import degenerate_replies, falls_with_context
 from dflash_forge.rules.rivalry import TriedRival
 from dflash_forge.rules.subject import subject_of
@@ -105,6 +107,7 @@ class SmokeReport(Report):
     rivals: tuple[TriedRival, ...] = ()  # the configs that were tried in this one's place
     least_visible_loss: float | None = None  # to any of them, as a share; None if none was tried
     subject: Subject | None = None
+    engine_cost: ReleaseCost | None = None  # with `engine`: the same text as that release drafts it
 
     @json_property
     def _max_new_tokens(self) -> int:
@@ -121,6 +124,7 @@ def smoke(
     *,
     config: files.PathLike | None = None,
     against: files.PathLike | None = None,
+    engine: str | None = None,
     prompts: Prompts | None = None,
     text: Conversations | None = None,
     server: str | None = None,
@@ -147,7 +151,8 @@ def smoke(
 
     `target` defaults to the one that the config records. `prompts` is a file, or a list of texts.
     The replies come from `text` (conversations), `server` or `trace`, or else from the target.
-    `against` is another config or drafter. Raises ForgeError on bad input.
+    `against` is another config or drafter. With `engine`, as in "vllm@0.21.0", it also measures
+    what that release costs this drafter. Raises ForgeError on bad input.
     """
     require_run_extra()
     gates = Gates(min_acceptance, fail_on_loss, max_loss)
@@ -165,15 +170,25 @@ def smoke(
     placement = PlacementOptions.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
     names = [drafter] if against is None else [drafter, against]
     case, *others = Case.open_each(
-        names, target, config=config, server=options.server, download=True, progress=progress
+        names,
+        target,
+        config=config,
+        engine=engine,
+        server=options.server,
+        download=True,
+        progress=progress,
     )
     reading, *_ = readings = [each.reading(raw_last_tap) for each in (case, *others)]
     if raw_last_tap and not all(each.is_dflash for each in readings):
         message = "--raw-last-tap is for DFlash drafters only."
         raise ForgeError("option-invalid", message, "Leave it out, or use compare.")
+    if engine is not None and not reading.is_dflash:
+        raise ForgeError("option-invalid", "--engine is for DFlash drafters only.", "Leave it out.")
+    served = ReleaseReading(case, reading, case.release) if engine and case.release else None
     facts = case.require_target()
     with Evaluator(facts, options, placement, progress) as evaluator:
         evaluator.keeps_excerpt = reading.is_dflash
+        evaluator.further_layers = layers_read(served) if served else ()
         if live := evaluator.run_live(readings):
             texts, score = live.texts, live.score
         else:
@@ -181,17 +196,22 @@ def smoke(
             texts, score = evaluator.trace.texts, evaluator.score(reading)
         lossless, score_live = (live.lossless, evaluator.score_live) if live else (None, None)
         raced = contest(case, reading, evaluator, score) if reading.is_dflash else None
-        verdict = judge_run(case, texts, score, lossless, raced, score_live)
+        # It advises an export for the named release, if that runs the drafter.
+        judged = case if served and not served.stop else replace(case, release=None)
+        verdict = judge_run(judged, texts, score, lossless, raced, score_live)
         against_report, failed = None, list(gates.on_length(case.drafter.name, score))
         for other, rival in zip(others, readings[1:], strict=True):
             ours, theirs = evaluator.score(reading), evaluator.score(rival)
             name, raw = other.drafter.name, other.config_used.raw
             against_report = OtherDrafter(name, raw, theirs.acceptance, ours.against(theirs))
             failed += gates.on_loss(case.drafter.name, name, against_report.difference)
-    rerun = ["smoke", shell_path(reading.checkpoint.source), "--target", facts.name, "--config"]
+        rerun = ["smoke", shell_path(reading.checkpoint.source), "--target", facts.name, "--config"]
+        found = remarks(replace(case, rerun=rerun))
+        if cost := release_cost(served, evaluator, found) if served else None:
+            failed += cost.gated(gates, f"{case.drafter.name} under {case.release}")
     findings = (
-        *remarks(replace(case, rerun=rerun)),
-        *(found for each in others for found in (*each.reading_findings, *each.drafter.notices)),
+        *found,
+        *(note for each in others for note in (*each.reading_findings, *each.drafter.notices)),
         *_on_the_last_tap(readings, facts.num_hidden_layers - 1),
         *evaluator.findings,
         *([_NOT_LIVE] if options.source == "target" and not live else []),
@@ -199,6 +219,7 @@ def smoke(
         *degenerate_replies(score),
         *falls_with_context(score),
         verdict.finding,
+        *(cost.findings if cost else ()),
         *failed,
     )
     return SmokeReport(
@@ -236,6 +257,7 @@ def smoke(
         rivals=raced.rivals if raced else (),
         least_visible_loss=raced.least_visible_loss if raced and raced.rivals else None,
         subject=subject_of(case, texts, reading),
+        engine_cost=cost,
         findings=findings,
     )
 

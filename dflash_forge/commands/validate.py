@@ -8,7 +8,9 @@ from typing import Any
 
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files, jsontext
-from dflash_forge.core.findings import REMOVE, Finding, ForgeError, has_error, info
+from dflash_forge.core.extra import require_run_extra
+from dflash_forge.core.findings import REMOVE, Finding, ForgeError, has_error, info, warning
+from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.writing import Output
 from dflash_forge.drafters.drafter import ConfigFile, require_config
 from dflash_forge.drafters.new_config import CONFIG
@@ -18,6 +20,8 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import NOT_JSON, Diagnosis, UncheckedRule, check, findings_alone
 from dflash_forge.rules.engine_view import EngineView
 from dflash_forge.rules.launch import LaunchSummary, summary_of
+from dflash_forge.rules.release_cost import ReleaseCost, release_cost
+from dflash_forge.rules.release_readings import ReleaseReading
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class ValidateReport(Report):
     launch: LaunchSummary | None = None  # what was read from --command
     checked: tuple[str, ...] = ()  # the ids of the rules that ran
     unchecked_rules: tuple[UncheckedRule, ...] = ()  # the others, with the evidence that each needs
+    engine_cost: ReleaseCost | None = None  # with `trace`: its text as the release drafts it
 
     @property
     def ok(self) -> bool:
@@ -64,6 +69,8 @@ def validate(
     fix: bool = False,
     strict: bool = False,
     use_references: bool = True,
+    trace: files.PathLike | None = None,
+    progress: Progress = silent,
 ) -> ValidateReport:
     """Check a config file, a folder, a GGUF file or a hub id. Raises ForgeError on bad input.
 
@@ -71,11 +78,15 @@ def validate(
     that are certain, and keeps a backup. With `strict`, a warning makes the report not `ok`.
     Without `use_references`, the weights are taken to be home-trained.
     `command` is a launch line to check too. It names the engine, the target and, if `config` is
-    None, the drafter.
+    None, the drafter. With a saved `trace` and the `run` extra, it measures what the engine's
+    release costs this drafter.
     """
     source = "." if config is None and command is None else config
     case = Case.open(source, target, weights=weights, engine=engine, command=command)
     file = case.drafter.require_config()
+    if trace is not None and not case.release:
+        message = "--trace measures what a release costs, and none is named."
+        raise ForgeError("option-invalid", message, "Add --engine NAME@VERSION, or --command.")
     if fix and file.path is None:
         raise ForgeError(
             "needs-local-file",
@@ -91,7 +102,17 @@ def validate(
         diagnosis = check(case)
     typed, facts = case.require_config(), case.target
     is_handled_here = case.anatomy is not None and is_handled(case.anatomy)
-    can_run = is_handled_here and facts and not has_error(diagnosis.findings)
+    can_run = is_handled_here and facts and not has_error(_unmeasurable(case, diagnosis))
+    findings = [*diagnosis.findings, *(_beyond_repair(case) if fix and is_handled_here else ())]
+    cost = None
+    if trace is not None and can_run:
+        findings += (cost := _cost(case, trace, diagnosis, progress)).findings
+    elif trace is not None:
+        message = "The trace was not replayed: that needs a drafter that runs, and its target."
+        findings.append(
+            warning("engine-cost", message, "Settle the errors; give --weights and --target.")
+        )
+    named = ("--engine", case.release.option) if case.release else ()
     return ValidateReport(
         config=file.origin,
         layout=typed.layout,
@@ -103,13 +124,40 @@ def validate(
         backup=str(backup) if backup else None,
         unchecked=case.lacking,
         assumed=typed.note.assumed,
-        next_command=case.next_steps.smoke() if can_run else None,
+        next_command=case.next_steps.smoke(*named) if can_run else None,
         strict=strict,
         launch=summary_of(case.launch) if case.launch else None,
         checked=diagnosis.checked,
         unchecked_rules=diagnosis.unchecked,
-        findings=(*diagnosis.findings, *(_beyond_repair(case) if fix and is_handled_here else ())),
+        engine_cost=cost,
+        findings=tuple(findings),
     )
+
+
+def _unmeasurable(case: Case, diagnosis: Diagnosis) -> list[Finding]:
+    """All but those of a release's silent faults, whose cost a measurement tells."""
+    silent_faults = case.release.silent_faults if case.release else ()
+    return [x for x in diagnosis.findings if not any(f.does in x.message for f in silent_faults)]
+
+
+def _cost(
+    case: Case, trace: files.PathLike, diagnosis: Diagnosis, progress: Progress
+) -> ReleaseCost:
+    require_run_extra()
+    progress("Starting torch", 0, 1)
+    from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.measure.texts import TextOptions
+    from dflash_forge.targets.machine import PlacementOptions
+
+    if not case.drafter.require_weights()[0].files:  # on the hub
+        case = replace(case, drafter=case.drafter.downloaded(progress))
+    assert case.release
+    served = ReleaseReading(case, case.reading(), case.release)
+    options = TextOptions("trace", trace=files.as_path(trace))
+    with Evaluator(case.require_target(), options, PlacementOptions(), progress) as evaluator:
+        evaluator.prepare([served.written])
+        cost = release_cost(served, evaluator, diagnosis.findings)
+    return replace(cost, findings=(*evaluator.findings, *cost.findings))
 
 
 def _repairs(file: ConfigFile, diagnosis: Diagnosis) -> tuple[Repair, ...]:

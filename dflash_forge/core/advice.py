@@ -37,8 +37,8 @@ class NextSteps:
     target: str | None
     config: files.PathLike | None = None
 
-    def smoke(self) -> str:
-        return self._command("smoke", "--config")
+    def smoke(self, *options: str) -> str:
+        return self._command("smoke", "--config", *options)
 
     def recover(self, *options: str) -> str:
         """It replaces what an earlier recover wrote, and keeps a backup."""

@@ -20,7 +20,7 @@ from dflash_forge.drafters.drafter import (
     mask_file,
     open_drafter,
 )
-from dflash_forge.drafters.registry import TABLE, dissect, variant_named
+from dflash_forge.drafters.registry import TABLE, dissect, require_supported, variant_named
 from dflash_forge.drafters.variant import Variant
 from dflash_forge.targets.facts import TargetFacts, layers_for
 
@@ -66,7 +66,7 @@ class Reading:
         return replace(self, config=self.config.replace(**values), raw_last_tap=raw_last_tap)
 
     def skipping(self, pattern: str) -> Reading:
-        """As a loader builds it that passes over the tensors, or the mask's file, of such names."""
+        """Without the tensors, or the mask's file, of such names. Raises if no drafter is left."""
         reading, held = self, self.checkpoint.tensors
         if self.mask_file and re.search(pattern, MASK_FILE):
             reading = replace(self, skips_mask_file=True)
@@ -74,7 +74,7 @@ class Reading:
         if len(kept) == len(held):
             return reading
         checkpoint = replace(self.checkpoint, tensors=kept)
-        left = dissect(checkpoint)
+        require_supported(left := dissect(checkpoint), checkpoint.source)
         reading = replace(reading, checkpoint=checkpoint)
         return reading.changed(variant=left.variant, draft_vocab_size=left.draft_vocab_size)
 
@@ -87,6 +87,7 @@ class Reading:
         # These follow from other values: the layers' types, and whether the anchor's slot drafts.
         is_moot = {
             "is_causal": ours.causal == theirs.causal,
+            "sliding_window": not (ours.slides or theirs.slides),
             "block_size": ours.drafts_per_step == theirs.drafts_per_step,
         }
         changes = {

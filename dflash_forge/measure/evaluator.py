@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -44,6 +44,7 @@ class Evaluator(Tracer):
     trace: Trace
     placement: Placement  # of the drafter
     keeps_excerpt = False  # set before the target runs
+    further_layers: Collection[int] = ()  # likewise: those to record beside the readings' taps
     excerpt: Trace | None = None  # then: some texts with every layer, as far as there are those
     _model: TargetModel | None = None  # while the live loop holds it
     _loaded: tuple[Reading, DraftModel] | None = None
@@ -245,7 +246,8 @@ class Evaluator(Tracer):
     def _layers_to_keep(self, readings: Sequence[Reading]) -> Sequence[int]:
         if self.options.save:
             return self._every_layer
-        return sorted({layer for reading in readings for layer in reading.layers})
+        taps = {layer for reading in readings for layer in reading.layers}
+        return sorted(taps if self.saved else taps.union(self.further_layers))
 
     def _output(self) -> Output:
         if self.options.save:

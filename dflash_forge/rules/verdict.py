@@ -153,6 +153,8 @@ def _cleared(case: Case, score: Score, contest: Contest) -> Verdict:
         f"of {contest.least_visible_loss:.0%} to any of them would have been seen."
     )
     export = f"`{case.next_steps.export('vllm')}`, or the same for your engine."
+    if case.release:
+        export = f"`{case.next_steps.export(case.release.option)}`"
     if score.length > _level(MISCONFIGURED[1], score):
         fix = f"Write a folder and a launch line with {export}"
         return Verdict("healthy", info("verdict-healthy", f"{_figure(score)}. {ruled_out}", fix))
