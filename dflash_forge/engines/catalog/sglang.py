@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 
 from dflash_forge.config.dialects import LAYERS, TAPS
 from dflash_forge.config.model import SLIDING
 from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
 from dflash_forge.engines.launch.syntax import Speculation, Switch, refused, whole_number
-from dflash_forge.engines.setup import Flags, Setup, scaled_positions
+from dflash_forge.engines.setup import Flags, Setup, as_arguments, scaled_positions
 
 _MODEL = "srt/models/dflash.py"
 _PARSER = "srt/speculative/dflash_utils.py"
@@ -193,6 +194,10 @@ def sliding_layers_causal(setup: Setup) -> list[bool]:
     return [kind == SLIDING or causal for kind, causal in _layers(setup)]
 
 
+def taps_one_early(setup: Setup) -> list[int]:
+    return [tap - 1 for tap in setup.value("target_layer_ids") or ()]
+
+
 def builds_quantized_fc(setup: Setup) -> bool:
     """Nemotron 3.5's drafter, LiLiCorr, and a quantized drafter with its own head."""
     own_head = setup.value("has_own_lm_head") and setup.config("quantization_config")
@@ -255,6 +260,17 @@ def switch(flags: Flags, drafter: str, drafts: int) -> Switch:
         {_ALGORITHM: "DFLASH", _DRAFTER: drafter, **dict.fromkeys(counts, str(drafts + 1))},
         dropped=tuple(name for name in flags if _OF_ONE_DRAFTER.fullmatch(name)),
     )
+
+
+def flag_among(setup: Setup, flags: Mapping[str, str]) -> str:
+    """Those that the line has with a value like the pattern; an empty pattern takes any."""
+    given = setup.launch.flags if setup.launch else {}
+    found = {
+        name: given[name]
+        for name, pattern in flags.items()
+        if name in given and (not pattern or re.fullmatch(pattern, given[name] or ""))
+    }
+    return " ".join(as_arguments(found))
 
 
 def has_dp_attention(setup: Setup) -> bool:
