@@ -109,9 +109,12 @@ def read_gguf(path: Path) -> Checkpoint:
             f"{path} is one part of a split GGUF file.",
             "Join the parts with llama-gguf-split --merge.",
         )
-    tensors = {zlab_name(name): tensor for name, tensor in checkpoint.tensors.items()}
+    names = {name: zlab_name(name) for name in checkpoint.tensors}
+    if "blk.0.ffn_norm.weight" in names:  # the forks' name for it then means a further norm
+        names |= {name: name for name in names if name.endswith(".post_attention_norm.weight")}
+    tensors = {names[name]: tensor for name, tensor in checkpoint.tensors.items()}
     for name, tensor in checkpoint.tensors.items():
-        if (other := tensors[zlab_name(name)]) is not tensor:
+        if (other := tensors[names[name]]) is not tensor:
             raise damaged(path, f"it lists one tensor twice, as {name} and {other.stored_name}")
     return replace(checkpoint, tensors=tensors)
 
@@ -285,8 +288,10 @@ def _block_type(path: Path | str, name: str, kind: int) -> tuple[str, int, int]:
     if kind not in gguf.GGML_QUANT_SIZES:
         raise ForgeError(
             "gguf-unsupported",
-            f"{path} stores {name} as ggml type {kind}, which the gguf package does not know.",
-            "Run pip install --upgrade gguf. If that does not help, the file is damaged.",
+            f"{path} stores {name} as ggml type {kind}, which the gguf package does not know. "
+            "Forks of llama.cpp have types of their own, and upstream refuses those.",
+            "Use the fork that quantized it, or another quantization. If the type is a new one "
+            "of upstream's, run pip install --upgrade gguf.",
         )
     return gguf.GGMLQuantizationType(kind).name, *gguf.GGML_QUANT_SIZES[kind]
 

@@ -118,6 +118,8 @@ def _read_zlab(config: dict[str, Any], origin: str, table: FieldTable) -> Stated
 
     variant = _variant(config, values, nested, table)
     keys = table.keys_of(variant)
+    if keys.is_bidirectional:
+        values.setdefault("is_causal", False)
     for place in keys.anchor_keys:  # a name of the variant's own wins over the common one
         if (flag := take(place)) is not None:
             values["sample_from_anchor"] = FLAG.read(flag, place, origin)

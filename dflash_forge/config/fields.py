@@ -89,6 +89,7 @@ class VariantKeys:
     head_size_key: str | None = None  # where this is 0, it has no tensors beyond DFlash's
     own_keys: tuple[str, ...] = ()  # the beginnings of its own keys that are not fields
     nests_causal: bool = False  # its loaders read causality from dflash_config.causal
+    is_bidirectional: bool = False  # its class makes no layer causal, not even a sliding one
     anchor_keys: tuple[str, ...] = ()  # where its loaders look for sample_from_anchor, if they do
     other_anchor_key: str | None = None  # a trainer's name for it, which is read and not written
     anchor_adds_draft: bool = True  # if not, the last slot is idle where the anchor's drafts

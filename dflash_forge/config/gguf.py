@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 from dflash_forge.checkpoint.gguf import FORK_ARCHITECTURE, is_fork_layout
@@ -47,11 +48,14 @@ def read_gguf_config(metadata: dict[str, Any], origin: str, table: FieldTable) -
     if is_fork_layout(metadata):
         metadata = _as_upstream(metadata, origin)
     elif architecture != ARCHITECTURE:
+        fix = "If it is the target, name the drafter's file, which llama-server takes with -md."
+        if re.search("dflash|dspark", str(architecture), re.IGNORECASE):
+            fix = "That name is a fork's. Use that fork, or export the safetensors for llama.cpp."
         raise ForgeError(
             "gguf-not-dflash",
             f"{origin} has the GGUF architecture {architecture!r}. A drafter's keys are read "
             f"only under {ARCHITECTURE} and {FORK_ARCHITECTURE}, so nothing in it was checked.",
-            "If it is the target, name the drafter's file: the one given to llama-server with -md.",
+            fix,
         )
     keys = _Keys(metadata, origin)
     stated = {name: keys.take(key, kind) for name, (key, kind) in _plain_keys(table).items()}

@@ -84,6 +84,7 @@ _ENTRIES = (
         base="dflash",
         architecture_part="MuseGlimmerAssistant",
         model_type="muse_glimmer_assistant",
+        is_bidirectional=True,
     ),
     # The relatives of DFlash in the model registries of vLLM and SGLang.
     Variant(
@@ -200,7 +201,7 @@ def _read_anatomy(checkpoint: Checkpoint) -> Anatomy:
         anatomy,
         ignored=ignored,
         unexplained=tuple(unknown),
-        renamed=trainer_names(checkpoint.tensors),
+        renamed={} if checkpoint.format == "gguf" else trainer_names(checkpoint.tensors),
         fork_layout=is_fork_layout(checkpoint.metadata),
         findings=tuple(findings),
     )

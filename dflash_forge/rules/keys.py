@@ -10,23 +10,23 @@ from typing import Any, NamedTuple
 
 from dflash_forge.config.dialects import LAYERS
 from dflash_forge.config.fields import NESTED
-from dflash_forge.config.model import StatedConfig
+from dflash_forge.config.model import StatedConfig, same
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.config.rope import ROPE_PARAMETERS
 from dflash_forge.core.findings import Cure, Finding, info, listed, warning
 from dflash_forge.drafters.registry import FIELDS
-from dflash_forge.engines.engine import engine_named
+from dflash_forge.engines.effective import NoValue
+from dflash_forge.engines.engine import all_engines, engine_named
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import Outcomes, rule
 from dflash_forge.rules.typed_config import VLLM_TAPS, TypedConfig
 
 _SAME_VALUE = "the same value, where every engine looks"
-# Field: the place that all engines read, and who reads no other.
 _PORTABLE_PLACES = {
-    "mask_token_id": (f"{NESTED}.mask_token_id", "llama.cpp and speculators"),
-    "target_layer_ids": (f"{NESTED}.target_layer_ids", "speculators and SpecForge"),
-    "num_target_layers": ("num_target_layers", "z-lab's loader and SpecForge"),
-    "block_size": ("block_size", "SpecForge and mlx-vlm"),
+    "mask_token_id": f"{NESTED}.mask_token_id",
+    "target_layer_ids": f"{NESTED}.target_layer_ids",
+    "num_target_layers": "num_target_layers",
+    "block_size": "block_size",
 }
 _WHO_TAKES_WHICH = {
     "block_size": "z-lab's loader, SGLang and llama.cpp take the nested one, speculators and "
@@ -48,6 +48,13 @@ _HARMLESS = {
 }
 _HARMLESS_VALUES = {"mlp_bias": False, "num_experts": 0, "attention_mode": "gqa", "logit_scale": 1,
                     "use_aux_hidden_state": True, "use_gemma_norm": False, "use_hc": False}
+# The beginnings of GGUF keys that llama.cpp reads for layers that have no fields here.
+_LLAMA_CPP_KEYS = tuple(f"dflash.{key}" for key in (
+    "attention.scale", "attention.rope_pattern", "attention.kv_lora_rank", "attention.q_lora_rank",
+    "attention.key_length_mla", "attention.value_length_mla", "attention.output_",
+    "attention.compress_ratios", "rope.scaling.yarn_log_multiplier", "expert_", "swiglu_clamp_",
+    "hyper_connection.",
+))
 # fmt: on
 
 
@@ -129,14 +136,14 @@ def block_size(config: TypedConfig) -> Outcomes:
 
 
 @rule("key-places")
-def key_places(config: TypedConfig) -> Outcomes:
-    """The taps, mask, depth, block size and a head's keys are where every engine looks."""
-    if config.layout != "z-lab":
+def key_places(case: Case, config: TypedConfig) -> Outcomes:
+    """The taps, mask, depth, block size and a head's keys are where the engines look."""
+    if config.layout != "z-lab" or not config.is_fully_known:
         return
-    for name, (place, readers) in _PORTABLE_PLACES.items():
+    for name, place in _PORTABLE_PLACES.items():
         found = list(config.places_of(name))
-        if found and place not in found:
-            message = f"{found[0]} is set, but {readers} read only {place}."
+        if found and place not in found and (missing := _engines_missing(name, case, config)):
+            message = f"{found[0]} is set, but only {place} is read by {', '.join(missing)}."
             cure = Cure(_SAME_VALUE, {place: config.get(found[0])})
             yield warning("config-key-misplaced", message, f"Also set {place}.", cure)
     # SpecForge keeps a head's keys in dflash_config, where no server builds a head from.
@@ -144,7 +151,7 @@ def key_places(config: TypedConfig) -> Outcomes:
     own = [field.name for field in stated.variant_keys.fields if field.also_written]
     own += ["sample_from_anchor"] if own and stated.sample_from_anchor is False else []
     values = {n: stated.get(n) for n in own if config.get(n) is None and stated.get(n) is not None}
-    if values and config.is_fully_known:
+    if values and case.engine_name in (None, "vllm", "sglang"):
         yield warning(
             "config-key-misplaced",
             f"{', '.join(values)}: only in dflash_config, but vLLM and SGLang read these at the "
@@ -152,6 +159,19 @@ def key_places(config: TypedConfig) -> Outcomes:
             "Also set them there.",
             Cure("the same value, where servers look", values),
         )
+
+
+def _engines_missing(name: str, case: Case, config: TypedConfig) -> list[str]:
+    """The named engine, or else those that run this variant, if it ends up without the value."""
+    titles, stated = [], config.stated
+    for engine in [case.release.engine] if case.release else all_engines():
+        values = engine.read(config.keys, None).values
+        own = (stated.variant_keys.family, NoValue.UNUSED)
+        if name in values and (case.release or values["variant"].value in own):
+            value = values[name].value
+            if value is not NoValue.UNUSED and not same(value, config.values[name]):
+                titles.append(engine.title)
+    return titles
 
 
 @rule("key-conflicts")
@@ -192,6 +212,7 @@ def unread_keys(config: TypedConfig) -> Outcomes:
     """Some engine reads each key. A vendor's own class may read any, so there they are listed."""
     variant = config.variant
     unknown = [path for path in _unexplained(config) if path not in KEY_USES]
+    unknown = [path for path in unknown if not path.startswith(_LLAMA_CPP_KEYS)]
     if not config.is_fully_known:
         own = [path for path in meaningful_keys(config.stated) if path not in KEY_USES]
         classes = " ".join(config.get("architectures") or ())[:80]
@@ -203,7 +224,14 @@ def unread_keys(config: TypedConfig) -> Outcomes:
             f"with DFlash was checked; unchecked are {rest}.",
         )
         unknown = unknown if variant.own_keys and config.get("model_type") == "qwen3" else []
-    if unknown:
+    if unknown and config.layout == "gguf":
+        yield warning(
+            "config-key-unread",
+            f"{listed(unknown, 8)}: not among the keys that llama.cpp is known to read in a "
+            "drafter. A fork may choose its layers by such a key, which upstream would ignore.",
+            "Keep the file as it is, and serve it with the build that its publisher names.",
+        )
+    elif unknown:
         yield warning(
             "config-key-unread",
             f"{listed(unknown, 8)}: not among the keys that the engines' DFlash loaders are known "

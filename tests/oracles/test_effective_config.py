@@ -38,6 +38,7 @@ SPELLINGS = {
     "rope_is_neox_style": {"rope_is_neox_style": False},
     "top-level taps": {TAPS: GONE, "target_layer_ids": [2, 9, 30, 40, 60]},
     "eagle ids too": {"eagle_aux_hidden_state_layer_ids": [3, 17, 32, 47, 62]},
+    "block size nested only": {"block_size": GONE, "dflash_config.block_size": 16},
     "nested depth": {"num_target_layers": GONE, "dflash_config.num_target_layers": 64},
     "yarn": {"rope_scaling": _YARN},
     "yarn and partial rotary": {"rope_scaling": _YARN, "partial_rotary_factor": 0.5},

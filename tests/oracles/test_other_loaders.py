@@ -13,6 +13,7 @@ from tests.support.checkpoints import write_target
 from tests.support.export import DFLASH2, MIXED, SLIDING, YARN, write_drafter
 from tests.support.heads import HEADS, write_with_head
 from tests.support.validate import GONE, MASK, TAPS, changed
+from tests.support.vendors import VENDORS
 
 pytestmark = pytest.mark.oracle
 
@@ -160,3 +161,28 @@ def test_an_export_loads(engine, tmp_path, target, oracles, monkeypatch):
     export(source, tmp_path / "out", engine=engine, target=target)
     assert assert_agrees(engine, tmp_path / "out", target, oracles, monkeypatch)
     assert not validate(tmp_path / "out", target=target, engine=engine).engines[0].differing
+
+
+@pytest.mark.parametrize("name", ["flat", "lfm2", "speculators"])
+def test_dspark_in_each_publisher_s_layout(name, tmp_path, target, oracles, monkeypatch):
+    folder = VENDORS[name](tmp_path / "drafter")
+    assert assert_agrees("mlx-vlm", folder, target, oracles, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"dflash_config": {}}, {"target_layer_ids": [5, 1]}, {"rope_parameters": GONE}],
+    ids=["as published", "with dflash_config", "unsorted taps", "no theta"],
+)
+def test_muse_s_assistant(changes, tmp_path, target):
+    from mlx_vlm.speculative.drafters import load_drafter
+
+    folder = VENDORS["muse"](tmp_path / "drafter", changes)
+    (view,) = validate(folder, engine="mlx-vlm").engines
+    try:
+        config = load_drafter(str(folder))[0].config
+    except ValueError:
+        assert changes and view.stops
+    else:
+        assert not view.stops
+        assert all(view.effective[name].value == getattr(config, name) for name in COMPARED)

@@ -60,7 +60,8 @@ def test_a_warning_becomes_an_error_only_for_the_engines_it_stops(tmp_path, name
     for engine in ALL.split():
         report = validate(tmp_path, target=TARGET, engine=engine)
         stopped = engine in fault.stops.split()
-        spared = None if fault.is_only_where_it_stops else "warning"
+        is_read = name == "mask at the top only" and engine != "speculators"
+        spared = None if fault.is_only_where_it_stops or is_read else "warning"
         assert severities(report).get(fault.code) == ("error" if stopped else spared), engine
         assert report.ok != stopped, engine
 

@@ -120,9 +120,6 @@ FAULTS = {
         {"layer_types": ["linear_attention"] * 3 + [F, "linear_attention"]},
         "z-lab sglang",
     ),
-    "block size nested only": Fault(
-        "config-key-misplaced", "warning", {"block_size": GONE, "dflash_config.block_size": 16}
-    ),
     "two block sizes": Fault("config-conflict", "warning", {"dflash_config.block_size": 8}),
     "no block size": Fault("block-size-missing", "warning", {"block_size": GONE}, "speculators"),
     "depth is the tap count": Fault(

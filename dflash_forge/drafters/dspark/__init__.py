@@ -98,7 +98,10 @@ VARIANT = Variant(
         _field("confidence_head_with_markov", FLAG, "confidence_head columns", off=False),
     ),
     architecture="Qwen3DSparkModel",
-    other_architectures=("DSparkDraftModel", "DSparkSpeculator"),
+    other_architectures=(
+        *("DSparkDraftModel", "DSparkSpeculator"),
+        *("Lfm2DSparkDraftModel", "LingDSparkModel"),  # these name only the target's family
+    ),
     architecture_part="DSpark",
     projector_type="dspark",
     marked_by="sample_from_anchor",

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from math import sqrt
+from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
+from dflash_forge.config.dialects import LAYERS, TAPS
 from dflash_forge.config.model import FULL, SLIDING, ResolvedConfig
-from dflash_forge.core.findings import Finding, warning
+from dflash_forge.core.findings import Finding, listed, warning
 from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
 from dflash_forge.engines.launch.syntax import Speculation, Switch, refused, whole_number
+from dflash_forge.engines.layer_config import flattened
 from dflash_forge.engines.serving import cannot_express
 from dflash_forge.engines.setup import Flags, Setup
 from dflash_forge.targets.facts import TargetFacts
@@ -22,45 +26,83 @@ _SCALINGS = (None, "linear", "yarn")
 _SCALING_READ = ("rope_type", "factor", "original_max_position_embeddings")
 # A GGUF file may hold these, but a drafter's are never read, and it runs with the values here.
 _SCALING_FIXED = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+_MICRO_BATCH = 512  # the default of --ubatch-size
 _TYPE = "--spec-type"
 _DRAFTER = "--spec-draft-model"
 _HUB_DRAFTER = "--spec-draft-hf"
 _COUNT = "--spec-draft-n-max"
 _REMOVED = {"--draft-max": _COUNT, "--draft-min": "--spec-draft-n-min"}
 _BLOCK_TYPES = {"draft-dflash", "draft-dflash2", "draft-dspark", "draft-lilicorr"}
+# What its loader asks for in a drafter of Qwen3's or Gemma's layers. A matrix may have scales.
+_CLAIMED = re.compile(
+    r"""(fc | output | markov_w2 | blk\.\d+\.(attn_(q|k|v|output) | ffn_(gate|up|down)))
+          \.(weight|scale|input_scale)
+      | (token_embd | (enc\.)?output_norm | rope_freqs | markov_w1
+          | selector_(predecessor|successor|hidden))\.weight
+      | (conf|joint)_proj\.(weight|bias)
+      | blk\.\d+\.((attn|attn_q|attn_k|ffn|post_attention|post_ffw)_norm | attn_sinks
+          | layer_output_scale | (attn|ffn)_conv_proj)\.weight
+      | blk\.\d+\.(attn|ffn)_conv_base | d2t""",
+    re.VERBOSE,
+)
+# Each of these keys makes it ask for other tensors.
+_OTHER_LAYERS = {
+    *("dflash.hyper_connection.count", "dflash.attention.kv_lora_rank", "lilicorr.hidden_size"),
+}
 
 
 def read(effective: EffectiveConfig) -> None:
     effective.source = _CONVERTER
     known = effective.variant_of_class
-    if known == "muse_glimmer" or (known == "dspark" and effective.is_speculators_layout):
-        effective.caution(
-            "engine-not-verified",
-            "converts this layout with code whose rules are not recorded here",
-            "Convert it, then run `dflash-forge validate` on the GGUF file.",
-        )
+    if known == "muse_glimmer":
+        _read_muse(effective)
+    elif known == "dspark":
+        with flattened(effective):
+            _read_dflash(effective)
+    elif effective.refuses_speculators_layout():
         return
-    if effective.refuses_speculators_layout():
-        return
-    effective.require_architecture()
+    elif known is None and re.search("DSpark|LiLiCorr", str(effective.architectures)):
+        # The class list tells whether it has a converter of its own for this one.
+        message = f"has no drafter class for architectures {effective.architectures}"
+        effective.stop("architectures-foreign", message, "Use the code that came with it.")
+    else:
+        _read_dflash(effective)
+    effective.source = "src/llama-context.cpp"
+    effective.require_taps_in_target(lowest=-1)
+
+
+def _read_dflash(effective: EffectiveConfig) -> None:
+    is_dspark = effective.require_architecture() == "dspark"
     _load(effective)
     effective.take_fields("converter")
     if effective.has("dflash_config.conv_kernel_size"):
         effective.require_dflash2_keys("dflash_config.")
-    if known == "dspark":
+    # For DSpark alone, it makes a missing dflash_config from the top level.
+    is_flat = is_dspark and not effective.has("dflash_config")
+    if is_dspark:
         effective.take_fields("dspark")
+        is_speculators = effective.has(LAYERS) or effective.has(TAPS)
+        effective.take("sample_from_anchor", "sample_from_anchor", default=not is_speculators)
+    if is_flat and effective.has(TAPS):
+        effective.take_speculators_taps()
     if effective.take_nested_first("input_embedding_scale") is None:
         scale = embedding_scale(effective.target)
         note = "for Gemma targets" if scale else ""
         effective.set("input_embedding_scale", scale or 1.0, note=note)
-    _read_mask(effective)
+    _read_mask(effective, "mask_token_id" if is_flat else "dflash_config.mask_token_id")
     _read_attention(effective)
     if not effective.value("target_layer_ids"):
         effective.source = "src/models/dflash.cpp"
         message = "cannot load a GGUF file without target layers"
         effective.stop("taps-missing", message, "Set dflash_config.target_layer_ids.")
-    effective.source = "src/llama-context.cpp"
-    effective.require_taps_in_target(lowest=-1)
+
+
+def _read_muse(effective: EffectiveConfig) -> None:
+    _load_as_written(effective)
+    effective.take_fields("muse_glimmer")
+    _read_mask(effective, "mask_token_id")
+    effective.require_window()
+    effective.use_causality(default=False)
 
 
 def _load(effective: EffectiveConfig) -> None:
@@ -68,10 +110,8 @@ def _load(effective: EffectiveConfig) -> None:
     attempt = EffectiveConfig(effective.config)
     hf_config.load_by_model_type(attempt)
     effective.source = "conversion/base.py"
-    if attempt.stops:
-        defaults = dict.fromkeys(hf_config.QWEN3_DEFAULTS)
-        optional = {"attention_bias": False, "hidden_act": "silu", "vocab_size": NoValue.UNUSED}
-        hf_config.load_as_written(effective, "", defaults | optional)
+    if attempt.stops or effective.has(LAYERS):
+        _load_as_written(effective)
     else:
         effective.values |= attempt.values
         effective.cautions += attempt.cautions
@@ -81,6 +121,11 @@ def _load(effective: EffectiveConfig) -> None:
         effective.set("hidden_act", "silu", note="the activation is not written")
 
 
+def _load_as_written(effective: EffectiveConfig) -> None:
+    optional = {"attention_bias": False, "hidden_act": "silu", "vocab_size": NoValue.UNUSED}
+    hf_config.load_as_written(effective, "", dict.fromkeys(hf_config.QWEN3_DEFAULTS) | optional)
+
+
 def embedding_scale(target: TargetFacts | None) -> float | None:
     """It borrows the bare embedding table, which a Gemma model scales after the look-up."""
     if target and any(name.startswith("Gemma") for name in target.architectures):
@@ -88,19 +133,19 @@ def embedding_scale(target: TargetFacts | None) -> float | None:
     return None
 
 
-def _read_mask(effective: EffectiveConfig) -> None:
-    if effective.take("mask_token_id", "dflash_config.mask_token_id") is not None:
+def _read_mask(effective: EffectiveConfig, path: str) -> None:
+    if effective.take("mask_token_id", path) is not None:
         return
     target = effective.target
     own = target.tokens.roles.get("mask") if target and target.tokens else None
-    note = "only dflash_config is read; failing that, the tokenizer's mask token"
+    note = f"only {path} is read; failing that, the tokenizer's mask token"
     effective.set("mask_token_id", NoValue.ELSEWHERE if own is None else own, note=note)
     if own is None:
         effective.source = "common/speculative.cpp"
         effective.stop(
             "config-key-misplaced" if effective.has("mask_token_id") else "mask-missing",
             "gets no mask id, and aborts at the first draft unless the tokenizer has one",
-            "Set dflash_config.mask_token_id.",
+            f"Set {path}.",
         )
 
 
@@ -110,14 +155,14 @@ def _read_attention(effective: EffectiveConfig) -> None:
     use_swa = effective.get("dflash_config.use_swa")
     if effective.get("dflash_config.swa_window_size"):
         effective.take("sliding_window", "dflash_config.swa_window_size")
-    listed = effective.plain_layer_types
+    kinds = effective.plain_layer_types
     if not (effective.value("sliding_window") and (use_swa or effective.get("use_sliding_window"))):
-        note = "no window is written" if SLIDING in listed else ""
+        note = "no window is written" if SLIDING in kinds else ""
         effective.revise("layer_types", [FULL] * layers, note)
     elif use_swa:
         effective.set("layer_types", [SLIDING] * layers, key="dflash_config.use_swa")
     else:  # the loader leaves layers past the end of a short pattern at full attention
-        effective.revise("layer_types", (listed + [FULL] * layers)[:layers])
+        effective.revise("layer_types", (kinds + [FULL] * layers)[:layers])
     effective.require_window()
     effective.source = "common/speculative.cpp"
     effective.use_causality("is_causal", "dflash_config.causal", default=False)
@@ -155,11 +200,54 @@ def objections(config: ResolvedConfig, anatomy: Anatomy) -> Iterator[Finding]:
         )
 
 
+def _metadata(setup: Setup) -> Mapping[str, Any]:
+    """Empty unless the weights are a GGUF file."""
+    is_gguf = setup.weights and setup.weights.checkpoint.format == "gguf"
+    return setup.weights.checkpoint.metadata if setup.weights and is_gguf else {}
+
+
 def fork_architecture(setup: Setup) -> str:
-    if not setup.weights or setup.weights.checkpoint.format != "gguf":
-        return ""
-    name = setup.weights.checkpoint.metadata.get("general.architecture", "dflash")
+    name = _metadata(setup).get("general.architecture", "dflash")
     return "" if name == "dflash" else f"this file has {name}, as its forks write it"
+
+
+def unclaimed_tensors(setup: Setup) -> str:
+    metadata = _metadata(setup)
+    if metadata.get("general.architecture") != "dflash" or _OTHER_LAYERS & metadata.keys():
+        return ""
+    stored = (tensor.stored_name for tensor in setup.tensors.values())
+    unclaimed = (name for name in stored if not _CLAIMED.fullmatch(name))
+    return listed(sorted({re.sub(r"^blk\.\d+", "blk.*", name) for name in unclaimed}))
+
+
+def lacks_confidence_head(setup: Setup) -> bool:
+    if metadata := _metadata(setup):
+        return metadata.get("dflash.has_confidence_head") is False
+    return bool(setup.true_value("markov_rank")) and not setup.true_value("enable_confidence_head")
+
+
+def reads_whole_logits(setup: Setup) -> bool:
+    return bool(setup.true_value("selector_rank") or setup.true_value("markov_rank"))
+
+
+def tokens_in_blocks(setup: Setup) -> int:
+    """With every slot busy. Where the line leaves the slots to the server, one is counted."""
+    drafts = min(setup.drafts or 0, setup.stated.drafts_per_step if setup.stated.block_size else 0)
+    return (drafts + 1) * (setup.number("--parallel") or 1)
+
+
+def blocks_past_micro_batch(setup: Setup) -> str:
+    room = setup.number("--spec-draft-n-ubatch") or setup.number("--ubatch-size") or _MICRO_BATCH
+    needed = tokens_in_blocks(setup)
+    return f"{needed} tokens against {room}" if needed > room else ""
+
+
+def unfit_types(setup: Setup) -> str:
+    named = sorted(_BLOCK_TYPES.intersection(_types(setup.launch.flags if setup.launch else {})))
+    variant = setup.anatomy.variant if setup.anatomy else setup.stated.variant
+    is_known = variant in ("dflash", "dflash2", "dspark")
+    is_other = is_known and not {"draft-dflash", f"draft-{variant}"}.issuperset(named)
+    return f"the line says {' and '.join(named)}" if is_other or len(named) > 1 else ""
 
 
 def _types(flags: Flags) -> list[str]:

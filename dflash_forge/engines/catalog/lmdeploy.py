@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from dflash_forge.config.model import SLIDING
 from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
@@ -12,8 +14,9 @@ def read(effective: EffectiveConfig) -> None:
     effective.source = "pytorch/models/module_map.py"
     if effective.refuses_speculators_layout():
         return
-    if "DFlash2DraftModel" in effective.architectures:
-        effective.stop("engine-unsupported", "has no DFlash 2", "Use vLLM.")
+    if other := re.search("DFlash2|DSpark|Domino", str(effective.architectures)):
+        message = f"has no class for a {other[0]} drafter"
+        effective.stop("engine-unsupported", message, "Serve it with SGLang.")
         return
     effective.require_architecture()
     hf_config.load_by_model_type(effective)

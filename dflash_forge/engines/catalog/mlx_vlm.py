@@ -1,27 +1,44 @@
-"""How mlx-vlm reads a config. Its classes for DFlash, DFlash 2 and DSpark each have their rules."""
+"""How mlx-vlm reads a config. Each of its drafter classes has its own rules."""
 
 from __future__ import annotations
 
+from dflash_forge.config.dialects import LAYERS, NON_CAUSAL, TAPS
 from dflash_forge.config.model import SLIDING
+from dflash_forge.drafters.registry import variant_named
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
+from dflash_forge.engines.layer_config import flattened
 from dflash_forge.engines.setup import Setup, quantized_layer
 
+_WIDE_HEAD = "confidence_head_with_markov"
+_MUSE = "muse_glimmer_assistant"
 _MASK_BY_MODEL_TYPE = {"qwen3": 248070, "gemma4": 4}
 
 
 def read(effective: EffectiveConfig) -> None:
     effective.source = "utils.py"
-    is_vendors = effective.is_vendors_dspark("DSparkDraftModel")
-    if is_vendors or effective.get("speculators_model_type") == "dspark":
+    if _has_unrecorded_class(effective):
         effective.caution(
             "engine-not-verified",
-            "reads this class or layout of DSpark with rules that are not recorded here",
-            "Write a folder for it with `dflash-forge export`.",
+            "picks a class for this drafter whose rules are not recorded here",
+            "Load it in mlx-vlm to check it.",
         )
-        return
-    if effective.refuses_speculators_layout():
-        return
-    variant = effective.set("variant", _variant(effective), key="architectures")
+    elif effective.get("speculators_model_type") == "dspark":
+        with flattened(effective):
+            _read_flat(effective)
+    elif not effective.refuses_speculators_layout():
+        _read_flat(effective)
+
+
+def _has_unrecorded_class(effective: EffectiveConfig) -> bool:
+    """Laguna's, and those for the DSpark drafters of Gemma 4 and of other vendors."""
+    is_laguna = effective.get("model_type") == "laguna" and effective.has("dflash_config")
+    plain = variant_named("dspark").other_architectures
+    return is_laguna or effective.is_vendors_dspark(*plain)
+
+
+def _read_flat(effective: EffectiveConfig) -> None:
+    variant = _variant(effective)
+    effective.set("variant", variant_named(variant).family, key="architectures")
     effective.take_fields("common")
     if variant == "dspark":
         effective.take_fields("dspark_sizes")
@@ -32,25 +49,31 @@ def read(effective: EffectiveConfig) -> None:
     effective.use_mlx_scaling("rope_parameters" if has_parameters else "rope_scaling")
 
     effective.take_fields(variant)
-    {"dflash": _read_dflash, "dflash2": _read_dflash2, "dspark": _read_dspark}[variant](effective)
+    _READERS[variant](effective)
     effective.require_window()
     effective.require_taps_in_target(lowest=0)
     _require_same_target(effective)
 
 
 def _variant(effective: EffectiveConfig) -> str:
+    """As get_model_type picks the package."""
     get = effective.get
+    if known := effective.variant_of_class:
+        return known
+    if get("speculators_model_type") == "dspark":
+        return "dspark"
+    if get("dflash_config") is None:
+        return "muse_glimmer" if get("model_type") == _MUSE else "dflash"
     has_head = get("markov_rank") or get("dflash_config.markov_rank")
-    is_marked = get("dflash_config.projector_type") == "dspark" or has_head
-    is_dspark = get("dflash_config") is not None and is_marked
-    return effective.variant_of_class or ("dspark" if is_dspark else "dflash")
+    return "dspark" if get("dflash_config.projector_type") == "dspark" or has_head else "dflash"
 
 
 def _use_causality(effective: EffectiveConfig) -> None:
-    """Only a null is_causal lets the layer types decide."""
-    is_null = effective.get("is_causal", False) is None
+    """Only a null is_causal, or the speculators layout, lets the layer types decide."""
+    is_null = effective.get("is_causal", None if effective.has(LAYERS) else False) is None
+    follows_types = is_null and not effective.get(NON_CAUSAL)
     paths = ("dflash_config.causal", "dflash_query_causal", "is_causal")
-    effective.use_causality(*paths, default=None if is_null else False)
+    effective.use_causality(*paths, default=None if follows_types else False)
 
 
 def _read_dflash(effective: EffectiveConfig) -> None:
@@ -61,7 +84,10 @@ def _read_dflash(effective: EffectiveConfig) -> None:
     _use_causality(effective)
     effective.capture_in_layer_order()
     effective.source = "utils.py"
-    if effective.get("model_type") not in _MASK_BY_MODEL_TYPE:
+    if effective.get("model_type") == _MUSE:
+        message = "finds its class for Muse's assistant only where there is no dflash_config"
+        effective.stop("config-key-misplaced", message, "Move its keys to the top level.")
+    elif effective.get("model_type") not in _MASK_BY_MODEL_TYPE:
         message = f"has no DFlash class for model_type {effective.get('model_type')}"
         effective.stop("model-type-foreign", message, 'Set model_type to "qwen3".')
     elif effective.get("dflash_config") is None:
@@ -97,14 +123,20 @@ def _read_dflash2(effective: EffectiveConfig) -> None:
 
 
 def _read_dspark(effective: EffectiveConfig) -> None:
-    if not effective.value("enable_confidence_head"):
-        effective.set("confidence_head_with_markov", NoValue.UNUSED)
+    if not (effective.value("enable_confidence_head") and effective.values[_WIDE_HEAD].key):
+        effective.set(_WIDE_HEAD, NoValue.UNUSED)  # a default is judged only against the tensors
+    effective.take_nested_first("block_size")
+    effective.take_nested_first("mask_token_id")
+    effective.take_nested_first("target_layer_ids")
+    if effective.has(TAPS) and not effective.has("dflash_config"):
+        note = "one layer late, since it takes these ids for the layers whose outputs it reads"
+        effective.set("target_layer_ids", effective.get(TAPS), key=TAPS, note=note)
     for name, code in (
         ("block_size", "block-size-missing"),
         ("mask_token_id", "mask-missing"),
         ("target_layer_ids", "taps-missing"),
     ):
-        if effective.take_nested_first(name) is None:
+        if effective.value(name) is None:
             effective.stop(code, f"needs {name}", f"Set dflash_config.{name}.")
     effective.require_layer_types()
     effective.require_increasing_taps()
@@ -116,6 +148,24 @@ def _read_dspark(effective: EffectiveConfig) -> None:
     if effective.get("hidden_act", "silu") != "silu":
         message = "has DSpark only with the silu activation"
         effective.stop("engine-unsupported", message, "Use another engine.")
+
+
+def _read_muse(effective: EffectiveConfig) -> None:
+    sliding = [SLIDING] * (effective.value("num_hidden_layers") or 0)
+    kinds = effective.take("layer_types", "layer_types", default=sliding, skip_null=True)
+    effective.use_causality(default=False)
+    effective.require_increasing_taps()
+    if kinds != sliding or len(effective.value("target_layer_ids") or sliding) != len(sliding):
+        message = "has Muse's assistant only with sliding layers, and one tap for each"
+        effective.stop("engine-unsupported", message, "Use another engine.")
+
+
+_READERS = {
+    "dflash": _read_dflash,
+    "dflash2": _read_dflash2,
+    "dspark": _read_dspark,
+    "muse_glimmer": _read_muse,
+}
 
 
 def _require_same_target(effective: EffectiveConfig) -> None:
@@ -136,6 +186,8 @@ def _require_same_target(effective: EffectiveConfig) -> None:
 def misfit_head_sizes(setup: Setup) -> str:
     shown = setup.shapes
     built = {name: setup.value(name) for name in shown if name != "markov_head_type"}
+    if setup.value("enable_confidence_head") and _WIDE_HEAD in built:
+        built[_WIDE_HEAD] = built[_WIDE_HEAD] is not False
     return ", ".join(name for name, value in built.items() if value not in (None, shown[name]))
 
 

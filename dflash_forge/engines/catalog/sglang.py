@@ -10,6 +10,7 @@ from dflash_forge.config.model import SLIDING
 from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
 from dflash_forge.engines.launch.syntax import Speculation, Switch, refused, whole_number
+from dflash_forge.engines.layer_config import flattened
 from dflash_forge.engines.setup import Flags, Setup, as_arguments, scaled_positions
 
 _MODEL = "srt/models/dflash.py"
@@ -28,15 +29,20 @@ _OF_ONE_DRAFTER = re.compile(
 
 def read(effective: EffectiveConfig) -> None:
     effective.source = _MODEL
-    if _is_unrecorded_dspark(effective):
-        effective.caution(
-            "engine-not-verified",
-            "reads this class or layout of DSpark with rules that are not recorded here",
-            "Measure the server with `dflash-forge probe`.",
-        )
+    if effective.has(LAYERS) and effective.architectures == ["DSparkDraftModel"]:
+        with flattened(effective):
+            _read_flat(effective)
+            _check_translation(effective)
+    elif effective.refuses_speculators_layout():
         return
-    if effective.refuses_speculators_layout():
-        return
+    elif effective.is_vendors_dspark():  # the class list tells whether it has this one
+        message = f"has no drafter class for architectures {effective.architectures}"
+        effective.stop("architectures-foreign", message, "Use the code that came with it.")
+    else:
+        _read_flat(effective)
+
+
+def _read_flat(effective: EffectiveConfig) -> None:
     variant = effective.require_architecture()
     if effective.get("dflash_config.projector_type") == "domino":
         variant = effective.revise("variant", "domino")
@@ -59,10 +65,20 @@ def read(effective: EffectiveConfig) -> None:
     effective.set("has_embed_tokens", _is_nemotron_35(effective))
 
 
-def _is_unrecorded_dspark(effective: EffectiveConfig) -> bool:
-    if effective.has(LAYERS) or effective.has(TAPS):
-        return effective.architectures == ["DSparkDraftModel"]
-    return effective.is_vendors_dspark()
+def _check_translation(effective: EffectiveConfig) -> None:
+    """What it demands of a DSpark drafter in the speculators layout."""
+    effective.source = "srt/configs/speculators.py"
+    for key in ("block_size", "mask_token_id", TAPS):
+        if effective.get(key) is None:
+            effective.stop("config-key-missing", f"needs {key}", f"Add {key}.")
+    for name, usual, what in (
+        ("model_type", "qwen3", "layers other than Qwen3's"),
+        ("draft_vocab_size", effective.get("vocab_size"), "a reduced draft vocabulary"),
+        ("target_hidden_size", effective.get("hidden_size"), "a target of another width"),
+    ):
+        if effective.get(name) not in (None, usual):
+            message = f"refuses {what} in the speculators layout"
+            effective.stop("engine-cannot-express", message, "Serve the drafter with vLLM.")
 
 
 def _read_domino(effective: EffectiveConfig) -> None:
@@ -109,8 +125,11 @@ def _read_dspark(effective: EffectiveConfig) -> None:
 def _read_taps(effective: EffectiveConfig) -> None:
     target = effective.target
     depth = effective.take_nested_first("num_target_layers", NoValue.UNUSED)
-    taps = effective.take_nested_first("target_layer_ids")
-    if taps is None:
+    effective.take_nested_first("target_layer_ids")
+    if effective.has(LAYERS):
+        effective.take_speculators_taps()
+        effective.require_increasing_taps()
+    if (taps := effective.value("target_layer_ids")) is None:
         spaced = effective.spaced_taps(target.num_hidden_layers if target else None)
         effective.set("target_layer_ids", spaced or NoValue.ELSEWHERE, note="evenly spaced")
         return
@@ -156,7 +175,8 @@ def _read_attention(effective: EffectiveConfig) -> None:
     if (activation := effective.value("hidden_act")) not in ("silu", "swigluoai", None):
         fix = "Use another engine if the drafter was really trained with it."
         effective.stop("hidden-act-unusual", f"has no {activation} activation for drafters", fix)
-    effective.use_causality("is_causal")
+    is_muse = effective.get("model_type") == "muse_glimmer_assistant"  # its config class says false
+    effective.use_causality("is_causal", default=False if is_muse else None)
     effective.source = _PARSER
     use_swa = effective.get("dflash_config.use_swa")
     is_plain = "DFlashDraftModel" in effective.architectures

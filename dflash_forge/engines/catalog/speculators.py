@@ -11,6 +11,7 @@ from dflash_forge.drafters.registry import variant_named
 from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
 from dflash_forge.engines.serving import cannot_express
+from dflash_forge.engines.setup import Setup
 
 _NON_CAUSAL = "sliding_window_non_causal"
 
@@ -90,3 +91,7 @@ def objections(config: ResolvedConfig, anatomy: Anatomy) -> Iterator[Finding]:
             "speculators reads this folder rightly, but vLLM would make its full layers causal.",
             "To serve this drafter, export it for vllm.",
         )
+
+
+def has_further_tensors(setup: Setup) -> bool:
+    return any(map(setup.true_value, ("selector_rank", "markov_rank", "emb_dim")))

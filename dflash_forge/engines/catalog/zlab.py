@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dflash_forge.config.model import comparable
 from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
+from dflash_forge.engines.setup import Setup
 
 
 def read(effective: EffectiveConfig) -> None:
@@ -57,3 +59,8 @@ def _check_mask(effective: EffectiveConfig) -> None:
         effective.stop("mask-missing", message, "Set dflash_config.mask_token_id.")
     else:
         effective.require_mask_in_target(f"finds no row {mask} in the target's embedding")
+
+
+def drafts_from_anchor_with_head(setup: Setup) -> bool:
+    has_head = setup.true_value("markov_rank") or setup.true_value("emb_dim")
+    return bool(has_head and comparable(setup.stated)["sample_from_anchor"])

@@ -1,0 +1,81 @@
+"""Drafters as their publishers write them. tests/oracles gives the same ones to the engines."""
+
+import pytest
+
+from dflash_forge import validate
+from tests.support.checkpoints import write_target
+from tests.support.heads import write_with_head
+from tests.support.validate import GONE, changed, severities, write_drafter
+from tests.support.vendors import VENDORS
+
+GEMMA = {"architectures": ["Gemma4DSparkModel"], "model_type": "gemma4_text"}
+
+
+@pytest.fixture
+def checked(tmp_path):
+    target = write_target(tmp_path / "t", architectures=["Qwen3ForCausalLM"], dtype="bfloat16")
+    return lambda folder, engine: validate(folder, target=target, engine=engine)
+
+
+@pytest.mark.parametrize("engine", ["sglang", "llama.cpp", "mlx-vlm"])
+@pytest.mark.parametrize("name", VENDORS)
+def test_an_engine_that_loads_it_has_no_objection(tmp_path, checked, name, engine):
+    report = checked(VENDORS[name](tmp_path / "drafter"), engine)
+    (view,) = report.engines
+    assert report.ok and "config-key-misplaced" not in severities(report)
+    assert view.effective["mask_token_id"].value == 199
+    is_late = (name, engine) == ("speculators", "mlx-vlm")  # it does not take one from each id
+    assert list(view.differing) == (["target_layer_ids"] if is_late else [])
+
+
+def test_a_value_from_the_layers_config_names_its_key(tmp_path, checked):
+    (view,) = checked(VENDORS["speculators"](tmp_path / "drafter"), "sglang").engines
+    assert view.effective["head_dim"].key == "transformer_layer_config.head_dim"
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "engine", "code", "severity"),
+    [
+        ("flat", GEMMA, "llama.cpp", "engine-not-verified", "warning"),
+        ("flat", GEMMA, "mlx-vlm", "engine-not-verified", "warning"),
+        ("flat", GEMMA, "sglang", "architectures-foreign", "error"),
+        ("flat", {"dflash_config": {}}, "llama.cpp", "config-key-misplaced", "error"),
+        ("speculators", {}, "sglang@0.5.23", "engine-layout", "error"),
+        ("speculators", {"draft_vocab_size": 100}, "sglang", "engine-cannot-express", "error"),
+        ("muse", {"dflash_config": {}}, "mlx-vlm", "config-key-misplaced", "error"),
+    ],
+)
+def test_the_limits_of_each_layout(tmp_path, checked, name, changes, engine, code, severity):
+    report = checked(VENDORS[name](tmp_path / "drafter", changes), engine)
+    assert severities(report)[code] == severity
+    assert report.ok == (severity == "warning")
+
+
+@pytest.mark.parametrize("engine", ["z-lab", "mlx", "speculators", "lmdeploy"])
+@pytest.mark.parametrize("kind", ["vanilla", "domino"])
+def test_an_engine_without_the_head_fails(tmp_path, checked, kind, engine):
+    assert not checked(write_with_head(tmp_path / "drafter", kind), engine).ok
+
+
+@pytest.mark.parametrize(
+    ("block", "engine", "is_named"), [(8, None, True), (8, "sglang", False), (16, None, False)]
+)
+def test_a_key_is_misplaced_only_where_an_engine_misses_it(tmp_path, block, engine, is_named):
+    write_drafter(tmp_path, changed({"block_size": GONE, "dflash_config.block_size": block}))
+    assert ("config-key-misplaced" in severities(validate(tmp_path, engine=engine))) == is_named
+
+
+@pytest.mark.parametrize(
+    ("target_class", "version", "taps"),
+    [
+        ("Qwen3_5ForCausalLM", "0.5.21", [0, 4, 8]),
+        ("Qwen3_5ForCausalLM", "0.5.22", [1, 5, 9]),
+        ("Qwen3_5ForConditionalGeneration", "0.5.21", [1, 5, 9]),
+        ("MuseGlimmerForConditionalGeneration", "1.0.1", [0, 4, 8]),
+    ],
+)
+def test_some_of_sglang_s_targets_capture_early(tmp_path, target_class, version, taps):
+    target = write_target(tmp_path / "target", architectures=[target_class])
+    report = validate(VENDORS["flat"](tmp_path / "d"), target=target, engine=f"sglang@{version}")
+    assert report.engines[0].effective["target_layer_ids"].value == taps
+    assert ("engine-taps-early" in severities(report)) == (taps[0] == 0)
