@@ -66,7 +66,7 @@ def test_the_report_says_what_was_not_checked(tmp_path):
     text = forge("validate", write_config(tmp_path / "config.json", TRUE)).text
     assert "not checked; pass --weights" in text
     assert "not checked; pass --target" in text
-    assert "llama.cpp f5e6915c2 changes is_causal" in text
+    assert "llama.cpp b12651 changes is_causal" in text
 
 
 def test_the_effective_config_marks_defaults_and_differences(tmp_path):

@@ -144,3 +144,28 @@ def test_an_unknown_release_is_said_to_be_so(check, engine, severity):
 
 def test_no_version_need_be_named_to_pass_a_strict_check(check):
     assert check("vllm", strict=True).ok and not check("vllm@1.0", strict=True).ok
+
+
+@pytest.mark.parametrize(
+    ("said", "option"),
+    [
+        *((said, "llama.cpp@b9222") for said in ("b9222", "9222", "b9222-abcdef12")),
+        ("version: 0.3.0-dev (build 10666, commit 4e97ac86e)", "llama.cpp@b10666"),
+        ("b1-f5e6915", "llama.cpp@b12651"),
+        *((said, "llama.cpp") for said in ("b0-unknown", "b1-1234567", "b10f9ca58", "v0.4.1")),
+    ],
+)
+def test_a_build_of_llama_cpp_goes_by_its_number_or_a_known_commit(said, option):
+    assert Release.of_server("llama.cpp", said).option == option
+
+
+@pytest.mark.parametrize(
+    ("engine", "expected"),
+    [
+        ("ghcr.io/ggml-org/llama.cpp:server-cuda-b9222", {"engine-too-old": "error"}),
+        ("llama.cpp@f5e6915c2", {}),
+        *((f"llama.cpp@{x}", {"engine-not-verified": "warning"}) for x in (10066, 13000, "0.4.1")),
+    ],
+)
+def test_the_builds_of_llama_cpp_are_ordered(check, engine, expected):
+    assert severities(check(engine)) == severities(check("llama.cpp")) | expected
