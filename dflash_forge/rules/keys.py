@@ -113,6 +113,7 @@ def meaningful_keys(stated: StatedConfig) -> dict[str, Any]:
     extras |= {f"rope_scaling.{key}": scaling[key] for key in scaling if key not in ROPE_PARAMETERS}
     neutral = _HARMLESS_VALUES | {
         "v_head_dim": stated.head_dim,
+        "dflash_query_causal": stated.is_causal,
         "projector_type": stated.variant_keys.projector_type,
     }
     return {
