@@ -182,11 +182,13 @@ class EffectiveConfig:
         family = variant_named(known).family if known else NoValue.UNKNOWN
         self.set("variant", family, key="architectures")
         if known is None:
-            self.stop(
-                "architectures-foreign",
-                f"has no drafter class for architectures {self.get('architectures')}",
-                'Set architectures to ["DFlashDraftModel"], or ["DFlash2DraftModel"] for DFlash 2.',
+            fix = (
+                'Set architectures to ["DFlashDraftModel"], or ["DFlash2DraftModel"] for DFlash 2.'
             )
+            if self.get("dflash_config.projector_type") or self.get("markov_rank"):
+                fix = "Use an engine that serves this variant: DFlash's class would lose its head."
+            message = f"has no drafter class for architectures {self.get('architectures')}"
+            self.stop("architectures-foreign", message, fix)
         return known
 
     def is_vendors_dspark(self, *others: str) -> bool:

@@ -93,6 +93,11 @@ class Setup:
     def flag(self, name: str) -> str | None:
         return self.launch.flags.get(name) if self.launch else None
 
+    def flag_text(self, name: str) -> str:
+        """All that the line says of a flag that takes JSON, or its keys one by one after a dot."""
+        flags = self.launch.flags.items() if self.launch else ()
+        return " ".join(f"{key}={value}" for key, value in flags if key.partition(".")[0] == name)
+
     def number(self, name: str) -> int | None:
         return flag_number(self.flag(name))
 

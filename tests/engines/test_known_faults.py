@@ -116,6 +116,7 @@ def test_a_newer_release_is_said_to_be_so(files, engine):
     [
         ("vllm@0.23.0", "Qwen3NextForCausalLM", {"engine-target-unsupported": "error"}),
         ("vllm@0.24.0", "Qwen3NextForCausalLM", {}),
+        ("vllm", "Exaone4_5_ForConditionalGeneration", {"engine-target-unsupported": "error"}),
         ("vllm", "Glm4MoeForCausalLM", {"engine-target-unsupported": "error"}),
         ("vllm@0.26.0", "Qwen3_5ForCausalLM", {"engine-target-unknown": "warning"}),
         ("vllm", "HomeMadeForCausalLM", {"engine-target-unknown": "warning"}),
@@ -137,7 +138,7 @@ def test_whether_the_target_can_be_tapped(files, engine, architecture, expected)
         ("vllm", "flat", {}, {"torch_dtype": "float16"}, None),
         ("vllm", "yarn", {}, {"max_position_embeddings": 16384}, CONTEXT),
         ("vllm", "flat", {"rope_scaling": YARN}, {"max_position_embeddings": 16384}, None),
-        ("vllm@0.28.0", "flat", {}, {"model_type": "deepseek_v3"}, "engine-differs"),
+        ("vllm@0.28.0", "flat", {}, {"model_type": "deepseek_v3"}, IGNORED),
         ("sglang", "flat", {}, {"torch_dtype": "float16"}, "engine-dtype"),
         ("sglang", "flat", {"torch_dtype": "float32"}, {}, "engine-dtype"),
         ("sglang", "flat", {"torch_dtype": GONE}, {"torch_dtype": "float16"}, None),

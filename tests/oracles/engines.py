@@ -9,7 +9,7 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
-from tests.oracles.install import HOME
+from tests.oracles.install import source_of
 
 S, F = "sliding_attention", "full_attention"
 SIZES = (
@@ -172,7 +172,7 @@ def _sglang_code():
 
     import torch
 
-    root = HOME / "sglang" / "sglang" / "srt"
+    root = source_of("sglang") / "sglang" / "srt"
     kernels = ("QKVParallelLinear", "RowParallelLinear", "RMSNorm", "RadixAttention", "get_rope")
     code = {name: mock.Mock() for name in (*kernels, "set_weight_attrs", "sharded_weight_loader")}
     code |= {
@@ -275,7 +275,7 @@ def speculators(folder, target):
 
 def llama_cpp(folder, target):
     """The converter's metadata, packed as it would be written. Tensors and tokens are left out."""
-    home = HOME / "llama.cpp"
+    home = source_of("llama.cpp")
     with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", list(sys.path)):
         if not _LLAMA_CPP:
             # The converter needs the gguf package of its own tree, not the installed one.

@@ -4,6 +4,7 @@ Run as `python -m tests.oracles.install` in an environment with the `run` extra.
 compiled and the environment is not changed. Each part is fetched once.
 """
 
+import os
 import re
 import shutil
 import subprocess
@@ -102,11 +103,21 @@ def ensure(name, fetch, *arguments):
     return folder
 
 
+def source_of(part):
+    """scripts/add_engine_release.py puts the release that it tries in the pinned one's place."""
+    return Path(os.environ.get("ORACLE_SOURCE", HOME / part))
+
+
+def unpacked(package, version):
+    requirement = f"{package}=={version}"
+    is_pinned = PARTS.get(package) == (unpack_wheel, requirement)
+    name = package if is_pinned else f"releases/{package}-{version}"
+    return ensure(name, unpack_wheel, requirement)
+
+
 def release(engine, version):
     """The folders to import one release from: its own, and a transformers that it allows."""
-    requirement = f"{engine}=={version}"
-    name = engine if requirement in PARTS.get(engine, ()) else f"releases/{engine}-{version}"
-    folder = ensure(name, unpack_wheel, requirement)
+    folder = unpacked(engine, version)
     metadata = next(folder.glob("*.dist-info/METADATA")).read_text()
     allowed = SpecifierSet(re.search(r"^Requires-Dist: transformers([=!<>]\S+)", metadata, re.M)[1])
     pinned = [each.version for each in allowed if each.operator == "=="]

@@ -51,7 +51,7 @@ def test_a_sound_line_draws_no_alarm(name, drafter):
         (vllm("-tp 4", draft_tensor_parallel_size=2), "launch-flag-refused", "error"),
         (vllm("--spec-tokens 7"), "launch-flag-refused", "error"),
         (vllm("-tp 3"), "tensor-parallel-invalid", "error"),
-        (vllm("-pp 2"), "launch-flag-refused", "warning"),
+        (vllm("-pp 2"), "launch-flag-refused", "error"),
         (vllm("-tp $FORGE_TEST_GPUS"), "launch-line-partly-read", "warning"),
         (vllm("--config more.yaml"), "launch-line-partly-read", "warning"),
         (vllm().replace(TARGET, "/no/such/model"), "target-not-checked", "warning"),

@@ -40,6 +40,15 @@ _TAP_KEYS = {
 # or more other than the A100, and for the rest.
 _BATCH_DEFAULTS = ((8192, 1024), (2048, 256))
 _INTERLEAVED_TARGETS = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm_moe_dsa")
+# By model_type: whose class sets supports_aux_hidden_states_over_pp, from the first or later.
+_PIPELINES = {
+    "always": "llama|mistral|qwen[23]|deepseek_v4",
+    "later": "gemma4(_text)?|gpt_oss",
+    "none": r"qwen3_(5\w*|next|moe)|deepseek_v(2|3|32)|kimi_k2|glm_moe_dsa|glm5_next\w*|minimax_m2"
+    r"|nemotron_h|laguna|mimo_v2\w*|muse_glimmer\w*",
+}
+_EXPERT_TARGETS = "moe|deepseek_v|kimi_k|gpt_oss|minimax_m|qwen3_next|glm5_next|mixtral"
+_MUSE = "muse_glimmer_assistant"
 _CONFIG = "--speculative-config"
 _COUNT = "num_speculative_tokens"
 _SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": _COUNT}
@@ -80,7 +89,7 @@ def read(effective: EffectiveConfig) -> None:
 def _read_zlab_layout(effective: EffectiveConfig) -> None:
     effective.source = "model_executor/models/registry.py"
     variant = effective.require_architecture()
-    hf_config.load_by_model_type(effective)
+    _load_config(effective)
     _read_taps(effective)
     effective.take_fields("zlab_layout")
     _read_attention(effective)
@@ -109,6 +118,18 @@ def _read_zlab_layout(effective: EffectiveConfig) -> None:
         effective.stop("config-conflict", message, "Keep one of them.")
 
 
+def _load_config(effective: EffectiveConfig) -> None:
+    """The classes of Laguna and Muse Glimmer keep what a config states. Their defaults differ."""
+    has_theta = effective.get("rope_theta") or effective.get("rope_parameters.rope_theta")
+    is_whole = has_theta and effective.get("layer_types") and effective.get("sliding_window")
+    if is_whole and effective.get("model_type") in ("laguna", _MUSE):
+        effective.source = "transformers_utils/config.py"
+        defaults = dict.fromkeys(hf_config.QWEN3_DEFAULTS, NoValue.UNKNOWN)
+        hf_config.load_as_written(effective, "", defaults)
+    else:
+        hf_config.load_by_model_type(effective)
+
+
 def _read_taps(effective: EffectiveConfig) -> None:
     effective.source = "v1/worker/gpu/spec_decode/eagle/eagle3_utils.py"
     for key, offset in _TAP_KEYS.items():
@@ -125,7 +146,8 @@ def _read_taps(effective: EffectiveConfig) -> None:
 
 def _read_attention(effective: EffectiveConfig) -> None:
     # Causality follows the listed types, even where use_swa then makes every layer slide.
-    effective.use_causality("is_causal", "dflash_config.causal")
+    default = False if effective.get("model_type") == _MUSE else None
+    effective.use_causality("is_causal", "dflash_config.causal", default=default)
     kinds = effective.value("layer_types")
     if effective.get("dflash_config.use_swa") and SLIDING not in kinds:
         effective.set("layer_types", [SLIDING] * len(kinds), key="dflash_config.use_swa")
@@ -140,7 +162,7 @@ def _read_markov_head(effective: EffectiveConfig) -> None:
     rank = effective.value("markov_rank")
     if rank is None:
         effective.stop_without("markov_rank")
-    effective.set("markov_head_type", "vanilla" if rank else None, note="it has no other")
+    effective.set("markov_head_type", None if rank == 0 else "vanilla", note="it has no other")
 
 
 def _read_speculators_layout(effective: EffectiveConfig) -> None:
@@ -227,7 +249,36 @@ def variant_drafts_from_anchor(setup: Setup) -> bool:
 
 
 def needs_v2_runner(setup: Setup) -> bool:
-    return setup.is_dflash2 or setup.has_mixed_layers
+    return setup.is_dflash2 or setup.has_mixed_layers or setup.own_method == "dspark"
+
+
+def taps_last_layer(setup: Setup) -> bool:
+    taps = setup.value("target_layer_ids") or ()
+    return bool(setup.target and setup.target.num_hidden_layers - 1 in taps)
+
+
+def pipeline_support(setup: Setup) -> str | None:
+    kinds = (kind for kind, types in _PIPELINES.items() if re.fullmatch(types, setup.target_type))
+    return next(kinds, None)
+
+
+def target_has_experts(setup: Setup) -> bool:
+    is_known = re.search(_EXPERT_TARGETS, setup.target_type)
+    return bool(is_known) or setup.has_flag("--enable-expert-parallel")
+
+
+def context_group_splits_heads(setup: Setup) -> bool:
+    """The GPUs that share a context must hold the same KV heads. vLLM checks only the target's."""
+    group, heads = (
+        setup.number("--decode-context-parallel-size"),
+        setup.value("num_key_value_heads"),
+    )
+    return bool(group and heads and group > max(1, setup.tensor_parallel // heads))
+
+
+def has_sliding_or_recurrent_cache(setup: Setup) -> bool:
+    kinds = (*setup.value("layer_types"), *(setup.target.layer_types if setup.target else ()))
+    return SLIDING in kinds or (setup.target_is_recurrent and setup.own_method == "dflash")
 
 
 def has_plain_class(setup: Setup) -> bool:
@@ -281,6 +332,12 @@ def indivisible_kv_page(setup: Setup) -> str:
     return f"{own:,} values against {targets:,}" if own < targets and targets % own else ""
 
 
+def other_kv_page(setup: Setup) -> str:
+    own, targets = _cached_values(setup) or (0, 0)
+    is_latent = re.match("deepseek|kimi|glm_moe_dsa", setup.target_type)  # which is exempt
+    return f"{own:,} values against {targets:,}" if own != targets and not is_latent else ""
+
+
 def _draft_slots(setup: Setup, default_requests: int) -> int:
     return ((setup.drafts or 1) - 1) * (setup.number("--max-num-seqs") or default_requests)
 
@@ -293,8 +350,19 @@ def spent_token_budget(setup: Setup) -> str:
     return ""
 
 
+def blocks_past_token_budget(setup: Setup) -> str:
+    """With the defaults of small and of large GPUs alike."""
+    for default_budget, default_requests in reversed(_BATCH_DEFAULTS):
+        budget = setup.number("--max-num-batched-tokens") or default_budget
+        requests = setup.number("--max-num-seqs") or default_requests
+        if (needed := requests * ((setup.drafts or 1) + 1)) <= budget:
+            return ""
+    return f"{requests:,} requests take {needed:,} of {budget:,} tokens"
+
+
 def ample_token_budget(setup: Setup) -> int:
-    return _draft_slots(setup, _BATCH_DEFAULTS[0][1]) + 2048
+    requests = setup.number("--max-num-seqs") or _BATCH_DEFAULTS[0][1]
+    return _draft_slots(setup, requests) + max(2048, 2 * requests)
 
 
 def rope_type(setup: Setup) -> str:
@@ -442,6 +510,10 @@ def extraction_arguments(
 
 def _line_settings(setup: Setup) -> dict[str, Any]:
     return _settings(setup.launch.flags) if setup.launch else {}
+
+
+def settings_on(setup: Setup) -> list[str]:
+    return [key for key, value in _line_settings(setup).items() if str(value).lower() == "true"]
 
 
 def draft_backend(setup: Setup) -> str:
