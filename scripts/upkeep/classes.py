@@ -94,7 +94,7 @@ def _llama_cpp_architectures(root: Path) -> dict[str, bool]:
     """Whether the graph of each LLM_ARCH_ fills `t_layer_inp`, itself or through one it reuses."""
     header = (root / "src/models/models.h").read_text()
     bodies = dict(re.findall(r"^struct (llama_model_\w+)(.*?)^};", header, re.M | re.S))
-    builders = {}
+    builders: dict[str, str] = {}
     for path in (root / "src/models").glob("*.cpp"):
         text = path.read_text()
         builders |= dict.fromkeys(re.findall(r"(llama_model_\w+)::build_arch_graph", text), text)
@@ -164,12 +164,8 @@ def path_of(engine: Engine) -> Path:
 
 
 def record(path: Path, version: str, marks: Marks) -> list[str]:
-    """Numbered releases add up. A commit has no order, so it replaces the one before.
-
-    Returns a line for each class whose mark is not that of the release before.
-    """
-    is_kept = path.exists() and version_numbers(version)
-    old = json.loads(path.read_text()) if is_kept else {"releases": []}
+    """Returns a line for each class whose mark is not that of the release before."""
+    old = json.loads(path.read_text()) if path.exists() else {"releases": []}
     releases = sorted({*old["releases"], version}, key=lambda each: (version_numbers(each), each))
     new: dict[str, object] = {"version": FORMAT_VERSION, "releases": releases}
     at, news = releases.index(version), []
