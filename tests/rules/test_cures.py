@@ -18,6 +18,7 @@ from dflash_forge import ForgeError, export, validate
 from dflash_forge.engines.engine import engine_named
 from dflash_forge.engines.launch.line import read_launch_line
 from dflash_forge.engines.launch.switch import with_flags
+from dflash_forge.engines.setup import as_arguments
 from tests.support.checkpoints import write_sparse
 from tests.support.fixtures import BLOCK_DRAFTERS, DRAFTERS, TARGETS, WEIGHTS
 from tests.support.validate import GONE, MASK, F, S, changed, write_config
@@ -42,18 +43,10 @@ TARGET_CHANGES = [
     {"quantization_config": {"quant_method": "gptq", "bits": 4, "lm_head": True}},
 ]
 LINES = {
-    "vllm": (
-        """{variables} vllm serve {target} {flags} -sc '{{"method": "dflash", """
-        """"model": "{drafter}", "num_speculative_tokens": {drafts}}}'""",
-        ["--max-num-seqs 8", "-pp 2", "--kv-cache-dtype fp8", "--dtype half", "-tp 2"],
-        ["VLLM_USE_V2_MODEL_RUNNER=0"],
-    ),
-    "sglang": (
-        "{variables} sglang serve {target} {flags} --speculative-algorithm DFLASH "
-        "--speculative-draft-model-path {drafter}",
-        ["--enable-dp-attention", "--speculative-num-steps 3", "--quantization fp8", "--tp 2"],
-        ["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1"],
-    ),
+    "vllm": """vllm serve {target} -sc '{{"method": "{method}", "model": "{drafter}", """
+    """"num_speculative_tokens": {drafts}}}'""",
+    "sglang": "sglang serve {target} --speculative-algorithm {method} "
+    "--speculative-draft-model-path {drafter}",
 }
 
 
@@ -89,6 +82,28 @@ def some(rng, choices):
     return rng.sample(choices, min(len(choices), rng.choice([0, 1, 1, 2])))
 
 
+def flags_behind(fault):
+    """As far as its row spells them out, so that a new row is tried without an edit here."""
+    for fact, comparison, value in fault.when:
+        kind, _, name = fact.partition(".")
+        value = value[0] if isinstance(value, list) else value
+        if (kind, comparison, value) == ("has_flag", "is", True):
+            yield name, None
+        elif (kind, comparison) == ("number", "above"):
+            yield name, str(value + 1)
+        elif (kind, comparison) == ("flag", "is") and isinstance(value, str):
+            yield name, value
+
+
+def random_line(rng, engine, method, **paths):
+    rows = [flags for fault in engine.known_faults if (flags := dict(flags_behind(fault)))]
+    flags = {name: value for row in some(rng, rows) for name, value in row.items()}
+    variables = [f"{name}={flags.pop(name)}" for name in [*flags] if name.isupper()]
+    method = method.upper() if engine.name == "sglang" else method
+    line = LINES[engine.name].format(method=method, drafts=rng.choice([7, 15]), **paths)
+    return " ".join([*variables, line, *as_arguments(flags)])
+
+
 def random_deployment(rng, folder):
     kind, name = rng.choice(BLOCK_DRAFTERS), rng.choice(sorted(LINES))
     config = json.loads(DRAFTERS[kind].read_text())
@@ -101,15 +116,8 @@ def random_deployment(rng, folder):
     if kind in WEIGHTS:
         write_sparse(drafter / "model.safetensors", WEIGHTS[kind][1])
     target = write_config(folder / "target" / "config.json", facts).parent
-    template, flags, variables = LINES[name]
-    line = template.format(
-        variables=" ".join(variables if rng.random() < 0.2 else ()),
-        flags=" ".join(some(rng, flags)),
-        drafts=rng.choice([7, 15]),
-        drafter=drafter,
-        target=target,
-    )
-    read = engine_named(name).releases
+    engine, method = engine_named(name), "dspark" if kind == "dspark" else "dflash"
+    line, read = random_line(rng, engine, method, drafter=drafter, target=target), engine.releases
     version = read[int(len(read) * rng.random() ** 2)]  # the old ones have more faults
     version = rng.choice([version] * 4 + [f"{version}.dev9+gabcdef1", "0.4.0"])
     return Deployment(drafter, target, f"{name}@{version}", rng.choice([line, line, None]))

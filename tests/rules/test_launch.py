@@ -106,10 +106,12 @@ def test_the_report_says_what_the_image_tells_of_the_release(options, engine, ve
     assert report.ok == (version != "0.25.1" or said == "warning")  # it refuses mixed layers
 
 
-def test_an_upgrade_stops_short_of_a_release_that_refuses_the_line():
+def test_an_upgrade_stops_short_of_a_release_that_refuses_the_line(drafter):
+    write_drafter(drafter, changed({"layer_types": ["full_attention"] * 5}))
     line = f"VLLM_USE_V2_MODEL_RUNNER=0 {vllm('--max-num-seqs 8')}"
-    (refused, *_) = validate(None, command=line, engine="vllm@0.25.1").findings
-    assert refused.fix.startswith("Upgrade to vLLM 0.26.0 to 0.33.0: ")
+    findings = validate(None, command=line, engine="vllm@0.21.0").findings
+    (early,) = [each for each in findings if each.code == "engine-taps-early"]
+    assert early.fix.startswith("Upgrade to vLLM 0.22.0 to 0.33.0: ")
 
 
 def test_a_drafter_that_is_named_stands_in_for_the_line_s():
