@@ -107,6 +107,8 @@ def vllm(folder, target):
     config = spec.draft_model_config.hf_config
     if config.architectures[0] not in ModelRegistry.get_supported_archs():
         raise ValueError(f"{config.architectures} is not registered")
+    if "Laguna" in config.architectures[0]:
+        config.rope_parameters = _vllm_laguna_rope(config)
 
     depth = target.num_hidden_layers
     holder = mock.Mock()
@@ -141,6 +143,18 @@ def vllm(folder, target):
         ),
         "mask_token_id": get_parallel_drafting_token_id(config),
     }
+
+
+def _vllm_laguna_rope(config):
+    """What Laguna's own attention asks for. Its layers all have one type."""
+    from vllm.model_executor.models import laguna
+
+    linears = ("QKVParallelLinear", "RowParallelLinear", "ColumnParallelLinear")
+    stand_ins = {name: mock.Mock() for name in (*linears, "Attention", "RMSNorm", "get_rope")}
+    with mock.patch.multiple(laguna, **stand_ins, get_tensor_model_parallel_world_size=lambda: 1):
+        sizes = (config.hidden_size, config.num_attention_heads, config.num_key_value_heads)
+        laguna.LagunaAttention(config, *sizes, layer_idx=0)
+    return stand_ins["get_rope"].call_args.kwargs["rope_parameters"]
 
 
 def _plain_vllm_config(config_class):

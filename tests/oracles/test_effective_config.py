@@ -77,8 +77,8 @@ NOT_RUN |= {("vllm", "config-key-misplaced"), ("sglang", "config-key-misplaced")
 # The only cases that are not compared, with the engines. validate must say so for each of them.
 NOT_VERIFIED = {
     "the target's model type": "vllm sglang llama.cpp speculators",
-    "laguna": "vllm sglang speculators",
-    "poolside--Laguna-XS-2.1-DFlash": "vllm sglang speculators",
+    "laguna": "sglang speculators",
+    "poolside--Laguna-XS-2.1-DFlash": "sglang speculators",
 }
 
 
