@@ -109,7 +109,8 @@ def server_only_values(case: Case, config: TypedConfig) -> Outcomes:
 @rule("schema")
 def schema(config: TypedConfig, found: list[Finding]) -> Outcomes:
     """The config fits the schema. The other rules name the usual violations, with better advice."""
-    if config.layout == "speculators" or any(each.severity != "info" for each in found):
+    is_ours = config.layout != "speculators" and not config.variant.is_vendors(config.keys)
+    if not is_ours or any(each.severity != "info" for each in found):
         return
     stand_ins = {"vocab_size": 1, "num_target_layers": 1}  # their own rules say who needs them
     if problem := schema_problem(stand_ins | config.keys):

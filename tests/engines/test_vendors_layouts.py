@@ -51,6 +51,11 @@ def test_the_limits_of_each_layout(tmp_path, checked, name, changes, engine, cod
     assert report.ok == (severity == "warning")
 
 
+def test_a_vendor_s_class_is_not_held_to_our_schema(tmp_path):
+    rope = {"rope_theta": GONE, "rope_parameters": {"full_attention": {"rope_theta": 1e6}}}
+    assert "schema-violation" not in severities(validate(VENDORS["flat"](tmp_path, GEMMA | rope)))
+
+
 @pytest.mark.parametrize("engine", ["z-lab", "mlx", "speculators", "lmdeploy"])
 @pytest.mark.parametrize("kind", ["vanilla", "domino"])
 def test_an_engine_without_the_head_fails(tmp_path, checked, kind, engine):
@@ -79,3 +84,16 @@ def test_some_of_sglang_s_targets_capture_early(tmp_path, target_class, version,
     report = validate(VENDORS["flat"](tmp_path / "d"), target=target, engine=f"sglang@{version}")
     assert report.engines[0].effective["target_layer_ids"].value == taps
     assert ("engine-taps-early" in severities(report)) == (taps[0] == 0)
+
+
+@pytest.mark.parametrize("has_own_embedding", [True, False])
+def test_sglang_finds_the_nested_window_of_nemotron_s_dspark(tmp_path, checked, has_own_embedding):
+    changes = {
+        "dflash_config": {"swa_window_size": 6, "sample_from_anchor": False},
+        "layer_types": ["sliding_attention"] * 2,
+        "eagle_aux_hidden_state_layer_ids": [2, 6, 10],
+        "quantization_config": {"quant_algo": "W4A16_NVFP4"},
+        "has_embed_tokens": has_own_embedding,
+    }
+    (view,) = checked(VENDORS["flat"](tmp_path / "drafter", changes), "sglang").engines
+    assert view.effective["sliding_window"].value == (6 if has_own_embedding else None)

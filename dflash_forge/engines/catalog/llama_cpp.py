@@ -117,6 +117,9 @@ def _load(effective: EffectiveConfig) -> None:
         effective.cautions += attempt.cautions
     if (effective.value("rope_scaling") or {}).get("rope_type") not in _SCALINGS:
         effective.revise("rope_scaling", None, "only linear and yarn scaling are written")
+    elif scaling := effective.value("rope_scaling"):
+        kept = {name: value for name, value in scaling.items() if name in _SCALING_READ}
+        effective.revise("rope_scaling", kept, f"only {', '.join(_SCALING_READ)} are read")
     if effective.value("hidden_act") != "silu":
         effective.set("hidden_act", "silu", note="the activation is not written")
 

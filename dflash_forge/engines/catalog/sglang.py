@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from dflash_forge.config.dialects import LAYERS, TAPS
 from dflash_forge.config.model import SLIDING
@@ -45,6 +46,8 @@ def read(effective: EffectiveConfig) -> None:
 def _read_flat(effective: EffectiveConfig) -> None:
     variant = effective.require_architecture()
     if effective.get("dflash_config.projector_type") == "domino":
+        fix = 'Set architectures to ["DFlashDraftModel"]; projector_type then adds the head.'
+        effective.stops[:] = [replace(stop, fix=fix) for stop in effective.stops]
         variant = effective.revise("variant", "domino")
     elif variant == "domino":  # the class name alone builds no head
         variant = effective.revise("variant", "dflash")
@@ -179,17 +182,17 @@ def _read_attention(effective: EffectiveConfig) -> None:
     effective.use_causality("is_causal", default=False if is_muse else None)
     effective.source = _PARSER
     use_swa = effective.get("dflash_config.use_swa")
-    is_plain = "DFlashDraftModel" in effective.architectures
-    if use_swa and is_plain and effective.value("sliding_window") is None:
+    is_nested = use_swa and "DFlashDraftModel" in effective.architectures
+    if (is_nested or _is_nemotron_35(effective)) and effective.value("sliding_window") is None:
         effective.take("sliding_window", "dflash_config.swa_window_size")
     effective.require_window()
 
 
 def _is_nemotron_35(effective: EffectiveConfig) -> bool:
-    """The one drafter whose own embedding it reads, known by a set of keys."""
+    """The only drafters whose own embedding it reads, known by a set of keys."""
     get, taps = effective.get, effective.value("target_layer_ids") or ()
     return bool(
-        "DFlashDraftModel" in effective.architectures
+        {"DFlashDraftModel", "Qwen3DSparkModel"}.intersection(effective.architectures)
         and get("has_embed_tokens")
         and not get("has_lm_head")
         and get("quantization_config.quant_algo") == "W4A16_NVFP4"
