@@ -74,6 +74,8 @@ QWEN36_27B = {
 NOT_RUN = {("sglang", "mask-out-of-range"), ("sglang", "tap-last-layer")}
 # A DSpark head is built with the whole model, which test_heads.py runs.
 NOT_RUN |= {("vllm", "config-key-misplaced"), ("sglang", "config-key-misplaced")}
+# It raises only once it has the tensors, which test_other_loaders.py gives it.
+NOT_RUN |= {("speculators", "engine-layout")}
 # The only cases that are not compared, with the engines. validate must say so for each of them.
 NOT_VERIFIED = {
     "the target's model type": "vllm sglang llama.cpp speculators",

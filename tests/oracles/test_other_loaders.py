@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig
 
 from dflash_forge import export, validate
+from tests.oracles.install import source_of
 from tests.support.checkpoints import write_target
 from tests.support.export import DFLASH2, MIXED, SLIDING, YARN, write_drafter
 from tests.support.heads import HEADS, write_with_head
@@ -82,7 +83,7 @@ def load_mlx_vlm(folder, oracles, monkeypatch):
 
 def load_lmdeploy(folder, oracles, monkeypatch):
     """Its parser alone: the model needs CUDA."""
-    parser = runpy.run_path(oracles / "lmdeploy/lmdeploy/pytorch/spec_decode/dflash_utils.py")
+    parser = runpy.run_path(source_of("lmdeploy") / "lmdeploy/pytorch/spec_decode/dflash_utils.py")
     config = AutoConfig.from_pretrained(folder)
     taps, mask = parser["parse_dflash_config"](config, 1, 12)
     assert len(taps) == 3, "fc takes three taps"
@@ -186,3 +187,20 @@ def test_muse_s_assistant(changes, tmp_path, target):
     else:
         assert not view.stops
         assert all(view.effective[name].value == getattr(config, name) for name in COMPARED)
+
+
+@pytest.mark.parametrize("kind", ["dflash2", "vanilla", "domino"])
+def test_speculators_converts_no_further_tensors(kind, tmp_path, target):
+    from speculators.convert.dflash.converter import DFlashConverter
+
+    folder = tmp_path / "drafter"
+    write_drafter(folder, **DFLASH2) if kind == "dflash2" else write_with_head(folder, kind)
+    with pytest.raises(ValueError, match="Unexpected keys"):
+        DFlashConverter().convert(folder, tmp_path / "out", str(target))
+    assert not validate(folder, target=target, engine="speculators").ok
+
+
+@pytest.mark.parametrize("kind", ["vanilla", "domino"])
+def test_z_lab_s_mlx_loader_has_no_heads(kind, tmp_path, target, oracles, monkeypatch):
+    folder = write_with_head(tmp_path / "drafter", kind)
+    assert not assert_agrees("mlx", folder, target, oracles, monkeypatch)

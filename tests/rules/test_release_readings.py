@@ -13,7 +13,7 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.release_readings import ReleaseReading, as_read_by, fault_readings
 from tests.support.models import CHAINED, HIDDEN, VOCABULARY, random_drafter
 from tests.support.targets import random_target, save_drafter, save_target
-from tests.support.validate import GONE, F, S, changed
+from tests.support.validate import GONE, F, S, changed, write_config
 
 SILENT = [f for e in all_engines() for f in e.known_faults if f.effect in ("ruins", "weakens")]
 TABLES = {f"{n}.weight": torch.ones(VOCABULARY, HIDDEN) for n in ("embed_tokens", "lm_head")}
@@ -29,6 +29,11 @@ SGLANG = "python -m sglang.launch_server --model-path t --speculative-draft-mode
 # By the row's name, or its id where engines differ: a drafter that it bears on, and the changes.
 FAULTS = {
     "taps-early": ({"target_layer_ids": (1, 2)}, {"target_layer_ids": (0, 1)}),
+    "text-only-taps-early": (
+        {"target_layer_ids": (1, 2), "target_class": "Qwen3_5ForCausalLM"},
+        {"target_layer_ids": (0, 1)},
+    ),
+    "head-skipped": (DSPARK, NO_HEAD),
     "sliding-ignored": (MIXED, {"layer_types": (F, F), "sliding_window": None}),
     "sliding-not-causal": (SLIDING, {"is_causal": False}),
     "sliding-always-causal": (
@@ -80,6 +85,12 @@ def target(tmp_path_factory):
 @pytest.fixture
 def open_case(tmp_path, target):
     def opened(keys=None, tensors=None, has_mask_file=False, layout="", command=None, **values):
+        own_target = target
+        if name := values.pop("target_class", None):
+            own_target = write_config(
+                tmp_path / "target" / "config.json",
+                json.loads((target / "config.json").read_text()) | {"architectures": [name]},
+            )
         drafter = random_drafter(**values)
         path = save_drafter(drafter, tmp_path, **tensors or {}) / "config.json"
         config = json.loads(path.read_text())
@@ -88,7 +99,7 @@ def open_case(tmp_path, target):
         path.write_text(json.dumps(changed(keys or {}, config)))
         if has_mask_file:
             torch.save(torch.ones(HIDDEN), tmp_path / MASK)
-        return Case.open(tmp_path, target, command=command)
+        return Case.open(tmp_path, own_target, command=command)
 
     return opened
 
