@@ -32,27 +32,30 @@ LINES = [
     ("0.28.0", "dflash2", "--enable-prompt-embeds", {}, "prompt embeds"),
     ("0.28.0", "flat", "--enable-prompt-embeds", {}, "^$"),
     ("0.28.0", "dflash2", OVERLAPPED, {}, "dual batch|dflash2|candidate-head|experts"),
+    ("0.30.0", "dspark", "", {"method": "dspark", "num_speculative_tokens": None}, "num_spec"),
     ("0.30.0", "flat", MARKED, SAMPLED, "atermark"),
     ("0.30.0", "dflash2", MARKED, SAMPLED, "atermark"),
 ]  # fmt: skip
 
 
 def write_line(folder, drafter, flags, settings, changes=None, target_changes=EXPERTS):
-    for name, path, more in (
-        ("drafter", DRAFTERS[drafter], changes or {}),
-        ("target", TARGETS["dense"], target_changes),
-    ):
-        write_config(folder / name / "config.json", json.loads(path.read_text()) | more)
+    config, target = (
+        json.loads(path.read_text()) for path in (DRAFTERS[drafter], TARGETS["dense"])
+    )
+    head = config["dflash_config"] if drafter == "dspark" else {}  # vLLM reads it at the top level
+    write_config(folder / "drafter" / "config.json", config | head | (changes or {}))
+    write_config(folder / "target" / "config.json", target | target_changes)
     own = {"method": "dflash", "model": str(folder / "drafter"), "num_speculative_tokens": 7}
-    speculation = shlex.quote(json.dumps(own | settings))
+    stated = {key: value for key, value in (own | settings).items() if value is not None}
+    speculation = shlex.quote(json.dumps(stated))
     return f"vllm serve {folder / 'target'} --max-num-seqs 256 {flags} -sc {speculation}"
 
 
 @pytest.mark.parametrize("version", ["0.28.0", "0.30.0", "0.33.0", NEWEST])
 def test_flags_beside_a_drafter(in_release, subtests, tmp_path, version):
     refusals = {
-        write_line(tmp_path / drafter, drafter, flags, settings): refusal
-        for first, drafter, flags, settings, refusal in LINES
+        write_line(tmp_path / str(at), drafter, flags, settings): refusal
+        for at, (first, drafter, flags, settings, refusal) in enumerate(LINES)
         if version_numbers(first) <= version_numbers(version)
     }
     results = in_release("vllm", version, [shlex.split(line) for line in refusals])

@@ -410,6 +410,12 @@ def _settings(flags: Flags) -> dict[str, Any]:
     return (_stated_settings(flags) or {}) | shorthands
 
 
+def _method(settings: dict[str, Any]) -> str | None:
+    """Without a method, it looks for the word in the drafter's path."""
+    words = (word for word in ("dflash", "dspark") if word in str(settings.get("model")).lower())
+    return settings.get("method") or next(words, None)
+
+
 def speculation(flags: Flags) -> Speculation:
     """As engine/arg_utils.py and utils/argparse_utils.py read the line."""
     settings = _settings(flags)
@@ -418,8 +424,7 @@ def speculation(flags: Flags) -> Speculation:
     )
     return Speculation(
         method=method,
-        # Without a method, it looks for the word in the drafter's path.
-        is_dflash=method in ("dflash", "dspark") if method else "dflash" in (model or "").lower(),
+        is_dflash=_method(settings) in ("dflash", "dspark"),
         drafter=model or flags.get(_REMOVED[0]),
         drafter_revision=revision,
         drafts=whole_number(settings.get(_COUNT)),
@@ -440,7 +445,7 @@ def _refusals(flags: Flags, settings: dict[str, Any]) -> Iterator[Finding]:
     for name, key in _SHORTHANDS.items():
         if name in flags and key in (stated or ()):
             yield refused(f"vLLM refuses {name} beside {key} in {_CONFIG}.", "Keep one of them.")
-    if settings.get("model") and _COUNT not in settings:
+    if settings.get("model") and _COUNT not in settings and _method(settings) != "dspark":
         yield refused(
             f"vLLM needs {_COUNT}; it does not read the drafter's block_size.",
             f"Add it to {_CONFIG}: one less than block_size.",
@@ -514,6 +519,11 @@ def _line_settings(setup: Setup) -> dict[str, Any]:
 
 def settings_on(setup: Setup) -> list[str]:
     return [key for key, value in _line_settings(setup).items() if str(value).lower() == "true"]
+
+
+def lacks_count(setup: Setup) -> bool:
+    settings = _line_settings(setup)
+    return bool(settings.get("model")) and _COUNT not in settings and _method(settings) == "dspark"
 
 
 def draft_backend(setup: Setup) -> str:
