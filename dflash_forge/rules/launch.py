@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dflash_forge.core.findings import Finding, ForgeError, error, info, listed, warning
 from dflash_forge.engines.faults import KnownFault
-from dflash_forge.engines.launch.line import LaunchLine
+from dflash_forge.engines.launch.line import LaunchLine, served_drafter
 from dflash_forge.engines.serving import require_parallel_size
 from dflash_forge.engines.setup import flag_number
 from dflash_forge.rules.case import Case
@@ -53,7 +55,7 @@ def summary_of(line: LaunchLine) -> LaunchSummary:
 
 
 @rule("launch-method")
-def launch_method(launch: LaunchLine) -> Outcomes:
+def launch_method(case: Case, launch: LaunchLine) -> Outcomes:
     """The line asks for DFlash, in words that the engine takes, and names a drafter."""
     speculation, title = launch.speculation, launch.engine.title
     yield from speculation.faults
@@ -64,6 +66,9 @@ def launch_method(launch: LaunchLine) -> Outcomes:
         return
     if (speculation.is_dflash and speculation.drafter) or launch.serves_speculators_model:
         return
+    with suppress(ForgeError):
+        if speculation.detects_method and Path(served_drafter(launch)) == Path(case.drafter.name):
+            return
     if speculation.method and not speculation.is_dflash:
         message = f"The launch line has {title} draft with {speculation.method}, not with DFlash."
     elif speculation.drafter:

@@ -32,6 +32,7 @@ LINES = [
     ("0.28.0", "dflash2", "--enable-prompt-embeds", {}, "prompt embeds"),
     ("0.28.0", "flat", "--enable-prompt-embeds", {}, "^$"),
     ("0.28.0", "dflash2", OVERLAPPED, {}, "dual batch|dflash2|candidate-head|experts"),
+    ("0.34.0", "flat", "", {"method": None}, "^$"),
     ("0.30.0", "dspark", "", {"method": "dspark", "num_speculative_tokens": None}, "num_spec"),
     ("0.30.0", "flat", MARKED, SAMPLED, "atermark"),
     ("0.30.0", "dflash2", MARKED, SAMPLED, "atermark"),

@@ -47,7 +47,6 @@ def test_a_sound_line_draws_no_alarm(name, drafter):
         (vllm(num_speculative_tokens=0), "launch-draft-count", "error"),
         (vllm(num_speculative_tokens=None), "launch-flag-refused", "error"),
         (vllm(method="eagle3"), "launch-no-drafter", "error"),
-        (vllm(method=None), "launch-no-drafter", "error"),  # no "dflash" in the path either
         (vllm("-tp 4", draft_tensor_parallel_size=2), "launch-flag-refused", "error"),
         (vllm("--spec-tokens 7"), "launch-flag-refused", "error"),
         (vllm("-tp 3"), "tensor-parallel-invalid", "error"),
@@ -63,6 +62,13 @@ def test_a_sound_line_draws_no_alarm(name, drafter):
 )
 def test_a_fault_of_the_line_is_named_alone(line, code, severity):
     assert faults(line) == {code: severity}
+
+
+def test_vllm_knows_a_drafter_by_its_class_in_later_releases():
+    line, refused = vllm(method=None), {"launch-no-drafter": "error"}  # no "dflash" in the path
+    assert faults(line, "--engine", "vllm@0.33.0") == refused
+    assert faults(line, "--engine", "vllm@0.34.0") == {}
+    assert faults(vllm(method=None, model="Qwen/Qwen3-0.6B"), "drafter") == refused
 
 
 def test_the_line_s_target_is_the_one_checked():

@@ -429,6 +429,7 @@ def speculation(flags: Flags) -> Speculation:
         drafter_revision=revision,
         drafts=whole_number(settings.get(_COUNT)),
         faults=tuple(_refusals(flags, settings)),
+        detects_method=bool(model) and not _method(settings),
     )
 
 
@@ -519,6 +520,10 @@ def _line_settings(setup: Setup) -> dict[str, Any]:
 
 def settings_on(setup: Setup) -> list[str]:
     return [key for key, value in _line_settings(setup).items() if str(value).lower() == "true"]
+
+
+def lacks_method(setup: Setup) -> bool:
+    return bool(setup.launch and speculation(setup.launch.flags).detects_method)
 
 
 def lacks_count(setup: Setup) -> bool:

@@ -21,6 +21,7 @@ class Speculation(NamedTuple):
     drafter_revision: str | None = None
     drafts: int | None = None  # for each step, without the anchor; None if the line does not say
     faults: tuple[Finding, ...] = ()
+    detects_method: bool = False  # the line leaves it to the drafter's class
 
 
 class Switch(NamedTuple):
