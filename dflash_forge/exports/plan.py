@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from dflash_forge.engines.serving import Deployment, require_parallel_size
 from dflash_forge.engines.setup import Launch, Setup, Weights
 from dflash_forge.exports.config import as_exported, exported_config
 from dflash_forge.exports.folder import GGUF_NAME
+from dflash_forge.rules.advice import Adviser
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.engine_view import setup_of, view_of
 from dflash_forge.rules.launch import unread_parts
@@ -108,14 +110,19 @@ class Plan:
 
     def engine_findings(self, on_disk: Weights | None = None) -> list[Finding]:
         """Read the export as the engine will, and report all that does not arrive."""
-        view = view_of(self.release, self.case, on_disk or self.weights, self._launch)
-        found = view.findings
+        diagnose = partial(self._read_by_engine, on_disk or self.weights)
+        found = diagnose(self.case)
+        return list(map(Adviser(self.case, found, diagnose).advised, found))
+
+    def _read_by_engine(self, weights: Weights, case: Case) -> list[Finding]:
+        assert case.release
+        view = view_of(case.release, case, weights, self._launch)
         if self.is_gguf:
             # Its config rules are those of its own converter, which an export does not go through.
-            codes = {fault.code for fault in self.release.faults_for(self._setup)}
-            return [each for each in found if each.code in codes or each is view.caveat]
+            codes = {fault.code for fault in case.release.faults_for(self._setup)}
+            return [each for each in view.findings if each.code in codes or each is view.caveat]
         fix = "Measure the effect with `dflash-forge probe`, or export for another engine."
-        return [replace(each, fix=fix) if each.code == "engine-differs" else each for each in found]
+        return [replace(f, fix=fix) if f.code == "engine-differs" else f for f in view.findings]
 
     @property
     def _avoidable_faults(self) -> list[KnownFault]:

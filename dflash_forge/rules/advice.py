@@ -41,7 +41,7 @@ class Adviser:
         if not finding.cure or finding.cure.command:
             return finding
         ways = [replace(way, advice=way.advice or finding.fix) for way in finding.cure.ways]
-        others = [each for each in self.findings if each is not finding]
+        others = [each for each in self.findings if each is not finding and self._is_sure(each)]
         routes = [self._route(way, others) for way in ways]
         sound = [cure for cure, obstacle in routes if not obstacle]
         advice = offer(sound) or self._instead(routes[0])
@@ -59,6 +59,11 @@ class Adviser:
         for cure in cures:
             kept += [cure] if self._are_safe([*kept, cure]) else []
         return kept
+
+    def _is_sure(self, finding: Finding) -> bool:
+        """A fault of one part of a range is new to those who move there from another part."""
+        release = self.case.release
+        return not release or f"{release} {release.doubt}" not in finding.message
 
     def _are_safe(self, cures: Sequence[Cure]) -> bool:
         return not (cures and new_errors(self.findings, self.diagnose(self.case.cured(*cures))))

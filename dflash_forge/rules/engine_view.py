@@ -121,9 +121,6 @@ def every_engine(case: Case, config: TypedConfig, found: list[Finding]) -> Itera
 
 def _view_of_case(release: Release, case: Case, found: Collection[Finding]) -> EngineView:
     launch = case.launch.launch if case.launch else None
-    if case.added_flags:
-        launch = launch or Launch()
-        launch = replace(launch, flags={**launch.flags, **case.added_flags})
     weights = Weights.found(case.checkpoint, case.require_config().path)
     view = view_of(release, case, weights, launch)
     undecided = {f.code for f in found if f.severity != "info"} - {s.code for s in view.stops}
@@ -161,6 +158,9 @@ def view_of(
 ) -> EngineView:
     """`weights` and `launch` are what the engine is handed, which need not exist yet."""
     engine, config, cures = release.engine, case.require_config(), {}
+    if case.added_flags:
+        launch = launch or Launch()
+        launch = replace(launch, flags={**launch.flags, **case.added_flags})
     if config.layout == "gguf" and not engine.reads_gguf:
         effective = EffectiveConfig(config.keys, "its loader")
         fix = "Validate the safetensors checkpoint that the file was made from."
@@ -216,15 +216,15 @@ def _accept_registered_class(engine: Engine, effective: EffectiveConfig) -> None
 def _apply_known_faults(release: Release, setup: Setup) -> dict[EngineIssue, Cure | None]:
     """Turn the newest release's reading into that of `release`, and say what it does wrong."""
     effective, faults, cures = setup.effective, release.faults_for(setup), {}
+    fatal = [fault for fault in faults if fault.is_fatal(setup)]
+    # A range fails for certain, too, if each release in it has one fatal fault or another.
+    stopping = list(filter(release.has, fatal)) or (fatal if release.has(*fatal) else [])
     for fault in faults:
         cure = fault.cure(setup, release.engine.upgrade(fault, setup))
         advice = f"{offer(cure.ways if cure else ())} {fault.fix}".strip()
         message = release.hedged(fault, fault.describe(setup))
         issue = EngineIssue(fault.code, message, advice, fault.source)
-        # In a range, one row may take over where another of its kind ends.
-        fatal = [each for each in faults if each.code == fault.code and each.is_fatal(setup)]
-        is_stop = fault in fatal and release.has(*fatal)
-        (effective.stops if is_stop else effective.cautions).append(issue)
+        (effective.stops if fault in stopping else effective.cautions).append(issue)
         cures[issue] = cure
     doubtful = [(fault, fault.values_read(setup)) for fault in faults if not release.has(fault)]
     for fault in filter(release.has, faults):

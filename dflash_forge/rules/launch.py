@@ -66,7 +66,7 @@ def launch_method(case: Case, launch: LaunchLine) -> Outcomes:
         return
     if (speculation.is_dflash and speculation.drafter) or launch.serves_speculators_model:
         return
-    with suppress(ForgeError):
+    with suppress(ForgeError):  # the class tells the method only of the drafter that was checked
         if speculation.detects_method and Path(served_drafter(launch)) == Path(case.drafter.name):
             return
     if speculation.method and not speculation.is_dflash:

@@ -82,6 +82,15 @@ def test_an_export_for_a_nightly_works_around_what_it_may_have(run):
     assert report.config[EAGLE_KEY] == [2, 6, 10] and "may be newer" in early.message
 
 
+@pytest.mark.parametrize("engine", ["sglang@0.5.18", "sglang@0.5.18.dev9"])
+def test_no_release_is_advised_or_assumed_where_each_has_a_fault(run, engine):
+    """Before 0.5.19 it has no DFlash 2, and since then that cannot use a packed head."""
+    packed = {"quantization_config": {"quant_method": "gptq", "bits": 4, "lm_head": True}}
+    with pytest.raises(ForgeError) as refusal:
+        run(engine, packed, **DFLASH2)
+    assert "Upgrade" not in refusal.value.finding.fix
+
+
 def test_the_taps_workaround_is_written_and_survives_another_export(run, tmp_path):
     report = run("vllm@0.20.1")
     assert (report.config[EAGLE_KEY], report.minimum_version.version) == ([2, 6, 10], "0.20.0")
