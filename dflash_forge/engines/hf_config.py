@@ -9,6 +9,7 @@ from dflash_forge.engines.effective import EffectiveConfig, NoValue
 
 SOURCE = "transformers 5.27.1 {}"
 DEFAULT_THETA = 10_000.0
+MUSE = "muse_glimmer_assistant"
 
 QWEN3_DEFAULTS: dict[str, Any] = {
     "hidden_size": 4096,
@@ -55,6 +56,17 @@ def load_by_model_type(
         effective.require_layer_count()
     else:
         _load_unmodelled(effective, prefix, model_type)
+
+
+def load_in_server(effective: EffectiveConfig, source: str) -> None:
+    """A server's classes for Laguna and Muse keep what a config states. Their defaults differ."""
+    has_theta = effective.get("rope_theta") or effective.get("rope_parameters.rope_theta")
+    is_whole = has_theta and effective.get("layer_types") and effective.get("sliding_window")
+    if is_whole and effective.get("model_type") in ("laguna", MUSE):
+        effective.source = source
+        load_as_written(effective, "", dict.fromkeys(QWEN3_DEFAULTS, NoValue.UNKNOWN))
+    else:
+        load_by_model_type(effective)
 
 
 def load_qwen3(effective: EffectiveConfig, prefix: str = "") -> None:

@@ -313,3 +313,7 @@ def other_markov_head(setup: Setup) -> str:
 def as_full_attention(setup: Setup) -> dict[str, Any]:
     layers = len(setup.value("layer_types"))
     return {"layer_types": [FULL] * layers, "sliding_window": None, "is_causal": [False] * layers}
+
+
+def taps_minus_one(setup: Setup) -> list[int]:
+    return [tap - 1 for tap in setup.value("target_layer_ids") or ()]

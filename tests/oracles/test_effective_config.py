@@ -79,8 +79,8 @@ NOT_RUN |= {("speculators", "engine-layout")}
 # The only cases that are not compared, with the engines. validate must say so for each of them.
 NOT_VERIFIED = {
     "the target's model type": "vllm sglang llama.cpp speculators",
-    "laguna": "sglang speculators",
-    "poolside--Laguna-XS-2.1-DFlash": "sglang speculators",
+    "laguna": "speculators",
+    "poolside--Laguna-XS-2.1-DFlash": "speculators",
 }
 
 

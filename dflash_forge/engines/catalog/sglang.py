@@ -51,7 +51,7 @@ def _read_flat(effective: EffectiveConfig) -> None:
         variant = effective.revise("variant", "domino")
     elif variant == "domino":  # the class name alone builds no head
         variant = effective.revise("variant", "dflash")
-    hf_config.load_by_model_type(effective)
+    hf_config.load_in_server(effective, "srt/hf_transformers/common.py")
 
     effective.take_fields("parser")
     if variant == "dflash2":
@@ -178,7 +178,7 @@ def _read_attention(effective: EffectiveConfig) -> None:
     if (activation := effective.value("hidden_act")) not in ("silu", "swigluoai", None):
         fix = "Use another engine if the drafter was really trained with it."
         effective.stop("hidden-act-unusual", f"has no {activation} activation for drafters", fix)
-    is_muse = effective.get("model_type") == "muse_glimmer_assistant"  # its config class says false
+    is_muse = effective.get("model_type") == hf_config.MUSE  # its config class says false
     effective.use_causality("is_causal", default=False if is_muse else None)
     effective.source = _PARSER
     use_swa = effective.get("dflash_config.use_swa")
@@ -215,10 +215,6 @@ def full_layers_not_causal(setup: Setup) -> list[bool]:
 
 def sliding_layers_causal(setup: Setup) -> list[bool]:
     return [kind == SLIDING or causal for kind, causal in _layers(setup)]
-
-
-def taps_one_early(setup: Setup) -> list[int]:
-    return [tap - 1 for tap in setup.value("target_layer_ids") or ()]
 
 
 def builds_quantized_fc(setup: Setup) -> bool:

@@ -48,7 +48,6 @@ _PIPELINES = {
     r"|nemotron_h|laguna|mimo_v2\w*|muse_glimmer\w*",
 }
 _EXPERT_TARGETS = "moe|deepseek_v|kimi_k|gpt_oss|minimax_m|qwen3_next|glm5_next|mixtral"
-_MUSE = "muse_glimmer_assistant"
 _CONFIG = "--speculative-config"
 _COUNT = "num_speculative_tokens"
 _SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": _COUNT}
@@ -89,7 +88,7 @@ def read(effective: EffectiveConfig) -> None:
 def _read_zlab_layout(effective: EffectiveConfig) -> None:
     effective.source = "model_executor/models/registry.py"
     variant = effective.require_architecture()
-    _load_config(effective)
+    hf_config.load_in_server(effective, "transformers_utils/config.py")
     _read_taps(effective)
     effective.take_fields("zlab_layout")
     _read_attention(effective)
@@ -118,18 +117,6 @@ def _read_zlab_layout(effective: EffectiveConfig) -> None:
         effective.stop("config-conflict", message, "Keep one of them.")
 
 
-def _load_config(effective: EffectiveConfig) -> None:
-    """The classes of Laguna and Muse Glimmer keep what a config states. Their defaults differ."""
-    has_theta = effective.get("rope_theta") or effective.get("rope_parameters.rope_theta")
-    is_whole = has_theta and effective.get("layer_types") and effective.get("sliding_window")
-    if is_whole and effective.get("model_type") in ("laguna", _MUSE):
-        effective.source = "transformers_utils/config.py"
-        defaults = dict.fromkeys(hf_config.QWEN3_DEFAULTS, NoValue.UNKNOWN)
-        hf_config.load_as_written(effective, "", defaults)
-    else:
-        hf_config.load_by_model_type(effective)
-
-
 def _read_taps(effective: EffectiveConfig) -> None:
     effective.source = "v1/worker/gpu/spec_decode/eagle/eagle3_utils.py"
     for key, offset in _TAP_KEYS.items():
@@ -146,7 +133,7 @@ def _read_taps(effective: EffectiveConfig) -> None:
 
 def _read_attention(effective: EffectiveConfig) -> None:
     # Causality follows the listed types, even where use_swa then makes every layer slide.
-    default = False if effective.get("model_type") == _MUSE else None
+    default = False if effective.get("model_type") == hf_config.MUSE else None
     effective.use_causality("is_causal", "dflash_config.causal", default=default)
     kinds = effective.value("layer_types")
     if effective.get("dflash_config.use_swa") and SLIDING not in kinds:
@@ -190,10 +177,6 @@ def _read_speculators_layout(effective: EffectiveConfig) -> None:
         is_causal = False if effective.get(key, True) else None
         flags = list(causal_layers(effective.value("layer_types"), is_causal))
         effective.set("is_causal", flags, key=key if effective.has(key) else None)
-
-
-def taps_minus_one(setup: Setup) -> list[int]:
-    return [tap - 1 for tap in setup.value("target_layer_ids")]
 
 
 def taps_plus_one(setup: Setup) -> list[int]:
