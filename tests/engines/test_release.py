@@ -21,6 +21,8 @@ from tests.support.validate import FAULTS, TARGET, severities, write_drafter
         ),
         ("vllm/vllm-openai:v0.21.0-cu129-ubuntu2404", "vllm@0.21.0"),
         ("localhost:5000/vllm/vllm-openai-rocm:v0.21.0@sha256:0a1b", "vllm@0.21.0"),
+        ("public.ecr.aws/q9t5s3a7/vllm-cpu-release-repo:v0.21.0", "vllm@0.21.0"),
+        ("mirror.example/vllm-openai:v0.21.0", "vllm@0.21.0"),
         ("lmsysorg/sglang:v0.5.15.post1-rocm720-mi35x", "sglang@0.5.15.post1"),
         (
             "lmsysorg/sglang-rocm:v0.5.19-rocm720-mi35x-20260917",
