@@ -46,6 +46,10 @@ FAULTS = {
     "full-layers-made-causal": (MIXED | {"layout": "speculators"}, {"is_causal": True}),
     "neox-style-ignored": ({"rope_is_neox_style": False}, {"rope_is_neox_style": True}),
     "targets-rope-style": ({"rope_is_neox_style": False}, {"rope_is_neox_style": True}),
+    "laguna-theta-ignored": (
+        SLIDING | {"rope_theta": 5e5, "keys": {"model_type": "laguna", "rope_parameters": GONE}},
+        {"rope_theta": 10000},
+    ),
     "partial-rotary-ignored": (
         {"keys": {"partial_rotary_factor": 0.5}},
         {"partial_rotary_factor": 1},
