@@ -104,10 +104,10 @@ class Bench:
         path.write_text(json.dumps(write_zlab(spec)))
         return path
 
-    def export(self, config: Path) -> str:
+    def export(self, config: Path, engine: str = "llama.cpp") -> str:
         exported = forge(
-            *("export", self.drafter, "--config", config, "--target", TARGET, "--for", "llama.cpp"),
-            *("-o", self.work / "out", "--force"),
+            *("export", self.drafter, "--config", config, "--target", TARGET, "--for", engine),
+            *("-o", self.work / engine, "--force"),
         )
         return str(exported["command"])
 

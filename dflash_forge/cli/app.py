@@ -198,13 +198,14 @@ def _call(command: str, given: Mapping[str, Any]) -> Any:
         arguments["use_references"] = False
     if "write" in accepted:
         arguments |= {"output": None} if given.get("output") == "-" else {"write": True}
+    runs_a_model = "parity" in given if command == "probe" else "device" in accepted
     with ExitStack() as stack:
 
         @cache  # opened on first use, so that a quick command loads no bar
         def bar() -> Callable[..., None]:
             from dflash_forge.cli.terminal import shown_progress
 
-            return stack.enter_context(shown_progress(log="device" in accepted))
+            return stack.enter_context(shown_progress(log=runs_a_model))
 
         if "progress" in accepted:
             arguments["progress"] = lambda *step: bar()(*step)

@@ -230,16 +230,20 @@ _PROBE = Subcommand(
         "smoke": Argument("FILE", "Output of `smoke --json` to replay and compare with."),
         "against": Argument("FILE", "Output of `probe --json` to replay and compare with."),
         "watch": Argument("SECONDS", "Read the counters under real traffic; send nothing.", float),
+        "parity": _switch("Find the reading of --config that predicts the server's every step."),
         **_GATES,
         # What is left out is taken from the report that is replayed.
         **{name: each._replace(default=None) for name, each in (_PROMPTS | _SAMPLING).items()},
-        "max_new_tokens": Argument("N", "For each reply. Default: as replayed, or 48.", int),
+        "max_new_tokens": Argument(
+            "N", "For each reply. Default: as replayed, or 48; 80 with --parity.", int
+        ),
         "temperature": Argument("T", "Default: as replayed, or 0 (greedy).", float),
         "min_p": Argument("P", "When sampling.", float),
         "engine": Argument("ENGINE", "One of vllm, sglang, llama.cpp. Default: detected."),
         "model": Argument("NAME", "Default: the first that the server lists."),
         "api_key": Argument("KEY", "Sent as a bearer token.", envvar="DFLASH_FORGE_API_KEY"),
         "timeout": Argument("SECONDS", "How long one request may take.", float, default=120.0),
+        **_PLACEMENT,
         **_INCLUDE_PROMPTS,
         **_PAGE,
     },

@@ -54,6 +54,7 @@ def view(command: str, report: Json) -> Iterator[Block]:
         ("What differs from the given config", _changes),
         ("Steps that accepted each draft position", _positions),
         ("The best rival for each field", _rivals),
+        ("The server's steps, as each reading predicts them", _parity),
         ("Figures", _figures),
         ("Ranking", _ranking),
         ("Draft counts", _counts),
@@ -272,6 +273,23 @@ def _changes(report: Json) -> Iterator[Block]:
         yield Table(("field", "given", "found", "cost in acceptance length", ""), rows)
 
 
+def _parity(report: Json) -> Iterator[Block]:
+    parity = report.get("parity") or {}
+    if not parity.get("steps"):
+        return
+    written = {"name": "as-written", "changes": {}, "agreement": parity["agreement"]}
+    tried = [each for each in (parity["reading"], parity["runner_up"]) if each]
+    rows = [
+        (x["name"], ", ".join(map(show_value, x["changes"].values())), f"{x['agreement']:.1%}")
+        for x in (tried if written in tried else [*tried, written])
+    ]
+    yield Table(("reading", "changes to", f"of {parity['steps']} steps"), rows)
+    if parity["outcome"] == "unexplained":
+        parts = (*parity["by_position"], *parity["by_context"], *parity["by_prompt"])
+        rows = [(x["label"], str(x["steps"]), f"{x['agreement']:.1%}") for x in parts]
+        yield Table(("where", "steps", "predicted as written"), rows)
+
+
 def _figures(report: Json) -> Iterator[Block]:
     length, smoke, rate = _length(report), report.get("smoke"), report.get("acceptance_rate")
     if length and report.get("steps"):
@@ -291,6 +309,7 @@ def _figures(report: Json) -> Iterator[Block]:
         "Drafts accepted": None if rate is None else f"{rate:.1%}, logged as {report['logged_as']}",
         "Verdict": report.get("verdict") if "url" in report else None,
         "In smoke": smoke and f"{_length(smoke)}, {smoke.get('verdict')}",
+        "Parity": (report.get("parity") or {}).get("outcome"),
         "Diagnosis": report.get("diagnosis"),
         **_against(report.get("against")),
         "Tokens per second": speed,

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from dflash_forge import __version__
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files, hub
+from dflash_forge.core.extra import require_run_extra
 from dflash_forge.core.findings import Finding, ForgeError, listed, warning
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import HIDDEN, inline_property, json_property
@@ -36,10 +37,12 @@ from dflash_forge.measure.score import Depth, Score
 from dflash_forge.measure.watch import watch_traffic
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.gates import Gates
+from dflash_forge.rules.parity import Parity
 from dflash_forge.rules.server import Blame, judge_server, leads_in
 from dflash_forge.rules.subject import AS_BASELINE, AS_REFERENCE, check_report, subject_of
 
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+PARITY_TOKENS = 80  # a reply; a fault that changes a step in twenty then shows
 _DAY = 86_400
 _RANGES = {
     "timeout": (0.001, _DAY),
@@ -87,6 +90,7 @@ class ProbeReport(Report):
     version: Literal[1] = field(default=1, init=False)
     score: Score = field(default_factory=Score, metadata=HIDDEN)  # `counts`, prompt by prompt
     subject: Subject | None = None
+    parity: Parity | None = None  # with --parity
 
     @property
     def ok(self) -> bool:
@@ -172,6 +176,11 @@ def probe(
     min_acceptance: float | None = None,
     fail_on_loss: bool = False,
     max_loss: float | None = None,
+    parity: bool = False,
+    gpus: str | Sequence[int] | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    max_memory: str | None = None,
 ) -> ProbeReport:
     """Send prompts to `url`, and to no other address. Raises ForgeError if it cannot be used.
 
@@ -180,11 +189,15 @@ def probe(
     served drafter. `watch` reads the counters for so many seconds in place of sending prompts.
     `timeout` is in seconds, for each request. `api_key` defaults to DFLASH_FORGE_API_KEY.
     `min_acceptance` is a gate on the length; `fail_on_loss` and `max_loss` are gates on `against`.
+    `parity` finds which reading of the config predicts the server's steps. It needs the `run`
+    extra, and runs the target once, where `gpus`, `device`, `dtype` and `max_memory` say.
     """
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "thinking": thinking, "seed": seed}
     options |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
     given = {name: value for name, value in options.items() if value is not None}
-    _check_options(**given, timeout=timeout, watch=watch, prompts=prompts, smoke=smoke)
+    placing = {"gpus": gpus, "device": device, "dtype": dtype, "max_memory": max_memory}
+    others = {"prompts": prompts, "smoke": smoke, "parity": parity or None}
+    _check_options(**given, **placing, **others, timeout=timeout, watch=watch)
     gates = Gates(min_acceptance, fail_on_loss, max_loss)
     gates.require_other_side(against is not None)
     client = Client(url, api_key, timeout)
@@ -196,7 +209,8 @@ def probe(
     stored = smoked or earlier
     replayed = (stored.prompts if stored else ()) or BUILT_IN_PROMPTS
     asked = replayed if prompts is None else read_prompts(prompts)
-    settings = replace(stored.settings if stored else ProbeSettings(), **given)
+    usual = ProbeSettings(max_new_tokens=PARITY_TOKENS) if parity else ProbeSettings()
+    settings = replace(stored.settings if stored else usual, **given)
 
     identity = client.identify(engine, model)
     case, leads, is_its_target = _check_served(identity, config, target)
@@ -205,12 +219,22 @@ def probe(
     for report, path, use in ((smoked, smoke, AS_REFERENCE), (earlier, against, AS_BASELINE)):
         if report and path:
             unchecked += check_report(report, path, case, subject, use)
-    if watch is None:
+    compared = None
+    if parity:
+        case = _for_parity(case, identity, settings, progress)
+        from dflash_forge.search.parity import probe_parity
+        from dflash_forge.targets.machine import PlacementOptions
+
+        placement = PlacementOptions.parse(
+            gpus=gpus, device=device, dtype=dtype, max_memory=max_memory
+        )
+        probed, compared = probe_parity(case, client, settings, asked, placement)
+    elif watch is None:
         probed = Prober(client, identity, settings).send(asked, progress)
     else:
         probed = watch_traffic(client, identity, watch, progress)
 
-    verdict, blame, findings = judge_server(case, identity, leads, probed, smoked)
+    verdict, blame, findings = judge_server(case, identity, leads, probed, smoked, compared)
     findings += [*probed.score.findings, *unchecked]
     if watch and model is None and (others := identity.other_models):
         message = f"Only {identity.model} was watched, and not {listed(others)}."
@@ -238,6 +262,7 @@ def probe(
         watched=probed.watched,
         score=probed.score,
         subject=subject,
+        parity=compared,
         findings=tuple(findings),
     )
 
@@ -262,6 +287,31 @@ def _check_options(**options: Any) -> None:
     if "watch" in flags and about_prompts:
         message = f"--watch sends no prompt, so {', '.join(about_prompts)} cannot go with it."
         raise ForgeError("option-invalid", message, "Leave out one or the other.")
+    placing = [flags[name] for name in ("gpus", "device", "dtype", "max_memory") if name in flags]
+    if placing and "parity" not in flags:
+        message = f"Without --parity no model runs here, so {', '.join(placing)} has no use."
+        raise ForgeError("option-invalid", message, "Leave it out, or add --parity.")
+
+
+def _for_parity(case: Case, server: Identity, settings: ProbeSettings, progress: Progress) -> Case:
+    """With the drafter's weights at hand."""
+    require_run_extra()
+    refusal = None
+    if settings.temperature:
+        refusal = "Sampled steps cannot be predicted.", "Give --temperature 0."
+    elif not server.served.may_be_dflash:
+        refusal = f"The server speculates with {server.served.method}.", "Leave out --parity."
+    elif not case.config:
+        refusal = "The served drafter is not known here.", "Give its folder or hub id as --config."
+    elif not case.drafter.variant.is_dflash:
+        refusal = f"{case.drafter.name} is {case.drafter.variant.title}.", "Leave out --parity."
+    if refusal:
+        message = f"--parity replays the greedy steps of a DFlash drafter. {refusal[0]}"
+        raise ForgeError("option-invalid", message, refusal[1])
+    case.require_target()
+    case = replace(case, drafter=case.drafter.downloaded(progress), progress=progress)
+    progress("Starting torch", 0, 1)
+    return case
 
 
 def _check_served(

@@ -17,7 +17,7 @@ from dflash_forge import __version__
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.limits import within
 from dflash_forge.core.redaction import without_secrets
-from dflash_forge.core.sampling import Sampling
+from dflash_forge.core.sampling import GREEDY, Sampling
 from dflash_forge.engines.metrics_page import lacks_counters, part_on, read_counters
 from dflash_forge.engines.release import Release
 from dflash_forge.engines.server import (
@@ -28,8 +28,10 @@ from dflash_forge.engines.server import (
     ServedModels,
     ServerApi,
     count_of,
+    integers_of,
     text_of,
 )
+from dflash_forge.engines.steps import STEP_APIS, Question, Step
 
 KEY_VARIABLE = "DFLASH_FORGE_API_KEY"
 MAX_REPLY_BYTES = 32_000_000
@@ -76,6 +78,8 @@ class Completion:
     prompt_ids: list[int] | None = None
     prompt_text: str | None = None  # after the server's own chat template
     prompt_length: int | None = None
+    steps: tuple[Step, ...] = ()
+    steps_are_chunks: bool = False  # of a stream, in which the server may have merged some
 
 
 class RequestRefused(ForgeError):
@@ -217,8 +221,10 @@ class Client:
             new_tokens=count_of(usage, "completion_tokens"),
             counts=self._api.read_reply(reply) if self._api else None,
             reasoning=text_of(message, "reasoning_content") or text_of(message, "reasoning") or "",
-            reply_ids=_ids(choice, "token_ids", "response_token_ids") or _ids(verbose, "tokens"),
-            prompt_ids=_ids(reply, "prompt_token_ids") or _ids(choice, "prompt_token_ids"),
+            reply_ids=integers_of(choice, "token_ids", "response_token_ids")
+            or integers_of(verbose, "tokens"),
+            prompt_ids=integers_of(reply, "prompt_token_ids")
+            or integers_of(choice, "prompt_token_ids"),
             prompt_text=text_of(verbose, "prompt"),
             prompt_length=count_of(usage, "prompt_tokens"),
         )
@@ -234,6 +240,37 @@ class Client:
         tokens = count_of(reply.get("meta_info"), "completion_tokens")
         counts = self._api.read_reply(reply)
         return Completion(text_of(reply, "text") or "", seconds, tokens, counts)
+
+    def stream(self, engine: str, question: Question) -> Completion:
+        """A greedy reply, as tokens and with its steps."""
+        assert self._api
+        api, sampler = STEP_APIS[engine], self._api.neutral | GREEDY.filters
+        body = api.request(question, sampler) | {"stream": True}
+        if api.path != self._api.native_path:
+            body |= self._model_field | self._api.request
+        response = self._fetch(api.path, body)
+        lines = (_object(line.removeprefix("data:")) for line in response.text.split("\n"))
+        events = list(filter(None, lines))
+        if failure := next((each for each in events if each.get("error")), None):
+            raise ForgeError(
+                "server-error",
+                f"{self.url} broke off a reply: {self._said(json.dumps(failure))}",
+                "Look at the server's log.",
+            )
+        if not (events and (stream := api.read(events)).reply_ids):
+            raise self.not_understood(f"its stream from {api.path} holds no token ids")
+        prompt_ids = stream.prompt_ids or question.ids
+        return Completion(
+            text=stream.text,
+            seconds=response.seconds,
+            new_tokens=stream.new_tokens,
+            counts=self._api.read_reply(events[-1]),
+            reply_ids=stream.reply_ids,
+            prompt_ids=prompt_ids,
+            prompt_length=len(prompt_ids),
+            steps=stream.steps,
+            steps_are_chunks=stream.are_chunks,
+        )
 
     def prefill(self, tokens: list[int]) -> None:
         """Have the server run these tokens, for what it does on the way."""
@@ -319,11 +356,14 @@ class Client:
         fetched = self._send(path, None)
         return (_object(fetched.text) if fetched.status == 200 else None) or {}
 
+    @property
+    def _model_field(self) -> dict[str, Any]:
+        return {"model": self._model} if self._model else {}
+
     def _ask(self, path: str, **body: Any) -> tuple[dict[str, Any], float]:
         """The reply, and the seconds that it took."""
-        model = {"model": self._model} if self._model else {}
         pinned = self._api.neutral | self._api.request if self._api else NO_PENALTIES
-        response = self._fetch(path, model | pinned | body)
+        response = self._fetch(path, self._model_field | pinned | body)
         if (reply := _object(response.text)) is None:
             raise self.not_understood(f"its reply to {path} is not a JSON object")
         return reply, response.seconds
@@ -351,10 +391,7 @@ class Client:
                 f"{self.url} redirects {path} (HTTP {status}), and no redirect is followed.",
                 "Give the final address; often that is https:// in place of http://.",
             )
-        match _object(text):
-            case {"error": {"message": str(said)}} | {"message": str(said)} | {"error": str(said)}:
-                text = said
-        said = " ".join(self.redact(text).split())[:300]
+        said = self._said(text)
         message = f"{self.url} answered {path} with HTTP {status}" + (f": {said}" if said else ".")
         fix = "Look at the server's log."
         if status in _BUSY:
@@ -363,6 +400,12 @@ class Client:
         raise (RequestRefused if status in _BAD_REQUEST else ForgeError)(
             "server-error", message, fix
         )
+
+    def _said(self, error: str) -> str:
+        match _object(error):
+            case {"error": {"message": str(said)}} | {"message": str(said)} | {"error": str(said)}:
+                error = said
+        return " ".join(self.redact(error).split())[:300]
 
     def _send(self, path: str, body: dict[str, Any] | None) -> _Fetched:
         """A busy server is asked again. Once that has failed, it gets one try until it answers."""
@@ -450,12 +493,6 @@ def _are_kin(card: dict[str, Any], other: dict[str, Any]) -> bool:
     """Whether they are one model: aliases share a root, and an adapter names its parent."""
     first, second = ({text_of(x, key) for key in ("id", "root", "parent")} for x in (card, other))
     return any(first & second)
-
-
-def _ids(source: Any, *keys: str) -> list[int] | None:
-    found = (source.get(key) for key in keys) if isinstance(source, dict) else ()
-    lists = (each for each in found if isinstance(each, list) and each)
-    return next((each for each in lists if all(type(token) is int for token in each)), None)
 
 
 def _object(text: str) -> dict[str, Any] | None:

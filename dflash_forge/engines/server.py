@@ -137,6 +137,13 @@ def count_of(source: Any, *keys: str) -> int | None:
     return next(filter(_is_count, values), None)
 
 
+def integers_of(source: Any, *keys: str) -> list[int] | None:
+    """The first of `keys` that holds some, such as token ids."""
+    found = (source.get(key) for key in keys) if isinstance(source, dict) else ()
+    lists = (each for each in found if isinstance(each, list) and each)
+    return next((each for each in lists if all(type(item) is int for item in each)), None)
+
+
 def _is_count(value: Any) -> bool:
     return type(value) is int and 0 <= value < LARGEST_COUNT
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
-from dflash_forge.engines.client import Client
+from dflash_forge.engines.client import Client, Completion
 from dflash_forge.measure.prompts import Prompt, WrittenReply
 from dflash_forge.measure.texts import Text, TextOptions, Texts
 from dflash_forge.targets.target import Target
@@ -86,11 +86,14 @@ class Chat:
         return ids
 
     def ask(self, server: Client, asked: Text, how: Texts, **extra: Any) -> Text:
-        """The text with the server's reply, in the server's own tokens where it tells them."""
-        prompt, new_tokens = asked.prompt, how.max_new_tokens
-        reply = server.chat(
-            prompt.messages, how.sampling, new_tokens, how.thinking, ids=True, **extra
-        )
+        """The text with the server's reply."""
+        settings = how.sampling, how.max_new_tokens, how.thinking
+        reply = server.chat(asked.prompt.messages, *settings, ids=True, **extra)
+        return self.answered(asked, reply, how.max_new_tokens, server.url)
+
+    def answered(self, asked: Text, reply: Completion, new_tokens: int, url: str) -> Text:
+        """In the server's own tokens, where it tells them."""
+        prompt = asked.prompt
         ids = reply.prompt_ids or asked.tokens
         if reply.prompt_text and reply.prompt_length != len(ids):
             ids = self.tokens_of(reply.prompt_text)
@@ -103,7 +106,7 @@ class Chat:
         if outside := [token for token in tokens if not 0 <= token < self.facts.vocab_size]:
             raise ForgeError(
                 "server-other-model",
-                f"{server.url} used token {outside[0]}, which {self.facts.name} lacks.",
+                f"{url} used token {outside[0]}, which {self.facts.name} lacks.",
                 "Pass the model that it serves, or that model's unquantized base, as --target.",
             )
         return Text(prompt, tokens, len(ids), len(ids) + new_tokens)

@@ -13,14 +13,14 @@ from typing import Any
 
 from torch import Tensor
 
-from dflash_forge.measure.texts import Text, Texts
+from dflash_forge.measure.texts import Text
 from dflash_forge.measure.trace import TraceWriter
 
 MOST_TEXTS = 32
 MOST_BYTES = 16 << 30  # 25,000 tokens at 27B
 
 
-def excerpt_of(texts: Texts, token_bytes: int) -> list[int]:
+def excerpt_of(texts: Iterable[Text], token_bytes: int) -> list[int]:
     """The first texts that fit, in at most a quarter of the free temporary space."""
     room = min(MOST_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4) // token_bytes
     chosen: list[int] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypedDict
 
@@ -12,6 +12,7 @@ from dflash_forge.core.progress import Progress
 from dflash_forge.core.typed_json import HIDDEN, INLINE, inline_property, json_property
 from dflash_forge.engines.client import Client, Completion, Identity, RequestRefused
 from dflash_forge.engines.server import Counters, Counts
+from dflash_forge.engines.steps import Question, Step
 from dflash_forge.measure.degenerate import is_degenerate
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.reports import ProbeSettings
@@ -62,6 +63,25 @@ class Exchange:
     templated: bool = True  # the server applied its chat template
     degenerate: bool = False  # the reply is empty or a loop, and so is left out of the total
     prompt_length: int = field(default=0, metadata=HIDDEN)  # in tokens; 0 if unknown
+    reply: Completion = field(default=Completion("", 0, 0, None), repr=False, metadata=HIDDEN)
+
+    @property
+    def whole_steps(self) -> list[Step]:
+        """Those that can be replayed. The last is cut short by the limit or the stop token."""
+        if self.degenerate or self.are_steps_true is False:
+            return []
+        last = len(self.reply.reply_ids or ()) - 1
+        return [step for step in self.reply.steps if 0 < step.anchor + step.accepted + 1 < last]
+
+    @property
+    def are_steps_true(self) -> bool | None:
+        """Whether the reply's steps are the server's own. None if no count can tell."""
+        if not (self.reply.steps_are_chunks and (steps := self.reply.steps)):
+            return True
+        if self.counts is None or self.polluted:
+            return None
+        # With one token left, there is nothing to draft.
+        return len(steps) - (not steps[-1].accepted) <= self.counts.steps <= len(steps)
 
     @property
     def score(self) -> PromptScore:
@@ -121,8 +141,16 @@ class Probed:
 class Prober:
     """Sends one request at a time, and finds the counts that belong to that request alone."""
 
-    def __init__(self, client: Client, identity: Identity, settings: ProbeSettings) -> None:
+    def __init__(
+        self,
+        client: Client,
+        identity: Identity,
+        settings: ProbeSettings,
+        encode: Callable[[Prompt], list[int]] | None = None,
+    ) -> None:
+        """With `encode`, which applies the target's chat template, replies come with steps."""
         self.client, self.identity, self.settings = client, identity, settings
+        self._encode = encode
         self._unreadable: ForgeError | None = None  # if the last /metrics page was
         self._latest: Counters | None = None
         self._always_busy = self._native_only = self._was_reset = False
@@ -159,9 +187,13 @@ class Prober:
 
     def request(self, prompt: Prompt) -> Exchange:
         """One request, without reading the counters, so several threads may call it."""
+        asked = self.settings
+        if self._encode:
+            ids = self._encode(prompt)
+            question = Question(prompt.messages, ids, asked.thinking, asked.max_new_tokens)
+            return self._exchange(prompt, self.client.stream(self.identity.engine, question))
         if self._native_only and (native := self._native(prompt)):
             return native
-        asked = self.settings
         reply = self.client.chat(prompt.messages, asked, asked.max_new_tokens, asked.thinking)
         if reply.new_tokens is None:
             raise self.client.not_understood("its chat reply has no usage.completion_tokens")
@@ -188,6 +220,7 @@ class Prober:
             reply.counts,
             degenerate=is_degenerate(reply.reasoning + reply.text, tokens),
             prompt_length=reply.prompt_length or 0,
+            reply=reply,
         )
 
     def _counted(self, prompt: Prompt) -> Exchange:
@@ -195,11 +228,12 @@ class Prober:
         for _ in range(1 if self._always_busy else _ATTEMPTS):
             exchange = self._attempt(prompt)
             is_uncounted = exchange.counts is None and self._needs_counters(exchange)
-            if not (exchange.polluted or (is_uncounted and self._latest)):
+            is_disturbed = exchange.polluted or exchange.are_steps_true is False
+            if not (is_disturbed or (is_uncounted and self._latest)):
                 break
         if is_uncounted and self._unreadable:
             raise self._unreadable
-        self._always_busy = exchange.polluted
+        self._always_busy = is_disturbed
         if exchange.counts is None or exchange.polluted:
             return exchange
         return replace(exchange, counts=exchange.counts.within(exchange.tokens))

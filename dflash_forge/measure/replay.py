@@ -8,7 +8,7 @@ again from there.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,6 +25,8 @@ from dflash_forge.measure.trace import Trace
 
 GROUP_TOKENS = 8192  # of the sequences that are replayed together
 CHECKED_BLOCKS, TREE_BLOCKS = 32, 8  # per pass through the whole head
+
+Place = tuple[int, int]  # a text's index, and an anchor's position in it
 
 
 class FiniteCheck:
@@ -70,6 +72,20 @@ def replay(
         steps.update(zip(group, replayed, strict=True))
     texts, lengths = [trace.texts[i] for i in indices], [steps[i] for i in indices]
     return Score.of_steps(texts, lengths, drafter.drafts_per_step, *finite.findings)
+
+
+@torch.inference_mode()
+def accepted_at(
+    drafter: DraftModel, trace: Trace, layers: Sequence[int], places: Collection[Place]
+) -> dict[Place, int]:
+    """The drafts that would be accepted from each anchor. As in a server, blocks stay whole."""
+    accepted = {}
+    for group in groups(trace, sorted({index for index, _ in places})):
+        replay = _Replay(drafter, trace, group, layers, FiniteCheck())
+        wanted = [(group.index(index), anchor) for index, anchor in places if index in group]
+        for (row, anchor), count in zip(wanted, replay.run_from(wanted), strict=True):
+            accepted[group[row], anchor] = count
+    return accepted
 
 
 def groups(trace: Trace, indices: Sequence[int]) -> Iterator[list[int]]:
@@ -128,8 +144,16 @@ class _Replay:
                     [blocks[anchor].accepted + 1 for anchor in path]
                     for blocks, path in zip(self.blocks, paths, strict=True)
                 ]
-            for start in range(0, len(doubted), CHECKED_BLOCKS):
-                self._check(doubted[start : start + CHECKED_BLOCKS])
+            self._check(doubted)
+
+    def run_from(self, wanted: Sequence[Place]) -> list[int]:
+        self.limits += self.tokens.shape[1]
+        count = max(1, GROUP_TOKENS // self.tokens.shape[1])  # each block gets its own context
+        for start in range(0, len(wanted), count):
+            self._draft(wanted[start : start + count])
+        blocks = [self.blocks[row][anchor] for row, anchor in wanted]
+        self._check([block for block in blocks if block.unchecked])
+        return [block.accepted for block in blocks]
 
     def _path(self, row: int) -> Iterator[int]:
         """The anchors that decoding would visit; the first is the token from the prefill."""
@@ -141,27 +165,31 @@ class _Replay:
     def _extend_paths(self, on_pass: Callable[[], None]) -> None:
         """Draft, for all sequences together, each block on a path that has not been drafted."""
         gaps = [self._gaps(row) for row in range(len(self.texts))]
-        while wanted := {row: at for row, gap in enumerate(gaps) if (at := next(gap, None))}:
+        while wanted := [(row, at) for row, gap in enumerate(gaps) if (at := next(gap, None))]:
             self._draft(wanted)
             on_pass()
 
     def _gaps(self, row: int) -> Iterator[int]:
         return (anchor for anchor in self._path(row) if anchor not in self.blocks[row])
 
-    def _draft(self, wanted: dict[int, int]) -> None:
-        rows, anchors = torch.tensor([list(wanted), list(wanted.values())])
+    def _draft(self, wanted: Sequence[Place]) -> None:
+        rows, anchors = torch.tensor(wanted).T
         states = self.drafts.states(rows, anchors, self.limits[rows])
         self.finite.see(states)
         span = anchors[:, None] + torch.arange(states.shape[1] + 1)
         texts = self.tokens[rows[:, None], span].to(states.device)  # each from its anchor on
         bounds = self.drafts.may_choose(states, texts[:, 1:]).cumprod(-1).sum(-1).tolist()
-        for at, (row, anchor) in enumerate(wanted.items()):
+        for at, (row, anchor) in enumerate(wanted):
             # The step's last token is always the target's own.
             bound = min(bounds[at], len(self.texts[row].tokens) - anchor - 2)
             unchecked = (states[at, :bound], texts[at, : bound + 1]) if bound else None
             self.blocks[row][anchor] = _Block(bound, unchecked)
 
     def _check(self, doubted: list[_Block]) -> None:
+        for start in range(0, len(doubted), CHECKED_BLOCKS):
+            self._choose(doubted[start : start + CHECKED_BLOCKS])
+
+    def _choose(self, doubted: list[_Block]) -> None:
         states, texts = zip(*(block.unchecked for block in doubted if block.unchecked), strict=True)
         chosen = self.drafts.choose(states, [text[:-1] for text in texts])
         right = (chosen == torch.cat([text[1:] for text in texts])).tolist()

@@ -50,6 +50,7 @@ class Tracer:
         self.options, self.saved = options, Trace.open(options.trace) if options.trace else None
         self.target, self.progress = Target(facts, progress), progress
         self.placement_options = placement
+        self.answered: Texts | None = None  # by a server already; they replace the options' own
         self.findings: list[Finding] = []
         self.passes = 0
         self.target_placement: Placement | None = None  # None unless the target ran
@@ -100,7 +101,7 @@ class Tracer:
         stop_early: Callable[[], bool] = bool,
     ) -> Trace:
         """An interrupted call goes on where it stopped, when it is repeated."""
-        texts = self.chat.texts(self.options)
+        texts = self.answered or self.chat.texts(self.options)
         placement = self._place(texts, generates=texts.source == "target")
         dtype = DTYPES[stored_dtype] if stored_dtype else placement.states_dtype
         size = texts.capacity * len(layers) * self.target.facts.hidden_size * dtype.itemsize

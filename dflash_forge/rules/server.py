@@ -17,6 +17,7 @@ from dflash_forge.measure.score import Score
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import check
 from dflash_forge.rules.launch import MOST_FAULTS, possible_faults
+from dflash_forge.rules.parity import Parity
 from dflash_forge.rules.replies import degenerate_replies, falls_with_context
 from dflash_forge.rules.verdict import PROSE, STEPS_TO_CONDEMN, Name, judge
 
@@ -46,10 +47,15 @@ def leads_in(case: Case, identity: Identity) -> list[Finding]:
 
 
 def judge_server(
-    case: Case, identity: Identity, leads: list[Finding], probed: Probed, smoke: SmokeResult | None
+    case: Case,
+    identity: Identity,
+    leads: list[Finding],
+    probed: Probed,
+    smoke: SmokeResult | None,
+    parity: Parity | None = None,
 ) -> tuple[Name, Blame | None, list[Finding]]:
-    """Placing the blame takes what smoke measured with no engine."""
-    score, next_step = probed.score, _next_step(case, identity, leads)
+    """Placing the blame takes what smoke measured with no engine, or the server's steps."""
+    score, next_step = probed.score, _next_step(case, identity, leads, parity)
     verdict, findings = min(
         (_verdict(probed, each, next_step) for each in probed.processes or [score]),
         key=lambda judged: _WORST_FIRST.index(judged[0]),
@@ -61,6 +67,8 @@ def judge_server(
             verdict = "misconfigured"
         if (blame, smoke.verdict, verdict) == ("agrees", "healthy", "inconclusive"):
             verdict = "inconclusive" if _has_other_fault(probed) else "healthy"
+    if parity:
+        verdict, blame, findings = _given_parity(parity, verdict, blame, findings)
     for each in degenerate_replies(score):
         findings.append(replace(each, severity="error") if score.is_void else each)
     findings += _with_context(probed)
@@ -69,6 +77,23 @@ def judge_server(
     elif case.config or identity.served.may_be_dflash:
         leads = [*leads, *_unknowns(case, identity)]
     return verdict, blame, [*findings, *leads]
+
+
+def _given_parity(
+    parity: Parity, verdict: Name, blame: Blame | None, findings: list[Finding]
+) -> tuple[Name, Blame | None, list[Finding]]:
+    """Steps outrank a length: what that seemed to show is dropped where they contradict it."""
+    void: tuple[str, ...] = ()
+    if parity.outcome == "as-written" and blame == "engine":
+        blame, void = "inconclusive", ("engine-misuses-drafter",)
+    elif parity.outcome in ("differs", "unexplained"):
+        void = ("verdict-healthy", "verdict-inconclusive", "engine-agrees")
+        verdict = "inconclusive" if verdict == "healthy" else verdict
+        blame = "inconclusive" if blame == "agrees" else blame
+    if parity.costs:
+        verdict, blame = "broken" if verdict == "broken" else "misconfigured", "engine"
+        void = (*void, "verdict-weak", "engine-misuses-drafter")
+    return verdict, blame, [*parity.findings, *(x for x in findings if x.code not in void)]
 
 
 def _with_context(probed: Probed) -> list[Finding]:
@@ -118,8 +143,12 @@ def _verdict(probed: Probed, score: Score, next_step: str) -> tuple[Name, list[F
     return name, [warning("verdict-inconclusive", message, next_step)]
 
 
-def _next_step(case: Case, identity: Identity, leads: list[Finding]) -> str:
+def _next_step(case: Case, identity: Identity, leads: list[Finding], parity: Parity | None) -> str:
     release, url, steps = identity.release, shlex.quote(identity.url), case.next_steps
+    if parity and parity.outcome in ("differs", "unexplained"):
+        return "Start with the finding on the server's steps."
+    if parity and parity.outcome == "as-written":
+        return f"The engine is not the cause. Test the config: `{steps.smoke()} --server {url}`"
     if not case.config:
         if not identity.served.may_be_dflash:
             method = identity.served.method

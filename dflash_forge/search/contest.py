@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from math import exp, inf
@@ -18,7 +17,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.progress import Progress
 from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.reading import Reading
@@ -27,23 +25,17 @@ from dflash_forge.measure.excerpt import MOST_TEXTS
 from dflash_forge.measure.intervals import half_width, ratio_errors
 from dflash_forge.measure.replay import groups, replay
 from dflash_forge.measure.score import Score
-from dflash_forge.measure.trace import Trace, every_layer
+from dflash_forge.measure.trace import Trace
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rivalry import LARGE_LOSS, SMALL_LOSS, Contest, RivalOutcome, TriedRival
-from dflash_forge.search.fingerprint import read_taps
-from dflash_forge.search.masks import Masks
+from dflash_forge.search.nearest import Nearest
 from dflash_forge.search.rivals import (
-    MASK,
     SHORT_WINDOWS,
     USUAL_BLOCKS,
-    Rivals,
-    differences,
     distinct,
-    starting_point,
-    stated,
 )
 from dflash_forge.search.smooth_score import SHORT_BLOCK, Anchors, SmoothScorer
-from dflash_forge.search.taps import Peak, corrected_taps, likeliest_taps
+from dflash_forge.search.taps import corrected_taps
 from dflash_forge.targets.weights import quiet_transformers
 
 FEWEST_PROMPTS = 3
@@ -52,7 +44,6 @@ ANCHORS = 48  # of one reply
 GLANCE = 16  # anchors in all, for the first look
 # A gain lies in a few anchors, which a small sample can miss. So each round widens its intervals.
 CAUTION = (2.5, 1.6, 1.2, 1.0)
-FC_ROWS = 768  # enough to read the taps from
 LEAST_LOSS = 0.03  # a true config can lose less than this to a rival, by a quirk of the text
 LEAST_REPLAYED = 0.01  # a steady gain can still be next to nothing
 RARE_HANDICAP = 0.02
@@ -111,23 +102,14 @@ def contest(case: Case, reading: Reading, evaluator: Evaluator, score: Score) ->
     steps = _steps_by_prompt(trace, score) if trace else {}
     if not trace or len(prompts := list(steps)) < FEWEST_PROMPTS:
         return Contest(lacks="prompts" if trace else "disk")
-    has_layers = set(every_layer(reading.config.num_target_layers)) <= set(trace.layers)
-    taps = reading.config.target_layer_ids
-    peaks = _peaks(reading, evaluator, trace) if has_layers else ()
-    is_contradicted = any(x.is_clear and x.tap != tap for tap, x in zip(taps, peaks, strict=False))
-    taps_read = corrected_taps(taps, peaks) if is_contradicted else None
-
     model = evaluator.load(reading)
     assert isinstance(model, DFlashModel)
-    scorer = SmoothScorer(model, trace, prompts)
-    masks = Masks(model, starting_point(case).masks, evaluator.embedding_rows(reading))
-    rivals = Rivals(reading, case.require_target(), scorer.length)
-    readings = [
-        *(each for each in _rival_taps(reading, peaks) if set(each.layers) <= set(trace.layers)),
-        *rivals.each(MASK, masks.rivals(reading.config.mask_token_id)),
-        *rivals.usual(),
-    ]
-    entrants = [_Entrant(x, _changes(reading, x)) for x in distinct(reading, readings, scorer.key)]
+    scorer, nearest = SmoothScorer(model, trace, prompts), Nearest(case, reading, evaluator, trace)
+    taps, peaks = reading.config.target_layer_ids, nearest.peaks
+    is_contradicted = any(x.is_clear and x.tap != tap for tap, x in zip(taps, peaks, strict=False))
+    taps_read = corrected_taps(taps, peaks) if is_contradicted else None
+    rivals = distinct(reading, nearest.rivals(scorer.length), scorer.key)
+    entrants = [_Entrant(each, each.changes_from(reading)) for each in rivals]
     best, is_confirmed = _Race(reading, scorer, steps, score, evaluator.progress).run(entrants)
 
     @cache
@@ -145,7 +127,9 @@ def contest(case: Case, reading: Reading, evaluator: Evaluator, score: Score) ->
         tried.append(_settled(rival, score.length, ratio, least, is_confirmed))
     tried += _longer_block(reading, score, replayed)
     tried.sort(key=lambda each: (each.outcome != "better", -each.acceptance_length))
-    return Contest(tuple(tried), len(prompts), taps_read, None if has_layers else "layers")
+    return Contest(
+        tuple(tried), len(prompts), taps_read, None if nearest.has_every_layer else "layers"
+    )
 
 
 def _settled(
@@ -290,30 +274,3 @@ def _steps_by_prompt(trace: Trace, score: Score) -> dict[int, int]:
         if len(text.reply) > FEWEST_ANCHORS and (count := steps.pop(text.prompt.texts, 0))
     ]
     return dict(usable[:MOST_TEXTS])
-
-
-def _peaks(reading: Reading, evaluator: Evaluator, trace: Trace) -> Sequence[Peak]:
-    """Empty if fc cannot be read, as when it is not finite; another finding says so."""
-    with suppress(ForgeError):
-        return read_taps(reading.checkpoint, evaluator, trace, FC_ROWS).peaks
-    return ()
-
-
-def _rival_taps(reading: Reading, peaks: Sequence[Peak]) -> Iterator[Reading]:
-    """No key says how the last layer is read, so taps that reach it are tried both ways."""
-    own, last = reading.config.target_layer_ids, reading.config.num_target_layers - 1
-    read = [corrected_taps(own, peaks), likeliest_taps(peaks)] if peaks else []
-    shifted = [tuple(min(max(tap + step, 0), last) for tap in own) for step in (-1, 1)]
-    for taps in (own, *read, *shifted):
-        if len(set(taps)) == len(taps) and min(taps) >= 0:
-            for is_raw in (reading.raw_last_tap, not reading.raw_last_tap):
-                yield reading.changed(target_layer_ids=taps, raw_last_tap=is_raw)
-
-
-def _changes(reading: Reading, rival: Reading) -> dict[str, Any]:
-    """By flat name. A layer's causality follows from its type, and then needs no key of its own."""
-    names = [n for n in differences(reading, rival) if stated(reading, n) != stated(rival, n)]
-    changes: dict[str, Any] = {name: stated(rival, name) for name in names}
-    if rival.raw_last_tap != reading.raw_last_tap:
-        changes["raw_last_tap"] = rival.raw_last_tap
-    return changes

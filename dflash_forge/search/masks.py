@@ -60,9 +60,10 @@ class Masks:
         first, *rest = (best.changed(mask_token_id=t) for t in self._without_twins(self.tokens))
         return race(scorer, first, rest, batches, bar=SOME, least=CONFLICT)
 
-    def rivals(self, token: int) -> list[int]:
+    def rivals(self, token: int, further: Sequence[int] = ()) -> list[int]:
         """One for each answer but this token's. Of twins, the most usual."""
-        return self._without_twins([token, *self.usual, *self.tokens])[1:] if self.is_open else []
+        tokens = [token, *self.usual, *self.tokens, *further]
+        return self._without_twins(tokens)[1:] if self.is_open else []
 
     def twins(self, token: int) -> list[int]:
         """It and the rows all but equal to it, as unused tokens' can be. The most usual leads."""

@@ -84,6 +84,14 @@ def meaning(reading: Reading) -> dict[str, Any]:
     return {name: config.get(name) for name in SEARCHED} | plain | {"is_causal": config.causal}
 
 
+def behaviour(reading: Reading, length: int) -> str:
+    """Equal for readings that give the same logits on texts of up to `length` tokens."""
+    values, reach = meaning(reading), length + reading.config.block_size
+    kinds, window = values.pop("layer_types"), values.pop("sliding_window") or reach
+    del values["selector_top_k"]
+    return repr([values, [kind == SLIDING and window < reach and window for kind in kinds]])
+
+
 def differences(first: Reading, second: Reading) -> list[str]:
     theirs = meaning(second)
     return [name for name, value in meaning(first).items() if value != theirs[name]]

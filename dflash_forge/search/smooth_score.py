@@ -20,13 +20,12 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from dflash_forge.config.model import SLIDING
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.trace import Trace
 from dflash_forge.search.budget import MOST_PROMPTS, USUAL_PROMPTS, Stopped
-from dflash_forge.search.rivals import distinct, meaning
+from dflash_forge.search.rivals import behaviour, distinct
 
 ANCHORS = 32  # of one prompt in one batch
 PASSES = 3  # each scores another third of a reply's positions
@@ -171,11 +170,7 @@ class SmoothScorer:
         self._product = lru_cache(max(2 * len(self._slots), CACHED_BYTES // size))(self._project)
 
     def key(self, reading: Reading) -> str:
-        """Equal for readings that give the same logits on these texts."""
-        values, reach = meaning(reading), self.length + reading.config.block_size
-        kinds, window = values.pop("layer_types"), values.pop("sliding_window") or reach
-        del values["selector_top_k"]
-        return repr([values, [kind == SLIDING and window < reach and window for kind in kinds]])
+        return behaviour(reading, self.length)
 
     def margin(
         self,

@@ -38,6 +38,14 @@ ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "",
 }
 START_SECONDS = 600
+WITHOUT_VERSION = f"--middleware {__name__}.hide_version"
+
+
+async def hide_version(request, call_next):
+    """As a gateway does that passes only some paths."""
+    if request.url.path == "/version":
+        request.scope["path"] = "/nowhere"
+    return await call_next(request)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,139 @@
+"""How each engine is made to tell a reply's verify steps, one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from dflash_forge.engines.server import count_of, integers_of, text_of
+
+Events = Sequence[dict[str, Any]]  # of one streamed reply
+
+
+class Step(NamedTuple):
+    anchor: int  # the place in the reply of the token that it drafted from
+    accepted: int
+    drafted: int | None = None  # None where the server does not say
+
+
+class Question(NamedTuple):
+    messages: Sequence[Mapping[str, str]]
+    ids: list[int]  # those under the target's chat template, for an endpoint that applies none
+    thinking: bool
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One reply, with its steps."""
+
+    text: str
+    reply_ids: list[int]
+    steps: tuple[Step, ...]
+    new_tokens: int | None
+    are_chunks: bool = False  # of the stream, which are steps unless the server merged some
+    prompt_ids: list[int] | None = None  # where the server made them
+
+
+class StepApi(NamedTuple):
+    path: str
+    request: Callable[[Question, dict[str, Any]], dict[str, Any]]  # given the sampler's settings
+    read: Callable[[Events], Stream]
+    how_to_tell: str  # makes its steps certain
+
+
+def _between(lengths: Iterable[int]) -> tuple[Step, ...]:
+    """From the lengths that the reply has had. The first is the prefill's."""
+    return tuple(Step(a - 1, b - a - 1) for a, b in pairwise(sorted(set(lengths) - {0})))
+
+
+def _vllm_request(question: Question, sampler: dict[str, Any]) -> dict[str, Any]:
+    return sampler | {
+        "messages": list(question.messages),
+        "max_tokens": question.max_tokens,
+        "chat_template_kwargs": {"enable_thinking": question.thinking},
+        "return_token_ids": True,
+        "stream_options": {"include_usage": True},  # per-request metrics come with that
+    }
+
+
+def _vllm_stream(events: Events) -> Stream:
+    chunks: list[list[int]] = []
+    text, accepted, drafted = "", None, None
+    for event in events:
+        match event:
+            case {"choices": [dict(choice), *_]}:
+                chunks.append(integers_of(choice, "token_ids") or [])
+                said = choice.get("delta") or choice.get("message")
+                text += "".join(text_of(said, key) or "" for key in ("reasoning", "content"))
+        match event:
+            case {"metrics": {"speculative_decoding": stats}}:
+                accepted = integers_of(stats, "per_step_accepted")
+                drafted = integers_of(stats, "per_step_verified", "per_step_drafted")
+    ids = [token for chunk in chunks for token in chunk]
+    lengths = list(accumulate(map(len, chunks)))
+    steps, told = _between(lengths), [*accumulate((n + 1 for n in accepted or ()), initial=1)]
+    # A step without drafts is missing from the list, which then no longer fits the chunks.
+    is_told = accepted and told[-1] >= len(ids) and {*lengths} <= {0, *told, len(ids)}
+    if is_told:
+        steps = _between(told)
+        if drafted and len(drafted) == len(steps):
+            steps = tuple(x._replace(drafted=n) for x, n in zip(steps, drafted, strict=True))
+    prompt_ids = integers_of(events[0], "prompt_token_ids")
+    return Stream(text, ids, steps, len(ids), not is_told, prompt_ids)
+
+
+def _sglang_request(question: Question, sampler: dict[str, Any]) -> dict[str, Any]:
+    settings = sampler | {"max_new_tokens": question.max_tokens, "stream_interval": 1}
+    return {"input_ids": question.ids, "sampling_params": settings}
+
+
+def _sglang_stream(events: Events) -> Stream:
+    """A chunk holds all so far, or with --incremental-streaming-output only what is new."""
+    lengths = [count_of(each.get("meta_info"), "completion_tokens") or 0 for each in events]
+    chunks = [(text_of(x, "text") or "", integers_of(x, "output_ids") or []) for x in events]
+    if sum(len(ids) for _, ids in chunks) > lengths[-1]:
+        chunks = chunks[-1:]
+    ids = [token for _, chunk in chunks for token in chunk]
+    text = "".join(piece for piece, _ in chunks)
+    return Stream(text, ids, _between(lengths), lengths[-1], are_chunks=True)
+
+
+def _llama_cpp_request(question: Question, sampler: dict[str, Any]) -> dict[str, Any]:
+    asked = {"prompt": question.ids, "n_predict": question.max_tokens}
+    return sampler | asked | {"timings_per_token": True, "return_tokens": True}
+
+
+def _llama_cpp_stream(events: Events) -> Stream:
+    """Each token comes with the totals so far, which rise at the first token of a step."""
+    ids: list[int] = []
+    steps, drafted, accepted = [], 0, 0
+    for event in events:
+        if not (tokens := integers_of(event, "tokens")):
+            continue
+        if (count_of(event, "tokens_predicted") or 0) > len(ids) + len(tokens):
+            break  # a token that ends inside a character is never sent, so the rest is of no use
+        totals = [count_of(event.get("timings"), key) or 0 for key in _LLAMA_CPP_TOTALS]
+        if ids and totals[0] > drafted:
+            steps.append(Step(len(ids) - 1, totals[1] - accepted, totals[0] - drafted))
+            drafted, accepted = totals
+        ids += tokens
+    text = "".join(text_of(event, "content") or "" for event in events)
+    return Stream(text, ids, tuple(steps), count_of(events[-1], "tokens_predicted") or len(ids))
+
+
+_LLAMA_CPP_TOTALS = ("draft_n", "draft_n_accepted")
+
+STEP_APIS = {
+    "vllm": StepApi(
+        "/v1/chat/completions",
+        _vllm_request,
+        _vllm_stream,
+        "Start it with --per-request-spec-decode-metrics detailed (0.29.0 and later). "
+        "Or probe it when it is idle, without --stream-interval and --disable-log-stats.",
+    ),
+    "sglang": StepApi("/generate", _sglang_request, _sglang_stream, "Probe it when it is idle."),
+    "llama.cpp": StepApi("/completion", _llama_cpp_request, _llama_cpp_stream, ""),
+}

@@ -1,0 +1,52 @@
+"""A config's nearest rivals: the usual mistakes, and the taps and masks that its weights favour."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.drafters.dflash.model import DFlashModel
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.measure.evaluator import Evaluator
+from dflash_forge.measure.trace import Trace, every_layer
+from dflash_forge.rules.case import Case
+from dflash_forge.search.fingerprint import read_taps
+from dflash_forge.search.masks import Masks
+from dflash_forge.search.rivals import MASK, Rivals, starting_point
+from dflash_forge.search.taps import Peak, corrected_taps, likeliest_taps
+
+FC_ROWS = 768  # enough to read the taps from
+
+
+class Nearest:
+    def __init__(self, case: Case, reading: Reading, evaluator: Evaluator, trace: Trace) -> None:
+        self.reading, self.target, self.layers = reading, case.require_target(), set(trace.layers)
+        self.has_every_layer = set(every_layer(reading.config.num_target_layers)) <= self.layers
+        self.peaks: Sequence[Peak] = ()
+        if self.has_every_layer:
+            with suppress(ForgeError):  # fc is not finite, say; another finding tells of that
+                self.peaks = read_taps(reading.checkpoint, evaluator, trace, FC_ROWS).peaks
+        model = evaluator.load(reading)
+        assert isinstance(model, DFlashModel)
+        self.masks = Masks(model, starting_point(case).masks, evaluator.embedding_rows(reading))
+
+    def rivals(self, length: int) -> list[Reading]:
+        """`length` is that of the longest text."""
+        rivals = Rivals(self.reading, self.target, length)
+        return [
+            *(each for each in self._other_taps() if set(each.layers) <= self.layers),
+            *rivals.each(MASK, self.masks.rivals(self.reading.config.mask_token_id)),
+            *rivals.usual(),
+        ]
+
+    def _other_taps(self) -> Iterator[Reading]:
+        """No key says how the last layer is read, so taps that reach it are tried both ways."""
+        reading, peaks = self.reading, self.peaks
+        own, last = reading.config.target_layer_ids, reading.config.num_target_layers - 1
+        read = [corrected_taps(own, peaks), likeliest_taps(peaks)] if peaks else []
+        shifted = [tuple(min(max(tap + step, 0), last) for tap in own) for step in (-1, 1)]
+        for taps in (own, *read, *shifted):
+            if len(set(taps)) == len(taps) and min(taps) >= 0:
+                for is_raw in (reading.raw_last_tap, not reading.raw_last_tap):
+                    yield reading.changed(target_layer_ids=taps, raw_last_tap=is_raw)

@@ -1,0 +1,207 @@
+"""The search for the reading that predicts a server's steps.
+
+A reading can beat the leader only on the steps that the leader gets wrong. So each tries those
+first, the one with the fewest misses goes next, and most are out after a few dozen blocks.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+from dflash_forge.drafters.loader import require_loadable
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.engines.client import Client
+from dflash_forge.engines.faults import KnownFault
+from dflash_forge.engines.release import Release
+from dflash_forge.measure.evaluator import Evaluator
+from dflash_forge.measure.excerpt import excerpt_of
+from dflash_forge.measure.prober import Exchange, Probed, Prober
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.replay import accepted_at
+from dflash_forge.measure.reports import ProbeSettings
+from dflash_forge.measure.texts import TextOptions, Texts
+from dflash_forge.measure.trace import every_layer
+from dflash_forge.rules.case import Case
+from dflash_forge.rules.parity import Parity, judge_parity, without_steps
+from dflash_forge.rules.predictions import Prediction, ServerStep, Trial, sign_test
+from dflash_forge.rules.release_readings import as_read_by, fault_readings
+from dflash_forge.search.nearest import Nearest
+from dflash_forge.search.rivals import MASK, SEARCHED, Rivals, behaviour
+from dflash_forge.targets.machine import PlacementOptions
+from dflash_forge.targets.weights import quiet_transformers
+
+FIRST_LOOK = 16  # steps; each further look doubles those seen
+REFINEMENTS = 3  # rounds of rivals around the leader, for a rarer value or a second fault
+MOST_MASKS = 32
+FLOAT32_BYTES = 4
+LEAST_MENDED = 0.25  # of the misses of a leader that does not fit; a lesser gain leads nowhere
+
+Entrant = tuple[Reading, Sequence[KnownFault]]  # with the faults that would give it
+
+
+def probe_parity(
+    case: Case,
+    client: Client,
+    settings: ProbeSettings,
+    prompts: Sequence[Prompt],
+    placement: PlacementOptions,
+) -> tuple[Probed, Parity]:
+    """One round of prompts gives the server's acceptance and its steps; one pass traces them."""
+    assert case.server
+    reading, target, tokens = case.reading(), case.require_target(), settings.max_new_tokens
+    options = TextOptions("server", tuple(prompts), new_tokens=tokens, thinking=settings.thinking)
+    with Evaluator(target, options, placement, case.progress) as evaluator:
+        require_loadable(reading)
+        chat = evaluator.chat
+        asked = {text.prompt.texts: text for text in chat.texts(options)}
+        prober = Prober(client, case.server, settings, lambda each: asked[each.texts].tokens)
+        probed = prober.send(prompts, case.progress)
+        # A prompt that was sent twice is one piece of evidence.
+        usable = {x.prompt.texts: x for x in probed.exchanges if x.whole_steps}
+        if not usable:
+            return probed, without_steps(case.server.engine, probed)
+        texts = [chat.answered(asked[k], x.reply, tokens, client.url) for k, x in usable.items()]
+        layers = every_layer(target.num_hidden_layers)
+        kept = excerpt_of(texts, len(layers) * target.hidden_size * FLOAT32_BYTES) or [0]
+        exchanges = [list(usable.values())[index] for index in kept]
+        evaluator.answered = Texts(tuple(texts[i] for i in kept), "server", tokens)
+        evaluator.prepare([reading], layers)
+        trial = _search(case, evaluator, exchanges, probed.score.drafts_per_step)
+        gain = None
+        if trial.is_misread:
+            found, written = (evaluator.score(x.reading) for x in (trial.leader, trial.written))
+            gain = found.against(written)
+    parity = judge_parity(
+        case, trial, gain, are_steps_sure=all(x.are_steps_true for x in exchanges)
+    )
+    # What foreign text means here, the verdict says.
+    found_too = [each for each in evaluator.findings if each not in trial.texts.findings]
+    findings = (*parity.findings, *found_too, *case.reading_findings)
+    return probed, replace(parity, target_passes=evaluator.passes, findings=findings)
+
+
+@quiet_transformers()  # it logs remarks on rival RoPE settings, which are not the user's
+def _search(
+    case: Case, evaluator: Evaluator, exchanges: Sequence[Exchange], drafts: int | None
+) -> Trial:
+    """There is an exchange for each text of the trace. `drafts` is the server's count."""
+    texts = evaluator.trace.texts
+    steps = tuple(
+        ServerStep(index, text.prompt_length + step.anchor, step.accepted, step.drafted or drafts)
+        for index, (text, exchange) in enumerate(zip(texts, exchanges, strict=True))
+        for step in exchange.whole_steps
+    )
+    drafts = max(step.drafted or 0 for step in steps) or None
+    race = _Race(evaluator, Trial(steps, texts, ()), case.reading(), drafts)
+    written = race.trial.written.reading
+    nearest = Nearest(case, written, evaluator, evaluator.trace)
+    rivals = nearest.rivals(race.length)
+    race.run([*_misreadings(case, written), *((each, ()) for each in rivals)])
+    for _ in range(REFINEMENTS):
+        trial = race.trial
+        if not (leader := trial.leader).missed or (trial.fits(leader) and not trial.is_misread):
+            break
+        around = Rivals(leader.reading, nearest.target, race.length, written)
+        masks = nearest.masks.rivals(written.config.mask_token_id, _likely_masks(case, written))
+        together = (leader.reading.changed(**each.changes_from(written)) for each in rivals)
+        race.run((each, ()) for each in chain(around.nearest(masks), together))
+        if race.trial.leader is leader:
+            break
+    race.find_runner_up()
+    return race.trial
+
+
+def _misreadings(case: Case, reading: Reading) -> Iterator[Entrant]:
+    """Whatever the server calls itself: forks and nightlies keep old faults."""
+    assert case.release
+    own, engine = case.release, case.release.engine
+    faults = fault_readings(case, reading, engine)
+    # Of faults that act alike, the first is named.
+    faults.sort(key=lambda pair: not own.may_have(pair[0]))
+    yield from ((each, [fault]) for fault, each in faults)
+    for release in Release.all_read(engine):
+        yield as_read_by(case, reading, release), [x for x, _ in faults if release.has(x)]
+
+
+def _likely_masks(case: Case, reading: Reading) -> list[int]:
+    target, own = case.require_target(), reading.config[MASK]
+    tokens = (own - 1, own + 1, *(target.tokens.added if target.tokens else ()))
+    return [token for token in tokens if 0 <= token < target.vocab_size][:MOST_MASKS]
+
+
+class _Race:
+    def __init__(
+        self, evaluator: Evaluator, trial: Trial, reading: Reading, drafts: int | None
+    ) -> None:
+        """The server's count of drafts sets the size of its block, or cuts a whole one short."""
+        self.evaluator, self.trial = evaluator, trial
+        self.length = max(len(text.tokens) for text in trial.texts)
+        self.order = random.Random(0).sample(trial.steps, len(trial.steps))
+        self.unfinished: list[Prediction] = []
+        more = (drafts or reading.config.drafts_per_step) - reading.config.drafts_per_step
+        sizes = [reading.config.block_size + more, *[reading.config.block_size] * (more < 0)]
+        tried = [Prediction(reading.changed(block_size=size)) for size in sizes]
+        for each in tried:
+            self._predict(each, self.order)
+        written = min(tried, key=lambda each: len(each.missed))
+        self.trial = replace(trial, predictions=(written,))
+        self.entered = {self._key(written.reading)}
+
+    def run(self, entrants: Iterable[Entrant]) -> None:
+        """Until each has either predicted every step, or has no chance."""
+        for reading, faults in entrants:
+            changes = reading.changes_from(self.trial.written.reading)
+            if "block_size" not in changes and (key := self._key(reading)) not in self.entered:
+                self.entered.add(key)
+                self.unfinished.append(Prediction(reading, changes, tuple(faults)))
+        while running := list(filter(self._has_a_chance, self.unfinished)):
+            done = len(self.entered) - len(running)
+            self.evaluator.progress("Replaying the server's steps", done, len(self.entered))
+            self._advance(min(running, key=lambda each: len(each.missed)))
+
+    def find_runner_up(self) -> None:
+        """The best that differs from the leader, or failing that one that was close behind."""
+        while self.unfinished:
+            closest = min(self.unfinished, key=lambda each: len(each.missed))
+            known = self.trial.runner_up(self.trial.leader)
+            if known and len(known.missed) <= len(closest.missed):
+                return
+            is_far = len(closest.missed) > len(self.trial.leader.missed) + FIRST_LOOK
+            self._advance(closest, len(self.order) if is_far else None)
+            if is_far:
+                return
+
+    def _has_a_chance(self, entrant: Prediction) -> bool:
+        """To be told from the leader no longer, with the luck of two more steps mended."""
+        leader = self.trial.leader
+        tried = leader.missed & entrant.accepted.keys()
+        mended, broken = len(tried - entrant.missed), len(entrant.missed - leader.missed)
+        hope = mended + len(leader.missed - tried) * min(1, (mended + 2) / max(len(tried), 1))
+        if not self.trial.fits(leader):
+            return hope - broken >= LEAST_MENDED * len(leader.missed)
+        return sign_test(broken, hope) < leader.bar_over(entrant)
+
+    def _advance(self, entrant: Prediction, count: int | None = None) -> None:
+        missed = self.trial.leader.missed
+        unseen = [step for step in self.order if step not in entrant.accepted]
+        unseen.sort(key=lambda step: step not in missed)
+        count = count or max(FIRST_LOOK, len(entrant.accepted))
+        self._predict(entrant, unseen[:count])
+        if count >= len(unseen):
+            self.unfinished.remove(entrant)
+            self.trial = replace(self.trial, predictions=(*self.trial.predictions, entrant))
+
+    def _predict(self, entrant: Prediction, steps: Sequence[ServerStep]) -> None:
+        reading, places = entrant.reading, [step[:2] for step in steps]
+        model, trace = self.evaluator.load(reading), self.evaluator.trace
+        accepted = accepted_at(model, trace, reading.layers, places)
+        for step in steps:
+            entrant.record(step, accepted[step[:2]])
+
+    def _key(self, reading: Reading) -> str:
+        changes = reading.changes_from(self.trial.written.reading)
+        others = {name: changes[name] for name in changes.keys() - {*SEARCHED, "raw_last_tap"}}
+        return behaviour(reading, self.length) + repr(sorted(others.items()))
