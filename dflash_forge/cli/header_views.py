@@ -329,9 +329,10 @@ def _diff_summary(report: Json, values_are_unread: bool) -> str:
 def export(report: Json) -> Iterator[Block]:
     yield Paragraph(f"Wrote {report['output']} for {report['engine']}.", "bold", whole=True)
     needed, sizes = report["minimum_version"], report["tensor_parallel_sizes"]
+    end = f"to {needed['last']}" if needed["last"] else "or later"
     facts = {
         **report["files"],
-        "needs": f"{report['engine']} {needed['version']} or later",
+        "needs": f"{report['engine']} {needed['version']} {end}",
         "because": needed["reason"],
     }
     if len(sizes) > 1:

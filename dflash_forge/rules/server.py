@@ -40,7 +40,8 @@ def leads_in(case: Case, identity: Identity) -> list[Finding]:
     if not case.config:
         return list(found)
     # A server that answers has started, so a warning that it might not is void.
-    stops = (fault.does for fault in release.engine.known_faults if fault.effect == "stops")
+    faults = filter(release.may_have, release.engine.known_faults)
+    stops = (release.hedged(fault, fault.does) for fault in faults if fault.effect == "stops")
     void = tuple(f"{release} {does}" for does in (*stops, "may lack DFlash"))
     warnings = (f for f in found if f.severity == "warning" and not f.message.startswith(void))
     return [*(f for f in found if f.severity == "error"), *warnings]
@@ -155,8 +156,9 @@ def _next_step(case: Case, identity: Identity, leads: list[Finding], parity: Par
             return f"The server speculates with {method}; the thresholds are DFlash's."
         again = f"dflash-forge probe {url} --config DRAFTER"
         if mended := [fault for fault in possible_faults(case, identity) if fault.fixed]:
+            has = "has" if all(map(release.has, mended)) else "may have"
             return (
-                f"Suspect the engine first: {release} has {len(mended)} known fault(s) that "
+                f"Suspect the engine first: {release} {has} {len(mended)} known fault(s) that "
                 f"lower acceptance. Upgrade to {release.engine.version}, or see which hold "
                 f"for the drafter that it serves: {again}"
             )
@@ -185,9 +187,8 @@ def _unknowns(case: Case, identity: Identity) -> Iterator[Finding]:
         message = "The server does not say which release it is, so no known fault was looked up."
         fix = f"Name it to `dflash-forge probe`: --engine {release.option}@VERSION"
         yield info("engine-known-fault", message, fix)
-    elif release.is_newer:
-        message = f"{release} is newer than {release.engine.version}, the last that was read."
-        yield info("engine-known-fault", f"{message} Its own faults are not known.")
+    elif (caveat := release.caveat) and not release.is_exact:
+        yield info("engine-known-fault", caveat.message)
     if drafter and not case.config:
         message = f"The server's drafter, {drafter[:300]}, cannot be read from here."
         fix = "Give `dflash-forge probe` a copy as --config."
@@ -274,7 +275,7 @@ def _doubt(probed: Probed, smoke: SmokeResult, expected: float) -> str | None:
 def _causes(case: Case, identity: Identity, probed: Probed, smoke: SmokeResult) -> str:
     faults = possible_faults(case, identity)[:MOST_FAULTS]
     causes = [
-        *(f"{identity.release} {fault.does}" for fault in faults),
+        *(f"{identity.release} {identity.release.hedged(fault, fault.does)}" for fault in faults),
         "it was started with another config or drafter than smoke measured",
         *identity.server.likely_causes,
     ]

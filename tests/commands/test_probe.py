@@ -65,12 +65,21 @@ def test_a_faulty_release_is_the_first_suspect(drafter):
         first = forge("probe", server.url, "--json")
         fix = finding(first, "verdict-broken")["fix"]
         assert fix.startswith("Suspect the engine first: vLLM 0.20.1")
-        assert "0.22.0" in finding(first, "engine-taps-early")["fix"]
+        early = finding(first, "engine-taps-early")
+        assert "0.22.0" in early["message"] and "0.22.0" not in early["fix"]  # it may not serve
         advised = fix.partition("dflash-forge ")[2].replace("DRAFTER", str(drafter))
         second = forge(*shlex.split(advised), "--json")
     assert second.json["checked_config"] == str(drafter)
     assert {"engine-taps-early", "engine-sliding-ignored"} <= set(second.codes)
     assert "engine-known-fault" not in second.codes
+
+
+def test_a_nightly_is_only_suspected_of_the_faults_of_its_tag(drafter):
+    nightly = {"/version": {"version": "0.19.1rc1.dev110+g0123abcde"}}
+    for options in ([], ["--config", drafter]):
+        outcome = run_probe(Vllm(SYMPTOM, 15, pages=nightly), *options)
+        assert "may be newer" in finding(outcome, "engine-taps-early")["message"]
+        assert "engine-too-old" not in outcome.codes  # it has started
 
 
 def test_a_faulty_release_that_does_well_draws_no_warning():
