@@ -22,7 +22,7 @@ from typing import Any
 from unittest.mock import patch
 
 import dflash_forge
-from benchmarks.llama_cpp import EXAMPLE, TARGET, Bench, convert_target
+from benchmarks.llama_cpp import EXAMPLE, Bench, convert_target
 from benchmarks.measure import FORGE, measure
 from benchmarks.verdicts import LAYOUT, PROMPTS
 from dflash_forge.config.model import SLIDING

@@ -152,6 +152,7 @@ _VALIDATE = Subcommand(
             "NAME[@VERSION]", f"Show what one of {_ENGINES} will use.", flags="--engine -e"
         ),
         "command": _launch_line("to be checked too"),
+        "trace": Argument("FILE", "Measure on this saved trace what the engine's release costs."),
         "fix": _switch("Apply the repairs that are certain; keeps a backup."),
         "strict": _switch("Exit with 1 on a warning too."),
         **_NO_REFERENCES,
@@ -182,6 +183,9 @@ _SMOKE = Subcommand(
         **_CASE,
         "drafter": _DRAFTER._replace(default="."),
         "against": Argument("OTHER", "Compare with another config or drafter, paired."),
+        "engine": Argument(
+            "NAME[@VERSION]", "Also measure what this release costs.", flags="--engine -e"
+        ),
         **_GATES,
         **_RAW_LAST_TAP,
         **_TEXT,

@@ -68,7 +68,11 @@ def view(command: str, report: Json) -> Iterator[Block]:
 def conclusion(report: Json) -> Paragraph:
     """A server's verdict is only one of its figures: a healthy one may still misuse the drafter."""
     if (verdict := report.get("verdict")) and "url" not in report:
-        return Paragraph(f"Verdict: {verdict}", f"bold {_VERDICT_STYLES.get(verdict, 'red')}")
+        style, cost = _VERDICT_STYLES.get(verdict, "red"), report.get("engine_cost")
+        if cost and cost["outcome"] != "as written":
+            verdict += f" as written; under {cost['engine']} {cost['version']}: {cost['outcome']}"
+            style = "yellow" if style == "green" else style
+        return Paragraph(f"Verdict: {verdict}", f"bold {style}")
     return Paragraph(report.get("answer") or "", "bold")
 
 
@@ -79,7 +83,8 @@ def next_steps(command: str, report: Json) -> Iterator[Block]:
         case "inspect" if report["next_command"]:
             yield ShellCommand(report["next_command"], "Next:")
         case "validate" if report["next_command"]:
-            lead = "No check can prove the taps, the mask or RoPE right. Measure them:"
+            lead = "No check can prove the taps, the mask or RoPE right. Measure them"
+            lead += ", and what the release costs:" if len(report["engines"]) == 1 else ":"
             yield ShellCommand(report["next_command"], lead)
         case "infer-config":
             yield ShellCommand(steps.smoke(), "Next, measure it:")

@@ -186,9 +186,7 @@ _VLLM = ServerApi(
     how_to_enable="Start it with --speculative-config, and without --disable-log-stats.",
     count_flag="num_speculative_tokens",
     count_offset=0,
-    likely_causes=(
-        "in the speculators layout, sliding_window_non_causal: false makes all layers causal",
-    ),
+    likely_causes=(),
     logged_rate="Avg Draft acceptance rate: {:.1%}",
     how_to_count="Start it with --speculative-config, and without --disable-log-stats.",
     info_paths=("/server_info",),  # only with VLLM_SERVER_DEV_MODE=1

@@ -435,7 +435,7 @@ def test_other_text_is_the_first_suspect(smoke):
     )
     fix = outcome.json["findings"][0]["fix"]
     assert fix.startswith("Likely causes: its replies differ")
-    assert "--engine vllm@0.35.0" in fix
+    assert "--engine vllm@0.36.0" in fix
 
 
 @pytest.mark.parametrize(

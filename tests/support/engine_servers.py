@@ -78,10 +78,10 @@ class StandIn:
 
 
 class Vllm(StandIn):
-    """0.35.0: v1/spec_decode/metrics.py, v1/metrics/loggers.py, entrypoints/generate/base."""
+    """0.36.0: v1/spec_decode/metrics.py, v1/metrics/loggers.py, entrypoints/generate/base."""
 
     owner = "vllm"
-    pages = {"/version": {"version": "0.35.0"}}  # noqa: RUF012
+    pages = {"/version": {"version": "0.36.0"}}  # noqa: RUF012
     per_request = False
 
     def metric_lines(self):
