@@ -196,8 +196,8 @@ def probe(
     options |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
     given = {name: value for name, value in options.items() if value is not None}
     placing = {"gpus": gpus, "device": device, "dtype": dtype, "max_memory": max_memory}
-    others = {"prompts": prompts, "smoke": smoke, "parity": parity or None}
-    _check_options(**given, **placing, **others, timeout=timeout, watch=watch)
+    sending = {"prompts": prompts, "smoke": smoke, "parity": parity or None}
+    _check_options(**given, **placing, **sending, timeout=timeout, watch=watch)
     gates = Gates(min_acceptance, fail_on_loss, max_loss)
     gates.require_other_side(against is not None)
     client = Client(url, api_key, timeout)

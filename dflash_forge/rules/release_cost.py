@@ -13,11 +13,11 @@ from dflash_forge.core.typed_json import HIDDEN, INLINE, JsonObject, json_proper
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.engines.release import PROBE_IT
 from dflash_forge.measure.intervals import PairedDifference
+from dflash_forge.measure.score import Score
 from dflash_forge.rules.release_readings import Departure, ReleaseReading
 
 if TYPE_CHECKING:
     from dflash_forge.measure.evaluator import Evaluator
-    from dflash_forge.measure.score import Score
     from dflash_forge.rules.gates import Gates
 
 CostOutcome = Literal[

@@ -149,7 +149,8 @@ def _next_step(case: Case, identity: Identity, leads: list[Finding], parity: Par
     if parity and parity.outcome in ("differs", "unexplained"):
         return "Start with the finding on the server's steps."
     if parity and parity.outcome == "as-written":
-        return f"The engine is not the cause. Test the config: `{steps.smoke('--server', identity.url)}`"
+        smoke = steps.smoke("--server", identity.url)
+        return f"The engine is not the cause. Test the config: `{smoke}`"
     if not case.config:
         if not identity.served.may_be_dflash:
             method = identity.served.method
