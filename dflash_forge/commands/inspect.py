@@ -220,16 +220,16 @@ def _drafters_for(target: TargetFacts, weights: Checkpoint | None) -> TargetDraf
 
 
 def _tapping_engines(target: TargetFacts) -> dict[str, Collection[str]]:
-    """Each engine's variants, unless its class for the target hands out no hidden states."""
+    """The variants that each engine's class for the target hands out hidden states to."""
     from dflash_forge.engines.engine import all_engines
-    from dflash_forge.engines.faults import PRESENT
+    from dflash_forge.engines.faults import DSPARK_ONLY, PRESENT
 
-    return {
-        engine.name: engine.variants
-        for engine in all_engines()
-        if engine.classes is None
-        or engine.classes.target_marks(target.architectures)[engine.releases[-1]] != PRESENT
-    }
+    limits: dict[str | None, Collection[str]] = {PRESENT: (), DSPARK_ONLY: ("dspark",)}
+    variants = {}
+    for engine in all_engines():
+        marks = engine.classes.target_marks(target.architectures) if engine.classes else {}
+        variants[engine.name] = limits.get(marks.get(engine.releases[-1]), engine.variants)
+    return variants
 
 
 def _described(reference: Reference, engines: dict[str, Collection[str]]) -> PublishedDrafter:

@@ -104,6 +104,9 @@ def test_the_fault_shows_and_its_cure_works(scenario, tmp_path, monkeypatch):
     else:
         assert length is not None and row.effect != "stops"
         assert length < (RUINED if row.effect == "ruins" else (1 - ROUNDING) * deserved)
+        if row.reads or row.skips:
+            cost = forge.smoke("drafter", "target", engine=f"vllm@{release}", **TEXT).engine_cost
+            assert length == pytest.approx(cost.whole.acceptance_length, rel=ROUNDING)
 
     for cured_line, cured_release in cures(scenario, row, advice, line, release):
         length, _ = served(scenario, cured_line, cured_release)
