@@ -6,7 +6,8 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from dflash_forge.core.findings import Finding, error, info, warning
 from dflash_forge.core.typed_json import HIDDEN, jsonable
@@ -16,7 +17,7 @@ from dflash_forge.measure.intervals import PairedDifference
 from dflash_forge.measure.prober import Probed
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.engine_view import setup_of
-from dflash_forge.rules.predictions import ROUNDING, TO_CHOOSE, Prediction, Trial, sign_test
+from dflash_forge.rules.predictions import TO_CHOOSE, Prediction, Trial, sign_test
 
 ParityOutcome = Literal["as-written", "differs", "unexplained", "inconclusive"]
 
@@ -25,8 +26,12 @@ SUSPICIOUS = 1.5  # a rival's lead, in standard errors, at which the config is n
 SLIGHT = 0.02  # of the steps; a rival that differs in no more may be true, and does no harm
 UNEXPLAINED_AT = 2.0  # times the misses that noise allows
 OTHER_MODEL = 0.7  # of the reply's tokens; even a small model keeps more when it is quantized
+SAME_COPY = 0.975  # bfloat16's rounding leaves more of them
+CLOSE = 0.1  # of the telling steps; a config that misses no more need not beat each rival clearly
 FIRST_BAND = 64  # tokens of context; each further band is twice as long
 _MORE_TEXT = "Repeat it with a larger --max-new-tokens, or with more --prompts."
+_OWN_TARGET = "Pass the very model that the server runs, quantized or not, as --target."
+_ALL_BROKEN = "Hardly a draft is accepted, and on that all broken readings agree."
 
 
 @dataclass(frozen=True)
@@ -71,26 +76,25 @@ def without_steps(engine: str, probed: Probed) -> Parity:
 def judge_parity(
     case: Case, trial: Trial, gain: PairedDifference | None, *, are_steps_sure: bool
 ) -> Parity:
-    """`gain` is the leader's acceptance length less the written one's, if the server misreads."""
-    written, winner = trial.written, _winner(trial)
+    """`gain` is the best reading's acceptance length less the written one's, if they differ."""
+    best = trial.best
     outcome: ParityOutcome = "inconclusive"
-    if doubt := _doubt(case, trial, winner, are_steps_sure=are_steps_sure):
-        winner = trial.leader
-        finding = warning("parity-inconclusive", f"{_standing(trial, winner)} {doubt[0]}", doubt[1])
-    elif winner is None:
-        outcome, winner, finding = "unexplained", trial.leader, _unexplained(case, trial)
-    elif winner is written:
-        outcome, finding = "as-written", _as_written(trial)
+    if doubt := _too_little(case, trial) or _blur(case, trial, are_steps_sure=are_steps_sure):
+        finding = warning("parity-inconclusive", f"{_standing(trial)} {doubt.reason}", doubt.fix)
+    elif not trial.fits(best):
+        outcome, finding = "unexplained", _unexplained(case, trial)
+    elif gain:
+        outcome, finding = "differs", _differs(case, trial, gain)
     else:
-        outcome, finding = "differs", _differs(case, trial, winner, gain)
-    second = trial.runner_up(winner)
+        outcome, finding = "as-written", _as_written(trial)
+    second = trial.runner_up(best)
     return Parity(
         outcome=outcome,
         steps=len(trial.steps),
-        agreement=written.agreement,
-        reading=_tried(winner),
+        agreement=trial.written.agreement,
+        reading=_tried(best),
         runner_up=_tried(second) if second else None,
-        lead=winner.lead_over(second) if second else None,
+        lead=best.lead_over(second) if second else None,
         own_share=trial.texts.own_share,
         findings=(finding,),
         costs=outcome == "differs" and gain is not None and gain.ratio < 1,
@@ -98,97 +102,101 @@ def judge_parity(
     )
 
 
-def _winner(trial: Trial) -> Prediction | None:
-    """Of those that fit and are not set aside, the best with the fewest changed fields."""
-    fitting = filter(trial.fits, trial.plausible)
-    return min(fitting, key=lambda each: len(each.settings), default=None)
+class _Doubt(NamedTuple):
+    reason: str
+    fix: str
 
 
-def _doubt(
-    case: Case, trial: Trial, winner: Prediction | None, *, are_steps_sure: bool
-) -> tuple[str, str] | None:
-    """Why no outcome can be given, and what would help."""
-    own, leader, written = trial.texts.own_share or 0, trial.leader, trial.written
-    is_exact_copy = trial.noise <= 1.5 * ROUNDING
-    other_copy = (
-        f"Only {own:.1%} of the reply tokens are the greedy choice of {case.require_target().name}",
-        "Pass the very model that the server runs, quantized or not, as --target.",
-    )
-    blurred = (
-        f"{other_copy[0]}, which blurs every reading, as a quantized copy does.",
-        other_copy[1],
-    )
-    if own < OTHER_MODEL:
-        return f"{other_copy[0]}, so the server runs another model.", other_copy[1]
+def _too_little(case: Case, trial: Trial) -> _Doubt | None:
+    if (trial.texts.own_share or 0) < OTHER_MODEL:
+        return _Doubt(f"{_own_share(case, trial)}, so the server runs another model.", _OWN_TARGET)
     if len(trial.steps) < FEWEST_STEPS:
-        return f"That is too few: a verdict takes {FEWEST_STEPS}.", _MORE_TEXT
-    if leader.telling_steps < FEWEST_TELLING:
-        message = "Hardly a draft is accepted, in which all broken readings agree."
-        if not trial.is_misread:
-            return message, f"Test the config without the server: `{case.next_steps.smoke()}`"
-        return None if winner is None else (message, _serve_it(case))
-    if winner is None:
-        if not are_steps_sure:
-            message = "No counter shows that each chunk of its stream is one step."
-            return message, STEP_APIS[case.engine_name or ""].how_to_tell
-        is_noise = trial.fits(leader, UNEXPLAINED_AT)
-        if is_noise and is_exact_copy:
-            return "That is more than rounding explains, but not by much.", _other_causes(case)
-        return blurred if is_noise else None
-    if winner is written and len(written.missed) <= ROUNDING * written.telling_steps:
-        open_ones = [x for x in trial.plausible if x.lead_over(written) >= SUSPICIOUS]
-    elif winner is written:
-        open_ones = [x for x in trial.plausible if _distance(x, written) > SLIGHT]
-    else:
-        open_ones = [x for x in trial.plausible if not winner.settings <= x.settings]
-    if not open_ones:
+        return _Doubt(f"That is too few: a verdict takes {FEWEST_STEPS}.", _MORE_TEXT)
+    if trial.best.telling_steps >= FEWEST_TELLING:
         return None
-    message = f"The steps do not tell {_in_words(winner)} from {_in_words(open_ones[0])}."
-    if is_exact_copy:
-        return message, _MORE_TEXT
-    return f"{message} {blurred[0]}", f"{blurred[1]} Or else: {_MORE_TEXT}"
+    if trial.is_misread:  # that much is clear
+        return _Doubt(_ALL_BROKEN, _other_causes(case)) if trial.fits(trial.best) else None
+    return _Doubt(_ALL_BROKEN, f"Test the config without the server: `{case.next_steps.smoke()}`")
+
+
+def _blur(case: Case, trial: Trial, *, are_steps_sure: bool) -> _Doubt | None:
+    """Where noise may explain the misses, or has hidden which of two readings is true."""
+    best, is_same_copy = trial.best, (trial.texts.own_share or 0) >= SAME_COPY
+    other_copy = f"{_own_share(case, trial)}. A quantized copy does that, and blurs every reading."
+    if trial.fits(best):
+        if not (rival := next(filter(partial(_is_open, trial), trial.plausible), None)):
+            return None
+        reason = f"The steps do not tell {_in_words(best)} from {_in_words(rival)}."
+        if is_same_copy:
+            return _Doubt(reason, _MORE_TEXT)
+        return _Doubt(f"{reason} {other_copy}", f"{_OWN_TARGET} Or else: {_MORE_TEXT}")
+    if not are_steps_sure:
+        reason = "No counter shows that each chunk of its stream is one step."
+        return _Doubt(reason, STEP_APIS[case.engine_name or ""].how_to_tell)
+    if not trial.fits(best, UNEXPLAINED_AT):
+        return None
+    if is_same_copy:
+        return _Doubt("Rounding explains less, but not by much.", _other_causes(case))
+    return _Doubt(other_copy, _OWN_TARGET)
+
+
+def _is_open(trial: Trial, rival: Prediction) -> bool:
+    """Whether a plausible rival, if it were the truth, would make the verdict a wrong one."""
+    best = trial.best
+    if best is not trial.written:
+        return not best.settings <= rival.settings
+    is_material = _distance(rival, best) > SLIGHT
+    if len(best.missed) > CLOSE * best.telling_steps:
+        return is_material
+    explains_most = 2 * len(rival.missed) <= len(best.missed)
+    return rival.lead_over(best) >= SUSPICIOUS and (is_material or explains_most)
+
+
+def _own_share(case: Case, trial: Trial) -> str:
+    name = case.require_target().name
+    return f"Only {trial.texts.own_share:.1%} of the reply tokens are the greedy choice of {name}"
 
 
 def _distance(first: Prediction, second: Prediction) -> float:
     return len(first.accepted.items() - second.accepted.items()) / len(first.accepted)
 
 
-def _standing(trial: Trial, winner: Prediction) -> str:
-    written = trial.written
-    said = f"The config as written predicts {written.agreement:.1%} of the server's"
-    said += f" {len(trial.steps)} steps"
-    other = trial.runner_up(written) if winner is written else winner
-    if other is None:
+def _standing(trial: Trial, other_name: str = "") -> str:
+    written, count = trial.written, len(trial.steps)
+    said = f"The config as written predicts {written.agreement:.1%} of the server's {count} steps"
+    if not (other := trial.best if trial.is_misread else trial.runner_up(written)):
         return f"{said}."
-    said += f", and {_in_words(other)} {other.agreement:.1%}"
+    said += f", and {other_name or _in_words(other)} {other.agreement:.1%}"
     return f"{said}: {abs(other.lead_over(written)):.1f} standard errors apart."
 
 
-def _as_written(trial: Trial) -> Finding:
+def _unseen(trial: Trial) -> str:
     longest = max(len(text.tokens) for text in trial.texts)
-    message = f"The server runs the config as written. {_standing(trial, trial.written)}"
-    message += f" What shows only past {longest} tokens of context, as a window may, is untested."
-    return info("parity-as-written", message, "To test that, give longer --prompts.")
+    return f"A window or a fault that takes over {longest} tokens of context does not show here."
 
 
-def _differs(
-    case: Case, trial: Trial, winner: Prediction, gain: PairedDifference | None
-) -> Finding:
-    assert case.release and gain
-    own = trial.written.reading.changes_from(winner.reading)
-    message = f"The server runs the drafter with {_spelled(winner.changes)}"
-    message += f", where the config has {_spelled(own)}." if own else "."
-    message += f" {_standing(trial, winner)}"
-    if not winner.faults and (winner.missed or len(trial.plausible) > 1):
-        message += " The value is only the best of those that were tried."
-    message += f" On this text that changes the acceptance length by {gain.ratio - 1:+.1%}."
-    fix = _serve_it(case)
+def _as_written(trial: Trial) -> Finding:
+    message = f"The server runs the config as written. {_standing(trial)} {_unseen(trial)}"
+    return info("parity-as-written", message, "To test those, give longer --prompts.")
+
+
+def _differs(case: Case, trial: Trial, gain: PairedDifference) -> Finding:
+    best, fix = trial.best, _serve_it(case)
+    said = [f"The server runs the drafter with {_spelled(best.changes)}"]
+    own = trial.written.reading.changes_from(best.reading)
+    said[0] += f", where the config has {_spelled(own)}." if own else "."
+    if best.faults:
+        told, fix = _known_fault(case, best)
+        said.append(told)
+    elif best.missed or len(trial.plausible) > 1:
+        said.append("That is the best of the values that were tried.")
+    if "sliding_window" in best.settings:
+        said.append(_unseen(trial))
+    said.append(_standing(trial, "this reading"))
+    said.append(f"On this text it changes the acceptance length by {gain.ratio - 1:+.1%}.")
     if gain.outcome == "better":
-        fix = f"It does better than the config. Test that: `{case.next_steps.smoke()}`"
-    elif winner.faults:
-        told, fix = _known_fault(case, winner)
-        message += f" {told}"
-    return error("parity-differs", message, fix)
+        fix = f"The server does better than the config, so test that: `{case.next_steps.smoke()}`"
+    return error("parity-differs", " ".join(said), fix)
 
 
 def _known_fault(case: Case, winner: Prediction) -> tuple[str, str]:
@@ -197,7 +205,8 @@ def _known_fault(case: Case, winner: Prediction) -> tuple[str, str]:
     own, engine, faults = case.release, case.release.engine, winner.faults
     having = [x for x in Release.all_read(engine) if all(map(x.has, faults))]
     versions = " to ".join(dict.fromkeys((having[0].version, having[-1].version)))
-    told = f"{engine.title} {versions} {' and '.join(fault.does for fault in faults)}."
+    does = " and ".join(fault.does for fault in faults)
+    told = f"That is a known fault: {engine.title} {versions} {does}."
     setup = setup_of(engine, case.with_config(case.config_used))
     upgrades = (engine.upgrade(fault, setup) for fault in faults)
     ways = [next((each.advice for each in upgrades if each), "")]
@@ -221,8 +230,8 @@ def _serve_it(case: Case) -> str:
 
 def _other_causes(case: Case) -> str:
     return (
-        "Check that the server loads these very weights, unquantized, with an unquantized KV "
-        f"cache and no other speculation. {_serve_it(case)}"
+        "Look for other or quantized drafter weights, a quantized KV cache, a second kind of "
+        f"speculation, or a value that was not tried, such as a rare mask id. {_serve_it(case)}"
     )
 
 
@@ -230,7 +239,7 @@ def _unexplained(case: Case, trial: Trial) -> Finding:
     written, parts = trial.written, _parts(trial)
     fewer = sum(step.accepted < written.accepted[step] for step in written.missed)
     more = len(written.missed) - fewer
-    message = f"No reading explains the server's steps. {_standing(trial, trial.leader)}"
+    message = f"No reading explains the server's steps. {_standing(trial)}"
     message += f" The server accepts fewer drafts than the config in {fewer} steps"
     message += f", and more in {more}."
     for name, lead in (

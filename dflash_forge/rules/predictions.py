@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import sqrt
@@ -18,7 +18,7 @@ IF_FLAWLESS = 2.2  # five steps; rounding does not fall on just the steps that a
 TO_CHOOSE = 2.0  # between two readings that blame different fields
 # The share of telling steps that the true reading misses: by rounding, and for each share of
 # the reply's tokens that the traced target would not have written, as a quantized copy's are.
-ROUNDING, PER_FOREIGN_TOKEN = 0.08, 3.0
+ROUNDING, PER_FOREIGN_TOKEN = 0.08, 4.0
 MOST_NOISE = 0.4
 
 _ONE_SETTING = {
@@ -43,7 +43,7 @@ def sign_test(wins: float, losses: float) -> float:
 class Prediction:
     reading: Reading
     changes: Mapping[str, Any] = field(default_factory=dict)  # from the config as written
-    faults: tuple[KnownFault, ...] = ()  # of one release, that give this reading
+    faults: Sequence[KnownFault] = ()  # of one release, that give this reading
     accepted: dict[ServerStep, int] = field(default_factory=dict)
     missed: set[ServerStep] = field(default_factory=set)
 
@@ -96,6 +96,11 @@ class Trial:
         leader = self.leader
         kept = (x for x in self.predictions if leader.lead_over(x) < leader.bar_over(x))
         return sorted(kept, key=lambda each: (len(each.missed), len(each.changes)))
+
+    @property
+    def best(self) -> Prediction:
+        """Of those, the best that blames the fewest fields."""
+        return min(self.plausible, key=lambda each: len(each.settings))
 
     @property
     def is_misread(self) -> bool:

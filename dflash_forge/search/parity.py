@@ -13,6 +13,7 @@ from itertools import chain
 
 from dflash_forge.drafters.loader import require_loadable
 from dflash_forge.drafters.reading import Reading
+from dflash_forge.drafters.reference import all_references
 from dflash_forge.engines.client import Client
 from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.release import Release
@@ -35,7 +36,7 @@ from dflash_forge.targets.weights import quiet_transformers
 
 FIRST_LOOK = 16  # steps; each further look doubles those seen
 REFINEMENTS = 3  # rounds of rivals around the leader, for a rarer value or a second fault
-MOST_MASKS = 32
+MOST_MASKS = 48
 FLOAT32_BYTES = 4
 LEAST_MENDED = 0.25  # of the misses of a leader that does not fit; a lesser gain leads nowhere
 
@@ -61,7 +62,8 @@ def probe_parity(
         probed = prober.send(prompts, case.progress)
         # A prompt that was sent twice is one piece of evidence.
         usable = {x.prompt.texts: x for x in probed.exchanges if x.whole_steps}
-        if not usable:
+        accepts = any(step.accepted for each in usable.values() for step in each.whole_steps)
+        if not (usable and (accepts or probed.score.steps)):
             return probed, without_steps(case.server.engine, probed)
         texts = [chat.answered(asked[k], x.reply, tokens, client.url) for k, x in usable.items()]
         layers = every_layer(target.num_hidden_layers)
@@ -72,7 +74,7 @@ def probe_parity(
         trial = _search(case, evaluator, exchanges, probed.score.drafts_per_step)
         gain = None
         if trial.is_misread:
-            found, written = (evaluator.score(x.reading) for x in (trial.leader, trial.written))
+            found, written = (evaluator.score(x.reading) for x in (trial.best, trial.written))
             gain = found.against(written)
     parity = judge_parity(
         case, trial, gain, are_steps_sure=all(x.are_steps_true for x in exchanges)
@@ -100,15 +102,17 @@ def _search(
     nearest = Nearest(case, written, evaluator, evaluator.trace)
     rivals = nearest.rivals(race.length)
     race.run([*_misreadings(case, written), *((each, ()) for each in rivals)])
+    masks = nearest.masks.rivals(written.config[MASK], _likely_masks(case, written))
     for _ in range(REFINEMENTS):
-        trial = race.trial
-        if not (leader := trial.leader).missed or (trial.fits(leader) and not trial.is_misread):
+        best = race.trial.best
+        is_explained = race.trial.fits(best)
+        if is_explained and (best.faults or not (best.changes and best.missed)):
             break
-        around = Rivals(leader.reading, nearest.target, race.length, written)
-        masks = nearest.masks.rivals(written.config.mask_token_id, _likely_masks(case, written))
-        together = (leader.reading.changed(**each.changes_from(written)) for each in rivals)
-        race.run((each, ()) for each in chain(around.nearest(masks), together))
-        if race.trial.leader is leader:
+        second_faults = (best.reading.changed(**each.changes_from(written)) for each in rivals)
+        around = Rivals(best.reading, nearest.target, race.length, written).nearest(masks)
+        entrants = ((each, ()) for each in chain(second_faults, around))
+        race.run(entrants, within=best.settings if is_explained else None)
+        if race.trial.best is best:
             break
     race.find_runner_up()
     return race.trial
@@ -127,8 +131,12 @@ def _misreadings(case: Case, reading: Reading) -> Iterator[Entrant]:
 
 
 def _likely_masks(case: Case, reading: Reading) -> list[int]:
+    """Off by one, copied from another drafter, or any special token."""
     target, own = case.require_target(), reading.config[MASK]
-    tokens = (own - 1, own + 1, *(target.tokens.added if target.tokens else ()))
+    copied = (each.values.get(MASK) or 0 for each in all_references())
+    tokens = dict.fromkeys(
+        (own - 1, own + 1, *copied, *(target.tokens.added if target.tokens else ()))
+    )
     return [token for token in tokens if 0 <= token < target.vocab_size][:MOST_MASKS]
 
 
@@ -148,15 +156,16 @@ class _Race:
             self._predict(each, self.order)
         written = min(tried, key=lambda each: len(each.missed))
         self.trial = replace(trial, predictions=(written,))
-        self.entered = {self._key(written.reading)}
+        self.entered = {self._key(written)}
 
-    def run(self, entrants: Iterable[Entrant]) -> None:
-        """Until each has either predicted every step, or has no chance."""
+    def run(self, entrants: Iterable[Entrant], within: frozenset[str] | None = None) -> None:
+        """Until each has predicted every step, or has no chance. `within` limits their settings."""
         for reading, faults in entrants:
-            changes = reading.changes_from(self.trial.written.reading)
-            if "block_size" not in changes and (key := self._key(reading)) not in self.entered:
+            new = Prediction(reading, reading.changes_from(self.trial.written.reading), faults)
+            is_wanted = "block_size" not in new.changes and new.settings <= (within or new.settings)
+            if is_wanted and (key := self._key(new)) not in self.entered:
                 self.entered.add(key)
-                self.unfinished.append(Prediction(reading, changes, tuple(faults)))
+                self.unfinished.append(new)
         while running := list(filter(self._has_a_chance, self.unfinished)):
             done = len(self.entered) - len(running)
             self.evaluator.progress("Replaying the server's steps", done, len(self.entered))
@@ -166,7 +175,7 @@ class _Race:
         """The best that differs from the leader, or failing that one that was close behind."""
         while self.unfinished:
             closest = min(self.unfinished, key=lambda each: len(each.missed))
-            known = self.trial.runner_up(self.trial.leader)
+            known = self.trial.runner_up(self.trial.best)
             if known and len(known.missed) <= len(closest.missed):
                 return
             is_far = len(closest.missed) > len(self.trial.leader.missed) + FIRST_LOOK
@@ -201,7 +210,7 @@ class _Race:
         for step in steps:
             entrant.record(step, accepted[step[:2]])
 
-    def _key(self, reading: Reading) -> str:
-        changes = reading.changes_from(self.trial.written.reading)
-        others = {name: changes[name] for name in changes.keys() - {*SEARCHED, "raw_last_tap"}}
-        return behaviour(reading, self.length) + repr(sorted(others.items()))
+    def _key(self, entrant: Prediction) -> str:
+        """Equal for readings that draft alike on these texts."""
+        others = [x for x in entrant.changes.items() if x[0] not in (*SEARCHED, "raw_last_tap")]
+        return behaviour(entrant.reading, self.length) + repr(others)

@@ -39,7 +39,9 @@ def world(tmp_path_factory):
     target = save_target(model, root / "target")
     encode = encoder(target)
     asked = [encode([{"role": "user", "content": each}]) for each in PROMPTS]
-    fitted = fitted_drafter(model, [plain_text(model, ids, NEW + 8) for ids in asked], 40)
+    fitted = fitted_drafter(
+        model, [plain_text(model, ids, NEW + 8) for ids in asked], 40, target_layer_ids=(1, 2)
+    )
     drafter = save_drafter(fitted, root / "drafter")
     (root / "prompts.json").write_text(json.dumps(PROMPTS))
     options = ("--config", drafter, "-t", target, "--parity", "--device", "cpu")
@@ -178,7 +180,7 @@ def test_another_target_is_not_taken_for_a_fault(world):
 
 
 def test_a_few_steps_clear_nothing(world):
-    parity = world.probe("--max-new-tokens", 12).json["parity"]
+    parity = run_probe(world.server(), *world.options[:-1], 12).json["parity"]
     assert (parity["outcome"], parity["agreement"]) == ("inconclusive", 1)
 
 
