@@ -109,7 +109,8 @@ def graded(bench: Bench, server: str, setup: str, prompts: str, answers: Path) -
     own, drafter = (SERVED | ODD).get(setup, {}), bench.work / "drafter"
     shutil.copytree(EXAMPLE, drafter, dirs_exist_ok=True)
     for values in ({}, *[own] * bool(own and setup in SERVED), *OTHER_CONFIGS.get(setup, ())):
-        changed = {name for name in own | values if own.get(name) != values.get(name)}
+        runs = {} if (server, setup) == ("vllm@0.21.0", "window") else own  # no layer slides there
+        changed = {name for name in runs | values if runs.get(name) != values.get(name)}
         changed |= {"target_layer_ids"} if setup == TAPS_EARLY else set()
         bench.config(drafter / "config.json", **values)
         again = [_Fetched(*each) for each in json.loads(answers.read_text())]

@@ -28,7 +28,7 @@ from dflash_forge.measure.score import Score
 from dflash_forge.measure.trace import Trace
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rivalry import LARGE_LOSS, SMALL_LOSS, Contest, RivalOutcome, TriedRival
-from dflash_forge.search.nearest import Nearest
+from dflash_forge.search.nearest_rivals import NearestRivals
 from dflash_forge.search.rivals import (
     SHORT_WINDOWS,
     USUAL_BLOCKS,
@@ -104,7 +104,10 @@ def contest(case: Case, reading: Reading, evaluator: Evaluator, score: Score) ->
         return Contest(lacks="prompts" if trace else "disk")
     model = evaluator.load(reading)
     assert isinstance(model, DFlashModel)
-    scorer, nearest = SmoothScorer(model, trace, prompts), Nearest(case, reading, evaluator, trace)
+    scorer, nearest = (
+        SmoothScorer(model, trace, prompts),
+        NearestRivals(case, reading, evaluator, trace),
+    )
     taps, peaks = reading.config.target_layer_ids, nearest.peaks
     is_contradicted = any(x.is_clear and x.tap != tap for tap, x in zip(taps, peaks, strict=False))
     taps_read = corrected_taps(taps, peaks) if is_contradicted else None

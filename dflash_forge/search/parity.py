@@ -29,7 +29,7 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.parity import Parity, judge_parity, without_steps
 from dflash_forge.rules.predictions import Prediction, ServerStep, Trial, sign_test
 from dflash_forge.rules.release_readings import as_read_by, fault_readings
-from dflash_forge.search.nearest import Nearest
+from dflash_forge.search.nearest_rivals import NearestRivals
 from dflash_forge.search.rivals import MASK, SEARCHED, Rivals, behaviour
 from dflash_forge.targets.machine import PlacementOptions
 from dflash_forge.targets.weights import quiet_transformers
@@ -99,7 +99,7 @@ def _search(
     drafts = max(step.drafted or 0 for step in steps) or None
     race = _Race(evaluator, Trial(steps, texts, ()), case.reading(), drafts)
     written = race.trial.written.reading
-    nearest = Nearest(case, written, evaluator, evaluator.trace)
+    nearest = NearestRivals(case, written, evaluator, evaluator.trace)
     rivals = nearest.rivals(race.length)
     race.run([*_misreadings(case, written), *((each, ()) for each in rivals)])
     masks = nearest.masks.rivals(written.config[MASK], _likely_masks(case, written))

@@ -19,7 +19,7 @@ from dflash_forge.search.taps import Peak, corrected_taps, likeliest_taps
 FC_ROWS = 768  # enough to read the taps from
 
 
-class Nearest:
+class NearestRivals:
     def __init__(self, case: Case, reading: Reading, evaluator: Evaluator, trace: Trace) -> None:
         self.reading, self.target, self.layers = reading, case.require_target(), set(trace.layers)
         self.has_every_layer = set(every_layer(reading.config.num_target_layers)) <= self.layers
