@@ -23,6 +23,8 @@ from tests.support.targets import (
     save_target,
 )
 
+pytestmark = pytest.mark.slow
+
 PROMPTS, NEW = ["one", "two", "six", "ten"], 64
 EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2-135m"
 RECORDED = Path(__file__).parents[1] / "fixtures" / "steps"
@@ -232,7 +234,6 @@ def example_encoder():
     return encoder("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
-@pytest.mark.slow
 @pytest.mark.model
 @pytest.mark.parametrize("path", sorted(RECORDED.glob("*.json")), ids=lambda path: path.stem)
 def test_the_steps_of_real_servers(path):
