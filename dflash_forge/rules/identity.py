@@ -27,6 +27,13 @@ def is_dflash(case: Case, config: TypedConfig) -> Outcomes:
             f"but the weights are those of {found.title}."
         )
         yield error(claimed.misplaced_config_code, message, case.starting_afresh)
+    elif config.bundles_drafter:
+        yield error(
+            "config-not-dflash",
+            f"{config.origin} is the config of a target that bundles its DSpark drafter. Only a "
+            "drafter with a config of its own can be checked.",
+            "Leave it as it is, and measure the running server with `dflash-forge probe`.",
+        )
     elif not config.is_dflash:
         kind = claimed.title if is_other_drafter else "some other model"
         yield error(

@@ -107,11 +107,12 @@ def theta_stated(case: Case, config: TypedConfig) -> Outcomes:
             f"Also set rope_theta to {stated:.10g} beside them.",
             Cure("the value in rope_parameters", {config.place("rope_theta"): stated}),
         )
-    if config.layout == "z-lab" and stated and config.get("rope_theta") is None:
+    is_nested_only = config.layout == "z-lab" and stated and config.get("rope_theta") is None
+    if is_nested_only and not case.release:  # what a named engine reads is in its own view
         yield info(
             "config-key-misplaced",
             "rope_theta is not at the top level, where transformers 4 and some MLX loaders look.",
-            f"Also set rope_theta to {stated:.10g} at the top level.",
+            f"Only for those, also set rope_theta to {stated:.10g} there.",
             Cure("the same value, where every loader looks", {"rope_theta": stated}),
         )
 

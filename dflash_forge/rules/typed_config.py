@@ -35,6 +35,13 @@ from dflash_forge.engines.effective import EffectiveConfig, lookup
 _ROPE_GROUPS = ("rope_parameters", "rope_scaling")
 VLLM_TAPS = "eagle_aux_hidden_state_layer_ids"  # each is one more than its tap
 _DSPARK_TAPS = "dspark_target_layer_ids"
+# As vendors' DSpark classes name these fields, and so does a target that bundles its drafter.
+_PREFIXED = {
+    "target_layer_ids": _DSPARK_TAPS,
+    "mask_token_id": "dspark_noise_token_id",
+    "block_size": "dspark_block_size",
+    "markov_rank": "dspark_markov_rank",
+}
 
 _ANY_NUMBER = replace(kinds.NUMBER, bound=None)
 _IN_ROPE_GROUP = {
@@ -60,6 +67,7 @@ _ZLAB_PLACES: dict[str, kinds.Kind] = {
     "initializer_range": _ANY_NUMBER,
     VLLM_TAPS: kinds.IDS,
     _DSPARK_TAPS: kinds.IDS,
+    **dict.fromkeys(("dspark_noise_token_id", "pard_token", "ptd_token_id"), kinds.ID),
     f"{NESTED}.use_swa": kinds.FLAG,
 }
 _PLACES = {
@@ -107,6 +115,8 @@ class TypedConfig:
 
     def omits(self, name: str) -> bool:
         """Whether a field is left out, as opposed to being there but unusable."""
+        if name in _PREFIXED and self.get(_PREFIXED[name]) is not None and not self.is_fully_known:
+            return False
         return self.stated.get(name) is None and name not in self.dropped
 
     def setting(self, values: Mapping[str, Any], reason: str = "") -> Cure:
@@ -172,6 +182,12 @@ class TypedConfig:
             return "block_size" in self.keys or self.variant.is_dflash  # a kind that is new here
         is_marked = self.layout == "z-lab" and any(key in self.keys for key in _DFLASH_MARKS)
         return is_marked or self.variant.is_dflash
+
+    @property
+    def bundles_drafter(self) -> bool:
+        """Whether it is that of a target whose checkpoint holds a DSpark drafter too."""
+        keys = ("dspark_config", *_PREFIXED.values())
+        return not self.is_dflash and any(self.get(key) is not None for key in keys)
 
     @property
     def has_foreign_architectures(self) -> bool:

@@ -40,6 +40,7 @@ def severity(tmp_path_factory):
         ("DFLASH", f"{DP} {DP_HEAD}", "0.5.22", "0.5.23"),
         ("DSPARK", f"{DP} {DP_HEAD}", "1.0.1", "0.5.16"),
         ("DFLASH", "--tp-size 2 --dcp-size 2 --enable-hierarchical-cache", "0.5.23", "1.0.1"),
+        ("DFLASH", "--tp 2 --dcp 2 --enable-hicache", "0.5.23", "1.0.1"),
         ("DFLASH", LORA, "0.5.18", "0.5.19"),
         ("DFLASH", "--enable-unified-memory", "0.5.21", "0.5.22"),
         ("DSPARK", "--enable-unified-memory", "0.5.17", "0.5.18"),

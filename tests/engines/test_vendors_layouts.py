@@ -97,3 +97,43 @@ def test_sglang_finds_the_nested_window_of_nemotron_s_dspark(tmp_path, checked, 
     }
     (view,) = checked(VENDORS["flat"](tmp_path / "drafter", changes), "sglang").engines
     assert view.effective["sliding_window"].value == (6 if has_own_embedding else None)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "llama.cpp", "mlx-vlm"])
+def test_an_engine_that_reads_the_nested_theta_asks_for_no_other(tmp_path, checked, engine):
+    report = checked(VENDORS["muse"](tmp_path / "drafter"), engine)
+    assert report.engines[0].effective["rope_theta"].value == 50000
+    assert not [each for each in report.findings if "rope_theta" in each.fix]
+
+
+@pytest.mark.parametrize(
+    ("name", "engine"), [("Ernie5_5_MoeForCausalLMDSpark", "sglang"), ("K3DSparkModel", "vllm")]
+)
+def test_a_vendor_s_class_may_prefix_its_keys(tmp_path, name, engine):
+    values = {"target_layer_ids": [1, 5, 9], "noise_token_id": 199, "block_size": 8}
+    changes = dict.fromkeys(("target_layer_ids", "mask_token_id", "block_size"), GONE)
+    changes |= {f"dspark_{key}": value for key, value in values.items()}
+    report = validate(VENDORS["flat"](tmp_path, changes | {"architectures": [name]}), engine=engine)
+    assert report.ok and not [code for code in severities(report) if code.endswith("-missing")]
+
+
+@pytest.mark.parametrize(
+    ("key", "version", "loads"),
+    [
+        ("dspark_noise_token_id", "0.36.0", True),
+        ("dspark_noise_token_id", "0.24.0", False),
+        ("pard_token", "0.24.0", True),
+        ("unheard_of", "0.36.0", False),
+    ],
+)
+def test_vllm_has_other_names_for_the_mask(tmp_path, key, version, loads):
+    full = {"layer_types": ["full_attention"] * 5}
+    write_drafter(tmp_path, changed({"dflash_config.mask_token_id": GONE, key: 248070} | full))
+    assert validate(tmp_path, engine=f"vllm@{version}").ok == loads
+
+
+@pytest.mark.parametrize("keys", [{"dspark_block_size": 5}, {"dspark_config": {"block_size": 5}}])
+def test_a_target_that_bundles_its_drafter_is_said_to(tmp_path, keys):
+    target = write_target(tmp_path, architectures=["Ernie5_5_MoeForCausalLM"], **keys)
+    (refusal,) = [each for each in validate(target).findings if each.severity == "error"]
+    assert "bundles" in refusal.message and "infer-config" not in refusal.fix

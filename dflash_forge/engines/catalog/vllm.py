@@ -188,7 +188,8 @@ def has_one_tap_a_layer(setup: Setup) -> bool:
 
 
 def has_top_level_taps_or_mask(setup: Setup) -> bool:
-    return any(setup.key_of(name) == name for name in ("target_layer_ids", "mask_token_id"))
+    keys = {setup.key_of("target_layer_ids"), setup.key_of("mask_token_id")}
+    return not keys.isdisjoint({"target_layer_ids", "mask_token_id", "dspark_noise_token_id"})
 
 
 def always_causal(setup: Setup) -> list[bool]:
