@@ -20,13 +20,13 @@ _NUMBER = re.compile(
     r"v?([0-9]{1,9}(?:\.[0-9]{1,9})+(?:[.-]?(?:a|b|rc|post|dev)[0-9]{0,14})*)(?:[-+]([\w.+-]+))?"
 )
 # As in b9222-abcdef12 and server-cuda-b9222. A shallow clone or an archive counts 0 or 1.
-_BUILD = re.compile(r"(?:^b?|-b|build )([1-9][0-9]{3,4})\b")
+_BUILD = re.compile(r"(?:^b?|-b|build |version: )([1-9][0-9]{3,4})\b(?:[-+]([\w.+-]+))?")
 _COMMIT = re.compile(r"\b[0-9a-f]{7,40}\b")
 _UNNUMBERED = re.compile(rf"(nightly|main|dev)\b.*|{_COMMIT.pattern}")
 # Words after a version that say only what it was built for. Any other may mean other code.
 _PLATFORM = re.compile(
     r"(cu|cuda|rocm|cann|ubuntu|py|sm|gfx|mi|a|b|gb|h|x|aarch|arm|amd|)[0-9]{1,4}[abx]?"
-    r"|[cxthn]pu|rocm|xeon|runtime|empty|precompiled"
+    r"|[cxthn]pu|rocm|xeon|runtime|empty|precompiled|cuda|vulkan|unknown"
 )
 _FIRST_YEAR = 23  # vendors number their images by year and month, as in 26.01
 
@@ -111,6 +111,10 @@ class Release:
         return (base,) if same or is_reissue or self.is_older else (base, *following[:1])
 
     @property
+    def _read_candidates(self) -> list[str]:
+        return [each for each in self.candidates if each in self.engine.releases]
+
+    @property
     def is_exact(self) -> bool:
         """Whether it is known to be one of the releases that were read."""
         return self.is_named and self.version in self.engine.releases
@@ -130,14 +134,22 @@ class Release:
 
     def has(self, *faults: KnownFault) -> bool:
         """One of these, for certain. In a range only the releases that were read have a say."""
-        read = [each for each in self.candidates if each in self.engine.releases]
-        return all(any(fault.is_in(each) for fault in faults) for each in read or self.candidates)
+        versions = self._read_candidates or self.candidates
+        return all(any(fault.is_in(each) for fault in faults) for each in versions)
 
     def hedged(self, fault: KnownFault, does: str) -> str:
         """Continues a sentence that starts with this release, and says no more than is known."""
         if self.has(fault):
-            return does
+            return self.presumption + does
         return f"{self.doubt}. If it is like {self.part_with(fault)}, it {does}"
+
+    @property
+    def presumption(self) -> str:
+        """Goes before a verb that is true of every candidate, where its own code was not read."""
+        read = self._read_candidates
+        if not (self.is_named and read) or self.is_exact:
+            return ""
+        return f"is taken to be like {_span(read)}, {'each of which' if read[1:] else 'which'} "
 
     @property
     def doubt(self) -> str:
@@ -149,7 +161,7 @@ class Release:
         faulty = [each for each in self.candidates if fault.is_in(each)]
         if faulty[0] not in self.engine.releases:
             return f"a release before {fault.fixed}"
-        return " to ".join(dict.fromkeys([faulty[0], faulty[-1]]))
+        return _span(faulty)
 
     @property
     def caveat(self) -> Finding | None:
@@ -197,6 +209,10 @@ class Release:
         return list(filter(self.may_have, self.engine.faults_for(setup)))
 
 
+def _span(versions: list[str]) -> str:
+    return " to ".join(dict.fromkeys([versions[0], versions[-1]]))
+
+
 def _plain_version(engine: Engine, said: str) -> str | None:
     """Spelled as the engine's releases are, without the platform. None if it has no number."""
     said = said.strip().lower()
@@ -205,18 +221,26 @@ def _plain_version(engine: Engine, said: str) -> str | None:
         for commit, build in engine.commits.items():
             if any(commit.startswith(each) for each in commits):
                 return build
-        return (count := _BUILD.search(said)) and f"b{count[1]}"
+        if not (found := _BUILD.search(said)):
+            return None
+        return f"b{found[1]}{_fork_label(_COMMIT.sub('', found[2] or ''))}"
     if not (found := _NUMBER.fullmatch(said)):
         return None
     number, label = found.groups()
     numbers = version_numbers(number)
     if not numbers or numbers[0] >= _FIRST_YEAR:
         return None
-    if label and not all(map(_PLATFORM.fullmatch, re.split("[-_.+]", label))):
-        return f"{number}+{'.'.join(re.findall('[a-z0-9]+', label))}"
+    if fork := _fork_label(label or ""):
+        return number + fork
     is_final = not re.search("[a-z]", number)
     same = (each for each in engine.releases if is_final and version_numbers(each) == numbers)
     return next(same, number)
+
+
+def _fork_label(label: str) -> str:
+    """What follows a number, as a local version. Empty if it names only a platform."""
+    words = re.findall("[a-z0-9]+", label)
+    return "" if all(map(_PLATFORM.fullmatch, words)) else f"+{'.'.join(words)}"
 
 
 def _engine_of_image(image: str) -> Engine:

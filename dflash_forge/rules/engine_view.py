@@ -26,6 +26,13 @@ from dflash_forge.targets.facts import TargetFacts, bundled_targets
 Status = Literal["stated", "differs", "default", "unused", "unknown"]
 
 _OFF = {"mrope_section": None} | {name: f.off for name, f in FIELDS.items() if f.switch}
+# The engine has no code for this drafter, so it is idle to say which values it would miss.
+_UNSERVED = (
+    "architectures-foreign",
+    "engine-cannot-express",
+    "engine-layout",
+    "engine-unsupported",
+)
 _LOGIT_SCALES = ("output_multiplier", "final_logit_softcapping")
 # Whether a head is used is settled by each engine's rules on tensors.
 _ROWS = [name for name, f in FIELDS.items() if f.fixed_by != "saving" and name != "has_own_lm_head"]
@@ -55,6 +62,8 @@ class EngineView(JsonObject):
     behaves_like: tuple[str, ...] = ()  # the versions that it was checked as; a nightly has several
     caveat: Finding | None = field(default=None, metadata=HIDDEN)  # on the release
     cures: dict[EngineIssue, Cure | None] = field(default_factory=dict, metadata=HIDDEN)
+    presumption: str = field(default="", metadata=HIDDEN)  # the release's
+    export_command: str = field(default="", metadata=HIDDEN)
 
     @property
     def differing(self) -> dict[str, FieldUse]:
@@ -68,7 +77,8 @@ class EngineView(JsonObject):
             for issue in issues:
                 cure = self.cures.get(issue)
                 found.append(make(issue.code, self._message(issue), issue.fix, cure))
-        for name, row in self.effective.items():
+        is_unserved = any(stop.code in _UNSERVED for stop in self.stops)
+        for name, row in () if is_unserved else self.effective.items():
             is_changed = row.status == "differs" or (row.status == "default" and name in _OFF)
             # A fault that changed the value left a note on it, and has said so already.
             if is_changed and not (row.note and any(c.source == row.source for c in self.cautions)):
@@ -94,13 +104,13 @@ class EngineView(JsonObject):
         used = "no value from the file" if row.value is None else json.dumps(row.value)[:200]
         note = f": {row.note}" if row.note else ""
         message = (
-            f"For {name}, {self.title} {self.version} uses {used} where the config means "
-            f"{json.dumps(row.stated)[:200]}{note} ({row.source})."
+            f"For {name}, {self.title} {self.version} {self.presumption}uses {used} where the "
+            f"config means {json.dumps(row.stated)[:200]}{note} ({row.source})."
         )
         # Only a head adds to the logits, and so makes their scale matter.
         if name in _LOGIT_SCALES and self.effective["variant"].stated == "dflash":
             return info("engine-differs", f"{message} That changes no greedy draft.")
-        fix = f"Try `dflash-forge export --for {self.name}`, and measure with `dflash-forge probe`."
+        fix = f"Try `{self.export_command}`, and measure with `dflash-forge probe`."
         return warning("engine-differs", message, fix)
 
 
@@ -179,6 +189,8 @@ def view_of(
         behaves_like=release.candidates,
         caveat=None if is_moot else release.caveat,
         cures=cures,
+        presumption=release.presumption,
+        export_command=case.next_steps.export(engine.name),
     )
 
 
@@ -205,11 +217,10 @@ def _accept_registered_class(engine: Engine, effective: EffectiveConfig) -> None
     }
     if name := known.get(engine.title):
         effective.stops.remove(foreign)
-        checked = "only the rules that it shares with DFlash were checked"
-        message = f"has a class for {name}, but {checked}"
+        message = f"was checked only by the rules that {name} shares with DFlash"
         effective.cautions.append(EngineIssue(UNVERIFIED, message, PROBE_IT, foreign.source))
     elif known:  # another name would lose whatever that class adds
-        fix = f"Serve it with {' or '.join(known)}, which has that class."
+        fix = f"Serve it with an engine that has that class: {', '.join(known)}."
         effective.stops[effective.stops.index(foreign)] = replace(foreign, fix=fix)
 
 
@@ -231,6 +242,10 @@ def _apply_known_faults(release: Release, setup: Setup) -> dict[EngineIssue, Cur
         fault.reread(setup)
     for fault, values in doubtful:
         _leave_open(effective, release, fault, values)
+    effective.stops[:] = [
+        stop if stop in cures else replace(stop, message=release.presumption + stop.message)
+        for stop in effective.stops
+    ]
     return cures
 
 

@@ -64,7 +64,8 @@ def launch_method(case: Case, launch: LaunchLine) -> Outcomes:
     is_hidden = has_variable or launch.syntax.settings_file in launch.flags
     if speculation.faults or (is_hidden and not speculation.method):
         return
-    if (speculation.is_dflash and speculation.drafter) or launch.serves_speculators_model:
+    has_drafter = speculation.drafter or (case.config and case.config.bundles_drafter)
+    if (speculation.is_dflash and has_drafter) or launch.serves_speculators_model:
         return
     with suppress(ForgeError):  # the class tells the method only of the drafter that was checked
         if speculation.detects_method and Path(served_drafter(launch)) == Path(case.drafter.name):

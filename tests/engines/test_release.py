@@ -153,6 +153,8 @@ def test_no_version_need_be_named_to_pass_a_strict_check(check):
     [
         *((said, "llama.cpp@b9222") for said in ("b9222", "9222", "b9222-abcdef12")),
         ("version: 0.3.0-dev (build 10666, commit 4e97ac86e)", "llama.cpp@b10666"),
+        ("version: 10700 (abc1234)", "llama.cpp@b10700"),
+        ("b9222-turboquant", "llama.cpp@b9222+turboquant"),
         ("b1-f5e6915", "llama.cpp@b12651"),
         *((said, "llama.cpp") for said in ("b0-unknown", "b1-1234567", "b10f9ca58", "v0.4.1")),
     ],
@@ -171,3 +173,22 @@ def test_a_build_of_llama_cpp_goes_by_its_number_or_a_known_commit(said, option)
 )
 def test_the_builds_of_llama_cpp_are_ordered(check, engine, expected):
     assert severities(check(engine)) == severities(check("llama.cpp")) | expected
+
+
+def test_a_fork_of_llama_cpp_may_have_what_its_build_lacks(check):
+    report = check("llama.cpp@b9222-turboquant")
+    assert report.ok and severities(report)["engine-too-old"] == "warning"
+
+
+@pytest.mark.parametrize(
+    ("version", "like"),
+    [("9.0", "{0}"), ("nightly", "{0}"), ("0.31.1rc1.dev9", "0.31.0 to {0}")],
+)
+def test_nothing_is_stated_as_a_fact_of_code_that_was_not_read(check, version, like):
+    settings = '{"method": "dflash", "model": "d", "num_speculative_tokens": 15}'
+    line = f"vllm serve {TARGET} -pp 2 -sc '{settings}'"
+    report = check(f"vllm@{version}", "window switched off", command=line)
+    said = [each.message for each in report.findings if each.code != "engine-not-verified"]
+    claims = [claim for message in said for claim in message.split(f"vLLM {version} ")[1:]]
+    presumed = f"is taken to be like {like.format(report.engines[0].rules_version)}, "
+    assert not report.ok and len(claims) >= 3 and all(c.startswith(presumed) for c in claims)

@@ -1,9 +1,12 @@
 """Drafters as their publishers write them. tests/oracles gives the same ones to the engines."""
 
+import shlex
+
 import pytest
 
 from dflash_forge import validate
 from tests.support.checkpoints import write_target
+from tests.support.cli import forge
 from tests.support.heads import write_with_head
 from tests.support.validate import GONE, changed, severities, write_drafter
 from tests.support.vendors import VENDORS
@@ -59,7 +62,8 @@ def test_a_vendor_s_class_is_not_held_to_our_schema(tmp_path):
 @pytest.mark.parametrize("engine", ["z-lab", "mlx", "speculators", "lmdeploy"])
 @pytest.mark.parametrize("kind", ["vanilla", "domino"])
 def test_an_engine_without_the_head_fails(tmp_path, checked, kind, engine):
-    assert not checked(write_with_head(tmp_path / "drafter", kind), engine).ok
+    report = checked(write_with_head(tmp_path / "drafter", kind), engine)
+    assert not report.ok and "engine-differs" not in severities(report)  # no export would help
 
 
 @pytest.mark.parametrize(
@@ -137,3 +141,18 @@ def test_a_target_that_bundles_its_drafter_is_said_to(tmp_path, keys):
     target = write_target(tmp_path, architectures=["Ernie5_5_MoeForCausalLM"], **keys)
     (refusal,) = [each for each in validate(target).findings if each.severity == "error"]
     assert "bundles" in refusal.message and "infer-config" not in refusal.fix
+
+
+def test_a_release_without_the_class_is_not_also_said_to_have_it(tmp_path, checked):
+    report = checked(VENDORS["flat"](tmp_path / "drafter", GEMMA), "vllm@0.25.1")
+    said = " ".join(each.message for each in report.findings)
+    assert "has no drafter class" in said and "has a class" not in said
+
+
+def test_the_export_that_a_difference_advises_runs_and_mends_it(tmp_path, checked, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report = checked(VENDORS["speculators"](tmp_path / "drafter"), "mlx-vlm")
+    (differs,) = [each for each in report.findings if each.code == "engine-differs"]
+    _, *arguments = shlex.split(differs.fix.split("`")[1])
+    assert forge(*arguments).status == 0
+    assert "engine-differs" not in severities(checked(arguments[-1], "mlx-vlm"))

@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from dflash_forge import validate
+from dflash_forge import ForgeError, validate
+from tests.support.checkpoints import write_target
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.launch_lines import DRAFTER, LINES, TARGET
-from tests.support.validate import TRUE, changed, write_drafter
+from tests.support.validate import TRUE, changed, severities, write_drafter
 
 SGLANG = f"sglang serve {TARGET} --speculative-draft-model-path drafter"
 DFLASH = f"{SGLANG} --speculative-algorithm DFLASH"
@@ -38,6 +39,20 @@ def faults(line, *options):
 )
 def test_a_sound_line_draws_no_alarm(name, drafter):
     assert faults(LINES[name].text.replace(DRAFTER, str(drafter))) == {}
+
+
+def test_the_last_of_a_switch_and_its_negation_wins():
+    off = "--no-enable-expert-parallel"
+    assert faults(vllm(f"-ep {off}"), "--engine", "vllm@0.30.0") == {}
+    assert "launch-flag-refused" in faults(vllm(f"{off} -ep"), "--engine", "vllm@0.30.0")
+
+
+def test_a_dspark_line_may_leave_the_drafter_to_the_target(tmp_path):
+    target = write_target(tmp_path / "target", dspark_block_size=5)
+    line = f"sglang serve {target} --speculative-algorithm DSPARK"
+    assert "launch-no-drafter" not in severities(validate(target, command=line))
+    with pytest.raises(ForgeError, match="bundles"):
+        validate(None, command=line)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from dflash_forge.engines.launch.shell import (
     unreadable,
 )
 from dflash_forge.engines.launch.syntax import LaunchSyntax, Speculation, is_variable, whole_number
-from dflash_forge.engines.release import Release
+from dflash_forge.engines.release import PROBE_IT, Release
 from dflash_forge.engines.setup import Flags, Launch
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
@@ -101,6 +101,8 @@ class LaunchLine:
         """A variable that stands for a flag has that flag's name, and yields to the flag."""
         given: dict[str, str | None] = {}
         for option in self.options:
+            if option.name.startswith("--no-"):
+                given.pop(option.name.replace("no-", "", 1), None)
             earlier = given.get(option.name) if option.name in self.syntax.accumulates else None
             given[option.name] = f"{earlier},{option.value}" if earlier else option.value
         variables = self.environment.items()
@@ -342,6 +344,13 @@ def served_drafter(line: LaunchLine) -> str:
     if name is None and line.speculation.faults:
         fault = line.speculation.faults[0]
         raise ForgeError(fault.code, fault.message, fault.fix)
+    if name is None and (line.speculation.method or "").lower() == "dspark":
+        raise ForgeError(
+            "launch-no-drafter",
+            "The launch line names no drafter, so it can use only one that its target bundles. "
+            "Such a drafter cannot be checked.",
+            PROBE_IT,
+        )
     if name is None:
         raise ForgeError("launch-no-drafter", "The launch line names no drafter.", fix)
     source = line.on_this_machine(name, line.speculation.drafter_revision)
