@@ -21,7 +21,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from dflash_forge.engines.engine import ENGINE_NAMES, Engine, engine_named
-from dflash_forge.engines.faults import version_numbers
+from dflash_forge.engines.versions import version_numbers
 from scripts.upkeep import classes
 from scripts.upkeep.citations import Record, all_citations, diff, rows_citations, rules_citations
 from scripts.upkeep.config_code import config_code_agrees

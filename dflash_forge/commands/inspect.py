@@ -222,7 +222,7 @@ def _drafters_for(target: TargetFacts, weights: Checkpoint | None) -> TargetDraf
 def _tapping_engines(target: TargetFacts) -> dict[str, Collection[str]]:
     """The variants that each engine's class for the target hands out hidden states to."""
     from dflash_forge.engines.engine import all_engines
-    from dflash_forge.engines.faults import DSPARK_ONLY, PRESENT
+    from dflash_forge.engines.model_classes import DSPARK_ONLY, PRESENT
 
     limits: dict[str | None, Collection[str]] = {PRESENT: (), DSPARK_ONLY: ("dspark",)}
     variants = {}

@@ -187,9 +187,13 @@ class EffectiveConfig:
             )
             if self.get("dflash_config.projector_type") or self.get("markov_rank"):
                 fix = "Use an engine that serves this variant: DFlash's class would lose its head."
-            message = f"has no drafter class for architectures {self.get('architectures')}"
-            self.stop("architectures-foreign", message, fix)
+            self.stop_without_class(fix)
         return known
+
+    def stop_without_class(self, fix: str = "Use the code that came with it.") -> None:
+        """The stop is lifted later if the engine's class list has one of the names."""
+        message = f"has no drafter class for architectures {self.get('architectures')}"
+        self.stop("architectures-foreign", message, fix)
 
     def is_vendors_dspark(self, *others: str) -> bool:
         """It has its own layers and keys, also under a class name that is shared.

@@ -23,16 +23,12 @@ from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.core.findings import Cure, Finding, ForgeError
 from dflash_forge.engines import setup as shared_conditions
 from dflash_forge.engines.effective import Config, EffectiveConfig, VariantSupport
-from dflash_forge.engines.faults import (
-    KnownFault,
-    ModelClasses,
-    Requirement,
-    conditions,
-    version_numbers,
-)
+from dflash_forge.engines.faults import KnownFault, Requirement, conditions
 from dflash_forge.engines.launch.syntax import LaunchSyntax
+from dflash_forge.engines.model_classes import ModelClasses
 from dflash_forge.engines.serving import Serving, cannot_express
 from dflash_forge.engines.setup import Setup
+from dflash_forge.engines.versions import version_numbers
 from dflash_forge.targets.facts import TargetFacts
 
 if sys.version_info >= (3, 11):

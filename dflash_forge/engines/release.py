@@ -8,27 +8,16 @@ from functools import cached_property
 
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.engines.engine import Engine, all_engines, engine_named
-from dflash_forge.engines.faults import KnownFault, version_numbers
+from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.setup import Setup
+from dflash_forge.engines.versions import COMMIT, build_in, version_in, version_numbers
 
 UNVERIFIED = "engine-not-verified"
 PROBE_IT = "Measure the running server with `dflash-forge probe`."
 
 _OLDER = "0"  # stands for the releases before those that were read
 _NAME_AND_VERSION = re.compile(r"(.*?)(?:\s*(?:@|==?|:|[ -](?=[vb]?[0-9]))\s*(.*))?", re.DOTALL)
-_NUMBER = re.compile(
-    r"v?([0-9]{1,9}(?:\.[0-9]{1,9})+(?:[.-]?(?:a|b|rc|post|dev)[0-9]{0,14})*)(?:[-+]([\w.+-]+))?"
-)
-# As in b9222-abcdef12 and server-cuda-b9222. A shallow clone or an archive counts 0 or 1.
-_BUILD = re.compile(r"(?:^b?|-b|build |version: )([1-9][0-9]{3,4})\b(?:[-+]([\w.+-]+))?")
-_COMMIT = re.compile(r"\b[0-9a-f]{7,40}\b")
-_UNNUMBERED = re.compile(rf"(nightly|main|dev)\b.*|{_COMMIT.pattern}")
-# Words after a version that say only what it was built for. Any other may mean other code.
-_PLATFORM = re.compile(
-    r"(cu|cuda|rocm|cann|ubuntu|py|sm|gfx|mi|a|b|gb|h|x|aarch|arm|amd|)[0-9]{1,4}[abx]?"
-    r"|[cxthn]pu|rocm|xeon|runtime|empty|precompiled|cuda|vulkan|unknown"
-)
-_FIRST_YEAR = 23  # vendors number their images by year and month, as in 26.01
+_UNNUMBERED = re.compile(rf"(nightly|main|dev)\b.*|{COMMIT.pattern}")
 
 
 @dataclass(frozen=True)
@@ -214,33 +203,7 @@ def _span(versions: list[str]) -> str:
 
 
 def _plain_version(engine: Engine, said: str) -> str | None:
-    """Spelled as the engine's releases are, without the platform. None if it has no number."""
-    said = said.strip().lower()
-    if engine.commits:  # it counts builds
-        commits = _COMMIT.findall(said)
-        for commit, build in engine.commits.items():
-            if any(commit.startswith(each) for each in commits):
-                return build
-        if not (found := _BUILD.search(said)):
-            return None
-        return f"b{found[1]}{_fork_label(_COMMIT.sub('', found[2] or ''))}"
-    if not (found := _NUMBER.fullmatch(said)):
-        return None
-    number, label = found.groups()
-    numbers = version_numbers(number)
-    if not numbers or numbers[0] >= _FIRST_YEAR:
-        return None
-    if fork := _fork_label(label or ""):
-        return number + fork
-    is_final = not re.search("[a-z]", number)
-    same = (each for each in engine.releases if is_final and version_numbers(each) == numbers)
-    return next(same, number)
-
-
-def _fork_label(label: str) -> str:
-    """What follows a number, as a local version. Empty if it names only a platform."""
-    words = re.findall("[a-z0-9]+", label)
-    return "" if all(map(_PLATFORM.fullmatch, words)) else f"+{'.'.join(words)}"
+    return build_in(said, engine.commits) if engine.commits else version_in(said, engine.releases)
 
 
 def _engine_of_image(image: str) -> Engine:

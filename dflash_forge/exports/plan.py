@@ -19,12 +19,13 @@ from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import UNFAMILIAR, dissect, variant_named
 from dflash_forge.engines.effective import VariantSupport
 from dflash_forge.engines.engine import Engine, all_engines
-from dflash_forge.engines.faults import KnownFault, Requirement, in_words, version_numbers
+from dflash_forge.engines.faults import KnownFault, Requirement, in_words
 from dflash_forge.engines.launch.line import LaunchLine
 from dflash_forge.engines.launch.switch import switched, with_flags
 from dflash_forge.engines.release import Release
 from dflash_forge.engines.serving import Deployment, require_parallel_size
 from dflash_forge.engines.setup import Launch, Setup, Weights
+from dflash_forge.engines.versions import version_numbers
 from dflash_forge.exports.config import as_exported, exported_config
 from dflash_forge.exports.folder import GGUF_NAME
 from dflash_forge.rules.advice import Adviser

@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dflash_forge.engines.engine import Engine
-from dflash_forge.engines.faults import ABSENT, CAPTURES, DSPARK_ONLY, PRESENT, version_numbers
+from dflash_forge.engines.model_classes import ABSENT, CAPTURES, DSPARK_ONLY, PRESENT
+from dflash_forge.engines.versions import version_numbers
 from scripts.upkeep.capture import why_not_captured
 from scripts.upkeep.python_source import Class, defined_name, find_class, statements
 

@@ -10,8 +10,9 @@ from typing import get_args
 import pytest
 
 from dflash_forge.engines.engine import ENGINE_NAMES, engine_named
-from dflash_forge.engines.faults import Effect, version_numbers
+from dflash_forge.engines.faults import Effect
 from dflash_forge.engines.setup import Launch, Setup, Weights
+from dflash_forge.engines.versions import version_numbers
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.engine_view import setup_of
 from scripts.build_faults_page import PAGE, faults_page

@@ -8,7 +8,7 @@ import pytest
 
 from dflash_forge import validate
 from dflash_forge.engines.engine import engine_named
-from dflash_forge.engines.faults import version_numbers
+from dflash_forge.engines.versions import version_numbers
 from tests.support.fixtures import DRAFTERS, TARGETS
 from tests.support.validate import write_config
 

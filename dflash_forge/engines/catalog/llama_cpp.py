@@ -62,9 +62,7 @@ def read(effective: EffectiveConfig) -> None:
     elif effective.refuses_speculators_layout():
         return
     elif known is None and re.search("DSpark|LiLiCorr", str(effective.architectures)):
-        # The class list tells whether it has a converter of its own for this one.
-        message = f"has no drafter class for architectures {effective.architectures}"
-        effective.stop("architectures-foreign", message, "Use the code that came with it.")
+        effective.stop_without_class()
     else:
         _read_dflash(effective)
     effective.source = "src/llama-context.cpp"

@@ -36,9 +36,8 @@ def read(effective: EffectiveConfig) -> None:
             _check_translation(effective)
     elif effective.refuses_speculators_layout():
         return
-    elif effective.is_vendors_dspark():  # the class list tells whether it has this one
-        message = f"has no drafter class for architectures {effective.architectures}"
-        effective.stop("architectures-foreign", message, "Use the code that came with it.")
+    elif effective.is_vendors_dspark():
+        effective.stop_without_class()
     else:
         _read_flat(effective)
 

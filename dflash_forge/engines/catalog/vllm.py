@@ -253,10 +253,8 @@ def target_has_experts(setup: Setup) -> bool:
 
 def context_group_splits_heads(setup: Setup) -> bool:
     """The GPUs that share a context must hold the same KV heads. vLLM checks only the target's."""
-    group, heads = (
-        setup.number("--decode-context-parallel-size"),
-        setup.value("num_key_value_heads"),
-    )
+    group = setup.number("--decode-context-parallel-size")
+    heads = setup.value("num_key_value_heads")
     return bool(group and heads and group > max(1, setup.tensor_parallel // heads))
 
 
