@@ -220,7 +220,7 @@ def _accept_registered_class(engine: Engine, effective: EffectiveConfig) -> None
         message = f"was checked only by the rules that {name} shares with DFlash"
         effective.cautions.append(EngineIssue(UNVERIFIED, message, PROBE_IT, foreign.source))
     elif known:  # another name would lose whatever that class adds
-        fix = f"Serve it with an engine that has that class: {', '.join(known)}."
+        fix = f"Serve it with {' or '.join(known)}, where that class exists."
         effective.stops[effective.stops.index(foreign)] = replace(foreign, fix=fix)
 
 
