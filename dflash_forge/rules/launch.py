@@ -157,8 +157,8 @@ def release_faults(case: Case, server: Identity) -> Outcomes:
             f"{release} {release.hedged(fault, fault.does)} (before {fault.fixed}). Whether "
             "that affects this drafter was not checked.",
             # The release that mends one fault may refuse a drafter that we have not seen.
-            f"Upgrade to {engine.title} {engine.version}. With --config, probe names the oldest "
-            "release that will do.",
+            f"Upgrade to {engine.title} {engine.version}. With --config, `dflash-forge probe` "
+            "names the oldest release that will do.",
         )
     if others := faults[MOST_FAULTS:]:
         also = "also" if all(map(release.has, others)) else "may also be a release that"

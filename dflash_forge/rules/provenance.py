@@ -84,7 +84,7 @@ def published_values(case: Case, name: str) -> dict[str, Any]:
 
 def differs_from_published(case: Case, name: str, ours: Any, known: Mapping[str, Any]) -> Finding:
     theirs = "; ".join(f"{json.dumps(value)} in {names}" for names, value in known.items())
-    doubt = "" if case.target else ", which --target can rule out"
+    doubt = "" if case.target else ", which naming the target can rule out"
     fix = f"That is a fault only if these are their weights{doubt}. {how_to_tell(case, name)}"
     if path := case.require_config().path:
         record = forge_command("validate", shell_path(path), "--no-references", "--fix")
