@@ -2,7 +2,7 @@
 
     python -m benchmarks.parity PATH_TO_LLAMA_CPP
 
-The checkout needs llama-server and llama-quantize built. Exits with 1 if any run blames a wrong
+The checkout needs llama-server and llama-quantize built. Exits with 1 if any run blames a sound
 field, or under 19 in 20 are right. On a quantized target, inconclusive is not held against it.
 """
 
@@ -95,7 +95,7 @@ def record(url: str, prompts: str, path: Path) -> None:
 
 def grade(parity: Parity, changed: set[str]) -> str:
     if parity.outcome == "as-written":
-        return "wrong" if changed else "right"
+        return "missed" if changed else "right"
     if parity.outcome == "differs" and parity.reading:
         true = LAYOUT if changed & LAYOUT else changed  # one of these may stand for another
         return "right" if parity.reading.changes.keys() <= true else "wrong"

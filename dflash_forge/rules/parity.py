@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from dflash_forge.core.findings import Finding, error, info, warning
+from dflash_forge.core.findings import Finding, error, info, listed, warning
 from dflash_forge.core.typed_json import HIDDEN, jsonable
 from dflash_forge.engines.release import Release
 from dflash_forge.engines.steps import STEP_APIS
@@ -30,6 +30,7 @@ SAME_COPY = 0.975  # bfloat16's rounding leaves more of them
 CLOSE = 0.1  # of the telling steps; a config that misses no more need not beat each rival clearly
 FIRST_BAND = 64  # tokens of context; each further band is twice as long
 _MORE_TEXT = "Repeat it with a larger --max-new-tokens, or with more --prompts."
+_LONGER_TEXT = "If you serve longer contexts, repeat it with such --prompts."
 _OWN_TARGET = "Pass the very model that the server runs, quantized or not, as --target."
 _ALL_BROKEN = "Hardly a draft is accepted, and on that all broken readings agree."
 
@@ -176,8 +177,11 @@ def _unseen(trial: Trial) -> str:
 
 
 def _as_written(trial: Trial) -> Finding:
-    message = f"The server runs the config as written. {_standing(trial)} {_unseen(trial)}"
-    return info("parity-as-written", message, "To test those, give longer --prompts.")
+    said = ["The server runs the config as written.", _standing(trial)]
+    if alike := [each for each in trial.plausible if each is not trial.written]:
+        names = listed([_spelled(each.changes) for each in alike], 2)
+        said.append(f"These change too few steps to be told from it, or to matter: {names}.")
+    return info("parity-as-written", " ".join([*said, _unseen(trial)]), _LONGER_TEXT)
 
 
 def _differs(case: Case, trial: Trial, gain: PairedDifference) -> Finding:

@@ -7,9 +7,8 @@ first, the one with the fewest misses goes next, and most are out after a few do
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
-from itertools import chain
 
 from dflash_forge.drafters.loader import require_loadable
 from dflash_forge.drafters.reading import Reading
@@ -31,16 +30,16 @@ from dflash_forge.rules.predictions import Prediction, ServerStep, Trial, sign_t
 from dflash_forge.rules.release_readings import as_read_by, fault_readings
 from dflash_forge.search.nearest_rivals import NearestRivals
 from dflash_forge.search.rivals import MASK, SEARCHED, Rivals, behaviour
+from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.machine import PlacementOptions
 from dflash_forge.targets.weights import quiet_transformers
 
 FIRST_LOOK = 16  # steps; each further look doubles those seen
-REFINEMENTS = 3  # rounds of rivals around the leader, for a rarer value or a second fault
+CENTRES = 2  # readings around which other values are tried, while none fits
+REFINEMENTS = 5  # rounds of rivals around the leader, for a rarer value or a second fault
 MOST_MASKS = 48
 FLOAT32_BYTES = 4
 LEAST_MENDED = 0.25  # of the misses of a leader that does not fit; a lesser gain leads nowhere
-
-Entrant = tuple[Reading, Sequence[KnownFault]]  # with the faults that would give it
 
 
 def probe_parity(
@@ -101,24 +100,40 @@ def _search(
     written = race.trial.written.reading
     nearest = NearestRivals(case, written, evaluator, evaluator.trace)
     rivals = nearest.rivals(race.length)
-    race.run([*_misreadings(case, written), *((each, ()) for each in rivals)])
+    for reading, faults in _misreadings(case, written):
+        race.enter(reading, faults)
+    race.run(rivals)
     masks = nearest.masks.rivals(written.config[MASK], _likely_masks(case, written))
     for _ in range(REFINEMENTS):
         best = race.trial.best
-        is_explained = race.trial.fits(best)
-        if is_explained and (best.faults or not (best.changes and best.missed)):
-            break
-        second_faults = (best.reading.changed(**each.changes_from(written)) for each in rivals)
-        around = Rivals(best.reading, nearest.target, race.length, written).nearest(masks)
-        entrants = ((each, ()) for each in chain(second_faults, around))
-        race.run(entrants, within=best.settings if is_explained else None)
-        if race.trial.best is best:
+        for readings, within in _further(race, nearest.target, masks, rivals):
+            race.run(readings, within)
+            if race.trial.best is not best:
+                break
+        else:
             break
     race.find_runner_up()
     return race.trial
 
 
-def _misreadings(case: Case, reading: Reading) -> Iterator[Entrant]:
+def _further(
+    race: _Race, target: TargetFacts, masks: Sequence[int], rivals: Sequence[Reading]
+) -> Iterator[tuple[list[Reading], Set[str] | None]]:
+    """Readings that may beat the best so far, the likeliest first; and what they may change."""
+    trial, best, written = race.trial, race.trial.best, race.trial.written.reading
+    if trial.fits(best) and (best.faults or not (best.changes and best.missed)):
+        return
+    centres = [best] if trial.fits(best) else race.most_promising()
+    around = [(Rivals(x.reading, target, race.length, written), x.settings) for x in centres]
+    for each, settings in around:
+        yield each.windows() + each.near_windows() + each.round_thetas(), settings
+    if not trial.fits(best, leeway=0.5):
+        yield from ((each.nearest(masks), settings) for each, settings in around)
+    if not trial.fits(best):  # then a second field may differ too
+        yield [best.reading.changed(**each.changes_from(written)) for each in rivals], None
+
+
+def _misreadings(case: Case, reading: Reading) -> Iterator[tuple[Reading, list[KnownFault]]]:
     """Whatever the server calls itself: forks and nightlies keep old faults."""
     assert case.release
     own, engine = case.release, case.release.engine
@@ -158,18 +173,38 @@ class _Race:
         self.trial = replace(trial, predictions=(written,))
         self.entered = {self._key(written)}
 
-    def run(self, entrants: Iterable[Entrant], within: frozenset[str] | None = None) -> None:
-        """Until each has predicted every step, or has no chance. `within` limits their settings."""
-        for reading, faults in entrants:
-            new = Prediction(reading, reading.changes_from(self.trial.written.reading), faults)
-            is_wanted = "block_size" not in new.changes and new.settings <= (within or new.settings)
-            if is_wanted and (key := self._key(new)) not in self.entered:
-                self.entered.add(key)
-                self.unfinished.append(new)
+    def enter(
+        self, reading: Reading, faults: Sequence[KnownFault] = (), within: Set[str] | None = None
+    ) -> None:
+        """Unless it drafts like an earlier one, or changes a setting that is not `within` those."""
+        new = Prediction(reading, reading.changes_from(self.trial.written.reading), faults)
+        is_wanted = "block_size" not in new.changes and new.settings <= (within or new.settings)
+        if is_wanted and (key := self._key(new)) not in self.entered:
+            self.entered.add(key)
+            self.unfinished.append(new)
+
+    def run(self, readings: Iterable[Reading], within: Set[str] | None = None) -> None:
+        """Until each has predicted every step, or has no chance."""
+        for reading in readings:
+            self.enter(reading, within=within)
         while running := list(filter(self._has_a_chance, self.unfinished)):
             done = len(self.entered) - len(running)
             self.evaluator.progress("Replaying the server's steps", done, len(self.entered))
             self._advance(min(running, key=lambda each: len(each.missed)))
+
+    def most_promising(self) -> list[Prediction]:
+        """A wrong value for the right field mends many steps, though it may break as many."""
+        missed, best = self.trial.written.missed, self.trial.best
+
+        def mended(each: Prediction) -> float:
+            tried = missed & each.accepted.keys()
+            return len(tried - each.missed) / max(len(tried), 1)
+
+        entrants = *self.trial.predictions, *self.unfinished
+        by_settings: dict[Set[str], Prediction] = {}
+        for each in (best, *sorted(entrants, key=mended, reverse=True)):
+            by_settings.setdefault(each.settings, each)
+        return [each for each in by_settings.values() if each.changes][:CENTRES]
 
     def find_runner_up(self) -> None:
         """The best that differs from the leader, or failing that one that was close behind."""

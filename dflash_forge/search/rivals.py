@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from math import log, sqrt
+from math import log, log10, sqrt
 from typing import Any
 
 from dflash_forge.config.model import FULL, SLIDING, ResolvedConfig, resolve
@@ -42,6 +42,7 @@ SEARCHED = (*(name for group in GROUPS for name in group), *DRAFT_FIELDS)
 
 USUAL_THETAS = (1e4, 1e5, 5e5, 1e6, 1e7)
 RARE_THETAS = (1e3, 4e3, 2.5e4, 5e4, 2.5e5, 2e6, 5e6, 2.5e7, 1e8)
+ROUND_NUMBERS = (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 BLOCKS = (16, 8, 12, 10, 7, 6, 5, 4)
 USUAL_BLOCKS = (8, 16)
 USUAL_WINDOW = 2048
@@ -302,6 +303,13 @@ class Rivals:
             beyond = [each for each in (*self._usual_thetas, *others) if side * (each - own) > 0]
             near += sorted(beyond, key=lambda each: abs(log(each / own)))[:1]
         return self._with_thetas(near)
+
+    def round_thetas(self) -> list[Reading]:
+        """Those within a factor of two that a person might type."""
+        own = self.config.rope_theta
+        decade = 10 ** int(log10(own))
+        values = (digits * decade * step for step in (0.1, 1, 10) for digits in ROUND_NUMBERS)
+        return self._with_thetas(round(each) for each in values if own / 2 <= each <= own * 2)
 
     def scalings(self) -> list[Reading]:
         own, longest = self.config.rope_scaling or {}, self.config.max_position_embeddings

@@ -101,6 +101,14 @@ def test_another_value_in_the_server_is_named(world, engine, changes):
     assert outcome.json["verdict"] != "healthy"
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [{"rope_theta": 3e4}, {"layer_types": ["sliding_attention"] * 2, "sliding_window": 24}],
+)
+def test_a_value_between_the_usual_ones_is_found(world, changes):
+    assert world.probe(changes=changes).json["parity"]["reading"]["changes"] == changes
+
+
 def test_two_faults_at_once_are_both_named(world):
     changes = {"rope_theta": 1e7, "is_causal": True}
     assert world.probe(changes=changes).json["parity"]["reading"]["changes"] == changes
