@@ -198,7 +198,8 @@ def _call(command: str, given: Mapping[str, Any]) -> Any:
         arguments["use_references"] = False
     if "write" in accepted:
         arguments |= {"output": None} if given.get("output") == "-" else {"write": True}
-    runs_a_model = "parity" in given if command == "probe" else "device" in accepted
+    only_with = {"probe": "parity", "validate": "trace"}.get(command)
+    runs_a_model = only_with in given if only_with else "device" in accepted
     with ExitStack() as stack:
 
         @cache  # opened on first use, so that a quick command loads no bar

@@ -153,6 +153,7 @@ _VALIDATE = Subcommand(
         ),
         "command": _launch_line("to be checked too"),
         "trace": Argument("FILE", "Measure on this saved trace what the engine's release costs."),
+        **_PLACEMENT,
         "fix": _switch("Apply the repairs that are certain; keeps a backup."),
         "strict": _switch("Exit with 1 on a warning too."),
         **_NO_REFERENCES,

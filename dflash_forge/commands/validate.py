@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,10 @@ def validate(
     strict: bool = False,
     use_references: bool = True,
     trace: files.PathLike | None = None,
+    gpus: str | Sequence[int] | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    max_memory: str | None = None,
     progress: Progress = silent,
 ) -> ValidateReport:
     """Check a config file, a folder, a GGUF file or a hub id. Raises ForgeError on bad input.
@@ -106,7 +111,8 @@ def validate(
     findings = [*diagnosis.findings, *(_beyond_repair(case) if fix and is_handled_here else ())]
     cost = None
     if trace is not None and can_run:
-        findings += (cost := _cost(case, trace, diagnosis, progress)).findings
+        placing = {"gpus": gpus, "device": device, "dtype": dtype, "max_memory": max_memory}
+        findings += (cost := _cost(case, trace, placing, diagnosis, progress)).findings
     elif trace is not None:
         message = "The trace was not replayed: that needs a drafter that runs, and its target."
         findings.append(
@@ -141,7 +147,11 @@ def _unmeasurable(case: Case, diagnosis: Diagnosis) -> list[Finding]:
 
 
 def _cost(
-    case: Case, trace: files.PathLike, diagnosis: Diagnosis, progress: Progress
+    case: Case,
+    trace: files.PathLike,
+    placing: dict[str, Any],
+    diagnosis: Diagnosis,
+    progress: Progress,
 ) -> ReleaseCost:
     require_run_extra()
     progress("Starting torch", 0, 1)
@@ -154,7 +164,8 @@ def _cost(
     assert case.release
     served = ReleaseReading(case, case.reading(), case.release)
     options = TextOptions("trace", trace=files.as_path(trace))
-    with Evaluator(case.require_target(), options, PlacementOptions(), progress) as evaluator:
+    placement = PlacementOptions.parse(**placing)
+    with Evaluator(case.require_target(), options, placement, progress) as evaluator:
         evaluator.prepare([served.written])
         cost = release_cost(served, evaluator, diagnosis.findings)
     return replace(cost, findings=(*evaluator.findings, *cost.findings))

@@ -257,7 +257,7 @@ class Client:
                 f"{self.url} broke off a reply: {self._said(json.dumps(failure))}",
                 "Look at the server's log.",
             )
-        if not (events and (stream := api.read(events)).reply_ids):
+        if not (events and (stream := api.read(events)).new_tokens):
             raise self.not_understood(f"its stream from {api.path} holds no token ids")
         prompt_ids = stream.prompt_ids or question.ids
         return Completion(

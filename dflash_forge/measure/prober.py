@@ -78,7 +78,7 @@ class Exchange:
         """Whether the reply's steps are the server's own. None if no count can tell."""
         if not (self.reply.steps_are_chunks and (steps := self.reply.steps)):
             return True
-        if self.counts is None or self.polluted:
+        if self.counts is None or self.counts.estimated or self.polluted:
             return None
         # With one token left, there is nothing to draft.
         return len(steps) - (not steps[-1].accepted) <= self.counts.steps <= len(steps)
@@ -231,6 +231,8 @@ class Prober:
             is_disturbed = exchange.polluted or exchange.are_steps_true is False
             if not (is_disturbed or (is_uncounted and self._latest)):
                 break
+        if is_uncounted and any(step.accepted for step in exchange.reply.steps):
+            return replace(exchange, counts=_counts_of(exchange.reply.steps))
         if is_uncounted and self._unreadable:
             raise self._unreadable
         self._always_busy = is_disturbed
@@ -298,6 +300,12 @@ class Prober:
             if not behind or time.monotonic() >= deadline:
                 return increase
             time.sleep(_POLL_SECONDS)
+
+
+def _counts_of(steps: Sequence[Step]) -> Counts:
+    """Where no counter can be read, a stream's chunks still show that the server speculates."""
+    accepted = [step.accepted for step in steps]
+    return Counts(len(steps), sum(accepted), 0, estimated=True)
 
 
 def _is_ours(increase: Counters, exchange: Exchange, moved_while_idle: bool) -> bool:

@@ -17,12 +17,14 @@ from dflash_forge.measure.intervals import PairedDifference
 from dflash_forge.measure.prober import Probed
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.engine_view import setup_of
-from dflash_forge.rules.predictions import TO_CHOOSE, Prediction, Trial, sign_test
+from dflash_forge.rules.predictions import TO_ACCUSE, Prediction, Trial, sign_test
 
 ParityOutcome = Literal["as-written", "differs", "unexplained", "inconclusive"]
 
 FEWEST_STEPS, FEWEST_TELLING = 60, 20
 SUSPICIOUS = 1.5  # a rival's lead, in standard errors, at which the config is not cleared
+ONE_SIDED = 2.8  # standard errors: eight misses, all the same way
+LEAST_COST = 0.01  # of the acceptance length
 SLIGHT = 0.02  # of the steps; a rival that differs in no more may be true, and does no harm
 UNEXPLAINED_AT = 2.0  # times the misses that noise allows
 OTHER_MODEL = 0.7  # of the reply's tokens; even a small model keeps more when it is quantized
@@ -31,6 +33,7 @@ CLOSE = 0.1  # of the telling steps; a config that misses no more need not beat 
 FIRST_BAND = 64  # tokens of context; each further band is twice as long
 _MORE_TEXT = "Repeat it with a larger --max-new-tokens, or with more --prompts."
 _LONGER_TEXT = "If you serve longer contexts, repeat it with such --prompts."
+_NO_STEPS = "Check that the server speculates, and use prompts with longer replies."
 _OWN_TARGET = "Pass the very model that the server runs, quantized or not, as --target."
 _ALL_BROKEN = "Hardly a draft is accepted, and on that all broken readings agree."
 
@@ -67,7 +70,7 @@ class Parity:
 
 
 def without_steps(engine: str, probed: Probed) -> Parity:
-    message, fix = "No reply had a whole step with a draft, so nothing was compared.", _MORE_TEXT
+    message, fix = "No reply showed an accepted draft, so nothing was compared.", _NO_STEPS
     if merged := sum(each.are_steps_true is False for each in probed.exchanges):
         message = f"The server's stream did not keep the steps apart in {merged} replies."
         fix = STEP_APIS[engine].how_to_tell
@@ -98,7 +101,7 @@ def judge_parity(
         lead=best.lead_over(second) if second else None,
         own_share=trial.texts.own_share,
         findings=(finding,),
-        costs=outcome == "differs" and gain is not None and gain.ratio < 1,
+        costs=outcome == "differs" and gain is not None and gain.ratio < 1 - LEAST_COST,
         **_parts(trial),
     )
 
@@ -125,6 +128,11 @@ def _blur(case: Case, trial: Trial, *, are_steps_sure: bool) -> _Doubt | None:
     best, is_same_copy = trial.best, (trial.texts.own_share or 0) >= SAME_COPY
     other_copy = f"{_own_share(case, trial)}. A quantized copy does that, and blurs every reading."
     if trial.fits(best):
+        if not trial.is_misread and _shortfall(trial) >= ONE_SIDED:
+            reason = (
+                "Where they differ the server nearly always accepts less, which is no rounding."
+            )
+            return _Doubt(reason, f"{_MORE_TEXT} {_other_causes(case)}")
         if not (rival := next(filter(partial(_is_open, trial), trial.plausible), None)):
             return None
         reason = f"The steps do not tell {_in_words(best)} from {_in_words(rival)}."
@@ -137,7 +145,10 @@ def _blur(case: Case, trial: Trial, *, are_steps_sure: bool) -> _Doubt | None:
     if not trial.fits(best, UNEXPLAINED_AT):
         return None
     if is_same_copy:
-        return _Doubt("Rounding explains less, but not by much.", _other_causes(case))
+        return _Doubt(
+            "That is more misses than rounding gives, and too few to be sure of a fault.",
+            _other_causes(case),
+        )
     return _Doubt(other_copy, _OWN_TARGET)
 
 
@@ -151,6 +162,13 @@ def _is_open(trial: Trial, rival: Prediction) -> bool:
         return is_material
     explains_most = 2 * len(rival.missed) <= len(best.missed)
     return rival.lead_over(best) >= SUSPICIOUS and (is_material or explains_most)
+
+
+def _shortfall(trial: Trial) -> float:
+    """How much more often the server accepts less than the config than more, in standard errors."""
+    written = trial.written
+    fewer = sum(step.accepted < written.accepted[step] for step in written.missed)
+    return sign_test(fewer, len(written.missed) - fewer)
 
 
 def _own_share(case: Case, trial: Trial) -> str:
@@ -186,14 +204,18 @@ def _as_written(trial: Trial) -> Finding:
 
 def _differs(case: Case, trial: Trial, gain: PairedDifference) -> Finding:
     best, fix = trial.best, _serve_it(case)
-    said = [f"The server runs the drafter with {_spelled(best.changes)}"]
+    if best.changes.keys() == {"raw_last_tap"}:
+        message = "The server reads the last layer before the final norm, which no config states."
+        smoke = case.next_steps.smoke("--raw-last-tap")
+        return warning("parity-differs", f"{message} {_standing(trial)}", f"Test that: `{smoke}`")
+    said = [f"The server's steps fit {_spelled(best.changes)}"]
     own = trial.written.reading.changes_from(best.reading)
     said[0] += f", where the config has {_spelled(own)}." if own else "."
     if best.faults:
         told, fix = _known_fault(case, best)
         said.append(told)
-    elif best.missed or len(trial.plausible) > 1:
-        said.append("That is the best of the values that were tried.")
+    else:
+        said.append("So it runs that value, or one that acts like it.")
     if "sliding_window" in best.settings:
         said.append(_unseen(trial))
     said.append(_standing(trial, "this reading"))
@@ -234,7 +256,7 @@ def _serve_it(case: Case) -> str:
 
 def _other_causes(case: Case) -> str:
     return (
-        "Look for other or quantized drafter weights, a quantized KV cache, a second kind of "
+        "Look for other drafter weights, a quantized drafter, target or KV cache, another "
         f"speculation, or a value that was not tried, such as a rare mask id. {_serve_it(case)}"
     )
 
@@ -256,7 +278,7 @@ def _unexplained(case: Case, trial: Trial) -> Finding:
             best = max(part.agreement for part in sizable)
             message += f" By {lead}, agreement runs from {worst.agreement:.0%}"
             message += f" ({worst.label}) to {best:.0%}."
-    costs = sign_test(fewer, more) >= TO_CHOOSE
+    costs = _shortfall(trial) >= TO_ACCUSE
     return (error if costs else warning)("parity-unexplained", message, _other_causes(case))
 
 
@@ -270,7 +292,7 @@ def _parts(trial: Trial) -> dict[str, Any]:
     bands = [
         (max(1 << s.anchor.bit_length(), FIRST_BAND), s in written.missed) for s in trial.steps
     ]
-    prompts = [(step.text + 1, step in written.missed) for step in trial.steps]
+    prompts = [(trial.numbers[step.text], step in written.missed) for step in trial.steps]
     return {
         "by_position": _tallied("position {}", positions),
         "by_context": _tallied("under {} tokens", bands),

@@ -80,6 +80,7 @@ class Prediction:
 class Trial:
     steps: tuple[ServerStep, ...]
     texts: Texts
+    numbers: Sequence[int]  # of each text's prompt, counting from 1
     predictions: tuple[Prediction, ...]  # of every step; the first is the config as written
 
     @property

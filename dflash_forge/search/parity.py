@@ -70,7 +70,8 @@ def probe_parity(
         exchanges = [list(usable.values())[index] for index in kept]
         evaluator.answered = Texts(tuple(texts[i] for i in kept), "server", tokens)
         evaluator.prepare([reading], layers)
-        trial = _search(case, evaluator, exchanges, probed.score.drafts_per_step)
+        numbers = [prompts.index(each.prompt) + 1 for each in exchanges]
+        trial = _search(case, evaluator, exchanges, numbers, probed.score.drafts_per_step)
         gain = None
         if trial.is_misread:
             found, written = (evaluator.score(x.reading) for x in (trial.best, trial.written))
@@ -86,7 +87,11 @@ def probe_parity(
 
 @quiet_transformers()  # it logs remarks on rival RoPE settings, which are not the user's
 def _search(
-    case: Case, evaluator: Evaluator, exchanges: Sequence[Exchange], drafts: int | None
+    case: Case,
+    evaluator: Evaluator,
+    exchanges: Sequence[Exchange],
+    numbers: list[int],
+    drafts: int | None,
 ) -> Trial:
     """There is an exchange for each text of the trace. `drafts` is the server's count."""
     texts = evaluator.trace.texts
@@ -96,7 +101,7 @@ def _search(
         for step in exchange.whole_steps
     )
     drafts = max(step.drafted or 0 for step in steps) or None
-    race = _Race(evaluator, Trial(steps, texts, ()), case.reading(), drafts)
+    race = _Race(evaluator, Trial(steps, texts, numbers, ()), case.reading(), drafts)
     written = race.trial.written.reading
     nearest = NearestRivals(case, written, evaluator, evaluator.trace)
     rivals = nearest.rivals(race.length)

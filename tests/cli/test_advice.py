@@ -41,8 +41,12 @@ BEHIND_A_FLAG = {
     "--target-gguf": {"Plan"},  # tune takes the launch line, and none of the findings
     "--against": {"Gates"},  # compare always has another side
     "--watch": {"_probed"},  # about the probe that wrote a report
-    **{flag: {"_FOR_OWN_TEXT"} for flag in ("--prompts", "--thinking")},  # export reads no text
+    # export reads no text, and validate only that of a saved trace.
+    **{flag: {"_FOR_OWN_TEXT", "_CONVERSATIONS", "Chat"} for flag in ("--prompts", "--thinking")},
+    "--max-new-tokens": {"run_live", "TextOptions"},
+    "--min-acceptance": {"ReleaseCost"},
     "--temperature": {"_SAMPLED"},
+    "--server": {"_STREAMED"},  # under probe --parity, the target writes no reply
     "--target": {
         "line_target",  # of a launch line
         # diff asks these rules whether a value fits, and drops their advice.

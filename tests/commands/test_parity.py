@@ -174,6 +174,25 @@ def test_steps_that_no_reading_predicts_are_located(world):
         assert sum(each["steps"] for each in parity[parts]) == parity["steps"]
 
 
+def test_a_few_misses_that_all_go_one_way_clear_nothing(world):
+    server = world.server()
+    sound = server.decode
+
+    def dead_at_the_end(prompt, limit):
+        reply, accepted = sound(prompt, limit)
+        return reply, [*accepted[:-3], *[0] * (3 + sum(accepted[-3:]))]
+
+    server.decode = dead_at_the_end
+    parity = run_probe(server, *world.options).json["parity"]
+    assert parity["agreement"] < 1 and parity["outcome"] in ("inconclusive", "unexplained")
+
+
+def test_steps_alone_show_that_a_server_speculates(world):
+    outcome = world.probe(metrics=False)
+    assert outcome.json["parity"]["outcome"] == "as-written"
+    assert "no-speculation" not in outcome.codes
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_other_weights_blame_no_field(world, seed):
     torch.manual_seed(seed)
