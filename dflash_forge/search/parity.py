@@ -182,6 +182,8 @@ class _Race:
         self, reading: Reading, faults: Sequence[KnownFault] = (), within: Set[str] | None = None
     ) -> None:
         """Unless it drafts like an earlier one, or changes a setting that is not `within` those."""
+        if reading.config.missing:  # two changes together can leave sliding layers no window
+            return
         new = Prediction(reading, reading.changes_from(self.trial.written.reading), faults)
         is_wanted = "block_size" not in new.changes and new.settings <= (within or new.settings)
         if is_wanted and (key := self._key(new)) not in self.entered:

@@ -109,6 +109,14 @@ def test_a_value_between_the_usual_ones_is_found(world, changes):
     assert world.probe(changes=changes).json["parity"]["reading"]["changes"] == changes
 
 
+def test_rivals_that_cannot_run_together_are_left_out(world, tmp_path):
+    slides = world.config.replace(layer_types=("sliding_attention",) * 2, sliding_window=16)
+    written = save_drafter(world.fitted.with_config(slides), tmp_path / "drafter")
+    server = world.server(changes={"mask_token_id": 40})
+    parity = run_probe(server, "--config", written, *world.options[2:]).json["parity"]
+    assert parity["outcome"] != "as-written"
+
+
 def test_two_faults_at_once_are_both_named(world):
     changes = {"rope_theta": 1e7, "is_causal": True}
     assert world.probe(changes=changes).json["parity"]["reading"]["changes"] == changes

@@ -76,6 +76,8 @@ NOT_RUN = {("sglang", "mask-out-of-range"), ("sglang", "tap-last-layer")}
 NOT_RUN |= {("vllm", "config-key-misplaced"), ("sglang", "config-key-misplaced")}
 # It raises only once it has the tensors, which test_other_loaders.py gives it.
 NOT_RUN |= {("speculators", "engine-layout")}
+# It skips a DSpark or Domino head without raising.
+NOT_RUN |= {("z-lab", "engine-cannot-express")}
 # The only cases that are not compared, with the engines. validate must say so for each of them.
 NOT_VERIFIED = {
     "the target's model type": "vllm sglang llama.cpp speculators",
