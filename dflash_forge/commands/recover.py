@@ -221,7 +221,7 @@ def _to_search_on(texts: TextOptions, count: int) -> tuple[TextOptions, list[Fin
     prompts = own = texts.prompts if texts.has_own_prompts else ()
     if texts.source != "text":
         extra = built_in_questions() if len(own) < ENOUGH_PROMPTS else ()
-        prompts = tuple({repr(each.messages): each for each in (*own, *extra)}.values())
+        prompts = tuple({each.key: each for each in (*own, *extra)}.values())
     texts = replace(texts, prompts=prompts[:count])
     used = sum(prompt in own for prompt in texts.prompts)
     if own and (added := len(texts.prompts) - used):

@@ -112,9 +112,9 @@ def _pairs(
 ) -> Iterator[tuple[Exchange, ProbedPrompt]]:
     waiting: dict[object, list[ProbedPrompt]] = {}
     for each in earlier.results:
-        waiting.setdefault(each.prompt.texts or each.label, []).append(each)
+        waiting.setdefault(each.prompt.key if each.messages else each.label, []).append(each)
     for sent in done:
-        if same := waiting.get(sent.prompt.texts) or waiting.get(sent.prompt.label):
+        if same := waiting.get(sent.prompt.key) or waiting.get(sent.prompt.label):
             yield sent, same.pop(0)
 
 
@@ -123,9 +123,9 @@ def _gap(probed: Probed, earlier: ProbeResult) -> PairedDifference | None:
     if not ours.steps or length is None:
         return None
     if earlier.results:
-        by_label = {each.prompt.label: each.prompt.texts for each in probed.exchanges}
+        by_label = {each.prompt.label: each.prompt.key for each in probed.exchanges}
         theirs = (
-            earlier.score_of(x, x.prompt.texts or by_label.get(x.label, x.label))
+            earlier.score_of(x, x.prompt.key if x.messages else by_label.get(x.label, x.label))
             for x in earlier.results
         )
         gap = ours.against(Score(tuple(theirs)))

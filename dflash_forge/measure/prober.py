@@ -87,7 +87,7 @@ class Exchange:
     def score(self) -> PromptScore:
         counts, prompt = self.counts or Counts(0, 0, 0), self.prompt
         return PromptScore(
-            counts, prompt.kind, self.prompt_length, key=prompt.texts, is_degenerate=self.degenerate
+            counts, prompt.kind, self.prompt_length, key=prompt.key, is_degenerate=self.degenerate
         )
 
     @json_property

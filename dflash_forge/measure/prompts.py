@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 import itertools
+import json
 import random
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from dflash_forge.core.findings import Finding
 from dflash_forge.core.redaction import without_secrets
-from dflash_forge.core.typed_json import HIDDEN, json_property
+from dflash_forge.core.sampling import Sampling
+from dflash_forge.core.typed_json import HIDDEN, OPTIONAL, json_property
 
 
 class WrittenReply(NamedTuple):
     text: str
     reasoning: str = ""  # what the server's parser took out of it
+    tool_calls: tuple[dict[str, Any], ...] = ()  # likewise
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """A conversation up to the assistant's turn."""
+    """A conversation up to the assistant's turn, in OpenAI's form.
 
-    messages: tuple[dict[str, str], ...]
+    What it states of the template and the sampling goes before the settings of the run.
+    """
+
+    messages: tuple[dict[str, Any], ...]
     kind: str = "custom"  # the built-in prompts are "code", "maths" or "chat"
     reply: WrittenReply | None = field(default=None, compare=False, metadata=HIDDEN)  # from a log
+    tools: tuple[dict[str, Any], ...] | None = field(default=None, metadata=OPTIONAL)
+    chat_template_kwargs: dict[str, Any] | None = field(default=None, metadata=OPTIONAL)
+    sampling: Sampling | None = field(default=None, metadata=OPTIONAL)
+    group: str | None = field(default=None, metadata=OPTIONAL)  # its value of the --by field
+    conversation: int | None = field(default=None, metadata=OPTIONAL)  # equal among its turns
 
     @classmethod
     def from_text(cls, text: str, kind: str = "custom") -> Prompt:
@@ -30,14 +42,31 @@ class Prompt:
 
     @property
     def texts(self) -> tuple[str, ...]:
-        """A key under which to find the same prompt again."""
-        return tuple(message["content"] for message in self.messages)
+        """What each message says."""
+        return tuple(_text_of(message.get("content")) for message in self.messages)
+
+    @property
+    def key(self) -> str:
+        """Under which to find the same prompt again."""
+        return json.dumps([self.messages, self.tools, self.chat_template_kwargs], sort_keys=True)
 
     @json_property
     def label(self) -> str:
         """The last message on one line, for tables."""
-        text = " ".join(without_secrets(self.messages[-1]["content"][:400]).split())
+        text = " ".join(without_secrets(self.texts[-1][:400]).split())
         return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _text_of(content: str | list[dict[str, str]] | None) -> str:
+    return "\n".join(x["text"] for x in content) if isinstance(content, list) else content or ""
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The prompts to measure on, and what was left out in reading them."""
+
+    prompts: tuple[Prompt, ...]
+    findings: tuple[Finding, ...] = ()
 
 
 BUILT_IN_PROMPTS = tuple(

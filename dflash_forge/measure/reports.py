@@ -77,6 +77,7 @@ class ProbeSettings(Sampling):
     min_p: Share = 0.0
     max_new_tokens: Tokens = NEW_TOKENS
     thinking: bool = False
+    reasoning_effort: str | None = None
 
     sampling = Sampling.filters  # its name in a ProbeReport
 
@@ -234,8 +235,8 @@ class SmokeResult(StoredRun, frozen=True):
 
     def on(self, prompts: Sequence[Prompt]) -> SmokeResult:
         """With its figures pooled over these of its prompts, where it has them by prompt."""
-        wanted = {prompt.texts for prompt in prompts}
-        kept = [each for each in self.results if each.prompt.texts in wanted]
+        wanted = {prompt.key for prompt in prompts}
+        kept = [each for each in self.results if each.prompt.key in wanted]
         steps = sum(each.steps for each in kept)
         if not steps or len(kept) == len(self.results):
             return self

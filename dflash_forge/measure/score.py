@@ -135,7 +135,7 @@ class Score:
                 Counts(0, 0, 0),
                 text.prompt.kind,
                 text.prompt_length,
-                key=text.prompt.texts,
+                key=text.prompt.key,
                 is_degenerate=has_degenerate_reply(text),
             ).with_steps(each, drafts)
             for text, each in zip(texts, lengths, strict=True)

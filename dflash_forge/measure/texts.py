@@ -42,6 +42,7 @@ class TextOptions:
     server: Client | None = None
     trace: Path | None = None
     save: Output | None = None  # where a new trace is kept
+    reasoning_effort: str | None = None
 
     @classmethod
     def parse(
@@ -137,6 +138,7 @@ class Texts:
     max_new_tokens: int = NEW_TOKENS  # as asked for; written replies may be longer
     thinking: bool = False
     sampling: Sampling = GREEDY
+    reasoning_effort: str | None = None
 
     def __iter__(self) -> Iterator[Text]:
         return iter(self.items)

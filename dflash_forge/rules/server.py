@@ -244,9 +244,9 @@ def _shared_start(first: str, second: str) -> int:
 
 
 def _reply_pairs(probed: Probed, smoke: SmokeResult) -> list[tuple[str, str]]:
-    replies = {smoke.results[at].prompt.texts: text for at, text in smoke.replies.items()}
+    replies = {smoke.results[at].prompt.key: text for at, text in smoke.replies.items()}
     return [
-        (each.text.strip(), replies[each.prompt.texts].strip())
+        (each.text.strip(), replies[each.prompt.key].strip())
         for each in probed.exchanges
-        if each.text and each.prompt.texts in replies
+        if each.text and each.prompt.key in replies
     ]

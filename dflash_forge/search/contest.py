@@ -274,6 +274,6 @@ def _steps_by_prompt(trace: Trace, score: Score) -> dict[int, int]:
     usable = [
         (index, count)
         for index, text in enumerate(trace.texts)
-        if len(text.reply) > FEWEST_ANCHORS and (count := steps.pop(text.prompt.texts, 0))
+        if len(text.reply) > FEWEST_ANCHORS and (count := steps.pop(text.prompt.key, 0))
     ]
     return dict(usable[:MOST_TEXTS])

@@ -56,11 +56,11 @@ def probe_parity(
     with Evaluator(target, options, placement, case.progress) as evaluator:
         require_loadable(reading)
         chat = evaluator.chat
-        asked = {text.prompt.texts: text for text in chat.texts(options)}
+        asked = {text.prompt.key: text for text in chat.texts(options)}
         prober = Prober(client, case.server, settings, lambda each: asked[each.texts].tokens)
         probed = prober.send(prompts, case.progress)
         # A prompt that was sent twice is one piece of evidence.
-        usable = {x.prompt.texts: x for x in probed.exchanges if x.whole_steps}
+        usable = {x.prompt.key: x for x in probed.exchanges if x.whole_steps}
         accepts = any(step.accepted for each in usable.values() for step in each.whole_steps)
         if not (usable and (accepts or probed.score.steps)):
             return probed, without_steps(case.server.engine, probed)
