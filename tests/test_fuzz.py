@@ -171,6 +171,6 @@ def test_fuzz_prompt_files(tmp_path):
     def parse(data):
         path.unlink(missing_ok=True)  # truncating instead makes some file systems flush
         path.write_bytes(data)
-        assert all(prompt.messages for prompt in read_prompts(path))
+        assert all(prompt.messages for prompt in read_prompts(path).prompts)
 
     assert_accepts_some_and_refuses_some(parse, mutated_bytes(seeds))

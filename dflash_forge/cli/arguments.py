@@ -62,21 +62,37 @@ _CASE = {
 }
 _PROMPTS = {
     "prompts": Argument(
-        "FILE", "JSON, JSON Lines, CSV, or text with one prompt a line. Default: a built-in set."
+        "FILE", "A request log, a data set, CSV, or one prompt a line. Default: a built-in set."
     ),
+    "limit": Argument("N", "Take a sample of so many rows, drawn by --seed.", int),
     "max_new_tokens": Argument("N", "For each reply. Default: 48, or all of --text.", int),
-    "thinking": _switch("The chat template's thinking switch.", "--thinking/--no-thinking"),
+    "thinking": Argument(
+        None,
+        "The chat template's switch. Default: as each row says, or off.",
+        bool,
+        flags="--thinking/--no-thinking",
+    ),
+    "reasoning_effort": Argument("LEVEL", "Such as low or high; it turns thinking on."),
 }
+_SUITE = {
+    "suite": Argument(
+        "NAME",
+        "gsm8k, math500, humaneval, mbpp or mt-bench, as z-lab's cards measure it. "
+        "With --prompts, a local copy.",
+    ),
+    "by": Argument("FIELD", "Also break the length down by this key or column of the rows."),
+}
+_CONTEXT = {"context": Argument("N", "Measure at lengths of context up to so many tokens.", int)}
 _TEXT = {
     **_PROMPTS,
     "text": Argument("FILE", "Conversations with their replies: one pass over the target."),
     "server": Argument("URL", "Your running server writes the replies: one pass, too."),
 }
 _SAMPLING = {
-    "temperature": Argument("T", "0 decodes greedily.", float, default=0.0),
+    "temperature": Argument("T", "Default: as each row says, or 0 (greedy).", float),
     "top_p": Argument("P", "When sampling.", float, default=1.0),
     "top_k": Argument("K", "When sampling; 0 is off.", int, default=0),
-    "seed": Argument("N", "When sampling.", int, default=0),
+    "seed": Argument("N", "For sampling, and for --limit.", int, default=0),
 }
 _PLACEMENT = {
     "gpus": Argument("0,1", "Shard the target over these GPUs. Default: the best present."),
@@ -212,6 +228,8 @@ _SMOKE = Subcommand(
         **_GATES,
         **_RAW_LAST_TAP,
         **_TEXT,
+        **_SUITE,
+        **_CONTEXT,
         **_SAMPLING,
         **_TRACE,
         **_SAVE_TRACE,
@@ -237,6 +255,8 @@ _RECOVER = Subcommand(
         ),
         **_TEXT,
         "max_new_tokens": Argument("N", "For each reply. Default: 96, or all of --text.", int),
+        "temperature": Argument("T", "At which --text was sampled. Default: 0 (greedy).", float),
+        "seed": _SAMPLING["seed"],
         **_TRACE,
         **_SAVE_TRACE,
         **_PLACEMENT,
@@ -264,8 +284,10 @@ _PROBE = Subcommand(
         "max_new_tokens": Argument(
             "N", "For each reply. Default: as replayed, or 48; 80 with --parity.", int
         ),
-        "temperature": Argument("T", "Default: as replayed, or 0 (greedy).", float),
+        "temperature": Argument("T", "Default: as replayed, as each row says, or 0.", float),
         "min_p": Argument("P", "When sampling.", float),
+        **_SUITE,
+        **_CONTEXT,
         "engine": Argument("ENGINE", "One of vllm, sglang, llama.cpp. Default: detected."),
         "model": Argument("NAME", "Default: the first that the server lists."),
         **_API_KEY,
@@ -298,6 +320,8 @@ _COMPARE = Subcommand(
         **_GATES,
         **_RAW_LAST_TAP,
         **_TEXT,
+        **_SUITE,
+        **_CONTEXT,
         **_SAMPLING,
         **_TRACE,
         **_SAVE_TRACE,
@@ -325,6 +349,7 @@ _TUNE = Subcommand(
         **_RAW_LAST_TAP,
         **_TEXT,
         "server": Argument("URL", "Time this running server, and let it write the replies."),
+        **_SUITE,
         **_SAMPLING,
         **_TRACE,
         **_PLACEMENT,
@@ -340,6 +365,8 @@ _TRACE_COMMAND = Subcommand(
         "states": Argument("DIR", "Let vLLM compute the states, through this folder."),
         "layers": Argument("1,16,31", "Keep only these layers. Default: all."),
         **_TEXT,
+        **_SUITE,
+        **_CONTEXT,
         **_SAMPLING,
         **_PLACEMENT,
         **_FORCE,

@@ -16,7 +16,6 @@ from dflash_forge.core import files
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import Finding, ForgeError, info, listed
 from dflash_forge.core.progress import Progress, silent, standing_at
-from dflash_forge.core.sampling import Sampling
 from dflash_forge.core.typed_json import INLINE
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.intervals import PairedDifference
@@ -166,8 +165,13 @@ def compare(
     server: str | None = None,
     trace: files.PathLike | None = None,
     max_new_tokens: int | None = None,
-    thinking: bool = False,
-    temperature: float = 0.0,
+    suite: str | None = None,
+    limit: int | None = None,
+    by: str | None = None,
+    context: int | None = None,
+    thinking: bool | None = None,
+    reasoning_effort: str | None = None,
+    temperature: float | None = None,
     top_p: float = 1.0,
     top_k: int = 0,
     seed: int = 0,
@@ -200,9 +204,25 @@ def compare(
     gates = Gates(min_acceptance, fail_on_loss, max_loss)
     fix = "Name the drafter that you serve first, and then the new one."
     gates.require_other_side(len(names) > 1 or len(targets) > 1, fix)
-    sampling, budgets = Sampling.parse(temperature, top_p, top_k, seed), _tree_budgets(tree)
+    budgets = _tree_budgets(tree)
     options = TextOptions.parse(
-        prompts, text, server, trace, max_new_tokens, thinking, sampling, save_trace, force
+        prompts,
+        text,
+        server,
+        trace,
+        max_new_tokens,
+        suite=suite,
+        limit=limit,
+        by=by,
+        context=context,
+        thinking=thinking,
+        reasoning_effort=reasoning_effort,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+        save_trace=save_trace,
+        force=force,
     )
     if len(targets) > 1 and (options.server or options.trace or options.save):
         message = "--server, --trace and --save-trace belong to one target, and several were given."
@@ -222,7 +242,9 @@ def compare(
     facts = [cases[0].require_target(), *map(load_target, targets[1:])]
     table = [_row(cases, each, raw_last_tap, is_alone=len(facts) == 1) for each in facts]
     entries, findings, passes = table[0], [found for each in facts for found in each.findings], 0
-    is_extensible = not (options.has_own_prompts or options.trace or options.save)
+    is_extensible = not (
+        options.has_own_prompts or limit or context or options.trace or options.save
+    )
     unused, began = built_in_questions() if is_extensible else [], time.monotonic()
     while True:
         for row, each in zip(table, facts, strict=True):
@@ -244,7 +266,7 @@ def compare(
     texts = evaluator.trace.texts
     ordered = sorted(entries, key=lambda entry: -entry.score.length)
     ranking = tuple(entry.ranked(ordered[0], entries[0], texts) for entry in ordered)
-    findings[:0] = _gate_findings(table, gates)
+    findings[:0] = [*_gate_findings(table, gates), *options.findings]
     findings += (
         replace(found, message=f"{each.name}: {found.message}")
         for row, each in zip(table, facts, strict=True)

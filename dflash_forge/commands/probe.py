@@ -29,10 +29,10 @@ from dflash_forge.measure.prober import (
     Watched,
     figures_of,
 )
-from dflash_forge.measure.prompt_files import read_prompts
-from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
+from dflash_forge.measure.prompts import Traffic
 from dflash_forge.measure.reports import ProbeSettings, SmokeResult, Subject, read_report
 from dflash_forge.measure.score import Depth, Score
+from dflash_forge.measure.traffic import choose_prompts, overruled, thinks
 from dflash_forge.measure.watch import watch_traffic
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.gates import Gates
@@ -180,6 +180,11 @@ def probe(
     device: str | None = None,
     dtype: str | None = None,
     max_memory: str | None = None,
+    suite: str | None = None,
+    limit: int | None = None,
+    by: str | None = None,
+    context: int | None = None,
+    reasoning_effort: str | None = None,
 ) -> ProbeReport:
     """Send prompts to `url`, and to no other address. Raises ForgeError if it cannot be used.
 
@@ -191,11 +196,14 @@ def probe(
     `parity` finds which reading of the config predicts the server's steps. It needs the `run`
     extra, and runs the target once, where `gpus`, `device`, `dtype` and `max_memory` say.
     """
-    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "thinking": thinking, "seed": seed}
+    thinking = thinks(thinking, reasoning_effort)
+    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "seed": seed}
+    options |= {"reasoning_effort": reasoning_effort, "thinking": thinking}
     options |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
     given = {name: value for name, value in options.items() if value is not None}
     placing = {"gpus": gpus, "device": device, "dtype": dtype, "max_memory": max_memory}
-    sending = {"prompts": prompts, "smoke": smoke, "parity": parity or None}
+    sending: dict[str, Any] = {"prompts": prompts, "smoke": smoke, "parity": parity or None}
+    sending |= {"suite": suite, "limit": limit, "by": by, "context": context}
     _check_options(**given, **placing, **sending, timeout=timeout, watch=watch)
     gates = Gates(min_acceptance, fail_on_loss, max_loss)
     gates.require_other_side(against is not None)
@@ -207,8 +215,12 @@ def probe(
     if against is not None:
         earlier = read_report(files.as_path(against), "report-invalid", probe=ProbeResult)
     stored = smoked or earlier
-    replayed = (stored.prompts if stored else ()) or BUILT_IN_PROMPTS
-    asked = replayed if prompts is None else read_prompts(prompts)
+    if stored and stored.prompts and (prompts, suite, by) == (None, None, None):
+        traffic = Traffic(stored.prompts[:limit])
+    else:
+        traffic = choose_prompts(prompts, suite, limit, seed or 0, by)
+    # Only greedy steps can be predicted.
+    asked = overruled(traffic, thinking, reasoning_effort, 0 if parity else temperature).prompts
     usual = ProbeSettings(max_new_tokens=PARITY_TOKENS) if parity else ProbeSettings()
     settings = replace(stored.settings if stored else usual, **given)
 
@@ -235,11 +247,11 @@ def probe(
         probed = watch_traffic(client, identity, watch, progress)
 
     verdict, blame, findings = judge_server(case, identity, leads, probed, smoked, compared)
-    findings += [*probed.score.findings, *unchecked]
+    findings += [*traffic.findings, *probed.score.findings, *unchecked]
     if watch and model is None and (others := identity.other_models):
         message = f"Only {identity.model} was watched, and not {listed(others)}."
         findings.append(warning("other-models", message, "Choose with --model."))
-    if smoked and smoked.prompts and asked != replayed:
+    if smoked and smoked.prompts and traffic.prompts != smoked.prompts:
         message = "These are not the prompts that smoke ran, so the two figures may not compare."
         findings.append(warning("settings-differ", message, "Leave out --prompts."))
     comparison = None

@@ -121,7 +121,11 @@ def recover(
     server: str | None = None,
     max_new_tokens: int | None = None,
     budget: float | None = None,
-    thinking: bool = False,
+    limit: int | None = None,
+    seed: int = 0,
+    thinking: bool | None = None,
+    reasoning_effort: str | None = None,
+    temperature: float | None = None,
     trace: files.PathLike | None = None,
     save_trace: files.PathLike | None = None,
     write: bool = False,
@@ -150,7 +154,12 @@ def recover(
         server,
         trace,
         max_new_tokens,
-        thinking,
+        limit=limit,
+        thinking=thinking,
+        reasoning_effort=reasoning_effort,
+        # Close values are told apart best on greedy replies.
+        temperature=temperature if text is not None else temperature or 0,
+        seed=seed,
         save_trace=save_trace,
         force=force,
         default_new_tokens=NEW_TOKENS,
@@ -183,7 +192,13 @@ def recover(
             read, outcome = _search(case, evaluator, clock)
         report = _report(case, evaluator, clock, read, outcome)
 
-    findings = [*facts.findings, *case.drafter.findings, *adjusted, *report.findings]
+    findings = [
+        *facts.findings,
+        *case.drafter.findings,
+        *texts.findings,
+        *adjusted,
+        *report.findings,
+    ]
     if outcome.reading:
         found = outcome.reading
         values, searched = found.config.as_stated(), report.complete and not only

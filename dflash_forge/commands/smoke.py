@@ -12,7 +12,6 @@ from dflash_forge.core.advice import shell_path
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import Finding, ForgeError, info
 from dflash_forge.core.progress import Progress, silent
-from dflash_forge.core.sampling import Sampling
 from dflash_forge.core.typed_json import INLINE, JsonObject, json_property
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.intervals import Outcome, PairedDifference
@@ -44,6 +43,7 @@ class SmokeSettings:
     device: str
     dtype: str
     trace: str | None  # the trace that was replayed in place of a live run
+    reasoning_effort: str | None = None
 
 
 @dataclass(frozen=True)
@@ -129,11 +129,16 @@ def smoke(
     text: Conversations | None = None,
     server: str | None = None,
     max_new_tokens: int | None = None,
-    temperature: float = 0.0,
+    temperature: float | None = None,
     top_p: float = 1.0,
     top_k: int = 0,
     seed: int = 0,
-    thinking: bool = False,
+    suite: str | None = None,
+    limit: int | None = None,
+    by: str | None = None,
+    context: int | None = None,
+    thinking: bool | None = None,
+    reasoning_effort: str | None = None,
     raw_last_tap: bool = False,
     min_acceptance: float | None = None,
     fail_on_loss: bool = False,
@@ -157,9 +162,24 @@ def smoke(
     require_run_extra()
     gates = Gates(min_acceptance, fail_on_loss, max_loss)
     gates.require_other_side(against is not None)
-    sampling = Sampling.parse(temperature, top_p, top_k, seed)
     options = TextOptions.parse(
-        prompts, text, server, trace, max_new_tokens, thinking, sampling, save_trace, force
+        prompts,
+        text,
+        server,
+        trace,
+        max_new_tokens,
+        suite=suite,
+        limit=limit,
+        by=by,
+        context=context,
+        thinking=thinking,
+        reasoning_effort=reasoning_effort,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+        save_trace=save_trace,
+        force=force,
     )
     progress("Starting torch", 0, 1)
     from dflash_forge.measure.evaluator import Evaluator
@@ -213,6 +233,7 @@ def smoke(
         *found,
         *(note for each in others for note in (*each.reading_findings, *each.drafter.notices)),
         *_on_the_last_tap(readings, facts.num_hidden_layers - 1),
+        *options.findings,
         *evaluator.findings,
         *([_NOT_LIVE] if options.source == "target" and not live else []),
         *score.findings,
@@ -231,12 +252,16 @@ def smoke(
         versions=versions(),
         settings=SmokeSettings(
             max_new_tokens=texts.new_tokens,
-            **asdict(texts.sampling),
+            temperature=texts.sampling.temperature,
+            top_p=texts.sampling.top_p,
+            top_k=texts.sampling.top_k,
+            seed=texts.sampling.seed or 0,
             thinking=texts.thinking,
             raw_last_tap=raw_last_tap,
             device=evaluator.placement.description,
             dtype=str(evaluator.placement.dtype).removeprefix("torch."),
             trace=str(options.trace) if options.trace else None,
+            reasoning_effort=texts.reasoning_effort,
         ),
         verdict=verdict.name,
         acceptance=score.acceptance,

@@ -13,7 +13,6 @@ from dflash_forge.core.advice import forge_command, shell_path
 from dflash_forge.core.extra import require_run_extra
 from dflash_forge.core.findings import ForgeError, info
 from dflash_forge.core.progress import Progress, silent
-from dflash_forge.core.sampling import Sampling
 from dflash_forge.core.writing import Output
 from dflash_forge.engines.client import Client
 from dflash_forge.measure.prompt_files import Conversations, Prompts
@@ -54,8 +53,13 @@ def trace(
     states: files.PathLike | None = None,
     layers: str | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
-    thinking: bool = False,
-    temperature: float = 0.0,
+    suite: str | None = None,
+    limit: int | None = None,
+    by: str | None = None,
+    context: int | None = None,
+    thinking: bool | None = None,
+    reasoning_effort: str | None = None,
+    temperature: float | None = None,
     top_p: float = 1.0,
     top_k: int = 0,
     seed: int = 0,
@@ -72,10 +76,25 @@ def trace(
     vLLM computes the states. `layers` defaults to all. An interrupted call resumes when repeated.
     """
     require_run_extra()
-    sampling = Sampling.parse(temperature, top_p, top_k, seed)
     # With --states the server runs the target, on text that is already written too.
     writer = server if states is None else None
-    options = TextOptions.parse(prompts, text, writer, None, max_new_tokens, thinking, sampling)
+    options = TextOptions.parse(
+        prompts,
+        text,
+        writer,
+        None,
+        max_new_tokens,
+        suite=suite,
+        limit=limit,
+        by=by,
+        context=context,
+        thinking=thinking,
+        reasoning_effort=reasoning_effort,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+    )
     if states is not None and server is not None:
         options = replace(options, server=Client(server))
     facts = load_target(target)
@@ -116,7 +135,7 @@ def trace(
         target_passes=tracer.passes,
         device=tracer.device,
         estimate=tracer.estimate,
-        findings=(*facts.findings, *tracer.findings),
+        findings=(*facts.findings, *options.findings, *tracer.findings),
     )
 
 
@@ -142,7 +161,10 @@ def _awaiting(folder: StatesFolder, save: Output, gpus: Sequence[int] | None) ->
         layers=folder.manifest.layers,
         conversations=len(texts),
         commands=(folder.launch_line(gpus), again),
-        findings=(info("states-awaited", message, fix),),
+        findings=(
+            *folder.tracer.options.findings,
+            info("states-awaited", message, fix),
+        ),
     )
 
 

@@ -13,7 +13,6 @@ from dflash_forge.core.advice import forge_command, free_folder, shell_path
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import ForgeError, info, warning
 from dflash_forge.core.progress import Progress, silent, standing_at
-from dflash_forge.core.sampling import Sampling
 from dflash_forge.drafters.drafter import CONFIG_NAME
 from dflash_forge.drafters.reading import Memory, Reading, drafter_memory
 from dflash_forge.drafters.registry import dissect, require_supported
@@ -77,8 +76,12 @@ def tune(
     text: Conversations | None = None,
     trace: files.PathLike | None = None,
     max_new_tokens: int | None = None,
-    thinking: bool = False,
-    temperature: float = 0.0,
+    suite: str | None = None,
+    limit: int | None = None,
+    by: str | None = None,
+    thinking: bool | None = None,
+    reasoning_effort: str | None = None,
+    temperature: float | None = None,
     top_p: float = 1.0,
     top_k: int = 0,
     seed: int = 0,
@@ -95,11 +98,23 @@ def tune(
     `time_here`. `server` also writes the replies, unless `text` or `trace` holds them.
     """
     _check_options(server, concurrency, bool(timings), time_here, context)
-    sampling, writer = (
-        Sampling.parse(temperature, top_p, top_k, seed),
-        None if text or trace else server,
+    writer = None if text or trace else server
+    options = TextOptions.parse(
+        prompts,
+        text,
+        writer,
+        trace,
+        max_new_tokens,
+        suite=suite,
+        limit=limit,
+        by=by,
+        thinking=thinking,
+        reasoning_effort=reasoning_effort,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
     )
-    options = TextOptions.parse(prompts, text, writer, trace, max_new_tokens, thinking, sampling)
     client = (options.server or Client(server)) if server and not memory_only else None
     (case,) = Case.open_each(
         [drafter],
@@ -119,7 +134,7 @@ def tune(
         costed.read(files.as_path(path))
     if client:
         costed.time(client, case.server or client.identify(), options, concurrency, progress)
-    findings, timed, passes = [*remarks(case), *costed.findings], costed.taken, 0
+    findings, timed, passes = [*remarks(case), *options.findings, *costed.findings], costed.taken, 0
     scores: dict[int, Score] = {}
     try:
         if not memory_only:

@@ -14,7 +14,7 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
     seed: int | None = 0  # None leaves it to the server
-    min_p = 0.0  # a field only in ProbeSettings, since our own sampler has no such filter
+    min_p: float = 0.0
 
     @property
     def filters(self) -> dict[str, float]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
+from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from dflash_forge.core.sampling import Sampling
 from dflash_forge.drafters.model import DraftModel
@@ -23,13 +24,18 @@ LIKELY = 0.03
 
 class Sampler:
     def __init__(self, sampling: Sampling, device: torch.device | str = "cpu") -> None:
-        self.temperature, self.greedy = sampling.temperature, sampling.temperature == 0
+        self.sampling = sampling
         self.generator = torch.Generator(device).manual_seed(sampling.seed or 0)
-        self.filters = LogitsProcessorList()
-        if sampling.top_k:
-            self.filters.append(TopKLogitsWarper(sampling.top_k))
-        if sampling.top_p < 1:
-            self.filters.append(TopPLogitsWarper(sampling.top_p))
+
+    def under(self, sampling: Sampling | None) -> Sampler:
+        """For a prompt that may have settings of its own. It draws from the same generator."""
+        other = copy(self)
+        other.sampling = sampling or self.sampling
+        return other
+
+    @property
+    def greedy(self) -> bool:
+        return self.sampling.temperature == 0
 
     def pick(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """An index for each row of `logits`, and the distributions that they were drawn from."""
@@ -62,8 +68,15 @@ class Sampler:
     def _distribution(self, logits: Tensor) -> Tensor:
         # A drafter full of NaN proposes at random, and is then rejected like any other.
         scores = logits.float().nan_to_num()
-        scores = (scores - scores.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)
-        probabilities: Tensor = self.filters(None, scores).softmax(-1)
+        sampling, filters = self.sampling, LogitsProcessorList()
+        scores = (scores - scores.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
+        if sampling.min_p:  # first, as in vLLM
+            filters.append(MinPLogitsWarper(sampling.min_p))
+        if sampling.top_k > 0:
+            filters.append(TopKLogitsWarper(sampling.top_k))
+        if sampling.top_p < 1:
+            filters.append(TopPLogitsWarper(sampling.top_p))
+        probabilities: Tensor = filters(None, scores).softmax(-1)
         return probabilities
 
     def _draw(self, probabilities: Tensor) -> Tensor:

@@ -78,7 +78,8 @@ class Evaluator(Tracer):
         if self.options.source != "target":
             return None
         placement = self.planner.live([each.checkpoint for each in readings])
-        if placement.offloads and not self.options.sampling.temperature:
+        samplings = (prompt.sampling or self.options.sampling for prompt in self.options.prompts)
+        if placement.offloads and not any(each.temperature for each in samplings):
             return None
         for reading in readings:
             require_loadable(reading)

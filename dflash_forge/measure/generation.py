@@ -114,7 +114,7 @@ class _Batch:
         if not self.padded:
             self._share_prefix(end - 1)
         while self.unfinished:
-            predicted = sampler.pick(self._feed(self.rows, end))[0].tolist()
+            predicted = self._pick(self._feed(self.rows, end), sampler)
             settled = 0
             for index, token in zip(self.rows, predicted, strict=True):
                 text = self.texts[index]
@@ -131,6 +131,14 @@ class _Batch:
                 self.cache.reorder_cache(torch.tensor(kept))
                 self.rows = [self.rows[row] for row in kept]
             yield settled
+
+    def _pick(self, logits: Tensor, sampler: Sampler) -> list[int]:
+        own = [self.texts[index].prompt.sampling for index in self.rows]
+        picked = logits.new_empty(len(own), dtype=torch.long)
+        for sampling in dict.fromkeys(own):
+            rows = [row for row, each in enumerate(own) if each == sampling]
+            picked[rows] = sampler.under(sampling).pick(logits[rows])[0]
+        return picked.tolist()
 
     def record(self, layer: int, states: Tensor) -> None:
         assert self.writer

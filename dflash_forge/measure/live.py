@@ -91,13 +91,14 @@ def run_live(
 ) -> LiveRun:
     """The pass that checks each reply also gives `writer` the states of that very text."""
     model, check = speculator.model, LosslessCheck(speculator.model)
-    sampler, plain_sampler = (Sampler(asked.sampling, model.device) for _ in range(2))
+    drawing, drawing_plainly = (Sampler(asked.sampling, model.device) for _ in range(2))
     # Kernels are chosen on first use, which must not be timed.
-    warm_up = Decoding(speculator, asked[0].tokens[-8:], 3, (), sampler)
-    finish_in_turns(warm_up, plain_sampler, lambda: progress("Warming up", 0, 1))
+    warm_up = Decoding(speculator, asked[0].tokens[-8:], 3, (), drawing)
+    finish_in_turns(warm_up, drawing_plainly, lambda: progress("Warming up", 0, 1))
     texts, steps, new_tokens = [], [], asked.max_new_tokens
     turns: list[Turn] = []
     for index, text in enumerate(asked):
+        sampler, plain_sampler = (x.under(text.prompt.sampling) for x in (drawing, drawing_plainly))
         decoding = Decoding(speculator, text.tokens, new_tokens, stop_ids, sampler)
 
         def on_step(decoding: Decoding = decoding, before: int = index * new_tokens) -> None:
@@ -106,16 +107,18 @@ def run_live(
 
         timed, plain = finish_in_turns(decoding, plain_sampler, on_step)
         if sampler.greedy or writer:
+            checking = check if sampler.greedy else LosslessCheck(model)  # for the states alone
             with model.capture(writer.info.layers if writer else (), _appending(writer, index)):
-                check.add(f"prompt {index + 1}", decoding.tokens, text.prompt_length, plain)
+                checking.add(f"prompt {index + 1}", decoding.tokens, text.prompt_length, plain)
         own = len(decoding.tokens) - text.prompt_length if sampler.greedy else None
         texts.append(replace(text, tokens=decoding.tokens, own=own))
         steps.append(decoding.steps)
         turns += timed if is_timed else ()
     if writer:
         writer.write_texts(texts)
-    speed = Speed.of(turns)
-    findings = [*speculator.finite.findings, *(check.findings if sampler.greedy else [_SAMPLED])]
+    speed, has_greedy = Speed.of(turns), len(asked.sampled) < len(asked)
+    findings = [*speculator.finite.findings, *(check.findings if has_greedy else ())]
+    findings += [_SAMPLED] if asked.sampled else []
     if turns and warm_up.verifier.reruns_target:
         findings.append(_RERUN)
     if turns and speed.speedup is None:
@@ -124,14 +127,14 @@ def run_live(
         fix = "Use more prompts or a larger --max-new-tokens, on an idle machine."
         findings.append(info("speedup-unclear", f"No speed-up is given, because {cause}.", fix))
     score = Score.of_steps(texts, steps, speculator.drafter.drafts_per_step, *findings)
-    return LiveRun(asked.with_items(texts), score, check.passed if sampler.greedy else None, speed)
+    return LiveRun(asked.with_items(texts), score, check.passed if has_greedy else None, speed)
 
 
 _SAMPLED = info(
     "sampled",
     "Sampled text cannot be compared with plain decoding, and the verdict's thresholds come from "
     "greedy runs, which usually accept more.",
-    "Leave out --temperature to judge the config.",
+    "Give --temperature 0 to judge the config.",
 )
 _RERUN = info(
     "rollback-by-rerun",

@@ -14,7 +14,7 @@ from typing import Any
 
 from dflash_forge.core import files, jsontext, limits
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, WrittenReply
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, Traffic, WrittenReply
 
 FORMATS = (
     "Use plain text with one prompt a line, CSV with a `prompt` column, or JSON or JSON Lines of "
@@ -46,16 +46,25 @@ _PROMPT_COLUMNS = ("prompt", "prompts", "question")
 _TITLE_LINES = 10  # the most that may stand above a CSV header
 
 
-def read_prompts(given: Prompts | None) -> tuple[Prompt, ...]:
+def read_prompts(
+    given: Prompts | None, limit: int | None = None, seed: int = 0, by: str | None = None
+) -> Traffic:
     """The built-in ones if none are given."""
     if given is None:
-        return BUILT_IN_PROMPTS
-    return tuple(_prompt(entry, place) for place, entry in _given_entries(given, "prompts"))
+        return Traffic(BUILT_IN_PROMPTS)
+    return Traffic(tuple(_prompt(row, place) for place, row in _given_entries(given, "prompts")))
 
 
-def read_conversations(given: Conversations) -> tuple[Prompt, ...]:
+def read_conversations(
+    given: Conversations, limit: int | None = None, seed: int = 0, by: str | None = None
+) -> Traffic:
     """Prompts that hold their replies, such as a server's logs."""
-    return tuple(_conversation(entry, place) for place, entry in _given_entries(given, "text"))
+    return Traffic(tuple(_conversation(row, place) for place, row in _given_entries(given, "text")))
+
+
+def rows(source: files.PathLike) -> Iterator[Any]:
+    """The value of each row of a file, in order."""
+    return (value for _, value in _file_entries(source))
 
 
 def _given_entries(given: Prompts, argument: str) -> list[Entry]:

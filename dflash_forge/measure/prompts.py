@@ -18,6 +18,7 @@ class WrittenReply(NamedTuple):
     text: str
     reasoning: str = ""  # what the server's parser took out of it
     tool_calls: tuple[dict[str, Any], ...] = ()  # likewise
+    is_sampled: bool = False  # under a server's defaults, or in ways that Sampling cannot tell
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from math import sqrt
 from pathlib import Path
 from typing import Literal
 
 from dflash_forge.checkpoint.safetensors import read_safetensors
 from dflash_forge.core import files
 from dflash_forge.core.files import in_bytes
-from dflash_forge.core.findings import Finding, ForgeError, info, warning
+from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
 from dflash_forge.core.sampling import GREEDY, Sampling
 from dflash_forge.core.writing import FileKind, Output
 from dflash_forge.engines.client import Client
@@ -18,14 +19,15 @@ from dflash_forge.measure.prompt_files import (
     Conversations,
     Prompts,
     read_conversations,
-    read_prompts,
 )
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
+from dflash_forge.measure.traffic import choose_prompts, overruled, thinks
 
 TRACE_FORMAT = "dflash-forge-trace"
 NEW_TOKENS = 48
 MOST_NEW_TOKENS = 131_072
 OWN_SHARE = 0.93  # of a reply's tokens; a quantized copy stays above it, and another model below
+STRICT_Z = 3
 
 Source = Literal["target", "server", "text"]  # what wrote the replies
 
@@ -43,6 +45,9 @@ class TextOptions:
     trace: Path | None = None
     save: Output | None = None  # where a new trace is kept
     reasoning_effort: str | None = None
+    suite: str | None = None
+    context: int | None = None
+    findings: tuple[Finding, ...] = ()  # from reading the prompts
 
     @classmethod
     def parse(
@@ -52,11 +57,19 @@ class TextOptions:
         server: str | None = None,
         trace: files.PathLike | None = None,
         max_new_tokens: int | None = None,
-        thinking: bool = False,
-        sampling: Sampling = GREEDY,
+        *,
+        suite: str | None = None,
+        limit: int | None = None,
+        by: str | None = None,
+        context: int | None = None,
+        thinking: bool | None = None,
+        reasoning_effort: str | None = None,
+        temperature: float | None = None,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        seed: int = 0,
         save_trace: files.PathLike | None = None,
         force: bool = False,
-        *,
         default_new_tokens: int = NEW_TOKENS,
     ) -> TextOptions:
         """Files are read now; the server is not contacted yet."""
@@ -64,28 +77,44 @@ class TextOptions:
         if max_new_tokens is not None and not 0 < max_new_tokens <= MOST_NEW_TOKENS:
             message = f"Cannot use --max-new-tokens {max_new_tokens}."
             raise ForgeError("option-invalid", message, f"Give 1 to {MOST_NEW_TOKENS}.")
-        writers = {
-            "--prompts": prompts is not None,
-            "--server": server is not None,
-            "--temperature": sampling.temperature > 0,
-        }
+        sampling = Sampling.parse(temperature or 0, top_p, top_k, seed)
+        thinking = thinks(thinking, reasoning_effort)
+        writers = {"prompts": prompts, "server": server, "suite": suite}
         if trace is not None:
-            others = {"--text": text is not None, "--max-new-tokens": is_limited}
-            others |= {"--thinking": thinking, "--save-trace": save_trace is not None}
-            _refuse_beside("--trace", writers | others)
+            _refuse_beside(
+                "--trace",
+                **writers,
+                text=text,
+                max_new_tokens=max_new_tokens,
+                limit=limit,
+                by=by,
+                context=context,
+                reasoning_effort=reasoning_effort,
+                thinking=thinking or None,
+                temperature=temperature or None,
+                save_trace=save_trace,
+            )
             return cls("trace", trace=files.as_path(trace))
-        if text is not None:
-            _refuse_beside("--text", writers)
+        if text is None:
+            traffic = choose_prompts(prompts, suite, limit, seed, by)
+            traffic = overruled(traffic, thinking, reasoning_effort, temperature)
+        else:  # what its rows state is how they were written
+            _refuse_beside("--text", **writers)
+            traffic = read_conversations(text, limit, seed, by)
         return cls(
             source="text" if text is not None else "target" if server is None else "server",
-            prompts=read_prompts(prompts) if text is None else read_conversations(text),
-            has_own_prompts=not (prompts is None and text is None),
+            prompts=traffic.prompts,
+            has_own_prompts=not (prompts is None and text is None and suite is None),
             new_tokens=int(max_new_tokens or default_new_tokens),
             is_limited=is_limited,
-            thinking=thinking,
-            sampling=sampling if text is None else GREEDY,
+            thinking=bool(thinking),
+            sampling=sampling,
             server=None if server is None else Client(server),
             save=None if save_trace is None else trace_output(save_trace, force=force),
+            reasoning_effort=reasoning_effort,
+            suite=suite,
+            context=context,
+            findings=traffic.findings,
         )
 
 
@@ -100,8 +129,9 @@ def _is_trace(path: Path) -> bool:
         return False
 
 
-def _refuse_beside(source: str, is_given: dict[str, bool]) -> None:
-    if names := ", ".join(name for name in is_given if is_given[name]):
+def _refuse_beside(source: str, **options: object) -> None:
+    given = (name for name, value in options.items() if value is not None)
+    if names := ", ".join(f"--{name.replace('_', '-')}" for name in given):
         message = f"Cannot use {names} with {source}, whose text is already fixed."
         raise ForgeError("option-invalid", message, "Leave out one or the other.")
 
@@ -115,6 +145,7 @@ class Text:
     prompt_length: int
     limit: int  # the length at which decoding would have stopped
     own: int | None = None  # tokens of the reply that are the target's greedy choice
+    expected: int | None = None  # as many as chance would give, where it was sampled
 
     @property
     def reply(self) -> list[int]:
@@ -172,71 +203,60 @@ class Texts:
             return None
         return sum(text.own or 0 for text in self) / sum(len(text.reply) for text in self)
 
+    def sampling_of(self, text: Text) -> Sampling:
+        return text.prompt.sampling or self.sampling
+
+    @property
+    def sampled(self) -> list[Text]:
+        return [x for x in self if self.sampling_of(x).temperature or x.expected is not None]
+
     @property
     def is_own(self) -> bool:
         """Whether acceptance on this text tells what a server would see."""
-        if self.own_share is None or self.sampling.temperature:
+        if self.source == "target" or self.own_share is None:
             return self.source != "text"
-        return self.source == "target" or self.own_share >= OWN_SHARE
+        by_chance = STRICT_Z * sqrt(sum(len(text.reply) for text in self.sampled)) / 2
+        return sum(text.own or 0 for text in self) >= OWN_SHARE * self._expected - by_chance
 
     @property
-    def findings(self) -> list[Finding]:
-        if temperature := self.sampling.temperature:
+    def _expected(self) -> int:
+        return sum(len(x.reply) if x.expected is None else x.expected for x in self)
+
+    @property
+    def findings(self) -> Iterator[Finding]:
+        if sampled := self.sampled:
+            stated = sorted({self.sampling_of(text).temperature for text in sampled})
+            how = listed([f"{each:g}" if each else "the server's default" for each in stated])
+            which = "The" if len(sampled) == len(self) else f"{len(sampled)} of {len(self)}"
             message = (
-                f"The replies were sampled at temperature {temperature:g}, and are replayed "
+                f"{which} replies were sampled (temperature: {how}), and are replayed "
                 "with greedy drafts. A verdict's thresholds come from greedy replies."
             )
-            if self.source == "server":
-                message += " Sampled text cannot show that the server runs this target."
-            return [info("sampled", message, "Judge a config on greedy replies.")]
-        if self.source == "target":
-            return []
+            if self.source != "target":
+                message += " Sampled text cannot prove that this target wrote it."
+            yield info("sampled", message, "Judge a config on greedy replies.")
+        if self.source == "target" or (sampled and self.is_own):
+            return
         if self.own_share is None:
             message = "The trace cannot tell how much of its text is the target's own choice."
         else:
             message = f"{self.own_share:.1%} of the reply tokens are the target's greedy choice."
+            if any(text.expected is not None for text in self):
+                due = self._expected / sum(len(text.reply) for text in self)
+                message += f" Sampling it would give {due:.0%} or more."
         if self.is_own:
-            return [info("text-own-share", message)]
-        message += " Acceptance on other text than its own says little about a drafter."
-        return [warning("text-foreign", message, _FOR_OWN_TEXT[self.source])]
+            yield info("text-own-share", message)
+        else:
+            message += " Acceptance on other text than its own says little about a drafter."
+            yield warning("text-foreign", message, _FOR_OWN_TEXT[self.source])
 
 
 _FOR_OWN_TEXT = {
     "server": "Pass the very model that the server runs, quantized or not, as --target. "
     "If only its base can be loaded, take the figures as a guide.",
-    "text": "Use replies that this target wrote at temperature 0, with --thinking if it was on, "
-    "or pass the same file as --prompts.",
+    "text": "Use replies that this target wrote. Where the rows do not say how, give --thinking "
+    "and --temperature as they were. Or pass the same file as --prompts.",
 }
-
-
-def with_own_counts(
-    texts: Sequence[Text], chosen: Sequence[list[int]], stop_ids: Collection[int]
-) -> list[Text]:
-    """Written texts, given the target's choice after each token, with the ends that they had.
-
-    Text holds neither its stop token nor the token limit that it was written under, and both
-    shape the last steps. A reply ended if the target would stop there. If one of the longest did
-    not end, its length was the limit.
-    """
-    pairs = list(zip(texts, chosen, strict=True))
-    longest = max(len(text.reply) for text in texts)
-    were_cut = any(
-        0 < len(text.reply) == longest
-        and not text.ends_in(stop_ids)
-        and choices[-1] not in stop_ids
-        for text, choices in pairs
-    )
-    result = []
-    for text, choices in pairs:
-        if were_cut:
-            text = replace(text, limit=text.prompt_length + longest)
-        may_end = not text.ends_in(stop_ids) and len(text.tokens) < text.limit
-        if may_end and (choices[-1] in stop_ids or not text.reply):
-            text = replace(text, tokens=[*text.tokens, choices[-1]])
-        own = sum(token == choice for token, choice in zip(text.reply, choices, strict=False))
-        limit = text.limit if text.ends_in(stop_ids) else len(text.tokens)
-        result.append(replace(text, limit=limit, own=own))
-    return result
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO
 
 import msgspec
 import torch
+from msgspec import Meta
 from torch import Tensor
 
 from dflash_forge.checkpoint.safetensors import read_safetensors, write_header
@@ -24,6 +25,7 @@ from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.core import jsontext
 from dflash_forge.core.findings import ForgeError, listed, too_new
 from dflash_forge.core.sampling import GREEDY, Sampling
+from dflash_forge.core.typed_json import jsonable
 from dflash_forge.core.writing import Output, Unfinished, resumable
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.texts import TRACE_FORMAT, Source, Text, Texts
@@ -34,11 +36,21 @@ from dflash_forge.targets.tensors import FLOATS, NATIVE, read_rows, read_tensor
 
 VERSION = 2
 _PER_TEXT = ("prompt_lengths", "lengths", "limits", "own", "rows")  # version 1 has the first two
+_EXPECTED = "expected"  # one more, which a trace of version 2 may lack
 _DTYPE_NAMES = {dtype: name for name, dtype in NATIVE.items()}
 
 
 def every_layer(depth: int) -> tuple[int, ...]:
     return (*range(depth), NORMED)
+
+
+class _StoredPart(msgspec.Struct):
+    text: str
+
+
+class _StoredMessage(msgspec.Struct):
+    role: str
+    content: str | list[_StoredPart] | None = None
 
 
 class _StoredInfo(msgspec.Struct):
@@ -50,6 +62,7 @@ class _StoredInfo(msgspec.Struct):
     thinking: bool
     source: Source = "target"
     sampling: Sampling = GREEDY
+    reasoning_effort: str | None = None
 
 
 @dataclass(frozen=True)
@@ -66,14 +79,18 @@ class TraceInfo:
         """`sequences` hold each Text's fields after its prompt. None if anything is amiss."""
         try:
             stored = msgspec.convert(value, _StoredInfo)
+            for prompt in stored.prompts:
+                msgspec.convert(
+                    prompt.messages, Annotated[list[_StoredMessage], Meta(min_length=1)]
+                )
         except msgspec.ValidationError:
             return None
         prompts = stored.prompts
-        are_whole = all(each.messages and "content" in each.messages[-1] for each in prompts)
-        if not (are_whole and 0 < len(prompts) == len(sequences)):
+        if not 0 < len(prompts) == len(sequences):
             return None
         items = tuple(Text(prompt, *each) for prompt, each in zip(prompts, sequences, strict=True))
-        texts = Texts(items, stored.source, stored.max_new_tokens, stored.thinking, stored.sampling)
+        how = stored.max_new_tokens, stored.thinking, stored.sampling, stored.reasoning_effort
+        texts = Texts(items, stored.source, *how)
         return cls(stored.target, stored.fingerprint, stored.layers, texts)
 
     def to_json(self) -> dict[str, Any]:
@@ -82,11 +99,12 @@ class TraceInfo:
             "target": self.target,
             "fingerprint": self.fingerprint,
             "layers": self.layers,
-            "prompts": [{"kind": each.kind, "messages": each.messages} for each in texts.prompts],
+            "prompts": jsonable(texts.prompts),
             "max_new_tokens": texts.max_new_tokens,
             "thinking": texts.thinking,
             "source": texts.source,
             "sampling": vars(texts.sampling),
+            "reasoning_effort": texts.reasoning_effort,
         }
 
 
@@ -152,6 +170,7 @@ def _read_sequences(
 ) -> tuple[list[int], list[tuple[Any, ...]]]:
     """Each text's first row, and its fields. Empty if they do not fit together."""
     names = ("tokens", *(_PER_TEXT[:2] if version == "1" else _PER_TEXT))
+    names += (_EXPECTED,) if version != "1" and _EXPECTED in stored else ()
     if any(n not in stored or (stored[n].dtype, len(stored[n].shape)) != ("I64", 1) for n in names):
         return [], []
     tokens, *columns = (read_tensor(stored[name]).tolist() for name in names)
@@ -167,14 +186,18 @@ def _read_sequences(
             columns += [limits, own, [0, *accumulate(limits)][:-1]]
         case _ if version != "2":
             return [], []
+    if _EXPECTED not in names:
+        columns.append([-1] * len(columns[0]))
     sequences, end = [], 0
-    for start, length, limit, count, row in zip(*columns, strict=True):
+    for start, length, limit, own, row, expected in zip(*columns, strict=True):
         fits = end <= row <= len(tokens) - length
-        if not (fits and 0 < start < length <= limit and -1 <= count <= length - start):
+        are_counts = all(-1 <= count <= length - start for count in (own, expected))
+        if not (fits and 0 < start < length <= limit and are_counts):
             return [], []
         end = row + length
-        sequences.append((tokens[row:end], start, limit, None if count < 0 else count))
-    return columns[-1], sequences
+        counts = (None if count < 0 else count for count in (own, expected))
+        sequences.append((tokens[row:end], start, limit, *counts))
+    return columns[-2], sequences
 
 
 def _holds_states(stored: dict[str, Stored], layer: int) -> bool:
@@ -193,7 +216,7 @@ class TraceWriter:
     def lay_out(self, texts: Iterable[Text]) -> None:
         """Give each text its rows. What the file holds of the same trace is kept."""
         *self.rows, total = accumulate((text.capacity for text in texts), initial=0)
-        tensors = {name: ("I64", [len(self.rows)]) for name in _PER_TEXT}
+        tensors = {name: ("I64", [len(self.rows)]) for name in (*_PER_TEXT, _EXPECTED)}
         tensors["tokens"] = ("I64", [total])
         for layer in self.info.layers:
             tensors[_tensor_name(layer)] = (_DTYPE_NAMES[self.dtype], [total, self.width])
@@ -211,9 +234,9 @@ class TraceWriter:
         described = []
         for row, each in zip(self.rows, texts, strict=True):
             self._write("tokens", row * 8, torch.tensor(each.tokens))
-            own = -1 if each.own is None else each.own
-            described.append((each.prompt_length, len(each.tokens), each.limit, own, row))
-        for name, column in zip(_PER_TEXT, zip(*described, strict=True), strict=True):
+            own, expected = (-1 if count is None else count for count in (each.own, each.expected))
+            described.append((each.prompt_length, len(each.tokens), each.limit, own, row, expected))
+        for name, column in zip((*_PER_TEXT, _EXPECTED), zip(*described, strict=True), strict=True):
             self._write(name, 0, torch.tensor(column))
 
     def note(self, name: str, value: Any) -> None:

@@ -18,13 +18,14 @@ from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.writing import Output
 from dflash_forge.measure.chat import Chat
 from dflash_forge.measure.generation import Batching, generate
-from dflash_forge.measure.texts import Estimate, Text, TextOptions, Texts, with_own_counts
+from dflash_forge.measure.own_text import choices_after, with_own_counts
+from dflash_forge.measure.texts import Estimate, Text, TextOptions, Texts
 from dflash_forge.measure.trace import Trace, TraceInfo, TraceWriter, writing_trace
 from dflash_forge.targets.cpu import spare_threads
 from dflash_forge.targets.facts import NORMED, TargetFacts
 from dflash_forge.targets.machine import DTYPES, PlacementOptions, out_of_memory_advice
 from dflash_forge.targets.placement import Placement, Planner
-from dflash_forge.targets.streamed import Carry, StreamedTarget
+from dflash_forge.targets.streamed import Carry
 from dflash_forge.targets.target import Target
 
 NOTE_SECONDS = 5  # between notes of the replies so far
@@ -215,8 +216,9 @@ class Tracer:
         except (KeyboardInterrupt, SystemExit):
             note()
             raise
-        is_greedy = not texts.sampling.temperature
-        writer.write_texts(replace(x, own=len(x.reply)) if is_greedy else x for x in texts)
+        writer.write_texts(
+            x if texts.sampling_of(x).temperature else replace(x, own=len(x.reply)) for x in texts
+        )
 
     def _written(self, asked: Texts, writer: TraceWriter | None = None) -> Sequence[Text]:
         """A server is not asked again for the replies that an interrupted run has noted."""
@@ -268,12 +270,5 @@ class Tracer:
             logits = torch.cat([each.cpu() for each in model.logits(normed.pop())])
             self.findings += self.target.check_loss(logits)
         self.progress("Comparing the text with the target's own choices", 0, 1)
-        return with_own_counts(texts, choices_after(texts, normed, model), self.chat.stop_ids)
-
-
-def choices_after(
-    texts: Sequence[Text], normed: Sequence[Tensor], model: StreamedTarget
-) -> list[list[int]]:
-    """The target's greedy token after each prompt, and after each later token that has states."""
-    rows = [states[text.prompt_length - 1 :] for text, states in zip(texts, normed, strict=True)]
-    return [each.tolist() for each in model.choices(torch.cat(rows)).split([*map(len, rows)])]
+        choices = choices_after(texts, normed, model, self.options.sampling)
+        return with_own_counts(texts, choices, self.chat.stop_ids)

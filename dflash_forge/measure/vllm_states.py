@@ -27,9 +27,10 @@ from dflash_forge.core.sampling import GREEDY
 from dflash_forge.core.writing import FileKind, Output, require_room
 from dflash_forge.engines.catalog.vllm import EXTRACTION_REQUEST, extraction_arguments
 from dflash_forge.engines.client import Client
-from dflash_forge.measure.texts import Text, with_own_counts
+from dflash_forge.measure.own_text import choices_after, with_own_counts
+from dflash_forge.measure.texts import Text
 from dflash_forge.measure.trace import Trace, TraceInfo
-from dflash_forge.measure.tracer import Tracer, choices_after
+from dflash_forge.measure.tracer import Tracer
 from dflash_forge.targets.facts import NORMED
 from dflash_forge.targets.load import served_target
 from dflash_forge.targets.model import is_finite
@@ -149,11 +150,11 @@ class StatesFolder:
                     normed.append(head.final_norm(torch.cat(last)))
                     writer.write_states(index, NORMED, 0, normed[-1])
             if head:
-                choices = choices_after(texts, normed, head)
+                choices = choices_after(texts, normed, head, asked.sampling)
                 for text, before, chosen in zip(texts, asked, choices, strict=True):
                     is_short = not before.reply and len(text.tokens) < text.limit
-                    if is_short and not asked.sampling.temperature:  # by the token left out
-                        text.tokens.append(chosen[-1])
+                    if is_short and chosen.chances is None:  # by the token left out
+                        text.tokens.append(chosen.tokens[-1])
                 texts = with_own_counts(texts, choices, self.tracer.chat.stop_ids)
             writer.write_texts(texts)
         return self.tracer.opened(output)
@@ -204,6 +205,7 @@ class StatesFolder:
             "--max-new-tokens": options.is_limited and new.max_new_tokens != old.max_new_tokens,
             "sampling": new.sampling not in (GREEDY, old.sampling),
             "--thinking": new.thinking and not old.thinking,
+            "--reasoning-effort": new.reasoning_effort not in (None, old.reasoning_effort),
         }
         if names := ", ".join(name for name, differs in differences.items() if differs):
             message = f"{self.folder / MANIFEST} is for another run, which differs in: {names}."

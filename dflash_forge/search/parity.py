@@ -57,7 +57,7 @@ def probe_parity(
         require_loadable(reading)
         chat = evaluator.chat
         asked = {text.prompt.key: text for text in chat.texts(options)}
-        prober = Prober(client, case.server, settings, lambda each: asked[each.texts].tokens)
+        prober = Prober(client, case.server, settings, lambda each: asked[each.key].tokens)
         probed = prober.send(prompts, case.progress)
         # A prompt that was sent twice is one piece of evidence.
         usable = {x.prompt.key: x for x in probed.exchanges if x.whole_steps}

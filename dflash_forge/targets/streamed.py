@@ -115,10 +115,6 @@ class StreamedTarget(TargetModel):
         count = max(LOGIT_VALUES // self.model.get_output_embeddings().out_features, 1)
         return map(self._logits, normed.split(count))
 
-    def choices(self, normed: Tensor) -> Tensor:
-        """The greedy token after each row of NORMED states."""
-        return torch.cat([logits.argmax(-1).cpu() for logits in self.logits(normed)])
-
     @property
     def has_final_norm(self) -> bool:
         """Whether that alone lies between the last layer's states and the head."""

@@ -7,7 +7,7 @@ from dflash_forge.measure.prompts import Prompt
 
 
 def read_prompts(given):
-    return list(prompt_files.read_prompts(given))
+    return list(prompt_files.read_prompts(given).prompts)
 
 
 BOTH = [Prompt.from_text("Add 2, 3"), Prompt.from_text("Café?")]

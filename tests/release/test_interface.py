@@ -13,8 +13,12 @@ def interface(release):
 
 
 def as_released(default_now, default_then):
-    """A required value may gain a default: every caller of the release passes it."""
-    return default_then if default_then == surface.REQUIRED else default_now
+    """A required value may gain a default: every caller of the release passes it.
+
+    And "off" may become "not given", which leaves it to a prompt file that can now state it.
+    """
+    is_left_open = default_now == "None" and default_then in ("False", "0.0")
+    return default_then if default_then == surface.REQUIRED or is_left_open else default_now
 
 
 def assert_accepts_the_same_calls(old, new, where, *, added=("KEYWORD_ONLY",)):

@@ -1,0 +1,45 @@
+"""Which prompts a run takes, and how the options bear on what those state themselves."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from dflash_forge.core.findings import ForgeError
+from dflash_forge.measure.prompt_files import Prompts, read_prompts
+from dflash_forge.measure.prompts import Prompt, Traffic
+
+_SWITCHES = ("enable_thinking", "thinking")
+_EFFORTS = ("reasoning_effort", "reasoning_strength")
+
+
+def choose_prompts(
+    prompts: Prompts | None, suite: str | None, limit: int | None, seed: int, by: str | None
+) -> Traffic:
+    return read_prompts(prompts, limit, seed, by)
+
+
+def thinks(thinking: bool | None, reasoning_effort: str | None) -> bool | None:
+    """An effort turns thinking on, as in vLLM. None if neither is given."""
+    if reasoning_effort is None:
+        return thinking
+    if not re.fullmatch("[a-z_]{1,20}", reasoning_effort):
+        message = f"Cannot use --reasoning-effort {reasoning_effort[:40]!r}."
+        raise ForgeError("option-invalid", message, "Give a word such as low, medium or high.")
+    return reasoning_effort != "none" if thinking is None else thinking
+
+
+def overruled(
+    traffic: Traffic, thinking: bool | None, reasoning_effort: str | None, temperature: float | None
+) -> Traffic:
+    """Without what its rows state of each option that was given."""
+    given = _SWITCHES if thinking is not None else ()
+    dropped = (*given, *(_EFFORTS if reasoning_effort or thinking is False else ()))
+
+    def plain(prompt: Prompt) -> Prompt:
+        stated = prompt.chat_template_kwargs or {}
+        kept = {key: value for key, value in stated.items() if key not in dropped}
+        sampling = prompt.sampling if temperature is None else None
+        return replace(prompt, chat_template_kwargs=kept or None, sampling=sampling)
+
+    return replace(traffic, prompts=tuple(map(plain, traffic.prompts)))
