@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dflash_forge.core.findings import Finding
@@ -29,17 +29,24 @@ class Prompt:
     """
 
     messages: tuple[dict[str, Any], ...]
-    kind: str = "custom"  # the built-in prompts are "code", "maths" or "chat"
+    kind: str = "custom"  # a suite's name; the built-in prompts are "code", "maths" or "chat"
     reply: WrittenReply | None = field(default=None, compare=False, metadata=HIDDEN)  # from a log
     tools: tuple[dict[str, Any], ...] | None = field(default=None, metadata=OPTIONAL)
     chat_template_kwargs: dict[str, Any] | None = field(default=None, metadata=OPTIONAL)
     sampling: Sampling | None = field(default=None, metadata=OPTIONAL)
     group: str | None = field(default=None, metadata=OPTIONAL)  # its value of the --by field
     conversation: int | None = field(default=None, metadata=OPTIONAL)  # equal among its turns
+    later_turns: tuple[str, ...] = field(default=(), metadata=HIDDEN)  # the user's, yet to come
 
     @classmethod
     def from_text(cls, text: str, kind: str = "custom") -> Prompt:
         return cls(({"role": "user", "content": text},), kind)
+
+    def next_turn(self, reply: str) -> Prompt:
+        """The first of its later turns, after the model's own reply to this one."""
+        asked, *later = self.later_turns
+        added = {"role": "assistant", "content": reply}, {"role": "user", "content": asked}
+        return replace(self, messages=self.messages + added, later_turns=tuple(later))
 
     @property
     def texts(self) -> tuple[str, ...]:

@@ -58,6 +58,9 @@ class StatesFolder:
         if not has_states:
             wanted = tuple(sorted({*wanted, last}))  # shows whether the text is the target's
         texts = tracer.chat.texts(tracer.options)
+        if any(each.later_turns for each in texts.prompts):
+            message = "--states needs every prompt beforehand, and a second turn holds a reply."
+            raise ForgeError("option-invalid", message, "Give another --suite.")
         texts = replace(texts, source="text" if texts.source == "text" else "server")
         self.manifest = TraceInfo(self.facts.name, tracer.target.fingerprint, wanted, texts)
         self.server_words: dict[str, Any] = {}  # of the server that was last asked

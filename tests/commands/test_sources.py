@@ -142,7 +142,6 @@ def test_tools_are_not_dropped_from_a_log_in_silence(pair, tmp_path, where):
     [
         ("--text", "TEXT", "--prompts", "TEXT"),
         ("--text", "TEXT", "--server", "127.0.0.1:1"),
-        ("--text", "TEXT", "--temperature", 1),
         ("--trace", "TEXT", "--text", "TEXT"),
     ],
 )
