@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import timeit
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -16,8 +16,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dflash_forge.core.findings import ForgeError
+from dflash_forge.targets.gpus import Gpus
 
 GIB = 1 << 30
+CPU_SHARE = 0.8  # of the host's memory
 CGROUP = Path("/sys/fs/cgroup")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -75,11 +77,11 @@ def _check_present(gpus: Sequence[int], count: int) -> None:
     if missing := [index for index in gpus if index >= count]:
         build = "" if torch.backends.cuda.is_built() else " (this torch was built without CUDA)"
         choice = f"Choose from 0 to {count - 1}, as CUDA_VISIBLE_DEVICES numbers them, or use"
+        check = "Install a CUDA build" if build else "Check the driver and CUDA_VISIBLE_DEVICES"
         raise ForgeError(
             "gpu-not-found",
             f"There is no GPU {', '.join(map(str, missing))}: torch sees {count or 'none'}{build}.",
-            f"{choice if count else 'Check the driver and CUDA_VISIBLE_DEVICES, or use'} "
-            "--device cpu.",
+            f"{choice if count else f'{check}, or use'} --device cpu.",
         )
 
 
@@ -91,30 +93,28 @@ def _invalid(what: str, fix: str) -> ForgeError:
 class Machine:
     """In bytes. The host's figures are cut down to a container's limit."""
 
-    gpu_count: int
-    gpu_free: Callable[[int], int]  # asked lazily: the question itself takes memory on that GPU
+    gpus: Gpus
     cpu_free: int
     cpu_total: int
     mps_free: int = 0
 
     @classmethod
     def here(cls) -> Machine:
-        host = psutil.virtual_memory()
-        free, total = host.available, host.total
-        for file in ("memory.max", "memory/memory.limit_in_bytes"):
-            with suppress(OSError, ValueError):  # no such file, or "max"
-                limit = int((CGROUP / file).read_text())
-                free = min(free, max(limit - psutil.Process().memory_info().rss, 0))
-                total = min(total, limit)
+        free, total = _host_memory()
         mps = torch.mps.recommended_max_memory() if torch.backends.mps.is_available() else 0
-        return cls(torch.cuda.device_count(), _gpu_free, free, total, min(mps, free))
+        return cls(Gpus(lambda: int(_host_memory()[0] * CPU_SHARE)), free, total, min(mps, free))
 
 
-def _gpu_free(index: int) -> int:
-    try:
-        return torch.cuda.mem_get_info(index)[0]
-    except RuntimeError:  # a full GPU has no room for the context that the question needs
-        return 0
+def _host_memory() -> tuple[int, int]:
+    """What is available, which includes the page cache, and all of it."""
+    host = psutil.virtual_memory()
+    free, total = host.available, host.total
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            limit = int((CGROUP / file).read_text())
+            free = min(free, max(limit - psutil.Process().memory_info().rss, 0))
+            total = min(total, limit)
+    return free, total
 
 
 @cache
@@ -136,7 +136,7 @@ def out_of_memory_advice() -> Iterator[None]:
         yield
     except (MemoryError, RuntimeError) as cause:
         # Only CUDA's allocator has an exception type of its own.
-        said = re.search("out of memory|can(no|')t allocate memory", str(cause), re.IGNORECASE)
+        said = re.search("(?i)out of memory|can(no|')t allocate memory|_ALLOC_FAILED", str(cause))
         if not (said or isinstance(cause, MemoryError | torch.OutOfMemoryError)):
             raise
         raise ForgeError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import partial
 from math import inf
 
 import torch
@@ -13,12 +13,19 @@ import torch
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.targets.cpu import has_native_bfloat16
-from dflash_forge.targets.machine import DTYPES, GIB, Machine, PlacementOptions, gib, product_rate
+from dflash_forge.targets.machine import (
+    CPU_SHARE,
+    DTYPES,
+    GIB,
+    Machine,
+    PlacementOptions,
+    gib,
+    product_rate,
+)
 from dflash_forge.targets.size import Footprint, Part, TargetSize
 from dflash_forge.targets.streamed import BATCH_POSITIONS, LOGIT_VALUES
 
 WORKING_BYTES = 2 * GIB  # per GPU: activations, logits, and the kernels' own memory
-CPU_SHARE = 0.8  # of the host's memory
 ACTIVATIONS = 24  # float32 hidden states a position, at the peak of a linear-attention layer
 READ_RATE = 2e9  # bytes a second, assumed: a fast disk, or a busy bus to a GPU
 
@@ -92,14 +99,16 @@ class Planner:
 
     def streamed(self, longest: int) -> Placement:
         """On the emptiest GPU if it has room for one layer and one batch, and else on the CPU."""
+        return self._opened(partial(self._stream, longest))
+
+    def _stream(self, longest: int, free: dict[int, int]) -> Placement:
         size, options, machine = self.size, self.options, self.machine
         dtype = self._dtype(size.dtype)
-        if not self._uses_gpus:
+        if not free:
             if self._uses_mps:
                 return _streaming("mps", dtype, dtype, machine.mps_free // 2)
             return self.streamed_on_cpu()
-        free = {gpu: machine.gpu_free(gpu) for gpu in options.gpus or range(machine.gpu_count)}
-        emptiest = max(free, key=free.__getitem__)
+        emptiest = max(options.gpus or free, key=free.__getitem__)
         activations = max(longest, BATCH_POSITIONS) * size.hidden * ACTIVATIONS
         needed = size.layer * dtype.itemsize + 4 * max(activations, min(LOGIT_VALUES, size.head))
         if free[emptiest] >= needed:
@@ -108,9 +117,8 @@ class Planner:
             f"One layer of the target and its work need {gib(needed)}, "
             f"and the emptiest GPU has {gib(free[emptiest])} free"
         )
-        if options.gpus or options.device:
-            fix = "Free some memory there, or use --device cpu."
-            raise ForgeError("gpu-memory-short", f"{short}.", fix)
+        if options.gpus or options.device or machine.gpus.shared:
+            raise self._short(short)
         note = info("gpus-full", f"{short}, so the target runs on the CPU.")
         return self.streamed_on_cpu().noting(note)
 
@@ -147,9 +155,26 @@ class Planner:
         computing = operations / product_rate(placement.home, placement.dtype)
         return computing + reads * self.size.stored_bytes / READ_RATE
 
-    @property
-    def _uses_gpus(self) -> bool:
-        return self.options.device in (None, "cuda") and self.machine.gpu_count > 0
+    def _opened(self, plan: Callable[[dict[int, int]], Placement]) -> Placement:
+        """A fault may show only once a GPU is opened. The plan is then made again without it."""
+        gpus, named, device = self.machine.gpus, self.options.gpus, self.options.device
+        if device not in (None, "cuda"):
+            return plan({})
+        free, faults = gpus.free(named), list(gpus.findings(named))
+        if faults and (named or (device and not free)):
+            raise ForgeError.of(faults[0])
+        placement = plan(free)
+        # A plan that offloads is often dropped for a streamed pass, which needs only its home.
+        used = (*(() if placement.offloads else placement.gpus), placement.home.index)
+        if all(gpus.open(at) for at in used if at is not None):
+            return placement.noting(*faults)
+        return self._opened(plan)
+
+    def _short(self, message: str, hint: str | None = None) -> ForgeError:
+        fix = f"Stop what is running there, or use {f'{hint}, or ' if hint else ''}--device cpu."
+        if self.machine.gpus.shared:
+            fix = "This GPU and the CPU share one memory. Free some, or give your server less."
+        return ForgeError("gpu-memory-short", f"{message}.", fix)
 
     @property
     def _uses_mps(self) -> bool:
@@ -166,8 +191,11 @@ class Planner:
         return DTYPES[self.options.dtype] if self.options.dtype else default
 
     def _hold(self, load: _Load) -> Placement:
-        if self._uses_gpus:
-            return self._hold_on_gpus(load)
+        return self._opened(partial(self._hold_among, load))
+
+    def _hold_among(self, load: _Load, free: dict[int, int]) -> Placement:
+        if free:
+            return self._hold_on_gpus(load, free)
         if self._uses_mps:
             return self._hold_on("mps", self.machine.mps_free, load)
         return self._hold_on("cpu", self.machine.cpu_free, load)
@@ -192,12 +220,12 @@ class Planner:
             )
         return chosen.placement()
 
-    def _hold_on_gpus(self, load: _Load) -> Placement:
+    def _hold_on_gpus(self, load: _Load, free: dict[int, int]) -> Placement:
         options, machine, quantized = self.options, self.machine, self.size.quantized
-        dtype, free = self._dtype(self.size.dtype), cache(machine.gpu_free)
+        dtype = self._dtype(self.size.dtype)
 
         def layout(gpus: Sequence[int], packed: bool, host: int = 0) -> _Layout:
-            memory: dict[Where, int] = {index: free(index) for index in sorted(gpus)}
+            memory: dict[Where, int] = {index: free[index] for index in sorted(gpus)}
             most = options.max_memory
             return _Layout(load, dtype, memory, WORKING_BYTES, most, packed=packed, host=host)
 
@@ -207,13 +235,14 @@ class Planner:
             return next((each for each in layouts if each.fits), None)
 
         def fewest() -> _Layout | None:
-            emptiest = sorted(range(machine.gpu_count), key=lambda index: -free(index))
+            emptiest = sorted(free, key=lambda index: -free[index])
             return first_that_fits([emptiest[: count + 1] for count in range(len(emptiest))])
 
         if found := first_that_fits([options.gpus]) if options.gpus else fewest():
             return found.placement()
-        gpus = options.gpus or range(machine.gpu_count)
-        partly = layout(gpus, quantized, host=int(machine.cpu_free * CPU_SHARE))
+        gpus = options.gpus or tuple(free)
+        host = 0 if machine.gpus.shared else int(machine.cpu_free * CPU_SHARE)
+        partly = layout(gpus, quantized, host)
         others = fewest()
         hint = f"--gpus {','.join(map(str, others.free))}, which holds it all" if others else None
         if partly.holds_drafter:
@@ -221,12 +250,11 @@ class Planner:
         if options.gpus is None and options.device is None:
             note = info("gpus-full", "No GPU has room for the drafter, so it runs on the CPU.")
             return self._hold_on("cpu", machine.cpu_free, load).noting(note)
-        listing = ", ".join(f"GPU {index} has {gib(free(index))} free" for index in gpus)
-        raise ForgeError(
-            "gpu-memory-short",
+        listing = ", ".join(f"GPU {index} has {gib(free[index])} free" for index in gpus)
+        raise self._short(
             f"The drafter and the target's head need {gib(load.at_home(dtype))} on one GPU, "
-            f"and {gib(WORKING_BYTES)} to work in; {listing}.",
-            f"Stop what is running there, or use {f'{hint}, or ' if hint else ''}--device cpu.",
+            f"and {gib(WORKING_BYTES)} to work in; {listing}",
+            hint,
         )
 
 

@@ -20,7 +20,6 @@ _ANY_DEVICES = {"copy_", "view_as", "expand_as", "reshape_as", "_has_compatible_
 _INDEXING = {"__getitem__", "__setitem__"}
 # These make the host wait for the device.
 _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "equal"}
-_PROPERTIES = SimpleNamespace(memory_clock_rate=2_600_000, memory_bus_width=5120)
 
 
 class WrongDevice(RuntimeError):
@@ -59,6 +58,24 @@ class SimulatedGpus(TorchFunctionMode):
         self.without_transfers_in = without_transfers_in
         self.products = Counter()  # linear layers run, by device
         self.waits = 0  # times that the host would have waited for a device
+        self.contexts = set()  # the GPUs on which CUDA would have made one
+        self.current = 0
+        self.faults = {}  # by call ("init", "context", "kernel") and GPU: the words raised
+
+    def call(self, name, index):
+        if words := self.faults.get((name, index)):
+            raise RuntimeError(words)
+
+    def touch(self, index=None):
+        index = self.current if index is None else _parsed(index).index
+        self.call("init", index)
+        self.call("context", index)
+        self.contexts.add(index)
+        return index
+
+    def make_current(self, index):
+        previous, self.current = self.current, index
+        return previous
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
@@ -108,6 +125,8 @@ class SimulatedGpus(TorchFunctionMode):
                 dtype = each
             elif each is not None and not isinstance(each, bool):
                 device = _parsed(each)
+        if device.type == "cuda":
+            self.touch(device)
         if is_removed:
             device = source
         if device != source and CPU in (device, source) and not kwargs.get("non_blocking"):
@@ -118,6 +137,8 @@ class SimulatedGpus(TorchFunctionMode):
 
     def _create(self, func, args, kwargs):
         device = _parsed(kwargs["device"])
+        if device.type == "cuda":
+            self.call("kernel", self.touch(device))
         result = func(*args, **kwargs | {"device": _real(device)})
         if func.__name__ in ("tensor", "as_tensor", "asarray", "new_tensor"):
             self.waits += device.type == "cuda"
@@ -157,23 +178,34 @@ def _indexes_on_host(name, args):
 
 
 @contextmanager
-def simulated_gpus(free, without_transfers_in=None):
+def simulated_gpus(free, without_transfers_in=None, *, integrated=False):
     """GPUs with these many bytes free. Functions named `without_transfers_in` move nothing."""
+    gpus = SimulatedGpus(without_transfers_in)
 
     class HostGenerator(torch.Generator):
-        def __new__(cls, device=None):
+        def __new__(cls, device="cpu"):
+            if _parsed(device).type == "cuda":
+                gpus.touch(device)
             return super().__new__(cls)
+
+    def properties(device=0):
+        gpus.call("init", index := _parsed(device).index)
+        speed = {"memory_clock_rate": 2_600_000, "memory_bus_width": 5120}
+        return SimpleNamespace(uuid=f"uuid-{index}", is_integrated=integrated, **speed)
 
     replacements = {
         "device_count": lambda: len(free),
-        "mem_get_info": lambda index: (free[_parsed(index).index],) * 2,
+        "mem_get_info": lambda index: (free[gpus.touch(index)],) * 2,
         "max_memory_allocated": lambda index: 0,
         # transformers asks these when it chooses a kernel for experts.
         "get_device_capability": lambda device=None: (9, 0),
-        "get_device_properties": lambda device=None: _PROPERTIES,
-        "synchronize": lambda device=None: None,
+        "get_device_properties": properties,
+        "synchronize": gpus.touch,
+        "empty_cache": gpus.touch,
+        "_exchange_device": lambda index: gpus.make_current(gpus.touch(index)),
+        "_maybe_exchange_device": gpus.make_current,
     }
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(torch.cuda, **replacements))
         stack.enter_context(mock.patch.object(torch, "Generator", HostGenerator))
-        yield stack.enter_context(SimulatedGpus(without_transfers_in))
+        yield stack.enter_context(gpus)

@@ -1,59 +1,21 @@
 import json
 from dataclasses import replace
-from functools import cache
-from types import SimpleNamespace
 
 import pytest
 import torch
-import transformers as hf
 from accelerate.utils import check_device_map, compute_module_sizes
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from benchmarks.random_pair import QWEN36_27B_TEXT
 from dflash_forge import trace
 from dflash_forge.core.findings import ForgeError
+from dflash_forge.targets.gpus import Gpus
 from dflash_forge.targets.machine import GIB, Machine, PlacementOptions, out_of_memory_advice
 from dflash_forge.targets.placement import WORKING_BYTES, Planner
-from dflash_forge.targets.size import TargetSize, footprint
+from dflash_forge.targets.size import footprint
+from tests.support.large_pair import DRAFTER, DRAFTERS, LARGE, meta_model, module_bytes
 from tests.support.targets import FAMILIES, random_target, save_target
-
-DRAFTER = 1_730_000_000  # elements: 3.2 GiB in bfloat16
-
-
-@cache
-def meta_model(dtype=torch.bfloat16):
-    """Qwen3.6-27B: 50.1 GiB in bfloat16, of which the embedding and the head are 2.4 each."""
-    with torch.device("meta"):
-        config = hf.Qwen3_5TextConfig(**QWEN36_27B_TEXT)
-        return hf.AutoModelForCausalLM.from_config(config, dtype=dtype)
-
-
-@cache
-def sized(dtype, packed):
-    whole = footprint(meta_model(dtype), dtype.itemsize)
-    quarters = [replace(part, weights=part.weights // 4) for part in whole.body]
-    return replace(whole, body=tuple(quarters)) if packed else whole
-
-
-@cache
-def module_bytes():
-    return compute_module_sizes(meta_model())
-
-
-LARGE = TargetSize(
-    sized,
-    torch.bfloat16,
-    quantized=False,
-    stored_bytes=54 * 10**9,
-    hidden=5120,
-    whole=27 * 10**9,
-    layer=383 * 10**6,
-    per_token=24 * 10**9,
-    head=248_320 * 5120,
-)
-DRAFTERS = [SimpleNamespace(tensors={"all": SimpleNamespace(elements=DRAFTER)})]
 
 
 def planner(machine, size=LARGE, **options):
@@ -65,7 +27,10 @@ def live(machine, size=LARGE, **options):
 
 
 def machine(*gpus, cpu=128):
-    return Machine(len(gpus), lambda index: int(gpus[index] * GIB), cpu * GIB, cpu * GIB)
+    sound = Gpus(int)
+    sound.free = lambda named: {index: int(size * GIB) for index, size in enumerate(gpus)}
+    sound.open = lambda index: True
+    return Machine(sound, cpu * GIB, cpu * GIB)
 
 
 def codes(placement):
@@ -121,11 +86,6 @@ def test_the_caches_of_a_batch_fit_on_each_gpu():
         layers = sum(".layers." in name and at == gpu for name, at in placement.device_map.items())
         left = free[gpu] * GIB - placement.planned[f"cuda:{gpu}"] + WORKING_BYTES
         assert placement.spare * layers / 64 < left
-
-
-def test_gpus_that_were_not_named_are_not_touched():
-    only_one = Machine(4, {1: 80 * GIB}.__getitem__, 0, 0)
-    assert live(only_one, gpus=(1,)).device_map == {"": 1}
 
 
 @pytest.mark.parametrize(
