@@ -209,6 +209,20 @@ def download(repo: Repo, wanted: list[str], unwanted: list[str], progress: Progr
     return Path(snapshot)
 
 
+def dataset_file(repo: Repo, name: str) -> Path:
+    """In the usual cache. The hub is asked only for a file that is not there yet."""
+    from huggingface_hub import hf_hub_download, hf_hub_url, try_to_load_from_cache
+
+    if isinstance(cached := try_to_load_from_cache(repo.id, name, repo_type="dataset"), str):
+        return Path(cached)
+    _check_online(repo)
+    try:
+        _get(hf_hub_url(repo.id, name, repo_type="dataset"), 1, {})  # the download hides causes
+        return Path(hf_hub_download(repo.id, name, repo_type="dataset"))
+    except Exception as failure:  # the HTTP library, and so its errors, differ between releases
+        raise _explained(repo, failure) from None
+
+
 def cached_snapshot(repo: Repo) -> Path:
     """Where the cache would hold it, by its documented layout. The folder need not exist."""
     from huggingface_hub import constants
