@@ -2,6 +2,9 @@
 
 python -m scripts.add_record drafter config.json org/name --target org/model --source "..."
 python -m scripts.add_record target config.json org/model --source "..."
+
+A drafter's `trained_with_thinking` and `cards` are not in its config: add them by hand, as
+drafters/reference.py describes them, and only from a source that can be named.
 """
 
 from __future__ import annotations

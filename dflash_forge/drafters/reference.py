@@ -16,6 +16,17 @@ from dflash_forge.targets.facts import TargetFacts, bundled_target
 
 
 @dataclass(frozen=True)
+class CardFigures:
+    """Acceptance lengths that a publisher measured under one set of settings."""
+
+    source: str
+    engine: str
+    counted: str | None  # how one reply's length was; None unless they are means over replies
+    settings: dict[str, Any]  # a missing name was not stated; None is known to be unset
+    lengths: dict[str, float]  # by suite
+
+
+@dataclass(frozen=True)
 class Reference:
     name: str  # the hub id, with @old for a revision that was replaced
     variant: str
@@ -28,6 +39,8 @@ class Reference:
     # By flat name. A missing name is unknown; None is known to be unset.
     values: dict[str, Any]
     note: str = ""
+    trained_with_thinking: bool | None = None
+    cards: tuple[CardFigures, ...] = ()
 
     @property
     def stated(self) -> StatedConfig:
@@ -73,6 +86,7 @@ def find_reference(name: str) -> Reference | None:
 def _reference(record: dict[str, Any]) -> Reference:
     values = {k: tuple(v) if isinstance(v, list) else v for k, v in record["values"].items()}
     details = {key: value for key, value in record.items() if key not in ("version", "values")}
+    details["cards"] = tuple(CardFigures(**each) for each in record.get("cards", ()))
     return Reference(**details, values=values)
 
 

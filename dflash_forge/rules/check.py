@@ -19,6 +19,7 @@ from dflash_forge.rules import (
     layers,
     loadable,
     provenance,
+    records,
     release_faults,
     taps,
     target,
@@ -30,7 +31,7 @@ from dflash_forge.rules.engine_view import EngineView
 from dflash_forge.rules.rule import Rule, evidence_of, rules_in
 
 # Of two cures for one key the first wins, so shapes and the target come before the config's copies.
-_OF_THE_CONFIG = (identity, weights, target, taps, layers, keys, provenance, loadable)
+_OF_THE_CONFIG = (identity, weights, target, taps, layers, keys, provenance, loadable, records)
 RULES = rules_in(*_OF_THE_CONFIG, launch, launch_file, release_faults, engine_view)
 
 NOT_JSON = ("json-comment", "json-encoding", "json-trailing-comma")

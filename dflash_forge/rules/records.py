@@ -5,17 +5,26 @@ Sizes do not settle that: siblings share them, and so do two publishers' drafter
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.core import hub
-from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.drafters.reference import Reference, all_references
 from dflash_forge.drafters.registry import TABLE
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.rule import Outcomes, rule
 from dflash_forge.rules.typed_config import TypedConfig
 from dflash_forge.targets.facts import bundled_targets, model_name
+
+# Of a flag with its value. A chat template of the user's own may well be there for this.
+_TURNS_THINKING_OFF = re.compile(
+    r"enable.thinking\W{0,9}false|^--chat-template(-file)? |^--(reasoning|think)-budget 0$"
+    r"|^(--reasoning|-rea) (off|false|disabled|0)$",
+    re.IGNORECASE,
+)
 
 
 def possible_records(case: Case) -> list[Reference]:
@@ -58,17 +67,43 @@ def is_for_target(case: Case, reference: Reference) -> bool | None:
     if known & names.keys():
         return False
     is_derived = any(theirs in name for name in names)
-    return False if any(map(_hub_id, names.values())) and not is_derived else None
+    return False if any(map(hub_id_of, names.values())) and not is_derived else None
 
 
 def why_another(case: Case, reference: Reference) -> str | None:
     """Why it is not the recorded drafter, whatever its sizes; to follow its name in a sentence."""
-    config, repo = case.config, _hub_id(case.drafter.weights_name or case.drafter.name)
+    config, repo = case.config, hub_id_of(case.drafter.weights_name or case.drafter.name)
     if config and config.note.home_trained:
         return "is home-trained"
     if repo and model_name(reference.name) not in model_name(repo):  # a copy keeps the name
         return "is published under another name"
     return "comes from another trainer" if config and _is_retrained(config, reference) else None
+
+
+@rule("thinking")
+def thinking(case: Case, config: TypedConfig) -> Outcomes:
+    """A drafter that was trained without thinking does not serve a target that thinks."""
+    line = case.launch or (case.log.launch if case.log else None)
+    flags = (f"{name} {value}" for name, value in (line.flags.items() if line else ()))
+    if not any(map(_TURNS_THINKING_OFF.search, flags)):
+        yield from trained_without_thinking(case)
+
+
+def trained_without_thinking(case: Case, *, thinks: bool = False) -> Iterator[Finding]:
+    """`thinks` says that a measurement had it on. Only the record's own target is known to."""
+    for each in published_records(case) if case.config else ():
+        if each.trained_with_thinking is False and is_for_target(case, each):
+            effect = "it was on here" if thinks else f"{each.target} thinks by default"
+            message = (
+                f"If this is {each.name}, whose shape it has, it was trained without thinking, "
+                f"and {effect}. Far fewer drafts are accepted while the target thinks."
+            )
+            fix = (
+                'Serve it with {"enable_thinking": false} in each request\'s '
+                "chat_template_kwargs, or in the server's defaults for those."
+            )
+            yield (warning if thinks else info)("trained-without-thinking", message, fix)
+            return
 
 
 def follows_conventions(config: TypedConfig) -> bool:
@@ -100,7 +135,7 @@ def _may_fit(case: Case, reference: Reference) -> bool:
     )
 
 
-def _hub_id(name: str) -> str | None:
+def hub_id_of(name: str) -> str | None:
     with suppress(ForgeError):
         if isinstance(place := hub.locate(name), hub.Repo):
             return place.id
