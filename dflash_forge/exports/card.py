@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
@@ -31,7 +31,15 @@ from dflash_forge.engines.release import Release
 from dflash_forge.exports.config import refuse_errors
 from dflash_forge.exports.folder import GGUF_NAME
 from dflash_forge.exports.plan import TARGET_PLACEHOLDER, Plan, require_exportable
-from dflash_forge.measure.reports import SmokeResult, StoredReport, read_report
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
+from dflash_forge.measure.reports import (
+    Length,
+    ProbeSettings,
+    SmokeResult,
+    StoredReport,
+    read_report,
+)
+from dflash_forge.measure.suites import ALTERED, suite_of
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.subject import HUB_ID, SAME_PAIR, Use, check_report, subject_of
 from dflash_forge.targets.facts import TargetFacts
@@ -39,7 +47,8 @@ from dflash_forge.targets.facts import TargetFacts
 _SHOWN = ("num_hidden_layers", "target_layer_ids", "mask_token_id", "block_size")
 _MEANING = (
     "Acceptance length is the mean number of tokens committed per verify step, the target's own "
-    "included, so 1.0 is no gain."
+    "included, so 1.0 is no gain. It is pooled over all steps, as engines log it; a mean over "
+    "prompts, as z-lab's benchmark gives it, is usually higher."
 )
 _AS_FIGURES = Use(
     SAME_PAIR,
@@ -56,6 +65,12 @@ class _TunedCount:
     acceptance_length: float
     timed: bool
     speedup: float | None
+    by_kind: dict[str, float] = field(default_factory=dict)
+    mean_acceptance_length: Length | None = None
+
+
+class _Smoked(SmokeResult, frozen=True):
+    mean_acceptance_length: Length | None = None
 
 
 class _Tuned(StoredReport, frozen=True):
@@ -175,11 +190,11 @@ def _launch(plan: Plan, target: str, folder: Path) -> list[Block]:
     ]
 
 
-def _read_figures(path: Path, config: ResolvedConfig) -> SmokeResult | _Tuned:
+def _read_figures(path: Path, config: ResolvedConfig) -> _Smoked | _Tuned:
     def unusable(cause: str, fix: str = _AS_FIGURES.fix) -> ForgeError:
         return ForgeError(_AS_FIGURES.code, f"{path} {cause}.", fix)
 
-    shapes: dict[str, type[SmokeResult | _Tuned]] = {"smoke": SmokeResult, "tune": _Tuned}
+    shapes: dict[str, type[_Smoked | _Tuned]] = {"smoke": _Smoked, "tune": _Tuned}
     report = read_report(path, _AS_FIGURES.code, **shapes)
     if not report.target:
         raise unusable("does not say which target it measured")
@@ -198,17 +213,38 @@ def _read_figures(path: Path, config: ResolvedConfig) -> SmokeResult | _Tuned:
     return report
 
 
-def _smoke_figures(report: SmokeResult) -> Iterator[Block]:
+def _protocol(kinds: Collection[str], settings: ProbeSettings | None) -> str:
+    """Of a report whose prompts have these kinds."""
+    prompts = "the author's own"
+    if suite := suite_of(kinds):
+        prompts = f"{suite.name}, worded and sampled as in z-lab's benchmark"
+        if any(kind.endswith(ALTERED) for kind in kinds):
+            prompts = f"from a file that differs from z-lab's {suite.name}"
+    elif not kinds:
+        prompts = "not recorded"
+    elif {*kinds} <= {each.kind for each in BUILT_IN_PROMPTS}:
+        prompts = "short ones that are built into dflash-forge"
+    if not settings:
+        return f"Prompts: {prompts}. The settings were not recorded."
+    stated = (f"{name} {json.dumps(value)}" for name, value in settings.deciding.items())
+    rows = "" if suite or "custom" not in kinds else ", unless a prompt stated its own"
+    return f"Prompts: {prompts}. Settings: {', '.join(stated)}{rows}."
+
+
+def _smoke_figures(report: _Smoked) -> Iterator[Block]:
+    kinds = {each.kind for each in report.results}
     yield RawMarkdown(
         f"Measured by `dflash-forge smoke` over {report.steps} steps on {len(report.results)} "
-        f"prompts, with blocks of {report.block_size}, temperature {report.settings.temperature:g} "
-        f"and up to {report.settings.max_new_tokens} new tokens. {_MEANING}"
+        f"prompts, with blocks of {report.block_size}. {_MEANING}"
     )
+    yield Paragraph(_protocol(kinds, report.settings))
     rows = [
         ("Acceptance length", f"{report.acceptance_length:.2f}"),
         ("Accepted, by position", ", ".join(f"{rate:.0%}" for rate in report.per_position)),
         ("Verdict", report.verdict),
     ]
+    if suite_of(kinds) and report.mean_acceptance_length:
+        rows.insert(0, ("Mean over prompts", f"{report.mean_acceptance_length:.2f}"))
     yield Table(("Figure", "Value"), rows)
 
 
@@ -216,12 +252,17 @@ def _tune_figures(report: _Tuned) -> Iterator[Block]:
     yield RawMarkdown(
         f"Measured by `dflash-forge tune`. {_MEANING} Speedups hold for the timed machine alone."
     )
+    kinds = report.counts[0].by_kind
+    yield Paragraph(_protocol(kinds, report.subject.settings if report.subject else None))
+    has_means = suite_of(kinds) and all(each.mean_acceptance_length for each in report.counts)
     rows = []
     for count in report.counts:
         speedup = "not timed" if count.speedup is None else f"{count.speedup:.2f}x"
         speedup += " (estimated)" if count.speedup and not count.timed else ""
         mark = " (recommended)" if count.drafts == report.recommended_drafts else ""
-        rows.append((f"{count.drafts}{mark}", f"{count.acceptance_length:.2f}", speedup))
-    yield Table(("Drafts", "Acceptance length", "Speedup"), rows)
+        mean = [f"{count.mean_acceptance_length:.2f}"] if has_means else []
+        rows.append((f"{count.drafts}{mark}", *mean, f"{count.acceptance_length:.2f}", speedup))
+    means = ["Mean over prompts"] if has_means else []
+    yield Table(("Drafts", *means, "Acceptance length", "Speedup"), rows)
     if report.recommended_drafts == 0:
         yield Paragraph("On that machine, plain decoding was faster.")
