@@ -1,5 +1,6 @@
 """Whatever the input, a parser returns or raises ForgeError."""
 
+import gzip
 import json
 import struct
 from collections import Counter
@@ -17,9 +18,10 @@ from dflash_forge.drafters.inference import infer_fields
 from dflash_forge.drafters.overrides import parse_assignments
 from dflash_forge.drafters.reference import find_reference
 from dflash_forge.drafters.registry import TABLE, dissect
-from dflash_forge.measure.prompt_files import read_prompts
+from dflash_forge.measure.prompt_files import read_conversations, read_prompts
 from dflash_forge.targets.config import read_target_config
 from dflash_forge.targets.tokens import read_tokenizer
+from tests.support import traffic
 from tests.support.checkpoints import drafter_shapes, header_of, reduced_vocabulary
 from tests.support.fuzzing import mutated_bytes, mutated_values
 
@@ -167,6 +169,8 @@ def test_fuzz_prompt_files(tmp_path):
     path = tmp_path / "prompts"
     seeds = [b'["one", "two"]', b'"one"\n{"prompt": "two"}\n', b"one\r\n\r\ntwo"]
     seeds += [b'{"messages": [{"role": "user", "content": "one"}]}\n{"prompt": "two"}']
+    seeds += [b'id;prompt\r\n1;"caf\xe9"\r\n2;two', b'{\n"prompt": "a"\n}\n{\n"prompt": "b"\n}']
+    seeds += [gzip.compress(seeds[1], mtime=0), traffic.parquet([{"prompt": "one"}])]
 
     def parse(data):
         path.unlink(missing_ok=True)  # truncating instead makes some file systems flush
@@ -174,3 +178,13 @@ def test_fuzz_prompt_files(tmp_path):
         assert all(prompt.messages for prompt in read_prompts(path).prompts)
 
     assert_accepts_some_and_refuses_some(parse, mutated_bytes(seeds))
+
+
+def test_fuzz_rows_of_traffic():
+    def parse(row):
+        for read in (read_prompts, read_conversations):
+            for prompt in read([row], by="id").prompts:
+                assert prompt.key and isinstance(prompt.label, str)
+
+    seeds = [{"id": 1, **form(traffic.WEATHER)[-1]} for form in traffic.FORMS]
+    assert_accepts_some_and_refuses_some(parse, mutated_values(seeds))

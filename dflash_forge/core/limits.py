@@ -19,7 +19,7 @@ LARGE_JSON_BYTES = 64 * 2**20  # shard indexes and tokenizers
 JSON_DEPTH = 64
 JSON_VALUES = 4_000_000  # each costs up to about 100 bytes once parsed
 DRAFTER_LAYERS = 4096
-PROMPT_FILE_BYTES = 32 * 2**20
+ROW_CHARACTERS = 32 * 2**20  # of a log, with any images in it
 PROMPT_CHARACTERS = 2_000_000
 PROMPTS = 100_000
 

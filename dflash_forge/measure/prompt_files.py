@@ -1,268 +1,191 @@
-"""Prompts and conversations as users give them: in a list, or in JSON, JSON Lines, CSV or text."""
+"""Prompts and conversations as users give them, in a list or a file: all of them, or a sample."""
 
 from __future__ import annotations
 
-import csv
+import heapq
+import json
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from io import StringIO
-from itertools import islice
-from pathlib import Path
+from itertools import accumulate
 from typing import Any
 
-from dflash_forge.core import files, jsontext, limits
-from dflash_forge.core.findings import ForgeError
-from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, Traffic, WrittenReply
+from dflash_forge.core import files, limits
+from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
+from dflash_forge.measure.entry import FORMATS, Entry, column_name, unpacked
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, Traffic
+from dflash_forge.measure.rows import Row, RowFile, loaded
 
-FORMATS = (
-    "Use plain text with one prompt a line, CSV with a `prompt` column, or JSON or JSON Lines of "
-    "strings or of objects with `prompt`, `messages` or `turns`."
-)
-_CONVERSATIONS = (
-    "Use a JSON list or JSON Lines of objects with `messages`, each ending in the assistant's "
-    "reply. For prompts alone, use --prompts."
-)
 Prompts = files.PathLike | Sequence[str | Mapping[str, Any]]
 Conversations = files.PathLike | Sequence[Mapping[str, Any]]
-Entry = tuple[str, Any]  # its place, as messages name it, and its value
-_SIGNATURES = {
-    b"{\\rtf": "an RTF document",
-    b"%PDF-": "a PDF document",
-    b"PK\x03\x04": "a spreadsheet, a Word document or a zip archive",
-    b"PAR1\x15": "a Parquet file",
-    b"\x1f\x8b": "a gzip archive",
-}
-_OPENING = 2**16  # characters in which a format shows itself
-_COMMENTS = r"(?:(?://|#)[^\n]*\n\s*)*"
-_JSON = re.compile(_COMMENTS + r'(?:\[\s*(?:["{\]#]|/[/*])|\{\s*["}])')
-_PYTHON = re.compile(
-    _COMMENTS + rf"""(?:\w+(?:: [\w\[\], ]+)? ?= ?[\[(]\s*{_COMMENTS}["'{{]|[\[{{][\s{{]*')"""
-)
-_YAML = re.compile(_COMMENTS + r"(?:---\n\s*)?(?:\w+:\s+- |- (?:prompt|messages|role|turns): ?)")
-_PLAINLY_QUOTED = re.compile(r'"[^"\\]*",?')
-_PROMPT_COLUMNS = ("prompt", "prompts", "question")
-_TITLE_LINES = 10  # the most that may stand above a CSV header
+
+# Without a limit, traffic of up to this size is measured whole, and of more a sample is taken.
+WHOLE_PROMPTS = 1000
+WHOLE_CHARACTERS = 32 * 2**20
+DEFAULT_SAMPLE = 200
 
 
 def read_prompts(
     given: Prompts | None, limit: int | None = None, seed: int = 0, by: str | None = None
 ) -> Traffic:
-    """The built-in ones if none are given."""
+    """One for each row, up to its last question. The built-in ones if none are given."""
     if given is None:
-        return Traffic(BUILT_IN_PROMPTS)
-    return Traffic(tuple(_prompt(row, place) for place, row in _given_entries(given, "prompts")))
+        return Traffic(BUILT_IN_PROMPTS[:limit])
+    reader = _Reader(given, "prompts", limit, seed, by)
+    return reader.traffic([prompt for (prompt,) in reader.sample(Entry.prompts)])
 
 
 def read_conversations(
     given: Conversations, limit: int | None = None, seed: int = 0, by: str | None = None
 ) -> Traffic:
-    """Prompts that hold their replies, such as a server's logs."""
-    return Traffic(tuple(_conversation(row, place) for place, row in _given_entries(given, "text")))
+    """One for each of the assistant's turns, holding that reply. `limit` counts turns."""
+    reader = _Reader(given, "text", limit, seed, by)
+    return reader.traffic(list(_each_turn_once(reader.sample(Entry.turns))))
 
 
-def rows(source: files.PathLike) -> Iterator[Any]:
-    """The value of each row of a file, in order."""
-    return (value for _, value in _file_entries(source))
-
-
-def _given_entries(given: Prompts, argument: str) -> list[Entry]:
-    if isinstance(given, str | os.PathLike):
-        return _file_entries(given)
-    code = f"{argument}-invalid"
-    if isinstance(given, Mapping) or not isinstance(given, Iterable):
-        raise ForgeError(code, f"{argument}= is neither a path nor a list.", "Give a list.")
-    if not (entries := [(f"{argument}[{n}]", entry) for n, entry in enumerate(given)]):
-        raise ForgeError(code, f"The list given as {argument}= is empty.", "Give some text.")
-    return entries
-
-
-def _prompt(entry: Any, place: str) -> Prompt:
-    match entry:
-        # MT-Bench's later turns follow replies that the file does not hold.
-        case str(text) | {"prompt": str(text)} | {"turns": [str(text), *_]}:
-            turns = [{"role": "user", "content": text}]
-        case {"messages": [*messages]} | {"prompt": [*messages]} | [*messages]:
-            turns = [_message(message, place) for message in messages]
-        case _:
-            raise invalid(f"{place} is not a prompt.")
-    # Chat data sets end with the reference answer, which the target is to write itself.
-    while turns and turns[-1]["role"] == "assistant":
-        turns.pop()
-    if not any(turn["content"].strip() for turn in turns):
-        raise invalid(f"{place} is an empty prompt.", "Remove it.")
-    if isinstance(entry, Mapping) and entry.get("system"):
-        system = _message({"role": "system", "content": entry["system"]}, place)
-        if turns[0]["role"] != "system":
-            turns.insert(0, system)
-        elif turns[0] != system:
-            raise invalid(f"{place} has a `system` key and another system message.", "Keep one.")
-    text = "".join(turn["content"] for turn in turns)
-    if len(text) > limits.PROMPT_CHARACTERS:
-        raise ForgeError(
-            "limit-exceeded",
-            f"{place} is longer than {limits.PROMPT_CHARACTERS:,} characters.",
-            "Shorten it.",
-        )
-    if re.search("[\ud800-\udfff]", text):
-        raise invalid(f"{place} holds half of a \\u surrogate pair.", "Remove it.")
-    return Prompt(tuple(turns))
-
-
-def _message(message: Any, place: str) -> dict[str, str]:
-    match message:
-        case {"role": str(role), "content": str(content)}:
-            return {"role": role, "content": content}
-        case {"role": str(role), "content": [{"type": "text", "text": str(content)}]}:
-            return {"role": role, "content": content}
-    raise invalid(
-        f"{place} has a message without a `role` and a text `content`.",
-        'Write each message as {"role": "user", "content": "..."}.',
-    )
-
-
-def _conversation(entry: Any, place: str) -> Prompt:
-    match entry:
-        case {"messages": [*turns]} if entry.get("tools") or any(
-            isinstance(turn, Mapping) and turn.get("tool_calls") for turn in turns
-        ):
+class _Reader:
+    def __init__(
+        self, given: Prompts, argument: str, limit: int | None, seed: int, by: str | None
+    ) -> None:
+        if limit is not None and not 0 < limit <= limits.PROMPTS:
+            message = f"Cannot use --limit {limit}."
+            raise ForgeError("option-invalid", message, f"Give 1 to {limits.PROMPTS}.")
+        self.code, self.limit, self.seed, self.by = f"{argument}-invalid", limit, seed, by
+        self.rows: Iterable[Row]
+        if isinstance(given, str | os.PathLike):
+            self.rows = RowFile(given)
+            self.name = str(self.rows.path)
+        elif isinstance(given, Mapping) or not isinstance(given, Iterable):
             raise ForgeError(
-                "text-invalid",
-                f"{place} uses tools, whose definitions and calls are not rendered here, "
-                "so its tokens would not be those that the target saw.",
-                "Keep the conversations without tools.",
+                self.code, f"{argument}= is neither a path nor a list.", "Give a list."
             )
-        case {"messages": [*turns, {"role": "assistant"} as last]} if turns:
-            content = last.get("content") or ""  # null where the reply ended while reasoning
-            text = _message({**last, "content": content}, place)["content"]
-            thought = last.get("reasoning_content") or last.get("reasoning")
-            reasoning = thought if isinstance(thought, str) else ""
-            if not (text or reasoning):
-                raise ForgeError("text-invalid", f"{place} has a reply without text.", "Remove it.")
-            prompt = _prompt({**entry, "messages": turns}, place)
-            return replace(prompt, reply=WrittenReply(text, reasoning))
-    message = f"{place} is not a conversation that ends in the assistant's reply."
-    raise ForgeError("text-invalid", message, _CONVERSATIONS)
+        else:
+            self.rows = loaded((f"{argument}[{n}]", row) for n, row in enumerate(given))
+            self.name = f"The list given as {argument}="
+        self.room = limit or WHOLE_PROMPTS
+        self.total = self.parsed = self.usable = 0  # rows
+        self.bad: list[Finding] = []
+        self.left_out: Counter[str] = Counter()
+        self.fields: dict[str, None] = {}  # of the rows, until one has `by`
+        self.has_groups = False
 
+    def sample(self, prompts_of: Callable[[Entry], Iterable[Prompt]]) -> list[list[Prompt]]:
+        """The prompts of the usable rows that draw the highest lots, in the file's order."""
+        draw, characters = random.Random(self.seed).random, 0
+        kept: list[tuple[float, int, list[Prompt]]] = []
+        for row in self.rows:
+            self.total, lot = self.total + 1, draw()
+            # The first rows are all parsed, so that a small file's faults show under any limit.
+            if self.total > WHOLE_PROMPTS and self.usable > self.room and lot < kept[0][0]:
+                continue
+            if prompts := self._parse(row, prompts_of):
+                heapq.heappush(kept, (lot, self.total, prompts))
+                self.usable += 1
+                characters += sum(map(len, prompts[-1].texts))
+            if not self.limit and (self.usable > WHOLE_PROMPTS or characters > WHOLE_CHARACTERS):
+                self.room = DEFAULT_SAMPLE
+            while len(kept) > self.room:
+                heapq.heappop(kept)
+        self._refuse_if_too_bad()
+        return [prompts for *_, prompts in sorted(kept, key=lambda row: row[1])]
 
-def _file_entries(source: files.PathLike) -> list[Entry]:
-    path = files.as_path(source)
-    start = b""
-    if os.path.isfile(path):  # noqa: PTH113  a pipe can be read only once
-        with files.open_binary(path) as stream:
-            start = stream.read(8)
-    for signature, name in _SIGNATURES.items():
-        if start.startswith(signature):
-            raise invalid(f"{path} is {name}.")
-    text = files.read_text(path, limits.PROMPT_FILE_BYTES)
-    if "\0" in text:
-        raise invalid(f"{path} is a binary file.")
-    if not (entries := _entries(text, path)):
-        raise invalid(f"{path} holds no prompt.")
-    return entries
+    def _parse(self, row: Row, prompts_of: Callable[[Entry], Iterable[Prompt]]) -> list[Prompt]:
+        place, load = row
+        self.parsed += 1
+        try:
+            entry = Entry(value := load(), place, self.seed)
+            prompts, group = list(prompts_of(entry)), self._group(value, entry.request)
+        except ForgeError as failure:
+            self.bad.append(failure.finding)
+        except (TypeError, ValueError, LookupError, AttributeError, RecursionError):
+            # Any key of a row may hold any value.
+            self.bad.append(warning(self.code, f"{place} has a value of the wrong type.", FORMATS))
+        else:
+            self.left_out.update(sorted(entry.left_out - {f"`{self.by}`"}))
+            return [replace(prompt, group=group) for prompt in prompts]
+        if len(self.bad) % WHOLE_PROMPTS == 0:  # so that a large file of the wrong kind stops soon
+            self._refuse_if_too_bad()
+        return []
 
+    def _group(self, row: Any, request: Mapping[str, Any]) -> str | None:
+        if self.by is None:
+            return None
+        fields = dict(_flat(request)) | dict(_flat(row))
+        if (value := fields.get(column_name(self.by))) is None:
+            self.fields |= {} if self.has_groups else dict.fromkeys(fields)
+            return None
+        self.has_groups = True
+        return value if isinstance(value, str) else json.dumps(value, default=str)
 
-def _entries(text: str, path: Path) -> list[Entry]:
-    suffix, opening = path.suffix.lower(), text.lstrip()[:_OPENING]
-    if opening.startswith("```") and suffix in (".csv", ".tsv", ".json", ".jsonl"):
-        raise invalid(f"{path} is inside a Markdown code fence.", "Remove the two ``` lines.")
-    if suffix in (".csv", ".tsv"):
-        return _csv_entries(text, path)
-    if suffix == ".py" or (_PYTHON.match(opening) and text.rstrip().endswith(tuple("])}"))):
-        raise invalid(f"{path} is Python, not JSON.")
-    if suffix in (".json", ".jsonl", ".ndjson") or _JSON.match(opening):
-        return _json_entries(text, path)
-    if suffix in (".yaml", ".yml") or _YAML.match(opening):
-        raise invalid(f"{path} is YAML.")
-    if (header := _csv_header(opening.partition("\n")[0])) and len(header[1]) > 1:
-        return _csv_entries(text, path)
-    lines = _limited(_lines(text, path), path)
-    # Strings as JSON Lines. Where nothing is escaped, reading them so changes no word.
-    if all(_PLAINLY_QUOTED.fullmatch(line) for _, line in lines):
-        return [(place, line.removesuffix(",")[1:-1]) for place, line in lines]
-    return lines
+    def _refuse_if_too_bad(self) -> None:
+        bad = len(self.bad)
+        if bad and (2 * bad >= self.parsed or bad > max(5, self.parsed / 4)):
+            first = self.bad[0]
+            code = self.code if first.code == "prompts-invalid" else first.code
+            count = f" {bad:,} of the {self.parsed:,} rows read cannot be used, which is too many."
+            raise ForgeError(code, first.message + count * (self.parsed > 1), first.fix)
 
-
-def _lines(text: str, path: Path) -> Iterator[Entry]:
-    number, counted = 1, 0
-    for line in re.finditer(r"\S[^\n]*", text):
-        number, counted = number + text.count("\n", counted, line.start()), line.start()
-        yield f"{path}, line {number},", line[0].rstrip()
-
-
-def _limited(entries: Iterable[Entry], path: Path) -> list[Entry]:
-    taken = list(islice(entries, limits.PROMPTS + 1))
-    if len(taken) > limits.PROMPTS:
-        raise ForgeError(
-            "limit-exceeded",
-            f"{path} holds more than {limits.PROMPTS:,} prompts.",
-            "Use a sample of them; a few dozen are enough.",
-        )
-    return taken
-
-
-def _json_entries(text: str, path: Path) -> list[Entry]:
-    def without_comments(lines: Iterable[Entry]) -> list[Entry]:
-        return [(place, line) for place, line in lines if not line.startswith(("//", "#"))]
-
-    first = without_comments(islice(_lines(text, path), 1000))[:2]
-    if first and re.fullmatch(r'(\{.*\}|".*"),?', first[0][1]):
-        entries = [
-            (place, jsontext.parse_json(line.removesuffix(","), place).value)
-            for place, line in without_comments(_limited(_lines(text, path), path))
-        ]
-    else:
-        entries = [(str(path), jsontext.parse_json(text, str(path)).value)]
-    match entries:
-        case [(_, list(items) | {"prompts": list(items)})]:
-            return _limited(((f"{path}, item {n},", item) for n, item in enumerate(items, 1)), path)
-    return entries
-
-
-def _csv_header(line: str) -> tuple[str, list[str]] | None:
-    """The delimiter and the column names, if the line names a prompt column."""
-    for delimiter in ",;\t":
-        names = [name.strip().strip('"').strip().lower() for name in line.split(delimiter)]
-        if any(name in names for name in _PROMPT_COLUMNS):
-            return delimiter, names
-    return None
-
-
-def _csv_entries(text: str, path: Path) -> list[Entry]:
-    stream = StringIO(text)
-    headers = ((n + 1, _csv_header(stream.readline(_OPENING))) for n in range(_TITLE_LINES))
-    above, header = next(((n, header) for n, header in headers if header), (0, None))
-    if header is None:
-        message = f"{path} is CSV, and no header names a `prompt` column."
-        raise invalid(message, "Write `prompt` at the top of the column that holds the prompts.")
-    delimiter, names = header
-    column = next(name for name in _PROMPT_COLUMNS if name in names)
-    if names.count(column) > 1:
-        raise invalid(f"{path} has several `{column}` columns.", "Keep one.")
-    # With one column, a comma is part of the prompt.
-    reader = csv.reader(stream, delimiter=delimiter if len(names) > 1 else "\x1f", strict=True)
-    rows = ((f"{path}, line {above + reader.line_num},", row) for row in filter(any, reader))
-    quoting = "Put each cell in double quotes, and write a quote inside it twice."
-    field_limit = csv.field_size_limit(limits.PROMPT_FILE_BYTES)
-    try:
-        taken = _limited(rows, path)
-    except csv.Error as failure:
-        message = f"{path}, line {above + reader.line_num}, is not valid CSV: {failure}."
-        raise invalid(message, quoting) from None
-    finally:
-        csv.field_size_limit(field_limit)
-    entries = []
-    for place, row in taken:
-        if any(cell.strip() for cell in row[len(names) :]):
-            raise invalid(f"{place} has {len(row)} cells under {len(names)} columns.", quoting)
-        cells = dict(zip(names, map(str.strip, row), strict=False))
-        if any(cells.values()):
-            entries.append(
-                (place, {"prompt": cells.get(column, ""), "system": cells.get("system")})
+    def traffic(self, prompts: list[Prompt]) -> Traffic:
+        lost = listed([f"{what} ({n:,})" for what, n in self.left_out.most_common()], 12)
+        if not prompts:
+            cause = f" Left out: {lost}." if lost else ""
+            raise ForgeError(self.code, f"{self.name} holds no prompt to measure.{cause}", FORMATS)
+        if self.by is not None and not self.has_groups:
+            names = listed(sorted(self.fields, key=lambda name: name.count(".")), 30)
+            fix = f"Give one of: {names}." if names else "Leave it out: the rows have no fields."
+            raise ForgeError("option-invalid", f"No row has the field of --by {self.by}.", fix)
+        findings = list(self.rows.findings) if isinstance(self.rows, RowFile) else []
+        if self.bad:
+            named = " ".join(found.message for found in self.bad[:5])
+            message = f"Skipped {len(self.bad):,} of the {self.parsed:,} rows read. {named}"
+            findings.append(warning("rows-skipped", message, self.bad[0].fix))
+        if lost:
+            message = f"Left out, with the number of rows among the {self.parsed:,} read: {lost}."
+            fix = "The figures hold without these. Put any text that the model needs in the prompt."
+            findings.append(warning("prompt-parts-left-out", message, fix))
+        # As many rows as turns were kept, so the turns come from many conversations.
+        room = self.room if self.limit or len(prompts) <= WHOLE_PROMPTS else DEFAULT_SAMPLE
+        if len(prompts) > room or self.usable > room:
+            chosen = random.Random(self.seed).sample(range(len(prompts)), min(room, len(prompts)))
+            prompts = [prompts[at] for at in sorted(chosen)]
+            message = (
+                f"{self.name} has {self.total:,} rows. A sample of {len(prompts):,} prompts was "
+                f"drawn from them, with seed {self.seed}."
             )
-    return entries
+            findings.append(info("prompts-sampled", message, "--limit N sets its size."))
+        return Traffic(tuple(prompts), tuple(findings))
 
 
-def invalid(message: str, fix: str = FORMATS) -> ForgeError:
-    return ForgeError("prompts-invalid", message, fix)
+def _flat(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no object, by its dotted path."""
+    for key, item in value.items() if isinstance(value, Mapping) else ():
+        if isinstance(inner := unpacked(item), Mapping):
+            yield from _flat(inner, f"{prefix}{column_name(key)}.")
+        elif item not in (None, ""):
+            yield prefix + column_name(key), item
+
+
+def _each_turn_once(rows: list[list[Prompt]]) -> Iterator[Prompt]:
+    """A log repeats a turn in each later row of its conversation. The row that it ends keeps it."""
+    marks = [_marks(turns[-1]) for turns in rows]
+    taken = {row[-1] for row in marks}
+    conversations: dict[int, int] = {}  # by the mark of a row's last turn
+    count = 0
+    for turns, row in zip(rows, marks, strict=True):
+        number = next((conversations[mark] for mark in row[:-1] if mark in conversations), count)
+        conversations[row[-1]], count = number, max(count, number + 1)
+        for turn in turns:
+            if (mark := row[len(turn.messages)]) not in taken or turn is turns[-1]:
+                taken.add(mark)
+                yield replace(turn, conversation=number)
+
+
+def _marks(turn: Prompt) -> list[int]:
+    """A hash of the conversation up to each message. Clients drop the reasoning from a history."""
+    assert turn.reply
+    calls = [*(x.get("tool_calls", ()) for x in turn.messages), turn.reply.tool_calls]
+    said = zip((*turn.texts, turn.reply.text), calls, strict=True)
+    steps = (hash((text.strip(), str([x["function"] for x in made]))) for text, made in said)
+    return list(accumulate(steps, lambda before, step: hash((before, step))))

@@ -48,10 +48,10 @@ def test_plain_text_may_start_like_json_or_a_comment(tmp_path):
         ('["a", 5]', "item 2"),
         ('["a", " "]', "empty prompt"),
         ('["a" "b"]', "not valid JSON"),
-        ('{"prompt": "a"}\n\n{"question": "b"}', "line 3"),
+        ('{"prompt": "a"}\n\n{"text": "b"}', "line 3"),
         ('{"messages": [{"role": "user"}]}', "content"),
         ('["' + "a" * (limits.PROMPT_CHARACTERS + 1) + '"]', "longer than"),
-        ('"a"\n' * (limits.PROMPTS + 1), "more than"),
+        ('"a"\n"' + "a" * (limits.ROW_CHARACTERS + 2**22), "more than"),
     ],
     ids=range(9),
 )
@@ -76,6 +76,10 @@ def read(tmp_path, name, text):
         ("p.txt", 'prompt,kind\n"Add 2, 3",maths\nCafé?,chat'),
         ("p.jsonl", '{"turns": ["Add 2, 3", "Now double it"]}\n{"turns": ["Café?"]}'),
         ("p.json", '{"prompts": ["Add 2, 3", "Café?"]}'),
+        ("p.json", '{\n "problem": "Add 2, 3"\n}\n{\n "problem": "Café?"\n}\n'),
+        ("p.csv", 'id, prompt\n1, "Add 2, 3"\n2, Café?'),
+        ("p.csv", "sep=;\r\nid;Prompt\r\n1;Add 2, 3\r\n2;Café?\r\n".encode("cp1252")),
+        ("p.txt", 'id\tprompt\r\n1\t"Add 2, 3"\r\n2\tCafé?\r\n'.encode("utf-16")),
     ],
 )
 def test_tables_and_benchmarks_give_the_same_prompts(tmp_path, name, text):
