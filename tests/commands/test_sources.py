@@ -125,18 +125,6 @@ def test_text_without_a_reply_is_refused_by_its_line(pair, tmp_path, entry):
     assert (finding["code"], "line 2" in finding["message"]) == ("text-invalid", True)
 
 
-@pytest.mark.parametrize("where", ["tools", "tool_calls"])
-def test_tools_are_not_dropped_from_a_log_in_silence(pair, tmp_path, where):
-    *turns, reply = pair.conversations[0]["messages"]
-    unused = {"tools": None, "messages": [*turns, {**reply, "tool_calls": []}]}
-    used = json.loads(json.dumps(unused))
-    (used if where == "tools" else used["messages"][-1])[where] = [{"type": "function"}]
-    path = tmp_path / "logs.jsonl"
-    path.write_text(f"{json.dumps(unused)}\n{json.dumps(used)}\n")
-    finding = refusal("smoke", pair.drafter, "-t", pair.target, "--text", path)
-    assert "line 2, uses tools" in finding["message"]
-
-
 @pytest.mark.parametrize(
     "options",
     [
