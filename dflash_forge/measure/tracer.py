@@ -32,7 +32,7 @@ NOTE_SECONDS = 5  # between notes of the replies so far
 # Of an entry in /v1/models. vLLM's `created` is the time of asking; llama.cpp's `meta` has sizes.
 _MODEL_KEYS = ("id", "owned_by", "root", "parent", "meta")
 
-TakeStates = Callable[[int, Sequence[Text], list[Tensor]], None]  # a layer, texts, their states
+TakeStates = Callable[[int, Sequence[Text], Sequence[Tensor]], None]  # a layer, texts, states
 _Tracer = TypeVar("_Tracer", bound="Tracer")
 
 
@@ -235,7 +235,7 @@ class Tracer:
     def _record_written(
         self, texts: Sequence[Text], placement: Placement, writer: TraceWriter
     ) -> None:
-        def write(layer: int, _: Sequence[Text], states: list[Tensor]) -> None:
+        def write(layer: int, _: Sequence[Text], states: Sequence[Tensor]) -> None:
             for index, rows in enumerate(states):
                 writer.write_states(index, layer, 0, rows)
 
@@ -254,21 +254,23 @@ class Tracer:
         carry: Carry | None = None,
     ) -> list[Text]:
         """One streamed pass. The easy text that checks the target's weights goes with the rest."""
-        model, easy, normed = self.target.streamed(placement), self.target.easy_text, []
+        model, easy = self.target.streamed(placement), self.target.easy_text
+        normed: Sequence[Tensor] = ()
 
-        def split(layer: int, states: list[Tensor]) -> None:
+        def split(layer: int, states: Sequence[Tensor]) -> None:
+            nonlocal normed
             if layer in layers:
                 take(layer, texts, states[: len(texts)])
             if layer == NORMED:
-                normed.extend(states)
+                normed = states
 
         tokens = [text.tokens for text in texts] + ([easy] if easy else [])
         model.run(tokens, {*layers, NORMED}, split, carry, self.progress)
         self.findings += model.findings
         self.passes += model.passes
         if easy:
-            logits = torch.cat([each.cpu() for each in model.logits(normed.pop())])
+            logits = torch.cat([each.cpu() for each in model.logits(normed[-1])])
             self.findings += self.target.check_loss(logits)
         self.progress("Comparing the text with the target's own choices", 0, 1)
-        choices = choices_after(texts, normed, model, self.options.sampling)
+        choices = choices_after(texts, normed[: len(texts)], model, self.options.sampling)
         return with_own_counts(texts, choices, self.chat.stop_ids)

@@ -3,13 +3,15 @@
 A family's own forward code does more than call its layers. It scales embeddings, builds masks and
 rotations, and hands values from layer to layer. So that code is what runs here, once for each layer
 and batch: the layers that are done return what was kept of the last one, and the call is left as
-soon as the current layer has answered.
+soon as the current layer has answered. A long text goes in pieces, with a cache of that layer, or
+its masks and eager attention would grow with the square of its length.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,20 +21,23 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from dflash_forge.core.progress import Progress, silent
+from dflash_forge.targets.batches import Batch, batches_of
 from dflash_forge.targets.cpu import spare_threads
 from dflash_forge.targets.facts import NORMED
+from dflash_forge.targets.machine import without_cudnn_attention
 from dflash_forge.targets.model import TargetModel, is_finite, not_finite, states_of
 from dflash_forge.targets.tensors import uncache
 from dflash_forge.targets.weights import TargetWeights, quiet_transformers, slots
 
 BATCH_POSITIONS = 2048
-MOST_PADDING = 48  # positions of one text; beyond that, another batch costs less
+EAGER_POSITIONS = 256  # eager attention holds a score for each head, position and key
 LOGIT_VALUES = 1 << 26  # computed at once
 
-Take = Callable[[int, list[Tensor]], None]  # a layer, and its states [tokens, hidden] of each text
+Take = Callable[[int, Sequence[Tensor]], None]  # a layer, and each text's states [tokens, hidden]
 
 
 @dataclass
@@ -57,6 +62,33 @@ class _Decoded(BaseModelOutputWithPast):  # type: ignore[misc]
             raise AttributeError(name)
 
 
+class _LayerCache(DynamicCache):  # type: ignore[misc]
+    """Only one layer fills it, so it is told the length that masks and positions ask for."""
+
+    start = 0
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.start
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        window = getattr(self.layers[layer_idx], "sliding_window", None)
+        held = min(self.start, window - 1) if window else self.start
+        return held + query_length, self.start - held
+
+
+@dataclass
+class _Joined(Sequence[Tensor]):
+    """Each text's pieces, joined only when it is read: all at once would copy what they share."""
+
+    pieces: list[list[Tensor]]
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def __getitem__(self, at: Any) -> Any:
+        return _Joined(self.pieces[at]) if isinstance(at, slice) else torch.cat(self.pieces[at])
+
+
 class StreamedTarget(TargetModel):
     def __init__(self, weights: TargetWeights, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(weights.empty_model(dtype), device)
@@ -78,16 +110,18 @@ class StreamedTarget(TargetModel):
         """
         carry = carry or Carry()
         depth = self.depth if NORMED in layers else max(layers) + 1
-        batches = _batches(texts)
-        tokens = [_padded([texts[index] for index in batch]) for batch in batches]
+        is_eager = self.model.config.get_text_config(decoder=True)._attn_implementation == "eager"
+        width = EAGER_POSITIONS if is_eager else BATCH_POSITIONS
+        batches = batches_of(texts, BATCH_POSITIONS, width)
+        tokens = [_padded(batch.rows) for batch in batches]
 
-        def by_text(outputs: Sequence[Any]) -> list[Tensor]:
-            rows = {
-                index: states[: len(texts[index])]
-                for batch, output in zip(batches, outputs, strict=True)
-                for index, states in zip(batch, states_of(output, self.hidden_size), strict=True)
-            }
-            return [rows[index] for index in range(len(texts))]
+        def by_text(outputs: Sequence[Any]) -> Sequence[Tensor]:
+            pieces: list[list[Tensor]] = [[] for _ in texts]
+            for batch, output in zip(batches, outputs, strict=True):
+                rows = states_of(output, self.hidden_size).expand(len(batch.texts), -1, -1)
+                for index, states in zip(batch.texts, rows, strict=True):
+                    pieces[index].append(states[: len(texts[index]) - batch.start])
+            return _Joined(pieces)
 
         self.passes += carry.done < depth
         # Decoding a layer beforehand pays only if it is used more than once.
@@ -96,12 +130,12 @@ class StreamedTarget(TargetModel):
             for layer in range(carry.done, depth):
                 module = self.layers[layer]
                 with self.weights.loaded(self.model, module, self.device, lazy=lazy):
-                    for number, batch in enumerate(batches):
+                    for number, cache in enumerate(self._caches(batches)):
                         done = layer * len(tokens) + number
                         progress("Running the target, layer by layer", done, depth * len(tokens))
                         threads.adjust()
-                        with self._without_padding(module, [len(texts[index]) for index in batch]):
-                            self._advance(tokens[number], carry, number)
+                        with self._without_padding(module, [*map(len, batches[number].rows)]):
+                            self._advance(tokens[number], carry, number, cache)
                 carry.done += 1
                 if layer in layers:
                     take(layer, by_text(list(carry.outputs.values())))
@@ -131,7 +165,25 @@ class StreamedTarget(TargetModel):
             normed: Tensor = norm(states.to(self.device, self.dtype)).cpu()
         return normed
 
-    def _advance(self, tokens: Tensor, carry: Carry, number: int) -> None:
+    def _caches(self, batches: Sequence[Batch]) -> Iterator[_LayerCache | None]:
+        """Each batch's, once those before it have run. A cache is copied where texts part."""
+        last_to_follow = {batch.follows: number for number, batch in enumerate(batches)}
+        held: dict[int, _LayerCache] = {}
+        for number, (_, _, start, follows) in enumerate(batches):
+            cache = None
+            if follows is not None:
+                is_last = last_to_follow[follows] == number
+                cache = held.pop(follows) if is_last else deepcopy(held[follows])
+                cache.start = start
+            elif number in last_to_follow:
+                cache = _LayerCache(config=self.model.config)
+            if cache is not None and number in last_to_follow:
+                held[number] = cache
+            yield cache
+
+    def _advance(
+        self, tokens: Tensor, carry: Carry, number: int, cache: _LayerCache | None
+    ) -> None:
         layer = self.layers[carry.done]
         forward, shared = layer.forward, carry.shared.setdefault(number, {})
 
@@ -146,9 +198,11 @@ class StreamedTarget(TargetModel):
         with (
             self._skipping(carry.done, carry.outputs.get(number)),
             _replaced(layer, answer),
+            without_cudnn_attention(),
             suppress(_Answered),
         ):
-            self.decoder(input_ids=tokens.to(self.device), use_cache=False)
+            caching = {"use_cache": cache is not None, self._cache_name: cache}
+            self.decoder(input_ids=tokens.to(self.device), **caching)
         if not is_finite(states_of(carry.outputs[number], self.hidden_size)):
             what = f"The states of the target's layer {carry.done} are not finite"
             raise not_finite(what, self.dtype)
@@ -231,16 +285,3 @@ def _replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
 def _padded(texts: Sequence[list[int]]) -> Tensor:
     """On the right, where a causal model needs no mask to ignore it."""
     return pad_sequence([torch.tensor(text) for text in texts], batch_first=True)
-
-
-def _batches(texts: Sequence[list[int]]) -> list[list[int]]:
-    """The indices of texts of about one length, longest first."""
-    batches: list[list[int]] = []
-    for index in sorted(range(len(texts)), key=lambda index: -len(texts[index])):
-        width = len(texts[batches[-1][0]]) if batches else 0
-        is_close = batches and width - len(texts[index]) <= MOST_PADDING
-        if is_close and (len(batches[-1]) + 1) * width <= BATCH_POSITIONS:
-            batches[-1].append(index)
-        else:
-            batches.append([index])
-    return batches

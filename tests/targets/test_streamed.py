@@ -31,6 +31,7 @@ OTHERS = {
         "global_head_dim": 16,
         "final_logit_softcapping": 5.0,
     },
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
 }
 
@@ -57,6 +58,26 @@ def test_one_pass_gives_the_ordinary_models_states_and_logits(family, tmp_path, 
         ours = [*(each[index] for each in states.values()), *target.logits(states[NORMED][index])]
         for one, other in zip(ours, [*expected.hidden_states[1:], expected.logits], strict=True):
             torch.testing.assert_close(one, other[0], atol=1e-4 * other.abs().max(), rtol=0)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *OTHERS])
+def test_long_texts_go_in_pieces_and_what_they_share_runs_once(family, tmp_path, monkeypatch):
+    if family in OTHERS:
+        monkeypatch.setitem(FAMILIES, family, partial(other_family, family))
+    for name in ("BATCH_POSITIONS", "EAGER_POSITIONS"):
+        monkeypatch.setattr(f"dflash_forge.targets.streamed.{name}", 24)
+    trunk = TEXTS[1]
+    texts = [trunk, [*trunk[:30], 91, 5, 6], TEXTS[0], trunk[:31], trunk, [*trunk[:2], *[92] * 20]]
+    model, states, widths = random_target(family), {}, []
+    target = streamed(model, tmp_path)
+    inner = next(each for each in target.layers[0].modules() if type(each) is torch.nn.Linear)
+    inner.register_forward_pre_hook(lambda _, given: widths.append(given[0].shape[1]))
+    target.run(texts, [NORMED], states.__setitem__)
+    assert max(widths) == 24 and sum(widths) == 70 + 3 + 9 + 20
+    for text, normed in zip(texts, states[NORMED], strict=True):
+        expected = model(torch.tensor([text])).logits[0]
+        ours = next(target.logits(normed))
+        torch.testing.assert_close(ours, expected, atol=1e-4 * expected.abs().max(), rtol=0)
 
 
 def test_only_one_layer_is_in_memory_and_deeper_ones_are_not_run(tmp_path):

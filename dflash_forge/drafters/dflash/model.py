@@ -228,7 +228,8 @@ class BlockReplay(ReplayDrafts):
     def __init__(self, drafter: DFlashModel, features: Sequence[Tensor], texts: Tensor) -> None:
         self.drafter, like = drafter, drafter.fc.weight
         self.texts = texts.to(like.device)
-        projected = [drafter.fc(each.to(like)) for each in features]
+        pieces = (each.split(GPU_PASS_POSITIONS) for each in features)  # they are fc's widest part
+        projected = [torch.cat([drafter.fc(piece.to(like)) for piece in each]) for each in pieces]
         self.context = drafter.context(pad_sequence(projected, batch_first=True))
         ids = drafter.target_ids(torch.arange(len(drafter.head), device=like.device))
         self.used = torch.isin(ids, self.texts)
