@@ -69,7 +69,9 @@ class Tracer:
 
     @cached_property
     def planner(self) -> Planner:
-        return self.target.planner(self.placement_options)
+        planner = self.target.planner(self.placement_options)
+        self.resources.enter_context(planner.machine.gpus)
+        return planner
 
     @cached_property
     def chat(self) -> Chat:
@@ -163,7 +165,7 @@ class Tracer:
         """Written text takes one pass, for which the target need not be held."""
         plan = self.planner.alone if generates else self.planner.streamed
         self.target_placement = plan(max(text.capacity for text in texts))
-        self.findings += self.target_placement.findings
+        self.findings += [x for x in self.target_placement.findings if x not in self.findings]
         return self.target_placement
 
     def _batching(self, placement: Placement) -> Batching:
