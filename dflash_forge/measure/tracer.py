@@ -51,7 +51,7 @@ class Tracer:
         self.options, self.saved = options, Trace.open(options.trace) if options.trace else None
         self.target, self.progress = Target(facts, progress), progress
         self.placement_options = placement
-        self.answered: Texts | None = None  # by a server already; they replace the options' own
+        self.answered: Texts | None = None  # written already; they replace the options' own
         self.findings: list[Finding] = []
         self.passes = 0
         self.target_placement: Placement | None = None  # None unless the target ran
@@ -105,12 +105,15 @@ class Tracer:
     ) -> Trace:
         """An interrupted call goes on where it stopped, when it is repeated."""
         texts = self.answered or self.chat.texts(self.options)
-        placement = self._place(texts, generates=texts.source == "target")
+        if not self.answered and any(each.later_turns for each in texts.prompts):
+            texts = self.answered = self._conversed(texts)
+        generates = texts.source == "target" and not self.answered
+        placement = self._place(texts, generates=generates)
         dtype = DTYPES[stored_dtype] if stored_dtype else placement.states_dtype
         size = texts.capacity * len(layers) * self.target.facts.hidden_size * dtype.itemsize
         self._announce(texts, placement, size)
         with self.writing(texts, layers, output, dtype) as writer:
-            if texts.source == "target":
+            if generates:
                 self._record_replies(texts, placement, writer, stop_early)
             else:
                 self._record_written(self._written(texts, writer), placement, writer)
@@ -161,6 +164,13 @@ class Tracer:
         self.findings += saved.texts.findings
         return saved
 
+    def turn_after(self, answered: Text) -> Sequence[Text]:
+        """The next of its conversation, if it has one."""
+        if not answered.prompt.later_turns:
+            return ()
+        prompt = answered.prompt.next_turn(self.chat.decode(answered.reply))
+        return self.chat.texts(replace(self.options, prompts=(prompt,))).items
+
     def _place(self, texts: Iterable[Text], *, generates: bool) -> Placement:
         """Written text takes one pass, for which the target need not be held."""
         plan = self.planner.alone if generates else self.planner.streamed
@@ -176,7 +186,7 @@ class Tracer:
         self, texts: Texts, placement: Placement, disk_bytes: int, *, is_read_again: bool = False
     ) -> None:
         passes = 1 + is_read_again  # where the target generates, the first checks its weights
-        if texts.source == "target":
+        if texts.source == "target" and not self.answered:
             passes += self._batching(placement).passes(texts)
         new = texts.capacity - sum(text.prompt_length for text in texts)
         seconds = self.planner.seconds(placement, texts.capacity * (1 + is_read_again), new, passes)
@@ -222,9 +232,21 @@ class Tracer:
             x if texts.sampling_of(x).temperature else replace(x, own=len(x.reply)) for x in texts
         )
 
+    def _conversed(self, asked: Texts) -> Texts:
+        """Every turn with its reply. A trace's prompts come first, and later ones hold replies."""
+        done: list[Text] = []
+        while asked:
+            if asked.source == "target":
+                placement = self._place(asked, generates=True)
+                self._announce(asked, placement, 0)
+                self._generate(asked, placement, self.progress)
+            done += (answered := self._written(asked))
+            asked = asked.with_items(x for text in answered for x in self.turn_after(text))
+        return asked.with_items(done)
+
     def _written(self, asked: Texts, writer: TraceWriter | None = None) -> Sequence[Text]:
         """A server is not asked again for the replies that an interrupted run has noted."""
-        if not self.options.server:
+        if self.answered or not self.options.server:
             return asked.items
         texts = writer.noted_texts() if writer else []
         for text in asked.items[len(texts) :]:
