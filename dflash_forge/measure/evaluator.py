@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dflash_forge.core.findings import info
 from dflash_forge.core.progress import Progress
-from dflash_forge.core.writing import Output, exit_on_termination
+from dflash_forge.core.writing import Output, exit_on_termination, require_room
 from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.loader import load_draft_model, require_loadable
 from dflash_forge.drafters.model import DraftModel
@@ -88,14 +88,14 @@ class Evaluator(Tracer):
         model = speculator.model
         # Where weights are fetched at each use, the time goes into that.
         is_timed = not (placement.packed or placement.offloads)
-        run = partial(
-            run_live, speculator, texts, self.chat.stop_ids, self.progress, is_timed=is_timed
-        )
+        how = self.chat.stop_ids, self.progress, self.turn_after
+        run = partial(run_live, speculator, texts, *how, is_timed=is_timed)
         if self.options.save or self.keeps_excerpt or len(readings) > 1:
             output, layers = self._output(), self._layers_to_keep(readings)
-            with self.writing(texts, layers, output, placement.dtype) as writer:
-                writer.lay_out(texts)
-                live = run(writer)
+            if self.options.save:  # too large to learn only afterwards that it does not fit
+                row = len(layers) * self.target.facts.hidden_size * placement.dtype.itemsize
+                require_room(output.path, texts.capacity * row)
+            live = run(lambda done: self.writing(done, layers, output, placement.dtype))
             self.trace = Trace.open(output.path)
             self.findings += output.findings
         else:
@@ -145,7 +145,8 @@ class Evaluator(Tracer):
         assert self._model and self._loaded
         speculator = Speculator(self._model, self._loaded[1], self._loaded[0].layers)
         texts = self.chat.texts(replace(self.options, prompts=tuple(prompts)))
-        run = run_live(speculator, texts, self.chat.stop_ids, self.progress, is_timed=False)
+        how = self.chat.stop_ids, self.progress, self.turn_after
+        run = run_live(speculator, texts, *how, is_timed=False)
         self.passes = self._model.passes
         return run.score
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from math import exp
 from statistics import median
@@ -20,7 +21,7 @@ from dflash_forge.measure.decode import Decoding, Sampler, Speculator
 from dflash_forge.measure.intervals import half_width
 from dflash_forge.measure.lossless import LosslessCheck, PlainLogits
 from dflash_forge.measure.score import Score
-from dflash_forge.measure.texts import Texts
+from dflash_forge.measure.texts import Text, Texts
 from dflash_forge.measure.trace import TraceWriter
 from dflash_forge.targets.model import TargetModel
 from dflash_forge.targets.rewind import Verifier
@@ -85,37 +86,50 @@ def run_live(
     asked: Texts,
     stop_ids: Collection[int],
     progress: Progress,
-    writer: TraceWriter | None = None,
+    turn_after: Callable[[Text], Sequence[Text]],
+    writing: Callable[[Texts], AbstractContextManager[TraceWriter]] | None = None,
     *,
     is_timed: bool = True,
 ) -> LiveRun:
-    """The pass that checks each reply also gives `writer` the states of that very text."""
+    """The pass that checks each reply also gives a writer the states of that very text.
+
+    It follows all decoding, so that the trace knows every turn, and takes only the room it needs.
+    """
     model, check = speculator.model, LosslessCheck(speculator.model)
     drawing, drawing_plainly = (Sampler(asked.sampling, model.device) for _ in range(2))
     # Kernels are chosen on first use, which must not be timed.
     warm_up = Decoding(speculator, asked[0].tokens[-8:], 3, (), drawing)
     finish_in_turns(warm_up, drawing_plainly, lambda: progress("Warming up", 0, 1))
-    texts, steps, new_tokens = [], [], asked.max_new_tokens
+    texts, steps, plains, new_tokens = list(asked), [], [], asked.max_new_tokens
+    total = new_tokens * sum(1 + len(each.later_turns) for each in asked.prompts)
     turns: list[Turn] = []
-    for index, text in enumerate(asked):
+    for index, text in enumerate(texts):
         sampler, plain_sampler = (x.under(text.prompt.sampling) for x in (drawing, drawing_plainly))
         decoding = Decoding(speculator, text.tokens, new_tokens, stop_ids, sampler)
 
         def on_step(decoding: Decoding = decoding, before: int = index * new_tokens) -> None:
             done = before + 1 + sum(decoding.steps)
-            progress("Drafting and verifying", done, len(asked) * new_tokens)
+            progress("Drafting and verifying", done, total)
 
         timed, plain = finish_in_turns(decoding, plain_sampler, on_step)
-        if sampler.greedy or writer:
-            checking = check if sampler.greedy else LosslessCheck(model)  # for the states alone
-            with model.capture(writer.info.layers if writer else (), _appending(writer, index)):
-                checking.add(f"prompt {index + 1}", decoding.tokens, text.prompt_length, plain)
         own = len(decoding.tokens) - text.prompt_length if sampler.greedy else None
-        texts.append(replace(text, tokens=decoding.tokens, own=own))
+        texts[index] = replace(text, tokens=decoding.tokens, own=own)
+        texts += turn_after(texts[index])
         steps.append(decoding.steps)
+        plains.append(plain)
         turns += timed if is_timed else ()
-    if writer:
-        writer.write_texts(texts)
+    with writing(asked.with_items(texts)) if writing else nullcontext() as writer:
+        if writer:
+            writer.lay_out(texts)
+            writer.write_texts(texts)
+        for index, text in enumerate(texts):
+            progress("Checking the replies", index, len(texts))
+            is_greedy = text.own is not None
+            checking = check if is_greedy else LosslessCheck(model)  # for the states alone
+            with model.capture(writer.info.layers if writer else (), _appending(writer, index)):
+                if is_greedy or writer:
+                    label = f"prompt {index + 1}"
+                    checking.add(label, text.tokens, text.prompt_length, plains[index])
     speed, has_greedy = Speed.of(turns), len(asked.sampled) < len(asked)
     findings = [*speculator.finite.findings, *(check.findings if has_greedy else ())]
     findings += [_SAMPLED] if asked.sampled else []
