@@ -43,10 +43,13 @@ class Suite:
 
     def traffic(self, copy: Prompts | None = None, limit: int | None = None) -> Traffic:
         """The first `limit` rows in z-lab's order. `copy` stands in for the hub's file."""
+        if limit is not None and limit < 1:
+            raise ForgeError("option-invalid", f"Cannot use --limit {limit}.", "Give 1 or more.")
         source = self._fetched() if copy is None else copy
-        is_file = isinstance(source, str | os.PathLike)
-        origin = str(source) if is_file else "The list of prompts"
-        values = rows(source) if isinstance(source, str | os.PathLike) else source
+        if isinstance(source, str | os.PathLike):
+            origin, values = os.fspath(source), rows(source)
+        else:
+            origin, values = "The list of prompts", iter(source)
         turns = [
             self._turns(row, f"{origin}, row {number},")
             for number, row in enumerate(islice(values, MOST_ROWS + 1), 1)
