@@ -13,6 +13,7 @@ from urllib.parse import quote
 REDACTED = "[redacted]"
 # A shorter value, such as OPENAI_API_KEY=EMPTY, is also a word of ordinary text.
 _SHORTEST_SECRET = 8
+_SCHEMA = ("type", "description")  # of a tool's parameter, which may well be named password
 
 _SECRET_NAME = re.compile(
     r"(?i:password|passwd|passphrase|secret|credential|authorization"
@@ -110,7 +111,9 @@ def publishable(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]
 def _each_text(value: Any, change: Callable[[str], str], is_secret: bool = False) -> Any:
     if isinstance(value, Mapping):
         return {
-            key: _each_text(item, change, is_secret or is_secret_name(str(key)))
+            key: _each_text(
+                item, change, key not in _SCHEMA and (is_secret or is_secret_name(str(key)))
+            )
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):

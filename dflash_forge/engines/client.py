@@ -7,7 +7,7 @@ import os
 import re
 import ssl
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,19 +20,21 @@ from dflash_forge.core.limits import within
 from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.sampling import GREEDY, Sampling
 from dflash_forge.engines.metrics_page import lacks_counters, part_on, read_counters
+from dflash_forge.engines.question import Question
 from dflash_forge.engines.release import Release
 from dflash_forge.engines.server import (
     NO_PENALTIES,
     SERVERS,
     Counters,
     Counts,
+    Said,
     ServedModels,
     ServerApi,
     count_of,
     integers_of,
     text_of,
 )
-from dflash_forge.engines.steps import STEP_APIS, Question, Step
+from dflash_forge.engines.steps import STEP_APIS, Asked, Step
 
 KEY_VARIABLE = "DFLASH_FORGE_API_KEY"
 MAX_REPLY_BYTES = 32_000_000
@@ -91,6 +93,11 @@ class Completion:
     prompt_length: int | None = None
     steps: tuple[Step, ...] = ()
     steps_are_chunks: bool = False  # of a stream, in which the server may have merged some
+    tool_calls: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def calls_text(self) -> str:
+        return "".join("".join(call["function"].values()) for call in self.tool_calls)
 
 
 class RequestRefused(ForgeError):
@@ -135,6 +142,7 @@ class Client:
         self._model: str | None = None
         self._api: ServerApi | None = None
         self._other_models: tuple[str, ...] = ()
+        self._tool_choice: dict[str, str] = {}
         self._metrics_path, self._had_counters = "/metrics", False
         self._given_up: dict[str, tuple[float, _Fetched]] = {}  # by path: until when, and why
         if not re.fullmatch(r"[ -~]*", self._key):
@@ -201,10 +209,9 @@ class Client:
 
     def chat(
         self,
-        messages: Sequence[Mapping[str, str]],
+        question: Question,
         sampling: Sampling,
         max_tokens: int,
-        thinking: bool = False,
         *,
         ids: bool = False,
         **extra: Any,
@@ -213,9 +220,8 @@ class Client:
         is_seeded = sampling.temperature and sampling.seed is not None
         reply, seconds = self._ask(
             "/v1/chat/completions",
-            messages=list(messages),
+            **question.fields,
             max_tokens=max_tokens,
-            chat_template_kwargs={"enable_thinking": thinking},
             **sampling.filters,
             **({"seed": sampling.seed} if is_seeded else {}),
             **(_ASK_FOR_IDS if ids else {}),
@@ -227,11 +233,10 @@ class Client:
             case _:
                 raise self.not_understood("its chat reply holds no message")
         return Completion(
-            text=text_of(message, "content") or "",
+            **Said.of(message)._asdict(),
             seconds=seconds,
             new_tokens=count_of(usage, "completion_tokens"),
             counts=self._api.read_reply(reply) if self._api else None,
-            reasoning=text_of(message, "reasoning_content") or text_of(message, "reasoning") or "",
             reply_ids=integers_of(choice, "token_ids", "response_token_ids")
             or integers_of(verbose, "tokens"),
             prompt_ids=integers_of(reply, "prompt_token_ids")
@@ -252,14 +257,14 @@ class Client:
         counts = self._api.read_reply(reply)
         return Completion(text_of(reply, "text") or "", seconds, tokens, counts)
 
-    def stream(self, engine: str, question: Question) -> Completion:
+    def stream(self, engine: str, asked: Asked) -> Completion:
         """A greedy reply, as tokens and with its steps."""
         assert self._api
         api, sampler = STEP_APIS[engine], self._api.neutral | GREEDY.filters
-        body = api.request(question, sampler) | {"stream": True}
+        body = api.request(asked, sampler) | {"stream": True}
         if api.path != self._api.native_path:
             body |= self._model_field | self._api.request
-        response = self._fetch(api.path, body)
+        response = self._post(api.path, body)
         lines = (_object(line.removeprefix("data:")) for line in response.text.split("\n"))
         events = list(filter(None, lines))
         if failure := next((each for each in events if each.get("error")), None):
@@ -270,9 +275,9 @@ class Client:
             )
         if not (events and (stream := api.read(events)).new_tokens):
             raise self.not_understood(f"its stream from {api.path} holds no token ids")
-        prompt_ids = stream.prompt_ids or question.ids
+        prompt_ids = stream.prompt_ids or asked.ids
         return Completion(
-            text=stream.text,
+            **stream.said._asdict(),
             seconds=response.seconds,
             new_tokens=stream.new_tokens,
             counts=self._api.read_reply(events[-1]),
@@ -374,10 +379,24 @@ class Client:
     def _ask(self, path: str, **body: Any) -> tuple[dict[str, Any], float]:
         """The reply, and the seconds that it took."""
         pinned = self._api.neutral | self._api.request if self._api else NO_PENALTIES
-        response = self._fetch(path, self._model_field | pinned | body)
+        response = self._post(path, self._model_field | pinned | body)
         if (reply := _object(response.text)) is None:
             raise self.not_understood(f"its reply to {path} is not a JSON object")
         return reply, response.seconds
+
+    def _post(self, path: str, body: dict[str, Any]) -> _Fetched:
+        """A vLLM with no parser for tool calls takes tools only with the choice "none".
+
+        It still shows them to the model. SGLang then would not, so that is not tried first.
+        """
+        if "tools" in body and not self._tool_choice:
+            try:
+                return self._fetch(path, body)
+            except RequestRefused as refusal:
+                if "--enable-auto-tool-choice" not in refusal.finding.message:
+                    raise
+            self._tool_choice = {"tool_choice": "none"}
+        return self._fetch(path, body | self._tool_choice if "tools" in body else body)
 
     def _fetch(self, path: str, body: dict[str, Any] | None = None) -> _Fetched:
         """A refusal is an error, but a page that the server does not have is merely empty."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from dflash_forge.engines.server import count_of, integers_of, text_of
+from dflash_forge.engines.question import Question
+from dflash_forge.engines.server import Said, count_of, integers_of, text_of
 
 Events = Sequence[dict[str, Any]]  # of one streamed reply
 
@@ -18,10 +19,9 @@ class Step(NamedTuple):
     drafted: int | None = None  # None where the server does not say
 
 
-class Question(NamedTuple):
-    messages: Sequence[Mapping[str, str]]
-    ids: list[int]  # those under the target's chat template, for an endpoint that applies none
-    thinking: bool
+class Asked(NamedTuple):
+    question: Question
+    ids: list[int]  # under the target's chat template, for an endpoint that applies none
     max_tokens: int
 
 
@@ -29,7 +29,7 @@ class Question(NamedTuple):
 class Stream:
     """One reply, with its steps."""
 
-    text: str
+    said: Said
     reply_ids: list[int]
     steps: tuple[Step, ...]
     new_tokens: int | None
@@ -39,7 +39,7 @@ class Stream:
 
 class StepApi(NamedTuple):
     path: str
-    request: Callable[[Question, dict[str, Any]], dict[str, Any]]  # given the sampler's settings
+    request: Callable[[Asked, dict[str, Any]], dict[str, Any]]  # given the sampler's settings
     read: Callable[[Events], Stream]
     how_to_tell: str  # makes its steps certain
 
@@ -49,11 +49,10 @@ def _between(lengths: Iterable[int]) -> tuple[Step, ...]:
     return tuple(Step(a - 1, b - a - 1) for a, b in pairwise(sorted(set(lengths) - {0})))
 
 
-def _vllm_request(question: Question, sampler: dict[str, Any]) -> dict[str, Any]:
+def _vllm_request(asked: Asked, sampler: dict[str, Any]) -> dict[str, Any]:
     return sampler | {
-        "messages": list(question.messages),
-        "max_tokens": question.max_tokens,
-        "chat_template_kwargs": {"enable_thinking": question.thinking},
+        **asked.question.fields,
+        "max_tokens": asked.max_tokens,
         "return_token_ids": True,
         "stream_options": {"include_usage": True},  # per-request metrics come with that
     }
@@ -61,13 +60,12 @@ def _vllm_request(question: Question, sampler: dict[str, Any]) -> dict[str, Any]
 
 def _vllm_stream(events: Events) -> Stream:
     chunks: list[list[int]] = []
-    text, accepted, drafted = "", None, None
+    pieces, accepted, drafted = [], None, None
     for event in events:
         match event:
             case {"choices": [dict(choice), *_]}:
                 chunks.append(integers_of(choice, "token_ids") or [])
-                said = choice.get("delta") or choice.get("message")
-                text += "".join(text_of(said, key) or "" for key in ("reasoning", "content"))
+                pieces.append(choice.get("delta") or choice.get("message"))
         match event:
             case {"metrics": {"speculative_decoding": stats}}:
                 accepted = integers_of(stats, "per_step_accepted")
@@ -82,12 +80,12 @@ def _vllm_stream(events: Events) -> Stream:
         if drafted and len(drafted) == len(steps):
             steps = tuple(x._replace(drafted=n) for x, n in zip(steps, drafted, strict=True))
     prompt_ids = integers_of(events[0], "prompt_token_ids")
-    return Stream(text, ids, steps, len(ids), not is_told, prompt_ids)
+    return Stream(Said.of(*pieces), ids, steps, len(ids), not is_told, prompt_ids)
 
 
-def _sglang_request(question: Question, sampler: dict[str, Any]) -> dict[str, Any]:
-    settings = sampler | {"max_new_tokens": question.max_tokens, "stream_interval": 1}
-    return {"input_ids": question.ids, "sampling_params": settings}
+def _sglang_request(asked: Asked, sampler: dict[str, Any]) -> dict[str, Any]:
+    settings = sampler | {"max_new_tokens": asked.max_tokens, "stream_interval": 1}
+    return {"input_ids": asked.ids, "sampling_params": settings}
 
 
 def _sglang_stream(events: Events) -> Stream:
@@ -98,12 +96,12 @@ def _sglang_stream(events: Events) -> Stream:
         chunks = chunks[-1:]
     ids = [token for _, chunk in chunks for token in chunk]
     text = "".join(piece for piece, _ in chunks)
-    return Stream(text, ids, _between(lengths), lengths[-1], are_chunks=True)
+    return Stream(Said(text), ids, _between(lengths), lengths[-1], are_chunks=True)
 
 
-def _llama_cpp_request(question: Question, sampler: dict[str, Any]) -> dict[str, Any]:
-    asked = {"prompt": question.ids, "n_predict": question.max_tokens}
-    return sampler | asked | {"timings_per_token": True, "return_tokens": True}
+def _llama_cpp_request(asked: Asked, sampler: dict[str, Any]) -> dict[str, Any]:
+    fields = {"prompt": asked.ids, "n_predict": asked.max_tokens}
+    return sampler | fields | {"timings_per_token": True, "return_tokens": True}
 
 
 def _llama_cpp_stream(events: Events) -> Stream:
@@ -121,7 +119,8 @@ def _llama_cpp_stream(events: Events) -> Stream:
             drafted, accepted = totals
         ids += tokens
     text = "".join(text_of(event, "content") or "" for event in events)
-    return Stream(text, ids, tuple(steps), count_of(events[-1], "tokens_predicted") or len(ids))
+    count = count_of(events[-1], "tokens_predicted") or len(ids)
+    return Stream(Said(text), ids, tuple(steps), count)
 
 
 _LLAMA_CPP_TOTALS = ("draft_n", "draft_n_accepted")

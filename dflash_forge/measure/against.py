@@ -93,6 +93,13 @@ class Against:
 
     def caveats(self, probed: Probed, earlier: ProbeResult, is_gated: bool) -> Iterator[Finding]:
         was_busy = any(each.other_traffic for each in earlier.results)
+        pairs = _pairs(probed.exchanges, earlier)
+        if other := sum(new.prompt.sampling != old.prompt.sampling for new, old in pairs):
+            yield (error if is_gated else warning)(
+                "settings-differ",
+                f"{other} prompt(s) had other sampling settings of their own in {self.name}.",
+                "Run both with the same prompts and the same sampling options.",
+            )
         if not self.paired_prompts:
             # Two watches are of one kind of traffic. Easier prompts could pass any gate.
             is_unfair = is_gated and bool(probed.exchanges or earlier.results)

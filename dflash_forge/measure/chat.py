@@ -2,36 +2,63 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.engines.client import Client, Completion
+from dflash_forge.engines.question import Question
+from dflash_forge.measure.prober import MOST_LOST, MOST_NAMED
 from dflash_forge.measure.prompts import Prompt, WrittenReply
+from dflash_forge.measure.template import render, variables_of
 from dflash_forge.measure.texts import Text, TextOptions, Texts
+from dflash_forge.measure.thinking import (
+    CLOSES,
+    EFFORTS,
+    OPENS,
+    SWITCHES,
+    as_answered,
+    has_thought,
+    question_of,
+)
 from dflash_forge.targets.target import Target
 from dflash_forge.targets.weights import quiet_transformers
 
+_OTHER_TEMPLATE = (
+    "The model does not see what has no place. If your server has another template, save that as "
+    "the target's chat_template.jinja."
+)
+
 
 class Chat:
-    def __init__(self, target: Target, *, thinking: bool = False) -> None:
-        self.facts, self.thinking = target.facts, thinking
+    def __init__(
+        self, target: Target, *, thinking: bool = False, reasoning_effort: str | None = None
+    ) -> None:
+        self.facts, self.thinking, self.reasoning_effort = target.facts, thinking, reasoning_effort
         self.tokenizer = target.tokenizer
         stops = {*target.facts.eos_token_ids, self.tokenizer.eos_token_id}
         self.stop_ids: frozenset[int] = frozenset(stops - {None})
         self.retokenized = self.other_templates = 0  # of a server's replies
+        self._skipped: dict[str, Finding] = {}
+        self._unread: dict[str, Finding] = {}  # what prompts state, and the template does not read
 
     @property
     def findings(self) -> Iterator[Finding]:
-        name, template = self.facts.name, self.tokenizer.chat_template
-        if template is None:
-            yield info("no-chat-template", f"{name} has no chat template; prompts go in as text.")
-        elif self.thinking and "enable_thinking" not in str(template):
-            message = f"The chat template of {name} has no thinking switch."
-            yield warning("thinking-unsupported", message, "Leave out --thinking.")
+        if self.tokenizer.chat_template is None:
+            message = f"{self.facts.name} has no chat template; prompts go in as text."
+            yield info("no-chat-template", message)
+        yield from self._unread.values()
+        yield from [*self._skipped.values()][:MOST_NAMED]
+        if (more := len(self._skipped) - MOST_NAMED) > 0:
+            yield warning(
+                "prompt-failed", f"{more} more prompts failed.", "Mend those above first."
+            )
         if self.retokenized:
             yield info(
                 "server-text-retokenized",
@@ -47,18 +74,28 @@ class Chat:
             )
 
     def texts(self, options: TextOptions) -> Texts:
-        """Each prompt, with its reply if that is written already."""
+        """Each prompt, with its reply if that is written already. An unusable one is left out."""
         assert options.source != "trace"
-        prompts, room = options.prompts, options.new_tokens
+        room, items, failed = options.new_tokens, [], []
         cut = room if options.is_limited else None
-        replies = [self.encode_reply(x, x.reply)[:cut] if x.reply else [] for x in prompts]
-        if not options.is_limited:
-            room = max(room, 1 + max(map(len, replies)))  # for a stop token, which text leaves out
-        items = []
-        for prompt, reply in zip(prompts, replies, strict=True):
-            ids = self.encode(prompt, len(reply) or room)
-            items.append(Text(prompt, ids + reply, len(ids), len(ids) + room))
-        how = options.new_tokens, options.thinking, options.sampling
+        for number, prompt in enumerate(map(as_answered, options.prompts), 1):
+            try:
+                reply = self.encode_reply(prompt, prompt.reply)[:cut] if prompt.reply else []
+                ids = self.encode(prompt, len(reply) or room)
+                items.append(Text(prompt, ids + reply, len(ids), len(ids) + room))
+            except ForgeError as failure:
+                message = f'Prompt {number} ("{prompt.label}") failed. {failure.finding.message}'
+                failed.append(replace(failure.finding, message=message))
+                skip = warning("prompt-failed", f"{message} It is left out.", failure.finding.fix)
+                self._skipped[prompt.key] = skip
+        if len(failed) > MOST_LOST * len(options.prompts):
+            others = f" So did {len(failed) - 1} more, of {len(options.prompts)} in all."
+            message = failed[0].message + others * (len(failed) > 1)
+            raise ForgeError.of(replace(failed[0], message=message))
+        if not options.is_limited:  # with room for a stop token, which text leaves out
+            room = max(room, 1 + max(len(text.reply) for text in items))
+        items = [replace(text, limit=text.prompt_length + room) for text in items]
+        how = options.new_tokens, options.thinking, options.sampling, options.reasoning_effort
         return Texts(tuple(items), options.source, *how)
 
     def encode(self, prompt: Prompt, new_tokens: int = 0) -> list[int]:
@@ -67,19 +104,19 @@ class Chat:
             if self.tokenizer.chat_template is None:
                 ids = list(self.tokenizer("\n".join(prompt.texts)).input_ids)
             else:
-                ids = self.tokens_of(self._render(prompt))
+                ids = self.tokens_of(self._render(self._question(prompt)))
+                self._note_unread(prompt)
         if not ids or max(ids) >= self.facts.vocab_size:
             raise ForgeError(
                 "tokenizer-invalid",
-                f"The tokenizer of {self.facts.name} gives the model no usable tokens for "
-                f'"{prompt.label}".',
+                f"The tokenizer of {self.facts.name} gives the model no usable tokens.",
                 "Put the model's own tokenizer files beside its weights.",
             )
         longest = self.facts.max_position_embeddings
         if longest and len(ids) + new_tokens > longest:
             raise ForgeError(
                 "prompt-too-long",
-                f'"{prompt.label}" is {len(ids):,} tokens; with {new_tokens:,} new ones it '
+                f"The prompt is {len(ids):,} tokens; with {new_tokens:,} new ones it "
                 f"exceeds the target's context of {longest:,}.",
                 "Shorten the prompt, or ask for fewer new tokens.",
             )
@@ -87,8 +124,9 @@ class Chat:
 
     def ask(self, server: Client, asked: Text, how: Texts, **extra: Any) -> Text:
         """The text with the server's reply."""
-        settings = how.sampling, how.max_new_tokens, how.thinking
-        reply = server.chat(asked.prompt.messages, *settings, ids=True, **extra)
+        question = question_of(asked.prompt, how.thinking, how.reasoning_effort)
+        sampling = asked.prompt.sampling or how.sampling
+        reply = server.chat(question, sampling, how.max_new_tokens, ids=True, **extra)
         return self.answered(asked, reply, how.max_new_tokens, server.url)
 
     def answered(self, asked: Text, reply: Completion, new_tokens: int, url: str) -> Text:
@@ -100,7 +138,7 @@ class Chat:
         self.other_templates += reply.prompt_length not in (None, len(ids))
         self.retokenized += reply.reply_ids is None
         new = reply.reply_ids or self.encode_reply(
-            prompt, WrittenReply(reply.text, reply.reasoning)
+            prompt, WrittenReply(reply.text, reply.reasoning, reply.tool_calls)
         )
         tokens = ids + new[:new_tokens]
         if outside := [token for token in tokens if not 0 <= token < self.facts.vocab_size]:
@@ -115,15 +153,9 @@ class Chat:
         return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True))
 
     def encode_reply(self, prompt: Prompt, reply: WrittenReply) -> list[int]:
-        """Up to its first stop token. Reasoning is put back as the chat template marks it."""
-        text = reply.text
-        if reply.reasoning and self.tokenizer.chat_template is not None:
-            thought = dict.fromkeys(("reasoning_content", "thinking"), reply.reasoning)
-            asked = self._render(prompt)
-            whole = self._render(prompt, {"role": "assistant", "content": text, **thought})
-            last = text.strip() or reply.reasoning.strip()
-            if whole.startswith(asked) and last in whole[len(asked) :]:
-                text = whole[len(asked) : whole.rindex(last) + len(last)]
+        """Up to its first stop token. What a server's parsers took out of it is put back."""
+        is_parsed = (reply.reasoning or reply.tool_calls) and self.tokenizer.chat_template
+        text = self._as_written(prompt, reply) if is_parsed else reply.text
         if trained := self._as_trained:
             tokens = list(trained.encode(text, add_special_tokens=False).ids)
         else:
@@ -150,18 +182,76 @@ class Chat:
         trained.normalizer, trained.pre_tokenizer = stored.normalizer, stored.pre_tokenizer
         return trained
 
-    def _render(self, prompt: Prompt, *reply: dict[str, str]) -> str:
+    def _question(self, prompt: Prompt) -> Question:
+        return question_of(prompt, self.thinking, self.reasoning_effort)
+
+    def _as_written(self, prompt: Prompt, reply: WrittenReply) -> str:
+        question, thought = self._question(prompt), reply.reasoning.strip()
+        text = self._turn(question, reply)
+        if any(call["function"]["name"] not in text for call in reply.tool_calls):
+            raise self._refusal("it does not write the reply's tool calls")
+        if thought not in text:
+            text = self._thought(question, reply.reasoning) + text.removeprefix(CLOSES)
+        if reply.tool_calls:
+            return text
+        last = reply.text.strip() or thought  # a limit may have cut it there
+        return text[: text.rindex(last) + len(last)] if last in text else reply.text
+
+    def _turn(self, question: Question, reply: WrittenReply) -> str:
+        """What the template adds for this reply, up to the token that ends it."""
+        turn = {"role": "assistant", "content": reply.text, **reply._asdict()}
+        # One more turn can change how earlier ones are written, so it is also tried without those.
+        for each in (question, question._replace(messages=Prompt.from_text("?").messages)):
+            asked, whole = self._render(each), self._render(each, turn)
+            if whole.startswith(asked):
+                text = whole.removeprefix(asked)
+                break
+        else:  # the model is given an opening that past turns lack
+            shared = commonprefix([asked, whole])  # noqa: RUF071  they are texts, not paths
+            text = whole.removeprefix(re.sub(r"<[^<>]*\Z", "", shared))  # no half of a marker
+            text = text.removeprefix(CLOSES) if asked.endswith(CLOSES) else text
+        for stop in filter(None, self.tokenizer.convert_ids_to_tokens([*self.stop_ids])):
+            text = text.partition(stop)[0]
+        return text
+
+    def _thought(self, question: Question, reasoning: str) -> str:
+        """Where a template drops it from past turns: from all, or as Gemma's, from the answers."""
+        if CLOSES in str(self.tokenizer.chat_template):
+            is_open = self._render(question).rstrip().endswith(OPENS)
+            return ("" if is_open else OPENS) + reasoning + CLOSES
+        call = {"id": "call00001", "function": {"name": "f"}}
+        both, bare = (self._turn(question, WrittenReply("", x, (call,))) for x in (reasoning, ""))
+        thought = both.removesuffix(bare) if both.endswith(bare) else ""
+        if not thought:
+            self._note("thinking-unsupported", "place for the replies' reasoning", _OTHER_TEMPLATE)
+        return thought
+
+    def _note_unread(self, prompt: Prompt) -> None:
+        read = variables_of(self.tokenizer.get_chat_template(tools=prompt.tools or None))
+        options, fix = self._question(prompt).template_kwargs, "Leave that option out."
+        if prompt.tools and "tools" not in read:
+            self._note("tools-unsupported", "place for tools", _OTHER_TEMPLATE)
+        if any(options.get(key, "none") != "none" for key in EFFORTS):
+            if read.isdisjoint(EFFORTS):
+                self._note("thinking-unsupported", "levels of reasoning effort", fix)
+        elif (
+            any(map(options.get, SWITCHES))
+            and read.isdisjoint(SWITCHES)
+            and not has_thought(prompt)
+        ):
+            self._note("thinking-unsupported", "thinking switch", fix)
+
+    def _note(self, code: str, lacking: str, fix: str) -> None:
+        message = f"The chat template of {self.facts.name} has no {lacking}."
+        self._unread[lacking] = warning(code, message, fix)
+
+    def _render(self, question: Question, reply: dict[str, Any] | None = None) -> str:
         try:
-            text = self.tokenizer.apply_chat_template(
-                [*prompt.messages, *reply],
-                add_generation_prompt=not reply,
-                enable_thinking=self.thinking,
-                tokenize=False,
-            )
+            return render(self.tokenizer, question, reply)
         except Exception as cause:  # a template raises what it likes
-            raise ForgeError(
-                "prompts-invalid",
-                f'The chat template of {self.facts.name} refuses "{prompt.label}": {cause}.',
-                "Use the roles, and the order of turns, that this model expects.",
-            ) from None
-        return str(text)
+            raise self._refusal(str(cause).rstrip(".")) from None
+
+    def _refusal(self, cause: str) -> ForgeError:
+        message = f"The chat template of {self.facts.name} refuses it: {cause}."
+        fix = "Use the roles, the order of turns and the options that this model expects."
+        return ForgeError("prompts-invalid", message, fix)

@@ -12,11 +12,12 @@ from dflash_forge.core.progress import Progress
 from dflash_forge.core.typed_json import HIDDEN, INLINE, inline_property, json_property
 from dflash_forge.engines.client import Client, Completion, Identity, RequestRefused
 from dflash_forge.engines.server import Counters, Counts
-from dflash_forge.engines.steps import Question, Step
+from dflash_forge.engines.steps import Asked, Step
 from dflash_forge.measure.degenerate import is_degenerate
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.reports import ProbeSettings
 from dflash_forge.measure.score import PromptScore, Score
+from dflash_forge.measure.thinking import question_of
 
 # vLLM updates its counters just after it has sent the reply.
 SETTLE_SECONDS = 2.0
@@ -24,7 +25,7 @@ _POLL_SECONDS = 0.05
 _ATTEMPTS = 3
 # After so many in a row, the other prompts are not sent.
 _MOST_REFUSALS, _MOST_SILENCES = 10, 2
-_MOST_NAMED = 10
+MOST_NAMED = 10
 # Shares of the prompts. A refusal is the prompt's fault; any other failure is the server's.
 MOST_LOST, MOST_FAULTS = 0.5, 0.1
 SHORTEST_WITH_A_DRAFT = 3  # tokens
@@ -160,9 +161,12 @@ class Prober:
     def send(self, prompts: Sequence[Prompt], progress: Progress) -> Probed:
         """A failed prompt costs no other. Raises the first failure if none succeeded."""
         done, failed, in_a_row = [], [], 0
+        prompts = list(prompts)  # which later turns join
         for number, prompt in enumerate(prompts, 1):
             try:
                 done.append(self._counted(prompt))
+                if prompt.later_turns:
+                    prompts.append(prompt.next_turn(done[-1].reply.text))
                 in_a_row = 0
             except ForgeError as failure:
                 is_refusal = isinstance(failure, RequestRefused)
@@ -188,13 +192,14 @@ class Prober:
     def request(self, prompt: Prompt) -> Exchange:
         """One request, without reading the counters, so several threads may call it."""
         asked = self.settings
+        question = question_of(prompt, asked.thinking, asked.reasoning_effort)
         if self._encode:
-            ids = self._encode(prompt)
-            question = Question(prompt.messages, ids, asked.thinking, asked.max_new_tokens)
-            return self._exchange(prompt, self.client.stream(self.identity.engine, question))
+            stepwise = Asked(question, self._encode(prompt), asked.max_new_tokens)
+            return self._exchange(prompt, self.client.stream(self.identity.engine, stepwise))
         if self._native_only and (native := self._native(prompt)):
             return native
-        reply = self.client.chat(prompt.messages, asked, asked.max_new_tokens, asked.thinking)
+        sampling, has_tools = prompt.sampling or asked, bool(prompt.tools)
+        reply = self.client.chat(question, sampling, asked.max_new_tokens, ids=has_tools)
         if reply.new_tokens is None:
             raise self.client.not_understood("its chat reply has no usage.completion_tokens")
         lacks_counts = reply.counts is None and reply.new_tokens >= SHORTEST_WITH_A_DRAFT
@@ -205,20 +210,23 @@ class Prober:
 
     def _native(self, prompt: Prompt) -> Exchange | None:
         text, asked = "\n".join(prompt.texts), self.settings
-        reply = self.client.generate(text, asked, asked.max_new_tokens)
+        reply = self.client.generate(text, prompt.sampling or asked, asked.max_new_tokens)
         if reply is None or reply.new_tokens is None:
             return None
         return replace(self._exchange(prompt, reply), templated=False)
 
     def _exchange(self, prompt: Prompt, reply: Completion) -> Exchange:
         text, tokens = self.client.redact(reply.text), reply.new_tokens or 0
+        written = reply.reasoning + reply.text + reply.calls_text
+        if prompt.tools and tokens >= self.settings.max_new_tokens and not written.strip():
+            written = " ".join(map(str, reply.reply_ids or ()))  # a parser drops half a call
         return Exchange(
             prompt,
             text,
             tokens,
             reply.seconds,
             reply.counts,
-            degenerate=is_degenerate(reply.reasoning + reply.text, tokens),
+            degenerate=is_degenerate(written, tokens),
             prompt_length=reply.prompt_length or 0,
             reply=reply,
         )
@@ -336,11 +344,11 @@ def _too_many(failed: Sequence[FailedPrompt], answered: int, total: int) -> list
 
 
 def _failures(failed: Sequence[FailedPrompt], unsent: int) -> Iterator[Finding]:
-    for each in failed[:_MOST_NAMED]:
+    for each in failed[:MOST_NAMED]:
         message = f"Prompt {each.number} failed and is left out of the figures."
         yield warning("prompt-failed", f"{message} {each.cause.message}", each.cause.fix)
-    if len(failed) > _MOST_NAMED:
-        message = f"{len(failed) - _MOST_NAMED} more prompts failed."
+    if len(failed) > MOST_NAMED:
+        message = f"{len(failed) - MOST_NAMED} more prompts failed."
         yield warning("prompt-failed", message, "--json lists them.")
     if unsent:
         message = f"The last {unsent} prompt(s) were not sent, after several failures in a row."
@@ -376,6 +384,7 @@ def _caveats(done: Sequence[Exchange], score: Score, identity: Identity) -> Iter
         yield warning(
             "no-chat-template",
             f"This {identity.engine} gives counts only for plain text, so the prompts went in "
-            "without the chat template, which usually lowers acceptance.",
+            "without the chat template, its options and any tools, which usually lowers "
+            "acceptance.",
             "Upgrade the engine.",
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -83,13 +83,18 @@ class ProbeSettings(Sampling):
 
     @classmethod
     def of(cls, texts: Texts) -> ProbeSettings:
-        return cls(**vars(texts.sampling), max_new_tokens=texts.new_tokens, thinking=texts.thinking)
+        asked = cls(**vars(texts.sampling), max_new_tokens=texts.new_tokens)
+        return replace(asked, thinking=texts.thinking, reasoning_effort=texts.reasoning_effort)
 
     @property
     def deciding(self) -> dict[str, Any]:
         """Another seed is another draw of the same, and greedy decoding has no filters."""
         filters = self.filters if self.temperature else {"temperature": 0.0}
-        return {"max_new_tokens": self.max_new_tokens, "thinking": self.thinking, **filters}
+        return {"max_new_tokens": self.max_new_tokens, **self.reasoning, **filters}
+
+    @property
+    def reasoning(self) -> dict[str, Any]:
+        return {"thinking": self.thinking, "reasoning_effort": self.reasoning_effort}
 
 
 @dataclass(frozen=True)
@@ -138,13 +143,26 @@ class StoredFinding(Struct, frozen=True):
     fix: str = ""
 
 
-class StoredMessage(Struct, frozen=True):
+class _Part(Struct):
+    text: str
+
+
+class _Function(Struct):
+    name: str
+
+
+class _ToolOrCall(Struct):
+    function: _Function
+
+
+class _Message(Struct):
     role: str
-    content: str
+    content: str | list[_Part] | None = None
+    tool_calls: list[_ToolOrCall] | None = None
 
 
 class StoredPrompt(Struct, frozen=True):
-    messages: tuple[StoredMessage, ...] = ()  # probe 0.1.0 kept only the label
+    messages: tuple[dict[str, Any], ...] = ()  # probe 0.1.0 kept only the label
     label: str = ""
     kind: str = "custom"
     text: str | None = None
@@ -154,10 +172,29 @@ class StoredPrompt(Struct, frozen=True):
     per_position: tuple[Share, ...] = ()
     steps: Count = 0
     other_traffic: bool = False
+    tools: tuple[dict[str, Any], ...] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    sampling: ProbeSettings | None = None
+    group: str | None = None
+    conversation: int | None = None
+
+    def __post_init__(self) -> None:
+        """Messages and tools are checked, but kept whole, to be sent as they were."""
+        msgspec.convert(self.messages, list[_Message])
+        msgspec.convert(self.tools or (), list[_ToolOrCall])
 
     @property
     def prompt(self) -> Prompt:
-        return Prompt(tuple(map(msgspec.structs.asdict, self.messages)), self.kind)
+        own = self.sampling
+        return Prompt(
+            self.messages,
+            self.kind,
+            tools=self.tools,
+            chat_template_kwargs=self.chat_template_kwargs,
+            sampling=own and Sampling(*(getattr(own, each.name) for each in fields(Sampling))),
+            group=self.group,
+            conversation=self.conversation,
+        )
 
 
 class StoredReport(

@@ -22,7 +22,7 @@ from dflash_forge.measure.prober import Exchange, Probed, Prober
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.replay import accepted_at
 from dflash_forge.measure.reports import ProbeSettings
-from dflash_forge.measure.texts import TextOptions, Texts
+from dflash_forge.measure.texts import Text, TextOptions
 from dflash_forge.measure.trace import every_layer
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.parity import Parity, judge_parity, without_steps
@@ -52,25 +52,33 @@ def probe_parity(
     """One round of prompts gives the server's acceptance and its steps; one pass traces them."""
     assert case.server
     reading, target, tokens = case.reading(), case.require_target(), settings.max_new_tokens
-    options = TextOptions("server", tuple(prompts), new_tokens=tokens, thinking=settings.thinking)
+    options = TextOptions("server", tuple(prompts), new_tokens=tokens, **settings.reasoning)
     with Evaluator(target, options, placement, case.progress) as evaluator:
         require_loadable(reading)
         chat = evaluator.chat
-        asked = {text.prompt.key: text for text in chat.texts(options)}
-        prober = Prober(client, case.server, settings, lambda each: asked[each.key].tokens)
-        probed = prober.send(prompts, case.progress)
+        planned = chat.texts(options)  # without those that do not fit
+
+        def asked(prompt: Prompt) -> Text:
+            return chat.texts(replace(options, prompts=(prompt,)))[0]
+
+        prober = Prober(client, case.server, settings, lambda each: asked(each).tokens)
+        probed = prober.send(planned.prompts, case.progress)
         # A prompt that was sent twice is one piece of evidence.
         usable = {x.prompt.key: x for x in probed.exchanges if x.whole_steps}
         accepts = any(step.accepted for each in usable.values() for step in each.whole_steps)
         if not (usable and (accepts or probed.score.steps)):
-            return probed, without_steps(case.server.engine, probed)
-        texts = [chat.answered(asked[k], x.reply, tokens, client.url) for k, x in usable.items()]
+            parity = without_steps(case.server.engine, probed)
+            return probed, replace(parity, findings=(*parity.findings, *chat.findings))
+        texts = [
+            chat.answered(asked(x.prompt), x.reply, tokens, client.url) for x in usable.values()
+        ]
         layers = every_layer(target.num_hidden_layers)
         kept = excerpt_of(texts, len(layers) * target.hidden_size * FLOAT32_BYTES) or [0]
         exchanges = [list(usable.values())[index] for index in kept]
-        evaluator.answered = Texts(tuple(texts[i] for i in kept), "server", tokens)
+        evaluator.answered = planned.with_items(texts[i] for i in kept)
         evaluator.prepare([reading], layers)
-        numbers = [prompts.index(each.prompt) + 1 for each in exchanges]
+        sent = [*planned.prompts, *(x.prompt for x in probed.exchanges if x.prompt not in prompts)]
+        numbers = [sent.index(each.prompt) + 1 for each in exchanges]
         trial = _search(case, evaluator, exchanges, numbers, probed.score.drafts_per_step)
         gain = None
         if trial.is_misread:

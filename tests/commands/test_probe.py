@@ -131,7 +131,7 @@ def test_sampling_flags_reach_the_server():
     run_probe(server := Vllm(), *flags.split())
     sent = [server.bodies[0][key] for key in ("temperature", "top_p", "top_k", "min_p", "seed")]
     assert sent == [0.7, 0.8, 20, 0.05, 3]
-    assert server.bodies[0]["chat_template_kwargs"] == {"enable_thinking": True}
+    assert server.bodies[0]["chat_template_kwargs"] == {"enable_thinking": True, "thinking": True}
 
 
 @pytest.mark.parametrize(
@@ -408,7 +408,7 @@ def test_smokes_prompts_and_settings_are_replayed(smoke):
     run_probe(server := Vllm(), *smoke("healthy", GOOD))
     last = server.bodies[-1]
     assert (last["messages"][0]["content"], last["max_tokens"]) == ("Question 7", 33)
-    assert last["chat_template_kwargs"] == {"enable_thinking": True}
+    assert last["chat_template_kwargs"] == {"enable_thinking": True, "thinking": True}
     assert (last["temperature"], last["top_p"], last["top_k"]) == (0.5, 0.9, -1)
 
 

@@ -15,6 +15,7 @@ from dflash_forge.core.sampling import Sampling
 from dflash_forge.engines import client
 from dflash_forge.engines.client import Client
 from dflash_forge.engines.metrics_page import read_counters
+from dflash_forge.engines.question import Question
 from dflash_forge.engines.release import Release
 from dflash_forge.engines.server import SERVERS
 from dflash_forge.measure.prober import figures_of
@@ -32,6 +33,8 @@ from tests.support.engine_servers import (
 from tests.support.fuzzing import CASES, mutated_bytes, mutated_values
 
 KEY = 'sk-"very/secret'
+
+HI = Question([{"role": "user", "content": "Hi"}])
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +76,7 @@ def test_one_chat_gives_text_reasoning_ids_and_counts():
 
     with Talkative(per_request=True) as server:
         (asking := Client(server.url)).connect()
-        reply = asking.chat([{"role": "user", "content": "Hi"}], Sampling(), 9, ids=True)
+        reply = asking.chat(HI, Sampling(), 9, ids=True)
     assert (reply.text, reply.reasoning) == (server.text, "Hm.")
     assert (reply.prompt_ids, reply.reply_ids, reply.counts.accepted) == ([1], [4, 5], 18)
 
@@ -192,7 +195,7 @@ def test_a_busy_server_is_asked_again_when_it_says(pauses, status, retry_after, 
 
 def test_waiting_is_not_part_of_a_requests_time(pauses):
     with busy(1, 429, "80") as server:
-        reply = Client(server.url).chat([{"role": "user", "content": "Hi"}], Sampling(), 9)
+        reply = Client(server.url).chat(HI, Sampling(), 9)
     assert reply.seconds < sum(pauses) == 80
 
 
