@@ -25,7 +25,7 @@ from dflash_forge.measure.texts import TextOptions
 from dflash_forge.measure.trace import Trace
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.gates import Gates
-from dflash_forge.rules.replies import falls_with_context
+from dflash_forge.rules.replies import slow_parts
 from dflash_forge.targets.machine import PlacementOptions
 
 DRAWS = 2000
@@ -68,7 +68,7 @@ def coverage(true: Score, wrong: Score, size: int) -> list[str]:
         gaps.append(least <= gap <= most)
         widths.append((high - low) / 2 / length)
         moved = (replace(x, prompt_length=at) for x, at in zip(ours.prompts, cycle(CONTEXTS)))
-        alarms.append(any(falls_with_context(Score(tuple(moved)))))
+        alarms.append(any(slow_parts(Score(tuple(moved)))))
     return [f"{each:.1%}" for each in (fmean(lengths), median(widths), fmean(gaps), fmean(alarms))]
 
 

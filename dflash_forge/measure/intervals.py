@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import exp, hypot, log, sqrt
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dflash_forge.core.typed_json import HIDDEN
 
@@ -21,6 +21,7 @@ _FIELLER_ROUNDS = 3
 Interval = tuple[float, float]
 Outcome = Literal["better", "worse", "cannot tell apart"]
 Parts = Sequence[tuple[float, float]]  # of a pooled ratio: each prompt's top and bottom
+Totals = dict[Hashable, tuple[float, float]]  # the same, by prompt or by conversation
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,49 @@ class PairedDifference:
         spread = abs(log(end / self.ratio)) / student_t(self.prompts - 1) * sqrt(self.prompts)
         distance, counts = abs(log(ratio / self.ratio)), range(self.prompts + 1, most)
         return next((n for n in counts if student_t(n - 1) * spread < distance * sqrt(n)), None)
+
+
+def pooled(parts: Iterable[tuple[Hashable, tuple[float, float]]]) -> Totals:
+    """Tops and bottoms, summed by their key."""
+    sums: Totals = {}
+    for key, (top, bottom) in parts:
+        so_far = sums.get(key, (0, 0))
+        sums[key] = so_far[0] + top, so_far[1] + bottom
+    return sums
+
+
+def shortfall(part: Totals, rest: Totals) -> tuple[float, float]:
+    """A part's accepted drafts a step over the rest's, and by how many errors that is below 1.
+
+    What makes a conversation hard on both sides cancels. A few can all miss the easy ones, so each
+    side is taken to hold FEW_PROMPTS more, which vary as the other side does and at least as usual.
+    """
+    sides = _Side.of(part), _Side.of(rest)
+    errors = (sides[0].errors.get(key, 0) - sides[1].errors.get(key, 0) for key in part | rest)
+    variance = sum(each**2 for each in errors)
+    for side, other in (sides, sides[::-1]):
+        seen = other.count * sum(each**2 for each in other.errors.values())
+        spread = max(seen + other.doubt * USUAL_SPREAD**2, USUAL_SPREAD**2)
+        variance += side.doubt * (spread / side.count + 1 / side.accepted)
+    ratio = sides[0].rate / sides[1].rate
+    return ratio, -log(ratio) / sqrt(variance)
+
+
+class _Side(NamedTuple):
+    accepted: float  # and one more, so that none has a logarithm
+    rate: float
+    count: float  # of observations
+    doubt: float  # the share of its variance that is assumed
+    errors: dict[Hashable, float]  # relative; they make up the other share
+
+    @classmethod
+    def of(cls, totals: Totals) -> _Side:
+        tokens, steps = zip(*totals.values(), strict=True)
+        accepted, count = sum(tokens) - sum(steps) + 1, _effective(steps)
+        rate, freedom = accepted / sum(steps), count - 1 + FEW_PROMPTS
+        errors = (x * sqrt(count / freedom) / rate for x in ratio_errors([*totals.values()])[1])
+        by_key = dict(zip(totals, errors, strict=True))
+        return cls(accepted, rate, count, FEW_PROMPTS / freedom, by_key)
 
 
 def pooled_interval(parts: Parts, longest: float) -> Interval:
@@ -120,9 +164,12 @@ def _least_error(parts: Parts) -> float:
 
 
 def _quantile(parts: Parts) -> float:
+    return student_t(max(round(_effective([tokens for tokens, _ in parts])) - 1, 1))
+
+
+def _effective(sizes: Sequence[float]) -> float:
     """Replies of unequal size are worth fewer observations (Kish's effective number)."""
-    sizes = [tokens for tokens, _ in parts]
-    return student_t(max(round(sum(sizes) ** 2 / sum(size**2 for size in sizes)) - 1, 1))
+    return sum(sizes) ** 2 / sum(size**2 for size in sizes)
 
 
 def _combined(first: Sequence[float], second: Sequence[float]) -> Interval:

@@ -1,7 +1,8 @@
 """Accepted counts by prompt and step, from a replay, the live loop or a server.
 
 A step's length is the tokens that it commits, the target's own included. Steps of one reply are
-not independent, so in every interval the observations are the prompts.
+not independent, nor are turns of one conversation, so in every interval the observations are the
+conversations.
 """
 
 from __future__ import annotations
@@ -10,23 +11,36 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from hashlib import sha256
+from itertools import accumulate, repeat
 from statistics import fmean
+from typing import Any, Literal, get_args
 
 from dflash_forge.core.findings import Finding
+from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.typed_json import HIDDEN, JsonObject, json_property
 from dflash_forge.engines.server import Counts
 from dflash_forge.measure.degenerate import has_degenerate_reply
 from dflash_forge.measure.intervals import (
     Interval,
     PairedDifference,
+    Parts,
+    Totals,
     paired_difference,
+    pooled,
     pooled_interval,
 )
-from dflash_forge.measure.texts import Text
+from dflash_forge.measure.labels import NO_VALUE, Decode, Labels, step_labels
+from dflash_forge.measure.texts import Text, Texts
 
 FIRST_DEPTH = 256  # tokens; each further band is twice as long
 MOST_POSITIONS = 1024
+MOST_VALUES = 24  # of the user's field; those with fewer steps are pooled
+OTHER_VALUES = "(other values)"
+_LONGEST_VALUE = 48  # characters
+
+Dimension = Literal["phase", "content", "script", "context", "temperature", "group"]
+DIMENSIONS: tuple[Dimension, ...] = get_args(Dimension)
 
 
 @dataclass(frozen=True)
@@ -84,24 +98,34 @@ class PromptScore:
     lengths: tuple[int, ...] = ()  # of each step in turn, which a server's counters do not tell
     key: Hashable = None  # equal for the same prompt; without one, its place in the Score serves
     is_degenerate: bool = False  # the reply is empty, or a loop
+    conversation: int | None = None  # equal among its turns
+    labels: tuple[Labels, ...] = ()  # of each step; with counts alone, one for the whole reply
 
     def with_steps(self, lengths: Sequence[int], drafts: int) -> PromptScore:
         reached = Acceptance.of(lengths, drafts).reached
         counts = Counts(len(lengths), sum(reached), len(lengths) * drafts, reached)
         return replace(self, counts=counts, lengths=tuple(lengths))
 
-    def by_band(self) -> Iterator[tuple[int, PromptScore]]:
-        """Its steps, by the end of the band of context that they fall in."""
-        if self.lengths:
-            bands = defaultdict(list)
-            depths = accumulate(self.lengths, initial=self.prompt_length)
-            for depth, length in zip(depths, self.lengths, strict=False):
-                bands[_band_end(depth)].append(length)
-            for end, lengths in bands.items():
-                yield end, self.with_steps(lengths, len(self.counts.reached))
-        elif self.prompt_length and self.counts.steps:  # all count as the middle of the reply
-            middle = self.prompt_length + (self.counts.steps + self.counts.accepted) // 2
-            yield _band_end(middle), self
+    @property
+    def totals(self) -> tuple[int, int]:
+        """Its tokens, and its steps."""
+        return self.counts.steps + self.counts.accepted, self.counts.steps
+
+    def pieces(self) -> Iterator[tuple[Labels, PromptScore]]:
+        """Its steps, by their labels."""
+        if not self.lengths:  # all count as the middle of the reply
+            middle = band(self.prompt_length + self.totals[0] // 2)[1]
+            (labels,) = self.labels or (Labels(),)
+            yield labels._replace(context=middle if self.prompt_length else None), self
+            return
+        alike = defaultdict(list)
+        depths = accumulate(self.lengths, initial=self.prompt_length)
+        steps = zip(self.labels or repeat(Labels()), depths, self.lengths, strict=False)
+        for labels, depth, length in steps:
+            alike[labels, band(depth)[1]].append(length)
+        for (labels, end), lengths in alike.items():
+            piece = replace(self, labels=(labels,) * len(lengths))
+            yield labels._replace(context=end), piece.with_steps(lengths, len(self.counts.reached))
 
 
 @dataclass(frozen=True)
@@ -113,6 +137,19 @@ class Depth:
     acceptance_length: float
     acceptance_interval: tuple[float, float]
     steps: int
+
+
+@dataclass(frozen=True)
+class Part:
+    """The steps that have one label, such as those in code."""
+
+    by: Dimension
+    name: str  # "mixed" for a server's replies that are not plainly of one kind
+    acceptance_length: float
+    acceptance_interval: tuple[float, float]
+    steps: int
+    share: float  # of all steps
+    conversations: int  # that have such steps; a prompt that is no turn of one counts as one
 
 
 @dataclass(frozen=True)
@@ -137,10 +174,22 @@ class Score:
                 text.prompt_length,
                 key=text.prompt.key,
                 is_degenerate=has_degenerate_reply(text),
+                conversation=text.prompt.conversation,
             ).with_steps(each, drafts)
             for text, each in zip(texts, lengths, strict=True)
         )
         return cls(tuple(prompts), found)
+
+    def labelled(self, texts: Texts, decode: Decode | None) -> Score:
+        """With what each step commits, as far as that can be read."""
+        prompts = []
+        for each, text in zip(self.prompts, texts, strict=True):
+            stated = texts.sampling_of(text).temperature or (0 if text.expected is None else None)
+            steps = each.lengths
+            read = step_labels(text, steps, decode) if decode else [Labels()] * len(steps)
+            labels = (x.of_request(stated, text.prompt.group) for x in read)
+            prompts.append(replace(each, labels=tuple(labels)))
+        return replace(self, prompts=tuple(prompts))
 
     def __add__(self, other: Score) -> Score:
         return Score(self.prompts + other.prompts, self.findings + other.findings)
@@ -150,7 +199,7 @@ class Score:
         return (Score((each,)) for each in self.prompts)
 
     def of_kind(self, kind: str) -> Score:
-        return replace(self, prompts=tuple(each for each in self.counted if each.kind == kind))
+        return self.split("kind").get(kind, Score())
 
     @cached_property
     def counted(self) -> tuple[PromptScore, ...]:
@@ -187,8 +236,8 @@ class Score:
 
     @property
     def observations(self) -> int:
-        """The prompts behind its figures; one that was sent twice counts once."""
-        return len(self._observed())
+        """The conversations behind its figures; a prompt that was sent twice counts once."""
+        return len(set(self.units.values()))
 
     @property
     def interval(self) -> Interval:
@@ -227,9 +276,8 @@ class Score:
             each, rest = divmod(total.accepted, width)
             reached = tuple(each + (at < rest) for at in range(width))
         longest = max(1.0 + len(reached), self.length)
-        return Acceptance(
-            total.steps, reached, pooled_interval([*self._observed().values()], longest)
-        )
+        observed = self._by_unit(self._observed())
+        return Acceptance(total.steps, reached, pooled_interval(observed, longest))
 
     @property
     def first_draft(self) -> Score:
@@ -242,28 +290,49 @@ class Score:
             steps, reached = each.counts.steps, each.counts.reached
             passed = reached[0] if is_known and reached else min(each.counts.accepted, steps)
             counts = Counts(steps, passed, steps, (passed,))
-            prompts.append(replace(each, counts=counts, lengths=()))
+            prompts.append(replace(each, counts=counts, lengths=(), labels=()))
         return Score(tuple(prompts))
+
+    @cached_property
+    def pieces(self) -> tuple[tuple[Labels, PromptScore], ...]:
+        """Each prompt's steps, by their labels."""
+        steps: Counter[str | None] = Counter()
+        for each in self.counted:
+            steps[each.labels[0].group if each.labels else None] += each.counts.steps
+        names = {group: _shown(group) for group, _ in steps.most_common(MOST_VALUES)}
+        if [*steps] == [None]:
+            names[None] = None
+        return tuple(
+            (labels._replace(kind=each.kind, group=names.get(labels.group, OTHER_VALUES)), piece)
+            for key, each in self._keyed()
+            for labels, piece in replace(each, key=key).pieces()
+        )
+
+    def split(self, by: Dimension | Literal["kind"]) -> dict[Any, Score]:
+        """The steps under each label. Those whose label is not known are in none."""
+        parts = defaultdict(list)
+        for labels, piece in self.pieces:
+            parts[getattr(labels, by)].append(piece)
+        return {label: Score(tuple(parts[label])) for label in sorted(parts.keys() - {None})}
+
+    @property
+    def breakdown(self) -> tuple[Part, ...]:
+        return tuple(
+            Part(by, name, x.length, x.interval, x.steps, x.steps / self.steps, x.observations)
+            for by in DIMENSIONS
+            for label, x in self.split(by).items()
+            for name in [f"below {label:,}" if by == "context" else label]
+        )
 
     @property
     def by_kind(self) -> dict[str, float]:
-        kinds = sorted({each.kind for each in self.counted if each.counts.steps})
-        return {kind: self.of_kind(kind).length for kind in kinds}
-
-    @property
-    def bands(self) -> dict[int, Score]:
-        """The steps in each band of context, by the band's end."""
-        bands = defaultdict(list)
-        for place, each in enumerate(self.counted):
-            for end, part in each.by_band():
-                bands[end].append(replace(part, key=each.key or (place,)))
-        return {end: Score(tuple(bands[end])) for end in sorted(bands)}
+        return {kind: each.length for kind, each in self.split("kind").items()}
 
     @property
     def by_depth(self) -> tuple[Depth, ...]:
         return tuple(
-            Depth(0 if end == FIRST_DEPTH else end // 2, end, x.length, x.interval, x.steps)
-            for end, x in self.bands.items()
+            Depth(*band(end - 1), x.length, x.interval, x.steps)
+            for end, x in self.split("context").items()
         )
 
     def less(self, other: Score) -> PairedDifference:
@@ -276,13 +345,13 @@ class Score:
     def against(self, other: Score) -> PairedDifference:
         """This length less the other's, on the prompts that count in both.
 
-        What makes a prompt hard for both cancels. With fewer than two such prompts, it is `less`.
+        What makes a prompt hard for both cancels. With fewer than two conversations, it is `less`.
         """
         ours, theirs = self._observed(), other._observed()
         shared = [key for key in ours if key in theirs]
-        if len(shared) < 2:
+        first, second = (self._by_unit({key: x[key] for key in shared}) for x in (ours, theirs))
+        if len(first) < 2:
             return self.less(other)
-        first, second = [ours[key] for key in shared], [theirs[key] for key in shared]
         longest = max(self._longest, other._longest)
         return replace(
             paired_difference(first, second, longest), is_void=self.is_void or other.is_void
@@ -292,18 +361,38 @@ class Score:
     def _longest(self) -> float:
         return 1.0 + len(self.acceptance.reached)
 
-    def _observed(self) -> dict[Hashable, tuple[int, int]]:
-        """The tokens and the steps of each distinct prompt that counts."""
+    @cached_property
+    def units(self) -> dict[Hashable, Hashable]:
+        """The observation that each prompt belongs to, by its key: its first conversation."""
+        units: dict[Hashable, Hashable] = {}
+        for key, each in self._keyed():
+            units.setdefault(key, key if each.conversation is None else each.conversation)
+        return units
+
+    def _keyed(self) -> Iterator[tuple[Hashable, PromptScore]]:
+        """The prompts that count, and have a step."""
         keeps_all = len(self.counted) == len(self.prompts)
-        seen: dict[Hashable, tuple[int, int]] = {}
         for place, each in enumerate(self.prompts):
             if each.counts.steps and (keeps_all or not each.is_degenerate):
-                key = each.key or (place,)
-                tokens, steps = seen.get(key, (0, 0))
-                steps += each.counts.steps
-                seen[key] = tokens + each.counts.steps + each.counts.accepted, steps
-        return seen
+                yield each.key or (place,), each
+
+    def _observed(self) -> Totals:
+        """The tokens and the steps of each distinct prompt."""
+        return pooled((key, each.totals) for key, each in self._keyed())
+
+    def _by_unit(self, observed: Totals) -> Parts:
+        return [*pooled((self.units[key], each) for key, each in observed.items()).values()]
 
 
-def _band_end(depth: int) -> int:
-    return max(1 << depth.bit_length(), FIRST_DEPTH)
+def _shown(group: str | None) -> str | None:
+    """Short and without secrets. A digest keeps apart the values that would then look alike."""
+    if group is None:
+        return NO_VALUE
+    name = " ".join(without_secrets(group[:400]).split())[:_LONGEST_VALUE]
+    return name if name == group else f"{name} #{sha256(ascii(group).encode()).hexdigest()[:4]}"
+
+
+def band(depth: int) -> tuple[int, int]:
+    """The start and the end of the band of context that holds this depth."""
+    end = 1 << depth.bit_length()
+    return (end // 2, end) if end > FIRST_DEPTH else (0, FIRST_DEPTH)

@@ -1,21 +1,99 @@
-"""What a pooled length hides: degenerate replies, and a drafter that fails as the context grows."""
+"""What a pooled length hides: degenerate replies, and parts of the traffic that are slow."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import exp, sqrt
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
-from dflash_forge.core.findings import Finding, error, listed, warning
-from dflash_forge.measure.intervals import USUAL_SPREAD
-from dflash_forge.measure.score import FIRST_DEPTH, PromptScore, Score
+from dflash_forge.core.findings import Finding, error, info, listed, warning
+from dflash_forge.measure.intervals import Z, pooled, shortfall
+from dflash_forge.measure.labels import MIXED, Labels
+from dflash_forge.measure.score import (
+    DIMENSIONS,
+    FIRST_DEPTH,
+    OTHER_VALUES,
+    Dimension,
+    PromptScore,
+    Score,
+    band,
+)
 from dflash_forge.rules.verdict import MISCONFIGURED
 
-KEPT_WITH_CONTEXT = 0.6  # of the accepted drafts a step; a smaller fall is not reported
-STRICT_Z = 2.58  # 99%, since each band is another chance to err
+KEPT = 0.75  # of the accepted drafts a step; a smaller loss is not reported
+FALSE_ALARMS = 0.005  # shared among all parts; a weak drafter's skew makes it about 2% of runs
+LARGE_SHARE = 0.1  # of all steps; a slow part with less is only a note
+MOST_SLOW_PARTS = 4
 OPENING = 64  # tokens
 FEWEST_STEPS = 8
 COLLAPSED = MISCONFIGURED[0]  # below any length reported for a drafter that works at all
+
+_NAMES = {
+    "phase": "the {}",
+    "content": "{}",
+    "script": "the script {}",
+    "context": "context of {:,} tokens or more",
+    "temperature": "temperature {}",
+    "group": "the group {}",
+}
+_TRAIN = "Use a drafter that was trained on such text, or train this one further on it."
+_FIXES = {
+    "phase": "Use a drafter that was trained with the thinking setting that you serve.",
+    "context": "Check the drafter's RoPE scaling and sliding window against its training, and the "
+    "longest text that it was trained on. `dflash-forge smoke --context N` rules out that the "
+    "longer prompts are simply harder text.",
+    "temperature": "Sampling rejects more drafts. Lower the temperature where the task allows it.",
+}
+
+
+class _Piece(NamedTuple):
+    labels: Labels
+    unit: Any  # its conversation
+    score: PromptScore
+
+
+class _Suspect(NamedTuple):
+    """The steps with one label; for the context, those in that band or a later one."""
+
+    by: Dimension
+    label: Any
+
+    @property
+    def name(self) -> str:
+        if self.by == "group":  # quoted, so that a page can find it and leave it out
+            return _NAMES[self.by].format(json.dumps(self.label, ensure_ascii=False))
+        return _NAMES[self.by].format(self.label // 2 if self.by == "context" else self.label)
+
+    def sides(self, pieces: Sequence[_Piece]) -> tuple[list[_Piece], list[_Piece]]:
+        """Its own pieces, and those that are known not to be."""
+        own: list[_Piece] = []
+        rest: list[_Piece] = []
+        for each in pieces:
+            if (label := getattr(each.labels, self.by)) not in (None, MIXED):
+                is_own = label >= self.label if self.by == "context" else label == self.label
+                (own if is_own else rest).append(each)
+        return own, rest
+
+    def loss(self, pieces: Sequence[_Piece]) -> tuple[float, float] | None:
+        """Its `shortfall` from the rest. None if either has too few steps."""
+        sides = self.sides(pieces)
+        if min(_score(side).steps for side in sides) < FEWEST_STEPS:
+            return None
+        return shortfall(*(pooled((x.unit, x.score.totals) for x in side) for side in sides))
+
+    def is_slow(self, pieces: Sequence[_Piece], bar: float) -> bool:
+        ratio, errors = self.loss(pieces) or (1, 0)
+        return ratio < KEPT and errors > bar
+
+    def stands_without(self, other: _Suspect, pieces: Sequence[_Piece]) -> bool:
+        """Whether it is slow among the other's steps, or among the rest."""
+        return any(self.is_slow(side, Z) for side in other.sides(pieces))
+
+
+_PROSE = _Suspect("content", "prose")
 
 
 def degenerate_replies(score: Score) -> Iterator[Finding]:
@@ -37,41 +115,74 @@ def degenerate_replies(score: Score) -> Iterator[Finding]:
     yield warning("replies-degenerate", message, fix)
 
 
-def falls_with_context(score: Score) -> Iterator[Finding]:
-    bands = {} if score.is_void else Score(tuple(map(_without_drift, score.counted))).bands
-    parts = list(bands.values())
-    for split, edge in enumerate(list(bands)[1:], 1):
-        if _has_fallen(sum(parts[split:], Score()), sum(parts[:split], Score())):
-            lengths = ", ".join(f"{x.length:.2f} below {end:,}" for end, x in bands.items())
-            message = (
-                f"The acceptance length falls from about {edge // 2:,} tokens of context on: "
-                f"{lengths}."
-            )
-            fix = (
-                "Check the drafter's RoPE scaling and sliding window against its training, and "
-                "the longest text that it was trained on. Rule out that the longer prompts are "
-                "simply harder text."
-            )
-            deepest = next(each for each in reversed(parts) if each.steps >= FEWEST_STEPS)
-            make = error if deepest.length < COLLAPSED else warning
-            yield make("acceptance-falls-with-context", message, fix)
+def slow_parts(score: Score) -> Iterator[Finding]:
+    """The clearest first. Its steps are then set aside, so that one cause is named once."""
+    steady = Score(() if score.is_void else tuple(map(_without_drift, score.counted)))
+    pieces = [_Piece(labels, steady.units[x.key], x) for labels, x in steady.pieces]
+    named = (_Suspect(by, label) for by in DIMENSIONS for label in steady.split(by))
+    suspects = [each for each in named if each.label != OTHER_VALUES and each.loss(pieces)]
+    bar = NormalDist().inv_cdf(1 - FALSE_ALARMS / max(len(suspects), 2))
+    for found in range(MOST_SLOW_PARTS):
+        # To be a possible cause takes less evidence than to be a finding.
+        others = [x for x in suspects if x.is_slow(pieces, Z)]
+        others.sort(key=lambda each: -(each.loss(pieces) or (1, 0))[1])
+        slow = [x for x in others if x.is_slow(pieces, bar) and not _is_usual(x, pieces)]
+        if not slow:
             return
+        twins = {
+            each: [x for x in others if x.by != each.by and not each.stands_without(x, pieces)]
+            for each in slow
+        }
+        cause = min(slow, key=lambda a: any(b in slow and a not in twins[b] for b in twins[a]))
+        yield _finding(cause, twins[cause], pieces, score.steps, is_first=not found)
+        aside = set(map(id, cause.sides(pieces)[0]))
+        pieces = [each for each in pieces if id(each) not in aside]
+        suspects = [x for x in suspects if not x.by == cause.by == "context"]
+
+
+def _is_usual(suspect: _Suspect, pieces: Sequence[_Piece]) -> bool:
+    """Every drafter is slower on prose, so replies that go from code to prose seem to fall."""
+    if suspect.by != "context":
+        return suspect == _PROSE
+    return min(filter(None, map(suspect.loss, _PROSE.sides(pieces))), default=(0, 0))[0] >= KEPT
+
+
+def _finding(
+    cause: _Suspect, twins: Sequence[_Suspect], pieces: Sequence[_Piece], steps: int, is_first: bool
+) -> Finding:
+    own, rest = map(_score, cause.sides(pieces))
+    (low, high), share = own.interval, own.steps / steps
+    message = (
+        f"{'The' if is_first else 'Among the remaining steps, the'} acceptance length is "
+        f"{own.length:.2f} ({low:.2f} to {high:.2f}) for {cause.name}, and {rest.length:.2f} "
+        f"for the rest. That part takes {share:.0%} of all steps."
+    )
+    fix = _FIXES.get(cause.by, _TRAIN)
+    if names := list({each.by: each.name for each in reversed(twins)}.values()):
+        message += f" This text cannot tell that cause from {' or '.join(names)}."
+        fix = f"Add prompts that have one without the other. If this is the cause: {fix}"
+    if cause.by != "context":
+        return (warning if share >= LARGE_SHARE else info)("slow-part", message, fix)
+    bands = defaultdict(list)
+    for each in cause.sides(pieces)[0]:
+        bands[each.labels.context].append(each)
+    scores = (_score(bands[end]) for end in sorted(bands, reverse=True))
+    deepest = next((each for each in scores if each.steps >= FEWEST_STEPS), own)
+    make = error if deepest.length < COLLAPSED else warning
+    return make("acceptance-falls-with-context", message, fix)
+
+
+def _score(pieces: Sequence[_Piece]) -> Score:
+    return Score(tuple(each.score for each in pieces))
 
 
 def _without_drift(each: PromptScore) -> PromptScore:
     """A reply's opening is its easiest part, so it must not stand alone in a band."""
-    if sum(each.lengths) < FIRST_DEPTH:
-        return replace(each, lengths=())
-    edge = 1 << (each.prompt_length + OPENING).bit_length() - 1
-    is_just_short = edge >= FIRST_DEPTH and edge > each.prompt_length
-    return replace(each, prompt_length=edge) if is_just_short else each
+    size, start = sum(each.lengths), each.prompt_length
+    if size >= FIRST_DEPTH:
+        return replace(each, prompt_length=max(start, band(start + OPENING)[0]))
+    return replace(each, prompt_length=band(start + size // 2)[0]) if size else each
 
 
-def _has_fallen(deep: Score, shallow: Score) -> bool:
-    """By more than prompts usually differ, which a few long ones could not show by themselves."""
-    if min(deep.steps, shallow.steps) < FEWEST_STEPS:
-        return False
-    sides = [(each.counts.accepted + 1, each.steps, each.observations) for each in (deep, shallow)]
-    after, before = (accepted / steps for accepted, steps, _ in sides)
-    variance = sum(USUAL_SPREAD**2 / prompts + 1 / accepted for accepted, _, prompts in sides)
-    return after / before < min(KEPT_WITH_CONTEXT, exp(-STRICT_Z * sqrt(variance)))
+def falls_with_context(score: Score) -> Iterator[Finding]:
+    return (each for each in slow_parts(score) if each.code != "slow-part")

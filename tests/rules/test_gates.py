@@ -8,7 +8,7 @@ from dflash_forge.core.findings import has_error
 from dflash_forge.engines.server import Counts
 from dflash_forge.measure.score import PromptScore, Score
 from dflash_forge.rules.gates import Gates
-from dflash_forge.rules.replies import degenerate_replies, falls_with_context
+from dflash_forge.rules.replies import degenerate_replies, slow_parts
 from tests.support.cli import refused
 from tests.support.scores import drawn, scored, traffic
 
@@ -115,26 +115,26 @@ def by_context(counts, each):
 @pytest.mark.parametrize("each", [1, 3, 8])
 def test_a_fall_with_context_is_a_finding(each):
     code = "acceptance-falls-with-context"
-    assert said(falls_with_context(by_context((12, 33, 58), each))) == [f"error {code}"]
-    partial = said(falls_with_context(by_context((12, 12, 33), each)))
+    assert said(slow_parts(by_context((12, 33, 58), each))) == [f"error {code}"]
+    partial = said(slow_parts(by_context((12, 12, 33), each)))
     assert partial == ([f"warning {code}"] if each > 1 else [])
-    assert said(falls_with_context(by_context((12, 14, 15), each))) == []
-    assert said(falls_with_context(by_context((58, 33, 12), each))) == []
+    assert said(slow_parts(by_context((12, 14, 15), each))) == []
+    assert said(slow_parts(by_context((58, 33, 12), each))) == []
 
 
 def test_a_fall_within_long_replies_is_a_finding():
-    assert said(falls_with_context(scored([[5] * 50 + [2] * 130 + [1] * 300])))
+    assert said(slow_parts(scored([[5] * 50 + [2] * 130 + [1] * 300])))
     halved = [[n] * (255 // n) + [n // 2] * (240 // n) for n in (2, 4, 6, 8)] * 2
-    assert said(falls_with_context(scored(halved)))
+    assert said(slow_parts(scored(halved)))
 
 
 @pytest.mark.parametrize("later", [30, 300])
 def test_an_easy_opening_is_no_fall(later):
-    assert said(falls_with_context(scored([[6] * 4 + [2] * later] * 32, [232] * 32))) == []
+    assert said(slow_parts(scored([[6] * 4 + [2] * later] * 32, [232] * 32))) == []
 
 
 def test_prompts_that_differ_as_usual_seldom_look_like_a_fall():
     starts, alarms = (30, 30, 30, 230, 240, 300, 600, 1500), 0
     for (sample,) in drawn(8, 300, *traffic("mixed", 0)):
-        alarms += any(falls_with_context(scored(sample.lengths, starts)))
+        alarms += any(slow_parts(scored(sample.lengths, starts)))
     assert alarms <= 15
