@@ -291,7 +291,9 @@ _PROBE = Subcommand(
         "engine": Argument("ENGINE", "One of vllm, sglang, llama.cpp. Default: detected."),
         "model": Argument("NAME", "Default: the first that the server lists."),
         **_API_KEY,
-        "timeout": Argument("SECONDS", "How long one request may take.", float, default=120.0),
+        "timeout": Argument(
+            "SECONDS", "For one request. Default: 120, or one for each new token if more.", float
+        ),
         **_PLACEMENT,
         **_INCLUDE_PROMPTS,
         **_PAGE,

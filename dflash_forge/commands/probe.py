@@ -32,6 +32,7 @@ from dflash_forge.measure.prober import (
 from dflash_forge.measure.prompts import Traffic
 from dflash_forge.measure.reports import ProbeSettings, SmokeResult, Subject, read_report
 from dflash_forge.measure.score import Depth, Score
+from dflash_forge.measure.suites import SUITE_TOKENS
 from dflash_forge.measure.traffic import choose_prompts, overruled, thinks
 from dflash_forge.measure.watch import watch_traffic
 from dflash_forge.rules.case import Case
@@ -42,6 +43,7 @@ from dflash_forge.rules.subject import AS_BASELINE, AS_REFERENCE, check_report, 
 from dflash_forge.rules.things import point_to_doctor
 
 PARITY_TOKENS = 80  # a reply; a fault that changes a step in twenty then shows
+TIMEOUT = 120  # seconds for a request, or one for each new token if that is more
 _DAY = 86_400
 _RANGES = {
     "timeout": (0.001, _DAY),
@@ -160,7 +162,7 @@ def probe(
     engine: str | None = None,
     model: str | None = None,
     api_key: str | None = None,
-    timeout: float = 120.0,
+    timeout: float | None = None,
     progress: Progress = silent,
     config: files.PathLike | None = None,
     target: files.PathLike | None = None,
@@ -208,7 +210,6 @@ def probe(
     gates = Gates(min_acceptance, fail_on_loss, max_loss)
     gates.require_other_side(against is not None)
     point_to_doctor(url, "log", "launch", "drafter", "report")
-    client = Client(url, api_key, timeout)
     smoked = earlier = None
     if smoke is not None:
         smoked = read_report(files.as_path(smoke), "report-invalid", smoke=SmokeResult)
@@ -222,8 +223,10 @@ def probe(
     # Only greedy steps can be predicted.
     asked = overruled(traffic, thinking, reasoning_effort, 0 if parity else temperature).prompts
     usual = ProbeSettings(max_new_tokens=PARITY_TOKENS) if parity else ProbeSettings()
-    settings = replace(stored.settings if stored else usual, **given)
+    settings = stored.settings if stored else usual
+    settings = replace(settings, **({"max_new_tokens": SUITE_TOKENS} if suite else {}) | given)
 
+    client = Client(url, api_key, timeout or min(max(TIMEOUT, settings.max_new_tokens), _DAY))
     identity = client.identify(engine, model)
     case, leads, is_its_target = _check_served(identity, config, target)
     served = case if is_its_target else replace(case, target=None)

@@ -14,8 +14,9 @@ from typing import Any
 
 from dflash_forge.core import hub
 from dflash_forge.core.findings import ForgeError, warning
-from dflash_forge.measure.prompt_files import Prompts, rows
+from dflash_forge.measure.prompt_files import Prompts
 from dflash_forge.measure.prompts import Prompt, Traffic
+from dflash_forge.measure.rows import rows
 
 SUITE_TOKENS = 2048  # a reply
 SAMPLE, SEED = 128, 42

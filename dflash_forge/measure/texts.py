@@ -21,13 +21,15 @@ from dflash_forge.measure.prompt_files import (
     read_conversations,
 )
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
+from dflash_forge.measure.suites import SUITE_TOKENS
 from dflash_forge.measure.traffic import choose_prompts, overruled, thinks
 
 TRACE_FORMAT = "dflash-forge-trace"
 NEW_TOKENS = 48
 MOST_NEW_TOKENS = 131_072
+TIMEOUT = 600  # seconds for a server's reply, or one for each token if that is more
 OWN_SHARE = 0.93  # of a reply's tokens; a quantized copy stays above it, and another model below
-STRICT_Z = 3
+STANDARD_ERRORS = 3  # by which sampled replies may fall short of that
 
 Source = Literal["target", "server", "text"]  # what wrote the replies
 
@@ -45,7 +47,6 @@ class TextOptions:
     trace: Path | None = None
     save: Output | None = None  # where a new trace is kept
     reasoning_effort: str | None = None
-    suite: str | None = None
     context: int | None = None
     findings: tuple[Finding, ...] = ()  # from reading the prompts
 
@@ -101,18 +102,18 @@ class TextOptions:
         else:  # what its rows state is how they were written
             _refuse_beside("--text", **writers)
             traffic = read_conversations(text, limit, seed, by)
+        new_tokens = int(max_new_tokens or (SUITE_TOKENS if suite else default_new_tokens))
         return cls(
             source="text" if text is not None else "target" if server is None else "server",
             prompts=traffic.prompts,
             has_own_prompts=not (prompts is None and text is None and suite is None),
-            new_tokens=int(max_new_tokens or default_new_tokens),
+            new_tokens=new_tokens,
             is_limited=is_limited,
             thinking=bool(thinking),
             sampling=sampling,
-            server=None if server is None else Client(server),
+            server=None if server is None else Client(server, timeout=max(TIMEOUT, new_tokens)),
             save=None if save_trace is None else trace_output(save_trace, force=force),
             reasoning_effort=reasoning_effort,
-            suite=suite,
             context=context,
             findings=traffic.findings,
         )
@@ -215,8 +216,10 @@ class Texts:
         """Whether acceptance on this text tells what a server would see."""
         if self.source == "target" or self.own_share is None:
             return self.source != "text"
-        by_chance = STRICT_Z * sqrt(sum(len(text.reply) for text in self.sampled)) / 2
-        return sum(text.own or 0 for text in self) >= OWN_SHARE * self._expected - by_chance
+        # At most that of a binomial with the same mean.
+        variance = sum(x.expected * (1 - x.expected / len(x.reply)) for x in self if x.expected)
+        own = sum(text.own or 0 for text in self)
+        return own >= OWN_SHARE * self._expected - STANDARD_ERRORS * sqrt(variance)
 
     @property
     def _expected(self) -> int:

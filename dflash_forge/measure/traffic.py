@@ -8,6 +8,7 @@ from dataclasses import replace
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.measure.prompt_files import Prompts, read_prompts
 from dflash_forge.measure.prompts import Prompt, Traffic
+from dflash_forge.measure.suites import Suite
 
 _SWITCHES = ("enable_thinking", "thinking")
 _EFFORTS = ("reasoning_effort", "reasoning_strength")
@@ -16,7 +17,13 @@ _EFFORTS = ("reasoning_effort", "reasoning_strength")
 def choose_prompts(
     prompts: Prompts | None, suite: str | None, limit: int | None, seed: int, by: str | None
 ) -> Traffic:
-    return read_prompts(prompts, limit, seed, by)
+    """With a `suite`, `prompts` is a local copy of it."""
+    if suite is None:
+        return read_prompts(prompts, limit, seed, by)
+    if by is not None or (limit is not None and limit < 1):
+        message = f"Cannot use {f'--limit {limit}' if by is None else '--by'} with --suite."
+        raise ForgeError("option-invalid", message, "Leave it out.")
+    return Suite.named(suite).traffic(prompts, limit)
 
 
 def thinks(thinking: bool | None, reasoning_effort: str | None) -> bool | None:

@@ -12,18 +12,19 @@ def interface(release):
     return surface.load(release / "interface.json")
 
 
-def as_released(default_now, default_then):
-    """A required value may gain a default: every caller of the release passes it.
+# Their defaults became None, so that a prompt file or the length of the replies can decide.
+LEFT_OPEN = ("thinking", "temperature", "timeout")
 
-    And "off" may become "not given", which leaves it to a prompt file that can now state it.
-    """
-    is_left_open = default_now == "None" and default_then in ("False", "0.0")
+
+def as_released(name, default_now, default_then):
+    """A required value may gain a default: every caller of the release passes it."""
+    is_left_open = default_now == "None" and name.split("-")[-1] in LEFT_OPEN
     return default_then if default_then == surface.REQUIRED or is_left_open else default_now
 
 
 def assert_accepts_the_same_calls(old, new, where, *, added=("KEYWORD_ONLY",)):
     names = {name: default for name, _, default in old}
-    new = [[name, kind, as_released(default, names.get(name))] for name, kind, default in new]
+    new = [[name, kind, as_released(name, default, names.get(name))] for name, kind, default in new]
     assert [each for each in new if each[0] in names] == old, where
     positional = [each for each in old if each[1].startswith("POSITIONAL")]
     assert new[: len(positional)] == positional, where
@@ -63,7 +64,7 @@ def test_the_command_line(interface):
         for flag, (*facts, spellings) in old["flags"].items():
             assert flag in new["flags"], f"{name} {flag}"
             *facts_now, spellings_now = new["flags"][flag]
-            facts_now[0] = as_released(facts_now[0], facts[0])
+            facts_now[0] = as_released(flag, facts_now[0], facts[0])
             assert facts_now == facts and set(spellings) <= set(spellings_now), f"{name} {flag}"
         defaults = [default for _, default, _ in new["arguments"][count:]]
         defaults += [f[0] for f in new["flags"].values() if not set(f[-1]) & set(old["flags"])]
