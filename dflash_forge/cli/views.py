@@ -309,6 +309,7 @@ def _figures(report: Json) -> Iterator[Block]:
     lossless = {True: "yes", False: "NO", None: "not checked"}[report.get("lossless")]
     facts = {
         "Acceptance length": length and Styled(length, "bold"),
+        "Mean over prompts": _suite_means(report),
         "Acceptance length before the search": _length(report.get("start")),
         "Gain": report.get("gain") and _estimate(**report["gain"]),
         "Search": "stopped before its end" if report.get("complete") is False else None,
@@ -326,6 +327,23 @@ def _figures(report: Json) -> Iterator[Block]:
     }
     if any(facts.values()):
         yield FactList(facts)
+
+
+def _suite_means(report: Json) -> str | None:
+    """The figure that cards give, where the prompts are a suite's."""
+    from dflash_forge.measure.suites import suite_of
+
+    entries = report.get("ranking") or report.get("counts") or [report]
+    prompts = report["prompts"] if isinstance(report.get("prompts"), list) else []
+    kinds = entries[0].get("by_kind") or [each.get("kind", "") for each in prompts]
+    if not (entries[0].get("mean_acceptance_length") and (suite := suite_of(kinds))):
+        return None
+    means = (
+        f"{each['mean_acceptance_length']:.2f}"
+        + ("" if each is report else f" ({each.get('name') or str(each['drafts']) + ' drafts'})")
+        for each in entries
+    )
+    return f"{', '.join(means)} on {suite.name}"
 
 
 def _against(other: Json | None) -> dict[str, Cell]:

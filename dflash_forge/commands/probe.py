@@ -35,6 +35,7 @@ from dflash_forge.measure.score import Depth, Score
 from dflash_forge.measure.suites import SUITE_TOKENS
 from dflash_forge.measure.traffic import choose_prompts, overruled, thinks
 from dflash_forge.measure.watch import watch_traffic
+from dflash_forge.rules.cards import CardComparison, against_card
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.gates import Gates
 from dflash_forge.rules.parity import Parity
@@ -92,6 +93,7 @@ class ProbeReport(Report):
     score: Score = field(default_factory=Score, metadata=HIDDEN)  # `counts`, prompt by prompt
     subject: Subject | None = None
     parity: Parity | None = None  # with --parity
+    card: CardComparison | None = None  # with --suite, if the drafter's figure is on record
 
     @property
     def ok(self) -> bool:
@@ -250,7 +252,10 @@ def probe(
         probed = watch_traffic(client, identity, watch, progress)
 
     verdict, blame, findings = judge_server(case, identity, leads, probed, smoked, compared)
-    findings += [*traffic.findings, *probed.score.findings, *unchecked]
+    card, on_card = against_card(
+        case, Score() if probed.is_mixed else probed.score, probed.settings
+    )
+    findings += [*traffic.findings, *probed.score.findings, *unchecked, *on_card]
     if watch and model is None and (others := identity.other_models):
         message = f"Only {identity.model} was watched, and not {listed(others)}."
         findings.append(warning("other-models", message, "Choose with --model."))
@@ -278,6 +283,7 @@ def probe(
         score=probed.score,
         subject=subject,
         parity=compared,
+        card=card,
         findings=tuple(findings),
     )
 

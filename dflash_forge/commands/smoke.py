@@ -20,6 +20,7 @@ from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.reports import Subject
 from dflash_forge.measure.score import Acceptance
 from dflash_forge.measure.texts import Estimate, TextOptions
+from dflash_forge.rules.cards import CardComparison, against_card
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import remarks
 from dflash_forge.rules.gates import Gates
@@ -108,6 +109,7 @@ class SmokeReport(Report):
     least_visible_loss: float | None = None  # to any of them, as a share; None if none was tried
     subject: Subject | None = None
     engine_cost: ReleaseCost | None = None  # with `engine`: the same text as that release drafts it
+    card: CardComparison | None = None  # with `suite`, if the drafter's figure is on record
 
     @json_property
     def _max_new_tokens(self) -> int:
@@ -229,6 +231,8 @@ def smoke(
         found = remarks(replace(case, rerun=rerun))
         if cost := release_cost(served, evaluator, found) if served else None:
             failed += cost.gated(gates, f"{case.drafter.name} under {case.release}")
+    subject = subject_of(case, texts, reading)
+    card, on_card = against_card(case, score, subject.settings)
     findings = (
         *found,
         *(note for each in others for note in (*each.reading_findings, *each.drafter.notices)),
@@ -239,6 +243,7 @@ def smoke(
         *score.findings,
         *degenerate_replies(score),
         *falls_with_context(score),
+        *on_card,
         verdict.finding,
         *(cost.findings if cost else ()),
         *failed,
@@ -281,8 +286,9 @@ def smoke(
         mean_acceptance_length=score.mean_length,
         rivals=raced.rivals if raced else (),
         least_visible_loss=raced.least_visible_loss if raced and raced.rivals else None,
-        subject=subject_of(case, texts, reading),
+        subject=subject,
         engine_cost=cost,
+        card=card,
         findings=findings,
     )
 
