@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 from dflash_forge.config.dialects import dialect_of
@@ -35,6 +34,7 @@ _FULL = ("full_attention", "attention", "indexed_attention", "deepseek_sparse_at
 _RECURRENT = ("linear_attention", "mamba")
 _OTHER = ("sliding_attention", "chunked_attention", "moe", "mlp")
 _LETTERS = {"*": "attention", "M": "mamba", "E": "moe", "-": "mlp"}  # Nemotron-H's
+_USUAL_KERNEL = 4
 
 
 @dataclass(frozen=True)
@@ -149,8 +149,9 @@ def _cache_shape(text: _Section, hidden: int, depth: int) -> CacheShape | None:
     """None where the text model's config does not tell, or in words that are not known here."""
     with suppress(AttributeError, ForgeError, LookupError, TypeError):
         full, recurrent = _count_layers(text, depth)
-        state = recurrent * _state_bytes(text) if recurrent else 0
-        return CacheShape(full, *_attention(text, hidden), state)
+        state, *convolution = _recurrent_layer(text) if recurrent else (0, 0, 0)
+        attention, sliding = _attention(text, hidden), _sliding_layers(text, hidden)
+        return CacheShape(full, *attention, recurrent * state, recurrent, *convolution, *sliding)
     return None
 
 
@@ -186,12 +187,27 @@ def _attention(text: _Section, hidden: int) -> tuple[int, int]:
     return kv_heads, width + text.require("v_head_dim", otherwise=width)
 
 
-def _state_bytes(text: _Section) -> int:
+def _sliding_layers(text: _Section, hidden: int) -> tuple[int, ...]:
+    """Their number, their window and their `_attention`. Empty if there are none."""
+    count = (text.values.get("layer_types") or ()).count("sliding_attention")
+    if not (count and (window := text.find(COUNT, "sliding_window"))):
+        return ()
+    local = {key: value for key, value in text.values.items() if "global_" not in key}
+    return count, window, *_attention(_Section(local, text.file), hidden)
+
+
+def _recurrent_layer(text: _Section) -> tuple[int, int, int]:
+    """The bytes of its state, and the channels and the kernel of its convolution."""
     if kimi := text.values.get("linear_attn_config"):  # always float32
-        state = _Section(kimi, text.file)
-        return state.require("num_heads") * state.require("head_dim") ** 2 * 4
-    keys = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+        layer = _Section(kimi, text.file)
+        heads, width = layer.require("num_heads"), layer.require("head_dim")
+        kernel = layer.require("short_conv_kernel_size", otherwise=_USUAL_KERNEL)
+        return heads * width**2 * 4, 3 * heads * width, kernel
+    keys = ("linear_num_value_heads", "linear_value_head_dim", "linear_key_head_dim")
     if "mamba_num_heads" in text.values:
         keys = ("mamba_num_heads", "mamba_head_dim", "ssm_state_size")
-    dtype = text.find(TEXT, "mamba_ssm_dtype", "mamba_ssm_cache_dtype")
-    return prod(map(text.require, keys)) * (4 if dtype == "float32" else 2)
+    heads, width, key_width = map(text.require, keys)
+    key_heads = text.require("linear_num_key_heads", "n_groups", otherwise=heads)
+    kernel = text.require("linear_conv_kernel_dim", "conv_kernel", otherwise=_USUAL_KERNEL)
+    size = 4 if text.find(TEXT, "mamba_ssm_dtype", "mamba_ssm_cache_dtype") == "float32" else 2
+    return heads * width * key_width * size, heads * width + 2 * key_heads * key_width, kernel

@@ -37,6 +37,13 @@ class CacheShape:
     kv_heads: int  # 1 for latent attention
     values_per_head: int  # keys and values of one token in one such layer
     recurrent_state_bytes: int  # of all recurrent layers, for one request
+    recurrent_layers: int = 0
+    convolution_channels: int = 0  # in each of those
+    convolution_kernel: int = 0
+    sliding_layers: int = 0
+    sliding_window: int = 0
+    sliding_kv_heads: int = 0
+    sliding_values_per_head: int = 0
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ PATTERN = {"attention.sliding_window_pattern": [True, True, False] * 4}
     ("architecture", "keys", "cache"),
     [
         ("deepseek2", LATENT, CacheShape(12, 1, 24, 0)),
-        ("muse-glimmer", WINDOW | PATTERN, CacheShape(4, 4, 16, 0)),
+        ("muse-glimmer", WINDOW | PATTERN, CacheShape(4, 4, 16, 0, 0, 0, 0, 8, 5, 4, 16)),
         ("laguna", WINDOW, None),
         ("nemotron_h", {"attention.head_count_kv": [0, 2] * 6}, CacheShape(6, 2, 16, 0)),
     ],
@@ -266,10 +266,10 @@ def test_an_adapter_whose_base_is_not_found_says_where_to_name_it(tmp_path, base
 )
 def test_nemotron_h_is_as_deep_as_its_list_of_layers(tmp_path, layers):
     sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-    state = {"mamba_num_heads": 3, "mamba_head_dim": 5, "ssm_state_size": 7}
+    state = {"mamba_num_heads": 3, "mamba_head_dim": 5, "ssm_state_size": 7, "n_groups": 1}
     target = load_target(write_target(tmp_path, layers=None, **layers, **sizes, **state))
     assert target.num_hidden_layers == 4
-    assert target.cache == CacheShape(1, 2, 32, 2 * 3 * 5 * 7 * 2)
+    assert target.cache == CacheShape(1, 2, 32, 2 * 3 * 5 * 7 * 2, 2, 3 * 5 + 2 * 7, 4)
 
 
 def test_a_cache_of_an_unknown_kind_is_not_guessed(tmp_path):
