@@ -77,6 +77,13 @@ def read_counters(page: str, api: ServerApi, started: str | None = None) -> Coun
     return Counters(Counts(steps, accepted, drafted, reached), tokens, requests, process, rounding)
 
 
+def read_gauge(page: str, api: ServerApi, name: str) -> float | None:
+    """Summed over its engines. None if the page lacks it."""
+    names = (f"{api.owner}:{name}", f"{api.owner}_{name}")
+    values = [each.value for each in _samples(page, names) if each.name in names]
+    return sum(values) if values else None
+
+
 def lacks_counters(page: str, api: ServerApi) -> bool:
     """Whether the page goes on past the place where the speculation counters would stand.
 
