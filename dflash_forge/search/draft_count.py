@@ -24,6 +24,7 @@ class DraftCount:
     timed: bool  # as against lying on the line between timed counts
     tokens_per_second: float | None  # for one request
     speedup: float | None  # None unless plain decoding was timed too
+    mean_acceptance_length: float | None = None  # of the prompts' own lengths, as cards give it
 
     @property
     def acceptance_length(self) -> float:
@@ -66,6 +67,7 @@ class StepCosts:
             timed=drafts in self.timed,
             tokens_per_second=speed,
             speedup=speed and self.plain and speed * self.plain,
+            mean_acceptance_length=score.mean_length,
         )
 
 
