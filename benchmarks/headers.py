@@ -18,7 +18,8 @@ from tests.support.checkpoints import QWEN36_27B, drafter_shapes, write_shards, 
 
 Case = tuple[str, tuple[object, ...], int]  # label, command, expected status
 
-READ_PROMPTS = "import sys, dflash_forge.measure.prompt_files as p; p.read_prompts(sys.argv[1])"
+READ_PROMPTS = """import sys, dflash_forge.measure.prompt_files as p
+p.read_prompts(sys.argv[1], limit=10_000)"""
 UNDER_1_GB = ("sh", "-c", 'ulimit -v 1000000; exec "$@"', "sh")
 
 

@@ -19,6 +19,7 @@ FORMATS = (
     "Use plain text with one prompt a line, or JSON, JSON Lines, CSV or Parquet whose rows have "
     "`prompt`, `question`, `messages`, `conversations` or an OpenAI `request`."
 )
+_JOIN = "To score a batch's replies, merge its input and output rows by `custom_id`."
 Message = dict[str, Any]
 
 # Of each group, the first that a row has counts.
@@ -39,7 +40,7 @@ _NEUTRAL = _FILTERS | _PENALTIES | {"tool_choice": "auto", "response_format": {"
 _ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "ai", "bot"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
+    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
 # Of the keys that are not read, those that would have changed the reply, and those that cannot.
 _MEDIA = re.compile(r"(image|audio|video)s?(_url|_path)?|previous_response_id")
@@ -107,11 +108,11 @@ class Entry:
         for key in _SETTINGS:
             request |= _fields(request.pop(key, None))
 
-        if "custom_id" in row and self._response and not request.keys() & PROMPT_KEYS:
+        self._is_batch = "custom_id" in row
+        if self._is_batch and self._response and not request.keys() & PROMPT_KEYS:
             raise invalid(
                 f"{place} is a batch's output, which does not hold the prompts.",
-                "Give the batch's input file as --prompts, or copy each request's `body` into the "
-                "row with its `custom_id`.",
+                f"Give the batch's input file as --prompts. {_JOIN}",
             )
         if "embedding" in str(row.get("url", row.get("call_type"))):
             raise invalid(f"{place} asks for an embedding.", "Keep the requests for text.")
@@ -120,13 +121,17 @@ class Entry:
             self.left_out.add("a completion's raw form: it goes in as a user's message")
         tools, options = self._tools(request), self._template_options(request)
         for key in request.keys() & _NUMBERS:  # a table holds text, perhaps with a decimal comma
-            request[key] = float(str(request[key]).replace(",", "."))
+            try:
+                request[key] = float(str(request[key]).replace(",", "."))
+            except ValueError:
+                raise invalid(f"{place} has a `{key}` that is no number.", "Correct it.") from None
         request = {key: x for key, x in request.items() if x != _NEUTRAL.get(key)}
         self._is_penalized = bool(request.keys() & {"logit_bias", *_PENALTIES})
         sampling = self._sampling(request, seed)
         self._bare = Prompt((), tools=tools, chat_template_kwargs=options, sampling=sampling)
         self._note_unread(request)
         self._check(self.messages, tools, options)
+        jsontext.parse_json(json.dumps([tools, options]), place)  # refuses NaN and deep nesting
 
     def prompts(self) -> Iterator[Prompt]:
         """Up to the last question: a closing answer is for the target to write itself."""
@@ -142,7 +147,7 @@ class Entry:
         messages, start, response = self.messages, 0, self._response
         is_text = isinstance(response, str) and not (self._is_request or '"choices"' in response)
         if messages and messages[-1]["role"] == "assistant" and not (self._is_request and response):
-            response = None
+            response = None  # the conversation holds its replies
         elif response or self._is_request or self._has_failed:
             start = len(messages)  # the history is the client's word
             self._add_response({"content": response} if is_text else response)
@@ -155,9 +160,11 @@ class Entry:
         if not replies and self._has_failed:
             self.left_out.add("a request that failed")
         elif not replies:
-            message = f"{self.place} holds no prompt with the assistant's reply."
-            raise invalid(message, "For prompts alone, use --prompts.")
-        is_sampled = self._is_penalized or bool(response and not (is_text or self._bare.sampling))
+            fix = "For prompts alone, use --prompts." + (f" {_JOIN}" if self._is_batch else "")
+            raise invalid(f"{self.place} holds no prompt with the assistant's reply.", fix)
+        # A server that is told no temperature samples under its own defaults.
+        is_logged = bool(response) and (self._is_request or not (is_text or type(response) is list))
+        is_sampled = self._is_penalized or (is_logged and self._bare.sampling is None)
         for at, reply in replies.items():
             if self._seen is not None and at >= self._seen:
                 self.left_out.add("the replies that depend on a missing part")
@@ -186,7 +193,7 @@ class Entry:
         if isinstance(given, str) and not chats:
             given = [{"role": "user", "content": given}]
         if not isinstance(given, list | tuple):
-            raise invalid(f"{self.place} {'is not a' if key or request else 'is an empty'} prompt.")
+            raise invalid(f"{self.place} is not a prompt, or an empty one.")
         if system := self._content(_take(request, *_SYSTEMS)):
             self.messages.append({"role": "system", "content": system})
         for message in given:
@@ -354,7 +361,6 @@ class Entry:
             raise ForgeError("limit-exceeded", message, "Shorten it.")
         if re.search("[\ud800-\udfff]", text):
             raise invalid(f"{self.place} holds half of a \\u surrogate pair.", "Remove it.")
-        jsontext.parse_json(text, self.place)
 
 
 def _joined(content: str | list[dict[str, str]] | None) -> str:

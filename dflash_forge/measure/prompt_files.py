@@ -31,9 +31,9 @@ def read_prompts(
     given: Prompts | None, limit: int | None = None, seed: int = 0, by: str | None = None
 ) -> Traffic:
     """One for each row, up to its last question. The built-in ones if none are given."""
+    reader = _Reader(() if given is None else given, "prompts", limit, seed, by)
     if given is None:
-        return Traffic(BUILT_IN_PROMPTS[:limit])
-    reader = _Reader(given, "prompts", limit, seed, by)
+        return reader.traffic(list(BUILT_IN_PROMPTS[:limit]))
     return reader.traffic([prompt for (prompt,) in reader.sample(Entry.prompts)])
 
 
@@ -134,7 +134,9 @@ class _Reader:
             raise ForgeError(self.code, f"{self.name} holds no prompt to measure.{cause}", FORMATS)
         if self.by is not None and not self.has_groups:
             names = listed(sorted(self.fields, key=lambda name: name.count(".")), 30)
-            fix = f"Give one of: {names}." if names else "Leave it out: the rows have no fields."
+            fix = (
+                f"Give one of: {names}." if names else "Leave it out: these prompts have no fields."
+            )
             raise ForgeError("option-invalid", f"No row has the field of --by {self.by}.", fix)
         findings = list(self.rows.findings) if isinstance(self.rows, RowFile) else []
         if self.bad:

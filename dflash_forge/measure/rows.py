@@ -40,6 +40,9 @@ _YAML = re.compile(_COMMENTS + r"(?:---\n\s*)?(?:\w+:\s+- |- (?:prompt|messages|
 _JSON_LINE = re.compile(r'\s*\{.*\},?|".*",?|\[.*\]')
 _PLAINLY_QUOTED = re.compile(r'"[^"\\]*",?')
 _LIST_KEYS = ("prompts", "data", "requests", "logs")  # under which a document holds its rows
+_LIST = re.compile(rf'\s*(?:\{{[^[{{]*"(?:{"|".join(_LIST_KEYS)})"\s*:\s*)?\[')
+_LIST_END = re.compile(r"\]\s*(?:[,}]|\Z)")
+_ITEM = re.compile(r"[^\s,]")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]+")  # as surrogateescape keeps such bytes
 _TITLE_LINES = 10  # the most that may stand above a CSV header
 _QUOTING = "Put each cell in double quotes, and write a quote inside it twice."
@@ -142,12 +145,9 @@ class RowFile:
         read_line = partial(stream.readline, limits.ROW_CHARACTERS)
         for line in chain(StringIO(head + read_line()), iter(read_line, "")):
             if len(line) >= limits.ROW_CHARACTERS:
-                raise self._row_too_long()
+                most = limits.ROW_CHARACTERS
+                raise files.past_limit(f"{self.path} has a line of more than {most:,} characters.")
             yield line
-
-    def _row_too_long(self) -> ForgeError:
-        most = limits.ROW_CHARACTERS
-        return files.past_limit(f"{self.path} has a row of more than {most:,} characters.")
 
     def _each(
         self, lines: Iterable[str], load: Callable[[str, str], Any], comments: tuple[str, ...] = ()
@@ -178,33 +178,36 @@ class RowFile:
         return _parsed(self._decoded(line.removesuffix(","), place), place)
 
     def _json(self, head: str, stream: TextIOWrapper) -> Iterator[Row]:
-        items: Iterable[Any]
         if len(head) == _WHOLE or re.search(r"\n\}\s*\{", head):
-            items = self._streamed_json(head, stream)
-        else:
-            whole = _parsed(self._decoded(head, str(self.path)), str(self.path))
-            lists = [whole.get(key) for key in _LIST_KEYS] if isinstance(whole, dict) else [whole]
-            items = next((found for found in lists if isinstance(found, list)), [whole])
+            return self._streamed_json(head, stream)
+        whole = self._json_line(head.rstrip(), str(self.path))
+        lists = [whole.get(key) for key in _LIST_KEYS] if isinstance(whole, dict) else [whole]
+        items = next((found for found in lists if isinstance(found, list)), [whole])
         return loaded((f"{self.path}, item {n},", item) for n, item in enumerate(items, 1))
 
-    def _streamed_json(self, head: str, stream: TextIOWrapper) -> Iterator[Any]:
-        """One list, or one object after another."""
-        import ijson
-
-        key = re.match(rf'\s*\{{[^[{{]*"({"|".join(_LIST_KEYS)})"\s*:\s*\[', head)
-        prefix = f"{key[1]}.item" if key else "item" if head.lstrip().startswith("[") else ""
-        items, waiting = ijson.sendable_list(), 0
-        parser = ijson.items_coro(items, prefix, use_float=True, multiple_values=True)
-        try:
-            for chunk in chain([head], iter(partial(stream.read, _OPENING), "")):
-                parser.send(chunk.encode(errors="surrogateescape"))
-                if (waiting := 0 if items else waiting + len(chunk)) > limits.ROW_CHARACTERS:
-                    raise self._row_too_long()
-                yield from items
-                items.clear()
-            parser.close()
-        except ijson.JSONError as failure:
-            raise self._damaged(failure) from None
+    def _streamed_json(self, text: str, stream: TextIOWrapper) -> Iterator[Row]:
+        """The items of one list, or one object after another."""
+        decode, name, number = json.JSONDecoder().raw_decode, str(self.path), 1
+        at = opening.end() if (opening := _LIST.match(text)) else 0
+        while True:
+            place = f"{name}, item {number},"
+            at = item.start() if (item := _ITEM.search(text, at)) else len(text)
+            if opening and _LIST_END.match(text, at):
+                return
+            try:
+                end = decode(text, at)[1]
+            except (ValueError, RecursionError):  # perhaps it goes on
+                more = stream.read(_WHOLE) if len(text) - at < limits.ROW_CHARACTERS else ""
+                if not (more or item or opening):
+                    return
+                if not more:
+                    message = f"{place} is cut short, too long or not valid JSON."
+                    raise invalid(message, "Correct it, or save the file again.") from None
+                text, at = text[at:] + more, 0
+                jsontext.check_value_count(text, place)
+            else:
+                yield place, partial(self._json_line, text[at:end], place)
+                at, number = end, number + 1
 
     def _csv(self, lines: Iterator[str]) -> Iterator[Row]:
         headers = enumerate(map(_csv_header, islice(lines, _TITLE_LINES)), 1)
@@ -266,10 +269,10 @@ def _parsed(text: str, place: str) -> Any:
 def _is_json_lines(head: str) -> bool:
     lines = (line for line in map(str.rstrip, StringIO(head)) if line)
     first = list(islice((x for x in lines if not x.lstrip().startswith(("//", "#"))), 20))
-    are_whole = [bool(_JSON_LINE.fullmatch(line)) for line in first]
-    if len(first) < 2 or (first[0].lstrip().startswith("[") and not are_whole[0]):
-        return False
-    return are_whole[0] or (not first[0].endswith(("{", "[")) and 2 * sum(are_whole) >= len(first))
+    if len(first) > 1 and _JSON_LINE.fullmatch(first[0]):
+        return True
+    objects = sum(line[0] + line[-1] == "{}" for line in first)  # the first line may be a bad one
+    return 1 < len(first) <= 2 * objects and not first[0].lstrip().startswith("[")
 
 
 def _csv_header(line: str) -> tuple[str, list[str]] | None:

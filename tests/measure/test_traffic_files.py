@@ -218,6 +218,25 @@ def test_bad_rows_are_named_and_skipped(saved):
             assert all(f"line {n}," in found.findings[0].message for n in (1, 7, 13))
 
 
+def test_a_first_row_that_looks_like_a_documents_start_is_only_a_bad_row(saved):
+    assert said(read_prompts(saved(b'{"messages": [\n' + jsonl(NUMBERED[:2])))) == ["0", "1"]
+
+
+def test_a_large_list_is_read_as_a_small_one_is(saved):
+    items = b'{"prompt": "caf\xe9", "cost": NaN}, "\\udc00", "b", "c"'
+    small, large, wrapped = (
+        read_prompts(saved(data, "a.json"))
+        for data in (
+            b"[%b]" % items,
+            b"[%b%b]" % (b" " * (2**22 - 9), items),
+            b'{"object": "list", "data": [%b%b], "more": false}' % (items, b" " * 2**22),
+        )
+    )
+    assert said(small) == said(large) == said(wrapped) == ["café", "b", "c"]
+    for data in (b"[" * 2**22, b'["a"%b] ["b"]' % (b" " * 2**22)):
+        assert refusal(read_prompts, saved(data, "a.json")).code == "prompts-invalid"
+
+
 def test_too_many_bad_rows_stop_the_run_at_once():
     assert refusal(read_prompts, ["a", "b", {"text": "c"}] * 10).code == "prompts-invalid"
     unanswered = iter(NUMBERED)
@@ -273,7 +292,7 @@ def test_the_limit_counts_turns_from_many_conversations():
     found = read_conversations([chat(*(f"{n} {at}" for at in range(40))) for n in range(30)], 10)
     assert len(found.prompts) == 10
     assert len({prompt.conversation for prompt in found.prompts}) > 4
-    assert refusal(read_prompts, ["a"], 0).code == "option-invalid"
+    assert refusal(read_prompts, None, 0).code == "option-invalid"
 
 
 def test_rows_are_grouped_by_a_field():
