@@ -71,7 +71,7 @@ def test_code_is_what_fences_hold():
 
 @pytest.mark.parametrize("step", [1, 2])
 def test_a_line_has_one_script_though_steps_split_its_characters(step):
-    reply = "1234\n我们使用Python编写程序\nπ = 3141\nПривет, люди\nVoilà un été\n안녕하세요\n"
+    reply = "1234\n我们使用Python编写程序\nπ = 3141\n люди жили\nVoilà un été\n안녕하세요\n"
     found = labels_at("", reply, "1234", "Python", "3141", "люди", "été", "하세", step=step)
     assert [each.script for each in found] == ["Han", "Han", "Han", "Cyrillic", "Latin", "Hangul"]
     assert labels_at("", "東京都\nこれは本です", "京都")[0].script == "Japanese"
