@@ -31,6 +31,7 @@ from dflash_forge.measure.intervals import (
     pooled_interval,
 )
 from dflash_forge.measure.labels import NO_VALUE, Decode, Labels, step_labels
+from dflash_forge.measure.suites import suite_of
 from dflash_forge.measure.texts import Text, Texts
 
 FIRST_DEPTH = 256  # tokens; each further band is twice as long
@@ -232,6 +233,8 @@ class Score:
     @property
     def mean_length(self) -> float:
         """The mean of the prompts' own lengths, as model cards give it."""
+        if suite_of(each.kind for each in self.prompts):  # its protocol counts a loop too
+            return fmean([each.length for each in self if each.steps] or [1.0])
         return fmean([tokens / steps for tokens, steps in self._observed().values()] or [1.0])
 
     @property
@@ -321,7 +324,7 @@ class Score:
             Part(by, name, x.length, x.interval, x.steps, x.steps / self.steps, x.observations)
             for by in DIMENSIONS
             for label, x in self.split(by).items()
-            for name in [f"below {label:,}" if by == "context" else label]
+            for name in ["{:,} to {:,}".format(*band(label - 1)) if by == "context" else label]
         )
 
     @property

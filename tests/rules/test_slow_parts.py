@@ -137,7 +137,7 @@ def test_the_parts_of_each_dimension_add_up():
     assert code.share * code.acceptance_length + prose.share * prose.acceptance_length == (
         pytest.approx(score.length)
     )
-    assert (parts["context", "below 1,024"].steps, prose.conversations) == (prose.steps, 5)
+    assert (parts["context", "512 to 1,024"].steps, prose.conversations) == (prose.steps, 5)
     assert "group" not in {by for by, _ in parts}
 
 
