@@ -12,7 +12,7 @@ from dflash_forge.measure.prober import Probed
 from dflash_forge.measure.score import Score
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.release_faults import newest_release, possible_faults
-from dflash_forge.rules.replies import COLLAPSED, degenerate_replies, falls_with_context
+from dflash_forge.rules.replies import COLLAPSED, degenerate_replies, slow_parts
 from dflash_forge.rules.rule import Outcomes, rule
 from dflash_forge.rules.verdict import PROSE, STEPS_TO_CONDEMN, Name, judge
 
@@ -138,7 +138,7 @@ def length_verdict(probed: Probed, next_step: str) -> tuple[Name, list[Finding]]
 
 
 def with_context(probed: Probed) -> list[Finding]:
-    return [] if probed.is_mixed else list(falls_with_context(probed.score))
+    return [] if probed.is_mixed else list(slow_parts(probed.score))
 
 
 def has_other_fault(probed: Probed) -> bool:

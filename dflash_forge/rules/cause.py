@@ -28,7 +28,7 @@ SYMPTOMS = (
 # Warnings that tell of a cost, beside those that check.py gives a consequence.
 _COSTS = (
     *("recovered-config-unused", "drafts-from-anchor", "engine-differs", "launch-draft-count"),
-    *("taps-differ", "acceptance-falls-with-context"),
+    *("taps-differ", "acceptance-falls-with-context", "slow-part"),
 )
 _KEYS_BY_WORD = {
     r"\b[Tt]ap": "target_layer_ids",
