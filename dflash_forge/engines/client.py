@@ -19,7 +19,7 @@ from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.limits import within
 from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.sampling import GREEDY, Sampling
-from dflash_forge.engines.metrics_page import lacks_counters, part_on, read_counters
+from dflash_forge.engines.metrics_page import lacks_counters, part_on, read_counters, read_gauge
 from dflash_forge.engines.question import Question
 from dflash_forge.engines.release import Release
 from dflash_forge.engines.server import (
@@ -331,6 +331,14 @@ class Client:
             "cannot show whether the server speculates.",
             f"Give the address of the engine itself, not of a proxy. {self._api.how_to_count}",
         )
+
+    def queued(self) -> float | None:
+        """The requests that wait for a place in the batch. None if the server does not tell."""
+        assert self._api
+        with suppress(ForgeError):
+            page = part_on(self._model, self._metrics().text, self._other_models)
+            return read_gauge(page or "", self._api, self._api.queue_gauge)
+        return None
 
     def redact(self, text: str) -> str:
         """Servers echo requests in their errors, so their text passes here before it is shown."""

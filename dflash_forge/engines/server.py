@@ -122,6 +122,7 @@ class ServerApi:
     version_at: tuple[str, str]  # path and key
     read_reply: Callable[[dict[str, Any]], Counts | None]
     token_counter: str  # of generated tokens
+    queue_gauge: str  # of requests that wait for a place in the batch
     neutral: dict[str, float]  # turns off the penalties and samplers that Sampling does not have
     request: dict[str, Any]  # further fields for a chat request
     how_to_enable: str
@@ -219,6 +220,7 @@ _VLLM = ServerApi(
     version_at=("/version", "version"),
     read_reply=_vllm_counts,
     token_counter="generation_tokens_total",
+    queue_gauge="num_requests_waiting",
     neutral={**NO_PENALTIES, "repetition_penalty": 1.0},
     request={},
     how_to_enable="Start it with --speculative-config, and without --disable-log-stats.",
@@ -270,6 +272,7 @@ _SGLANG = ServerApi(
     version_at=("/server_info", "version"),
     read_reply=_sglang_counts,
     token_counter="generation_tokens_total",
+    queue_gauge="num_queue_reqs",
     neutral={**NO_PENALTIES, "repetition_penalty": 1.0},
     request={"return_meta_info": True, "return_spec_tokens_details": True},
     how_to_enable="Start it with --speculative-algorithm DFLASH and a draft model.",
@@ -304,6 +307,7 @@ _LLAMA_CPP = ServerApi(
     version_at=("/props", "build_info"),
     read_reply=_llama_cpp_counts,
     token_counter="tokens_predicted_total",
+    queue_gauge="requests_deferred",
     neutral={
         **NO_PENALTIES,
         "repeat_penalty": 1.0,
