@@ -25,12 +25,10 @@ def render(tokenizer: Any, question: Question, reply: Json | None = None) -> str
     messages = [_message(each, _takes_parts(template)) for each in turns]
     if reply and not reply["content"]:
         messages[-1]["content"] = ""  # some templates print an empty part, or fail on none
+    if reply and reply["reasoning"]:
+        messages[-1]["thinking"] = reply["reasoning"]  # gpt-oss's name for it
     if not re.search("""["']developer["']""", template):
         messages = _without_developer(messages)
-    # Some templates call reasoning so. vLLM passes it only to gpt-oss, by code of its own.
-    kept = [x for x in messages if not x["content"]] if "<|channel|>analysis" in template else []
-    for each in kept + (messages[-1:] if reply else []):
-        each |= {"thinking": each["reasoning"]} if "reasoning" in each else {}
     options = {**question.template_kwargs, "add_generation_prompt": not reply}
     text = tokenizer.apply_chat_template(
         messages, tools=tools, chat_template=template, tokenize=False, **options

@@ -63,6 +63,14 @@ def world(tmp_path_factory):
     )
 
 
+def test_a_prompt_that_is_too_long_costs_no_other(world, tmp_path):
+    many = {"messages": [{"role": "user", "content": "so " * 9}] * 60}
+    (path := tmp_path / "long.json").write_text(json.dumps([many, *PROMPTS]))
+    outcome = run_probe(world.server(), *world.options[:-4], "--prompts", path, *world.options[-2:])
+    assert "exceeds the target's context" in finding(outcome, "prompt-failed")["message"]
+    assert outcome.json["parity"]["outcome"] == "as-written"
+
+
 @pytest.mark.parametrize(
     "how",
     [

@@ -173,9 +173,9 @@ def test_an_earlier_run_is_replayed_and_compared(earlier, tmp_path):
     (tmp_path / "p.txt").write_text("one\ntwo\nthree")
     against = earlier(Sglang((1,) * 8), "--prompts", tmp_path / "p.txt", "--temperature", 0.5)
     other = run_probe(server := Vllm(), *against).json["against"]
-    assert [(body["messages"][0]["content"], body["temperature"]) for body in server.bodies] == [
-        (text, 0.5) for text in ("one", "two", "three")
-    ]
+    assert [
+        (body["messages"][0]["content"], body["temperature"]) for body in server.bodies[:3]
+    ] == [(text, 0.5) for text in ("one", "two", "three")]
     assert (other["difference"], other["outcome"], other["paired_prompts"]) == (1.25, "better", 3)
     assert run_probe(Sglang((1,) * 8), *against).json["against"]["outcome"] == "cannot tell apart"
     assert run_probe(Vllm(), *against, "--temperature", 0).codes == ["report-mismatch"]
@@ -416,7 +416,7 @@ def test_settings_survive_a_tool_that_writes_integers_as_floats(smoke):
     run_probe(
         server := Vllm(), *smoke("healthy", GOOD, settings={"max_new_tokens": 8.0, "top_k": 5.0})
     )
-    assert (server.bodies[-1]["max_tokens"], server.bodies[-1]["top_k"]) == (8, 5)
+    assert (server.bodies[0]["max_tokens"], server.bodies[0]["top_k"]) == (8, 5)
 
 
 def test_other_settings_than_smokes_do_not_blame_the_engine(smoke):

@@ -150,7 +150,7 @@ def test_no_penalty_is_left_to_the_server(engine, own):
     run_probe(server := engine())
     pinned = {"presence_penalty": 0, "frequency_penalty": 0, **own}
     assert all(pinned.items() <= body.items() for body in server.bodies)
-    assert len(server.bodies) == 8
+    assert len(server.bodies) == 8 + 2  # which ask whether it thinks by default
 
 
 @pytest.fixture

@@ -49,7 +49,7 @@ def test_every_engine_gives_the_same_figures_for_the_same_steps(name):
     assert (report["steps"], report["drafts_per_step"], report["verdict"]) == (64, 7, "healthy")
     assert report["versions"][name] in str(server.pages)
     assert "server secret" not in outcome.stdout
-    assert [body["messages"] for body in server.bodies] == [
+    assert [body["messages"] for body in server.bodies[:8]] == [
         list(prompt.messages) for prompt in BUILT_IN_PROMPTS
     ]
     assert {(body["model"], body["temperature"]) for body in server.bodies} == {("org/target", 0)}

@@ -48,7 +48,9 @@ PROMPTS = {
 }
 
 _OPTIONS = "{{ [enable_thinking, thinking, reasoning_effort, persona] | join('/') }}"
-_TURNS = "{{ tools | tojson }}{% for m in messages %}{{ m | tojson }}CONTENT{% endfor %}>"
+# Only newer releases of transformers copy reasoning to `thinking`, and the server may have another.
+_TURN = "{{ m.items() | rejectattr('0', 'eq', 'thinking') | list | tojson }}"
+_TURNS = "{{ tools | tojson }}{% for m in messages %}" + _TURN + "CONTENT{% endfor %}>"
 TEMPLATES = {
     "string": _OPTIONS + _TURNS.replace("CONTENT", ""),
     "parts": _OPTIONS + _TURNS.replace("CONTENT", "{% for _ in m['content'] %}.{% endfor %}"),

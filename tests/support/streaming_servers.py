@@ -37,9 +37,8 @@ class Streaming:
     merges = staticmethod(lambda request, chunk: False)  # whether it goes out with the next
 
     def answer(self, path, body):
-        if path != self.path:
+        if path != self.path or not body.get("stream"):
             return super().answer(path, body)
-        assert body["stream"]
         self.bodies.append(body)
         prompt, limit = self.question(body)
         reply, self.accepted = self.decode(prompt, limit)
