@@ -37,7 +37,9 @@ _MEANING = (
 )
 # A server's error may repeat the request, and a stored report's findings may quote its start.
 _QUOTES_A_PROMPT = re.compile(
-    r'(?<=with HTTP \d{3}): .*|(?<=\d) \(".*"\)(?= failed)| to ".*"(?= is )', re.DOTALL
+    r"(?<=with HTTP \d{3}): .*|(?<=refuses it): .*|"
+    r'(?<=\d) \(".*"\)(?= failed)| to ".*"(?= is )',
+    re.DOTALL,
 )
 _LOGGED_PROMPT = re.compile(r"\b(prompt|content)\W?[=:] ?['\"].*")
 # The arguments that name a file which the page must not replace.

@@ -310,6 +310,7 @@ def _figures(report: Json) -> Iterator[Block]:
     facts = {
         "Acceptance length": length and Styled(length, "bold"),
         "Mean over prompts": _suite_means(report),
+        "With its default thinking": _length(report.get("default_thinking")),
         "Acceptance length before the search": _length(report.get("start")),
         "Gain": report.get("gain") and _estimate(**report["gain"]),
         "Search": "stopped before its end" if report.get("complete") is False else None,

@@ -19,6 +19,7 @@ from dflash_forge.drafters.drafter import open_drafter
 from dflash_forge.engines.client import Client, Identity
 from dflash_forge.engines.server import Counts
 from dflash_forge.measure.against import Against, ProbeResult
+from dflash_forge.measure.default_thinking import DefaultThinking, default_thinking
 from dflash_forge.measure.prober import (
     SHORTEST_WITH_A_DRAFT,
     Exchange,
@@ -94,6 +95,7 @@ class ProbeReport(Report):
     subject: Subject | None = None
     parity: Parity | None = None  # with --parity
     card: CardComparison | None = None  # with --suite, if the drafter's figure is on record
+    default_thinking: DefaultThinking | None = None  # if it thinks unless told not to
 
     @property
     def ok(self) -> bool:
@@ -251,7 +253,14 @@ def probe(
     else:
         probed = watch_traffic(client, identity, watch, progress)
 
-    verdict, blame, findings = judge_server(case, identity, leads, probed, smoked, compared)
+    by_default = None
+    if thinking is None and not settings.thinking:
+        by_default, notes = default_thinking(client, identity, probed, max_new_tokens, progress)
+        unchecked += notes
+
+    verdict, blame, findings = judge_server(
+        case, identity, leads, probed, smoked, compared, by_default
+    )
     card, on_card = against_card(
         case, Score() if probed.is_mixed else probed.score, probed.settings
     )
@@ -267,6 +276,8 @@ def probe(
         comparison = Against.of(probed, earlier, os.fspath(against or ""))
         findings += comparison.caveats(probed, earlier, bool(gates.loss_flag))
     findings += _at_gates(gates, probed, comparison)
+    if by_default:
+        findings += gates.on_length("When it thinks, the server", by_default.probed.score)
     return ProbeReport(
         url=client.url,
         identity=identity,
@@ -284,6 +295,7 @@ def probe(
         subject=subject,
         parity=compared,
         card=card,
+        default_thinking=by_default,
         findings=tuple(findings),
     )
 

@@ -9,9 +9,7 @@ from dflash_forge.core.findings import ForgeError
 from dflash_forge.measure.prompt_files import Prompts, read_prompts
 from dflash_forge.measure.prompts import Prompt, Traffic
 from dflash_forge.measure.suites import Suite
-
-_SWITCHES = ("enable_thinking", "thinking")
-_EFFORTS = ("reasoning_effort", "reasoning_strength")
+from dflash_forge.measure.thinking import EFFORTS, SWITCHES
 
 
 def choose_prompts(
@@ -40,8 +38,8 @@ def overruled(
     traffic: Traffic, thinking: bool | None, reasoning_effort: str | None, temperature: float | None
 ) -> Traffic:
     """Without what its rows state of each option that was given."""
-    given = _SWITCHES if thinking is not None else ()
-    dropped = (*given, *(_EFFORTS if reasoning_effort or thinking is False else ()))
+    given = SWITCHES if thinking is not None else ()
+    dropped = (*given, *(EFFORTS if reasoning_effort or thinking is False else ()))
 
     def plain(prompt: Prompt) -> Prompt:
         stated = prompt.chat_template_kwargs or {}

@@ -11,6 +11,7 @@ from typing import Literal
 from dflash_forge.core.advice import forge_command, shell_path
 from dflash_forge.core.findings import Finding, error, info, warning
 from dflash_forge.engines.client import Identity
+from dflash_forge.measure.default_thinking import DefaultThinking
 from dflash_forge.measure.prober import Probed
 from dflash_forge.measure.reports import SmokeResult
 from dflash_forge.rules.acceptance import has_other_fault, length_verdict, with_context
@@ -19,7 +20,7 @@ from dflash_forge.rules.check import check
 from dflash_forge.rules.parity import Parity
 from dflash_forge.rules.release_faults import MOST_FAULTS, foretells_a_stop, possible_faults
 from dflash_forge.rules.replies import degenerate_replies
-from dflash_forge.rules.verdict import Name
+from dflash_forge.rules.verdict import Name, judge
 
 Blame = Literal["agrees", "drafter", "engine", "inconclusive"]
 
@@ -47,6 +48,7 @@ def judge_server(
     probed: Probed,
     smoke: SmokeResult | None,
     parity: Parity | None = None,
+    thinking: DefaultThinking | None = None,
 ) -> tuple[Name, Blame | None, list[Finding]]:
     """Placing the blame takes what smoke measured with no engine, or the server's steps."""
     score, next_step = probed.score, _next_step(case, identity, leads, parity)
@@ -67,6 +69,10 @@ def judge_server(
         leads = [replace(each, severity="warning" if case.config else "info") for each in leads]
     elif case.config or identity.served.may_be_dflash:
         leads = [*leads, *_unknowns(case, identity)]
+    if thinking and thinking.is_worse and verdict == "healthy":  # only for requests like ours
+        own = judge(thinking.probed.score)
+        verdict = "weak" if own == "broken" else own
+        findings = [each for each in findings if each.code != "verdict-healthy"]
     return verdict, blame, [*findings, *leads]
 
 
@@ -190,7 +196,7 @@ def _falls_short(length: float, expected: float) -> bool:
 def _doubt(probed: Probed, smoke: SmokeResult, expected: float) -> str | None:
     score, ours, theirs = probed.score, probed.settings or smoke.settings, smoke.settings
     is_short = _falls_short(score.length, expected)
-    if is_short and (ours.thinking, ours.filters) != (theirs.thinking, theirs.filters):
+    if is_short and (ours.reasoning, ours.filters) != (theirs.reasoning, theirs.filters):
         return "Smoke ran with other sampling or thinking settings."
     if probed.is_mixed:
         return "The server's figure includes other requests."
