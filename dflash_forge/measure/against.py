@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import exp
 from typing import Annotated
@@ -144,8 +144,8 @@ def _gap(probed: Probed, earlier: ProbeResult) -> PairedDifference | None:
 
 
 def _speeds(pairs: Pairs, earlier: ProbeResult) -> Figure:
-    ours = [(sent.tokens, sent.seconds) for sent, _ in pairs]
-    theirs = [(stored.new_tokens, stored.seconds) for _, stored in pairs if stored.seconds]
+    ours = _by_conversation((sent, sent.tokens, sent.seconds) for sent, _ in pairs)
+    theirs = _by_conversation((sent, x.new_tokens, x.seconds) for sent, x in pairs if x.seconds)
     if not any(tokens for tokens, _ in ours):
         return None, None
     new, new_errors = ratio_errors(ours)
@@ -157,6 +157,16 @@ def _speeds(pairs: Pairs, earlier: ProbeResult) -> Figure:
         return (new / old if old else None), None
     half = half_width([a / new - b / old for a, b in zip(new_errors, old_errors, strict=True)])
     return new / old, (new / old * exp(-half), new / old * exp(half))
+
+
+def _by_conversation(timed: Iterable[tuple[Exchange, int, float]]) -> list[tuple[int, float]]:
+    """Its turns are alike, and so are one observation."""
+    totals: dict[Hashable, tuple[int, float]] = {}
+    for at, (sent, tokens, seconds) in enumerate(timed):
+        key = (at,) if sent.prompt.conversation is None else sent.prompt.conversation
+        before = totals.get(key, (0, 0.0))
+        totals[key] = before[0] + tokens, before[1] + seconds
+    return list(totals.values())
 
 
 def _speed_outcome(ratio: Interval | None) -> Outcome:

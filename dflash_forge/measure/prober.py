@@ -14,10 +14,11 @@ from dflash_forge.engines.client import Client, Completion, Identity, RequestRef
 from dflash_forge.engines.server import Counters, Counts
 from dflash_forge.engines.steps import Asked, Step
 from dflash_forge.measure.degenerate import is_degenerate
-from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.labels import Labels, request_labels
+from dflash_forge.measure.prompts import Prompt, WrittenReply
 from dflash_forge.measure.reports import ProbeSettings
 from dflash_forge.measure.score import PromptScore, Score
-from dflash_forge.measure.thinking import question_of
+from dflash_forge.measure.thinking import SWITCHES, question_of
 
 # vLLM updates its counters just after it has sent the reply.
 SETTLE_SECONDS = 2.0
@@ -65,6 +66,7 @@ class Exchange:
     degenerate: bool = False  # the reply is empty or a loop, and so is left out of the total
     prompt_length: int = field(default=0, metadata=HIDDEN)  # in tokens; 0 if unknown
     reply: Completion = field(default=Completion("", 0, 0, None), repr=False, metadata=HIDDEN)
+    labels: Labels = field(default=Labels(), metadata=HIDDEN)
 
     @property
     def whole_steps(self) -> list[Step]:
@@ -88,7 +90,13 @@ class Exchange:
     def score(self) -> PromptScore:
         counts, prompt = self.counts or Counts(0, 0, 0), self.prompt
         return PromptScore(
-            counts, prompt.kind, self.prompt_length, key=prompt.key, is_degenerate=self.degenerate
+            counts,
+            prompt.kind,
+            self.prompt_length,
+            key=prompt.key,
+            is_degenerate=self.degenerate,
+            conversation=prompt.conversation,
+            labels=(self.labels,),
         )
 
     @json_property
@@ -220,6 +228,10 @@ class Prober:
         written = reply.reasoning + reply.text + reply.calls_text
         if prompt.tools and tokens >= self.settings.max_new_tokens and not written.strip():
             written = " ".join(map(str, reply.reply_ids or ()))  # a parser drops half a call
+        asked = self.settings
+        options = question_of(prompt, asked.thinking, asked.reasoning_effort).template_kwargs
+        may_think = any(map(options.get, SWITCHES))
+        labels = request_labels(WrittenReply(text, reply.reasoning, reply.tool_calls), may_think)
         return Exchange(
             prompt,
             text,
@@ -229,6 +241,7 @@ class Prober:
             degenerate=is_degenerate(written, tokens),
             prompt_length=reply.prompt_length or 0,
             reply=reply,
+            labels=labels.of_request((prompt.sampling or asked).temperature, prompt.group),
         )
 
     def _counted(self, prompt: Prompt) -> Exchange:

@@ -3,6 +3,7 @@
 import json
 import random
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -317,6 +318,14 @@ def test_the_speed_interval_covers_the_true_ratio():
         ).speed_interval
         covered += low < 2 < high
     assert 0.91 < covered / 400 < 0.99
+
+
+def test_the_turns_of_one_conversation_give_no_speed_interval():
+    turns = [replace(each, conversation=0) for each in BUILT_IN_PROMPTS]
+    stored = tuple(ProbedPrompt(label=p.label, new_tokens=48, seconds=2) for p in turns)
+    probed = Probed(Score(), [Exchange(p, "", 48, 1, None) for p in turns])
+    against = Against.of(probed, ProbeResult("weak", results=stored), "")
+    assert (against.speed_ratio, against.speed_interval) == (2, None)
 
 
 @pytest.mark.parametrize("name", ENGINES)
