@@ -43,8 +43,8 @@ _TRAIN = "Use a drafter that was trained on such text, or train this one further
 _FIXES = {
     "phase": "Use a drafter that was trained with the thinking setting that you serve.",
     "context": "Check the drafter's RoPE scaling and sliding window against its training, and the "
-    "longest text that it was trained on. `dflash-forge smoke --context N` rules out that the "
-    "longer prompts are simply harder text.",
+    "longest text that it was trained on. To rule out that the longer prompts are simply harder "
+    "text, give `dflash-forge smoke` --context.",
     "temperature": "Sampling rejects more drafts. Lower the temperature where the task allows it.",
 }
 
@@ -72,7 +72,8 @@ class _Suspect(NamedTuple):
         own: list[_Piece] = []
         rest: list[_Piece] = []
         for each in pieces:
-            if (label := getattr(each.labels, self.by)) not in (None, MIXED):
+            label = getattr(each.labels, self.by)
+            if label is not None and (label != MIXED or self.by == "group"):
                 is_own = label >= self.label if self.by == "context" else label == self.label
                 (own if is_own else rest).append(each)
         return own, rest
@@ -133,6 +134,7 @@ def slow_parts(score: Score) -> Iterator[Finding]:
             each: [x for x in others if x.by != each.by and not each.stands_without(x, pieces)]
             for each in slow
         }
+        # One is explained by another that stands without it, if it does not stand in turn.
         cause = min(slow, key=lambda a: any(b in slow and a not in twins[b] for b in twins[a]))
         yield _finding(cause, twins[cause], pieces, score.steps, is_first=not found)
         aside = set(map(id, cause.sides(pieces)[0]))
@@ -155,7 +157,7 @@ def _finding(
     message = (
         f"{'The' if is_first else 'Among the remaining steps, the'} acceptance length is "
         f"{own.length:.2f} ({low:.2f} to {high:.2f}) for {cause.name}, and {rest.length:.2f} "
-        f"for the rest. That part takes {share:.0%} of all steps."
+        f"for the rest. That part takes {share:.1%} of all steps."
     )
     fix = _FIXES.get(cause.by, _TRAIN)
     if names := list({each.by: each.name for each in reversed(twins)}.values()):

@@ -56,7 +56,7 @@ def test_uniform_traffic_seldom_has_a_slow_part(mix):
         ({"phase": "thinking"}, "the thinking"),
         ({"content": "tool call"}, "tool call"),
         ({"temperature": "1"}, "temperature 1"),
-        ({"group": "acme"}, 'the group "acme"'),
+        ({"group": "mixed"}, 'the group "mixed"'),
         ({"start": 5000}, "context of 4,096 tokens or more"),
     ],
 )
@@ -114,7 +114,7 @@ def test_a_small_share_is_only_a_note_and_a_mixed_reply_is_on_no_side():
     for count, severity in ((12, "warning"), (120, "info")):
         (found,) = slow_parts(score := replies(chance, count, EASY) + slow)
         assert (found.code, found.severity) == ("slow-part", severity)
-        assert f"{slow.steps / score.steps:.0%} of all steps" in found.message
+        assert f"{slow.steps / score.steps:.1%} of all steps" in found.message
     assert named(replies(chance, 12, EASY, script="mixed"), slow) == []
 
 
