@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dflash_forge.core.findings import info
+from dflash_forge.core.findings import ForgeError, info
 from dflash_forge.core.progress import Progress
 from dflash_forge.core.writing import Output, exit_on_termination, require_room
 from dflash_forge.drafters.dflash.model import DFlashModel
@@ -165,6 +165,13 @@ class Evaluator(Tracer):
             model, progress = self.load(reading), progress or self.progress
             self._scores[key] = replay(model, self.trace, reading.layers, prompts, progress)
         return self._scores[key]
+
+    def labelled(self, score: Score, texts: Texts | None = None) -> Score:
+        """With what each step commits, in the trace's texts unless others are given."""
+        decode = None
+        with suppress(ForgeError):  # a saved trace can be replayed without a tokenizer
+            decode = self.target.tokenizer.decode
+        return score.labelled(texts or self.trace.texts, decode)
 
     def score_trees(self, reading: Reading, budgets: Sequence[int]) -> dict[int, Score]:
         """By node budget. Empty unless each of its slots has a distribution of its own."""
