@@ -24,6 +24,7 @@ from dflash_forge.targets.facts import model_name
 
 # Cards differ in whether a reply's first token counts, and what its last step accepts past the end.
 COUNTING = 0.03
+_MEAN = "the mean over replies"
 _FLAGS = ("reasoning_effort", "temperature", "top_p", "top_k", "max_new_tokens")
 _IN_CACHE = re.compile(r"/models--([^/]+)--([^/]+)/snapshots/")
 
@@ -50,7 +51,7 @@ class CardComparison:
 
 
 def against_card(
-    case: Case, score: Score, settings: ProbeSettings | None
+    case: Case, score: Score, settings: ProbeSettings | None, *, is_replayed: bool = False
 ) -> tuple[CardComparison | None, list[Finding]]:
     """Also says if it was trained without thinking. `settings` are None if nothing was asked."""
     findings = list(trained_without_thinking(case, thinks=bool(settings and settings.thinking)))
@@ -69,6 +70,8 @@ def against_card(
         fix = "" if name else "Give its hub id as --config."
         return None, [*findings, info("card-figure-unknown", message, fix)]
     here = _settings_here(case, score, settings, suite)
+    if is_replayed and settings.temperature:
+        here["count"] = "greedy drafts on sampled text"
     # Anyone may give a folder or a repo that name, and train a drafter of that shape.
     is_its_repo = (repo or "").lower() == record.name.partition("@")[0].lower()
     if is_its_repo and (cached or "@" not in name):  # another revision may have other weights
@@ -80,19 +83,20 @@ def against_card(
 
 def _record_named(case: Case, name: str) -> Reference | None:
     """Revisions share a name, and only the shape tells them apart."""
-    if name and Path(name).is_file():
-        name = Path(name).absolute().parent.name
-    elif name and Path(name).is_dir():
-        name = Path(name).absolute().name
+    path = Path(name).absolute()
+    is_file = path.suffix in (".safetensors", ".gguf", ".json")
+    names = {
+        model_name(each) for each in ((path.stem, path.parent.name) if is_file else [path.name])
+    }
     records = possible_records(case) if case.config else all_references()
-    found = [each for each in records if name and model_name(each.name) == model_name(name)]
+    found = [each for each in records if name and model_name(each.name) in names]
     return found[0] if len(found) == 1 else None
 
 
 def _settings_here(case: Case, score: Score, asked: ProbeSettings, suite: Suite) -> dict[str, Any]:
     """Without those that are not known."""
     here = {name: getattr(asked, name) for name in ("thinking", "min_p", *_FLAGS)}
-    here |= {"prompts": score.prompts[0].kind, "turns": 2, "count": "mean over replies"}
+    here |= {"prompts": score.prompts[0].kind, "turns": 2, "count": _MEAN}
     facts, served = case.target, case.server and (case.served.target or case.server.model)
     if facts and served and served not in (facts.name, facts.hub_id):
         facts = None  # it may be only the base of what is served
@@ -107,7 +111,7 @@ def _compared(
 ) -> CardComparison:
     there = {"drafter": record.name, "prompts": suite.name, "target": record.target}
     there |= {"reasoning_effort": None, "min_p": 0, **card.settings}
-    there |= {"count": here["count"]} if card.counted else {}
+    there |= {"count": _MEAN} if card.counted else {}
     names = ["drafter", "prompts", "target", "precision", "drafts", "thinking", "reasoning_effort"]
     names += ["max_new_tokens", "temperature", "count"]
     names += ["top_p", "top_k", "min_p"] if there.get("temperature") else []
@@ -161,7 +165,7 @@ def _finding(card: CardComparison, score: Score) -> Finding:
         low, high = card.interval
         side = "within" if low <= card.acceptance_length <= high else "outside"
         message += (
-            f". The card's lies {side} the 95% range of such samples, {low:.2f} to {high:.2f}"
+            f". The card's figure is {side} your 95% range, {low:.2f} to {high:.2f}"
         )
     else:
         message += ". Too few replies are sound to say more"
@@ -169,8 +173,8 @@ def _finding(card: CardComparison, score: Score) -> Finding:
         message += f". As on a card, this mean counts the {loops} that loop"
     if card.outcome == "worse":
         fix = (
-            "Check the config with `dflash-forge smoke`, and a server with `dflash-forge probe "
-            "--parity`. A target that is quantized as it loads is not seen here."
+            "`dflash-forge smoke` tests the config, and `dflash-forge probe` has --parity for the "
+            "engine. Rule out that the target is quantized as it loads, which is not seen here."
         )
         return warning("below-card", f"{message}.", fix)
     flags = [_flag(each) for each in card.differs]
@@ -185,6 +189,6 @@ def _shown(value: Any) -> str:
 def _flag(difference: Difference) -> str | None:
     """The option that gives the card's value, if there is one."""
     name, value = difference.setting, difference.card
-    if name == "thinking" and value:
-        return "--thinking"
+    if name == "thinking":
+        return "--thinking" if value else "--no-thinking"
     return f"--{name.replace('_', '-')} {value}" if name in _FLAGS and value is not None else None

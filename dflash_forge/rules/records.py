@@ -93,7 +93,7 @@ def trained_without_thinking(case: Case, *, thinks: bool = False) -> Iterator[Fi
     """`thinks` says that a measurement had it on. Only the record's own target is known to."""
     for each in published_records(case) if case.config else ():
         if each.trained_with_thinking is False and is_for_target(case, each):
-            effect = "it was on here" if thinks else f"{each.target} thinks by default"
+            effect = "thinking was on here" if thinks else f"{each.target} thinks by default"
             message = (
                 f"If this is {each.name}, whose shape it has, it was trained without thinking, "
                 f"and {effect}. Far fewer drafts are accepted while the target thinks."

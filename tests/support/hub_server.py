@@ -55,6 +55,12 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(302, {"Location": hub.redirect_to + self.path})
         return self.send_file(path)
 
+    def do_HEAD(self):
+        """What a download asks first."""
+        repo, revision, name = re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", self.path).groups()
+        size = (self.server.repos[repo, revision] / unquote(name)).stat().st_size
+        self.answer(200, {"Content-Length": size, "ETag": size, "X-Repo-Commit": "0" * 40})
+
     def answer(self, status, headers, body=b""):
         self.send_response(status)
         for key, value in {"Content-Length": len(body), **headers}.items():
