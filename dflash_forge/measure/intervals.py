@@ -90,9 +90,9 @@ def shortfall(part: Totals, rest: Totals) -> tuple[float, float]:
     errors = (sides[0].errors.get(key, 0) - sides[1].errors.get(key, 0) for key in part | rest)
     variance = sum(each**2 for each in errors)
     for side, other in (sides, sides[::-1]):
-        seen = other.count * sum(each**2 for each in other.errors.values())
+        seen = other.observations * sum(each**2 for each in other.errors.values())
         spread = max(seen + other.doubt * USUAL_SPREAD**2, USUAL_SPREAD**2)
-        variance += side.doubt * (spread / side.count + 1 / side.accepted)
+        variance += side.doubt * (spread / side.observations + 1 / side.accepted)
     ratio = sides[0].rate / sides[1].rate
     return ratio, -log(ratio) / sqrt(variance)
 
@@ -100,7 +100,7 @@ def shortfall(part: Totals, rest: Totals) -> tuple[float, float]:
 class _Side(NamedTuple):
     accepted: float  # and one more, so that none has a logarithm
     rate: float
-    count: float  # of observations
+    observations: float
     doubt: float  # the share of its variance that is assumed
     errors: dict[Hashable, float]  # relative; they make up the other share
 

@@ -167,7 +167,7 @@ def _finding(
         return (warning if share >= LARGE_SHARE else info)("slow-part", message, fix)
     bands = defaultdict(list)
     for each in cause.sides(pieces)[0]:
-        bands[each.labels.context].append(each)
+        bands[each.labels.context or 0].append(each)
     scores = (_score(bands[end]) for end in sorted(bands, reverse=True))
     deepest = next((each for each in scores if each.steps >= FEWEST_STEPS), own)
     make = error if deepest.length < COLLAPSED else warning
