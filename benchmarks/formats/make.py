@@ -70,12 +70,14 @@ def llm_compressor(scheme, source, out, **weights):
 
 def modelopt(recipe, source, out):
     import modelopt.torch.quantization as quantization
+    from modelopt.recipe import load_recipe
     from modelopt.torch.export import export_hf_checkpoint
 
-    model = load(source)
-    model = quantization.quantize(
-        model, getattr(quantization, recipe), lambda model: model(calibration(source))
-    )
+    if "/" in recipe:
+        settings = load_recipe(recipe).quantize.model_dump() | {"algorithm": None}
+    else:
+        settings = getattr(quantization, recipe)
+    model = quantization.quantize(load(source), settings, lambda model: model(calibration(source)))
     export_hf_checkpoint(model, export_dir=out)
 
 
@@ -83,7 +85,8 @@ def auto_round(layout, source, out, **options):
     """Rounds to nearest, and packs for AutoAWQ, AutoGPTQ or itself."""
     from auto_round import AutoRound
 
-    job = AutoRound(str(source), iters=0, disable_opt_rtn=True, group_size=GROUP, **options)
+    options = options if "scheme" in options else {"group_size": GROUP} | options
+    job = AutoRound(str(source), iters=0, disable_opt_rtn=True, **options)
     _, folder = job.quantize_and_save(str(out.with_suffix(".work")), format=layout)
     shutil.move(folder, out)
     shutil.rmtree(out.with_suffix(".work"), ignore_errors=True)
@@ -128,11 +131,17 @@ MAKERS = {
     "ct-mxfp4": partial(llm_compressor, "MXFP4A16"),
     "modelopt-fp8": partial(modelopt, "FP8_DEFAULT_CFG"),
     "modelopt-nvfp4": partial(modelopt, "W4A16_NVFP4_CFG"),
+    "modelopt-fp8-blocks": partial(modelopt, "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"),
+    "modelopt-q8": partial(modelopt, "general/ptq/q8_0"),
     "awq": partial(gptqmodel, bits=4, sym=False, method="awq", format="gemm"),
     "gptq": partial(gptqmodel, bits=4, desc_act=True),
     "auto-round-awq": partial(auto_round, "auto_awq", sym=False),
     "auto-round-gptq-3bit": partial(auto_round, "auto_gptq", bits=3),
     "auto-round": partial(auto_round, "auto_round"),
+    "auto-round-asym": partial(auto_round, "auto_round", sym=False),
+    "auto-round-padded": partial(auto_round, "auto_round", group_size=48),
+    "auto-round-mxfp4": partial(auto_round, "auto_round", scheme="MXFP4", disable_model_free=True),
+    "auto-round-mxint4": partial(auto_round, "auto_round", scheme="MXINT4"),
     "bnb-nf4": partial(
         bitsandbytes, load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     ),

@@ -13,6 +13,9 @@ from dflash_forge.targets.folder import Folder
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 MODELOPT_FILE = "hf_quant_config.json"  # where ModelOpt wrote its settings before config.json
 
+# ModelOpt writes some of llama.cpp's types. The bytes in a block tell them apart.
+GGML_BLOCKS = {34: "Q8_0", 50: "IQ1_S", 56: "IQ1_M", 66: "IQ2_XXS", 74: "IQ2_XS", 82: "IQ2_S"}
+
 _COMPRESSED_FORMATS = (
     *("dense", "float-quantized", "int-quantized", "naive-quantized", "pack-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision"),
@@ -20,7 +23,8 @@ _COMPRESSED_FORMATS = (
 _MODELOPT_ALGORITHMS = (
     *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "W8A8_SQ_PER_CHANNEL", "W8A16"),
     *("NVFP4", "NVFP4_AWQ", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "MXFP4", "W4A16_MXFP4"),
-    "W4A8_MXFP4_FP8",
+    *("W4A8_MXFP4_FP8", "W8A16_FP8", "INT8_PB_WO", "FP8_BLOCK_SCALES", "FP8_PB_REAL"),
+    *GGML_BLOCKS.values(),
 )
 _SIMPLE_METHODS = {
     "fp8": "FP8",
@@ -29,12 +33,16 @@ _SIMPLE_METHODS = {
     "mxfp4": "MXFP4",
     "bitsandbytes": "bitsandbytes",
 }
-# For each layout of packed integers that can be decoded, what it took off the zero points.
+# For each layout that can be decoded, what it took off the zero points of packed integers.
 _ZERO_OFFSETS = {
-    **dict.fromkeys(("gptq", "auto-round", "auto_round:auto_gptq"), 1),
-    **dict.fromkeys(("gptq_v2", "auto_round", "auto_round:gptqmodel"), 0),
-    **dict.fromkeys(("awq", "gemm", "auto_round:auto_awq"), 0),
+    r"(auto_round:)?(auto_)?gptq(:.+)?|auto": 1,
+    r"gptq_v2|auto_round(:(gptqmodel(:.+)?|exllamav2|triton(v2)?))?": 0,
+    r"(auto_round:)?(auto_)?awq(:gemm)?|gemm": 0,
+    r"auto_round:(llm_compressor|fp8|fp8_static|fake)": None,
 }
+# AutoRound's MXINT4 and E5M3 scales have the tensors of MXFP4, with other meanings.
+_OTHER_NUMBERS = re.compile("mx_int|nvfp4_v2")
+_ROTATIONS = ("rotation_config", "spinquant_config", "hadamard_config")
 _HEAD = "lm_head"
 
 
@@ -54,7 +62,7 @@ class Quantization:
     obstacle: str | None = None  # why its weights cannot be decoded, if they cannot
     block_sizes: tuple[int, ...] = ()  # of groups and blocks, along any dimension
     integers: tuple[IntegerGroup, ...] = ()
-    zero_offset: int = 1  # what GPTQ took off each zero point
+    zero_offset: int | None = 1  # what GPTQ took off each zero point, if that is known
     # A drafter borrows the head. Engines judge its form by the quantizer's settings alone.
     head: HeadForm | None = None
 
@@ -80,12 +88,20 @@ def stated_quantization(config: dict[str, Any], folder: Folder | None) -> Quanti
 def _read(settings: dict[str, Any]) -> Quantization:
     settings = {**settings, **(settings.get("quantization") or {})}
     method = str(settings.get("quant_method") or "").lower()
+    if rotation := next(filter(settings.get, _ROTATIONS), None):
+        return replace(_read(settings | {rotation: None}), obstacle=f"it is rotated ({rotation})")
     if method.startswith("modelopt") or (not method and "quant_algo" in settings):
         return _modelopt(settings)
     if method in ("compressed-tensors", "compressed_tensors"):
         return _compressed_tensors(settings)
-    if method in ("awq", "gptq", "auto-round"):
-        return _packed_integers(method, settings)
+    if method in ("awq", "gptq"):
+        stated = map(settings.get, ("checkpoint_format", "format", "version"))
+        return _packed(method, method.upper(), next(filter(None, stated), method), settings)
+    if re.fullmatch("(intel/)?auto[-_]round", method):
+        # Before 0.5 the layout was called the backend. Since then that only picks a kernel.
+        backend = str(settings.get("backend"))
+        older = backend if backend.startswith("auto_round") else "gptq"
+        return _packed(method, "AutoRound", settings.get("packing_format") or older, settings)
     if method in _SIMPLE_METHODS:
         sizes = _sizes(*settings.get("weight_block_size") or ())
         return Quantization(method, _SIMPLE_METHODS[method], block_sizes=sizes)
@@ -97,8 +113,10 @@ def _read(settings: dict[str, Any]) -> Quantization:
 
 def _modelopt(settings: dict[str, Any]) -> Quantization:
     layers = settings.get("quantized_layers") or {}
-    used = {each.get("quant_algo") for each in layers.values() or [settings]} - {None}
+    schemes = layers.values() or [settings]
+    used = {each["quant_algo"].upper() for each in schemes if each.get("quant_algo")}
     unknown = sorted(used.difference(_MODELOPT_ALGORITHMS))
+    unknown += filter(None, (each.get("weight_scale_encoding") for each in schemes))
     excluded = settings.get("exclude_modules") or settings.get("ignore") or ()
     is_spared = any(_HEAD in pattern or fnmatchcase(_HEAD, pattern) for pattern in excluded)
     covers_head = any(map(_is_head, layers)) if layers else used and excluded and not is_spared
@@ -148,20 +166,27 @@ def _compressed_tensors(settings: dict[str, Any]) -> Quantization:
     return Quantization("compressed-tensors", label, obstacle, _sizes(*sizes), integers, head=head)
 
 
-def _packed_integers(method: str, settings: dict[str, Any]) -> Quantization:
-    stated = ("checkpoint_format", "format", "packing_format", "version")
-    layout = next((str(settings[key]).lower() for key in stated if settings.get(key)), method)
-    name = "AutoRound" if method == "auto-round" else method.upper()
-    bits = settings.get("bits") or settings.get("w_bit")
-    overrides = (settings.get("extra_config") or {}).items()
-    narrows_head = any(_is_head(module) and own.get("bits", 0) < 16 for module, own in overrides)
+def _packed(method: str, name: str, layout: str, settings: dict[str, Any]) -> Quantization:
+    """AWQ, GPTQ and AutoRound. The last may give any layer a scheme of its own."""
+    layout, bits = str(layout).lower(), settings.get("bits") or settings.get("w_bit")
+    overrides = settings.get("extra_config") or {}
+    schemes = (settings, *overrides.values())
+    offsets = [offset for known, offset in _ZERO_OFFSETS.items() if re.fullmatch(known, layout)]
+    types = filter(_OTHER_NUMBERS.match, (str(each.get("data_type")) for each in schemes))
+    unknown = next(types, None if offsets else layout)
+    sizes = [each.get("group_size") for each in schemes]
+    sizes += [size for block in sizes if isinstance(block, list) for size in block]
+    head: HeadForm | None = "packed" if settings.get(_HEAD) is True else None
+    for module, own in overrides.items():
+        if _is_head(module) and (own.get("bits") or 0) < 16:
+            head = "scaled" if "fp" in str((settings | own).get("data_type")) else "packed"
     return Quantization(
         method,
         f"{name} {bits}-bit" if bits else name,
-        obstacle=None if layout in _ZERO_OFFSETS else f"its layout {layout} has no decoder here",
-        block_sizes=_sizes(settings.get("group_size")),
-        zero_offset=_ZERO_OFFSETS.get(layout, 0),
-        head="packed" if settings.get(_HEAD) is True or narrows_head else None,
+        obstacle=unknown and f"its layout {unknown} has no decoder here",
+        block_sizes=_sizes(*sizes),
+        zero_offset=offsets[0] if offsets else None,
+        head=head,
     )
 
 

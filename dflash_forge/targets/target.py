@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from dflash_forge.checkpoint.open import local_copy
 from dflash_forge.checkpoint.values import fingerprint
@@ -30,9 +29,8 @@ from dflash_forge.targets.size import TargetSize
 from dflash_forge.targets.stored import StoredTarget, at_hand, open_stored, use_the_base
 from dflash_forge.targets.streamed import StreamedTarget
 from dflash_forge.targets.tensors import Reader
+from dflash_forge.targets.tokenizer import load_tokenizer
 from dflash_forge.targets.weights import TargetWeights, quiet_transformers
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 
 # A chat, because some chat models are lost in plain text; and an answer with little to choose.
 _QUESTION = "Count to eight in words, then name the days of the week."
@@ -66,7 +64,8 @@ class Target:
             finally:
                 vars(model).clear()
                 gc.collect()
-                torch.cuda.empty_cache()
+                if placement.gpus:  # else it may open one
+                    torch.cuda.empty_cache()
 
     def streamed(self, placement: Placement) -> StreamedTarget:
         return StreamedTarget(self.weights, placement.home, placement.dtype)
@@ -87,8 +86,7 @@ class Target:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """An adapter's own if it brings one, else that of the weights."""
-        return _load_tokenizer(self.stored)
+        return load_tokenizer(self.stored)
 
     def tables(self) -> tuple[Tensor, Tensor]:
         """The embedding and the output head, decoded anew. One tensor twice if they are tied."""
@@ -174,28 +172,6 @@ def _downloaded(name: str, progress: Progress) -> Path:
     if isinstance(place, hub.Repo) and is_gguf(place):
         return cached_parts(place) or local_copy(name, progress, only=part_names(place.path))
     return local_copy(name, progress)
-
-
-def _load_tokenizer(stored: StoredTarget) -> Any:
-    is_gguf = stored.checkpoint.format == "gguf"
-    try:
-        with quiet_transformers():
-            for checkpoint in filter(None, (stored.adapter, stored.checkpoint)):
-                file = checkpoint.index or checkpoint.files[0]
-                if checkpoint.format == "gguf":
-                    return PreTrainedTokenizerFast.from_pretrained(file.parent, gguf_file=file.name)
-                # Without its files transformers would build an empty tokenizer, and say nothing.
-                if any((file.parent / name).exists() for name in _TOKENIZER_FILES):
-                    return AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False)
-        cause = "its files are missing"
-    except Exception as failure:  # transformers has no one type for a bad file
-        cause = str(failure).strip().partition("\n")[0]
-    beside = "Put the model's tokenizer.json and tokenizer_config.json beside its weights."
-    raise ForgeError(
-        "tokenizer-invalid",
-        f"The tokenizer of {stored.facts.name} cannot be loaded: {cause}.",
-        "Upgrade transformers, which builds it from the file's metadata." if is_gguf else beside,
-    )
 
 
 def _as_chat(tokenizer: Any) -> list[int] | None:

@@ -18,6 +18,10 @@ from dflash_forge.targets.folder import Folder
 ROLES = ("bos", "eos", "pad", "unk", "mask")
 _VOCABULARY, _MERGES = b'\n    "vocab": {\n', b'\n    },\n    "merges": ['
 
+TIKTOKEN_FILE = "tiktoken.model"
+_KIMI_CLASS = b"tokenization_kimi.TikTokenTokenizer"
+_KIMI_SPECIAL_TOKENS = 256  # they follow the ranks, and its settings name only those in use
+
 ReadFile = Callable[[str], bytes | None]
 
 RESERVED_NAME = re.compile(r"reserved|unused|place.?holder|^\W*(extra|special)_\d+\W*$", re.I)
@@ -84,6 +88,9 @@ def read_tokenizer(read_file: ReadFile, origin: str) -> TokenFacts | None:
         entries.update({int(entry["id"]): entry for entry in tokenizer.get("added_tokens", ())})
         for content, token in read_object("added_tokens.json").items():
             entries.setdefault(int(token), {"content": content})
+        if count := len(kimi_ranks(read_file)):
+            for token in range(count, count + _KIMI_SPECIAL_TOKENS):
+                entries.setdefault(token, {"content": f"<|reserved_token_{token}|>"})
         return _facts(vocabulary, entries, named, template + str(settings.get("chat_template")))
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
         raise ForgeError(
@@ -91,6 +98,19 @@ def read_tokenizer(read_file: ReadFile, origin: str) -> TokenFacts | None:
             f"The tokenizer files of {origin} are not in a known layout.",
             "Download them again.",
         ) from None
+
+
+def kimi_ranks(read_file: ReadFile) -> list[str]:
+    """The tokens of text, in base64 and by id. Empty unless the tokenizer is Kimi's."""
+    if _KIMI_CLASS not in (read_file("tokenizer_config.json") or b""):
+        return []
+    data = read_file(TIKTOKEN_FILE)
+    if data is not None and (impostor := files.impostor(data, TIKTOKEN_FILE)):
+        raise impostor
+    words = files.decode_text(data or b"", TIKTOKEN_FILE).split()
+    if words[1::2] != [str(rank) for rank in range(len(words[::2]))]:
+        raise ValueError(f"{TIKTOKEN_FILE} is not a list of tokens with their ranks")
+    return words[::2]
 
 
 def _content(token: Any) -> Any:

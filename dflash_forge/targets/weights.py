@@ -18,6 +18,7 @@ from transformers.utils import logging
 
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
+from dflash_forge.targets.formats.experts import stack_experts
 from dflash_forge.targets.formats.lora import apply_adapter
 from dflash_forge.targets.formats.renaming import Naming
 from dflash_forge.targets.formats.safetensors import gather_weights
@@ -35,6 +36,7 @@ _NOT_FOR_TEXT = re.compile(
     r"(^|\.)(mtp\w*|nextn|visual|(embed_)?(vision|audio)\w*|multi_modal_projector|mm_projector)\."
     r"|\.(inv_freq|position_ids|masked_bias|attn\.bias|attention\.bias)$"
 )
+_OF_EXPERTS = re.compile(r"(?<=\.experts)\.([0-9]+\.|\w+_proj).*")
 _LAYER = re.compile(r"(?:^|\.)layers\.([0-9]+)\.")
 
 
@@ -170,7 +172,7 @@ def _named_weights(stored: StoredTarget, model: Any) -> dict[str, Weight]:
     if stored.facts.adapter and stored.adapter:
         changes = stored.adapter.tensors.values()
         weights = apply_adapter(weights, stored.facts.adapter, changes, naming.rename)
-    weights = naming.converted(weights)
+    weights = stack_experts(naming.converted(weights), model)
     for name, expected in model.state_dict().items():
         if name in weights:
             weights[name] = weights[name].fitted(tuple(expected.shape))
@@ -186,8 +188,8 @@ def _account_for(
     scales = {other for other in others if _ACTIVATION_SCALE.search(other)}
     unexplained = [other for other in others if other not in scales and not _unused(other, model)]
     for other in unexplained:
-        module = other.rpartition(".")[0]
-        if f"{module}.weight" in needed and not other.endswith(".bias"):
+        owners = {other.rpartition(".")[0] + ".weight", _OF_EXPERTS.sub(".down_proj", other)}
+        if owners & needed.keys() and not other.endswith(".bias"):
             raise LayoutError(f"{other} belongs to a weight, and what it means is not known here")
     findings = []
     if unexplained:
@@ -247,6 +249,8 @@ def _unused(name: str, model: Any) -> bool:
 
 def _model_config(stated: dict[str, Any], name: str) -> Any:
     """Without its quantization: weights are decoded before the model's code sees them."""
+    if stated.get("model_type") == "kimi_k2":  # as engines do, and transformers inside Kimi K2.5
+        stated = stated | {"model_type": "deepseek_v3"}
     with _explained(name), tempfile.TemporaryDirectory() as folder:
         if stated.get("model_type") not in hf.CONFIG_MAPPING:
             raise ValueError(f"it does not know the model_type {stated.get('model_type')}")

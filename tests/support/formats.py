@@ -37,6 +37,7 @@ _LINEAR = {
 }
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
 _HYBRID = {**_SIZES, **_LINEAR, "rope_parameters": {**_ROPE, "mrope_section": [2, 1, 1]}}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4]}
 _VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "patch_size": 2}
 _WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 _LLAMA3 = {
@@ -80,12 +81,19 @@ CONFIGS = {
         **_GEMMA4, enable_moe_block=True, num_experts=3, top_k_experts=2, moe_intermediate_size=64
     ),
 }
+_WITHOUT_GGUF = {
+    "qwen3-vl-moe": lambda: hf.Qwen3VLMoeConfig(
+        text_config={**_SIZES, **_EXPERTS, "num_hidden_layers": 1, "rope_parameters": _MROPE},
+        vision_config={**_VISION, "out_hidden_size": 64, "num_position_embeddings": 4},
+        tie_word_embeddings=False,
+    ),
+}
 
 
 def wide_target(family):
     """Every weight is random, norms and biases too, so that any mix-up shows."""
     torch.manual_seed(0)
-    config = CONFIGS[family]()
+    config = (CONFIGS | _WITHOUT_GGUF)[family]()
     is_wrapper = hasattr(config, "vision_config")
     auto = hf.AutoModelForImageTextToText if is_wrapper else hf.AutoModelForCausalLM
     model = auto.from_config(config).eval().requires_grad_(False)

@@ -32,7 +32,13 @@ ROUNDING = {
     "dense-gptq": 0.2,  # these two move weights on purpose, to keep the outputs close
     "dense-awq": 0.26,
     "dense-auto-round-gptq-3bit": 0.23,
+    "dense-modelopt-q8": 0.01,
+    "dense-modelopt-fp8-blocks": 0.03,
+    **dict.fromkeys(("dense-auto-round-asym", "dense-auto-round-mxfp4"), 0.13),
+    **dict.fromkeys(("gemma4-ct-w4a16", "gptoss-ct-w4a16", "qwen3vl-auto-round-padded"), 0.13),
+    **dict.fromkeys(("gemma4-modelopt-nvfp4", "gptoss-modelopt-nvfp4"), 0.11),
 }
+TEXT_ONLY = [name for name in ROUNDING if "qwen3vl" not in name]  # built without a vision tower
 CPU = torch.device("cpu")
 
 
@@ -66,7 +72,7 @@ def test_weights_differ_from_their_source_by_rounding_alone(name):
     assert ROUNDING[name] / 3 < error < ROUNDING[name]
 
 
-@pytest.mark.parametrize("name", ROUNDING)
+@pytest.mark.parametrize("name", TEXT_ONLY)
 def test_packed_weights_compute_the_same_in_the_planned_memory(name):
     weights, expected = target_at(FORMATS / name).weights, logits_of(FORMATS / name)
     assert not [finding for finding in weights.findings if finding.severity != "info"]
@@ -79,7 +85,7 @@ def test_packed_weights_compute_the_same_in_the_planned_memory(name):
     assert lazy
 
 
-@pytest.mark.parametrize("name", [*ROUNDING, "dense-dora"])
+@pytest.mark.parametrize("name", [*TEXT_ONLY, "dense-dora"])
 def test_every_decoder_keeps_to_its_device(name):
     """The first layer waits in host memory, and the second GPU holds the rest, packed."""
     weights, expected = target_at(FORMATS / name).weights, logits_of(FORMATS / name)
@@ -198,12 +204,73 @@ def add(name):
         ("dense-gptq", drop("qzeros"), "lacks the qzeros"),
         ("dense-bnb-nf4", drop("absmax"), "absmax"),
         ("dense-ct-fp8", add("model.layers.0.mlp.up_proj.weight_twist"), "weight_twist"),
+        ("gemma4", add("model.layers.0.experts.down_proj_scale"), "down_proj_scale"),
+        ("gemma4-ct-w4a16", add("model.layers.0.experts.1.up_proj.weight_zp"), "weight_zp"),
+        ("dense-auto-round-mxint4", drop("nothing"), "mx_int"),
         ("hybrid-ct-w4a16", drop(("1.up_proj.weight_packed", "1.up_proj.weight_scale")), "fit"),
     ],
 )
 def test_weights_that_would_decode_to_garbage_are_refused(tmp_path, name, change, words):
     finding = refusal_of(changed_copy(name, tmp_path, change))
     assert (finding.code, words in finding.message) == ("target-format-unsupported", True)
+
+
+SYMMETRIC, ASYMMETRIC = "dense-auto-round", "dense-auto-round-asym"  # zero points differ by one
+OLD = {"quant_method": "intel/auto-round", "packing_format": None}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *((SYMMETRIC, {"packing_format": x}) for x in ("auto_round:gptq", "auto", None)),
+        (SYMMETRIC, {"packing_format": None, "backend": "gptq:marlin"}),
+        (SYMMETRIC, OLD | {"backend": "auto_round:gptq:exllamav2"}),
+        (SYMMETRIC, OLD | {"backend": "gptq:exllamav2"}),
+        (ASYMMETRIC, OLD | {"backend": "auto_round:exllamav2"}),
+        (ASYMMETRIC, {"packing_format": "auto_round:gptqmodel", "backend": "auto"}),
+        (
+            "dense-auto-round-awq",
+            {"quant_method": "auto-round", "packing_format": "auto_round:awq"},
+        ),
+        ("dense-modelopt-fp8", {"quant_algo": "W8A16_FP8"}),
+        ("dense-modelopt-fp8-blocks", {"quant_algo": "fp8_pb_wo"}),
+        (
+            "dense-modelopt-fp8-blocks",
+            {"quantized_layers": {"x": {"quant_algo": "fp8_block_scales"}}},
+        ),
+    ],
+)
+def test_another_spelling_gives_the_same_weights(tmp_path, name, settings):
+    assert worst_error(changed_copy(name, tmp_path, **settings), FORMATS / name) == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"packing_format": "auto_round:new"}, "auto_round:new"),
+        ({"packing_format": "auto_round:llm_compressor"}, "zero points"),
+        ({"extra_config": {"q_proj": {"data_type": "nvfp4_v2"}}}, "nvfp4_v2"),
+        ({"rotation_config": {"block_size": 32}}, "rotated"),
+    ],
+)
+def test_what_auto_round_means_otherwise_is_refused(tmp_path, settings, words):
+    assert words in refusal_of(changed_copy(SYMMETRIC, tmp_path, **settings)).message
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "modelopt", "quant_algo": "INT8_PB_WO", "group_size": 48},
+        {"quant_method": "auto-round", "extra_config": {"up_proj": {"group_size": 48}}},
+    ],
+)
+def test_a_group_has_the_size_that_its_scheme_states(tmp_path, settings):
+    name, codes = "model.layers.0.mlp.up_proj.weight", torch.randint(-128, 128, (128, 64))
+    scales = torch.rand(128, 2)
+    tensors = {name: codes.to(torch.int8), f"{name}_scale": scales}
+    changed_copy("dense", tmp_path, lambda stored: stored.update(tensors), **settings)
+    expected = codes * scales.repeat_interleave(48, dim=1)[:, :64]
+    assert torch.equal(target_at(tmp_path).weights.read(name, torch.float32), expected)
 
 
 def test_a_stray_tensor_is_reported_but_other_heads_and_towers_are_not(tmp_path):

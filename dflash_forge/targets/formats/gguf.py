@@ -14,6 +14,7 @@ from transformers.integrations.gguf import dequant
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.checkpoint.values import can_decode
 from dflash_forge.targets.formats.weight import (
+    GateAndUp,
     LayoutError,
     Plain,
     Rearranged,
@@ -179,18 +180,6 @@ class _Joined(Weight):
         return torch.where(rows[:, None] < count, first, second)
 
 
-class _GateAndUp(Weight):
-    """Each expert's gate and up projections as one matrix: one after the other, or row by row."""
-
-    def __init__(self, gate: Weight, up: Weight, *, interleaved: bool = False) -> None:
-        self.halves, self.interleaved = (gate, up), interleaved
-        super().__init__((gate.shape[0], gate.shape[1] + up.shape[1], *gate.shape[2:]), gate, up)
-
-    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
-        halves = [half.decode(reader, rows) for half in self.halves]
-        return torch.stack(halves, dim=2 if self.interleaved else 1).flatten(1, 2)
-
-
 def _split_fused(layer: Layer, config: Any) -> None:
     """The converter may join projections that share an input."""
 
@@ -217,7 +206,7 @@ def _join_experts(layer: Layer, config: Any, *, interleaved: bool = False) -> No
     for kind in ("weight", "bias"):
         if f"ffn_gate_exps.{kind}" in layer and f"ffn_up_exps.{kind}" in layer:
             gate, up = layer.pop(f"ffn_gate_exps.{kind}"), layer.pop(f"ffn_up_exps.{kind}")
-            layer[f"ffn_gate_up_exps.{kind}"] = _GateAndUp(gate, up, interleaved=interleaved)
+            layer[f"ffn_gate_up_exps.{kind}"] = GateAndUp(gate, up, interleaved=interleaved)
 
 
 def _gpt_oss_experts(layer: Layer, config: Any) -> None:

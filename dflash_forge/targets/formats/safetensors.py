@@ -31,7 +31,7 @@ from dflash_forge.targets.formats.weight import (
     scalar,
     unpack,
 )
-from dflash_forge.targets.quantization import Quantization
+from dflash_forge.targets.quantization import GGML_BLOCKS, Quantization
 from dflash_forge.targets.tensors import Reader
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -43,7 +43,7 @@ def gather_weights(tensors: Iterable[Stored], quantization: Quantization) -> dic
     stored = {tensor.stored_name: tensor for tensor in tensors}
     weights: dict[str, Weight] = {}
     for name in list(stored):
-        for take in (_take_gptq, _take_bitsandbytes, _take_scaled):
+        for take in (_take_gptq, _take_bitsandbytes, _take_scaled, _take_ggml):
             if name in stored and (found := take(name, stored, quantization)):
                 weights[found[0]] = found[1]
     return {name: Plain(tensor) for name, tensor in stored.items()} | weights
@@ -56,15 +56,22 @@ def _take_scaled(
     if name.endswith("_blocks") and (scales := name.replace("_blocks", "_scales")) in stored:
         return name.removesuffix("_blocks"), _gpt_oss(stored.pop(name), stored.pop(scales))
     weight, module = name.removesuffix("_packed"), name.rpartition(".")[0]
-    scales_names = (f"{weight}_scale", f"{weight}_scale_inv", f"{module}.scale")
+    # ModelOpt leaves the experts of gpt-oss and Llama 4 stacked as [experts, in, out].
+    is_stack = f"{name}_weight_scale" in stored
+    stem = f"{name}_weight" if is_stack else weight
+    scales_names = (f"{stem}_scale", f"{weight}_scale_inv", f"{module}.scale")
     found = next((each for each in scales_names if each in stored and each != name), None)
     if found is None or not Plain(stored[name]).quantized or "_scale" in name.rpartition(".")[2]:
         return None
     numbers = stored.pop(name)
     if len(numbers.shape) < 2:
         raise LayoutError(f"{name} has a scale, but is no matrix")
+    if is_stack and len(stored[found].shape) == 2:
+        raise LayoutError(f"{found} may be by row or by column")
     scale = _scale(stored.pop(found), len(numbers.shape))
-    values: Weight = _Float4(numbers) if numbers.dtype == "U8" else Plain(numbers)
+    values: Weight = Plain(numbers)
+    if numbers.dtype == "U8":
+        values = _Float4(numbers, dim=-2 if is_stack else -1)
     zero: Weight | int = 0
     if numbers.dtype == "I32":
         values = _packed_integers(module, numbers, scale, quantization)
@@ -73,16 +80,32 @@ def _take_scaled(
         zero = _zero_points(zeros, values, scale)
     groups = stored.pop(f"{weight}_g_idx", None)
     result = Scaled(values, scale, quantization.block_sizes, zero=zero, column_groups=groups)
-    if overall := stored.pop(f"{weight}_scale_2", None):  # ModelOpt's
+    if overall := stored.pop(f"{stem}_scale_2", None):  # ModelOpt's
         result = Scaled(result, scalar(overall, len(result.shape)))
     elif overall := stored.pop(f"{weight}_global_scale", None):  # compressed-tensors'
-        result = Scaled(result, scalar(overall, len(result.shape)), divide=True)
+        result = Scaled(result, _scale(overall, len(result.shape)), divide=True)
     elif isinstance(values, _Float4) and scale.stored.dtype == "F8_E4M3":
         raise LayoutError(f"the NVFP4 weight {name} has no weight_scale_2 or weight_global_scale")
     if smoothing := stored.pop(f"{module}.pre_quant_scale", None):  # of the input, so by column
         result = Scaled(result, Plain(smoothing, (1, smoothing.elements)))
     stored.pop(f"{weight}_shape", None)
     return weight, result
+
+
+def _take_ggml(
+    name: str, stored: dict[str, Stored], quantization: Quantization
+) -> tuple[str, Weight] | None:
+    """ModelOpt's [rows, blocks, bytes], where each block holds its own scales."""
+    shape = stored[name].shape
+    is_blocks = quantization.method == "modelopt" and stored[name].dtype == "U8" and len(shape) == 3
+    if not (is_blocks and name.endswith(".weight") and (kind := GGML_BLOCKS.get(shape[-1]))):
+        return None
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+    from dflash_forge.targets.formats.gguf import gguf_numbers
+
+    width = shape[1] * GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]
+    return name, gguf_numbers(replace(stored.pop(name), dtype=kind, shape=(shape[0], width)))
 
 
 def _scale(stored: Stored, dimensions: int) -> Plain:
@@ -129,11 +152,15 @@ def _gpt_oss(blocks: Stored, scales: Stored) -> Weight:
 class _Float4(Weight):
     """Two E2M1 numbers to a byte, the first in the low half: NVFP4 and MXFP4."""
 
-    def __init__(self, stored: Stored) -> None:
-        super().__init__((*stored.shape[:-1], 2 * stored.shape[-1]), stored)
+    def __init__(self, stored: Stored, dim: int = -1) -> None:
+        shape = list(stored.shape)
+        shape[dim] *= 2
+        super().__init__(tuple(shape), stored)
+        self.dim = dim
 
     def decode(self, reader: Reader, rows: Tensor) -> Tensor:
-        return look_up(_float4_pairs(reader.device), reader.rows(self.parts[0], rows)).flatten(-2)
+        pairs = look_up(_float4_pairs(reader.device), reader.rows(self.parts[0], rows))
+        return pairs.movedim(-1, self.dim).flatten(self.dim - 1, self.dim)
 
 
 @cache
@@ -212,6 +239,8 @@ def _take_gptq(
     bits = zeros.shape[1] * 32 // max(outputs, 1)
     values: Weight
     if words.shape[1] == outputs and 2 <= bits <= 8:
+        if quantization.zero_offset is None:
+            raise LayoutError(f"its config does not tell how the zero points of {name} are stored")
         values = _Columns(words, bits)
         zero = _PackedRows(zeros, bits, dim=1, offset=quantization.zero_offset)
     else:

@@ -175,6 +175,12 @@ class Scaled(Weight):
         scale = self._spread(self.scale, reader, blocks)
         return (values.div_(scale) if self.divide else values.mul_(scale)).flatten(-2)
 
+    def fitted(self, shape: Shape) -> Weight:
+        """AutoRound may pad each row to whole groups."""
+        padding = self.shape[-1] - shape[-1]
+        is_padded = self.shape[:-1] == shape[:-1] and 0 < padding < self.block[-1] < shape[-1]
+        return Rearranged(self, columns=torch.arange(shape[-1])) if is_padded else self
+
     def _spread(self, by_block: Weight, reader: Reader, blocks: Tensor) -> Tensor:
         """Whole blocks along the last dimension are left to broadcasting."""
         spread = by_block.decode(reader, blocks).float()
@@ -215,7 +221,8 @@ class Rearranged(Weight):
         change: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.stored, self.rows, self.columns, self.change = stored, rows, columns, change
-        super().__init__(stored.shape if rows is None else (len(rows), *stored.shape[1:]), stored)
+        shape = stored.shape if rows is None else (len(rows), *stored.shape[1:])
+        super().__init__(shape if columns is None else (*shape[:-1], len(columns)), stored)
 
     def decode(self, reader: Reader, rows: Tensor) -> Tensor:
         if self.rows is not None:
@@ -241,6 +248,18 @@ class Transposed(Weight):
 
     def decode(self, reader: Reader, rows: Tensor) -> Tensor:
         return self.stored.decode(reader, rows).mT
+
+
+class GateAndUp(Weight):
+    """Each expert's gate and up projections as one matrix: one after the other, or row by row."""
+
+    def __init__(self, gate: Weight, up: Weight, *, interleaved: bool = False) -> None:
+        self.halves, self.interleaved = (gate, up), interleaved
+        super().__init__((gate.shape[0], gate.shape[1] + up.shape[1], *gate.shape[2:]), gate, up)
+
+    def decode(self, reader: Reader, rows: Tensor) -> Tensor:
+        halves = [half.decode(reader, rows) for half in self.halves]
+        return torch.stack(halves, dim=2 if self.interleaved else 1).flatten(1, 2)
 
 
 class LazyWeight:
