@@ -261,9 +261,9 @@ def probe(
     verdict, blame, findings = judge_server(
         case, identity, leads, probed, smoked, compared, by_default
     )
-    card, on_card = against_card(
-        case, Score() if probed.is_mixed else probed.score, probed.settings
-    )
+    is_whole = not (probed.is_mixed or probed.is_failing)
+    is_as_asked = is_whole and all(each.templated for each in probed.exchanges)
+    card, on_card = against_card(case, probed.score if is_as_asked else Score(), probed.settings)
     findings += [*traffic.findings, *probed.score.findings, *unchecked, *on_card]
     if watch and model is None and (others := identity.other_models):
         message = f"Only {identity.model} was watched, and not {listed(others)}."

@@ -232,7 +232,7 @@ def smoke(
         if cost := release_cost(served, evaluator, found) if served else None:
             failed += cost.gated(gates, f"{case.drafter.name} under {case.release}")
     subject = subject_of(case, texts, reading)
-    card, on_card = against_card(case, score, subject.settings)
+    card, on_card = against_card(case, score, subject.settings, is_replayed=not live)
     findings = (
         *found,
         *(note for each in others for note in (*each.reading_findings, *each.drafter.notices)),

@@ -64,7 +64,7 @@ def test_a_sampled_log_that_says_nothing_is_not_taken_on_trust(pair, sampled, tm
 
 def test_a_stated_temperature_does_not_excuse_another_models_text(pair):
     reply = {"role": "assistant", "content": "Not mine, and none of it would be. " * 3}
-    rows = [asking(prompt, temperature=WARM) for prompt in PROMPTS]
+    rows = [asking(prompt, temperature=0.2) for prompt in PROMPTS]  # this target is nearly flat
     text = [row | {"messages": [*row["messages"], reply]} for row in rows]
     report = dflash_forge.smoke(pair.drafter, pair.target, text=text)
     assert (report.verdict, "text-foreign" in codes(report)) == ("inconclusive", True)
