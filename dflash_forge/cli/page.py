@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -41,6 +42,7 @@ _QUOTES_A_PROMPT = re.compile(
     r'(?<=\d) \(".*"\)(?= failed)| to ".*"(?= is )',
     re.DOTALL,
 )
+_QUOTES_A_GROUP = re.compile(r'(?<=the group )"(?:[^"\\]|\\.)*"')
 _LOGGED_PROMPT = re.compile(r"\b(prompt|content)\W?[=:] ?['\"].*")
 # The arguments that name a file which the page must not replace.
 _FILES = ("prompts", "text", "config", "against", "smoke", "trace", "save_trace", "output")
@@ -68,12 +70,27 @@ def _without_own_prompts(report: Json) -> Json:
         each if each["label"] in public else {**each, "label": f"Prompt {number}", "kind": ""}
         for number, each in enumerate(report.get("prompts") or (), 1)
     ]
-    findings = [
-        {**each, "message": _QUOTES_A_PROMPT.sub("", each["message"])}
-        for each in report.get("findings") or ()
-    ]
+    numbers: defaultdict[str, str] = defaultdict(lambda: f"#{len(numbers) + 1}")
+
+    def parts(measured: Json) -> list[Json]:
+        return [
+            {**x, "name": numbers[json.dumps(x["name"], ensure_ascii=False)]}
+            if x["by"] == "group"
+            else x
+            for x in measured.get("breakdown") or ()
+        ]
+
+    def unquoted(finding: Json) -> Json:
+        message = _QUOTES_A_GROUP.sub(lambda x: numbers[x[0]], finding["message"])
+        return {**finding, "message": _QUOTES_A_PROMPT.sub("", message)}
+
+    breakdown = parts(report)
+    ranking = [{**each, "breakdown": parts(each)} for each in report.get("ranking") or ()]
+    findings = [*map(unquoted, report.get("findings") or ())]
     quotes = [{**x, "text": _LOGGED_PROMPT.sub("…", x["text"])} for x in report.get("evidence", ())]
-    changed = {"findings": findings, "prompts": numbered, "evidence": quotes}
+    cause = report.get("cause") and unquoted(report["cause"])
+    changed = {"findings": findings, "prompts": numbered, "evidence": quotes, "cause": cause}
+    changed |= {"breakdown": breakdown, "ranking": ranking}
     return {**report, **{key: value for key, value in changed.items() if value}}
 
 

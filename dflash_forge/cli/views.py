@@ -6,6 +6,7 @@ so the stored reports of earlier releases need no cases of their own.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
@@ -40,7 +41,7 @@ _VERDICT_STYLES = {"healthy": "green", "weak": "yellow", "inconclusive": "yellow
 _RIVAL_STYLES = {"better": "red", "undecided": "yellow"}
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_PROMPTS, _LONGEST_LABEL, _MOST_LAYERS = 40, 49, 12
-_TAP_LABEL_WIDTH, _LAYERS_ON_A_LINE = 16, 64
+_TAP_LABEL_WIDTH, _LAYERS_ON_A_LINE, _MOST_COLUMNS = 16, 64, 6
 
 
 def view(command: str, report: Json) -> Iterator[Block]:
@@ -56,6 +57,7 @@ def view(command: str, report: Json) -> Iterator[Block]:
         ("Steps that accepted each draft position", _positions),
         ("The best rival for each field", _rivals),
         ("The server's steps, as each reading predicts them", _parity),
+        ("By part of the text", _parts),
         ("Figures", _figures),
         ("Ranking", _ranking),
         ("Draft counts", _counts),
@@ -73,8 +75,16 @@ def conclusion(report: Json) -> Paragraph:
         if cost and cost["outcome"] != "as written":
             verdict += f" as written; under {cost['engine']} {cost['version']}: {cost['outcome']}"
             style = "yellow" if style == "green" else style
+        verdict += _but_slow(report)
+        style = "yellow" if style == "green" and _but_slow(report) else style
         return Paragraph(f"Verdict: {verdict}", f"bold {style}")
     return Paragraph(report.get("answer") or "", "bold")
+
+
+def _but_slow(report: Json) -> str:
+    codes = {each["code"] for each in report.get("findings") or () if each["severity"] != "info"}
+    is_slow = codes & {"slow-part", "acceptance-falls-with-context"}
+    return ", but slow on a part of the text" if is_slow and report["verdict"] == "healthy" else ""
 
 
 def next_steps(command: str, report: Json) -> Iterator[Block]:
@@ -211,6 +221,22 @@ def _positions(report: Json) -> Iterator[Block]:
         yield Listing([[f"{at:>3} {s:.2f} ", _bar(s, 40)] for at, s in enumerate(shares, 1)])
 
 
+def _parts(report: Json) -> Iterator[Block]:
+    rows = [
+        (f"{x['by']}: {x['name']}", _length(x), str(x["steps"]), f"{x['share']:.0%}")
+        for x in _varied(report)
+    ]
+    if rows:
+        yield Table(("part", "acceptance length", "steps", "share"), rows)
+
+
+def _varied(measured: Json) -> list[Json]:
+    """A dimension with one part tells nothing."""
+    parts = measured.get("breakdown") or ()
+    counts = Counter(each["by"] for each in parts)
+    return [each for each in parts if counts[each["by"]] > 1]
+
+
 def _rivals(report: Json) -> Iterator[Block]:
     best: dict[str, Json] = {}
     for each in report.get("rivals") or ():
@@ -315,7 +341,7 @@ def _figures(report: Json) -> Iterator[Block]:
         "Gain": report.get("gain") and _estimate(**report["gain"]),
         "Search": "stopped before its end" if report.get("complete") is False else None,
         "Drafts accepted": None if rate is None else f"{rate:.1%}, logged as {report['logged_as']}",
-        "Verdict": report.get("verdict") if "url" in report else None,
+        "Verdict": report.get("verdict", "") + _but_slow(report) if "url" in report else None,
         "In smoke": smoke and f"{_length(smoke)}, {smoke.get('verdict')}",
         "Parity": (report.get("parity") or {}).get("outcome"),
         "Diagnosis": report.get("diagnosis"),
@@ -385,6 +411,14 @@ def _ranking(report: Json) -> Iterator[Block]:
         trees[name] = {f"{t['nodes']} nodes": t["acceptance_length"] for t in each["trees"]}
     yield _breakdown("By kind of prompt", kinds, least=2)
     yield _breakdown("By tokens of context", depths, least=2)
+    for by in ("phase", "content", "script", "temperature", "group"):
+        lengths = {
+            each["name"]: {
+                x["name"]: x["acceptance_length"] for x in _varied(each) if x["by"] == by
+            }
+            for each in ranking
+        }
+        yield _breakdown(f"By {by}", lengths, least=2)
     yield _breakdown("Under tree verification", trees, least=1)
     for target, costs in groupby(report.get("other_targets") or (), key=lambda c: c["target"]):
         # On its own line: two columns of paths leave no room for the figures.
@@ -395,6 +429,9 @@ def _ranking(report: Json) -> Iterator[Block]:
 
 def _breakdown(title: str, lengths: Mapping[str, Mapping[str, float]], least: int) -> Table:
     columns = list(dict.fromkeys(column for row in lengths.values() for column in row))
+    if len(columns) > max(_MOST_COLUMNS, len(lengths)):
+        turned = {x: {name: row[x] for name, row in lengths.items() if x in row} for x in columns}
+        return _breakdown(title, turned, least=1)
     rows = [
         (name, *(_estimate(row.get(column)) or "-" for column in columns))
         for name, row in lengths.items()
@@ -426,12 +463,10 @@ def _counts(report: Json) -> Iterator[Block]:
     if any(count["step_seconds"] and not count["timed"] for count in counts):
         yield Paragraph("~ the cost of this count lies on the line through the timed ones", "dim")
     kinds = [f"{kind} {count}" for kind, count in report["recommended_by_kind"].items()]
-    depths = [f"{d['acceptance_length']:.2f} below {d['below']:,}" for d in report["by_depth"]]
     yield FactList(
         {
             "Recommended": {None: None, 0: "do not speculate"}.get(best, f"{best} drafts"),
             "By kind of prompt": ", ".join(kinds) if len(kinds) > 1 else None,
-            "Length by context": ", ".join(depths) if len(depths) > 1 else None,
         }
     )
 

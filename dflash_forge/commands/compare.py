@@ -22,11 +22,11 @@ from dflash_forge.measure.intervals import PairedDifference
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.prompts import built_in_questions
 from dflash_forge.measure.reports import Subject
-from dflash_forge.measure.score import Acceptance, Depth, Score
+from dflash_forge.measure.score import Acceptance, Depth, Part, Score
 from dflash_forge.measure.texts import TextOptions, Texts
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.gates import EARLY_STOP_MARGIN, Gates
-from dflash_forge.rules.replies import degenerate_replies, falls_with_context
+from dflash_forge.rules.replies import degenerate_replies, slow_parts
 from dflash_forge.rules.subject import subject_of
 from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
@@ -59,6 +59,7 @@ class Ranked:
     by_depth: tuple[Depth, ...]
     trees: tuple[TreeResult, ...]  # under --tree, for a drafter that can fill a tree
     subject: Subject  # what was measured
+    breakdown: tuple[Part, ...] = ()  # the steps, split in several ways
 
     @property
     def acceptance_length(self) -> float:
@@ -119,7 +120,7 @@ class _Entry:
     @property
     def findings(self) -> Iterator[Finding]:
         """Of those on a config, only the ones that change what its figure means."""
-        for found in falls_with_context(self.score):
+        for found in slow_parts(self.score):
             yield replace(found, message=f"{self.label}: {found.message}")
         for found in (
             *self.score.findings,
@@ -130,7 +131,7 @@ class _Entry:
             yield found if is_named else replace(found, message=f"{self.name}: {found.message}")
 
     def replay(self, evaluator: Evaluator, budgets: Sequence[int], progress: Progress) -> None:
-        self.score += evaluator.score(self.reading, progress=progress)
+        self.score += evaluator.labelled(evaluator.score(self.reading, progress=progress))
         for nodes, score in evaluator.score_trees(self.reading, budgets).items():
             self.trees[nodes] = self.trees.get(nodes, Score()) + score
 
@@ -150,6 +151,7 @@ class _Entry:
             by_depth=self.score.by_depth,
             trees=tuple(TreeResult(nodes, each.length) for nodes, each in self.trees.items()),
             subject=subject_of(self.case, texts, self.reading),
+            breakdown=self.score.breakdown,
         )
 
 

@@ -32,7 +32,7 @@ from dflash_forge.measure.prober import (
 )
 from dflash_forge.measure.prompts import Traffic
 from dflash_forge.measure.reports import ProbeSettings, SmokeResult, Subject, read_report
-from dflash_forge.measure.score import Depth, Score
+from dflash_forge.measure.score import Depth, Part, Score
 from dflash_forge.measure.suites import SUITE_TOKENS
 from dflash_forge.measure.traffic import choose_prompts, overruled, thinks
 from dflash_forge.measure.watch import watch_traffic
@@ -122,6 +122,11 @@ class ProbeReport(Report):
     def by_depth(self) -> tuple[Depth, ...]:
         """By the tokens of context at the middle of each reply."""
         return self.score.by_depth
+
+    @json_property
+    def breakdown(self) -> tuple[Part, ...]:
+        """The steps, split in several ways. Each request counts whole."""
+        return self.score.breakdown
 
     @json_property
     def tokens_per_second(self) -> float:

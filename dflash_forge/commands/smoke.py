@@ -18,7 +18,7 @@ from dflash_forge.measure.intervals import Outcome, PairedDifference
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.reports import Subject
-from dflash_forge.measure.score import Acceptance
+from dflash_forge.measure.score import Acceptance, Part
 from dflash_forge.measure.texts import Estimate, TextOptions
 from dflash_forge.rules.cards import CardComparison, against_card
 from dflash_forge.rules.case import Case
@@ -26,7 +26,7 @@ from dflash_forge.rules.check import remarks
 from dflash_forge.rules.gates import Gates
 from dflash_forge.rules.release_cost import ReleaseCost, layers_read, release_cost
 from dflash_forge.rules.release_readings import ReleaseReading
-from dflash_forge.rules.replies import degenerate_replies, falls_with_context
+from dflash_forge.rules.replies import degenerate_replies, slow_parts
 from dflash_forge.rules.rivalry import TriedRival
 from dflash_forge.rules.subject import subject_of
 from dflash_forge.rules.verdict import Name, judge_run
@@ -110,6 +110,7 @@ class SmokeReport(Report):
     subject: Subject | None = None
     engine_cost: ReleaseCost | None = None  # with `engine`: the same text as that release drafts it
     card: CardComparison | None = None  # with `suite`, if the drafter's figure is on record
+    breakdown: tuple[Part, ...] = ()  # the steps, split in several ways
 
     @json_property
     def _max_new_tokens(self) -> int:
@@ -216,6 +217,7 @@ def smoke(
         else:
             evaluator.prepare(readings)
             texts, score = evaluator.trace.texts, evaluator.score(reading)
+        score = evaluator.labelled(score, texts)
         lossless, score_live = (live.lossless, evaluator.score_live) if live else (None, None)
         raced = contest(case, reading, evaluator, score) if reading.is_dflash else None
         # It advises an export for the named release, if that runs the drafter.
@@ -242,7 +244,7 @@ def smoke(
         *([_NOT_LIVE] if options.source == "target" and not live else []),
         *score.findings,
         *degenerate_replies(score),
-        *falls_with_context(score),
+        *slow_parts(score),
         *on_card,
         verdict.finding,
         *(cost.findings if cost else ()),
@@ -289,6 +291,7 @@ def smoke(
         subject=subject,
         engine_cost=cost,
         card=card,
+        breakdown=score.breakdown,
         findings=findings,
     )
 
