@@ -20,7 +20,7 @@ from dflash_forge.core.typed_json import json_property
 from dflash_forge.drafters.drafter import CONFIG_NAME
 from dflash_forge.engines.engine import ENGINE_NAMES
 from dflash_forge.engines.faults import Requirement
-from dflash_forge.engines.serving import parallel_sizes
+from dflash_forge.engines.serving import parallel_sizes, parse_schedule
 from dflash_forge.engines.setup import Weights
 from dflash_forge.exports.config import reading_to_export, refuse_errors, with_modules
 from dflash_forge.exports.folder import CARD_NAME, ExportFolder, FileOrigin, Stage
@@ -74,6 +74,7 @@ def export(
     config: files.PathLike | None = None,
     tensor_parallel: int = _ONE_GPU,
     drafts: int | None = None,
+    schedule: str | None = None,
     target_gguf: files.PathLike | None = None,
     copy: bool = False,
     card: bool = False,
@@ -85,6 +86,7 @@ def export(
 
     `target` defaults to the one that the config records, and `config` to the one beside the
     weights, or else an inferred one. `drafts` for each step defaults to a whole block.
+    `schedule` gives vLLM's drafts for each range of batch sizes, as "1-8:15,9-32:0".
     `command` is a launch line, or its file, to switch to this drafter. It gives the engine and
     the default for `tensor_parallel`. It is never run, and the file is not written to.
     `card` adds a model card; so does `figures`, the saved smoke or tune reports to show in it.
@@ -94,6 +96,7 @@ def export(
         fix = f"Pass --for with one of {names}, or your launch line with --command."
         raise ForgeError("usage", "No engine was named.", fix)
     folder = files.as_path(output).absolute()
+    ranges = () if schedule is None else parse_schedule(schedule)
     case = Case.open(drafter, target, config=config, engine=engine, command=command)
     assert case.release
     require_exportable(*case.drafter.require_weights(), case.release.engine)
@@ -106,13 +109,14 @@ def export(
         "--copy": copy,
         "--tp": gpus,
         "--drafts": drafts,
+        "--schedule": schedule,
         "--target-gguf": target_gguf,
     }
     rerun = ["export", shell_path(drafter), *_words(options), "--force", "--config"]
     case = replace(case, drafter=case.drafter.downloaded(progress), rerun=rerun, progress=progress)
 
     reading, findings = reading_to_export(case)
-    plan = Plan(case, reading, folder, drafts, gpus, target_gguf)
+    plan = Plan(case, reading, folder, drafts, gpus, target_gguf, ranges)
     findings += plan.findings
     refuse_errors(findings)
     # The export has a config of its own, so it does not matter which one llama.cpp would read.

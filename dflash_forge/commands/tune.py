@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from dflash_forge import __version__
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files, hub
 from dflash_forge.core.advice import forge_command, free_folder, shell_path
 from dflash_forge.core.extra import require_run_extra, versions
-from dflash_forge.core.findings import ForgeError, info, warning
+from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.core.progress import Progress, silent, standing_at
 from dflash_forge.drafters.drafter import CONFIG_NAME
-from dflash_forge.drafters.reading import Memory, Reading, drafter_memory
+from dflash_forge.drafters.memory import Memory, drafter_memory
+from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import dissect, require_supported
 from dflash_forge.engines.client import Client
 from dflash_forge.engines.release import Release
-from dflash_forge.engines.serving import require_parallel_size
-from dflash_forge.exports.plan import launch_line
+from dflash_forge.engines.serving import Schedule, require_parallel_size
+from dflash_forge.exports.plan import Plan
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.reports import ProbeSettings, Subject
 from dflash_forge.measure.score import Depth, Score
@@ -28,13 +31,13 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import remarks
 from dflash_forge.rules.replies import degenerate_replies, falls_with_context
 from dflash_forge.rules.subject import subject_of
-from dflash_forge.search.draft_count import DraftCount, StepCosts, fastest_count, on_the_choice
+from dflash_forge.search.draft_count import DraftCount, fastest_count
+from dflash_forge.search.loads import MOST_CONCURRENCY, Load, on_the_choice, schedule_of
 from dflash_forge.search.timings import TRANSFORMERS, Timing, Timings
 
 if TYPE_CHECKING:
     from dflash_forge.measure.evaluator import Evaluator
 USUAL_CONTEXT = 32_768
-MOST_CONCURRENCY = 512
 # Without these nothing can be measured, but the headers still tell the memory.
 _CANNOT_MEASURE = ("run-extra-missing", "target-weights-missing", *hub.ACCESS_FAILURES)
 
@@ -57,6 +60,9 @@ class TuneReport(Report):
     target_passes: int
     versions: dict[str, str]
     subject: Subject | None = None  # its server is the one that was timed
+    concurrency: int = 1  # the load that `counts` and the recommendations are for
+    loads: tuple[Load, ...] = ()  # each that was timed
+    schedule: Schedule = ()  # as in the launch line; empty if that has one count
 
 
 def tune(
@@ -65,13 +71,14 @@ def tune(
     *,
     config: files.PathLike | None = None,
     server: str | None = None,
-    concurrency: int = 1,
+    concurrency: int | str | Sequence[int] = 1,
     timings: Sequence[files.PathLike] | None = None,
     time_here: bool = False,
     context: int | None = None,
     tensor_parallel: int = 1,
     engine: str | None = None,
     memory_only: bool = False,
+    time_only: bool = False,
     prompts: Prompts | None = None,
     text: Conversations | None = None,
     trace: files.PathLike | None = None,
@@ -95,9 +102,12 @@ def tune(
     """Acceptance at every draft count, and the fastest count. Raises ForgeError on bad input.
 
     The cost of a step comes from `server`, from `timings` (reports of probe or tune), or from
-    `time_here`. `server` also writes the replies, unless `text` or `trace` holds them.
+    `time_here`. `server` also writes the replies, unless `text` or `trace` holds them. It is
+    timed at each `concurrency`; with `time_only` that is all, and the report serves as timings.
     """
-    _check_options(server, concurrency, bool(timings), time_here, context)
+    concurrencies = _concurrencies(concurrency)
+    _check_options(server, concurrencies, bool(timings), time_here, time_only, context)
+    replays = not (memory_only or time_only)
     writer = None if text or trace else server
     options = TextOptions.parse(
         prompts,
@@ -115,14 +125,14 @@ def tune(
         top_k=top_k,
         seed=seed,
     )
-    client = (options.server or Client(server)) if server and not memory_only else None
+    client = (options.server or Client(server)) if server and (replays or time_only) else None
     (case,) = Case.open_each(
         [drafter],
         target,
         config=config,
         engine=engine,
         server=client,
-        download=not memory_only,
+        download=replays,
         progress=progress,
     )
     facts, reading = case.require_target(), case.reading(raw_last_tap)
@@ -133,11 +143,11 @@ def tune(
     for path in timings or ():
         costed.read(files.as_path(path))
     if client:
-        costed.time(client, case.server or client.identify(), options, concurrency, progress)
+        costed.time(client, case.server or client.identify(), options, concurrencies, progress)
     findings, timed, passes = [*remarks(case), *options.findings, *costed.findings], costed.taken, 0
     scores: dict[int, Score] = {}
     try:
-        if not memory_only:
+        if replays:
             require_run_extra()
             progress("Starting torch", 0, 1)
             from dflash_forge.measure.evaluator import Evaluator
@@ -158,31 +168,46 @@ def tune(
             raise
         message = f"Nothing was measured, so only memory is given. {failure.finding.message}"
         findings.append(warning("acceptance-not-measured", message, failure.finding.fix))
-    costs, whole = StepCosts(timed), reading.config.drafts_per_step
-    counts = tuple(costs.count(drafts, score) for drafts, score in scores.items())
-    best = fastest_count(counts, costs)
+    whole = reading.config.drafts_per_step
+    priced = () if not scores or scores[whole].is_void else timed  # a loop is too easy to draft
+    loads = [Load.of(each, priced, scores) for each in sorted({x.concurrency for x in priced})]
+    main = next((x for x in loads if x.recommended is not None), None)
+    main = main or next(iter(loads), None) or Load.of(1, (), scores)
+    if scores and not scores[whole].is_void:
+        stored = [] if any(x.server == TRANSFORMERS for x in timed) else timings or []
+        findings += on_the_choice(loads or [main], partial(_to_time, case, stored, client))
+    best, counts = main.recommended, main.counts
     kinds = counts[0].by_kind if best is not None else {}
+    chosen = [each.best_drafts for each in loads if each.best_drafts is not None]
+    drafts = max(chosen) if len(chosen) > 1 else whole if best is None else best
     context = context or min(facts.max_position_embeddings or USUAL_CONTEXT, USUAL_CONTEXT)
     release = case.release or Release.parse("vllm")
-    export, command = None, None
-    if best != 0:
-        export, command = _serving(replace(case, release=release), best or whole, tensor_parallel)
+    served, in_vllm = _Serving(), release.engine.name == "vllm"
+    if drafts:
+        case = replace(case, release=release)
+        served = _serving(case, drafts, tensor_parallel, schedule_of(loads))
+    memory = drafter_memory(
+        reading, facts, context, tensor_parallel, drafts or whole, in_vllm=in_vllm
+    )
     return TuneReport(
         drafter=case.drafter.name,
         target=facts.name,
         counts=counts,
         by_depth=scores[whole].by_depth if scores else (),
         recommended_drafts=best,
-        recommended_by_kind={kind: fastest_count(counts, costs, kind) or 0 for kind in kinds},
+        recommended_by_kind={kind: fastest_count(counts, main.costs, kind) or 0 for kind in kinds},
         timings=tuple(timed),
-        memory=drafter_memory(reading, facts, context, tensor_parallel, best or whole),
+        memory=memory,
         engine=release.engine.name,
-        export_command=export,
-        command=command,
+        export_command=served.export,
+        command=served.command,
         target_passes=passes,
         subject=replace(subject, server=next((x.server for x in timed if x.server), None)),
         versions=versions() if scores else {"dflash-forge": __version__},
-        findings=(*findings, *(on_the_choice(counts, costs, best) if counts else ())),
+        findings=tuple(dict.fromkeys([*findings, *served.findings])),
+        concurrency=main.concurrency,
+        loads=tuple(loads),
+        schedule=served.schedule,
     )
 
 
@@ -212,34 +237,85 @@ def _measure(
     return scores, [Timing(count, each, 1, where, TRANSFORMERS) for count, each in seconds.items()]
 
 
-def _serving(case: Case, drafts: int, tensor_parallel: int) -> tuple[str, str]:
-    """The export that writes a folder for the engine, and the line that then serves that folder."""
-    assert case.release and case.target and case.checkpoint
-    folder, checkpoint = free_folder("served").absolute(), case.checkpoint
-    words = ["export", shell_path(checkpoint.source), "--target", case.target.name]
+class _Serving(NamedTuple):
+    export: str | None = None  # writes a folder for the engine
+    command: str | None = None  # then serves that folder
+    schedule: Schedule = ()
+    findings: Sequence[Finding] = ()
+
+
+def _serving(case: Case, drafts: int, gpus: int, schedule: Schedule) -> _Serving:
+    assert case.release
+    folder, serving = free_folder("served").absolute(), case.release.engine.serving
+    gpus = gpus if serving.shards else 1
+    plan_with = partial(Plan, case, case.reading(), folder, drafts, gpus, None)
+    plan, findings = plan_with(()), []
+    if schedule:
+        if serving.schedule:
+            steady, plan = plan.findings, plan_with(schedule)
+            findings = [each for each in plan.findings if each not in steady]
+        refusals = [each.message for each in findings if each.severity == "error"]
+        if refusals or not serving.schedule:
+            cause = f"{case.release} cannot choose a DFlash drafter's count by the batch size."
+            message = f"{' '.join(refusals) or cause} The line has {drafts} drafts at every load."
+            fix = "Give the export the --drafts that are best at your usual load."
+            plan, schedule, findings = plan_with(()), (), [warning("draft-schedule", message, fix)]
+        else:
+            message = (
+                f"Under a schedule, vLLM's V2 model runner still drafts {drafts} tokens and "
+                "verifies fewer, so a smaller count costs somewhat more than it did when timed."
+            )
+            findings.append(info("draft-schedule", message))
+    words = ["export", *_naming(case), "--for", case.release.option]
+    words += ["--tp", str(gpus)] if gpus > 1 else []
+    words += ["--drafts", str(drafts)]
+    if schedule:
+        words += ["--schedule", ",".join("{}-{}:{}".format(*each) for each in schedule)]
+    export = forge_command(*words, "-o", str(folder))
+    return _Serving(export, shlex.join(plan.arguments), schedule, findings)
+
+
+def _naming(case: Case) -> list[str]:
+    """The words that give another command this drafter, its target and its config."""
+    assert case.target and case.checkpoint
+    words = [shell_path(case.checkpoint.source), "--target", case.target.name]
     config = case.drafter.config and case.drafter.config.path
-    if config and (config.parent, config.name) != (checkpoint.folder, CONFIG_NAME):
+    if config and (config.parent, config.name) != (case.checkpoint.folder, CONFIG_NAME):
         words += ["--config", shell_path(config)]
-    words += ["--for", case.release.option]
-    if not case.release.engine.serving.shards:
-        tensor_parallel = 1
-    if tensor_parallel > 1:
-        words += ["--tp", str(tensor_parallel)]
-    export = forge_command(*words, "--drafts", str(drafts), "-o", str(folder))
-    return export, launch_line(case, folder, drafts, tensor_parallel)
+    return words
+
+
+def _to_time(
+    case: Case, stored: Sequence[files.PathLike], client: Client | None, *loads: int
+) -> str:
+    words = ["tune", *_naming(case), "--server", client.url if client else "URL"]
+    words += [word for path in stored for word in ("--timings", shell_path(path))]
+    words += ["--concurrency", ",".join(map(str, loads)), "--time-only", "--json"]
+    return f"Save `{forge_command(*words)}`, on the same prompts, and add the file as --timings."
+
+
+def _concurrencies(given: int | str | Sequence[int]) -> list[int]:
+    words = list(map(str, given)) if isinstance(given, list | tuple | range) else [str(given)]
+    parts = [part.strip() for word in words for part in word.split(",")]
+    allowed = {str(each) for each in range(1, MOST_CONCURRENCY + 1)}
+    if not (parts and allowed.issuperset(parts)):
+        fix = f"Give 1 to {MOST_CONCURRENCY}, or several such loads, as in 1,8,32."
+        raise ForgeError("option-invalid", f"Cannot use --concurrency {','.join(words)}.", fix)
+    return sorted(set(map(int, parts)))
 
 
 def _check_options(
-    server: str | None, concurrency: int, has_timings: bool, time_here: bool, context: int | None
+    server: str | None,
+    concurrencies: list[int],
+    has_timings: bool,
+    time_here: bool,
+    time_only: bool,
+    context: int | None,
 ) -> None:
     for holds, message, fix in (
+        (server or not time_only, "--time-only times a server.", "Add --server."),
         (
-            0 < concurrency <= MOST_CONCURRENCY,
-            f"Cannot use --concurrency {concurrency}.",
-            f"Give 1 to {MOST_CONCURRENCY}.",
-        ),
-        (
-            server or concurrency == 1,
+            server or concurrencies == [1],
             "--concurrency is the load under which a server is timed.",
             "Add --server.",
         ),

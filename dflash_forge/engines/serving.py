@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from string import Template
@@ -15,6 +16,9 @@ from dflash_forge.targets.facts import TargetFacts
 
 _LARGEST = 128
 
+# For each range of batch sizes: its first, its last and its drafts. Past the end, the last holds.
+Schedule = tuple[tuple[int, int, int], ...]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
@@ -26,6 +30,7 @@ class Deployment:
     drafts: int  # for each step
     method: str | None  # as in `VariantSupport`
     tensor_parallel: int
+    schedule: Schedule = ()
     flags: dict[str, str | None] = field(default_factory=dict)  # that work around known faults
 
 
@@ -38,6 +43,7 @@ class Serving:
     method: str = ""  # DFlash's name on the launch line
     count_offset: int = 0  # what the line's count holds beyond the number of drafts
     shards: bool = False  # has tensor parallelism
+    schedule: Sequence[str] = ()  # the flag, and the key in its JSON, for drafts by batch size
     skips_unknown_tensors: bool = False
     names: Mapping[str, str] = field(default_factory=dict)  # arguments of `finds_tensor`
     no_anchor_drafts: str = ""  # what it cannot express, if that is a draft from the anchor
@@ -59,11 +65,28 @@ class Serving:
                 command += as_arguments(deployment.flags)
             elif (words := [Template(word).substitute(values) for word in group])[-1]:
                 command += words
+        if deployment.schedule:
+            at = command.index(self.schedule[0]) + 1
+            command[at] = self.scheduled(command[at], deployment.schedule)
         return command
+
+    def scheduled(self, settings: str, schedule: Schedule) -> str:
+        """The value of the flag that takes a schedule, with this one in it."""
+        return json.dumps(json.loads(settings) | {self.schedule[1]: schedule}, ensure_ascii=False)
 
     def reads_name(self, stored: str, name: str) -> bool:
         """Given a tensor's stored and plain name. If it does not, export renames the tensor."""
         return finds_tensor(stored, name, **self.names)
+
+
+def parse_schedule(text: str) -> Schedule:
+    parts = [re.fullmatch(r"\s*(\d{1,6})-(\d{1,6}):(\d{1,6})\s*", x) for x in text.split(",")]
+    ranges = tuple((int(x[1]), int(x[2]), int(x[3])) for x in parts if x)
+    ends = [0, *(last for _, last, _ in ranges)]
+    if not (all(parts) and all(ends[at] + 1 == x[0] <= x[1] for at, x in enumerate(ranges))):
+        fix = "Give ranges of batch sizes from 1 on, each with its drafts: 1-8:15,9-32:3,33-64:0."
+        raise ForgeError("option-invalid", f"Cannot use --schedule {text}.", fix)
+    return ranges
 
 
 def parallel_sizes(config: ResolvedConfig, target: TargetFacts | None) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,7 +23,7 @@ from dflash_forge.engines.launch.line import LaunchLine
 from dflash_forge.engines.launch.mistakes import of_a_fork
 from dflash_forge.engines.launch.switch import switched, with_flags
 from dflash_forge.engines.release import Release
-from dflash_forge.engines.serving import Deployment, require_parallel_size
+from dflash_forge.engines.serving import Deployment, Schedule, require_parallel_size
 from dflash_forge.engines.setup import Launch, Setup, Weights
 from dflash_forge.engines.versions import version_numbers
 from dflash_forge.exports.config import as_exported, exported_config
@@ -51,6 +50,7 @@ class Plan:
         drafts: int | None = None,
         tensor_parallel: int | None = None,
         target_gguf: files.PathLike | None = None,
+        schedule: Schedule = (),
     ) -> None:
         assert case.release
         self.release, self.engine = case.release, case.release.engine
@@ -58,16 +58,17 @@ class Plan:
         self.is_gguf = self.engine.serving.layout == "gguf"
         of_line = (self.line and self.line.tensor_parallel) or 1
         gpus = of_line if tensor_parallel is None else tensor_parallel
-        self._require_servable(gpus)
+        self._require_servable(gpus, schedule)
         self.anatomy = as_exported(dissect(reading.checkpoint), reading.checkpoint)
         served, revision = served_target(self.target)
         self.deployment = Deployment(
             drafter=str(folder / GGUF_NAME if self.is_gguf else folder),
             target=_target_gguf(target_gguf, self.target) if self.is_gguf else served,
             target_revision=revision,
-            drafts=_draft_count(drafts, reading.config, self.line),
+            drafts=_draft_count(drafts, reading.config, self.line, schedule),
             method=self.engine.variants.get(self.anatomy.variant, VariantSupport()).method,
             tensor_parallel=gpus,
+            schedule=schedule,
         )
         self.mask_file = _mask_file(reading.checkpoint)
         self.remarks: list[Finding] = []
@@ -137,14 +138,20 @@ class Plan:
     @property
     def _launch(self) -> Launch:
         flags = {**(self.line.flags if self.line else {}), **self.deployment.flags}
+        if self.deployment.schedule and not self.line:
+            flag, words = self.engine.serving.schedule[0], self.arguments
+            flags[flag] = words[words.index(flag) + 1]
         return Launch(self.deployment.drafts, flags, self.deployment.tensor_parallel)
 
     @property
     def _setup(self) -> Setup:
         return setup_of(self.engine, self.case, self.weights, self._launch)
 
-    def _require_servable(self, gpus: int) -> None:
+    def _require_servable(self, gpus: int, schedule: Schedule) -> None:
         engine, target = self.engine, self.target
+        if schedule and not engine.serving.schedule:
+            message = f"{engine.title} cannot choose a DFlash drafter's count by the batch size."
+            raise ForgeError("engine-cannot-express", message, "Leave out --schedule.")
         if engine.serving.shards:
             require_parallel_size(gpus, self.reading.config, target)
         elif gpus != 1:
@@ -168,6 +175,9 @@ class Plan:
             flags[syntax.tensor_parallel] = str(deployment.tensor_parallel)
         if has_new_gguf:
             flags[syntax.target] = deployment.target
+        if deployment.schedule:
+            flag = (serving := self.engine.serving).schedule[0]
+            flags[flag] = serving.scheduled(line.flags[flag] or "", deployment.schedule)
         self.line = with_flags(line, flags)
         if former.workload:
             message = f"The printed text replaces {former.path or 'your file'}, which is unchanged."
@@ -221,11 +231,6 @@ def _faults_that_stay(former: LaunchLine, line: LaunchLine) -> list[Finding]:
     return [replace(each, severity="warning", evidence=()) for each in kept]
 
 
-def launch_line(case: Case, folder: Path, drafts: int, tensor_parallel: int) -> str:
-    """The command that serves the case's drafter, once it has been exported to `folder`."""
-    return shlex.join(Plan(case, case.reading(), folder, drafts, tensor_parallel).arguments)
-
-
 def require_exportable(checkpoint: Checkpoint, anatomy: Anatomy, engine: Engine) -> None:
     serving = engine.serving
     if anatomy.variant not in engine.variants:
@@ -252,9 +257,17 @@ def require_exportable(checkpoint: Checkpoint, anatomy: Anatomy, engine: Engine)
         raise ForgeError("tensor-missing", message, "Export the checkpoint that has both.")
 
 
-def _draft_count(drafts: int | None, config: ResolvedConfig, line: LaunchLine | None) -> int:
+def _draft_count(
+    drafts: int | None, config: ResolvedConfig, line: LaunchLine | None, schedule: Schedule
+) -> int:
     """A count that the line has for a DFlash drafter stays, if this one's block holds it."""
     most = config.drafts_per_step
+    if schedule:
+        largest, limit = max(count for *_, count in schedule), min(drafts or most, most)
+        if not 1 <= largest <= limit:
+            message = f"The largest count in --schedule must be 1 to {limit}, not {largest}."
+            raise ForgeError("option-invalid", message, "Change it, or leave out --schedule.")
+        drafts = largest if drafts is None else drafts
     if drafts is None:
         chosen = line.speculation.drafts if line and line.speculation.is_dflash else None
         return chosen if chosen and 0 < chosen <= most else most

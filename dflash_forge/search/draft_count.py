@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from dflash_forge.core.findings import Finding, info, warning
 from dflash_forge.core.typed_json import INLINE
 from dflash_forge.measure.score import Acceptance, Score
 from dflash_forge.search.timings import Timing
@@ -25,6 +24,7 @@ class DraftCount:
     tokens_per_second: float | None  # for one request
     speedup: float | None  # None unless plain decoding was timed too
     mean_acceptance_length: float | None = None  # of the prompts' own lengths, as cards give it
+    break_even_length: float | None = None  # a step's cost in plain steps: below it, a loss
 
     @property
     def acceptance_length(self) -> float:
@@ -68,6 +68,7 @@ class StepCosts:
             tokens_per_second=speed,
             speedup=speed and self.plain and speed * self.plain,
             mean_acceptance_length=score.mean_length,
+            break_even_length=seconds and self.plain and seconds / self.plain,
         )
 
 
@@ -82,33 +83,3 @@ def fastest_count(
         length = count.acceptance.length if kind is None else count.by_kind[kind]
         speeds[count.drafts] = length / count.step_seconds
     return max(speeds, key=speeds.__getitem__) if counts else None
-
-
-def on_the_choice(
-    counts: Sequence[DraftCount], costs: StepCosts, best: int | None
-) -> Iterator[Finding]:
-    how = (
-        "Serve with another count, save `dflash-forge probe URL --json` to a file, and pass the "
-        "files as --timings; or pass --time-here."
-    )
-    if best is None:
-        timed = "Only one count was timed" if costs.timed else "No step was timed"
-        message = (
-            f"{timed}, so no count is recommended. A count pays while its step costs fewer plain "
-            "steps than its acceptance length."
-        )
-        yield info("steps-not-timed", message, how)
-    elif best == 0:
-        most = max(count.speedup or 0 for count in counts)
-        message = f"At these step costs the best count reaches {most:.2f} times the plain speed."
-        yield warning("do-not-speculate", message, "Serve without a drafter.")
-    elif costs.plain is None:
-        message = "Plain decoding was not timed, so the counts are ranked but no speed-up is given."
-        yield info(
-            "steps-not-timed",
-            message,
-            "Add the probe report of a server with no drafter to --timings.",
-        )
-    if best and not min(costs.timed) <= best <= max(costs.timed):
-        message = f"{best} lies outside the counts that were timed, so its cost is extrapolated."
-        yield info("cost-extrapolated", message, f"Time a server with {best} drafts too.")

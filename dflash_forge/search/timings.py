@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta
 
-from dflash_forge.core.findings import Finding, ForgeError, warning
+from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.core.progress import Progress
 from dflash_forge.engines.client import Client, Identity
 from dflash_forge.engines.server import Counters
 from dflash_forge.measure.prober import Exchange, Prober
-from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, built_in_questions
 from dflash_forge.measure.reports import (
     Length,
     MeasuredServer,
@@ -30,9 +30,11 @@ from dflash_forge.measure.reports import (
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.subject import SAME_PAIR, Use, check_report, recorded_subject, served_id
+from dflash_forge.search.under_load import Waves
 
 TIMED_PROMPTS, TIMED_TOKENS = 8, 128  # long replies, so that the prefill counts for little
 TRANSFORMERS = MeasuredServer("transformers")  # what --time-here times
+_MOST_QUEUED = 0.1  # of a load; with more, the batch was not of that size
 _INVALID = "timings-invalid"
 _AS_TIMING = Use(
     SAME_PAIR,
@@ -46,7 +48,7 @@ _AS_TIMING = Use(
 class Timing:
     drafts: Annotated[int, Meta(ge=0)]  # 0 is a step of plain decoding
     step_seconds: Annotated[float, Meta(gt=0)]  # for one request
-    concurrency: int
+    concurrency: Annotated[int, Meta(ge=1)]
     source: str
     server: MeasuredServer | None = None  # these three are None where they are not known
     settings: ProbeSettings | None = None
@@ -54,9 +56,8 @@ class Timing:
 
     @property
     def conditions(self) -> dict[str, Any]:
-        """All that is known to decide the cost, but for the draft count."""
+        """All that is known to decide the cost, but for the draft count and the load."""
         known = {
-            "concurrency": self.concurrency,
             "engine": self.server and self.server.engine,
             "release": self.server and self.server.version,
             "model": served_id(self.server),
@@ -102,7 +103,7 @@ class Timings:
         client: Client,
         server: Identity,
         options: TextOptions,
-        concurrency: int,
+        concurrencies: Sequence[int],
         progress: Progress,
     ) -> None:
         """At its own count, which no request can change, and asked as the earlier ones were."""
@@ -110,7 +111,8 @@ class Timings:
         said = StoredReport(subject=Subject(server=measured))
         doubts = check_report(said, client.url, self._case, self._subject, _AS_TIMING)
         self.findings += [each for each in doubts if each.severity != "info"]
-        usual = ProbeSettings(max_new_tokens=TIMED_TOKENS, thinking=options.thinking)
+        reasoning = {"thinking": options.thinking, "reasoning_effort": options.reasoning_effort}
+        usual = replace(ProbeSettings(max_new_tokens=TIMED_TOKENS), **reasoning)
         settings = next((each.settings for each in self.taken if each.settings), usual)
         asked = self._prompts or options.prompts[:TIMED_PROMPTS]
         prober, before = Prober(client, server, settings), _counters(client)
@@ -122,30 +124,66 @@ class Timings:
         if drafts is None:
             message = f"{client.url} does not say how many tokens it drafts in a step."
             raise ForgeError(_INVALID, message, "Start llama-server with --metrics.")
-        loaded: Sequence[Exchange] = ()
-        if concurrency > 1:
-            with ThreadPoolExecutor(concurrency) as pool:
-                total = -(-max(len(answered), 2 * concurrency) // concurrency) * concurrency
-                loaded = tuple(pool.map(prober.request, islice(cycle(answered), total)))
-        if _was_busy(before, _counters(client), [*alone, *loaded]):
+        if _was_busy(_since(before, client), alone):
             self._leave_out(client.url)
             return
         counts = [each.counts for each in alone if each.counts and each.counts.steps]
         length = _pooled((each.steps, 1 + each.accepted / each.steps) for each in counts) or 1
-        replies = loaded or alone
-        seconds = length * sum(x.seconds for x in replies) / max(sum(x.tokens for x in replies), 1)
-        how = measured, settings, _digest(answered)
-        self._take([Timing(drafts, seconds, concurrency, client.url, *how)])
+        seconds = length * sum(x.seconds for x in alone) / max(sum(x.tokens for x in alone), 1)
+        single = Timing(drafts, seconds, 1, client.url, measured, settings, _digest(answered))
+        # Equal prompts would share experts and cache blocks, as real traffic does not.
+        is_built_in = {x.key for x in asked} <= {x.key for x in BUILT_IN_PROMPTS}
+        others = built_in_questions() if is_built_in else options.prompts[TIMED_PROMPTS:]
+        distinct = list({each.key: each for each in (*answered, *others)}.values())
+        for done, load in enumerate(concurrencies):
+            progress("Timing each load", done, len(concurrencies))
+            if load == 1:
+                self._take([single])
+            else:
+                prompts = distinct[: max(load, len(answered))]
+                self._time_load(prober, prompts, replace(single, concurrency=load))
+
+    def _time_load(self, prober: Prober, prompts: Sequence[Prompt], timing: Timing) -> None:
+        """`timing` says all but the seconds."""
+        load, before = timing.concurrency, _counters(prober.client)
+        waves = Waves.send(prober, prompts, load)
+        increase, source = _since(before, prober.client), f"{timing.source} at a load of {load}"
+        seconds, drafts = waves.pace(increase)
+        if _was_busy(increase, waves.replies):
+            self._leave_out(source)
+        elif (waves.queued or 0) > _MOST_QUEUED * load:
+            cause = f"it kept about {waves.queued:.0f} of the requests waiting"
+            fix = "Time a lower load, or give the server room for a larger batch."
+            self._leave_out(source, "load-not-reached", cause, fix)
+        elif prober.identity.engine == "vllm" and drafts < timing.drafts - 0.5:
+            cause = (
+                f"it drafted {drafts:.1f} tokens a step there and not {timing.drafts}, as under a "
+                f"schedule. Such a step took {seconds * 1000:.1f} ms"
+            )
+            self._leave_out(source, "load-not-reached", cause, "Time a server with one count.")
+        else:
+            self._take([replace(timing, step_seconds=seconds)])
+            if waves.queued is None:
+                message = f"{timing.source} does not tell whether it queued requests."
+                fix = "Make sure that its batch can hold every load that was timed."
+                self.findings.append(info("load-not-reached", message, fix))
 
     def _take(self, timings: Iterable[Timing]) -> None:
         for timing in timings:
             for other in self.taken:
                 _require_like(other, timing)
-            self.taken.append(timing)
+            # A report of tune repeats those that it was given.
+            if timing not in (replace(each, source=timing.source) for each in self.taken):
+                self.taken.append(timing)
 
-    def _leave_out(self, source: str) -> None:
-        message = f"The timing of {source} is left out: other requests slowed the server."
-        self.findings.append(warning("other-traffic", message, "Time it again when it is idle."))
+    def _leave_out(
+        self,
+        source: str,
+        code: str = "other-traffic",
+        cause: str = "other requests slowed the server",
+        fix: str = "Time it again when it is idle.",
+    ) -> None:
+        self.findings.append(warning(code, f"The timing of {source} is left out: {cause}.", fix))
 
 
 def _require_like(first: Timing, second: Timing) -> None:
@@ -166,9 +204,12 @@ def _counters(client: Client) -> Counters | None:
     return None
 
 
-def _was_busy(before: Counters | None, after: Counters | None, ours: Sequence[Exchange]) -> bool:
+def _since(before: Counters | None, client: Client) -> Counters | None:
+    return after.since(before) if before and (after := _counters(client)) else None
+
+
+def _was_busy(increase: Counters | None, ours: Sequence[Exchange]) -> bool:
     """Whether the server wrote for others too. One reply may have been asked for twice."""
-    increase = after.since(before) if before and after else None
     tokens = [each.tokens for each in ours]
     wrote_more = increase and (increase.tokens or 0) > sum(tokens) + max(tokens)
     return bool(wrote_more) or any(each.shared for each in ours)
@@ -199,5 +240,8 @@ def _pooled(replies: Iterable[tuple[int, float]]) -> float | None:
 
 
 def _digest(prompts: Sequence[Prompt]) -> str | None:
-    texts = ascii(sorted(prompt.texts for prompt in prompts))
+    """What a prompt states beyond its texts counts only where it states something."""
+    stated = [(x.texts, x.tools, x.chat_template_kwargs, x.sampling) for x in prompts]
+    spelled = partial(json.dumps, sort_keys=True, default=vars)
+    texts = ascii(sorted((*said, *map(spelled, filter(None, rest))) for said, *rest in stated))
     return hashlib.sha256(texts.encode()).hexdigest() if prompts else None

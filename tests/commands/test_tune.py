@@ -129,10 +129,21 @@ def test_memory_needs_headers_only(tmp_path, flags):
     fc = 5 * 5120 * 5120 * 2  # every GPU holds the whole of it
     assert memory["weights_bytes"] == pytest.approx(fc + (size - fc) / 2, rel=1e-3)
     assert memory["cache_bytes"] == (4 * 2048 + 10_000) * 2 * 4 * 128 * 2
-    assert memory["state_bytes_per_draft"] == 48 * 48 * 128 * 128 * 4 // 2
+    convolution = (48 + 2 * 16) * 128 * (3 + 15) * 2
+    assert memory["state_bytes_per_draft"] == 48 * (48 * 128 * 128 * 4 + convolution) // 2
     assert memory["target_tokens_lost"] == memory["total_bytes"] // (16 * 2 * 2 * 256 * 2)
     assert outcome.json["counts"] == []
     assert ("acceptance-not-measured" in outcome.codes) == (not flags)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_only_vllm_is_given_its_padding(on_paper, engine):
+    memory = forge(*on_paper, "--engine", engine, "--json").json["memory"]
+    parts = memory["cache_bytes"] + 15 * memory["state_bytes_per_draft"]
+    cache = memory["total_bytes"] - memory["weights_bytes"]
+    # What vLLM's planner gives for this pair: 92 blocks of 17 pages, less 46 of 16 smaller ones.
+    assert cache == (92 * 62_390_272 - 46 * 54_525_952 if engine == "vllm" else parts)
+    assert memory["padding_bytes"] == (cache - parts or None)
 
 
 def test_a_report_without_a_speed_is_refused(run, tmp_path):

@@ -16,6 +16,8 @@ DCP, PCP = (f"--{phase}-context-parallel-size" for phase in ("decode", "prefill"
 TRANSFER = "--kv-transfer-config"
 NIXL, MORIIO = (json.dumps({"kv_connector": f"{name}Connector"}) for name in ("Nixl", "MoRIIO"))
 ADAPTIVE = {"--speculative-config": '{"enable_adaptive_verification": true}'}
+SCHEDULE = {"--speculative-config.num_speculative_tokens_per_batch_size": "[[1, 8, 7], [9, 9, 0]]"}
+IN_STEP = SCHEDULE | {"--no-async-scheduling": None}
 READING = {f"{TRANSFER}.kv_connector": "MoRIIOConnector", f"{TRANSFER}.extra.read_mode": "true"}
 GLM, MINIMAX = {"model_type": "glm_moe_dsa"}, {"model_type": "minimax_m3_text"}
 HYBRID = {"model_type": "qwen3_next"}
@@ -57,6 +59,10 @@ def has(fault, version, setup):
         ("nixl-draft-block-sent", "0.24.0", "0.25.0", {TRANSFER: NIXL}, {}),
         ("moriio-write-refused", "0.32.0", "0.31.0", {TRANSFER: MORIIO}, HYBRID),
         ("adaptive-verification-refused", "0.29.0", "0.30.0", ADAPTIVE, {}),
+        ("schedule-unknown", "0.23.0", "0.24.0", SCHEDULE, {}),
+        ("schedule-needs-async", "0.31.0", "0.32.0", IN_STEP, {}),
+        ("schedule-drafts-anyway", "0.32.0", "0.33.0", SCHEDULE, {}),
+        ("v1-schedule-without-graphs", "0.28.0", "0.29.0", SCHEDULE, HYBRID),
         ("sparse-taps-not-reduced", "0.29.0", "0.28.0", {TP: "2"}, GLM),
         ("minimax-taps-not-reduced", "0.33.0", "0.34.0", {TP: "2"}, MINIMAX),
     ],

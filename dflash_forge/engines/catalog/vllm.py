@@ -507,6 +507,11 @@ def settings_on(setup: Setup) -> list[str]:
     return [key for key, value in _line_settings(setup).items() if str(value).lower() == "true"]
 
 
+def scheduled_counts(setup: Setup) -> list[Any]:
+    ranges = _line_settings(setup).get(f"{_COUNT}_per_batch_size")
+    return [x[-1] for x in ranges if isinstance(x, list) and x] if isinstance(ranges, list) else []
+
+
 def lacks_method(setup: Setup) -> bool:
     return bool(setup.launch and speculation(setup.launch.flags).detects_method)
 
