@@ -341,7 +341,10 @@ _TUNE = Subcommand(
             "FILE", "JSON of probe or tune, from a server at another count. Repeatable.", list[str]
         ),
         "time_here": _switch("Time steps on this machine, under transformers."),
-        "concurrency": Argument("N", "Requests at once, while --server is timed.", int, default=1),
+        "concurrency": Argument(
+            "N[,N...]", "Requests at once, while --server is timed, as in 1,8,32.", default=1
+        ),
+        "time_only": _switch("Time --server and no more. Save --json, for --timings."),
         "context": Argument("N", "Tokens in a request, for the memory. Default: up to 32768.", int),
         "engine": Argument(
             "ENGINE", "For the launch line. Default: the server's, or vllm.", flags="--engine --for"
@@ -384,6 +387,7 @@ _EXPORT = Subcommand(
         "command": _launch_line("to be switched to this drafter"),
         **_TENSOR_PARALLEL,
         "drafts": Argument("N", "Drafts for each step. Default: a whole block.", int),
+        "schedule": Argument("RANGES", "vLLM's drafts by batch size, as in 1-8:15,9-32:3,33-64:0."),
         "target_gguf": Argument("FILE", "For llama.cpp's launch command."),
         "copy": _switch("Copy the weights, never clone them."),
         "card": _switch("Add a model card for the hub, as README.md."),

@@ -61,6 +61,7 @@ def view(command: str, report: Json) -> Iterator[Block]:
         ("Figures", _figures),
         ("Ranking", _ranking),
         ("Draft counts", _counts),
+        ("Timings by load", _loads),
         ("Memory on each GPU", _memory),
     ):
         if blocks := list(section(report)):
@@ -443,7 +444,7 @@ def _breakdown(title: str, lengths: Mapping[str, Mapping[str, float]], least: in
 def _counts(report: Json) -> Iterator[Block]:
     if not (counts := report.get("counts")):
         return
-    best = report["recommended_drafts"]
+    best, load = report["recommended_drafts"], report.get("concurrency")
     longest = max(count["acceptance_length"] for count in counts)
     fastest = max(count["tokens_per_second"] or 0 for count in counts)
     rows = []
@@ -465,10 +466,32 @@ def _counts(report: Json) -> Iterator[Block]:
     kinds = [f"{kind} {count}" for kind, count in report["recommended_by_kind"].items()]
     yield FactList(
         {
+            "Requests at once": str(load) if len(report.get("loads") or ()) > 1 else None,
             "Recommended": {None: None, 0: "do not speculate"}.get(best, f"{best} drafts"),
             "By kind of prompt": ", ".join(kinds) if len(kinds) > 1 else None,
         }
     )
+
+
+def _loads(report: Json) -> Iterator[Block]:
+    loads = report.get("loads") or ()
+    rows = [
+        (
+            str(load["concurrency"]),
+            {None: "cannot tell", 0: "none"}.get(load["best_drafts"], str(load["best_drafts"])),
+            str(load["fastest_drafts"] or "-"),
+            *(_estimate(load[key]) or "-" for key in ("acceptance_length", "break_even_length")),
+            f"{load['speedup']:.2f}x" if load["speedup"] else "-",
+        )
+        for load in loads
+    ]
+    yield Table(("requests", "best drafts", "with drafts", "length", "break-even", "speed"), rows)
+    timings = () if loads else report.get("timings") or ()
+    steps = [
+        (str(each["concurrency"]), str(each["drafts"]), f"{each['step_seconds'] * 1000:.1f} ms")
+        for each in timings
+    ]
+    yield Table(("requests", "drafts", "a step"), steps)
 
 
 def _speed(count: Json) -> str:
@@ -482,6 +505,7 @@ def _memory(report: Json) -> Iterator[Block]:
     if not (memory := report.get("memory")):
         return
     state, lost = memory["state_bytes_per_draft"], memory["target_tokens_lost"]
+    padding = memory.get("padding_bytes") or 0
     displaced = f"{lost:,} tokens of" if lost else "cannot tell how much of"
     yield FactList(
         {
@@ -491,6 +515,9 @@ def _memory(report: Json) -> Iterator[Block]:
             f"{memory['context']:,} tokens",
             "Target's states": state
             and f"{in_bytes(state)} for each of {memory['drafts']} drafts, for a request",
+            "Padding": f"{in_bytes(padding)}, as {memory['laid_out_as']} lays out its cache"
+            if padding > 0
+            else None,
             "In place of": f"{displaced} the target's cache",
         }
     )
