@@ -90,7 +90,7 @@ class Suite:
     def _turns(self, row: Any, place: str) -> list[str]:
         """From a row as the hub has it, or as DeepSpec does, whose `turns` are worded already."""
         value = row.get(self.column) or row.get("turns") if isinstance(row, dict) else row
-        turns = value if isinstance(value, list) else [value]
+        turns: list[Any] = value if isinstance(value, list) else [value]
         if not (turns and all(isinstance(each, str) and each.strip() for each in turns)):
             raise self._not_a_copy(f"{place} has no text under `{self.column}` or `turns`.")
         is_worded = turns[0].startswith(self.before) and turns[0].endswith(self.after)

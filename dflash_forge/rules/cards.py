@@ -100,7 +100,8 @@ def _settings_here(case: Case, score: Score, asked: ProbeSettings, suite: Suite)
     facts, served = case.target, case.server and (case.served.target or case.server.model)
     if facts and served and served not in (facts.name, facts.hub_id):
         facts = None  # it may be only the base of what is served
-    target = facts.hub_id if facts else served_id(case.server and MeasuredServer.of(case.server))
+    server = MeasuredServer.of(case.server) if case.server else None
+    target = facts.hub_id if facts else served_id(server)
     precision = facts and (facts.quantization or facts.dtype)
     known = {"drafts": score.drafts_per_step, "target": target, "precision": precision}
     return here | {name: value for name, value in known.items() if value}
@@ -109,7 +110,7 @@ def _settings_here(case: Case, score: Score, asked: ProbeSettings, suite: Suite)
 def _compared(
     record: Reference, card: CardFigures, suite: Suite, score: Score, here: dict[str, Any]
 ) -> CardComparison:
-    there = {"drafter": record.name, "prompts": suite.name, "target": record.target}
+    there: dict[str, Any] = {"drafter": record.name, "prompts": suite.name, "target": record.target}
     there |= {"reasoning_effort": None, "min_p": 0, **card.settings}
     there |= {"count": _MEAN} if card.counted else {}
     names = ["drafter", "prompts", "target", "precision", "drafts", "thinking", "reasoning_effort"]
@@ -136,7 +137,7 @@ def _compared(
 
 def _expected(scores: Sequence[Score], card_size: int) -> Interval | None:
     """Where a card's mean would lie by any of these. Its sample is taken to be another one."""
-    ends = []
+    ends: list[float] = []
     for score in scores:
         if (count := score.observations) < 2:
             return None
@@ -164,9 +165,7 @@ def _finding(card: CardComparison, score: Score) -> Finding:
     if card.interval:
         low, high = card.interval
         side = "within" if low <= card.acceptance_length <= high else "outside"
-        message += (
-            f". The card's figure is {side} your 95% range, {low:.2f} to {high:.2f}"
-        )
+        message += f". The card's figure is {side} your 95% range, {low:.2f} to {high:.2f}"
     else:
         message += ". Too few replies are sound to say more"
     if loops := sum(each.is_degenerate for each in score.prompts):
