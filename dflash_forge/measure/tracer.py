@@ -75,8 +75,8 @@ class Tracer:
 
     @cached_property
     def chat(self) -> Chat:
-        thinking = self.saved.texts.thinking if self.saved else self.options.thinking
-        return Chat(self.target, thinking=thinking)
+        how = self.saved.texts if self.saved else self.options
+        return Chat(self.target, thinking=how.thinking, reasoning_effort=how.reasoning_effort)
 
     @cached_property
     def server_words(self) -> dict[str, Any] | None:
