@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 MOST_PADDING = 48  # positions of one text; beyond that, another batch costs less
@@ -40,9 +40,9 @@ def batches_of(texts: Sequence[list[int]], positions: int, width: int) -> list[B
     return batches
 
 
-def shared_length(*texts: Sequence[int]) -> int:
-    columns = zip(*texts, strict=False)
-    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
+def shared_length(*texts: list[int]) -> int:
+    first, last = min(texts), max(texts)  # all others lie between these
+    return bisect_left(range(len(first)), True, key=lambda at: first[: at + 1] != last[: at + 1])
 
 
 def _pieces(

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import torch
@@ -126,6 +127,12 @@ class DFlashModel(DraftModel):
         window = config.sliding_window if config.slides else None
         windows = [window if kind == SLIDING else None for kind in config.layer_types]
         self.reach = list(zip(config.causal, windows, strict=True))
+
+    def within(self, size: int) -> DFlashModel:
+        """With no layer seeing further back than that, and each as causal as it was."""
+        other = copy(self)
+        other.reach = [(causal, min(window or size, size)) for causal, window in self.reach]
+        return other
 
     def live(self) -> LiveDrafts:
         return _BlockLive(self)

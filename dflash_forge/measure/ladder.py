@@ -1,0 +1,120 @@
+"""The same questions, asked alone and after ever more of one background. Needs no torch.
+
+Each rung's background continues that of the rung below, so a cache computes it only once.
+"""
+
+from __future__ import annotations
+
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, takewhile
+from pathlib import Path
+
+from dflash_forge.core.findings import Finding, ForgeError, info, warning
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, Traffic
+
+MOST_CONTEXT = 1 << 20
+LOWEST_RUNG, MOST_RUNGS = 256, 5  # each is twice as long as the one below
+MOST_QUESTIONS, QUESTION_CHARACTERS = 16, 2000
+CLOSE_ENOUGH, TRIES = 0.95, 6
+
+Count = Callable[[Prompt], int]  # its tokens; raises ForgeError if it is refused
+
+
+def require_room(context: int, new_tokens: int, limit: int | None, whose: str) -> None:
+    least, most = LOWEST_RUNG + new_tokens, min(limit or MOST_CONTEXT, MOST_CONTEXT)
+    if not least <= context <= most:
+        message = f"Cannot use --context {context}, which includes {new_tokens:,} new tokens."
+        message += f" The {whose}'s context is {limit:,}." if limit else ""
+        fix = f"Give {least} to {most}." if least <= most else "Lower --max-new-tokens."
+        raise ForgeError("option-invalid", message, fix)
+
+
+def ladder(prompts: Sequence[Prompt], context: int, new_tokens: int, count: Count) -> Traffic:
+    """The short ones of `prompts` are the questions, and the others begin the background."""
+    short = (x for x in prompts if len(x.key) <= min(QUESTION_CHARACTERS, context))
+    own = list({x.key: x for x in {_thread(x): x for x in short}.values()}.values())
+    more = [each for each in BUILT_IN_PROMPTS if each not in own]
+    chosen = [*own[:MOST_QUESTIONS], *more[: max(len(BUILT_IN_PROMPTS) - len(own), 0)]]
+    asked = [
+        replace(each, reply=None, later_turns=(), conversation=number, rung=0)
+        for number, each in enumerate(chosen)
+    ]
+    background, of_the_user = _background(prompts, chosen, 16 * context)
+    tokens, widest = max(((count(x), x) for x in asked), key=lambda pair: pair[0])
+    top, size, rate = context - new_tokens, 0, 3.0  # characters, and those of a token
+    goals = [min(context >> halvings, top) for halvings in reversed(range(MOST_RUNGS))]
+    rungs, refusal = list(asked), None
+    for goal in goals:
+        if goal < LOWEST_RUNG or (goal < 1.5 * tokens and goal < top):
+            continue
+        below = size
+        for _ in range(TRIES):
+            tried = min(size + int((0.99 * goal - tokens) * rate), len(background))
+            if tokens >= CLOSE_ENOUGH * goal or tried <= size:
+                break
+            try:
+                counted = count(_after(background[:tried], widest))
+            except ForgeError as failure:
+                refusal, rate = failure.finding, rate / 2
+                continue
+            rate = (tried - size) / max(counted - tokens, 1)
+            if counted <= goal:
+                size, tokens = tried, counted
+        if size > below:
+            rungs += (replace(_after(background[:size], x), rung=tokens) for x in asked)
+        if refusal and tokens < CLOSE_ENOUGH * goal:
+            break
+    findings: list[Finding] = []
+    if tokens < CLOSE_ENOUGH * top:
+        message = f"Only {tokens:,} of the {context:,} tokens of context were reached."
+        cause = f" {refusal.message}" if refusal else ""
+        findings.append(warning("context-unmeasured", message + cause, "Give a lower --context."))
+    if of_the_user < size and prompts != BUILT_IN_PROMPTS:
+        message = (
+            f"Your text gives {len(own[:MOST_QUESTIONS])} of the {len(asked)} questions and "
+            f"{of_the_user / size:.0%} of their background. The rest is built in, or comes from "
+            "Python's manual and library."
+        )
+        findings.append(info("context-filled", message))
+    return Traffic(tuple(rungs), tuple(findings))
+
+
+def _thread(prompt: Prompt) -> int | str:
+    return prompt.key if prompt.conversation is None else prompt.conversation
+
+
+def _after(background: str, question: Prompt) -> Prompt:
+    """As an earlier exchange, which leaves the question a turn of its own."""
+    messages = question.messages
+    system = tuple(takewhile(lambda each: each["role"] in ("system", "developer"), messages))
+    read = {"role": "user", "content": background}, {"role": "assistant", "content": "Noted."}
+    return replace(question, messages=system + read + messages[len(system) :])
+
+
+def _background(prompts: Sequence[Prompt], asked: Sequence[Prompt], size: int) -> tuple[str, int]:
+    """No paragraph twice, and nothing that a reply could copy. Also how much of it is theirs."""
+    threads = set(map(_thread, asked))
+    others = (x for x in prompts if _thread(x) not in threads and x not in asked)
+    theirs = (text for x in others for text in (*x.texts, x.reply.text if x.reply else ""))
+    seen, kept, length, own = {"", *(text for x in asked for text in x.texts)}, [], 0, 0
+    for is_theirs, text in chain(((True, x) for x in theirs), ((False, x) for x in _at_hand())):
+        for paragraph in (each.strip("\n") for each in text.split("\n\n")):
+            if paragraph not in seen:
+                seen.add(paragraph)
+                kept.append(paragraph)
+                length += len(paragraph) + 2
+        own = length if is_theirs else own
+        if length >= size:
+            break
+    return "\n\n".join(kept), own
+
+
+def _at_hand() -> Iterator[str]:
+    """Real prose and code that every Python brings, about a million tokens of it."""
+    from pydoc_data.topics import topics
+
+    yield from topics.values()
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        yield path.read_text("utf-8", "replace")
