@@ -60,6 +60,7 @@ def view(command: str, report: Json) -> Iterator[Block]:
         ("By part of the text", _parts),
         ("Figures", _figures),
         ("Ranking", _ranking),
+        ("The same questions after more and more context", _long_context),
         ("Draft counts", _counts),
         ("Timings by load", _loads),
         ("Memory on each GPU", _memory),
@@ -426,6 +427,26 @@ def _ranking(report: Json) -> Iterator[Block]:
         yield Heading(f"Other target: {target}", level=3)
         changes = [(cost["name"], _length(cost), _gap(cost["difference"])) for cost in costs]
         yield Table(("drafter", "length", "against the first target"), changes)
+
+
+def _long_context(report: Json) -> Iterator[Block]:
+    for each in report.get("ranking") or [report]:
+        if not (found := each.get("long_context")) or not found["rungs"]:
+            continue
+        if "name" in each:
+            yield Heading(each["name"], level=3)
+        rows = [
+            (f"{x['tokens']:,}", _length(x), _gap(x["difference"]) if x["difference"] else "")
+            for x in found["rungs"]
+        ]
+        yield Table(("tokens", "acceptance length", "against no context"), rows)
+        if windows := found["windows"]:
+            longest = f"at {rows[-1][0]} tokens"
+            tried = [
+                (f"{x['tokens']:,}", _length(x), _gap(x["difference"]), x["outcome"])
+                for x in windows
+            ]
+            yield Table(("window", longest, "against none", ""), tried)
 
 
 def _breakdown(title: str, lengths: Mapping[str, Mapping[str, float]], least: int) -> Table:

@@ -25,6 +25,7 @@ from dflash_forge.measure.reports import Subject
 from dflash_forge.measure.score import Acceptance, Depth, Part, Score
 from dflash_forge.measure.texts import TextOptions, Texts
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.context import LongContext
 from dflash_forge.rules.gates import EARLY_STOP_MARGIN, Gates
 from dflash_forge.rules.replies import degenerate_replies, slow_parts
 from dflash_forge.rules.subject import subject_of
@@ -60,6 +61,7 @@ class Ranked:
     trees: tuple[TreeResult, ...]  # under --tree, for a drafter that can fill a tree
     subject: Subject  # what was measured
     breakdown: tuple[Part, ...] = ()  # the steps, split in several ways
+    long_context: LongContext | None = None  # with `context`: the same questions at each length
 
     @property
     def acceptance_length(self) -> float:
@@ -108,6 +110,7 @@ class _Entry:
     place: str  # " on TARGET" where there are several
     score: Score = field(default_factory=Score)
     trees: dict[int, Score] = field(default_factory=dict)  # by node budget
+    ladder: LongContext | None = None
 
     @property
     def name(self) -> str:
@@ -120,7 +123,7 @@ class _Entry:
     @property
     def findings(self) -> Iterator[Finding]:
         """Of those on a config, only the ones that change what its figure means."""
-        for found in slow_parts(self.score):
+        for found in (*slow_parts(self.score), *(self.ladder.findings if self.ladder else ())):
             yield replace(found, message=f"{self.label}: {found.message}")
         for found in (
             *self.score.findings,
@@ -152,6 +155,7 @@ class _Entry:
             trees=tuple(TreeResult(nodes, each.length) for nodes, each in self.trees.items()),
             subject=subject_of(self.case, texts, self.reading),
             breakdown=self.score.breakdown,
+            long_context=self.ladder,
         )
 
 
@@ -231,6 +235,7 @@ def compare(
         raise ForgeError("option-invalid", message, "Use --prompts or --text, or one --target.")
     progress("Starting torch", 0, 1)
     from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.search.context import measure_context
     from dflash_forge.targets.machine import PlacementOptions
 
     placement = PlacementOptions.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
@@ -244,6 +249,9 @@ def compare(
     facts = [cases[0].require_target(), *map(load_target, targets[1:])]
     table = [_row(cases, each, raw_last_tap, is_alone=len(facts) == 1) for each in facts]
     entries, findings, passes = table[0], [found for each in facts for found in each.findings], 0
+    ladders = measure_context([(x.case, x.reading) for x in entries], options, placement, progress)
+    for entry, ladder in zip(entries, ladders, strict=True):
+        entry.ladder = ladder
     is_extensible = not (
         options.has_own_prompts or limit or context or options.trace or options.save
     )

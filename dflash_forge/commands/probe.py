@@ -17,9 +17,10 @@ from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import HIDDEN, inline_property, json_property
 from dflash_forge.drafters.drafter import open_drafter
 from dflash_forge.engines.client import Client, Identity
-from dflash_forge.engines.server import Counts
+from dflash_forge.engines.server import Counts, count_of
 from dflash_forge.measure.against import Against, ProbeResult
 from dflash_forge.measure.default_thinking import DefaultThinking, default_thinking
+from dflash_forge.measure.ladder import ladder, require_room
 from dflash_forge.measure.prober import (
     SHORTEST_WITH_A_DRAFT,
     Exchange,
@@ -30,7 +31,7 @@ from dflash_forge.measure.prober import (
     Watched,
     figures_of,
 )
-from dflash_forge.measure.prompts import Traffic
+from dflash_forge.measure.prompts import Prompt, Traffic
 from dflash_forge.measure.reports import ProbeSettings, SmokeResult, Subject, read_report
 from dflash_forge.measure.score import Depth, Part, Score
 from dflash_forge.measure.suites import SUITE_TOKENS
@@ -38,6 +39,7 @@ from dflash_forge.measure.traffic import choose_prompts, overruled, thinks
 from dflash_forge.measure.watch import watch_traffic
 from dflash_forge.rules.cards import CardComparison, against_card
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.context import LongContext, by_rung, long_context
 from dflash_forge.rules.gates import Gates
 from dflash_forge.rules.parity import Parity
 from dflash_forge.rules.server import Blame, judge_server, leads_in
@@ -46,6 +48,7 @@ from dflash_forge.rules.things import point_to_doctor
 
 PARITY_TOKENS = 80  # a reply; a fault that changes a step in twenty then shows
 TIMEOUT = 120  # seconds for a request, or one for each new token if that is more
+SLOWEST_PREFILL = 50  # tokens a second
 _DAY = 86_400
 _RANGES = {
     "timeout": (0.001, _DAY),
@@ -96,6 +99,7 @@ class ProbeReport(Report):
     parity: Parity | None = None  # with --parity
     card: CardComparison | None = None  # with --suite, if the drafter's figure is on record
     default_thinking: DefaultThinking | None = None  # if it thinks unless told not to
+    long_context: LongContext | None = None  # with `context`: the same questions at each length
 
     @property
     def ok(self) -> bool:
@@ -235,7 +239,11 @@ def probe(
     settings = stored.settings if stored else usual
     settings = replace(settings, **({"max_new_tokens": SUITE_TOKENS} if suite else {}) | given)
 
-    client = Client(url, api_key, timeout or min(max(TIMEOUT, settings.max_new_tokens), _DAY))
+    patience = max(TIMEOUT, settings.max_new_tokens, (context or 0) // SLOWEST_PREFILL)
+    client = Client(url, api_key, timeout or min(patience, _DAY))
+    if context is not None:
+        longest = count_of(client.connect(model=model), "max_model_len")
+        require_room(context, settings.max_new_tokens, longest, "server")
     identity = client.identify(engine, model)
     case, leads, is_its_target = _check_served(identity, config, target)
     served = case if is_its_target else replace(case, target=None)
@@ -280,6 +288,11 @@ def probe(
     if earlier:
         comparison = Against.of(probed, earlier, os.fspath(against or ""))
         findings += comparison.caveats(probed, earlier, bool(gates.loss_flag))
+    climbed = None
+    if context is not None and probed.score.steps:
+        again = case.next_steps.smoke("--server", client.url, "--context", str(context))
+        climbed = _on_ladder(Prober(client, identity, settings), asked, context, again, progress)
+        findings += climbed.findings
     findings += _at_gates(gates, probed, comparison)
     if by_default:
         findings += gates.on_length("When it thinks, the server", by_default.probed.score)
@@ -301,8 +314,36 @@ def probe(
         parity=compared,
         card=card,
         default_thinking=by_default,
+        long_context=climbed,
         findings=tuple(findings),
     )
+
+
+def _on_ladder(
+    prober: Prober, prompts: Sequence[Prompt], context: int, smoke: str, progress: Progress
+) -> LongContext:
+    """What goes wrong here costs the verdict nothing."""
+    client, settings = prober.client, prober.settings
+    counter = Prober(client, prober.identity, replace(settings, max_new_tokens=1))
+
+    def count(prompt: Prompt) -> int:
+        progress("Filling the server's context", 0, 1)  # and its prefix cache
+        if not (tokens := counter.request(prompt).prompt_length):
+            raise client.not_understood("its chat reply has no usage.prompt_tokens")
+        return tokens
+
+    try:
+        made = ladder(prompts, context, settings.max_new_tokens, count)
+        probed = prober.send(made.prompts, progress)
+    except ForgeError as failure:
+        message = f"--context measured nothing. {failure.finding.message}"
+        return LongContext((), None).noting(
+            warning("context-unmeasured", message, failure.finding.fix)
+        )
+    rungs = {} if probed.is_mixed else by_rung([x.prompt for x in probed.exchanges], probed.score)
+    found = long_context(rungs, f"To see whether a window would help: `{smoke}`")
+    caveats = (replace(x, message=f"With --context: {x.message}") for x in probed.score.findings)
+    return found.noting(*made.findings, *caveats)
 
 
 def _at_gates(gates: Gates, probed: Probed, comparison: Against | None) -> Iterator[Finding]:

@@ -23,6 +23,7 @@ from dflash_forge.measure.texts import Estimate, TextOptions
 from dflash_forge.rules.cards import CardComparison, against_card
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import remarks
+from dflash_forge.rules.context import LongContext
 from dflash_forge.rules.gates import Gates
 from dflash_forge.rules.release_cost import ReleaseCost, layers_read, release_cost
 from dflash_forge.rules.release_readings import ReleaseReading
@@ -111,6 +112,7 @@ class SmokeReport(Report):
     engine_cost: ReleaseCost | None = None  # with `engine`: the same text as that release drafts it
     card: CardComparison | None = None  # with `suite`, if the drafter's figure is on record
     breakdown: tuple[Part, ...] = ()  # the steps, split in several ways
+    long_context: LongContext | None = None  # with `context`: the same questions at each length
 
     @json_property
     def _max_new_tokens(self) -> int:
@@ -188,6 +190,7 @@ def smoke(
     from dflash_forge.measure.evaluator import Evaluator
     from dflash_forge.measure.live import Speed
     from dflash_forge.search.contest import contest
+    from dflash_forge.search.context import measure_context
     from dflash_forge.targets.machine import PlacementOptions
 
     placement = PlacementOptions.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
@@ -209,6 +212,8 @@ def smoke(
         raise ForgeError("option-invalid", "--engine is for DFlash drafters only.", "Leave it out.")
     served = ReleaseReading(case, reading, case.release) if engine and case.release else None
     facts = case.require_target()
+    # Apart from the text that the verdict rests on, and first, so that its memory is free again.
+    (ladder,) = measure_context([(case, reading)], options, placement, progress)
     with Evaluator(facts, options, placement, progress) as evaluator:
         evaluator.keeps_excerpt = reading.is_dflash
         evaluator.further_layers = layers_read(served) if served else ()
@@ -246,6 +251,7 @@ def smoke(
         *degenerate_replies(score),
         *slow_parts(score),
         *on_card,
+        *(ladder.findings if ladder else ()),
         verdict.finding,
         *(cost.findings if cost else ()),
         *failed,
@@ -292,7 +298,8 @@ def smoke(
         engine_cost=cost,
         card=card,
         breakdown=score.breakdown,
-        findings=findings,
+        long_context=ladder,
+        findings=tuple(dict.fromkeys(findings)),
     )
 
 

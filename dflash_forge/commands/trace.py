@@ -95,6 +95,9 @@ def trace(
         top_k=top_k,
         seed=seed,
     )
+    if text is not None and context is not None:
+        message = "Cannot use --context with --text: a trace's replies have one writer."
+        raise ForgeError("option-invalid", message, "Pass the same file as --prompts.")
     if states is not None and server is not None:
         options = replace(options, server=Client(server))
     facts = load_target(target)
@@ -110,6 +113,7 @@ def trace(
     save = trace_output(output, force=force)
     save.require_writable()
     with Tracer(facts, options, placement, progress) as tracer:
+        tracer.options = replace(options, prompts=options.prompts + tracer.ladder())
         if states is None:
             raw = chosen or tuple(range(depth))
             recorded = tracer.record((*raw, NORMED) if depth - 1 in raw else raw, save)

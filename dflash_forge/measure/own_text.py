@@ -27,7 +27,7 @@ def choices_after(
     texts: Sequence[Text], normed: Sequence[Tensor], model: StreamedTarget, sampling: Sampling
 ) -> list[Choices]:
     """`sampling` is that of the texts which state none."""
-    rows = [states[text.prompt_length - 1 :] for text, states in zip(texts, normed, strict=True)]
+    rows = [states[x.prompt_length - 1 :].clone() for x, states in zip(texts, normed, strict=True)]
     counts, temperatures = [*map(len, rows)], [_temperature(text, sampling) for text in texts]
     scales = torch.tensor(temperatures).repeat_interleave(torch.tensor(counts)).clamp(min=1e-3)
     tokens: list[int] = []

@@ -37,6 +37,7 @@ class Prompt:
     group: str | None = field(default=None, metadata=OPTIONAL)  # its value of the --by field
     conversation: int | None = field(default=None, metadata=OPTIONAL)  # equal among its turns
     later_turns: tuple[str, ...] = field(default=(), metadata=HIDDEN)  # the user's, yet to come
+    rung: int | None = field(default=None, metadata=OPTIONAL)  # of --context's ladder, in tokens
 
     @classmethod
     def from_text(cls, text: str, kind: str = "custom") -> Prompt:

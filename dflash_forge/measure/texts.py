@@ -96,6 +96,9 @@ class TextOptions:
                 save_trace=save_trace,
             )
             return cls("trace", trace=files.as_path(trace))
+        if context is not None and save_trace is not None:
+            fix = "Record it with `dflash-forge trace --context N`, and give that as --trace."
+            raise ForgeError("option-invalid", "Cannot use --context with --save-trace.", fix)
         if text is None:
             traffic = choose_prompts(prompts, suite, limit, seed, by)
             traffic = overruled(traffic, thinking, reasoning_effort, temperature)

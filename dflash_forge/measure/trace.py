@@ -1,6 +1,6 @@
 """A trace: texts and the target's hidden states on them, in one safetensors file.
 
-Every text has a fixed run of rows, so each layer can be written in place as it is computed, and
+Every text has fixed rows, so each layer can be written in place as it is computed, and
 read back one text at a time. There are states for every token of a text but the last.
 """
 
@@ -10,8 +10,8 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
@@ -27,6 +27,7 @@ from dflash_forge.core.findings import ForgeError, listed, too_new
 from dflash_forge.core.sampling import GREEDY, Sampling
 from dflash_forge.core.typed_json import jsonable
 from dflash_forge.core.writing import Output, Unfinished, resumable
+from dflash_forge.measure.layout import Runs, first_rows, laid_out, stored_rows
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.texts import TRACE_FORMAT, Source, Text, Texts
 from dflash_forge.targets.facts import NORMED
@@ -34,7 +35,7 @@ from dflash_forge.targets.model import is_finite
 from dflash_forge.targets.target import Target
 from dflash_forge.targets.tensors import FLOATS, NATIVE, read_rows, read_tensor
 
-VERSION = 2
+VERSION = 3  # written only where texts share rows; otherwise it would equal version 2
 _PER_TEXT = ("prompt_lengths", "lengths", "limits", "own", "rows")  # version 1 has the first two
 _EXPECTED = "expected"  # one more, which a trace of version 2 may lack
 _DTYPE_NAMES = {dtype: name for name, dtype in NATIVE.items()}
@@ -111,7 +112,7 @@ class TraceInfo:
 @dataclass(frozen=True)
 class Trace(TraceInfo):
     path: Path
-    rows: Sequence[int]  # each text's first
+    runs: Sequence[Runs]  # of each text's states
     stored: dict[str, Stored]
 
     @classmethod
@@ -127,14 +128,28 @@ class Trace(TraceInfo):
         value = jsontext.parse_json(header.metadata.get("info", "{}"), str(path)).value
         rows, sequences = _read_sequences(stored, version, value)
         info = TraceInfo.read(value, sequences)
-        if not info or not all(_holds_states(stored, layer) for layer in info.layers):
+        if not info:
             raise _invalid(path, "it is damaged")
-        return cls(**vars(info), path=path, rows=rows, stored=stored)
+        runs = [[range(*span)] for span in pairwise([*rows, stored["tokens"].shape[0]])]
+        if version == "3":
+            runs = laid_out(info.texts, [len(own) for (own,) in runs])
+        if not all(_holds_states(stored, layer, runs[-1][-1].stop) for layer in info.layers):
+            raise _invalid(path, "it is damaged")
+        return cls(**vars(info), path=path, runs=runs, stored=stored)
+
+    def part(self, *, ladder: bool) -> Trace:
+        """The texts of --context's ladder, or the others."""
+        kept = [
+            at for at, each in enumerate(self.texts.prompts) if (each.rung is not None) == ladder
+        ]
+        texts = self.texts.with_items(self.texts[at] for at in kept)
+        return replace(self, texts=texts, runs=[self.runs[at] for at in kept])
 
     def hidden(self, index: int, layer: int) -> Tensor:
         """[tokens - 1, hidden] of one text, read from disk in the stored dtype."""
         name = _tensor_name(layer)
-        states = read_rows(self.stored[name], self.rows[index], len(self.texts[index].tokens) - 1)
+        runs = first_rows(self.runs[index], len(self.texts[index].tokens) - 1)
+        states = torch.cat([read_rows(self.stored[name], run.start, len(run)) for run in runs])
         if not is_finite(states):
             raise _invalid(self.path, f"it is damaged, with NaN or infinite states in {name}")
         return states
@@ -184,7 +199,7 @@ def _read_sequences(
             limits = [start + new for start in columns[0]]
             own = [length - start for start, length in zip(*columns, strict=True)]
             columns += [limits, own, [0, *accumulate(limits)][:-1]]
-        case _ if version != "2":
+        case _ if version not in ("2", "3"):
             return [], []
     if _EXPECTED not in names:
         columns.append([-1] * len(columns[0]))
@@ -200,9 +215,9 @@ def _read_sequences(
     return columns[-2], sequences
 
 
-def _holds_states(stored: dict[str, Stored], layer: int) -> bool:
+def _holds_states(stored: dict[str, Stored], layer: int, rows: int) -> bool:
     states = stored.get(_tensor_name(layer))
-    return bool(states and states.dtype in FLOATS and states.shape[:-1] == stored["tokens"].shape)
+    return bool(states and states.dtype in FLOATS and states.shape[:-1] == (rows,))
 
 
 class TraceWriter:
@@ -215,20 +230,30 @@ class TraceWriter:
 
     def lay_out(self, texts: Iterable[Text]) -> None:
         """Give each text its rows. What the file holds of the same trace is kept."""
-        *self.rows, total = accumulate((text.capacity for text in texts), initial=0)
+        texts = list(texts)
+        self.capacities = [text.capacity for text in texts]
+        self.own = [runs[-1] for runs in laid_out(texts, self.capacities)]
+        *self.rows, total = accumulate(self.capacities, initial=0)  # of the tokens
+        stored = self.own[-1].stop
         tensors = {name: ("I64", [len(self.rows)]) for name in (*_PER_TEXT, _EXPECTED)}
         tensors["tokens"] = ("I64", [total])
         for layer in self.info.layers:
-            tensors[_tensor_name(layer)] = (_DTYPE_NAMES[self.dtype], [total, self.width])
+            tensors[_tensor_name(layer)] = (_DTYPE_NAMES[self.dtype], [stored, self.width])
         about = json.dumps(self.info.to_json())
-        metadata = {"format": TRACE_FORMAT, "version": str(VERSION), "info": about}
+        metadata = {
+            "format": TRACE_FORMAT,
+            "version": "3" if stored < total else "2",
+            "info": about,
+        }
         self.spans = write_header(self.stream, tensors, metadata)
         self.stream.truncate(max(span.stop for span in self.spans.values()))
 
     def write_states(self, index: int, layer: int, position: int, states: Tensor) -> None:
         """`states` [count, hidden] of text `index`, from `position` on."""
-        offset = (self.rows[index] + position) * self.width * self.dtype.itemsize
-        self._write(_tensor_name(layer), offset, states.to("cpu", self.dtype))
+        start = position - (self.capacities[index] - len(self.own[index]))  # among its own rows
+        if len(own := states[max(-start, 0) :]):
+            offset = (self.own[index].start + max(start, 0)) * self.width * self.dtype.itemsize
+            self._write(_tensor_name(layer), offset, own.to("cpu", self.dtype))
 
     def write_texts(self, texts: Iterable[Text]) -> None:
         described = []
@@ -276,7 +301,7 @@ def writing_trace(
     `made_by` is all else that decides its content: only the same goes on with unfinished work.
     """
     # One more layer's worth, in float32, is for the note on the layer that was run last.
-    size = info.texts.capacity * width * (len(info.layers) * dtype.itemsize + 4)
+    size = stored_rows(info.texts) * width * (len(info.layers) * dtype.itemsize + 4)
     job = repr((info, dtype, made_by))
     with resumable(output, job, size) as work, work.file.open("r+b") as stream:
         yield TraceWriter(work, stream, info, width, dtype)

@@ -18,8 +18,11 @@ from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.writing import Output
 from dflash_forge.measure.chat import Chat
 from dflash_forge.measure.generation import Batching, generate
+from dflash_forge.measure.ladder import ladder, require_room
+from dflash_forge.measure.layout import stored_rows
 from dflash_forge.measure.own_text import choices_after, with_own_counts
-from dflash_forge.measure.texts import Estimate, Text, TextOptions, Texts
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.texts import Estimate, Source, Text, TextOptions, Texts
 from dflash_forge.measure.trace import Trace, TraceInfo, TraceWriter, writing_trace
 from dflash_forge.targets.cpu import spare_threads
 from dflash_forge.targets.facts import NORMED, TargetFacts
@@ -48,7 +51,8 @@ class Tracer:
     ) -> None:
         if options.server:
             options.server.connect(facts.name)  # a wrong address should not cost a download
-        self.options, self.saved = options, Trace.open(options.trace) if options.trace else None
+        self.options = options
+        self.saved = Trace.open(options.trace).part(ladder=False) if options.trace else None
         self.target, self.progress = Target(facts, progress), progress
         self.placement_options = placement
         self.answered: Texts | None = None  # written already; they replace the options' own
@@ -96,6 +100,25 @@ class Tracer:
         """Where the target ran, if it did."""
         return self.target_placement.description if self.target_placement else None
 
+    def ladder(self) -> tuple[Prompt, ...]:
+        """The prompts that --context asks for."""
+        if (context := self.options.context) is None:
+            return ()
+        prompts, new_tokens = self.options.prompts, self.options.new_tokens
+        require_room(context, new_tokens, self.target.facts.max_position_embeddings, "target")
+        made = ladder(prompts, context, new_tokens, lambda each: len(self.chat.encode(each)))
+        self.findings += made.findings
+        return made.prompts
+
+    def turn_to_ladder(self) -> bool:
+        """From now on its texts replace the options' own. False if there are none."""
+        if path := self.options.trace:
+            self.saved = Trace.open(path).part(ladder=True)
+            return bool(self.saved.texts)
+        source: Source = "server" if self.options.server else "target"  # a log lacks these replies
+        self.options = replace(self.options, source=source, prompts=self.ladder())
+        return bool(self.options.prompts)
+
     def record(
         self,
         layers: Sequence[int],
@@ -110,7 +133,7 @@ class Tracer:
         generates = texts.source == "target" and not self.answered
         placement = self._place(texts, generates=generates)
         dtype = DTYPES[stored_dtype] if stored_dtype else placement.states_dtype
-        size = texts.capacity * len(layers) * self.target.facts.hidden_size * dtype.itemsize
+        size = stored_rows(texts) * len(layers) * self.target.facts.hidden_size * dtype.itemsize
         self._announce(texts, placement, size)
         with self.writing(texts, layers, output, dtype) as writer:
             if generates:
@@ -189,7 +212,8 @@ class Tracer:
         if texts.source == "target" and not self.answered:
             passes += self._batching(placement).passes(texts)
         new = texts.capacity - sum(text.prompt_length for text in texts)
-        seconds = self.planner.seconds(placement, texts.capacity * (1 + is_read_again), new, passes)
+        tokens = texts.capacity if passes > 1 else stored_rows(texts)
+        seconds = self.planner.seconds(placement, tokens * (1 + is_read_again), new, passes)
         self.estimate = Estimate(passes, seconds, disk_bytes)
         announce(self.progress, f"On {self.device}, {self.estimate.sentence}")
 

@@ -163,7 +163,7 @@ def test_a_trace_holds_transformers_hidden_states(family, tmp_path):
             )
         raw = trace.hidden(index, DEPTH - 1)
         torch.testing.assert_close(model.model.norm(raw), trace.hidden(index, NORMED))
-        assert torch.equal(stored["hidden.3"][trace.rows[index] :][: len(raw)], raw)
+        assert torch.equal(stored["hidden.3"][trace.runs[index][0].start :][: len(raw)], raw)
     assert trace.texts.prompts[1] == Prompt.from_text("é 1")
 
 
@@ -176,7 +176,7 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "code"),
     [
-        ({"version": "3"}, {}, "format-too-new"),
+        ({"version": "4"}, {}, "format-too-new"),
         ({"version": "one"}, {}, "trace-invalid"),
         ({"format": "pt"}, {}, "trace-invalid"),
         ({"info": json.dumps({"target": 3})}, {}, "trace-invalid"),
