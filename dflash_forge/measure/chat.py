@@ -51,14 +51,12 @@ class Chat:
     @property
     def findings(self) -> Iterator[Finding]:
         if self.tokenizer.chat_template is None:
-            message = f"{self.facts.name} has no chat template; prompts go in as text."
-            yield info("no-chat-template", message)
+            message = "has no chat template; prompts go in as text, without any tools."
+            yield info("no-chat-template", f"{self.facts.name} {message}")
         yield from self._unread.values()
         yield from [*self._skipped.values()][:MOST_NAMED]
         if (more := len(self._skipped) - MOST_NAMED) > 0:
-            yield warning(
-                "prompt-failed", f"{more} more prompts failed.", "Mend those above first."
-            )
+            yield warning("prompt-failed", f"{more} more prompts failed.", "Mend those above.")
         if self.retokenized:
             yield info(
                 "server-text-retokenized",

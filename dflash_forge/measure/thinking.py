@@ -22,6 +22,8 @@ def question_of(prompt: Prompt, thinking: bool | None, effort: str | None = None
         options |= dict.fromkeys(EFFORTS, effort)
     if thinking is not None and options.keys().isdisjoint(SWITCHES):
         options |= dict.fromkeys(SWITCHES, thinking)
+    if effort := options.get("reasoning_effort"):
+        options.setdefault("enable_thinking", effort != "none")  # as vLLM does
     return Question(prompt.messages, prompt.tools or (), options)
 
 

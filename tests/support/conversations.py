@@ -48,8 +48,10 @@ PROMPTS = {
 }
 
 _OPTIONS = "{{ [enable_thinking, thinking, reasoning_effort, persona] | join('/') }}"
-# Only newer releases of transformers copy reasoning to `thinking`, and the server may have another.
-_TURN = "{{ m.items() | rejectattr('0', 'eq', 'thinking') | list | tojson }}"
+# The server has an older transformers, which keeps nulls and copies no reasoning to `thinking`.
+_TURN = (
+    "{{ m.items() | rejectattr('1', 'none') | rejectattr('0', 'eq', 'thinking') | list | tojson }}"
+)
 _TURNS = "{{ tools | tojson }}{% for m in messages %}" + _TURN + "CONTENT{% endfor %}>"
 TEMPLATES = {
     "string": _OPTIONS + _TURNS.replace("CONTENT", ""),
