@@ -229,6 +229,9 @@ class Chat:
         options, fix = self._question(prompt).template_kwargs, "Leave that option out."
         if prompt.tools and "tools" not in read:
             self._note("tools-unsupported", "place for tools", _OTHER_TEMPLATE)
+        elif prompt.tools and "tools_ts_str" in read:  # Kimi K2.5's, which falls back to JSON
+            lacking = "TypeScript for tools without its repo's code, so they go in as JSON"
+            self._note("tools-unsupported", lacking, "`dflash-forge probe` measures the server's.")
         if any(options.get(key, "none") != "none" for key in EFFORTS):
             if read.isdisjoint(EFFORTS):
                 self._note("thinking-unsupported", "levels of reasoning effort", fix)

@@ -114,6 +114,7 @@ def test_unusable_rows_are_named_and_left_out_unless_they_are_most(target):
         ("enable_thinking", {"reasoning_effort": "none"}, "plain", []),
         ("tools | length", {}, "tools", []),
         ("enable_thinking", {}, "tools", ["tools-unsupported"]),
+        ("tools_ts_str or tools | length", {}, "tools", ["tools-unsupported"]),
     ],
 )
 def test_what_the_template_does_not_read_is_reported(target, reads, how, prompt, codes):
