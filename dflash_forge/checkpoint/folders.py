@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from dflash_forge.checkpoint.table import Checkpoint
-from dflash_forge.core import files, limits
+from dflash_forge.core import files, hub, limits
 from dflash_forge.core.findings import ForgeError, listed
 
 INDEX_SUFFIX = ".index.json"
@@ -40,7 +42,7 @@ _MODEL_FOLDERS = ("model/consolidated", "model", "pytorch_model_fsdp_0")
 
 def weights_in(folder: Path) -> Path:
     place = model_folder(folder)
-    if name := _weights_among(_names_in(place), str(place)):
+    if name := _weights_among(_names_in(place), place):
         return place / name
     steps = [path.name for path in sorted(folder.iterdir()) if holds_weights(path)]
     fix = f"Name one of the folders in it: {listed(steps)}." if steps else None
@@ -53,10 +55,23 @@ def model_folder(folder: Path) -> Path:
     return inner[0] if inner and not _has_own_weights(folder) else folder
 
 
-def choose_weights(names: Sequence[str], origin: str) -> str:
-    if name := _weights_among(names, origin):
-        return name
-    raise _no_weights(origin)
+def choose_weights(repo: hub.Repo, names: Sequence[str]) -> str:
+    """Among all of a repo's files, the weights in its `folder`."""
+    beside = [name for folder, name in map(posixpath.split, names) if folder == repo.folder]
+    if name := _weights_among(beside, repo):
+        return posixpath.join(repo.folder, name)
+    raise _no_weights(f"{repo}/{repo.folder}".rstrip("/"))
+
+
+def ambiguous(
+    place: Path | hub.Repo, names: Sequence[str], held: str = "several checkpoints"
+) -> ForgeError:
+    if isinstance(place, Path):
+        choices = [shlex.quote(str(place / name)) for name in names]
+    else:
+        choices = [hub.file_url(place, posixpath.join(place.folder, name)) for name in names]
+    fix = f"Name the one you mean: {listed(choices, 12)}"
+    return ForgeError("checkpoint-ambiguous", f"{place} holds {held}.", fix)
 
 
 def holds_weights(folder: Path) -> bool:
@@ -125,7 +140,7 @@ def bad_index(origin: str, cause: str) -> ForgeError:
 
 def _has_own_weights(folder: Path) -> bool:
     try:
-        return _weights_among(_names_in(folder), str(folder)) is not None
+        return _weights_among(_names_in(folder), folder) is not None
     except ForgeError as failure:
         return failure.finding.code == "checkpoint-ambiguous"
 
@@ -138,7 +153,7 @@ def _names_in(folder: Path) -> list[str]:
         raise ForgeError("file-unreadable", message, "Check its permissions.") from None
 
 
-def _weights_among(names: Sequence[str], origin: str) -> str | None:
+def _weights_among(names: Sequence[str], place: Path | hub.Repo) -> str | None:
     for name in STANDARD_NAMES:
         if name in names:
             return name
@@ -151,11 +166,7 @@ def _weights_among(names: Sequence[str], origin: str) -> str | None:
         if len(found) == 1:
             return found.popitem()[1]
         if found:
-            raise ForgeError(
-                "checkpoint-ambiguous",
-                f"{origin} holds several checkpoints: {', '.join(list(found.values())[:5])}.",
-                "Name the one you mean.",
-            )
+            raise ambiguous(place, list(found.values()))
     if ranks := [name for name in names if name.endswith(".distcp")]:
         return DISTRIBUTED_INDEX if DISTRIBUTED_INDEX in names else ranks[0]
     return _SPECFORGE_STATE if _SPECFORGE_STATE in names else None

@@ -102,7 +102,11 @@ _FROM_GGUF |= {  # the forks' names
 
 def read_gguf(path: Path) -> Checkpoint:
     """Tensors under their z-lab names with torch-order shapes, and the metadata by GGUF key."""
-    checkpoint = read_gguf_part(path)
+    return with_zlab_names(read_gguf_part(path))
+
+
+def with_zlab_names(checkpoint: Checkpoint) -> Checkpoint:
+    path = checkpoint.source
     if checkpoint.metadata.get("split.count", 1) not in (0, 1):
         raise ForgeError(
             "gguf-unsupported",

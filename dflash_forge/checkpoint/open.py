@@ -6,13 +6,19 @@ import glob
 import os
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint import folders
-from dflash_forge.checkpoint.folders import INDEX_SUFFIX, STANDARD_NAMES, WEIGHT_SUFFIXES
-from dflash_forge.checkpoint.gguf import MAGIC, read_gguf
+from dflash_forge.checkpoint.folders import (
+    INDEX_SUFFIX,
+    PICKLE_SUFFIXES,
+    STANDARD_NAMES,
+    WEIGHT_SUFFIXES,
+)
+from dflash_forge.checkpoint.gguf import MAGIC, read_gguf, read_hub_gguf_part, with_zlab_names
 from dflash_forge.checkpoint.safetensors import (
     FIRST_READ,
     is_pickle,
@@ -27,7 +33,8 @@ from dflash_forge.core.findings import Finding, ForgeError, warning
 from dflash_forge.core.progress import Progress, silent
 
 # No code is fetched.
-_DOWNLOADED = ("*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", MASK_FILE)
+_BESIDE_WEIGHTS = ("*.json", "*.jinja", "*.model", "*.txt", MASK_FILE)
+_PICKLE_READ = 2**22  # holds the table of some 25,000 tensors
 
 
 def open_checkpoint(source: files.PathLike) -> Checkpoint:
@@ -58,7 +65,11 @@ def local_copy(
 
 def local_checkpoint(source: files.PathLike, progress: Progress = silent) -> Checkpoint:
     """A drafter whose values can be read. Its findings say if an earlier download had to do."""
-    path, notices = _fetch(source, progress)
+    repo, located = hub.locate(source), source
+    if isinstance(repo, hub.Repo) and not _names_weights(repo):
+        with suppress(ForgeError):  # a mirror need not keep a listing
+            located = hub.file_url(repo, folders.choose_weights(repo, hub.known_files(repo)))
+    path, notices = _fetch(located, progress)
     checkpoint = open_checkpoint(path)
     return replace(checkpoint, source=os.fspath(source), findings=notices + checkpoint.findings)
 
@@ -75,7 +86,12 @@ def _fetch(
     repo = hub.locate(source)
     if isinstance(repo, Path):
         return repo, ()
-    wanted = [posixpath.join(repo.folder, pattern) for pattern in _DOWNLOADED]
+    name, weights = glob.escape(posixpath.basename(repo.path)), "*.safetensors"
+    if _names_weights(repo) and ".safetensors" not in name:  # and no other quantization or step
+        weights = name.replace(".bin" + INDEX_SUFFIX, "*.bin")
+    wanted = [
+        posixpath.join(glob.escape(repo.folder), each) for each in (weights, *_BESIDE_WEIGHTS)
+    ]
     unwanted = [posixpath.join(repo.folder, "*/*"), "consolidated*"]
     if only:
         wanted, unwanted = [glob.escape(name) for name in only], []
@@ -88,8 +104,12 @@ def _fetch(
         return hub.cached_snapshot(repo) / repo.path, (notice,)
 
 
+def _names_weights(repo: hub.Repo) -> bool:
+    return repo.path.lower().endswith(WEIGHT_SUFFIXES)
+
+
 def _usual_names(repo: hub.Repo) -> list[str]:
-    if repo.path.endswith(WEIGHT_SUFFIXES):
+    if _names_weights(repo):
         return [repo.path]
     return [posixpath.join(repo.folder, name) for name in STANDARD_NAMES]
 
@@ -172,40 +192,56 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 def _open_repo(repo: hub.Repo) -> Checkpoint:
     names = _usual_names(repo)
+
+    def candidates() -> Iterator[str]:
+        yield from names
+        if not _names_weights(repo):
+            yield folders.choose_weights(repo, hub.list_files(repo))
+
     try:
-        for name in names:
+        for name in candidates():
             if checkpoint := _open_hub_file(repo, name):
-                return checkpoint
+                # Commands that are printed must name the same file or folder.
+                source = hub.file_url(repo, repo.path) if repo.path else str(repo)
+                return replace(checkpoint, source=source)
     except ForgeError as failure:
+        if not _names_weights(repo):
+            with suppress(ForgeError):
+                names.append(folders.choose_weights(repo, hub.cached_files(repo)))
         cached, notice = hub.fall_back(repo, names, failure)
         checkpoint = _open_file(cached)
         return replace(checkpoint, findings=(notice, *checkpoint.findings))
-    listed = [posixpath.split(name) for name in hub.list_files(repo)]
-    beside = [name for folder, name in listed if folder == repo.folder]
-    name = posixpath.join(repo.folder, folders.choose_weights(beside, str(repo)))
-    if repo.path.endswith(WEIGHT_SUFFIXES) or not (checkpoint := _open_hub_file(repo, name)):
-        raise ForgeError(
-            "checkpoint-not-found", f"{repo} has no file {repo.path or name}.", "Check the name."
-        )
-    return checkpoint
+    raise ForgeError("checkpoint-not-found", f"{repo} has no file {name}.", "Check the name.")
 
 
 def _open_hub_file(repo: hub.Repo, name: str) -> Checkpoint | None:
     origin = f"{repo}/{name}"
-    if name.endswith(".gguf"):
-        raise ForgeError(
-            "needs-local-file",
-            f"{origin} is a GGUF file, which is read only from disk.",
-            "Fetch it with `hf download`, then give its path.",
-        )
+    if name.lower().endswith(".gguf"):
+        part = read_hub_gguf_part(repo, name, ())
+        return part and with_zlab_names(part)
     if not name.endswith(INDEX_SUFFIX):
-        part = read_hub_safetensors(repo, name)
+        part = _read_hub_part(repo, name)
         return part and assemble(repo, [part])
     if (data := hub.read_file(repo, name, limits.LARGE_JSON_BYTES)) is None:
         return None
 
     def read(shard: str) -> Checkpoint | None:
-        return read_hub_safetensors(repo, posixpath.join(posixpath.dirname(name), shard))
+        return _read_hub_part(repo, posixpath.join(posixpath.dirname(name), shard))
 
     listed = folders.tensors_by_shard(jsontext.decode_json(data, origin).value, origin)
     return assemble(repo, _shards(origin, listed, read))
+
+
+def _read_hub_part(repo: hub.Repo, name: str) -> Checkpoint | None:
+    start = name.lower().endswith(PICKLE_SUFFIXES) and hub.read_start(repo, name, _PICKLE_READ)
+    if not (start and is_pickle(start[0])):
+        return read_hub_safetensors(repo, name)
+    require_packages(["torch"], f"{repo}/{name} is a PyTorch file, and reading it")
+    from dflash_forge.checkpoint.pickles import read_pickle, read_pickle_start
+
+    if table := read_pickle_start(start[0], f"{repo}/{name}"):
+        return replace(table, size=start[1] or table.size)
+    # Packed again, or in torch's format from before 1.6. The cache is no place for a config.
+    return replace(
+        read_pickle(hub.download(repo, [glob.escape(name)], [], silent) / name), files=()
+    )

@@ -16,6 +16,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -114,6 +115,21 @@ class _Span(NamedTuple):
 
 def read_pickle(path: Path) -> Checkpoint:
     return read_state(_load_file(path), str(path), path)
+
+
+def read_pickle_start(start: bytes, origin: str) -> Checkpoint | None:
+    """The table alone. torch.save puts it before the values; None if `start` does not hold it."""
+    names = int.from_bytes(start[26:28], "little")  # a zip entry's header has 30 bytes
+    begin = 30 + names + int.from_bytes(start[28:30], "little")
+    is_stored = start[8:10] == b"\0\0" and start[30 : 30 + names].endswith(b"/data.pkl")
+    if not is_stored or (end := start.find(b"PK\x03\x04", begin)) < 0:
+        return None
+    with torch.serialization.skip_data():
+        checkpoint = read_state(_load(_as_torch_archive(start[begin:end]), origin), origin)
+    tensors = {name: replace(each, gather=None) for name, each in checkpoint.tensors.items()}
+    return replace(
+        checkpoint, tensors=tensors, settings={Path(origin).name: checkpoint.settings[origin]}
+    )
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -302,7 +318,11 @@ def read_distributed(folder: Path) -> Checkpoint:
     data = files.read_bytes(path, limits.LARGE_JSON_BYTES)
     if problem := files.impostor(data, origin):
         raise problem
-    metadata = _load(_as_torch_archive(data, origin), origin)
+    try:
+        respelled = _in_protocol_2(data, origin)
+    except (ValueError, IndexError, TypeError):
+        raise damaged(origin, "it is not a whole pickle") from None
+    metadata = _load(_as_torch_archive(respelled), origin)
     try:
         spans, entries = _spans(metadata.state, path), metadata.state["state_dict_metadata"]
         nesting = metadata.state.get("planner_data") or {}
@@ -373,14 +393,10 @@ def _from_chunks(name: str, entry: Any, spans: dict[Corner, _Span], path: Path) 
     return joined(name, _dtype_name(dtype, name, str(path.parent)), whole, slices, path)
 
 
-def _as_torch_archive(data: bytes, origin: str) -> io.BytesIO:
-    try:
-        respelled = _in_protocol_2(data, origin)
-    except (ValueError, IndexError, TypeError):
-        raise damaged(origin, "it is not a whole pickle") from None
+def _as_torch_archive(pickled: bytes) -> io.BytesIO:
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as archive:
-        archive.writestr("archive/data.pkl", respelled)
+        archive.writestr("archive/data.pkl", pickled)
         archive.writestr("archive/version", "3")
     stream.seek(0)
     return stream

@@ -103,8 +103,7 @@ def _header_length(start: bytes, origin: str) -> int:
     if is_pickle(start):
         raise ForgeError(
             "checkpoint-pickle",
-            f"{origin} is a PyTorch pickle, which is read only from disk, and not under a "
-            ".safetensors name.",
+            f"{origin} is a PyTorch pickle, which is not read under that name.",
             "Give the path of a copy named *.pt; `hf download` fetches one from the hub.",
         )
     if len(start) <= _LENGTH_BYTES:

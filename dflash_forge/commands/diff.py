@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
+from dflash_forge.checkpoint.naming import spelled_out
 from dflash_forge.checkpoint.open import is_weights_file
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.commands.report import Report
@@ -139,7 +140,7 @@ def _open_side(source: files.PathLike) -> Side:
             return _reference_side(reference)
         if bundled_target(name):
             return _target_side(name)
-    place = hub.locate(source)
+    place = hub.locate(source := spelled_out(source))
     is_file = isinstance(place, Path) and place.is_file()
     if isinstance(place, Path) and is_file and is_weights_file(place):
         drafter = open_drafter(source, read_config=is_gguf(place))

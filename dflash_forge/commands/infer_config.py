@@ -13,7 +13,7 @@ from dflash_forge.core import files, jsontext
 from dflash_forge.core.advice import NextSteps
 from dflash_forge.core.findings import Finding, ForgeError, info
 from dflash_forge.core.typed_json import json_property
-from dflash_forge.drafters.drafter import open_drafter
+from dflash_forge.drafters.drafter import drafter_in, open_drafter
 from dflash_forge.drafters.inference import infer_fields
 from dflash_forge.drafters.new_config import (
     assumed_names,
@@ -71,7 +71,7 @@ def infer_config(
             [overrides] if isinstance(overrides, str) else overrides or ()
         )
     _check_options(overrides, config, by_smoke=by_smoke, use_references=use_references)
-    opened = open_drafter(drafter, config=config, read_config=False)
+    opened = open_drafter(drafter_in(drafter), config=config, read_config=False)
     checkpoint, anatomy = opened.require_weights()
     require_supported(anatomy, checkpoint.source)
     facts = load_target(target)

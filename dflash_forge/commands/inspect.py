@@ -5,23 +5,26 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
+from dflash_forge.checkpoint.naming import DRAFTER_FOLDER, spelled_out
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files, hub
 from dflash_forge.core.advice import NextSteps, forge_command, shell_path
+from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import OPTIONAL, json_property
-from dflash_forge.drafters.drafter import CONFIG_NAME, Drafter, config_in, open_drafter
+from dflash_forge.drafters.drafter import CONFIG_NAME, Drafter, config_in, drafter_in, open_drafter
 from dflash_forge.drafters.reference import Reference, all_references, same_shape
 from dflash_forge.drafters.registry import LANGUAGE_MODEL, TABLE, is_handled, variant_named
 from dflash_forge.drafters.scan import Scan, scan_checkpoint
 from dflash_forge.targets.facts import TargetFacts, bundled_target, fitting_targets, goes_by
 
-_NO_WEIGHTS = ("checkpoint-not-found", "checkpoint-ambiguous", "index-invalid", "needs-local-file")
+_NO_WEIGHTS = ("checkpoint-not-found", "checkpoint-ambiguous", "index-invalid")
 _NOT_IN_SHAPES = (
     *("target_layer_ids", "mask_token_id", "block_size", "rope_theta", "rope_scaling"),
     *("layer_types", "sliding_window", "is_causal", "rms_norm_eps"),
@@ -106,6 +109,7 @@ def inspect(
 
     `tensors` lists every tensor. `scan` reads the values too.
     """
+    checkpoint = spelled_out(checkpoint)
     drafter = open_drafter(checkpoint, read_config=False)
     # A target is known by its config, so it needs no weights.
     if not (tensors or scan) and _lacks_weights(drafter) and (facts := _as_target(checkpoint)):
@@ -139,7 +143,7 @@ def inspect(
         cannot_tell=_cannot_tell(anatomy),
         tensors=table.tensors if tensors else None,
         scan=result,
-        next_command=_next_command(table, anatomy),
+        next_command=_kept_drafter(checkpoint) if facts else _next_command(table, anatomy),
         target=_drafters_for(facts, drafter.checkpoint) if facts else None,
         findings=(*anatomy.findings, *drafter.notices, *(result.findings if result else ())),
     )
@@ -159,6 +163,14 @@ def _as_target(source: files.PathLike) -> TargetFacts | None:
     from dflash_forge.targets.load import as_target  # inspecting a drafter need not load this
 
     return as_target(source)
+
+
+def _kept_drafter(target: files.PathLike) -> str | None:
+    """To inspect the drafter that a target keeps among its own files."""
+    with suppress(ForgeError):
+        if (drafter := drafter_in(target)) != target and DRAFTER_FOLDER in str(drafter):
+            return forge_command("inspect", shell_path(drafter))
+    return None
 
 
 def _next_command(checkpoint: Checkpoint, anatomy: Anatomy) -> str | None:

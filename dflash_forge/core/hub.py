@@ -136,6 +136,13 @@ def locate(source: files.PathLike) -> Path | Repo:
     )
 
 
+def file_url(repo: Repo, name: str) -> str:
+    """How one file or folder of a repo is named, so that `locate` finds it again."""
+    kind = "blob" if name.lower().endswith(_FILE_SUFFIXES) else "tree"
+    revision = quote(repo.revision or "main", safe="")
+    return f"https://huggingface.co/{repo.id}/{kind}/{revision}/{quote(name)}"
+
+
 def is_hub_id(name: str) -> bool:
     with suppress(ForgeError):
         return isinstance(locate(name), Repo)
@@ -175,6 +182,16 @@ def list_files(repo: Repo) -> list[str]:
         if _is_transient(failure):
             raise _explained(repo, failure) from None
         return []
+
+
+def known_files(repo: Repo, wanted: str = "") -> list[str]:
+    """Those in the hub cache, if the hub does not list them and one has `wanted` in its name."""
+    try:
+        return list_files(repo)
+    except ForgeError:
+        if (cached := cached_files(repo)) and wanted.lower() in " ".join(cached).lower():
+            return cached
+        raise
 
 
 def download(repo: Repo, wanted: list[str], unwanted: list[str], progress: Progress) -> Path:
@@ -232,6 +249,11 @@ def cached_snapshot(repo: Repo) -> Path:
     with suppress(OSError, ValueError):  # a commit has no ref
         revision = (folder / "refs" / revision).read_text().strip()
     return folder / "snapshots" / revision
+
+
+def cached_files(repo: Repo) -> list[str]:
+    folder = cached_snapshot(repo)
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
 
 
 def cached_file(repo: Repo, name: str) -> Path | None:

@@ -12,7 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy
-from dflash_forge.checkpoint.folders import MODELOPT_STATE, holds_weights, model_folder, weights_in
+from dflash_forge.checkpoint.folders import (
+    MODELOPT_STATE,
+    WEIGHT_SUFFIXES,
+    holds_weights,
+    model_folder,
+    weights_in,
+)
+from dflash_forge.checkpoint.naming import DRAFTER_FOLDER, gguf_url, spelled_out
 from dflash_forge.checkpoint.open import is_weights_file, local_checkpoint, open_checkpoint
 from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
 from dflash_forge.config.dialects import dialect_of, read_stated, recorded_target, write_zlab
@@ -80,6 +87,13 @@ class Drafter:
         return self.name == OWN_HEAD and not self.weights_name and not self.weights_error
 
     @property
+    def target_name(self) -> str | None:
+        """The one that its config records, or else the one in whose dflash/ folder it lies."""
+        if self.config and self.config.recorded_target:
+            return self.config.recorded_target
+        return _enclosing_target(self.weights_name) if self.weights_name else None
+
+    @property
     def variant(self) -> Variant:
         return variant_named(OWN_HEAD if self.is_own_head else self.require_weights()[1].variant)
 
@@ -130,6 +144,27 @@ class Drafter:
         return replace(self, checkpoint=checkpoint, anatomy=dissect(checkpoint))
 
 
+def drafter_in(source: files.PathLike) -> files.PathLike:
+    """What a user means by this drafter: the one that a target keeps, or one GGUF file of a repo.
+
+    Engines make no such choice, so this is not for a name from a launch line or a log.
+    """
+    place = hub.locate(source := spelled_out(source, as_drafter=True))
+    if isinstance(place, Path):
+        own = place / DRAFTER_FOLDER
+        return str(own) if holds_weights(own) and _is_target(place) else source
+    weights: list[str] = []
+    with suppress(ForgeError):  # opening it will say why
+        names = () if place.path else hub.known_files(place)
+        weights = [name for name in names if name.lower().endswith(WEIGHT_SUFFIXES)]
+    if DRAFTER_FOLDER in map(posixpath.dirname, weights) and _is_target(source):
+        return hub.file_url(place, DRAFTER_FOLDER)
+    suffixes = {posixpath.splitext(name)[1].lower() for name in weights}
+    if ".gguf" in suffixes and ".safetensors" not in suffixes:
+        return gguf_url(place, weights, "", as_drafter=True)
+    return source
+
+
 def open_drafter(
     source: files.PathLike,
     *,
@@ -146,7 +181,7 @@ def open_drafter(
     file = None if config is None else require_config(config)
     finds_config = read_config and file is None
     if weights is not None:
-        drafter = _open_weights(name, weights)
+        drafter = _open_weights(name, drafter_in(weights))
         drafter.require_weights()
         return _paired(drafter, find_config(source) if finds_config else file)
     if not finds_config:
@@ -171,11 +206,12 @@ def open_drafters(
     drafters: list[Drafter] = []
     for source in sources:
         file = None if drafters or config is None else require_config(config)
-        name, weights = os.fspath(source), source
         earlier = [each for each in reversed(drafters) if each.checkpoint]
         if source == OWN_HEAD:
             drafters.append(Drafter(OWN_HEAD))
             continue
+        weights = source = drafter_in(source)
+        name = os.fspath(source)
         if file is None and _is_config_alone(source):
             file = require_config(source)
             if earlier:
@@ -196,15 +232,15 @@ def find_config(source: files.PathLike, checkpoint: Checkpoint | None = None) ->
     `checkpoint` is those weights, if they are already open.
     """
     place = hub.locate(source)
-    if isinstance(place, hub.Repo):
-        return _hub_config(place)
-    if place.is_dir() or is_weights_file(place):
+    if isinstance(place, hub.Repo) or place.is_dir() or is_weights_file(place):
         if checkpoint is None and _holds_gguf(place):
-            checkpoint = open_checkpoint(place)
+            checkpoint = open_checkpoint(source)
         if checkpoint and checkpoint.format == "gguf":
-            origin = str(checkpoint.files[0])
+            origin = _gguf_file(checkpoint)
             stated = read_gguf_config(checkpoint.metadata, origin, TABLE)
             return ConfigFile(origin, write_zlab(stated), from_gguf=True)
+        if isinstance(place, hub.Repo):
+            return _hub_config(place)
         folder = place if place.is_dir() else place.parent
         if place.is_dir() and not files.occupied(place / CONFIG_NAME):
             folder = model_folder(place)
@@ -215,7 +251,7 @@ def find_config(source: files.PathLike, checkpoint: Checkpoint | None = None) ->
 
 
 def require_config(source: files.PathLike) -> ConfigFile:
-    if config := find_config(source):
+    if config := find_config(spelled_out(source, as_drafter=True)):
         return config
     raise _no_config(os.fspath(source))
 
@@ -261,12 +297,34 @@ def require_local(checkpoint: Checkpoint) -> None:
 
 
 def gguf_ignores(checkpoint: Checkpoint, config: str) -> Finding:
-    path = checkpoint.files[0]
+    path = _gguf_file(checkpoint)
     message = f"{path} is a GGUF file: llama.cpp reads its metadata, not {config}."
     return warning("gguf-has-own-config", message, f"Check what will be served: {_validate(path)}")
 
 
-def _validate(path: Path) -> str:
+def _gguf_file(checkpoint: Checkpoint) -> str:
+    return str(checkpoint.files[0]) if checkpoint.files else checkpoint.source
+
+
+def _is_target(source: files.PathLike) -> bool:
+    """By its config alone: a target's weights are many files."""
+    with suppress(ForgeError):
+        raw = config.raw if (config := find_config(source)) else {}
+        classes = str(raw.get("architectures") or "").lower()
+        return bool(classes) and "draft" not in classes and not has_drafter_keys(raw)
+    return False
+
+
+def _enclosing_target(name: str) -> str | None:
+    if isinstance(place := hub.locate(name), hub.Repo):
+        folder, outer = place.folder, str(place)
+    else:
+        path = (place if place.is_dir() else place.parent).absolute()
+        folder, outer = path.name, str(path.parent)
+    return outer if folder == DRAFTER_FOLDER and _is_target(outer) else None
+
+
+def _validate(path: files.PathLike) -> str:
     return f"`{forge_command('validate', shell_path(path))}`"
 
 
@@ -305,14 +363,14 @@ def _config_beside(drafter: Drafter) -> ConfigFile | None:
     if isinstance(place, hub.Repo) and not hub.cached_file(place, _config_in_repo(place)):
         if failure and failure.finding.code in hub.ACCESS_FAILURES:
             raise failure
-        if drafter.checkpoint and drafter.checkpoint.files:  # they came from the cache
-            return None
+        if (weights := drafter.checkpoint) and weights.files and weights.format != "gguf":
+            return None  # they came from the cache
     return find_config(drafter.name, drafter.checkpoint)
 
 
-def _holds_gguf(place: Path) -> bool:
+def _holds_gguf(place: Path | hub.Repo) -> bool:
     try:
-        return is_gguf(weights_in(place) if place.is_dir() else place)
+        return is_gguf(weights_in(place) if isinstance(place, Path) and place.is_dir() else place)
     except ForgeError:
         return False
 
@@ -341,7 +399,7 @@ def _paired(drafter: Drafter, config: ConfigFile | None) -> Drafter:
     if config and checkpoint and checkpoint.format == "gguf":
         if not config.from_gguf:
             notices += (gguf_ignores(checkpoint, config.origin),)
-        elif files.occupied(beside := checkpoint.files[0].with_name(CONFIG_NAME)):
+        elif checkpoint.folder and files.occupied(beside := checkpoint.folder / CONFIG_NAME):
             message = f"{beside} was not read: a GGUF file is served under its own metadata."
             notices += (info("file-not-read", message),)
     return replace(drafter, config=config, notices=notices)

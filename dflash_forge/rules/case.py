@@ -22,6 +22,7 @@ from dflash_forge.drafters.drafter import (
     ConfigFile,
     Drafter,
     defaults_used,
+    drafter_in,
     open_drafter,
     open_drafters,
     require_config,
@@ -87,6 +88,8 @@ class Case:
         line = command if isinstance(command, LaunchLine | None) else read_launch_line(command)
         release = None if engine is None else Release.parse(engine)
         of_release: list[Finding] = []
+        if drafter is not None and not isinstance(drafter, Drafter):
+            drafter = drafter_in(drafter)
         if line:
             release, of_release = release_of(line, release)
             drafter = served_drafter(line) if drafter is None else drafter
@@ -97,8 +100,8 @@ class Case:
             facts = load_target(target)
         case = cls(drafter or Drafter(""), facts, release, line, notices=(*of_release, *notices))
         try:
-            if facts is None and (file := case.drafter.config) and file.recorded_target:
-                return replace(case, target=load_target(file.recorded_target))
+            if facts is None and (name := case.drafter.target_name):
+                return replace(case, target=load_target(name))
         except ForgeError as failure:
             return replace(case, target_error=failure)
         return case
@@ -120,7 +123,7 @@ class Case:
         `download` fetches their weights, once the target and the server have been found.
         """
         opened = open_drafters(drafters, config=config)
-        recording = (d for d in opened if not target and d.config and d.config.recorded_target)
+        recording = (d for d in opened if not target and d.target_name)
         case = cls.open(next(recording, opened[0]), target, engine=engine)
         case.require_target()
         if server:

@@ -96,8 +96,11 @@ def _repairing(case: Case) -> Iterator[str]:
     if isinstance(place, hub.Repo) and not steps.config:
         copy = str(free_folder(place.id.partition("/")[2]))
         revision = ["--revision", place.revision] if place.revision else []
+        only = ["--include", f"{place.folder}/*"] if place.folder else []  # and not its target
         yield "It is on the hub, so mend a copy, and serve that folder:"
-        yield _Command(shlex.join(["hf", "download", place.id, *revision, "--local-dir", copy]))
+        yield _Command(
+            shlex.join(["hf", "download", place.id, *revision, *only, "--local-dir", copy])
+        )
         folder = Path(copy, place.folder)
         steps = replace(steps, weights=str(folder), config=folder / CONFIG_NAME)
     else:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from dflash_forge.checkpoint.naming import spelled_out
 from dflash_forge.checkpoint.open import is_weights_file
 from dflash_forge.core import files, hub, jsontext, limits
 from dflash_forge.core.advice import forge_command, shell_path
@@ -97,6 +98,7 @@ def _things_in(name: str) -> list[Thing]:
         return [_read(io.BytesIO(os.fsencode(name)), _TYPED) or Thing(_TYPED, "unknown")]
     if re.fullmatch(r"[\w.-]+(@|==)[\w.+-]+", name):
         return [Thing(name, "release", Release.parse(name))]
+    name = str(spelled_out(name))
     if hub.is_hub_id(name) and not _FILE_NAME.fullmatch(name.partition("/blob/")[0]):
         model = _model(name)
         if model and isinstance(model.content, ForgeError):

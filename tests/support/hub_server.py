@@ -1,11 +1,14 @@
 """A stand-in for the hub on loopback, answering as huggingface_hub's error handling expects."""
 
+import hashlib
 import json
 import re
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
+
+COMMIT = "0" * 40  # of every repo's main
 
 
 class Hub(ThreadingHTTPServer):
@@ -25,6 +28,10 @@ class Hub(ThreadingHTTPServer):
         self.requests = []
 
 
+def _tag(path):
+    return hashlib.sha1(str(path).encode()).hexdigest()
+
+
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -40,10 +47,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(*hub.reply)
         if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
-        if listing := re.match(r"/api/models/([^/]+/[^/?]+)", self.path):
-            names = [{"rfilename": p.name} for p in hub.repos[listing[1], "main"].iterdir()]
-            return self.answer(200, {}, json.dumps({"id": listing[1], "siblings": names}).encode())
-        repo, revision, name = re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", self.path).groups()
+        if listing := re.match(r"/api/models/([^/]+/[^/?]+)(/tree/)?", self.path):
+            return self.send_listing(*listing.groups())
+        repo, revision, name = self.wanted()
         if all(known != repo for known, _ in hub.repos):
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         if (repo, unquote(revision)) not in hub.repos:
@@ -57,9 +63,26 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         """What a download asks first."""
-        repo, revision, name = re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", self.path).groups()
-        size = (self.server.repos[repo, revision] / unquote(name)).stat().st_size
-        self.answer(200, {"Content-Length": size, "ETag": size, "X-Repo-Commit": "0" * 40})
+        repo, revision, name = self.wanted()
+        path = self.server.repos[repo, revision] / unquote(name)
+        size = path.stat().st_size
+        self.answer(200, {"Content-Length": size, "ETag": _tag(path), "X-Repo-Commit": COMMIT})
+
+    def wanted(self):
+        path = self.path.replace(COMMIT, "main")
+        return re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", path).groups()
+
+    def send_listing(self, repo, as_tree):
+        if not (folder := self.server.repos.get((repo, "main"))):
+            return self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        paths = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
+        body = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": n} for n in sorted(paths)]}
+        if as_tree:
+            body = [
+                {"type": "file", "path": name, "size": path.stat().st_size, "oid": _tag(path)}
+                for name, path in paths.items()
+            ]
+        return self.answer(200, {}, json.dumps(body).encode())
 
     def answer(self, status, headers, body=b""):
         self.send_response(status)

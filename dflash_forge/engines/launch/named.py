@@ -7,6 +7,7 @@ from contextlib import suppress
 from dflash_forge.core import files, hub
 from dflash_forge.core.advice import NextSteps
 from dflash_forge.core.findings import Finding, ForgeError, error, info, listed, warning
+from dflash_forge.drafters.drafter import drafter_in
 from dflash_forge.drafters.reference import find_reference
 from dflash_forge.engines.launch.line import LaunchLine
 from dflash_forge.engines.launch.mistakes import reasons_for_no_drafter
@@ -57,6 +58,8 @@ def served_drafter(line: LaunchLine) -> str:
     if name is None:
         raise ForgeError("launch-no-drafter", "The launch line names no drafter.", fix)
     source = line.on_this_machine(name, line.speculation.drafter_revision)
+    if line.syntax.hub_target and hub.is_hub_id(source.partition(":")[0]):  # org/name:quantization
+        return str(drafter_in(source))
     return _located(line, source, "drafter", name, fix)
 
 
