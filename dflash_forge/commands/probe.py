@@ -15,7 +15,7 @@ from dflash_forge.core.extra import require_run_extra
 from dflash_forge.core.findings import Finding, ForgeError, listed, warning
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import HIDDEN, inline_property, json_property
-from dflash_forge.drafters.drafter import open_drafter
+from dflash_forge.drafters.drafter import drafter_in, open_drafter
 from dflash_forge.engines.client import Client, Identity
 from dflash_forge.engines.server import Counts, count_of
 from dflash_forge.measure.against import Against, ProbeResult
@@ -216,7 +216,12 @@ def probe(
     options |= {"reasoning_effort": reasoning_effort, "thinking": thinking}
     options |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
     given = {name: value for name, value in options.items() if value is not None}
-    placing = {"gpus": gpus, "device": device, "dtype": dtype, "max_memory": max_memory}
+    placing: dict[str, Any] = {
+        "gpus": gpus,
+        "device": device,
+        "dtype": dtype,
+        "max_memory": max_memory,
+    }
     sending: dict[str, Any] = {"prompts": prompts, "smoke": smoke, "parity": parity or None}
     sending |= {"suite": suite, "limit": limit, "by": by, "context": context}
     _check_options(**given, **placing, **sending, timeout=timeout, watch=watch)
@@ -257,9 +262,7 @@ def probe(
         from dflash_forge.search.parity import probe_parity
         from dflash_forge.targets.machine import PlacementOptions
 
-        placement = PlacementOptions.parse(
-            gpus=gpus, device=device, dtype=dtype, max_memory=max_memory
-        )
+        placement = PlacementOptions.parse(**placing)
         probed, compared = probe_parity(case, client, settings, asked, placement)
     elif watch is None:
         probed = Prober(client, identity, settings).send(asked, progress)
@@ -405,7 +408,7 @@ def _check_served(
         case = replace(case, server=server, release=server.release).with_tables_compared()
         return case, leads_in(case, server), is_its_target
 
-    source, served = config, server.served
+    source, served = None if config is None else drafter_in(config), server.served
     if source is None and served.may_be_dflash:
         source = server.within_reach(served.drafter)
     try:

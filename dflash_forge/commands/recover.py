@@ -18,7 +18,7 @@ from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
 from dflash_forge.core.progress import Progress, announce, silent
 from dflash_forge.core.typed_json import HIDDEN, INLINE, json_property
 from dflash_forge.core.writing import Output
-from dflash_forge.drafters.drafter import CONFIG_NAME, open_drafter
+from dflash_forge.drafters.drafter import CONFIG_NAME, drafter_in, open_drafter
 from dflash_forge.drafters.new_config import (
     assumed_names,
     build_config,
@@ -166,6 +166,7 @@ def recover(
     )
     texts, adjusted = (texts, []) if only else _to_search_on(texts, clock.prompts)
     # A full search starts only from a config that was named. Any other may still name the target.
+    drafter = drafter_in(drafter)
     opened = open_drafter(drafter, config=config, read_config=bool(only) or target is None)
     checkpoint = opened.checkpoint or opened.require_weights()[0]
     case = Case.open(opened, target)
