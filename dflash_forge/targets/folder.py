@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from dflash_forge.checkpoint.folders import STANDARD_NAMES
 from dflash_forge.checkpoint.gguf import MAGIC
@@ -82,12 +81,6 @@ class Folder:
         return [info("file-not-read", message, fix)]
 
 
-def file_url(repo: hub.Repo, name: str) -> str:
-    """How one file of a repo is named, so that `hub.locate` finds it again."""
-    revision = quote(repo.revision or "main", safe="")
-    return f"https://huggingface.co/{repo.id}/blob/{revision}/{quote(name)}"
-
-
 def is_gguf(place: Place) -> bool:
     if isinstance(place, hub.Repo):
         return place.path.lower().endswith(".gguf")
@@ -114,24 +107,6 @@ def choose_gguf(names: Iterable[str], origin: str, quantization: str = "") -> st
             "Name the file. For a hub repo, give its URL, or add its type: org/name:Q4_K_M.",
         )
     return models[0] if models else None
-
-
-def repo_files(repo: hub.Repo) -> list[str]:
-    """Those in the hub cache, if the hub does not list them."""
-    try:
-        return hub.list_files(repo)
-    except ForgeError as failure:
-        from huggingface_hub import snapshot_download
-
-        try:
-            folder = Path(
-                snapshot_download(
-                    repo.id, revision=repo.revision, local_files_only=True, allow_patterns=[]
-                )
-            )
-        except (OSError, ValueError):
-            raise failure from None
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
 
 
 def part_names(name: str) -> list[str]:

@@ -21,9 +21,7 @@ from dflash_forge.targets.folder import (
     Place,
     cached_parts,
     choose_gguf,
-    file_url,
     is_gguf,
-    repo_files,
 )
 from dflash_forge.targets.gguf import GgufHeader, read_target_gguf
 from dflash_forge.targets.quantization import stated_quantization
@@ -167,7 +165,7 @@ def _load_without_hub(
         note = info("target-not-live", f"The hub cache's copy of {repo} was used: {reason}.")
         facts = _load_path(cached.parent, adapters)
         is_file = facts.is_gguf and not facts.adapter
-        name = file_url(repo, Path(facts.name).name) if is_file else str(repo)
+        name = hub.file_url(repo, Path(facts.name).name) if is_file else str(repo)
         return replace(facts, name=name, origin="hub cache", findings=(note, *facts.findings))
     if not (bundled := bundled_target(repo.id)):
         raise failure
@@ -183,12 +181,12 @@ def _load_gguf(place: Place) -> TargetFacts:
         checkpoint = read_target_gguf(place)
         return GgufHeader(checkpoint).facts(str(checkpoint.files[0].absolute()), "local")
     cached = cached_parts(place)
-    name, origin = file_url(place, place.path), "hub cache" if cached else "hub"
+    name, origin = hub.file_url(place, place.path), "hub cache" if cached else "hub"
     return GgufHeader(read_target_gguf(cached or place)).facts(name, origin)
 
 
 def _load_gguf_repo(repo: hub.Repo, quantization: str = "") -> TargetFacts:
-    if name := choose_gguf(repo_files(repo), str(repo), quantization):
+    if name := choose_gguf(hub.known_files(repo), str(repo), quantization):
         return _load_gguf(replace(repo, path=name))
     wanted = f"{quantization} GGUF file" if quantization else "config.json, adapter or GGUF file"
     raise ForgeError(

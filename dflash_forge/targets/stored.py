@@ -21,7 +21,6 @@ from dflash_forge.targets.folder import (
     Folder,
     Place,
     cached_parts,
-    file_url,
     gguf_models,
     is_gguf,
 )
@@ -85,11 +84,12 @@ def _open_model(facts: TargetFacts, place: Place) -> StoredTarget:
 
 def _require_safetensors(folder: Folder) -> None:
     place, models = folder.place, gguf_models(folder.names)
-    if folder.has_safetensors or (isinstance(place, hub.Repo) and not models):
+    has_others = models or any(name.startswith("pytorch_model") for name in folder.names)
+    if folder.has_safetensors or (isinstance(place, hub.Repo) and not has_others):
         return  # a repo's weights may have another name, which `open_checkpoint` looks for
     fix = "Pass its hub id or its full folder as --target; convert .bin weights to safetensors."
     if models:
-        file = place / models[0] if isinstance(place, Path) else file_url(place, models[0])
+        file = place / models[0] if isinstance(place, Path) else hub.file_url(place, models[0])
         fix = f"Pass the GGUF file that you serve as --target, such as {file}."
     message = f"{place} has no {STANDARD_NAMES[0]} or shard index, and measuring runs the target."
     raise ForgeError("target-weights-missing", message, fix)
@@ -97,7 +97,7 @@ def _require_safetensors(folder: Folder) -> None:
 
 def _open_adapter(facts: TargetFacts, place: Place) -> Checkpoint:
     if isinstance(place, hub.Repo):
-        return open_checkpoint(file_url(place, ADAPTER_WEIGHTS))
+        return open_checkpoint(hub.file_url(place, ADAPTER_WEIGHTS))
     if not files.occupied(place / ADAPTER_WEIGHTS):
         raise ForgeError(
             "target-weights-missing",
