@@ -7,16 +7,18 @@ from __future__ import annotations
 
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
-from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, Traffic
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, Traffic, built_in_questions
 
 MOST_CONTEXT = 1 << 20
 LOWEST_RUNG, MOST_RUNGS = 256, 5  # each is twice as long as the one below
-MOST_QUESTIONS, QUESTION_CHARACTERS = 16, 2000
+QUESTIONS, SERVED_QUESTIONS = 8, 16  # a server's replies are cheap
+QUESTION_CHARACTERS = 2000
 CLOSE_ENOUGH, TRIES = 0.95, 6
 
 Count = Callable[[Prompt], int]  # its tokens; raises ForgeError if it is refused
@@ -31,12 +33,18 @@ def require_room(context: int, new_tokens: int, limit: int | None, whose: str) -
         raise ForgeError("option-invalid", message, fix)
 
 
-def ladder(prompts: Sequence[Prompt], context: int, new_tokens: int, count: Count) -> Traffic:
+def ladder(
+    prompts: Sequence[Prompt],
+    context: int,
+    new_tokens: int,
+    count: Count,
+    questions: int = SERVED_QUESTIONS,
+) -> Traffic:
     """The short ones of `prompts` are the questions, and the others begin the background."""
     short = (x for x in prompts if len(x.key) <= min(QUESTION_CHARACTERS, context))
-    own = list({x.key: x for x in {_thread(x): x for x in short}.values()}.values())
-    more = [each for each in BUILT_IN_PROMPTS if each not in own]
-    chosen = [*own[:MOST_QUESTIONS], *more[: max(len(BUILT_IN_PROMPTS) - len(own), 0)]]
+    distinct = {x.key: x for x in {_thread(x): x for x in short}.values()}
+    own = [x for x in islice(distinct.values(), questions) if _is_taken(x, count)]
+    chosen = [*own, *(x for x in built_in_questions() if x.key not in distinct)][:questions]
     asked = [
         replace(each, reply=None, later_turns=(), conversation=number, rung=0)
         for number, each in enumerate(chosen)
@@ -73,12 +81,18 @@ def ladder(prompts: Sequence[Prompt], context: int, new_tokens: int, count: Coun
         findings.append(warning("context-unmeasured", message + cause, "Give a lower --context."))
     if of_the_user < size and prompts != BUILT_IN_PROMPTS:
         message = (
-            f"Your text gives {len(own[:MOST_QUESTIONS])} of the {len(asked)} questions and "
+            f"Your text gives {len(own)} of the {len(asked)} questions and "
             f"{of_the_user / size:.0%} of their background. The rest is built in, or comes from "
             "Python's manual and library."
         )
         findings.append(info("context-filled", message))
     return Traffic(tuple(rungs), tuple(findings))
+
+
+def _is_taken(prompt: Prompt, count: Count) -> bool:
+    with suppress(ForgeError):  # the main run tells of a prompt that is refused
+        return count(prompt) > 0
+    return False
 
 
 def _thread(prompt: Prompt) -> int | str:

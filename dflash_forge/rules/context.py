@@ -15,8 +15,9 @@ from dflash_forge.measure.score import Acceptance, Score
 from dflash_forge.rules.verdict import MISCONFIGURED
 
 FALLEN = 0.9  # of the length; a smaller fall is not reported
+SUSPECT = 0.8  # such a fall is mentioned even where it may be chance
 WORTH_A_WINDOW = 1.05
-SEVERAL_TRIES = 1.25  # widens an interval, since each rung or window is another chance to err
+SEVERAL_TRIES = 1.4  # widens an interval, since each rung or window is another chance to err
 
 WindowOutcome = Literal["helps", "would not help", "cannot tell"]
 
@@ -79,24 +80,25 @@ def long_context(measured: dict[int, Score], fix: str) -> LongContext:
         Rung(tokens, score.acceptance, score.against(alone) if tokens and alone else None)
         for tokens, score in scores.items()
     )
-    edge = _edge(rungs) if _has_fallen(list(scores.values())) else None
+    edge = _edge(scores)
     return LongContext(rungs, edge, findings=tuple(_findings(measured, rungs, edge, fix)))
 
 
-def _has_fallen(scores: Sequence[Score]) -> bool:
-    """Whether the rungs above some length, taken together, are clearly worse than those below."""
-    gaps = (
-        sum(scores[at:], Score()).against(sum(scores[:at], Score())).widened(SEVERAL_TRIES)
-        for at in range(1, len(scores))
-    )
-    return any(gap.outcome == "worse" and gap.ratio <= FALLEN for gap in gaps)
+def _edge(scores: dict[int, Score]) -> int | None:
+    """The rungs from there on are, taken together, clearly worse than those below."""
+    rungs, edges = list(scores.values()), []
+    for at, tokens in list(enumerate(scores))[1:]:
+        below = sum(rungs[:at], Score())
+        gap = sum(rungs[at:], Score()).against(below)
+        if _is_fall(gap.widened(SEVERAL_TRIES)) and _is_fall(rungs[-1].against(below)):
+            if _is_fall(rungs[at].against(below).widened(SEVERAL_TRIES)):
+                return tokens
+            edges.append((gap.ratio_interval[1], tokens))
+    return min(edges)[1] if edges else None  # no rung shows it alone, so the clearest split
 
 
-def _edge(rungs: Sequence[Rung]) -> int | None:
-    """From which on every rung has lost a third of what the longest has. None if that recovers."""
-    kept = [rung.acceptance.length / rungs[0].acceptance.length for rung in rungs]
-    level = min(FALLEN, (2 + kept[-1]) / 3)
-    return next((x.tokens for at, x in enumerate(rungs) if max(kept[at:]) <= level), None)
+def _is_fall(gap: PairedDifference) -> bool:
+    return gap.outcome == "worse" and gap.ratio <= FALLEN
 
 
 def _findings(
@@ -119,7 +121,7 @@ def _findings(
         )
         make = error if longest.acceptance.length < MISCONFIGURED[0] else warning
         yield make("acceptance-falls-with-context", message, fix)
-    elif gap and gap.ratio <= FALLEN:
+    elif gap and gap.ratio <= SUSPECT:
         message = (
             f"The length is {1 - gap.ratio:.0%} lower at {longest.tokens:,} tokens of context, "
             "but these questions cannot tell that from chance."

@@ -38,7 +38,7 @@ def codes(outcome):
 
 @pytest.mark.parametrize("context", [400, 5000, 130_000])
 def test_each_rung_has_the_same_questions_after_more_of_one_background(context):
-    made = ladder(BUILT_IN_PROMPTS, context, 48, words)
+    made = ladder(BUILT_IN_PROMPTS, context, 48, words, questions=8)
     alone, *rungs = rungs_of(made).values()
     assert [x.messages for x in alone] == [x.messages for x in BUILT_IN_PROMPTS]
     assert 0.95 * (context - 48) <= max(map(words, rungs[-1])) == rungs[-1][0].rung <= context - 48
@@ -57,23 +57,22 @@ def test_the_users_text_comes_first_and_holds_no_answer_to_a_question():
     prompts = asked, later, Prompt.from_text(document)
     made = ladder(prompts, 4000, 48, words)
     last = [*rungs_of(made).values()][-1]
-    assert last[0].texts[-1] == "Name a bird." and len(last) == 8
+    assert last[0].texts[-1] == "Name a bird." and len(last) == 16
     assert last[0].texts[0].startswith(document) and "wren" not in last[0].texts[0]
     assert [each.code for each in made.findings] == ["context-filled"]
     assert not ladder(prompts, 800, 48, words).findings
 
 
-def test_a_limit_that_is_not_stated_ends_the_ladder():
+def test_a_refused_question_is_left_out_and_a_refused_length_ends_the_ladder():
     def count(prompt):
-        if words(prompt) > 1500:
+        if words(prompt) > 1500 or prompt.tools:
             raise ForgeError("server-error", "Too long.", "")
         return words(prompt)
 
-    made = ladder(BUILT_IN_PROMPTS, 8000, 48, count)
+    made = ladder([replace(BUILT_IN_PROMPTS[0], tools=({},))], 8000, 48, count)
     assert 1000 < max(rungs_of(made)) <= 1500
-    assert [(x.code, "Too long." in x.message) for x in made.findings] == [
-        ("context-unmeasured", True)
-    ]
+    assert made.findings[0].code == "context-unmeasured" and "Too long" in made.findings[0].message
+    assert not any(each.tools for each in made.prompts)
 
 
 def counting(engine, chance, limit=None, **options):
