@@ -72,7 +72,9 @@ def is_for_target(case: Case, reference: Reference) -> bool | None:
 
 def why_another(case: Case, reference: Reference) -> str | None:
     """Why it is not the recorded drafter, whatever its sizes; to follow its name in a sentence."""
-    config, repo = case.config, hub_id_of(case.drafter.weights_name or case.drafter.name)
+    config, repo = case.config, hub_id_of(name := case.drafter.weights_name or case.drafter.name)
+    if repo and re.search("/dflash(/|$)", name):  # in its target's repo
+        repo += "-dflash"
     if config and config.note.home_trained:
         return "is home-trained"
     if repo and model_name(reference.name) not in model_name(repo):  # a copy keeps the name
