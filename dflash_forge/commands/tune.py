@@ -252,8 +252,8 @@ def _serving(case: Case, drafts: int, gpus: int, schedule: Schedule) -> _Serving
     plan, findings = plan_with(()), []
     if schedule:
         if serving.schedule:
-            steady, plan = plan.findings, plan_with(schedule)
-            findings = [each for each in plan.findings if each not in steady]
+            steady, plan = {each.message for each in plan.findings}, plan_with(schedule)
+            findings = [each for each in plan.findings if each.message not in steady]
         refusals = [each.message for each in findings if each.severity == "error"]
         if refusals or not serving.schedule:
             cause = f"{case.release} cannot choose a DFlash drafter's count by the batch size."

@@ -71,7 +71,7 @@ def on_the_choice(loads: Sequence[Load], to_time: Callable[..., str]) -> Iterato
         fix = f"Serve without a drafter. {to_time(*(x.concurrency for x in lacking))}"
         yield info("steps-not-timed", message, fix)
     for load in loads:
-        best, counts = load.best_drafts, load.costs.timed
+        best, counts = load.fastest_drafts, load.costs.timed
         if best and not min(counts) <= best <= max(counts):
             message = (
                 f"{best} lies outside the counts that were timed{_at([load], loads)}, so its cost "
@@ -96,8 +96,9 @@ def _where_it_pays(loads: Sequence[Load], to_time: Callable[..., str]) -> Iterat
     for low, high in pairwise(known):
         if low.best_drafts and not high.best_drafts:
             first, last = low.concurrency, high.concurrency
+            what = "Speculation" if high.recommended == 0 else "The count that was timed"
             message = (
-                f"Speculation stops paying between {first} and {last} requests at once: from "
+                f"{what} stops paying between {first} and {last} requests at once: from "
                 f"{low.speedup:.2f} times the plain speed with {low.fastest_drafts} drafts, to "
                 f"{high.speedup:.2f} with {high.fastest_drafts}."
             )
