@@ -25,11 +25,11 @@ from dflash_forge.engines.serving import Schedule, require_parallel_size
 from dflash_forge.exports.plan import Plan
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.reports import ProbeSettings, Subject
-from dflash_forge.measure.score import Depth, Score
+from dflash_forge.measure.score import Depth, Part, Score
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import remarks
-from dflash_forge.rules.replies import degenerate_replies, falls_with_context
+from dflash_forge.rules.replies import degenerate_replies, slow_parts
 from dflash_forge.rules.subject import subject_of
 from dflash_forge.search.draft_count import DraftCount, fastest_count
 from dflash_forge.search.loads import MOST_CONCURRENCY, Load, on_the_choice, schedule_of
@@ -63,6 +63,7 @@ class TuneReport(Report):
     concurrency: int = 1  # the load that `counts` and the recommendations are for
     loads: tuple[Load, ...] = ()  # each that was timed
     schedule: Schedule = ()  # as in the launch line; empty if that has one count
+    breakdown: tuple[Part, ...] = ()  # the whole block's steps, split in several ways
 
 
 def tune(
@@ -162,7 +163,7 @@ def tune(
             timed, passes = timed + timed_here, evaluator.passes
             score = scores[max(scores)]
             findings += [*evaluator.findings, *score.findings]
-            findings += [*degenerate_replies(score), *falls_with_context(score)]
+            findings += [*degenerate_replies(score), *slow_parts(score)]
     except ForgeError as failure:
         if failure.finding.code not in _CANNOT_MEASURE:
             raise
@@ -194,6 +195,7 @@ def tune(
         target=facts.name,
         counts=counts,
         by_depth=scores[whole].by_depth if scores else (),
+        breakdown=scores[whole].breakdown if scores else (),
         recommended_drafts=best,
         recommended_by_kind={kind: fastest_count(counts, main.costs, kind) or 0 for kind in kinds},
         timings=tuple(timed),
@@ -227,6 +229,7 @@ def _measure(
     for count, each in readings.items():
         shown = standing_at(evaluator.progress, "Replaying each count", count - 1, most)
         scores[count] = evaluator.score(each, progress=shown)
+    scores[most] = evaluator.labelled(scores[most])
     if placement is None:
         return scores, []
     where = f"transformers on {placement.description}"
