@@ -116,3 +116,10 @@ def test_a_muse_glimmer_assistant_attends_both_ways(setup):
     effective = setup(drafter="nested", changes=muse | {"use_sliding_window": GONE}).effective
     assert (effective.value("is_causal"), effective.cautions) == ([False] * 3, [])
     assert effective.value("sliding_window")
+
+
+def test_only_drafts_from_the_anchor_cannot_be_scheduled_away(setup):
+    anchored = setup(SCHEDULE, drafter="dspark", changes={"sample_from_anchor": True})
+    assert has("schedule-divides-by-zero", "0.31.0", anchored)
+    assert not has("schedule-divides-by-zero", "0.32.0", anchored)
+    assert not has("schedule-divides-by-zero", "0.31.0", setup(SCHEDULE))
