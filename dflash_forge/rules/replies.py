@@ -184,7 +184,3 @@ def _without_drift(each: PromptScore) -> PromptScore:
     if size >= FIRST_DEPTH:
         return replace(each, prompt_length=max(start, band(start + OPENING)[0]))
     return replace(each, prompt_length=band(start + size // 2)[0]) if size else each
-
-
-def falls_with_context(score: Score) -> Iterator[Finding]:
-    return (each for each in slow_parts(score) if each.code != "slow-part")
