@@ -174,7 +174,13 @@ def _setup(report: Json) -> dict[str, str | None]:
 def _about_the_text(run: Json) -> Iterator[str]:
     if "temperature" in run:
         yield f"temperature {run['temperature']:g}" if run["temperature"] else "greedy"
-        yield f"thinking {'on' if run.get('thinking') else 'off'}"
+        yield f"thinking {run.get('reasoning_effort') or ('on' if run.get('thinking') else 'off')}"
+        rows = run["prompts"] if isinstance(run.get("prompts"), list) else ()
+        is_sampled = any(each["code"] == "sampled" for each in run.get("findings") or ())
+        if (is_sampled and not run["temperature"]) or any(
+            each.keys() & {"sampling", "chat_template_kwargs"} for each in rows
+        ):
+            yield "except where a row says otherwise"
     if isinstance(run.get("prompts"), int):
         yield f"{run['prompts']} prompts"
     if run.get("only"):

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from dflash_forge import __version__
 from dflash_forge.commands.report import Report
-from dflash_forge.core import files
+from dflash_forge.core import files, limits
 from dflash_forge.core.extra import require_run_extra
 from dflash_forge.core.findings import Finding, ForgeError, listed, warning
 from dflash_forge.core.progress import Progress, silent
@@ -20,7 +20,7 @@ from dflash_forge.engines.client import Client, Identity
 from dflash_forge.engines.server import Counts, count_of
 from dflash_forge.measure.against import Against, ProbeResult
 from dflash_forge.measure.default_thinking import DefaultThinking, default_thinking
-from dflash_forge.measure.ladder import ladder, require_room
+from dflash_forge.measure.ladder import require_room
 from dflash_forge.measure.prober import (
     SHORTEST_WITH_A_DRAFT,
     Exchange,
@@ -31,20 +31,22 @@ from dflash_forge.measure.prober import (
     Watched,
     figures_of,
 )
-from dflash_forge.measure.prompts import Prompt, Traffic
-from dflash_forge.measure.reports import ProbeSettings, SmokeResult, Subject, read_report
+from dflash_forge.measure.prompts import Traffic
+from dflash_forge.measure.reports import ProbeSettings, SmokeResult, StoredRun, Subject, read_report
 from dflash_forge.measure.score import Depth, Part, Score
 from dflash_forge.measure.suites import SUITE_TOKENS
+from dflash_forge.measure.texts import NEW_TOKENS
 from dflash_forge.measure.traffic import choose_prompts, overruled, thinks
 from dflash_forge.measure.watch import watch_traffic
 from dflash_forge.rules.cards import CardComparison, against_card
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.context import LongContext, by_rung, long_context
+from dflash_forge.rules.context import LongContext
 from dflash_forge.rules.gates import Gates
 from dflash_forge.rules.parity import Parity
 from dflash_forge.rules.server import Blame, judge_server, leads_in
 from dflash_forge.rules.subject import AS_BASELINE, AS_REFERENCE, check_report, subject_of
 from dflash_forge.rules.things import point_to_doctor
+from dflash_forge.search.served_context import probe_context
 
 PARITY_TOKENS = 80  # a reply; a fault that changes a step in twenty then shows
 TIMEOUT = 120  # seconds for a request, or one for each new token if that is more
@@ -58,6 +60,7 @@ _RANGES = {
     "top_p": (0.000001, 1),
     "top_k": (-1, 2**31),
     "min_p": (0, 1),
+    "limit": (1, limits.PROMPTS),
     "seed": (0, 2**31 - 1),
 }
 
@@ -240,9 +243,8 @@ def probe(
         traffic = choose_prompts(prompts, suite, limit, seed or 0, by)
     # Only greedy steps can be predicted.
     asked = overruled(traffic, thinking, reasoning_effort, 0 if parity else temperature).prompts
-    usual = ProbeSettings(max_new_tokens=PARITY_TOKENS) if parity else ProbeSettings()
-    settings = stored.settings if stored else usual
-    settings = replace(settings, **({"max_new_tokens": SUITE_TOKENS} if suite else {}) | given)
+    new_tokens = SUITE_TOKENS if suite else PARITY_TOKENS if parity else NEW_TOKENS
+    settings = _settings(stored, new_tokens, **given)
 
     patience = max(TIMEOUT, settings.max_new_tokens, (context or 0) // SLOWEST_PREFILL)
     client = Client(url, api_key, timeout or min(patience, _DAY))
@@ -294,7 +296,7 @@ def probe(
     climbed = None
     if context is not None and probed.score.steps:
         again = case.next_steps.smoke("--server", client.url, "--context", str(context))
-        climbed = _on_ladder(Prober(client, identity, settings), asked, context, again, progress)
+        climbed = probe_context(Prober(client, identity, settings), asked, context, again, progress)
         findings += climbed.findings
     findings += _at_gates(gates, probed, comparison)
     if by_default:
@@ -322,31 +324,12 @@ def probe(
     )
 
 
-def _on_ladder(
-    prober: Prober, prompts: Sequence[Prompt], context: int, smoke: str, progress: Progress
-) -> LongContext:
-    """What goes wrong here costs the verdict nothing."""
-    client, settings = prober.client, prober.settings
-    counter = Prober(client, prober.identity, replace(settings, max_new_tokens=1))
-
-    def count(prompt: Prompt) -> int:
-        progress("Filling the server's context", 0, 1)  # and its prefix cache
-        if not (tokens := counter.request(prompt).prompt_length):
-            raise client.not_understood("its chat reply has no usage.prompt_tokens")
-        return tokens
-
-    try:
-        made = ladder(prompts, context, settings.max_new_tokens, count)
-        probed = prober.send(made.prompts, progress)
-    except ForgeError as failure:
-        message = f"--context measured nothing. {failure.finding.message}"
-        return LongContext((), None).noting(
-            warning("context-unmeasured", message, failure.finding.fix)
-        )
-    rungs = {} if probed.is_mixed else by_rung([x.prompt for x in probed.exchanges], probed.score)
-    found = long_context(rungs, f"To see whether a window would help: `{smoke}`")
-    caveats = (replace(x, message=f"With --context: {x.message}") for x in probed.score.findings)
-    return found.noting(*made.findings, *caveats)
+def _settings(stored: StoredRun | None, new_tokens: int, **given: Any) -> ProbeSettings:
+    """Those of the report that is replayed, as far as no others are given."""
+    settings = stored.settings if stored else ProbeSettings(max_new_tokens=new_tokens)
+    if given.get("thinking") is False:
+        settings = replace(settings, reasoning_effort=None)
+    return replace(settings, **given)
 
 
 def _at_gates(gates: Gates, probed: Probed, comparison: Against | None) -> Iterator[Finding]:

@@ -40,6 +40,7 @@ _NAMES = {
     "group": "the group {}",
 }
 _TRAIN = "Use a drafter that was trained on such text, or train this one further on it."
+_ON_PROSE = "Every drafter is slower on prose than on code."
 _FIXES = {
     "phase": "Use a drafter that was trained with the thinking setting that you serve.",
     "context": "Check the drafter's RoPE scaling and sliding window against its training, and the "
@@ -129,7 +130,7 @@ def slow_parts(score: Score) -> Iterator[Finding]:
         others.sort(key=lambda each: -(each.loss(pieces) or (1, 0))[1])
         slow = [x for x in others if x.is_slow(pieces, bar) and not _is_usual(x, pieces)]
         if not slow:
-            return
+            break
         twins = {
             each: [x for x in others if x.by != each.by and not each.stands_without(x, pieces)]
             for each in slow
@@ -140,6 +141,12 @@ def slow_parts(score: Score) -> Iterator[Finding]:
         aside = set(map(id, cause.sides(pieces)[0]))
         pieces = [each for each in pieces if id(each) not in aside]
         suspects = [x for x in suspects if not x.by == cause.by == "context"]
+    if _PROSE.is_slow(pieces, bar):
+        prose = _finding(
+            _PROSE, (), pieces, score.steps, is_first=len(pieces) == len(steady.pieces)
+        )
+        is_usual = _score(_PROSE.sides(pieces)[0]).length >= COLLAPSED
+        yield replace(prose, severity="info", fix=_ON_PROSE) if is_usual else prose
 
 
 def _is_usual(suspect: _Suspect, pieces: Sequence[_Piece]) -> bool:

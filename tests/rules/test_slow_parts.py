@@ -7,7 +7,7 @@ import pytest
 
 from dflash_forge.measure.labels import Labels
 from dflash_forge.measure.score import MOST_VALUES, Score
-from dflash_forge.rules.replies import slow_parts
+from dflash_forge.rules.replies import _ON_PROSE, slow_parts
 from tests.support.scores import TRAFFIC, drawn, scored, traffic, walk
 
 USUAL = Labels("answer", "prose", "Latin", temperature="0")
@@ -28,7 +28,7 @@ def marked(score, labels):
 
 def named(*scores):
     """For each finding, its part, and what that cannot be told from."""
-    messages = [each.message for each in slow_parts(sum(scores, Score()))]
+    messages = [each.message for each in slow_parts(sum(scores, Score())) if each.fix != _ON_PROSE]
     parts = [each.partition(") for ")[2].partition(", and")[0] for each in messages]
     return list(zip(parts, (each.partition("cause from ")[2] for each in messages), strict=True))
 
@@ -67,7 +67,14 @@ def test_a_planted_part_is_named(planted, name):
     assert rate_of([(name, "")], make) >= 0.9
 
 
-def test_prose_is_never_a_finding_but_a_language_within_it_is():
+@pytest.mark.parametrize(("rate", "severity"), [(0.55, "info"), (0.11, "warning")])
+def test_slower_prose_is_only_a_note_unless_it_has_collapsed(rate, severity):
+    chance = random.Random(0)
+    score = replies(chance, 16, 0.85, content="code") + replies(chance, 16, rate)
+    assert [(x.severity, "for prose" in x.message) for x in slow_parts(score)] == [(severity, True)]
+
+
+def test_a_language_within_prose_is_named_and_not_the_prose():
     chance = random.Random(0)
     usual = replies(chance, 16, 0.85, content="code") + replies(chance, 16, 0.55)
     assert named(usual) == []
