@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
+from math import sqrt
 from typing import Literal
 
 from dflash_forge.core.findings import Finding, error, info, warning
 from dflash_forge.core.typed_json import HIDDEN, INLINE, JsonObject, json_property
-from dflash_forge.measure.intervals import PairedDifference
+from dflash_forge.measure.intervals import PairedDifference, Z
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.score import Acceptance, Score
 from dflash_forge.rules.verdict import MISCONFIGURED
@@ -17,7 +19,7 @@ from dflash_forge.rules.verdict import MISCONFIGURED
 FALLEN = 0.9  # of the length; a smaller fall is not reported
 SUSPECT = 0.8  # such a fall is mentioned even where it may be chance
 WORTH_A_WINDOW = 1.05
-SEVERAL_TRIES = 1.4  # widens an interval, since each rung or window is another chance to err
+CLEAR_LEAD = 2.6  # standard errors; each rung is another chance to err
 
 WindowOutcome = Literal["helps", "would not help", "cannot tell"]
 
@@ -39,10 +41,10 @@ class Window(JsonObject):
 
     @json_property
     def outcome(self) -> WindowOutcome:
-        gain = self.difference.widened(SEVERAL_TRIES)
+        gain = self.difference
         if gain.outcome == "better" and gain.ratio >= WORTH_A_WINDOW:
             return "helps"
-        is_small = self.difference.ratio_interval[1] < WORTH_A_WINDOW and not gain.is_void
+        is_small = gain.ratio_interval[1] < WORTH_A_WINDOW and not gain.is_void
         return "would not help" if is_small else "cannot tell"
 
 
@@ -85,20 +87,31 @@ def long_context(measured: dict[int, Score], fix: str) -> LongContext:
 
 
 def _edge(scores: dict[int, Score]) -> int | None:
-    """The rungs from there on are, taken together, clearly worse than those below."""
+    """The rungs from there on are clearly worse than those below, and do not recover."""
     rungs, edges = list(scores.values()), []
     for at, tokens in list(enumerate(scores))[1:]:
-        below = sum(rungs[:at], Score())
-        gap = sum(rungs[at:], Score()).against(below)
-        if _is_fall(gap.widened(SEVERAL_TRIES)) and _is_fall(rungs[-1].against(below)):
-            if _is_fall(rungs[at].against(below).widened(SEVERAL_TRIES)):
+        below, above = sum(rungs[:at], Score()), sum(rungs[at:], Score())
+        is_large = max(above.length, rungs[-1].length) <= FALLEN * below.length
+        if is_large and (lead := _lead(below, above)) >= CLEAR_LEAD:
+            if _lead(below, rungs[at]) >= Z and rungs[at].length <= FALLEN * below.length:
                 return tokens
-            edges.append((gap.ratio_interval[1], tokens))
-    return min(edges)[1] if edges else None  # no rung shows it alone, so the clearest split
+            edges.append((lead, tokens))
+    return max(edges)[1] if edges else None  # no rung shows it alone, so the clearest split
 
 
-def _is_fall(gap: PairedDifference) -> bool:
-    return gap.outcome == "worse" and gap.ratio <= FALLEN
+def _lead(first: Score, second: Score) -> float:
+    """In standard errors, by a rank-sum test within each question (van Elteren's).
+
+    Ranks, because a hard question has little to lose and an easy one much.
+    """
+    lengths: dict[Hashable, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+    for side, score in enumerate((first, second)):
+        for each in score.counted:
+            if each.counts.steps:
+                lengths[each.key][side].append(each.counts.accepted / each.counts.steps)
+    wins = sum((a > b) - (a < b) for pair in lengths.values() for a, b in product(*pair))
+    variance = sum(len(a) * len(b) * (len(a) + len(b) + 1) / 3 for a, b in lengths.values())
+    return wins / sqrt(variance or 1)
 
 
 def _findings(

@@ -12,9 +12,12 @@ import pytest
 import torch
 
 from dflash_forge.core.findings import ForgeError
+from dflash_forge.engines.server import Counts
 from dflash_forge.measure.ladder import ladder
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, WrittenReply
+from dflash_forge.measure.score import Score
 from dflash_forge.measure.trace import Trace
+from dflash_forge.rules.context import long_context
 from tests.support.cli import forge
 from tests.support.engine_servers import CHAT, LlamaCpp, Vllm, finding, run_probe
 from tests.support.reciting import reciting_target, save_reciting_target, trained_drafter
@@ -200,3 +203,17 @@ def test_a_log_gives_the_questions_and_the_target_answers_them(short_trained, tm
     assert [x["steps"] > 8 for x in outcome.json["long_context"]["rungs"]] == [True, True]
     assert len(outcome.json["prompts"]) == 1 and "context-filled" in codes(outcome)
     assert forge("smoke", root / "drafter", *where, "--context", 1201).status == 2
+
+
+def test_a_fall_shows_though_the_hard_questions_had_nothing_to_lose():
+    """The drafts that SmolLM2-135M accepted of a drafter trained on short text, of 47 tokens."""
+    accepted = {
+        0: (39, 11, 5, 37, 6, 13, 40, 13),
+        248: (25, 10, 10, 30, 7, 14, 34, 8),
+        512: (20, 7, 8, 21, 3, 11, 21, 7),
+        1002: (14, 8, 7, 18, 0, 12, 15, 4),
+    }
+    scores = [Score.of_counts(*(Counts(47 - n, n, 0) for n in x)) for x in accepted.values()]
+    keyed = [Score(tuple(replace(x, key=(q,)) for q, x in enumerate(s.prompts))) for s in scores]
+    assert long_context(dict(zip(accepted, keyed, strict=True)), "").falls_from == 512
+    assert long_context(dict(zip(accepted, keyed[::-1], strict=True)), "").falls_from is None
