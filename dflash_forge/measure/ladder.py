@@ -11,8 +11,10 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice, takewhile
 from pathlib import Path
+from typing import Any
 
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
+from dflash_forge.engines.server import count_of
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, Traffic, built_in_questions
 
 MOST_CONTEXT = 1 << 20
@@ -31,6 +33,12 @@ def require_room(context: int, new_tokens: int, limit: int | None, whose: str) -
         message += f" The {whose}'s context is {limit:,}." if limit else ""
         fix = f"Give {least} to {most}." if least <= most else "Lower --max-new-tokens."
         raise ForgeError("option-invalid", message, fix)
+
+
+def require_served(context: int, new_tokens: int, card: dict[str, Any]) -> None:
+    """`card` is the model's entry in /v1/models."""
+    limit = count_of(card, "max_model_len") or count_of(card.get("meta"), "n_ctx")
+    require_room(context, new_tokens, limit, "server")
 
 
 def ladder(
@@ -57,7 +65,7 @@ def ladder(
     for goal in goals:
         if goal < LOWEST_RUNG or (goal < 1.5 * tokens and goal < top):
             continue
-        below = size
+        below = size, tokens
         for _ in range(TRIES):
             tried = min(size + int((0.99 * goal - tokens) * rate), len(background))
             if tokens >= CLOSE_ENOUGH * goal or tried <= size:
@@ -70,10 +78,11 @@ def ladder(
             rate = (tried - size) / max(counted - tokens, 1)
             if counted <= goal:
                 size, tokens = tried, counted
-        if size > below:
-            rungs += (replace(_after(background[:size], x), rung=tokens) for x in asked)
-        if refusal and tokens < CLOSE_ENOUGH * goal:
+        if refusal and tokens < CLOSE_ENOUGH * goal:  # so near a limit, replies would be cut short
+            size, tokens = below
             break
+        if (size, tokens) != below:
+            rungs += (replace(_after(background[:size], x), rung=tokens) for x in asked)
     findings: list[Finding] = []
     if tokens < CLOSE_ENOUGH * top:
         message = f"Only {tokens:,} of the {context:,} tokens of context were reached."

@@ -16,10 +16,15 @@ from dflash_forge.core.findings import Finding, ForgeError
 from dflash_forge.core.progress import Progress, announce, silent
 from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.writing import Output
-from dflash_forge.engines.server import count_of
 from dflash_forge.measure.chat import Chat
 from dflash_forge.measure.generation import Batching, generate
-from dflash_forge.measure.ladder import QUESTIONS, SERVED_QUESTIONS, ladder, require_room
+from dflash_forge.measure.ladder import (
+    QUESTIONS,
+    SERVED_QUESTIONS,
+    ladder,
+    require_room,
+    require_served,
+)
 from dflash_forge.measure.layout import stored_rows
 from dflash_forge.measure.own_text import choices_after, with_own_counts
 from dflash_forge.measure.prompts import Prompt
@@ -108,8 +113,7 @@ class Tracer:
         prompts, new_tokens = self.options.prompts, self.options.new_tokens
         require_room(context, new_tokens, self.target.facts.max_position_embeddings, "target")
         if server := self.options.server:
-            longest = count_of(server.connect(self.target.facts.name), "max_model_len")
-            require_room(context, new_tokens, longest, "server")
+            require_served(context, new_tokens, server.connect(self.target.facts.name))
         questions = SERVED_QUESTIONS if server else QUESTIONS
         made = ladder(prompts, context, new_tokens, lambda x: len(self.chat.encode(x)), questions)
         self.findings += made.findings

@@ -129,8 +129,8 @@ def _findings(
     if edge is not None:
         lengths = ", ".join(f"{x.acceptance.length:.2f} at {x.tokens:,}" for x in rungs)
         message = (
-            f"On the same questions, the acceptance length has fallen by {edge:,} tokens of "
-            f"context: {lengths}."
+            f"On the same questions, the acceptance length is clearly lower from {edge:,} tokens "
+            f"of context on: {lengths}."
         )
         make = error if longest.acceptance.length < MISCONFIGURED[0] else warning
         yield make("acceptance-falls-with-context", message, fix)

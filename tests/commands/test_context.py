@@ -73,7 +73,7 @@ def test_a_refused_question_is_left_out_and_a_refused_length_ends_the_ladder():
         return words(prompt)
 
     made = ladder([replace(BUILT_IN_PROMPTS[0], tools=({},))], 8000, 48, count)
-    assert 1000 < max(rungs_of(made)) <= 1500
+    assert 950 < max(rungs_of(made)) <= 1000
     assert made.findings[0].code == "context-unmeasured" and "Too long" in made.findings[0].message
     assert not any(each.tools for each in made.prompts)
 
