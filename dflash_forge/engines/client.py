@@ -9,6 +9,7 @@ import ssl
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode, urlsplit
@@ -143,6 +144,7 @@ class Client:
         self._api: ServerApi | None = None
         self._other_models: tuple[str, ...] = ()
         self._tool_choice: dict[str, str] = {}
+        self._unpinned: tuple[str, ...] = ()
         self._metrics_path, self._had_counters = "/metrics", False
         self._given_up: dict[str, tuple[float, _Fetched]] = {}  # by path: until when, and why
         if not re.fullmatch(r"[ -~]*", self._key):
@@ -288,6 +290,12 @@ class Client:
             steps_are_chunks=stream.are_chunks,
         )
 
+    def reusing_prefixes(self) -> Client:
+        """One that lets llama.cpp use its cache, even though that can change a greedy reply."""
+        other = copy(self)
+        other._unpinned = ("cache_prompt",)
+        return other
+
     def prefill(self, tokens: list[int]) -> None:
         """Have the server run these tokens, for what it does on the way."""
         self._ask("/v1/completions", prompt=tokens, max_tokens=1)
@@ -387,6 +395,7 @@ class Client:
     def _ask(self, path: str, **body: Any) -> tuple[dict[str, Any], float]:
         """The reply, and the seconds that it took."""
         pinned = self._api.neutral | self._api.request if self._api else NO_PENALTIES
+        pinned = {key: pinned[key] for key in pinned if key not in self._unpinned}
         response = self._post(path, self._model_field | pinned | body)
         if (reply := _object(response.text)) is None:
             raise self.not_understood(f"its reply to {path} is not a JSON object")
