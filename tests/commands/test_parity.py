@@ -157,7 +157,7 @@ def test_fewer_drafts_than_a_block_are_no_fault(world, engine):
 def test_a_reply_with_merged_chunks_is_asked_again(world, engine):
     server = world.server(engine, merges=lambda request, chunk: request == 2 and chunk % 2)
     assert run_probe(server, *world.options).json["parity"]["agreement"] == 1
-    assert len(server.bodies) == len(PROMPTS) + 1
+    assert sum("stream" in body for body in server.bodies) == len(PROMPTS) + 1
 
 
 @pytest.mark.parametrize("how", [{}, {"metrics": False}, {"others": lambda _: True}])

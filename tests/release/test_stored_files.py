@@ -68,7 +68,8 @@ def test_probe_reads_the_smoke_report():
     smoke = surface.load("smoke.json")
     with Vllm() as server:
         report = forge("probe", server.url, "--smoke", "smoke.json", "--json").json
-    assert [body["messages"] for body in server.bodies] == [p["messages"] for p in smoke["prompts"]]
+    replayed = server.bodies[:-2]  # the others ask whether it thinks by default
+    assert [body["messages"] for body in replayed] == [p["messages"] for p in smoke["prompts"]]
     assert report["smoke"]["acceptance_length"] == smoke["acceptance_length"]
     assert report["settings"]["max_new_tokens"] == smoke["max_new_tokens"]
     assert report["diagnosis"] == surface.load("probe.json")["diagnosis"]
