@@ -261,7 +261,7 @@ def _serving(case: Case, drafts: int, gpus: int, schedule: Schedule) -> _Serving
         if refusals or not serving.schedule:
             cause = f"{case.release} cannot choose a DFlash drafter's count by the batch size."
             message = f"{' '.join(refusals) or cause} The line has {drafts} drafts at every load."
-            fix = "Give the export the --drafts that are best at your usual load."
+            fix = "Give `export --drafts` the count that is best at your usual load."
             plan, schedule, findings = plan_with(()), (), [warning("draft-schedule", message, fix)]
         else:
             message = (

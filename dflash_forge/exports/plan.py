@@ -151,7 +151,7 @@ class Plan:
         engine, target = self.engine, self.target
         if schedule and not engine.serving.schedule:
             message = f"{engine.title} cannot choose a DFlash drafter's count by the batch size."
-            raise ForgeError("engine-cannot-express", message, "Leave out --schedule.")
+            raise ForgeError("engine-cannot-express", message, "Leave out the schedule.")
         if engine.serving.shards:
             require_parallel_size(gpus, self.reading.config, target)
         elif gpus != 1:
@@ -265,8 +265,8 @@ def _draft_count(
     if schedule:
         largest, limit = max(count for *_, count in schedule), min(drafts or most, most)
         if not 1 <= largest <= limit:
-            message = f"The largest count in --schedule must be 1 to {limit}, not {largest}."
-            raise ForgeError("option-invalid", message, "Change it, or leave out --schedule.")
+            message = f"The largest count in the schedule must be 1 to {limit}, not {largest}."
+            raise ForgeError("option-invalid", message, "Change it, or leave out the schedule.")
         drafts = largest if drafts is None else drafts
     if drafts is None:
         chosen = line.speculation.drafts if line and line.speculation.is_dflash else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 from dflash_forge.core.findings import Finding, info, warning
 from dflash_forge.core.typed_json import HIDDEN
@@ -46,14 +46,11 @@ class Load:
 
 
 def schedule_of(loads: Sequence[Load]) -> Schedule:
-    """Empty if one count serves all. A size between two loads gets the higher one's count.
-
-    That count is known to pay under more load than it gets there, which the other is not.
-    """
+    """Empty if one count serves all. Between two loads, the smaller count risks less."""
     chosen = [(x.concurrency, x.best_drafts) for x in loads if x.best_drafts is not None]
-    ends = [max(same) for _, same in groupby(chosen, key=lambda each: each[1])]
-    ranges = tuple((low + 1, high, n) for (low, _), (high, n) in pairwise([(0, 0), *ends]))
-    return ranges if len(ranges) > 1 else ()
+    ends = [(a if x > y else b - 1, x) for (a, x), (b, y) in pairwise(chosen) if x != y]
+    edges = pairwise([(0, 0), *ends, chosen[-1]] if ends else [])
+    return tuple((low + 1, high, count) for (low, _), (high, count) in edges)
 
 
 def on_the_choice(loads: Sequence[Load], to_time: Callable[..., str]) -> Iterator[Finding]:

@@ -34,7 +34,7 @@ from dflash_forge.search.under_load import Waves
 
 TIMED_PROMPTS, TIMED_TOKENS = 8, 128  # long replies, so that the prefill counts for little
 TRANSFORMERS = MeasuredServer("transformers")  # what --time-here times
-_MOST_QUEUED = 0.1  # of a load; with more, the batch was not of that size
+_MOST_OFF = 0.1  # the share by which a batch or a draft count may fall short
 _INVALID = "timings-invalid"
 _AS_TIMING = Use(
     SAME_PAIR,
@@ -124,9 +124,11 @@ class Timings:
         if drafts is None:
             message = f"{client.url} does not say how many tokens it drafts in a step."
             raise ForgeError(_INVALID, message, "Start llama-server with --metrics.")
-        if _was_busy(_since(before, client), alone):
+        if _was_busy(increase := _since(before, client), alone):
             self._leave_out(client.url)
             return
+        if increase and server.engine == "vllm":  # a schedule may leave one request no drafts
+            drafts = drafts or len(increase.counts.reached)
         counts = [each.counts for each in alone if each.counts and each.counts.steps]
         length = _pooled((each.steps, 1 + each.accepted / each.steps) for each in counts) or 1
         seconds = length * sum(x.seconds for x in alone) / max(sum(x.tokens for x in alone), 1)
@@ -138,31 +140,32 @@ class Timings:
         for done, load in enumerate(concurrencies):
             progress("Timing each load", done, len(concurrencies))
             if load == 1:
-                self._take([single])
-            else:
-                prompts = distinct[: max(load, len(answered))]
-                self._time_load(prober, prompts, replace(single, concurrency=load))
+                self._judge(single, Waves(alone, alone, queued=0), increase)
+                continue
+            before = _counters(client)
+            waves = Waves.send(prober, distinct[: max(load, len(answered))], load)
+            rise = _since(before, client)
+            timing = replace(single, concurrency=load, step_seconds=waves.pace(rise)[0])
+            self._judge(timing, waves, rise)
 
-    def _time_load(self, prober: Prober, prompts: Sequence[Prompt], timing: Timing) -> None:
-        """`timing` says all but the seconds."""
-        load, before = timing.concurrency, _counters(prober.client)
-        waves = Waves.send(prober, prompts, load)
-        increase, source = _since(before, prober.client), f"{timing.source} at a load of {load}"
-        seconds, drafts = waves.pace(increase)
+    def _judge(self, timing: Timing, waves: Waves, increase: Counters | None) -> None:
+        """Takes it, if the server ran the batch and the count that it says."""
+        source = f"{timing.source} at a load of {timing.concurrency}"
+        drafts, is_vllm = waves.pace(increase)[1], timing.conditions["engine"] == "vllm"
         if _was_busy(increase, waves.replies):
             self._leave_out(source)
-        elif (waves.queued or 0) > _MOST_QUEUED * load:
+        elif (waves.queued or 0) > _MOST_OFF * timing.concurrency:
             cause = f"it kept about {waves.queued:.0f} of the requests waiting"
             fix = "Time a lower load, or give the server room for a larger batch."
             self._leave_out(source, "load-not-reached", cause, fix)
-        elif prober.identity.engine == "vllm" and drafts < timing.drafts - 0.5:
+        elif is_vllm and drafts < (1 - _MOST_OFF) * timing.drafts:
             cause = (
                 f"it drafted {drafts:.1f} tokens a step there and not {timing.drafts}, as under a "
-                f"schedule. Such a step took {seconds * 1000:.1f} ms"
+                f"schedule. Such a step took {timing.step_seconds * 1000:.1f} ms"
             )
             self._leave_out(source, "load-not-reached", cause, "Time a server with one count.")
         else:
-            self._take([replace(timing, step_seconds=seconds)])
+            self._take([timing])
             if waves.queued is None:
                 message = f"{timing.source} does not tell whether it queued requests."
                 fix = "Make sure that its batch can hold every load that was timed."

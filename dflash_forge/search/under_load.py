@@ -23,8 +23,8 @@ class Waves(NamedTuple):
     the batch full until the second has ended.
     """
 
-    replies: list[Exchange]
-    timed: list[Exchange]
+    replies: Sequence[Exchange]
+    timed: Sequence[Exchange]
     queued: float | None  # requests that the server kept waiting; None if it does not tell
 
     @classmethod

@@ -198,7 +198,7 @@ def test_a_server_is_asked_as_the_stored_timings_were(run, tmp_path):
         stored = probe_into(tmp_path / "two.json", first, *asked)
         report = tuned(run, "--server", second.url, *stored).json
     sent = [[(x["messages"], x["max_tokens"]) for x in each.bodies] for each in (first, second)]
-    assert sent[0] == sent[1] and len(sent[0]) == 2
+    assert sent[1] == [each for each in sent[0] if each[1] == 48] and len(sent[1]) == 2
     assert [each["drafts"] for each in report["timings"]] == [2, 5]
 
 

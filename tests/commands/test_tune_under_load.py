@@ -90,6 +90,12 @@ def test_no_more_is_said_than_was_timed(run, tmp_path, seconds, best, drafts, co
     assert code in outcome.codes and ("stops-paying" in outcome.codes) == (code == "stops-paying")
 
 
+def test_between_two_loads_the_smaller_count_is_served(run, tmp_path):
+    report = tuned(run, *stored(tmp_path, {2: LOSING, 8: FREE, 32: DEAR})).json
+    assert report["schedule"] == [[1, 7, 0], [8, 8, 5], [9, 32, 2]]
+
+
+@pytest.mark.slow
 def test_the_command_for_a_lacking_timing_takes_it(run, tmp_path):
     flags = stored(tmp_path, {1: FREE, 3: {1: 1, 5: 1}})
     advice = finding(tuned(run, *flags), "steps-not-timed")["fix"].split("`")[1]
@@ -154,16 +160,19 @@ def test_a_load_that_the_server_queues_is_left_out(drafter, waiting, loads):
     assert ("load-not-reached" in outcome.codes) == bool(waiting)
 
 
-def test_a_server_under_a_schedule_gives_no_timing_where_it_drafts_less(drafter):
-    def stop_drafting(_):
-        server.count = (
-            count if len(server.bodies) < 8 else lambda _: server.totals.update(tokens=27)
-        )
+@pytest.mark.parametrize(("drafts_alone", "loads"), [(True, [1]), (False, [4])])
+def test_a_server_under_a_schedule_gives_no_timing_where_it_drafts_less(
+    drafter, drafts_alone, loads
+):
+    class Scheduled(Vllm):
+        def count(self, accepted):
+            if drafts_alone == (len(self.bodies) <= 8):
+                return super().count(accepted)
+            return self.totals.update(tokens=self.tokens)
 
-    with Vllm(override=stop_drafting) as server:
-        count = server.count
+    with Scheduled() as server:
         outcome = timed(drafter, server, "--concurrency", "1,4")
-    assert [each["concurrency"] for each in outcome.json["timings"]] == [1]
+    assert [(x["concurrency"], x["drafts"]) for x in outcome.json["timings"]] == [(*loads, 7)]
     assert "drafted 0.0" in finding(outcome, "load-not-reached")["message"]
 
 
