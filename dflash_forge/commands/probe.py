@@ -240,7 +240,7 @@ def probe(
     if stored and stored.prompts and (prompts, suite, by) == (None, None, None):
         traffic = Traffic(stored.prompts[:limit])
     else:
-        traffic = choose_prompts(prompts, suite, limit, seed or 0, by)
+        traffic = choose_prompts(prompts, suite, limit, int(seed or 0), by)
     # Only greedy steps can be predicted.
     asked = overruled(traffic, thinking, reasoning_effort, 0 if parity else temperature).prompts
     new_tokens = SUITE_TOKENS if suite else PARITY_TOKENS if parity else NEW_TOKENS

@@ -100,11 +100,11 @@ class TextOptions:
             fix = "Record it with `dflash-forge trace --context N`, and give that as --trace."
             raise ForgeError("option-invalid", "Cannot use --context with --save-trace.", fix)
         if text is None:
-            traffic = choose_prompts(prompts, suite, limit, seed, by)
+            traffic = choose_prompts(prompts, suite, limit, sampling.seed or 0, by)
             traffic = overruled(traffic, thinking, reasoning_effort, temperature)
         else:  # what its rows state is how they were written
             _refuse_beside("--text", **writers)
-            traffic = read_conversations(text, limit, seed, by)
+            traffic = read_conversations(text, limit, sampling.seed or 0, by)
         new_tokens = int(max_new_tokens or (SUITE_TOKENS if suite else default_new_tokens))
         return cls(
             source="text" if text is not None else "target" if server is None else "server",
