@@ -110,7 +110,8 @@ def next_steps(command: str, report: Json) -> Iterator[Block]:
                 again = steps.recover("-o", shell_path(report["output"]), "--force")
                 yield ShellCommand(again, "Or measure the other values too:")
         case "tune" if report["export_command"] and report["command"]:
-            served = "that" if report["recommended_drafts"] else "the whole block"
+            is_chosen = report["recommended_drafts"] or len(report.get("loads") or ()) > 1
+            served = "that" if is_chosen else "the whole block"
             yield ShellCommand(report["export_command"], f"To serve {served}, export it:")
             yield ShellCommand(report["command"], "Then start it:")
         case "trace":
