@@ -6,17 +6,22 @@ import heapq
 import json
 import os
 import random
+import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from dflash_forge.core import files, limits
 from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
-from dflash_forge.measure.entry import FORMATS, Entry, column_name, unpacked
+from dflash_forge.measure.entry import Entry
+from dflash_forge.measure.messages import FORMATS, fields, key_name, unpacked
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, Traffic
-from dflash_forge.measure.rows import Row, RowFile, loaded
+from dflash_forge.measure.rows import Row, RowFile
 
 Prompts = files.PathLike | Sequence[str | Mapping[str, Any]]
 Conversations = files.PathLike | Sequence[Mapping[str, Any]]
@@ -42,34 +47,29 @@ def read_conversations(
 ) -> Traffic:
     """One for each of the assistant's turns, holding that reply. `limit` counts turns."""
     reader = _Reader(given, "text", limit, seed, by)
+    reader.rows = _with_batch_joined(reader.rows)
     return reader.traffic(list(_each_turn_once(reader.sample(Entry.turns))))
 
 
 class _Reader:
-    def __init__(
-        self, given: Prompts, argument: str, limit: int | None, seed: int, by: str | None
-    ) -> None:
+    def __init__(self, given: Prompts, argument: str, limit: int | None, seed: int, by: str | None):
         if limit is not None and not 0 < limit <= limits.PROMPTS:
             message = f"Cannot use --limit {limit}."
             raise ForgeError("option-invalid", message, f"Give 1 to {limits.PROMPTS}.")
-        self.code, self.limit, self.seed, self.by = f"{argument}-invalid", limit, seed, by
-        self.rows: Iterable[Row]
+        self.code = "text-invalid" if argument == "text" else "prompts-invalid"
+        self.limit, self.seed, self.by, self.room = limit, seed, by, limit or WHOLE_PROMPTS
+        self.name, self.findings = f"The list given as {argument}=", list[Finding]()
         if isinstance(given, str | os.PathLike):
-            self.rows = RowFile(given)
-            self.name = str(self.rows.path)
-        elif isinstance(given, Mapping) or not isinstance(given, Iterable):
-            raise ForgeError(
-                self.code, f"{argument}= is neither a path nor a list.", "Give a list."
-            )
+            file = RowFile(given)
+            self.rows, self.name, self.findings = iter(file), str(file.path), file.findings
+        elif isinstance(given, Iterable) and not isinstance(given, Mapping):
+            self.rows = ((f"{argument}[{n}]", partial(copy, x)) for n, x in enumerate(given))
         else:
-            self.rows = loaded((f"{argument}[{n}]", row) for n, row in enumerate(given))
-            self.name = f"The list given as {argument}="
-        self.room = limit or WHOLE_PROMPTS
+            raise ForgeError(self.code, f"{argument}= is not a path or a list.", "Give either.")
         self.total = self.parsed = self.usable = 0  # rows
         self.bad: list[Finding] = []
         self.left_out: Counter[str] = Counter()
-        self.fields: dict[str, None] = {}  # of the rows, until one has `by`
-        self.has_groups = False
+        self.keys: set[str] = set()  # of the rows, for `by`
 
     def sample(self, prompts_of: Callable[[Entry], Iterable[Prompt]]) -> list[list[Prompt]]:
         """The prompts of the usable rows that draw the highest lots, in the file's order."""
@@ -96,7 +96,8 @@ class _Reader:
         self.parsed += 1
         try:
             entry = Entry(value := load(), place, self.seed)
-            prompts, group = list(prompts_of(entry)), self._group(value, entry.request)
+            prompts = list(prompts_of(entry))
+            group = self.by and self._group(self.by, value, entry.request)
         except ForgeError as failure:
             self.bad.append(failure.finding)
         except (TypeError, ValueError, LookupError, AttributeError, RecursionError):
@@ -109,15 +110,10 @@ class _Reader:
             self._refuse_if_too_bad()
         return []
 
-    def _group(self, row: Any, request: Mapping[str, Any]) -> str | None:
-        if self.by is None:
-            return None
-        fields = dict(_flat(request)) | dict(_flat(row))
-        if (value := fields.get(column_name(self.by))) is None:
-            self.fields |= {} if self.has_groups else dict.fromkeys(fields)
-            return None
-        self.has_groups = True
-        return value if isinstance(value, str) else json.dumps(value, default=str)
+    def _group(self, by: str, row: Any, request: Mapping[str, Any]) -> str | None:
+        self.keys.update(found := dict(_flat(request)) | dict(_flat(row)))
+        value = found.get(key_name(by))
+        return value if isinstance(value, str | None) else json.dumps(value, default=str)
 
     def _refuse_if_too_bad(self) -> None:
         bad = len(self.bad)
@@ -132,41 +128,53 @@ class _Reader:
         if not prompts:
             cause = f" Left out: {lost}." if lost else ""
             raise ForgeError(self.code, f"{self.name} holds no prompt to measure.{cause}", FORMATS)
-        if self.by is not None and not self.has_groups:
-            names = listed(sorted(self.fields, key=lambda name: name.count(".")), 30)
-            fix = (
-                f"Give one of: {names}." if names else "Leave it out: these prompts have no fields."
-            )
+        if self.by is not None and key_name(self.by) not in self.keys:
+            names = listed(sorted(self.keys, key=lambda name: (name.count("."), name)), 30)
+            fix = f"Give one of: {names}." if names else "Leave it out: these rows have no fields."
             raise ForgeError("option-invalid", f"No row has the field of --by {self.by}.", fix)
-        findings = list(self.rows.findings) if isinstance(self.rows, RowFile) else []
         if self.bad:
             named = " ".join(found.message for found in self.bad[:5])
             message = f"Skipped {len(self.bad):,} of the {self.parsed:,} rows read. {named}"
-            findings.append(warning("rows-skipped", message, self.bad[0].fix))
+            self.findings.append(warning("rows-skipped", message, self.bad[0].fix))
         if lost:
             message = f"Left out, with the number of rows among the {self.parsed:,} read: {lost}."
             fix = "The figures hold without these. Put any text that the model needs in the prompt."
-            findings.append(warning("prompt-parts-left-out", message, fix))
+            self.findings.append(warning("prompt-parts-left-out", message, fix))
         # As many rows as turns were kept, so the turns come from many conversations.
         room = self.room if self.limit or len(prompts) <= WHOLE_PROMPTS else DEFAULT_SAMPLE
         if len(prompts) > room or self.usable > room:
             chosen = random.Random(self.seed).sample(range(len(prompts)), min(room, len(prompts)))
             prompts = [prompts[at] for at in sorted(chosen)]
-            message = (
-                f"{self.name} has {self.total:,} rows. A sample of {len(prompts):,} prompts was "
-                f"drawn from them, with seed {self.seed}."
-            )
-            findings.append(info("prompts-sampled", message, "--limit N sets its size."))
-        return Traffic(tuple(prompts), tuple(findings))
+            drawn = f"A sample of {len(prompts):,} prompts was drawn, with seed {self.seed}."
+            message = f"{self.name} has {self.total:,} rows. {drawn}"
+            self.findings.append(info("prompts-sampled", message, "--limit N sets its size."))
+        return Traffic(tuple(prompts), tuple(self.findings))
 
 
 def _flat(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value that is no object, by its dotted path."""
-    for key, item in value.items() if isinstance(value, Mapping) else ():
-        if isinstance(inner := unpacked(item), Mapping):
-            yield from _flat(inner, f"{prefix}{column_name(key)}.")
-        elif item not in (None, ""):
-            yield prefix + column_name(key), item
+    for key, item in fields(value).items():
+        is_object = isinstance(unpacked(item), Mapping)
+        yield from _flat(item, f"{prefix}{key}.") if is_object else [(prefix + key, item)]
+
+
+def _with_batch_joined(rows: Iterable[Row]) -> Iterator[Row]:
+    """A batch's input and output rows wait on disk, and are then merged by `custom_id`."""
+    with closing(sqlite3.connect("")) as disk:
+        disk.execute("create table half (id, is_input, place, members, unique (id, is_input))")
+        for number, (place, load) in enumerate(rows):
+            row = {}
+            with suppress(ForgeError, ValueError, LookupError):  # named when it is loaded again
+                row = fields(load()) if number < WHOLE_PROMPTS or disk.total_changes else {}
+            if "custom_id" not in row or ("body" in row) == ("response" in row or "error" in row):
+                yield place, load
+                continue
+            half = repr(row["custom_id"]), "body" in row, place, json.dumps(row, default=str)[1:-1]
+            if not disk.execute("insert or ignore into half values (?, ?, ?, ?)", half).rowcount:
+                message = f"{place} repeats a `custom_id`, so replies cannot be matched."
+                raise ForgeError("text-invalid", message, "Give one batch at a time.")
+        merged = "select place, group_concat(members) from half group by id order by min(rowid)"
+        yield from ((at, partial(json.loads, f"{{{x}}}")) for at, x in disk.execute(merged))
 
 
 def _each_turn_once(rows: list[list[Prompt]]) -> Iterator[Prompt]:

@@ -1,4 +1,4 @@
-"""A file as a stream of rows: JSON, JSON Lines, CSV, Parquet or text, gzipped or not."""
+"""A file as a stream of rows: JSON, JSON Lines, a log, CSV, Parquet or text, gzipped or not."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from copy import copy
 from functools import partial
 from io import StringIO, TextIOWrapper
 from itertools import chain, islice
@@ -18,7 +19,8 @@ from typing import Any
 
 from dflash_forge.core import files, jsontext, limits
 from dflash_forge.core.findings import Finding, ForgeError, warning
-from dflash_forge.measure.entry import PROMPT_KEYS, column_name, invalid
+from dflash_forge.measure.entry import PROMPT_KEYS
+from dflash_forge.measure.messages import invalid, key_name
 
 # Its place, as messages name it, and what parses it: a sample leaves most rows unparsed.
 Row = tuple[str, Callable[[], Any]]
@@ -37,13 +39,16 @@ _PYTHON = re.compile(
     _COMMENTS + rf"""(?:\w+(?:: [\w\[\], ]+)? ?= ?[\[(]\s*{_COMMENTS}["'{{]|[\[{{][\s{{]*')"""
 )
 _YAML = re.compile(_COMMENTS + r"(?:---\n\s*)?(?:\w+:\s+- |- (?:prompt|messages|role|turns): ?)")
-_JSON_LINE = re.compile(r'\s*\{.*\},?|".*",?|\[.*\]')
-_PLAINLY_QUOTED = re.compile(r'"[^"\\]*",?')
+_LOG_LINE = re.compile(  # it starts with a level or a time, or has a chat request after its start
+    r"(\(.*?\) )?\[?((INFO|DEBUG|WARNING)\b|(\d{4}-|\w{3} +)[\d-]+[ T]\d\d:\d\d:|\d{10}.*\{)"
+    r'|[^{]+\{.*"messages": ?\[\{'
+)
+_LOGGED_REQUEST = re.compile(r'"(?:messages|conversations|prompt|question|input)\\?": ?')
+_JSON_LINE = re.compile(r'\{.*\},?|".*",?|\[.*\]')
 _LIST_KEYS = ("prompts", "data", "requests", "logs")  # under which a document holds its rows
 _LIST = re.compile(rf'\s*(?:\{{[^[{{]*"(?:{"|".join(_LIST_KEYS)})"\s*:\s*)?\[')
 _LIST_END = re.compile(r"\]\s*(?:[,}]|\Z)")
 _ITEM = re.compile(r"[^\s,]")
-_NOT_UTF8 = re.compile("[\udc80-\udcff]+")  # as surrogateescape keeps such bytes
 _TITLE_LINES = 10  # the most that may stand above a CSV header
 _QUOTING = "Put each cell in double quotes, and write a quote inside it twice."
 
@@ -62,11 +67,11 @@ class RowFile:
 
     def __iter__(self) -> Iterator[Row]:
         with ExitStack() as stack:
-            stream: Any = stack.enter_context(files.open_binary(self.path))
-            can_seek = stream.seekable()
+            file = stack.enter_context(files.open_binary(self.path))
+            stream: Any = file
             try:
                 if stream.peek(2).startswith(b"\x1f\x8b"):
-                    stream, can_seek = gzip.GzipFile(fileobj=stream), False
+                    stream = gzip.GzipFile(fileobj=file)
                 start = stream.peek(8)[:8]
                 for signature, name in _SIGNATURES.items():
                     if start.startswith(signature):
@@ -74,41 +79,33 @@ class RowFile:
                 if not start.startswith(b"PAR1\x15"):
                     text = TextIOWrapper(stream, json.detect_encoding(start), "surrogateescape")
                     yield from self._text(stack.enter_context(text))
-                elif can_seek:
-                    yield from self._parquet(stream)
-                else:  # its index comes last
-                    shutil.copyfileobj(
-                        stream, copy := stack.enter_context(tempfile.TemporaryFile())
-                    )
-                    yield from self._parquet(copy)
-            except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as failure:
-                raise self._damaged(failure) from None
+                    return
+                if stream is not file or not file.seekable():  # Parquet's index comes last
+                    file = stack.enter_context(tempfile.TemporaryFile())
+                    shutil.copyfileobj(stream, file)
+                yield from self._parquet(file)
+            except (EOFError, OSError, UnicodeError, zlib.error) as failure:
+                cause = str(failure).strip().partition("\n")[0].rstrip(".")
+                message = f"{self.path} is cut short or damaged: {cause}."
+                raise invalid(message, "Copy or save it again.") from None
 
-    def _damaged(self, failure: Exception) -> ForgeError:
-        cause = str(failure).strip().partition("\n")[0].rstrip(".")
-        return invalid(f"{self.path} is cut short or damaged: {cause}.", "Copy or save it again.")
-
-    def _parquet(self, stream: Any) -> Iterator[Row]:
-        import pyarrow
+    def _parquet(self, file: Any) -> Iterator[Row]:
         import pyarrow.parquet
 
-        def load(batch: Any, index: int) -> Any:
-            row = {}
-            for name, column in zip(batch.schema.names, batch.columns, strict=True):
-                cell = column[index]
-                if pyarrow.types.is_temporal(cell.type):  # Python has no nanoseconds
-                    cell = cell.cast("string")
-                row[name] = cell.as_py(maps_as_pydicts="strict")
-            return _without_nulls(row)
+        def load(batch: Any, at: int) -> Any:
+            is_time = pyarrow.types.is_temporal  # read as text, since Python has no nanoseconds
+            cells = (x[at].cast("string") if is_time(x.type) else x[at] for x in batch.columns)
+            values = (cell.as_py(maps_as_pydicts="strict") for cell in cells)
+            return _without_nulls(dict(zip(batch.schema.names, values, strict=True)))
 
         try:
             # With a buffer, a row group is read page by page, and not whole.
-            table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             batches = table.iter_batches(batch_size=64, use_threads=False)
             found = (partial(load, batch, at) for batch in batches for at in range(len(batch)))
             yield from ((f"{self.path}, row {n},", row) for n, row in enumerate(found, 1))
-        except (pyarrow.ArrowException, OSError) as failure:
-            raise self._damaged(failure) from None
+        except pyarrow.ArrowException as failure:
+            raise OSError(failure) from None
 
     def _text(self, stream: TextIOWrapper) -> Iterator[Row]:
         path, head = self.path, stream.read(_WHOLE)
@@ -120,77 +117,80 @@ class RowFile:
             raise invalid(f"{path} is a binary file.")
         if opening.startswith("```") and suffix in (".csv", ".tsv", ".json", ".jsonl"):
             raise invalid(f"{path} is inside a Markdown code fence.", "Remove the two ``` lines.")
-        lines = self._lines(head, stream)
-        if suffix in (".csv", ".tsv"):
+        lines, first = self._lines(head, stream), re.sub(r"\Asep=.\n", "", opening).split("\n")[0]
+        shown = list(islice(filter(None, map(str.strip, StringIO(head))), 1000))
+        is_json, names = _JSON.match(opening), _csv_header(first)[1]
+        # "Rest your mind, body, and soul" is no header.
+        is_header = names[1:] and (", " not in first or {*names} & {"prompt", "question"})
+        if suffix in (".csv", ".tsv") or (is_header and not is_json):
             return self._csv(lines)
         if suffix == ".py" or (_PYTHON.match(opening) and head.rstrip().endswith(tuple("])}"))):
             raise invalid(f"{path} is Python, not JSON.")
-        if suffix in (".json", ".jsonl", ".ndjson") or _JSON.match(opening):
-            if _is_json_lines(head):
-                return self._each(lines, self._json_line, comments=("//", "#"))
-            return self._json(head, stream)
+        if not is_json and _mostly(_LOG_LINE.match, shown):
+            if not _LOGGED_REQUEST.search(head):
+                raise invalid(f"{path} is a log, but not of requests in JSON.")
+            requests = (x[x.find('{"') :] if _LOGGED_REQUEST.search(x) else "" for x in lines)
+            return self._each(requests, self._json)
+        is_lines = _mostly(re.compile(r'\{".*\}').fullmatch, shown) and len(shown) > 2
+        if suffix in (".json", ".jsonl", ".ndjson") or is_json or is_lines:
+            start, *others = [x for x in shown if not x.startswith(("//", "#"))] or [""]
+            if others and (_JSON_LINE.fullmatch(start) or (is_lines and start[0] != "[")):
+                return self._each(lines, self._json, "//", "#")
+            is_whole = len(head) < _WHOLE and not re.search(r"\n\}\s*\{", head)
+            return self._document(head) if is_whole else self._streamed(head, stream)
         if suffix in (".yaml", ".yml") or _YAML.match(opening):
             raise invalid(f"{path} is YAML.")
-        first = re.sub(r"\Asep=.\n", "", opening).partition("\n")[0]
-        if (header := _csv_header(first)) and len(header[1]) > 1:
-            return self._csv(lines)
-        if _is_json_lines(head) and '\n{"' in head:  # a log that starts in the middle of a line
-            return self._each(lines, self._json_line)
         # Strings as JSON Lines. Where nothing is escaped, reading them so changes no word.
-        if all(map(_PLAINLY_QUOTED.fullmatch, filter(None, map(str.strip, StringIO(head))))):
-            lines = (re.sub(r'^\s*"(.*)",?\s*$', r"\1", line) for line in lines)
+        if all(re.fullmatch(r'"[^"\\]*",?', line) for line in shown):
+            lines = (re.sub(r'^\s*"([^"\\]*)",?\s*$', r"\1", line) for line in lines)
         return self._each(lines, self._decoded)
 
     def _lines(self, head: str, stream: TextIOWrapper) -> Iterator[str]:
-        read_line = partial(stream.readline, limits.ROW_CHARACTERS)
+        read_line = partial(stream.readline, most := limits.ROW_CHARACTERS)
         for line in chain(StringIO(head + read_line()), iter(read_line, "")):
-            if len(line) >= limits.ROW_CHARACTERS:
-                most = limits.ROW_CHARACTERS
+            if len(line) >= most:
                 raise files.past_limit(f"{self.path} has a line of more than {most:,} characters.")
             yield line
 
-    def _each(
-        self, lines: Iterable[str], load: Callable[[str, str], Any], comments: tuple[str, ...] = ()
-    ) -> Iterator[Row]:
-        name = str(self.path)
+    def _each(self, lines: Iterable[str], load: Callable[..., Any], *skipped: str) -> Iterator[Row]:
         for number, line in enumerate(map(str.strip, lines), 1):
-            if line and not line.startswith(comments):
-                place = f"{name}, line {number},"
-                yield place, partial(load, line, place)
+            if line and not line.startswith(skipped):
+                yield (place := f"{self.path}, line {number},"), partial(load, line, place)
 
     def _decoded(self, text: str, place: str) -> str:
         """Excel saves CSV in its machine's code page, and the file does not say which that is."""
-        if not (runs := _NOT_UTF8.findall(text)):
+        if not re.search("[\udc80-\udcff]", text):
             return text
-        # Western text has few such bytes in a row; Chinese, Russian and the like have many.
-        decoded = text.encode(errors="surrogateescape").decode("cp1252", "replace")
-        fix = 'save it as UTF-8 (in Excel, "CSV UTF-8").'
-        if max(map(len, runs)) > 3 or "\ufffd" in decoded:
-            message = f"{place} is not UTF-8, UTF-16 or Windows-1252 text."
-            raise ForgeError("text-encoding", message, f"If it is the file you meant, {fix}")
-        if not self.findings:
-            signs = " ".join(islice((x for x in dict.fromkeys(decoded) if not x.isascii()), 8))
-            message = f"{place} is not UTF-8. Windows-1252 was assumed, which gives: {signs}"
-            self.findings.append(warning("text-encoding", message, f"If that is wrong, {fix}"))
-        return decoded
+        text = text.encode(errors="surrogateescape").decode("cp1252", "replace")
+        fix = 'Save it as UTF-8 (in Excel, "CSV UTF-8").'
+        if re.search("[^\0-\x7f]{4}|\ufffd", text):  # as Chinese or Russian would come out
+            raise ForgeError("text-encoding", f"{place} is not UTF-8 or Windows-1252 text.", fix)
+        assumed = warning("text-encoding", f"{place} is not UTF-8: Windows-1252 was assumed.", fix)
+        self.findings[:] = self.findings or [assumed]
+        return text
 
-    def _json_line(self, line: str, place: str) -> Any:
-        return _parsed(self._decoded(line.removesuffix(","), place), place)
+    def _json(self, text: str, place: str) -> Any:
+        jsontext.check_value_count(text := self._decoded(text.removesuffix(","), place), place)
+        try:
+            return json.loads(text)  # which takes the NaN that Python's loggers write
+        except (ValueError, RecursionError):
+            return jsontext.parse_json(text, place).value
 
-    def _json(self, head: str, stream: TextIOWrapper) -> Iterator[Row]:
-        if len(head) == _WHOLE or re.search(r"\n\}\s*\{", head):
-            return self._streamed_json(head, stream)
-        whole = self._json_line(head.rstrip(), str(self.path))
-        lists = [whole.get(key) for key in _LIST_KEYS] if isinstance(whole, dict) else [whole]
-        items = next((found for found in lists if isinstance(found, list)), [whole])
-        return loaded((f"{self.path}, item {n},", item) for n, item in enumerate(items, 1))
+    def _document(self, text: str) -> Iterator[Row]:
+        whole = self._json(text.rstrip(), str(self.path))
+        keyed = whole if isinstance(whole, dict) else {}
+        items = next((x for x in (whole, *map(keyed.get, _LIST_KEYS)) if type(x) is list), [whole])
+        if keyed and all(type(x) is dict and "".join(x).isdecimal() for x in keyed.values()):
+            # pandas saves each column by its rows' numbers.
+            items = [{key: x.get(n) for key, x in keyed.items()} for n in keyed[min(keyed)]]
+        return ((f"{self.path}, item {n},", partial(copy, x)) for n, x in enumerate(items, 1))
 
-    def _streamed_json(self, text: str, stream: TextIOWrapper) -> Iterator[Row]:
+    def _streamed(self, text: str, stream: TextIOWrapper) -> Iterator[Row]:
         """The items of one list, or one object after another."""
-        decode, name, number = json.JSONDecoder().raw_decode, str(self.path), 1
+        decode, number = json.JSONDecoder().raw_decode, 1
         at = opening.end() if (opening := _LIST.match(text)) else 0
         while True:
-            place = f"{name}, item {number},"
+            place = f"{self.path}, item {number},"
             at = item.start() if (item := _ITEM.search(text, at)) else len(text)
             if opening and _LIST_END.match(text, at):
                 return
@@ -206,46 +206,39 @@ class RowFile:
                 text, at = text[at:] + more, 0
                 jsontext.check_value_count(text, place)
             else:
-                yield place, partial(self._json_line, text[at:end], place)
+                yield place, partial(self._json, text[at:end], place)
                 at, number = end, number + 1
 
     def _csv(self, lines: Iterator[str]) -> Iterator[Row]:
         headers = enumerate(map(_csv_header, islice(lines, _TITLE_LINES)), 1)
-        above, header = next(((n, header) for n, header in headers if header), (0, None))
-        if header is None:
+        above, (delimiter, names) = next((x for x in headers if x[1][1]), (0, ("", [])))
+        if not names:
             message = f"{self.path} is CSV, and no header names a `prompt` column."
-            fix = "Write `prompt` at the top of the column that holds the prompts."
-            raise invalid(message, fix)
-        delimiter, names = header
+            raise invalid(message, "Write `prompt` above the column that holds the prompts.")
         if repeated := [key for key in PROMPT_KEYS if names.count(key) > 1]:
             raise invalid(f"{self.path} has several `{repeated[0]}` columns.", "Keep one.")
-        if len(names) == 1:  # a comma is then part of the prompt
-            delimiter = "\x1f"
+        parse = partial(csv.reader, delimiter=delimiter, skipinitialspace=True, strict=True)
 
         def load(cells: list[str] | csv.Error, place: str) -> dict[str, str]:
             if isinstance(cells, csv.Error):
                 raise invalid(f"{place} is not valid CSV: {cells}.", _QUOTING)
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise invalid(
-                    f"{place} has {len(cells)} cells under {len(names)} columns.", _QUOTING
-                )
-            named = zip(names, map(str.strip, cells), strict=False)
-            return {name: self._decoded(cell, place) for name, cell in named if cell}
+            if "".join(cells[len(names) :]).strip():
+                raise invalid(f"{place} has {len(cells)} cells, not {len(names)}.", _QUOTING)
+            # Only a quoted cell spans lines, and its spaces are meant.
+            texts = (self._decoded(x if "\n" in x else x.strip(), place) for x in cells)
+            return dict(zip(names, texts, strict=False))
 
         field_limit = csv.field_size_limit(limits.ROW_CHARACTERS)
         try:
             for line in lines:
-                place = f"{self.path}, line {above + 1},"
-                reader = csv.reader(
-                    chain([line], lines), delimiter=delimiter, skipinitialspace=True, strict=True
-                )
+                place, reader = f"{self.path}, line {above + 1},", parse(chain([line], lines))
                 try:
                     cells: list[str] | csv.Error = next(reader)
                 except csv.Error as failure:
                     if reader.line_num > 1:  # nothing tells where the next row starts
                         load(failure, place)
                     # Only Excel quotes the cells between tabs; others leave a quote as it is.
-                    cells = line.split(delimiter) if delimiter in "\t\x1f" else failure
+                    cells = line.rstrip().split(delimiter) if delimiter in "\t\x1f" else failure
                 above += reader.line_num
                 if isinstance(cells, csv.Error) or any(map(str.strip, cells)):
                     yield place, partial(load, cells, place)
@@ -253,35 +246,17 @@ class RowFile:
             csv.field_size_limit(field_limit)
 
 
-def loaded(values: Iterable[tuple[str, Any]]) -> Iterator[Row]:
-    """Rows that are parsed already."""
-    return ((place, partial(lambda same: same, value)) for place, value in values)
+def _mostly(matches: Callable[[str], Any], lines: list[str]) -> bool:
+    return 2 * sum(map(bool, map(matches, lines))) >= len(lines)
 
 
-def _parsed(text: str, place: str) -> Any:
-    jsontext.check_value_count(text, place)
-    try:
-        return json.loads(text)  # which takes the NaN that Python's loggers write
-    except (ValueError, RecursionError):
-        return jsontext.parse_json(text, place).value
-
-
-def _is_json_lines(head: str) -> bool:
-    lines = (line for line in map(str.rstrip, StringIO(head)) if line)
-    first = list(islice((x for x in lines if not x.lstrip().startswith(("//", "#"))), 20))
-    if len(first) > 1 and _JSON_LINE.fullmatch(first[0]):
-        return True
-    objects = sum(line[0] + line[-1] == "{}" for line in first)  # the first line may be a bad one
-    return 1 < len(first) <= 2 * objects and not first[0].lstrip().startswith("[")
-
-
-def _csv_header(line: str) -> tuple[str, list[str]] | None:
-    """The delimiter and the column names, if the line names a prompt column."""
+def _csv_header(line: str) -> tuple[str, list[str]]:
+    """The delimiter and the column names, of which there are none unless one is a prompt's."""
     for delimiter in ",;\t|":
-        names = [column_name(name.strip().strip('"')) for name in line[:_OPENING].split(delimiter)]
+        names = [key_name(name.strip().strip('"')) for name in line[:_OPENING].split(delimiter)]
         if any(key in names for key in PROMPT_KEYS):
-            return delimiter, names
-    return None
+            return delimiter if names[1:] else "\x1f", names  # a lone column may hold commas
+    return "", []
 
 
 def _without_nulls(value: Any) -> Any:

@@ -109,6 +109,8 @@ def test_a_system_key_becomes_the_first_message(tmp_path, name, text):
         ['"a"', "# a heading", '"b"'],
         ['"Yes" or "no"'],
         ["- one", "- two"],
+        ["Rest your mind, body, and soul", "How?"],
+        ['Turn into YAML: {"question": "a"}', "Convert 10:30:00 to seconds"],
         ["x = [1, 2]", "['a'] is of which type?"],
     ],
 )

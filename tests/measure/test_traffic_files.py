@@ -131,6 +131,8 @@ def test_what_is_no_part_of_the_prompt_needs_no_finding(row, texts):
         ({"question": "Hi", "context": "x"}, "context"),
         ({"question": "Hi", "choices": ["a", "b"]}, "choices"),
         ({"question": "Hi", "story": "Once upon a time there was a king."}, "story"),
+        ({"question": "Hi", "candidate_passages": ["x"]}, "candidate_passages"),
+        ({"messages": [USER], "stop_sequences": ["x"]}, "stop_sequences"),
         ({"messages": [USER], "prompt": "Other"}, "prompt"),
         ({"turns": ["Hi", "Again"]}, "turns"),
         ({"messages": [USER], "logit_bias": {"5": -100}}, "logit_bias"),
@@ -160,6 +162,8 @@ def test_a_rows_own_settings_are_kept():
     row = chat(
         parts, temperature="0,6", top_p=0.9, seed=4, reasoning_effort="low", extra_body=extra
     )
+    nested = {**row, "extra_body": None, "model_parameters": {"extra_body": extra}}
+    assert read_prompts([nested]) == read_prompts([row])
     assert read_prompts([row]).prompts == (
         Prompt(
             ({"role": "user", "content": parts},),
@@ -174,6 +178,8 @@ def test_a_rows_own_settings_are_kept():
     [
         {"choices": [{"message": {"content": "A", "reasoning": "R"}}]},
         {"choices": [{"message": {"content": "A", "reasoning_content": "R"}}]},
+        {"message": {"role": "assistant", "content": "A", "thinking": "R"}, "done": True},
+        {"content": [{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "A"}]},
         [{"choices": [{"delta": delta}]} for delta in ({"reasoning": "R"}, {"content": "A"})],
         {
             "output": [
@@ -203,9 +209,97 @@ def test_failed_requests_are_counted_and_do_not_stop_the_run():
 
 
 def test_a_batchs_output_alone_is_refused_by_name():
-    (row,) = traffic.batch(chat("Q", "A"))
-    del row["body"]
-    assert "batch's output" in refusal(read_conversations, [row]).message
+    _, outputs = batch_halves(2)
+    assert "batch's output" in refusal(read_prompts, outputs).message
+    assert "batch's input" in refusal(read_conversations, outputs).fix
+
+
+def batch_halves(count):
+    rows = [traffic.batch(chat(f"Q{n}", f"A{n}"))[0] | {"custom_id": f"r{n}"} for n in range(count)]
+    return [{"custom_id": x["custom_id"], "body": x.pop("body")} for x in rows], rows
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.parquet", "a.csv"])
+def test_a_batchs_input_and_output_are_joined_in_any_order(saved, name):
+    inputs, outputs = batch_halves(4)
+    outputs[3] |= {"response": None, "error": {"code": "timeout"}}
+    for both in (inputs + outputs[::-1], outputs + inputs):
+        found = read_conversations(saved(both, name))
+        assert [(*x.texts, x.reply.text) for x in found.prompts] == [
+            (f"Q{n}", f"A{n}") for n in range(3)
+        ]
+        assert "failed (1)" in message_of(found, "prompt-parts-left-out")
+        assert said(read_prompts(saved(both, name))) == ["Q0", "Q1", "Q2", "Q3"]
+
+
+def test_a_large_batch_gives_the_sample_of_its_merged_rows():
+    inputs, outputs = batch_halves(1100)
+    merged = [asked | answer for asked, answer in zip(inputs, outputs, strict=True)]
+    assert read_conversations(inputs + outputs[::-1], 9) == read_conversations(merged, 9)
+
+
+def test_two_batches_with_the_same_ids_are_not_mixed_up():
+    inputs, outputs = batch_halves(2)
+    assert "repeats" in refusal(read_conversations, inputs * 2 + outputs * 2).message
+
+
+@pytest.mark.parametrize("name", ["a.log", "a.jsonl"])
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "2026-01-01T10:00:00.123Z INFO ",
+        "[2026-01-01 10:00:00,123] ",
+        "Jan  1 10:00:00 host app[7]: ",
+        "1767261600.5\t",
+        "INFO:root:",
+        "api-1  | ",
+    ],
+)
+def test_a_log_gives_the_requests_after_its_prefixes(saved, name, prefix):
+    logged = traffic.gateway(WEATHER) + traffic.gateway(SUMS)
+    lines = ["Starting", *(prefix + json.dumps(row) for row in logged), prefix + '{"up": true}']
+    assert read_conversations(saved("\n".join(lines).encode(), name)) == read_conversations(logged)
+
+
+def test_sglangs_log_gives_each_chat_request_once_and_none_that_it_shortened(saved):
+    templated = {"text": "<|im_start|>user\nHi", "sampling_params": {"temperature": 1}}
+    events = [
+        {"event": "request.received.openai", "obj": chat("Hi")},
+        {"event": "request.received", "obj": templated},
+        {"event": "request.finished", "obj": templated, "out": {"meta_info": {"prompt_tokens": 3}}},
+        {"event": "request.received.openai", "obj": chat("a" * 1024 + "..." + "b" * 1024)},
+        {"event": "request.received.openai", "obj": chat("Ho")},
+    ]
+    log = "".join(f"[2026-01-01 10:00:00] {json.dumps(event)}\n" for event in events)
+    found = read_prompts(saved(log.encode(), "a.log"))
+    assert said(found) == ["Hi", "Ho"]
+    assert "line 4" in message_of(found, "rows-skipped")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "(APIServer pid=1) INFO 01-01 10:00:00 [logger.py:9] Received request a: params: n=1.\n",
+        "[2026-01-01 10:00:00] Receive: obj=GenerateReqInput(text='Hi')\n",
+    ],
+)
+def test_a_log_without_json_is_not_taken_for_prompts(saved, line):
+    assert "is a log" in refusal(read_prompts, saved(line.encode() * 3, "a.log")).message
+
+
+def test_what_pandas_and_numpy_write(saved):
+    columns = b'{"system":{"7":"S","3":null},"prompt":{"7":"a","3":"b"}}'
+    cell = "[{'content': 'S', 'role': 'system'}\n {'content': 'a', 'role': 'user'}]"
+    for data, name in ((columns, "a.json"), (f',prompt\n0,"{cell}"\n1,b\n'.encode(), "a.csv")):
+        assert [x.texts for x in read_prompts(saved(data, name)).prompts] == [("S", "a"), ("b",)]
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("text", ["[]", "{}", "  def f():\n    pass\n", '[{"from": "Rome"}]'])
+def test_a_text_stays_as_it_is_in_every_file(saved, name, text):
+    rows = [{"id": 1, "prompt": text, "response": text}, {"id": 2, **chat(text, text)}]
+    found = read_conversations(saved(rows, name)).prompts
+    assert [(*x.texts, x.reply.text) for x in found] == [(text, text)] * 2
 
 
 def test_bad_rows_are_named_and_skipped(saved):
@@ -292,7 +386,7 @@ def test_the_limit_counts_turns_from_many_conversations():
     found = read_conversations([chat(*(f"{n} {at}" for at in range(40))) for n in range(30)], 10)
     assert len(found.prompts) == 10
     assert len({prompt.conversation for prompt in found.prompts}) > 4
-    assert refusal(read_prompts, None, 0).code == "option-invalid"
+    assert {refusal(read_prompts, None, limit).code for limit in (0, -1)} == {"option-invalid"}
 
 
 def test_rows_are_grouped_by_a_field():

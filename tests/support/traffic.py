@@ -147,9 +147,51 @@ def responses_api(row):
     return [{"request": request(x), "response": {"output": [item(y)]}} for x, y in _calls(row)]
 
 
+def anthropic(row):
+    def turn(message):
+        role, block = message["role"], {"type": "text", "text": message["content"]}
+        for call in message.get("tool_calls", ()):
+            name, arguments = call["function"].values()
+            block = {"type": "tool_use", "id": call["id"], "name": name}
+            block["input"] = json.loads(arguments)
+        if call_id := message.get("tool_call_id"):
+            role = "user"
+            block = {"type": "tool_result", "tool_use_id": call_id, "content": [block]}
+        return {"role": role, "content": [block]}
+
+    def request(asked):
+        turns = [turn(x) for x in asked["messages"]]
+        tools = [dict(x["function"]) for x in asked.get("tools", ())]
+        return {
+            "system": turns.pop(0)["content"] if turns[0]["role"] == "system" else None,
+            "messages": turns,
+            "tools": [{"input_schema": x.pop("parameters"), **x} for x in tools],
+            "temperature": asked["temperature"],
+        }
+
+    calls = [{"request": request(x), "response": turn(y)} for x, y in _calls(row)]
+    return [{key: json.dumps(x) for key, x in call.items()} for call in calls]
+
+
+def langfuse(row):
+    return [
+        {
+            "input": json.dumps({"messages": asked["messages"], "tools": asked.get("tools")}),
+            "output": json.dumps(reply),
+            "modelParameters": {"temperature": asked["temperature"]},
+        }
+        for asked, reply in _calls(row)
+    ]
+
+
+def written_by_python(row):
+    return [{key: x if isinstance(x, float) else repr(x) for key, x in row.items()}]
+
+
 FORMS = (
     *(openai, in_parts, sharegpt, repeating_log, gateway),
     *(gateway_of_strings, litellm, batch, streamed, responses_api),
+    *(anthropic, langfuse, written_by_python),
 )
 
 
