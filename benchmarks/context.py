@@ -1,7 +1,7 @@
 """smoke's time and memory on one text, at a length and at ten times that.
 
     python -m benchmarks.context 3200 --family gemma3
-    python -m benchmarks.context 800 --drafter DIR --target DIR --only text
+    python -m benchmarks.context 800 --drafter DIR --target ID --only text
 
 Attention needs up to 100 times the time, and 10 times the memory.
 """
@@ -20,6 +20,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 import dflash_forge.measure.evaluator  # its import is not measured
+from dflash_forge.core.files import PathLike
 from dflash_forge.measure.ladder import ladder
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
 from tests.support.models import random_drafter
@@ -36,7 +37,7 @@ def random_pair(family: str, folder: Path, length: int) -> tuple[Path, Path]:
     return save_drafter(random_drafter(), folder / "drafter"), target
 
 
-def measured(drafter: Path, target: Path, length: int, source: str) -> tuple[float, float]:
+def measured(drafter: PathLike, target: PathLike, length: int, source: str) -> tuple[float, float]:
     """Seconds of CPU, and the megabytes by which the peak rose."""
     tokenizer = AutoTokenizer.from_pretrained(target)
 
@@ -58,8 +59,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("length", type=int)
     parser.add_argument("--family", choices=FAMILIES, default="qwen3")
-    parser.add_argument("--drafter", type=Path)
-    parser.add_argument("--target", type=Path)
+    parser.add_argument("--drafter")
+    parser.add_argument("--target")
     parser.add_argument("--only", choices=("text", "prompts"), help="one pass, or the live loop")
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
