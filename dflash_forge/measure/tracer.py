@@ -114,6 +114,7 @@ class Tracer:
         require_room(context, new_tokens, self.target.facts.max_position_embeddings, "target")
         if server := self.options.server:
             require_served(context, new_tokens, server.connect(self.target.facts.name))
+            self.options = replace(self.options, server=server.reusing_prefixes())
         questions = SERVED_QUESTIONS if server else QUESTIONS
         made = ladder(prompts, context, new_tokens, lambda x: len(self.chat.encode(x)), questions)
         self.findings += made.findings
@@ -125,8 +126,9 @@ class Tracer:
             self.saved = Trace.open(path).part(ladder=True)
             return bool(self.saved.texts)
         source: Source = "server" if self.options.server else "target"  # a log lacks these replies
-        self.options = replace(self.options, source=source, prompts=self.ladder())
-        return bool(self.options.prompts)
+        prompts = self.ladder()
+        self.options = replace(self.options, source=source, prompts=prompts)
+        return bool(prompts)
 
     def record(
         self,
