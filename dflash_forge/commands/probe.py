@@ -17,10 +17,10 @@ from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import HIDDEN, inline_property, json_property
 from dflash_forge.drafters.drafter import drafter_in, open_drafter
 from dflash_forge.engines.client import Client, Identity
-from dflash_forge.engines.server import Counts, count_of
+from dflash_forge.engines.server import Counts
 from dflash_forge.measure.against import Against, ProbeResult
 from dflash_forge.measure.default_thinking import DefaultThinking, default_thinking
-from dflash_forge.measure.ladder import require_room
+from dflash_forge.measure.ladder import require_served
 from dflash_forge.measure.prober import (
     SHORTEST_WITH_A_DRAFT,
     Exchange,
@@ -249,8 +249,7 @@ def probe(
     patience = max(TIMEOUT, settings.max_new_tokens, (context or 0) // SLOWEST_PREFILL)
     client = Client(url, api_key, timeout or min(patience, _DAY))
     if context is not None:
-        longest = count_of(client.connect(model=model), "max_model_len")
-        require_room(context, settings.max_new_tokens, longest, "server")
+        require_served(context, settings.max_new_tokens, client.connect(model=model))
     identity = client.identify(engine, model)
     case, leads, is_its_target = _check_served(identity, config, target)
     served = case if is_its_target else replace(case, target=None)
@@ -296,7 +295,8 @@ def probe(
     climbed = None
     if context is not None and probed.score.steps:
         again = case.next_steps.smoke("--server", client.url, "--context", str(context))
-        climbed = probe_context(Prober(client, identity, settings), asked, context, again, progress)
+        prober = Prober(client.reusing_prefixes(), identity, settings)
+        climbed = probe_context(prober, asked, context, again, progress)
         findings += climbed.findings
     findings += _at_gates(gates, probed, comparison)
     if by_default:

@@ -113,7 +113,8 @@ def trace(
     save = trace_output(output, force=force)
     save.require_writable()
     with Tracer(facts, options, placement, progress) as tracer:
-        tracer.options = replace(options, prompts=options.prompts + tracer.ladder())
+        ladder = tracer.ladder()
+        tracer.options = replace(tracer.options, prompts=options.prompts + ladder)
         if states is None:
             raw = chosen or tuple(range(depth))
             recorded = tracer.record((*raw, NORMED) if depth - 1 in raw else raw, save)

@@ -78,7 +78,7 @@ def test_a_refused_question_is_left_out_and_a_refused_length_ends_the_ladder():
     assert not any(each.tools for each in made.prompts)
 
 
-def counting(engine, chance, limit=None, **options):
+def counting(engine, chance, card=(), **options):
     """A server that accepts each draft by `chance(tokens of context)`. Questions differ in ease."""
 
     class Server(engine):
@@ -86,7 +86,7 @@ def counting(engine, chance, limit=None, **options):
             if path != CHAT:
                 page = super().answer(path, body)
                 if path == "/v1/models":
-                    page["data"][0]["max_model_len"] = limit
+                    page["data"][0].update(card)
                 return page
             tokens = sum(len(each["content"].split()) for each in body["messages"])
             ease = random.Random(body["messages"][-1]["content"]).uniform(-0.15, 0.1)
@@ -119,8 +119,17 @@ def test_probe_finds_no_fall_where_there_is_none(seed):
     assert len(outcome.json["long_context"]["rungs"]) == 4 and FALLS not in codes(outcome)
 
 
-def test_a_context_past_the_servers_is_refused_before_any_prompt():
-    server = counting(Vllm, lambda n: 0.8, limit=2048)
+def test_only_the_ladder_lets_llama_cpp_use_its_prefix_cache():
+    server = counting(LlamaCpp, lambda n: 0.8)
+    run_probe(server, "--context", 400)
+    assert server.bodies[0]["cache_prompt"] is False and "cache_prompt" not in server.bodies[-1]
+
+
+@pytest.mark.parametrize(
+    ("engine", "card"), [(Vllm, {"max_model_len": 2048}), (LlamaCpp, {"meta": {"n_ctx": 2048}})]
+)
+def test_a_context_past_the_servers_is_refused_before_any_prompt(engine, card):
+    server = counting(engine, lambda n: 0.8, card)
     outcome = run_probe(server, "--context", 4096)
     assert outcome.status == 2 and "2,048" in finding(outcome, "option-invalid")["message"]
     assert not server.bodies
