@@ -19,6 +19,7 @@ from dflash_forge.measure.intervals import (
     Outcome,
     PairedDifference,
     half_width,
+    pooled,
     ratio_errors,
 )
 from dflash_forge.measure.prober import Exchange, Probed
@@ -50,7 +51,8 @@ class ProbeResult(StoredRun, frozen=True, kw_only=True):
         if each.other_traffic and steps + accepted > each.new_tokens + drafts:
             steps = accepted = 0
         counts = Counts(steps, accepted, steps * drafts)
-        return PromptScore(counts, each.kind, key=key, is_degenerate=each.is_degenerate)
+        score = PromptScore(counts, each.kind, key=key, conversation=each.conversation)
+        return replace(score, is_degenerate=each.is_degenerate)
 
 
 Pairs = Sequence[tuple[Exchange, ProbedPrompt]]
@@ -159,14 +161,10 @@ def _speeds(pairs: Pairs, earlier: ProbeResult) -> Figure:
     return new / old, (new / old * exp(-half), new / old * exp(half))
 
 
-def _by_conversation(timed: Iterable[tuple[Exchange, int, float]]) -> list[tuple[int, float]]:
+def _by_conversation(timed: Iterable[tuple[Exchange, int, float]]) -> list[tuple[float, float]]:
     """Its turns are alike, and so are one observation."""
-    totals: dict[Hashable, tuple[int, float]] = {}
-    for at, (sent, tokens, seconds) in enumerate(timed):
-        key = (at,) if sent.prompt.conversation is None else sent.prompt.conversation
-        before = totals.get(key, (0, 0.0))
-        totals[key] = before[0] + tokens, before[1] + seconds
-    return list(totals.values())
+    keyed = ((sent.prompt.conversation, (tokens, seconds)) for sent, tokens, seconds in timed)
+    return [*pooled(((at,) if x is None else x, y) for at, (x, y) in enumerate(keyed)).values()]
 
 
 def _speed_outcome(ratio: Interval | None) -> Outcome:

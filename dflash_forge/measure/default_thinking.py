@@ -19,7 +19,7 @@ THINKING_TOKENS = 256  # reasoning opens by repeating the question, which is eas
 MOST_PROMPTS = 32
 KEPT = 0.85  # of the length; a smaller loss is not warned of
 _GLIMPSE = 8  # tokens
-_THINKS = "The server thinks unless a request turns that off."
+_THINKS = {False: "The server thinks unless told not to.", True: "The server always thinks."}
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class DefaultThinking:
     probed: Probed = field(metadata=HIDDEN)
     off: Score = field(metadata=HIDDEN)
     max_new_tokens: int
+    always: bool = field(metadata=HIDDEN)  # so `off` is only the opening of its thinking
 
     @inline_property
     def figures(self) -> Figures:
@@ -39,9 +40,9 @@ class DefaultThinking:
         return len(self.probed.exchanges)
 
     @json_property
-    def without_thinking(self) -> float:
-        """The acceptance length of the same prompts in the main run."""
-        return self.off.length
+    def without_thinking(self) -> float | None:
+        """The acceptance length of the same prompts in the main run; None if it thought there."""
+        return None if self.always else self.off.length
 
     @property
     def is_worse(self) -> bool:
@@ -51,23 +52,21 @@ class DefaultThinking:
     @property
     def finding(self) -> Finding:
         message = (
-            f"{_THINKS} It then commits {self.probed.score.length:.2f} tokens a step, over the "
-            f"first {self.max_new_tokens:,} of each reply. With thinking off, as in the other "
+            f"{_THINKS[self.always]} It then commits {self.probed.score.length:.2f} tokens a step, "
+            f"over the first {self.max_new_tokens:,} of each reply. "
+            f"{'On shorter replies' if self.always else 'With thinking off'}, as in the other "
             f"figures, the same prompts give {self.off.length:.2f}."
         )
         if not self.is_worse:
             return info("thinks-by-default", message)
-        fix = (
-            "If your clients need no thinking, turn it off in the server's default template "
-            "options. If they do, look for a drafter that was trained on reasoning."
-        )
-        return warning("slow-when-thinking", message, fix)
+        off = "" if self.always else ", or turn thinking off in the server's template options"
+        return warning("slow-when-thinking", message, f"Use a drafter trained on reasoning{off}.")
 
 
 def default_thinking(
     client: Client, server: Identity, off: Probed, new_tokens: int | None, progress: Progress
 ) -> tuple[DefaultThinking | None, list[Finding]]:
-    """`off` is the main run. None where the server does not think by default, or has no switch."""
+    """`off` is the main run. None where the server is not seen to think by default."""
     silent = [each for each in off.exchanges if each.templated and not states_thinking(each.prompt)]
     if not (silent and off.settings and off.score.steps) or off.is_void:
         return None, []
@@ -75,8 +74,11 @@ def default_thinking(
     new_tokens = new_tokens or max(off.settings.max_new_tokens, THINKING_TOKENS)
     settings = replace(off.settings, thinking=True, max_new_tokens=new_tokens)
     fix = "Measure that with --thinking, or give --no-thinking if your clients turn it off."
+    always = 2 * sum(each.has_thought for each in silent) > len(silent)
+    shortest = min(silent, key=lambda each: each.prompt_length).prompt
     try:
-        if not thinks_by_default(client, min(silent, key=lambda each: each.prompt_length).prompt):
+        is_longer = new_tokens > off.settings.max_new_tokens
+        if not (is_longer if always else thinks_by_default(client, shortest)):
             return None, []
     except ForgeError as failure:
         message = f"Whether the server thinks by default is not known. {failure.finding.message}"
@@ -85,9 +87,10 @@ def default_thinking(
     with suppress(ForgeError):
         probed = Prober(client, server, settings).send(asked, progress)
     if probed.is_void or not (probed.score.steps and probed.exchanges[0].templated):
-        return None, [warning("thinks-by-default", f"{_THINKS} That gave no sound figure.", fix)]
+        message = f"{_THINKS[always]} That gave no sound figure."
+        return None, [warning("thinks-by-default", message, fix)]
     same = Score(tuple(each.score for each in silent if not each.polluted))
-    measured = DefaultThinking(probed, same, new_tokens)
+    measured = DefaultThinking(probed, same, new_tokens, always)
     return measured, [measured.finding]
 
 

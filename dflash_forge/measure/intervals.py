@@ -84,14 +84,14 @@ def shortfall(part: Totals, rest: Totals) -> tuple[float, float]:
     """A part's accepted drafts a step over the rest's, and by how many errors that is below 1.
 
     What makes a conversation hard on both sides cancels. A few can all miss the easy ones, so each
-    side is taken to hold FEW_PROMPTS more, which vary as the other side does and at least as usual.
+    side is taken to hold FEW_PROMPTS more, which vary as the other side does, or near the usual.
     """
     sides = _Side.of(part), _Side.of(rest)
     errors = (sides[0].errors.get(key, 0) - sides[1].errors.get(key, 0) for key in part | rest)
     variance = sum(each**2 for each in errors)
     for side, other in (sides, sides[::-1]):
         seen = other.observations * sum(each**2 for each in other.errors.values())
-        spread = max(seen + other.doubt * USUAL_SPREAD**2, USUAL_SPREAD**2)
+        spread = max(seen + other.doubt * USUAL_SPREAD**2, USUAL_SPREAD**2 / 2)
         variance += side.doubt * (spread / side.observations + 1 / side.accepted)
     ratio = sides[0].rate / sides[1].rate
     return ratio, -log(ratio) / sqrt(variance)

@@ -17,9 +17,10 @@ from typing import NamedTuple
 from dflash_forge.measure.prompts import WrittenReply
 from dflash_forge.measure.texts import Text
 
-MIXED = "mixed"  # of a request whose steps cannot be told apart
+PARTLY, PERHAPS = "partly ", "perhaps "  # before the label of a whole request
 NO_VALUE = "(not stated)"
 PLAINLY = 0.9  # of a request's text, to be of one kind
+_USUAL = ("answer", "prose", "Latin")
 _FEWEST_LETTER_BYTES = 4  # a line with less, such as "π = 3", keeps the script before it
 _PROMPT_END = 32  # tokens, which hold any marker that the template leaves open
 _MOST_PENDING = 16  # tokens that end within a character; more are taken for noise
@@ -81,22 +82,26 @@ def step_labels(text: Text, lengths: Sequence[int], decode: Decode) -> list[Labe
 
 
 def request_labels(reply: WrittenReply, may_think: bool) -> Labels:
-    """For a server's counts, which are of the whole reply."""
-    # The template may have opened the thinking, and a server without a parser does not say so.
+    """For a server's counts, which are of the whole reply. A mixed one goes by its unusual part.
+
+    `may_think`: it was cut short, within any thinking that the template may have opened.
+    """
     text = f"{reply.reasoning}</think>{reply.text}" if reply.reasoning else reply.text
     first = _MARKER.search(text)
     calls = "".join(f"<tool_call>{call.get('function')}" for call in reply.tool_calls)
     lines = _lines(text + calls, is_thinking=bool(reply.reasoning or (first and first[2])))
 
-    def plain(field: str) -> str:
+    def whole(field: str) -> str | None:
         sizes: Counter[str] = Counter()
         for line, labels in lines:
             sizes[getattr(labels, field)] += 0 if _MARKER.fullmatch(line) else len(line.encode())
         label, size = sizes.most_common(1)[0]
-        return label if size and size >= PLAINLY * sizes.total() else MIXED
+        if size >= PLAINLY * sizes.total():
+            return label if size else None
+        return PARTLY + next(each for each, _ in sizes.most_common() if each not in _USUAL)
 
-    phase = MIXED if may_think and not (first or calls) else plain("phase")
-    return Labels(phase, plain("content"), plain("script"))
+    phase = f"{PERHAPS}thinking" if may_think and not (first or calls) else whole("phase")
+    return Labels(phase, whole("content"), whole("script"))
 
 
 def _lines(reply: str, is_thinking: bool) -> list[tuple[str, Labels]]:

@@ -14,11 +14,11 @@ from dflash_forge.engines.client import Client, Completion, Identity, RequestRef
 from dflash_forge.engines.server import Counters, Counts
 from dflash_forge.engines.steps import Asked, Step
 from dflash_forge.measure.degenerate import is_degenerate
-from dflash_forge.measure.labels import Labels, request_labels
+from dflash_forge.measure.labels import PARTLY, Labels, request_labels
 from dflash_forge.measure.prompts import Prompt, WrittenReply
 from dflash_forge.measure.reports import ProbeSettings
 from dflash_forge.measure.score import PromptScore, Score
-from dflash_forge.measure.thinking import SWITCHES, question_of
+from dflash_forge.measure.thinking import SWITCHES, question_of, states_thinking
 
 # vLLM updates its counters just after it has sent the reply.
 SETTLE_SECONDS = 2.0
@@ -98,6 +98,10 @@ class Exchange:
             conversation=prompt.conversation,
             labels=(self.labels,),
         )
+
+    @property
+    def has_thought(self) -> bool:
+        return self.labels.phase in ("thinking", f"{PARTLY}thinking")
 
     @json_property
     def _new_tokens(self) -> int:
@@ -194,6 +198,10 @@ class Prober:
         failing = _too_many(failed, len(done), len(prompts))
         unsent = len(prompts) - len(done) - len(failed)
         findings = (*failing, *_failures(failed, unsent), *_caveats(done, score, self.identity))
+        unasked = sum(x.has_thought and not states_thinking(x.prompt) for x in done)
+        if unasked and not self.settings.thinking:
+            message = f"Thinking was turned off, yet {unasked} of {len(done)} replies hold some."
+            findings += (info("thinking-unsupported", f"{message} The figures include it."),)
         score = replace(score, findings=findings)
         return Probed(score, tuple(done), tuple(failed), self.settings, is_failing=bool(failing))
 
@@ -230,7 +238,7 @@ class Prober:
             written = " ".join(map(str, reply.reply_ids or ()))  # a parser drops half a call
         asked = self.settings
         options = question_of(prompt, asked.thinking, asked.reasoning_effort).template_kwargs
-        may_think = any(map(options.get, SWITCHES))
+        may_think = tokens >= asked.max_new_tokens and any(map(options.get, SWITCHES))
         labels = request_labels(WrittenReply(text, reply.reasoning, reply.tool_calls), may_think)
         return Exchange(
             prompt,

@@ -145,7 +145,7 @@ class Part:
     """The steps that have one label, such as those in code."""
 
     by: Dimension
-    name: str  # "mixed" for a server's replies that are not plainly of one kind
+    name: str  # such as "partly code" for a server's replies that are not plainly of one kind
     acceptance_length: float
     acceptance_interval: tuple[float, float]
     steps: int

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from dflash_forge.core.findings import Finding, error, info, listed, warning
 from dflash_forge.measure.intervals import Z, pooled, shortfall
-from dflash_forge.measure.labels import MIXED, Labels
+from dflash_forge.measure.labels import PARTLY, PERHAPS, Labels
 from dflash_forge.measure.score import (
     DIMENSIONS,
     FIRST_DEPTH,
@@ -68,16 +68,22 @@ class _Suspect(NamedTuple):
             return _NAMES[self.by].format(json.dumps(self.label, ensure_ascii=False))
         return _NAMES[self.by].format(self.label // 2 if self.by == "context" else self.label)
 
+    @classmethod
+    def of(cls, by: Dimension, label: Any) -> _Suspect:
+        """A server's reply that is partly code counts as code."""
+        is_read = by in ("phase", "content", "script")
+        return cls(by, label.removeprefix(PARTLY).removeprefix(PERHAPS) if is_read else label)
+
+    def has(self, label: Any) -> bool:
+        if self == _SAMPLED:
+            return label[0].isdigit() and label != "0"
+        return label >= self.label if self.by == "context" else self == self.of(self.by, label)
+
     def sides(self, pieces: Sequence[_Piece]) -> tuple[list[_Piece], list[_Piece]]:
         """Its own pieces, and those that are known not to be."""
-        own: list[_Piece] = []
-        rest: list[_Piece] = []
-        for each in pieces:
-            label = getattr(each.labels, self.by)
-            if label is not None and (label != MIXED or self.by == "group"):
-                is_own = label >= self.label if self.by == "context" else label == self.label
-                (own if is_own else rest).append(each)
-        return own, rest
+        known = [(x, label) for x in pieces if (label := getattr(x.labels, self.by)) is not None]
+        own = set(filter(self.has, {label for _, label in known}))
+        return [x for x, at in known if at in own], [x for x, at in known if at not in own]
 
     def loss(self, pieces: Sequence[_Piece]) -> tuple[float, float] | None:
         """Its `shortfall` from the rest. None if either has too few steps."""
@@ -96,6 +102,7 @@ class _Suspect(NamedTuple):
 
 
 _PROSE = _Suspect("content", "prose")
+_SAMPLED = _Suspect("temperature", "above 0")  # each client may choose its own
 
 
 def degenerate_replies(score: Score) -> Iterator[Finding]:
@@ -121,7 +128,8 @@ def slow_parts(score: Score) -> Iterator[Finding]:
     """The clearest first. Its steps are then set aside, so that one cause is named once."""
     steady = Score(() if score.is_void else tuple(map(_without_drift, score.counted)))
     pieces = [_Piece(labels, steady.units[x.key], x) for labels, x in steady.pieces]
-    named = (_Suspect(by, label) for by in DIMENSIONS for label in steady.split(by))
+    named = [*dict.fromkeys(_Suspect.of(by, x) for by in DIMENSIONS for x in steady.split(by))]
+    named += [_SAMPLED] * (sum(map(_SAMPLED.has, steady.split("temperature"))) > 1)
     suspects = [each for each in named if each.label != OTHER_VALUES and each.loss(pieces)]
     bar = NormalDist().inv_cdf(1 - FALSE_ALARMS / max(len(suspects), 2))
     for found in range(MOST_SLOW_PARTS):
@@ -160,10 +168,13 @@ def _finding(
     cause: _Suspect, twins: Sequence[_Suspect], pieces: Sequence[_Piece], steps: int, is_first: bool
 ) -> Finding:
     own, rest = map(_score, cause.sides(pieces))
-    (low, high), share = own.interval, own.steps / steps
+    (low, high), share, name = own.interval, own.steps / steps, cause.name
+    labels = sorted({getattr(each.labels, cause.by) for each in cause.sides(pieces)[0]})
+    if any(_Suspect.of(cause.by, each).label != each for each in labels):
+        name = f"replies that are {' or '.join(labels)}"
     message = (
         f"{'The' if is_first else 'Among the remaining steps, the'} acceptance length is "
-        f"{own.length:.2f} ({low:.2f} to {high:.2f}) for {cause.name}, and {rest.length:.2f} "
+        f"{own.length:.2f} ({low:.2f} to {high:.2f}) for {name}, and {rest.length:.2f} "
         f"for the rest. That part takes {share:.1%} of all steps."
     )
     fix = _FIXES.get(cause.by, _TRAIN)

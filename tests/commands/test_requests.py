@@ -134,6 +134,21 @@ def test_a_server_that_is_slow_as_it_thinks_by_default_is_not_healthy(shows):
     assert "verdict-healthy" not in outcome.codes
 
 
+def test_a_server_that_cannot_stop_thinking_is_not_judged_by_how_that_opens():
+    class Always(Thinker):
+        def answer(self, path, body):
+            self.thinks, is_long = True, body and body["max_tokens"] > 48
+            self.accepted = self.thinking_steps if is_long else (5, 7, 3, 6) * 3
+            return Vllm.answer(self, path, body)
+
+    outcome = run_probe(Always(shows="reasoning"))
+    found = outcome.json["default_thinking"]
+    assert (found["acceptance_length"], found["without_thinking"]) == (1.25, None)
+    assert (outcome.json["verdict"], warned(outcome)) == ("weak", ["slow-when-thinking"])
+    assert "thinking off" not in finding(outcome, "slow-when-thinking")["message"]
+    assert "thinking-unsupported" in run_probe(Always(shows="reasoning"), "--no-thinking").codes
+
+
 def test_a_default_mode_that_cannot_be_measured_is_warned_of():
     server = Thinker()
     server.override = lambda handler: len(server.bodies) > 10 and handler.send(500, {})

@@ -85,16 +85,16 @@ CALL = {"function": {"name": "weather", "arguments": '{"city": "Paris"}'}}
     ("reply", "may_think", "labels"),
     [
         (WrittenReply("Fine, thanks."), False, ("answer", "prose", "Latin")),
-        (WrittenReply("Fine, thanks."), True, ("mixed", "prose", "Latin")),
+        (WrittenReply("Fine, thanks."), True, ("perhaps thinking", "prose", "Latin")),
         (WrittenReply("", "让我想一想"), True, ("thinking", "prose", "Han")),
         (WrittenReply("<think>Let me see"), True, ("thinking", "prose", "Latin")),
-        (WrittenReply("Let me see</think>Fine, thanks."), False, ("mixed", "prose", "Latin")),
-        (WrittenReply("你好你好", "Let me see"), True, ("mixed", "prose", "mixed")),
+        (WrittenReply("Let me see</think>Fine."), False, ("partly thinking", "prose", "Latin")),
+        (WrittenReply("你好你好", "Let me see"), True, ("partly thinking", "prose", "partly Han")),
         (WrittenReply(f"So:\n{CODE}"), False, ("answer", "code", "Latin")),
-        (WrittenReply("It prints. " * 9 + f"\n{CODE}"), False, ("answer", "mixed", "Latin")),
+        (WrittenReply("Prints. " * 50 + f"\n{CODE}"), False, ("answer", "partly code", "Latin")),
         (WrittenReply("", "", (CALL,)), False, ("answer", "tool call", "Latin")),
-        (WrittenReply(""), False, ("mixed", "mixed", "mixed")),
+        (WrittenReply(""), False, (None, None, None)),
     ],
 )
-def test_a_servers_reply_is_labelled_only_where_it_is_of_one_kind(reply, may_think, labels):
+def test_a_servers_reply_is_of_one_kind_or_partly_of_an_unusual_one(reply, may_think, labels):
     assert request_labels(reply, may_think)[:3] == labels

@@ -56,7 +56,9 @@ def test_uniform_traffic_seldom_has_a_slow_part(mix):
         ({"phase": "thinking"}, "the thinking"),
         ({"content": "tool call"}, "tool call"),
         ({"temperature": "1"}, "temperature 1"),
-        ({"group": "mixed"}, 'the group "mixed"'),
+        ({"group": "partly x"}, 'the group "partly x"'),
+        ({"content": "partly code"}, "replies that are partly code"),
+        ({"phase": "perhaps thinking"}, "replies that are perhaps thinking"),
         ({"start": 5000}, "context of 4,096 tokens or more"),
     ],
 )
@@ -107,6 +109,33 @@ def test_two_that_coincide_are_one_finding_that_says_so():
     assert named(replies(chance, 16, EASY), slow) == [("the script Han", 'the group "zh".')]
 
 
+def test_replies_that_are_longer_for_their_thinking_do_not_blame_the_context():
+    chance = random.Random(0)
+    slow = replies(chance, 12, HARD, start=300, phase="partly thinking")
+    usual = replies(chance, 16, EASY) + replies(chance, 4, EASY, start=300)
+    assert named(usual, slow) == [("replies that are partly thinking", "")]
+
+
+@pytest.mark.parametrize(
+    ("rates", "name"),
+    [([0.5] * 8, "temperature above 0"), ([EASY] * 7 + [0.1], "temperature 0.9")],
+)
+def test_many_temperatures_are_also_tried_as_one(rates, name):
+    chance = random.Random(0)
+    sampled = (
+        replies(chance, 1 + 4 * (rate < HARD), rate, temperature=f"0.{at}")
+        for at, rate in enumerate(rates, 2)
+    )
+    assert named(replies(chance, 16, EASY), *sampled) == [(name, "")]
+
+
+def test_a_loss_as_published_for_chinese_shows_in_twenty_alike_prompts():
+    rest, slow = scored([[6, 7, 6, 7, 6] * 2] * 15), scored([[3, 4, 3] * 5] * 5)
+    assert named(marked(rest, dict), marked(slow, lambda: {"script": "Han"})) == [
+        ("the script Han", "")
+    ]
+
+
 def test_two_causes_are_both_named():
     chance = random.Random(0)
     slow = replies(chance, 8, HARD, script="Han") + replies(chance, 8, HARD, temperature="1")
@@ -115,14 +144,14 @@ def test_two_causes_are_both_named():
     ]  # fmt: skip
 
 
-def test_a_small_share_is_only_a_note_and_a_mixed_reply_is_on_no_side():
+def test_a_small_share_is_only_a_note_and_an_unlabelled_reply_is_on_no_side():
     chance = random.Random(0)
     slow = replies(chance, 4, HARD, script="Han")
     for count, severity in ((12, "warning"), (120, "info")):
         (found,) = slow_parts(score := replies(chance, count, EASY) + slow)
         assert (found.code, found.severity) == ("slow-part", severity)
         assert f"{slow.steps / score.steps:.1%} of all steps" in found.message
-    assert named(replies(chance, 12, EASY, script="mixed"), slow) == []
+    assert named(replies(chance, 12, EASY, script=None), slow) == []
 
 
 def test_turns_of_one_conversation_are_one_observation():
