@@ -513,13 +513,15 @@ def _loads(report: Json) -> Iterator[Block]:
         )
         for load in loads
     ]
-    yield Table(("requests", "best drafts", "with drafts", "length", "break-even", "speed"), rows)
-    timings = () if loads else report.get("timings") or ()
     steps = [
         (str(each["concurrency"]), str(each["drafts"]), f"{each['step_seconds'] * 1000:.1f} ms")
-        for each in timings
+        for each in report.get("timings") or ()
     ]
-    yield Table(("requests", "drafts", "a step"), steps)
+    if rows:
+        headings = "requests", "best drafts", "with drafts", "length", "break-even", "speed"
+        yield Table(headings, rows)
+    elif steps:
+        yield Table(("requests", "drafts", "a step"), steps)
 
 
 def _speed(count: Json) -> str:

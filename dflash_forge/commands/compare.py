@@ -326,6 +326,7 @@ def _gated_pairs(table: _Table) -> Iterator[tuple[_Entry, _Entry]]:
 def _gate_findings(table: _Table, gates: Gates) -> Iterator[Finding]:
     for entry in chain(*table):
         yield from gates.on_length(entry.label, entry.score)
+        yield from entry.ladder.gated(gates, entry.label) if entry.ladder else ()
     for entry, other in _gated_pairs(table):
         yield from gates.on_loss(entry.label, other.label, entry.score.against(other.score))
 

@@ -281,6 +281,8 @@ def probe(
     is_whole = not (probed.is_mixed or probed.is_failing)
     is_as_asked = is_whole and all(each.templated for each in probed.exchanges)
     card, on_card = against_card(case, probed.score if is_as_asked else Score(), probed.settings)
+    if verdict == "healthy" and card and card.outcome == "worse":  # a length alone proves less
+        verdict, findings = "inconclusive", [x for x in findings if x.code != "verdict-healthy"]
     findings += [*traffic.findings, *probed.score.findings, *unchecked, *on_card]
     if watch and model is None and (others := identity.other_models):
         message = f"Only {identity.model} was watched, and not {listed(others)}."
@@ -297,7 +299,7 @@ def probe(
         again = case.next_steps.smoke("--server", client.url, "--context", str(context))
         prober = Prober(client.reusing_prefixes(), identity, settings)
         climbed = probe_context(prober, asked, context, again, progress)
-        findings += climbed.findings
+        findings += [*climbed.findings, *climbed.gated(gates, "The server")]
     findings += _at_gates(gates, probed, comparison)
     if by_default:
         findings += gates.on_length("When it thinks, the server", by_default.probed.score)

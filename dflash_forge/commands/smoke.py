@@ -251,7 +251,7 @@ def smoke(
         *degenerate_replies(score),
         *slow_parts(score),
         *on_card,
-        *(ladder.findings if ladder else ()),
+        *((*ladder.findings, *ladder.gated(gates, case.drafter.name)) if ladder else ()),
         verdict.finding,
         *(cost.findings if cost else ()),
         *failed,

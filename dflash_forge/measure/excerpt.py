@@ -23,9 +23,13 @@ MOST_BYTES = 16 << 30  # 25,000 tokens at 27B
 def excerpt_of(texts: Iterable[Text], token_bytes: int) -> list[int]:
     """The first texts that fit, in at most a quarter of the free temporary space."""
     room = min(MOST_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4) // token_bytes
+    return _first_that_fit(texts, room, MOST_TEXTS)
+
+
+def _first_that_fit(texts: Iterable[Text], room: int, most: int) -> list[int]:
     chosen: list[int] = []
     for index, text in enumerate(texts):
-        if text.capacity <= room and len(chosen) < MOST_TEXTS:
+        if text.capacity <= room and len(chosen) < most:
             chosen.append(index)
             room -= text.capacity
     return chosen
@@ -42,7 +46,11 @@ class ExcerptWriter(TraceWriter):
         return getattr(self.whole, name)
 
     def lay_out(self, texts: Iterable[Text]) -> None:
-        self.whole.lay_out(texts := list(texts))
+        texts = list(texts)
+        if len(texts) < len(self.whole.info.texts):  # a server has refused some
+            room, most = self.excerpt.info.texts.capacity, len(self.indices)
+            self.indices = _first_that_fit(texts, room, most) or [0]
+        self.whole.lay_out(texts)
         self.excerpt.lay_out(texts[index] for index in self.indices)
 
     def write_states(self, index: int, layer: int, position: int, states: Tensor) -> None:

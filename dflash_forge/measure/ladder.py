@@ -5,6 +5,7 @@ Each rung's background continues that of the rung below, so a cache computes it 
 
 from __future__ import annotations
 
+import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -140,4 +141,5 @@ def _at_hand() -> Iterator[str]:
 
     yield from topics.values()
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        yield path.read_text("utf-8", "replace")
+        if path.stem in sys.stdlib_module_names:  # others may hold this machine's settings
+            yield path.read_text("utf-8", "replace")

@@ -231,6 +231,7 @@ class TraceWriter:
     def lay_out(self, texts: Iterable[Text]) -> None:
         """Give each text its rows. What the file holds of the same trace is kept."""
         texts = list(texts)
+        self.info = replace(self.info, texts=self.info.texts.with_items(texts))
         self.capacities = [text.capacity for text in texts]
         self.own = [runs[-1] for runs in laid_out(texts, self.capacities)]
         *self.rows, total = accumulate(self.capacities, initial=0)  # of the tokens

@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from dflash_forge.core.findings import Finding, ForgeError
+from dflash_forge.core.findings import Finding, ForgeError, listed, warning
 from dflash_forge.core.progress import Progress, announce, silent
 from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.writing import Output
+from dflash_forge.engines.client import RequestRefused
 from dflash_forge.measure.chat import Chat
 from dflash_forge.measure.generation import Batching, generate
 from dflash_forge.measure.ladder import (
@@ -27,6 +28,7 @@ from dflash_forge.measure.ladder import (
 )
 from dflash_forge.measure.layout import stored_rows
 from dflash_forge.measure.own_text import choices_after, with_own_counts
+from dflash_forge.measure.prober import MOST_LOST
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.texts import Estimate, Source, Text, TextOptions, Texts
 from dflash_forge.measure.trace import Trace, TraceInfo, TraceWriter, writing_trace
@@ -286,10 +288,19 @@ class Tracer:
         texts = writer.noted_texts() if writer else []
         for text in asked.items[len(texts) :]:
             self.progress("Asking the server for replies", len(texts), len(asked))
-            texts.append(self.chat.ask(self.options.server, text, asked))
+            try:
+                texts.append(self.chat.ask(self.options.server, text, asked))
+            except RequestRefused:
+                texts.append(replace(text, limit=0))  # so that the notes keep their places
+                if sum(not each.limit for each in texts) > MOST_LOST * len(asked):
+                    raise
             if writer:
                 writer.note_texts(texts)
-        return texts
+        if refused := [str(number) for number, text in enumerate(texts, 1) if not text.limit]:
+            message = f"The server refused prompt {listed(refused)}, which the figures leave out."
+            fix = "`dflash-forge probe` gives its reasons; usually a prompt is too long."
+            self.findings.append(warning("prompt-failed", message, fix))
+        return [text for text in texts if text.limit]
 
     def _record_written(
         self, texts: Sequence[Text], placement: Placement, writer: TraceWriter

@@ -14,6 +14,7 @@ from dflash_forge.core.typed_json import HIDDEN, INLINE, JsonObject, json_proper
 from dflash_forge.measure.intervals import PairedDifference, Z
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.score import Acceptance, Score
+from dflash_forge.rules.gates import Gates
 from dflash_forge.rules.verdict import MISCONFIGURED
 
 FALLEN = 0.9  # of the length; a smaller fall is not reported
@@ -54,6 +55,7 @@ class LongContext(JsonObject):
     falls_from: int | None  # the first rung of a clear fall
     windows: tuple[Window, ...] = ()  # tried only for DFlash, where the target's states are at hand
     findings: tuple[Finding, ...] = field(default=(), metadata=HIDDEN)
+    longest: Score = field(default_factory=Score, metadata=HIDDEN)
 
     @json_property
     def window_outcome(self) -> WindowOutcome:
@@ -61,6 +63,9 @@ class LongContext(JsonObject):
         if "helps" in outcomes:
             return "helps"
         return "would not help" if outcomes == {"would not help"} else "cannot tell"
+
+    def gated(self, gates: Gates, name: str) -> Iterator[Finding]:
+        return gates.on_length(f"{name}, on the longest context,", self.longest)
 
     def noting(self, *findings: Finding) -> LongContext:
         return replace(self, findings=(*self.findings, *findings))
@@ -83,7 +88,8 @@ def long_context(measured: dict[int, Score], fix: str) -> LongContext:
         for tokens, score in scores.items()
     )
     edge = _edge(scores)
-    return LongContext(rungs, edge, findings=tuple(_findings(measured, rungs, edge, fix)))
+    longest = measured[top] if (top := max(measured, default=0)) else Score()
+    return LongContext(rungs, edge, (), tuple(_findings(measured, rungs, edge, fix)), longest)
 
 
 def _edge(scores: dict[int, Score]) -> int | None:

@@ -226,3 +226,10 @@ def test_a_fall_shows_though_the_hard_questions_had_nothing_to_lose():
     keyed = [Score(tuple(replace(x, key=(q,)) for q, x in enumerate(s.prompts))) for s in scores]
     assert long_context(dict(zip(accepted, keyed, strict=True)), "").falls_from == 512
     assert long_context(dict(zip(accepted, keyed[::-1], strict=True)), "").falls_from is None
+
+
+@pytest.mark.parametrize(("late", "status"), [(0.8, 0), (0.5, 1)])
+def test_the_minimum_holds_for_the_longest_context_too(late, status):
+    server = counting(Vllm, lambda n: 0.8 if n < 700 else late)
+    outcome = run_probe(server, "--context", 1024, "--min-acceptance", 2.8)
+    assert (outcome.status, "acceptance-too-low" in codes(outcome)) == (status, bool(status))

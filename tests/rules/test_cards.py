@@ -13,7 +13,7 @@ from dflash_forge.drafters.reference import all_references, find_reference
 from dflash_forge.engines.server import Counts
 from dflash_forge.measure.reports import ProbeSettings
 from dflash_forge.measure.score import PromptScore, Score
-from dflash_forge.measure.suites import SUITES
+from dflash_forge.measure.suites import SUITES, digest_of
 from dflash_forge.rules.cards import against_card
 from dflash_forge.rules.case import Case
 from tests.support.checkpoints import shapes_of_reference, write_sparse
@@ -164,6 +164,18 @@ def test_probe_holds_the_served_target_against_the_cards(tmp_path, model, differ
     assert [each["setting"] for each in card["differs"]] == ["prompts", *differs]
     assert card["unknown"] == unknown
     assert "trained-without-thinking" in [each["code"] for each in outcome.json["findings"]]
+
+
+def test_a_server_clearly_below_its_card_is_not_healthy(tmp_path, monkeypatch):
+    turns = [[f"Question {number}"] for number in range(8)]
+    monkeypatch.setitem(SUITES, "mbpp", replace(SUITES["mbpp"], digest=digest_of(turns)))
+    (copy := tmp_path / "copy.json").write_text(json.dumps([{"turns": x} for x in turns]))
+    options = "--suite", "mbpp", "--prompts", copy, "--target", "Qwen/Qwen3-8B", "--config"
+    verdicts = [
+        run_probe(Vllm((2, 3) * 8, 15, model="Qwen/Qwen3-8B"), *options, drafter).json["verdict"]
+        for drafter in (cached(tmp_path), saved(tmp_path / "home-trained"))
+    ]
+    assert verdicts == ["inconclusive", "healthy"]
 
 
 OFF = shlex.quote('{"enable_thinking": false}')

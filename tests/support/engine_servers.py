@@ -233,6 +233,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send(401, {"error": {"message": f"Invalid key: {sent}"}})
         elif (reply := stand_in.answer(self.path, raw and json.loads(raw))) is None:
             self.send(404, {"detail": "Not Found"})
+        elif isinstance(reply, tuple):
+            self.send(*reply)
         else:
             self.send(200, reply, **stand_in.headers())
 

@@ -1,4 +1,4 @@
-"""Rows that state how they are sampled, and logs that were."""
+"""Rows that state how they are sampled, logs that were, and rows that a server refuses."""
 
 import pytest
 import torch
@@ -98,3 +98,24 @@ def test_a_server_samples_each_row_as_it_says(pair, tmp_path):
     with Serving(pair=pair, owner="vllm") as server:
         dflash_forge.trace(pair.target, tmp_path / "trace", prompts=MIXED, server=server.url)
     assert [(x["temperature"], x.get("min_p")) for x in server.bodies] == [(0, None), (5, 0.01)]
+
+
+class Refusing(Serving):
+    def answer(self, path, body):
+        if body and body["messages"][0]["content"] in self.refused:
+            return 400, {"error": {"message": "Too long."}}
+        return super().answer(path, body)
+
+
+def test_a_prompt_that_the_server_refuses_costs_no_other(pair):
+    with Refusing(pair=pair, owner="vllm", refused=PROMPTS[1:2]) as server:
+        outcome = pair.smoke(*pair.asked, "--server", server.url)
+    assert "prompt-failed" in outcome.codes
+    kept = [(x["label"], x["steps"]) for x in pair.live["prompts"] if x["label"] != PROMPTS[1]]
+    assert [(x["label"], x["steps"]) for x in outcome.json["prompts"]] == kept
+
+
+def test_a_server_that_refuses_most_prompts_stops_the_run(pair):
+    with Refusing(pair=pair, owner="vllm", refused=PROMPTS[1:]) as server:
+        outcome = pair.smoke(*pair.asked, "--server", server.url)
+    assert (outcome.status, outcome.codes) == (2, ["server-error"])
