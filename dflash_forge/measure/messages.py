@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -46,7 +47,9 @@ def unpacked(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             if value.startswith(("{'", "[{'")) and len(value) < limits.PROMPT_CHARACTERS:
-                return ast.literal_eval(value.replace("}\n ", "}, "))
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # of odd escapes
+                    return ast.literal_eval(value.replace("}\n ", "}, "))
             return json.loads(value)
     return value
 
