@@ -73,7 +73,7 @@ def default_thinking(
     silent = silent[:: -(-len(silent) // MOST_PROMPTS)]
     new_tokens = new_tokens or max(off.settings.max_new_tokens, THINKING_TOKENS)
     settings = replace(off.settings, thinking=True, max_new_tokens=new_tokens)
-    fix = "Measure that with --thinking, or give --no-thinking if your clients turn it off."
+    fix = "Give `dflash-forge probe` --thinking, or --no-thinking if your clients turn it off."
     always = 2 * sum(each.has_thought for each in silent) > len(silent)
     shortest = min(silent, key=lambda each: each.prompt_length).prompt
     try:

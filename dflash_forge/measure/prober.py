@@ -30,6 +30,7 @@ MOST_NAMED = 10
 # Shares of the prompts. A refusal is the prompt's fault; any other failure is the server's.
 MOST_LOST, MOST_FAULTS = 0.5, 0.1
 SHORTEST_WITH_A_DRAFT = 3  # tokens
+_TOO_LONG = "If it is too long, shorten it or give `dflash-forge probe` fewer --max-new-tokens."
 
 
 class Figures(TypedDict):
@@ -182,7 +183,8 @@ class Prober:
                 in_a_row = 0
             except ForgeError as failure:
                 is_refusal = isinstance(failure, RequestRefused)
-                failed.append(FailedPrompt(number, prompt.label, failure.finding, is_refusal))
+                cause = replace(failure.finding, fix=_TOO_LONG) if is_refusal else failure.finding
+                failed.append(FailedPrompt(number, prompt.label, cause, is_refusal))
                 in_a_row += 1
                 has_answered = failure.finding.code == "server-error"
                 if in_a_row >= (_MOST_REFUSALS if has_answered else _MOST_SILENCES):

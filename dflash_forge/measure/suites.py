@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import random
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
@@ -12,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from dflash_forge.core import hub
+from dflash_forge.core import files, hub
 from dflash_forge.core.findings import ForgeError, warning
 from dflash_forge.measure.prompt_files import Prompts
 from dflash_forge.measure.prompts import Prompt, Traffic
@@ -37,18 +38,18 @@ class Suite:
 
     @classmethod
     def named(cls, name: str) -> Suite:
-        if suite := SUITES.get(name.lower()):
-            return suite
-        message = f"There is no suite named {name}."
-        raise ForgeError("option-invalid", message, f"Give one of {', '.join(SUITES)}.")
+        for suite in SUITES.values():
+            if re.sub("[-_]", "", name.lower()) == suite.name.replace("-", ""):
+                return suite
+        fix = f"Give one of {', '.join(SUITES)}. A local copy of it goes in --prompts."
+        raise ForgeError("option-invalid", f"There is no suite named {name}.", fix)
 
     def traffic(self, copy: Prompts | None = None, limit: int | None = None) -> Traffic:
-        """The first `limit` rows in z-lab's order. `copy` stands in for the hub's file."""
-        if limit is not None and limit < 1:
-            raise ForgeError("option-invalid", f"Cannot use --limit {limit}.", "Give 1 or more.")
+        """The first `limit` rows in z-lab's order. `copy` is the set's file, or its folder."""
         source = self._fetched() if copy is None else copy
         if isinstance(source, str | os.PathLike):
-            origin, values = os.fspath(source), rows(source)
+            path = self._file_in(files.as_path(source))
+            origin, values = str(path), rows(path)
         else:
             origin, values = "The list of prompts", iter(source)
         turns = [
@@ -78,6 +79,15 @@ class Suite:
             for number, (first, *later) in enumerate(turns[: limit or SAMPLE])
         )
         return Traffic(tuple(prompts), tuple(findings))
+
+    def _file_in(self, place: Path) -> Path:
+        """A folder is laid out as the hub's repo, or as DeepSpec's."""
+        if not place.is_dir():
+            return place
+        names = self.file, Path(self.file).name, f"{self.name}.jsonl"
+        if found := next((place / name for name in names if (place / name).is_file()), None):
+            return found
+        raise self._not_a_copy(f"{place} holds neither {self.file} nor {self.name}.jsonl.")
 
     def _fetched(self) -> Path:
         try:

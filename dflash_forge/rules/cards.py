@@ -25,6 +25,7 @@ from dflash_forge.targets.facts import model_name
 # Cards differ in whether a reply's first token counts, and what its last step accepts past the end.
 COUNTING = 0.03
 _MEAN = "the mean over replies"
+_BY_HUB_ID = "If the drafter is a published one, give its hub id (to `probe`, as --config)."
 _FLAGS = ("reasoning_effort", "temperature", "top_p", "top_k", "max_new_tokens")
 _IN_CACHE = re.compile(r"/models--([^/]+)--([^/]+)/snapshots/")
 
@@ -51,10 +52,17 @@ class CardComparison:
 
 
 def against_card(
-    case: Case, score: Score, settings: ProbeSettings | None, *, is_replayed: bool = False
+    case: Case,
+    score: Score,
+    settings: ProbeSettings | None,
+    *,
+    is_replayed: bool = False,
+    has_thought: bool = False,
 ) -> tuple[CardComparison | None, list[Finding]]:
     """Also says if it was trained without thinking. `settings` are None if nothing was asked."""
-    findings = list(trained_without_thinking(case, thinks=bool(settings and settings.thinking)))
+    has_thought |= any(label.endswith("thinking") for label in score.split("phase"))
+    thinks = has_thought or bool(settings and settings.thinking)
+    findings = list(trained_without_thinking(case, thinks=thinks))
     suite = suite_of(each.kind for each in score.prompts)
     if not (suite and settings and score.steps):
         return None, findings
@@ -64,10 +72,10 @@ def against_card(
     record = _record_named(case, repo or name)
     cards = [each for each in record.cards if suite.name in each.lengths] if record else []
     if not (record and cards):
-        message = f"No card's figure on {suite.name} is known for this drafter."
-        if not name:
-            message = "The served drafter is not known here, and so neither is its card's figure."
-        fix = "" if name else "Give its hub id as --config."
+        message = (
+            f"No card's figure on {suite.name} is known for {'this' if name else 'an unnamed'}"
+        )
+        message, fix = f"{message} drafter.", "" if repo else _BY_HUB_ID
         return None, [*findings, info("card-figure-unknown", message, fix)]
     here = _settings_here(case, score, settings, suite)
     if is_replayed and settings.temperature:
@@ -153,7 +161,7 @@ def _finding(card: CardComparison, score: Score) -> Finding:
     message = (
         f"You get {score.mean_length:.2f} on {card.suite} where the card of "
         f"{card.drafter.partition('@')[0]} has {card.acceptance_length:.2f} "
-        f"({card.figures.engine})"
+        f"(measured on {card.figures.engine})"
     )
     if card.differs:
         told = [f"{x.setting} is {_shown(x.here)} (card: {_shown(x.card)})" for x in card.differs]
@@ -176,9 +184,10 @@ def _finding(card: CardComparison, score: Score) -> Finding:
             "engine. Rule out that the target is quantized as it loads, which is not seen here."
         )
         return warning("below-card", f"{message}.", fix)
-    flags = [_flag(each) for each in card.differs]
-    fix = f"To come nearer the card's settings, measure with {' '.join(filter(None, flags))}."
-    return info("card-figure", f"{message}.", fix if any(flags) else "")
+    flags = " ".join(filter(None, map(_flag, card.differs)))
+    fix = f"To come nearer the card's settings, measure with {flags}. " * bool(flags)
+    fix += _BY_HUB_ID * ("drafter" in card.unknown)
+    return info("card-figure", f"{message}.", fix.strip())
 
 
 def _shown(value: Any) -> str:

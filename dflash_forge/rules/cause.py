@@ -22,6 +22,7 @@ SYMPTOMS = (
     "verdict-broken",
     "verdict-weak",
     "drafter-at-fault",
+    "below-card",
     "prompt-failed",
     "server-unreachable",
 )
@@ -122,6 +123,8 @@ def _costs(case: Case, finding: Finding, *, works: bool, is_low: bool) -> bool:
     """Whether a warning is of something that lowers this server's acceptance."""
     if finding.severity != "warning":
         return False
+    if finding.code in ("slow-when-thinking", "trained-without-thinking"):
+        return True  # though the drafter works
     if not (case.release and (fault := fault_behind(finding, case.release))):
         return not works and (has_consequence(finding) or finding.code in _COSTS)
     if not case.config:

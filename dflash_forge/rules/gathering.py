@@ -17,6 +17,7 @@ from dflash_forge.engines.launch.line import LaunchLine
 from dflash_forge.engines.launch.syntax import is_variable
 from dflash_forge.engines.logs.log import Log
 from dflash_forge.engines.release import Release
+from dflash_forge.measure.default_thinking import default_thinking
 from dflash_forge.measure.prober import Probed, Prober
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 from dflash_forge.measure.reports import ProbeSettings
@@ -146,7 +147,9 @@ def _joined(logs: Sequence[Log]) -> Log | None:
 def _with_server(case: Case, client: Client, progress: Progress) -> Case:
     server = client.identify()
     probed = Prober(client, server, ProbeSettings()).send(BUILT_IN_PROMPTS, progress)
-    return replace(case, server=server, probed=probed)
+    _, found = default_thinking(client, server, probed, None, progress)
+    score = replace(probed.score, findings=(*probed.score.findings, *found))
+    return replace(case, server=server, probed=replace(probed, score=score))
 
 
 def _release(case: Case, named: Release | None) -> Release | None:

@@ -21,8 +21,8 @@ from dflash_forge.targets.facts import bundled_targets, model_name
 
 # Of a flag with its value. A chat template of the user's own may well be there for this.
 _TURNS_THINKING_OFF = re.compile(
-    r"enable.thinking\W{0,9}false|^--chat-template(-file)? |^--(reasoning|think)-budget 0$"
-    r"|^(--reasoning|-rea) (off|false|disabled|0)$",
+    r"enable.thinking\W{0,9}false|^-+(chat-template(-file)? |(reasoning|think)-budget 0$)"
+    r"|^-+(reasoning|rea) (off|false|disabled|0)$",
     re.IGNORECASE,
 )
 

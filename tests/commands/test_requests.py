@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from dflash_forge.cli.page import markdown_report
+from tests.support.cli import forge
 from tests.support.conversations import ASK, CALL, CALLING, RESULT, TOOLS
 from tests.support.engine_servers import Sglang, Vllm, finding, run_probe, warned
 
@@ -147,6 +148,13 @@ def test_a_server_that_cannot_stop_thinking_is_not_judged_by_how_that_opens():
     assert (outcome.json["verdict"], warned(outcome)) == ("weak", ["slow-when-thinking"])
     assert "thinking off" not in finding(outcome, "slow-when-thinking")["message"]
     assert "thinking-unsupported" in run_probe(Always(shows="reasoning"), "--no-thinking").codes
+
+
+def test_doctor_finds_the_default_thinking_in_a_server_and_in_its_report(tmp_path):
+    (saved := tmp_path / "probe.json").write_text(run_probe(Thinker()).stdout)
+    with Thinker() as server:
+        for thing in (server.url, saved):
+            assert forge("doctor", thing, "--json").json["cause"]["code"] == "slow-when-thinking"
 
 
 def test_a_default_mode_that_cannot_be_measured_is_warned_of():

@@ -18,6 +18,7 @@ from transformers import AutoTokenizer
 
 from dflash_forge import compare, smoke
 from dflash_forge.measure.suites import SUITES, Suite, digest_of
+from dflash_forge.measure.traffic import choose_prompts
 from tests.support.cli import forge, refused
 from tests.support.engine_servers import Vllm, run_probe
 from tests.support.models import zlab_twin
@@ -66,6 +67,15 @@ def turns_of(traffic):
     return [{"turns": [*each.texts, *each.later_turns]} for each in traffic.prompts]
 
 
+@pytest.mark.parametrize("file", ["raw/question.jsonl", "question.jsonl", "mt-bench.jsonl"])
+def test_a_copy_may_be_a_folder_and_a_name_may_be_spelled_as_on_the_hub(tmp_path, file):
+    suite = Suite.named("MT_Bench")
+    with refused("prompts-invalid"):
+        suite.traffic(tmp_path)
+    copy = save_rows(tmp_path / file, hub_rows("mt-bench"))
+    assert suite.traffic(tmp_path) == suite.traffic(copy)
+
+
 @pytest.mark.parametrize("name", SUITES)
 def test_the_hubs_file_gives_zlabs_sample_and_is_fetched_once(name, hub, tmp_path, monkeypatch):
     suite, rows = Suite.named(name), hub_rows(name)
@@ -101,7 +111,7 @@ def test_what_is_no_suite_is_refused(hub):
     with refused("option-invalid"):
         Suite.named("aime")
     with refused("option-invalid"):
-        Suite.named("mbpp").traffic(["a"], 0)
+        choose_prompts(["a"], "mbpp", 0, 0, None)
     for rows in ([], hub_rows("humaneval"), [{"question": 7}], [{"turns": []}]):
         with refused("prompts-invalid"):
             Suite.named("gsm8k").traffic(rows)

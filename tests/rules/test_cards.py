@@ -11,6 +11,7 @@ from dflash_forge import validate
 from dflash_forge.config.dialects import write_zlab
 from dflash_forge.drafters.reference import all_references, find_reference
 from dflash_forge.engines.server import Counts
+from dflash_forge.measure.labels import Labels
 from dflash_forge.measure.reports import ProbeSettings
 from dflash_forge.measure.score import PromptScore, Score
 from dflash_forge.measure.suites import SUITES, digest_of
@@ -211,5 +212,7 @@ def test_thinking_is_a_warning_only_where_it_was_on_for_such_a_drafter(tmp_path)
     for thinking, severity in ((False, "info"), (True, "warning")):
         _, found = held(drafter, score, ProbeSettings(thinking=thinking))
         assert found["trained-without-thinking"].severity == severity
+    by_rows = [replace(each, labels=(Labels("partly thinking"),)) for each in score.prompts]
+    assert held(drafter, Score(tuple(by_rows)))[1]["trained-without-thinking"].severity == "warning"
     asked = ProbeSettings(thinking=True)
     assert held(saved(tmp_path / "b", QWEN36), score, asked, "Qwen/Qwen3.6-35B-A3B") == (None, {})
