@@ -80,10 +80,8 @@ class Counters:
         drafted = now.drafted - then.drafted
         if self.is_derived:
             accepted, drafted = max(accepted, 0), steps * now.drafted // max(now.steps, 1)
-        tokens, requests = (
-            _less(self.tokens, earlier.tokens),
-            _less(self.requests, earlier.requests),
-        )
+        tokens = None if self.tokens is None else self.tokens - (earlier.tokens or 0)
+        requests = None if self.requests is None else self.requests - (earlier.requests or 0)
         least = min(steps, accepted, drafted, *reached, tokens or 0, requests or 0)
         if self.process != earlier.process or least < 0:
             return None
@@ -98,10 +96,6 @@ class Counters:
         committed = counts.steps + counts.accepted
         sizes = counts.steps, committed, counts.drafted, self.tokens or 0
         return all(a <= MOST_ROUNDING * b for a, b in zip(self.rounding, sizes, strict=True))
-
-
-def _less(now: int | None, then: int | None) -> int | None:
-    return None if now is None else now - (then or 0)
 
 
 class ServedModels(NamedTuple):

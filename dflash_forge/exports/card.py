@@ -107,9 +107,7 @@ def model_card(case: Case, plan: Plan, reports: Sequence[Path]) -> tuple[str, li
         for path in reports:
             report = _read_figures(path, config)
             findings += (doubts := check_report(report, path, case, exported, _AS_FIGURES))
-            blocks += (
-                _tune_figures(report) if isinstance(report, _Tuned) else _smoke_figures(report)
-            )
+            blocks += _of_tune(report) if isinstance(report, _Tuned) else _of_smoke(report)
             blocks += [Paragraph(_UNCHECKED)] if doubts else []
     if not base:
         message = f"{target.name} has no known hub id, so the card says {name} for it."
@@ -231,7 +229,7 @@ def _protocol(kinds: Collection[str], settings: ProbeSettings | None) -> str:
     return f"Prompts: {prompts}. Settings: {', '.join(stated)}{rows}."
 
 
-def _smoke_figures(report: _Smoked) -> Iterator[Block]:
+def _of_smoke(report: _Smoked) -> Iterator[Block]:
     kinds = {each.kind for each in report.results}
     yield RawMarkdown(
         f"Measured by `dflash-forge smoke` over {report.steps} steps on {len(report.results)} "
@@ -248,7 +246,7 @@ def _smoke_figures(report: _Smoked) -> Iterator[Block]:
     yield Table(("Figure", "Value"), rows)
 
 
-def _tune_figures(report: _Tuned) -> Iterator[Block]:
+def _of_tune(report: _Tuned) -> Iterator[Block]:
     yield RawMarkdown(
         f"Measured by `dflash-forge tune`. {_MEANING} Speedups hold for the timed machine alone."
     )

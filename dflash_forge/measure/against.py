@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import exp
 from typing import Annotated
@@ -26,7 +26,6 @@ from dflash_forge.measure.prober import Exchange, Probed
 from dflash_forge.measure.reports import Count, StoredPrompt, StoredRun
 from dflash_forge.measure.score import PromptScore, Score
 
-Figure = tuple[float | None, Interval | None]
 _WIDEST_BLOCK = 16  # taken where a report does not give the number of drafts
 
 
@@ -55,7 +54,7 @@ class ProbeResult(StoredRun, frozen=True, kw_only=True):
         return replace(score, is_degenerate=each.is_degenerate)
 
 
-Pairs = Sequence[tuple[Exchange, ProbedPrompt]]
+Pair = tuple[Exchange, ProbedPrompt]
 
 
 @dataclass(frozen=True)
@@ -116,9 +115,7 @@ class Against:
             yield warning("other-traffic", message, "Probe idle servers.")
 
 
-def _pairs(
-    done: Sequence[Exchange], earlier: ProbeResult
-) -> Iterator[tuple[Exchange, ProbedPrompt]]:
+def _pairs(done: Sequence[Exchange], earlier: ProbeResult) -> Iterator[Pair]:
     waiting: dict[object, list[ProbedPrompt]] = {}
     for each in earlier.results:
         waiting.setdefault(each.prompt.key if each.messages else each.label, []).append(each)
@@ -145,9 +142,12 @@ def _gap(probed: Probed, earlier: ProbeResult) -> PairedDifference | None:
     return replace(gap, is_void=gap.is_void or probed.is_void)
 
 
-def _speeds(pairs: Pairs, earlier: ProbeResult) -> Figure:
-    ours = _by_conversation((sent, sent.tokens, sent.seconds) for sent, _ in pairs)
-    theirs = _by_conversation((sent, x.new_tokens, x.seconds) for sent, x in pairs if x.seconds)
+def _speeds(pairs: Sequence[Pair], earlier: ProbeResult) -> tuple[float | None, Interval | None]:
+    """A conversation's turns are alike, and so are one observation."""
+    talks = (sent.prompt.conversation for sent, _ in pairs)
+    keyed = [((at,) if talk is None else talk, *pairs[at]) for at, talk in enumerate(talks)]
+    ours = pooled((key, (x.tokens, x.seconds)) for key, x, _ in keyed).values()
+    theirs = pooled((key, (x.new_tokens, x.seconds)) for key, _, x in keyed if x.seconds).values()
     if not any(tokens for tokens, _ in ours):
         return None, None
     new, new_errors = ratio_errors(ours)
@@ -159,12 +159,6 @@ def _speeds(pairs: Pairs, earlier: ProbeResult) -> Figure:
         return (new / old if old else None), None
     half = half_width([a / new - b / old for a, b in zip(new_errors, old_errors, strict=True)])
     return new / old, (new / old * exp(-half), new / old * exp(half))
-
-
-def _by_conversation(timed: Iterable[tuple[Exchange, int, float]]) -> list[tuple[float, float]]:
-    """Its turns are alike, and so are one observation."""
-    keyed = ((sent.prompt.conversation, (tokens, seconds)) for sent, tokens, seconds in timed)
-    return [*pooled(((at,) if x is None else x, y) for at, (x, y) in enumerate(keyed)).values()]
 
 
 def _speed_outcome(ratio: Interval | None) -> Outcome:

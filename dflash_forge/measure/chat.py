@@ -154,10 +154,8 @@ class Chat:
         """Up to its first stop token. What a server's parsers took out of it is put back."""
         is_parsed = (reply.reasoning or reply.tool_calls) and self.tokenizer.chat_template
         text = self._as_written(prompt, reply) if is_parsed else reply.text
-        if trained := self._as_trained:
-            tokens = list(trained.encode(text, add_special_tokens=False).ids)
-        else:
-            tokens = self.tokens_of(text)
+        own = self._as_trained
+        tokens = own.encode(text, add_special_tokens=False).ids if own else self.tokens_of(text)
         stops = (at for at, token in enumerate(tokens, 1) if token in self.stop_ids)
         return tokens[: next(stops, None)]
 
@@ -232,14 +230,11 @@ class Chat:
         elif prompt.tools and "tools_ts_str" in read:  # Kimi K2.5's, which falls back to JSON
             lacking = "TypeScript for tools without its repo's code, so they go in as JSON"
             self._note("tools-unsupported", lacking, "`dflash-forge probe` measures the server's.")
+        is_switched = any(map(options.get, SWITCHES)) and not has_thought(prompt)
         if any(options.get(key, "none") != "none" for key in EFFORTS):
             if read.isdisjoint(EFFORTS):
                 self._note("thinking-unsupported", "levels of reasoning effort", fix)
-        elif (
-            any(map(options.get, SWITCHES))
-            and read.isdisjoint(SWITCHES)
-            and not has_thought(prompt)
-        ):
+        elif is_switched and read.isdisjoint(SWITCHES):
             self._note("thinking-unsupported", "thinking switch", fix)
 
     def _note(self, code: str, lacking: str, fix: str) -> None:

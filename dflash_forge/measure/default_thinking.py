@@ -75,9 +75,9 @@ def default_thinking(
     settings = replace(off.settings, thinking=True, max_new_tokens=new_tokens)
     fix = "Give `dflash-forge probe` --thinking, or --no-thinking if your clients turn it off."
     always = 2 * sum(each.has_thought for each in silent) > len(silent)
+    is_longer = new_tokens > off.settings.max_new_tokens  # else that was measured already
     shortest = min(silent, key=lambda each: each.prompt_length).prompt
     try:
-        is_longer = new_tokens > off.settings.max_new_tokens
         if not (is_longer if always else thinks_by_default(client, shortest)):
             return None, []
     except ForgeError as failure:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import exp, hypot, log, sqrt
 from typing import Literal, NamedTuple
@@ -20,7 +20,7 @@ _FIELLER_ROUNDS = 3
 
 Interval = tuple[float, float]
 Outcome = Literal["better", "worse", "cannot tell apart"]
-Parts = Sequence[tuple[float, float]]  # of a pooled ratio: each prompt's top and bottom
+Parts = Collection[tuple[float, float]]  # of a pooled ratio: each prompt's top and bottom
 Totals = dict[Hashable, tuple[float, float]]  # the same, by prompt or by conversation
 
 
@@ -109,7 +109,7 @@ class _Side(NamedTuple):
         tokens, steps = zip(*totals.values(), strict=True)
         accepted, count = sum(tokens) - sum(steps) + 1, _effective(steps)
         rate, freedom = accepted / sum(steps), count - 1 + FEW_PROMPTS
-        errors = (x * sqrt(count / freedom) / rate for x in ratio_errors([*totals.values()])[1])
+        errors = (x * sqrt(count / freedom) / rate for x in ratio_errors(totals.values())[1])
         by_key = dict(zip(totals, errors, strict=True))
         return cls(accepted, rate, count, FEW_PROMPTS / freedom, by_key)
 

@@ -235,12 +235,12 @@ class Prober:
 
     def _exchange(self, prompt: Prompt, reply: Completion) -> Exchange:
         text, tokens = self.client.redact(reply.text), reply.new_tokens or 0
-        written = reply.reasoning + reply.text + reply.calls_text
-        if prompt.tools and tokens >= self.settings.max_new_tokens and not written.strip():
+        written, asked = reply.reasoning + reply.text + reply.calls_text, self.settings
+        is_cut = tokens >= asked.max_new_tokens
+        if prompt.tools and is_cut and not written.strip():
             written = " ".join(map(str, reply.reply_ids or ()))  # a parser drops half a call
-        asked = self.settings
         options = question_of(prompt, asked.thinking, asked.reasoning_effort).template_kwargs
-        may_think = tokens >= asked.max_new_tokens and any(map(options.get, SWITCHES))
+        may_think = is_cut and any(map(options.get, SWITCHES))
         labels = request_labels(WrittenReply(text, reply.reasoning, reply.tool_calls), may_think)
         return Exchange(
             prompt,
@@ -263,7 +263,8 @@ class Prober:
             if not (is_disturbed or (is_uncounted and self._latest)):
                 break
         if is_uncounted and any(step.accepted for step in exchange.reply.steps):
-            return replace(exchange, counts=_counts_of(exchange.reply.steps))
+            steps = [step.accepted for step in exchange.reply.steps]  # the stream's chunks
+            return replace(exchange, counts=Counts(len(steps), sum(steps), 0, estimated=True))
         if is_uncounted and self._unreadable:
             raise self._unreadable
         self._always_busy = is_disturbed
@@ -333,12 +334,6 @@ class Prober:
             time.sleep(_POLL_SECONDS)
 
 
-def _counts_of(steps: Sequence[Step]) -> Counts:
-    """Where no counter can be read, a stream's chunks still show that the server speculates."""
-    accepted = [step.accepted for step in steps]
-    return Counts(len(steps), sum(accepted), 0, estimated=True)
-
-
 def _is_ours(increase: Counters, exchange: Exchange, moved_while_idle: bool) -> bool:
     """Whether the counters rose by this one request and nothing else."""
     counts, own = increase.counts, exchange.counts
@@ -370,9 +365,8 @@ def _failures(failed: Sequence[FailedPrompt], unsent: int) -> Iterator[Finding]:
     for each in failed[:MOST_NAMED]:
         message = f"Prompt {each.number} failed and is left out of the figures."
         yield warning("prompt-failed", f"{message} {each.cause.message}", each.cause.fix)
-    if len(failed) > MOST_NAMED:
-        message = f"{len(failed) - MOST_NAMED} more prompts failed."
-        yield warning("prompt-failed", message, "--json lists them.")
+    if (more := len(failed) - MOST_NAMED) > 0:
+        yield warning("prompt-failed", f"{more} more prompts failed.", "--json lists them.")
     if unsent:
         message = f"The last {unsent} prompt(s) were not sent, after several failures in a row."
         yield warning("prompt-failed", message, "Look at the server's log.")

@@ -217,9 +217,7 @@ class StoredReport(
     def prompts(self) -> tuple[Prompt, ...]:
         """Empty unless every prompt is known. A built-in one is known by its label."""
         built_in = {prompt.label: prompt for prompt in BUILT_IN_PROMPTS}
-        found = [
-            each.prompt if each.messages else built_in.get(each.label) for each in self.results
-        ]
+        found = [x.prompt if x.messages else built_in.get(x.label) for x in self.results]
         return tuple(filter(None, found)) if all(found) else ()
 
 

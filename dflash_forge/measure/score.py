@@ -355,14 +355,9 @@ class Score:
         first, second = (self._by_unit({key: x[key] for key in shared}) for x in (ours, theirs))
         if len(first) < 2:
             return self.less(other)
-        longest = max(self._longest, other._longest)
-        return replace(
-            paired_difference(first, second, longest), is_void=self.is_void or other.is_void
-        )
-
-    @property
-    def _longest(self) -> float:
-        return 1.0 + len(self.acceptance.reached)
+        longest = 1.0 + max(len(each.acceptance.reached) for each in (self, other))
+        gap = paired_difference(first, second, longest)
+        return replace(gap, is_void=self.is_void or other.is_void)
 
     @cached_property
     def units(self) -> dict[Hashable, Hashable]:
@@ -384,7 +379,7 @@ class Score:
         return pooled((key, each.totals) for key, each in self._keyed())
 
     def _by_unit(self, observed: Totals) -> Parts:
-        return [*pooled((self.units[key], each) for key, each in observed.items()).values()]
+        return pooled((self.units[key], each) for key, each in observed.items()).values()
 
 
 def _shown(group: str | None) -> str | None:

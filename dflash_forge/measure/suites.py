@@ -48,7 +48,8 @@ class Suite:
         """The first `limit` rows in z-lab's order. `copy` is the set's file, or its folder."""
         source = self._fetched() if copy is None else copy
         if isinstance(source, str | os.PathLike):
-            path = self._file_in(files.as_path(source))
+            path = files.as_path(source)
+            path = self._file_in(path) if path.is_dir() else path
             origin, values = str(path), rows(path)
         else:
             origin, values = "The list of prompts", iter(source)
@@ -82,11 +83,9 @@ class Suite:
 
     def _file_in(self, place: Path) -> Path:
         """A folder is laid out as the hub's repo, or as DeepSpec's."""
-        if not place.is_dir():
-            return place
-        names = self.file, Path(self.file).name, f"{self.name}.jsonl"
-        if found := next((place / name for name in names if (place / name).is_file()), None):
-            return found
+        for name in (self.file, Path(self.file).name, f"{self.name}.jsonl"):
+            if (place / name).is_file():
+                return place / name
         raise self._not_a_copy(f"{place} holds neither {self.file} nor {self.name}.jsonl.")
 
     def _fetched(self) -> Path:

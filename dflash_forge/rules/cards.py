@@ -60,9 +60,8 @@ def against_card(
     has_thought: bool = False,
 ) -> tuple[CardComparison | None, list[Finding]]:
     """Also says if it was trained without thinking. `settings` are None if nothing was asked."""
-    has_thought |= any(label.endswith("thinking") for label in score.split("phase"))
-    thinks = has_thought or bool(settings and settings.thinking)
-    findings = list(trained_without_thinking(case, thinks=thinks))
+    thinks = has_thought or (settings and settings.thinking) or {*score.split("phase")} - {"answer"}
+    findings = list(trained_without_thinking(case, thinks=bool(thinks)))
     suite = suite_of(each.kind for each in score.prompts)
     if not (suite and settings and score.steps):
         return None, findings
@@ -93,9 +92,7 @@ def _record_named(case: Case, name: str) -> Reference | None:
     """Revisions share a name, and only the shape tells them apart."""
     path = Path(name).absolute()
     is_file = path.suffix in (".safetensors", ".gguf", ".json")
-    names = {
-        model_name(each) for each in ((path.stem, path.parent.name) if is_file else [path.name])
-    }
+    names = set(map(model_name, (path.stem, path.parent.name) if is_file else [path.name]))
     records = possible_records(case) if case.config else all_references()
     found = [each for each in records if name and model_name(each.name) in names]
     return found[0] if len(found) == 1 else None
@@ -138,9 +135,8 @@ def _compared(
     if interval and not (differs or unknown):
         low, high = interval
         outcome = "worse" if high < length else "better" if low > length else "cannot tell apart"
-    return CardComparison(
-        record.name, suite.name, length, interval, outcome, differs, unknown, card
-    )
+    found = interval, outcome, differs, unknown
+    return CardComparison(record.name, suite.name, length, *found, card)
 
 
 def _expected(scores: Sequence[Score], card_size: int) -> Interval | None:

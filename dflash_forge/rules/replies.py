@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import NormalDist
@@ -76,7 +75,7 @@ class _Suspect(NamedTuple):
 
     def has(self, label: Any) -> bool:
         if self == _SAMPLED:
-            return label[0].isdigit() and label != "0"
+            return str(label)[0].isdigit() and label != "0"
         return label >= self.label if self.by == "context" else self == self.of(self.by, label)
 
     def sides(self, pieces: Sequence[_Piece]) -> tuple[list[_Piece], list[_Piece]]:
@@ -132,7 +131,7 @@ def slow_parts(score: Score) -> Iterator[Finding]:
     named += [_SAMPLED] * (sum(map(_SAMPLED.has, steady.split("temperature"))) > 1)
     suspects = [each for each in named if each.label != OTHER_VALUES and each.loss(pieces)]
     bar = NormalDist().inv_cdf(1 - FALSE_ALARMS / max(len(suspects), 2))
-    for found in range(MOST_SLOW_PARTS):
+    for _ in range(MOST_SLOW_PARTS):
         # To be a possible cause takes less evidence than to be a finding.
         others = [x for x in suspects if x.is_slow(pieces, Z)]
         others.sort(key=lambda each: -(each.loss(pieces) or (1, 0))[1])
@@ -145,14 +144,12 @@ def slow_parts(score: Score) -> Iterator[Finding]:
         }
         # One is explained by another that stands without it, if it does not stand in turn.
         cause = min(slow, key=lambda a: any(b in slow and a not in twins[b] for b in twins[a]))
-        yield _finding(cause, twins[cause], pieces, score.steps, is_first=not found)
+        yield _finding(cause, twins[cause], pieces, score.steps)
         aside = set(map(id, cause.sides(pieces)[0]))
         pieces = [each for each in pieces if id(each) not in aside]
         suspects = [x for x in suspects if not x.by == cause.by == "context"]
     if _PROSE.is_slow(pieces, bar):
-        prose = _finding(
-            _PROSE, (), pieces, score.steps, is_first=len(pieces) == len(steady.pieces)
-        )
+        prose = _finding(_PROSE, [], pieces, score.steps)
         is_usual = _score(_PROSE.sides(pieces)[0]).length >= COLLAPSED
         yield replace(prose, severity="info", fix=_ON_PROSE) if is_usual else prose
 
@@ -164,18 +161,16 @@ def _is_usual(suspect: _Suspect, pieces: Sequence[_Piece]) -> bool:
     return min(filter(None, map(suspect.loss, _PROSE.sides(pieces))), default=(0, 0))[0] >= KEPT
 
 
-def _finding(
-    cause: _Suspect, twins: Sequence[_Suspect], pieces: Sequence[_Piece], steps: int, is_first: bool
-) -> Finding:
+def _finding(cause: _Suspect, twins: list[_Suspect], pieces: list[_Piece], steps: int) -> Finding:
+    opening = "The" if _score(pieces).steps == steps else "Among the remaining steps, the"
     own, rest = map(_score, cause.sides(pieces))
     (low, high), share, name = own.interval, own.steps / steps, cause.name
     labels = sorted({getattr(each.labels, cause.by) for each in cause.sides(pieces)[0]})
     if any(_Suspect.of(cause.by, each).label != each for each in labels):
         name = f"replies that are {' or '.join(labels)}"
     message = (
-        f"{'The' if is_first else 'Among the remaining steps, the'} acceptance length is "
-        f"{own.length:.2f} ({low:.2f} to {high:.2f}) for {name}, and {rest.length:.2f} "
-        f"for the rest. That part takes {share:.1%} of all steps."
+        f"{opening} acceptance length is {own.length:.2f} ({low:.2f} to {high:.2f}) for {name}, "
+        f"and {rest.length:.2f} for the rest. That part takes {share:.1%} of all steps."
     )
     fix = _FIXES.get(cause.by, _TRAIN)
     if names := list({each.by: each.name for each in reversed(twins)}.values()):
@@ -183,11 +178,8 @@ def _finding(
         fix = f"Add prompts that have one without the other. If this is the cause: {fix}"
     if cause.by != "context":
         return (warning if share >= LARGE_SHARE else info)("slow-part", message, fix)
-    bands = defaultdict(list)
-    for each in cause.sides(pieces)[0]:
-        bands[each.labels.context or 0].append(each)
-    scores = (_score(bands[end]) for end in sorted(bands, reverse=True))
-    deepest = next((each for each in scores if each.steps >= FEWEST_STEPS), own)
+    bands = (_score([x for x in pieces if x.labels.context == end]) for end in reversed(labels))
+    deepest = next((each for each in bands if each.steps >= FEWEST_STEPS), own)
     make = error if deepest.length < COLLAPSED else warning
     return make("acceptance-falls-with-context", message, fix)
 

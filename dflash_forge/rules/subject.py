@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -100,10 +101,10 @@ def check_report(
     stored, findings = recorded_subject(report, case), []
     found = list(mismatches(stored, current))
     for part, how, is_proven in sorted(found, key=lambda each: not each.is_proven):
-        if is_proven and part in use.must_agree:
-            raise ForgeError(use.code, f"{path} was measured {how}.", use.fix)
-        code = "report-differs" if is_proven else "report-unchecked"
         message = f"{path} was measured {how}."
+        if is_proven and part in use.must_agree:
+            raise ForgeError(use.code, message, use.fix)
+        code = "report-differs" if is_proven else "report-unchecked"
         is_expected = part in use.may_differ
         findings.append(info(code, message) if is_expected else warning(code, message, use.fix))
     said = {each.part for each in found}
@@ -295,8 +296,6 @@ def _last_row(tensor: Tensor) -> Tensor:
 
 
 def _digest(rows: Iterable[tuple[str, tuple[int, ...], str]]) -> str:
-    from hashlib import sha256
-
     return sha256(json.dumps(sorted(rows)).encode()).hexdigest()
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from dflash_forge.cli.page import markdown_report
+from dflash_forge.measure.against import ProbedPrompt, ProbeResult
+from dflash_forge.measure.score import Score
 from tests.support.cli import forge
 from tests.support.conversations import ASK, CALL, CALLING, RESULT, TOOLS
 from tests.support.engine_servers import Sglang, Vllm, finding, run_probe, warned
@@ -46,6 +48,12 @@ def test_each_row_is_sent_as_it_is_stated_and_so_is_its_replay(rows):
     assert "settings-differ" in run_probe(Vllm(), "--against", earlier, "--temperature", 0).codes
     other = run_probe(Vllm(), "--against", earlier, "--reasoning-effort", "high")
     assert "reasoning_effort" in finding(other, "report-mismatch")["message"]
+
+
+def test_turns_of_a_stored_conversation_are_one_observation():
+    turn = ProbedPrompt(steps=8, acceptance_length=3, new_tokens=25, conversation=4)
+    stored = ProbeResult(verdict="healthy", results=(turn, turn))
+    assert Score(tuple(stored.score_of(turn, key) for key in "ab")).observations == 1
 
 
 def test_an_effort_goes_where_each_engine_and_template_reads_it():
