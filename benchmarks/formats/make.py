@@ -86,6 +86,8 @@ def auto_round(layout, source, out, **options):
     from auto_round import AutoRound
 
     options = options if "scheme" in options else {"group_size": GROUP} | options
+    if options.get("scheme") == "NVFP4":  # its inputs have scales too
+        options |= {"dataset": [calibration(source)], "nsamples": 1, "seqlen": 128, "batch_size": 1}
     job = AutoRound(str(source), iters=0, disable_opt_rtn=True, **options)
     _, folder = job.quantize_and_save(str(out.with_suffix(".work")), format=layout)
     shutil.move(folder, out)
@@ -141,7 +143,7 @@ MAKERS = {
     "auto-round-asym": partial(auto_round, "auto_round", sym=False),
     "auto-round-padded": partial(auto_round, "auto_round", group_size=48),
     "auto-round-mxfp4": partial(auto_round, "auto_round", scheme="MXFP4", disable_model_free=True),
-    "auto-round-mxint4": partial(auto_round, "auto_round", scheme="MXINT4"),
+    "auto-round-nvfp4": partial(auto_round, "auto_round", scheme="NVFP4"),
     "bnb-nf4": partial(
         bitsandbytes, load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     ),

@@ -81,7 +81,15 @@ CONFIGS = {
         **_GEMMA4, enable_moe_block=True, num_experts=3, top_k_experts=2, moe_intermediate_size=64
     ),
 }
+_SMALLEST = {**_SIZES, **_ONE_TIED_LAYER, "intermediate_size": 64, "head_dim": 16}
+_SMALLEST |= {"layer_types": ["full_attention"], "num_experts_per_tok": 2}
 _WITHOUT_GGUF = {
+    "small-gemma4-moe": lambda: hf.Gemma4TextConfig(
+        **_GEMMA4 | _SMALLEST | _EXPERTS | {"global_head_dim": 16},
+        enable_moe_block=True,
+        top_k_experts=2,
+    ),
+    "small-gpt-oss": lambda: hf.GptOssConfig(**_SMALLEST, num_local_experts=3),
     "qwen3-vl-moe": lambda: hf.Qwen3VLMoeConfig(
         text_config={**_SIZES, **_EXPERTS, "num_hidden_layers": 1, "rope_parameters": _MROPE},
         vision_config={**_VISION, "out_hidden_size": 64, "num_position_embeddings": 4},

@@ -33,6 +33,7 @@ ROUNDING = {
     "dense-awq": 0.26,
     "dense-auto-round-gptq-3bit": 0.23,
     "dense-modelopt-q8": 0.01,
+    "dense-auto-round-nvfp4": 0.11,
     "dense-modelopt-fp8-blocks": 0.03,
     **dict.fromkeys(("dense-auto-round-asym", "dense-auto-round-mxfp4"), 0.13),
     **dict.fromkeys(("gemma4-ct-w4a16", "gptoss-ct-w4a16", "qwen3vl-auto-round-padded"), 0.13),
@@ -206,7 +207,6 @@ def add(name):
         ("dense-ct-fp8", add("model.layers.0.mlp.up_proj.weight_twist"), "weight_twist"),
         ("gemma4", add("model.layers.0.experts.down_proj_scale"), "down_proj_scale"),
         ("gemma4-ct-w4a16", add("model.layers.0.experts.1.up_proj.weight_zp"), "weight_zp"),
-        ("dense-auto-round-mxint4", drop("nothing"), "mx_int"),
         ("hybrid-ct-w4a16", drop(("1.up_proj.weight_packed", "1.up_proj.weight_scale")), "fit"),
     ],
 )
@@ -250,6 +250,7 @@ def test_another_spelling_gives_the_same_weights(tmp_path, name, settings):
         ({"packing_format": "auto_round:new"}, "auto_round:new"),
         ({"packing_format": "auto_round:llm_compressor"}, "zero points"),
         ({"extra_config": {"q_proj": {"data_type": "nvfp4_v2"}}}, "nvfp4_v2"),
+        ({"data_type": "mx_int"}, "mx_int"),
         ({"rotation_config": {"block_size": 32}}, "rotated"),
     ],
 )

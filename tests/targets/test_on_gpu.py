@@ -21,7 +21,6 @@ from tests.support.real_gpu import REAL, exact_float32
 from tests.support.simulated_gpus import simulated_gpus
 from tests.support.targets import FAMILIES, random_target, save_drafter, save_target
 
-REFUSED = {"dense-auto-round-mxint4"}
 GPU = torch.device("cuda:0")
 WAITING = [("qwen3", {}), ("qwen3.5", DFLASH2), *(("qwen3", CHAINED[k]) for k in ("rnn", "domino"))]
 real_only = pytest.mark.parametrize("gpu", [pytest.param("real", marks=REAL)], indirect=True)
@@ -42,7 +41,7 @@ def started_reply(family, temperature=0, dtype=torch.float32, **changes):
     return reply
 
 
-@pytest.mark.parametrize("name", sorted({x.name for x in FORMATS.glob("*-*")} - REFUSED))
+@pytest.mark.parametrize("name", sorted(x.name for x in FORMATS.glob("*-*")))
 def test_each_format_decodes_as_on_the_cpu(gpu, name):
     weights, expected = target_at(FORMATS / name).weights, logits_of(FORMATS / name)
     with gpu:
