@@ -85,15 +85,20 @@ class Gpus(ExitStack):
             yield warning("gpu-unusable", message, f"{fix}; or use --device cpu.")
 
     def _free(self, index: int, listed: dict[str, int | None], may_open: bool) -> int | None:
-        gpu = torch.cuda.get_device_properties(index)  # this takes no context
-        # An AMD APU has a part set aside for it, and WSL's memory is only a part of the host's.
-        if gpu.is_integrated and not torch.version.hip and "microsoft" not in platform.release():
-            self.shared.add(index)
-            return self.host_free()  # CUDA would count the page cache as taken
+        properties = torch.cuda.get_device_properties  # this takes no context
         # By UUID, since nvidia-smi ignores CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER.
-        if (free := listed.get(f"GPU-{gpu.uuid}")) is not None:
-            return max(free - CONTEXT_BYTES * (index not in self.opened), 0)
-        return torch.cuda.mem_get_info(index)[0] if may_open else None
+        if listed and (free := listed.get(f"GPU-{properties(index).uuid}")) is not None:
+            free = max(free - CONTEXT_BYTES * (index not in self.opened), 0)
+        elif may_open:
+            free = torch.cuda.mem_get_info(index)[0]
+        else:
+            return None
+        # An AMD APU has a part set aside for it, and WSL's memory is only a part of the host's.
+        is_own = torch.version.hip or "microsoft" in platform.release()
+        if is_own or not properties(index).is_integrated:
+            return free
+        self.shared.add(index)
+        return self.host_free()  # CUDA would count the page cache as taken
 
     @contextmanager
     def _noting_faults(self, index: int) -> Iterator[None]:

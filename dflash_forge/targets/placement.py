@@ -86,14 +86,14 @@ class Planner:
     options: PlacementOptions
     machine: Machine
 
-    def live(self, drafters: Sequence[Checkpoint]) -> Placement:
-        """The target and these drafters at once. What does not fit is offloaded."""
-        return self._hold(_Load(self.size.footprint, _elements(drafters)))
+    def live(self, drafters: Sequence[Checkpoint], longest: int = 0) -> Placement:
+        """With the drafters, on texts of `longest` tokens. What does not fit is offloaded."""
+        return self._hold(_Load(self.size.footprint, _elements(drafters), longest=longest))
 
     def alone(self, longest: int) -> Placement:
         """The target as it writes texts of up to `longest` tokens: held if it fits, or streamed."""
         with suppress(ForgeError):  # what matters to a streamed pass is raised again there
-            if not (held := self.live([])).offloads:
+            if not (held := self.live([], longest)).offloads:
                 return held
         return self.streamed(longest).noting(_STREAMED)
 
@@ -273,6 +273,7 @@ class _Load:
     footprint: Callable[[torch.dtype, bool], Footprint]
     drafters: int  # values
     cpu_dtype: torch.dtype | None = None  # in place of the widest that fits
+    longest: int = 0  # tokens
 
     def at_home(self, dtype: torch.dtype) -> int:
         """The drafters, and the head that they need on their device wherever the target is."""
@@ -301,7 +302,7 @@ class _Layout:
         self.dtype, self.packed, self.free = dtype, packed, free
         self.working = min(working, WORKING_BYTES)  # a host holds back more than it will use
         self.home = max(reversed(free), key=free.__getitem__)
-        target = load.footprint(dtype, packed)
+        target = load.footprint(dtype, packed).holding(load.longest)
         self.head = target.head
         self.reserved = dict.fromkeys(free, 0) | {self.home: load.at_home(dtype)}
         if self.head != load.footprint(dtype, False).head or drafter_dtype(dtype) != dtype:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -13,7 +13,7 @@ from torch import nn
 
 from dflash_forge.targets.weights import TargetWeights, decoder_of
 
-PLANNED_TOKENS = 4096  # of one prompt with its reply, for the size of the caches
+PLANNED_TOKENS = 4096  # the fewest that caches are planned for
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Part:
     names: tuple[str, ...]
     weights: int
     cache: int = 0
+    growth: int = 0  # of the cache, for each token past the planned ones
 
     @property
     def size(self) -> int:
@@ -33,6 +34,11 @@ class Part:
 class Footprint:
     head: Part  # with the final norm and all else outside the layers; the drafter shares it
     body: tuple[Part, ...] = ()  # the embedding, unless it is tied to the head, and the layers
+
+    def holding(self, tokens: int) -> Footprint:
+        more = max(tokens - PLANNED_TOKENS, 0)
+        body = tuple(replace(x, cache=x.cache + more * x.growth) for x in self.body)
+        return Footprint(self.head, body)
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,7 @@ def footprint(model: Any, itemsize: int) -> Footprint:
     config = model.config.get_text_config(decoder=True)
     _, layers = decoder_of(model)
     body = [
-        Part((names[layer],), _bytes([layer]), _cache_bytes(config, layer, itemsize))
+        Part((names[layer],), _bytes([layer]), *_cache_bytes(config, layer, itemsize))
         for layer in layers
     ]
     embedding = model.get_input_embeddings()
@@ -111,14 +117,16 @@ def _bytes(modules: Iterable[nn.Module]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def _cache_bytes(config: Any, layer: nn.Module, itemsize: int) -> int:
-    """For one sequence."""
+def _cache_bytes(config: Any, layer: nn.Module, itemsize: int) -> tuple[int, int]:
+    """For one sequence, and their growth."""
     is_recurrent = any(isinstance(part, nn.Conv1d) for part in layer.modules())
     if is_recurrent and hasattr(config, "linear_num_value_heads"):
         heads, keys = config.linear_num_value_heads, config.linear_key_head_dim
         # In float32, and twice: verification keeps the state from before the block.
-        return int(2 * 4 * heads * keys * config.linear_value_head_dim)
+        return int(2 * 4 * heads * keys * config.linear_value_head_dim), 0
     # Not from the config, whose sizes may differ by layer. Without a k_proj this is a bound.
     keys = (part for name, part in layer.named_modules() if name.endswith("k_proj"))
     width = sum(part.weight.shape[0] for part in keys) or config.hidden_size
-    return int(2 * width * itemsize * PLANNED_TOKENS)
+    windows = (getattr(part, "sliding_window", None) for part in layer.modules())
+    is_bounded = any(each and each <= PLANNED_TOKENS for each in windows)
+    return 2 * width * itemsize * PLANNED_TOKENS, 0 if is_bounded else 2 * width * itemsize

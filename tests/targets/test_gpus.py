@@ -121,6 +121,13 @@ def test_where_nvidia_smi_cannot_tell_only_named_gpus_are_asked(gpus_with, nvidi
     assert gpus.contexts == {2}
 
 
+def test_without_nvidia_smi_no_other_gpu_is_even_described(gpus_with, nvidia_smi):
+    with gpus_with(79, 79, 79) as gpus:
+        nvidia_smi()
+        gpus.call = lambda _, index: index == 2 or pytest.fail(f"GPU {index} was asked")
+        assert planner(gpus=(2,)).live(DRAFTERS).gpus == (2,)
+
+
 def test_the_cpu_is_chosen_without_a_word_to_cuda(gpus_with):
     with gpus_with(79) as gpus:
         gpus.faults["init", 0] = OLD_DRIVER

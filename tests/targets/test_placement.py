@@ -49,6 +49,19 @@ def test_two_gpus_with_31_gib_each_hold_the_27b_with_nothing_on_disk():
     assert (placement.offloads, placement.findings) == (False, ())
 
 
+def test_a_long_text_is_charged_its_cache_in_the_attention_layers():
+    """The 27B has 16 of them, which keep 64 KiB for a token."""
+    short, long = (planner(machine(79)).live(DRAFTERS, n).planned for n in (100, 4096 + 32_768))
+    assert long["cuda:0"] - short["cuda:0"] == 2 * GIB
+    assert [planner(machine(56)).alone(n).streams for n in (4096, 131_072)] == [False, True]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gpt-oss"])
+def test_the_cache_of_a_sliding_layer_does_not_grow(family):
+    layers = footprint(random_target(family), 2).body[1:]
+    assert [bool(each.growth) for each in layers] == [False, True] * 2
+
+
 @given(st.lists(st.floats(0, 70), min_size=1, max_size=4))
 def test_every_byte_has_a_place_and_what_leaves_the_gpus_is_reported(free):
     placement = live(machine(*free, cpu=24))
