@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -24,7 +25,8 @@ from dflash_forge.engines.release import Release
 from dflash_forge.engines.serving import Schedule, require_parallel_size
 from dflash_forge.exports.plan import Plan
 from dflash_forge.measure.prompt_files import Conversations, Prompts
-from dflash_forge.measure.reports import ProbeSettings, Subject
+from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.reports import MeasuredServer, ProbeSettings, Subject
 from dflash_forge.measure.score import Depth, Part, Score
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
@@ -32,7 +34,7 @@ from dflash_forge.rules.check import remarks
 from dflash_forge.rules.replies import degenerate_replies, slow_parts
 from dflash_forge.rules.subject import subject_of
 from dflash_forge.search.draft_count import DraftCount, fastest_count
-from dflash_forge.search.loads import MOST_CONCURRENCY, Load, on_the_choice, schedule_of
+from dflash_forge.search.loads import MOST_CONCURRENCY, Load, loads_of, on_the_choice, schedule_of
 from dflash_forge.search.timings import TRANSFORMERS, Timing, Timings
 
 if TYPE_CHECKING:
@@ -55,7 +57,7 @@ class TuneReport(Report):
     timings: tuple[Timing, ...]
     memory: Memory
     engine: str
-    export_command: str | None  # None if the answer is not to speculate
+    export_command: str | None  # None if the answer is not to speculate, or with `time_only`
     command: str | None  # the launch line, for the folder that the export writes
     target_passes: int
     versions: dict[str, str]
@@ -64,6 +66,8 @@ class TuneReport(Report):
     loads: tuple[Load, ...] = ()  # each that was timed
     schedule: Schedule = ()  # as in the launch line; empty if that has one count
     breakdown: tuple[Part, ...] = ()  # the whole block's steps, split in several ways
+    timed_prompts: tuple[Prompt, ...] = ()  # sent to the next server too; empty if built in
+    load_prompts: tuple[Prompt, ...] = ()  # with them, to fill a larger batch
 
 
 def tune(
@@ -170,21 +174,24 @@ def tune(
         message = f"Nothing was measured, so only memory is given. {failure.finding.message}"
         findings.append(warning("acceptance-not-measured", message, failure.finding.fix))
     whole = reading.config.drafts_per_step
+    measured = next((x.server for x in timed if x.server), None)
     priced = () if not scores or scores[whole].is_void else timed  # a loop is too easy to draft
-    loads = [Load.of(each, priced, scores) for each in sorted({x.concurrency for x in priced})]
+    loads = loads_of(priced, scores)
     main = next((x for x in loads if x.recommended is not None), None)
     main = main or next(iter(loads), None) or Load.of(1, (), scores)
     if scores and not scores[whole].is_void:
-        stored = [] if any(x.server == TRANSFORMERS for x in timed) else timings or []
-        findings += on_the_choice(loads or [main], partial(_to_time, case, stored, client))
+        asked = {"prompts": prompts, "text": text, "suite": suite, "limit": limit, "seed": seed}
+        flags = [*asked.items(), ("reasoning-effort", reasoning_effort), ("thinking", thinking)]
+        flags += [("timings", x) for x in timings or () if measured != TRANSFORMERS]
+        findings += on_the_choice(loads or [main], partial(_to_time, case, flags, client))
     best, counts = main.recommended, main.counts
     kinds = counts[0].by_kind if best is not None else {}
     chosen = [each.best_drafts for each in loads if each.best_drafts is not None]
     drafts = max(chosen) if len(chosen) > 1 else whole if best is None else best
     context = context or min(facts.max_position_embeddings or USUAL_CONTEXT, USUAL_CONTEXT)
-    release = case.release or Release.parse("vllm")
+    release = _release(case.release, measured)
     served, in_vllm = _Serving(), release.engine.name == "vllm"
-    if drafts:
+    if drafts and not time_only:
         case = replace(case, release=release)
         served = _serving(case, drafts, tensor_parallel, schedule_of(loads))
     memory = drafter_memory(
@@ -204,12 +211,14 @@ def tune(
         export_command=served.export,
         command=served.command,
         target_passes=passes,
-        subject=replace(subject, server=next((x.server for x in timed if x.server), None)),
+        subject=replace(subject, server=measured),
         versions=versions() if scores else {"dflash-forge": __version__},
         findings=tuple(dict.fromkeys([*findings, *served.findings])),
         concurrency=main.concurrency,
         loads=tuple(loads),
         schedule=served.schedule,
+        timed_prompts=tuple(costed.prompts),
+        load_prompts=tuple(costed.load_prompts),
     )
 
 
@@ -238,6 +247,14 @@ def _measure(
     evaluator.findings.append(info("timed-here", message, fix))
     seconds = evaluator.step_seconds(readings, placement)
     return scores, [Timing(count, each, 1, where, TRANSFORMERS) for count, each in seconds.items()]
+
+
+def _release(named: Release | None, timed: MeasuredServer | None) -> Release:
+    """The one that was timed, unless the user named a release, or another engine."""
+    if timed is None or timed == TRANSFORMERS:
+        return named or Release.parse("vllm")
+    is_overruled = named and (named.is_named or named.engine.name != timed.engine)
+    return named if named and is_overruled else Release.of_server(timed.engine, timed.version)
 
 
 class _Serving(NamedTuple):
@@ -289,12 +306,17 @@ def _naming(case: Case) -> list[str]:
 
 
 def _to_time(
-    case: Case, stored: Sequence[files.PathLike], client: Client | None, *loads: int
+    case: Case, flags: Sequence[tuple[str, object]], client: Client | None, how: str, *loads: int
 ) -> str:
     words = ["tune", *_naming(case), "--server", client.url if client else "URL"]
-    words += [word for path in stored for word in ("--timings", shell_path(path))]
+    for name, value in flags:
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        elif value and isinstance(value, str | int | os.PathLike):
+            words += [f"--{name}", shell_path(str(value))]
     words += ["--concurrency", ",".join(map(str, loads)), "--time-only", "--json"]
-    return f"Save `{forge_command(*words)}`, on the same prompts, and add the file as --timings."
+    first = "Save this run's --json, then restart" if client else "Restart"
+    return f"{first} the server {how}, save `{forge_command(*words)}`, and add it as --timings."
 
 
 def _concurrencies(given: int | str | Sequence[int]) -> list[int]:

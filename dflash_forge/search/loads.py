@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from dflash_forge.core.findings import Finding, info, warning
@@ -45,6 +45,16 @@ class Load:
         return fastest_count(self.counts, self.costs)
 
 
+def loads_of(timings: Sequence[Timing], scores: Mapping[int, Score]) -> list[Load]:
+    """That one count loses does not rule out a smaller one, which pays at a higher load."""
+    loads = [Load.of(each, timings, scores) for each in sorted({x.concurrency for x in timings})]
+    for at, load in enumerate(loads):
+        pays_above = any(0 < (x.best_drafts or 0) < (load.fastest_drafts or 0) for x in loads[at:])
+        if pays_above and load.best_drafts == 0 and load.recommended is None:
+            loads[at] = replace(load, best_drafts=None)
+    return loads
+
+
 def schedule_of(loads: Sequence[Load]) -> Schedule:
     """Empty if one count serves all. Between two loads, the smaller count risks less."""
     chosen = [(x.concurrency, x.best_drafts) for x in loads if x.best_drafts is not None]
@@ -54,42 +64,39 @@ def schedule_of(loads: Sequence[Load]) -> Schedule:
 
 
 def on_the_choice(loads: Sequence[Load], to_time: Callable[..., str]) -> Iterator[Finding]:
-    """`to_time` gives the advice that times a server at the concurrencies that it is given."""
+    """`to_time` gives the advice to time a server, started in some way, at some concurrencies."""
     if lacking := [each for each in loads if len(each.costs.timed) < 2]:
         timed = "Only one count was" if any(x.costs.timed for x in lacking) else "No count was"
         message = (
-            f"{timed} timed{_at(lacking, loads)}, so the best one cannot be told. A count pays "
+            f"{timed} timed{_at(lacking, loads)}, so the fastest of all is not known. A count pays "
             "while its step costs fewer plain steps than its acceptance length."
         )
-        fix = f"Serve with another count. {to_time(*(x.concurrency for x in lacking))}"
+        fix = to_time("with another count", *(x.concurrency for x in lacking))
         yield info("steps-not-timed", message, fix)
     if lacking := [each for each in loads if each.costs.timed and not each.costs.plain]:
         message = f"Plain decoding was not timed{_at(lacking, loads)}, so no speed-up is given."
-        fix = f"Serve without a drafter. {to_time(*(x.concurrency for x in lacking))}"
+        fix = to_time("without a drafter", *(x.concurrency for x in lacking))
         yield info("steps-not-timed", message, fix)
-    for load in loads:
-        best, counts = load.fastest_drafts, load.costs.timed
-        if best and not min(counts) <= best <= max(counts):
-            message = (
-                f"{best} lies outside the counts that were timed{_at([load], loads)}, so its cost "
-                "is extrapolated."
-            )
-            fix = f"Serve with {best} drafts. {to_time(load.concurrency)}"
+    for best in sorted({x.fastest_drafts for x in loads if x.fastest_drafts}):
+        same = [x for x in loads if x.fastest_drafts == best]
+        if outside := [x for x in same if not min(x.costs.timed) <= best <= max(x.costs.timed)]:
+            message = f"The cost of {best}, the best count{_at(outside, loads)}, is extrapolated."
+            fix = to_time(f"with a count of {best}", *(x.concurrency for x in outside))
             yield info("cost-extrapolated", message, fix)
     yield from _where_it_pays(loads, to_time)
 
 
 def _where_it_pays(loads: Sequence[Load], to_time: Callable[..., str]) -> Iterator[Finding]:
-    known = [each for each in loads if each.speedup]
+    known = [each for each in loads if each.speedup and each.best_drafts is not None]
+    every = "with each count and with none"
     if known and not any(each.best_drafts for each in known):
         most, has_all = max(x.speedup or 0 for x in known), all(x.recommended == 0 for x in known)
         message = (
-            f"{'The best count' if has_all else 'The count that was timed'} reaches {most:.2f} "
-            f"times the plain speed{_at(known, loads)}."
+            f"{'The best count' if has_all else 'The count that was timed'} reaches at most "
+            f"{most:.2f} times the plain speed{_at(known, loads)}."
         )
         fix = "Serve without a drafter." if has_all else "Time another count, or use no drafter."
         yield warning("do-not-speculate", message, fix)
-        return
     for low, high in pairwise(known):
         if low.best_drafts and not high.best_drafts:
             first, last = low.concurrency, high.concurrency
@@ -99,12 +106,12 @@ def _where_it_pays(loads: Sequence[Load], to_time: Callable[..., str]) -> Iterat
                 f"{low.speedup:.2f} times the plain speed with {low.fastest_drafts} drafts, to "
                 f"{high.speedup:.2f} with {high.fastest_drafts}."
             )
-            fix = f"No load between was timed. With each server: {to_time((first + last) // 2)}"
-            yield warning("stops-paying", message, fix if last > first + 1 else "")
+            fix = to_time(every, (first + last) // 2) if last > first + 1 else ""
+            yield warning("stops-paying", message, fix)
     if known and known[-1].best_drafts and (last := known[-1].concurrency) < MOST_CONCURRENCY:
         message = f"Speculation pays at a load of {last}. Whether it does above is not known."
-        advice = to_time(min(max(4 * last, 8), MOST_CONCURRENCY))
-        yield info("load-not-timed", message, f"With each server: {advice}")
+        higher = min(max(4 * last, 8), MOST_CONCURRENCY)
+        yield info("load-not-timed", message, to_time(every, higher))
 
 
 def _at(some: Sequence[Load], loads: Sequence[Load]) -> str:

@@ -23,6 +23,7 @@ from dflash_forge.measure.reports import (
     Length,
     MeasuredServer,
     ProbeSettings,
+    StoredPrompt,
     StoredReport,
     Subject,
     read_report,
@@ -36,12 +37,7 @@ TIMED_PROMPTS, TIMED_TOKENS = 8, 128  # long replies, so that the prefill counts
 TRANSFORMERS = MeasuredServer("transformers")  # what --time-here times
 _MOST_OFF = 0.1  # the share by which a batch or a draft count may fall short
 _INVALID = "timings-invalid"
-_AS_TIMING = Use(
-    SAME_PAIR,
-    (),
-    "Time a server that runs this drafter and target.",
-    _INVALID,
-)
+_AS_TIMING = Use(SAME_PAIR, (), "Time a server that runs this drafter and target.", _INVALID)
 
 
 @dataclass(frozen=True)
@@ -68,7 +64,9 @@ class Timing:
 
 
 class _StoredSpeeds(StoredReport, frozen=True):
-    timings: tuple[Timing, ...] = ()  # tune's; the rest is probe's
+    timings: tuple[Timing, ...] = ()  # these three are tune's; the rest is probe's
+    timed_prompts: tuple[StoredPrompt, ...] = ()
+    load_prompts: tuple[StoredPrompt, ...] = ()
     tokens_per_second: Annotated[float, Meta(gt=0)] | None = None
     drafts_per_step: Annotated[int, Meta(ge=0)] | None = None  # neither is there without a drafter
     acceptance_length: Length | None = None
@@ -82,7 +80,8 @@ class Timings:
         # Some engines take the draft count from the block size.
         values = {name: value for name, value in subject.config.items() if name != "block_size"}
         self._case, self._subject = case, replace(subject, config=values, server=None)
-        self._prompts: Sequence[Prompt] = ()  # of a probe that was taken
+        self.prompts: Sequence[Prompt] = ()  # of the first timing that states its own
+        self.load_prompts: Sequence[Prompt] = ()  # with which it filled a larger batch
         self.taken: list[Timing] = []
         self.findings: list[Finding] = []
 
@@ -96,7 +95,9 @@ class Timings:
             self._leave_out(str(path))
         else:
             self._take(found)
-            self._prompts = self._prompts or report.prompts
+            asked = report.prompts or [x.prompt for x in report.timed_prompts]
+            self.prompts = self.prompts or asked
+            self.load_prompts = self.load_prompts or [x.prompt for x in report.load_prompts]
 
     def time(
         self,
@@ -114,7 +115,7 @@ class Timings:
         reasoning = {"thinking": options.thinking, "reasoning_effort": options.reasoning_effort}
         usual = replace(ProbeSettings(max_new_tokens=TIMED_TOKENS), **reasoning)
         settings = next((each.settings for each in self.taken if each.settings), usual)
-        asked = self._prompts or options.prompts[:TIMED_PROMPTS]
+        asked = self.prompts or options.prompts[:TIMED_PROMPTS]
         prober, before = Prober(client, server, settings), _counters(client)
         probed = prober.send(asked, progress)
         self.findings += [each for each in probed.score.findings if each.code == "prompt-failed"]
@@ -135,8 +136,11 @@ class Timings:
         single = Timing(drafts, seconds, 1, client.url, measured, settings, _digest(answered))
         # Equal prompts would share experts and cache blocks, as real traffic does not.
         is_built_in = {x.key for x in asked} <= {x.key for x in BUILT_IN_PROMPTS}
-        others = built_in_questions() if is_built_in else options.prompts[TIMED_PROMPTS:]
+        own = (*self.load_prompts, *options.prompts[TIMED_PROMPTS:])
+        others = built_in_questions() if is_built_in else own
         distinct = list({each.key: each for each in (*answered, *others)}.values())
+        if not is_built_in:
+            self.prompts, self.load_prompts = answered, distinct[len(answered) : concurrencies[-1]]
         for done, load in enumerate(concurrencies):
             progress("Timing each load", done, len(concurrencies))
             if load == 1:

@@ -18,9 +18,9 @@ FREE, DEAR, LOSING = {0: 1, 1: 1, 5: 1}, {0: 2, 1: 2, 2: 2, 3: 19, 5: 19}, {0: 3
 RISING = {1: FREE, 4: FREE, 8: DEAR, 32: LOSING}
 
 
-def stored(folder, seconds):
+def stored(folder, seconds, **more):
     timings = [
-        {"drafts": drafts, "step_seconds": step, "concurrency": load, "source": ""}
+        {"drafts": drafts, "step_seconds": step, "concurrency": load, "source": "", **more}
         for load, steps in seconds.items()
         for drafts, step in steps.items()
     ]
@@ -79,6 +79,7 @@ def test_the_schedule_is_written_where_the_release_has_it(
         ({1: LOSING, 8: LOSING}, [0, 0], None, "do-not-speculate"),
         ({1: {0: 1, 3: 1}, 8: {0: 1, 3: 9}}, [3, 0], 3, "stops-paying"),
         ({1: {3: 1}, 8: DEAR}, [None, 2], 2, "steps-not-timed"),
+        ({1: FREE, 4: {0: 1, 5: 9}, 8: DEAR}, [5, None, 2], 5, "steps-not-timed"),
         ({1: FREE, 8: {1: 9, 5: 90}}, [5, 1], 5, "steps-not-timed"),
     ],
 )
@@ -88,6 +89,22 @@ def test_no_more_is_said_than_was_timed(run, tmp_path, seconds, best, drafts, co
     command = outcome.json["command"]
     assert (command and json.loads(shlex.split(command)[-1])["num_speculative_tokens"]) == drafts
     assert code in outcome.codes and ("stops-paying" in outcome.codes) == (code == "stops-paying")
+
+
+@pytest.mark.parametrize(
+    ("engine", "version", "named", "release"),
+    [
+        ("vllm", "0.23.0", (), "vllm@0.23.0"),
+        ("vllm", "0.23.0", ("--engine", "vllm"), "vllm@0.23.0"),
+        ("vllm", "0.23.0", ("--engine", "vllm@0.36.0"), "vllm@0.36.0"),
+        ("sglang", None, (), "sglang"),
+    ],
+)
+def test_the_line_is_for_the_release_that_was_timed(run, tmp_path, engine, version, named, release):
+    flags = stored(tmp_path, RISING, server={"engine": engine, "version": version})
+    report = tuned(run, *flags, *named).json
+    assert f"--for {release} " in report["export_command"]
+    assert bool(report["schedule"]) == (release == "vllm@0.36.0")
 
 
 def test_between_two_loads_the_smaller_count_is_served(run, tmp_path):
@@ -180,6 +197,28 @@ def test_a_probe_and_a_server_under_load_go_together(drafter, tmp_path):
     with Vllm() as server:
         outcome = timed(drafter, server, *probe_into(tmp_path / "a", server), "--concurrency", 2)
     assert [each["concurrency"] for each in outcome.json["timings"]] == [1, 2]
+
+
+def test_the_next_server_is_asked_the_prompts_of_a_stored_timing(drafter, tmp_path):
+    (tmp_path / "own.txt").write_text("\n".join(f"Question {n}?" for n in range(20)))
+    with Vllm(speculating=False) as plain, Vllm() as drafting:
+        first = timed(drafter, plain, "--prompts", tmp_path / "own.txt", "--concurrency", 12)
+        (tmp_path / "a.json").write_text(first.stdout)
+        second = timed(drafter, drafting, "--timings", tmp_path / "a.json", "--concurrency", 12)
+    assert [each["drafts"] for each in second.json["timings"]] == [0, 7]
+    asked = [{str(body["messages"]) for body in each.bodies} for each in (plain, drafting)]
+    assert asked[0] == asked[1] and len(asked[0]) == 12
+    assert second.json["command"] is None
+
+
+@pytest.mark.slow
+def test_the_command_for_another_count_asks_as_this_run_did(run, tmp_path):
+    with Vllm() as server:
+        flags = "--server", server.url, "--thinking", "--limit", 2, "--json"
+        first = forge("tune", run.late, *run.live, *flags)
+        second = forge(*shlex.split(finding(first, "steps-not-timed")["fix"].split("`")[1])[1:])
+    (one,), (other,) = first.json["timings"], second.json["timings"]
+    assert one | {"step_seconds": 0} == other | {"step_seconds": 0}
 
 
 def test_prompts_that_differ_only_in_their_options_are_other_prompts(drafter, tmp_path):
