@@ -49,7 +49,7 @@ class InferReport(Report):
 
 def infer_config(
     drafter: files.PathLike,
-    target: files.PathLike,
+    target: files.PathLike | None = None,
     *,
     config: files.PathLike | None = None,
     overrides: Mapping[str, Any] | Sequence[str] | None = None,
@@ -74,6 +74,9 @@ def infer_config(
     opened = open_drafter(drafter_in(drafter), config=config, read_config=False)
     checkpoint, anatomy = opened.require_weights()
     require_supported(anatomy, checkpoint.source)
+    if not (target := target or opened.target_name):
+        fix = "Pass --target with the hub id or folder of the model that the drafter serves."
+        raise ForgeError("target-not-given", "No target was given.", fix)
     facts = load_target(target)
     path = config_path(output, checkpoint) if write or output is not None else None
     references: tuple[str, ...] = ()

@@ -329,7 +329,7 @@ def _validate(path: files.PathLike) -> str:
 
 
 def _no_config(name: str) -> ForgeError:
-    fix = f"Write one: `{NextSteps(name, None).infer_config()}`"
+    fix = f"Write one: `{NextSteps(name, _enclosing_target(name)).infer_config()}`"
     return ForgeError("config-not-found", f"No {CONFIG_NAME} was found for {name}.", fix)
 
 

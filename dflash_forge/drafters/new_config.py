@@ -190,7 +190,7 @@ def loading_advice(checkpoint: Checkpoint, config_file: Path | None) -> Iterator
         yield gguf_ignores(checkpoint, "a config")
         return
     if checkpoint.is_training_format or checkpoint.is_inside_target:
-        message = f"{checkpoint.source} is a trainer's checkpoint, which no engine loads as it is."
+        message = f"{checkpoint.source} is in a trainer's format, which not every engine loads."
         fix = "`dflash-forge export` writes the weights alone, in a folder that an engine loads."
         yield warning("weights-not-discoverable", message, fix)
         return

@@ -160,6 +160,8 @@ def test_a_drafter_in_its_targets_folder_knows_its_target(repos, published, name
     Path("both").symlink_to(published / "both")
     report = ran("validate", name)
     assert report["target"].endswith("both") and report["config"].endswith("dflash/config.json")
+    assert ran("infer-config", name, "-o", "inferred.json")["target"] == report["target"]
+    assert refusal("infer-config", "org/bin")["code"] == "target-not-given"
 
 
 def test_inspecting_a_target_leads_to_the_drafter_that_it_keeps(repos):
