@@ -30,6 +30,7 @@ from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.redaction import for_a_page
 from dflash_forge.core.writing import FileKind, Output
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
+from dflash_forge.measure.suites import suite_of
 
 _MOST_ROWS = 12
 _MEANING = (
@@ -66,8 +67,12 @@ def markdown_report(
 
 def _without_own_prompts(report: Json) -> Json:
     public = {prompt.label for prompt in BUILT_IN_PROMPTS}
+
+    def kind(prompt: Json) -> Json:
+        return {} if suite_of([prompt.get("kind") or ""]) else {"kind": ""}
+
     numbered = [
-        each if each["label"] in public else {**each, "label": f"Prompt {number}", "kind": ""}
+        each if each["label"] in public else {**each, "label": f"Prompt {number}"} | kind(each)
         for number, each in enumerate(report.get("prompts") or (), 1)
     ]
     numbers: defaultdict[str, str] = defaultdict(lambda: f"#{len(numbers) + 1}")

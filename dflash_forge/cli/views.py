@@ -85,7 +85,7 @@ def conclusion(report: Json) -> Paragraph:
 
 def _but_slow(report: Json) -> str:
     codes = {each["code"] for each in report.get("findings") or () if each["severity"] != "info"}
-    is_slow = codes & {"slow-part", "acceptance-falls-with-context"}
+    is_slow = codes & {"slow-part", "acceptance-falls-with-context", "slow-when-thinking"}
     return ", but slow on a part of the text" if is_slow and report["verdict"] == "healthy" else ""
 
 

@@ -280,7 +280,8 @@ def probe(
     )
     is_whole = not (probed.is_mixed or probed.is_failing)
     is_as_asked = is_whole and all(each.templated for each in probed.exchanges)
-    card, on_card = against_card(case, probed.score if is_as_asked else Score(), probed.settings)
+    scored = probed.score if is_as_asked else Score()
+    card, on_card = against_card(case, scored, probed.settings, has_thought=bool(by_default))
     if verdict == "healthy" and card and card.outcome == "worse":  # a length alone proves less
         verdict, findings = "inconclusive", [x for x in findings if x.code != "verdict-healthy"]
     findings += [*traffic.findings, *probed.score.findings, *unchecked, *on_card]

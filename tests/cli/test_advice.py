@@ -42,7 +42,10 @@ BEHIND_A_FLAG = {
     "--against": {"Gates"},  # compare always has another side
     "--watch": {"_probed"},  # about the probe that wrote a report
     # export reads no text, and validate only that of a saved trace.
-    **{flag: {"_FOR_OWN_TEXT", "_CONVERSATIONS", "Chat"} for flag in ("--prompts", "--thinking")},
+    **{
+        flag: {"_FOR_OWN_TEXT", "_CONVERSATIONS", "Chat", "Suite"}
+        for flag in ("--prompts", "--thinking")
+    },
     "--max-new-tokens": {"run_live", "TextOptions"},
     "--min-acceptance": {"ReleaseCost"},
     "--temperature": {"_SAMPLED"},

@@ -17,6 +17,7 @@ from pyarrow import parquet
 from transformers import AutoTokenizer
 
 from dflash_forge import compare, smoke
+from dflash_forge.cli.page import markdown_report
 from dflash_forge.measure.suites import SUITES, Suite, digest_of
 from dflash_forge.measure.traffic import choose_prompts
 from tests.support.cli import forge, refused
@@ -245,3 +246,9 @@ def test_a_loop_counts_in_a_suites_mean_and_in_nothing_else(tmp_path):
     )
     report = run_probe(server, "--suite", "mbpp", "--prompts", copy).json
     assert (report["acceptance_length"], report["mean_acceptance_length"]) == (2, 4)
+
+
+def test_a_page_keeps_the_suites_mean_though_it_hides_the_prompts(tmp_path):
+    copy = save_rows(tmp_path / "copy.jsonl", hub_rows("mbpp", 3))
+    page = markdown_report("probe", run_probe(Vllm(), "--suite", "mbpp", "--prompts", copy).json)
+    assert "3.25 on mbpp" in page and "def f" not in page
