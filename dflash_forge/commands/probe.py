@@ -43,7 +43,7 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.context import LongContext
 from dflash_forge.rules.gates import Gates
 from dflash_forge.rules.parity import Parity
-from dflash_forge.rules.server import Blame, judge_server, leads_in
+from dflash_forge.rules.server import Blame, judge_server, leads_in, second_opinion
 from dflash_forge.rules.subject import AS_BASELINE, AS_REFERENCE, check_report, subject_of
 from dflash_forge.rules.things import point_to_doctor
 from dflash_forge.search.served_context import probe_context
@@ -271,12 +271,13 @@ def probe(
         probed = watch_traffic(client, identity, watch, progress)
 
     by_default = None
-    if thinking is None and not settings.thinking:
+    if thinking is None and not (settings.thinking or parity):
         by_default, notes = default_thinking(client, identity, probed, max_new_tokens, progress)
         unchecked += notes
 
+    control = None if smoked or parity else second_opinion(client, identity, probed, progress)
     verdict, blame, findings = judge_server(
-        case, identity, leads, probed, smoked, compared, by_default
+        case, identity, leads, probed, smoked, compared, by_default, control
     )
     is_whole = not (probed.is_mixed or probed.is_failing)
     is_as_asked = is_whole and all(each.templated for each in probed.exchanges)

@@ -91,6 +91,7 @@ BUILT_IN_PROMPTS = tuple(
         ("maths", "What is the area of a rectangle 7 cm long and 4 cm wide?"),
     )
 )
+CODE_PROMPTS = tuple(each for each in BUILT_IN_PROMPTS if each.kind == "code")
 
 _CODING = (
     "count the uppercase letters in a string|find the index of an item in a list"

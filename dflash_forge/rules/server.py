@@ -5,22 +5,26 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
 from dflash_forge.core.advice import forge_command, shell_path
-from dflash_forge.core.findings import Finding, error, info, warning
-from dflash_forge.engines.client import Identity
+from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
+from dflash_forge.core.progress import Progress
+from dflash_forge.engines.client import Client, Identity
 from dflash_forge.measure.default_thinking import DefaultThinking
-from dflash_forge.measure.prober import Probed
-from dflash_forge.measure.reports import SmokeResult
+from dflash_forge.measure.prober import Probed, Prober
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, CODE_PROMPTS
+from dflash_forge.measure.reports import ProbeSettings, SmokeResult
+from dflash_forge.measure.score import Score
 from dflash_forge.rules.acceptance import has_other_fault, length_verdict, with_context
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import check
 from dflash_forge.rules.parity import Parity
 from dflash_forge.rules.release_faults import MOST_FAULTS, foretells_a_stop, possible_faults
 from dflash_forge.rules.replies import degenerate_replies
-from dflash_forge.rules.verdict import Name, judge
+from dflash_forge.rules.verdict import PROSE, Name, judge, weak_on_this_text
 
 Blame = Literal["agrees", "drafter", "engine", "inconclusive"]
 
@@ -41,6 +45,16 @@ def leads_in(case: Case, identity: Identity) -> list[Finding]:
     return [*(f for f in found if f.severity == "error"), *warnings]
 
 
+def second_opinion(client: Client, server: Identity, probed: Probed, progress: Progress) -> Score:
+    """Where it seems broken on the user's text, its steps on the built-in code prompts."""
+    is_own = any(each.prompt not in BUILT_IN_PROMPTS for each in probed.exchanges)
+    if is_own and probed.score.counts.accepted and length_verdict(probed, "")[0] == "broken":
+        with suppress(ForgeError):
+            control = Prober(client, server, ProbeSettings()).send(CODE_PROMPTS, progress)
+            return Score() if control.is_void else control.score
+    return Score()
+
+
 def judge_server(
     case: Case,
     identity: Identity,
@@ -49,10 +63,13 @@ def judge_server(
     smoke: SmokeResult | None,
     parity: Parity | None = None,
     thinking: DefaultThinking | None = None,
+    control: Score | None = None,
 ) -> tuple[Name, Blame | None, list[Finding]]:
     """Placing the blame takes what smoke measured with no engine, or the server's steps."""
     score, next_step = probed.score, _next_step(case, identity, leads, parity)
     verdict, findings = length_verdict(probed, next_step)
+    if control and control.length >= PROSE:
+        verdict, findings = "weak", [weak_on_this_text(score, control)]
     blame: Blame | None = "inconclusive" if smoke else None
     if smoke and not score.is_void:
         blame, findings = _blame(case, identity, probed, smoke)

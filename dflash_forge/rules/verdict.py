@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dflash_forge.core.findings import Finding, error, info, warning
-from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, CODE_PROMPTS, Prompt
 from dflash_forge.measure.score import Score
 from dflash_forge.measure.texts import Texts
 from dflash_forge.rules.case import Case
@@ -199,16 +199,20 @@ def _second_opinion(score: Score, score_live: ScoreLive | None) -> Verdict | Non
         )
     if not (score_live and score.counts.accepted):
         return None
-    control = score_live([prompt for prompt in BUILT_IN_PROMPTS if prompt.kind == "code"])
+    control = score_live(CODE_PROMPTS)
     if control.length <= MISCONFIGURED[0]:
         return None
+    return Verdict("weak", weak_on_this_text(score, control))
+
+
+def weak_on_this_text(score: Score, control: Score) -> Finding:
     message = (
         f"Acceptance length is only {score.length:.2f} on these prompts, but "
         f"{control.length:.2f} on the built-in code prompts: the drafter is not dead, "
-        "though it will not speed up text like this."
+        "though it gains little on text like this."
     )
     fix = "Run without --prompts to judge the config; only training helps with such text."
-    return Verdict("weak", warning("verdict-weak", message, fix))
+    return warning("verdict-weak", message, fix)
 
 
 def _cannot_tell(message: str, fix: str) -> Verdict:

@@ -25,7 +25,9 @@ FLAGS = {
 OURS = set().union(*FLAGS.values())
 FLAG = re.compile(rf"(?<![\w\]){HOLE}-])(--[a-z][a-z0-9-]*|-[a-z][a-z]?)(?![\w-])")
 COMMAND = re.compile(r"(?:^ *(?:\$ )?|`|: |; )dflash-forge ([a-z][^`;\n]*)", re.MULTILINE)
-OTHER_PROGRAMS = re.compile(r"pip install|hf download|llama-[a-z]+|llama.cpp|ln -s|Start it with")
+OTHER_PROGRAMS = re.compile(
+    r"pip install|hf download|llama-[a-z]+|llama.cpp|ln -s|nvidia-smi|Start (it|…) with"
+)
 # Shared functions, classes and constants whose message only a command with the flag can print.
 BEHIND_A_FLAG = {
     "--set": {
@@ -42,13 +44,15 @@ BEHIND_A_FLAG = {
     "--against": {"Gates"},  # compare always has another side
     "--watch": {"_probed"},  # about the probe that wrote a report
     # export reads no text, and validate only that of a saved trace.
-    **{
-        flag: {"_FOR_OWN_TEXT", "_CONVERSATIONS", "Chat", "Suite"}
-        for flag in ("--prompts", "--thinking")
-    },
-    "--max-new-tokens": {"run_live", "TextOptions"},
+    **{flag: {"_FOR_OWN_TEXT", "Entry", "Chat", "Suite"} for flag in ("--prompts", "--thinking")},
+    "--max-new-tokens": {"run_live", "TextOptions", "require_room"},
+    "--context": {"ladder", "require_room", "TextOptions"},
+    **{flag: {"TextOptions"} for flag in ("--save-trace", "--trace")},
+    **{flag: {"_Reader"} for flag in ("--by", "--limit")},
+    "--reasoning-effort": {"thinks"},
+    "--suite": {"choose_prompts"},
     "--min-acceptance": {"ReleaseCost"},
-    "--temperature": {"_SAMPLED"},
+    "--temperature": {"_SAMPLED", "_FOR_OWN_TEXT"},
     "--server": {"_STREAMED"},  # under probe --parity, the target writes no reply
     "--target": {
         "line_target",  # of a launch line

@@ -6,6 +6,7 @@ import torch
 import dflash_forge
 from dflash_forge.core.sampling import Sampling
 from dflash_forge.measure.trace import Trace
+from tests.support.engine_servers import Vllm, run_probe
 from tests.support.traces import NEW, PROMPTS, Serving
 
 WARM = 0.7
@@ -119,3 +120,14 @@ def test_a_server_that_refuses_most_prompts_stops_the_run(pair):
     with Refusing(pair=pair, owner="vllm", refused=PROMPTS[1:]) as server:
         outcome = pair.smoke(*pair.asked, "--server", server.url)
     assert (outcome.status, outcome.codes) == (2, ["server-error"])
+
+
+@pytest.mark.parametrize(("on_code", "verdict"), [((3, 4, 5), "weak"), ((0,) * 9, "broken")])
+def test_a_server_that_works_on_code_is_not_broken_on_other_text(on_code, verdict, tmp_path):
+    class Server(Vllm):
+        def answer(self, path, body):
+            self.accepted = on_code if "Python" in str(body) else (0,) * 19 + (1,)
+            return super().answer(path, body)
+
+    (prompts := tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
+    assert run_probe(Server(), "--prompts", prompts).json["verdict"] == verdict
