@@ -19,7 +19,7 @@ ROLES = ("bos", "eos", "pad", "unk", "mask")
 _VOCABULARY, _MERGES = b'\n    "vocab": {\n', b'\n    },\n    "merges": ['
 
 TIKTOKEN_FILE = "tiktoken.model"
-_KIMI_CLASS = b"tokenization_kimi.TikTokenTokenizer"
+_KIMI_CLASS = re.compile(rb"tokenization_(kimi|moonshot)\.TikTokenTokenizer")
 _KIMI_SPECIAL_TOKENS = 256  # they follow the ranks, and its settings name only those in use
 
 ReadFile = Callable[[str], bytes | None]
@@ -102,7 +102,7 @@ def read_tokenizer(read_file: ReadFile, origin: str) -> TokenFacts | None:
 
 def kimi_ranks(read_file: ReadFile) -> list[str]:
     """The tokens of text, in base64 and by id. Empty unless the tokenizer is Kimi's."""
-    if _KIMI_CLASS not in (read_file("tokenizer_config.json") or b""):
+    if not _KIMI_CLASS.search(read_file("tokenizer_config.json") or b""):
         return []
     data = read_file(TIKTOKEN_FILE)
     if data is not None and (impostor := files.impostor(data, TIKTOKEN_FILE)):

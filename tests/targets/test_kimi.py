@@ -55,6 +55,12 @@ def test_a_reserved_token_that_no_file_names_can_be_the_mask(kimi, hub):
     assert "ordinary" in mask_objection(facts, len(RANKS) - 1)
 
 
+def test_the_older_module_of_kimi_vl_and_moonlight_splits_alike(kimi):
+    expected = target_at(kimi).tokenizer.encode("a中文aAb")
+    save_kimi_tokenizer(kimi, "tokenization_moonshot")
+    assert target_at(kimi).tokenizer.encode("a中文aAb") == expected
+
+
 def test_the_pattern_of_another_class_is_not_guessed(tmp_path):
     save_kimi_tokenizer(shutil.copytree(FORMATS / "dense", tmp_path / "other"), "tokenization_x")
     with pytest.raises(ForgeError, match="never run"):
