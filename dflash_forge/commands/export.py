@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files
-from dflash_forge.core.advice import shell_path
+from dflash_forge.core.advice import flag_words, shell_path
 from dflash_forge.core.findings import Finding, ForgeError
 from dflash_forge.core.jsontext import dump_json
 from dflash_forge.core.progress import Progress, silent
@@ -112,7 +112,7 @@ def export(
         "--schedule": schedule,
         "--target-gguf": target_gguf,
     }
-    rerun = ["export", shell_path(drafter), *_words(options), "--force", "--config"]
+    rerun = ["export", shell_path(drafter), *flag_words(options), "--force", "--config"]
     case = replace(case, drafter=case.drafter.downloaded(progress), rerun=rerun, progress=progress)
 
     reading, findings = reading_to_export(case)
@@ -142,12 +142,6 @@ def export(
         seen = plan.engine_findings(Weights.found(open_checkpoint(folder), folder / CONFIG_NAME))
         findings += [each for each in seen if each.code == "engine-files"]
     return _report(plan, folder, stage.origins, written, findings)
-
-
-def _words(options: Mapping[str, object]) -> Iterator[str]:
-    for flag, value in options.items():
-        if value:
-            yield from [flag] if value is True else [flag, str(value)]
 
 
 def _inputs(plan: Plan, *others: files.PathLike | None) -> list[Path]:

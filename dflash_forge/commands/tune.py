@@ -7,12 +7,12 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dflash_forge import __version__
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files, hub
-from dflash_forge.core.advice import forge_command, free_folder, shell_path
+from dflash_forge.core.advice import flag_words, forge_command, free_folder, shell_path
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.core.progress import Progress, silent, standing_at
@@ -111,25 +111,19 @@ def tune(
     timed at each `concurrency`; with `time_only` that is all, and the report serves as timings.
     """
     concurrencies = _concurrencies(concurrency)
-    _check_options(server, concurrencies, bool(timings), time_here, time_only, context)
-    replays = not (memory_only or time_only)
-    writer = None if text or trace else server
-    options = TextOptions.parse(
-        prompts,
-        text,
-        writer,
-        trace,
-        max_new_tokens,
-        suite=suite,
-        limit=limit,
-        by=by,
-        thinking=thinking,
-        reasoning_effort=reasoning_effort,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        seed=seed,
-    )
+    if not server and (time_only or concurrencies != [1]):
+        flag = "--time-only" if time_only else "--concurrency"
+        raise ForgeError("option-invalid", f"{flag} is for timing a server.", "Add --server.")
+    if time_here and (server or timings):
+        message = "Timings from here and from a server cannot be mixed."
+        raise ForgeError("option-invalid", message, "Leave out --time-here.")
+    if context is not None and context < 1:
+        raise ForgeError("option-invalid", f"Cannot use --context {context}.", "Give 1 or more.")
+    replays, writer = not (memory_only or time_only), None if text or trace else server
+    asked: dict[str, Any] = {"suite": suite, "limit": limit, "seed": seed, "thinking": thinking}
+    asked["reasoning_effort"] = reasoning_effort
+    scored: dict[str, Any] = {"by": by, "temperature": temperature, "top_p": top_p, "top_k": top_k}
+    options = TextOptions.parse(prompts, text, writer, trace, max_new_tokens, **asked, **scored)
     client = (options.server or Client(server)) if server and (replays or time_only) else None
     (case,) = Case.open_each(
         [drafter],
@@ -149,7 +143,9 @@ def tune(
         costed.read(files.as_path(path))
     if client:
         costed.time(client, case.server or client.identify(), options, concurrencies, progress)
-    findings, timed, passes = [*remarks(case), *options.findings, *costed.findings], costed.taken, 0
+    # A release's faults are those that remain in the line that is printed.
+    findings = [*remarks(replace(case, release=None)), *options.findings, *costed.findings]
+    timed, passes, whole = costed.taken, 0, reading.config.drafts_per_step
     scores: dict[int, Score] = {}
     try:
         if replays:
@@ -165,38 +161,34 @@ def tune(
                 scores, timed_here = _measure(evaluator, reading, time_here)
                 subject = replace(subject, settings=ProbeSettings.of(evaluator.trace.texts))
             timed, passes = timed + timed_here, evaluator.passes
-            score = scores[max(scores)]
-            findings += [*evaluator.findings, *score.findings]
-            findings += [*degenerate_replies(score), *slow_parts(score)]
+            findings += [*evaluator.findings, *scores[whole].findings]
+            findings += [*degenerate_replies(scores[whole]), *slow_parts(scores[whole])]
     except ForgeError as failure:
         if failure.finding.code not in _CANNOT_MEASURE:
             raise
         message = f"Nothing was measured, so only memory is given. {failure.finding.message}"
         findings.append(warning("acceptance-not-measured", message, failure.finding.fix))
-    whole = reading.config.drafts_per_step
     measured = next((x.server for x in timed if x.server), None)
-    priced = () if not scores or scores[whole].is_void else timed  # a loop is too easy to draft
-    loads = loads_of(priced, scores)
+    can_choose = scores and not scores[whole].is_void  # a loop is too easy to draft
+    loads = loads_of(timed if can_choose else (), scores)
     main = next((x for x in loads if x.recommended is not None), None)
     main = main or next(iter(loads), None) or Load.of(1, (), scores)
-    if scores and not scores[whole].is_void:
-        asked = {"prompts": prompts, "text": text, "suite": suite, "limit": limit, "seed": seed}
-        flags = [*asked.items(), ("reasoning-effort", reasoning_effort), ("thinking", thinking)]
-        flags += [("timings", x) for x in timings or () if measured != TRANSFORMERS]
-        findings += on_the_choice(loads or [main], partial(_to_time, case, flags, client))
+    if can_choose:
+        asked |= {"no_thinking": thinking is False, "prompts": prompts, "text": text}
+        stored = () if measured == TRANSFORMERS else timings or ()
+        again = ["tune", *_naming(case), "--server", client.url if client else "URL"]
+        again += _flags(asked, stored)
+        findings += on_the_choice(loads or [main], partial(_to_time, again, bool(client)))
     best, counts = main.recommended, main.counts
     kinds = counts[0].by_kind if best is not None else {}
     chosen = [each.best_drafts for each in loads if each.best_drafts is not None]
     drafts = max(chosen) if len(chosen) > 1 else whole if best is None else best
     context = context or min(facts.max_position_embeddings or USUAL_CONTEXT, USUAL_CONTEXT)
     release = _release(case.release, measured)
-    served, in_vllm = _Serving(), release.engine.name == "vllm"
+    case, served, engine = replace(case, release=release), _Serving(), release.engine.name
     if drafts and not time_only:
-        case = replace(case, release=release)
         served = _serving(case, drafts, tensor_parallel, schedule_of(loads))
-    memory = drafter_memory(
-        reading, facts, context, tensor_parallel, drafts or whole, in_vllm=in_vllm
-    )
+    memory = drafter_memory(reading, facts, context, tensor_parallel, drafts or whole, engine)
     return TuneReport(
         drafter=case.drafter.name,
         target=facts.name,
@@ -207,7 +199,7 @@ def tune(
         recommended_by_kind={kind: fastest_count(counts, main.costs, kind) or 0 for kind in kinds},
         timings=tuple(timed),
         memory=memory,
-        engine=release.engine.name,
+        engine=engine,
         export_command=served.export,
         command=served.command,
         target_passes=passes,
@@ -269,29 +261,27 @@ def _serving(case: Case, drafts: int, gpus: int, schedule: Schedule) -> _Serving
     folder, serving = free_folder("served").absolute(), case.release.engine.serving
     gpus = gpus if serving.shards else 1
     plan_with = partial(Plan, case, case.reading(), folder, drafts, gpus, None)
-    plan, findings = plan_with(()), []
-    if schedule:
-        if serving.schedule:
-            steady, plan = {each.message for each in plan.findings}, plan_with(schedule)
-            findings = [each for each in plan.findings if each.message not in steady]
-        refusals = [each.message for each in findings if each.severity == "error"]
-        if refusals or not serving.schedule:
-            cause = f"{case.release} cannot choose a DFlash drafter's count by the batch size."
-            message = f"{' '.join(refusals) or cause} The line has {drafts} drafts at every load."
-            fix = "Give `export --drafts` the count that is best at your usual load."
-            plan, schedule, findings = plan_with(()), (), [warning("draft-schedule", message, fix)]
-        else:
-            message = (
-                f"Under a schedule, vLLM's V2 model runner still drafts {drafts} tokens and "
-                "verifies fewer, so a smaller count costs somewhat more than it did when timed."
-            )
-            findings.append(info("draft-schedule", message))
-    words = ["export", *_naming(case), "--for", case.release.option]
-    words += ["--tp", str(gpus)] if gpus > 1 else []
-    words += ["--drafts", str(drafts)]
-    if schedule:
-        words += ["--schedule", ",".join("{}-{}:{}".format(*each) for each in schedule)]
-    export = forge_command(*words, "-o", str(folder))
+    steady = plan_with(())
+    plan, findings = plan_with(schedule) if schedule and serving.schedule else steady, []
+    old = {each.message for each in steady.findings}
+    refusals = [x.message for x in plan.findings if x.severity == "error" and x.message not in old]
+    if refusals or (schedule and not serving.schedule):
+        cause = f"{case.release} cannot choose a DFlash drafter's count by the batch size."
+        message = f"{' '.join(refusals) or cause} The line has {drafts} drafts at every load."
+        fix = "Give `export --drafts` the count that is best at your usual load."
+        plan, schedule, findings = steady, (), [warning("draft-schedule", message, fix)]
+    elif schedule:
+        message = (
+            f"Under a schedule, vLLM's V2 model runner still drafts {drafts} tokens and "
+            "verifies fewer, so a smaller count costs somewhat more than it did when timed."
+        )
+        findings = [info("draft-schedule", message)]
+    faults = (x for x in plan.engine_findings() if x.severity != "info")
+    findings += [replace(x, severity="warning") if x.severity == "error" else x for x in faults]
+    ranges = ",".join("{}-{}:{}".format(*each) for each in schedule)
+    flags = {"--for": case.release.option, "--tp": gpus > 1 and gpus, "--drafts": drafts}
+    words = flag_words({**flags, "--schedule": ranges, "-o": folder})
+    export = forge_command("export", *_naming(case), *words)
     return _Serving(export, shlex.join(plan.arguments), schedule, findings)
 
 
@@ -305,55 +295,24 @@ def _naming(case: Case) -> list[str]:
     return words
 
 
-def _to_time(
-    case: Case, flags: Sequence[tuple[str, object]], client: Client | None, how: str, *loads: int
-) -> str:
-    words = ["tune", *_naming(case), "--server", client.url if client else "URL"]
-    for name, value in flags:
-        if isinstance(value, bool):
-            words.append(f"--{name}" if value else f"--no-{name}")
-        elif value and isinstance(value, str | int | os.PathLike):
-            words += [f"--{name}", shell_path(str(value))]
-    words += ["--concurrency", ",".join(map(str, loads)), "--time-only", "--json"]
-    first = "Save this run's --json, then restart" if client else "Restart"
-    return f"{first} the server {how}, save `{forge_command(*words)}`, and add it as --timings."
+def _flags(asked: dict[str, Any], stored: Sequence[files.PathLike]) -> list[str]:
+    """Prompts that were given in Python as a list have no flag."""
+    typed = {k: v for k, v in asked.items() if isinstance(v, str | int | os.PathLike)}
+    words = flag_words({f"--{name.replace('_', '-')}": value for name, value in typed.items()})
+    return words + [word for path in stored for word in ("--timings", shell_path(path))]
+
+
+def _to_time(words: Sequence[str], has_server: bool, how: str, *loads: int) -> str:
+    flags = "--concurrency", ",".join(map(str, loads)), "--time-only", "--json"
+    first = "Save this run's --json, then restart" if has_server else "Restart"
+    command = forge_command(*words, *flags)
+    return f"{first} the server {how}, save `{command}`, and add it as --timings."
 
 
 def _concurrencies(given: int | str | Sequence[int]) -> list[int]:
-    words = list(map(str, given)) if isinstance(given, list | tuple | range) else [str(given)]
-    parts = [part.strip() for word in words for part in word.split(",")]
-    allowed = {str(each) for each in range(1, MOST_CONCURRENCY + 1)}
-    if not (parts and allowed.issuperset(parts)):
+    text = ",".join(map(str, given)) if isinstance(given, list | tuple | range) else str(given)
+    parts = {part.strip() for part in text.split(",")}
+    if not parts <= {str(each) for each in range(1, MOST_CONCURRENCY + 1)}:
         fix = f"Give 1 to {MOST_CONCURRENCY}, or several such loads, as in 1,8,32."
-        raise ForgeError("option-invalid", f"Cannot use --concurrency {','.join(words)}.", fix)
-    return sorted(set(map(int, parts)))
-
-
-def _check_options(
-    server: str | None,
-    concurrencies: list[int],
-    has_timings: bool,
-    time_here: bool,
-    time_only: bool,
-    context: int | None,
-) -> None:
-    for holds, message, fix in (
-        (server or not time_only, "--time-only times a server.", "Add --server."),
-        (
-            server or concurrencies == [1],
-            "--concurrency is the load under which a server is timed.",
-            "Add --server.",
-        ),
-        (
-            not (time_here and (server or has_timings)),
-            "Timings from here and from a server cannot be mixed.",
-            "Leave out --time-here.",
-        ),
-        (
-            context is None or context > 0,
-            f"Cannot use --context {context}.",
-            "Give a number of tokens.",
-        ),
-    ):
-        if not holds:
-            raise ForgeError("option-invalid", message, fix)
+        raise ForgeError("option-invalid", f"Cannot use --concurrency {text}.", fix)
+    return sorted(map(int, parts))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -21,6 +22,12 @@ def shell_path(path: files.PathLike) -> str:
 
 def forge_command(*words: str) -> str:
     return shlex.join(["dflash-forge", *words])
+
+
+def flag_words(options: Mapping[str, object]) -> list[str]:
+    """A flag stands alone for True, and is left out for a value that is false."""
+    pairs = ([flag] if x is True else [flag, str(x)] for flag, x in options.items() if x)
+    return [word for pair in pairs for word in pair]
 
 
 def free_folder(stem: str, suffix: str = "") -> Path:

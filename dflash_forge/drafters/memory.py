@@ -43,9 +43,9 @@ class _Attention(NamedTuple):
 
 
 def drafter_memory(
-    reading: Reading, target: TargetFacts, context: int, gpus: int, drafts: int, *, in_vllm: bool
+    reading: Reading, target: TargetFacts, context: int, gpus: int, drafts: int, engine: str
 ) -> Memory:
-    checkpoint, config = reading.checkpoint, reading.config
+    checkpoint, config, in_vllm = reading.checkpoint, reading.config, engine == "vllm"
     ignored = (*dissect(checkpoint).ignored, "t2d")
 
     def ways(name: str) -> int:

@@ -37,6 +37,7 @@ TIMED_PROMPTS, TIMED_TOKENS = 8, 128  # long replies, so that the prefill counts
 TRANSFORMERS = MeasuredServer("transformers")  # what --time-here times
 _MOST_OFF = 0.1  # the share by which a batch or a draft count may fall short
 _INVALID = "timings-invalid"
+_BUSY = "other-traffic", "other requests slowed the server", "Time it again when it is idle."
 _AS_TIMING = Use(SAME_PAIR, (), "Time a server that runs this drafter and target.", _INVALID)
 
 
@@ -92,7 +93,7 @@ class Timings:
         found = found or [_probed(report, path, recorded_subject(report, self._case))]
         self.findings += check_report(report, path, self._case, self._subject, _AS_TIMING)
         if any(each.other_traffic for each in report.results):
-            self._leave_out(str(path))
+            self._leave_out(str(path), *_BUSY)
         else:
             self._take(found)
             asked = report.prompts or [x.prompt for x in report.timed_prompts]
@@ -126,7 +127,7 @@ class Timings:
             message = f"{client.url} does not say how many tokens it drafts in a step."
             raise ForgeError(_INVALID, message, "Start llama-server with --metrics.")
         if _was_busy(increase := _since(before, client), alone):
-            self._leave_out(client.url)
+            self._leave_out(client.url, *_BUSY)
             return
         if increase and server.engine == "vllm":  # a schedule may leave one request no drafts
             drafts = drafts or len(increase.counts.reached)
@@ -157,7 +158,7 @@ class Timings:
         source = f"{timing.source} at a load of {timing.concurrency}"
         drafts, is_vllm = waves.pace(increase)[1], timing.conditions["engine"] == "vllm"
         if _was_busy(increase, waves.replies):
-            self._leave_out(source)
+            self._leave_out(source, *_BUSY)
         elif (waves.queued or 0) > _MOST_OFF * timing.concurrency:
             cause = f"it kept about {waves.queued:.0f} of the requests waiting"
             fix = "Time a lower load, or give the server room for a larger batch."
@@ -183,13 +184,7 @@ class Timings:
             if timing not in (replace(each, source=timing.source) for each in self.taken):
                 self.taken.append(timing)
 
-    def _leave_out(
-        self,
-        source: str,
-        code: str = "other-traffic",
-        cause: str = "other requests slowed the server",
-        fix: str = "Time it again when it is idle.",
-    ) -> None:
+    def _leave_out(self, source: str, code: str, cause: str, fix: str) -> None:
         self.findings.append(warning(code, f"The timing of {source} is left out: {cause}.", fix))
 
 
@@ -198,11 +193,9 @@ def _require_like(first: Timing, second: Timing) -> None:
     for name in old:
         if new.get(name, old[name]) != old[name]:
             values = "" if name == "prompts" else f" ({old[name]} and {new[name]})"
-            raise ForgeError(
-                _INVALID,
-                f"The timings of {first.source} and {second.source} differ in {name}{values}.",
-                "Time every count in the same way, and change nothing but the count.",
-            )
+            message = f"The timings of {first.source} and {second.source} differ in {name}{values}."
+            fix = "Time every count in the same way, and change nothing but the count."
+            raise ForgeError(_INVALID, message, fix)
 
 
 def _counters(client: Client) -> Counters | None:
@@ -228,11 +221,8 @@ def _probed(report: _StoredSpeeds, path: Path, subject: Subject) -> Timing:
         message = f"{path} is from --watch: its speed is of all requests together, not of one."
         raise ForgeError(_INVALID, message, "Probe an idle server, without --watch.")
     if not report.tokens_per_second or (drafts is None) != (length is None):
-        raise ForgeError(
-            _INVALID,
-            f"{path} holds no speed together with a draft count.",
-            "Write it with `dflash-forge probe URL --json`; llama-server needs --metrics for that.",
-        )
+        fix = "Write it with `dflash-forge probe URL --json`; llama-server needs --metrics too."
+        raise ForgeError(_INVALID, f"{path} holds no speed together with a draft count.", fix)
     length = _pooled((each.steps, each.acceptance_length or 1) for each in report.results) or length
     seconds = (length or 1) / report.tokens_per_second
     how = subject.server, subject.settings, _digest(report.prompts)

@@ -35,8 +35,8 @@ _FIXES = {
         f"Install a torch that was built for this GPU's architecture ({_BUILDS})"
     ),
     "busy or unavailable": (
-        "If `nvidia-smi -q -d COMPUTE` shows an exclusive mode, only one process can use it at a "
-        "time. Stop that one, or choose another GPU"
+        "If nvidia-smi shows an exclusive compute mode, only one process can use it at a time. "
+        "Stop that one, or choose another GPU"
     ),
 }
 

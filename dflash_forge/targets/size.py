@@ -89,10 +89,7 @@ def footprint(model: Any, itemsize: int) -> Footprint:
     names = {module: name for name, module in model.named_modules()}
     config = model.config.get_text_config(decoder=True)
     _, layers = decoder_of(model)
-    body = [
-        Part((names[layer],), _bytes([layer]), *_cache_bytes(config, layer, itemsize))
-        for layer in layers
-    ]
+    body = [Part((names[x],), _bytes([x]), *_cache_bytes(config, x, itemsize)) for x in layers]
     embedding = model.get_input_embeddings()
     if embedding.weight is not model.get_output_embeddings().weight:
         body.insert(0, Part((names[embedding],), _bytes([embedding])))

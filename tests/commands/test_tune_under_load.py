@@ -107,6 +107,14 @@ def test_the_line_is_for_the_release_that_was_timed(run, tmp_path, engine, versi
     assert bool(report["schedule"]) == (release == "vllm@0.36.0")
 
 
+def test_only_the_faults_that_remain_in_the_printed_line_are_told(drafter, tmp_path):
+    flags = stored(tmp_path, {1: FREE}, server={"engine": "vllm", "version": "0.22.0"})
+    for way in (flags, ("--engine", "vllm@0.22.0")):
+        outcome = forge("tune", drafter, "-t", TARGET, "--memory-only", *way, "--json")
+        assert "--max-num-batched-tokens" in outcome.json["command"]
+        assert [x for x in outcome.codes if x.startswith("engine-")] == ["engine-sliding-ignored"]
+
+
 def test_between_two_loads_the_smaller_count_is_served(run, tmp_path):
     report = tuned(run, *stored(tmp_path, {2: LOSING, 8: FREE, 32: DEAR})).json
     assert report["schedule"] == [[1, 7, 0], [8, 8, 5], [9, 32, 2]]
