@@ -164,7 +164,9 @@ _INFER_CONFIG = Subcommand(
     "drafter.safetensors --target Qwen/Qwen3.6-27B",
     {
         "drafter": _DRAFTER,
-        "target": _TARGET,
+        "target": _RECORDED_TARGET._replace(
+            help=f"{_TARGET.help} Needed unless the drafter lies in its dflash/."
+        ),
         "output": _output("FILE", "Or - for stdout. Default: config.json beside the weights."),
         "overrides": Argument(
             "KEY=VALUE", "Set a field yourself. Repeatable.", list[str], flags="--set"

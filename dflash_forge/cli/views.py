@@ -151,9 +151,9 @@ def _setup(report: Json) -> dict[str, str | None]:
     run = {**report, **(report.get("settings") or {})}
     block, passes = run.get("block_size"), run.get("target_passes")
     how = run.get("device"), run.get("dtype"), block and f"block {block}"
-    timed: dict[tuple[str, int], set[int]] = {}
+    timed: dict[str, set[int]] = {}
     for each in report.get("timings") or ():
-        timed.setdefault((each["source"], each["concurrency"]), set()).add(each["drafts"])
+        timed.setdefault(each["source"], set()).add(each["drafts"])
     return {
         "Server": report.get("url"),
         "Engine": engine,
@@ -166,8 +166,8 @@ def _setup(report: Json) -> dict[str, str | None]:
         "Text": ", ".join(_about_the_text(run)),
         "Trace": run.get("trace"),
         "Timed": "; ".join(
-            f"{source}, with {', '.join(map(str, sorted(counts)))} drafts, {at_once} at once"
-            for (source, at_once), counts in timed.items()
+            f"{source}, with {', '.join(map(str, sorted(counts)))} drafts"
+            for source, counts in timed.items()
         ),
     }
 
@@ -517,9 +517,9 @@ def _loads(report: Json) -> Iterator[Block]:
         (str(each["concurrency"]), str(each["drafts"]), f"{each['step_seconds'] * 1000:.1f} ms")
         for each in report.get("timings") or ()
     ]
-    if rows:
-        headings = "requests", "best drafts", "with drafts", "length", "break-even", "speed"
-        yield Table(headings, rows)
+    if any(load["fastest_drafts"] for load in loads):
+        headings = "drafts to serve", "fastest count", "its length", "break-even length", "speed"
+        yield Table(("requests", *headings), rows)
     elif steps:
         yield Table(("requests", "drafts", "a step"), steps)
 
