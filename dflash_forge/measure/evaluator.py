@@ -77,13 +77,14 @@ class Evaluator(Tracer):
         """
         if self.options.source != "target":
             return None
-        placement = self.planner.live([each.checkpoint for each in readings])
+        texts = self.chat.texts(self.options)
+        longest = max(text.capacity for text in texts)
+        placement = self.planner.live([each.checkpoint for each in readings], longest)
         samplings = (prompt.sampling or self.options.sampling for prompt in self.options.prompts)
         if placement.offloads and not any(each.temperature for each in samplings):
             return None
         for reading in readings:
             require_loadable(reading)
-        texts = self.chat.texts(self.options)
         speculator = self.load_pair(readings[0], placement)
         model = speculator.model
         # Where weights are fetched at each use, the time goes into that.

@@ -145,24 +145,31 @@ class StoredFinding(Struct, frozen=True):
 
 class _Part(Struct):
     text: str
+    type: str = "text"
 
 
 class _Function(Struct):
     name: str
+    arguments: str = "{}"
 
 
-class _ToolOrCall(Struct):
+class _ToolOrCall(Struct, omit_defaults=True):
+    type: str
     function: _Function
+    id: str | None = None
 
 
-class _Message(Struct):
+class StoredMessage(Struct, frozen=True, omit_defaults=True):
     role: str
-    content: str | list[_Part] | None = None
+    content: str | list[_Part] | None
+    name: str | None = None
+    reasoning_content: str | None = None
     tool_calls: list[_ToolOrCall] | None = None
+    tool_call_id: str | None = None
 
 
 class StoredPrompt(Struct, frozen=True):
-    messages: tuple[dict[str, Any], ...] = ()  # probe 0.1.0 kept only the label
+    messages: tuple[StoredMessage, ...] = ()  # probe 0.1.0 kept only the label
     label: str = ""
     kind: str = "custom"
     text: str | None = None
@@ -179,15 +186,14 @@ class StoredPrompt(Struct, frozen=True):
     conversation: int | None = None
 
     def __post_init__(self) -> None:
-        """Messages and tools are checked, but kept whole, to be sent as they were."""
-        msgspec.convert(self.messages, list[_Message])
+        """Tools are checked, but kept whole, to be sent as they were."""
         msgspec.convert(self.tools or (), list[_ToolOrCall])
 
     @property
     def prompt(self) -> Prompt:
         own = self.sampling
         return Prompt(
-            self.messages,
+            msgspec.to_builtins(self.messages),
             self.kind,
             tools=self.tools,
             chat_template_kwargs=self.chat_template_kwargs,

@@ -29,6 +29,7 @@ from dflash_forge.core.typed_json import jsonable
 from dflash_forge.core.writing import Output, Unfinished, resumable
 from dflash_forge.measure.layout import Runs, first_rows, laid_out, stored_rows
 from dflash_forge.measure.prompts import Prompt
+from dflash_forge.measure.reports import StoredMessage
 from dflash_forge.measure.texts import TRACE_FORMAT, Source, Text, Texts
 from dflash_forge.targets.facts import NORMED
 from dflash_forge.targets.model import is_finite
@@ -43,15 +44,6 @@ _DTYPE_NAMES = {dtype: name for name, dtype in NATIVE.items()}
 
 def every_layer(depth: int) -> tuple[int, ...]:
     return (*range(depth), NORMED)
-
-
-class _StoredPart(msgspec.Struct):
-    text: str
-
-
-class _StoredMessage(msgspec.Struct):
-    role: str
-    content: str | list[_StoredPart] | None = None
 
 
 class _StoredInfo(msgspec.Struct):
@@ -81,9 +73,7 @@ class TraceInfo:
         try:
             stored = msgspec.convert(value, _StoredInfo)
             for prompt in stored.prompts:
-                msgspec.convert(
-                    prompt.messages, Annotated[list[_StoredMessage], Meta(min_length=1)]
-                )
+                msgspec.convert(prompt.messages, Annotated[list[StoredMessage], Meta(min_length=1)])
         except msgspec.ValidationError:
             return None
         prompts = stored.prompts
