@@ -68,7 +68,7 @@ def markdown_report(
 def _without_own_prompts(report: Json) -> Json:
     public = {prompt.label for prompt in BUILT_IN_PROMPTS}
 
-    def kind(prompt: Json) -> Json:
+    def kind(prompt: Json) -> dict[str, str]:
         return {} if suite_of([prompt.get("kind") or ""]) else {"kind": ""}
 
     numbered = [

@@ -113,8 +113,11 @@ class Timings:
         said = StoredReport(subject=Subject(server=measured))
         doubts = check_report(said, client.url, self._case, self._subject, _AS_TIMING)
         self.findings += [each for each in doubts if each.severity != "info"]
-        reasoning = {"thinking": options.thinking, "reasoning_effort": options.reasoning_effort}
-        usual = replace(ProbeSettings(max_new_tokens=TIMED_TOKENS), **reasoning)
+        usual = ProbeSettings(
+            max_new_tokens=TIMED_TOKENS,
+            thinking=options.thinking,
+            reasoning_effort=options.reasoning_effort,
+        )
         settings = next((each.settings for each in self.taken if each.settings), usual)
         asked = self.prompts or options.prompts[:TIMED_PROMPTS]
         prober, before = Prober(client, server, settings), _counters(client)

@@ -36,7 +36,8 @@ class Waves(NamedTuple):
                 return None
 
         wave = list(islice(cycle(prompts), max(len(prompts), concurrency)))
-        pool, queues = ThreadPoolExecutor(concurrency), []
+        pool = ThreadPoolExecutor(concurrency)
+        queues: list[float | None] = []
         try:
             sent = [[pool.submit(request, prompt) for prompt in wave] for _ in range(3)]
             wait(sent[0])
