@@ -22,7 +22,7 @@ from dflash_forge.measure.intervals import PairedDifference
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.prompts import built_in_questions
 from dflash_forge.measure.reports import Subject
-from dflash_forge.measure.score import Acceptance, Depth, Part, Score
+from dflash_forge.measure.score import Acceptance, Depth, Score, TextPart
 from dflash_forge.measure.texts import TextOptions, Texts
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.context import LongContext
@@ -60,7 +60,7 @@ class Ranked:
     by_depth: tuple[Depth, ...]
     trees: tuple[TreeResult, ...]  # under --tree, for a drafter that can fill a tree
     subject: Subject  # what was measured
-    breakdown: tuple[Part, ...] = ()  # the steps, split in several ways
+    breakdown: tuple[TextPart, ...] = ()  # the steps, split in several ways
     long_context: LongContext | None = None  # with `context`: the same questions at each length
 
     @property

@@ -33,7 +33,7 @@ from dflash_forge.measure.prober import (
 )
 from dflash_forge.measure.prompts import Traffic
 from dflash_forge.measure.reports import ProbeSettings, SmokeResult, StoredRun, Subject, read_report
-from dflash_forge.measure.score import Depth, Part, Score
+from dflash_forge.measure.score import Depth, Score, TextPart
 from dflash_forge.measure.suites import SUITE_TOKENS
 from dflash_forge.measure.texts import NEW_TOKENS
 from dflash_forge.measure.traffic import choose_prompts, overruled, thinks
@@ -131,7 +131,7 @@ class ProbeReport(Report):
         return self.score.by_depth
 
     @json_property
-    def breakdown(self) -> tuple[Part, ...]:
+    def breakdown(self) -> tuple[TextPart, ...]:
         """The steps, split in several ways. Each request counts whole."""
         return self.score.breakdown
 

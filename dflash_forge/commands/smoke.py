@@ -18,7 +18,7 @@ from dflash_forge.measure.intervals import Outcome, PairedDifference
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.reports import Subject
-from dflash_forge.measure.score import Acceptance, Part
+from dflash_forge.measure.score import Acceptance, TextPart
 from dflash_forge.measure.texts import Estimate, TextOptions
 from dflash_forge.rules.cards import CardComparison, against_card
 from dflash_forge.rules.case import Case
@@ -111,7 +111,7 @@ class SmokeReport(Report):
     subject: Subject | None = None
     engine_cost: ReleaseCost | None = None  # with `engine`: the same text as that release drafts it
     card: CardComparison | None = None  # with `suite`, if the drafter's figure is on record
-    breakdown: tuple[Part, ...] = ()  # the steps, split in several ways
+    breakdown: tuple[TextPart, ...] = ()  # the steps, split in several ways
     long_context: LongContext | None = None  # with `context`: the same questions at each length
 
     @json_property

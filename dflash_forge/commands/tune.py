@@ -27,7 +27,7 @@ from dflash_forge.exports.plan import Plan
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.reports import MeasuredServer, ProbeSettings, Subject
-from dflash_forge.measure.score import Depth, Part, Score
+from dflash_forge.measure.score import Depth, Score, TextPart
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import remarks
@@ -65,7 +65,7 @@ class TuneReport(Report):
     concurrency: int = 1  # the load that `counts` and the recommendations are for
     loads: tuple[Load, ...] = ()  # each that was timed
     schedule: Schedule = ()  # as in the launch line; empty if that has one count
-    breakdown: tuple[Part, ...] = ()  # the whole block's steps, split in several ways
+    breakdown: tuple[TextPart, ...] = ()  # the whole block's steps, split in several ways
     timed_prompts: tuple[Prompt, ...] = ()  # sent to the next server too; empty if built in
     load_prompts: tuple[Prompt, ...] = ()  # with them, to fill a larger batch
 

@@ -141,7 +141,7 @@ class Depth:
 
 
 @dataclass(frozen=True)
-class Part:
+class TextPart:
     """The steps that have one label, such as those in code."""
 
     by: Dimension
@@ -319,9 +319,9 @@ class Score:
         return {label: Score(tuple(parts[label])) for label in sorted(parts.keys() - {None})}
 
     @property
-    def breakdown(self) -> tuple[Part, ...]:
+    def breakdown(self) -> tuple[TextPart, ...]:
         return tuple(
-            Part(by, name, x.length, x.interval, x.steps, x.steps / self.steps, x.observations)
+            TextPart(by, name, x.length, x.interval, x.steps, x.steps / self.steps, x.observations)
             for by in DIMENSIONS
             for label, x in self.split(by).items()
             for name in ["{:,} to {:,}".format(*band(label - 1)) if by == "context" else label]

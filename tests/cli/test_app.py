@@ -66,7 +66,7 @@ def test_help_names_the_engines_and_defaults_that_the_code_has():
     assert f"up to {tune.USUAL_CONTEXT}." in forge("tune", "--help").text
 
 
-@pytest.mark.parametrize("arguments", [["inspect"], ["infer-config", "x"], ["inspect", "--bogus"]])
+@pytest.mark.parametrize("arguments", [["inspect"], ["export", "x"], ["inspect", "--bogus"]])
 def test_usage_errors_exit_2_also_as_json(arguments):
     assert forge(*arguments).status == 2
     assert refusal(*arguments)["code"] == "usage"
