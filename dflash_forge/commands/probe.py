@@ -276,15 +276,13 @@ def probe(
         unchecked += notes
 
     control = None if smoked or parity else second_opinion(client, identity, probed, progress)
-    verdict, blame, findings = judge_server(
-        case, identity, leads, probed, smoked, compared, by_default, control
-    )
     is_whole = not (probed.is_mixed or probed.is_failing)
     is_as_asked = is_whole and all(each.templated for each in probed.exchanges)
     scored = probed.score if is_as_asked else Score()
     card, on_card = against_card(case, scored, probed.settings, has_thought=bool(by_default))
-    if verdict == "healthy" and card and card.outcome == "worse":  # a length alone proves less
-        verdict, findings = "inconclusive", [x for x in findings if x.code != "verdict-healthy"]
+    verdict, blame, findings = judge_server(
+        case, identity, leads, probed, smoked, compared, by_default, control, card
+    )
     findings += [*traffic.findings, *probed.score.findings, *unchecked, *on_card]
     if watch and model is None and (others := identity.other_models):
         message = f"Only {identity.model} was watched, and not {listed(others)}."

@@ -123,8 +123,7 @@ class Chat:
     def ask(self, server: Client, asked: Text, how: Texts, **extra: Any) -> Text:
         """The text with the server's reply."""
         question = question_of(asked.prompt, how.thinking, how.reasoning_effort)
-        sampling = asked.prompt.sampling or how.sampling
-        reply = server.chat(question, sampling, how.max_new_tokens, ids=True, **extra)
+        reply = server.chat(question, how.sampling_of(asked), how.max_new_tokens, ids=True, **extra)
         return self.answered(asked, reply, how.max_new_tokens, server.url)
 
     def answered(self, asked: Text, reply: Completion, new_tokens: int, url: str) -> Text:

@@ -80,8 +80,7 @@ class Evaluator(Tracer):
         texts = self.chat.texts(self.options)
         longest = max(text.capacity for text in texts)
         placement = self.planner.live([each.checkpoint for each in readings], longest)
-        samplings = (prompt.sampling or self.options.sampling for prompt in self.options.prompts)
-        if placement.offloads and not any(each.temperature for each in samplings):
+        if placement.offloads and not texts.sampled:
             return None
         for reading in readings:
             require_loadable(reading)

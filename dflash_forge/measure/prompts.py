@@ -6,6 +6,7 @@ import itertools
 import json
 import random
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from dflash_forge.core.findings import Finding
@@ -54,7 +55,7 @@ class Prompt:
         """What each message says."""
         return tuple(_text_of(message.get("content")) for message in self.messages)
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Under which to find the same prompt again."""
         return json.dumps([self.messages, self.tools, self.chat_template_kwargs], sort_keys=True)

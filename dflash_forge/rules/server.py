@@ -19,6 +19,7 @@ from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, CODE_PROMPTS
 from dflash_forge.measure.reports import ProbeSettings, SmokeResult
 from dflash_forge.measure.score import Score
 from dflash_forge.rules.acceptance import has_other_fault, length_verdict, with_context
+from dflash_forge.rules.cards import CardComparison
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import check
 from dflash_forge.rules.parity import Parity
@@ -64,6 +65,7 @@ def judge_server(
     parity: Parity | None = None,
     thinking: DefaultThinking | None = None,
     control: Score | None = None,
+    card: CardComparison | None = None,
 ) -> tuple[Name, Blame | None, list[Finding]]:
     """Placing the blame takes what smoke measured with no engine, or the server's steps."""
     score, next_step = probed.score, _next_step(case, identity, leads, parity)
@@ -89,6 +91,9 @@ def judge_server(
     if thinking and thinking.is_worse and verdict == "healthy":  # only for requests like ours
         own = judge(thinking.probed.score)
         verdict = "weak" if own == "broken" else own
+        findings = [each for each in findings if each.code != "verdict-healthy"]
+    if card and card.outcome == "worse" and verdict == "healthy":  # a length alone proves less
+        verdict = "inconclusive"
         findings = [each for each in findings if each.code != "verdict-healthy"]
     return verdict, blame, [*findings, *leads]
 
