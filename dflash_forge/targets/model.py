@@ -61,7 +61,10 @@ class TargetModel:
         if padding is not None:
             places = places - padding.to(self._entry)[:, None]
             inputs["attention_mask"], places = places >= 0, places.clamp(min=0)
-        with without_cudnn_attention():
+        # Given a slice of several rows, torch would copy the head for each: 26 GB at 1.7B.
+        head = self.model.get_output_embeddings()
+        compacted = head.register_forward_pre_hook(lambda _, args: args[0].contiguous())
+        with compacted, without_cudnn_attention():
             output = self.model(
                 input_ids=tokens.to(self._entry),
                 position_ids=places[:, start:],

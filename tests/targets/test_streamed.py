@@ -169,3 +169,12 @@ def test_padded_prompts_are_answered_together_as_each_is_alone(family, tmp_path)
         answered = replies(target, TEXTS, 6, padded=True)
     assert answered == [plain_text(model, text, 6) for text in TEXTS]
     assert target.passes == Batching(10**6, padded=True).passes(asking(TEXTS, 6)) == 6
+
+
+def test_a_batch_s_last_positions_meet_the_head_in_one_product():
+    target = TargetModel(random_target("llama").requires_grad_(False))
+    head = target.model.get_output_embeddings().weight
+    with torch.profiler.profile(record_shapes=True) as profile:
+        target.prefill(torch.ones(3, 5, dtype=torch.long), target.new_cache())
+    products = [each for each in profile.events() if each.name in ("aten::mm", "aten::bmm")]
+    assert [[3, head.shape[1]], list(head.T.shape)] in [x.input_shapes for x in products]
