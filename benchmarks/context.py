@@ -19,7 +19,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-import dflash_forge.measure.evaluator  # its import is not measured
+import dflash_forge.measure.runner  # its import is not measured
 from dflash_forge.core.files import PathLike
 from dflash_forge.measure.ladder import ladder
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt

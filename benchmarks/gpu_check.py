@@ -125,11 +125,11 @@ class Check:
     def race(self) -> None:
         request = PlacementOptions.parse(**self.devices)
         with live_pair(self.drafter, str(self.target), request, RACED_TOKENS) as live:
-            if len(live.evaluator.placement.device_map) > 1:
+            if len(live.runner.placement.device_map) > 1:
                 print("  skipped: z-lab's loop needs the whole target on one device")
                 return
             theirs = {"z-lab's loop": zlab_loop(live, self.drafter, live.speculator.model.model)}
-            prompts = [live.evaluator.chat.tokenizer(prompt).input_ids for prompt in PROMPTS]
+            prompts = [live.runner.chat.tokenizer(prompt).input_ids for prompt in PROMPTS]
             for name, lead in race(live, theirs, prompts).items():
                 self.expect(lead >= 1, f"ours is no slower than {name}")
 

@@ -19,7 +19,7 @@ from statistics import fmean, median
 
 from dflash_forge.core.findings import has_error
 from dflash_forge.core.progress import silent
-from dflash_forge.measure.evaluator import Evaluator
+from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.score import Score
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.measure.trace import Trace
@@ -42,9 +42,9 @@ def replayed(trace: Path, drafter: Path, theta: float, cache: Path) -> tuple[Sco
     wrong = true.changed(rope_theta=theta)
     if not kept.exists():
         options, placement = TextOptions.parse(trace=trace), PlacementOptions.parse(device="cpu")
-        with Evaluator(case.require_target(), options, placement, silent) as evaluator:
-            evaluator.prepare([true])
-            kept.write_text(json.dumps([evaluator.score(each).lengths for each in (true, wrong)]))
+        with Runner(case.require_target(), options, placement, silent) as runner:
+            runner.prepare([true])
+            kept.write_text(json.dumps([runner.score(each).lengths for each in (true, wrong)]))
     drafts = true.config.drafts_per_step
     first, second = (Score.of_steps(opened.texts, x, drafts) for x in json.loads(kept.read_text()))
     return first, second

@@ -23,8 +23,8 @@ from dflash_forge.core.jsontext import dump_json
 from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.drafter import open_drafter, require_config
 from dflash_forge.drafters.model import Vocabulary
-from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.prompts import built_in_questions
+from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.search.budget import MOST_PROMPTS, Budget
@@ -100,10 +100,10 @@ def _judged(report: RecoverReport, planted: Planted, weights: Path, trace_path: 
     found = case.with_config(report.config).reading(report.last_tap == "raw")
     compared = truth, usual, found, found.changed(block_size=truth.config.block_size)
     unseen, on_cpu = TextOptions.parse(trace=trace_path), PlacementOptions.parse(device="cpu")
-    with Evaluator(case.target, unseen, on_cpu) as evaluator:
-        evaluator.prepare(compared)
-        true, by_convention, recovered, same_block = (evaluator.score(r).length for r in compared)
-        twins = Masks(evaluator.load(truth), ()).twins(truth.config.mask_token_id)
+    with Runner(case.target, unseen, on_cpu) as runner:
+        runner.prepare(compared)
+        true, by_convention, recovered, same_block = (runner.score(r).length for r in compared)
+        twins = Masks(runner.load(truth), ()).twins(truth.config.mask_token_id)
     wrong = differences(found, truth)
     if "mask_token_id" in wrong and found.config.mask_token_id in twins:
         wrong.remove("mask_token_id")

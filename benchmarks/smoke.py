@@ -24,8 +24,8 @@ from benchmarks.zlab_loop import live_pair, race, zlab_loop
 from dflash_forge.core.sampling import GREEDY
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.decode import Decoding, Sampler
-from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.live import finish_in_turns
+from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.measure.trace import every_layer
 from dflash_forge.rules.case import Case
@@ -37,14 +37,14 @@ NEW_TOKENS = 48
 
 
 @contextmanager
-def traced(folder: Path, device: str) -> Iterator[tuple[Evaluator, Reading]]:
+def traced(folder: Path, device: str) -> Iterator[tuple[Runner, Reading]]:
     case, placement = (
         Case.open(folder, TARGET),
         PlacementOptions.parse(device=device, dtype="float32"),
     )
-    with Evaluator(case.require_target(), TextOptions(), placement) as evaluator:
-        evaluator.prepare([case.reading()], every_layer(case.require_target().num_hidden_layers))
-        yield evaluator, case.reading()
+    with Runner(case.require_target(), TextOptions(), placement) as runner:
+        runner.prepare([case.reading()], every_layer(case.require_target().num_hidden_layers))
+        yield runner, case.reading()
 
 
 def loop(folder: Path, device: str) -> None:
@@ -59,19 +59,19 @@ def loop(folder: Path, device: str) -> None:
         }
         print(f"float32, {device}, {torch.get_num_threads()} threads, prefill included\n")
         race(live, loops, live.prompts())
-    with traced(folder, device) as (evaluator, reading):
-        evaluator.load(reading)
+    with traced(folder, device) as (runner, reading):
+        runner.load(reading)
         began = time.process_time()
-        evaluator.score(reading)
+        runner.score(reading)
         seconds = time.process_time() - began
-    new = sum(len(text.reply) for text in evaluator.trace.texts)
+    new = sum(len(text.reply) for text in runner.trace.texts)
     print(f"| replay of a trace, in CPU time | {new / seconds:.1f} | | |")
 
 
 def busy(folder: Path, device: str) -> None:
     placement = PlacementOptions.parse(device=device, dtype="float32")
     with live_pair(folder, TARGET, placement, 16) as live:
-        prompt, threads = live.prompts()[1], live.evaluator.threads
+        prompt, threads = live.prompts()[1], live.runner.threads
         sampler = Sampler(GREEDY, live.speculator.model.device)
 
         def row(name: str, on_step: Callable[[], None]) -> None:

@@ -20,8 +20,8 @@ import dflash_forge
 from benchmarks.training.planted import DEFAULT_TARGET, PLANTED, plant
 from dflash_forge.config.dialects import write_zlab
 from dflash_forge.config.model import FULL, SLIDING, StatedConfig, even_taps
-from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.prompts import built_in_questions
+from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.targets.machine import PlacementOptions
@@ -80,11 +80,11 @@ def trials(folder: Path, name: str, prompts: str) -> Iterator[dict[str, Any]]:
         weights, truth, is_raw = plant(folder, name), PLANTED[name].truth, PLANTED[name].raw_last
     case = Case.open(weights, DEFAULT_TARGET).with_config(write_zlab(truth))
     reading, options = case.reading(is_raw), TextOptions.parse(trace=trace)
-    with Evaluator(case.require_target(), options, PlacementOptions()) as evaluator:
-        evaluator.prepare([reading])
+    with Runner(case.require_target(), options, PlacementOptions()) as runner:
+        runner.prepare([reading])
         costs = [
-            (wrong, 1 - evaluator.score(reading.changed(**wrong)).length / true_length)
-            for true_length in [evaluator.score(reading).length]
+            (wrong, 1 - runner.score(reading.changed(**wrong)).length / true_length)
+            for true_length in [runner.score(reading).length]
             for wrong in wrong_values(truth)
         ]
     config = folder / f"tried-{name}.json"

@@ -19,11 +19,11 @@ from transformers import DynamicCache
 
 from dflash_forge.core.sampling import GREEDY
 from dflash_forge.measure.decode import Decoding, Sampler, Speculator
-from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.intervals import student_t
 from dflash_forge.measure.live import finish_in_turns
 from dflash_forge.measure.lossless import LosslessCheck
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
+from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.targets.machine import PlacementOptions
@@ -35,12 +35,12 @@ Loop = Callable[[list[int]], list[int]]  # from a prompt to the prompt with its 
 
 @dataclass(frozen=True)
 class LivePair:
-    evaluator: Evaluator
+    runner: Runner
     speculator: Speculator
     new_tokens: int
 
     def prompts(self) -> list[list[int]]:
-        return [self.evaluator.chat.encode(prompt) for prompt in BUILT_IN_PROMPTS]
+        return [self.runner.chat.encode(prompt) for prompt in BUILT_IN_PROMPTS]
 
 
 @contextmanager
@@ -50,16 +50,16 @@ def live_pair(
     """The pair, loaded as smoke loads it."""
     case = Case.open(drafter, target)
     reading = case.reading()
-    with Evaluator(case.require_target(), TextOptions(), placement) as evaluator:
-        planned = evaluator.planner.live([reading.checkpoint])
-        yield LivePair(evaluator, evaluator.load_pair(reading, planned), new_tokens)
+    with Runner(case.require_target(), TextOptions(), placement) as runner:
+        planned = runner.planner.live([reading.checkpoint])
+        yield LivePair(runner, runner.load_pair(reading, planned), new_tokens)
 
 
 def zlab_loop(live: LivePair, folder: Path, target: Any) -> Loop:
     from dflash import model as zlab
 
     warnings.simplefilter("ignore", FutureWarning)
-    placement = live.evaluator.placement
+    placement = live.runner.placement
     drafter = zlab.DFlashDraftModel.from_pretrained(folder, dtype=placement.drafter_dtype)
     drafter.to(placement.home)
 
@@ -74,7 +74,7 @@ def zlab_loop(live: LivePair, folder: Path, target: Any) -> Loop:
 
     def decode(prompt: list[int]) -> list[int]:
         ids = torch.tensor([prompt], device=placement.home)
-        stops = list(live.evaluator.chat.stop_ids) or None
+        stops = list(live.runner.chat.stop_ids) or None
         with mock.patch.object(zlab, "_make_cache", make_cache):
             return zlab.dflash_generate(drafter, target, ids, live.new_tokens, stops)[0].tolist()
 
@@ -89,24 +89,24 @@ def race(
     sampler = Sampler(GREEDY, model.device)
 
     def ours(prompt: list[int]) -> list[int]:
-        stops = live.evaluator.chat.stop_ids
+        stops = live.runner.chat.stop_ids
         return live.speculator.decode(prompt, live.new_tokens, stops, sampler).tokens
 
     # One thread's CPU time leaves out the waiting on a busy host.
-    is_alone = model.device.type == "cpu" and live.evaluator.threads.most == 1
+    is_alone = model.device.type == "cpu" and live.runner.threads.most == 1
     clock = time.process_time if is_alone else time.perf_counter
     loops = {OURS: ours, **others}
     seconds: dict[str, list[float]] = {name: [] for name in loops}  # a token, for each prompt
     # These warm up, and plain decoding shows the checks how much rounding explains.
     first = Decoding(live.speculator, prompts[0], live.new_tokens, (), sampler)
-    _, plain = finish_in_turns(first, sampler, live.evaluator.threads.adjust)
+    _, plain = finish_in_turns(first, sampler, live.runner.threads.adjust)
     for decode in others.values():
         decode(prompts[0])
     checks = {name: LosslessCheck(model) for name in loops}
     for check in checks.values():
         check.add(OURS, first.tokens, len(prompts[0]), plain)
     for turn, prompt in enumerate(prompts):
-        live.evaluator.threads.adjust()
+        live.runner.threads.adjust()
         for name in reversed(loops) if turn % 2 else loops:
             began = clock()
             tokens = loops[name](prompt)

@@ -33,7 +33,7 @@ from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.load import load_target
 
 if TYPE_CHECKING:
-    from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.measure.runner import Runner
 USUAL_BUDGET = 60.0
 MOST_TREE_NODES = 4096
 GROWTH = 3  # each further round takes this many times the prompts so far
@@ -133,9 +133,9 @@ class _Entry:
             is_named = self.name in found.message
             yield found if is_named else replace(found, message=f"{self.name}: {found.message}")
 
-    def replay(self, evaluator: Evaluator, budgets: Sequence[int], progress: Progress) -> None:
-        self.score += evaluator.labelled(evaluator.score(self.reading, progress=progress))
-        for nodes, score in evaluator.score_trees(self.reading, budgets).items():
+    def replay(self, runner: Runner, budgets: Sequence[int], progress: Progress) -> None:
+        self.score += runner.labelled(runner.score(self.reading, progress=progress))
+        for nodes, score in runner.score_trees(self.reading, budgets).items():
             self.trees[nodes] = self.trees.get(nodes, Score()) + score
 
     def ranked(self, best: _Entry, first: _Entry, texts: Texts) -> Ranked:
@@ -234,7 +234,7 @@ def compare(
         message = "--server, --trace and --save-trace belong to one target, and several were given."
         raise ForgeError("option-invalid", message, "Use --prompts or --text, or one --target.")
     progress("Starting torch", 0, 1)
-    from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.measure.runner import Runner
     from dflash_forge.search.context import measure_context
     from dflash_forge.targets.machine import PlacementOptions
 
@@ -258,22 +258,20 @@ def compare(
     unused, began = built_in_questions() if is_extensible else [], time.monotonic()
     while True:
         for row, each in zip(table, facts, strict=True):
-            with Evaluator(each, options, placement, progress) as evaluator:
-                evaluator.prepare([entry.reading for entry in row])
+            with Runner(each, options, placement, progress) as runner:
+                runner.prepare([entry.reading for entry in row])
                 for done, entry in enumerate(row):
-                    shown = standing_at(
-                        evaluator.progress, "Replaying each drafter", done, len(row)
-                    )
-                    entry.replay(evaluator, budgets, shown)
-            findings += evaluator.findings
-            passes += evaluator.passes
+                    shown = standing_at(runner.progress, "Replaying each drafter", done, len(row))
+                    entry.replay(runner, budgets, shown)
+            findings += runner.findings
+            passes += runner.passes
         done, spent = len(entries[0].score.prompts), time.monotonic() - began
         count = min(GROWTH * done, int((budget - spent) / spent * done))
         # Fewer prompts than so far would not change the picture.
         if not unused or count < done or _is_decided(table, gates):
             break
         options, unused = replace(options, prompts=tuple(unused[:count])), unused[count:]
-    texts = evaluator.trace.texts
+    texts = runner.trace.texts
     ordered = sorted(entries, key=lambda entry: -entry.score.length)
     ranking = tuple(entry.ranked(ordered[0], entries[0], texts) for entry in ordered)
     findings[:0] = [*_gate_findings(table, gates), *options.findings]
@@ -299,8 +297,8 @@ def compare(
             max_new_tokens=texts.new_tokens,
             temperature=texts.sampling.temperature,
             thinking=texts.thinking,
-            device=evaluator.placement.description,
-            dtype=str(evaluator.placement.drafter_dtype).removeprefix("torch."),
+            device=runner.placement.description,
+            dtype=str(runner.placement.drafter_dtype).removeprefix("torch."),
         ),
         versions=versions(),
         findings=tuple(dict.fromkeys(findings)),

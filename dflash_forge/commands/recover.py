@@ -40,7 +40,7 @@ from dflash_forge.search.rivals import Correction, Rival, starting_point
 from dflash_forge.search.taps import Slot, TapsOutcome, obstacle_to_a_config, start_for_taps
 
 if TYPE_CHECKING:
-    from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.measure.runner import Runner
     from dflash_forge.search.fingerprint import Fingerprint
     from dflash_forge.search.outcome import Outcome
 
@@ -175,23 +175,23 @@ def recover(
         opened = replace(opened, config=None, notices=())
 
     progress("Starting torch", 0, 1)
-    from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.measure.runner import Runner
     from dflash_forge.search.fingerprint import read_taps
     from dflash_forge.targets.machine import PlacementOptions
 
     placement = PlacementOptions.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
-    with Evaluator(facts, texts, placement, progress) as evaluator:
+    with Runner(facts, texts, placement, progress) as runner:
         case = replace(case, drafter=opened if checkpoint.files else opened.downloaded(progress))
         writes = (write or output is not None) and not (only and obstacle_to_a_config(case))
         destination = _destination(case, output, force=force) if writes else None
         outcome: Outcome | TapsOutcome
         if only:
             start = start_for_taps(case)
-            read = read_taps(case.drafter.checkpoint or checkpoint, evaluator)
+            read = read_taps(case.drafter.checkpoint or checkpoint, runner)
             outcome = TapsOutcome(case, start, read.peaks)
         else:
-            read, outcome = _search(case, evaluator, clock)
-        report = _report(case, evaluator, clock, read, outcome)
+            read, outcome = _search(case, runner, clock)
+        report = _report(case, runner, clock, read, outcome)
 
     findings = [
         *facts.findings,
@@ -267,47 +267,47 @@ def _destination(case: Case, named: files.PathLike | None, *, force: bool) -> Ou
     return output
 
 
-def _search(case: Case, evaluator: Evaluator, clock: Budget) -> tuple[Fingerprint, Outcome]:
+def _search(case: Case, runner: Runner, clock: Budget) -> tuple[Fingerprint, Outcome]:
     """Trace every layer, read the taps from that, and go on by passes of the drafter."""
     from dflash_forge.measure.trace import every_layer
     from dflash_forge.search.climb import Climb
     from dflash_forge.search.fingerprint import read_taps
 
-    start, progress = starting_point(case), evaluator.progress
-    is_float16 = evaluator.placement_options.dtype == "float16"
+    start, progress = starting_point(case), runner.progress
+    is_float16 = runner.placement_options.dtype == "float16"
     try:
         with clock.catching_interrupt():
-            evaluator.prepare(
+            runner.prepare(
                 [start.reading],
                 every_layer(case.require_target().num_hidden_layers),
-                stop_early=clock.ending_replies(len(evaluator.options.prompts)),
+                stop_early=clock.ending_replies(len(runner.options.prompts)),
                 stored_dtype="float16" if is_float16 else "bfloat16",
             )
-            read = read_taps(start.reading.checkpoint, evaluator, evaluator.trace)
-            return read, Climb(evaluator, start, read.peaks, clock).run()
+            read = read_taps(start.reading.checkpoint, runner, runner.trace)
+            return read, Climb(runner, start, read.peaks, clock).run()
     except KeyboardInterrupt:
-        if path := evaluator.keep_trace():
+        if path := runner.keep_trace():
             announce(progress, f"The trace is kept in {path}")
         raise
 
 
 def _report(
     case: Case,
-    evaluator: Evaluator,
+    runner: Runner,
     clock: Budget,
     read: Fingerprint,
     outcome: Outcome | TapsOutcome,
 ) -> RecoverReport:
     """All but the config, and where that was written."""
     search = None if isinstance(outcome, TapsOutcome) else outcome
-    texts, device, dtype = evaluator.options, evaluator.device or "cpu", read.dtype
+    texts, device, dtype = runner.options, runner.device or "cpu", read.dtype
     if search:
-        device = evaluator.placement.description
-        dtype = str(evaluator.placement.drafter_dtype).removeprefix("torch.")
+        device = runner.placement.description
+        dtype = str(runner.placement.drafter_dtype).removeprefix("torch.")
     # After Ctrl-C even a temporary trace is kept, to go on from.
     is_kept = texts.save or texts.trace or clock.interrupted
     # Whose text it is makes no difference to the taps.
-    notices = [each for each in evaluator.findings if search or each.code != "text-foreign"]
+    notices = [each for each in runner.findings if search or each.code != "text-foreign"]
     return RecoverReport(
         drafter=case.drafter.name,
         target=outcome.target.name,
@@ -327,7 +327,7 @@ def _report(
             budget=clock.seconds,
             device=device,
             dtype=dtype,
-            trace=str(evaluator.keep_trace()) if is_kept else None,
+            trace=str(runner.keep_trace()) if is_kept else None,
             search_prompts=len(search.searched.prompts) if search else 0,
             held_out_prompts=len(search.held_out.prompts) if search else 0,
             longest_text=search.length if search else read.longest_text,
@@ -338,11 +338,11 @@ def _report(
         passes=search.passes if search else 0,
         only=None if search else "taps",
         answer=outcome.answer,
-        target_passes=evaluator.passes,
-        peak_memory=evaluator.peak_memory if search else {},
-        planned_memory=evaluator.planned_memory if search else {},
+        target_passes=runner.passes,
+        peak_memory=runner.peak_memory if search else {},
+        planned_memory=runner.planned_memory if search else {},
         block_range=(sizes[0], sizes[-1]) if search and (sizes := search.block_range) else None,
-        subject=subject_of(case, evaluator.trace.texts, search.best) if search else None,
+        subject=subject_of(case, runner.trace.texts, search.best) if search else None,
         findings=(*notices, *outcome.findings()),
     )
 

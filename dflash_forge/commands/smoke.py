@@ -187,8 +187,8 @@ def smoke(
         force=force,
     )
     progress("Starting torch", 0, 1)
-    from dflash_forge.measure.evaluator import Evaluator
     from dflash_forge.measure.live import Speed
+    from dflash_forge.measure.runner import Runner
     from dflash_forge.search.contest import contest
     from dflash_forge.search.context import measure_context
     from dflash_forge.targets.machine import PlacementOptions
@@ -214,29 +214,29 @@ def smoke(
     facts = case.require_target()
     # Apart from the text that the verdict rests on, and first, so that its memory is free again.
     (ladder,) = measure_context([(case, reading)], options, placement, progress)
-    with Evaluator(facts, options, placement, progress) as evaluator:
-        evaluator.keeps_excerpt = reading.is_dflash
-        evaluator.further_layers = layers_read(served) if served else ()
-        if live := evaluator.run_live(readings):
+    with Runner(facts, options, placement, progress) as runner:
+        runner.keeps_excerpt = reading.is_dflash
+        runner.further_layers = layers_read(served) if served else ()
+        if live := runner.run_live(readings):
             texts, score = live.texts, live.score
         else:
-            evaluator.prepare(readings)
-            texts, score = evaluator.trace.texts, evaluator.score(reading)
-        score = evaluator.labelled(score, texts)
-        lossless, score_live = (live.lossless, evaluator.score_live) if live else (None, None)
-        raced = contest(case, reading, evaluator, score) if reading.is_dflash else None
+            runner.prepare(readings)
+            texts, score = runner.trace.texts, runner.score(reading)
+        score = runner.labelled(score, texts)
+        lossless, score_live = (live.lossless, runner.score_live) if live else (None, None)
+        raced = contest(case, reading, runner, score) if reading.is_dflash else None
         # It advises an export for the named release, if that runs the drafter.
         judged = case if served and not served.stop else replace(case, release=None)
         verdict = judge_run(judged, texts, score, lossless, raced, score_live)
         against_report, failed = None, list(gates.on_length(case.drafter.name, score))
         for other, rival in zip(others, readings[1:], strict=True):
-            ours, theirs = evaluator.score(reading), evaluator.score(rival)
+            ours, theirs = runner.score(reading), runner.score(rival)
             name, raw = other.drafter.name, other.config_used.raw
             against_report = OtherDrafter(name, raw, theirs.acceptance, ours.against(theirs))
             failed += gates.on_loss(case.drafter.name, name, against_report.difference)
         rerun = ["smoke", shell_path(reading.checkpoint.source), "--target", facts.name, "--config"]
         found = remarks(replace(case, rerun=rerun))
-        if cost := release_cost(served, evaluator, found) if served else None:
+        if cost := release_cost(served, runner, found) if served else None:
             failed += cost.gated(gates, f"{case.drafter.name} under {case.release}")
     subject = subject_of(case, texts, reading)
     card, on_card = against_card(case, score, subject.settings, is_replayed=not live)
@@ -245,7 +245,7 @@ def smoke(
         *(note for each in others for note in (*each.reading_findings, *each.drafter.notices)),
         *_on_the_last_tap(readings, facts.num_hidden_layers - 1),
         *options.findings,
-        *evaluator.findings,
+        *runner.findings,
         *([_NOT_LIVE] if options.source == "target" and not live else []),
         *score.findings,
         *degenerate_replies(score),
@@ -271,8 +271,8 @@ def smoke(
             seed=texts.sampling.seed or 0,
             thinking=texts.thinking,
             raw_last_tap=raw_last_tap,
-            device=evaluator.placement.description,
-            dtype=str(evaluator.placement.dtype).removeprefix("torch."),
+            device=runner.placement.description,
+            dtype=str(runner.placement.dtype).removeprefix("torch."),
             trace=str(options.trace) if options.trace else None,
             reasoning_effort=texts.reasoning_effort,
         ),
@@ -280,17 +280,17 @@ def smoke(
         acceptance=score.acceptance,
         lossless=lossless,
         **asdict(live.speed if live else Speed()),
-        peak_memory=evaluator.peak_memory,
+        peak_memory=runner.peak_memory,
         prompts=tuple(
-            PromptResult(x.prompt, evaluator.chat.decode(x.reply), len(x.reply), each.acceptance)
+            PromptResult(x.prompt, runner.chat.decode(x.reply), len(x.reply), each.acceptance)
             for x, each in zip(texts, score, strict=True)
         ),
         against=against_report,
-        planned_memory=evaluator.planned_memory,
-        target_passes=evaluator.passes,
+        planned_memory=runner.planned_memory,
+        target_passes=runner.passes,
         source=texts.source,
         own_share=None if live else texts.own_share,
-        estimate=evaluator.estimate,
+        estimate=runner.estimate,
         mean_acceptance_length=score.mean_length,
         rivals=raced.rivals if raced else (),
         least_visible_loss=raced.least_visible_loss if raced and raced.rivals else None,

@@ -38,7 +38,7 @@ from dflash_forge.search.loads import MOST_CONCURRENCY, Load, loads_of, on_the_c
 from dflash_forge.search.timings import TRANSFORMERS, Timing, Timings
 
 if TYPE_CHECKING:
-    from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.measure.runner import Runner
 USUAL_CONTEXT = 32_768
 # Without these nothing can be measured, but the headers still tell the memory.
 _CANNOT_MEASURE = ("run-extra-missing", "target-weights-missing", *hub.ACCESS_FAILURES)
@@ -151,17 +151,17 @@ def tune(
         if replays:
             require_run_extra()
             progress("Starting torch", 0, 1)
-            from dflash_forge.measure.evaluator import Evaluator
+            from dflash_forge.measure.runner import Runner
             from dflash_forge.targets.machine import PlacementOptions
 
             placement = PlacementOptions.parse(
                 gpus=gpus, device=device, dtype=dtype, max_memory=max_memory
             )
-            with Evaluator(facts, options, placement, progress) as evaluator:
-                scores, timed_here = _measure(evaluator, reading, time_here)
-                subject = replace(subject, settings=ProbeSettings.of(evaluator.trace.texts))
-            timed, passes = timed + timed_here, evaluator.passes
-            findings += [*evaluator.findings, *scores[whole].findings]
+            with Runner(facts, options, placement, progress) as runner:
+                scores, timed_here = _measure(runner, reading, time_here)
+                subject = replace(subject, settings=ProbeSettings.of(runner.trace.texts))
+            timed, passes = timed + timed_here, runner.passes
+            findings += [*runner.findings, *scores[whole].findings]
             findings += [*degenerate_replies(scores[whole]), *slow_parts(scores[whole])]
     except ForgeError as failure:
         if failure.finding.code not in _CANNOT_MEASURE:
@@ -215,29 +215,29 @@ def tune(
 
 
 def _measure(
-    evaluator: Evaluator, reading: Reading, time_here: bool
+    runner: Runner, reading: Reading, time_here: bool
 ) -> tuple[dict[int, Score], list[Timing]]:
-    placement = evaluator.planner.live([reading.checkpoint]) if time_here else None
+    placement = runner.planner.live([reading.checkpoint]) if time_here else None
     if placement and (placement.offloads or placement.packed):
-        name = evaluator.target.facts.name
+        name = runner.target.facts.name
         message = f"{name} does not fit here in full, so timing it would mean nothing."
         raise ForgeError("option-invalid", message, "Use --server or --timings, not --time-here.")
-    evaluator.prepare([reading])
+    runner.prepare([reading])
     # An engine shortens the block itself, which changes what each draft attends to.
     block, most = reading.config.block_size, reading.config.drafts_per_step
     readings = {n: reading.changed(block_size=block - most + n) for n in range(1, most + 1)}
     scores = {}
     for count, each in readings.items():
-        shown = standing_at(evaluator.progress, "Replaying each count", count - 1, most)
-        scores[count] = evaluator.score(each, progress=shown)
-    scores[most] = evaluator.labelled(scores[most])
+        shown = standing_at(runner.progress, "Replaying each count", count - 1, most)
+        scores[count] = runner.score(each, progress=shown)
+    scores[most] = runner.labelled(scores[most])
     if placement is None:
         return scores, []
     where = f"transformers on {placement.description}"
     message = f"Steps were timed with {where}. An engine's costs differ, most of all under load."
     fix = "Use --server or --timings for the engine's own."
-    evaluator.findings.append(info("timed-here", message, fix))
-    seconds = evaluator.step_seconds(readings, placement)
+    runner.findings.append(info("timed-here", message, fix))
+    seconds = runner.step_seconds(readings, placement)
     return scores, [Timing(count, each, 1, where, TRANSFORMERS) for count, each in seconds.items()]
 
 

@@ -163,7 +163,7 @@ def _cost(
 ) -> ReleaseCost:
     require_run_extra()
     progress("Starting torch", 0, 1)
-    from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.measure.runner import Runner
     from dflash_forge.measure.texts import TextOptions
     from dflash_forge.targets.machine import PlacementOptions
 
@@ -173,10 +173,10 @@ def _cost(
     served = ReleaseReading(case, case.reading(), case.release)
     options = TextOptions("trace", trace=files.as_path(trace))
     placement = PlacementOptions.parse(**placing)
-    with Evaluator(case.require_target(), options, placement, progress) as evaluator:
-        evaluator.prepare([served.written])
-        cost = release_cost(served, evaluator, diagnosis.findings)
-    return replace(cost, findings=(*evaluator.findings, *cost.findings))
+    with Runner(case.require_target(), options, placement, progress) as runner:
+        runner.prepare([served.written])
+        cost = release_cost(served, runner, diagnosis.findings)
+    return replace(cost, findings=(*runner.findings, *cost.findings))
 
 
 def _repairs(file: ConfigFile, diagnosis: Diagnosis) -> tuple[Repair, ...]:

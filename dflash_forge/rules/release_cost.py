@@ -17,7 +17,7 @@ from dflash_forge.measure.score import Score
 from dflash_forge.rules.release_readings import Departure, ReleaseReading
 
 if TYPE_CHECKING:
-    from dflash_forge.measure.evaluator import Evaluator
+    from dflash_forge.measure.runner import Runner
     from dflash_forge.rules.gates import Gates
 
 CostOutcome = Literal[
@@ -86,14 +86,12 @@ def layers_read(served: ReleaseReading) -> set[int]:
     return {layer for reading in readings if reading for layer in reading.layers}
 
 
-def release_cost(
-    served: ReleaseReading, evaluator: Evaluator, found: Sequence[Finding]
-) -> ReleaseCost:
+def release_cost(served: ReleaseReading, runner: Runner, found: Sequence[Finding]) -> ReleaseCost:
     """`found` are the rules' findings, whose cures have been tried on the case."""
-    release, written = served.release, evaluator.score(served.written)
+    release, written = served.release, runner.score(served.written)
     departures = [] if served.stop else served.departures
     parts = [
-        _measured(each.reading, served.written, evaluator)
+        _measured(each.reading, served.written, runner)
         if each.reading
         else Cost("unmeasured", why=each.unmodelled)
         for each in departures
@@ -102,14 +100,14 @@ def release_cost(
         FaultCost(each.name, release.hedged(each.fault, each.does) if each.fault else each.does, x)
         for each, x in zip(departures, parts, strict=True)
     )
-    whole = _whole(served, parts, evaluator)
+    whole = _whole(served, parts, runner)
     cost = ReleaseCost(
         release.engine.name, release.version, release.is_exact, written.length, whole, faults
     )
     return replace(cost, findings=tuple(_findings(served, cost, found)))
 
 
-def _whole(served: ReleaseReading, parts: Sequence[Cost], evaluator: Evaluator) -> Cost:
+def _whole(served: ReleaseReading, parts: Sequence[Cost], runner: Runner) -> Cost:
     """A figure that left a part out would pass for the server's, so there is none then."""
     config, release = served.written.config, served.release
     if served.stop:
@@ -118,7 +116,7 @@ def _whole(served: ReleaseReading, parts: Sequence[Cost], evaluator: Evaluator) 
         return Cost("unmeasured", why=_PART_UNMEASURED)
     if any(each.fault and not release.has(each.fault) for each in served.departures):
         return Cost("unmeasured", why="which of those faults it has is not known")
-    cost = _measured(served.whole, served.written, evaluator)
+    cost = _measured(served.whole, served.written, runner)
     if (last := config.num_target_layers - 1) in served.whole.config.target_layer_ids:
         side = "before" if served.written.raw_last_tap else "after"
         why = f"layer {last} was read {side} the final norm, and engines differ on that"
@@ -126,18 +124,18 @@ def _whole(served: ReleaseReading, parts: Sequence[Cost], evaluator: Evaluator) 
     return cost
 
 
-def _measured(reading: Reading, written: Reading, evaluator: Evaluator) -> Cost:
-    ours, changes = evaluator.score(written), reading.changes_from(written)
+def _measured(reading: Reading, written: Reading, runner: Runner) -> Cost:
+    ours, changes = runner.score(written), reading.changes_from(written)
     if not changes:
         return Cost("as written", score=ours)
     try:
-        theirs = evaluator.score(reading)
+        theirs = runner.score(reading)
     except ForgeError as failure:  # as where a saved trace lacks its taps
         why = f"{failure.finding.message} {failure.finding.fix}".removesuffix(".")
         return Cost("unmeasured", changes, why=why)
     gap = theirs.against(ours)
     cost = Cost(gap.outcome, changes, gap, score=theirs)
-    longest = max(len(text.tokens) for text in evaluator.trace.texts)
+    longest = max(len(text.tokens) for text in runner.trace.texts)
     pairs = zip(_windows(reading), _windows(written), strict=True)
     if unreached := [min(pair) for pair in pairs if len(set(pair)) > 1 and min(pair) >= longest]:
         return _leaving_out(cost, f"no text here reaches the window of {min(unreached)} tokens")

@@ -11,7 +11,7 @@ from math import inf
 from dflash_forge.config.model import FULL
 from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.reading import Reading
-from dflash_forge.measure.evaluator import Evaluator
+from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.score import Score
 from dflash_forge.rules.verdict import DEAD
 from dflash_forge.search.block_size import trained_size
@@ -72,17 +72,15 @@ Moves = Callable[[Rivals], list[Reading]]
 class Climb:
     """`best` is valid at every moment, so the search can be stopped at any."""
 
-    def __init__(
-        self, evaluator: Evaluator, start: Start, peaks: Sequence[Peak], budget: Budget
-    ) -> None:
-        """The evaluator's trace must hold every layer."""
-        self.evaluator, self.start, self.peaks, self.budget = evaluator, start, peaks, budget
-        on_cpu = evaluator.placement.home.type == "cpu"
-        self.searched, self.held_out = split(evaluator.trace, budget.prompts, on_cpu=on_cpu)
-        model = evaluator.load(start.reading)
+    def __init__(self, runner: Runner, start: Start, peaks: Sequence[Peak], budget: Budget) -> None:
+        """The runner's trace must hold every layer."""
+        self.runner, self.start, self.peaks, self.budget = runner, start, peaks, budget
+        on_cpu = runner.placement.home.type == "cpu"
+        self.searched, self.held_out = split(runner.trace, budget.prompts, on_cpu=on_cpu)
+        model = runner.load(start.reading)
         assert isinstance(model, DFlashModel)  # no other kind has a starting point
         prompts = self.searched.prompts + self.held_out.prompts
-        self.scorer = SmoothScorer(model, evaluator.trace, prompts)
+        self.scorer = SmoothScorer(model, runner.trace, prompts)
         self.masks = Masks(model, start.masks)
         self.best = self.first = with_peaks(start.reading, peaks)
         self.block = self.first.config.block_size  # `best` may be scored at a smaller one
@@ -91,7 +89,7 @@ class Climb:
         self.open_slots = [slot for slot, peak in enumerate(peaks) if not peak.is_clear]
         self.trials = Trials()
         self._dense = self.searched.dense + self.held_out.dense
-        self._replay = partial(evaluator.score, progress=lambda *_: self._announce())
+        self._replay = partial(runner.score, progress=lambda *_: self._announce())
 
     @quiet_transformers()  # it logs remarks on rival RoPE settings, which are not the user's
     def run(self) -> Outcome:
@@ -114,7 +112,7 @@ class Climb:
 
     @property
     def rivals(self) -> Rivals:
-        return Rivals(self.best, self.evaluator.target.facts, self.scorer.length, self.first)
+        return Rivals(self.best, self.runner.target.facts, self.scorer.length, self.first)
 
     def _broadly(self) -> None:
         scorer, every, block = self.scorer, self.searched.batches, min(self.block, SHORT_BLOCK)
@@ -267,7 +265,7 @@ class Climb:
         raced, fold = len(self.open_slots) * len(self.peaks[0].scores), self.searched
         expected = 8 * raced + 5 * len(fold.dense) + 45 * len(fold.batches) ** 0.7
         done = self.scorer.passes
-        self.evaluator.progress(self._stage, done, round(max(expected, 1.1 * done)))
+        self.runner.progress(self._stage, done, round(max(expected, 1.1 * done)))
 
     def _outcome(self, is_complete: bool) -> Outcome:
         self._announce("Measuring acceptance")
@@ -290,12 +288,12 @@ class Climb:
                 best = given
             elif score(found).against(score(mended)).value < 0:
                 best = mended
-        is_own_text = self.evaluator.trace.texts.is_own
+        is_own_text = self.runner.trace.texts.is_own
         accepts = score(best).length > DEAD or not is_own_text
         is_alive = accepts and reads_the_target(self.scorer, self.best, self.held_out.batches)
         outcome = Outcome(
             start=self.start,
-            target=self.evaluator.target.facts,
+            target=self.runner.target.facts,
             found=found,
             best=best,
             is_alive=is_alive,

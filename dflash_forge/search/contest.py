@@ -20,10 +20,10 @@ from numpy.typing import NDArray
 from dflash_forge.core.progress import Progress
 from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.reading import Reading
-from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.excerpt import MOST_TEXTS
 from dflash_forge.measure.intervals import half_width, ratio_errors
 from dflash_forge.measure.replay import groups, replay
+from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.score import Score
 from dflash_forge.measure.trace import Trace
 from dflash_forge.rules.case import Case
@@ -96,30 +96,30 @@ class _Entrant:
 
 
 @quiet_transformers()  # it logs remarks on rival RoPE settings, which are not the user's
-def contest(case: Case, reading: Reading, evaluator: Evaluator, score: Score) -> Contest:
+def contest(case: Case, reading: Reading, runner: Runner, score: Score) -> Contest:
     """`score` is the reading's own on the whole text."""
-    trace = evaluator.excerpt
+    trace = runner.excerpt
     steps = _steps_by_prompt(trace, score) if trace else {}
     if not trace or len(prompts := list(steps)) < FEWEST_PROMPTS:
         return Contest(lacks="prompts" if trace else "disk")
-    model = evaluator.load(reading)
+    model = runner.load(reading)
     assert isinstance(model, DFlashModel)
     scorer, nearest = (
         SmoothScorer(model, trace, prompts),
-        NearestRivals(case, reading, evaluator, trace),
+        NearestRivals(case, reading, runner, trace),
     )
     taps, peaks = reading.config.target_layer_ids, nearest.peaks
     is_contradicted = any(x.is_clear and x.tap != tap for tap, x in zip(taps, peaks, strict=False))
     taps_read = corrected_taps(taps, peaks) if is_contradicted else None
     rivals = distinct(reading, nearest.rivals(scorer.length), scorer.key)
     entrants = [_Entrant(each, each.changes_from(reading)) for each in rivals]
-    best, is_confirmed = _Race(reading, scorer, steps, score, evaluator.progress).run(entrants)
+    best, is_confirmed = _Race(reading, scorer, steps, score, runner.progress).run(entrants)
 
     @cache
     def replayed(each: Reading) -> Score:
         if each == reading and len(prompts) == len(score.prompts):
-            return evaluator.score(reading)  # not `score`, whose drafts may have been sampled
-        return replay(evaluator.load(each), trace, each.layers, prompts, evaluator.progress)
+            return runner.score(reading)  # not `score`, whose drafts may have been sampled
+        return replay(runner.load(each), trace, each.layers, prompts, runner.progress)
 
     tried = [each.estimated(score.length) for each in entrants if each is not best]
     if best:

@@ -12,8 +12,8 @@ from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.engines.release import Release
 from dflash_forge.engines.server import SERVERS
-from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.replay import replay
+from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.score import Score
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
@@ -36,17 +36,17 @@ def measure_context(
     """For each drafter. None unless a context is asked for, or the saved trace has a ladder."""
     if options.context is None and not options.trace:
         return [None] * len(pairs)
-    with Evaluator(pairs[0][0].require_target(), options, placement, progress) as evaluator:
-        if not evaluator.turn_to_ladder():
+    with Runner(pairs[0][0].require_target(), options, placement, progress) as runner:
+        if not runner.turn_to_ladder():
             return [None] * len(pairs)
-        evaluator.prepare([reading for _, reading in pairs])
-        found = [_measured(case, reading, evaluator) for case, reading in pairs]
-    notable = [x for x in evaluator.findings if x.severity != "info" or x.code == "context-filled"]
+        runner.prepare([reading for _, reading in pairs])
+        found = [_measured(case, reading, runner) for case, reading in pairs]
+    notable = [x for x in runner.findings if x.severity != "info" or x.code == "context-filled"]
     return [each.noting(*notable) for each in found]
 
 
-def _measured(case: Case, reading: Reading, evaluator: Evaluator) -> LongContext:
-    trace, model, score = evaluator.trace, evaluator.load(reading), evaluator.score(reading)
+def _measured(case: Case, reading: Reading, runner: Runner) -> LongContext:
+    trace, model, score = runner.trace, runner.load(reading), runner.score(reading)
     scores = by_rung(trace.texts.prompts, score)
     result = long_context(scores, _FALLS).noting(*score.findings)
     if not (isinstance(model, DFlashModel) and result.rungs):
@@ -54,7 +54,7 @@ def _measured(case: Case, reading: Reading, evaluator: Evaluator) -> LongContext
 
     def within(size: int, rung: int) -> Score:
         indices = [at for at, each in enumerate(trace.texts.prompts) if each.rung == rung]
-        found = replay(model.within(size), trace, reading.layers, indices, evaluator.progress)
+        found = replay(model.within(size), trace, reading.layers, indices, runner.progress)
         return by_rung([trace.texts[at].prompt for at in indices], found)[rung]
 
     top = result.rungs[-1].tokens

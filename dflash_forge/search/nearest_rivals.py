@@ -8,7 +8,7 @@ from contextlib import suppress
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.drafters.dflash.model import DFlashModel
 from dflash_forge.drafters.reading import Reading
-from dflash_forge.measure.evaluator import Evaluator
+from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.trace import Trace, every_layer
 from dflash_forge.rules.case import Case
 from dflash_forge.search.fingerprint import read_taps
@@ -20,16 +20,16 @@ FC_ROWS = 768  # enough to read the taps from
 
 
 class NearestRivals:
-    def __init__(self, case: Case, reading: Reading, evaluator: Evaluator, trace: Trace) -> None:
+    def __init__(self, case: Case, reading: Reading, runner: Runner, trace: Trace) -> None:
         self.reading, self.target, self.layers = reading, case.require_target(), set(trace.layers)
         self.has_every_layer = set(every_layer(reading.config.num_target_layers)) <= self.layers
         self.peaks: Sequence[Peak] = ()
         if self.has_every_layer:
             with suppress(ForgeError):  # fc is not finite, say; another finding tells of that
-                self.peaks = read_taps(reading.checkpoint, evaluator, trace, FC_ROWS).peaks
-        model = evaluator.load(reading)
+                self.peaks = read_taps(reading.checkpoint, runner, trace, FC_ROWS).peaks
+        model = runner.load(reading)
         assert isinstance(model, DFlashModel)
-        self.masks = Masks(model, starting_point(case).masks, evaluator.embedding_rows(reading))
+        self.masks = Masks(model, starting_point(case).masks, runner.embedding_rows(reading))
 
     def rivals(self, length: int) -> list[Reading]:
         """`length` is that of the longest text."""

@@ -16,12 +16,12 @@ from dflash_forge.drafters.reference import all_references
 from dflash_forge.engines.client import Client
 from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.release import Release
-from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.excerpt import excerpt_of
 from dflash_forge.measure.prober import Exchange, Probed, Prober
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.replay import accepted_at
 from dflash_forge.measure.reports import ProbeSettings
+from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.texts import Text, TextOptions
 from dflash_forge.measure.trace import every_layer
 from dflash_forge.rules.case import Case
@@ -53,9 +53,9 @@ def probe_parity(
     assert case.server
     reading, target, tokens = case.reading(), case.require_target(), settings.max_new_tokens
     options = TextOptions("server", tuple(prompts), new_tokens=tokens, **settings.reasoning)
-    with Evaluator(target, options, placement, case.progress) as evaluator:
+    with Runner(target, options, placement, case.progress) as runner:
         require_loadable(reading)
-        chat = evaluator.chat
+        chat = runner.chat
         planned = chat.texts(options)  # without those that do not fit
 
         def asked(prompt: Prompt) -> Text:
@@ -75,43 +75,43 @@ def probe_parity(
         layers = every_layer(target.num_hidden_layers)
         kept = excerpt_of(texts, len(layers) * target.hidden_size * FLOAT32_BYTES) or [0]
         exchanges = [list(usable.values())[index] for index in kept]
-        evaluator.answered = planned.with_items(texts[i] for i in kept)
-        evaluator.prepare([reading], layers)
+        runner.answered = planned.with_items(texts[i] for i in kept)
+        runner.prepare([reading], layers)
         sent = [*planned.prompts, *(x.prompt for x in probed.exchanges if x.prompt not in prompts)]
         numbers = [sent.index(each.prompt) + 1 for each in exchanges]
-        trial = _search(case, evaluator, exchanges, numbers, probed.score.drafts_per_step)
+        trial = _search(case, runner, exchanges, numbers, probed.score.drafts_per_step)
         gain = None
         if trial.is_misread:
-            found, written = (evaluator.score(x.reading) for x in (trial.best, trial.written))
+            found, written = (runner.score(x.reading) for x in (trial.best, trial.written))
             gain = found.against(written)
     parity = judge_parity(
         case, trial, gain, are_steps_sure=all(x.are_steps_true for x in exchanges)
     )
     # What foreign text means here, the verdict says.
-    found_too = [each for each in evaluator.findings if each not in trial.texts.findings]
+    found_too = [each for each in runner.findings if each not in trial.texts.findings]
     findings = (*parity.findings, *found_too, *case.reading_findings)
-    return probed, replace(parity, target_passes=evaluator.passes, findings=findings)
+    return probed, replace(parity, target_passes=runner.passes, findings=findings)
 
 
 @quiet_transformers()  # it logs remarks on rival RoPE settings, which are not the user's
 def _search(
     case: Case,
-    evaluator: Evaluator,
+    runner: Runner,
     exchanges: Sequence[Exchange],
     numbers: list[int],
     drafts: int | None,
 ) -> Trial:
     """There is an exchange for each text of the trace. `drafts` is the server's count."""
-    texts = evaluator.trace.texts
+    texts = runner.trace.texts
     steps = tuple(
         ServerStep(index, text.prompt_length + step.anchor, step.accepted, step.drafted or drafts)
         for index, (text, exchange) in enumerate(zip(texts, exchanges, strict=True))
         for step in exchange.whole_steps
     )
     drafts = max(step.drafted or 0 for step in steps) or None
-    race = _Race(evaluator, Trial(steps, texts, numbers, ()), case.reading(), drafts)
+    race = _Race(runner, Trial(steps, texts, numbers, ()), case.reading(), drafts)
     written = race.trial.written.reading
-    nearest = NearestRivals(case, written, evaluator, evaluator.trace)
+    nearest = NearestRivals(case, written, runner, runner.trace)
     rivals = nearest.rivals(race.length)
     for reading, faults in _misreadings(case, written):
         race.enter(reading, faults)
@@ -169,11 +169,9 @@ def _likely_masks(case: Case, reading: Reading) -> list[int]:
 
 
 class _Race:
-    def __init__(
-        self, evaluator: Evaluator, trial: Trial, reading: Reading, drafts: int | None
-    ) -> None:
+    def __init__(self, runner: Runner, trial: Trial, reading: Reading, drafts: int | None) -> None:
         """The server's count of drafts sets the size of its block, or cuts a whole one short."""
-        self.evaluator, self.trial = evaluator, trial
+        self.runner, self.trial = runner, trial
         self.length = max(len(text.tokens) for text in trial.texts)
         self.order = random.Random(0).sample(trial.steps, len(trial.steps))
         self.unfinished: list[Prediction] = []
@@ -204,7 +202,7 @@ class _Race:
             self.enter(reading, within=within)
         while running := list(filter(self._has_a_chance, self.unfinished)):
             done = len(self.entered) - len(running)
-            self.evaluator.progress("Replaying the server's steps", done, len(self.entered))
+            self.runner.progress("Replaying the server's steps", done, len(self.entered))
             self._advance(min(running, key=lambda each: len(each.missed)))
 
     def most_promising(self) -> list[Prediction]:
@@ -255,7 +253,7 @@ class _Race:
 
     def _predict(self, entrant: Prediction, steps: Sequence[ServerStep]) -> None:
         reading, places = entrant.reading, [step[:2] for step in steps]
-        model, trace = self.evaluator.load(reading), self.evaluator.trace
+        model, trace = self.runner.load(reading), self.runner.trace
         accepted = accepted_at(model, trace, reading.layers, places)
         for step in steps:
             entrant.record(step, accepted[step[:2]])

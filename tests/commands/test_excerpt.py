@@ -7,7 +7,7 @@ import torch
 
 from dflash_forge import smoke
 from dflash_forge.measure import excerpt
-from dflash_forge.measure.evaluator import Evaluator
+from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.targets.machine import PlacementOptions
@@ -20,10 +20,10 @@ def test_the_excerpt_holds_transformers_own_states(pair, monkeypatch, how):
     case, placement = Case.open(pair.drafter, pair.target), PlacementOptions.parse(device="cpu")
     source = {"text": pair.text} if how == "written" else {"prompts": PROMPTS}
     options, reading = TextOptions.parse(**source, max_new_tokens=NEW), case.reading()
-    with Evaluator(case.target, options, placement) as evaluator:
-        evaluator.keeps_excerpt = True
-        (evaluator.run_live if how == "live" else evaluator.prepare)([reading])
-        whole, some = evaluator.trace, evaluator.excerpt
+    with Runner(case.target, options, placement) as runner:
+        runner.keeps_excerpt = True
+        (runner.run_live if how == "live" else runner.prepare)([reading])
+        whole, some = runner.trace, runner.excerpt
         assert (len(whole.texts), set(whole.layers)) == (4, set(reading.layers))
         assert some.texts.items == whole.texts.items[:3]
         states = pair.states(some.texts[2].tokens[:-1])[1:]

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dflash_forge import smoke
-from dflash_forge.measure.evaluator import Evaluator
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
+from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.texts import TextOptions
 from dflash_forge.rules.case import Case
 from dflash_forge.targets.machine import PlacementOptions
@@ -23,16 +23,16 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2-135m"
 
 def evaluating(drafter, options):
     case = Case.open(drafter, TARGET)
-    return Evaluator(case.target, options, PlacementOptions(device="cpu")), case.reading()
+    return Runner(case.target, options, PlacementOptions(device="cpu")), case.reading()
 
 
 @pytest.fixture(scope="module")
 def example(tmp_path_factory):
     path = tmp_path_factory.mktemp("trace") / "trace"
-    evaluator, reading = evaluating(EXAMPLE, TextOptions.parse(save_trace=path))
-    with evaluator:
-        evaluator.prepare([reading])
-        yield evaluator, reading
+    runner, reading = evaluating(EXAMPLE, TextOptions.parse(save_trace=path))
+    with runner:
+        runner.prepare([reading])
+        yield runner, reading
 
 
 @pytest.fixture
@@ -58,16 +58,14 @@ def test_a_folder_with_a_gguf_file_runs_under_that_files_config(trace, tmp_path)
 
 @pytest.mark.parametrize("wrong", [{"mask_token_id": 0}, {"rope_theta": 100.0}])
 def test_a_wrong_value_is_seen_on_the_example(example, wrong):
-    evaluator, reading = example
-    assert (
-        evaluator.score(reading).against(evaluator.score(reading.changed(**wrong))).interval[0] > 0
-    )
+    runner, reading = example
+    assert runner.score(reading).against(runner.score(reading.changed(**wrong))).interval[0] > 0
 
 
 def test_trees_accept_what_ddtrees_own_loop_accepts(example):
     """The counts are those of `ddtree_generate` in liranringel/ddtree at c96427a."""
-    evaluator, reading = example
-    small, large = (each.lengths for each in evaluator.score_trees(reading, (8, 32)).values())
+    runner, reading = example
+    small, large = (each.lengths for each in runner.score_trees(reading, (8, 32)).values())
     assert small[0][:7] == [8, 6, 8, 8, 6, 5, 3]
     assert large[0][:7] == [8, 8, 8, 8, 6, 3, 6]
     assert small[5][:25] == [int(digit) for digit in "2221322111221113113412212"]
@@ -77,34 +75,34 @@ def test_trees_accept_what_ddtrees_own_loop_accepts(example):
 def test_zlabs_loop_ours_and_the_trace_agree_at_every_step(example, monkeypatch):
     zlab = pytest.importorskip("dflash.model")
     monkeypatch.setattr(zlab, "_cuda_time", lambda: 0.0)
-    evaluator, reading = example
+    runner, reading = example
     drafter, text, stops = (
-        evaluator.load(reading),
-        evaluator.trace.texts[3],
-        evaluator.chat.stop_ids,
+        runner.load(reading),
+        runner.trace.texts[3],
+        runner.chat.stop_ids,
     )
     prompt = text.tokens[: text.prompt_length]
-    with evaluator.target.load(evaluator.planner.live([])) as model:
+    with runner.target.load(runner.planner.live([])) as model:
         (ours,) = speculate(model, drafter, [prompt], 48, stops)
         theirs = zlab.dflash_generate(
             zlab_twin(drafter), model.model, torch.tensor([prompt]), 48, [*stops], return_stats=True
         )
     assert ours.tokens == theirs.output_ids[0].tolist() == text.tokens
-    assert ours.steps == theirs.acceptance_lengths == evaluator.score(reading).lengths[3]
+    assert ours.steps == theirs.acceptance_lengths == runner.score(reading).lengths[3]
 
 
 def test_figures_measured_with_zlabs_loop_on_another_trainers_drafter(shared):
     sample = shared / "sample"
-    evaluator, reading = evaluating(sample, TextOptions.parse(sample / "prompts.json"))
-    with evaluator:
-        evaluator.prepare([reading], range(30))
+    runner, reading = evaluating(sample, TextOptions.parse(sample / "prompts.json"))
+    with runner:
+        runner.prepare([reading], range(30))
         for changes, length in [
             ({}, 2.64),
             ({"target_layer_ids": (1, 10, 18, 27)}, 2.59),
             ({"rope_theta": 1e7}, 2.14),
             ({"mask_token_id": 0}, 1.39),
         ]:
-            score = evaluator.score(reading.changed(**changes))
+            score = runner.score(reading.changed(**changes))
             assert score.length == pytest.approx(length, abs=0.01)
 
 

@@ -35,7 +35,7 @@ from dflash_forge.targets.model import TargetModel
 from dflash_forge.targets.placement import Placement
 
 
-class Evaluator(Tracer):
+class Runner(Tracer):
     """Call `prepare` or `run_live` once, then `score` as often as needed.
 
     One drafter's weights are in memory at a time, and all share the target's embedding and head.
