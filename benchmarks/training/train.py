@@ -12,6 +12,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -37,6 +38,7 @@ LEARNING_RATE = 1e-3
 WARM_UP_STEPS = 30
 COMMON_TOKENS = 1024
 RANDOM_TOKENS = 384
+STEPS_BETWEEN_STATES = 500
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Recipe:
     scales_taps: bool = True  # to one size; real trainers feed them as they are
     muon: bool = False  # for the matrices, in place of AdamW
     autocast: bool = False  # products in bfloat16, on a CPU that is faster at them
+    warm_up_steps: int = WARM_UP_STEPS
 
 
 USUAL = Recipe()
@@ -88,6 +91,7 @@ def train(
     resume: Path | None = None,
     recipe: Recipe = USUAL,
     checkpoints: Mapping[int, Path] = {},  # by step
+    state: Path | None = None  # kept along the way, so that a run that is cut off goes on
 ) -> DFlashModel:
     torch.manual_seed(seed)
     rng = random.Random(seed)
@@ -108,18 +112,24 @@ def train(
     usable = data.in_reply.any(1).nonzero()[:, 0].tolist()
     optimizers = _optimizers(drafter, recipe)
     recent, autocast = 0.0, recipe.autocast and has_native_bfloat16()
-    for step in range(1, steps + 1):
+    done = _restore(state, [drafter, *optimizers], rng) if state and state.exists() else 0
+    if not done and 0 in checkpoints:
+        _save(drafter, columns, checkpoints[0])
+    for step in range(done + 1, steps + 1):
         rows = rng.sample(usable, ROLLOUTS_PER_STEP)
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             loss = _loss(drafter, data, rows, scale, common)
         loss.backward()
         nn.utils.clip_grad_norm_(drafter.parameters(), 1.0)
+        rate = recipe.rate * _share_of_rate(step - 1, steps, recipe.warm_up_steps)
         for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] = recipe.rate * _share_of_rate(step - 1, steps)
+            optimizer.param_groups[0]["lr"] = rate
             optimizer.step()
             optimizer.zero_grad()
         if step in checkpoints:
             _save(drafter, columns, checkpoints[step])
+        if state and step % STEPS_BETWEEN_STATES == 0:
+            _keep(state, [drafter, *optimizers], rng, step)
         recent += loss.item()
         if step % 100 == 0:
             print(f"step {step}: loss {recent / 100:.3f}, {time.process_time():.0f} s", flush=True)
@@ -134,6 +144,22 @@ def _save(drafter: DFlashModel, columns: Tensor, path: Path) -> None:
     save_file({k: v.bfloat16() for k, v in weights.items()}, path, metadata={"format": "pt"})
 
 
+def _keep(path: Path, parts: Sequence[Any], rng: random.Random, step: int) -> None:
+    states = [part.state_dict() for part in parts]
+    torch.save((step, states, rng.getstate(), torch.get_rng_state()), path.with_suffix(".new"))
+    path.with_suffix(".new").replace(path)
+
+
+def _restore(path: Path, parts: Sequence[Any], rng: random.Random) -> int:
+    """Returns the steps that are done."""
+    step, states, own_random, torch_random = torch.load(path, weights_only=True)
+    for part, state in zip(parts, states, strict=True):
+        part.load_state_dict(state)
+    rng.setstate(own_random)
+    torch.set_rng_state(torch_random)
+    return int(step)
+
+
 def _optimizers(drafter: DFlashModel, recipe: Recipe) -> list[torch.optim.Optimizer]:
     matrices = [each for each in drafter.parameters() if recipe.muon and each.dim() == 2]
     others = [each for each in drafter.parameters() if not (recipe.muon and each.dim() == 2)]
@@ -143,9 +169,9 @@ def _optimizers(drafter: DFlashModel, recipe: Recipe) -> list[torch.optim.Optimi
     return [adam, torch.optim.Muon(matrices, recipe.rate, adjust_lr_fn="match_rms_adamw")]
 
 
-def _share_of_rate(step: int, steps: int) -> float:
+def _share_of_rate(step: int, steps: int, warm_up_steps: int) -> float:
     """Warm up, hold, then fall to zero over the second half."""
-    return min((step + 1) / WARM_UP_STEPS, 1.0, 2 * (1 - step / steps))
+    return min((step + 1) / warm_up_steps, 1.0, 2 * (1 - step / steps))
 
 
 def _loss(
