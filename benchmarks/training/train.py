@@ -91,7 +91,7 @@ def train(
     resume: Path | None = None,
     recipe: Recipe = USUAL,
     checkpoints: Mapping[int, Path] = {},  # by step
-    state: Path | None = None  # kept along the way, so that a run that is cut off goes on
+    state: Path | None = None,  # kept along the way, so that a run that is cut off goes on
 ) -> DFlashModel:
     torch.manual_seed(seed)
     rng = random.Random(seed)

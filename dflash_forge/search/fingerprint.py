@@ -20,6 +20,7 @@ from torch.nn import functional as F
 from dflash_forge.checkpoint.anatomy import Linear, find_linear
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.progress import Progress, silent
 from dflash_forge.drafters.registry import dissect, variant_named
 from dflash_forge.measure.chat import Chat
 from dflash_forge.measure.prompts import Prompt
@@ -59,33 +60,12 @@ class Fingerprint:
 def read_taps(
     checkpoint: Checkpoint, tracer: Tracer, trace: Trace | None = None, rows: int | None = None
 ) -> Fingerprint:
-    """Without a trace, from one pass of the target. An unreadable `fc` is refused before that.
-
-    With `rows`, only so many of `fc`'s are used, which is quicker and tells a little less.
-    """
-    target, options, progress = tracer.target, tracer.options, tracer.progress
-    slots, bases = read_slots(checkpoint, target.facts), _Bases(target)
-    if rows:
-        slots = tuple(slot[:rows].clone() for slot in slots)
-    layers = every_layer(target.facts.num_hidden_layers)
-    if trace:
-        texts = trace.texts.items
-        used = range(len(_enough(texts)))
-        for done, layer in enumerate(layers):
-            progress("Reading each layer's directions", done, len(layers))
-            bases.take(layer, texts, [trace.hidden(index, layer) for index in used])
-    else:
-        has_text = options.source != "target" or options.has_own_prompts
-        tracer.stream(layers, bases.take, None if has_text else _passages(tracer.chat))
-    peaks = []
-    for done, weight in enumerate(slots):
-        progress("Reading the taps from fc", done, len(slots))
-        peaks.append(_SlotWeights(weight).peak(bases))
-    # A relative of the true target shares its directions, and now and then a sharp peak with them.
-    if 2 * sum(peak.is_blunt for peak in peaks) > len(peaks):
-        peaks = [replace(peak, among_blunt=True) for peak in peaks]
-    dtype = str(bases.latest.dtype).removeprefix("torch.")
-    return Fingerprint(tuple(peaks), len(bases.latest), bases.longest_text, dtype)
+    """Without a trace, from one pass of the target. An unreadable `fc` is refused before that."""
+    slots = read_slots(checkpoint, tracer.target.facts, rows)
+    directions = Directions.of(tracer, trace)
+    peaks, states = directions.peaks(slots, tracer.progress), directions.latest
+    dtype = str(states.dtype).removeprefix("torch.")
+    return Fingerprint(peaks, len(states), directions.longest_text, dtype)
 
 
 def _passages(chat: Chat) -> list[Text]:
@@ -106,8 +86,8 @@ def _passages(chat: Chat) -> list[Text]:
     return [Text(Prompt.from_text(""), tokens, 1, len(tokens)) for tokens in texts]
 
 
-class _Bases:
-    """Each layer's leading directions [hidden, count], taken as its states come by."""
+class Directions:
+    """Each layer's leading directions [hidden, count]. They serve any drafter for the target."""
 
     def __init__(self, target: Target) -> None:
         self.target, self.longest_text = target, 0
@@ -116,7 +96,40 @@ class _Bases:
         self.norm_signs = torch.ones(target.facts.hidden_size)  # -1 where the final norm negates
         self.latest = torch.empty(0)  # one layer's states, to compare with the normed ones
 
-    def take(self, layer: int, texts: Sequence[Text], states: Sequence[Tensor]) -> None:
+    @classmethod
+    def of(cls, tracer: Tracer, trace: Trace | None = None) -> Directions:
+        """From a trace of every layer, or else from one pass of the target."""
+        directions, options = cls(tracer.target), tracer.options
+        layers = every_layer(tracer.target.facts.num_hidden_layers)
+        if trace:
+            texts = trace.texts.items
+            used = range(len(_enough(texts)))
+            for done, layer in enumerate(layers):
+                tracer.progress("Reading each layer's directions", done, len(layers))
+                directions._take(layer, texts, [trace.hidden(index, layer) for index in used])
+        else:
+            has_text = options.source != "target" or options.has_own_prompts
+            tracer.stream(layers, directions._take, None if has_text else _passages(tracer.chat))
+        return directions
+
+    def peaks(self, slots: Sequence[Tensor], progress: Progress = silent) -> tuple[Peak, ...]:
+        peaks = []
+        for done, weight in enumerate(slots):
+            progress("Reading the taps from fc", done, len(slots))
+            peaks.append(_SlotWeights(weight).peak(self))
+        # A relative of the true target shares its directions, and now and then a sharp peak too.
+        among_blunt = 2 * sum(peak.is_blunt for peak in peaks) > len(peaks)
+        return tuple(replace(peak, among_blunt=among_blunt) for peak in peaks)
+
+    def best_taps(self, slots: Sequence[Tensor]) -> tuple[int, ...]:
+        """Where `peaks` would put them, for a fraction of the work. It does not say how surely."""
+        return tuple(self.tap_of(_SlotWeights(weight).best(self.whole)) for weight in slots)
+
+    def tap_of(self, layer: int) -> int:
+        last = self.target.facts.num_hidden_layers - 1
+        return {NORMED: last, EMBEDDING: EMBEDDING_TAP}.get(layer, layer)
+
+    def _take(self, layer: int, texts: Sequence[Text], states: Sequence[Tensor]) -> None:
         self.longest_text = max(len(text.tokens) for text in texts)
         texts = _enough(texts)
         if not self.whole:
@@ -184,19 +197,15 @@ class _SlotWeights:
         self.rows, self.width = weight.shape
         self._total = self.weight.square().sum()
 
-    def peak(self, bases: _Bases) -> Peak:
-        whole, last = bases.whole, bases.target.facts.num_hidden_layers - 1
-
-        def tap_of(layer: int) -> int:
-            return {NORMED: last, EMBEDDING: EMBEDDING_TAP}.get(layer, layer)
-
+    def peak(self, bases: Directions) -> Peak:
+        whole, tap_of, last = bases.whole, bases.tap_of, bases.tap_of(NORMED)
         scores = self._scores(whole)
         best, *others = scores
         tap, count, null = tap_of(best), whole[best].shape[1], self._null(whole[best])
         # Random numbers score half a chi-square with `count` degrees of freedom.
         bar = max(null, count / 2) * max(TIMES_THE_NULL, 1 + NULL_ERRORS * sqrt(2 / count))
         runners_up = [whole[layer] for layer in others if tap_of(layer) != tap][:RUNNERS_UP]
-        first, second = (tap_of(next(iter(self._scores(half)))) for half in bases.halves)
+        first, second = (tap_of(self.best(half)) for half in bases.halves)
         is_last = tap == last and scores[best] > bar
         return Peak(
             tap=tap,
@@ -209,6 +218,9 @@ class _SlotWeights:
             halves=(first, second),
             trained=self._is_trained(),
         )
+
+    def best(self, bases: dict[int, Tensor]) -> int:
+        return next(iter(self._scores(bases)))
 
     def _scores(self, bases: dict[int, Tensor]) -> dict[int, float]:
         """By layer, the best first."""
@@ -273,8 +285,13 @@ class _SlotWeights:
         return -self.rows / 2 * float(logs[:-1].sum() + (self.width - len(energies)) * logs[-1])
 
 
-def read_slots(checkpoint: Checkpoint, target: TargetFacts) -> tuple[Tensor, ...]:
-    """`fc` as one matrix for each tap, however it is stored: [drafter's width, target's]."""
+def read_slots(
+    checkpoint: Checkpoint, target: TargetFacts, rows: int | None = None
+) -> tuple[Tensor, ...]:
+    """`fc` as one matrix for each tap, however it is stored: [drafter's width, target's].
+
+    With `rows`, only so many are kept, which are quicker to score and tell a little less.
+    """
     module, linear = _find_fc(checkpoint)
     try:
         weight = _decoded(checkpoint, module, linear)
@@ -297,7 +314,8 @@ def read_slots(checkpoint: Checkpoint, target: TargetFacts) -> tuple[Tensor, ...
             f"fc in {checkpoint.source} holds NaN or infinite values.",
             "Use a checkpoint from before the training diverged.",
         )
-    return weight.chunk(weight.shape[1] // target.hidden_size, dim=1)
+    kept = weight[:rows].clone() if rows else weight
+    return kept.chunk(weight.shape[1] // target.hidden_size, dim=1)
 
 
 def _find_fc(checkpoint: Checkpoint) -> tuple[str, Linear]:
