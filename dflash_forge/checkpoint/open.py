@@ -19,6 +19,7 @@ from dflash_forge.checkpoint.folders import (
     WEIGHT_SUFFIXES,
 )
 from dflash_forge.checkpoint.gguf import MAGIC, read_gguf, read_hub_gguf_part, with_zlab_names
+from dflash_forge.checkpoint.memory import Source, read_memory
 from dflash_forge.checkpoint.safetensors import (
     FIRST_READ,
     is_pickle,
@@ -37,8 +38,10 @@ _BESIDE_WEIGHTS = ("*.json", "*.jinja", "*.model", "*.txt", MASK_FILE)
 _PICKLE_READ = 2**22  # holds the table of some 25,000 tensors
 
 
-def open_checkpoint(source: files.PathLike) -> Checkpoint:
-    """Read a file, a shard index, a folder, a GGUF file, a hub id or a hub URL."""
+def open_checkpoint(source: Source) -> Checkpoint:
+    """Read a file, a shard index, a folder, a GGUF file, a hub id or URL, or weights in memory."""
+    if not isinstance(source, files.PATHS):
+        return read_memory(source)
     place = hub.locate(source)
     if isinstance(place, hub.Repo):
         return _open_repo(place)

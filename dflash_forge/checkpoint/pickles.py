@@ -14,41 +14,35 @@ import struct
 import warnings
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from dflash_forge.checkpoint.folders import DISTRIBUTED_INDEX, missing_shard, stays_inside
+from dflash_forge.checkpoint.state import (
+    Place,
+    Record,
+    as_bytes,
+    choose_weights,
+    dtype_name,
+    is_training_state,
+    leaves,
+    read_state,
+    settings_among,
+)
 from dflash_forge.checkpoint.table import Checkpoint, Slice, Tensor, damaged, joined, truncated
 from dflash_forge.core import files, limits
-from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
+from dflash_forge.core.findings import ForgeError
 
-Place = tuple[str, ...]  # the keys that lead to a value
 Corner = tuple[int, ...]  # where a chunk begins in its tensor
-T = TypeVar("T")
 
-_DTYPES = {
-    torch.bool: "BOOL",
-    torch.uint8: "U8",
-    torch.int8: "I8",
-    torch.int16: "I16",
-    torch.int32: "I32",
-    torch.int64: "I64",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float32: "F32",
-    torch.float64: "F64",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-}
 # Plain data that trainers save beside the weights: arguments, paths, a defaultdict's factory,
 # numpy's random state. And the entries of a distributed checkpoint's `.metadata`.
 _PLAIN_CLASSES = (
@@ -76,27 +70,10 @@ _CONTAINERS: list[Any] = [
     (lambda *_: [], "collections.deque"),
 ]
 _LARGEST_SETTING = 2**16
-_DEPTH = 8
-_LONGEST_LIST = limits.DRAFTER_LAYERS
-_TRAINING_STATE = re.compile(r"optim|^opt$|^opt_|sched|scaler|(^|_)rng|random_state|param_groups")
-_DRAFTER_NORM = re.compile(r"(hidden_norm|context_norm|output_norm_enc)\.weight$")
-_USUAL_KEYS = ("draft_state_dict", "model_state_dict", "state_dict", "model", "module")
 _SAVE_PLAINLY = (
     "In the environment that trained it, save the weights alone, with their settings as a plain "
     'dict: torch.save({"state_dict": model.state_dict(), "config": settings}, FILE).'
 )
-
-
-class Record:
-    """Stands in for a class that a pickle names. It keeps the object's state and runs nothing."""
-
-    state: Any = None
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        self.state = state
 
 
 class _Span(NamedTuple):
@@ -110,7 +87,7 @@ class _Span(NamedTuple):
             return _load(io.BytesIO(stream.read(self.length)), str(self.file))
 
     def read(self, dtype: torch.dtype) -> NDArray[np.uint8]:
-        return _as_bytes(self.load().to(dtype))
+        return as_bytes(self.load().to(dtype))
 
 
 def read_pickle(path: Path) -> Checkpoint:
@@ -133,24 +110,7 @@ def read_pickle_start(start: bytes, origin: str) -> Checkpoint | None:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    return _settings_among(dict(_leaves(_load_file(path), str(path))))
-
-
-def read_state(state: Any, origin: str, file: Path | None = None) -> Checkpoint:
-    """A state dict, bare or nested among a trainer's other state. No value is read or copied."""
-    values = dict(_leaves(state, origin))
-    tensors = {place: value for place, value in values.items() if isinstance(value, torch.Tensor)}
-    weights, findings = _choose_weights(tensors, origin)
-    return Checkpoint(
-        origin,
-        "pytorch",
-        {name: _tensor(name, tensor, origin, file) for name, tensor in weights.items()},
-        file.stat().st_size if file else sum(tensor.nbytes for tensor in weights.values()),
-        files=(file,) if file else (),
-        findings=tuple(findings),
-        settings={file.name if file else origin: _settings_among(values)},
-        is_state_dict=values.keys() == {(name,) for name in weights},
-    )
+    return settings_among(dict(leaves(_load_file(path), str(path))))
 
 
 def _load(source: Path | BinaryIO, origin: str, *, mmap: bool = False) -> Any:
@@ -175,111 +135,6 @@ def _load(source: Path | BinaryIO, origin: str, *, mmap: bool = False) -> Any:
     )
 
 
-def _dtype_name(dtype: torch.dtype, name: str, origin: str) -> str:
-    if dtype not in _DTYPES:
-        message = f"{name} in {origin} is stored as {dtype}, which cannot be read."
-        raise ForgeError("dtype-unsupported", message, "Use the unquantized checkpoint.")
-    return _DTYPES[dtype]
-
-
-def _as_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
-    """In row-major order. Nothing is copied if the tensor is already laid out so."""
-    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy()
-
-
-def _is_training_state(place: Place) -> bool:
-    return any(map(_TRAINING_STATE.search, place[:-1]))
-
-
-def _leaves(saved: Any, origin: str) -> Iterator[tuple[Place, Any]]:
-    """Every value that is no container, and every short list of plain values."""
-    pending: list[tuple[Place, Any]] = [((), saved)]
-    seen = 0
-    while pending:
-        place, value = pending.pop()
-        if isinstance(value, Record):
-            value = value.state if isinstance(value.state, dict) else {}
-        if isinstance(value, list | tuple):
-            if len(value) > _LONGEST_LIST and _are_plain(value[:_LONGEST_LIST]):
-                continue  # a history of losses, or a random state
-            if not _are_plain(value):
-                value = dict(enumerate(value))
-        if not isinstance(value, dict):
-            yield place, value
-        elif len(place) < _DEPTH:
-            # A few bytes of pickle can hold a container inside itself.
-            if (seen := seen + len(value)) > limits.PICKLE_ENTRIES:
-                raise files.past_limit(f"{origin} has over {limits.PICKLE_ENTRIES:,} entries.")
-            named = (item for item in reversed(value.items()) if isinstance(item[0], str | int))
-            pending += [((*place, str(key)), inner) for key, inner in named]
-
-
-def _settings_among(values: Mapping[Place, Any]) -> dict[str, Any]:
-    """The numbers, words and short lists, nested as they were saved."""
-    tree: dict[str, Any] = {}
-    for place, value in values.items():
-        if place and _is_setting(value) and not _is_training_state(place):
-            section = tree
-            for key in place[:-1]:
-                if not isinstance(section.get(key), dict):
-                    section[key] = {}
-                section = section[key]
-            section[place[-1]] = list(value) if isinstance(value, tuple) else value
-    return tree
-
-
-def _choose_weights(tensors: Mapping[Place, T], origin: str) -> tuple[dict[str, T], list[Finding]]:
-    """The state dict that holds the drafter, or else the largest one."""
-    groups: dict[Place, dict[str, T]] = {}
-    for place, tensor in tensors.items():
-        if place and not _is_training_state(place):
-            groups.setdefault(place[:-1], {})[place[-1]] = tensor
-    if not groups:
-        raise ForgeError(
-            "checkpoint-not-found",
-            f"{origin} holds no model weights" + (", only training state." if tensors else "."),
-            "Name the file or folder that holds the model's state dict.",
-        )
-    drafters = [key for key, names in groups.items() if any(map(_DRAFTER_NORM.search, names))]
-    chosen = _among(drafters, origin) if drafters else max(groups, key=lambda k: len(groups[k]))
-    findings = []
-    if rivals := [_dotted(key) for key in drafters if key != chosen]:
-        message = f"{origin} holds several drafters. {_dotted(chosen)} is used, not {rivals[0]}."
-        findings.append(warning("drafter-chosen", message, "To use another, save it by itself."))
-    others = [place for place in tensors if place and place[:-1] != chosen]
-    if others:
-        names = listed(sorted({place[0] for place in others}))
-        message = f"{len(others):,} tensor(s) beside the weights are left out, under: {names}."
-        findings.append(info("tensor-training-only", message))
-    return groups[chosen], findings
-
-
-def _among(drafters: list[Place], origin: str) -> Place:
-    usual = [key for key in drafters if not key or key[0] in _USUAL_KEYS]
-    if len(candidates := usual or drafters) > 1:
-        raise ForgeError(
-            "checkpoint-ambiguous",
-            f"{origin} holds several drafters: {listed([_dotted(key) for key in candidates])}.",
-            "Save the one that you mean by itself.",
-        )
-    return candidates[0]
-
-
-def _dotted(place: Place) -> str:
-    return ".".join(place) or "the top level"
-
-
-def _are_plain(values: Sequence[Any]) -> bool:
-    return all(isinstance(value, int | float | str) for value in values)
-
-
-def _is_setting(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return len(value) <= _LONGEST_LIST and _are_plain(value)
-    return value is None or isinstance(value, int | float | str)
-
-
 def _load_file(path: Path) -> Any:
     """Tensors are mapped, so no value is read. torch's format from before 1.6 is read whole."""
     if files.read_start(path, 2) != b"PK":
@@ -291,18 +146,6 @@ def _load_file(path: Path) -> Any:
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
         raise truncated(path, "the archive has no usable table of contents at its end") from None
     return _load(path, str(path), mmap=is_plain)
-
-
-def _tensor(name: str, tensor: torch.Tensor, origin: str, file: Path | None) -> Tensor:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    if not is_plain or tensor.layout != torch.strided or tensor.is_meta:
-        raise ForgeError(
-            "dtype-unsupported",
-            f"{name} in {origin} is a sparse, meta or sharded tensor, without all of its values.",
-            "Save a full state dict, or use torch.distributed.checkpoint.",
-        )
-    dtype, gather = _dtype_name(tensor.dtype, name, origin), partial(_as_bytes, tensor)
-    return Tensor(name, dtype, tuple(tensor.shape), file, 0, tensor.nbytes, gather)
 
 
 def read_distributed(folder: Path) -> Checkpoint:
@@ -330,7 +173,7 @@ def read_distributed(folder: Path) -> Checkpoint:
         # An entry without a state is no tensor, but a pickle of its own.
         tensors = {place: name for place, name in names.items() if entries[name].state}
         others = {place: spans[name][()] for place, name in names.items() if place not in tensors}
-        weights, findings = _choose_weights(tensors, str(folder))
+        weights, findings = choose_weights(tensors, str(folder))
         table = {
             key: _from_chunks(key, entries[name].state, spans[name], path)
             for key, name in weights.items()
@@ -369,11 +212,11 @@ def _counts(numbers: Any) -> tuple[int, ...]:
 def _distributed_settings(entries: dict[Place, _Span]) -> dict[str, Any]:
     values = {}
     for place, span in entries.items():
-        if span.length <= _LARGEST_SETTING and not _is_training_state(place):
+        if span.length <= _LARGEST_SETTING and not is_training_state(place):
             with suppress(ForgeError):  # each is a pickle of its own, and the weights need none
-                for inner, value in _leaves(span.load(), str(span.file)):
+                for inner, value in leaves(span.load(), str(span.file)):
                     values[place + inner] = value
-    return _settings_among(values)
+    return settings_among(values)
 
 
 def _from_chunks(name: str, entry: Any, spans: dict[Corner, _Span], path: Path) -> Tensor:
@@ -390,7 +233,7 @@ def _from_chunks(name: str, entry: Any, spans: dict[Corner, _Span], path: Path) 
         slices.append(Slice(corner, shape, partial(span.read, dtype)))
     if sum(prod(part.shape) for part in slices) != prod(whole):
         raise damaged(path, f"the chunks of {name} do not make up the whole of it")
-    return joined(name, _dtype_name(dtype, name, str(path.parent)), whole, slices, path)
+    return joined(name, dtype_name(dtype, name, str(path.parent)), whole, slices, path)
 
 
 def _as_torch_archive(pickled: bytes) -> io.BytesIO:

@@ -58,18 +58,22 @@ class Tensor:
     file: Path | None  # None for a checkpoint that is on the hub, or only in memory
     offset: int  # from the start of the file, or of what `gather` gives
     nbytes: int
-    # Gives the bytes of a pickled or sliced tensor, which need not be one span of `file`.
-    gather: Callable[[], Bytes] | None = field(default=None, compare=False, repr=False)
+    # Gives some bytes of a tensor that is pickled, sliced or in memory, and so no span of `file`.
+    gather: Callable[[slice], Bytes] | None = field(default=None, compare=False, repr=False)
 
     @property
     def elements(self) -> int:
         return prod(self.shape)
 
+    @property
+    def span(self) -> slice:
+        return slice(self.offset, self.offset + self.nbytes)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     source: str  # as the user named it, for messages
-    format: str  # "safetensors", "gguf" or "pytorch"; with "-distributed" if ranks saved slices
+    format: str  # "safetensors", "gguf", "pytorch" or "memory"; "-distributed" if saved in slices
     tensors: dict[str, Tensor]  # by normalised name; by stored name, from the reader of one file
     size: int  # bytes, over all shards
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -80,6 +84,8 @@ class Checkpoint:
     # By table, where it was compared: whether it equals the target's. A copy may be left out.
     is_copy: dict[str, bool] = field(default_factory=dict)
     is_state_dict: bool = False  # a pickle of the weights alone, with nothing around them
+    # Weights in memory change under the same header, so no two openings of them are equal.
+    opening: object = None
 
     @property
     def is_training_format(self) -> bool:
@@ -111,7 +117,7 @@ def joined(
     """No value is read until the tensor's are."""
     width = DTYPE_BITS[dtype] // 8
 
-    def gather() -> Bytes:
+    def gather(span: slice) -> Bytes:
         import numpy as np
 
         whole = np.zeros((*shape, width), np.uint8)
@@ -122,7 +128,7 @@ def joined(
                 whole[where] = part.read().reshape(*part.shape, width)
             except (AttributeError, IndexError, RuntimeError, ValueError):
                 raise damaged(file, f"a slice of {name} does not fit") from None
-        return whole.ravel()
+        return whole.ravel()[span]
 
     return Tensor(name, dtype, shape, file, 0, prod(shape) * width, gather)
 

@@ -49,7 +49,7 @@ def can_decode(dtype: str) -> bool:
 def iter_bytes(tensor: Tensor, *, size: int = PIECE_BYTES) -> Iterator[Bytes]:
     """The stored bytes in order. Each piece is overwritten by the next: copy it to keep it."""
     if tensor.gather:
-        whole = tensor.gather()[tensor.offset : tensor.offset + tensor.nbytes]
+        whole = tensor.gather(tensor.span)
         yield from (whole[start : start + size].copy() for start in range(0, whole.size, size))
         return
     if tensor.file is None:

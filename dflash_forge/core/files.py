@@ -13,9 +13,21 @@ from typing import Any, BinaryIO
 from dflash_forge.core.findings import ForgeError
 
 PathLike = str | os.PathLike[str]
+PATHS = (str, os.PathLike)
+
+
+def is_in_memory(name: object) -> bool:
+    """Whether this stands for a Python object, as "<state_dict>" does, and not for a path."""
+    return isinstance(name, str) and name.startswith("<") and name.endswith(">")
 
 
 def as_path(source: PathLike) -> Path:
+    if not isinstance(source, PATHS):
+        raise ForgeError(
+            "option-invalid",
+            f"An object of type {type(source).__name__} was given in place of a path.",
+            "Pass a str or a Path. A drafter may also be a state dict or a torch module.",
+        )
     return Path(os.path.expanduser(source))  # noqa: PTH111  Path.expanduser raises on ~nobody
 
 

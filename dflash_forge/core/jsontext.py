@@ -7,7 +7,9 @@ import math
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,6 +81,24 @@ def check_value_count(text: str, origin: str) -> None:
 
 def dump_json(value: Any) -> str:
     return json.dumps(value, indent=2, allow_nan=False) + "\n"
+
+
+def as_saved(config: Any, origin: str) -> dict[str, Any]:
+    """A dict or a config of transformers', as it would be read back from its file."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        if getattr(value, "shape", None) == ():  # a number of numpy's
+            return value.item()
+        raise TypeError(f"it holds a {type(value).__name__}")
+
+    try:
+        text = getattr(config, "to_json_string", partial(json.dumps, config, default=plain))()
+    except (TypeError, ValueError) as failure:
+        message = f"{origin} cannot be saved as JSON: {failure}."
+        raise ForgeError("json-invalid", message, "Use numbers, text, lists and dicts.") from None
+    return dict(decode_json_object(text.encode(), origin).value)
 
 
 def finite_number(literal: str) -> float:

@@ -19,6 +19,7 @@ from dflash_forge.checkpoint.folders import (
     model_folder,
     weights_in,
 )
+from dflash_forge.checkpoint.memory import CONFIG, MODULE, Source, name_of
 from dflash_forge.checkpoint.naming import DRAFTER_FOLDER, gguf_url, spelled_out
 from dflash_forge.checkpoint.open import is_weights_file, local_checkpoint, open_checkpoint
 from dflash_forge.checkpoint.table import MASK_FILE, Checkpoint
@@ -137,6 +138,9 @@ class Drafter:
         if self.is_own_head:
             return self
         checkpoint = self.require_weights()[0]
+        if checkpoint.opening:
+            require_local(checkpoint)
+            return self
         if checkpoint.files:
             checkpoint = replace(checkpoint, source=self.weights_name or self.name)
         else:
@@ -144,11 +148,13 @@ class Drafter:
         return replace(self, checkpoint=checkpoint, anatomy=dissect(checkpoint))
 
 
-def drafter_in(source: files.PathLike) -> files.PathLike:
+def drafter_in(source: Source) -> Source:
     """What a user means by this drafter: the one that a target keeps, or one GGUF file of a repo.
 
     Engines make no such choice, so this is not for a name from a launch line or a log.
     """
+    if not isinstance(source, files.PATHS):
+        return source
     place = hub.locate(source := spelled_out(source, as_drafter=True))
     if isinstance(place, Path):
         own = place / DRAFTER_FOLDER
@@ -166,18 +172,18 @@ def drafter_in(source: files.PathLike) -> files.PathLike:
 
 
 def open_drafter(
-    source: files.PathLike,
+    source: Source,
     *,
-    config: files.PathLike | None = None,
-    weights: files.PathLike | None = None,
+    config: Source | None = None,
+    weights: Source | None = None,
     read_config: bool = True,
 ) -> Drafter:
-    """From a file of either kind, a folder or a hub id. Only headers are read.
+    """From a file of either kind, a folder, a hub id or memory. Only headers are read.
 
     `config` and `weights` stand in for what `source` has, and must be usable. Without
     `read_config`, the config at `source` is left alone, so it may be damaged.
     """
-    name, place = os.fspath(source), hub.locate(source)
+    name, place = name_of(source), hub.locate(source) if isinstance(source, files.PATHS) else None
     file = None if config is None else require_config(config)
     finds_config = read_config and file is None
     if weights is not None:
@@ -186,18 +192,16 @@ def open_drafter(
         return _paired(drafter, find_config(source) if finds_config else file)
     if not finds_config:
         return _paired(_open_weights(name, source), file)
-    if isinstance(place, hub.Repo) or place.is_dir() or is_weights_file(place):
+    if not isinstance(place, Path) or place.is_dir() or is_weights_file(place):
         drafter = _open_weights(name, source)
     elif place.name in _CONFIG_NAMES:
         drafter = _open_weights(name, place.parent)
     else:
         drafter = Drafter(name)
-    return _paired(drafter, _config_beside(drafter))
+    return _paired(drafter, _config_beside(drafter, source))
 
 
-def open_drafters(
-    sources: Sequence[files.PathLike], *, config: files.PathLike | None = None
-) -> list[Drafter]:
+def open_drafters(sources: Sequence[Source], *, config: Source | None = None) -> list[Drafter]:
     """Drafters to measure, each with weights or as `mtp`. `config` is for the first.
 
     A config alone takes the latest weights before it, and bare weights take the latest config
@@ -207,30 +211,33 @@ def open_drafters(
     for source in sources:
         file = None if drafters or config is None else require_config(config)
         earlier = [each for each in reversed(drafters) if each.checkpoint]
-        if source == OWN_HEAD:
+        if isinstance(source, str) and source == OWN_HEAD:
             drafters.append(Drafter(OWN_HEAD))
             continue
         weights = source = drafter_in(source)
-        name = os.fspath(source)
+        if files.is_in_memory(name := name_of(source)) and drafters:
+            name = f"{name[:-1]}_{len(drafters) + 1}>"
         if file is None and _is_config_alone(source):
             file = require_config(source)
             if earlier:
                 drafters.append(_paired(replace(earlier[0], name=name, notices=()), file))
                 continue
-            weights = Path(file.origin).parent
+            weights = file.path.parent if file.path else source
         drafter = _open_weights(name, weights)
         drafter.require_weights()
-        drafter = _paired(drafter, file or _config_beside(drafter))
+        drafter = _paired(drafter, file or _config_beside(drafter, source))
         drafters.append(drafter if drafter.config else _with_shared_config(drafter, earlier))
     return drafters
 
 
-def find_config(source: files.PathLike, checkpoint: Checkpoint | None = None) -> ConfigFile | None:
+def find_config(source: Source, checkpoint: Checkpoint | None = None) -> ConfigFile | None:
     """A JSON file itself, or the config that an engine would read with the weights at `source`.
 
     GGUF weights are their own config, whatever lies beside them: llama.cpp reads no config.json.
     `checkpoint` is those weights, if they are already open.
     """
+    if not isinstance(source, files.PATHS):
+        return _config_in_memory(source)
     place = hub.locate(source)
     if isinstance(place, hub.Repo) or place.is_dir() or is_weights_file(place):
         if checkpoint is None and _holds_gguf(place):
@@ -250,10 +257,10 @@ def find_config(source: files.PathLike, checkpoint: Checkpoint | None = None) ->
     return ConfigFile(str(place), document.value, place, document.findings)
 
 
-def require_config(source: files.PathLike) -> ConfigFile:
+def require_config(source: Source) -> ConfigFile:
     if config := find_config(spelled_out(source, as_drafter=True)):
         return config
-    raise _no_config(os.fspath(source))
+    raise _no_config(name_of(source))
 
 
 def config_in(folder: Path) -> Path:
@@ -288,7 +295,11 @@ def mask_file(checkpoint: Checkpoint) -> Path | None:
 
 def require_local(checkpoint: Checkpoint) -> None:
     """Refuse a hub id where tensor values are needed and nothing may be downloaded."""
-    if not checkpoint.files:
+    if checkpoint.opening:
+        if empty := [each.stored_name for each in checkpoint.tensors.values() if not each.gather]:
+            message = f"{empty[0]} in {checkpoint.source} is a meta tensor, which has no values."
+            raise ForgeError("needs-local-file", message, "Load the weights into the model first.")
+    elif not checkpoint.files:
         raise ForgeError(
             "needs-local-file",
             f"{checkpoint.source} is on the hub, and this needs the weights themselves.",
@@ -329,11 +340,16 @@ def _validate(path: files.PathLike) -> str:
 
 
 def _no_config(name: str) -> ForgeError:
+    if files.is_in_memory(name):
+        fix = f"Pass one as `config`, such as `{NextSteps(name, None).infer_config()}.config`"
+        return ForgeError("config-not-found", f"{name} holds no drafter's config.", fix)
     fix = f"Write one: `{NextSteps(name, _enclosing_target(name)).infer_config()}`"
     return ForgeError("config-not-found", f"No {CONFIG_NAME} was found for {name}.", fix)
 
 
-def _is_config_alone(source: files.PathLike) -> bool:
+def _is_config_alone(source: Source) -> bool:
+    if not isinstance(source, files.PATHS):
+        return name_of(source) == CONFIG
     place = hub.locate(source)
     if not isinstance(place, Path):
         return False
@@ -342,11 +358,14 @@ def _is_config_alone(source: files.PathLike) -> bool:
     return place.suffix.lower() == ".json" and not is_weights_file(place)
 
 
-def _open_weights(name: str, source: files.PathLike) -> Drafter:
+def _open_weights(name: str, source: Source) -> Drafter:
     try:
         checkpoint = open_checkpoint(source)
     except ForgeError as failure:
         return Drafter(name, weights_error=failure)
+    if checkpoint.opening:
+        source = name if files.is_in_memory(name) and name != CONFIG else checkpoint.source
+        return replace(Drafter.of(replace(checkpoint, source=source)), name=name)
     drafter = replace(Drafter.of(checkpoint), name=name, weights_name=os.fspath(source))
     if not checkpoint.folder or checkpoint.format == "gguf" or not files.as_path(source).is_dir():
         return drafter
@@ -357,8 +376,24 @@ def _open_weights(name: str, source: files.PathLike) -> Drafter:
     return replace(drafter, notices=(notice,))
 
 
-def _config_beside(drafter: Drafter) -> ConfigFile | None:
+def _config_in_memory(source: Any) -> ConfigFile | None:
+    """A copy, as it would be saved. Of a module, the drafter's own, under whatever wraps it."""
+    if (name := name_of(source)) == CONFIG:
+        return ConfigFile(name, jsontext.as_saved(source, name))
+    for part in source.modules() if name == MODULE else ():
+        with suppress(ForgeError):  # most have none, or another kind of thing by that name
+            raw = jsontext.as_saved(vars(part).get("config"), name)
+            if has_drafter_keys(raw) or "num_target_layers" in raw:
+                if hasattr(part, "save_pretrained"):  # which adds this
+                    raw["architectures"] = [type(part).__name__.removeprefix("FSDP")]
+                return ConfigFile(f"{name}.config", raw)
+    return None
+
+
+def _config_beside(drafter: Drafter, source: Source) -> ConfigFile | None:
     """A hub that has refused the weights is asked again only if the cache has a config."""
+    if not isinstance(source, files.PATHS):
+        return find_config(source)
     place, failure = hub.locate(drafter.name), drafter.weights_error
     if isinstance(place, hub.Repo) and not hub.cached_file(place, _config_in_repo(place)):
         if failure and failure.finding.code in hub.ACCESS_FAILURES:

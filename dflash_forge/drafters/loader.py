@@ -14,7 +14,7 @@ from dflash_forge.checkpoint.anatomy import PARTS
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.drafters.drafter import mask_file
+from dflash_forge.drafters.drafter import mask_file, require_local
 from dflash_forge.drafters.model import DraftModel, Vocabulary
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.drafters.registry import dissect, variant_named
@@ -40,6 +40,8 @@ def build_draft_model(config: ResolvedConfig, vocabulary: Vocabulary) -> DraftMo
 def require_loadable(reading: Reading) -> list[str]:
     """Refuse, from the header, a drafter that would not load. Gives its parameters' names."""
     checkpoint, config = reading.checkpoint, reading.config
+    if checkpoint.opening:
+        require_local(checkpoint)
     anatomy = dissect(checkpoint)
     if anatomy.quantization not in (None, "fp8") and checkpoint.format != "gguf":
         raise ForgeError(

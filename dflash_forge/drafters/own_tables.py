@@ -67,8 +67,8 @@ def _pair(name: str, checkpoint: Checkpoint, target: TargetFacts) -> tuple[Tenso
     own = checkpoint.tensors.get(f"{name}.weight")
     if own is None or own.dtype not in FLOAT_DTYPES:
         raise _CannotTellError("it is quantized")
-    if own.file is None:
-        raise _CannotTellError("the drafter is not on this machine")
+    if not (own.file or own.gather):
+        raise _CannotTellError("the drafter's values are not on this machine")
     theirs = _target_table(name, _local_weights(target))
     if theirs is None or theirs.dtype not in FLOAT_DTYPES:
         raise _CannotTellError(f"no unquantized one was found in {target.name}")

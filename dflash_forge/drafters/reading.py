@@ -37,7 +37,8 @@ class Reading:
     skips_mask_file: bool = False  # the mask gets its token's row, whatever lies beside the weights
 
     def __hash__(self) -> int:
-        return hash((self.checkpoint.source, self.layers, self.config.get("mask_token_id")))
+        weights = self.checkpoint.source, self.checkpoint.opening
+        return hash((weights, self.layers, self.config.get("mask_token_id")))
 
     @property
     def variant(self) -> Variant:

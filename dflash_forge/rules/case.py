@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
+from dflash_forge.checkpoint.memory import CONFIG, Source
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.config.model import ResolvedConfig, resolve
 from dflash_forge.config.provenance import read_note
@@ -76,11 +77,11 @@ class Case:
     @classmethod
     def open(
         cls,
-        drafter: files.PathLike | Drafter | None,
-        target: files.PathLike | None = None,
+        drafter: Source | Drafter | None,
+        target: files.PathLike | TargetFacts | None = None,
         *,
-        config: files.PathLike | None = None,
-        weights: files.PathLike | None = None,
+        config: Source | None = None,
+        weights: Source | None = None,
         engine: str | None = None,
         command: str | LaunchLine | None = None,
     ) -> Case:
@@ -95,7 +96,11 @@ class Case:
             drafter = served_drafter(line) if drafter is None else drafter
         if drafter is not None and not isinstance(drafter, Drafter):
             drafter = open_drafter(drafter, config=config, weights=weights)
-        facts, notices = line_target(line, target) if line else (None, [])
+        facts, notices = None, list[Finding]()
+        if isinstance(target, TargetFacts):
+            facts, target = target, None
+        elif line:
+            facts, notices = line_target(line, target)
         if facts is None and target is not None:
             facts = load_target(target)
         case = cls(drafter or Drafter(""), facts, release, line, notices=(*of_release, *notices))
@@ -109,10 +114,10 @@ class Case:
     @classmethod
     def open_each(
         cls,
-        drafters: Sequence[files.PathLike],
-        target: files.PathLike | None = None,
+        drafters: Sequence[Source],
+        target: files.PathLike | TargetFacts | None = None,
         *,
-        config: files.PathLike | None = None,
+        config: Source | None = None,
         engine: str | None = None,
         server: Client | None = None,
         download: bool = False,
@@ -123,7 +128,7 @@ class Case:
         `download` fetches their weights, once the target and the server have been found.
         """
         opened = open_drafters(drafters, config=config)
-        recording = (d for d in opened if not target and d.target_name)
+        recording = (d for d in opened if target is None and d.target_name)
         case = cls.open(next(recording, opened[0]), target, engine=engine)
         case.require_target()
         if server:
@@ -297,7 +302,8 @@ class Case:
         recorded = config.recorded_target if config else None
         target = self.target.name if self.target else recorded or self.served.target
         weights = self.anatomy.source if self.anatomy else None
-        return NextSteps(weights, target, config.path if config else None)
+        given = config and (CONFIG if config.origin == CONFIG else config.path)
+        return NextSteps(weights, target, given)
 
     @cached_property
     def config_used(self) -> ConfigFile:

@@ -89,10 +89,10 @@ def uncache(parts: Iterable[Stored]) -> None:
 
 
 def _mapped(stored: Stored) -> Tensor:
-    assert stored.file
-    if stored.gather:  # pickled or sliced, and so no span of the file
-        raw = torch.tensor(stored.gather()[stored.offset : stored.offset + stored.nbytes])
+    if stored.gather:
+        raw = torch.tensor(stored.gather(stored.span))
     else:
+        assert stored.file
         mapped = np.memmap(stored.file, np.uint8, "c", stored.offset, stored.nbytes)
         raw = torch.from_numpy(mapped)
         _MAPPINGS[raw.data_ptr()] = cast(mmap.mmap, mapped.base)
