@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import quote
 
 from dflash_forge import __version__
+from dflash_forge.cli.chart import CHART_SIGNATURE, CHART_TITLE, chart_lines
 from dflash_forge.cli.doctor_view import for_a_bug_report
 from dflash_forge.cli.header_views import Json
 from dflash_forge.cli.views import conclusion, view
@@ -48,10 +49,6 @@ _LOGGED_PROMPT = re.compile(r"\b(prompt|content)\W?[=:] ?['\"].*")
 # The arguments that name a file which the page must not replace.
 _FILES = ("prompts", "text", "config", "against", "smoke", "trace", "save_trace", "output")
 _FILE_LISTS = ("drafters", "timings", "things")
-
-_CHART_SIGNATURE = "<!-- dflash-forge chart -->"
-_CHART_TITLE = "Acceptance and speed by draft count"
-_WIDTH, _PANEL, _LEFT, _TOP, _PLOT = 640, 210, 56, 34, 130
 
 
 def markdown_report(
@@ -106,7 +103,7 @@ def _page(command: str, report: Json) -> Iterator[Block]:
     for block in (*view(command, report), *more):
         if isinstance(block, FindingList):
             if chart := report.get("chart"):
-                yield RawMarkdown(f"![{_CHART_TITLE}]({quote(chart)})")
+                yield RawMarkdown(f"![{CHART_TITLE}]({quote(chart)})")
             yield from _worst_first(block)
         elif isinstance(block, Table) and block.most:
             yield block._replace(most=_MOST_ROWS)
@@ -144,7 +141,7 @@ def _starting_with(title: str, start: str) -> FileKind:
 
 
 _PAGE = _starting_with("a report of dflash-forge", r"# dflash-forge \S+ report\r?\n")
-_CHART = _starting_with("a chart of dflash-forge", _CHART_SIGNATURE)
+_CHART = _starting_with("a chart of dflash-forge", CHART_SIGNATURE)
 
 
 class PageFile:
@@ -167,7 +164,7 @@ class PageFile:
         shown, findings = report.to_json(), list(report.findings)
         try:
             if self.chart and shown["counts"]:
-                self.chart.write_text("\n".join(_chart(shown)))
+                self.chart.write_text("\n".join(chart_lines(shown)))
                 shown["chart"] = self.chart.path.name
                 findings += self.chart.findings
             page = markdown_report(self.command, shown, include_prompts=self.include_prompts)
@@ -176,50 +173,3 @@ class PageFile:
         except ForgeError as failure:
             findings.append(failure.finding)
         return replace(report, findings=tuple(findings))
-
-
-def _chart(report: Json) -> Iterator[str]:
-    """The lines of an SVG. Only numbers are drawn, so no text of the user's gets in."""
-    counts, series = report["counts"], {"acceptance_length": "Acceptance length (tokens a step)"}
-    if any(count["speedup"] for count in counts):
-        series["speedup"] = "Expected speed-up over plain decoding"
-    elif any(count["tokens_per_second"] for count in counts):
-        series["tokens_per_second"] = "Expected tokens a second"
-    height = _PANEL * len(series)
-    yield _CHART_SIGNATURE
-    yield (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" '
-        'font-family="sans-serif" font-size="12" role="img">'
-    )
-    yield f"<title>{_CHART_TITLE}</title>"
-    yield f'<rect width="{_WIDTH}" height="{height}" fill="white"/>'
-    for index, (key, title) in enumerate(series.items()):
-        yield f'<g transform="translate(0 {index * _PANEL})">'
-        yield f'<text x="{_LEFT}" y="20" font-weight="bold">{title}</text>'
-        values = {count["drafts"]: count[key] or 0 for count in counts}
-        yield from _bars(values, report["recommended_drafts"], marks_plain=key == "speedup")
-        yield "</g>"
-    yield "</svg>\n"
-
-
-def _bars(values: Mapping[int, float], best: int | None, marks_plain: bool) -> Iterator[str]:
-    scale = _PLOT / max(*values.values(), 1 if marks_plain else 1e-9)
-    slot, base = (_WIDTH - _LEFT - 16) / len(values), _TOP + _PLOT + 10
-    for index, (drafts, value) in enumerate(values.items()):
-        middle, top = _LEFT + (index + 0.5) * slot, base - value * scale
-        colour = "#d9730d" if drafts == best else "#3b74b8"
-        size = f'width="{0.7 * slot:.1f}" height="{base - top:.1f}"'
-        yield f'<rect x="{middle - 0.35 * slot:.1f}" y="{top:.1f}" {size} fill="{colour}"/>'
-        if value and slot > 30:
-            yield _label(middle, top - 4, f"{value:.0f}" if value >= 100 else f"{value:.2f}")
-        if slot > 16 or drafts % 5 == 0:
-            yield _label(middle, base + 15, str(drafts))
-    yield _label(_LEFT / 2, base + 15, "drafts")
-    if marks_plain:
-        y = base - scale
-        yield f'<path d="M{_LEFT} {y:.1f}H{_WIDTH - 16}" stroke="#555" stroke-dasharray="4"/>'
-        yield _label(_LEFT / 2, y + 4, "plain")
-
-
-def _label(x: float, y: float, text: str) -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="middle">{text}</text>'

@@ -28,19 +28,21 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.differences import (
     Difference,
     Side,
-    ValueComparison,
     compare_fields,
-    compare_tensors,
-    compare_values,
     free_differences,
     is_requantized,
     must_match,
     not_compared,
-    rate_change,
 )
 from dflash_forge.rules.loadable import value_types
-from dflash_forge.rules.nearest import nearest_record
+from dflash_forge.rules.nearest_record import nearest_record
 from dflash_forge.rules.provenance import how_to_tell, recovered_config
+from dflash_forge.rules.tensor_differences import (
+    ValueComparison,
+    compare_tensors,
+    compare_values,
+    rate_change,
+)
 from dflash_forge.targets.facts import bundled_target
 from dflash_forge.targets.folder import is_gguf
 from dflash_forge.targets.load import load_target

@@ -23,11 +23,11 @@ from dflash_forge.rules.cause import (
 )
 from dflash_forge.rules.check import RULES, UncheckedRule, check
 from dflash_forge.rules.cure_steps import steps_of
-from dflash_forge.rules.gathering import case_of
+from dflash_forge.rules.doctor_case import case_of
+from dflash_forge.rules.doctor_inputs import Thing, things_of
 from dflash_forge.rules.launch import LaunchSummary, summary_of
 from dflash_forge.rules.logged_fault import entry_behind
 from dflash_forge.rules.rule import rules_in
-from dflash_forge.rules.things import Thing, things_of
 
 _EVERY_RULE = (*RULES, *rules_in(log, acceptance, subject))
 _PERIODS, _FRAMES = 8, 12

@@ -41,11 +41,11 @@ from dflash_forge.measure.watch import watch_traffic
 from dflash_forge.rules.cards import CardComparison, against_card
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.context import LongContext
+from dflash_forge.rules.doctor_inputs import point_to_doctor
 from dflash_forge.rules.gates import Gates
 from dflash_forge.rules.parity import Parity
-from dflash_forge.rules.server import Blame, judge_server, leads_in, second_opinion
+from dflash_forge.rules.server_verdict import Blame, judge_server, leads_in, second_opinion
 from dflash_forge.rules.subject import AS_BASELINE, AS_REFERENCE, check_report, subject_of
-from dflash_forge.rules.things import point_to_doctor
 from dflash_forge.search.served_context import probe_context
 
 PARITY_TOKENS = 80  # a reply; a fault that changes a step in twenty then shows

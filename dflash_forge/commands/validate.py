@@ -91,7 +91,7 @@ def validate(
     try:
         case = Case.open(source, target, weights=weights, engine=engine, command=command)
     except ForgeError:
-        from dflash_forge.rules.things import point_to_doctor  # it loads the logs' reader
+        from dflash_forge.rules.doctor_inputs import point_to_doctor  # it loads the logs' reader
 
         point_to_doctor(config, "log", "launch")
         point_to_doctor(command, "log")

@@ -28,8 +28,8 @@ from dflash_forge.engines.setup import Launch, Setup, Weights
 from dflash_forge.engines.versions import version_numbers
 from dflash_forge.exports.config import as_exported, exported_config
 from dflash_forge.exports.folder import GGUF_NAME
-from dflash_forge.rules.advice import Adviser
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.cure_trials import Adviser
 from dflash_forge.rules.engine_view import setup_of, view_of
 from dflash_forge.rules.launch import unread_parts
 from dflash_forge.rules.launch_file import arguments_arrive, container_sees

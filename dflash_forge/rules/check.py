@@ -25,8 +25,8 @@ from dflash_forge.rules import (
     target,
     weights,
 )
-from dflash_forge.rules.advice import Adviser
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.cure_trials import Adviser
 from dflash_forge.rules.engine_view import EngineView
 from dflash_forge.rules.rule import Rule, evidence_of, rules_in
 

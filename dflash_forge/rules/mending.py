@@ -18,9 +18,9 @@ from dflash_forge.core.typed_json import jsonable
 from dflash_forge.drafters.drafter import CONFIG_NAME
 from dflash_forge.drafters.new_config import config_path
 from dflash_forge.drafters.overrides import apply_overrides, assignment, window_refusal
-from dflash_forge.rules.advice import new_errors
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import findings_alone
+from dflash_forge.rules.cure_trials import new_errors
 from dflash_forge.rules.provenance import given_fields
 from dflash_forge.rules.typed_config import VLLM_TAPS, TypedConfig
 

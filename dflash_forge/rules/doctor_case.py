@@ -23,7 +23,7 @@ from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 from dflash_forge.measure.reports import ProbeSettings
 from dflash_forge.rules.acceptance import score_of
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.things import Kind, Thing
+from dflash_forge.rules.doctor_inputs import Kind, Thing
 
 _TIMEOUT = 120.0  # seconds for a request
 
