@@ -15,6 +15,7 @@ from dflash_forge.commands.report import Report
 from dflash_forge.core import files
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import Finding, ForgeError, info, listed
+from dflash_forge.core.options import called_with
 from dflash_forge.core.progress import Progress, silent, standing_at
 from dflash_forge.core.typed_json import INLINE
 from dflash_forge.drafters.reading import Reading
@@ -211,25 +212,7 @@ def compare(
     fix = "Name the drafter that you serve first, and then the new one."
     gates.require_other_side(len(names) > 1 or len(targets) > 1, fix)
     budgets = _tree_budgets(tree)
-    options = TextOptions.parse(
-        prompts,
-        text,
-        server,
-        trace,
-        max_new_tokens,
-        suite=suite,
-        limit=limit,
-        by=by,
-        context=context,
-        thinking=thinking,
-        reasoning_effort=reasoning_effort,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        seed=seed,
-        save_trace=save_trace,
-        force=force,
-    )
+    options = called_with(TextOptions.parse, locals())
     if len(targets) > 1 and (options.server or options.trace or options.save):
         message = "--server, --trace and --save-trace belong to one target, and several were given."
         raise ForgeError("option-invalid", message, "Use --prompts or --text, or one --target.")

@@ -15,6 +15,7 @@ from dflash_forge.core import files, hub, jsontext
 from dflash_forge.core.advice import RECOVERED_NAME, NextSteps, shell_path
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
+from dflash_forge.core.options import called_with
 from dflash_forge.core.progress import Progress, announce, silent
 from dflash_forge.core.typed_json import HIDDEN, INLINE, json_property
 from dflash_forge.core.writing import Output
@@ -148,22 +149,9 @@ def recover(
     _check_options(only, budget, has_save=save_trace is not None)
     clock = Budget(budget)
     progress = clock.counting_down(progress)
-    texts = TextOptions.parse(
-        prompts,
-        text,
-        server,
-        trace,
-        max_new_tokens,
-        limit=limit,
-        thinking=thinking,
-        reasoning_effort=reasoning_effort,
-        # Close values are told apart best on greedy replies.
-        temperature=temperature if text is not None else temperature or 0,
-        seed=seed,
-        save_trace=save_trace,
-        force=force,
-        default_new_tokens=NEW_TOKENS,
-    )
+    if text is None:  # close values are told apart best on greedy replies
+        temperature = temperature or 0
+    texts = called_with(TextOptions.parse, locals(), default_new_tokens=NEW_TOKENS)
     texts, adjusted = (texts, []) if only else _to_search_on(texts, clock.prompts)
     # A full search starts only from a config that was named. Any other may still name the target.
     drafter = drafter_in(drafter)

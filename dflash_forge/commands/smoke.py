@@ -11,6 +11,7 @@ from dflash_forge.core import files
 from dflash_forge.core.advice import shell_path
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import Finding, ForgeError, info
+from dflash_forge.core.options import called_with
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import INLINE, JsonObject, json_property
 from dflash_forge.drafters.reading import Reading
@@ -167,25 +168,7 @@ def smoke(
     require_run_extra()
     gates = Gates(min_acceptance, fail_on_loss, max_loss)
     gates.require_other_side(against is not None)
-    options = TextOptions.parse(
-        prompts,
-        text,
-        server,
-        trace,
-        max_new_tokens,
-        suite=suite,
-        limit=limit,
-        by=by,
-        context=context,
-        thinking=thinking,
-        reasoning_effort=reasoning_effort,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        seed=seed,
-        save_trace=save_trace,
-        force=force,
-    )
+    options = called_with(TextOptions.parse, locals())
     progress("Starting torch", 0, 1)
     from dflash_forge.measure.live import Speed
     from dflash_forge.measure.runner import Runner

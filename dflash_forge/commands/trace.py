@@ -12,6 +12,7 @@ from dflash_forge.core import files
 from dflash_forge.core.advice import forge_command, shell_path
 from dflash_forge.core.extra import require_run_extra
 from dflash_forge.core.findings import ForgeError, info
+from dflash_forge.core.options import called_with, cannot_use
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.writing import Output
 from dflash_forge.engines.client import Client
@@ -77,27 +78,10 @@ def trace(
     """
     require_run_extra()
     # With --states the server runs the target, on text that is already written too.
-    writer = server if states is None else None
-    options = TextOptions.parse(
-        prompts,
-        text,
-        writer,
-        None,
-        max_new_tokens,
-        suite=suite,
-        limit=limit,
-        by=by,
-        context=context,
-        thinking=thinking,
-        reasoning_effort=reasoning_effort,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        seed=seed,
-    )
+    options = called_with(TextOptions.parse, locals(), server=server if states is None else None)
     if text is not None and context is not None:
-        message = "Cannot use --context with --text: a trace's replies have one writer."
-        raise ForgeError("option-invalid", message, "Pass the same file as --prompts.")
+        fix = "Pass the same file as --prompts."
+        raise cannot_use("--context with --text: a trace's replies have one writer", fix)
     if states is not None and server is not None:
         options = replace(options, server=Client(server))
     facts = load_target(target)
@@ -178,9 +162,6 @@ def _parse_layers(layers: str | Sequence[int], depth: int) -> tuple[int, ...]:
     given = layers if isinstance(layers, str) else ",".join(map(str, layers))
     words = given.strip("[] ").replace(",", " ").split()
     if not words or not all(re.fullmatch("[0-9]{1,6}", w) and int(w) < depth for w in words):
-        raise ForgeError(
-            "option-invalid",
-            f"Cannot use --layers {given!r}.",
-            f"Give layers from 0 to {depth - 1} with commas between, as in target_layer_ids.",
-        )
+        fix = f"Give layers from 0 to {depth - 1} with commas between, as in target_layer_ids."
+        raise cannot_use(f"--layers {given!r}", fix)
     return tuple(sorted(set(map(int, words))))

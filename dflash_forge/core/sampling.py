@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.options import cannot_use
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,7 @@ class Sampling:
             ("--seed", seed, 0 <= seed < 2**63, "0 or more, below 2**63"),
         ):
             if not holds:
-                raise ForgeError(
-                    "option-invalid", f"Cannot use {option} {value}.", f"Give {wanted}."
-                )
+                raise cannot_use(f"{option} {value}", f"Give {wanted}.")
         return cls(float(temperature), float(top_p), int(top_k), int(seed))
 
 

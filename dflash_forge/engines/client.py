@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -20,6 +20,7 @@ from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.limits import within
 from dflash_forge.core.redaction import without_secrets
 from dflash_forge.core.sampling import GREEDY, Sampling
+from dflash_forge.engines.completion import Completion
 from dflash_forge.engines.metrics_page import lacks_counters, part_on, read_counters, read_gauge
 from dflash_forge.engines.question import Question
 from dflash_forge.engines.release import Release
@@ -27,15 +28,13 @@ from dflash_forge.engines.server import (
     NO_PENALTIES,
     SERVERS,
     Counters,
-    Counts,
-    Said,
     ServedModels,
     ServerApi,
     count_of,
     integers_of,
     text_of,
 )
-from dflash_forge.engines.steps import STEP_APIS, Asked, Step
+from dflash_forge.engines.steps import STEP_APIS, Asked
 
 KEY_VARIABLE = "DFLASH_FORGE_API_KEY"
 MAX_REPLY_BYTES = 32_000_000
@@ -77,28 +76,6 @@ class Identity:
             if isinstance(place, hub.Repo) or (is_local and place.is_dir()):
                 return name
         return None
-
-
-@dataclass(frozen=True)
-class Completion:
-    """One reply. None is what the server does not tell."""
-
-    text: str
-    seconds: float
-    new_tokens: int | None
-    counts: Counts | None
-    reasoning: str = ""  # what the server's parser took out of the text
-    reply_ids: list[int] | None = None
-    prompt_ids: list[int] | None = None
-    prompt_text: str | None = None  # after the server's own chat template
-    prompt_length: int | None = None
-    steps: tuple[Step, ...] = ()
-    steps_are_chunks: bool = False  # of a stream, in which the server may have merged some
-    tool_calls: tuple[dict[str, Any], ...] = ()
-
-    @property
-    def calls_text(self) -> str:
-        return "".join("".join(call["function"].values()) for call in self.tool_calls)
 
 
 class RequestRefused(ForgeError):
@@ -234,8 +211,8 @@ class Client:
                 usage, verbose = reply.get("usage"), reply.get("__verbose")
             case _:
                 raise self.not_understood("its chat reply holds no message")
-        return Completion(
-            **Said.of(message)._asdict(),
+        return Completion.of(
+            message,
             seconds=seconds,
             new_tokens=count_of(usage, "completion_tokens"),
             counts=self._api.read_reply(reply) if self._api else None,
@@ -277,17 +254,9 @@ class Client:
             )
         if not (events and (stream := api.read(events)).new_tokens):
             raise self.not_understood(f"its stream from {api.path} holds no token ids")
-        prompt_ids = stream.prompt_ids or asked.ids
-        return Completion(
-            **stream.said._asdict(),
-            seconds=response.seconds,
-            new_tokens=stream.new_tokens,
-            counts=self._api.read_reply(events[-1]),
-            reply_ids=stream.reply_ids,
-            prompt_ids=prompt_ids,
-            prompt_length=len(prompt_ids),
-            steps=stream.steps,
-            steps_are_chunks=stream.are_chunks,
+        ids, counts = stream.prompt_ids or asked.ids, self._api.read_reply(events[-1])
+        return replace(
+            stream, seconds=response.seconds, counts=counts, prompt_ids=ids, prompt_length=len(ids)
         )
 
     def reusing_prefixes(self) -> Client:

@@ -134,31 +134,6 @@ class ServerApi:
     native_path: str | None = None  # an endpoint that reports counts where chat replies do not
 
 
-class Said(NamedTuple):
-    """A reply, as the server's parsers have taken it apart."""
-
-    text: str
-    reasoning: str = ""
-    tool_calls: tuple[dict[str, Any], ...] = ()  # a stream gives each in several pieces
-
-    @classmethod
-    def of(cls, *pieces: Any) -> Said:
-        """From a chat reply's message, or a stream's deltas."""
-        text, reasoning, calls = "", "", []
-        for each in pieces:
-            text += text_of(each, "content") or ""
-            reasoning += text_of(each, "reasoning_content") or text_of(each, "reasoning") or ""
-            match each:
-                case {"tool_calls": list(listed)}:
-                    calls += [call for call in listed if isinstance(call, dict)]
-        return cls(text, reasoning, tuple(map(_function_call, calls)))
-
-
-def _function_call(call: dict[str, Any]) -> dict[str, Any]:
-    function = {key: text_of(call.get("function"), key) or "" for key in ("name", "arguments")}
-    return {"id": text_of(call, "id"), "type": "function", "function": function}
-
-
 def text_of(source: Any, key: str) -> str | None:
     value = source.get(key) if isinstance(source, dict) else None
     return value if isinstance(value, str) and value else None

@@ -11,6 +11,7 @@ from typing import Literal
 
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.core.findings import Finding, ForgeError, error
+from dflash_forge.core.options import cannot_use
 from dflash_forge.engines.setup import as_arguments, finds_tensor
 from dflash_forge.targets.facts import TargetFacts
 
@@ -85,7 +86,7 @@ def parse_schedule(text: str) -> Schedule:
     ends = [0, *(last for _, last, _ in ranges)]
     if not (all(parts) and all(ends[at] + 1 == x[0] <= x[1] for at, x in enumerate(ranges))):
         fix = "Give ranges of batch sizes from 1 on, each with its drafts: 1-8:15,9-32:3,33-64:0."
-        raise ForgeError("option-invalid", f"Cannot use --schedule {text}.", fix)
+        raise cannot_use(f"--schedule {text}", fix)
     return ranges
 
 

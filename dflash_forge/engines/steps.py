@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+from dflash_forge.engines.completion import Completion, Step
 from dflash_forge.engines.question import Question
-from dflash_forge.engines.server import Said, count_of, integers_of, text_of
+from dflash_forge.engines.server import count_of, integers_of, text_of
 
 Events = Sequence[dict[str, Any]]  # of one streamed reply
-
-
-class Step(NamedTuple):
-    anchor: int  # the place in the reply of the token that it drafted from
-    accepted: int
-    drafted: int | None = None  # None where the server does not say
 
 
 class Asked(NamedTuple):
@@ -25,22 +19,10 @@ class Asked(NamedTuple):
     max_tokens: int
 
 
-@dataclass(frozen=True)
-class Stream:
-    """One reply, with its steps."""
-
-    said: Said
-    reply_ids: list[int]
-    steps: tuple[Step, ...]
-    new_tokens: int | None
-    are_chunks: bool = False  # of the stream, which are steps unless the server merged some
-    prompt_ids: list[int] | None = None  # where the server made them
-
-
 class StepApi(NamedTuple):
     path: str
     request: Callable[[Asked, dict[str, Any]], dict[str, Any]]  # given the sampler's settings
-    read: Callable[[Events], Stream]
+    read: Callable[[Events], Completion]
     how_to_tell: str  # makes its steps certain
 
 
@@ -58,7 +40,7 @@ def _vllm_request(asked: Asked, sampler: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _vllm_stream(events: Events) -> Stream:
+def _vllm_stream(events: Events) -> Completion:
     chunks: list[list[int]] = []
     pieces, accepted, drafted = [], None, None
     for event in events:
@@ -79,8 +61,14 @@ def _vllm_stream(events: Events) -> Stream:
         steps = _between(told)
         if drafted and len(drafted) == len(steps):
             steps = tuple(x._replace(drafted=n) for x, n in zip(steps, drafted, strict=True))
-    prompt_ids = integers_of(events[0], "prompt_token_ids")
-    return Stream(Said.of(*pieces), ids, steps, len(ids), not is_told, prompt_ids)
+    return Completion.of(
+        *pieces,
+        new_tokens=len(ids),
+        reply_ids=ids,
+        prompt_ids=integers_of(events[0], "prompt_token_ids"),
+        steps=steps,
+        steps_are_chunks=not is_told,
+    )
 
 
 def _sglang_request(asked: Asked, sampler: dict[str, Any]) -> dict[str, Any]:
@@ -88,15 +76,15 @@ def _sglang_request(asked: Asked, sampler: dict[str, Any]) -> dict[str, Any]:
     return {"input_ids": asked.ids, "sampling_params": settings}
 
 
-def _sglang_stream(events: Events) -> Stream:
+def _sglang_stream(events: Events) -> Completion:
     """A chunk holds all so far, or with --incremental-streaming-output only what is new."""
     lengths = [count_of(each.get("meta_info"), "completion_tokens") or 0 for each in events]
     chunks = [(text_of(x, "text") or "", integers_of(x, "output_ids") or []) for x in events]
-    if sum(len(ids) for _, ids in chunks) > lengths[-1]:
+    if sum(len(ids) for _, ids in chunks) > (count := lengths[-1]):
         chunks = chunks[-1:]
     ids = [token for _, chunk in chunks for token in chunk]
-    text = "".join(piece for piece, _ in chunks)
-    return Stream(Said(text), ids, _between(lengths), lengths[-1], are_chunks=True)
+    text, steps = "".join(piece for piece, _ in chunks), _between(lengths)
+    return Completion(text, new_tokens=count, reply_ids=ids, steps=steps, steps_are_chunks=True)
 
 
 def _llama_cpp_request(asked: Asked, sampler: dict[str, Any]) -> dict[str, Any]:
@@ -104,7 +92,7 @@ def _llama_cpp_request(asked: Asked, sampler: dict[str, Any]) -> dict[str, Any]:
     return sampler | fields | {"timings_per_token": True, "return_tokens": True}
 
 
-def _llama_cpp_stream(events: Events) -> Stream:
+def _llama_cpp_stream(events: Events) -> Completion:
     """Each token comes with the totals so far, which rise at the first token of a step."""
     ids: list[int] = []
     steps, drafted, accepted = [], 0, 0
@@ -120,7 +108,7 @@ def _llama_cpp_stream(events: Events) -> Stream:
         ids += tokens
     text = "".join(text_of(event, "content") or "" for event in events)
     count = count_of(events[-1], "tokens_predicted") or len(ids)
-    return Stream(Said(text), ids, tuple(steps), count)
+    return Completion(text, new_tokens=count, reply_ids=ids, steps=tuple(steps))
 
 
 _LLAMA_CPP_TOTALS = ("draft_n", "draft_n_accepted")

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
-from dflash_forge.engines.client import Client, Completion
+from dflash_forge.engines.client import Client
+from dflash_forge.engines.completion import Completion
 from dflash_forge.engines.question import Question
 from dflash_forge.measure.prober import MOST_LOST, MOST_NAMED
 from dflash_forge.measure.prompts import Prompt, WrittenReply

@@ -10,9 +10,10 @@ from typing import TypedDict
 from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
 from dflash_forge.core.progress import Progress
 from dflash_forge.core.typed_json import HIDDEN, INLINE, inline_property, json_property
-from dflash_forge.engines.client import Client, Completion, Identity, RequestRefused
+from dflash_forge.engines.client import Client, Identity, RequestRefused
+from dflash_forge.engines.completion import Completion, Step
 from dflash_forge.engines.server import Counters, Counts
-from dflash_forge.engines.steps import Asked, Step
+from dflash_forge.engines.steps import Asked
 from dflash_forge.measure.degenerate import is_degenerate
 from dflash_forge.measure.labels import PARTLY, Labels, request_labels
 from dflash_forge.measure.prompts import Prompt, WrittenReply
@@ -66,7 +67,7 @@ class Exchange:
     templated: bool = True  # the server applied its chat template
     degenerate: bool = False  # the reply is empty or a loop, and so is left out of the total
     prompt_length: int = field(default=0, metadata=HIDDEN)  # in tokens; 0 if unknown
-    reply: Completion = field(default=Completion("", 0, 0, None), repr=False, metadata=HIDDEN)
+    reply: Completion = field(default=Completion(), repr=False, metadata=HIDDEN)
     labels: Labels = field(default=Labels(), metadata=HIDDEN)
 
     @property

@@ -18,6 +18,7 @@ from typing import Any
 
 from dflash_forge.core import files, limits
 from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
+from dflash_forge.core.options import require_between
 from dflash_forge.measure.entry import Entry
 from dflash_forge.measure.messages import FORMATS, fields, key_name, unpacked
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, Traffic
@@ -53,9 +54,7 @@ def read_conversations(
 
 class _Reader:
     def __init__(self, given: Prompts, argument: str, limit: int | None, seed: int, by: str | None):
-        if limit is not None and not 0 < limit <= limits.PROMPTS:
-            message = f"Cannot use --limit {limit}."
-            raise ForgeError("option-invalid", message, f"Give 1 to {limits.PROMPTS}.")
+        require_between("limit", limit, 1, limits.PROMPTS)
         self.code = "text-invalid" if argument == "text" else "prompts-invalid"
         self.limit, self.seed, self.by, self.room = limit, seed, by, limit or WHOLE_PROMPTS
         self.name, self.findings = f"The list given as {argument}=", list[Finding]()

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import sqrt
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from dflash_forge.checkpoint.safetensors import read_safetensors
 from dflash_forge.core import files
 from dflash_forge.core.files import in_bytes
 from dflash_forge.core.findings import Finding, ForgeError, info, listed, warning
+from dflash_forge.core.options import cannot_use, flag_of, require_between
 from dflash_forge.core.sampling import GREEDY, Sampling
 from dflash_forge.core.writing import FileKind, Output
 from dflash_forge.engines.client import Client
-from dflash_forge.measure.prompt_files import (
-    Conversations,
-    Prompts,
-    read_conversations,
-)
+from dflash_forge.measure.prompt_files import Conversations, Prompts, read_conversations
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
 from dflash_forge.measure.suites import SUITE_TOKENS
 from dflash_forge.measure.traffic import choose_prompts, overruled, thinks
+
+if TYPE_CHECKING:
+    from dflash_forge.measure.trace import Trace
 
 TRACE_FORMAT = "dflash-forge-trace"
 NEW_TOKENS = 48
@@ -74,10 +75,7 @@ class TextOptions:
         default_new_tokens: int = NEW_TOKENS,
     ) -> TextOptions:
         """Files are read now; the server is not contacted yet."""
-        is_limited = max_new_tokens is not None
-        if max_new_tokens is not None and not 0 < max_new_tokens <= MOST_NEW_TOKENS:
-            message = f"Cannot use --max-new-tokens {max_new_tokens}."
-            raise ForgeError("option-invalid", message, f"Give 1 to {MOST_NEW_TOKENS}.")
+        require_between("max_new_tokens", max_new_tokens, 1, MOST_NEW_TOKENS)
         sampling = Sampling.parse(temperature or 0, top_p, top_k, seed)
         thinking = thinks(thinking, reasoning_effort)
         writers = {"prompts": prompts, "server": server, "suite": suite}
@@ -98,7 +96,7 @@ class TextOptions:
             return cls("trace", trace=files.as_path(trace))
         if context is not None and save_trace is not None:
             fix = "Record it with `dflash-forge trace --context N`, and give that as --trace."
-            raise ForgeError("option-invalid", "Cannot use --context with --save-trace.", fix)
+            raise cannot_use("--context with --save-trace", fix)
         if text is None:
             traffic = choose_prompts(prompts, suite, limit, sampling.seed or 0, by)
             traffic = overruled(traffic, thinking, reasoning_effort, temperature)
@@ -111,7 +109,7 @@ class TextOptions:
             prompts=traffic.prompts,
             has_own_prompts=not (prompts is None and text is None and suite is None),
             new_tokens=new_tokens,
-            is_limited=is_limited,
+            is_limited=max_new_tokens is not None,
             thinking=bool(thinking),
             sampling=sampling,
             server=None if server is None else Client(server, timeout=max(TIMEOUT, new_tokens)),
@@ -120,6 +118,13 @@ class TextOptions:
             context=context,
             findings=traffic.findings,
         )
+
+    @cached_property
+    def recorded(self) -> Trace | None:
+        """The trace at `trace`, opened once for all that replay it."""
+        from dflash_forge.measure.trace import Trace  # it loads torch
+
+        return Trace.open(self.trace) if self.trace else None
 
 
 def trace_output(path: files.PathLike, *, force: bool = False) -> Output:
@@ -134,10 +139,9 @@ def _is_trace(path: Path) -> bool:
 
 
 def _refuse_beside(source: str, **options: object) -> None:
-    given = (name for name, value in options.items() if value is not None)
-    if names := ", ".join(f"--{name.replace('_', '-')}" for name in given):
-        message = f"Cannot use {names} with {source}, whose text is already fixed."
-        raise ForgeError("option-invalid", message, "Leave out one or the other.")
+    if flags := ", ".join(flag_of(name) for name, value in options.items() if value is not None):
+        fix = "Leave out one or the other."
+        raise cannot_use(f"{flags} with {source}, whose text is already fixed", fix)
 
 
 @dataclass(frozen=True)

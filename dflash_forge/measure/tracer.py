@@ -60,7 +60,7 @@ class Tracer:
         if options.server:
             options.server.connect(facts.name)  # a wrong address should not cost a download
         self.options = options
-        self.saved = Trace.open(options.trace).part(ladder=False) if options.trace else None
+        self.saved = options.recorded.part(ladder=False) if options.recorded else None
         self.target, self.progress = Target(facts, progress), progress
         self.placement_options = placement
         self.answered: Texts | None = None  # written already; they replace the options' own
@@ -124,8 +124,8 @@ class Tracer:
 
     def turn_to_ladder(self) -> bool:
         """From now on its texts replace the options' own. False if there are none."""
-        if path := self.options.trace:
-            self.saved = Trace.open(path).part(ladder=True)
+        if recorded := self.options.recorded:
+            self.saved = recorded.part(ladder=True)
             return bool(self.saved.texts)
         source: Source = "server" if self.options.server else "target"  # a log lacks these replies
         prompts = self.ladder()

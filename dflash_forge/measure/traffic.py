@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.options import cannot_use
 from dflash_forge.measure.prompt_files import Prompts, read_prompts
 from dflash_forge.measure.prompts import Prompt, Traffic
 from dflash_forge.measure.suites import Suite
@@ -19,8 +19,8 @@ def choose_prompts(
     if suite is None:
         return read_prompts(prompts, limit, seed, by)
     if by is not None or (limit is not None and limit < 1):
-        message = f"Cannot use {f'--limit {limit}' if by is None else '--by'} with --suite."
-        raise ForgeError("option-invalid", message, "Leave it out.")
+        flag = f"--limit {limit}" if by is None else "--by"
+        raise cannot_use(f"{flag} with --suite", "Leave it out.")
     return Suite.named(suite).traffic(prompts, limit)
 
 
@@ -29,8 +29,8 @@ def thinks(thinking: bool | None, reasoning_effort: str | None) -> bool | None:
     if reasoning_effort is None:
         return thinking
     if not re.fullmatch("[a-z_]{1,20}", reasoning_effort):
-        message = f"Cannot use --reasoning-effort {reasoning_effort[:40]!r}."
-        raise ForgeError("option-invalid", message, "Give a word such as low, medium or high.")
+        fix = "Give a word such as low, medium or high."
+        raise cannot_use(f"--reasoning-effort {reasoning_effort[:40]!r}", fix)
     return reasoning_effort != "none" if thinking is None else thinking
 
 

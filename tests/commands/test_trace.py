@@ -42,6 +42,12 @@ def test_a_trace_needs_no_drafter_and_replays_as_the_live_loop(pair, whole):
     assert (steps_of(replayed), replayed["target_passes"]) == (steps_of(pair.live), 0)
 
 
+def test_a_run_opens_its_trace_once(pair, whole, monkeypatch):
+    opened, open_trace = [], Trace.open
+    monkeypatch.setattr(Trace, "open", lambda path: opened.append(path) or open_trace(path))
+    assert (pair.smoke("--trace", whole.path).status, opened) == (0, [whole.path])
+
+
 def test_only_the_named_layers_are_kept(pair, tmp_path):
     path = tmp_path / "new [folder]" / "trace"
     outcome = forge(
