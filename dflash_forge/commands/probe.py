@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from dflash_forge.commands.report import Report
 from dflash_forge.core import files, limits
 from dflash_forge.core.extra import require_run_extra
 from dflash_forge.core.findings import Finding, ForgeError, listed, warning
+from dflash_forge.core.options import called_with, flag_of, require_between
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.core.typed_json import HIDDEN, inline_property, json_property
 from dflash_forge.drafters.drafter import drafter_in, open_drafter
@@ -31,12 +32,13 @@ from dflash_forge.measure.prober import (
     Watched,
     figures_of,
 )
-from dflash_forge.measure.prompts import Traffic
+from dflash_forge.measure.prompts import Prompt, Traffic
 from dflash_forge.measure.reports import ProbeSettings, SmokeResult, StoredRun, Subject, read_report
 from dflash_forge.measure.score import Depth, Score, TextPart
 from dflash_forge.measure.suites import SUITE_TOKENS
 from dflash_forge.measure.texts import NEW_TOKENS
-from dflash_forge.measure.traffic import choose_prompts, overruled, thinks
+from dflash_forge.measure.thinking import thinks
+from dflash_forge.measure.traffic import choose_prompts, overruled
 from dflash_forge.measure.watch import watch_traffic
 from dflash_forge.rules.cards import CardComparison, against_card
 from dflash_forge.rules.case import Case
@@ -63,6 +65,11 @@ _RANGES = {
     "limit": (1, limits.PROMPTS),
     "seed": (0, 2**31 - 1),
 }
+_SETTINGS = tuple(vars(ProbeSettings()))
+_SENDING = (*_SETTINGS, "prompts", "smoke", "suite", "limit", "by", "context")
+_PLACING = ("gpus", "device", "dtype", "max_memory")
+
+_Given = Mapping[str, Any]  # probe's arguments, but for those that are None
 
 
 @dataclass(frozen=True)
@@ -215,22 +222,12 @@ def probe(
     extra, and runs the target once, where `gpus`, `device`, `dtype` and `max_memory` say.
     """
     thinking = thinks(thinking, reasoning_effort)
-    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "seed": seed}
-    options |= {"reasoning_effort": reasoning_effort, "thinking": thinking}
-    options |= {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
-    given = {name: value for name, value in options.items() if value is not None}
-    placing: dict[str, Any] = {
-        "gpus": gpus,
-        "device": device,
-        "dtype": dtype,
-        "max_memory": max_memory,
-    }
-    sending: dict[str, Any] = {"prompts": prompts, "smoke": smoke, "parity": parity or None}
-    sending |= {"suite": suite, "limit": limit, "by": by, "context": context}
-    _check_options(**given, **placing, **sending, timeout=timeout, watch=watch)
+    given = {name: value for name, value in locals().items() if value is not None}
+    _check_options(given)
     gates = Gates(min_acceptance, fail_on_loss, max_loss)
     gates.require_other_side(against is not None)
     point_to_doctor(url, "log", "launch", "drafter", "report")
+
     smoked = earlier = None
     if smoke is not None:
         smoked = read_report(files.as_path(smoke), "report-invalid", smoke=SmokeResult)
@@ -243,8 +240,7 @@ def probe(
         traffic = choose_prompts(prompts, suite, limit, int(seed or 0), by)
     # Only greedy steps can be predicted.
     asked = overruled(traffic, thinking, reasoning_effort, 0 if parity else temperature).prompts
-    new_tokens = SUITE_TOKENS if suite else PARITY_TOKENS if parity else NEW_TOKENS
-    settings = _settings(stored, new_tokens, **given)
+    settings = _settings(stored, given)
 
     patience = max(TIMEOUT, settings.max_new_tokens, (context or 0) // SLOWEST_PREFILL)
     client = Client(url, api_key, timeout or min(patience, _DAY))
@@ -253,56 +249,39 @@ def probe(
     identity = client.identify(engine, model)
     case, leads, is_its_target = _check_served(identity, config, target)
     served = case if is_its_target else replace(case, target=None)
-    subject, unchecked = subject_of(served, None if watch else settings), []
+    subject, notes = subject_of(served, None if watch else settings), []
     for report, path, use in ((smoked, smoke, AS_REFERENCE), (earlier, against, AS_BASELINE)):
         if report and path:
-            unchecked += check_report(report, path, case, subject, use)
-    compared = None
+            notes += check_report(report, path, case, subject, use)
+
+    compared = by_default = None
     if parity:
-        case = _for_parity(case, identity, settings, progress)
-        from dflash_forge.search.parity import probe_parity
-        from dflash_forge.targets.machine import PlacementOptions
-
-        placement = PlacementOptions.parse(**placing)
-        probed, compared = probe_parity(case, client, settings, asked, placement)
-    elif watch is None:
-        probed = Prober(client, identity, settings).send(asked, progress)
-    else:
+        case = replace(case, progress=progress)
+        case, probed, compared = _with_parity(case, client, settings, asked, given)
+    elif watch:
         probed = watch_traffic(client, identity, watch, progress)
-
-    by_default = None
+    else:
+        probed = Prober(client, identity, settings).send(asked, progress)
     if thinking is None and not (settings.thinking or parity):
-        by_default, notes = default_thinking(client, identity, probed, max_new_tokens, progress)
-        unchecked += notes
-
+        by_default, found = default_thinking(client, identity, probed, max_new_tokens, progress)
+        notes += found
     control = None if smoked or parity else second_opinion(client, identity, probed, progress)
-    is_whole = not (probed.is_mixed or probed.is_failing)
-    is_as_asked = is_whole and all(each.templated for each in probed.exchanges)
-    scored = probed.score if is_as_asked else Score()
-    card, on_card = against_card(case, scored, probed.settings, has_thought=bool(by_default))
+
+    has_thought = by_default is not None
+    card, on_card = against_card(case, probed.as_asked, probed.settings, has_thought=has_thought)
     verdict, blame, findings = judge_server(
         case, identity, leads, probed, smoked, compared, by_default, control, card
     )
-    findings += [*traffic.findings, *probed.score.findings, *unchecked, *on_card]
-    if watch and model is None and (others := identity.other_models):
-        message = f"Only {identity.model} was watched, and not {listed(others)}."
-        findings.append(warning("other-models", message, "Choose with --model."))
-    if smoked and smoked.prompts and traffic.prompts != smoked.prompts:
-        message = "These are not the prompts that smoke ran, so the two figures may not compare."
-        findings.append(warning("settings-differ", message, "Leave out --prompts."))
-    comparison = None
+    findings += [*traffic.findings, *probed.score.findings, *notes, *on_card]
+    findings += _caveats(identity, traffic, smoked, given)
+    comparison = climbed = None
     if earlier:
         comparison = Against.of(probed, earlier, os.fspath(against or ""))
         findings += comparison.caveats(probed, earlier, bool(gates.loss_flag))
-    climbed = None
     if context is not None and probed.score.steps:
-        again = case.next_steps.smoke("--server", client.url, "--context", str(context))
-        prober = Prober(client.reusing_prefixes(), identity, settings)
-        climbed = probe_context(prober, asked, context, again, progress)
+        climbed = probe_context(case, client, settings, asked, context, progress)
         findings += [*climbed.findings, *climbed.gated(gates, "The server")]
-    findings += _at_gates(gates, probed, comparison)
-    if by_default:
-        findings += gates.on_length("When it thinks, the server", by_default.probed.score)
+    findings += _at_gates(gates, probed, comparison, by_default)
     return ProbeReport(
         url=client.url,
         identity=identity,
@@ -326,15 +305,44 @@ def probe(
     )
 
 
-def _settings(stored: StoredRun | None, new_tokens: int, **given: Any) -> ProbeSettings:
+def _check_options(given: _Given) -> None:
+    for name, (least, most) in _RANGES.items():
+        require_between(name, given.get(name), least, most)
+    placing = [flag_of(name) for name in _PLACING if name in given]
+    sending = [flag_of(name) for name in _SENDING if name in given]
+    sending += ["--parity"] if given.get("parity") else []
+    if "watch" in given and (flags := ", ".join(sending + placing)):
+        message = f"--watch sends no prompt, so {flags} cannot go with it."
+        raise ForgeError("option-invalid", message, "Leave out one or the other.")
+    if placing and "--parity" not in sending:
+        message = f"Without --parity no model runs here, so {', '.join(placing)} has no use."
+        raise ForgeError("option-invalid", message, "Leave it out, or add --parity.")
+
+
+def _settings(stored: StoredRun | None, given: _Given) -> ProbeSettings:
     """Those of the report that is replayed, as far as no others are given."""
-    settings = stored.settings if stored else ProbeSettings(max_new_tokens=new_tokens)
+    usual = PARITY_TOKENS if given.get("parity") else NEW_TOKENS
+    usual = SUITE_TOKENS if "suite" in given else usual
+    settings = stored.settings if stored else ProbeSettings(max_new_tokens=usual)
     if given.get("thinking") is False:
         settings = replace(settings, reasoning_effort=None)
-    return replace(settings, **given)
+    return replace(settings, **{name: given[name] for name in _SETTINGS if name in given})
 
 
-def _at_gates(gates: Gates, probed: Probed, comparison: Against | None) -> Iterator[Finding]:
+def _caveats(
+    server: Identity, traffic: Traffic, smoked: SmokeResult | None, given: _Given
+) -> Iterator[Finding]:
+    if "watch" in given and "model" not in given and server.other_models:
+        message = f"Only {server.model} was watched, and not {listed(server.other_models)}."
+        yield warning("other-models", message, "Choose with --model.")
+    if smoked and smoked.prompts and traffic.prompts != smoked.prompts:
+        message = "These are not the prompts that smoke ran, so the two figures may not compare."
+        yield warning("settings-differ", message, "Leave out --prompts.")
+
+
+def _at_gates(
+    gates: Gates, probed: Probed, comparison: Against | None, thinking: DefaultThinking | None
+) -> Iterator[Finding]:
     """Each process that was watched must reach the minimum, or a good one could hide a bad one."""
     parts = probed.processes or (probed.score,)
     name = "The server" if len(parts) == 1 else "One of the server's processes"
@@ -342,32 +350,21 @@ def _at_gates(gates: Gates, probed: Probed, comparison: Against | None) -> Itera
     yield from gates.on_length(name, lowest)
     if comparison:
         yield from gates.on_loss("The server", comparison.name, comparison.gap)
+    if thinking:
+        yield from gates.on_length("When it thinks, the server", thinking.probed.score)
 
 
-def _check_options(**options: Any) -> None:
-    flags = {name: f"--{name.replace('_', '-')}" for name in options if options[name] is not None}
-    for name, (low, high) in _RANGES.items():
-        if name in flags and not low <= options[name] <= high:
-            message = f"{flags[name]} {options[name]} is out of range."
-            raise ForgeError("option-invalid", message, f"Give a number from {low:g} to {high}.")
-    about_prompts = [flag for name, flag in flags.items() if name not in ("watch", "timeout")]
-    if "watch" in flags and about_prompts:
-        message = f"--watch sends no prompt, so {', '.join(about_prompts)} cannot go with it."
-        raise ForgeError("option-invalid", message, "Leave out one or the other.")
-    placing = [flags[name] for name in ("gpus", "device", "dtype", "max_memory") if name in flags]
-    if placing and "parity" not in flags:
-        message = f"Without --parity no model runs here, so {', '.join(placing)} has no use."
-        raise ForgeError("option-invalid", message, "Leave it out, or add --parity.")
-
-
-def _for_parity(case: Case, server: Identity, settings: ProbeSettings, progress: Progress) -> Case:
-    """With the drafter's weights at hand."""
+def _with_parity(
+    case: Case, client: Client, settings: ProbeSettings, prompts: Sequence[Prompt], given: _Given
+) -> tuple[Case, Probed, Parity]:
+    """The case comes back with the drafter's weights at hand."""
+    assert case.server
     require_run_extra()
-    refusal = None
+    served, refusal = case.server.served, None
     if settings.temperature:
         refusal = "Sampled steps cannot be predicted.", "Give --temperature 0."
-    elif not server.served.may_be_dflash:
-        refusal = f"The server speculates with {server.served.method}.", "Leave out --parity."
+    elif not served.may_be_dflash:
+        refusal = f"The server speculates with {served.method}.", "Leave out --parity."
     elif not case.config:
         refusal = "The served drafter is not known here.", "Give its folder or hub id as --config."
     elif not case.drafter.variant.is_dflash:
@@ -376,9 +373,13 @@ def _for_parity(case: Case, server: Identity, settings: ProbeSettings, progress:
         message = f"--parity replays the greedy steps of a DFlash drafter. {refusal[0]}"
         raise ForgeError("option-invalid", message, refusal[1])
     case.require_target()
-    case = replace(case, drafter=case.drafter.downloaded(progress), progress=progress)
-    progress("Starting torch", 0, 1)
-    return case
+    case = replace(case, drafter=case.drafter.downloaded(case.progress))
+    case.progress("Starting torch", 0, 1)
+    from dflash_forge.search.parity import probe_parity
+    from dflash_forge.targets.machine import PlacementOptions
+
+    placement = called_with(PlacementOptions.parse, given)
+    return case, *probe_parity(case, client, settings, prompts, placement)
 
 
 def _check_served(

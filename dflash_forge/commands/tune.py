@@ -15,6 +15,7 @@ from dflash_forge.core import files, hub
 from dflash_forge.core.advice import flag_words, forge_command, free_folder, shell_path
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
+from dflash_forge.core.options import called_with, cannot_use, flag_of
 from dflash_forge.core.progress import Progress, silent, standing_at
 from dflash_forge.drafters.drafter import CONFIG_NAME
 from dflash_forge.drafters.memory import Memory, drafter_memory
@@ -33,15 +34,23 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import remarks
 from dflash_forge.rules.replies import degenerate_replies, slow_parts
 from dflash_forge.rules.subject import subject_of
-from dflash_forge.search.draft_count import DraftCount, fastest_count
-from dflash_forge.search.loads import MOST_CONCURRENCY, Load, loads_of, on_the_choice, schedule_of
+from dflash_forge.search.draft_count import (
+    MOST_CONCURRENCY,
+    DraftCount,
+    Load,
+    loads_of,
+    on_the_choice,
+    schedule_of,
+)
 from dflash_forge.search.timings import TRANSFORMERS, Timing, Timings
 
 if TYPE_CHECKING:
     from dflash_forge.measure.runner import Runner
+
 USUAL_CONTEXT = 32_768
 # Without these nothing can be measured, but the headers still tell the memory.
 _CANNOT_MEASURE = ("run-extra-missing", "target-weights-missing", *hub.ACCESS_FAILURES)
+_ASKING = ("suite", "limit", "seed", "thinking", "reasoning_effort", "prompts", "text")
 
 
 @dataclass(frozen=True)
@@ -110,6 +119,7 @@ def tune(
     `time_here`. `server` also writes the replies, unless `text` or `trace` holds them. It is
     timed at each `concurrency`; with `time_only` that is all, and the report serves as timings.
     """
+    given = dict(locals())
     concurrencies = _concurrencies(concurrency)
     if not server and (time_only or concurrencies != [1]):
         flag = "--time-only" if time_only else "--concurrency"
@@ -118,12 +128,11 @@ def tune(
         message = "Timings from here and from a server cannot be mixed."
         raise ForgeError("option-invalid", message, "Leave out --time-here.")
     if context is not None and context < 1:
-        raise ForgeError("option-invalid", f"Cannot use --context {context}.", "Give 1 or more.")
+        raise cannot_use(f"--context {context}", "Give 1 or more.")
     replays, writer = not (memory_only or time_only), None if text or trace else server
-    asked: dict[str, Any] = {"suite": suite, "limit": limit, "seed": seed, "thinking": thinking}
-    asked["reasoning_effort"] = reasoning_effort
-    scored: dict[str, Any] = {"by": by, "temperature": temperature, "top_p": top_p, "top_k": top_k}
-    options = TextOptions.parse(prompts, text, writer, trace, max_new_tokens, **asked, **scored)
+    # Here `context` sizes the memory, and asks for no ladder.
+    options = called_with(TextOptions.parse, given, server=writer, context=None)
+
     client = (options.server or Client(server)) if server and (replays or time_only) else None
     (case,) = Case.open_each(
         [drafter],
@@ -143,44 +152,25 @@ def tune(
         costed.read(files.as_path(path))
     if client:
         costed.time(client, case.server or client.identify(), options, concurrencies, progress)
+
+    replayed = _replay(case, reading, options, given) if replays else _Replayed({})
+    scores, timed = replayed.scores, [*costed.taken, *replayed.timings]
     # A release's faults are those that remain in the line that is printed.
     findings = [*remarks(replace(case, release=None)), *options.findings, *costed.findings]
-    timed, passes, whole = costed.taken, 0, reading.config.drafts_per_step
-    scores: dict[int, Score] = {}
-    try:
-        if replays:
-            require_run_extra()
-            progress("Starting torch", 0, 1)
-            from dflash_forge.measure.runner import Runner
-            from dflash_forge.targets.machine import PlacementOptions
+    findings += replayed.findings
 
-            placement = PlacementOptions.parse(
-                gpus=gpus, device=device, dtype=dtype, max_memory=max_memory
-            )
-            with Runner(facts, options, placement, progress) as runner:
-                scores, timed_here = _measure(runner, reading, time_here)
-                subject = replace(subject, settings=ProbeSettings.of(runner.trace.texts))
-            timed, passes = timed + timed_here, runner.passes
-            findings += [*runner.findings, *scores[whole].findings]
-            findings += [*degenerate_replies(scores[whole]), *slow_parts(scores[whole])]
-    except ForgeError as failure:
-        if failure.finding.code not in _CANNOT_MEASURE:
-            raise
-        message = f"Nothing was measured, so only memory is given. {failure.finding.message}"
-        findings.append(warning("acceptance-not-measured", message, failure.finding.fix))
+    whole = reading.config.drafts_per_step
     measured = next((x.server for x in timed if x.server), None)
     can_choose = scores and not scores[whole].is_void  # a loop is too easy to draft
     loads = loads_of(timed if can_choose else (), scores)
     main = next((x for x in loads if x.recommended is not None), None)
     main = main or next(iter(loads), None) or Load.of(1, (), scores)
     if can_choose:
-        asked |= {"no_thinking": thinking is False, "prompts": prompts, "text": text}
         stored = () if measured == TRANSFORMERS else timings or ()
-        again = ["tune", *_naming(case), "--server", client.url if client else "URL"]
-        again += _flags(asked, stored)
-        findings += on_the_choice(loads or [main], partial(_to_time, again, bool(client)))
-    best, counts = main.recommended, main.counts
-    kinds = counts[0].by_kind if best is not None else {}
+        to_time = partial(_to_time, _again(case, client, stored, given), bool(client))
+        findings += on_the_choice(loads or [main], to_time)
+
+    best = main.recommended
     chosen = [each.best_drafts for each in loads if each.best_drafts is not None]
     drafts = max(chosen) if len(chosen) > 1 else whole if best is None else best
     context = context or min(facts.max_position_embeddings or USUAL_CONTEXT, USUAL_CONTEXT)
@@ -192,18 +182,18 @@ def tune(
     return TuneReport(
         drafter=case.drafter.name,
         target=facts.name,
-        counts=counts,
+        counts=main.counts,
         by_depth=scores[whole].by_depth if scores else (),
         breakdown=scores[whole].breakdown if scores else (),
         recommended_drafts=best,
-        recommended_by_kind={kind: fastest_count(counts, main.costs, kind) or 0 for kind in kinds},
+        recommended_by_kind=main.recommended_by_kind,
         timings=tuple(timed),
         memory=memory,
         engine=engine,
         export_command=served.export,
         command=served.command,
-        target_passes=passes,
-        subject=replace(subject, server=measured),
+        target_passes=replayed.passes,
+        subject=replace(subject, server=measured, settings=replayed.settings),
         versions=versions() if scores else {"dflash-forge": __version__},
         findings=tuple(dict.fromkeys([*findings, *served.findings])),
         concurrency=main.concurrency,
@@ -212,6 +202,34 @@ def tune(
         timed_prompts=tuple(costed.prompts),
         load_prompts=tuple(costed.load_prompts),
     )
+
+
+class _Replayed(NamedTuple):
+    scores: dict[int, Score]  # by draft count
+    findings: Sequence[Finding] = ()
+    timings: Sequence[Timing] = ()  # with `time_here`
+    settings: ProbeSettings | None = None
+    passes: int = 0
+
+
+def _replay(case: Case, reading: Reading, options: TextOptions, given: dict[str, Any]) -> _Replayed:
+    try:
+        require_run_extra()
+        case.progress("Starting torch", 0, 1)
+        from dflash_forge.measure.runner import Runner
+        from dflash_forge.targets.machine import PlacementOptions
+
+        placement = called_with(PlacementOptions.parse, given)
+        with Runner(case.require_target(), options, placement, case.progress) as runner:
+            scores, timings = _measure(runner, reading, given["time_here"])
+    except ForgeError as failure:
+        if failure.finding.code not in _CANNOT_MEASURE:
+            raise
+        message = f"Nothing was measured, so only memory is given. {failure.finding.message}"
+        return _Replayed({}, [warning("acceptance-not-measured", message, failure.finding.fix)])
+    whole = scores[max(scores)]
+    findings = [*runner.findings, *whole.findings, *degenerate_replies(whole), *slow_parts(whole)]
+    return _Replayed(scores, findings, timings, ProbeSettings.of(runner.trace.texts), runner.passes)
 
 
 def _measure(
@@ -295,10 +313,14 @@ def _naming(case: Case) -> list[str]:
     return words
 
 
-def _flags(asked: dict[str, Any], stored: Sequence[files.PathLike]) -> list[str]:
-    """Prompts that were given in Python as a list have no flag."""
-    typed = {k: v for k, v in asked.items() if isinstance(v, str | int | os.PathLike)}
-    words = flag_words({f"--{name.replace('_', '-')}": value for name, value in typed.items()})
+def _again(
+    case: Case, client: Client | None, stored: Sequence[files.PathLike], given: dict[str, Any]
+) -> list[str]:
+    """The words of a run that asks as this one did. Prompts that came as a list have no flag."""
+    asked = {name: given[name] for name in _ASKING} | {"no_thinking": given["thinking"] is False}
+    typed = {flag_of(k): x for k, x in asked.items() if isinstance(x, str | int | os.PathLike)}
+    words = ["tune", *_naming(case), "--server", client.url if client else "URL"]
+    words += flag_words(typed)
     return words + [word for path in stored for word in ("--timings", shell_path(path))]
 
 
@@ -314,5 +336,5 @@ def _concurrencies(given: int | str | Sequence[int]) -> list[int]:
     parts = {part.strip() for part in text.split(",")}
     if not parts <= {str(each) for each in range(1, MOST_CONCURRENCY + 1)}:
         fix = f"Give 1 to {MOST_CONCURRENCY}, or several such loads, as in 1,8,32."
-        raise ForgeError("option-invalid", f"Cannot use --concurrency {text}.", fix)
+        raise cannot_use(f"--concurrency {text}", fix)
     return sorted(map(int, parts))

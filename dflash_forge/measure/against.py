@@ -5,15 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import exp
-from typing import Annotated
 
-from msgspec import Meta
-
-from dflash_forge.core import limits
 from dflash_forge.core.findings import Finding, error, warning
 from dflash_forge.core.typed_json import HIDDEN
 from dflash_forge.engines.server import Counts
-from dflash_forge.measure.degenerate import is_degenerate
 from dflash_forge.measure.intervals import (
     Interval,
     Outcome,
@@ -29,21 +24,10 @@ from dflash_forge.measure.score import PromptScore, Score
 _WIDEST_BLOCK = 16  # taken where a report does not give the number of drafts
 
 
-class ProbedPrompt(StoredPrompt, frozen=True):
-    degenerate: bool | None = None  # older reports do not say
-
-    @property
-    def is_degenerate(self) -> bool:
-        if self.degenerate is None:  # an empty text may have had reasoning, which is not kept
-            return bool(self.text) and is_degenerate(self.text or "", self.new_tokens)
-        return self.degenerate
-
-
-class ProbeResult(StoredRun, frozen=True, kw_only=True):
-    results: Annotated[tuple[ProbedPrompt, ...], Meta(max_length=limits.PROMPTS)] = ()
+class ProbeResult(StoredRun, frozen=True):
     drafts_per_step: Count | None = None
 
-    def score_of(self, each: ProbedPrompt, key: Hashable) -> PromptScore:
+    def score_of(self, each: StoredPrompt, key: Hashable) -> PromptScore:
         """Without a step where its counts hold more than its reply, and so other requests too."""
         drafts, steps = self.drafts_per_step or _WIDEST_BLOCK, each.steps
         accepted = round(((each.acceptance_length or 1) - 1) * steps)
@@ -54,7 +38,7 @@ class ProbeResult(StoredRun, frozen=True, kw_only=True):
         return replace(score, is_degenerate=each.is_degenerate)
 
 
-Pair = tuple[Exchange, ProbedPrompt]
+Pair = tuple[Exchange, StoredPrompt]
 
 
 @dataclass(frozen=True)
@@ -116,7 +100,7 @@ class Against:
 
 
 def _pairs(done: Sequence[Exchange], earlier: ProbeResult) -> Iterator[Pair]:
-    waiting: dict[object, list[ProbedPrompt]] = {}
+    waiting: dict[object, list[StoredPrompt]] = {}
     for each in earlier.results:
         waiting.setdefault(each.prompt.key if each.messages else each.label, []).append(each)
     for sent in done:

@@ -152,6 +152,12 @@ class Probed:
         """Whether its figure can neither pass a gate nor be called healthy."""
         return self.score.is_void or self.is_mixed or self.is_failing
 
+    @property
+    def as_asked(self) -> Score:
+        """Its score, if that is of these prompts alone, under the chat template. Else empty."""
+        is_whole = not (self.is_mixed or self.is_failing)
+        return self.score if is_whole and all(x.templated for x in self.exchanges) else Score()
+
 
 class Prober:
     """Sends one request at a time, and finds the counts that belong to that request alone."""

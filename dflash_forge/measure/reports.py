@@ -15,6 +15,7 @@ from dflash_forge.core import jsontext, limits
 from dflash_forge.core.findings import ForgeError, Severity, too_new
 from dflash_forge.core.sampling import Sampling
 from dflash_forge.engines.client import Identity
+from dflash_forge.measure.degenerate import is_degenerate
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
 from dflash_forge.measure.texts import NEW_TOKENS, Texts
 
@@ -184,10 +185,17 @@ class StoredPrompt(Struct, frozen=True):
     sampling: ProbeSettings | None = None
     group: str | None = None
     conversation: int | None = None
+    degenerate: bool | None = None  # older reports do not say
 
     def __post_init__(self) -> None:
         """Tools are checked, but kept whole, to be sent as they were."""
         msgspec.convert(self.tools or (), list[_ToolOrCall])
+
+    @property
+    def is_degenerate(self) -> bool:
+        if self.degenerate is None:  # an empty text may have had reasoning, which is not kept
+            return bool(self.text) and is_degenerate(self.text or "", self.new_tokens)
+        return self.degenerate
 
     @property
     def prompt(self) -> Prompt:

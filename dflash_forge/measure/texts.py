@@ -20,7 +20,8 @@ from dflash_forge.engines.client import Client
 from dflash_forge.measure.prompt_files import Conversations, Prompts, read_conversations
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt
 from dflash_forge.measure.suites import SUITE_TOKENS
-from dflash_forge.measure.traffic import choose_prompts, overruled, thinks
+from dflash_forge.measure.thinking import thinks
+from dflash_forge.measure.traffic import choose_prompts, overruled
 
 if TYPE_CHECKING:
     from dflash_forge.measure.trace import Trace

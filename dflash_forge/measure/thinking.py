@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
+from dflash_forge.core.options import cannot_use
 from dflash_forge.engines.question import Question
 from dflash_forge.measure.prompts import Prompt
 
@@ -11,6 +13,16 @@ from dflash_forge.measure.prompts import Prompt
 SWITCHES = ("enable_thinking", "thinking")  # the second is Kimi's and DeepSeek's
 EFFORTS = ("reasoning_effort", "reasoning_strength")
 OPENS, CLOSES = "<think>", "</think>"
+
+
+def thinks(thinking: bool | None, reasoning_effort: str | None) -> bool | None:
+    """An effort turns thinking on, as in vLLM. None if neither is given."""
+    if reasoning_effort is None:
+        return thinking
+    if not re.fullmatch("[a-z_]{1,20}", reasoning_effort):
+        fix = "Give a word such as low, medium or high."
+        raise cannot_use(f"--reasoning-effort {reasoning_effort[:40]!r}", fix)
+    return reasoning_effort != "none" if thinking is None else thinking
 
 
 def question_of(prompt: Prompt, thinking: bool | None, effort: str | None = None) -> Question:

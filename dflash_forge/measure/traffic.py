@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from dflash_forge.core.options import cannot_use
@@ -22,16 +21,6 @@ def choose_prompts(
         flag = f"--limit {limit}" if by is None else "--by"
         raise cannot_use(f"{flag} with --suite", "Leave it out.")
     return Suite.named(suite).traffic(prompts, limit)
-
-
-def thinks(thinking: bool | None, reasoning_effort: str | None) -> bool | None:
-    """An effort turns thinking on, as in vLLM. None if neither is given."""
-    if reasoning_effort is None:
-        return thinking
-    if not re.fullmatch("[a-z_]{1,20}", reasoning_effort):
-        fix = "Give a word such as low, medium or high."
-        raise cannot_use(f"--reasoning-effort {reasoning_effort[:40]!r}", fix)
-    return reasoning_effort != "none" if thinking is None else thinking
 
 
 def overruled(

@@ -16,7 +16,7 @@ from msgspec import Meta
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.core.progress import Progress
 from dflash_forge.engines.client import Client, Identity
-from dflash_forge.engines.server import Counters
+from dflash_forge.engines.server import Counters, Counts
 from dflash_forge.measure.prober import Exchange, Prober
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, Prompt, built_in_questions
 from dflash_forge.measure.reports import (
@@ -134,8 +134,8 @@ class Timings:
             return
         if increase and server.engine == "vllm":  # a schedule may leave one request no drafts
             drafts = drafts or len(increase.counts.reached)
-        counts = [each.counts for each in alone if each.counts and each.counts.steps]
-        length = _pooled((each.steps, 1 + each.accepted / each.steps) for each in counts) or 1
+        counts = Counts.pooled([x.counts for x in alone if x.counts and x.counts.steps])
+        length = 1 + counts.accepted / max(counts.steps, 1)  # a Score would leave some replies out
         seconds = length * sum(x.seconds for x in alone) / max(sum(x.tokens for x in alone), 1)
         single = Timing(drafts, seconds, 1, client.url, measured, settings, _digest(answered))
         # Equal prompts would share experts and cache blocks, as real traffic does not.
@@ -226,17 +226,11 @@ def _probed(report: _StoredSpeeds, path: Path, subject: Subject) -> Timing:
     if not report.tokens_per_second or (drafts is None) != (length is None):
         fix = "Write it with `dflash-forge probe URL --json`; llama-server needs --metrics too."
         raise ForgeError(_INVALID, f"{path} holds no speed together with a draft count.", fix)
-    length = _pooled((each.steps, each.acceptance_length or 1) for each in report.results) or length
+    if steps := sum(x.steps for x in report.results):  # its own length leaves some replies out
+        length = sum(x.steps * (x.acceptance_length or 1) for x in report.results) / steps
     seconds = (length or 1) / report.tokens_per_second
     how = subject.server, subject.settings, _digest(report.prompts)
     return Timing(drafts or 0, seconds, 1, str(path), *how)
-
-
-def _pooled(replies: Iterable[tuple[int, float]]) -> float | None:
-    """Of steps and lengths. A Score leaves some replies out, and their time is counted here."""
-    pairs = list(replies)
-    total = sum(steps for steps, _ in pairs)
-    return sum(steps * length for steps, length in pairs) / total if total else None
 
 
 def _digest(prompts: Sequence[Prompt]) -> str | None:

@@ -35,10 +35,6 @@ def rungs_of(made):
     return {rung: list(each) for rung, each in groupby(made.prompts, lambda x: x.rung)}
 
 
-def codes(outcome):
-    return {each["code"] for each in outcome.json["findings"]}
-
-
 @pytest.mark.parametrize("context", [400, 5000, 130_000])
 def test_each_rung_has_the_same_questions_after_more_of_one_background(context):
     made = ladder(BUILT_IN_PROMPTS, context, 48, words, questions=8)
@@ -116,7 +112,7 @@ def test_probe_names_the_fall_and_keeps_its_verdict(engine):
 @pytest.mark.parametrize("seed", range(2))
 def test_probe_finds_no_fall_where_there_is_none(seed):
     outcome = run_probe(counting(Vllm, lambda n: 0.75, seed=seed), "--context", 1024)
-    assert len(outcome.json["long_context"]["rungs"]) == 4 and FALLS not in codes(outcome)
+    assert len(outcome.json["long_context"]["rungs"]) == 4 and FALLS not in outcome.codes
 
 
 def test_only_the_ladder_lets_llama_cpp_use_its_prefix_cache():
@@ -137,7 +133,7 @@ def test_a_context_past_the_servers_is_refused_before_any_prompt(engine, card):
 
 def test_a_server_that_cannot_be_filled_gives_no_figure_for_long_context():
     outcome = run_probe(Vllm(), "--context", 4096)  # it counts nine tokens in any prompt
-    assert "context-unmeasured" in codes(outcome) and FALLS not in codes(outcome)
+    assert "context-unmeasured" in outcome.codes and FALLS not in outcome.codes
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +171,7 @@ def test_smoke_names_the_fall_and_its_command_gives_the_window(short_trained, tm
     for key in ("verdict", "acceptance_length", "rivals"):
         assert outcome.json[key] == plain.json[key]
     found = outcome.json["long_context"]
-    assert found["falls_from"] and found["window_outcome"] == "helps" and FALLS in codes(outcome)
+    assert found["falls_from"] and found["window_outcome"] == "helps" and FALLS in outcome.codes
     helps = finding(outcome, "window-helps")
     size = int(re.search("--speculative-draft-window-size ([0-9]+)", helps["fix"])[1])
     assert forge(*shlex.split(helps["fix"].split("`")[1])[1:]).status == 0
@@ -210,7 +206,7 @@ def test_a_log_gives_the_questions_and_the_target_answers_them(short_trained, tm
     (log := tmp_path / "log.jsonl").write_text(json.dumps({"messages": turns}))
     outcome = forge("smoke", root / "drafter", *where, "--text", log, "--context", 400)
     assert [x["steps"] > 8 for x in outcome.json["long_context"]["rungs"]] == [True, True]
-    assert len(outcome.json["prompts"]) == 1 and "context-filled" in codes(outcome)
+    assert len(outcome.json["prompts"]) == 1 and "context-filled" in outcome.codes
     assert forge("smoke", root / "drafter", *where, "--context", 1201).status == 2
 
 
@@ -232,4 +228,4 @@ def test_a_fall_shows_though_the_hard_questions_had_nothing_to_lose():
 def test_the_minimum_holds_for_the_longest_context_too(late, status):
     server = counting(Vllm, lambda n: 0.8 if n < 700 else late)
     outcome = run_probe(server, "--context", 1024, "--min-acceptance", 2.8)
-    assert (outcome.status, "acceptance-too-low" in codes(outcome)) == (status, bool(status))
+    assert (outcome.status, "acceptance-too-low" in outcome.codes) == (status, bool(status))

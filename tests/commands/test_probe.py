@@ -9,10 +9,10 @@ import pytest
 
 import dflash_forge
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.measure.against import Against, ProbedPrompt, ProbeResult
+from dflash_forge.measure.against import Against, ProbeResult
 from dflash_forge.measure.prober import Exchange, Probed
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
-from dflash_forge.measure.reports import SmokeResult, read_report
+from dflash_forge.measure.reports import SmokeResult, StoredPrompt, read_report
 from dflash_forge.measure.score import Acceptance, Score
 from tests.support.cli import forge
 from tests.support.engine_servers import (
@@ -310,7 +310,7 @@ def test_the_speed_interval_covers_the_true_ratio():
         costs = [(each, draw.uniform(1, 3)) for each in BUILT_IN_PROMPTS]
         samples = [Exchange(p, "", 48, cost * draw.gauss(1, 0.1), None) for p, cost in costs]
         stored = tuple(
-            ProbedPrompt(label=p.label, new_tokens=48, seconds=2 * cost * draw.gauss(1, 0.1))
+            StoredPrompt(label=p.label, new_tokens=48, seconds=2 * cost * draw.gauss(1, 0.1))
             for p, cost in costs
         )
         low, high = Against.of(
@@ -322,7 +322,7 @@ def test_the_speed_interval_covers_the_true_ratio():
 
 def test_the_turns_of_one_conversation_give_no_speed_interval():
     turns = [replace(each, conversation=0) for each in BUILT_IN_PROMPTS]
-    stored = tuple(ProbedPrompt(label=p.label, new_tokens=48, seconds=2) for p in turns)
+    stored = tuple(StoredPrompt(label=p.label, new_tokens=48, seconds=2) for p in turns)
     probed = Probed(Score(), [Exchange(p, "", 48, 1, None) for p in turns])
     against = Against.of(probed, ProbeResult("weak", results=stored), "")
     assert (against.speed_ratio, against.speed_interval) == (2, None)

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from dflash_forge.cli.page import markdown_report
-from dflash_forge.measure.against import ProbedPrompt, ProbeResult
+from dflash_forge.measure.against import ProbeResult
+from dflash_forge.measure.reports import StoredPrompt
 from dflash_forge.measure.score import Score
 from tests.support.cli import forge
 from tests.support.conversations import ASK, CALL, CALLING, RESULT, TOOLS
@@ -51,7 +52,7 @@ def test_each_row_is_sent_as_it_is_stated_and_so_is_its_replay(rows):
 
 
 def test_turns_of_a_stored_conversation_are_one_observation():
-    turn = ProbedPrompt(steps=8, acceptance_length=3, new_tokens=25, conversation=4)
+    turn = StoredPrompt(steps=8, acceptance_length=3, new_tokens=25, conversation=4)
     stored = ProbeResult(verdict="healthy", results=(turn, turn))
     assert Score(tuple(stored.score_of(turn, key) for key in "ab")).observations == 1
 

@@ -9,7 +9,7 @@ from dflash_forge.engines.client import Client
 from dflash_forge.measure.score import Score
 from tests.commands.test_tune import probe_into, tuned
 from tests.support.cli import forge, refusal
-from tests.support.engine_servers import LlamaCpp, Sglang, Vllm
+from tests.support.engine_servers import LlamaCpp, Sglang, Vllm, finding
 from tests.support.validate import TARGET, write_drafter
 
 KEY = "num_speculative_tokens_per_batch_size"
@@ -31,10 +31,6 @@ def stored(folder, seconds, **more):
 
 def schedule_in(command):
     return json.loads(shlex.split(command)[-1]).get(KEY)
-
-
-def finding(outcome, code):
-    return next(each for each in outcome.json["findings"] if each["code"] == code)
 
 
 def test_each_load_has_its_own_count_break_even_and_speed(run, tmp_path):
