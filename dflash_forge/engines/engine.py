@@ -25,7 +25,7 @@ from dflash_forge.engines import setup as shared_conditions
 from dflash_forge.engines.effective import Config, EffectiveConfig, VariantSupport
 from dflash_forge.engines.faults import KnownFault, Requirement, conditions
 from dflash_forge.engines.launch.syntax import LaunchSyntax
-from dflash_forge.engines.model_classes import ModelClasses
+from dflash_forge.engines.model_classes import ABSENT, ModelClasses
 from dflash_forge.engines.serving import Serving, cannot_express
 from dflash_forge.engines.setup import Setup
 from dflash_forge.engines.versions import version_numbers
@@ -75,6 +75,17 @@ class Engine:
     def releases(self) -> tuple[str, ...]:
         """Those whose source was read, oldest first."""
         return tuple(self.classes.lists["releases"]) if self.classes else (self.version,)
+
+    def releases_with(self, kind: str, name: str, mark: str | None = None) -> list[str]:
+        """Those that have a class among their "targets" or "drafters"; with `mark`, so marked."""
+        row = self.classes.lists[kind].get(name, "") if self.classes else ""
+        marks = zip(self.releases, row, strict=False)
+        return [release for release, own in marks if own != ABSENT and mark in (None, own)]
+
+    @property
+    def upgrade_to_newest(self) -> Cure:
+        advice = f"Upgrade to {self.title} {self.version}."
+        return Cure(release=f"{self.name}@{self.version}", advice=advice)
 
     def read(self, config: Config, target: TargetFacts | None) -> EffectiveConfig:
         """What the newest release makes of a config."""

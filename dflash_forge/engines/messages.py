@@ -19,6 +19,7 @@ from dflash_forge.engines.logs.log import Entry, Log
 from dflash_forge.engines.setup import as_flags
 
 Kind = Literal["cause", "cost", "harmless", "aftermath"]
+Groups = Mapping[str, str]  # the named groups of a message's patterns
 
 
 class Meaning(NamedTuple):
@@ -39,15 +40,15 @@ class Message:
     fix: str = ""
     flags: Mapping[str, Any] | None = None
     source: str = ""
-    explain: Callable[[Mapping[str, str], Log], Meaning | None] | None = None
+    explain: Callable[[Groups, Log], Meaning | None] | None = None
     fault: KnownFault | None = None  # whose row holds it, and says what it means
 
     @cached_property
     def _says(self) -> re.Pattern[str]:
         return re.compile(self.says)
 
-    def found_in(self, entry: Entry) -> dict[str, str] | None:
-        """The named groups of its patterns, if the entry is this message."""
+    def found_in(self, entry: Entry) -> Groups | None:
+        """None unless the entry is this message."""
         said = self._says.search(entry.text)
         if not said and "\n" in entry.text:  # people wrap what they paste
             said = self._says.search(" ".join(entry.text.split()))
@@ -55,7 +56,7 @@ class Message:
             return None
         return {name: text or "" for name, text in (before.groupdict() | said.groupdict()).items()}
 
-    def meaning(self, found: Mapping[str, str], log: Log) -> Meaning | None:
+    def meaning(self, found: Groups, log: Log) -> Meaning | None:
         """With its groups still to be filled in. None if the log rules it out."""
         if self.explain:
             return self.explain(found, log)
