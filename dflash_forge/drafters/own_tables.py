@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dflash_forge.checkpoint.anatomy import FLOAT_DTYPES, Anatomy
@@ -78,11 +77,11 @@ def _pair(name: str, checkpoint: Checkpoint, target: TargetFacts) -> tuple[Tenso
 
 
 def _local_weights(target: TargetFacts) -> StoredTarget:
-    from dflash_forge.targets.stored import at_hand, open_stored
+    from dflash_forge.targets.stored import is_here, open_stored
 
     if target.adapter:
         raise _CannotTellError("the target is an adapter, which may change it")
-    if not isinstance(at_hand(target.name), Path):
+    if not is_here(target):
         raise _CannotTellError(f"the weights of {target.name} are not on this machine")
     try:
         return open_stored(target)

@@ -176,6 +176,8 @@ class Chat:
             return None
         stored, trained = backend.from_file(str(path)), deepcopy(backend)
         trained.normalizer, trained.pre_tokenizer = stored.normalizer, stored.pre_tokenizer
+        trained.no_truncation()  # a trainer's last call leaves these on
+        trained.no_padding()
         return trained
 
     def _question(self, prompt: Prompt) -> Question:

@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
@@ -23,7 +23,7 @@ from torch import Tensor
 from dflash_forge.checkpoint.safetensors import read_safetensors, write_header
 from dflash_forge.checkpoint.table import Tensor as Stored
 from dflash_forge.core import jsontext
-from dflash_forge.core.findings import ForgeError, listed, too_new
+from dflash_forge.core.findings import Finding, ForgeError, listed, too_new, warning
 from dflash_forge.core.sampling import GREEDY, Sampling
 from dflash_forge.core.typed_json import jsonable
 from dflash_forge.core.writing import Output, Unfinished, resumable
@@ -56,6 +56,8 @@ class _StoredInfo(msgspec.Struct):
     source: Source = "target"
     sampling: Sampling = GREEDY
     reasoning_effort: str | None = None
+    samples: tuple[str, ...] = ()
+    loaded: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class TraceInfo:
     fingerprint: str  # of the target's weights
     layers: tuple[int, ...]  # zero-based and raw, or NORMED
     texts: Texts
+    samples: tuple[str, ...] = field(default=(), kw_only=True)  # see Target.samples
+    loaded: bool = field(default=False, kw_only=True)  # the target was a model in memory
 
     @classmethod
     def read(cls, value: Any, sequences: Sequence[tuple[Any, ...]]) -> TraceInfo | None:
@@ -82,7 +86,8 @@ class TraceInfo:
         items = tuple(Text(prompt, *each) for prompt, each in zip(prompts, sequences, strict=True))
         how = stored.max_new_tokens, stored.thinking, stored.sampling, stored.reasoning_effort
         texts = Texts(items, stored.source, *how)
-        return cls(stored.target, stored.fingerprint, stored.layers, texts)
+        known = cls(stored.target, stored.fingerprint, stored.layers, texts)
+        return replace(known, samples=stored.samples, loaded=stored.loaded)
 
     def to_json(self) -> dict[str, Any]:
         texts = self.texts
@@ -96,6 +101,8 @@ class TraceInfo:
             "source": texts.source,
             "sampling": vars(texts.sampling),
             "reasoning_effort": texts.reasoning_effort,
+            "samples": self.samples,
+            "loaded": self.loaded,
         }
 
 
@@ -156,18 +163,30 @@ class Trace(TraceInfo):
                 "Record every layer with `dflash-forge trace`, without --layers.",
             )
 
-    def require_target(self, target: Target) -> None:
-        if target.fingerprint != self.fingerprint:
+    def require_target(self, target: Target) -> list[Finding]:
+        """A loaded model has other names and types than its files, and so another fingerprint."""
+        is_same: bool | None = target.fingerprint == self.fingerprint
+        if not is_same and (self.loaded or target.facts.model is not None):
+            are_sampled = self.samples and target.samples
+            is_same = bool({*self.samples} & {*target.samples}) if are_sampled else None
+        widths = {self.stored[_tensor_name(layer)].shape[1] for layer in self.layers}
+        largest = max(max(text.tokens) for text in self.texts)
+        fits = widths <= {target.facts.hidden_size} and largest < target.facts.vocab_size
+        if is_same is False or not (is_same or fits):
             raise ForgeError(
                 "trace-other-target",
                 f"{self.path} was recorded from {self.target}, "
                 f"and the weights of {target.facts.name} are not the ones it had.",
                 "Pass that model as --target, or record a new trace with `dflash-forge trace`.",
             )
-        widths = {self.stored[_tensor_name(layer)].shape[1] for layer in self.layers}
-        largest = max(max(text.tokens) for text in self.texts)
-        if widths - {target.facts.hidden_size} or largest >= target.facts.vocab_size:
+        if not fits:
             raise _invalid(self.path, "its contents do not fit the target that it names")
+        message = (
+            f"Cannot tell whether {self.path} was recorded from these weights: it names "
+            f"{self.target}, and one of the two is quantized, has an adapter, or was not sampled."
+        )
+        fix = "To have that checked, give the target as it was given for the trace, or record anew."
+        return [] if is_same else [warning("trace-target-unknown", message, fix)]
 
 
 def _read_sequences(

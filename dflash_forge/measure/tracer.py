@@ -34,10 +34,10 @@ from dflash_forge.measure.texts import Estimate, Source, Text, TextOptions, Text
 from dflash_forge.measure.trace import Trace, TraceInfo, TraceWriter, writing_trace
 from dflash_forge.targets.cpu import spare_threads
 from dflash_forge.targets.facts import NORMED, TargetFacts
+from dflash_forge.targets.loaded import open_target
 from dflash_forge.targets.machine import DTYPES, PlacementOptions, out_of_memory_advice
 from dflash_forge.targets.placement import Placement, Planner
 from dflash_forge.targets.streamed import Carry
-from dflash_forge.targets.target import Target
 
 NOTE_SECONDS = 5  # between notes of the replies so far
 # Of an entry in /v1/models. vLLM's `created` is the time of asking; llama.cpp's `meta` has sizes.
@@ -61,7 +61,7 @@ class Tracer:
             options.server.connect(facts.name)  # a wrong address should not cost a download
         self.options = options
         self.saved = options.recorded.part(ladder=False) if options.recorded else None
-        self.target, self.progress = Target(facts, progress), progress
+        self.target, self.progress = open_target(facts, progress), progress
         self.placement_options = placement
         self.answered: Texts | None = None  # written already; they replace the options' own
         self.findings: list[Finding] = []
@@ -70,7 +70,10 @@ class Tracer:
         self.estimate: Estimate | None = None
 
     def __enter__(self: _Tracer) -> _Tracer:
+        """It may be entered again, and then plans for the memory that is free by that time."""
         self.resources = ExitStack()
+        self.resources.callback(vars(self).pop, "planner", None)
+        self.resources.callback(setattr, self, "progress", self.progress)
         self.resources.enter_context(out_of_memory_advice())
         self.threads = self.resources.enter_context(spare_threads())
         self.progress = self.threads.adjusting(self.progress)
@@ -182,6 +185,7 @@ class Tracer:
     ) -> AbstractContextManager[TraceWriter]:
         facts = self.target.facts
         about = TraceInfo(facts.name, self.target.fingerprint, tuple(layers), texts)
+        about = replace(about, samples=self.target.samples, loaded=facts.model is not None)
         # The fingerprint covers only the weights, and states may be stored in another type.
         model = self.target.stored.config, facts.adapter, sorted(self.chat.stop_ids)
         computed_in = self.target_placement and self.target_placement.dtype
@@ -195,7 +199,7 @@ class Tracer:
         return trace
 
     def checked(self, saved: Trace, layers: Sequence[int]) -> Trace:
-        saved.require_target(self.target)
+        self.findings += saved.require_target(self.target)
         saved.require_layers(layers)
         self.findings += saved.texts.findings
         return saved

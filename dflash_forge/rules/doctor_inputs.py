@@ -25,7 +25,8 @@ from dflash_forge.engines.launch.read import launch_lines, meant
 from dflash_forge.engines.logs.read import looks_like_log, read_log
 from dflash_forge.engines.release import Release
 from dflash_forge.measure.reports import any_report
-from dflash_forge.targets.load import DRAFTER_NAME, as_target
+from dflash_forge.targets.config import DRAFTER_NAME
+from dflash_forge.targets.load import as_target
 
 Kind = Literal["log", "launch", "server", "drafter", "target", "report", "release", "unknown"]
 

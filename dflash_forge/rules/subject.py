@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
@@ -30,7 +29,7 @@ from dflash_forge.measure.texts import Texts
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import Outcomes, rule
 from dflash_forge.targets.facts import TargetFacts, bundled_target, model_name
-from dflash_forge.targets.stored import at_hand, open_stored
+from dflash_forge.targets.stored import is_here, open_stored
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PARAMETER_COUNT = re.compile(r"(?<![a-z\d.])\d[\d.]*[bm](?![a-z\d])")
@@ -259,9 +258,8 @@ def _measured_target(facts: TargetFacts) -> MeasuredTarget:
 def _target_sample(facts: TargetFacts) -> WeightSample | None:
     from dflash_forge.checkpoint.values import fingerprint  # it loads numpy
 
-    names = [facts.name, *([facts.adapter.base] if facts.adapter else [])]
     with suppress(ForgeError):  # a config alone, or a format that is not read here
-        if all(isinstance(at_hand(name), Path) for name in names):
+        if is_here(facts):
             stored = open_stored(facts)
             tensors = stored.checkpoint.tensors | (stored.adapter.tensors if stored.adapter else {})
             layout = _digest((name, each.shape, each.dtype) for name, each in tensors.items())

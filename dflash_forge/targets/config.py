@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from dflash_forge.config.dialects import dialect_of
@@ -12,7 +14,10 @@ from dflash_forge.config.fields import NESTED
 from dflash_forge.config.kinds import COUNT, IDS, NUMBER, TEXT, TEXTS, TOKEN_IDS, Kind
 from dflash_forge.config.rope import read_rope
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.targets.facts import CacheShape, TargetFacts
+from dflash_forge.targets.facts import CacheShape, TargetFacts, bundled_targets
+
+DRAFTER_NAME = re.compile("draft|eagle|dflash|dspark", re.IGNORECASE)  # of a class, or of a repo
+_CACHE_FOLDER = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/")
 
 # Where multimodal wrappers keep their language model.
 _TEXT_SECTIONS = (
@@ -62,11 +67,7 @@ class _Section:
 def read_target_config(config: dict[str, Any], file: str, name: str, origin: str) -> TargetFacts:
     """`file` names the config in messages; `name` and `origin` are as in TargetFacts."""
     if NESTED in config or dialect_of(config) == "speculators":
-        raise ForgeError(
-            "target-is-drafter",
-            f"{file} is a drafter's config, not a target's.",
-            "Pass the large model that the drafter was trained for as the target.",
-        )
+        raise is_drafter(f"{file} is a drafter's config, not a target's.")
     text = _Section(_text_section(config), file)
     find, require = text.find, text.require
     bos, eos, pad = (
@@ -114,6 +115,11 @@ def read_target_config(config: dict[str, Any], file: str, name: str, origin: str
     )
 
 
+def is_drafter(message: str) -> ForgeError:
+    fix = "Pass the large model that the drafter was trained for as the target."
+    return ForgeError("target-is-drafter", message, fix)
+
+
 def token_ids(key: str, file: str, *sections: dict[str, Any]) -> tuple[int, ...]:
     """Every id that any of the sections gives under this key."""
     ids: list[int] = []
@@ -129,6 +135,15 @@ def config_digest(config: dict[str, Any]) -> str:
     from hashlib import sha256  # OpenSSL takes milliseconds to load, and a hub id needs none
 
     return sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
+
+
+def identify(file: Path, config: dict[str, Any]) -> str | None:
+    """Sibling models share every fact, so only the whole config or a cache path names one."""
+    if cached := _CACHE_FOLDER.search(file.absolute().as_posix()):
+        return f"{cached[1]}/{cached[2]}"
+    digest = config_digest(config)
+    names = [target.facts.name for target in bundled_targets() if target.config_digest == digest]
+    return names[0] if len(names) == 1 else None
 
 
 def _text_section(config: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from dflash_forge.core.files import bundled_records
 from dflash_forge.core.findings import Finding
 
 NORMED = -1  # as a layer: the last layer's output after the final norm
+UNNAMED = "<target>"  # a loaded model that has no files
 
 # Of a quantized output head. packed: integers under another name than `weight`.
 # scaled: a `weight` with scales beside it.
@@ -77,7 +78,7 @@ class TargetFacts:
     """`None` means that the target's config does not say."""
 
     name: str  # hub id or absolute path: what `load_target` takes to find it again
-    origin: str  # "local", "hub", "hub cache" or "bundled"
+    origin: str  # "local", "hub", "hub cache", "bundled" or "loaded"
     hidden_size: int
     num_hidden_layers: int
     vocab_size: int
@@ -113,17 +114,24 @@ class TargetFacts:
     is_gguf: bool = False
     adapter: Adapter | None = None  # `name` is then the adapter, and the other facts its base's
     base_model: str | None = None  # what an adapter or a GGUF file says it was made from
+    # What the caller has loaded. These count, and never the files that `name` leads to.
+    model: Any = field(default=None, repr=False)
+    tokenizer: Any = field(default=None, repr=False)
+    folder: Path | None = None  # where that model's tokenizer may lie
 
 
-def public_name(target: TargetFacts) -> str:
+def public_name(target: TargetFacts) -> str | None:
     """The hub id of a local copy, where that is certain."""
-    is_copy = target.origin == "local" and target.adapter is None
+    if target.name == UNNAMED:
+        return None
+    is_copy = target.origin in ("local", "loaded") and target.adapter is None
     return target.hub_id if is_copy and target.hub_id else target.name
 
 
 def hub_name(target: TargetFacts) -> str | None:
     """The name that other machines know it by, without a revision. Of an adapter, its base's."""
-    place = hub.locate(target.adapter.base if target.adapter else public_name(target))
+    name = target.adapter.base if target.adapter else public_name(target)
+    place = name and hub.locate(name)
     return place.id if isinstance(place, hub.Repo) else None
 
 

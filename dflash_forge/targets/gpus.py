@@ -54,7 +54,7 @@ class Gpus(ExitStack):
 
     def free(self, named: Sequence[int] | None) -> dict[int, int]:
         """Bytes on each usable GPU. With `named`, on any other only if that takes no context."""
-        listed, free = _listed_free(), {}
+        listed, free = {} if named and all(map(_is_in_use, named)) else _listed_free(), {}
         # Where torch counts none, asking for the first makes it say why.
         is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         may_exist = not is_hidden and (listed or torch.backends.cuda.is_built())
@@ -87,7 +87,11 @@ class Gpus(ExitStack):
     def _free(self, index: int, listed: dict[str, int | None], may_open: bool) -> int | None:
         properties = torch.cuda.get_device_properties  # this takes no context
         # By UUID, since nvidia-smi ignores CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER.
-        if listed and (free := listed.get(f"GPU-{properties(index).uuid}")) is not None:
+        free: int | None
+        if _is_in_use(index):  # what this process has cached is free to it
+            cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+            free = torch.cuda.mem_get_info(index)[0] + cached
+        elif listed and (free := listed.get(f"GPU-{properties(index).uuid}")) is not None:
             free = max(free - CONTEXT_BYTES * (index not in self.opened), 0)
         elif may_open:
             free = torch.cuda.mem_get_info(index)[0]
@@ -110,6 +114,10 @@ class Gpus(ExitStack):
                 self.full.add(index)
             elif torch.cuda.device_count() or not re.search(_NO_GPU, said):
                 self.faults[index] = said
+
+
+def _is_in_use(index: int) -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.memory_reserved(index) > 0
 
 
 def _listed_free() -> dict[str, int | None]:

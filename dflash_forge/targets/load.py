@@ -12,8 +12,8 @@ from dflash_forge.config.kinds import FLAG, NUMBER, OBJECT, TEXT, Kind
 from dflash_forge.core import files, hub, jsontext
 from dflash_forge.core.findings import Finding, ForgeError, info
 from dflash_forge.core.limits import within
-from dflash_forge.targets.config import config_digest, read_target_config
-from dflash_forge.targets.facts import Adapter, TargetFacts, bundled_target, bundled_targets
+from dflash_forge.targets.config import DRAFTER_NAME, identify, read_target_config
+from dflash_forge.targets.facts import Adapter, TargetFacts, bundled_target
 from dflash_forge.targets.folder import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -25,13 +25,14 @@ from dflash_forge.targets.folder import (
 )
 from dflash_forge.targets.gguf import GgufHeader, read_target_gguf
 from dflash_forge.targets.quantization import stated_quantization
-from dflash_forge.targets.tokens import with_tokens
+from dflash_forge.targets.tokens import with_tokenizer, with_tokens
+
+# A path, a hub id, a transformers model, such a model and its tokenizer, or a target's facts.
+TargetLike = Any
 
 # How long the hub may take when there is a cached or bundled answer to fall back on.
 PATIENCE_SECONDS = 1.5
-DRAFTER_NAME = re.compile("draft|eagle|dflash|dspark", re.IGNORECASE)  # of a class, or of a repo
 
-_CACHE_FOLDER = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/")
 _REPO_AND_TYPE = re.compile(r"([\w.-]+/[\w.-]+):(\w[\w.-]*)")  # as llama.cpp's -hf takes it
 _NOT_LIVE = {
     "hub-offline": "HF_HUB_OFFLINE is set",
@@ -47,9 +48,21 @@ _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _NOT_A_SUM = ("alora_invocation_tokens", "layer_replication", "use_qalora", "arrow_config")
 
 
-def load_target(source: files.PathLike) -> TargetFacts:
+def load_target(source: TargetLike, tokenizer: Any = None) -> TargetFacts:
     """The live config wins; then the hub cache; then the bundled facts. `origin` says which."""
-    facts, notes = _load(source), []
+    if isinstance(source, TargetFacts):
+        return source
+    if isinstance(source, tuple | list) and len(source) == 2:
+        return load_target(*source)
+    if isinstance(source, files.PATHS):
+        facts = _load(source)
+    else:
+        from dflash_forge.targets.in_memory import facts_of  # it loads numpy
+
+        facts = facts_of(source)
+    if tokenizer is not None:
+        facts = with_tokenizer(facts, tokenizer)
+    notes = []
     if facts.adapter:
         message = (
             f"{facts.name} is an adapter, so its base {facts.adapter.base} was read. "
@@ -108,7 +121,7 @@ def _load_path(path: Path, adapters: bool) -> TargetFacts:
     if file.name == ADAPTER_CONFIG and adapters:
         return _load_adapter(config, folder, str(file.parent.absolute()))
     facts = _config_facts(config, folder, file.name, str(path.absolute()), "local")
-    return with_tokens(replace(facts, hub_id=_identify(file, config)), folder)
+    return with_tokens(replace(facts, hub_id=identify(file, config)), folder.read)
 
 
 def _load_repo(repo: hub.Repo, adapters: bool) -> TargetFacts:
@@ -137,10 +150,10 @@ def _load_repo(repo: hub.Repo, adapters: bool) -> TargetFacts:
     facts = replace(facts, hub_id=repo.id)
     # A tokenizer is tens of megabytes, so one that is already at hand is preferred.
     if cached and files.occupied(cached.parent / "tokenizer.json"):
-        return with_tokens(facts, Folder(cached.parent))
+        return with_tokens(facts, Folder(cached.parent).read)
     if bundled and (known := bundled.facts).tokens and known.vocab_size == facts.vocab_size:
         return replace(facts, tokens=known.tokens, remote_tokenizer=known.remote_tokenizer)
-    return with_tokens(facts, folder)
+    return with_tokens(facts, folder.read)
 
 
 def _config_facts(
@@ -243,15 +256,6 @@ def _base_not_found(file: str, cause: str) -> ForgeError:
         f"The base model of {file} cannot be read: {cause.rstrip('.')}.",
         "Set base_model_name_or_path there to the base's hub id or folder.",
     )
-
-
-def _identify(file: Path, config: dict[str, Any]) -> str | None:
-    """Sibling models share every fact, so only the whole config or a cache path names one."""
-    if cached := _CACHE_FOLDER.search(file.absolute().as_posix()):
-        return f"{cached[1]}/{cached[2]}"
-    digest = config_digest(config)
-    names = [target.facts.name for target in bundled_targets() if target.config_digest == digest]
-    return names[0] if len(names) == 1 else None
 
 
 def _noting(facts: TargetFacts, *findings: Finding) -> TargetFacts:

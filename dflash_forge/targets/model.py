@@ -165,7 +165,7 @@ def load_model(
         key = (weight, empty.dtype, (place.holds, place.computes_on))
         if key not in made:
             can_wait = weights.stays_lazy(name, lazy_matrices=True)
-            if can_wait and name not in weights.text_names:
+            if can_wait and name not in weights.for_text:
                 made[key] = LazyWeight(weight, empty.dtype, place.computes_on)
             elif can_wait and (place.offloaded or (packed and weight.quantized)):
                 made[key] = place.lazy(weight, empty.dtype)

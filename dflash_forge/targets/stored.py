@@ -52,8 +52,19 @@ def at_hand(name: str) -> Place:
     return adapter.parent if adapter else place
 
 
+def is_here(facts: TargetFacts) -> bool:
+    """Whether its values can be read without a download."""
+    names = [facts.name, *([facts.adapter.base] if facts.adapter else [])]
+    return facts.model is not None or all(isinstance(at_hand(name), Path) for name in names)
+
+
 def open_stored(facts: TargetFacts, find: Callable[[str], Place] = at_hand) -> StoredTarget:
     """Refuses a format that cannot be decoded before it reads any tensor table."""
+    if facts.model is not None:
+        from dflash_forge.targets.in_memory import checkpoint_of, config_of  # it loads numpy
+
+        config = config_of(facts.model)
+        return StoredTarget(facts, config, stated_quantization(config, None), checkpoint_of(facts))
     if facts.adapter is None:
         return _open_model(facts, find(facts.name))
     if facts.adapter.obstacle:

@@ -202,14 +202,14 @@ class StreamedTarget(TargetModel):
             suppress(_Answered),
         ):
             caching = {"use_cache": cache is not None, self._cache_name: cache}
-            self.decoder(input_ids=tokens.to(self.device), **caching)
+            self.decoder(input_ids=tokens.to(self._entry), **caching)
         if not is_finite(states_of(carry.outputs[number], self.hidden_size)):
             what = f"The states of the target's layer {carry.done} are not finite"
             raise not_finite(what, self.dtype)
 
     def _normed(self, tokens: Tensor, output: Any) -> Tensor:
         with self._skipping(self.depth, output):
-            decoded = self.decoder(input_ids=tokens.to(self.device), use_cache=False)
+            decoded = self.decoder(input_ids=tokens.to(self._entry), use_cache=False)
         normed: Tensor = decoded.last_hidden_state.cpu()
         return normed
 
@@ -275,11 +275,14 @@ class StreamedTarget(TargetModel):
 
 @contextmanager
 def _replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get("forward")  # accelerate's, which moves the inputs
     module.forward = forward
     try:
         yield
     finally:
         del module.forward
+        if own:
+            module.forward = own
 
 
 def _padded(texts: Sequence[list[int]]) -> Tensor:

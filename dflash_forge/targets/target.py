@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from dflash_forge.targets.machine import Machine, PlacementOptions, out_of_memor
 from dflash_forge.targets.model import TargetModel, load_model
 from dflash_forge.targets.placement import Placement, Planner
 from dflash_forge.targets.size import TargetSize
-from dflash_forge.targets.stored import StoredTarget, at_hand, open_stored, use_the_base
+from dflash_forge.targets.stored import StoredTarget, is_here, open_stored, use_the_base
 from dflash_forge.targets.streamed import StreamedTarget
 from dflash_forge.targets.tensors import Reader
 from dflash_forge.targets.tokenizer import load_tokenizer
@@ -41,6 +42,7 @@ _ANSWER = (
 SCORED_TOKENS = 24  # at the end of the answer
 # Guessing evenly scores 1. Models that work score near 0.1, and broken ones 1 or more.
 _WORST_SHARE = 0.5
+_FEWEST_TOKENS = 0.95  # of the embedding's rows; the rest would be padding
 
 
 class Target:
@@ -73,10 +75,11 @@ class Target:
     @cached_property
     def stored(self) -> StoredTarget:
         """Its files, on this machine."""
-        names = [self.facts.name, *([self.facts.adapter.base] if self.facts.adapter else [])]
-        if all(isinstance(hub.locate(name), Path) for name in names):
+        facts = self.facts
+        names = [facts.name, *([facts.adapter.base] if facts.adapter else [])]
+        if facts.model is not None or all(isinstance(hub.locate(name), Path) for name in names):
             return self._headers
-        if any(isinstance(at_hand(name), hub.Repo) for name in names):
+        if not is_here(facts):
             _ = self._planned_weights  # what cannot run is refused before its download
         return open_stored(self.facts, partial(_downloaded, progress=self.progress))
 
@@ -100,6 +103,18 @@ class Target:
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.stored.checkpoint, self.stored.adapter)
+
+    @cached_property
+    def samples(self) -> tuple[str, ...]:
+        """Digests that survive transformers' renaming and casting: copies have one in common.
+
+        There are none where loading changes the values, by decoding them or adding an adapter.
+        """
+        with suppress(ForgeError):  # a family that does not run here
+            weights = self.weights
+            if not (weights.quantized or weights.adapted or self.facts.is_gguf):
+                return tuple(_digest(weights.sampled, x) for x in (torch.bfloat16, torch.float16))
+        return ()
 
     @cached_property
     def easy_text(self) -> list[int]:
@@ -126,13 +141,14 @@ class Target:
             f"{facts.name} cannot predict simple built-in text: its loss is {loss:.1f}, where a "
             f"working model has under 2 and guessing {even:.1f}."
         )
-        if self.weights.quantized or facts.adapter or facts.is_gguf:
+        if facts.model is None and (self.weights.quantized or facts.adapter or facts.is_gguf):
             message += " It is damaged, quantized too hard, or not decoded here as in its server."
             raise ForgeError("target-garbled", message, use_the_base(facts))
-        fix = (
-            "Unless it is untrained, download it again: "
-            "no figure here says anything of the drafter."
-        )
+        step = "download it again" if facts.model is None else "check its weights and its tokenizer"
+        if facts.tokenizer is not None and len(facts.tokenizer) < _FEWEST_TOKENS * facts.vocab_size:
+            message += f" Its tokenizer has only {len(facts.tokenizer):,} tokens."
+            raise ForgeError("tokenizer-invalid", message, "Pass the target's own tokenizer.")
+        fix = f"Unless it is untrained, {step}: no figure here says anything of the drafter."
         return [warning("target-garbled", message, fix)]
 
     @cached_property
@@ -157,7 +173,9 @@ class Target:
             progress=self.progress,
         )
         lay_out_for_blocks(loaded, loaded.get_output_embeddings())
-        model = TargetModel(loaded, placement.home)
+        return self._checked(TargetModel(loaded, placement.home))
+
+    def _checked(self, model: TargetModel) -> TargetModel:
         model.findings += self.weights.findings
         if self.easy_text:
             with torch.inference_mode():
@@ -165,6 +183,12 @@ class Target:
                 logits = model.forward(tokens, model.new_cache(), 0, keep)[0]
             model.findings += self.check_loss(logits)
         return model
+
+
+def _digest(samples: list[Tensor], dtype: torch.dtype) -> str:
+    """Whatever their names and order, and however often a tied one occurs."""
+    rounded = {each.to(dtype).float().numpy().tobytes() for each in samples}
+    return sha256(b"".join(sorted(rounded))).hexdigest()
 
 
 def _downloaded(name: str, progress: Progress) -> Path:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from base64 import b64decode
+from copy import deepcopy
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from dflash_forge.core import files
+from dflash_forge.core import files, hub
 from dflash_forge.core.findings import ForgeError
 from dflash_forge.targets.folder import Folder
 from dflash_forge.targets.stored import StoredTarget
@@ -30,32 +31,45 @@ _KIMI_PIECES = (
 
 
 def load_tokenizer(stored: StoredTarget) -> Any:
-    """An adapter's own if it brings one, else that of the weights."""
-    is_gguf = stored.checkpoint.format == "gguf"
+    """The caller's, else an adapter's own if it brings one, else that of the weights."""
+    facts, is_gguf = stored.facts, stored.checkpoint.format == "gguf"
+    if facts.tokenizer is not None:
+        return _copy_of(facts.tokenizer)
+    checkpoints = (each for each in (stored.adapter, stored.checkpoint) if each and each.files)
+    folders = [(each.index or each.files[0]).parent for each in checkpoints]
     cause = "its files are missing"
     try:
         with quiet_transformers():
-            for checkpoint in filter(None, (stored.adapter, stored.checkpoint)):
-                file = checkpoint.index or checkpoint.files[0]
-                if checkpoint.format == "gguf":
-                    return PreTrainedTokenizerFast.from_pretrained(file.parent, gguf_file=file.name)
-                if ranks := kimi_ranks(Folder(file.parent).read):
-                    return _kimi_tokenizer(ranks, Folder(file.parent))
+            for folder in [facts.folder] if facts.folder else folders:
+                if is_gguf and folder is folders[-1]:
+                    name = stored.checkpoint.files[0].name
+                    return PreTrainedTokenizerFast.from_pretrained(folder, gguf_file=name)
+                if ranks := kimi_ranks(Folder(folder).read):
+                    return _kimi_tokenizer(ranks, Folder(folder))
                 # Without its files transformers would build an empty tokenizer, and say nothing.
-                if any((file.parent / name).exists() for name in _FILES):
-                    return AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False)
-                if (file.parent / TIKTOKEN_FILE).exists():
+                if any((folder / name).exists() for name in _FILES):
+                    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                if (folder / TIKTOKEN_FILE).exists():
                     cause = f"only its own code, which is never run, can read its {TIKTOKEN_FILE}"
     except ForgeError:
         raise
     except Exception as failure:  # transformers has no one type for a bad file
         cause = str(failure).strip().partition("\n")[0].rstrip(".")
-    beside = "Put the model's tokenizer.json and tokenizer_config.json beside its weights."
-    raise ForgeError(
-        "tokenizer-invalid",
-        f"The tokenizer of {stored.facts.name} cannot be loaded: {cause}.",
-        "Upgrade transformers, which builds it from the file's metadata." if is_gguf else beside,
-    )
+    fix = "Put the model's tokenizer.json and tokenizer_config.json beside its weights."
+    if is_gguf:
+        fix = "Upgrade transformers, which builds it from the file's metadata."
+    elif facts.model is not None:
+        fix = "Pass it beside the model, as `tokenizer=`."
+    message = f"The tokenizer of {facts.name} cannot be loaded: {cause}."
+    raise ForgeError("tokenizer-invalid", message, fix)
+
+
+def _copy_of(given: Any) -> Any:
+    """Encoding resets a tokenizer's padding and truncation. Its name is to lead to its files."""
+    tokenizer = deepcopy(given)
+    if hub.is_hub_id(name := given.name_or_path):
+        tokenizer.name_or_path = str(hub.cached_snapshot(hub.Repo(name)))
+    return tokenizer
 
 
 def _kimi_tokenizer(ranks: list[str], folder: Folder) -> Any:

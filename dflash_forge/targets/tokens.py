@@ -13,7 +13,6 @@ from dflash_forge.core import files, jsontext
 from dflash_forge.core.findings import ForgeError, warning
 from dflash_forge.targets.config import token_ids
 from dflash_forge.targets.facts import TargetFacts, TokenFacts, bundled_target
-from dflash_forge.targets.folder import Folder
 
 ROLES = ("bos", "eos", "pad", "unk", "mask")
 _VOCABULARY, _MERGES = b'\n    "vocab": {\n', b'\n    },\n    "merges": ['
@@ -35,9 +34,9 @@ _CHAT_NAME = re.compile(
 )
 
 
-def with_tokens(facts: TargetFacts, folder: Folder) -> TargetFacts:
+def with_tokens(facts: TargetFacts, read_file: ReadFile) -> TargetFacts:
     """A damaged tokenizer costs the mask check, not the whole job."""
-    read = cache(folder.read)
+    read = cache(read_file)
     try:
         facts = _with_stop_tokens(facts, read("generation_config.json"))
         tokens = read_tokenizer(read, facts.name)
@@ -52,6 +51,23 @@ def with_tokens(facts: TargetFacts, folder: Folder) -> TargetFacts:
     if tokens is None and (bundled := bundled_target(facts.hub_id)):
         tokens = bundled.facts.tokens if bundled.facts.vocab_size == facts.vocab_size else None
     return replace(facts, tokens=tokens)
+
+
+def with_tokenizer(facts: TargetFacts, given: Any) -> TargetFacts:
+    tokenizer, fault = getattr(given, "tokenizer", given), None  # a processor holds one
+    if not hasattr(tokenizer, "added_tokens_decoder"):
+        fault = "is not one of transformers"
+    elif tokenizer.vocab_size > facts.vocab_size:
+        fault = f"has {tokenizer.vocab_size:,} tokens, and the target {facts.vocab_size:,}"
+    if fault:
+        message = f"The tokenizer ({type(given).__name__}) {fault}."
+        fix = "Pass the target's own, as AutoTokenizer loads it."
+        raise ForgeError("tokenizer-invalid", message, fix)
+    added = tokenizer.added_tokens_decoder.items()
+    entries = {token: {"content": each.content, "special": each.special} for token, each in added}
+    named = {role: getattr(tokenizer, f"{role}_token") for role in ROLES}
+    tokens = _facts(tokenizer.get_vocab(), entries, named, str(tokenizer.chat_template))
+    return replace(facts, tokens=tokens, tokenizer=tokenizer)
 
 
 def _with_stop_tokens(facts: TargetFacts, data: bytes | None) -> TargetFacts:

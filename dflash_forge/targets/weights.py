@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,30 +44,50 @@ _LAYER = re.compile(r"(?:^|\.)layers\.([0-9]+)\.")
 class TargetWeights:
     """Built from headers alone, so a target that cannot be run is refused before its download."""
 
+    embedding: str
+    head: str
+
     def __init__(self, stored: StoredTarget) -> None:
         self.name = stored.facts.name
         self.config = _model_config(stored.config, self.name)
         self.skeleton = model = self.empty_model(torch.float32)
-        paths = {module: path for path, module in model.named_modules()}
         if model.get_output_embeddings() is None:
             raise cannot_run(stored.facts, f"{type(model).__name__} names no output head")
-        self.embedding = f"{paths[model.get_input_embeddings()]}.weight"
-        self.head = f"{paths[model.get_output_embeddings()]}.weight"
-        needed = _for_text(model, paths[model.get_decoder()], self.head)
+        self._find_names()
         try:
             self.by_name = _named_weights(stored, model)
-            self.findings = tuple(_account_for(self.by_name, needed, model, self.name))
+            self.findings = tuple(_account_for(self.by_name, self.for_text, model, self.name))
         except LayoutError as cause:
             raise cannot_run(stored.facts, str(cause)) from None
         except re.error as cause:
             raise cannot_run(stored.facts, f"its config has an invalid pattern ({cause})") from None
-        self.text_names = frozenset(needed)
-        used = {self.by_name[name] for name in needed}
+        used = {self.by_name[name] for name in self.for_text}
+        self.adapted = stored.adapter is not None
         self.quantized = any(weight.quantized for weight in used)
         self.nbytes = sum(part.nbytes for part in {part for each in used for part in each.parts})
         self.stored_dtype = FLOATS.get(self.by_name[self.embedding].parts[0].dtype, torch.bfloat16)
         if self.by_name[self.head] is self.by_name[self.embedding]:
             self.head = self.embedding
+
+    def _find_names(self) -> None:
+        """Text passes through all the weights, but for a wrapper's other towers."""
+        model = self.skeleton
+        paths = {module: path for path, module in model.named_modules()}
+        self.embedding = f"{paths[model.get_input_embeddings()]}.weight"
+        self.head = f"{paths[model.get_output_embeddings()]}.weight"
+        is_text = model.config.get_text_config(decoder=True) is model.config
+        inside = "" if is_text else (paths[model.get_decoder()], self.head.removesuffix("weight"))
+        named = model.state_dict().items()
+        self.for_text: dict[str, Tensor] = {name: x for name, x in named if name.startswith(inside)}
+
+    @cached_property
+    def sampled(self) -> list[Tensor]:
+        """Each vector, and the middle row of each matrix."""
+        return [
+            self.read(name, torch.float32, torch.tensor([len(x) // 2]) if x.ndim == 2 else None)
+            for name, x in self.for_text.items()
+            if x.ndim in (1, 2)
+        ]
 
     def empty_model(self, dtype: torch.dtype, *, lazy_experts: bool = True) -> Any:
         """Weights are on the meta device. What the model computes itself, such as RoPE, is real."""
@@ -94,7 +115,7 @@ class TargetWeights:
         counted: set[Stored] = set()
         for name, owner, leaf in list(slots(model)):
             weight = self.by_name.get(name)
-            if name not in self.text_names and getattr(owner, leaf).is_meta:
+            if name not in self.for_text and getattr(owner, leaf).is_meta:
                 size = 0
             elif weight and packed and weight.quantized:
                 size = sum(part.nbytes for part in set(weight.parts) - counted)
@@ -143,17 +164,8 @@ class TargetWeights:
         dimensions = len(self.by_name[name].shape)
         is_matrix = dimensions == 2 and name.endswith(".weight")
         is_experts = dimensions == 3 and "experts" in name
-        is_other_tower = name not in self.text_names and dimensions > 1
+        is_other_tower = name not in self.for_text and dimensions > 1
         return is_experts or is_other_tower or (is_matrix and lazy_matrices)
-
-
-def _for_text(model: Any, decoder: str, head: str) -> dict[str, Tensor]:
-    """The weights that text passes through: all of them, but for a wrapper's other towers."""
-    weights: dict[str, Tensor] = model.state_dict()
-    if model.config.get_text_config(decoder=True) is model.config:
-        return weights
-    inside = (decoder, head.removesuffix("weight"))
-    return {name: weight for name, weight in weights.items() if name.startswith(inside)}
 
 
 def _named_weights(stored: StoredTarget, model: Any) -> dict[str, Weight]:
