@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
-from dflash_forge.config.dialects import dialect_of
+from dflash_forge.config.dialects import LAYERS, dialect_of
 from dflash_forge.config.model import FULL, SLIDING, causal_layers, even_taps
 from dflash_forge.drafters.dflash2 import DFLASH2_KEYS
 from dflash_forge.drafters.registry import variant_named
@@ -106,27 +107,13 @@ class EffectiveConfig:
         for name, entry in entries.items():
             default = NoValue.UNUSED if entry.get("unused") else entry.get("default")
             if "required" in entry:
-                self._require(name, entry["keys"][0], entry["required"])
+                if self.take(name, path := entry["keys"][0]) is None:
+                    self.stop_without(name, path, entry["required"])
             elif "keys" in entry:
                 skip_null = entry.get("skip_null", False)
                 self.take(name, *entry["keys"], default=default, skip_null=skip_null)
             else:
                 self.set(name, default, note=entry.get("note", ""))
-
-    def _require(self, name: str, path: str, code: str) -> None:
-        """Take a field from its one place. `code` is the fault that it is, if it is nowhere."""
-        if self.take(name, path) is not None:
-            return
-        self.set(name, NoValue.UNKNOWN)
-        other = name if "." in path else f"dflash_config.{name}"
-        if self.get(other) is None:
-            self.stop(code, f"needs {path}", f"Set {path}.")
-        else:
-            self.stop(
-                "config-key-misplaced",
-                f"needs {path}, and does not look at {other}",
-                f"Copy it to {path}, or write a folder with `dflash-forge export`.",
-            )
 
     def set(self, name: str, value: Any, *, key: str | None = None, note: str = "") -> Any:
         self.values[name] = EffectiveValue(value, key, self.source, note)
@@ -170,6 +157,17 @@ class EffectiveConfig:
             self.stop("engine-layout", message, "Convert it with `dflash-forge export`.")
         return self.is_speculators_layout
 
+    @contextmanager
+    def flattened(self) -> Iterator[None]:
+        """Rules see the speculators layout flat. Afterwards values name the file's own keys."""
+        written = self.config
+        self.config = (written.get(LAYERS) or {}) | written
+        yield
+        self.config = written
+        for name, use in self.values.items():
+            if use.key and not self.has(use.key):
+                self.values[name] = replace(use, key=f"{LAYERS}.{use.key}")
+
     @property
     def variant_of_class(self) -> str | None:
         """The variant of the first listed architecture that the engine has a class for."""
@@ -210,14 +208,16 @@ class EffectiveConfig:
                 fix = f"Add {name} to dflash_config."
                 self.stop("dflash2-key-missing", f"needs {prefixes[0]}{name}", fix)
 
-    def stop_without(self, name: str) -> None:
-        """For a key that the engine reads only at the top level."""
+    def stop_without(self, name: str, path: str = "", code: str = "config-key-missing") -> None:
+        """For a field that the engine reads only at `path`, by default the top level."""
+        path = path or name
+        other = name if "." in path else f"dflash_config.{name}"
         self.set(name, NoValue.UNKNOWN)
-        if self.get(f"dflash_config.{name}") is None:
-            self.stop("config-key-missing", f"needs {name}", f"Add {name}.")
+        if self.get(other) is None:
+            self.stop(code, f"needs {path}", f"Set {path}.")
         else:
-            message = f"needs {name} at the top level, and does not look in dflash_config"
-            self.stop("config-key-misplaced", message, f"Also set {name} at the top level.")
+            fix = f"Copy it to {path}, or write a folder with `dflash-forge export`."
+            self.stop("config-key-misplaced", f"needs {path}, and does not look at {other}", fix)
 
     def require_mask_in_target(self, message: str) -> None:
         mask = self.value("mask_token_id")

@@ -21,7 +21,7 @@ from typing import Any
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.config.model import ResolvedConfig
 from dflash_forge.core.findings import Cure, Finding, ForgeError
-from dflash_forge.engines import setup as shared_conditions
+from dflash_forge.engines import conditions as shared_conditions
 from dflash_forge.engines.effective import Config, EffectiveConfig, VariantSupport
 from dflash_forge.engines.faults import KnownFault, Requirement, conditions
 from dflash_forge.engines.launch.syntax import LaunchSyntax

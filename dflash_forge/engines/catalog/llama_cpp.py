@@ -14,7 +14,6 @@ from dflash_forge.core.findings import Finding, listed, warning
 from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
 from dflash_forge.engines.launch.syntax import Speculation, Switch, refused, whole_number
-from dflash_forge.engines.layer_config import flattened
 from dflash_forge.engines.serving import cannot_express
 from dflash_forge.engines.setup import Flags, Setup
 from dflash_forge.targets.facts import TargetFacts
@@ -57,7 +56,7 @@ def read(effective: EffectiveConfig) -> None:
     if known == "muse_glimmer":
         _read_muse(effective)
     elif known == "dspark":
-        with flattened(effective):
+        with effective.flattened():
             _read_dflash(effective)
     elif effective.refuses_speculators_layout():
         return

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dflash_forge.config.dialects import LAYERS, NON_CAUSAL, TAPS
 from dflash_forge.config.model import SLIDING
 from dflash_forge.drafters.registry import variant_named
+from dflash_forge.engines.conditions import quantized_layer
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
-from dflash_forge.engines.layer_config import flattened
-from dflash_forge.engines.setup import Setup, quantized_layer
+from dflash_forge.engines.setup import Setup
 
 _WIDE_HEAD = "confidence_head_with_markov"
 _MUSE = "muse_glimmer_assistant"
@@ -23,7 +23,7 @@ def read(effective: EffectiveConfig) -> None:
             "Load it in mlx-vlm to check it.",
         )
     elif effective.get("speculators_model_type") == "dspark":
-        with flattened(effective):
+        with effective.flattened():
             _read_flat(effective)
     elif not effective.refuses_speculators_layout():
         _read_flat(effective)

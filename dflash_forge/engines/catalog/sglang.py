@@ -11,7 +11,6 @@ from dflash_forge.config.model import SLIDING
 from dflash_forge.engines import hf_config
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
 from dflash_forge.engines.launch.syntax import Speculation, Switch, refused, whole_number
-from dflash_forge.engines.layer_config import flattened
 from dflash_forge.engines.setup import Flags, Setup, as_arguments, scaled_positions
 
 _MODEL = "srt/models/dflash.py"
@@ -31,7 +30,7 @@ _OF_ONE_DRAFTER = re.compile(
 def read(effective: EffectiveConfig) -> None:
     effective.source = _MODEL
     if effective.has(LAYERS) and effective.architectures == ["DSparkDraftModel"]:
-        with flattened(effective):
+        with effective.flattened():
             _read_flat(effective)
             _check_translation(effective)
     elif effective.refuses_speculators_layout():

@@ -12,6 +12,7 @@ from dflash_forge.config.model import FULL, SLIDING, causal_layers
 from dflash_forge.core.findings import Finding, listed
 from dflash_forge.drafters.dspark import VARIANT as DSPARK
 from dflash_forge.engines import hf_config
+from dflash_forge.engines.conditions import as_full_attention
 from dflash_forge.engines.effective import EffectiveConfig, NoValue
 from dflash_forge.engines.launch.syntax import (
     Speculation,
@@ -20,7 +21,7 @@ from dflash_forge.engines.launch.syntax import (
     refused,
     whole_number,
 )
-from dflash_forge.engines.setup import Flags, Setup, as_full_attention, scaled_positions
+from dflash_forge.engines.setup import Flags, Setup, scaled_positions
 
 _SPECULATORS_KEYS = (
     "aux_hidden_state_layer_ids",
