@@ -76,7 +76,10 @@ def _in_place(case: Case, command: str) -> str:
 
 def _can_be_pasted(command: str) -> bool:
     """Whole, and with nothing that a shell would act on: a stored report may say anything."""
-    words = shlex.split(command)
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        return False
     return len(words) > 2 and shlex.join(words) == command and not _PLACEHOLDER.search(command)
 
 

@@ -75,7 +75,7 @@ def launch_model(case: Case, launch: LaunchLine) -> Outcomes:
 def launch_method(case: Case, launch: LaunchLine) -> Outcomes:
     """The line asks for DFlash, in words that the engine takes, and names a drafter."""
     speculation, title = launch.speculation, launch.engine.title
-    yield from (_at(_speculative_line(launch, each.message), each) for each in refusals(launch))
+    yield from (launch.quoting(each, each.message) for each in refusals(launch))
     is_hidden = may_hide_drafter(launch)
     is_open = launch.other_branch or (is_hidden and not speculation.method)
     if is_open or reasons_for_no_drafter(launch):
@@ -98,7 +98,7 @@ def launch_method(case: Case, launch: LaunchLine) -> Outcomes:
         message = f"The launch line gives {title} no drafter."
     fix = f"Switch it to this drafter. {_REWRITE}" if case.drafter.name else _flags_to_give(launch)
     finding = error("launch-no-drafter", message, fix)
-    yield _at(_speculative_line(launch, speculation.method or speculation.drafter), finding)
+    yield launch.quoting(finding, speculation.method or speculation.drafter)
 
 
 def _bundled_drafter(case: Case, launch: LaunchLine) -> Iterator[Finding]:
@@ -107,7 +107,7 @@ def _bundled_drafter(case: Case, launch: LaunchLine) -> Iterator[Finding]:
     elif not (case.config and case.config.bundles_drafter):
         message = f"{BUNDLED_DRAFTER} Only {case.drafter.name} was, which the line does not serve."
         finding = warning("launch-drafter-differs", message, f"Switch the line. {_REWRITE}")
-        yield _at(_speculative_line(launch, launch.speculation.method), finding)
+        yield launch.quoting(finding, launch.speculation.method)
 
 
 def _flags_to_give(launch: LaunchLine) -> str:
@@ -143,13 +143,13 @@ def launch_drafter(case: Case, config: TypedConfig, launch: LaunchLine) -> Outco
         if not (are_repos and len(repos) > 1):
             message = f"The launch line serves {name}, which could not be compared with {given}."
             note = info("launch-line-partly-read", message, "Only the latter was checked.")
-            yield _at(_speculative_line(launch, name), note)
+            yield launch.quoting(note, name)
             return
         difference = "that is another repository"
     if difference:
         message = f"The launch line serves {name}, not {given}: {difference}."
         finding = warning("launch-drafter-differs", f"{message} Only the latter was checked.", fix)
-        yield _at(_speculative_line(launch, name), finding)
+        yield launch.quoting(finding, name)
 
 
 def _difference(given: Drafter, source: str) -> str:
@@ -184,14 +184,7 @@ def _difference(given: Drafter, source: str) -> str:
 
 
 def _at(quote: Quote, finding: Finding) -> Finding:
-    return replace(finding, evidence=finding.evidence or (quote,))
-
-
-def _speculative_line(line: LaunchLine, text: str | None) -> Quote:
-    """Of the flag that the text names or whose value holds it, else of the first on drafting."""
-    flags = {name: value or "" for name, value in line.flags.items() if line.reads(name)}
-    meant = [name for name, value in flags.items() if text and (name in text or text in value)]
-    return line.quote(next(iter([*meant, *(name for name in flags if "spec" in name)]), None))
+    return replace(finding, evidence=(quote,))
 
 
 def unread_parts(launch: LaunchLine) -> Iterator[Finding]:
@@ -210,7 +203,7 @@ def unread_parts(launch: LaunchLine) -> Iterator[Finding]:
             "The script's conditions were followed as they fall here, with no arguments.",
             "If you start it with other variables, set those for this command too.",
         )
-    sourced = [f"the variables in {name}" for script in launch.scripts for name in script.unread]
+    sourced = [f"the variables in {name}" for name in launch.unread_files]
     if hidden := [*launch.hidden_flags, *sourced]:
         yield warning(
             "launch-line-partly-read",
@@ -237,7 +230,7 @@ def draft_count(case: Case, config: TypedConfig, launch: LaunchLine) -> Outcomes
     """The line asks for as many drafts as the drafter's block holds."""
     if launch.speculation.is_dflash and config.stated.block_size and not any(of_a_fork(launch)):
         for finding in _count_against_block(case, launch):
-            yield _at(_speculative_line(launch, launch.syntax.count), finding)
+            yield launch.quoting(finding, launch.syntax.count)
 
 
 def _count_against_block(case: Case, launch: LaunchLine) -> Iterator[Finding]:

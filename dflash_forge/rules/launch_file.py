@@ -35,12 +35,10 @@ def container_sees(launch: LaunchLine) -> Outcomes:
     for role, name in named.items():
         if not name or is_variable(name):
             continue
-        holders = (flag for flag, value in launch.flags.items() if name in (value or ""))
-        evidence = (launch.quote(next(holders, None)),)
         for finding in _obstacles(launch, launch.container, role, name):
             # That the other two were not read is reported where they are opened.
             if finding.code == _UNSEEN or role == "drafter":
-                yield replace(finding, evidence=evidence)
+                yield launch.quoting(finding, name)
 
 
 def _obstacles(line: LaunchLine, container: Container, role: str, name: str) -> Iterator[Finding]:
@@ -73,8 +71,8 @@ def _unmounted(line: LaunchLine, container: Container, role: str, name: str) -> 
     mounts = listed(list(map(str, container.mounts))) or "it has none"
     unmounted = f"The {role}, {name}, is under none of the container's mounts ({mounts})"
     is_placed = name.startswith("/") or container.workdir or not container.mounts
-    is_own_image = re.search(line.syntax.image, f"{container.image.value}:")
-    is_certain = is_own_image and (is_here or container.is_here)  # a cluster may add mounts
+    # A cluster may add mounts.
+    is_certain = line.has_engine_image and (is_here or container.is_here)
     if _may_fetch(line) or not is_placed or not (is_here or is_certain):
         return _unchecked(f"{unmounted}, so it can only be in the image or be fetched at the start")
     fix = "Mount its folder, and give the path that it has inside the container."
@@ -115,29 +113,22 @@ def arguments_arrive(launch: LaunchLine) -> Outcomes:
     if launch.workload and (numbers := launch.workload.numbers):
         values = without_secrets(listed([each.value.text for each in numbers]), launch.secrets)
         message = f"Compose and Kubernetes refuse arguments that are not strings: {values}."
-        found = refused(message, "Put each in quotes.")
-        yield replace(found, evidence=(launch.quote_at(numbers[0].start),))
+        yield refused(message, "Put each in quotes.", launch.quote_at(numbers[0].start))
 
 
 def _repeated_program(line: LaunchLine) -> Iterator[Finding]:
     """The image's entrypoint is the server, and takes the whole command for its arguments."""
-    image, syntax, workload = line.image, line.syntax, line.workload
-    if not (image and line.container and syntax.entrypoint) or line.unread:
+    container, pattern = line.container, line.syntax.entrypoint
+    if not (container and pattern and line.has_engine_image) or line.unread:
         return
-    is_a_server = all(re.search(p, f"{image.value}:") for p in (syntax.image, syntax.entrypoint))
-    if not is_a_server or line.container.entrypoint is not None:
+    if container.entrypoint is not None or not re.search(pattern, f"{container.image.value}:"):
         return
-    if workload and (workload.replaces_entrypoint or not all(a.holder for a in workload.arguments)):
-        return
-    words = (
-        line.command.words if image in line.command.words else (line.outer or line).command.words
-    )
-    first = next(iter(words if workload else words[words.index(image) + 1 :]), None)
+    image, first = container.image, next(iter(container.words), None)
     if first and first.is_known and first not in line.arguments and first.value[:1] != "-":
         found = refused(
             f"The image {image.shown} starts the server itself, which then gets `{first.shown}` "
             "as an argument.",
             "Begin with the server's own arguments, or give the container another entrypoint.",
+            line.quote_word(first),
         )
-        quote, is_sure = line.quote_word(first), line.has_own_image
-        yield replace(found, evidence=(quote,), severity="error" if is_sure else "warning")
+        yield found if line.has_own_image else replace(found, severity="warning")

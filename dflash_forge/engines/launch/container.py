@@ -31,7 +31,8 @@ class Container:
     # For each place inside: the one on this machine, or else words for what is mounted there.
     mounts: dict[PurePosixPath, Path | str] = field(default_factory=dict)
     contents: dict[PurePosixPath, str] = field(default_factory=dict)  # files that its file spells
-    entrypoint: str | None = None
+    words: tuple[Word, ...] = ()  # of its command
+    entrypoint: str | None = None  # in place of the image's; empty if `words` begin with a program
     workdir: str = ""  # empty if that is left to the image
     is_here: bool = True  # False for a pod, which may run on any node
 
@@ -108,7 +109,7 @@ def docker_container(words: Sequence[Word], folder: Path) -> Container | None:
     rest = iter(words[verbs[0] + 1 :])
     for word in rest:
         if not word.value.startswith("-"):
-            container = Container(word, is_new=names[verbs[0]] == "run")
+            container = Container(word, is_new=names[verbs[0]] == "run", words=tuple(rest))
             for name, value in options:
                 _apply_option(container, name, value, folder)
             return container

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -16,19 +16,18 @@ from dflash_forge.config.dialects import dialect_of
 from dflash_forge.config.fields import NESTED
 from dflash_forge.core import files
 from dflash_forge.core.advice import shell_path
-from dflash_forge.core.findings import ForgeError, Quote
+from dflash_forge.core.findings import Finding, ForgeError, Quote
 from dflash_forge.core.redaction import is_secret_name, without_secrets
 from dflash_forge.drafters.drafter import CONFIG_NAME, ConfigFile, find_config
 from dflash_forge.drafters.reference import find_reference
 from dflash_forge.engines.engine import Engine
 from dflash_forge.engines.launch.container import Container
-from dflash_forge.engines.launch.shell import Command, Script, Word
+from dflash_forge.engines.launch.shell import Command, Script, Word, line_number
 from dflash_forge.engines.launch.syntax import LaunchSyntax, Speculation, is_variable, whole_number
 from dflash_forge.engines.release import Release
 from dflash_forge.engines.setup import Flags, Launch
 
-if TYPE_CHECKING:  # they load PyYAML, which a plain line does not need
-    from dflash_forge.engines.launch.manifests.settings import Settings
+if TYPE_CHECKING:  # it loads PyYAML, which a plain line does not need
     from dflash_forge.engines.launch.manifests.workload import Workload
 
 _TOO_SHORT_TO_FIND = 3  # a secret of this length is also part of other words
@@ -36,6 +35,11 @@ _DRAFTERS_NAME = re.compile("draft|dflash|dspark|specul", re.IGNORECASE)
 # In a target's config. vLLM finds Mistral Large 4's drafter by the second, and M3's in a subfolder.
 _MAY_BUNDLE = re.compile("dspark|mtp_config|minimax_m3", re.IGNORECASE)
 _FLAG = re.compile(r"--?[A-Za-z]")
+_SWITCH = re.compile(  # a flag without a value, which the target may follow
+    r"--((no|enable|disable|trust|enforce|skip|async|use|return|allow|calculate|exclude)-.*"
+    r"|.*-(only|metrics|lb|loras)|headless|grpc|numa-bind|log-error-stack)"
+)
+_TAKES_SEVERAL = re.compile("--(served-model-name|lora-.*|api-key|allowed-.*|.*-sizes|.*-bs)")
 _HOLDS_FLAGS = re.compile(r"@|^\$\{?\w*(spec|draft|dflash|args|flags|opts|extra)", re.IGNORECASE)
 
 
@@ -45,6 +49,22 @@ class Option(NamedTuple):
     first: Word
     last: Word  # the value, if that is a word of its own
     is_positional: bool = False
+
+
+class Setting(NamedTuple):
+    name: str  # the flag's long spelling
+    values: list[str]  # a switch has none
+    start: int  # in the file
+    end: int
+
+
+class Settings(NamedTuple):
+    """The YAML file of flags that vLLM and SGLang take with --config."""
+
+    origin: str = ""
+    text: str = ""
+    entries: tuple[Setting, ...] = ()
+    is_alone: bool = False  # given without a line, so that one was made up
 
 
 @dataclass(frozen=True)
@@ -64,7 +84,7 @@ class LaunchLine:
     index: int = 0  # among the servers of the input
     copies: tuple[int, ...] = ()  # the others that are alike, as a leader's workers are
     workload: Workload | None = None  # then the outermost script is made of its arguments
-    settings: Settings | None = None  # from the file that --config names
+    settings: Settings = field(default_factory=Settings)
     unread: tuple[str, ...] = ()  # what may hold more flags, and could not be read
 
     @cached_property
@@ -74,10 +94,7 @@ class LaunchLine:
     @cached_property
     def flags(self) -> Flags:
         """The line wins over its settings file, and both over a variable that stands for a flag."""
-        given: dict[str, str | None] = {
-            each.name: next(iter(each.values), None)
-            for each in (self.settings.entries if self.settings else ())
-        }
+        given = {each.name: next(iter(each.values), None) for each in self.settings.entries}
         for option in self.options:
             if option.name.startswith("--no-"):
                 given.pop(option.name.replace("no-", "", 1), None)
@@ -85,6 +102,10 @@ class LaunchLine:
             given[option.name] = f"{earlier},{option.value}" if earlier else option.value
         variables = self.environment.items()
         return {self.syntax.variable_name(name): value for name, value in variables} | given
+
+    @property
+    def read_flags(self) -> dict[str, str]:
+        return {name: value or "" for name, value in self.flags.items() if self.reads(name)}
 
     @cached_property
     def speculation(self) -> Speculation:
@@ -111,7 +132,7 @@ class LaunchLine:
             if is_secret_name(option.name):
                 rest = (word.value for word in self.arguments[self.arguments.index(option.last) :])
                 found += [option.value or "", *takewhile(_is_value, list(rest)[1:])]
-        for setting in self.settings.entries if self.settings else ():
+        for setting in self.settings.entries:
             found += setting.values if is_secret_name(setting.name) else ()
         return [each for each in found if len(each) > _TOO_SHORT_TO_FIND]
 
@@ -131,6 +152,11 @@ class LaunchLine:
     @property
     def scripts(self) -> list[Script]:
         return [self.script, *([self.outer.script] if self.outer else [])]
+
+    @property
+    def unread_files(self) -> list[str]:
+        """Those that may set variables."""
+        return [name for script in self.scripts for name in script.unread]
 
     @property
     def other_branch(self) -> str | None:
@@ -189,6 +215,11 @@ class LaunchLine:
     def image(self) -> Word | None:
         image = self.container.image if self.container and self.container.is_new else None
         return image if image and image.value else None
+
+    @property
+    def has_engine_image(self) -> bool:
+        """Whether it is named like the engine's own images, as a mirror's are."""
+        return bool(self.image and re.search(self.syntax.image, f"{self.image.value}:"))
 
     @property
     def has_own_image(self) -> bool:
@@ -258,22 +289,27 @@ class LaunchLine:
     def quote(self, flag: str | None = None) -> Quote:
         """The file's line that holds the flag, or else the one where the server's command is."""
         names = [name for name in self.flags if flag in (name, name.partition(".")[0])]
-        is_made_up = self.settings and self.settings.is_alone
-        for option in () if is_made_up else reversed(self.options):
+        for option in () if self.settings.is_alone else reversed(self.options):
             if option.name in names:
-                start = self._offset(option.first)
-                return self.quote_at(start, max(start, self._offset(option.last)))
-        for setting in self.settings.entries if self.settings else ():
-            if self.settings and setting.name in names:
+                return self.quote_at(self._offset(option.first), self._offset(option.last))
+        for setting in self.settings.entries:
+            if setting.name in names:
                 return self.quote_at(setting.start, setting.end, self.settings)
         for variable in self.environment:
             if self.syntax.variable_name(variable) in names and variable in self.text:
                 return self.quote_at(self.text.index(variable))
-        if self.settings and is_made_up:
+        if self.settings.is_alone:
             return self.quote_at(self.settings.entries[0].start, file=self.settings)
         if not (words := self.command.words):
             return self.quote_image()
         return self.quote_word(words[max(len(words) - len(self.arguments) - 1, 0)])
+
+    def quoting(self, finding: Finding, about: str | None) -> Finding:
+        """With the line of the flag that `about` names or is in, else of the first on drafting."""
+        flags = self.read_flags
+        meant = [name for name in flags if about and (name in about or about in flags[name])]
+        meant += [name for name in flags if "spec" in name]
+        return replace(finding, evidence=(self.quote(next(iter(meant), None)),))
 
     def quote_word(self, word: Word) -> Quote:
         return self.quote_at(self._offset(word))
@@ -302,9 +338,9 @@ class LaunchLine:
         if self.echo:
             return self.echo
         origin, text = (file.origin, file.text) if file else (self.origin, self.text)
-        first, last = (text.count("\n", 0, at) for at in (start, max(start, end)))
-        lines = " ".join(line.strip() for line in text.split("\n")[first : last + 1])
-        return Quote(origin, first + 1, without_secrets(lines, self.secrets))
+        first, last = line_number(text, start), line_number(text, max(start, end))
+        lines = " ".join(line.strip() for line in text.split("\n")[first - 1 : last])
+        return Quote(origin, first, without_secrets(lines, self.secrets))
 
     def on_this_machine(self, name: str, revision: str | None = None) -> str:
         """A model's path outside the container and from our own folder, or else its hub id."""
@@ -346,9 +382,8 @@ def _options(words: Sequence[Word], syntax: LaunchSyntax) -> Iterator[Option]:
         typed, equals, value = word.value.partition("=")
         name = syntax.long_name(typed)
         has_target |= name == syntax.target
-        is_in_list = bool(re.fullmatch(syntax.lists, name))
-        is_switch = re.fullmatch(syntax.switches, name)
-        if equals or is_switch or not following or _FLAG.match(following[0].value):
+        is_in_list = bool(_TAKES_SEVERAL.fullmatch(name))
+        if equals or _SWITCH.fullmatch(name) or not following or _FLAG.match(following[0].value):
             yield Option(name, value if equals else None, word, word)
         else:
             at += 1

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from dflash_forge.core import files
-from dflash_forge.core.findings import Finding, Quote, listed
+from dflash_forge.core.findings import Finding, listed
 from dflash_forge.engines.launch.line import LaunchLine
 from dflash_forge.engines.launch.servers import syntaxes
 from dflash_forge.engines.launch.shell import BASH
@@ -40,15 +40,11 @@ def reasons_for_no_drafter(line: LaunchLine) -> list[Finding]:
     return [*refusals(line), *mistakes(line), *forks]
 
 
-def _refused(quote: Quote, message: str, fix: str) -> Finding:
-    return replace(refused(message, fix), evidence=(quote,))
-
-
 def _mangled(line: LaunchLine) -> Iterator[Finding]:
     if option := line.ignored_settings:
         message = f"{line.engine.title} ignores {option.name}=FILE, so it never reads that file."
         fix = f"Give {option.name} and the file as two arguments."
-        yield _refused(line.quote(option.name), message, fix)
+        yield refused(message, fix, line.quote(option.name))
     for word in line.arguments if line.workload else ():
         if spaced := re.match(r"\s+(--?[A-Za-z][\w.-]*)|(--[\w.-]+) ", word.value):
             cause, fix = (
@@ -57,11 +53,11 @@ def _mangled(line: LaunchLine) -> Iterator[Finding]:
                 else ("and what follows it as one word", "Make each word an item of the list.")
             )
             message = f"The server gets {spaced[1] or spaced[2]} {cause}."
-            yield _refused(line.quote_word(word), message, fix)
+            yield refused(message, fix, line.quote_word(word))
             return
     if (end := line.end_of_split_json) and not line.speculation.faults:
         message = "The server gets the pieces of a JSON value as arguments of their own."
-        yield _refused(line.quote_word(end), message, "Put all of that JSON in single quotes.")
+        yield refused(message, "Put all of that JSON in single quotes.", line.quote_word(end))
 
 
 def _misspelled(line: LaunchLine) -> Iterator[Finding]:
@@ -77,10 +73,10 @@ def _misspelled(line: LaunchLine) -> Iterator[Finding]:
         owners = [engine.title for engine, syntax in syntaxes() if name in syntax.flags]
         if owners and name.startswith("--spec"):
             message = f"{name} is a flag of {listed(owners)}, which {title} does not have."
-            yield _refused(line.quote(flag), message, f"Use {listed(needed)} instead.")
+            yield refused(message, f"Use {listed(needed)} instead.", line.quote(flag))
             return
         if meant := get_close_matches(name, missing, 1, _ALIKE):
-            yield _refused(line.quote(flag), f"{title} has no flag {name}.", f"Write {meant[0]}.")
+            yield refused(f"{title} has no flag {name}.", f"Write {meant[0]}.", line.quote(flag))
 
 
 def _unexpanded(line: LaunchLine) -> Iterator[Finding]:
@@ -96,10 +92,10 @@ def _unexpanded(line: LaunchLine) -> Iterator[Finding]:
                 f"In single quotes ${name} is not expanded, so {option.name} gets it as typed."
             )
             fix = f"Close the quotes around it: '\"${name}\"'."
-            yield _refused(line.quote(option.name), message, fix)
+            yield refused(message, fix, line.quote(option.name))
         if drafter.startswith("~") and f'"{drafter}' in word.text and not line.container:
             message = f'Neither the shell nor {line.engine.title} expands the ~ in "{drafter}".'
-            yield _refused(line.quote(option.name), message, "Write the whole path.")
+            yield refused(message, "Write the whole path.", line.quote(option.name))
 
 
 def of_a_fork(line: LaunchLine) -> Iterator[Finding]:
@@ -116,10 +112,10 @@ def of_a_fork(line: LaunchLine) -> Iterator[Finding]:
     title, (flag, _) = line.engine.title, next(iter(spellings.values()))
     steps = [f"{own} for {typed}" for typed, (_, own) in spellings.items() if own]
     steps += [f"no {typed}" for typed, (_, own) in spellings.items() if not own]
-    finding = _refused(
-        line.quote(flag),
+    finding = refused(
         f"The launch line has a fork's spelling, which {title} refuses: {listed([*spellings])}.",
         f"For {title} itself, write {', and '.join(steps)}.",
+        line.quote(flag),
     )
     fix = f"{finding.fix} If you run that fork, keep the line; its own faults are not checked."
     yield finding if line.has_own_image else replace(finding, severity="warning", fix=fix)

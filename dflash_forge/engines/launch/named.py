@@ -49,7 +49,7 @@ def served_drafter(line: LaunchLine) -> str:
     if line.serves_drafter_alone and not line.model_config:  # known only by its name
         raise ForgeError.of(drafter_as_model(line))
     if (name is None or is_variable(name)) and (faults := reasons_for_no_drafter(line)):
-        raise ForgeError(faults[0].code, faults[0].message, faults[0].fix)
+        raise ForgeError.of(faults[0])
     if name is None and (hidden := may_hide_drafter(line)):
         message = f"The line's drafter, if it has one, is in what was not read: {listed(hidden)}."
         raise ForgeError("launch-line-unreadable", message, fix)
@@ -64,8 +64,7 @@ def served_drafter(line: LaunchLine) -> str:
 
 
 def may_hide_drafter(line: LaunchLine) -> list[str]:
-    sourced = [name for script in line.scripts for name in script.unread]
-    return [*line.hidden_flags, *(sourced if line.syntax.takes_variables else ())]
+    return [*line.hidden_flags, *(line.unread_files if line.syntax.takes_variables else ())]
 
 
 def drafter_as_model(line: LaunchLine, target: str | None = None) -> Finding:

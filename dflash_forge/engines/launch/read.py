@@ -12,9 +12,9 @@ from pathlib import Path
 from dflash_forge.core import files, limits
 from dflash_forge.core.findings import listed
 from dflash_forge.engines.launch.line import LaunchLine
-from dflash_forge.engines.launch.scripts.languages import read_script
+from dflash_forge.engines.launch.scripts.bash import parse_script
 from dflash_forge.engines.launch.servers import our_environment, servers_in, syntaxes
-from dflash_forge.engines.launch.shell import LONGEST_SCRIPT, unreadable
+from dflash_forge.engines.launch.shell import LONGEST_SCRIPT, Script, unreadable
 
 _LONGEST_YAML = 500_000
 _FENCE = re.compile(r"(?m)^[ \t]*```\w*[ \t]*$")
@@ -25,6 +25,15 @@ _LONE_COMMAND = re.compile(r"command: +(?=\S*(vllm|sglang|llama-server|python))(
 _YAML_KEY = re.compile(
     r"""(?m)(^[ \t-]*|[{,]\s*)["']?(kind|services|image|command|args|entrypoint|model(.path)?"""
     r"""|speculative[\w.-]+)["']? *:"""
+)
+_BASH = re.compile(r"\A\s*#!.*\b(ba|z|da)?sh\b|<<-? *['\"]?\w|\s\\\n")
+_UNIT = re.compile(r"(?m)^[ \t]*ExecStart *=")
+_CMD = re.compile(
+    r'(?im)\s\^[ \t]*\n[ \t"-]|^@echo |%~dp0|^ *set "?(\w+)=(?s:.*)%\1%|^[A-Z]:\\[^>\n]*>'
+)
+_POWERSHELL = re.compile(
+    r"(?im)\s`[ \t]*\n|^[ \t]*(\$env:|\$\w+ *\+?=|& |\.\\|PS [^>\n]*>"
+    r"|if *\(\$.*\{|param *\(|Start-Process )|\s[\"']?[A-Z]:\\\w|\s\.\\\w"
 )
 
 
@@ -60,9 +69,8 @@ def meant(lines: Sequence[LaunchLine]) -> LaunchLine:
 
 def _essence(line: LaunchLine) -> object:
     """All that the checks look at."""
-    read = {name: v for name, v in line.flags.items() if line.reads(name)}
     models = filter(None, (line.target, line.speculation.drafter))
-    return line.release, line.speculation, read, [line.on_this_machine(each) for each in models]
+    return line.release, line.speculation, line.read_flags, [*map(line.on_this_machine, models)]
 
 
 def launch_lines(text: str, path: Path | None = None) -> list[LaunchLine]:
@@ -80,28 +88,49 @@ def launch_lines(text: str, path: Path | None = None) -> list[LaunchLine]:
             f"is longer than {longest:,} characters",
             "Give only the part that starts the server.",
         )
-    if is_yaml:
-        from dflash_forge.engines.launch.manifests.manifest import (
-            servers_in_yaml,  # it loads PyYAML
-        )
+    try:
+        if is_yaml:  # that loads PyYAML
+            from dflash_forge.engines.launch.manifests.manifest import servers_in_yaml
 
-        text, lines = bare, servers_in_yaml(bare, path)
-    else:
-        lines = servers_in(read_script(text, our_environment(), path))
+            text, lines = bare, servers_in_yaml(bare, path)
+        else:
+            lines = servers_in(_script(text, bare, path))
+    except RecursionError:
+        raise files.past_limit("The script is nested too deeply.") from None
     read = partial(replace, text=text, path=path, origin=str(path or LaunchLine.origin))
     return [
-        line if line.settings else _with_settings(read(line, index=index))
+        line if line.settings.is_alone else _with_settings(read(line, index=index))
         for index, line in enumerate(lines)
     ]
 
 
+def _script(text: str, bare: str, path: Path | None) -> Script:
+    """`bare` is without Markdown's fences, by which bash's reader tells prose from code."""
+    suffix = path.suffix.lower() if path else ""
+    if _UNIT.search(text):  # perhaps in the here-document that installs it
+        from dflash_forge.engines.launch.scripts.systemd import parse_unit
+
+        return parse_unit(bare)
+    may_be_windows = suffix not in (".sh", ".ps1") and not _BASH.search(text)
+    if suffix in (".bat", ".cmd") or (may_be_windows and _CMD.search(text)):
+        from dflash_forge.engines.launch.scripts.cmd import parse_batch
+
+        return parse_batch(bare, our_environment(), path)
+    if suffix == ".ps1" or (may_be_windows and _POWERSHELL.search(text)):
+        from dflash_forge.engines.launch.scripts.powershell import parse_powershell
+
+        return parse_powershell(bare, our_environment(), path)
+    return parse_script(text, our_environment(), path=path, is_here=True)
+
+
 def _is_yaml(text: str, path: Path | None) -> bool:
     """JSON counts as YAML. So does a manifest after other words, unless it is a here-document."""
-    if _LONE_COMMAND.fullmatch(text.strip()) and not (path and path.suffix in (".yaml", ".yml")):
+    is_named_so = path is not None and path.suffix in (".yaml", ".yml")
+    if _LONE_COMMAND.fullmatch(text.strip()) and not is_named_so:
         return False
     first = _FIRST_WORD.search(text)
     if first and _KEY.match(text, first.end()):
-        return bool(_YAML_KEY.search(text) or (path and path.suffix in (".yaml", ".yml")))
+        return is_named_so or bool(_YAML_KEY.search(text))
     has_container = all(
         re.search(rf"(?m)^[ -]*({key}):\s", text) for key in ("image", "command|args")
     )
@@ -123,7 +152,7 @@ def _with_settings(line: LaunchLine) -> LaunchLine:
         return replace(line, unread=(*line.unread, f"the flags in {name}"))
 
     from dflash_forge.engines.launch.manifests.document import Document
-    from dflash_forge.engines.launch.manifests.settings import read_settings
+    from dflash_forge.engines.launch.manifests.manifest import read_settings
 
     document = Document(text, name=str(path or name))
     return replace(line, settings=read_settings(document, line.syntax))

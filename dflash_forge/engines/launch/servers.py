@@ -16,22 +16,15 @@ from dflash_forge.engines.engine import Engine, all_engines
 from dflash_forge.engines.launch.container import Container, docker_container
 from dflash_forge.engines.launch.line import LaunchLine, Outer
 from dflash_forge.engines.launch.scripts.bash import parse_script
-from dflash_forge.engines.launch.shell import (
-    BASH,
-    Command,
-    Script,
-    Word,
-    assignments,
-    inner_script,
-    is_single_quoted,
-)
+from dflash_forge.engines.launch.scripts.nested import inner_script, is_single_quoted
+from dflash_forge.engines.launch.shell import BASH, Command, Script, Word
 from dflash_forge.engines.launch.syntax import LaunchSyntax, is_variable
 
 if TYPE_CHECKING:
     from dflash_forge.engines.launch.manifests.workload import Workload
 
-_ALL_WORDS = re.compile(r'"?\$(@|\{@\})"?')
-_SHELL_OPTION = re.compile(r"-[lexiu]*c[lexiu]*")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_TAKES_A_SCRIPT = re.compile(r"-[lexiu]*c[lexiu]*|--wrap")  # of a shell, and of sbatch
 # These name a server without starting it.
 _BYSTANDERS = re.compile(
     r"echo|printf|Write-\w+|p?kill(all)?|pgrep|pidof|taskkill|(Stop|Get)-Process|e?grep|ps|awk|sed"
@@ -80,41 +73,46 @@ def servers_in(script: Script, *, nested: bool = False) -> list[LaunchLine]:
 def started_by(
     command: Command, script: Script, *, nested: bool, workload: Workload | None = None
 ) -> Iterator[LaunchLine]:
-    words = command.words
-    container = workload.container if workload else docker_container(words, command.folder)
-    if container and not workload:
-        words = words[words.index(container.image) + 1 :]
-    for engine, syntax, start in _programs(words, container, workload):
+    container = workload.container if workload else docker_container(command.words, command.folder)
+    words = container.words if container else command.words
+    for engine, syntax, start in _programs(words, container):
+        assigned = filter(None, (_ASSIGNMENT.match(word.value) for word in words[:start]))
         given = container.environment if container else command.exported
-        environment = {**given, **assignments(words[:start])}
+        environment = {**given, **{each[1]: each[2] for each in assigned}}
         yield LaunchLine(engine, syntax, script, command, words[start:], environment, container)
         return
+    is_tmux = any(word.value == "tmux" for word in command.words[:2])
+    for before, word in () if nested else pairwise(command.words):
+        is_handed = is_tmux or _TAKES_A_SCRIPT.fullmatch(before.value)
+        if is_handed and " " in word.value and _names_a_server(word):
+            yield from _in_inner_shell(Outer(script, word, command), container, workload)
+
+
+def _in_inner_shell(
+    outer: Outer, container: Container | None, workload: Workload | None
+) -> Iterator[LaunchLine]:
+    word, command, dialect = outer.word, outer.command, outer.script.dialect
     given = {**command.exported, **(container.environment if container else {})}
-    for before, word in pairwise(command.words):
-        is_handed = _SHELL_OPTION.fullmatch(before.value) or "tmux" in (
-            w.value for w in command.words[:2]
+    variables = {**our_environment(), **given}
+    if workload:  # no shell of this machine comes between
+        variables = {name: given[name] for name in given.keys() - workload.unset}
+    arguments = command.words[command.words.index(word) + 2 :]  # of `bash -c SCRIPT NAME`
+    inner = parse_script(
+        inner_script(word, dialect),
+        variables,
+        outer=None if dialect is BASH and is_single_quoted(word) else command.variables,
+        arguments=arguments,
+        is_here=not container and command.folder == Path(),
+    )
+    for line in servers_in(inner, nested=True):
+        around = line.container or container
+        if container and line.command.folder != Path():
+            around = replace(container, workdir=str(container.place(str(line.command.folder))))
+        passed = tuple(each for each in arguments if each in line.arguments)
+        environment = {**given, **line.environment}
+        yield replace(
+            line, environment=environment, container=around, outer=outer._replace(passed=passed)
         )
-        is_handed = is_handed or before.value == "--wrap"  # of sbatch
-        if is_handed and " " in word.value and not nested and _names_a_server(word):
-            variables = {**our_environment(), **given}
-            if workload:  # no shell of this machine comes between
-                variables = {name: given[name] for name in given.keys() - workload.unset}
-            is_literal = script.dialect is BASH and is_single_quoted(word)
-            inner = parse_script(
-                inner_script(word, script.dialect),
-                variables,
-                outer=None if is_literal else command.variables,
-                is_here=not container and command.folder == Path(),
-            )
-            for line in servers_in(inner, nested=True):
-                environment, outer = {**given, **line.environment}, Outer(script, word, command)
-                around = line.container or container
-                if container and line.command.folder != Path():
-                    workdir = str(container.place(str(line.command.folder)))
-                    around = replace(container, workdir=workdir)
-                yield _with_passed_words(
-                    replace(line, environment=environment, container=around, outer=outer)
-                )
 
 
 def _names_a_server(word: Word) -> bool:
@@ -123,28 +121,8 @@ def _names_a_server(word: Word) -> bool:
     return any(name in word.value for name in (*names, "docker ", "podman "))
 
 
-def _with_passed_words(line: LaunchLine) -> LaunchLine:
-    """In `bash -c SCRIPT NAME WORDS`, the script's "$@" stands for WORDS."""
-    assert line.outer
-    given = line.outer.command.words
-    passed = given[given.index(line.outer.word) + 2 :]
-    if not any(_ALL_WORDS.fullmatch(word.text) for word in line.arguments):
-        return line
-    if re.search(r"(?m)^[^#\n]*\b(shift|set --)(\s|;|$)", line.script.text):
-        return line
-    start = len(line.command.words) - len(line.arguments)
-    arguments = tuple(
-        each
-        for word in line.arguments
-        for each in (passed if _ALL_WORDS.fullmatch(word.text) else [word])
-    )
-    command = line.command._replace(words=(*line.command.words[:start], *arguments))
-    outer = line.outer._replace(passed=passed)
-    return replace(line, command=command, arguments=arguments, outer=outer)
-
-
 def _programs(
-    words: Sequence[Word], container: Container | None, workload: Workload | None
+    words: Sequence[Word], container: Container | None
 ) -> Iterator[tuple[Engine, LaunchSyntax, int]]:
     """Each engine that the words start, and where its arguments begin."""
     entrypoint = [container.entrypoint] if container and container.entrypoint else []
@@ -156,7 +134,7 @@ def _programs(
             for at in range(len(names)):
                 if names[at : at + len(program)] == program and not _is_only_named(names, at):
                     yield engine, syntax, at + len(program) - len(entrypoint)
-    if not (container and container.is_new) or (workload and workload.replaces_entrypoint):
+    if not (container and container.is_new) or container.entrypoint == "":
         return
     start = int(names[:1] in (["serve"], ["--server"]))
     for engine, syntax in syntaxes():

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import pairwise
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -17,16 +17,18 @@ from dflash_forge.core.findings import ForgeError
 from dflash_forge.core.redaction import is_secret_name
 
 LONGEST_SCRIPT = 20_000
-ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
-_PIECE = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*"|(?:\\.|[^'"\\])+""", re.DOTALL)
 _HARMLESS = re.compile(r"[0-9.,]{0,5}")  # a port, a size, or a list of GPUs
 
-# In a script that one shell hands to another, stand-ins mark what the first must not expand.
-_FOR_INNER_SHELL = str.maketrans("$`", "\ue000\ue001")
-IN_INNER_SHELL = str.maketrans("\ue000\ue001", "$`")
-_IN_DOUBLE_QUOTES = str.maketrans(
-    {"\ue000": r"\$", "\ue001": r"\`", '"': r"\"", "!": "\"'!'\""}  # bash's history acts on !
-)
+
+class Budget:
+    """Variables may double each other without end."""
+
+    spent = 0
+
+    def spend(self, characters: int) -> None:
+        self.spent += characters
+        if self.spent > limits.EXPANDED_CHARACTERS:
+            raise expands_too_far()
 
 
 class Text(NamedTuple):
@@ -50,17 +52,25 @@ class Text(NamedTuple):
         return cls(value, value if _HARMLESS.fullmatch(value) else spelling)
 
     @classmethod
-    def hidden(cls, value: str) -> Text:
-        """One of the words of an inherited value. A flag's name is no secret."""
-        is_flag = re.fullmatch(r"--?[a-z][a-z.-]*", value)
-        return cls.typed(value) if is_flag else cls.inherited(value, "$HIDDEN")
+    def joined(cls, parts: Sequence[Text], gap: str = "") -> Text:
+        Budget().spend(sum(len(each.value) for each in parts))
+        value, shown = gap.join(p.value for p in parts), gap.join(p.shown for p in parts)
+        return cls(value, shown, all(part.is_known for part in parts))
 
     @classmethod
-    def joined(cls, parts: Sequence[Text]) -> Text:
-        if sum(len(each.value) for each in parts) > limits.EXPANDED_CHARACTERS:
-            raise expands_too_far()
-        value, shown = "".join(p.value for p in parts), "".join(p.shown for p in parts)
-        return cls(value, shown, all(part.is_known for part in parts))
+    def filled(cls, text: str, variable: re.Pattern[str], meaning: Callable[[str], Text]) -> Text:
+        """`variable` is one group."""
+        parts = enumerate(variable.split(text))
+        return cls.joined([meaning(part) if at % 2 else cls.typed(part) for at, part in parts])
+
+    def changed(self, change: Callable[[str], str]) -> Text:
+        return self._replace(value=change(self.value), shown=change(self.shown))
+
+    def part(self, value: str) -> Text:
+        """One of the words that it is split into. A flag's name is no secret."""
+        is_shown = self.value == self.shown or re.fullmatch(r"--?[a-z][a-z.-]*", value)
+        text = Text.typed(value) if is_shown else Text.inherited(value, "$HIDDEN")
+        return text._replace(is_known=self.is_known)
 
 
 class Word(NamedTuple):
@@ -75,12 +85,19 @@ class Word(NamedTuple):
     def of(cls, token: re.Match[str], text: Text) -> Word:
         return cls(token.start(), token.end(), token[0], *text)
 
+    @classmethod
+    def unknown_rest(cls, array: str) -> Word:
+        """Stands for those words of an array that cannot be told."""
+        spelling = f"${{{array}[@]}}"
+        return cls(0, 0, spelling, *Text.unknown(spelling))
+
     @property
     def content(self) -> Text:
         return Text(self.value, self.shown, self.is_known)
 
 
-Variables = Mapping[str, Text | tuple[Word, ...] | None]  # None: it cannot be told
+Value = Text | tuple[Word, ...] | None  # of a variable; None if it cannot be told
+Variables = Mapping[str, Value]
 
 
 class Command(NamedTuple):
@@ -119,17 +136,28 @@ class Script:
     unread: list[str] = field(default_factory=list)  # files that may set variables
     chose_branch: bool = False  # by what holds here, with no arguments
 
-    def edited(self, edits: Iterable[Edit]) -> str:
-        pieces, at = list[str](), 0
-        for edit in sorted(edits, key=lambda each: (each.start, each.end)):
+    @classmethod
+    def continued(cls, text: str, dialect: Dialect) -> Script:
+        """Without the spaces after the mark that continues a line."""
+        broken = re.escape(dialect.continuation[0]) + r"[ \t]+\n"
+        mended = re.sub(broken, lambda _: dialect.continuation, text)
+        return cls(mended, dialect=dialect, rejoined=re.findall(rf"{broken}\s*([^\s=]+)", text))
+
+    def split(self, token: re.Match[str], whole: Text, values: Sequence[str]) -> list[Word]:
+        """The words of a token whose variables were expanded first."""
+        if len(values) > 1:
+            self.bundles.add(token.span())
+        return [Word.of(token, whole.part(value)) for value in values]
+
+    def edited(self, edits: Sequence[Edit]) -> str:
+        for edit in sorted(edits):
             for start, end in self.bundles:
                 if edit.start < end and start < edit.end:
                     raise self._not_editable(start)
-            if pieces and edit.start < at:
+        for before, edit in pairwise(sorted(edits)):
+            if edit.start < before.end:
                 raise self._not_editable(edit.start)
-            pieces += [self.text[at : edit.start], edit.text]
-            at = edit.end
-        return "".join([*pieces, self.text[at:]]).strip()
+        return applied(edits, self.text).strip()
 
     def removal(self, first: Word, last: Word) -> Edit:
         """Takes the space or the line break before the words with them."""
@@ -157,62 +185,24 @@ class Script:
         return len(before)
 
     def _not_editable(self, at: int) -> ForgeError:
-        number = self.text.count("\n", 0, at) + 1
+        number = line_number(self.text, at)
         return unreadable(
             f"puts the flags together at line {number}, in a way that cannot be edited safely",
             "Write the drafter's flags into the server's command itself, or take them out.",
         )
 
 
-def inner_script(word: Word, dialect: Dialect) -> str:
-    """The script in a word such as that after `bash -c`. `handed_over` is the way back."""
-    if dialect is not BASH:
-        return word.shown
-    if is_single_quoted(word):
-        return word.value
-
-    def unquoted(piece: str) -> str:
-        if piece.startswith("'"):
-            return for_inner_shell(piece[1:-1])
-        text, escapable = (piece[1:-1], r'[$`"\\]') if piece.startswith('"') else (piece, ".")
-        return re.sub(rf"\\({escapable})", lambda found: for_inner_shell(found[1]), text)
-
-    return "".join(map(unquoted, _PIECE.findall(word.text)))
+def applied(edits: Iterable[Edit], text: str) -> str:
+    pieces, at = [], 0
+    for edit in sorted(edits, key=lambda each: (each.start, each.end)):
+        pieces += [text[at : edit.start], edit.text]
+        at = edit.end
+    return "".join([*pieces, text[at:]])
 
 
-def is_single_quoted(word: Word) -> bool:
-    """With nothing in it for the outer shell to expand."""
-    others = [piece for piece in _PIECE.findall(word.text) if not piece.startswith("'")]
-    return not word.text.startswith('"') and not re.search("[$`]", "".join(others))
-
-
-def for_inner_shell(text: str) -> str:
-    return text.translate(_FOR_INNER_SHELL)
-
-
-def handed_over(script: str, like: Word, dialect: Dialect) -> str:
-    if dialect is not BASH and re.search("[$%]", like.text.replace("$$", "").replace("%%", "")):
-        raise unreadable(
-            f"has variables in a script that {dialect.name} hands to a shell, so it cannot be "
-            "edited safely",
-            "Save that script in a file of its own, and give that file.",
-        )
-    if dialect is not BASH or is_single_quoted(like):
-        return dialect.quote(script.translate(IN_INNER_SHELL))
-    return '"' + re.sub(r"\\(?!\n)", r"\\\\", script).translate(_IN_DOUBLE_QUOTES) + '"'
-
-
-def assignments(words: Iterable[Word]) -> dict[str, str]:
-    pairs = (word.value.partition("=") for word in words if ASSIGNMENT.match(word.value))
-    return {name: value for name, _, value in pairs}
-
-
-def common_words(one: Sequence[Word], other: Sequence[Word], rest: str) -> tuple[Word, ...]:
-    """Those that both begin with, and then an unknown one that is spelled `rest`."""
-    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-    shared = [word for word, _ in pairs]
-    hidden = Word(0, 0, rest, *Text.unknown(rest))
-    return (*shared, *([] if hidden in shared[-1:] else [hidden]))
+def as_environment(variables: Variables, names: Iterable[str]) -> dict[str, str]:
+    values = {name: variables[name] for name in sorted(names) if name in variables}
+    return {name: v.value if isinstance(v, Text) else f"${name}" for name, v in values.items()}
 
 
 def inherited(values: Mapping[str, str]) -> dict[str, Text | None]:
@@ -232,8 +222,12 @@ def included_text(path: Path) -> str | None:
     return None
 
 
-def unreadable(cause: str, fix: str) -> ForgeError:
-    return ForgeError("launch-line-unreadable", f"The launch line {cause}.", fix)
+def unreadable(cause: str, fix: str, subject: str = "The launch line") -> ForgeError:
+    return ForgeError("launch-line-unreadable", f"{subject} {cause}.", fix)
+
+
+def line_number(text: str, at: int) -> int:
+    return text.count("\n", 0, at) + 1
 
 
 def after_last_flag(before: str) -> str:
@@ -242,10 +236,10 @@ def after_last_flag(before: str) -> str:
     return f"after {flags[-1]}" if flags else "before its first flag"
 
 
-def unclosed_quote(before: str) -> ForgeError:
-    number = before.count("\n") + 1
+def unclosed_quote(text: str, at: int) -> ForgeError:
+    number = line_number(text, at)
     return unreadable(
-        f"has a quote that is not closed, {after_last_flag(before)} (line {number})",
+        f"has a quote that is not closed, {after_last_flag(text[:at])} (line {number})",
         "Close it, or save the line in a file and give that file's path.",
     )
 

@@ -12,16 +12,10 @@ from pathlib import Path
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.engines.launch.line import LaunchLine, Option
 from dflash_forge.engines.launch.read import launch_lines
-from dflash_forge.engines.launch.shell import (
-    BASH,
-    Edit,
-    Script,
-    for_inner_shell,
-    handed_over,
-    unreadable,
-)
+from dflash_forge.engines.launch.scripts.nested import for_inner_shell, handed_over
+from dflash_forge.engines.launch.shell import BASH, Edit, Script, unreadable
 from dflash_forge.engines.launch.syntax import Switch
-from dflash_forge.engines.setup import Flags
+from dflash_forge.engines.setup import Flags, as_arguments
 
 _CHANGED = "launch-line-changed"
 
@@ -78,13 +72,13 @@ def _switched(
 
 def _mounted(line: LaunchLine, folder: Path) -> tuple[LaunchLine, Finding]:
     container, done = line.container, info(_CHANGED, f"A mount lets the container see {folder}.")
+    unseen = f"The container cannot see {folder}, and a mount could not safely be added."
     assert container
     if line.workload:
         from dflash_forge.engines.launch.manifests.rewrite import mount_in_words, with_mount
 
         if not (text := with_mount(line.workload, folder)):
-            message = f"The container cannot see {folder}, and a mount could not safely be added."
-            return line, warning(_CHANGED, message, f"Add {mount_in_words(line.workload, folder)}.")
+            return line, warning(_CHANGED, unseen, f"Add {mount_in_words(line.workload, folder)}.")
         fix = "It is a hostPath: on another node, copy the folder there or to one of its volumes."
         done = done if container.is_here else replace(done, fix=fix)
         return _read_again(line, text, line.index), done
@@ -95,24 +89,19 @@ def _mounted(line: LaunchLine, folder: Path) -> tuple[LaunchLine, Finding]:
     if line.outer and container.image in line.outer.command.words:
         line = replace(line, script=line.outer.script, outer=None)
     if line.script.dialect.is_windows and container.image.start < line.command.words[0].start:
-        message = f"The container cannot see {folder}, and a mount could not safely be added."
-        return line, warning(_CHANGED, message, f"Add -v {folder}:{folder}:ro before the image.")
-    volume = (
-        f"-v {line.script.join([f'{folder}:{folder}:ro'])}{line.script.gap_before(container.image)}"
-    )
-    edit = Edit(container.image.start, container.image.start, volume)
+        return line, warning(_CHANGED, unseen, f"Add -v {folder}:{folder}:ro before the image.")
+    volume = line.script.join([f"{folder}:{folder}:ro"]) + line.script.gap_before(container.image)
+    edit = Edit(container.image.start, container.image.start, f"-v {volume}")
     return _edited(line, [edit], {}), done
 
 
 def _by_hand(line: LaunchLine, cause: str, flags: Flags) -> ForgeError:
-    words = [word for pair in flags.items() for word in pair if word is not None]
-    file = line.settings.origin if line.settings and not line.workload else line.path
-    return ForgeError(
-        "launch-line-unreadable",
-        f"{file or 'The launch file'} {cause}, so it was not changed.",
+    file = (not line.workload and line.settings.origin) or line.path or "The launch file"
+    fix = (
         f"Run `dflash-forge export` with --for {line.engine.name} in place of --command, then set "
-        f"these arguments yourself: {shlex.join(words)}",
+        f"these arguments yourself: {shlex.join(as_arguments(flags))}"
     )
+    return unreadable(f"{cause}, so it was not changed", fix, subject=str(file))
 
 
 def _refuse_second_reading(line: LaunchLine, drafter: Path) -> None:
@@ -134,8 +123,11 @@ def _set(line: LaunchLine, flags: Flags, dropped: Sequence[str] = ()) -> LaunchL
         own = tuple(word for word in line.arguments if word not in passed)
         inner = replace(line, arguments=own, outer=line.outer._replace(passed=()))
         names = {option.name for option in inner.options}
-        if line.arguments[-1] not in passed and not line.arguments[-1].is_known:
-            names |= flags.keys()  # a flag after those words wins, whatever they hold
+        # An unknown last word may hold any flag, and $@ without quotes would split JSON.
+        may_win = line.arguments[-1] not in passed and not line.arguments[-1].is_known
+        is_split = re.search(r'(?<!")\$\{?[@*]', line.script.text)
+        if may_win or is_split:
+            names |= flags.keys()
         after = _set(inner, {name: flags[name] for name in flags if name in names}, dropped)
         line = _read_again(line, after.text, line.index)
         assert line.outer
@@ -177,7 +169,7 @@ def _settings(line: LaunchLine, flags: Flags) -> Iterator[Edit]:
         if name in line.flags and line.flags[name] == value:
             continue
         if not present:
-            yield Edit(end, end, gap + line.script.join([name] if value is None else [name, value]))
+            yield Edit(end, end, gap + line.script.join(as_arguments({name: value})))
         elif value is not None:
             yield from (line.script.removal(each.first, each.last) for each in present[:-1])
             yield _with_value(present[-1], value, line.script)
@@ -221,10 +213,8 @@ def _changes(before: LaunchLine, after: LaunchLine, switch: Switch) -> Iterator[
         message = "The JSON is quoted for PowerShell 7.3 or later. Older ones drop its quotes."
         yield warning(_CHANGED, message, "There, put a backslash before each of its double quotes.")
     typed = [o.first.value.partition("=")[0] for o in before.options if o.name in switch.dropped]
-    if after.settings and (kept := {e.name for e in after.settings.entries} & {*switch.dropped}):
-        message = (
-            f"{after.settings.origin} still has {', '.join(sorted(kept))}, for the former drafter."
-        )
+    if kept := ", ".join(sorted({e.name for e in after.settings.entries} & {*switch.dropped})):
+        message = f"{after.settings.origin} still has {kept}, for the former drafter."
         yield warning(_CHANGED, message, "Remove that there.")
     if gone := ", ".join([*dict.fromkeys(typed), *switch.dropped_settings]):
         yield info(_CHANGED, f"Left out, because they set up the former drafter: {gone}.")

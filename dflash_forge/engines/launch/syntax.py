@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from dflash_forge.core.findings import Finding, error
+from dflash_forge.core.findings import Finding, Quote
 from dflash_forge.engines.setup import Flags
 
 
@@ -43,11 +43,6 @@ class LaunchSyntax:
     flags: Mapping[str, Sequence[str]]
     abbreviates: bool = True  # as argparse does
     takes_positional: bool = True  # the target may stand alone, without its flag
-    switches: str = (  # flags without a value, which the target may follow
-        r"--((no|enable|disable|trust|enforce|skip|async|use|return|allow|calculate|exclude)-.*"
-        r"|.*-(only|metrics|lb|loras)|headless|grpc|numa-bind|log-error-stack)"
-    )
-    lists: str = "--(served-model-name|lora-.*|api-key|allowed-.*|.*-sizes|.*-bs)"  # with several
     accumulates: Sequence[str] = ()  # flags whose repeats add up; elsewhere the last wins
     target: str
     hub_target: str | None = None  # names it as org/name:quantization
@@ -98,5 +93,5 @@ def is_variable(value: object) -> bool:
     return isinstance(value, str) and bool(re.search(r"\$[\w{(]|`", value))
 
 
-def refused(message: str, fix: str) -> Finding:
-    return error("launch-flag-refused", message, fix)
+def refused(message: str, fix: str, *evidence: Quote) -> Finding:
+    return Finding("launch-flag-refused", "error", message, fix, evidence=evidence)

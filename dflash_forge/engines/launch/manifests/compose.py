@@ -16,6 +16,7 @@ from dflash_forge.engines.launch.container import Container, volume_parts
 from dflash_forge.engines.launch.manifests.document import (
     Document,
     Traced,
+    child,
     entries,
     is_given,
     items,
@@ -24,12 +25,12 @@ from dflash_forge.engines.launch.manifests.document import (
 from dflash_forge.engines.launch.manifests.workload import (
     Addition,
     Argument,
-    Expansion,
     Workload,
     escaped,
     image_word,
     listed_arguments,
 )
+from dflash_forge.engines.launch.shell import Budget, line_number
 
 _BRACED = r"[^{}]"
 for _ in range(4):  # a default may hold variables, or JSON
@@ -45,7 +46,7 @@ _GIVE_AN_IMAGE = ("image", "build", "extends")
 _DEFAULT_NAME = re.compile(r"(docker-)?compose\.ya?ml")
 
 
-class Project(Expansion):
+class Project(Budget):
     """What the services of one file share: its folder, and the variables that fill it in."""
 
     def __init__(self, document: Document) -> None:
@@ -95,12 +96,14 @@ class Project(Expansion):
             self.unset.add(name)
             return f"${{{name}}}"
         self.used[name] = value
-        return self.counted(value)
+        self.spend(len(value))
+        return value
 
     def service(self, node: Node, root: Node) -> Workload:
         keys = entries(node)
         image = image_word(keys.get("image"), self.filled(string(node, "image")))
         container = Container(image, is_new=True, workdir=self.filled(string(node, "working_dir")))
+        container.entrypoint = "" if is_given(keys.get("entrypoint")) else None
         arguments = [
             *self._arguments(keys.get("entrypoint")),
             *self._arguments(keys.get("command")),
@@ -112,16 +115,15 @@ class Project(Expansion):
             arguments,
             arguments_key="command",
             mounting=lambda folder: [Addition(node, "volumes", [_volume(folder)])],
-            replaces_entrypoint=is_given(keys.get("entrypoint")),
             inherited=self.used,
             unset=self.unset,
         )
         self._set_variables(workload, keys)
-        for volume in items(keys.get("volumes")):
+        for volume in items(node, "volumes"):
             self._mount(container, volume)
-        for use in items(keys.get("configs")):
+        for use in items(node, "configs"):
             name = string(use) or string(use, "source")
-            config = entries(entries(root).get("configs")).get(name)
+            config = child(root, "configs", name)
             target = self.filled(string(use, "target")) or f"/{name}"
             file, content = (self.filled(string(config, key)) for key in ("file", "content"))
             container.mount(target, self.folder / file if file else f"the config {name}", content)
@@ -169,9 +171,9 @@ class Project(Expansion):
         whole = self._traced(node)
         for found in _WORD.finditer(whole.text):
             if found["stop"] in ("'", '"'):
-                message = f"In {document.name}, there is a quote that is not closed, at line"
-                line = document.text.count("\n", 0, whole.spans[found.start()][0]) + 1
-                raise ForgeError("launch-line-unreadable", f"{message} {line}.", "Close it.")
+                line = line_number(document.text, whole.spans[found.start()][0])
+                cause = f"has a quote that is not closed, at line {line}"
+                raise document.unreadable(cause, "Close it.")
             if found["stop"]:
                 return
             word = whole.part(*found.span())

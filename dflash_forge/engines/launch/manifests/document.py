@@ -14,6 +14,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from dflash_forge.core import files
 from dflash_forge.core.findings import ForgeError
+from dflash_forge.engines.launch.shell import unreadable
 
 _MOST_NODES = 200_000  # with every alias written out
 PLACEHOLDER = re.compile(r"\{\{-? ?[\w.$][^{}\n]*\}\}")
@@ -72,10 +73,12 @@ class Document:
             message = f"is nested too deeply, or its aliases make over {_MOST_NODES:,} values"
             raise files.past_limit(f"The YAML of {self.name} {message}.")
 
+    def unreadable(self, cause: str, fix: str) -> ForgeError:
+        return unreadable(cause, fix, subject=f"The text of {self.name}")
+
     def template(self) -> ForgeError:
-        return ForgeError(
-            "launch-line-unreadable",
-            f"The text of {self.name} is a template: its {{{{ }}}} have yet to be filled in.",
+        return self.unreadable(
+            "is a template: its {{ }} have yet to be filled in",
             "Give the result instead, such as the output of `helm template`.",
         )
 
@@ -84,10 +87,8 @@ class Document:
         mark = getattr(failure, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
         problem = getattr(failure, "problem", None) or "a character or a value is not allowed"
-        kind = "JSON" if self.is_json else "YAML"
-        return ForgeError(
-            "launch-line-unreadable",
-            f"The text of {self.name} is not valid {kind}{where}: {problem}.",
+        return self.unreadable(
+            f"is not valid {'JSON' if self.is_json else 'YAML'}{where}: {problem}",
             "Check the indentation there, and put a value that holds ': ' in quotes or after >-.",
         )
 
@@ -161,7 +162,14 @@ def children(node: Node) -> list[Node]:
     return items(node)
 
 
-def items(node: Node | None) -> list[Node]:
+def child(node: Node | None, *keys: str) -> Node | None:
+    for key in keys:
+        node = entries(node).get(key)
+    return node
+
+
+def items(node: Node | None, *keys: str) -> list[Node]:
+    node = child(node, *keys)
     return node.value if isinstance(node, SequenceNode) else []
 
 
@@ -185,13 +193,12 @@ def is_given(node: Node | None) -> bool:
 
 def string(node: Node | None, *keys: str) -> str:
     """The scalar at these keys, as it is written; empty if there is none."""
-    for key in keys:
-        node = entries(node).get(key)
+    node = child(node, *keys)
     return node.value if isinstance(node, ScalarNode) and is_given(node) else ""
 
 
 def mappings(node: Node) -> Iterator[MappingNode]:
     if isinstance(node, MappingNode):
         yield node
-    for child in children(node):
-        yield from mappings(child)
+    for each in children(node):
+        yield from mappings(each)

@@ -11,18 +11,18 @@ from pathlib import Path
 from yaml import Node
 
 from dflash_forge.engines.engine import Engine
-from dflash_forge.engines.launch.line import LaunchLine
+from dflash_forge.engines.launch.line import LaunchLine, Setting, Settings
 from dflash_forge.engines.launch.manifests.compose import Project
 from dflash_forge.engines.launch.manifests.document import (
     PLACEHOLDER,
     Document,
     entries,
     items,
+    pairs,
     string,
 )
 from dflash_forge.engines.launch.manifests.kubernetes import pod_container
-from dflash_forge.engines.launch.manifests.settings import read_settings
-from dflash_forge.engines.launch.manifests.workload import Expansion, Workload
+from dflash_forge.engines.launch.manifests.workload import Workload
 from dflash_forge.engines.launch.servers import (
     are_flags,
     line_of_arguments,
@@ -30,8 +30,8 @@ from dflash_forge.engines.launch.servers import (
     started_by,
     syntaxes,
 )
-from dflash_forge.engines.launch.shell import unreadable
-from dflash_forge.engines.launch.syntax import is_variable
+from dflash_forge.engines.launch.shell import Budget, unreadable
+from dflash_forge.engines.launch.syntax import LaunchSyntax
 
 _OF_A_SERVER = {
     *("--host", "--port", "--served-model-name", "--gpu-memory-utilization", "--max-model-len"),
@@ -63,7 +63,7 @@ def _refuse_script(workload: Workload) -> None:
 
 
 def workloads(document: Document) -> list[Workload]:
-    project, budget = cache(lambda: Project(document)), Expansion()
+    project, budget = cache(lambda: Project(document)), Budget()
     found = []
     for root in document.roots:
         for node, holder, key in _containers(entries(root).get("services", root), None, ""):
@@ -95,15 +95,15 @@ def _containers(
 def _in_container(workload: Workload) -> Iterator[LaunchLine]:
     container, script = workload.container, script_of(workload.values)
     (command,) = script.commands
+    container.words = command.words
     lines = list(started_by(command, script, nested=False, workload=workload))
-    engine = _engine_of(value.partition("=")[0] for value in workload.values)
-    if engine and not (lines or workload.replaces_entrypoint) and are_flags(command.words):
-        assert engine.launch_syntax  # its image is not named, or has a name that tells nothing
-        syntax, variables = engine.launch_syntax, container.environment
-        lines = [LaunchLine(engine, syntax, script, command, command.words, variables, container)]
+    found = _engine_of(value.partition("=")[0] for value in workload.values)
+    if found and not lines and container.entrypoint is None and are_flags(command.words):
+        # Its image is not named, or has a name that tells nothing.
+        words, variables = command.words, container.environment
+        lines = [LaunchLine(*found, script, command, words, variables, container)]
     for line in lines:
-        given = [value for name, value in line.flags.items() if line.reads(name)]
-        if PLACEHOLDER.search(" ".join(filter(None, [container.image.value, *given]))):
+        if PLACEHOLDER.search(" ".join([container.image.value, *line.read_flags.values()])):
             raise workload.document.template()
         yield replace(line, workload=workload, unread=(*line.unread, *_unread(line, workload)))
 
@@ -112,26 +112,39 @@ def _unread(line: LaunchLine, workload: Workload) -> Iterator[str]:
     yield from workload.unread
     if line.syntax.takes_variables or (line.outer and ":-" in line.script.text):
         yield from workload.unread_variables
-    for name, value in line.environment.items():
-        is_hidden_flag = is_variable(value) and line.syntax.variable_name(name) != name
-        # An image or an operator may add these to the command, as KServe does.
-        if is_hidden_flag or ("--spec" in value and not line.speculates):
-            yield name
+    if not line.speculates:  # an image or an operator may add these to the command, as KServe does
+        yield from (name for name, value in line.environment.items() if "--spec" in value)
+
+
+def read_settings(document: Document, syntax: LaunchSyntax) -> Settings:
+    """As both engines turn them into arguments, which they put before those of the line."""
+    if len(document.roots) > 1 or any(string(root) or items(root) for root in document.roots):
+        cause = "is not one mapping from flags to their values"
+        raise document.unreadable(cause, "Write each as `name: value`.")
+    found = []
+    for name, (key, node) in pairs(next(iter(document.roots), None)).items():
+        value = document.value(node)
+        if value is not False and value != []:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            place = key.start_mark.index, document.end(node)
+            found.append(Setting(syntax.long_name(f"--{name}"), list(map(str, values)), *place))
+    return Settings(document.name, document.text, tuple(found))
 
 
 def _of_settings_alone(document: Document) -> Iterator[LaunchLine]:
-    engine = _engine_of(f"--{key}" for root in document.roots for key in entries(root))
-    if not (engine and (syntax := engine.launch_syntax) and syntax.settings_file):
+    found = _engine_of(f"--{key}" for root in document.roots for key in entries(root))
+    if not (found and (flag := found[1].settings_file)):
         return
+    engine, syntax = found
     settings = read_settings(document, syntax)._replace(is_alone=True)
     arguments = [word for each in settings.entries for word in (each.name, *each.values)]
     if document.path and document.path.suffix in (".yaml", ".yml"):
-        arguments = [syntax.settings_file, str(document.path)]
+        arguments = [flag, str(document.path)]
     if settings.entries:
         yield replace(line_of_arguments(engine, arguments, settings.origin), settings=settings)
 
 
-def _engine_of(flags: Iterable[str]) -> Engine | None:
+def _engine_of(flags: Iterable[str]) -> tuple[Engine, LaunchSyntax] | None:
     """The one whose own flags these are. A lone `model` or `dtype` could be any program's."""
     names = {flag.partition(".")[0].replace("_", "-") for flag in flags}
     scores = {}
@@ -139,5 +152,5 @@ def _engine_of(flags: Iterable[str]) -> Engine | None:
         known = names & syntax.flags.keys()
         is_served = syntax.target in known and names & _OF_A_SERVER
         if is_served or any(name.startswith("--spec") for name in known):
-            scores[engine.name] = len(known), engine
-    return max(scores.values(), key=lambda each: each[0])[1] if scores else None
+            scores[engine, syntax] = len(known)
+    return max(scores, key=scores.__getitem__, default=None)

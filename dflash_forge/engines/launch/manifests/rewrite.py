@@ -20,7 +20,7 @@ from dflash_forge.core.findings import ForgeError
 from dflash_forge.engines.launch.manifests.document import Document, Traced, items, pairs, string
 from dflash_forge.engines.launch.manifests.manifest import workloads
 from dflash_forge.engines.launch.manifests.workload import Addition, Argument, Workload, escaped
-from dflash_forge.engines.launch.shell import Edit
+from dflash_forge.engines.launch.shell import Edit, applied
 
 _OF_ARGUMENTS = ("entrypoint", "command", "args")
 _OF_MOUNTS = ("volumes", "volumeMounts")
@@ -55,12 +55,9 @@ def _trimmed(values: Sequence[str]) -> list[str]:
 
 def _after(workload: Workload, edits: Sequence[Edit], keys: Sequence[str]) -> Workload | None:
     """The container after the edits, if only these keys changed, and only for it and its copies."""
-    document, pieces, at = workload.document, [], 0
-    for edit in sorted(edits, key=lambda each: each[:2]):
-        pieces += [document.text[at : edit.start], edit.text]
-        at = edit.end
+    document = workload.document
     try:
-        edited = Document("".join([*pieces, document.text[at:]]), document.path)
+        edited = Document(applied(edits, document.text), document.path)
         before, after = workloads(document), workloads(edited)
     except ForgeError:
         return None

@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 
 from yaml import Node, ScalarNode
 
-from dflash_forge.core import files, limits
-from dflash_forge.core.findings import ForgeError
 from dflash_forge.engines.launch.container import Container
 from dflash_forge.engines.launch.manifests.document import Document, Traced, items
-from dflash_forge.engines.launch.shell import Word
+from dflash_forge.engines.launch.shell import Word, unreadable
 
 _NO_STRING = re.compile(r"-?[0-9]+(\.[0-9]+)?|true|false")
 _HARMLESS_LENGTH = 5  # of a port or a size
@@ -44,7 +42,6 @@ class Workload:
     arguments: list[Argument]  # those of its entrypoint first
     arguments_key: str  # where arguments go if it has none
     mounting: Callable[[Path], list[Addition]]  # what lets it see a folder under the same path
-    replaces_entrypoint: bool = False
     unread: list[str] = field(default_factory=list)  # what else may shape its command
     unread_variables: list[str] = field(default_factory=list)  # where more of those are set
     inherited: dict[str, str] = field(default_factory=dict)  # variables from outside the file
@@ -68,18 +65,6 @@ class Workload:
         return text
 
 
-class Expansion:
-    """Variables may double each other without end."""
-
-    characters = 0
-
-    def counted(self, value: str) -> str:
-        self.characters += len(value)
-        if self.characters > (most := limits.EXPANDED_CHARACTERS):
-            raise files.past_limit(f"The file's variables expand to over {most:,} characters.")
-        return value
-
-
 def escaped(text: str) -> str:
     """Both formats take $$ for a dollar that starts no variable."""
     return text.replace("$", "$$")
@@ -95,14 +80,7 @@ def listed_arguments(
 ) -> Iterator[Argument]:
     for item in items(node):
         if not isinstance(item, ScalarNode):
-            raise (
-                document.template()
-                if document.has_placeholder
-                else ForgeError(
-                    "launch-line-unreadable",
-                    f"In {document.name}, the argument at line {item.start_mark.line + 1} is not a "
-                    "string to YAML.",
-                    "Put it in single quotes.",
-                )
-            )
+            subject = f"In {document.name}, the argument at line {item.start_mark.line + 1}"
+            refusal = unreadable("is not a string to YAML", "Put it in single quotes.", subject)
+            raise document.template() if document.has_placeholder else refusal
         yield Argument(filled(item), document.start(item), document.end(item), node, item)

@@ -1,1 +1,1 @@
-"""Scripts as commands and words. `languages` picks a reader; none of them runs anything."""
+"""Scripts as commands and words. None of these readers runs anything."""

@@ -16,9 +16,9 @@ from dflash_forge.engines.launch.scripts.bash_tree import DECLARING, Node, parse
 from dflash_forge.engines.launch.scripts.conditions import holds, matches
 from dflash_forge.engines.launch.scripts.expansion import (
     ARGUMENTS,
+    NOWHERE,
     Expander,
     State,
-    exported_values,
     merged,
 )
 from dflash_forge.engines.launch.scripts.pasted import mended
@@ -27,10 +27,11 @@ from dflash_forge.engines.launch.shell import (
     Command,
     Script,
     Text,
+    Value,
     Variables,
     Word,
     after_last_flag,
-    common_words,
+    as_environment,
     included_text,
     inherited,
     unreadable,
@@ -55,20 +56,19 @@ def parse_script(
     environment: Mapping[str, str],
     *,
     outer: Variables | None = None,
+    arguments: tuple[Word, ...] = (),
     path: Path | None = None,
     is_here: bool = False,
 ) -> Script:
     """Only a script that `is_here` has the files of this machine. `path` is its own."""
     own = dict.fromkeys(("0", "BASH_SOURCE"), Text.typed(str(path.absolute()))) if path else {}
-    state = State({**inherited(environment), **own})
-    try:
-        text, rejoined = mended(text)
-        reader = _Reader(Script(text, rejoined=rejoined), state, text, outer)
-        reader.is_here, reader.path = is_here, path
-        reader.read()
-    except RecursionError:
-        raise files.past_limit("The script is nested too deeply.") from None
-    return reader.script
+    given = {ARGUMENTS: arguments} if arguments else {}
+    state = State({**inherited(environment), **own, **given})
+    text, rejoined = mended(text)
+    script = Script(text, rejoined=rejoined)
+    reader = _Reader(script, state, text, outer, path=path, is_here=is_here)
+    reader.read()
+    return script
 
 
 class _Outcome(NamedTuple):
@@ -244,9 +244,10 @@ class _Reader(Expander):
         state = self.state
         # Nothing can be added to a command in other text: an edit there falls within its host.
         end = self.host.end - 1 if self.host else last.end
+        exported = as_environment(state.variables, state.exported)
         # A loop's last round replaces the others, since it holds only what they agree on.
         self.found[self.calls, last.start] = Command(
-            words, end, exported_values(state), state.folder, state.variables, state.detours
+            words, end, exported, state.folder, state.variables, state.detours
         )
 
     def _assign(self, node: Node) -> Word:
@@ -254,12 +255,11 @@ class _Reader(Expander):
         is_array, is_added = right.kind == "array", node.operator == "+="
         value = self.string([] if is_array else right.parts)
         old = self.state.variables.get(name, () if is_array else Text("", ""))
-        new: Text | tuple[Word, ...] | None = value
+        new: Value = value
         if is_array:
             new = self.words(right.parts)
             if is_added:
-                rest = f"${{{name}[@]}}"
-                new = (*(common_words((), (), rest) if isinstance(old, Text | None) else old), *new)
+                new = (*([Word.unknown_rest(name)] if isinstance(old, Text | None) else old), *new)
         elif is_added:
             new = Text.joined([old, value]) if isinstance(old, Text) else None
         if self.host and self.host.value != self.host.shown and isinstance(new, Text):
@@ -280,13 +280,13 @@ class _Reader(Expander):
                 new = self.state.variables[names[-1]]
             self.state = self.state.setting({names[-1]: new})
         for word in words:
-            name, equals, value = word.value.partition("=")
+            name, equals, _ = word.value.partition("=")
             if file := not word.is_known and re.search(r"[\w./-]*\.env\b", word.value):
                 with self.using(exports_all=exports):  # as in export $(cat .env | xargs)
                     self.state = merged(*self._source(word._replace(value=file[0], is_known=True)))
             elif name.isidentifier():
                 names.append(name)
-                text = Text(value, word.shown.partition("=")[2], word.is_known)
+                text = word.content.changed(lambda each: each.partition("=")[2])
                 if equals or program == "local":
                     self.state = self.state.setting({name: () if "a" in options else text})
         if program not in ("export", "readonly") and "g" not in options:
@@ -304,7 +304,7 @@ class _Reader(Expander):
         if name in ("cd", "pushd") and words:
             return _Outcome.of(replace(state, folder=state.folder / files.as_path(values[-1])))
         if name in ("cd", "popd"):
-            return _Outcome.of(replace(state, folder=Path("$PWD")))
+            return _Outcome.of(replace(state, folder=NOWHERE))
         if name in ("source", ".") and words:
             return self._source(words[0])
         if name == "eval" and words:
@@ -337,8 +337,7 @@ class _Reader(Expander):
         if name == "getopts" and self._has_no_arguments():
             return self._decided(False)
         if name == "read" and documents and "" in values and re.search("-[rd]*r", " ".join(values)):
-            value, shown, is_known = self.document(documents[0])  # read -r -d '' takes all of it
-            text = Text(value.strip(), shown.strip(), is_known)
+            text = self.document(documents[0]).changed(str.strip)  # read -r -d '' takes all of it
             return _Outcome.of(state.setting(dict.fromkeys(names[-1:], text)), None)
         if name in _READ_VARIABLES or (name == "printf" and "-v" in values):
             self.state = state.setting(dict.fromkeys(names))
@@ -407,7 +406,7 @@ class _Reader(Expander):
         if not commands.parts:  # a comment in backquotes
             return Text("", "")
         text = texts[0] if len(texts) == 1 else None
-        return text and Text(text.value.rstrip("\n"), text.shown.rstrip("\n"), text.is_known)
+        return text and text.changed(lambda each: each.rstrip("\n"))
 
 
 def _restored(state: State, like: State, names: Sequence[str]) -> State:

@@ -10,7 +10,8 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from dflash_forge.core import files
-from dflash_forge.engines.launch.shell import IN_INNER_SHELL, unclosed_quote, unreadable
+from dflash_forge.engines.launch.scripts.nested import IN_INNER_SHELL
+from dflash_forge.engines.launch.shell import line_number, unclosed_quote, unreadable
 
 DECLARING = ("export", "local", "declare", "typeset", "readonly")
 _DEEPEST = 50
@@ -74,10 +75,9 @@ def parse(text: str, start: int = 0, end: int | None = None) -> Node:
     except _Invalid as invalid:
         at, *cause = invalid.args
     if not cause:
-        raise unclosed_quote(text[:at])
-    number = text.count("\n", 0, at) + 1
+        raise unclosed_quote(text, at)
     raise unreadable(
-        f"is not valid bash at line {number}: {cause[0]}",
+        f"is not valid bash at line {line_number(text, at)}: {cause[0]}",
         "Mend that, or give only the command that starts the server.",
     )
 

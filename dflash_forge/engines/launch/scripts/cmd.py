@@ -13,6 +13,7 @@ from dflash_forge.engines.launch.shell import (
     Script,
     Text,
     Word,
+    as_environment,
     inherited,
     unclosed_quote,
     unreadable,
@@ -37,9 +38,7 @@ CMD = Dialect("cmd", _quote, "^\n", is_windows=True)
 
 
 def parse_batch(text: str, environment: Mapping[str, str], path: Path | None) -> Script:
-    text = re.sub(r"(?m)^[A-Z]:\\[^>\n]*>", "", text)  # a prompt
-    rejoined = re.findall(r"\^[ \t]+\n\s*([^\s=]+)", text)
-    script = Script(re.sub(r"\^[ \t]+\n", "^\n", text), dialect=CMD, rejoined=rejoined)
+    script = Script.continued(re.sub(r"(?m)^[A-Z]:\\[^>\n]*>", "", text), CMD)  # less its prompts
     variables = inherited({name.upper(): value for name, value in environment.items()})
     variables["~DP0"] = Text.typed(f"{path.absolute().parent}/") if path else None
     own, depth, folder, has_jumps = set[str](), 0, Path(), re.search(r"(?i)\bgoto\b", text)
@@ -53,10 +52,10 @@ def parse_batch(text: str, environment: Mapping[str, str], path: Path | None) ->
             variables[name] = _expanded(value, variables) if is_sure else None
             own.add(name)
         elif line[0].replace('\\"', "").count('"') % 2 and '\\" ' not in f"{line[0]} ":
-            raise unclosed_quote(script.text[: line.start() + line[0].rindex('"')])
+            raise unclosed_quote(script.text, line.start() + line[0].rindex('"'))
         else:
-            exported = {n: v.value if (v := variables[n]) else f"${n}" for n in sorted(own)}
-            for words in _commands(line, variables, script):
+            exported = as_environment(variables, own)
+            for words in filter(None, _commands(line, variables, script)):
                 if words[0].value.lower() in ("cd", "pushd"):
                     folder /= words[-1].value.replace("\\", "/")
                 script.commands.append(Command(words, words[-1].end, exported, folder))
@@ -70,17 +69,13 @@ def _commands(
     words, is_redirected = list[Word](), False
     for token in _WORD.finditer(line.string, *line.span()):
         if token[0][0] in "&|":
-            yield from [tuple(words)] if words else []
+            yield tuple(words)
             words = []
         elif not is_redirected and not re.match(r"\d?[<>]", token[0]):
-            value, shown, is_known = _expanded(token[0], variables)
-            parts = _WORD.findall(value)  # a variable is expanded before the line is split
-            script.bundles |= {token.span()} if len(parts) > 1 else set()
-            for part in map(_unquoted, parts):
-                text = Text.typed(part) if value == shown else Text.hidden(part)
-                words.append(Word(*token.span(), token[0], text.value, text.shown, is_known))
+            whole = _expanded(token[0], variables)
+            words += script.split(token, whole, list(map(_unquoted, _WORD.findall(whole.value))))
         is_redirected = token[0].endswith(("<", ">"))
-    yield from [tuple(words)] if words else []
+    yield tuple(words)
 
 
 def _unquoted(word: str) -> str:
@@ -90,11 +85,9 @@ def _unquoted(word: str) -> str:
 
 
 def _expanded(value: str, variables: Mapping[str, Text | None]) -> Text:
-    texts = []
-    for at, part in enumerate(_VARIABLE.split(value)):
-        if at % 2 == 0 or part == "%%":
-            texts.append(Text.typed(part[at % 2 :]))
-        else:
-            name = part.strip("%!")
-            texts.append(variables.get(name.upper()) or Text.unknown(f"${{{name}}}"))
-    return Text.joined(texts)
+    def meaning(typed: str) -> Text:
+        if not (name := typed.strip("%!")):
+            return Text.typed("%")
+        return variables.get(name.upper()) or Text.unknown(f"${{{name}}}")
+
+    return Text.filled(value, _VARIABLE, meaning)

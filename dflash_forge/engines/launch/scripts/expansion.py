@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from dflash_forge.core import files, limits
+from dflash_forge.core import files
 from dflash_forge.engines.launch.scripts.bash_tree import Node
-from dflash_forge.engines.launch.shell import (
-    IN_INNER_SHELL,
-    Script,
-    Text,
-    Variables,
-    Word,
-    common_words,
-    expands_too_far,
-)
+from dflash_forge.engines.launch.scripts.nested import IN_INNER_SHELL
+from dflash_forge.engines.launch.shell import Budget, Script, Text, Value, Variables, Word
 
 ARGUMENTS = "@"  # among the variables; absent where they are the script's own
 _SET_BY_ARITHMETIC = re.compile(r"\b\w+(?= *(?:[-+*/%&|^]?=[^=]|<<=|>>=|\+\+|--))|(?<=\+\+|--)\w+")
 _SET_BY_BASH = re.compile(
     r"BASH.*|SLURM.*|.*UID|HOSTNAME|OSTYPE|RANDOM|OPT(ARG|IND)|REPLY|[^\w#]|0"
 )
-_NOWHERE = Path("$PWD")
+_IN_OUTER_SHELL = re.compile(r"(\$\w+|\$\{[^}]*\}|\$\()")
+NOWHERE = Path("$PWD")  # a folder that cannot be told
 
 
 @dataclass(frozen=True)
@@ -68,10 +63,16 @@ def _common(one: State, other: State) -> State:
         if isinstance(first, Text | None) or isinstance(second, Text | None) or first == second:
             variables[name] = first if first == second else None
         else:
-            variables[name] = common_words(first, second, f"${{{name}[@]}}")
-    folder = one.folder if one.folder == other.folder else _NOWHERE
+            variables[name] = _common_words(first, second, Word.unknown_rest(name))
+    folder = one.folder if one.folder == other.folder else NOWHERE
     exported, is_open = one.exported | other.exported, one.is_open or other.is_open
     return State(variables, exported, folder, one.detours, is_open)
+
+
+def _common_words(one: Sequence[Word], other: Sequence[Word], rest: Word) -> tuple[Word, ...]:
+    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+    shared = tuple(word for word, _ in pairs)
+    return shared if rest in shared[-1:] else (*shared, rest)
 
 
 class _Piece(NamedTuple):
@@ -82,7 +83,7 @@ class _Piece(NamedTuple):
 
 
 @dataclass
-class Expander:
+class Expander(Budget):
     script: Script
     state: State
     text: str  # that the nodes' offsets are in
@@ -92,7 +93,6 @@ class Expander:
     is_here: bool = False  # its files are those of this machine
     path: Path | None = None
     is_testing: bool = False
-    spent: int = 0
 
     def substitute(self, commands: Node) -> Text | None:
         raise NotImplementedError
@@ -112,15 +112,10 @@ class Expander:
         beside = self.path.parent / path if self.path else path
         return path if files.occupied(path) or not files.occupied(beside) else beside
 
-    def spend(self, characters: int) -> None:
-        self.spent += characters
-        if self.spent > limits.EXPANDED_CHARACTERS:
-            raise expands_too_far()
-
     def placed(self, node: Node, text: Text) -> Word:
         if host := self.host:
             self.script.bundles.add((host.start, host.end))
-            shown = text.shown if host.value == host.shown else Text.hidden(text.value).shown
+            shown = text.shown if host.value == host.shown else host.content.part(text.value).shown
             return Word(host.start, host.end, host.text, text.value, shown, text.is_known)
         return Word(node.start, node.end, self.text[node.start : node.end], *text)
 
@@ -135,7 +130,7 @@ class Expander:
     def document(self, redirection: Node) -> Text:
         text = self.string(redirection.parts[1].parts, is_quoted=True)
         tabs = re.compile(r"(?m)^\t+" if redirection.operator == "<<-" else "(?!)")
-        return text._replace(value=tabs.sub("", text.value), shown=tabs.sub("", text.shown))
+        return text.changed(partial(tabs.sub, ""))
 
     def spelling(self, node: Node) -> str:
         return self.text[node.start : node.end].translate(IN_INNER_SHELL)
@@ -178,14 +173,13 @@ class Expander:
                     yield piece
 
     def _single_quoted(self, typed: str) -> Text:
-        if self.outer is None:
-            return Text.typed(typed.translate(IN_INNER_SHELL))
-        texts = []
-        for at, each in enumerate(re.split(r"(\$\w+|\$\{[^}]*\}|\$\()", typed)):
-            known = self.outer.get(each.strip("${}")) if at % 2 else Text.typed(each)
-            texts.append(known if isinstance(known, Text) else Text.unknown(each))
-        value, shown, is_known = Text.joined(texts)
-        return Text(value.translate(IN_INNER_SHELL), shown.translate(IN_INNER_SHELL), is_known)
+        def meaning(spelling: str) -> Text:
+            value = (self.outer or {}).get(spelling.strip("${}"))
+            return value if isinstance(value, Text) else Text.unknown(spelling)
+
+        is_literal = self.outer is None
+        text = Text.typed(typed) if is_literal else Text.filled(typed, _IN_OUTER_SHELL, meaning)
+        return text.changed(lambda each: each.translate(IN_INNER_SHELL))
 
     def _expansion(self, part: Node, is_quoted: bool) -> list[_Piece]:
         if part.kind == "substitution" and (text := self.substitute(part.parts[0])):
@@ -230,9 +224,7 @@ class Expander:
             for piece in self._pieces([each], is_quoted)
         ] or [_Piece(Text("", ""), not is_quoted)]
 
-    def looked_up(
-        self, name: str, index: str, variables: Variables
-    ) -> tuple[bool, Text | tuple[Word, ...] | None]:
+    def looked_up(self, name: str, index: str, variables: Variables) -> tuple[bool, Value]:
         """Whether it may be set, and its value if that is known."""
         if name == "PWD":
             folder = str(self.state.folder.absolute())
@@ -264,18 +256,6 @@ def _split(piece: _Piece) -> list[_Piece]:
     # The spaces within an unknown $(command) are not the value's.
     values = re.split(r"[ \t\n]+" if text.is_known else r"[ \t\n]+(?![^(]*\))", text.value)
     return [
-        _Piece(
-            Text(
-                value,
-                value if text.value == text.shown else Text.hidden(value).shown,
-                text.is_known or not re.search("[$`]", value),
-            ),
-            splits=True,
-        )
-        for value in values
+        _Piece(part if re.search("[$`]", part.value) else part._replace(is_known=True), splits=True)
+        for part in map(text.part, values)
     ]
-
-
-def exported_values(state: State) -> Mapping[str, str]:
-    values = {name: state.variables.get(name) for name in state.exported & state.variables.keys()}
-    return {n: v.value if isinstance(v, Text) else f"${n}" for n, v in sorted(values.items())}

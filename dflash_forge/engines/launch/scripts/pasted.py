@@ -31,7 +31,7 @@ def mended(pasted: str) -> tuple[str, list[str]]:
     """The text as bash needs it, and the flags that bash would have cut off."""
     if "<<" not in pasted:  # the prose around a page's blocks of code is no script
         pasted = "".join(_FENCED.findall(pasted)) or pasted
-    text = "\n".join(pasted.lstrip("\ufeff").splitlines()).rstrip()
+    text = "\n".join(pasted.splitlines()).rstrip()
     if not text.startswith("#!"):
         text = _SECOND_PROMPT.sub("", text) if _FROM_A_TERMINAL.search(text) else text
         text = _DECORATION.sub("", text).rstrip()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,8 +12,9 @@ from dflash_forge.engines.launch.shell import (
     Dialect,
     Script,
     Text,
+    Value,
     Word,
-    common_words,
+    as_environment,
     expands_too_far,
     inherited,
     unclosed_quote,
@@ -67,8 +68,8 @@ def parse_powershell(text: str, environment: Mapping[str, str], path: Path | Non
 @dataclass
 class _Reader:
     script: Script
-    variables: dict[str, Text | tuple[Word, ...] | None]  # by their names in small letters
-    exported: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, Value]  # by their names in small letters
+    exported: dict[str, Value] = field(default_factory=dict)  # by their names as typed
     folder: Path = Path()
     at: int = 0
     end: int = 0  # of the last item
@@ -97,7 +98,7 @@ class _Reader:
         items, text, is_redirected = list[_Item](), self.script.text, False
         while self.at < len(text):
             if not (token := _TOKEN.match(text, self.at)):
-                raise unclosed_quote(text[: self.at])
+                raise unclosed_quote(text, self.at)
             self.at, mark = token.end(), token["mark"]
             if mark == "{":
                 self.blocks.append(bool(items) and _spelling(items[0]).lower() in _ALWAYS_RUN)
@@ -107,17 +108,7 @@ class _Reader:
             if mark == ")" or (mark and not goes_on and (mark != "," or mark in ends)):
                 break
             if token["group"]:
-                inner = self._items(is_group=True)
-                value = self._value(inner, is_list=token[0] == "@(")
-                if member := re.compile(r"(\.\w+)+").match(text, self.at):
-                    self.at, value = member.end(), value if member[0] == ".Path" else None
-                typed = text[token.start() : self.at]
-                unknown = Text.unknown(f"${typed.lstrip('@$')}")
-                content = value if isinstance(value, Text) else unknown
-                word = Word(token.start(), self.at, typed, *content)
-                items.append(
-                    value if isinstance(value, tuple) and not isinstance(value, Text) else word
-                )
+                items.append(self._group(token))
                 self.end = self.at
             elif (token["word"] or mark == ",") and not is_redirected:
                 items.append(self._word(token))
@@ -126,6 +117,16 @@ class _Reader:
                 is_redirected = bool(token["redirection"]) and "&" not in token[0]
         return items
 
+    def _group(self, opening: re.Match[str]) -> _Item:
+        value = self._value(self._items(is_group=True), is_list=opening[0] == "@(")
+        if member := re.compile(r"(\.\w+)+").match(self.script.text, self.at):
+            self.at, value = member.end(), value if member[0] == ".Path" else None
+        if not isinstance(value, Text | None):
+            return value
+        typed = self.script.text[opening.start() : self.at]
+        text = value or Text.unknown(f"${typed.lstrip('@$')}")
+        return Word(opening.start(), self.at, typed, *text)
+
     def _word(self, token: re.Match[str]) -> _Item:
         typed = token[0]
         if re.fullmatch(r"[$@]\w+", typed):
@@ -133,50 +134,43 @@ class _Reader:
             if not isinstance(whole, Text | None):
                 return whole
             if typed.startswith("@"):
-                return Word.of(token, Text.unknown(f"${{{typed[1:]}[@]}}"))
+                return Word.of(token, Word.unknown_rest(typed[1:]).content)
         if re.match(r"\$\w+[.\[]", typed):  # a property or an element
             return Word.of(token, Text.unknown(typed))
         texts: list[Text] = []
         for at, part in enumerate(re.split(f"({_STRING})", typed, flags=re.DOTALL)):
             if at % 2 and part.startswith("@"):
                 body = part[3:-3]
-                texts += [Text.typed(body)] if part[1] == "'" else self._expanded(body)
+                texts.append(Text.typed(body) if part[1] == "'" else self._expanded(body))
             elif at % 2 and part.startswith("'"):
                 texts.append(Text.typed(part[1:-1].replace("''", "'")))
             else:
                 inner = re.sub(r'(`.)|""', lambda found: found[1] or '"', part[1:-1])
-                texts += self._expanded(inner if at % 2 else part)
-        value, shown, is_known = Text.joined(texts)
-        if re.search(r'[{,:] *\\"', value):
+                texts.append(self._expanded(inner if at % 2 else part))
+        text = Text.joined(texts)
+        if re.search(r'[{,:] *\\"', text.value):
             self.script.dialect = _OLD_POWERSHELL
-            value, shown = value.replace('\\"', '"'), shown.replace('\\"', '"')
-        return Word(*token.span(), typed, value, shown, is_known)
+            text = text.changed(lambda each: each.replace('\\"', '"'))
+        return Word.of(token, text)
 
-    def _expanded(self, text: str) -> Iterator[Text]:
-        for at, part in enumerate(_EXPANSION.split(text)):
-            if at % 2 == 0 or part.startswith("`"):
-                yield Text.typed(_ESCAPES.get(part[1], part[1]) if at % 2 else part)
-            else:
-                value = self.variables.get(part.strip("${}()").lower().removeprefix("script:"))
-                yield value if isinstance(value, Text) else Text.unknown(part)
+    def _expanded(self, text: str) -> Text:
+        def meaning(typed: str) -> Text:
+            if typed.startswith("`"):
+                return Text.typed(_ESCAPES.get(typed[1], typed[1]))
+            value = self.variables.get(typed.strip("${}()").lower().removeprefix("script:"))
+            return value if isinstance(value, Text) else Text.unknown(typed)
 
-    def _value(
-        self, items: Sequence[_Item], *, is_list: bool = False
-    ) -> Text | tuple[Word, ...] | None:
+        return Text.filled(text, _EXPANSION, meaning)
+
+    def _value(self, items: Sequence[_Item], *, is_list: bool = False) -> Value:
         """Of an expression: a string, a list, a sum of either, or Join-Path."""
         spellings = [_spelling(item) for item in items]
-        operands = [item for item in items if _spelling(item) not in (",", "+")]
-        words = tuple(
-            word for item in operands for word in ([item] if isinstance(item, Word) else item)
-        )
+        words = _flattened(item for item in items if _spelling(item) not in (",", "+"))
         if len(words) > _MOST_WORDS:
             raise expands_too_far()
-        if spellings[:1] in (["Join-Path"], ["Resolve-Path"]) and not any(
-            each[:1] == "-" for each in spellings
-        ):
-            return Text.joined(
-                [t for word in words[1:] for t in (Text.typed("/"), word.content)][1:]
-            )
+        has_options = any(each.startswith("-") for each in spellings)
+        if spellings[:1] in (["Join-Path"], ["Resolve-Path"]) and not has_options:
+            return Text.joined([word.content for word in words[1:]], "/")
         if not all(re.match(r"""["'$@(]|-?[\d.]+$""", word.text) for word in words):
             return None
         if is_list or "," in spellings or "" in spellings:
@@ -190,21 +184,16 @@ class _Reader:
         old = self.variables.get(key)
         if adds and not isinstance(old, Text | None):
             added = self._value(items, is_list=True) if is_sure else None
-            hidden = common_words((), (), f"${{{name}[@]}}")
-            new = (*old, *(hidden if isinstance(added, Text | None) else added))
+            new = (*old, *([Word.unknown_rest(name)] if isinstance(added, Text | None) else added))
             if len(new) > _MOST_WORDS:
                 raise expands_too_far()
-        elif adds:
-            new = (
-                Text.joined([old, new])
-                if isinstance(old, Text) and isinstance(new, Text) and is_sure
-                else None
-            )
-        elif not is_sure:
+        elif adds and is_sure and isinstance(old, Text) and isinstance(new, Text):
+            new = Text.joined([old, new])
+        elif adds or not is_sure:
             new = None
         self.variables[key] = new
         if scope:
-            self.exported[name] = new.value if isinstance(new, Text) else f"${name}"
+            self.exported[name] = new
         if new is None and items:
             self._command(items)
 
@@ -228,9 +217,8 @@ class _Reader:
             words, end = self._started(items), end - 1
             self.script.bundles |= {(end - 1, end + 1), *(word[:2] for word in words)}
         if words:
-            self.script.commands.append(
-                Command(tuple(words), end, dict(self.exported), self.folder)
-            )
+            exported = as_environment(self.exported, self.exported)
+            self.script.commands.append(Command(tuple(words), end, exported, self.folder))
 
     def _started(self, items: Sequence[_Item]) -> list[Word]:
         """Start-Process joins its arguments with spaces, and the program splits them again."""
@@ -239,12 +227,16 @@ class _Reader:
             if (typed := _spelling(item).lower()).startswith("-"):
                 is_wanted = typed in ("-filepath", "-argumentlist", "-args")
             elif is_wanted and typed != ",":
-                words += [item] if isinstance(item, Word) else item
+                words += _flattened([item])
         return words[:1] + [
-            word._replace(value=value, shown=value if word.shown == word.value else word.shown)
+            Word(word.start, word.end, word.text, *word.content.part(value))
             for word in words[1:]
             for value in (part.strip('"') for part in re.findall(r'(?:"[^"]*"|\S)+', word.value))
         ]
+
+
+def _flattened(items: Iterable[_Item]) -> tuple[Word, ...]:
+    return tuple(word for item in items for word in ([item] if isinstance(item, Word) else item))
 
 
 def _spelling(item: _Item) -> str:

@@ -32,13 +32,9 @@ def output_of(
     if name == "dirname":
         parent = str(PurePosixPath(last.value).parent)
         return Text(parent, parent if last.value == last.shown else f"$(dirname {last.shown})")
-    if name == "realpath" or (name == "readlink" and words[0].value == "-f"):
+    if shell.is_here and (name == "realpath" or (name == "readlink" and words[0].value == "-f")):
         whole = os.path.realpath(shell.state.folder / last.value)
-        return (
-            Text(whole, whole if last.value == last.shown else last.shown)
-            if shell.is_here
-            else None
-        )
+        return Text(whole, whole if last.value == last.shown else last.shown)
     return None
 
 

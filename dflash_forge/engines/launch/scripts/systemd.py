@@ -16,6 +16,7 @@ from dflash_forge.engines.launch.shell import (
     Script,
     Text,
     Word,
+    as_environment,
     included_text,
     inherited,
     unclosed_quote,
@@ -46,14 +47,12 @@ def parse_unit(text: str) -> Script:
     """A service gets none of our own environment."""
     if "\\\\\n" in text:
         raise unreadable("is a unit with doubled backslashes", "Give the unit's own file.")
-    rejoined = re.findall(r"\\[ \t]+\n\s*([^\s=]+)", text)
-    text = re.sub(r"\\[ \t]+\n", "\\\\\n", text)
-    script = Script(text, dialect=SYSTEMD, rejoined=rejoined)
+    script = Script.continued(text, SYSTEMD)
     # %h is the home of whoever runs systemd, which is we for a unit of our own.
     home = str(Path.home()) if "default.target" in text else None
     variables: dict[str, Text | None] = {"%h": Text.typed(home) if home else None}
     folder, starts, listed = Path(home or "/"), list[re.Match[str]](), []
-    for setting in _SETTING.finditer(text):
+    for setting in _SETTING.finditer(script.text):
         key, value = setting[1], _expanded(setting[2].strip(), variables)
         if key == "Environment":
             for word in _words(setting):
@@ -71,7 +70,7 @@ def parse_unit(text: str) -> Script:
             variables |= {} if name.startswith("-") else dict.fromkeys(variables.keys() - {"%h"})
         else:
             variables |= inherited({n: _file_value(v) for n, v in _FILE_LINE.findall(content)})
-    exported = {n: v.value if v else f"${n}" for n, v in variables.items() if n != "%h"}
+    exported = as_environment(variables, variables.keys() - {"%h"})
     for start in starts:
         if words := tuple(_command(start, variables, script)):
             end = max(word.end for word in words)
@@ -83,7 +82,7 @@ def _words(setting: re.Match[str]) -> Iterator[re.Match[str]]:
     text, (at, end) = setting.string, setting.span(2)
     while at < end and text[at:end] != "\\":
         if not (token := _WORD.match(text, at, end)):
-            raise unclosed_quote(text[:at])
+            raise unclosed_quote(text, at)
         at = token.end()
         if token[1]:
             yield token
@@ -104,11 +103,8 @@ def _command(
             value = value.replace("$", "$$") if ":" in prefixes else value
             yield Word.of(token, _expanded(value, variables))
         elif whole := variables.get(value[1:]):  # it is split into words, by its own quotes
-            parts = [each for each in _WORD.findall(whole.value) if each]
-            script.bundles |= {token.span()} if len(parts) > 1 else set()
-            for part in map(_unquoted, parts):
-                shown = part if whole.value == whole.shown else Text.hidden(part).shown
-                yield Word(*token.span(), token[0], part, shown, whole.is_known)
+            values = [_unquoted(each) for each in _WORD.findall(whole.value) if each]
+            yield from script.split(token, whole, values)
         else:
             yield Word.of(token, Text.unknown(value))
 
@@ -122,14 +118,13 @@ def _unquoted(word: str) -> str:
 
 
 def _expanded(value: str, variables: dict[str, Text | None]) -> Text:
-    texts = []
-    for at, part in enumerate(_VARIABLE.split(value)):
-        if at % 2 == 0 or part in ("$$", "%%"):
-            texts.append(Text.typed(part[at % 2 :]))
-        else:
-            name = part.strip("${}")
-            texts.append(variables.get(name) or Text.unknown(f"${{{name}}}"))
-    return Text.joined(texts)
+    def meaning(typed: str) -> Text:
+        if typed in ("$$", "%%"):
+            return Text.typed(typed[0])
+        name = typed.strip("${}")
+        return variables.get(name) or Text.unknown(f"${{{name}}}")
+
+    return Text.filled(value, _VARIABLE, meaning)
 
 
 def _file_value(typed: str) -> str:
