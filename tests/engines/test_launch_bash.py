@@ -15,11 +15,11 @@ from dflash_forge.engines.launch.read import read_launch_line
 from dflash_forge.engines.launch.scripts.bash_tree import parse
 from dflash_forge.engines.launch.switch import switched
 from dflash_forge.rules.launch import unread_parts
+from tests.support.launch_lines import SPEC
 
 BASH = shutil.which("bash")
 pytestmark = pytest.mark.skipif(not BASH, reason="needs bash")
 
-SPEC = '{"method": "dflash", "model": "a/d", "num_speculative_tokens": 7}'
 ESCAPED = SPEC.replace('"', '\\"').replace("a/d", "$D")
 WRAPPERS = {"sudo": "", "nohup": "", "srun": "shift;", "timeout": "shift;", "tmux": ""}
 
@@ -92,6 +92,8 @@ EDITABLE = {
     "a choice that is printed": 'vllm serve a/b -tp $([ -n "$X" ] && echo 1 || echo 2)',
     "several declarations": 'T=2\nexport T=1 U=$T\ndeclare -p U\nvllm serve a/b -tp $U',
     "set --": 'set -- -tp 2\nvllm serve a/b "$@"',
+    "words after bash -c": """bash -c 'M=$1; shift; vllm serve $M "$@"' sh a/b -tp 2""",
+    "the same without quotes": "bash -c 'vllm serve $@' sh a/b -tp 2",
     "flags in a variable": 'F="-tp 2  --port 1"\nvllm serve a/b $F',
 }  # fmt: skip
 ASSEMBLED = {

@@ -15,6 +15,7 @@ from dflash_forge.engines.launch.read import launch_lines, read_launch_line
 from dflash_forge.engines.launch.switch import switched
 from dflash_forge.rules.launch import unread_parts
 from dflash_forge.rules.launch_file import arguments_arrive, container_sees
+from tests.support.launch_lines import saved
 
 IMAGE = "vllm/vllm-openai:v0.35.0"
 SPEC = '{"method": "dflash", "model": "org/old", "num_speculative_tokens": 7}'
@@ -119,12 +120,6 @@ def folder(tmp_path, monkeypatch):
 def form(name, *, speculates=True):
     text, speculation = FORMS[name]
     return text.replace("SPECULATION", speculation * speculates)
-
-
-def saved(name, text):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_text(text)
-    return name
 
 
 def without_launch(value):
@@ -281,6 +276,12 @@ def test_what_is_set_elsewhere_is_not_guessed(text):
     ]
 
 
+def test_a_hidden_variable_is_named_once():
+    body = "environment: [LLAMA_ARG_CTX_SIZE]\ncommand: -m a.gguf"
+    line = read_launch_line(compose(body, "ghcr.io/ggml-org/llama.cpp:server"))
+    assert line.hidden_flags == ["LLAMA_ARG_CTX_SIZE"]
+
+
 def test_secrets_stay_out_of_quotes_and_arguments():
     saved(".env", "DOOR=open-sesame")
     line = read_launch_line(compose('command: [a/b, --api-key, typed-in, --x, "${DOOR}"]'))
@@ -401,6 +402,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (compose("command: &a [*a]"), "nested too deeply"),
         (compose("command: sleep infinity"), "starts none"),
         (pod("command: [/start.sh]"), "starts none"),
+        (f"docker run --entrypoint '' {IMAGE} --model a/b", "starts none"),
         ("model: a/b\nport: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("my file\n" + compose("command: vllm serve a/b"), "not valid YAML"),
         ("absent.yaml", "does not exist"),

@@ -8,15 +8,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from dflash_forge import ForgeError
 from dflash_forge.engines.launch.read import read_launch_line
 from dflash_forge.engines.launch.switch import switched
-from dflash_forge.rules.launch import summary_of, unread_parts
+from dflash_forge.rules.launch import unread_parts
+from tests.support.launch_lines import SPEC
 
-SPEC = '{"method": "dflash", "model": "a/d", "num_speculative_tokens": 7}'
 ESCAPED = SPEC.replace('"', '\\"')
 EXPECTED = ["a/b", "-tp", "2", "-sc", SPEC]
 
@@ -41,6 +39,8 @@ UNITS = {
     f"# it's big\n  -tp 2 \\\n  -sc '{SPEC}'\nRestart=always\n",
     "variables": f'[Service]\nEnvironment=M=a/b "F=-tp 2"\nEnvironment=\'S={SPEC}\'\n'
     "ExecStart=/opt/vllm serve c/d\nExecStart=\nExecStart=/opt/vllm serve ${M} $F -sc ${S}\n",
+    "words passed on": "[Service]\nExecStart=/bin/sh -c 'exec vllm serve \"$$@\"' sh a/b -tp 2 "
+    f"-sc '{SPEC}'\n",
     "shell": f"[Service]\nExecStart=/bin/bash -c \"exec vllm serve a/b -tp 2 -sc '{ESCAPED}'\"\n",
 }  # fmt: skip
 OTHERS = {
@@ -152,26 +152,6 @@ def test_what_cannot_be_written_safely_is_read_but_not_edited(text, drafter):
         edited(text, Path(drafter))
 
 
-STARTS = ("$a = 1\n", "@echo off\n", "[Service]\nExecStart=")
-PIECES = (
-    "vllm serve",
-    "-tp",
-    "$a",
-    "@a",
-    "+=",
-    "param",
-    "set A=",
-    "%A%",
-    "cd",
-    *"@(){},'\"`^\\\n;&=",
-)
-
-
-@given(st.sampled_from(STARTS), st.lists(st.sampled_from(PIECES), max_size=10), st.booleans())
-def test_any_text_is_read_or_refused(start, pieces, is_spaced):
-    try:
-        line = read_launch_line(f"{start}{(' ' * is_spaced).join(pieces)} vllm serve a/b")
-    except ForgeError as failure:
-        assert failure.finding.code == "launch-line-unreadable"
-    else:
-        assert summary_of(line).engine == "vllm"
+def test_groups_without_end_are_refused():
+    with pytest.raises(ForgeError, match="nested too deeply"):
+        read_launch_line(f"$a = {'(' * 5000}\nvllm serve a/b")

@@ -57,6 +57,11 @@ def test_flags_that_depend_on_how_a_script_runs_are_not_guessed(text):
     assert list(line.flags) == ["--model"]
 
 
+def test_a_variable_that_is_left_to_an_inner_shell_is_named_as_typed():
+    line = read_launch_line(r'tmux new -d "vllm serve a/b -tp \$FORGE_TEST_GPUS"')
+    assert line.hidden_flags == ["$FORGE_TEST_GPUS"]
+
+
 def test_a_page_s_prose_and_placeholders_are_no_obstacle():
     line = read_launch_line(
         "Here's mine (2 GPUs):\n```sh\nvllm serve <model> -tp 2 --port <n>\n```"
@@ -94,36 +99,36 @@ j" k#l "" --m="n o"'p' # comment"""
     assert [word.value for word in words] == printed.split("\0")[:-1]
 
 
-PIECES = (
-    *("vllm serve", "sglang serve", "llama-server", "docker run", "bash -c", "vllm/vllm-openai"),
-    *("-sc", "-sc.model", "-tp", "-v", "--mount", "--model", "--entrypoint", "-e", "cd", "export"),
-    *(
-        "a/b",
-        "{}",
-        "[1]",
-        "A=1",
-        "$A",
-        "${",
-        "$(",
-        ")",
-        "`",
-        "'",
-        '"',
-        "\\",
-        "\n",
-        "#",
-        ";",
-        ">",
-        "=",
+BASH_PIECES = (
+    "vllm serve", "sglang serve", "llama-server", "docker run", "bash -c", "vllm/vllm-openai",
+    "-sc", "-sc.model", "-tp", "-v", "--mount", "--model", "--entrypoint", "-e", "cd", "export",
+    "a/b", "{}", "[1]", "A=1", "$A", "${", "$(", *")`'\"\\\n#;>=",
+)  # fmt: skip
+OTHER_STARTS = ("$a = 1\n", "@echo off\n", "[Service]\nExecStart=")
+OTHER_PIECES = (
+    "vllm serve", "-tp", "$a", "@a", "+=", "param", "set A=", "%A%", "cd", *"@(){},'\"`^\\\n;&=",
+)  # fmt: skip
+
+
+def runs_of(pieces):
+    gaps = st.sampled_from([" ", ""])
+    return st.builds(str.join, gaps, st.lists(st.sampled_from(pieces), max_size=10))
+
+
+TEXTS = {
+    "bash": st.builds("{} {}".format, st.sampled_from(BASH_PIECES), runs_of(BASH_PIECES)),
+    "others": st.builds(
+        "{}{} vllm serve a/b".format, st.sampled_from(OTHER_STARTS), runs_of(OTHER_PIECES)
     ),
-)
+}
 
 
-@given(st.lists(st.sampled_from(PIECES), max_size=10), st.sampled_from([" ", ""]))
-def test_any_text_is_read_or_refused(pieces, gap):
+@pytest.mark.parametrize("language", TEXTS)
+@given(st.data())
+def test_any_text_is_read_or_refused(language, data):
     try:
-        line = read_launch_line(f"{pieces[0]} {gap.join(pieces[1:])}" if pieces else "")
+        line = read_launch_line(data.draw(TEXTS[language]))
     except ForgeError as failure:
         assert failure.finding.code == "launch-line-unreadable"
     else:
-        assert summary_of(line).engine == line.engine.name
+        assert summary_of(line).engine == (line.engine.name if language == "bash" else "vllm")

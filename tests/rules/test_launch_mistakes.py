@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 
 from dflash_forge import ForgeError, doctor, export, validate
+from dflash_forge.core.findings import Finding
 from dflash_forge.engines.launch.read import read_launch_line
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.cure_steps import steps_of
 from dflash_forge.rules.launch import launch_drafter
 from dflash_forge.rules.launch_file import arguments_arrive
 from tests.support.cli import forge
-from tests.support.launch_lines import DRAFTER, TARGET
+from tests.support.launch_lines import DRAFTER, TARGET, saved
 from tests.support.validate import changed, severities, write_drafter
 
 IMAGE = "vllm/vllm-openai:v0.36.0"
@@ -32,11 +34,6 @@ def compose(body):
     return (
         f"services:\n  llm:\n    image: {IMAGE}\n    working_dir: /w\n    volumes: [.:/w]\n{lines}"
     )
-
-
-def saved(name, text):
-    Path(name).write_text(text)
-    return name
 
 
 def said(report, code):
@@ -240,6 +237,11 @@ def test_a_drafter_as_the_model_is_cured_by_the_printed_command():
     command = doctor(saved("serve.sh", "vllm serve drafter"), target=TARGET).cure[-1]
     line = forge(*shlex.split(command)[1:], "--json").json["command"]
     assert validate(None, command=line).ok
+
+
+def test_a_broken_command_in_a_fix_stays_a_comment():
+    cause = Finding("verdict-broken", "error", "Broken.", "Run `dflash-forge inspect a \\`.")
+    assert [step[0] for step in steps_of(Case.open("drafter"), cause, [])] == ["#"]
 
 
 def test_a_path_that_is_not_here_is_said_once():

@@ -4,9 +4,17 @@ TARGET is a hub id whose facts are bundled. /models stands for a folder that a t
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 
 TARGET = "Qwen/Qwen3.6-27B"
 DRAFTER = "z-lab/Qwen3.6-27B-DFlash"
+SPEC = '{"method": "dflash", "model": "a/d", "num_speculative_tokens": 7}'
+
+
+def saved(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+    return name
 
 
 @dataclass(frozen=True)

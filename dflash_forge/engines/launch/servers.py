@@ -16,6 +16,7 @@ from dflash_forge.engines.engine import Engine, all_engines
 from dflash_forge.engines.launch.container import Container, docker_container
 from dflash_forge.engines.launch.line import LaunchLine, Outer
 from dflash_forge.engines.launch.scripts.bash import parse_script
+from dflash_forge.engines.launch.scripts.expansion import ARGUMENTS
 from dflash_forge.engines.launch.scripts.nested import inner_script, is_single_quoted
 from dflash_forge.engines.launch.shell import BASH, Command, Script, Word
 from dflash_forge.engines.launch.syntax import LaunchSyntax, is_variable
@@ -97,10 +98,13 @@ def _in_inner_shell(
     if workload:  # no shell of this machine comes between
         variables = {name: given[name] for name in given.keys() - workload.unset}
     arguments = command.words[command.words.index(word) + 2 :]  # of `bash -c SCRIPT NAME`
+    outside = None if dialect is BASH and is_single_quoted(word) else command.variables
+    if dialect is not BASH and arguments:  # no other language expands $@ on the way
+        outside = {**command.variables, ARGUMENTS: arguments}
     inner = parse_script(
         inner_script(word, dialect),
         variables,
-        outer=None if dialect is BASH and is_single_quoted(word) else command.variables,
+        outer=outside,
         arguments=arguments,
         is_here=not container and command.folder == Path(),
     )

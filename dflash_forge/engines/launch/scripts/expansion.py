@@ -117,7 +117,7 @@ class Expander(Budget):
             self.script.bundles.add((host.start, host.end))
             shown = text.shown if host.value == host.shown else host.content.part(text.value).shown
             return Word(host.start, host.end, host.text, text.value, shown, text.is_known)
-        return Word(node.start, node.end, self.text[node.start : node.end], *text)
+        return Word(node.start, node.end, self.spelling(node), *text)
 
     def words(self, nodes: Sequence[Node]) -> tuple[Word, ...]:
         return tuple(word for node in nodes for word in self._fields(node))
