@@ -18,6 +18,7 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.cause import (
     SYMPTOMS,
     as_the_server_shows,
+    entry_behind,
     is_part_of,
     likeliest_cause,
 )
@@ -26,7 +27,6 @@ from dflash_forge.rules.cure_steps import steps_of
 from dflash_forge.rules.doctor_case import case_of
 from dflash_forge.rules.doctor_inputs import Thing, things_of
 from dflash_forge.rules.launch import LaunchSummary, summary_of
-from dflash_forge.rules.logged_fault import entry_behind
 from dflash_forge.rules.rule import rules_in
 
 _EVERY_RULE = (*RULES, *rules_in(log, acceptance, subject))
@@ -139,7 +139,7 @@ def _settling(case: Case, findings: Sequence[Finding]) -> Iterator[str]:
         ):
             yield acceptance.measuring(case)
         elif case.config:
-            yield case.next_steps.parity(case.server.url if case.server else "URL")
+            yield case.next_steps.parity(acceptance.url_of(case))
     is_unseen = any(each.code in ("launch-path-unseen", "drafter-as-model") for each in findings)
     if case.may_serve_dflash and not (case.drafter.name or is_unseen):
         yield case.next_steps.validate(case.release.option if case.release else None)

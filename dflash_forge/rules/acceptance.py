@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
 from dflash_forge.core.findings import Finding, Quote, Severity, error, has_error, info, warning
 from dflash_forge.engines.logs.log import Log, Stretch
+from dflash_forge.engines.server import ServedModels
 from dflash_forge.measure.prober import Probed
 from dflash_forge.measure.score import Score
 from dflash_forge.rules.case import Case
-from dflash_forge.rules.release_faults import newest_release, possible_faults
+from dflash_forge.rules.release_faults import mended_faults
 from dflash_forge.rules.replies import COLLAPSED, degenerate_replies, slow_parts
 from dflash_forge.rules.rule import Outcomes, rule
 from dflash_forge.rules.verdict import PROSE, STEPS_TO_CONDEMN, Name, judge
@@ -20,7 +21,7 @@ from dflash_forge.rules.verdict import PROSE, STEPS_TO_CONDEMN, Name, judge
 LEAST_HEALTHY_FIRST = 1 - 1 / PROSE
 BROKEN_FIRST = 0.25
 _WORST_FIRST = ("broken", "weak", "inconclusive", "healthy")
-_FEWEST_STEPS = 20
+FEWEST_STEPS = 20
 _USUAL_DRAFTS = 15
 _FEWEST_STRETCHES = 3  # one odd request can fill fewer
 
@@ -38,16 +39,14 @@ def acceptance(case: Case, probed: Probed) -> Outcomes:
             yield _with_suspects(case, verdict, replace(each, fix=smoke, evidence=_quoted(case)))
     elif (rate := probed.score.rate) is not None:
         yield _of_rate(case, rate, probed.score.counts.drafted)
-    for each in degenerate_replies(probed.score):
-        yield replace(each, severity="error") if probed.score.is_void else each
-    yield from with_context(probed)
+    yield from hidden_by_length(probed)
     yield from probed.score.findings
 
 
 def _of_rate(case: Case, rate: float, drafted: int) -> Finding:
     """Some builds of llama.cpp log no steps. Even a whole block a step bounds the length."""
     message = f"{rate:.1%} of the drafts were accepted; the log gives no length."
-    if rate * _USUAL_DRAFTS >= BROKEN_FIRST or drafted < _FEWEST_STEPS * _USUAL_DRAFTS:
+    if rate * _USUAL_DRAFTS >= BROKEN_FIRST or drafted < FEWEST_STEPS * _USUAL_DRAFTS:
         return info("verdict-inconclusive", message)
     low = error("verdict-broken", f"{message} That is too few to work.", _smoke_advice(case))
     return _with_suspects(case, "broken", replace(low, evidence=_quoted(case)))
@@ -60,7 +59,7 @@ def _smoke_advice(case: Case) -> str:
 def _is_low(score: Score) -> bool:
     """People paste a line or two, which no interval can condemn."""
     bar = LEAST_HEALTHY_FIRST if score.steps >= 2 * STEPS_TO_CONDEMN else BROKEN_FIRST
-    return score.steps >= _FEWEST_STEPS and score.first_draft.length - 1 < bar
+    return score.steps >= FEWEST_STEPS and score.first_draft.length - 1 < bar
 
 
 def measuring(case: Case) -> str:
@@ -72,22 +71,21 @@ def _with_suspects(case: Case, verdict: Name, finding: Finding) -> Finding:
     if verdict not in ("broken", "weak"):
         return replace(finding, severity="info")
     if not case.served.may_be_dflash:
-        other = f"The server speculates with {case.served.method}; the thresholds are DFlash's."
-        return replace(finding, message=f"{finding.message} {other}", fix="")
+        return replace(finding, message=f"{finding.message} {of_other_method(case.served)}", fix="")
     for name, report in case.reports:
         if verdict == "broken" and report.verdict == "healthy" and report.url is None:
             message = f"{finding.message} Yet {name} found it healthy with no engine involved."
-            fix = f"Find what the server really does: `{case.next_steps.parity(_url(case))}`"
+            fix = f"Find what the server really does: `{case.next_steps.parity(url_of(case))}`"
             return replace(finding, code="engine-misuses-drafter", message=message, fix=fix)
     finding = replace(finding, message=f"{finding.message} A length cannot tell why.")
-    if case.release and any(fault.fixed for fault in possible_faults(case)):
-        upgrade = newest_release(case.release)
+    if case.release and mended_faults(case):
+        upgrade = case.release.engine.upgrade_to_newest
         fix = f"{upgrade.advice} It mends faults that lower acceptance. {finding.fix}"
         return replace(finding, fix=fix, cure=upgrade)
     return finding
 
 
-def _url(case: Case) -> str:
+def url_of(case: Case) -> str:
     return case.server.url if case.server else "URL"
 
 
@@ -114,7 +112,7 @@ def acceptance_over_time(case: Case, log: Log) -> Outcomes:
             "The log cannot tell whether the requests changed, as to a long context, or the server."
         )
         fix = (
-            f"See whether it is low on short prompts too: `dflash-forge probe {_url(case)}`. "
+            f"See whether it is low on short prompts too: `dflash-forge probe {url_of(case)}`. "
             "If it is, and a restart mends it, the engine is at fault and not the config."
         )
         severity: Severity = "error" if is_lasting else "warning"
@@ -137,12 +135,18 @@ def length_verdict(probed: Probed, next_step: str) -> tuple[Name, list[Finding]]
     )
 
 
-def with_context(probed: Probed) -> list[Finding]:
-    return [] if probed.is_mixed else list(slow_parts(probed.score))
+def hidden_by_length(probed: Probed) -> Iterator[Finding]:
+    for each in degenerate_replies(probed.score):
+        yield replace(each, severity="error") if probed.score.is_void else each
+    yield from () if probed.is_mixed else slow_parts(probed.score)
 
 
 def has_other_fault(probed: Probed) -> bool:
-    return probed.is_failing or has_error(with_context(probed))
+    return probed.is_failing or has_error(hidden_by_length(probed))
+
+
+def of_other_method(served: ServedModels) -> str:
+    return f"The server speculates with {served.method}; the thresholds are DFlash's."
 
 
 def _verdict(probed: Probed, score: Score, next_step: str) -> tuple[Name, list[Finding]]:

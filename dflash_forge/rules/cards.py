@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from dflash_forge.core.findings import Finding, info, listed, warning
+from dflash_forge.core.findings import Finding, info, warning
 from dflash_forge.drafters.reference import CardFigures, Reference, all_references
 from dflash_forge.measure.intervals import LEAST_SPREAD, Interval, Outcome, student_t
 from dflash_forge.measure.reports import MeasuredServer, ProbeSettings
@@ -71,12 +71,10 @@ def against_card(
     record = _record_named(case, repo or name)
     cards = [each for each in record.cards if suite.name in each.lengths] if record else []
     if not (record and cards):
-        message = (
-            f"No card's figure on {suite.name} is known for {'this' if name else 'an unnamed'}"
-        )
-        message, fix = f"{message} drafter.", "" if repo else _BY_HUB_ID
+        which, fix = "this" if name else "an unnamed", "" if repo else _BY_HUB_ID
+        message = f"No card's figure on {suite.name} is known for {which} drafter."
         return None, [*findings, info("card-figure-unknown", message, fix)]
-    here = _settings_here(case, score, settings, suite)
+    here = _settings_here(case, score, settings)
     if is_replayed and settings.temperature:
         here["count"] = "greedy drafts on sampled text"
     # Anyone may give a folder or a repo that name, and train a drafter of that shape.
@@ -98,7 +96,7 @@ def _record_named(case: Case, name: str) -> Reference | None:
     return found[0] if len(found) == 1 else None
 
 
-def _settings_here(case: Case, score: Score, asked: ProbeSettings, suite: Suite) -> dict[str, Any]:
+def _settings_here(case: Case, score: Score, asked: ProbeSettings) -> dict[str, Any]:
     """Without those that are not known."""
     here = {name: getattr(asked, name) for name in ("thinking", "min_p", *_FLAGS)}
     here |= {"prompts": score.prompts[0].kind, "turns": 2, "count": _MEAN}
@@ -165,7 +163,7 @@ def _finding(card: CardComparison, score: Score) -> Finding:
     elif not card.unknown:
         message += ", under the same settings"
     if card.unknown:
-        message += f". Not known to be the same: {listed(card.unknown, len(card.unknown))}"
+        message += f". Not known to be the same: {', '.join(card.unknown)}"
     if card.interval:
         low, high = card.interval
         side = "within" if low <= card.acceptance_length <= high else "outside"

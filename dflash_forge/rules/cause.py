@@ -9,12 +9,13 @@ from dataclasses import replace
 
 from dflash_forge.core import files, limits
 from dflash_forge.core.findings import Finding, ForgeError, Quote
+from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.launch.mistakes import of_a_fork
+from dflash_forge.engines.logs.log import Entry
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import has_consequence, keys_named
 from dflash_forge.rules.cure_steps import IF_ALIKE
-from dflash_forge.rules.log import VAGUE
-from dflash_forge.rules.logged_fault import OF_SHAPES, cause_of_failure, entry_behind
+from dflash_forge.rules.log import UNEXPLAINED, VAGUE, drafting_function
 from dflash_forge.rules.release_faults import fault_behind, foretells_a_stop, partial_setup
 
 # They say that something is wrong, and not why.
@@ -46,6 +47,20 @@ _LOGGED_DOUBTS = (
     "num-target-layers-mismatch",
 )
 _MOST_KEYS = 2
+# To tell which fault of the files a log's message is of.
+_ABOUT_THE_FILES = re.compile(r"dflash-forge (recover|infer-config|validate|export) ")
+_NAMES_ITS_CURE = re.compile(r"dflash-forge (recover|infer-config|export) |validate [^`]*-fix")
+_OF_ANY_MESSAGE = ("config-of-another-drafter", "config-not-dflash", "config-not-found")
+_OF_SHAPES = {
+    *("shape-mismatch", "head-count-mismatch", "head-dim-mismatch", "head-dim-missing"),
+    *("tap-count-mismatch", "target-mismatch", "config-key-missing"),
+}
+_OF_TAPS = {"taps-missing", "taps-unsorted", "taps-duplicate", "tap-out-of-range"}
+_KIN = (  # faults that give one another's messages
+    {*_OF_SHAPES, "taps-missing"},
+    {*_OF_TAPS, "tap-count-mismatch", "config-key-misplaced"},
+    {"mask-missing", "mask-out-of-range", "config-key-misplaced"},
+)
 
 
 def as_the_server_shows(case: Case, findings: Sequence[Finding]) -> list[Finding]:
@@ -75,7 +90,7 @@ def likeliest_cause(case: Case, findings: Sequence[Finding]) -> Finding | None:
     logged = {each: entry for each in findings if (entry := entry_behind(case, each))}
     others = [each for each in findings if each not in logged and each.code not in SYMPTOMS]
     if failure := next((each for each in logged if each.severity == "error"), None):
-        cause = cause_of_failure(case, failure, logged[failure], others)
+        cause = _cause_of_failure(case, failure, logged[failure], others)
         return cause and _shown(case, cause)
     symptoms = [each for each in findings if each.code in SYMPTOMS]
     works = any(each.code == "verdict-healthy" for each in findings)
@@ -92,6 +107,60 @@ def likeliest_cause(case: Case, findings: Sequence[Finding]) -> Finding | None:
     return _shown(case, _beside_a_server(case, causes[0]), *measured) if causes else None
 
 
+def entry_behind(case: Case, finding: Finding) -> Entry | None:
+    entries = case.log.every_entry if case.log and finding.evidence else ()
+    return next((each for each in entries if each.quote is finding.evidence[0]), None)
+
+
+def _cause_of_failure(
+    case: Case, failure: Finding, entry: Entry, others: Sequence[Finding]
+) -> Finding | None:
+    """What the other rules found of the same fault is more exact, and its cure has been tried."""
+    errors = [each for each in others if each.severity == "error"]
+    is_in_loading = case.log and not case.log.has_served
+    alone = [each for each in errors if each.code == "drafter-as-model"]
+    if alone and is_in_loading and failure.code != "not-the-drafter":  # it fails in many ways
+        same = alone
+    elif failure.code == UNEXPLAINED:
+        same = errors if case.config and is_in_loading and drafting_function(entry) else []
+    elif fault := fault_behind(failure, case.release):
+        same = [f for f in others if case.config and fault_behind(f, case.release) is fault]
+    elif case.drafter.name and _ABOUT_THE_FILES.search(failure.fix):
+        alike = [f for f in others if f.code == failure.code and f.severity != "info"]
+        risks = [f for f in others if _may_stop(fault_behind(f, case.release))]
+        kin = [each for each in (*errors, *risks) if _may_give(case, each, failure)]
+        same = [*(each for each in alike if each in errors), *kin, *alike]
+        # An export may be for sound files in another form, and unseen parts may hide the error.
+        if not (case.lacking or "dflash-forge export" in failure.fix):
+            since = f"{case.drafter.name} has no such error: it may have been mended since."
+            fix = f"Start the server again. {IF_ALIKE}, see that it reads this copy. {failure.fix}"
+            failure = replace(failure, message=f"{failure.message} {since}", fix=fix)
+    else:
+        same = [f for f in errors if f.code == failure.code and (f.cure or not failure.cure)]
+        same += [f for f in errors if f.cure and any(flag in failure.fix for flag in f.cure.flags)]
+    if same:
+        return replace(same[0], severity="error", evidence=(entry.quote, *same[0].evidence))
+    return None if failure.code == UNEXPLAINED else failure
+
+
+def _may_give(case: Case, fault: Finding, failure: Finding) -> bool:
+    """Whether a fault of the files, under another code, can be what the log's message is of."""
+    if fault.evidence or fault.code == "launch-flag-refused":  # it is of the line
+        return False
+    if (row := fault_behind(fault, case.release)) and not row.says:  # it shares a commoner one's
+        return True
+    is_vague = not _NAMES_ITS_CURE.search(failure.fix)
+    return (
+        is_vague
+        or fault.code in _OF_ANY_MESSAGE
+        or any({fault.code, failure.code} <= each for each in _KIN)
+    )
+
+
+def _may_stop(fault: KnownFault | None) -> bool:
+    return fault is not None and not (fault.is_silent or fault.quiet)
+
+
 def _is_logged_cost(finding: Finding, *, works: bool) -> bool:
     is_belied = works and finding.code in _LOGGED_DOUBTS
     return finding.severity == "warning" and finding.code not in VAGUE and not is_belied
@@ -99,7 +168,7 @@ def _is_logged_cost(finding: Finding, *, works: bool) -> bool:
 
 def _beside_a_server(case: Case, cause: Finding) -> Finding:
     """Files that the release refuses are at fault, but are not those of a server that serves."""
-    stops = cause.code in OF_SHAPES or f"{case.release} " in cause.message
+    stops = cause.code in _OF_SHAPES or f"{case.release} " in cause.message
     is_refusal = case.config and cause.severity == "error" and stops
     if is_refusal and _has_served(case) and not fault_behind(cause, case.release):
         return replace(cause, message=f"{cause.message} The server did start, so on other files.")

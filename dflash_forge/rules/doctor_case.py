@@ -136,8 +136,7 @@ def _joined(logs: Sequence[Log]) -> Log | None:
     main = max(logs, key=lambda each: (bool(each.banner), bool(each.launch), bool(each.release)))
     return replace(
         main,
-        has_served=any(each.has_served for each in logs),
-        last_alive=None,  # its line numbers are of one file
+        last_alive=next((each.last_alive for each in logs if each.has_served), None),
         failures=tuple(entry for each in logs for entry in each.failures),
         entries=tuple(entry for each in logs for entry in each.entries),
         stretches=tuple(stretch for each in logs for stretch in each.stretches),

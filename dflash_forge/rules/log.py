@@ -9,11 +9,11 @@ from string import Template
 from typing import NamedTuple
 
 from dflash_forge.core.blocks import shortened
-from dflash_forge.core.findings import Finding, Severity, info, listed
+from dflash_forge.core.findings import Finding, Severity, info, listed, warning
 from dflash_forge.engines.engine import all_engines
 from dflash_forge.engines.faults import KnownFault
 from dflash_forge.engines.logs.log import Entry, Log
-from dflash_forge.engines.messages import Kind, Meaning, Message, common_messages, messages_of
+from dflash_forge.engines.messages import Groups, Kind, Message, common_messages, messages_of
 from dflash_forge.engines.release import Release
 from dflash_forge.rules.acceptance import measuring
 from dflash_forge.rules.case import Case
@@ -26,57 +26,27 @@ VAGUE = ("not-the-drafter", UNEXPLAINED)
 _DRAFTING_CODE = re.compile(r"dflash|dspark|spec_decode|speculative|draft", re.IGNORECASE)
 _SEVERITIES: dict[Kind, Severity] = {"cause": "error", "cost": "warning"}
 
+Fitting = list[tuple[Message, Groups]]
+
 
 class Recognised(NamedTuple):
     kind: Kind
     finding: Finding
 
 
-@rule("log-failure")
-def log_failure(case: Case, log: Log) -> Outcomes:
-    """Nothing in the log failed. Of several failures, the first cause is the one that counts."""
-    failed = (*log.failures, *log.earlier_failures)
-    entries = (*failed, *(() if log.has_served else log.entries))
-    known = {entry: _recognised(case, log, entry) for entry in entries}
-    # What ended the server comes before what it outlived.
-    for has_ended in (True, False):
-        among = {x: known[x] for x in entries if _went_on(log, x) != has_ended}
-        if finding := _first_of(among, failed, log, has_ended=has_ended):
-            yield finding
-            return
-    if log.echo and not (log.has_served or case.server):
+@rule("log")
+def log_messages(case: Case, log: Log) -> Outcomes:
+    """Nothing in the log failed, and the engine has not warned of anything that slows it."""
+    known = {entry: _recognised(case, log, entry) for entry in log.every_entry}
+    if failure := _failure(log, known):
+        yield failure
+    elif log.echo and not (log.has_served or case.server):
         message = "The log ends while the server is still starting, with no error."
         fix = "Give the rest. If there is none, see whether the system killed it for memory."
-        yield Finding(UNEXPLAINED, "warning", message, fix)
-
-
-def _first_of(
-    known: Mapping[Entry, Recognised | None], failed: Sequence[Entry], log: Log, *, has_ended: bool
-) -> Finding | None:
-    cause = next((each.finding for each in known.values() if each and each.kind == "cause"), None)
-    unknown = next((entry for entry, each in known.items() if not each and entry in failed), None)
-    aftermath = [entry for entry, each in known.items() if each and each.kind == "aftermath"]
-    if cause and not (unknown and _may_follow(cause, unknown)):
-        return cause if has_ended or cause.code not in VAGUE else replace(cause, severity="warning")
-    if unknown and has_ended:
-        return _unexplained(unknown)
-    if unknown:
-        message = "The log has an error that is not known here, after which the server went on."
-        return Finding(UNEXPLAINED, "warning", message, "", evidence=(unknown.quote,))
-    if aftermath and has_ended:
-        message = "The server stopped, but the log holds only what came after the cause."
-        fix = "Give the whole log of that start, with standard error and every worker's lines."
-        severity = error_if(not log.last_alive)  # an ordinary shutdown may print the same
-        return Finding(UNEXPLAINED, severity, message, fix, evidence=(aftermath[0].quote,))
-    return None
-
-
-@rule("log-warnings")
-def log_warnings(case: Case, log: Log) -> Outcomes:
-    """The engine has not said that it runs slower, or without its drafter."""
+        yield warning(UNEXPLAINED, message, fix)
     said: dict[tuple[str, str], Finding] = {}
-    for entry in (*log.failures, *log.entries):
-        if (each := _recognised(case, log, entry)) and each.kind in ("cost", "harmless"):
+    for each in map(known.get, (*log.failures, *log.entries)):
+        if each and each.kind in ("cost", "harmless"):
             said.setdefault((each.finding.code, each.finding.fix), each.finding)
     yield from said.values()
     if log.has_later_start:
@@ -87,6 +57,28 @@ def log_warnings(case: Case, log: Log) -> Outcomes:
         yield info("log-harmless", message)
 
 
+def _failure(log: Log, known: Mapping[Entry, Recognised | None]) -> Finding | None:
+    """The first cause counts, and what ended the server comes before what it outlived."""
+    failed = (*log.failures, *log.earlier_failures)
+    suspects = failed if log.has_served else log.every_entry
+    for has_ended in (True, False):
+        among = {x: known[x] for x in suspects if x.is_outlived != has_ended}
+        cause = next((x.finding for x in among.values() if x and x.kind == "cause"), None)
+        unknown = next((entry for entry, x in among.items() if not x and entry in failed), None)
+        aftermath = next((entry for entry, x in among.items() if x and x.kind == "aftermath"), None)
+        if cause and not (unknown and _may_follow(cause, unknown)):
+            is_error = has_ended or cause.code not in VAGUE
+            return cause if is_error else replace(cause, severity="warning")
+        if unknown:
+            return _unexplained(unknown)
+        if aftermath and has_ended:
+            message = "The server stopped, but the log holds only what came after the cause."
+            fix = "Give the whole log of that start, with standard error and every worker's lines."
+            severity = error_if(not log.has_served)  # an ordinary shutdown may print the same
+            return Finding(UNEXPLAINED, severity, message, fix, evidence=(aftermath.quote,))
+    return None
+
+
 def _recognised(case: Case, log: Log, entry: Entry) -> Recognised | None:
     """A fragment may not show its engine, and then the message does."""
     releases = [case.release] if case.release else [Release(e, e.version) for e in all_engines()]
@@ -95,16 +87,13 @@ def _recognised(case: Case, log: Log, entry: Entry) -> Recognised | None:
         faults = [each.fault.knowing(groups) for each, groups in fitting if each.fault]
         if faults := _possible(case, release, faults):
             return Recognised("cause", _of_faults(case, release, faults, entry))
-        for message, groups in (each for each in fitting if not each[0].fault):
-            if meaning := message.meaning(groups, replace(log, release=release)):
-                return _of_message(case, release, message, meaning, groups, entry)
-    for message, groups in _fitting(common_messages(), entry):
-        if meaning := message.meaning(groups, log):
-            return _of_message(case, case.release, message, meaning, groups, entry)
-    return None
+        others = [each for each in fitting if not each[0].fault]
+        if found := _of_messages(case, log, release, others, entry):
+            return found
+    return _of_messages(case, log, case.release, _fitting(common_messages(), entry), entry)
 
 
-def _fitting(messages: Sequence[Message], entry: Entry) -> list[tuple[Message, dict[str, str]]]:
+def _fitting(messages: Sequence[Message], entry: Entry) -> Fitting:
     return [(each, groups) for each in messages if (groups := each.found_in(entry)) is not None]
 
 
@@ -134,21 +123,20 @@ def _of_faults(case: Case, release: Release, faults: list[KnownFault], entry: En
     return Finding(likeliest.code, "error", message, fix, cure, (entry.quote,))
 
 
-def _of_message(
-    case: Case,
-    release: Release | None,
-    message: Message,
-    meaning: Meaning,
-    groups: dict[str, str],
-    entry: Entry,
-) -> Recognised:
-    # A log may be a stranger's, so nothing of it may pass for a command in backticks.
-    values = {name: shortened(text.replace("`", "'")) for name, text in groups.items()}
-    values = _names_and_commands(case, release) | values
-    means, fix = (Template(text).safe_substitute(values) for text in (meaning.means, meaning.fix))
-    severity = _SEVERITIES.get(message.kind, "info")
-    finding = Finding(meaning.code, severity, means, fix, meaning.cure, (entry.quote,))
-    return Recognised(message.kind, finding)
+def _of_messages(
+    case: Case, log: Log, release: Release | None, fitting: Fitting, entry: Entry
+) -> Recognised | None:
+    """By the first that the rest of the log does not rule out."""
+    for message, groups in fitting:
+        if meaning := message.meaning(groups, replace(log, release=release)):
+            # A log may be a stranger's, so nothing of it may pass for a command in backticks.
+            values = {name: shortened(text.replace("`", "'")) for name, text in groups.items()}
+            values = _names_and_commands(case, release) | values
+            means, fix = (Template(x).safe_substitute(values) for x in (meaning.means, meaning.fix))
+            severity = _SEVERITIES.get(message.kind, "info")
+            finding = Finding(meaning.code, severity, means, fix, meaning.cure, (entry.quote,))
+            return Recognised(message.kind, finding)
+    return None
 
 
 def _names_and_commands(case: Case, release: Release | None) -> dict[str, str]:
@@ -171,6 +159,9 @@ def _name_of(release: Release) -> str:
 
 
 def _unexplained(entry: Entry) -> Finding:
+    if entry.is_outlived:
+        message = "The log has an error that is not known here, after which the server went on."
+        return Finding(UNEXPLAINED, "warning", message, "", evidence=(entry.quote,))
     message = "The first error in the log is not one that is known here."
     if function := drafting_function(entry):
         message += f" It was raised under the engine's code for drafting ({function})."
@@ -191,7 +182,3 @@ def _may_follow(cause: Finding, earlier: Entry) -> bool:
     """A port in use, say, may be what an earlier crash left behind."""
     is_later = (cause.evidence[0].line or 0) > (earlier.quote.line or 0)
     return is_later and cause.code in VAGUE and 'File "' in earlier.before
-
-
-def _went_on(log: Log, entry: Entry) -> bool:
-    return entry not in log.earlier_failures and (log.last_alive or 0) > (entry.quote.line or 0)

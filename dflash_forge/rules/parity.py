@@ -128,7 +128,7 @@ def _blur(case: Case, trial: Trial, *, are_steps_sure: bool) -> _Doubt | None:
     best, is_same_copy = trial.best, (trial.texts.own_share or 0) >= SAME_COPY
     other_copy = f"{_own_share(case, trial)}. A quantized copy does that, and blurs every reading."
     if trial.fits(best):
-        if not trial.is_misread and _shortfall(trial) >= ONE_SIDED:
+        if not trial.is_misread and sign_test(*trial.written.fewer_and_more) >= ONE_SIDED:
             reason = (
                 "Where they differ the server nearly always accepts less, which is no rounding."
             )
@@ -162,13 +162,6 @@ def _is_open(trial: Trial, rival: Prediction) -> bool:
         return is_material
     explains_most = 2 * len(rival.missed) <= len(best.missed)
     return rival.lead_over(best) >= SUSPICIOUS and (is_material or explains_most)
-
-
-def _shortfall(trial: Trial) -> float:
-    """How much more often the server accepts less than the config than more, in standard errors."""
-    written = trial.written
-    fewer = sum(step.accepted < written.accepted[step] for step in written.missed)
-    return sign_test(fewer, len(written.missed) - fewer)
 
 
 def _own_share(case: Case, trial: Trial) -> str:
@@ -262,9 +255,7 @@ def _other_causes(case: Case) -> str:
 
 
 def _unexplained(case: Case, trial: Trial) -> Finding:
-    written, parts = trial.written, _parts(trial)
-    fewer = sum(step.accepted < written.accepted[step] for step in written.missed)
-    more = len(written.missed) - fewer
+    (fewer, more), parts = trial.written.fewer_and_more, _parts(trial)
     message = f"No reading explains the server's steps. {_standing(trial)}"
     message += f" The server accepts fewer drafts than the config in {fewer} steps"
     message += f", and more in {more}."
@@ -278,7 +269,7 @@ def _unexplained(case: Case, trial: Trial) -> Finding:
             best = max(part.agreement for part in sizable)
             message += f" By {lead}, agreement runs from {worst.agreement:.0%}"
             message += f" ({worst.label}) to {best:.0%}."
-    costs = _shortfall(trial) >= TO_ACCUSE
+    costs = sign_test(fewer, more) >= TO_ACCUSE
     return (error if costs else warning)("parity-unexplained", message, _other_causes(case))
 
 

@@ -57,6 +57,12 @@ class Prediction:
         return 1 - len(self.missed) / len(self.accepted)
 
     @property
+    def fewer_and_more(self) -> tuple[int, int]:
+        """The steps in which the server accepts fewer drafts than this, and those with more."""
+        fewer = sum(step.accepted < self.accepted[step] for step in self.missed)
+        return fewer, len(self.missed) - fewer
+
+    @property
     def telling_steps(self) -> int:
         """Where neither accepts a draft, a broken drafter agrees with any other."""
         return sum(bool(step.accepted or own) for step, own in self.accepted.items())

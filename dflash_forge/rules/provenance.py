@@ -12,7 +12,7 @@ from typing import Any
 from dflash_forge.config.model import comparable, resolve, same
 from dflash_forge.config.provenance import NOTE_KEY, Sourced
 from dflash_forge.core import files
-from dflash_forge.core.advice import RECOVERED_NAME, forge_command, shell_path
+from dflash_forge.core.advice import RECOVERED_NAME, flag_words, forge_command, shell_path
 from dflash_forge.core.findings import Cure, Finding, ForgeError, info, listed, warning
 from dflash_forge.core.redaction import without_secrets
 from dflash_forge.drafters.drafter import CONFIG_NAME, require_config
@@ -182,5 +182,4 @@ def _validate_words(case: Case) -> list[str]:
         "--target": case.target and case.target.name,
         "--engine": case.release and case.release.option,
     }
-    given = (pair for pair in options.items() if pair[1])
-    return ["validate", *(str(word) for pair in given for word in pair)]
+    return ["validate", *flag_words(options)]

@@ -21,7 +21,7 @@ def release_faults(case: Case, release: Release) -> Outcomes:
         message = f"{release} {release.hedged(fault, fault.describe(setup))}."
         severity = error_if(fault.effect in ("stops", "ruins") and release.has(fault))
         yield Finding(fault.code, severity, message, *mending_of(fault, release, setup))
-    faults = [fault for fault in possible_faults(case) if fault.fixed and fault not in met]
+    faults = [fault for fault in mended_faults(case) if fault not in met]
     for fault in faults[:MOST_FAULTS]:
         doubt = "Whether that affects this drafter was not checked."
         if fault.usual:
@@ -44,6 +44,11 @@ def possible_faults(case: Case) -> list[KnownFault]:
     return [f for f in _open_faults(case) if f.is_silent and f.may_hold(setup) is not False]
 
 
+def mended_faults(case: Case) -> list[KnownFault]:
+    """Those of them that an upgrade ends."""
+    return [fault for fault in possible_faults(case) if fault.fixed]
+
+
 def _open_faults(case: Case) -> list[KnownFault]:
     release = case.release
     if case.drafter.name or not (release and release.is_named and case.may_serve_dflash):
@@ -54,7 +59,7 @@ def _open_faults(case: Case) -> list[KnownFault]:
 def mending_of(fault: KnownFault, release: Release, setup: Setup) -> tuple[str, Cure | None]:
     """A finding's fix and its cure. The release that mends one fault may refuse a drafter that we
     have not seen, so the move is to the newest."""
-    upgrade = newest_release(release) if fault.fixed else None
+    upgrade = release.engine.upgrade_to_newest if fault.fixed else None
     try:
         cure = fault.cure(setup, upgrade)
     except NotKnown:  # the workaround is made of the config's values
@@ -62,12 +67,6 @@ def mending_of(fault: KnownFault, release: Release, setup: Setup) -> tuple[str, 
         more = "" if "dflash-forge export" in fault.fix else fault.fix
         return f"{lead} `dflash-forge export` work around it. {more}".strip(), upgrade
     return f"{offer(cure.ways if cure else ())} {fault.fix}".strip(), cure
-
-
-def newest_release(release: Release) -> Cure:
-    engine = release.engine
-    advice = f"Upgrade to {engine.title} {engine.version}."
-    return Cure(release=f"{engine.name}@{engine.version}", advice=advice)
 
 
 def fault_behind(finding: Finding, release: Release | None) -> KnownFault | None:

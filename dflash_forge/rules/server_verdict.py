@@ -18,19 +18,28 @@ from dflash_forge.measure.prober import Probed, Prober
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, CODE_PROMPTS
 from dflash_forge.measure.reports import ProbeSettings, SmokeResult
 from dflash_forge.measure.score import Score
-from dflash_forge.rules.acceptance import has_other_fault, length_verdict, with_context
+from dflash_forge.rules.acceptance import (
+    FEWEST_STEPS,
+    has_other_fault,
+    hidden_by_length,
+    length_verdict,
+    of_other_method,
+)
 from dflash_forge.rules.cards import CardComparison
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.check import check
 from dflash_forge.rules.parity import Parity
-from dflash_forge.rules.release_faults import MOST_FAULTS, foretells_a_stop, possible_faults
-from dflash_forge.rules.replies import degenerate_replies
+from dflash_forge.rules.release_faults import (
+    MOST_FAULTS,
+    foretells_a_stop,
+    mended_faults,
+    possible_faults,
+)
 from dflash_forge.rules.verdict import PROSE, Name, judge, weak_on_this_text
 
 Blame = Literal["agrees", "drafter", "engine", "inconclusive"]
 
 TOLERANCE = 0.10  # rounding, and how engines count a reply's last step, stay well inside this
-_FEWEST_STEPS = 20
 _LONGEST_QUOTE = 4000  # characters of a stored report
 _OPENING = 12  # characters; replies that part this early were not asked the same thing
 _DRAFTERS_FAULT = ("broken", "misconfigured", "weak")  # smoke's verdicts
@@ -81,9 +90,7 @@ def judge_server(
             verdict = "inconclusive" if has_other_fault(probed) else "healthy"
     if parity:
         verdict, blame, findings = _given_parity(parity, verdict, blame, findings)
-    for each in degenerate_replies(score):
-        findings.append(replace(each, severity="error") if score.is_void else each)
-    findings += with_context(probed)
+    findings += hidden_by_length(probed)
     if verdict == "healthy" and blame != "engine":  # which shows that none of the leads is fatal
         leads = [replace(each, severity="warning" if case.config else "info") for each in leads]
     elif case.config or identity.served.may_be_dflash:
@@ -124,10 +131,9 @@ def _next_step(case: Case, identity: Identity, leads: list[Finding], parity: Par
         return f"The engine is not the cause. Test the config: `{smoke}`"
     if not case.config:
         if not identity.served.may_be_dflash:
-            method = identity.served.method
-            return f"The server speculates with {method}; the thresholds are DFlash's."
+            return of_other_method(identity.served)
         again = f"dflash-forge probe {url} --config DRAFTER"
-        if mended := [fault for fault in possible_faults(case) if fault.fixed]:
+        if mended := mended_faults(case):
             has = "has" if all(map(release.has, mended)) else "may have"
             return (
                 f"Suspect the engine first: {release} {has} {len(mended)} known fault(s) that "
@@ -230,7 +236,7 @@ def _doubt(probed: Probed, smoke: SmokeResult, expected: float) -> str | None:
         return "The server does better, so it runs another drafter or config than smoke did."
     if smoke.verdict in ("broken", "misconfigured"):
         return None
-    if score.steps < _FEWEST_STEPS:
+    if score.steps < FEWEST_STEPS:
         return f"{score.steps} steps are too few to compare."
     # On the same text the two figures differ only by the engine. On other text they also
     # differ by chance, so the shortfall must lie outside the interval.

@@ -14,6 +14,7 @@ import pytest
 import dflash_forge
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.engine_servers import Vllm
+from tests.support.logs import vllm
 
 TARGET = "Qwen/Qwen3.6-27B"
 NO_MASK = (
@@ -25,7 +26,7 @@ SERVING = "INFO:     Application startup complete."
 
 
 def said(text):
-    return f"(APIServer pid=7) INFO 05-02 10:00:00 [utils.py:1] {text}"
+    return vllm(text).rstrip()
 
 
 def start(version="0.36.0", drafter="/gone/drafter", **arguments):
@@ -154,6 +155,14 @@ def test_an_error_in_the_files_is_not_the_cause_of_a_failure_elsewhere(drafter):
 def test_an_error_that_the_server_outlived_is_no_fault():
     name = log(*start(), SERVING, *raised("OddError: odd"), *[metrics(4.5)] * 8)
     assert forge("doctor", name).status == 0
+
+
+def test_a_second_log_does_not_make_an_outlived_error_fatal():
+    outlived = log(*start(), SERVING, *raised("OddError: odd"), *[metrics(4.5)] * 8)
+    other = log(said("Loading weights took 1.00 seconds"), name="worker.log")
+    assert forge("doctor", outlived, other).status == 0
+    died = log(*raised("OddError: odder"), name="worker.log")
+    assert doctor(outlived, died)["evidence"][0]["text"] == "OddError: odder"
 
 
 def test_a_start_that_was_mended_is_not_judged():

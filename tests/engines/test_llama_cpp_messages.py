@@ -38,15 +38,6 @@ UNPLACED = "Received {} parameters not in model: \n"
 NO_FIT = "/src/ggml.c:3389: GGML_ASSERT(ggml_can_mul_mat(a, b)) failed"
 
 
-@pytest.fixture
-def diagnose(tmp_path):
-    def run(*lines, **options):
-        (log := tmp_path / "server.log").write_text("\n".join(lines) + "\n")
-        return doctor(log, **options)
-
-    return run
-
-
 @pytest.mark.parametrize("log", sorted(LOGS.iterdir()), ids=lambda path: path.stem)
 def test_a_real_log_gets_its_cause(log):
     report = doctor(log)

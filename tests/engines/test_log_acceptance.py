@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from dflash_forge.engines.server import Counts
-from tests.support.logs import METRICS, READY, pooled, read, vllm, vllm_start
+from tests.support.logs import METRICS, READY, read, vllm, vllm_start
 
 DECODE = (
     "[2026-05-01 12:00:00{}] Decode batch, #running-req: {}, #token: 42, token usage: 0.01, "
@@ -31,7 +31,7 @@ def test_vllms_lines_pool_by_their_counts() -> None:
         "Avg Draft acceptance rate: 0.0%"
     )
     log = read(vllm(f"{METRICS}\n{poor}"))
-    assert pooled(log) == Counts(100, 12, 300, (6, 4, 2))
+    assert log.counts == Counts(100, 12, 300, (6, 4, 2))
     assert [(each.quote.line, each.time) for each in log.stretches] == [
         (1, "05-01 12:00:00"),
         (2, "05-01 12:00:00"),
@@ -40,7 +40,7 @@ def test_vllms_lines_pool_by_their_counts() -> None:
 
 def test_a_line_cut_anywhere_after_its_length_still_gives_that() -> None:
     for end in range(METRICS.index("2.20") + 4, len(METRICS)):
-        counts = pooled(read(METRICS[:end]))
+        counts = read(METRICS[:end]).counts
         assert 1 + counts.accepted / counts.steps == pytest.approx(2.2), METRICS[:end]
         assert counts.reached in ((), (6, 4, 2)), METRICS[:end]
 
@@ -92,16 +92,16 @@ def test_a_line_cut_anywhere_after_its_length_still_gives_that() -> None:
 )
 def test_each_wording(text: str, engine: str, counts: tuple[int, int, int]) -> None:
     log = read(text)
-    total = pooled(log)
+    total = log.counts
     assert (total.steps, total.accepted, total.drafted) == counts
     assert log.release and log.release.engine.name == engine
 
 
 def test_sglangs_lines_weigh_by_running_requests_and_the_interval() -> None:
     lines = DECODE.format("", 3, "2.00", "0.14") + DECODE.format("", 1, "6.00", "0.71")
-    assert (pooled(read(lines)).steps, pooled(read(lines)).accepted) == (160, 320)
+    assert (read(lines).counts.steps, read(lines).counts.accepted) == (160, 320)
     echo = "server_args=ServerArgs(model_path='t', decode_log_interval=10)\n"
-    counts = pooled(read(echo + lines))
+    counts = read(echo + lines).counts
     assert (counts.steps, counts.accepted, counts.estimated) == (40, 80, True)
 
 
@@ -111,7 +111,7 @@ def test_sglangs_lines_weigh_by_running_requests_and_the_interval() -> None:
 )
 def test_ranks_that_share_a_batch_count_once(ranks: tuple[str, str], steps: int) -> None:
     lines = "".join(DECODE.format(rank, 1, "2.00", "0.14") for rank in ranks)
-    assert pooled(read(lines)).steps == steps
+    assert read(lines).counts.steps == steps
 
 
 def test_sglangs_warm_up_does_not_count() -> None:
@@ -128,7 +128,7 @@ def test_sglangs_warm_up_does_not_count() -> None:
 def test_many_lines_become_few_stretches_with_the_same_sum() -> None:
     log = read(vllm_start() + READY + vllm(METRICS) * 1500)
     assert 100 < len(log.stretches) <= 256
-    assert pooled(log) == Counts(15_000, 18_000, 45_000, (9000, 6000, 3000))
+    assert log.counts == Counts(15_000, 18_000, 45_000, (9000, 6000, 3000))
     assert [each.counts.steps for each in log.stretches[-20:]] == [10] * 20
 
 
@@ -141,16 +141,16 @@ def test_many_lines_become_few_stretches_with_the_same_sum() -> None:
     ],
 )
 def test_a_line_that_was_wrapped_is_read_whole(line: str) -> None:
-    whole = pooled(read(line))
+    whole = read(line).counts
     for width in range(20, len(line)):
         anywhere = [line[at : at + width] for at in range(0, len(line), width)]
         for parts in (textwrap.wrap(line, width), anywhere):
             log = read("\n".join([*parts, "KeyError: 1"]))
-            assert (pooled(log), len(log.failures)) == (whole, 1), parts
+            assert (log.counts, len(log.failures)) == (whole, 1), parts
 
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_of_two_servers_the_worse_is_read(order: int) -> None:
     lines = ["good-1  | accept len: 4.00\n", "poor-1  | accept len: 1.00\n"]
     log = read("".join(lines[::order]))
-    assert (log.servers, pooled(log).accepted) == (("poor-1", "good-1"), 0)
+    assert (log.servers, log.counts.accepted) == (("poor-1", "good-1"), 0)

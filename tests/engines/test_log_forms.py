@@ -16,7 +16,7 @@ from dflash_forge.core.findings import ForgeError
 from dflash_forge.engines.logs.log import Log
 from dflash_forge.engines.logs.read import looks_like_log, read_log
 from dflash_forge.engines.server import Counts
-from tests.support.logs import METRICS, READY, failed, pooled, read, traceback, vllm, vllm_start
+from tests.support.logs import METRICS, READY, failed, read, traceback, vllm, vllm_start
 
 RECORDED = sorted((Path(__file__).parents[1] / "fixtures/logs").rglob("*.log"))
 SERVED = vllm_start() + READY + vllm(METRICS) + vllm(traceback("KeyError: 'é'"), "ERROR")
@@ -106,7 +106,7 @@ def test_a_long_log_loses_no_count_and_no_new_failure() -> None:
     log = read(first + traceback("KeyError: 'once'") + usual)
     assert failed(log) == ["KeyError: 'once'", "ValueError: too long"]
     assert log.failures[0].quote.line == first.count("\n") + 5
-    assert pooled(log) == Counts(40_000, 48_000, 120_000, (24_000, 16_000, 8000))
+    assert log.counts == Counts(40_000, 48_000, 120_000, (24_000, 16_000, 8000))
 
 
 @pytest.mark.slow

@@ -1,8 +1,8 @@
 """SGLang's messages that no CPU can make it print, worded as in its source."""
 
-import pytest
+from functools import partial
 
-from dflash_forge import doctor
+import pytest
 
 LOADING = ("speculative/dflash_worker_v2.py", "__init__", "self.draft_worker = TpModelWorker(")
 OF_TARGET = ("managers/scheduler.py", "init_tp_model_worker", "self.tp_worker = TpModelWorker(")
@@ -38,12 +38,8 @@ STALE_CALL = "TypeError: {}.forward_batch_generation() got an unexpected keyword
 
 
 @pytest.fixture
-def diagnose(tmp_path):
-    def run(*lines, engine="sglang"):
-        (log := tmp_path / "server.log").write_text("\n".join(lines) + "\n")
-        return doctor(log, engine=engine)
-
-    return run
+def diagnose(diagnose):
+    return partial(diagnose, engine="sglang")
 
 
 def crash(error, *frames):

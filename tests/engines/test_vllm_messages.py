@@ -2,7 +2,7 @@
 
 import pytest
 
-from dflash_forge import doctor
+from tests.support.logs import vllm
 
 DRAFTER = "model_executor/models/qwen3_dflash.py", "load_weights"
 TARGET = "v1/worker/gpu/model_runner.py", "load_model"
@@ -11,16 +11,15 @@ LOADER = "model_executor/layers/linear.py", "weight_loader"
 
 
 @pytest.fixture
-def cause_of(tmp_path):
+def cause_of(diagnose):
     def read(message, *frames, version="0.24.0", earlier=""):
         # The folder's name must not pass for a frame of the drafter.
         lines = [
             f'  File "/models/dflash/.venv/vllm/{file}", line 9, in {function}\n    go()\n'
             for file, function in frames
         ]
-        log = tmp_path / "vllm.log"
-        log.write_text(f"{earlier}Traceback (most recent call last):\n{''.join(lines)}{message}\n")
-        return doctor(log, engine=f"vllm@{version}" if version else "vllm").cause
+        log = f"{earlier}Traceback (most recent call last):\n{''.join(lines)}{message}"
+        return diagnose(log, engine=f"vllm@{version}" if version else "vllm").cause
 
     return read
 
@@ -165,16 +164,14 @@ def test_a_runner_that_is_shut_down_half_built_is_no_cause(cause_of):
 
 
 @pytest.fixture
-def cause_while_serving(tmp_path):
+def cause_while_serving(diagnose):
     def read(*lines, accepted=500):
         metrics = (
             f"SpecDecoding metrics: Mean acceptance length: {1 + accepted / 200:.2f}, Accepted: "
             f"{accepted} tokens, Drafted: 1400 tokens"
         )
-        said = ("Application startup complete.", *lines, metrics)
-        log = tmp_path / "vllm.log"
-        log.write_text("".join(f"INFO 05-01 12:00:00 [core.py:8] {line}\n" for line in said))
-        return getattr(doctor(log, engine="vllm@0.30.0").cause, "code", None)
+        log = vllm("\n".join(["Application startup complete.", *lines, metrics]))
+        return getattr(diagnose(log, engine="vllm@0.30.0").cause, "code", None)
 
     return read
 

@@ -6,7 +6,6 @@ import io
 
 from dflash_forge.engines.logs.log import Log
 from dflash_forge.engines.logs.read import read_log
-from dflash_forge.engines.server import Counts
 
 DRAFTING = "{'method': 'dflash', 'model': 'org/drafter', 'num_speculative_tokens': 3}"
 READY = "INFO:     Application startup complete.\n"
@@ -19,10 +18,6 @@ METRICS = (
 
 def read(text: str | bytes) -> Log:
     return read_log(io.BytesIO(text.encode() if isinstance(text, str) else text), "server.log")
-
-
-def pooled(log: Log) -> Counts:
-    return Counts.pooled([each.counts for each in log.stretches])
 
 
 def failed(log: Log) -> list[str]:

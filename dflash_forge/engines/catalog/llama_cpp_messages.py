@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 
 from dflash_forge.core.findings import Cure
 from dflash_forge.engines.engine import engine_named
 from dflash_forge.engines.logs.log import Log
-from dflash_forge.engines.messages import Meaning
-
-Groups = Mapping[str, str]
+from dflash_forge.engines.messages import Groups, Meaning
 
 _ENGINE = engine_named("llama.cpp")
-_UPGRADE = f"Upgrade to llama.cpp {_ENGINE.version}.", Cure(release=f"llama.cpp@{_ENGINE.version}")
+_UPGRADE = _ENGINE.upgrade_to_newest
 _BESIDE_ITS_TARGET = "Give llama-server the target with -m, and the drafter with -md."
 _PUBLISHERS_BUILD = "Use the build that the file's publisher names, or a newer one."
 _CONVERT = "Convert the drafter anew from its safetensors"
@@ -29,12 +26,8 @@ _MOST_IN_A_HEAD = 4  # DSpark's
 _MOST_LAYERS = 8  # whole models have more
 
 
-def _has(log: Log, pattern: str) -> bool:
-    return any(re.search(pattern, entry.text) for entry in (*log.failures, *log.entries))
-
-
 def _failed_as_the_model(log: Log) -> bool:
-    return _has(log, _MODEL_FAILED) and not _has(log, _DRAFTER_FAILED)
+    return bool(log.matches(_MODEL_FAILED)) and not log.matches(_DRAFTER_FAILED)
 
 
 def _may_lack(log: Log, variant: str) -> bool:
@@ -43,15 +36,16 @@ def _may_lack(log: Log, variant: str) -> bool:
 
 
 def drafter_alone(found: Groups, log: Log) -> Meaning | None:
-    if _has(log, "failed to measure|error loading model|out of memory"):
+    if log.matches("failed to measure|error loading model|out of memory"):
         return None
     is_example = any("speculative-simple" in each.before for each in log.failures)
-    if (is_example or _has(log, "speculative-simple")) and _has(log, "SIGSEGV|Segmentation fault"):
+    has_crashed = log.matches("SIGSEGV|Segmentation fault")
+    if has_crashed and (is_example or log.matches("speculative-simple")):
         means = "This build's llama-speculative-simple does not link the drafter to its target."
         return Meaning("engine-bug", means, "Use llama-server, or upgrade llama.cpp.")
-    is_sure = _has(log, r"create.context with model|Failed to create llama_context")
-    is_likely = _has(log, _APP_FAILED) or re.search(_DRAFTERS_NAME, log.target or "")
-    if _has(log, "loading draft model") or not (is_sure or is_likely):
+    is_sure = log.matches(r"create.context with model|Failed to create llama_context")
+    is_likely = log.matches(_APP_FAILED) or re.search(_DRAFTERS_NAME, log.target or "")
+    if log.matches("loading draft model") or not (is_sure or is_likely):
         return None
     means = (
         f"{'A' if is_sure else 'Most likely a'} drafter was loaded as the model. "
@@ -65,7 +59,7 @@ def run_as_another_kind(found: Groups, log: Log) -> Meaning | None:
     loaded = (entry for entry in log.entries if entry.text.endswith(": model loaded"))
     if not any(re.search("initializing.*n_slots", entry.before) for entry in loaded):
         return None
-    if _has(log, "implementation '.*(dflash|dspark|lili)|failed to initialize speculative"):
+    if log.matches("implementation '.*(dflash|dspark|lili)|failed to initialize speculative"):
         return None
     means = "The server loaded a DFlash drafter, but started no DFlash drafting with it."
     cure = Cure(flags={"--spec-type": "draft-dflash"})
@@ -78,7 +72,7 @@ def unknown_architecture(found: Groups, log: Log) -> Meaning:
             "This build does not know a GGUF file's architecture. If that is the drafter's, the "
             "build is most likely too old for DFlash, or the file was made for a fork."
         )
-        return Meaning("engine-too-old", means, f"{_UPGRADE[0]} Or use the file's own fork.")
+        return Meaning("engine-too-old", means, f"{_UPGRADE.advice} Or use the file's own fork.")
     if not re.search(_DRAFTERS_NAME, found["name"]):
         means = "This build has no architecture $name. That is no DFlash drafter's."
         return Meaning("not-the-drafter", means, "Use the build that the file's publisher names.")
@@ -93,8 +87,7 @@ def unknown_architecture(found: Groups, log: Log) -> Meaning:
             "This build of llama.cpp is too old for DFlash, or is a fork that has its own format. "
             "Ollama, LM Studio and llama-cpp-python each bring their own build."
         )
-        advice, cure = _UPGRADE
-        return Meaning("engine-too-old", means, f"{advice} {_BESIDE_ITS_TARGET}", cure)
+        return Meaning("engine-too-old", means, f"{_UPGRADE.advice} {_BESIDE_ITS_TARGET}", _UPGRADE)
     means = "The drafter's GGUF file was made for a fork of llama.cpp, which calls it $name."
     return Meaning("engine-layout", means, "Use that fork, or convert the file: `$export`.")
 
@@ -110,24 +103,24 @@ def tensors_left_over(found: Groups, log: Log) -> Meaning:
     taken, left = int(found["taken"]), int(found["stored"]) - int(found["taken"])
     layers, tables = divmod(taken - _PLAIN[1], _PLAIN[0])
     is_plain = 0 < layers <= _MOST_LAYERS and tables <= 2
-    if not (is_plain or _has(log, _DRAFTER_FAILED)):
+    if not (is_plain or log.matches(_DRAFTER_FAILED)):
         code = "not-the-drafter" if _failed_as_the_model(log) else "engine-tensor-names"
         means = "A GGUF file holds $stored tensors, and this build has a place for only $taken."
         return Meaning(code, means, _PUBLISHERS_BUILD)
     means = "The drafter's GGUF file holds $stored tensors, and this build knows only $taken."
     if is_plain and _may_lack(log, "dflash2") and left == _DFLASH2[0] * layers + _DFLASH2[1]:
         means += " The rest are as many as DFlash 2 adds, so the build is too old for DFlash 2."
-        return Meaning("engine-too-old", means, *_UPGRADE)
+        return Meaning("engine-too-old", means, _UPGRADE.advice, _UPGRADE)
     if is_plain and _may_lack(log, "dspark") and left % layers and left <= _MOST_IN_A_HEAD:
         means += " Most likely the rest are a DSpark head, which older builds lack."
-        return Meaning("engine-too-old", means, *_UPGRADE)
+        return Meaning("engine-too-old", means, _UPGRADE.advice, _UPGRADE)
     means += " The file was made for a fork, or for a newer build."
     fix = f"{_PUBLISHERS_BUILD} To see which tensors: `$validate`."
     return Meaning("engine-tensor-names", means, fix)
 
 
 def misfit_tensor(found: Groups, log: Log) -> Meaning | None:
-    if not (re.match(_DRAFTERS_OWN, found["tensor"]) or _has(log, _DRAFTER_FAILED)):
+    if not (re.match(_DRAFTERS_OWN, found["tensor"]) or log.matches(_DRAFTER_FAILED)):
         return None
     if found["shape"]:
         means = "The drafter's $tensor does not have the shape that its file's metadata gives."
@@ -137,7 +130,7 @@ def misfit_tensor(found: Groups, log: Log) -> Meaning | None:
 
 
 def not_gguf(found: Groups, log: Log) -> Meaning:
-    if _has(log, _DRAFTER_FAILED):
+    if log.matches(_DRAFTER_FAILED):
         means = "What -md names is no GGUF file, and llama.cpp reads no other kind."
         return Meaning("engine-files", means, "Write one from the drafter's weights: `$export`.")
     means = "A model's path leads to no GGUF file, but to a folder, a pointer or another format."

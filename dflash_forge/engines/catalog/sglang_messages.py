@@ -3,71 +3,64 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 
 from dflash_forge.core.findings import Cure
 from dflash_forge.engines.engine import engine_named
 from dflash_forge.engines.logs.log import Log
-from dflash_forge.engines.messages import Meaning
-from dflash_forge.engines.model_classes import ABSENT, CAPTURES, PRESENT
+from dflash_forge.engines.messages import Groups, Meaning
+from dflash_forge.engines.model_classes import CAPTURES
 from dflash_forge.engines.versions import version_numbers
 
-Found = Mapping[str, str]
-
-_LEFT_TO_TRANSFORMERS = re.compile(r"(\w+) has no SGLang implementation, falling back")
-
-
-def _marks(kind: str, name: str) -> str:
-    """A class's mark in each release; none for a name that no release has."""
-    classes = engine_named("sglang").classes
-    return classes.lists[kind].get(name, "") if classes else ""
+_SGLANG = engine_named("sglang")
+_LEFT_TO_TRANSFORMERS = r"(\w+) has no SGLang implementation, falling back"
 
 
-def _upgrade(marks: str, mark: str, log: Log, code: str, means: str) -> Meaning | None:
-    """To the release that adds a mark, unless the server must be that new already."""
-    if marks.find(mark) < 1:
+def _upgrade(having: list[str], log: Log, code: str, means: str) -> Meaning | None:
+    """To the first of some releases, unless the server must be that new already."""
+    if not having or having[0] == _SGLANG.releases[0]:
         return None
-    added = engine_named("sglang").releases[marks.find(mark)]
     running = log.release.version if log.release and log.release.is_exact else "0"
-    if version_numbers(running) >= version_numbers(added):
+    if version_numbers(running) >= version_numbers(having[0]):
         return None
-    fix = f"Upgrade to SGLang {added} or later."
-    return Meaning(code, means, fix, Cure(release=f"sglang@{added}"))
+    fix = f"Upgrade to SGLang {having[0]} or later."
+    return Meaning(code, means, fix, Cure(release=f"sglang@{having[0]}"))
 
 
-def missing_class(found: Found, log: Log) -> Meaning | None:
+def _tapping(name: str) -> list[str]:
+    return _SGLANG.releases_with("targets", name, CAPTURES)
+
+
+def missing_class(found: Groups, log: Log) -> Meaning | None:
     name, means = found["name"], "$release has no class $name."
-    if marks := _marks("drafters", name):
-        return _upgrade(marks, PRESENT, log, "engine-too-old", means)
+    if having := _SGLANG.releases_with("drafters", name):
+        return _upgrade(having, log, "engine-too-old", means)
     if re.search("(?i)dflash|dspark|domino", name):
         means = "The drafter's config names the class $name, which no known release of SGLang has."
         fix = "Mend the config with `$repair`. A vendor's own class needs the vendor's fork."
         return Meaning("architectures-foreign", means, fix)
-    marks = _marks("targets", name)
-    is_new = marks.startswith(ABSENT)
-    return _upgrade(marks, CAPTURES, log, "engine-target-unknown", means) if is_new else None
+    is_new = _SGLANG.releases[0] not in _SGLANG.releases_with("targets", name)
+    return _upgrade(_tapping(name), log, "engine-target-unknown", means) if is_new else None
 
 
-def untapped_target(found: Found, log: Log) -> Meaning:
+def untapped_target(found: Groups, log: Log) -> Meaning:
     """For a class that it lacks, SGLang builds transformers' and names only its wrapper here."""
-    lacked = (_LEFT_TO_TRANSFORMERS.search(entry.text) for entry in log.entries)
-    name = next((each[1] for each in lacked if each), found["name"])
+    name = next((each[1] for each in log.matches(_LEFT_TO_TRANSFORMERS)), found["name"])
     code = "engine-target-unsupported"
     means = "$release cannot tap this target, because its $name hands out no hidden states."
-    upgrade = _upgrade(_marks("targets", name), CAPTURES, log, code, means)
+    upgrade = _upgrade(_tapping(name), log, code, means)
     return upgrade or Meaning(code, means, "Another engine may be able to tap it.")
 
 
-def qwen4_untapped(found: Found, log: Log) -> Meaning | None:
+def qwen4_untapped(found: Groups, log: Log) -> Meaning | None:
     """The error is Python's own, so the frames or the launch must name the target."""
     if not (found["named"] or re.search("(?i)qwen4|Flash-Next", log.target or "")):
         return None
     means = "Before 1.0.1, SGLang's class for Qwen3.8-Flash-Next gives a drafter no hidden states."
-    marks = _marks("targets", "Qwen4ExpForConditionalGeneration")
-    return _upgrade(marks, CAPTURES, log, "engine-target-unsupported", means)
+    able = _tapping("Qwen4ExpForConditionalGeneration")
+    return _upgrade(able, log, "engine-target-unsupported", means)
 
 
-def fc_shape(found: Found, log: Log) -> Meaning:
+def fc_shape(found: Groups, log: Log) -> Meaning:
     if not found["width"]:  # the paste was cut
         means = "The drafter's fc does not fit the taps and the hidden_size that its config gives."
         return Meaning("shape-mismatch", means, "Tell which is at odds with `$validate`.")
@@ -86,7 +79,7 @@ def fc_shape(found: Found, log: Log) -> Meaning:
     return Meaning("tap-count-mismatch", means, "Find the taps with `$recover`.")
 
 
-def captured_width(found: Found, log: Log) -> Meaning:
+def captured_width(found: Groups, log: Log) -> Meaning:
     fix = "Check the pair and the launch line with `$validate`."
     if not found["width"]:  # the paste was cut
         means = "The target gave more or fewer hidden values than the drafter reads."
@@ -106,7 +99,7 @@ def captured_width(found: Found, log: Log) -> Meaning:
     return Meaning("tap-count-mismatch", means + either, fix)
 
 
-def block_past_trained(found: Found, log: Log) -> Meaning | None:
+def block_past_trained(found: Groups, log: Log) -> Meaning | None:
     if int(found["served"]) <= int(found["trained"]):
         return None
     means = (

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 
 from dflash_forge.core.findings import Cure
 from dflash_forge.engines.engine import engine_named
 from dflash_forge.engines.logs.log import Log
-from dflash_forge.engines.messages import Meaning
-from dflash_forge.engines.model_classes import ABSENT, CAPTURES
-
-Groups = Mapping[str, str]
+from dflash_forge.engines.messages import Groups, Meaning
+from dflash_forge.engines.model_classes import CAPTURES
 
 _VLLM = engine_named("vllm")
+_UPGRADE = _VLLM.upgrade_to_newest
+_RESOLVED = r"Resolved architecture: (\w+)"  # the target's class, and then the drafter's
 # Under each of these methods vLLM puts a word before the name in the drafter's config.
 _UNDER_OTHER_METHOD = re.compile(r"(?:Eagle3?|DFlash(?=\w*DSpark))(\w*(DFlash|DSpark)\w*)")
 
@@ -21,18 +20,19 @@ _UNDER_OTHER_METHOD = re.compile(r"(?:Eagle3?|DFlash(?=\w*DSpark))(\w*(DFlash|DS
 def unknown_class(found: Groups, log: Log) -> Meaning | None:
     name = found["name"]
     is_named_a_drafter = re.search("dflash|dspark", name, re.IGNORECASE)
-    if found["config"] == "Model" and (is_named_a_drafter or _marks("drafters", name)):
+    as_drafter, as_target = (_VLLM.releases_with(kind, name) for kind in ("drafters", "targets"))
+    if found["config"] == "Model" and (is_named_a_drafter or as_drafter):
         return _drafter_as_model(name)
-    if marks := _marks("drafters", name):
-        return _came_later("engine-too-old", "the drafter's class", marks, log)
-    if (other := _UNDER_OTHER_METHOD.fullmatch(name)) and _marks("drafters", other[1]):
+    if as_drafter:
+        return _came_later("engine-too-old", "the drafter's class", as_drafter, log)
+    if (other := _UNDER_OTHER_METHOD.fullmatch(name)) and _VLLM.releases_with("drafters", other[1]):
         means = f"The drafter is a {other[1]}, and the line gives it the method of another kind."
         fix = f"Set method to {other[2].lower()} in --speculative-config."
         return Meaning(
             "launch-no-drafter" if "Eagle" in name else "launch-flag-refused", means, fix
         )
-    if found["config"] != "Speculative" and (marks := _marks("targets", name)):
-        return _came_later("engine-target-unknown", "the target's class", marks, log)
+    if found["config"] != "Speculative" and as_target:
+        return _came_later("engine-target-unknown", "the target's class", as_target, log)
     drafts_by_dflash = log.launch and log.launch.speculation.is_dflash
     if is_named_a_drafter or (found["config"] == "Speculative" and drafts_by_dflash):
         return _foreign_drafter(name)
@@ -42,18 +42,20 @@ def unknown_class(found: Groups, log: Log) -> Meaning | None:
     return None
 
 
-def _came_later(code: str, whose: str, marks: Mapping[str, str], log: Log) -> Meaning | None:
-    having = [release for release, mark in marks.items() if mark != ABSENT]
-    version = log.release.version if log.release and log.release.is_named else None
-    if _VLLM.version not in having or version in having:
+def _came_later(code: str, whose: str, having: list[str], log: Log) -> Meaning | None:
+    if _VLLM.version not in having or _runs_one_of(having, log):
         return None
-    means = f"$release lacks {whose}, $name, which came in vLLM {having[0]}."
-    return Meaning(code, means, *_upgrade())
+    means = f"$release lacks {whose}, $name, which vLLM has from {having[0]} on."
+    return Meaning(code, means, _UPGRADE.advice, _UPGRADE)
+
+
+def _runs_one_of(releases: list[str], log: Log) -> bool:
+    return bool(log.release and log.release.is_named and log.release.version in releases)
 
 
 def _foreign_drafter(name: str) -> Meaning:
     means = f"No vLLM up to {_VLLM.version} has a drafter class $name."
-    if _marks("targets", stated := name.removeprefix("DFlash")):
+    if _VLLM.releases_with("targets", stated := name.removeprefix("DFlash")):
         means += f" vLLM makes that name of {stated}, the class of a whole model."
     elif stated == "Qwen3Model":
         means += " vLLM makes that name where the config has no architectures."
@@ -66,19 +68,19 @@ def _foreign_drafter(name: str) -> Meaning:
 
 
 def untapped_target(found: Groups, log: Log) -> Meaning:
-    name = next(iter(_resolved(log)), "class")
-    if _marks("drafters", name):
+    name = next((each[1] for each in log.matches(_RESOLVED)), "class")
+    if _VLLM.releases_with("drafters", name):
         return _drafter_as_model(name)
     means = f"$release cannot tap this target: its {name} hands out no hidden states to a drafter."
     fix, cure = "Use a release or an engine that can: `$validate` tells which.", None
-    if marks := _marks("targets", name):
-        able = [release for release, mark in marks.items() if mark == CAPTURES]
+    if _VLLM.releases_with("targets", name):
+        able = _VLLM.releases_with("targets", name, CAPTURES)
         if _VLLM.version not in able:
             means += f" Nor does it in vLLM {_VLLM.version}, to a DFlash drafter."
             fix = "Another engine may be able to tap it."
-        elif not (log.release and log.release.is_named and log.release.version in able):
+        elif not _runs_one_of(able, log):
             means += f" It does from vLLM {able[0]} on."
-            fix, cure = _upgrade()
+            fix, cure = _UPGRADE.advice, _UPGRADE
     return Meaning("engine-target-unsupported", means, fix, cure)
 
 
@@ -109,29 +111,10 @@ def cache_too_small(found: Groups, log: Log) -> Meaning:
 
 def overflow(found: Groups, log: Log) -> Meaning | None:
     """Many servers cast so and work. It takes DFlash 2, and next to nothing accepted."""
-    counts = [stretch.counts for stretch in log.stretches]
-    accepts_none = (
-        sum(each.accepted for each in counts) < sum(each.drafted for each in counts) / 100
-    )
-    if not (accepts_none and "DFlash2DraftModel" in _resolved(log)):
+    is_dflash2 = any(each[1] == "DFlash2DraftModel" for each in log.matches(_RESOLVED))
+    if not (is_dflash2 and log.counts.accepted < log.counts.drafted / 100):
         return None
     means = "vLLM runs in float16, in which DFlash 2 overflows, and next to no draft is accepted."
     return Meaning(
         "engine-dtype", means, "Use --dtype bfloat16.", Cure(flags={"--dtype": "bfloat16"})
     )
-
-
-def _resolved(log: Log) -> list[str]:
-    """The classes that vLLM logs: the target's, and then the drafter's."""
-    found = (re.search(r"Resolved architecture: (\w+)", entry.text) for entry in log.entries)
-    return [each[1] for each in found if each]
-
-
-def _marks(kind: str, name: str) -> dict[str, str]:
-    """By release; empty for a class that none has."""
-    lists = _VLLM.classes.lists if _VLLM.classes else {}
-    return dict(zip(lists["releases"], lists[kind].get(name, ""), strict=False))
-
-
-def _upgrade() -> tuple[str, Cure]:
-    return f"Upgrade to vLLM {_VLLM.version}.", Cure(release=f"vllm@{_VLLM.version}")

@@ -116,7 +116,7 @@ class _Server:
             chosen.facts = self.current.facts | chosen.facts
             chosen.engine, is_last = chosen.engine or self.current.engine, True
         crashes = (
-            start.failures.not_outlived()
+            start.entries_of(start.failures.not_outlived())
             for start in reversed(starts[: starts.index(chosen)])
             if start.has_served and start.is_like(chosen)
         )
@@ -124,7 +124,7 @@ class _Server:
             chosen.log(reported),
             starts=max(self.count, 1),
             has_later_start=not (is_last or is_report),
-            earlier_failures=chosen.entries_of(next(filter(None, crashes), ())),
+            earlier_failures=next(filter(None, crashes), ()),
         )
 
 
@@ -208,8 +208,7 @@ class _Reader:
 
 
 def _trouble(log: Log) -> tuple[bool, bool, float, bool]:
-    has_died = any((each.quote.line or 0) > (log.last_alive or 0) for each in log.failures)
-    steps = sum(each.counts.steps for each in log.stretches)
-    accepted = sum(each.counts.accepted for each in log.stretches)
+    has_died = not all(each.is_outlived for each in log.failures)
+    steps, accepted = log.counts.steps, log.counts.accepted
     drafts = bool(log.drafter or log.stretches)
     return drafts, has_died, steps / (steps + accepted or 1), bool(log.failures)

@@ -155,9 +155,10 @@ class Start:
     def entries_of(self, all_said: Iterable[Said]) -> tuple[Entry, ...]:
         ordered = sorted(all_said, key=lambda said: said.line.number)
         texts = without_secrets([said.texts for said in ordered])
+        alive = self.failures.last_alive or 0
         return tuple(
-            Entry(self._quote(said.line._replace(text=quoted)), *rest)
-            for said, (quoted, *rest) in zip(ordered, texts, strict=True)
+            Entry(self._quote(line._replace(text=quoted)), text, before, line.number < alive)
+            for line, (quoted, text, before) in zip((x.line for x in ordered), texts, strict=True)
         )
 
     def _value(self, name: str) -> str | None:
@@ -227,7 +228,6 @@ class Start:
             is_launch_whole=is_whole,
             target=launch.target if launch else self._value("target"),
             drafter=launch.speculation.drafter if launch else self._value("drafter"),
-            has_served=self.has_served,
             last_alive=self.failures.last_alive,
             failures=self.entries_of(self._failed()),
             entries=self.entries_of([*self._entries.values(), *self.failures.harmless.values()]),
