@@ -15,17 +15,11 @@ from dflash_forge.engines.launch.read import launch_lines, read_launch_line
 from dflash_forge.engines.launch.switch import switched
 from dflash_forge.rules.launch import unread_parts
 from dflash_forge.rules.launch_file import arguments_arrive, container_sees
-from tests.support.launch_lines import saved
+from tests.support.launch_lines import IMAGE, compose, saved
 
-IMAGE = "vllm/vllm-openai:v0.35.0"
 SPEC = '{"method": "dflash", "model": "org/old", "num_speculative_tokens": 7}'
 COMPACT = SPEC.replace(" ", "")
 ESCAPED = SPEC.replace('"', '\\"')
-
-
-def compose(body, image=IMAGE):
-    lines = "".join(f"    {line}\n" for line in body.split("\n"))
-    return f"# ours\nservices:\n  llm:\n    image: {image}\n{lines}  db:\n    image: postgres\n"
 
 
 def pod(body, volumes="", image=IMAGE):

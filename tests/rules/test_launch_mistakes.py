@@ -14,6 +14,7 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.cure_steps import steps_of
 from dflash_forge.rules.launch import launch_drafter
 from dflash_forge.rules.launch_file import arguments_arrive
+from tests.support import launch_lines
 from tests.support.cli import forge
 from tests.support.launch_lines import DRAFTER, TARGET, saved
 from tests.support.validate import changed, severities, write_drafter
@@ -30,10 +31,7 @@ FLAG = f"--speculative-config '{spec()}'"
 
 
 def compose(body):
-    lines = "".join(f"    {line}\n" for line in body.split("\n"))
-    return (
-        f"services:\n  llm:\n    image: {IMAGE}\n    working_dir: /w\n    volumes: [.:/w]\n{lines}"
-    )
+    return launch_lines.compose(f"working_dir: /w\nvolumes: [.:/w]\n{body}", IMAGE)
 
 
 def said(report, code):

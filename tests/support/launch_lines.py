@@ -8,7 +8,13 @@ from pathlib import Path
 
 TARGET = "Qwen/Qwen3.6-27B"
 DRAFTER = "z-lab/Qwen3.6-27B-DFlash"
+IMAGE = "vllm/vllm-openai:v0.35.0"
 SPEC = '{"method": "dflash", "model": "a/d", "num_speculative_tokens": 7}'
+
+
+def compose(body, image=IMAGE):
+    lines = "".join(f"    {line}\n" for line in body.split("\n"))
+    return f"# ours\nservices:\n  llm:\n    image: {image}\n{lines}  db:\n    image: postgres\n"
 
 
 def saved(name, text):
