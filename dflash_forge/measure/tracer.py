@@ -38,6 +38,7 @@ from dflash_forge.targets.loaded import open_target
 from dflash_forge.targets.machine import DTYPES, PlacementOptions, out_of_memory_advice
 from dflash_forge.targets.placement import Placement, Planner
 from dflash_forge.targets.streamed import Carry
+from dflash_forge.targets.target import Target
 
 NOTE_SECONDS = 5  # between notes of the replies so far
 # Of an entry in /v1/models. vLLM's `created` is the time of asking; llama.cpp's `meta` has sizes.
@@ -52,16 +53,16 @@ class Tracer:
 
     def __init__(
         self,
-        facts: TargetFacts,
+        target: TargetFacts | Target,
         options: TextOptions,
         placement: PlacementOptions,
         progress: Progress = silent,
     ) -> None:
-        if options.server:
-            options.server.connect(facts.name)  # a wrong address should not cost a download
-        self.options = options
+        self.target = target if isinstance(target, Target) else open_target(target, progress)
+        if options.server:  # a wrong address should not cost a download
+            options.server.connect(self.target.facts.name)
+        self.options, self.progress = options, progress
         self.saved = options.recorded.part(ladder=False) if options.recorded else None
-        self.target, self.progress = open_target(facts, progress), progress
         self.placement_options = placement
         self.answered: Texts | None = None  # written already; they replace the options' own
         self.findings: list[Finding] = []
@@ -70,10 +71,7 @@ class Tracer:
         self.estimate: Estimate | None = None
 
     def __enter__(self: _Tracer) -> _Tracer:
-        """It may be entered again, and then plans for the memory that is free by that time."""
         self.resources = ExitStack()
-        self.resources.callback(vars(self).pop, "planner", None)
-        self.resources.callback(setattr, self, "progress", self.progress)
         self.resources.enter_context(out_of_memory_advice())
         self.threads = self.resources.enter_context(spare_threads())
         self.progress = self.threads.adjusting(self.progress)

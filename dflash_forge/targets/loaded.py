@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -58,7 +58,7 @@ class _HeldWeights(TargetWeights):
         self.name, self.skeleton = facts.name, (model := facts.model)
         self._find_names()
         self.findings, self.nbytes = (), 0
-        for table in (model.get_input_embeddings(), head := model.get_output_embeddings()):
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
             if any(table.children()) or not is_plain(getattr(table, "weight", None)):
                 raise ForgeError(
                     "target-unsupported",
@@ -70,13 +70,16 @@ class _HeldWeights(TargetWeights):
         has_codes = not all(map(is_plain, model.parameters()))
         self.quantized = has_codes or bool(facts.quantization)
         self.adapted = any(hasattr(each, "base_layer") for each in model.modules())  # PEFT's
-        home = offloader(head).execution_device if head.weight.is_meta else head.weight.device
-        self.home = torch.device(home)
+
+    @property
+    def home(self) -> torch.device:
+        """Where the head computes now."""
+        head = self.skeleton.get_output_embeddings()
+        hook = offloader(head)
+        return torch.device(hook.execution_device if hook else head.weight.device)
 
     def whole(self, name: str) -> Tensor:
-        owner, _, leaf = name.rpartition(".")
-        tensor = getattr(self.skeleton.get_submodule(owner), leaf)
-        values: Tensor = values_of(self.skeleton, name, tensor)
+        values: Tensor = values_of(self.skeleton, name, self.for_text[name])
         return values
 
     def read(self, name: str, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
@@ -106,11 +109,7 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
             module.training = False
         for config in configs.values():
             config.update(dict.fromkeys(config.keys() & _OUTPUTS, False), return_dict=True)
-        with ExitStack() as stack:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            for device in ("cpu", "cuda", "mps"):
-                if torch.is_autocast_enabled(device):
-                    stack.enter_context(torch.autocast(device, enabled=False))
+        with torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for now, then in zip(held, before, strict=True):

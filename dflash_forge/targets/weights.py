@@ -77,7 +77,7 @@ class TargetWeights:
         self.head = f"{paths[model.get_output_embeddings()]}.weight"
         is_text = model.config.get_text_config(decoder=True) is model.config
         inside = "" if is_text else (paths[model.get_decoder()], self.head.removesuffix("weight"))
-        named = model.state_dict().items()
+        named = model.state_dict(keep_vars=True).items()
         self.for_text: dict[str, Tensor] = {name: x for name, x in named if name.startswith(inside)}
 
     @cached_property
