@@ -19,7 +19,8 @@ from dflash_forge.targets.folder import CONFIG, Folder
 from dflash_forge.targets.quantization import stated_quantization
 from dflash_forge.targets.tokens import with_tokens
 
-_FLOATS = ("torch.float32", "torch.bfloat16", "torch.float16")
+_FLOATS = ("torch.float32", "torch.bfloat16", "torch.float16", "torch.float64")
+_LOAD = "Pass the model as AutoModelForCausalLM loads it"
 
 
 def facts_of(given: Any) -> TargetFacts:
@@ -36,7 +37,9 @@ def facts_of(given: Any) -> TargetFacts:
             revision = getattr(model.config, "_commit_hash", None)
             folder = hub.cached_snapshot(replace(place, revision=revision))
     facts = read_target_config(config, f"The config of {kind}", name, "loaded")
-    _require_whole(model)
+    is_causal = model.can_generate() and not model.config.is_encoder_decoder
+    if not is_causal or model.get_output_embeddings() is None:
+        raise _refusal(model, "is no causal model with an output head", _LOAD)
     facts = replace(facts, architectures=facts.architectures or (kind,), hub_id=hub_id)
 
     def read(file: str) -> bytes | None:
@@ -67,6 +70,7 @@ def offloader(module: Any) -> Any:
 
 def checkpoint_of(facts: TargetFacts) -> Checkpoint:
     """Its plain floating-point tensors, and tied ones once, as they would be saved."""
+    _require_values(facts.model)
 
     def gather(name: str, tensor: Any, span: slice) -> Any:
         return as_bytes(values_of(facts.model, name, tensor), span)
@@ -85,35 +89,29 @@ def is_plain(tensor: Any) -> bool:
     return type(tensor).__name__ in ("Parameter", "Tensor") and str(tensor.dtype) in _FLOATS
 
 
-def _unwrapped(given: Any) -> Any:
-    model = given
-    while True:
-        if DRAFTER_NAME.search(kind := type(model).__name__):
-            raise is_drafter(f"{kind} is a drafter, not a target.")
-        if hasattr(type(model), "can_generate"):  # on the class, as wrappers pass attributes on
-            return model
-        inside = list(model.children()) if hasattr(model, "children") else []
-        if len(inside) != 1:
-            raise ForgeError(
-                "target-unsupported",
-                f"The target ({type(given).__name__}) is not a transformers model.",
-                "Pass the model itself, as AutoModelForCausalLM loads it, or its path or hub id.",
-            )
-        (model,) = inside
+def _unwrapped(model: Any) -> Any:
+    if DRAFTER_NAME.search(kind := type(model).__name__):
+        raise is_drafter(f"{kind} is a drafter, not a target.")
+    if hasattr(type(model), "can_generate"):  # on the class, as wrappers pass attributes on
+        return model
+    inside = list(model.children()) if hasattr(model, "children") else []
+    if len(inside) != 1:
+        raise _refusal(model, "is not a transformers model", _LOAD)
+    return _unwrapped(inside[0])
 
 
-def _require_whole(model: Any) -> None:
-    def refuse(fault: str, fix: str) -> ForgeError:
-        message = f"The target ({type(model).__name__}) {fault}."
-        return ForgeError("target-unsupported", message, f"{fix}, or pass its path or hub id.")
-
-    is_causal = model.can_generate() and not model.config.is_encoder_decoder
-    if not is_causal or model.get_output_embeddings() is None:
-        raise refuse("is no causal model with an output head", "Load it with AutoModelForCausalLM")
+def _require_values(model: Any) -> None:
+    if hasattr(model, "ct_decompress_hook"):  # compressed-tensors'
+        raise _refusal(model, "would be decompressed for good by its first pass", "Run it once")
     for module in model.modules():
         own = list(module.parameters(recurse=False))
         marks = "_is_fsdp_managed_module", "device_mesh", "ds_id"  # FSDP, DTensor, ZeRO-3
         if any(hasattr(each, mark) for each in (module, *own) for mark in marks):
-            raise refuse("is sharded over processes", "Pass a copy that this process holds whole")
+            raise _refusal(model, "is sharded over processes", "Load a whole copy in this one")
         if any(each.is_meta for each in own) and not offloader(module):
-            raise refuse("has weights on the meta device", "Load them first")
+            raise _refusal(model, "has weights on the meta device", "Load them first")
+
+
+def _refusal(model: Any, fault: str, fix: str) -> ForgeError:
+    message = f"The target ({type(model).__name__}) {fault}."
+    return ForgeError("target-unsupported", message, f"{fix}, or pass its path or hub id.")

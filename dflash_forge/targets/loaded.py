@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 
 from dflash_forge.checkpoint.table import Checkpoint
 from dflash_forge.core.findings import ForgeError, info
@@ -21,11 +20,17 @@ from dflash_forge.targets.machine import Machine, PlacementOptions
 from dflash_forge.targets.model import TargetModel
 from dflash_forge.targets.placement import Placement, Planner, Where
 from dflash_forge.targets.size import Footprint, Part, TargetSize
+from dflash_forge.targets.stored import StoredTarget
 from dflash_forge.targets.target import Target
 from dflash_forge.targets.weights import TargetWeights, quiet_transformers
 
-# Trainers turn these on. The model would then keep every layer's output, through lasting hooks.
-_OUTPUTS = ("output_hidden_states", "_output_attentions", "output_router_logits")
+_SETTINGS = {
+    "training": False,  # not through `eval()`, in which some modules merge or swap weights
+    "return_dict": True,
+    # Trainers turn these on. The model would then keep its layers' outputs, through lasting hooks.
+    **dict.fromkeys(("output_hidden_states", "_output_attentions", "output_router_logits"), False),
+    "support_avx512bf16_for_cpu": False,  # or bitsandbytes repacks its weights for good
+}
 
 
 def open_target(facts: TargetFacts, progress: Progress = silent) -> Target:
@@ -39,12 +44,12 @@ class LoadedTarget(Target):
 
     @contextmanager
     def load(self, placement: Placement) -> Iterator[TargetModel]:
-        with quiet_transformers(), _borrowed(self.facts.model):
-            yield self._checked(TargetModel(self.facts.model, self.weights.home))
+        with quiet_transformers(), _borrowed(model := self.weights.skeleton):
+            yield self._checked(TargetModel(model, self.weights.home))
 
     @cached_property
     def weights(self) -> _HeldWeights:
-        return _HeldWeights(self.facts)
+        return _HeldWeights(self.stored)
 
     def tables(self) -> tuple[Tensor, Tensor]:
         """The model's own tensors, not copies."""
@@ -54,12 +59,13 @@ class LoadedTarget(Target):
 class _HeldWeights(TargetWeights):
     """Every module has its weights already."""
 
-    def __init__(self, facts: TargetFacts) -> None:
+    def __init__(self, stored: StoredTarget) -> None:
+        facts = stored.facts
         self.name, self.skeleton = facts.name, (model := facts.model)
         self._find_names()
         self.findings, self.nbytes = (), 0
         for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-            if any(table.children()) or not is_plain(getattr(table, "weight", None)):
+            if not is_plain(table._parameters.get("weight")):
                 raise ForgeError(
                     "target-unsupported",
                     f"The drafter shares the embedding and the head of {facts.name}, and one is "
@@ -67,8 +73,8 @@ class _HeldWeights(TargetWeights):
                     "Merge the adapter, or leave both unquantized, or pass the target's path.",
                 )
         self.stored_dtype = model.get_input_embeddings().weight.dtype
-        has_codes = not all(map(is_plain, model.parameters()))
-        self.quantized = has_codes or bool(facts.quantization)
+        matrices = (each for each in self.for_text.values() if getattr(each, "ndim", 2) > 1)
+        self.quantized = bool(facts.quantization) or not all(map(is_plain, matrices))
         self.adapted = any(hasattr(each, "base_layer") for each in model.modules())  # PEFT's
 
     @property
@@ -95,26 +101,18 @@ class _HeldWeights(TargetWeights):
 
 @contextmanager
 def _borrowed(model: nn.Module) -> Iterator[None]:
-    """It runs as for inference. Afterwards, every attribute and buffer is the one that it was.
-
-    `eval()` is not called, since some modules then merge or swap weights.
-    """
-    modules = list(model.modules())
-    found = (vars(module).get("config") for module in modules)
-    configs = {id(each): vars(each) for each in found if isinstance(each, PreTrainedConfig)}
-    held = [*configs.values(), *map(vars, modules), *(module._buffers for module in modules)]
-    before = [dict(each) for each in held]
-    try:
-        for module in modules:
-            module.training = False
-        for config in configs.values():
-            config.update(dict.fromkeys(config.keys() & _OUTPUTS, False), return_dict=True)
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        for now, then in zip(held, before, strict=True):
-            now.clear()
-            now.update(then)
+    """It runs as for inference, and then has its settings back."""
+    with ExitStack() as undo, torch.compiler.set_stance("force_eager"):
+        for module in model.modules():
+            if module._non_persistent_buffers_set:  # dynamic RoPE follows the last text's length
+                for held in (vars(module), module._buffers):
+                    undo.callback(held.update, dict(held))
+            for each in (module, vars(module).get("config")):
+                held = getattr(each, "__dict__", {})
+                before = {key: held[key] for key in _SETTINGS if key in held}
+                undo.callback(held.update, before)
+                held.update({key: _SETTINGS[key] for key in before})
+        yield
 
 
 @dataclass(frozen=True)

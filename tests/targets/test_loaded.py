@@ -184,7 +184,8 @@ def test_a_trace_without_samples_is_known_by_its_fingerprint_or_not_at_all(
 class Adapted(torch.nn.Module):
     def __init__(self, base_layer):
         super().__init__()
-        self.base_layer, self.weight = base_layer, base_layer.weight
+        self.base_layer = base_layer
+        vars(self)["weight"] = base_layer.weight  # as PEFT passes it on
 
     def forward(self, hidden):
         return self.base_layer(hidden) * 2
