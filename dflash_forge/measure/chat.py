@@ -105,12 +105,7 @@ class Chat:
             else:
                 ids = self.tokens_of(self._render(self._question(prompt)))
                 self._note_unread(prompt)
-        if not ids or max(ids) >= self.facts.vocab_size:
-            raise ForgeError(
-                "tokenizer-invalid",
-                f"The tokenizer of {self.facts.name} gives the model no usable tokens.",
-                "Put the model's own tokenizer files beside its weights.",
-            )
+        self.require_usable(ids)
         longest = self.facts.max_position_embeddings
         if longest and len(ids) + new_tokens > longest:
             raise ForgeError(
@@ -120,6 +115,12 @@ class Chat:
                 "Shorten the prompt, or ask for fewer new tokens.",
             )
         return ids
+
+    def require_usable(self, ids: list[int]) -> None:
+        if not ids or max(ids) >= self.facts.vocab_size:
+            message = f"The tokenizer of {self.facts.name} gives the model no usable tokens."
+            fix = "Pass the model's own tokenizer, or put its files beside the weights."
+            raise ForgeError("tokenizer-invalid", message, fix)
 
     def ask(self, server: Client, asked: Text, how: Texts, **extra: Any) -> Text:
         """The text with the server's reply."""

@@ -19,6 +19,7 @@ from dflash_forge.core.progress import Progress, silent
 from dflash_forge.measure.decode import Sampler
 from dflash_forge.measure.texts import Text, Texts
 from dflash_forge.measure.trace import TraceWriter
+from dflash_forge.targets.batches import shared_length
 from dflash_forge.targets.model import PREFILL_POSITIONS, TargetModel
 
 MOST_ROWS = 128
@@ -161,8 +162,7 @@ class _Batch:
 
     def _share_prefix(self, most: int) -> None:
         """What all prompts begin with, usually a system message, is computed once."""
-        columns = zip(*(text.tokens[:most] for text in self.texts.values()), strict=True)
-        shared = next((at for at, column in enumerate(columns) if len(set(column)) > 1), most)
+        shared = shared_length(*(text.tokens[:most] for text in self.texts.values()))
         if shared > 1 and len(self.rows) > 1:
             self._feed(self.rows[:1], shared)
             self.cache.reorder_cache(torch.zeros(len(self.rows), dtype=torch.long))

@@ -77,12 +77,8 @@ def _passages(chat: Chat) -> list[Text]:
     facts = chat.facts
     length = min(PASSAGE_TOKENS, facts.max_position_embeddings or PASSAGE_TOKENS)
     texts = [chat.tokens_of(passage)[:length] for passage in passages]
-    if not all(texts) or max(map(max, texts)) >= facts.vocab_size:
-        raise ForgeError(
-            "tokenizer-invalid",
-            f"The tokenizer of {facts.name} gives the model no usable tokens for plain text.",
-            "Put the model's own tokenizer files beside its weights.",
-        )
+    for tokens in texts:
+        chat.require_usable(tokens)
     return [Text(Prompt.from_text(""), tokens, 1, len(tokens)) for tokens in texts]
 
 

@@ -119,6 +119,13 @@ class TargetFacts:
     tokenizer: Any = field(default=None, repr=False)
     folder: Path | None = None  # where that model's tokenizer may lie
 
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """Where its weights are read from, the base last."""
+        if self.model is not None:
+            return ()
+        return (self.name, self.adapter.base) if self.adapter else (self.name,)
+
 
 def public_name(target: TargetFacts) -> str | None:
     """The hub id of a local copy, where that is certain."""

@@ -18,7 +18,7 @@ from dflash_forge.config.kinds import COUNT, FLAG, IDS, NUMBER, TEXT, Kind
 from dflash_forge.config.model import FULL, SLIDING
 from dflash_forge.core import files, hub
 from dflash_forge.core.findings import ForgeError
-from dflash_forge.targets.config import read_target_config
+from dflash_forge.targets.config import is_drafter, read_target_config
 from dflash_forge.targets.facts import TargetFacts, TokenFacts
 from dflash_forge.targets.folder import Place, part_names
 from dflash_forge.targets.quantization import UNQUANTIZED, Quantization
@@ -201,11 +201,7 @@ class GgufHeader:
 
     def _refuse_other_files(self) -> None:
         if self.architecture.startswith(("dflash", "eagle")):
-            raise ForgeError(
-                "target-is-drafter",
-                f"{self.file} is a drafter, not a target.",
-                "Pass the large model that the drafter was trained for as the target.",
-            )
+            raise is_drafter(f"{self.file} is a drafter, not a target.")
         kind = self.metadata.get("general.type", "model")
         if kind != "model" or self.architecture == "clip":
             raise ForgeError(

@@ -22,7 +22,7 @@ from dflash_forge.targets.placement import Placement, Planner, Where
 from dflash_forge.targets.size import Footprint, Part, TargetSize
 from dflash_forge.targets.stored import StoredTarget
 from dflash_forge.targets.target import Target
-from dflash_forge.targets.weights import TargetWeights, quiet_transformers
+from dflash_forge.targets.weights import TargetWeights, overriding, quiet_transformers
 
 _SETTINGS = {
     "training": False,  # not through `eval()`, in which some modules merge or swap weights
@@ -108,10 +108,8 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
                 for held in (vars(module), module._buffers):
                     undo.callback(held.update, dict(held))
             for each in (module, vars(module).get("config")):
-                held = getattr(each, "__dict__", {})
-                before = {key: held[key] for key in _SETTINGS if key in held}
-                undo.callback(held.update, before)
-                held.update({key: _SETTINGS[key] for key in before})
+                if keys := _SETTINGS.keys() & getattr(each, "__dict__", ()):
+                    undo.enter_context(overriding(each, **{key: _SETTINGS[key] for key in keys}))
         yield
 
 

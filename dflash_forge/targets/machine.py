@@ -16,6 +16,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dflash_forge.core.findings import ForgeError
+from dflash_forge.core.options import cannot_use
 from dflash_forge.targets.gpus import Gpus
 
 GIB = 1 << 30
@@ -47,11 +48,11 @@ class PlacementOptions:
         if device and device.startswith("cuda:") and gpus is None:
             device, gpus = "cuda", device.removeprefix("cuda:")
         if device not in (None, "cpu", "cuda", "mps"):
-            raise _invalid(f"--device {device}", "Use cpu, cuda, cuda:N or mps.")
+            raise cannot_use(f"--device {device}", "Use cpu, cuda, cuda:N or mps.")
         if gpus is not None and device not in (None, "cuda"):
-            raise _invalid(f"--gpus together with --device {device}", "Give one of them.")
+            raise cannot_use(f"--gpus together with --device {device}", "Give one of them.")
         if dtype is not None and dtype not in DTYPES:
-            raise _invalid(f"--dtype {dtype}", f"Use one of {', '.join(DTYPES)}.")
+            raise cannot_use(f"--dtype {dtype}", f"Use one of {', '.join(DTYPES)}.")
         indices = None if gpus is None else parse_gpus(gpus)
         size = None if max_memory is None else _parse_size(max_memory)
         if indices or device == "cuda":
@@ -62,14 +63,14 @@ class PlacementOptions:
 def parse_gpus(gpus: str | Sequence[int]) -> tuple[int, ...]:
     words = gpus.replace(",", " ").split() if isinstance(gpus, str) else list(map(str, gpus))
     if not words or not all(re.fullmatch("[0-9]{1,4}", word) for word in words):
-        raise _invalid(f"--gpus {gpus!r}", "Give GPU numbers, such as --gpus 0,1.")
+        raise cannot_use(f"--gpus {gpus!r}", "Give GPU numbers, such as --gpus 0,1.")
     return tuple(sorted(set(map(int, words))))
 
 
 def _parse_size(text: str) -> int:
     match = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]+)?)\s*([KMGT])(i?)B?\s*", text, re.IGNORECASE)
     if not match or not float(match[1]):
-        raise _invalid(f"--max-memory {text!r}", "Give a size with its unit, such as 20GiB.")
+        raise cannot_use(f"--max-memory {text!r}", "Give a size with its unit, such as 20GiB.")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2].upper()))
 
 
@@ -83,10 +84,6 @@ def _check_present(gpus: Sequence[int], count: int) -> None:
             f"There is no GPU {', '.join(map(str, missing))}: torch sees {count or 'none'}{build}.",
             f"{choice if count else f'{check}, or use'} --device cpu.",
         )
-
-
-def _invalid(what: str, fix: str) -> ForgeError:
-    return ForgeError("option-invalid", f"Cannot use {what}.", fix)
 
 
 @dataclass(frozen=True)

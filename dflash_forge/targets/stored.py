@@ -54,8 +54,7 @@ def at_hand(name: str) -> Place:
 
 def is_here(facts: TargetFacts) -> bool:
     """Whether its values can be read without a download."""
-    names = [facts.name, *([facts.adapter.base] if facts.adapter else [])]
-    return facts.model is not None or all(isinstance(at_hand(name), Path) for name in names)
+    return all(isinstance(at_hand(name), Path) for name in facts.sources)
 
 
 def open_stored(facts: TargetFacts, find: Callable[[str], Place] = at_hand) -> StoredTarget:

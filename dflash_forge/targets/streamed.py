@@ -31,7 +31,7 @@ from dflash_forge.targets.facts import NORMED
 from dflash_forge.targets.machine import without_cudnn_attention
 from dflash_forge.targets.model import TargetModel, is_finite, not_finite, states_of
 from dflash_forge.targets.tensors import uncache
-from dflash_forge.targets.weights import TargetWeights, quiet_transformers, slots
+from dflash_forge.targets.weights import TargetWeights, overriding, quiet_transformers, slots
 
 BATCH_POSITIONS = 2048
 EAGER_POSITIONS = 256  # eager attention holds a score for each head, position and key
@@ -197,7 +197,7 @@ class StreamedTarget(TargetModel):
 
         with (
             self._skipping(carry.done, carry.outputs.get(number)),
-            _replaced(layer, answer),
+            overriding(layer, forward=answer),
             without_cudnn_attention(),
             suppress(_Answered),
         ):
@@ -217,7 +217,7 @@ class StreamedTarget(TargetModel):
     def _logits(self, normed: Tensor) -> Tensor:
         decoded = _Decoded(last_hidden_state=normed.to(self.device, self.dtype)[None])
         token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-        with self.weights_in_files(), _replaced(self.decoder, lambda *_, **__: decoded):
+        with self.weights_in_files(), overriding(self.decoder, forward=lambda *_, **__: decoded):
             logits: Tensor = self.model(input_ids=token, use_cache=False).logits[0]
         return logits
 
@@ -227,7 +227,7 @@ class StreamedTarget(TargetModel):
         output = send_to_device(output, self.device)
         with ExitStack() as stack:
             for layer in self.layers[:count]:
-                stack.enter_context(_replaced(layer, lambda *_, **__: output))
+                stack.enter_context(overriding(layer, forward=lambda *_, **__: output))
             yield
 
     @contextmanager
@@ -246,7 +246,9 @@ class StreamedTarget(TargetModel):
                 # A plain MLP goes as a whole, which spares padding its wide inner states.
                 parts = {name.partition(".")[0] for name, _ in module.named_parameters()}
                 if type(module) is nn.Linear or parts == {"gate_proj", "up_proj", "down_proj"}:
-                    stack.enter_context(_replaced(module, partial(product, module.forward)))
+                    stack.enter_context(
+                        overriding(module, forward=partial(product, module.forward))
+                    )
             yield
 
     @contextmanager
@@ -271,18 +273,6 @@ class StreamedTarget(TargetModel):
             self.weights.loaded(self.model, self.model, self.device, lazy=True),
         ):
             yield
-
-
-@contextmanager
-def _replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")  # accelerate's, which moves the inputs
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if own:
-            module.forward = own
 
 
 def _padded(texts: Sequence[list[int]]) -> Tensor:

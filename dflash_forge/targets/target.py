@@ -75,11 +75,9 @@ class Target:
     @cached_property
     def stored(self) -> StoredTarget:
         """Its files, on this machine."""
-        facts = self.facts
-        names = [facts.name, *([facts.adapter.base] if facts.adapter else [])]
-        if facts.model is not None or all(isinstance(hub.locate(name), Path) for name in names):
+        if all(isinstance(hub.locate(name), Path) for name in self.facts.sources):
             return self._headers
-        if not is_here(facts):
+        if not is_here(self.facts):
             _ = self._planned_weights  # what cannot run is refused before its download
         return open_stored(self.facts, partial(_downloaded, progress=self.progress))
 

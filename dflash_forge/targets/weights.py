@@ -6,7 +6,7 @@ import json
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +37,7 @@ _NOT_FOR_TEXT = re.compile(
     r"(^|\.)(mtp\w*|nextn|visual|(embed_)?(vision|audio)\w*|multi_modal_projector|mm_projector)\."
     r"|\.(inv_freq|position_ids|masked_bias|attn\.bias|attention\.bias)$"
 )
+_SAMPLED = 1024  # values of a weight. Stored traces hold digests of these, so it cannot change.
 _OF_EXPERTS = re.compile(r"(?<=\.experts)\.([0-9]+\.|\w+_proj).*")
 _LAYER = re.compile(r"(?:^|\.)layers\.([0-9]+)\.")
 
@@ -82,12 +83,13 @@ class TargetWeights:
 
     @cached_property
     def sampled(self) -> list[Tensor]:
-        """Each vector, and the middle row of each matrix."""
-        return [
-            self.read(name, torch.float32, torch.tensor([len(x) // 2]) if x.ndim == 2 else None)
-            for name, x in self.for_text.items()
-            if x.ndim in (1, 2)
-        ]
+        """The start of each vector, and of the middle row or expert of any other weight."""
+        rows = {
+            name: torch.tensor([len(each) // 2]) if each.ndim > 1 else None
+            for name, each in self.for_text.items()
+            if each.ndim
+        }
+        return [self.read(x, torch.float32, rows[x]).flatten()[:_SAMPLED].clone() for x in rows]
 
     def empty_model(self, dtype: torch.dtype, *, lazy_experts: bool = True) -> Any:
         """Weights are on the meta device. What the model computes itself, such as RoPE, is real."""
@@ -141,24 +143,17 @@ class TargetWeights:
         """
         device = torch.device(device)
         prefix = next(path for path, each in model.named_modules() if each is module)
-        places = list(slots(module, prefix))
-        before = {owner: dict(vars(owner)) for _, owner, _ in places}
-        try:
-            for name, owner, leaf in places:
+        with ExitStack() as stack:
+            for name, owner, leaf in list(slots(module, prefix)):
                 empty, weight = getattr(owner, leaf), self.by_name.get(name)
-                # An instance attribute hides the parameter, and needs to be no tensor.
                 if weight is None:
-                    vars(owner)[leaf] = empty if empty.is_meta else empty.to(device)
+                    value = empty if empty.is_meta else empty.to(device)
                 elif self.stays_lazy(name, lazy_matrices=lazy):
-                    vars(owner)[leaf] = LazyWeight(weight, empty.dtype, device)
+                    value = LazyWeight(weight, empty.dtype, device)
                 else:
-                    vars(owner)[leaf] = weight.read_or_map(Reader(device), empty.dtype)
+                    value = weight.read_or_map(Reader(device), empty.dtype)
+                stack.enter_context(overriding(owner, **{leaf: value}))
             yield
-        finally:
-            for _, owner, leaf in places:
-                vars(owner).pop(leaf, None)
-                if leaf in before[owner]:
-                    vars(owner)[leaf] = before[owner][leaf]
 
     def stays_lazy(self, name: str, *, lazy_matrices: bool) -> bool:
         dimensions = len(self.by_name[name].shape)
@@ -277,6 +272,20 @@ def slots(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module,
         for leaf, tensor in (*owner._parameters.items(), *owner._buffers.items()):
             if tensor is not None:
                 yield f"{path}.{leaf}".lstrip("."), owner, leaf
+
+
+@contextmanager
+def overriding(owner: object, /, **values: Any) -> Iterator[None]:
+    """Instance attributes for the length of the block. They hide a method or a parameter."""
+    held = vars(owner)
+    before = {key: held[key] for key in values if key in held}
+    held.update(values)
+    try:
+        yield
+    finally:
+        for key in values.keys() - before.keys():
+            held.pop(key, None)
+        held.update(before)
 
 
 def _unquantized(config: dict[str, Any]) -> dict[str, Any]:

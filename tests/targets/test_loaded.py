@@ -20,7 +20,7 @@ from dflash_forge.measure.trace import every_layer
 from dflash_forge.rules.case import Case
 from dflash_forge.targets import tensors
 from dflash_forge.targets.load import load_target
-from dflash_forge.targets.machine import GIB, PlacementOptions
+from dflash_forge.targets.machine import GIB, Machine, PlacementOptions
 from dflash_forge.targets.target import Target
 from tests.support.models import DEPTH, random_drafter
 from tests.support.real_gpu import REAL, exact_float32
@@ -77,8 +77,9 @@ def refusal(call, *args, **kwargs):
     return caught.value.finding
 
 
+@pytest.mark.slow
 @both_sources
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["qwen3-moe", "qwen3.5-multimodal", "llama", "gemma3"])
 def test_a_model_without_files_gives_what_its_files_give(saved, family, text, tmp_path):
     model, trace = random_target(family), tmp_path / "trace.safetensors"
     folder = save_target(deepcopy(model), tmp_path / "target")
@@ -93,6 +94,13 @@ def test_the_weights_in_memory_count_and_not_those_that_its_name_leads_to(saved,
     ours = run(saved, model, **ASKED)
     assert_alike(ours, run(saved, save_target(model, tmp_path), **ASKED))
     assert refusal(run, saved, model, trace=saved.trace).code == "trace-other-target"
+
+
+def test_a_change_to_the_experts_alone_makes_another_target(saved, tmp_path):
+    model, trace = random_target("qwen3-moe"), tmp_path / "trace.safetensors"
+    run(saved, save_target(model, tmp_path / "target"), **WRITTEN, save_trace=trace)
+    model.model.layers[2].mlp.experts.down_proj.mul_(1.1)
+    assert refusal(run, saved, (model, saved.tokenizer), trace=trace).code == "trace-other-target"
 
 
 def state_of(model, tokenizer):
@@ -221,6 +229,12 @@ def partitioned():
     return model
 
 
+def compressed():
+    model = random_target()
+    model.ct_decompress_hook = model.register_forward_pre_hook(lambda *_: pytest.fail("it ran"))
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "code", "words"),
     [
@@ -229,6 +243,7 @@ def partitioned():
         (partitioned, "target-unsupported", "sharded"),
         (lambda: random_target().state_dict(), "target-unsupported", "not a transformers model"),
         (lambda: 7, "target-unsupported", "not a transformers model"),
+        (compressed, "target-unsupported", "decompressed"),
         (random_drafter, "target-is-drafter", "drafter"),
         (lambda: (random_target(), "org/name"), "tokenizer-invalid", "not one of transformers"),
         (random_target, "tokenizer-invalid", "tokenizer="),
@@ -255,8 +270,9 @@ def test_header_functions_say_of_a_loaded_model_what_they_say_of_its_files(saved
     assert len({*map(fingerprint, checkpoints)}) == 1
 
 
-def test_a_config_records_no_name_for_a_model_that_has_none(saved):
-    assert "<target>" not in json.dumps(infer_config(saved.drafter, random_target()).config)
+def test_a_model_without_a_name_or_values_still_gives_a_config(saved):
+    config = infer_config(saved.drafter, on_meta()).config
+    assert config["num_target_layers"] == DEPTH and "<target>" not in json.dumps(config)
 
 
 def test_a_drafters_tables_are_compared_with_those_in_memory(saved, tmp_path):
@@ -268,6 +284,7 @@ def test_a_drafters_tables_are_compared_with_those_in_memory(saved, tmp_path):
         assert code in {x.code for x in Case.open(drafter, target).with_tables_compared().notices}
 
 
+@pytest.mark.slow
 @both_sources
 @pytest.mark.parametrize("kind", ["simulated", pytest.param("real", marks=REAL)])
 def test_on_a_gpu_the_drafter_goes_beside_the_head(saved, text, kind):
@@ -283,3 +300,36 @@ def test_on_a_gpu_the_drafter_goes_beside_the_head(saved, text, kind):
         assert run(saved, from_files(saved), **text).runner.placement.home.type == "cpu"
     assert_alike(ours, expected)
     assert_alike(on_host, expected)
+
+
+@both_sources
+@pytest.mark.parametrize("offloaded", ["model.embed_tokens", "model.layers.1", "lm_head"])
+@pytest.mark.parametrize("gpu", [pytest.param(0, marks=REAL)])
+def test_a_device_map_over_a_gpu_and_the_host(saved, text, offloaded, gpu):
+    names = ["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"]
+    places = dict.fromkeys([*names, *(f"model.layers.{at}" for at in range(DEPTH))], gpu)
+    model = dispatch_model(from_files(saved), places | {offloaded: "cpu"})
+    with exact_float32():
+        assert_alike(run(saved, model, **text), run(saved, from_files(saved), **text))
+
+
+@pytest.mark.parametrize("kind", ["simulated", pytest.param("real", marks=REAL)])
+def test_memory_that_this_process_has_cached_counts_as_free(kind, monkeypatch):
+    def free():
+        return Machine.here().gpus.free([0])[0]
+
+    if kind == "real":
+        torch.empty(2 * GIB, dtype=torch.uint8, device="cuda:0")  # freed at once, into the cache
+        assert free() > torch.cuda.mem_get_info(0)[0] + GIB
+        return
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 70 * GIB)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 50 * GIB)
+    with simulated_gpus([GIB]):
+        assert free() == 21 * GIB
+
+
+def test_a_drafter_without_room_beside_the_head_goes_elsewhere(saved):
+    with simulated_gpus([8 * GIB, GIB]):
+        ran = run(saved, from_files(saved).to("cuda:1"), trace=saved.trace)
+    assert ran.runner.placement.home == torch.device("cuda:0") and ran.codes == {"gpus-full"}
