@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import replace
 from typing import Any
 
@@ -29,10 +28,14 @@ def name_of(source: Source) -> str:
 
         has_tensors = any(is_tensor(value) for _, value in leaves(source, STATE_DICT))
         return STATE_DICT if has_tensors or not source else CONFIG
-    if hasattr(source, "to_json_string"):
-        return CONFIG
-    files.as_path(source)  # refuses any other type
-    return os.fspath(source)
+    return CONFIG if hasattr(source, "to_json_string") else files.path_text(source)
+
+
+def several(given: Any) -> list[Any]:
+    """Of an argument that takes none, one or a list. A path or a state dict is one."""
+    if isinstance(given, Sequence | Set | ValuesView | Iterator) and not isinstance(given, str):
+        return list(given)
+    return [] if given is None else [given]
 
 
 def read_memory(source: Any) -> Checkpoint:

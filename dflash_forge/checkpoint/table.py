@@ -22,15 +22,16 @@ if TYPE_CHECKING:
     Bytes = NDArray[np.uint8]
 
 MASK_FILE = "mask_embedding.pt"  # beside the weights; it replaces the mask token's row
+# From the last to the first, this is the order in which the safetensors library writes them.
 DTYPE_BITS = {
     name: bits
     for bits, names in {
         4: "F4",
         6: "F6_E2M3 F6_E3M2",
-        8: "BOOL U8 I8 F8_E4M3 F8_E5M2 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
+        8: "BOOL U8 I8 F8_E5M2 F8_E4M3 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
         16: "I16 U16 F16 BF16",
         32: "I32 U32 F32",
-        64: "I64 U64 F64 C64",
+        64: "C64 F64 I64 U64",
     }.items()
     for name in names.split()
 }

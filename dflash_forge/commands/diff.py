@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
+from dflash_forge.checkpoint.memory import Source, name_of
 from dflash_forge.checkpoint.naming import spelled_out
 from dflash_forge.checkpoint.open import is_weights_file
 from dflash_forge.checkpoint.table import Checkpoint
@@ -68,8 +68,8 @@ class DiffReport(Report):
 
 
 def diff(
-    a: files.PathLike | None = None,
-    b: files.PathLike | None = None,
+    a: Source | None = None,
+    b: Source | None = None,
     *,
     values: bool = False,
     progress: Progress = silent,
@@ -77,7 +77,7 @@ def diff(
     """Compare configs, checkpoints, reference names or hub ids. Raises ForgeError on bad input.
 
     Without `b`, the nearest reference for the same target and variant is taken; without `a`,
-    ./config.json. `values` reads the tensors too.
+    ./config.json. Either may be a dict or a module. `values` reads the tensors too.
     """
     first = _open_side(require_config(".").origin if a is None else a)
     whole, reason, why = _with_weights_beside(first.case), None, None
@@ -134,9 +134,11 @@ def diff(
     )
 
 
-def _open_side(source: files.PathLike) -> Side:
+def _open_side(source: Source) -> Side:
     """A path wins over a name; a recorded name wins over the hub, unless it has a revision."""
-    name = os.fspath(source)
+    name = name_of(source)
+    if not isinstance(source, files.PATHS):
+        return _drafter_side(name, open_drafter(source))
     if not files.occupied(files.as_path(source)):
         if reference := find_reference(name):
             return _reference_side(reference)
@@ -153,6 +155,10 @@ def _open_side(source: files.PathLike) -> Side:
             return _target_side(name)
         if not is_file:  # a file that is named is compared alone
             drafter = open_drafter(source)
+    return _drafter_side(name, drafter)
+
+
+def _drafter_side(name: str, drafter: Drafter) -> Side:
     case, findings = Case(drafter), [*drafter.findings, *_weights_failure(drafter)]
     if config := case.config:
         config.require_usable()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from dflash_forge.checkpoint.memory import Source, name_of, several
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files
@@ -65,31 +65,32 @@ _ONE_GPU = _Unstated(1)
 
 
 def export(
-    drafter: files.PathLike,
+    drafter: Source,
     output: files.PathLike,
     *,
     engine: str | None = None,
     command: str | None = None,
     target: files.PathLike | None = None,
-    config: files.PathLike | None = None,
+    config: Source | None = None,
     tensor_parallel: int = _ONE_GPU,
     drafts: int | None = None,
     schedule: str | None = None,
     target_gguf: files.PathLike | None = None,
     copy: bool = False,
     card: bool = False,
-    figures: Sequence[files.PathLike] | files.PathLike | None = None,
+    figures: Sequence[files.PathLike | Report] | files.PathLike | Report | None = None,
     force: bool = False,
     progress: Progress = silent,
 ) -> ExportReport:
     """Write `output` for `engine`, whole or not at all. Raises ForgeError if it would not load.
 
+    `drafter` is a path, a hub id, a state dict or a module, and `config` a path or a dict.
     `target` defaults to the one that the config records, and `config` to the one beside the
     weights, or else an inferred one. `drafts` for each step defaults to a whole block.
     `schedule` gives vLLM's drafts for each range of batch sizes, as "1-8:15,9-32:0".
     `command` is a launch line, or its file, to switch to this drafter. It gives the engine and
     the default for `tensor_parallel`. It is never run, and the file is not written to.
-    `card` adds a model card; so does `figures`, the saved smoke or tune reports to show in it.
+    `card` adds a model card; so does `figures`, the reports of smoke or tune, or their files.
     """
     if engine is None and command is None:
         names = ", ".join(ENGINE_NAMES)
@@ -110,9 +111,9 @@ def export(
         "--tp": gpus,
         "--drafts": drafts,
         "--schedule": schedule,
-        "--target-gguf": target_gguf,
+        "--target-gguf": None if target_gguf is None else files.path_text(target_gguf),
     }
-    rerun = ["export", shell_path(drafter), *flag_words(options), "--force", "--config"]
+    rerun = ["export", shell_path(name_of(drafter)), *flag_words(options), "--force", "--config"]
     case = replace(case, drafter=case.drafter.downloaded(progress), rerun=rerun, progress=progress)
 
     reading, findings = reading_to_export(case)
@@ -121,16 +122,16 @@ def export(
     refuse_errors(findings)
     # The export has a config of its own, so it does not matter which one llama.cpp would read.
     findings += [each for each in case.drafter.findings if each.code != "gguf-has-own-config"]
-    written, modules = with_modules(plan.config_json, reading.checkpoint.files[0].parent)
-    given = [figures] if isinstance(figures, str | os.PathLike) else figures or ()
-    reports, texts = [files.as_path(each) for each in given], {}
+    written, modules = with_modules(plan.config_json, reading.checkpoint.folder)
+    reports = [x.to_json() if isinstance(x, Report) else files.as_path(x) for x in several(figures)]
+    saved, texts = [each for each in reports if isinstance(each, Path)], {}
     if card or reports:
         from dflash_forge.exports.card import model_card  # it loads the hub's client
 
         texts[CARD_NAME], remarks = model_card(case, plan, reports)
         findings += remarks
 
-    inputs = _inputs(plan, case.config_used.path, target_gguf, *modules, *reports)
+    inputs = _inputs(plan, case.config_used.path, target_gguf, *modules, *saved)
     extras = [*(module.name for module in modules), *texts]
     destination = ExportFolder(folder, extras, force=force, inputs=inputs)
     with destination.staged(progress) as stage:

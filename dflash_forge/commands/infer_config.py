@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dflash_forge.checkpoint.memory import Source
 from dflash_forge.commands.report import Report
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.core import files, jsontext
@@ -48,10 +49,10 @@ class InferReport(Report):
 
 
 def infer_config(
-    drafter: files.PathLike,
+    drafter: Source,
     target: files.PathLike | None = None,
     *,
-    config: files.PathLike | None = None,
+    config: Source | None = None,
     overrides: Mapping[str, Any] | Sequence[str] | None = None,
     by_smoke: bool = False,
     use_references: bool = True,
@@ -61,6 +62,7 @@ def infer_config(
 ) -> InferReport:
     """Work out a drafter's config, with the source of every value.
 
+    `drafter` is a path, a hub id, a state dict or a module, and `config` a path or a dict.
     Nothing is written unless `output` names a place, or `write` asks for the usual one: beside
     the weights. `overrides` maps flat field names to values, or lists them as "KEY=VALUE".
     With `config`, its other values and its spelling are kept, and nothing is inferred. `by_smoke`
@@ -74,7 +76,7 @@ def infer_config(
     opened = open_drafter(drafter_in(drafter), config=config, read_config=False)
     checkpoint, anatomy = opened.require_weights()
     require_supported(anatomy, checkpoint.source)
-    if not (target := target or opened.target_name):
+    if (target := opened.target_name if target is None else target) is None:
         fix = "Pass --target with the hub id or folder of the model that the drafter serves."
         raise ForgeError("target-not-given", "No target was given.", fix)
     facts = load_target(target)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dflash_forge.checkpoint.anatomy import Anatomy, Geometry
+from dflash_forge.checkpoint.memory import Source
 from dflash_forge.checkpoint.naming import DRAFTER_FOLDER, spelled_out
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.commands.report import Report
@@ -99,7 +100,7 @@ class InspectReport(Report):
 
 
 def inspect(
-    checkpoint: files.PathLike,
+    checkpoint: Source,
     *,
     tensors: bool = False,
     scan: bool = False,
@@ -107,7 +108,7 @@ def inspect(
 ) -> InspectReport:
     """Say what a checkpoint is, or what can draft for a target. Raises ForgeError on bad input.
 
-    `tensors` lists every tensor. `scan` reads the values too.
+    It may be a state dict or a module. `tensors` lists every tensor. `scan` reads the values too.
     """
     checkpoint = spelled_out(checkpoint)
     drafter = open_drafter(checkpoint, read_config=False)
@@ -151,7 +152,7 @@ def inspect(
 
 def _lacks_weights(drafter: Drafter) -> bool:
     """A hub that has just refused is asked again only if there is an answer to fall back on."""
-    if drafter.weights_error is None:
+    if drafter.weights_error is None or files.is_in_memory(drafter.name):
         return False
     code, place = drafter.weights_error.finding.code, hub.locate(drafter.name)
     if isinstance(place, hub.Repo) and code in hub.ACCESS_FAILURES:
@@ -159,10 +160,10 @@ def _lacks_weights(drafter: Drafter) -> bool:
     return code in _NO_WEIGHTS
 
 
-def _as_target(source: files.PathLike) -> TargetFacts | None:
+def _as_target(source: Source) -> TargetFacts | None:
     from dflash_forge.targets.load import as_target  # inspecting a drafter need not load this
 
-    return as_target(source)
+    return as_target(source) if isinstance(source, files.PATHS) else None
 
 
 def _kept_drafter(target: files.PathLike) -> str | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
+from dflash_forge.checkpoint.memory import Source
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files, jsontext
 from dflash_forge.core.extra import require_run_extra
@@ -24,6 +26,8 @@ from dflash_forge.rules.launch import LaunchSummary, summary_of
 from dflash_forge.rules.release_cost import ReleaseCost, release_cost
 from dflash_forge.rules.release_faults import fault_behind
 from dflash_forge.rules.release_readings import ReleaseReading
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class ValidateReport(Report):
     checked: tuple[str, ...] = ()  # the ids of the rules that ran
     unchecked_rules: tuple[UncheckedRule, ...] = ()  # the others, with the evidence that each needs
     engine_cost: ReleaseCost | None = None  # with `trace`: its text as the release drafts it
+    repaired: dict[str, Any] | None = None  # with `fix`: a copy of a config that is in memory
 
     @property
     def ok(self) -> bool:
@@ -61,10 +66,27 @@ class ValidateReport(Report):
         return not any(finding.severity in failing for finding in self.findings)
 
 
+def _weights_may_come_first(function: F) -> F:
+    """As they do in every other function, though this one's first parameter is the config."""
+
+    @wraps(function)
+    def call(*given: Any, **options: Any) -> Any:
+        if len(given) == 1 and "config" in options and "weights" not in options:
+            return function(**options, weights=given[0])
+        if len(given) + ("config" in options) > 1:
+            message = "validate takes one argument by position."
+            fix = "Name the others: `validate(drafter, config=config, target=target)`"
+            raise ForgeError("usage", message, fix)
+        return function(*given, **options)
+
+    return cast(F, call)
+
+
+@_weights_may_come_first
 def validate(
-    config: files.PathLike | None,
+    config: Source | None,
     *,
-    weights: files.PathLike | None = None,
+    weights: Source | None = None,
     target: files.PathLike | None = None,
     engine: str | None = None,
     command: str | None = None,
@@ -80,6 +102,7 @@ def validate(
 ) -> ValidateReport:
     """Check a config file, a folder, a GGUF file or a hub id. Raises ForgeError on bad input.
 
+    In memory, it takes a module, or a config as a dict with a state dict as `weights`.
     `engine` is a name, or a name and a version as in "vllm@0.20.1". `fix` applies the repairs
     that are certain, and keeps a backup. With `strict`, a warning makes the report not `ok`.
     Without `use_references`, the weights are taken to be home-trained.
@@ -93,14 +116,16 @@ def validate(
     except ForgeError:
         from dflash_forge.rules.doctor_inputs import point_to_doctor  # it loads the logs' reader
 
-        point_to_doctor(config, "log", "launch")
+        if isinstance(config, files.PATHS):
+            point_to_doctor(config, "log", "launch")
         point_to_doctor(command, "log")
         raise
     file = case.drafter.require_config()
     if trace is not None and not case.release:
         message = "--trace measures what a release costs, and none is named."
         raise ForgeError("option-invalid", message, "Add --engine NAME@VERSION, or --command.")
-    if fix and file.path is None:
+    is_editable = file.path or files.is_in_memory(file.origin.removesuffix(".config"))
+    if fix and not is_editable:
         raise ForgeError(
             "needs-local-file",
             f"{file.origin} is not a JSON file on this machine, so it cannot be repaired.",
@@ -108,10 +133,12 @@ def validate(
         )
     case = replace(case, use_references=use_references).with_tables_compared()
     diagnosis, backup = check(case), None
-    repairs = _repairs(file, diagnosis) if file.path and case.require_config().is_dflash else ()
-    if fix and file.path and repairs:
-        backup = _rewrite(file.path, case.cured(*diagnosis.cures).drafter.require_config().raw)
-        case = case.with_config(require_config(file.path))
+    repairs = _repairs(file, diagnosis) if is_editable and case.require_config().is_dflash else ()
+    if fix and repairs:
+        case = case.cured(*diagnosis.cures)
+        if file.path:
+            backup = _rewrite(file.path, case.drafter.require_config().raw)
+            case = case.with_config(require_config(file.path))
         diagnosis = check(case)
     typed, facts = case.require_config(), case.target
     is_handled_here = case.anatomy is not None and is_handled(case.anatomy)
@@ -144,6 +171,7 @@ def validate(
         checked=diagnosis.checked,
         unchecked_rules=diagnosis.unchecked,
         engine_cost=cost,
+        repaired=typed.file.raw if fix and not file.path else None,
         findings=tuple(findings),
     )
 

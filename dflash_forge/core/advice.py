@@ -1,27 +1,51 @@
-"""Whole commands for advice, ready to be pasted into a shell."""
+"""Whole commands for advice, ready to be pasted into a shell, or into Python."""
 
 from __future__ import annotations
 
 import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
 from dflash_forge.core import files
 
 RECOVERED_NAME = "config.recovered.json"  # where recover writes, if config.json exists
+_KEYWORDS = {"o": "output", "for": "engine", "tp": "tensor_parallel", "set": "overrides"}
 
 
 def shell_path(path: files.PathLike) -> str:
     """A path that no command takes for an option."""
-    text = os.fspath(path)
+    text = files.path_text(path)
     return f"./{text}" if text.startswith("-") else text
 
 
 def forge_command(*words: str) -> str:
+    """No shell can name what is in memory, so a command about that is given as a call."""
+    if any(map(files.is_in_memory, words)):
+        return _python_call(*words)
     return shlex.join(["dflash-forge", *words])
+
+
+def _python_call(command: str, *words: str) -> str:
+    given: dict[str, list[str]] = {(key := ""): []}
+    for word in words:
+        if word.startswith("-"):
+            key = _KEYWORDS.get(name := word.lstrip("-"), name.replace("-", "_"))
+            given.setdefault(key, [])
+        elif files.is_in_memory(word):
+            given[key].append(word[1:-1])
+        else:
+            given[key].append(word if word.isdecimal() and key else repr(word))
+    arguments = given.pop("")
+    for key, values in given.items():
+        value = ", ".join(values) or "True"
+        arguments.append(
+            f"{key}=[{value}]" if key in ("overrides", "timings") else f"{key}={value}"
+        )
+    call = f"dflash_forge.{command.replace('-', '_')}({', '.join(arguments)})"
+    return call.replace("no_references=True", "use_references=False")
 
 
 def flag_words(options: Mapping[str, object]) -> list[str]:
@@ -64,7 +88,10 @@ class NextSteps:
 
     def infer_config(self, *options: str) -> str:
         """It replaces the config, if there is one, and keeps a backup."""
-        return self._command("infer-config", "-o", *options, *(["--force"] if self.config else []))
+        steps = replace(self, config=None) if files.is_in_memory(self.config) else self
+        return steps._command(
+            "infer-config", "-o", *options, *(["--force"] if steps.config else [])
+        )
 
     def validate(self, engine: str | None) -> str:
         drafter, named = (

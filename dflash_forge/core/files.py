@@ -21,14 +21,19 @@ def is_in_memory(name: object) -> bool:
     return isinstance(name, str) and name.startswith("<") and name.endswith(">")
 
 
-def as_path(source: PathLike) -> Path:
+def path_text(source: object) -> str:
+    """As it was given. Every argument that must be a path comes through here."""
     if not isinstance(source, PATHS):
         raise ForgeError(
             "option-invalid",
             f"An object of type {type(source).__name__} was given in place of a path.",
-            "Pass a str or a Path. A drafter may also be a state dict or a torch module.",
+            "Pass a str or a Path. Where a drafter is asked for, a state dict or a module will do.",
         )
-    return Path(os.path.expanduser(source))  # noqa: PTH111  Path.expanduser raises on ~nobody
+    return os.fspath(source)
+
+
+def as_path(source: PathLike) -> Path:
+    return Path(os.path.expanduser(path_text(source)))  # noqa: PTH111  Path's raises on ~nobody
 
 
 def occupied(path: Path) -> bool:

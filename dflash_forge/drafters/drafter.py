@@ -130,6 +130,8 @@ class Drafter:
 
     def require_config(self) -> ConfigFile:
         if self.config is None:
+            if files.is_in_memory(self.name):
+                self.require_weights()
             raise _no_config(self.name)
         return self.config
 
@@ -364,7 +366,7 @@ def _open_weights(name: str, source: Source) -> Drafter:
     except ForgeError as failure:
         return Drafter(name, weights_error=failure)
     if checkpoint.opening:
-        source = name if files.is_in_memory(name) and name != CONFIG else checkpoint.source
+        source = name if name.startswith(checkpoint.source[:-1]) else checkpoint.source  # numbered
         return replace(Drafter.of(replace(checkpoint, source=source)), name=name)
     drafter = replace(Drafter.of(checkpoint), name=name, weights_name=os.fspath(source))
     if not checkpoint.folder or checkpoint.format == "gguf" or not files.as_path(source).is_dir():

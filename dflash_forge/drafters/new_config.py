@@ -146,6 +146,9 @@ def inferred_config(checkpoint: Checkpoint, anatomy: Anatomy, target: TargetFact
 
 def config_path(output: files.PathLike | None, checkpoint: Checkpoint) -> Path:
     """By default beside the weights."""
+    if output is None and checkpoint.opening:
+        message = f"{checkpoint.source} has no folder to write a config in."
+        raise ForgeError("option-invalid", message, "Name an `output`, or use the report's config.")
     path = (checkpoint.folder or Path()) if output is None else files.as_path(output)
     is_folder = os.path.isdir(path) or str(output).endswith("/")  # noqa: PTH112  never raises
     return config_in(path) if is_folder else path
@@ -189,7 +192,7 @@ def loading_advice(checkpoint: Checkpoint, config_file: Path | None) -> Iterator
     if checkpoint.format == "gguf":
         yield gguf_ignores(checkpoint, "a config")
         return
-    if checkpoint.is_training_format or checkpoint.is_inside_target:
+    if not checkpoint.opening and (checkpoint.is_training_format or checkpoint.is_inside_target):
         message = f"{checkpoint.source} is in a trainer's format, which not every engine loads."
         fix = "`dflash-forge export` writes the weights alone, in a folder that an engine loads."
         yield warning("weights-not-discoverable", message, fix)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import ModelCardData
 
@@ -78,7 +79,9 @@ class _Tuned(StoredReport, frozen=True):
     recommended_drafts: int | None = None
 
 
-def model_card(case: Case, plan: Plan, reports: Sequence[Path]) -> tuple[str, list[Finding]]:
+def model_card(
+    case: Case, plan: Plan, reports: Sequence[Path | dict[str, Any]]
+) -> tuple[str, list[Finding]]:
     """`reports` are those of smoke or tune. Their paths and texts stay out."""
     target, config = plan.target, plan.reading.config
     variant, base = variant_named(plan.anatomy.variant), _hub_id(target)
@@ -104,9 +107,10 @@ def model_card(case: Case, plan: Plan, reports: Sequence[Path]) -> tuple[str, li
         blocks.append(Heading("Measurements"))
         case = case.with_config(case.config_used)
         exported = subject_of(case, reading=plan.reading)
-        for path in reports:
-            report = _read_figures(path, config)
-            findings += (doubts := check_report(report, path, case, exported, _AS_FIGURES))
+        for given in reports:
+            origin = given if isinstance(given, Path) else "<report>"
+            report = _read_figures(given, origin, config)
+            findings += (doubts := check_report(report, origin, case, exported, _AS_FIGURES))
             blocks += _of_tune(report) if isinstance(report, _Tuned) else _of_smoke(report)
             blocks += [Paragraph(_UNCHECKED)] if doubts else []
     if not base:
@@ -188,12 +192,14 @@ def _launch(plan: Plan, target: str, folder: Path) -> list[Block]:
     ]
 
 
-def _read_figures(path: Path, config: ResolvedConfig) -> _Smoked | _Tuned:
+def _read_figures(
+    given: Path | dict[str, Any], origin: object, config: ResolvedConfig
+) -> _Smoked | _Tuned:
     def unusable(cause: str, fix: str = _AS_FIGURES.fix) -> ForgeError:
-        return ForgeError(_AS_FIGURES.code, f"{path} {cause}.", fix)
+        return ForgeError(_AS_FIGURES.code, f"{origin} {cause}.", fix)
 
     shapes: dict[str, type[_Smoked | _Tuned]] = {"smoke": _Smoked, "tune": _Tuned}
-    report = read_report(path, _AS_FIGURES.code, **shapes)
+    report = read_report(given, _AS_FIGURES.code, **shapes)
     if not report.target:
         raise unusable("does not say which target it measured")
     if isinstance(report, _Tuned):

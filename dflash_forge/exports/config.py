@@ -90,15 +90,15 @@ def exported_config(
     return raw
 
 
-def with_modules(config: dict[str, Any], folder: Path) -> tuple[dict[str, Any], list[Path]]:
+def with_modules(config: dict[str, Any], folder: Path | None) -> tuple[dict[str, Any], list[Path]]:
     """The files that `auto_map` names, to be copied and never run. Entries without one go."""
     entries = config.get("auto_map")
     kept, modules = {}, set()
     for kind, entry in entries.items() if isinstance(entries, dict) else ():
         classes = entry if isinstance(entry, list) else [entry]
         matches = filter(None, (_LOCAL_CLASS.fullmatch(str(name)) for name in classes))
-        paths = {folder / f"{match[1]}.py" for match in matches}
-        if all(path.is_file() for path in paths):
+        paths = {(folder or Path()) / f"{match[1]}.py" for match in matches}
+        if all(folder and path.is_file() for path in paths):
             kept[kind] = entry
             modules |= paths
     others = {key: value for key, value in config.items() if key != "auto_map"}

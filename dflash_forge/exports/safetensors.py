@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import prod
 from typing import TYPE_CHECKING
 
 from dflash_forge.checkpoint.anatomy import FLOAT_DTYPES
 from dflash_forge.checkpoint.folders import STANDARD_NAMES
 from dflash_forge.checkpoint.safetensors import write_header
-from dflash_forge.checkpoint.table import Checkpoint
+from dflash_forge.checkpoint.table import DTYPE_BITS, Checkpoint
 from dflash_forge.core.findings import Finding, ForgeError, info, listed
 from dflash_forge.core.jsontext import dump_json
 from dflash_forge.core.redaction import publishable
@@ -81,7 +80,7 @@ def _rewrite(plan: Plan, stage: Stage) -> None:
         outgoing = [unchanged(name, checkpoint.tensors[name]) for name in kept]
         metadata = {**publishable(checkpoint.metadata)[0], **metadata}
     # The widest types go first, so that every tensor starts on a multiple of its own width.
-    outgoing.sort(key=lambda each: (-each.nbytes // max(prod(each.shape), 1), each.name))
+    outgoing.sort(key=lambda each: (-list(DTYPE_BITS).index(each.dtype), each.name))
     with stage.new_file(_SINGLE).open("wb") as stream:
         write_header(stream, {each.name: (each.dtype, each.shape) for each in outgoing}, metadata)
         write_pieces(stream, outgoing, stage.progress)

@@ -79,7 +79,7 @@ def vocabulary_map(tensor: Tensor, vocab_size: int, *, was_ids: bool, as_ids: bo
     if ids.min() < 0 or ids.max() >= vocab_size or len(np.unique(ids)) < len(ids):
         raise ForgeError(
             "tensor-contradiction",
-            f"d2t in {tensor.file} repeats a token or points outside the target's vocabulary.",
+            f"{tensor.stored_name} repeats a token or points outside the target's vocabulary.",
             "In safetensors d2t must hold offsets: target id = row + d2t[row].",
         )
     stored = (ids if as_ids else ids - rows).astype("<i8").view(np.uint8)

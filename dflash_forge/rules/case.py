@@ -86,7 +86,9 @@ class Case:
         command: str | LaunchLine | None = None,
     ) -> Case:
         """A launch line names the engine, the target and the drafter, unless they are given."""
-        line = command if isinstance(command, LaunchLine | None) else read_launch_line(command)
+        line = command
+        if not isinstance(line, LaunchLine | None):
+            line = read_launch_line(files.path_text(line))
         release = None if engine is None else Release.parse(engine)
         of_release: list[Finding] = []
         if drafter is not None and not isinstance(drafter, Drafter):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dflash_forge.config.dialects import write_speculators, write_zlab
 from dflash_forge.config.model import ResolvedConfig, comparable, same
 from dflash_forge.config.provenance import NOTE_KEY, UNNAMED_TARGET, Note, Sourced
-from dflash_forge.core import hub
+from dflash_forge.core import files, hub
 from dflash_forge.core.advice import free_folder, shell_path
 from dflash_forge.core.findings import Cure, Finding, ForgeError
 from dflash_forge.core.typed_json import jsonable
@@ -108,17 +108,32 @@ def mending(case: Case, values: Mapping[str, Any]) -> tuple[str, Cure | None]:
     if faults := new_errors(findings_alone(as_used), findings_alone(as_used.cured(cure))):
         return _no_mending(case, faults[0]), None
 
-    output = _destination(case)
     options = ["--config", _config_name(case)] if case.drafter.config else []
     for name, value in values.items():
         options += ["--set", assignment(name, value)]
-    options += ["--by-smoke", "-o", shell_path(output), *(["--force"] if output.exists() else [])]
+    options.append("--by-smoke")
     steps = replace(case.next_steps, config=None)
+    if any(map(files.is_in_memory, (steps.weights, *options))):
+        command = f"{steps.infer_config(*options)}.config"
+        return f"{_in_training(values)} `{command}`", replace(cure, command=command)
+    output = _destination(case)
+    options += ["-o", shell_path(output), *(["--force"] if output.exists() else [])]
     fix = f"Mend it: `{(command := steps.infer_config(*options))}`"
     if case.drafter.require_weights()[0].format == "gguf":
         export = replace(steps, config=output).export("llama.cpp")
         fix += f"; then put that into a new GGUF file: `{export}`"
     return fix, replace(cure, command=command)
+
+
+def _in_training(values: Mapping[str, Any]) -> str:
+    """Nothing here shows which of the two is as it was meant."""
+    what = ", ".join(values)
+    if "target_layer_ids" in values:
+        what += " (the output of layer i is hidden_states[i + 1])"
+    return (
+        f"If the config is what you meant to train, check what the trainer uses for {what}. "
+        "To keep these weights, take this config:"
+    )
 
 
 def _no_mending(case: Case, fault: Finding) -> str:
@@ -129,11 +144,11 @@ def _no_mending(case: Case, fault: Finding) -> str:
 def _config_name(case: Case) -> str:
     """As `--config` takes it."""
     file = case.drafter.require_config()
-    if file.path or file.from_gguf:
+    if file.path or file.from_gguf or files.is_in_memory(file.origin):
         return shell_path(file.origin)
-    repo = hub.locate(case.drafter.name)
-    is_own = isinstance(repo, hub.Repo) and file.origin.startswith(f"{repo}/")
-    return case.drafter.name if is_own else file.origin.removesuffix(f"/{CONFIG_NAME}")
+    name = case.drafter.name
+    own = f"{name}." if files.is_in_memory(name) else f"{hub.locate(name)}/"
+    return name if file.origin.startswith(own) else file.origin.removesuffix(f"/{CONFIG_NAME}")
 
 
 def _destination(case: Case) -> Path:

@@ -2,17 +2,25 @@
 
 import copy
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from dflash_forge import ForgeError
+from dflash_forge.checkpoint.open import open_checkpoint
+from dflash_forge.checkpoint.values import PIECE_BYTES, read_values, sample_digest
 from dflash_forge.drafters.loader import load_draft_model
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.subject import subject_of
 from dflash_forge.targets.load import load_target
 from tests.support.checkpoints import write_target
 from tests.support.export import drafter_config
+from tests.support.real_gpu import REAL
 
 
 @pytest.fixture
@@ -69,3 +77,45 @@ def test_meta_tensors_give_a_header_and_no_values(module, target):
     assert case.geometry.num_taps == 3
     with pytest.raises(ForgeError, match="meta tensor"):
         loaded(case)
+
+
+@pytest.mark.slow
+def test_one_rank_alone_gets_whole_weights_or_a_refusal(tmp_path):
+    command = [sys.executable, "-m", "tests.support.ranks", tmp_path / "store"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    printed = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
+    assert json.loads(printed.splitlines()[-1]) == {
+        "DDP": "whole",
+        "FSDP1": "tensor-sharded",
+        "FSDP1 with its own parameters": "tensor-sharded",
+        "FSDP1 unsharded": "whole",
+        "FSDP1 on one rank": "whole",
+        "FSDP2": "tensor-sharded",
+        "FSDP2 on one rank": "whole",
+    }
+
+
+def test_values_leave_their_device_once(monkeypatch):
+    copied, to_host = [], torch.Tensor.cpu
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: copied.append(x.nbytes) or to_host(x))
+    weights = torch.ones(PIECE_BYTES)
+    (tensor,) = open_checkpoint({"weight": weights}).tensors.values()
+    read_values(tensor)
+    sample_digest([tensor], 256, "F32")
+    assert copied == [weights.nbytes, 1024]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=REAL)])
+def test_fp8_and_tied_weights_load_as_their_file_does(device, module, target, tmp_path):
+    state = module.state_dict()
+    for name in [name for name, each in state.items() if each.ndim == 2]:
+        state[name] = (state[name] * 50).to(torch.float8_e4m3fn)
+        state[f"{name}_scale"] = torch.tensor(0.02)
+    state["hidden_norm.weight"] = state["norm.weight"]
+    save_file({name: each.clone() for name, each in state.items()}, tmp_path / "fp8.safetensors")
+    moved = {name: each.to(device) for name, each in state.items()}
+    ours, theirs = (
+        loaded(Case.open(each, target, config=module.config))
+        for each in (moved, tmp_path / "fp8.safetensors")
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
