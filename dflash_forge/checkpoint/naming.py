@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import TypeVar
 
 from dflash_forge.checkpoint.folders import WEIGHT_SUFFIXES, ambiguous, stays_inside
 from dflash_forge.core import files, hub
 from dflash_forge.core.findings import ForgeError
+
+T = TypeVar("T")
 
 DRAFTER_FOLDER = "dflash"  # where a target keeps its drafter
 
@@ -20,10 +23,10 @@ _SHORT = re.compile(
 _DRAFTER = re.compile("dflash|dspark|draft", re.IGNORECASE)
 
 
-def spelled_out(source: files.PathLike, *, as_drafter: bool = False) -> files.PathLike:
+def spelled_out(source: T, *, as_drafter: bool = False) -> T | str:
     """The URL for org/name:Q8_0, org/name/file.gguf or org/name/dflash. Anything else as it is."""
     short = isinstance(source, str) and _SHORT.fullmatch(source.strip())
-    if not short or files.occupied(files.as_path(source)):
+    if not short or files.occupied(Path(str(source))):
         return source
     repo, path = hub.Repo(short["id"], short["revision"]), short["path"]
     if not path:
@@ -43,8 +46,15 @@ def gguf_url(repo: hub.Repo, names: list[str], quantization: str, *, as_drafter:
         raise ForgeError("hub-not-found", message, "Check the spelling, or give the file's URL.")
     if as_drafter:
         ggufs = list(filter(_DRAFTER.search, ggufs)) or ggufs
-    wanted = re.compile(rf"(^|[-./]){re.escape(quantization)}[-./]", re.IGNORECASE)
+    if name := choose_gguf(repo, ggufs, quantization):
+        return hub.file_url(repo, name)
+    raise ambiguous(repo, ggufs, f"no {quantization} file")
+
+
+def choose_gguf(place: Path | hub.Repo, ggufs: list[str], quantization: str = "") -> str | None:
+    """The only one, or the only one of that type. Several are refused."""
+    wanted = re.compile(rf"(^|[-./]){re.escape(quantization)}([-./]|$)", re.IGNORECASE)
     found = list(filter(wanted.search, ggufs)) if quantization else ggufs
-    if len(found) == 1:
-        return hub.file_url(repo, found[0])
-    raise ambiguous(repo, found) if found else ambiguous(repo, ggufs, f"no {quantization} file")
+    if len(found) > 1:
+        raise ambiguous(place, found)
+    return found[0] if found else None

@@ -86,7 +86,7 @@ def as_bytes(tensor: Any, span: slice = slice(None)) -> NDArray[np.uint8]:
         return tensor.ravel().view(np.uint8)[span]
     flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
     # `.numpy()` would forbid resizing the caller's storage, which is how FSDP frees it.
-    return np.from_dlpack(flat.view(sys.modules["torch"].uint8)[span].cpu())
+    return np.from_dlpack(flat.view(sys.modules["torch"].uint8)[span].cpu()).view(np.uint8)
 
 
 def sharded(name: str, origin: str) -> ForgeError:

@@ -166,11 +166,11 @@ def _as_target(source: Source) -> TargetFacts | None:
     return as_target(source) if isinstance(source, files.PATHS) else None
 
 
-def _kept_drafter(target: files.PathLike) -> str | None:
+def _kept_drafter(target: Source) -> str | None:
     """To inspect the drafter that a target keeps among its own files."""
     with suppress(ForgeError):
         if (drafter := drafter_in(target)) != target and DRAFTER_FOLDER in str(drafter):
-            return forge_command("inspect", shell_path(drafter))
+            return forge_command("inspect", shell_path(str(drafter)))
     return None
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from dflash_forge.checkpoint.memory import Source
 from dflash_forge.commands.report import Report
 from dflash_forge.config.provenance import Sourced
 from dflash_forge.core import files, hub, jsontext
@@ -112,10 +113,10 @@ class RecoverReport(Report):
 
 
 def recover(
-    drafter: files.PathLike,
+    drafter: Source,
     target: files.PathLike | None = None,
     *,
-    config: files.PathLike | None = None,
+    config: Source | None = None,
     only: str | None = None,
     prompts: files.PathLike | Sequence[str] | None = None,
     text: Conversations | None = None,

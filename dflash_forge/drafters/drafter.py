@@ -365,7 +365,7 @@ def _open_weights(name: str, source: Source) -> Drafter:
         checkpoint = open_checkpoint(source)
     except ForgeError as failure:
         return Drafter(name, weights_error=failure)
-    if checkpoint.opening:
+    if not isinstance(source, files.PATHS):
         source = name if name.startswith(checkpoint.source[:-1]) else checkpoint.source  # numbered
         return replace(Drafter.of(replace(checkpoint, source=source)), name=name)
     drafter = replace(Drafter.of(checkpoint), name=name, weights_name=os.fspath(source))

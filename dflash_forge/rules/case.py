@@ -304,7 +304,7 @@ class Case:
         recorded = config.recorded_target if config else None
         target = self.target.name if self.target else recorded or self.served.target
         weights = self.anatomy.source if self.anatomy else None
-        given = config and (CONFIG if config.origin == CONFIG else config.path)
+        given = (CONFIG if config.origin == CONFIG else config.path) if config else None
         return NextSteps(weights, target, given)
 
     @cached_property

@@ -12,6 +12,7 @@ from typing import Any
 
 from dflash_forge.checkpoint.folders import STANDARD_NAMES
 from dflash_forge.checkpoint.gguf import MAGIC
+from dflash_forge.checkpoint.naming import choose_gguf
 from dflash_forge.core import files, hub, jsontext, limits
 from dflash_forge.core.findings import Finding, ForgeError, info, listed
 
@@ -68,7 +69,7 @@ class Folder:
             return ADAPTER_CONFIG
         if CONFIG in self.names and len(gguf_models(self.names)) > 1:
             return CONFIG
-        return choose_gguf(self.names, str(self.place)) or CONFIG
+        return choose_gguf(self.place, gguf_models(self.names)) or CONFIG
 
     def unread(self, used: str) -> list[Finding]:
         """A GGUF file is its own config, so it and a config.json beside it are two targets."""
@@ -94,19 +95,6 @@ def gguf_models(names: Iterable[str]) -> list[str]:
     """Of a split one, its first part."""
     ggufs = (name for name in names if name.lower().endswith(".gguf") and name[0] != ".")
     return sorted({part_names(name)[0] for name in ggufs if not _COMPANION.search(name)})
-
-
-def choose_gguf(names: Iterable[str], origin: str, quantization: str = "") -> str | None:
-    """The one model among a folder's or a repo's files."""
-    wanted = re.compile(rf"(^|[-./]){re.escape(quantization)}([-./]|$)", re.IGNORECASE)
-    models = gguf_models(name for name in names if not quantization or wanted.search(name))
-    if len(models) > 1:
-        raise ForgeError(
-            "checkpoint-ambiguous",
-            f"{origin} holds several GGUF models: {listed(models)}.",
-            "Name the file. For a hub repo, give its URL, or add its type: org/name:Q4_K_M.",
-        )
-    return models[0] if models else None
 
 
 def part_names(name: str) -> list[str]:

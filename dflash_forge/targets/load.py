@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dflash_forge.checkpoint.naming import choose_gguf
 from dflash_forge.checkpoint.open import is_weights_file
 from dflash_forge.config.kinds import FLAG, NUMBER, OBJECT, TEXT, Kind
 from dflash_forge.core import files, hub, jsontext
@@ -20,7 +21,7 @@ from dflash_forge.targets.folder import (
     Folder,
     Place,
     cached_parts,
-    choose_gguf,
+    gguf_models,
     is_gguf,
 )
 from dflash_forge.targets.gguf import GgufHeader, read_target_gguf
@@ -165,7 +166,8 @@ def _config_facts(
         facts = read_target_config(config, folder.name_of(file), name, origin)
     except ForgeError as failure:
         if failure.finding.code == "target-config-invalid" and not folder.has_safetensors:
-            choose_gguf(folder.names, name)  # GGUF repos often keep a stub: ask which file is meant
+            # GGUF repos often keep a stub: ask which file is meant.
+            choose_gguf(folder.place, gguf_models(folder.names))
         raise
     return _noting(stated_quantization(config, folder).added_to(facts), *folder.unread(file))
 
@@ -201,7 +203,7 @@ def _load_gguf(place: Place) -> TargetFacts:
 
 
 def _load_gguf_repo(repo: hub.Repo, quantization: str = "") -> TargetFacts:
-    if name := choose_gguf(hub.known_files(repo), str(repo), quantization):
+    if name := choose_gguf(repo, gguf_models(hub.known_files(repo)), quantization):
         return _load_gguf(replace(repo, path=name))
     wanted = f"{quantization} GGUF file" if quantization else "config.json, adapter or GGUF file"
     raise ForgeError(
