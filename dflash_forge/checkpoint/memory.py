@@ -16,7 +16,7 @@ Source = files.PathLike | Mapping[str, Any] | Any
 
 MODULE, STATE_DICT, CONFIG = "<module>", "<state_dict>", "<config>"
 _FLAT = "_flat_param"  # FSDP's first version keeps each unit's parameters in this one
-_ADAPTER = re.compile(r"\.(base_layer|lora_[AB])\.")
+_ADAPTER = re.compile(r"(?!target\.).*\.(base_layer|lora_[AB])\.")
 
 
 def name_of(source: Source) -> str:
@@ -46,7 +46,7 @@ def read_memory(source: Any) -> Checkpoint:
         fix = "Pass a state dict or a module as the weights, and the config as `config`."
         raise ForgeError("checkpoint-not-found", message, fix)
     checkpoint = assemble(name, [read_state(_state_of(source) if name == MODULE else source, name)])
-    if adapted := next(filter(_ADAPTER.search, checkpoint.tensors), None):
+    if adapted := next(filter(_ADAPTER.match, checkpoint.tensors), None):
         raise ForgeError(
             "checkpoint-unrecognised",
             f"{name} holds an adapter that is not merged into the weights, as in {adapted}.",

@@ -27,7 +27,7 @@ from dflash_forge.exports.folder import CARD_NAME, ExportFolder, FileOrigin, Sta
 from dflash_forge.exports.plan import Plan, require_exportable
 from dflash_forge.exports.safetensors import write_weights
 from dflash_forge.rules.case import Case
-from dflash_forge.targets.load import served_target
+from dflash_forge.targets.load import TargetLike, served_target
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def export(
     *,
     engine: str | None = None,
     command: str | None = None,
-    target: files.PathLike | None = None,
+    target: TargetLike | None = None,
     config: Source | None = None,
     tensor_parallel: int = _ONE_GPU,
     drafts: int | None = None,
@@ -101,6 +101,11 @@ def export(
     case = Case.open(drafter, target, config=config, engine=engine, command=command)
     assert case.release
     require_exportable(*case.drafter.require_weights(), case.release.engine)
+    if files.is_in_memory(case.require_target().name):
+        message = (
+            "The target was not loaded from a folder or the hub, so no engine can be given it."
+        )
+        raise ForgeError("target-not-given", message, "Save it, and pass that folder as `target`.")
     gpus = None if tensor_parallel is _ONE_GPU else tensor_parallel
     options = {
         "--target": case.require_target().name,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from dflash_forge.core import files, jsontext
 from dflash_forge.core.advice import NextSteps
 from dflash_forge.core.findings import Finding, ForgeError, info
 from dflash_forge.core.typed_json import json_property
-from dflash_forge.drafters.drafter import drafter_in, open_drafter
+from dflash_forge.drafters.drafter import drafter_in, find_config, open_drafter
 from dflash_forge.drafters.inference import infer_fields
 from dflash_forge.drafters.new_config import (
     assumed_names,
@@ -25,7 +25,7 @@ from dflash_forge.drafters.new_config import (
 )
 from dflash_forge.drafters.overrides import parse_assignments
 from dflash_forge.drafters.registry import require_supported, variant_named
-from dflash_forge.targets.load import load_target
+from dflash_forge.targets.load import TargetLike, load_target
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class InferReport(Report):
 
 def infer_config(
     drafter: Source,
-    target: files.PathLike | None = None,
+    target: TargetLike | None = None,
     *,
     config: Source | None = None,
     overrides: Mapping[str, Any] | Sequence[str] | None = None,
@@ -88,6 +88,8 @@ def infer_config(
 
         raw, fields, remarks = mended(Case(opened, facts), overrides, by_smoke=by_smoke)
     else:
+        if checkpoint.opening and (own := find_config(drafter)):  # a module runs under its own
+            anatomy = replace(anatomy, settings={own.origin: own.raw})
         inference = infer_fields(
             anatomy,
             facts,

@@ -26,6 +26,7 @@ from dflash_forge.rules.launch import LaunchSummary, summary_of
 from dflash_forge.rules.release_cost import ReleaseCost, release_cost
 from dflash_forge.rules.release_faults import fault_behind
 from dflash_forge.rules.release_readings import ReleaseReading
+from dflash_forge.targets.load import TargetLike
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -87,7 +88,7 @@ def validate(
     config: Source | None,
     *,
     weights: Source | None = None,
-    target: files.PathLike | None = None,
+    target: TargetLike | None = None,
     engine: str | None = None,
     command: str | None = None,
     fix: bool = False,

@@ -45,7 +45,8 @@ def _python_call(command: str, *words: str) -> str:
             f"{key}=[{value}]" if key in ("overrides", "timings") else f"{key}={value}"
         )
     call = f"dflash_forge.{command.replace('-', '_')}({', '.join(arguments)})"
-    return call.replace("no_references=True", "use_references=False")
+    call = call.replace("no_references=True", "use_references=False")
+    return call.replace(", json=True)", ").to_json()")
 
 
 def flag_words(options: Mapping[str, object]) -> list[str]:

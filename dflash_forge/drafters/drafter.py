@@ -32,7 +32,7 @@ from dflash_forge.core import files, hub, jsontext, limits
 from dflash_forge.core.advice import RECOVERED_NAME, NextSteps, forge_command, shell_path
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.core.progress import Progress, silent
-from dflash_forge.drafters.registry import TABLE, dissect, variant_named
+from dflash_forge.drafters.registry import TABLE, dissect, require_supported, variant_named
 from dflash_forge.drafters.variant import Variant
 from dflash_forge.targets.folder import is_gguf
 
@@ -131,7 +131,7 @@ class Drafter:
     def require_config(self) -> ConfigFile:
         if self.config is None:
             if files.is_in_memory(self.name):
-                self.require_weights()
+                require_supported(self.require_weights()[1], self.name)
             raise _no_config(self.name)
         return self.config
 
@@ -382,8 +382,11 @@ def _config_in_memory(source: Any) -> ConfigFile | None:
     """A copy, as it would be saved. Of a module, the drafter's own, under whatever wraps it."""
     if (name := name_of(source)) == CONFIG:
         return ConfigFile(name, jsontext.as_saved(source, name))
+    owners: dict[int, Any] = {}  # layers share their model's config
     for part in source.modules() if name == MODULE else ():
-        with suppress(ForgeError):  # most have none, or another kind of thing by that name
+        owners.setdefault(id(vars(part).get("config")), part)
+    for part in owners.values():
+        with suppress(ForgeError):  # it has none, or another kind of thing by that name
             raw = jsontext.as_saved(vars(part).get("config"), name)
             if has_drafter_keys(raw) or "num_target_layers" in raw:
                 if hasattr(part, "save_pretrained"):  # which adds this

@@ -44,7 +44,7 @@ from dflash_forge.engines.server import ServedModels
 from dflash_forge.engines.setup import Flags
 from dflash_forge.rules.typed_config import TypedConfig
 from dflash_forge.targets.facts import TargetFacts
-from dflash_forge.targets.load import load_target
+from dflash_forge.targets.load import TargetLike, load_target
 
 if TYPE_CHECKING:
     from dflash_forge.engines.client import Client, Identity
@@ -78,7 +78,7 @@ class Case:
     def open(
         cls,
         drafter: Source | Drafter | None,
-        target: files.PathLike | TargetFacts | None = None,
+        target: TargetLike | None = None,
         *,
         config: Source | None = None,
         weights: Source | None = None,
@@ -98,11 +98,7 @@ class Case:
             drafter = served_drafter(line) if drafter is None else drafter
         if drafter is not None and not isinstance(drafter, Drafter):
             drafter = open_drafter(drafter, config=config, weights=weights)
-        facts, notices = None, list[Finding]()
-        if isinstance(target, TargetFacts):
-            facts, target = target, None
-        elif line:
-            facts, notices = line_target(line, target)
+        facts, notices = line_target(line, target) if line else (None, [])
         if facts is None and target is not None:
             facts = load_target(target)
         case = cls(drafter or Drafter(""), facts, release, line, notices=(*of_release, *notices))
@@ -117,7 +113,7 @@ class Case:
     def open_each(
         cls,
         drafters: Sequence[Source],
-        target: files.PathLike | TargetFacts | None = None,
+        target: TargetLike | None = None,
         *,
         config: Source | None = None,
         engine: str | None = None,

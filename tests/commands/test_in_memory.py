@@ -19,8 +19,8 @@ from dflash_forge.engines.engine import ENGINE_NAMES
 from tests.support import reciting
 from tests.support.checkpoints import write_target
 from tests.support.export import drafter_config, reduced_head, write_drafter
-from tests.support.models import zlab_twin
-from tests.support.targets import random_target, save_drafter
+from tests.support.models import random_drafter, zlab_twin
+from tests.support.targets import random_target, save_drafter, save_target
 
 
 @pytest.fixture(autouse=True)
@@ -162,6 +162,13 @@ def test_infer_config_writes_only_where_it_is_told(state, saved, target, here):
     assert json.loads((here / "mine.json").read_text()) == report.config
 
 
+def test_infer_config_does_not_guess_what_a_module_states(module, target, here):
+    module.config.dflash_config["target_layer_ids"] = [2, 3, 7]
+    report = infer_config(module, target, output="inferred.json")
+    assert report.fields["target_layer_ids"].value == (2, 3, 7)
+    assert diff(here / "inferred.json", module).ok
+
+
 def test_a_trainers_settings_count_as_they_do_in_its_file(state, target):
     whole = {"model": state, "args": Namespace(target_layer_ids=[2, 3, 7], block_size=5)}
     torch.save(whole, "whole.pt")
@@ -181,6 +188,8 @@ def test_validate_takes_them_in_the_ways_that_one_would_try(module, state, confi
     module.save_pretrained("module")
     assert (codes(report), report.unchecked) == (codes(validate("module", target=target)), ())
     assert codes(validate(module.config, weights=module, target=target)) == codes(report)
+    with pytest.raises(ForgeError, match="language model"):
+        validate(random_target())
     assert validate(config).unchecked == ("weights", "target")
     with pytest.raises(ForgeError, match="config=config"):
         validate(state, config)
@@ -293,3 +302,12 @@ def test_a_trainer_is_told_of_other_taps_and_its_report_makes_a_card(tmp_path, h
     (fix,) = (each.fix for each in wrong.findings if "the trainer" in each.fix)
     mended = pasted(fix, state_dict=state, config=config)
     assert mended["dflash_config"]["target_layer_ids"] == list(reciting.TAPS)
+
+
+def test_a_loaded_target_will_do_unless_an_engine_must_find_it(here):
+    model, module = random_target(), zlab_twin(random_drafter())
+    assert validate(module, target=model).unchecked == ()
+    with pytest.raises(ForgeError, match="Save it"):
+        export(module, "out", engine="vllm", target=model)
+    model = type(model).from_pretrained(save_target(model, here / "target"))
+    assert str(here / "target") in export(module, "out", engine="vllm", target=model).arguments

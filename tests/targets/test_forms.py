@@ -172,7 +172,7 @@ def test_any_part_of_a_split_file_or_its_folder_stands_for_all(tmp_path):
 def test_files_that_are_not_the_target_are_named(tmp_path):
     assert refused(write_gguf(tmp_path / "a.gguf", "dflash")).code == "target-is-drafter"
     assert refused(write_gguf(tmp_path / "b.gguf", "clip")).code == "target-config-invalid"
-    assert "a.gguf, b.gguf" in refused(tmp_path).message
+    assert f"{tmp_path}/a.gguf, {tmp_path}/b.gguf" in refused(tmp_path).fix
 
 
 @pytest.mark.parametrize(("number", "name"), [(42, "Q2_0"), (43, "F8_E4M3")])
