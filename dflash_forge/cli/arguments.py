@@ -314,6 +314,7 @@ _COMPARE = Subcommand(
             help="Default: the recorded one. Repeat it to see what another copy costs.",
             kind=list[str],
         ),
+        "why": _switch("Find the causes of each gap. --text is then the training set."),
         "tree": Argument("8,16,32", "Also verify as DDTree does, with these many nodes."),
         "budget": Argument(
             "SECONDS",

@@ -60,6 +60,7 @@ def view(command: str, report: Json) -> Iterator[Block]:
         ("By part of the text", _parts),
         ("Figures", _figures),
         ("Ranking", _ranking),
+        ("Why", _why),
         ("The same questions after more and more context", _long_context),
         ("Draft counts", _counts),
         ("Timings by load", _loads),
@@ -434,6 +435,27 @@ def _ranking(report: Json) -> Iterator[Block]:
         yield Heading(f"Other target: {target}", level=3)
         changes = [(cost["name"], _length(cost), _gap(cost["difference"])) for cost in costs]
         yield Table(("drafter", "length", "against the first target"), changes)
+
+
+def _why(report: Json) -> Iterator[Block]:
+    """The evidence and the next steps are among the findings."""
+    for each in report.get("why") or ():
+        is_behind, title = each["cannot_tell"] is not None, each["name"]
+        if is_behind:
+            title += f" is {_estimate(**each['gap'])} behind {each['against']}"
+        yield Heading(title, level=3)
+        rows: list[Sequence[Cell]] = [
+            (x["area"], x["cause"], _estimate(x["share"], x["share_interval"], ".0%") or "unknown")
+            for x in each["causes"]
+        ]
+        rows += [("", "cannot tell", f"{each['cannot_tell']:.0%}")] if is_behind else []
+        yield Table(("area", "cause", "share of the gap"), rows)
+        if not rows:
+            yield Paragraph("No clear gap, so no cause." if each["against"] else "No cause found.")
+        needs = {f"Unchecked: {cause}": f"needs {x}" for cause, x in each["unchecked"].items()}
+        trend = each["training"] and each["training"]["trend"]
+        hints = ", ".join(dict.fromkeys(x["cause"] for x in each["hints"]))
+        yield FactList({"Training": trend, "Possible, but not shown": hints, **needs})
 
 
 def _long_context(report: Json) -> Iterator[Block]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files
@@ -21,11 +21,12 @@ from dflash_forge.core.typed_json import INLINE
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.intervals import PairedDifference
 from dflash_forge.measure.prompt_files import Conversations, Prompts
-from dflash_forge.measure.prompts import built_in_questions
+from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, built_in_questions
 from dflash_forge.measure.reports import Subject
 from dflash_forge.measure.score import Acceptance, Depth, Score, TextPart
 from dflash_forge.measure.texts import TextOptions, Texts
 from dflash_forge.rules.case import Case
+from dflash_forge.rules.causes import Explanation
 from dflash_forge.rules.context import LongContext
 from dflash_forge.rules.gates import EARLY_STOP_MARGIN, Gates
 from dflash_forge.rules.replies import degenerate_replies, slow_parts
@@ -35,9 +36,11 @@ from dflash_forge.targets.load import load_target
 
 if TYPE_CHECKING:
     from dflash_forge.measure.runner import Runner
+    from dflash_forge.search.why import Inquiry
 USUAL_BUDGET = 60.0
 MOST_TREE_NODES = 4096
 GROWTH = 3  # each further round takes this many times the prompts so far
+WHY_PROMPTS = 64  # built-in ones, and replies of the training set
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,7 @@ class CompareReport(Report):
     target_passes: int
     settings: CompareSettings
     versions: dict[str, str]
+    why: tuple[Explanation, ...] = ()  # with `why`: for each drafter or run but the best
 
 
 @dataclass
@@ -182,6 +186,7 @@ def compare(
     top_p: float = 1.0,
     top_k: int = 0,
     seed: int = 0,
+    why: bool = False,
     tree: str | Sequence[int] | None = None,
     budget: float = USUAL_BUDGET,
     min_acceptance: float | None = None,
@@ -200,7 +205,8 @@ def compare(
 
     An entry is a drafter, a config for the weights before it, or "mtp" for the target's own head.
     Targets after the first show what another copy costs. Within `budget` seconds, more built-in
-    prompts are taken until the best is clear and the gates are decided.
+    prompts are taken until the best is clear and the gates are decided. `why` looks for the causes
+    of each gap, and then `text` is the training set.
     """
     require_run_extra()
     names, targets = _several(drafters), _several(target)
@@ -212,6 +218,10 @@ def compare(
     fix = "Name the drafter that you serve first, and then the new one."
     gates.require_other_side(len(names) > 1 or len(targets) > 1, fix)
     budgets = _tree_budgets(tree)
+    training = None
+    if why and text is not None:
+        how: dict[str, Any] = {"thinking": thinking, "reasoning_effort": reasoning_effort}
+        training, text = TextOptions.parse(text=text, limit=WHY_PROMPTS, seed=seed, **how), None
     options = called_with(TextOptions.parse, locals())
     if len(targets) > 1 and (options.server or options.trace or options.save):
         message = "--server, --trace and --save-trace belong to one target, and several were given."
@@ -219,6 +229,8 @@ def compare(
     progress("Starting torch", 0, 1)
     from dflash_forge.measure.runner import Runner
     from dflash_forge.search.context import measure_context
+    from dflash_forge.search.series import Entrant
+    from dflash_forge.search.why import inquiries
     from dflash_forge.targets.machine import PlacementOptions
 
     placement = PlacementOptions.parse(gpus=gpus, device=device, dtype=dtype, max_memory=max_memory)
@@ -235,17 +247,26 @@ def compare(
     ladders = measure_context([(x.case, x.reading) for x in entries], options, placement, progress)
     for entry, ladder in zip(entries, ladders, strict=True):
         entry.ladder = ladder
-    is_extensible = not (
-        options.has_own_prompts or limit or context or options.trace or options.save
-    )
+    is_built_in = not (options.has_own_prompts or options.trace)
+    if why and is_built_in:  # in one round, since the causes are sought in one trace
+        more = (*BUILT_IN_PROMPTS, *built_in_questions())
+        options = replace(options, prompts=more[: limit or WHY_PROMPTS])
+    is_extensible = is_built_in and not (why or limit or context or options.save)
     unused, began = built_in_questions() if is_extensible else [], time.monotonic()
+    opened: list[Inquiry] = []
     while True:
         for row, each in zip(table, facts, strict=True):
             with Runner(each, options, placement, progress) as runner:
-                runner.prepare([entry.reading for entry in row])
+                readings = [x.reading for x in (*row, *opened)]
+                runner.keeps_excerpt = why and row is entries and any(x.is_dflash for x in readings)
+                runner.prepare(readings)
                 for done, entry in enumerate(row):
                     shown = standing_at(runner.progress, "Replaying each drafter", done, len(row))
                     entry.replay(runner, budgets, shown)
+                for inquiry in opened:
+                    inquiry.on_target(runner)
+                if why and row is entries:
+                    opened = inquiries([Entrant(x.case, x.reading, x.score) for x in row], runner)
             findings += runner.findings
             passes += runner.passes
         done, spent = len(entries[0].score.prompts), time.monotonic() - began
@@ -255,9 +276,21 @@ def compare(
             break
         options, unused = replace(options, prompts=tuple(unused[:count])), unused[count:]
     texts = runner.trace.texts
+    if training and any(each.is_examined for each in opened):
+        # Cut as the other replies are, since a reply's opening is its easiest part.
+        training = replace(training, new_tokens=texts.new_tokens, is_limited=True)
+        with Runner(facts[0], training, placement, progress) as trained:
+            trained.prepare([x.reading for x in (*entries, *opened)])
+            for inquiry in opened:
+                inquiry.on_training_text(trained)
+        said = (*training.findings, *trained.chat.findings)
+        findings += (found for found in said if found.severity != "info")
+        passes += trained.passes
+    explained = tuple(each.explanation() for each in opened)
     ordered = sorted(entries, key=lambda entry: -entry.score.length)
     ranking = tuple(entry.ranked(ordered[0], entries[0], texts) for entry in ordered)
-    findings[:0] = [*_gate_findings(table, gates), *options.findings]
+    causes = (found for each in explained for found in each.findings)
+    findings[:0] = [*_gate_findings(table, gates), *causes, *options.findings]
     findings += (
         replace(found, message=f"{each.name}: {found.message}")
         for row, each in zip(table, facts, strict=True)
@@ -284,6 +317,7 @@ def compare(
             dtype=str(runner.placement.drafter_dtype).removeprefix("torch."),
         ),
         versions=versions(),
+        why=explained,
         findings=tuple(dict.fromkeys(findings)),
     )
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from math import exp, hypot, log, sqrt
+from itertools import chain, repeat
+from math import exp, hypot, inf, log, sqrt
+from operator import sub
+from statistics import NormalDist
 from typing import Literal, NamedTuple
 
 from dflash_forge.core.typed_json import HIDDEN
@@ -22,6 +25,7 @@ Interval = tuple[float, float]
 Outcome = Literal["better", "worse", "cannot tell apart"]
 Parts = Collection[tuple[float, float]]  # of a pooled ratio: each prompt's top and bottom
 Totals = dict[Hashable, tuple[float, float]]  # the same, by prompt or by conversation
+Counted = Sequence[int]  # steps, and then how many accepted each draft position
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,52 @@ class PairedDifference:
         spread = abs(log(end / self.ratio)) / student_t(self.prompts - 1) * sqrt(self.prompts)
         distance, counts = abs(log(ratio / self.ratio)), range(self.prompts + 1, most)
         return next((n for n in counts if student_t(n - 1) * spread < distance * sqrt(n)), None)
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Any function of counts, with each conversation's share of its error (a jackknife).
+
+    So figures from the same conversations are paired in a difference or a ratio.
+    """
+
+    value: float
+    errors: dict[Hashable, float]
+
+    @classmethod
+    def of(cls, function: Callable[..., float], *tallies: dict[Hashable, Counted]) -> Figure:
+        sums = [[sum(column) for column in zip(*x.values(), strict=True)] or [0] for x in tallies]
+        value, units = function(*sums), dict.fromkeys(chain(*tallies))
+
+        def without(unit: Hashable) -> float:
+            pairs = zip(sums, (each.get(unit, repeat(0)) for each in tallies), strict=True)
+            return function(*([*map(sub, whole, own)] for whole, own in pairs))
+
+        return cls(value, {x: (value - without(x)) * (1 - 1 / len(units)) for x in units})
+
+    def __sub__(self, other: Figure) -> Figure:
+        return Figure(self.value - other.value, self._errors(1, other, -1))
+
+    def __truediv__(self, other: Figure) -> Figure:
+        ratio = self.value / other.value
+        return Figure(ratio, self._errors(1 / other.value, other, -ratio / other.value))
+
+    @property
+    def half_width(self) -> float:
+        return half_width([*self.errors.values()]) if len(self.errors) > 1 else inf
+
+    @property
+    def interval(self) -> Interval:
+        return self.value - self.half_width, self.value + self.half_width
+
+    def _errors(self, own: float, other: Figure, theirs: float) -> dict[Hashable, float]:
+        a, b = self.errors, other.errors
+        return {unit: own * a.get(unit, 0) + theirs * b.get(unit, 0) for unit in a | b}
+
+
+def allowance(tries: int) -> float:
+    """The factor that widens each of so many intervals, so that all hold at 95% (Bonferroni)."""
+    return NormalDist().inv_cdf(1 - 0.025 / max(tries, 1)) / Z
 
 
 def pooled(parts: Iterable[tuple[Hashable, tuple[float, float]]]) -> Totals:

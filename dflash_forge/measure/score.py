@@ -22,6 +22,7 @@ from dflash_forge.core.typed_json import HIDDEN, JsonObject, json_property
 from dflash_forge.engines.server import Counts
 from dflash_forge.measure.degenerate import has_degenerate_reply
 from dflash_forge.measure.intervals import (
+    Counted,
     Interval,
     PairedDifference,
     Parts,
@@ -366,6 +367,14 @@ class Score:
         for key, each in self._keyed():
             units.setdefault(key, key if each.conversation is None else each.conversation)
         return units
+
+    @cached_property
+    def tally(self) -> dict[Hashable, Counted]:
+        """Of each conversation."""
+        rows = defaultdict(list)
+        for key, each in self._keyed():
+            rows[self.units[key]].append((each.counts.steps, *each.counts.reached))
+        return {unit: [*map(sum, zip(*each, strict=True))] for unit, each in rows.items()}
 
     def _keyed(self) -> Iterator[tuple[Hashable, PromptScore]]:
         """The prompts that count, and have a step."""

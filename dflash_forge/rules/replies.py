@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dflash_forge.core.findings import Finding, error, info, listed, warning
 from dflash_forge.measure.intervals import Z, pooled, shortfall
@@ -102,6 +102,13 @@ class _Suspect(NamedTuple):
 
 _PROSE = _Suspect("content", "prose")
 _SAMPLED = _Suspect("temperature", "above 0")  # each client may choose its own
+
+
+def part_name(by: Dimension | Literal["kind"], label: Any) -> str:
+    """For a key of `Score.split`."""
+    if by == "context":
+        return "context of {:,} to {:,} tokens".format(*band(label - 1))
+    return f"{label} prompts" if by == "kind" else _Suspect(by, label).name
 
 
 def degenerate_replies(score: Score) -> Iterator[Finding]:

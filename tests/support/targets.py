@@ -118,9 +118,9 @@ def plain_text(model, prompt, new_tokens):
     return output[0].tolist()
 
 
-def fitted_drafter(model, texts, steps, **changes):
+def fitted_drafter(model, texts, steps, seed=0, **changes):
     """A drafter that has partly learnt these texts, which are of one length, by heart."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     vocabulary = Vocabulary(
         model.get_input_embeddings().weight, model.get_output_embeddings().weight
     )

@@ -1,0 +1,427 @@
+"""Why one drafter is behind another on the same text.
+
+What can be mended is mended first, one thing after another, and its share is what it gains. For the
+rest, a condition is sought under which the mended drafter is not so far behind: on its training
+text, say, or at the first draft. That cause is worth what the drafter would gain by being only so
+far behind everywhere, less what an earlier cause has claimed.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dflash_forge.core.findings import ForgeError, info, warning
+from dflash_forge.drafters.reading import Reading
+from dflash_forge.measure.intervals import Counted, Figure, allowance
+from dflash_forge.measure.replay import replay
+from dflash_forge.measure.runner import Runner
+from dflash_forge.measure.score import DIMENSIONS, Score
+from dflash_forge.measure.trace import Trace
+from dflash_forge.rules.causes import CAUSES, Cause, Explanation
+from dflash_forge.rules.mending import mending
+from dflash_forge.rules.replies import part_name
+from dflash_forge.rules.rivalry import SMALL_LOSS
+from dflash_forge.search.contest import FEWEST_PROMPTS, LEAST_LOSS, contest
+from dflash_forge.search.series import LEAST_CHANGE, Entrant, runs_among, training_of
+from dflash_forge.targets.facts import goes_by
+
+MOST_MENDS = 4
+BLANKED_TEXTS = 48  # on which each tap is replaced by its mean
+# A drafter that is weaker all round is less far behind under some conditions too. So one of them
+# must account for this share of what is left of the gap.
+LEAST_SHARE = 0.5
+IDLE_TAP = 0.25  # of what the better drafter loses without that tap
+# Where several account for nearly all, the earlier is the cause and the later its symptom.
+NEARLY_ALL = 0.8
+_ORDER = ("falling", "drafts", "tap", "block", "target", "training-text", "kind-of-text")
+_TABLES = ("embed_tokens", "lm_head")
+_NEEDS = {
+    "training-text": "the training set, as --text",
+    "target": "the target that it was trained on, as a second --target",
+    "training": "several checkpoints of its run, with the step in their names",
+}
+
+
+class _Mend(NamedTuple):
+    cause: str
+    reading: Reading
+    how: str
+    fix: str = ""
+
+
+class _Claim(NamedTuple):
+    cause: str
+    length: Figure  # that the drafter would reach without this cause, or would gain
+    evidence: str
+    fix: str = ""
+
+
+@dataclass(frozen=True)
+class _Blanked(Trace):
+    """With one layer's mean for its states. The first token's are unlike any others, and stay."""
+
+    layer: int
+    mean: Tensor
+
+    @classmethod
+    def of(cls, trace: Trace, layer: int, indices: Sequence[int]) -> _Blanked:
+        means = [trace.hidden(index, layer)[1:].float().mean(0) for index in indices]
+        return cls(**vars(trace), layer=layer, mean=torch.stack(means).nanmean(0))
+
+    def hidden(self, index: int, layer: int) -> Tensor:
+        states = super().hidden(index, layer)
+        if layer == self.layer:
+            states[1:] = self.mean
+        return states
+
+
+def inquiries(entrants: Sequence[Entrant], runner: Runner) -> list[Inquiry]:
+    """For the last checkpoint of each run. The best has nothing to explain, unless it is alone."""
+    best, runs = max(entrants, key=lambda each: each.score.length), runs_among(entrants)
+    opened = []
+    for run in (run for run in runs if run != [best] or len(runs) == 1):
+        opened.append(each := Inquiry(run, best))
+        if each.is_behind or len(runs) == 1:
+            each.examine(runner)
+    return opened
+
+
+class Inquiry:
+    """Call `examine` on the text of the ranking, then the `on_...` methods that have evidence."""
+
+    def __init__(self, run: Sequence[Entrant], best: Entrant) -> None:
+        self.entrant = entrant = run[-1]
+        self.best, self.training = best, training_of(run)
+        self.gap = None if entrant is best else best.score.against(entrant.score)
+        self.is_behind = bool(self.gap and self.gap.outcome == "better")
+        self.reading, self.ours, self.theirs = entrant.reading, entrant.score, best.score
+        self.whole_gap = _length(self.theirs) - _length(self.ours)
+        self.gains: list[_Claim] = []
+        self.conditions: list[_Claim] = []
+        self.hints: list[Cause] = []
+        self.unchecked: dict[str, str] = {}
+        self.is_examined = False
+        if self.training and self.training.trend == "falling":
+            peak = max((each.score for each in run), key=lambda each: each.length)
+            self.conditions.append(_Claim("falling", _length(peak), self.training.evidence))
+
+    def examine(self, runner: Runner) -> None:
+        self.is_examined, self.unchecked = True, dict(_NEEDS)
+        if self.training:
+            del self.unchecked["training"]
+        replays = _Replays(runner)
+        self._mend(replays)
+        self._blank_taps(replays)
+        self._compare_tables()
+        if self.is_behind:
+            self._kinds_of_text()
+            self._positions()
+        else:
+            self.unchecked |= dict.fromkeys(("kind-of-text", "block"), "a better drafter")
+
+    def on_target(self, runner: Runner) -> None:
+        self._elsewhere("target", runner, f"With {runner.target.facts.name} as the target")
+
+    def on_training_text(self, runner: Runner) -> None:
+        texts, fix = runner.trace.texts, ""
+        place = f"On {len(texts)} replies of the training set"
+        if not texts.is_own:
+            place += f", in which only {texts.own_share:.0%} of the tokens are the target's choice,"
+            fix = "Have the target write the training set's replies, and train again. To tell that "
+            fix += "from a lack of prompts like these, give the same file as --prompts too."
+        self._elsewhere("training-text", runner, place, fix)
+
+    def explanation(self) -> Explanation:
+        causes = [*self._claims()]
+        left = max(1 - sum(each.share or 0 for each in causes), 0.0)
+        recorded = (config := self.entrant.case.drafter.config) and config.recorded_target
+        is_foreign = recorded and not goes_by(self.entrant.case.require_target(), recorded)
+        if is_foreign and "target" in self.unchecked and left:
+            fix = "Give that as a second --target, which measures what this one costs."
+            self._hint("target", f"Its config records another target, {recorded}.", fix)
+        # A rise may hold all that is left, though nothing measures how much.
+        causes.sort(key=lambda each: -(left if each.cause == "rising" else each.share or 0))
+        return Explanation(
+            name=self.entrant.name,
+            against=self.best.name if self.gap else None,
+            gap=self.gap,
+            causes=tuple(causes),
+            cannot_tell=left if self.is_behind else None,
+            hints=tuple(self.hints),
+            unchecked=self.unchecked,
+            training=self.training,
+        )
+
+    def _mend(self, replays: _Replays) -> None:
+        """Again and again, since one fault can hide another."""
+        mends: list[_Mend] = []
+        while len(mends) < MOST_MENDS and (mend := self._next_mend(replays)):
+            mends.append(mend)
+            self.reading = mend.reading
+        # Rival taps may have narrowed the text to the excerpt, so the figures are taken only now.
+        scores = [replays.score(x) for x in (self.entrant.reading, *(x.reading for x in mends))]
+        both = scores[-1], replays.score(self.best.reading)
+        self.ours, self.theirs = (replays.runner.labelled(x, replays.trace.texts) for x in both)
+        self.whole_gap = _length(self.theirs) - _length(scores[0])
+        for mend, (before, after) in zip(mends, pairwise(scores), strict=True):
+            figures = f"its acceptance length goes from {before.length:.2f} to {after.length:.2f}"
+            gain = _length(after) - _length(before)
+            self.gains.append(_Claim(mend.cause, gain, f"{mend.how}, {figures}.", mend.fix))
+
+    def _next_mend(self, replays: _Replays) -> _Mend | None:
+        def gain(mend: _Mend) -> float:
+            change = replays.score(mend.reading).against(replays.score(self.reading))
+            return change.ratio - 1 if change.widened(allowance(3)).outcome == "better" else 0
+
+        swap = max(self._swaps(), key=gain, default=None)
+        if swap and gain(swap) > LEAST_LOSS:
+            return swap
+        if not self.reading.is_dflash:
+            return None
+        if rival := self._rival(replays):
+            return rival
+        # The race tries usual values, one at a time. The better drafter's may be neither.
+        ours, theirs = self.reading, self.best.reading
+        if (
+            ours.checkpoint == theirs.checkpoint
+            or self.entrant.sample.keys() == self.best.sample.keys()
+        ):
+            changes = replace(theirs, checkpoint=ours.checkpoint).changes_from(ours)
+            if ours.checkpoint != theirs.checkpoint:
+                changes.pop("block_size", None)  # even untrained positions gain a little
+            if changes and ours.variant is theirs.variant:
+                borrowed = self._with_values(changes)
+                return borrowed if gain(borrowed) > LEAST_LOSS else None
+        return None
+
+    def _swaps(self) -> Iterator[_Mend]:
+        held = [name for name in _TABLES if f"{name}.weight" in self.reading.checkpoint.tensors]
+        for names in dict.fromkeys([*((name,) for name in held), *[tuple(held)] * bool(held)]):
+            with suppress(ForgeError):  # it cannot run without its own
+                reading = self.reading.skipping(rf"^({'|'.join(names)})\.")
+                how = f"With the target's {' and '.join(names)} in place of its own"
+                yield _Mend("table", reading, how)
+
+    def _rival(self, replays: _Replays) -> _Mend | None:
+        ours, theirs = self.reading, self.best.reading
+        raced = contest(self.entrant.case, ours, replays.runner, replays.score(ours))
+        if not (rival := raced.first("better")):
+            if raced.lacks or raced.first("undecided"):
+                self.unchecked["config"] = "more text, with every layer, to rule out all rivals"
+            return None
+        mend = self._with_values(rival.changes)
+        is_shared = self.is_behind and theirs.is_dflash and theirs.checkpoint != ours.checkpoint
+        if is_shared and all(ours.config.get(x) == theirs.config.get(x) for x in rival.changes):
+            pairs = (mend.reading, ours), (theirs.changed(**rival.changes), theirs)
+            own, other = (replays.score(a).length - replays.score(b).length for a, b in pairs)
+            if 2 * other > own:
+                figures = f"it gains {own:.2f}, but {self.best.name} gains {other:.2f} too"
+                self._hint("config", f"{mend.how}, {figures}.", mend.fix)
+                return None
+        return mend
+
+    def _with_values(self, changes: dict[str, Any]) -> _Mend:
+        reading = self.reading.changed(**changes)
+        values = reading.changes_from(replace(self.entrant.reading, checkpoint=reading.checkpoint))
+        fix = "`dflash-forge validate` shows how an engine reads the last layer."
+        if values := {name: x for name, x in values.items() if name != "raw_last_tap"}:
+            fix = mending(self.entrant.case, values)[0]
+        how = ", ".join(f"{name} {json.dumps(value)}" for name, value in changes.items())
+        return _Mend("config", reading, f"With {how}", fix)
+
+    def _blank_taps(self, replays: _Replays) -> None:
+        """Neighbouring taps repeat each other, so an idle one counts only if the other needs it."""
+        ours, theirs = self.reading, self.best.reading
+        whole, without = replays.blanked(ours), {x: replays.blanked(ours, x) for x in ours.layers}
+        losses = {layer: _length(whole) - _length(each) for layer, each in without.items()}
+        reads_any = any(each.interval[0] > 0 for each in losses.values())
+        for tap, layer in zip(ours.config.target_layer_ids, ours.layers, strict=True):
+            is_dead = without[layer].lengths == whole.lengths and whole.length > 1 + SMALL_LOSS
+            evidence = (
+                f"With its tap at layer {tap} replaced by its mean, its acceptance length goes "
+                f"from {whole.length:.2f} to {without[layer].length:.2f}"
+            )
+            if is_dead:
+                self._hint("tap", f"{evidence}, and no step changes.")
+            if not (self.is_behind and (reads_any or is_dead)):
+                continue
+            pairs = zip(theirs.config.target_layer_ids, theirs.layers, strict=True)
+            nearest, its_layer = min(pairs, key=lambda pair: abs(pair[0] - tap))
+            before, after = replays.blanked(theirs), replays.blanked(theirs, its_layer)
+            lost = 1 - (after.length - 1) / max(before.length - 1, 1e-9)
+            if losses[layer].value < IDLE_TAP * lost * (whole.length - 1):
+                evidence += f", and that of {self.best.name} (layer {nearest}) from "
+                evidence += f"{before.length:.2f} to {after.length:.2f}."
+                self._suppose("tap", without[layer], after, evidence)
+
+    def _compare_tables(self) -> None:
+        """Weights that were trained with a table of their own are no better for the target's."""
+        anatomy = self.entrant.case.with_tables_compared().drafter.anatomy
+        for name, is_copy in anatomy.is_copy.items() if anatomy else ():
+            if not is_copy and f"{name}.weight" in self.reading.checkpoint.tensors:
+                evidence = f"Its {name} differs from the target's, which drafts no better."
+                self._hint("table", evidence, "Check which model the trainer copied it from.")
+
+    def _kinds_of_text(self) -> None:
+        """A drafter may lack one kind, or know only one."""
+        for by in ("kind", *DIMENSIONS):
+            ours, theirs = self.ours.split(by), self.theirs.split(by)
+            labels = [label for label in ours if label in theirs]
+            for label in labels if len(labels) > 1 else ():
+                part = ours[label], theirs[label]
+                rest = [sum((x[y] for y in labels if y != label), Score()) for x in (ours, theirs)]
+                if min(each.observations for each in (*part, *rest)) < FEWEST_PROMPTS:
+                    continue
+                evidence = (
+                    f"For {part_name(by, label)} its acceptance length is {part[0].length:.2f}, "
+                    f"and for the rest {rest[0].length:.2f}. {self.best.name} has "
+                    f"{part[1].length:.2f} and {rest[1].length:.2f}."
+                )
+                self._suppose("kind-of-text", *rest, evidence=evidence)
+                if len(labels) > 2:
+                    fix = "Add the target's replies of the other kinds to the training set."
+                    self._suppose("kind-of-text", *part, evidence=evidence, fix=fix)
+
+    def _positions(self) -> None:
+        ours, theirs = (each.acceptance for each in (self.ours, self.theirs))
+        drafts, most = len(ours.reached), len(theirs.reached)
+        if drafts < most:
+            evidence = f"It drafts {drafts} tokens a step, and {self.best.name} {most}."
+            self._suppose("drafts", self.ours, self.theirs, evidence)
+        first = [each.per_position[0] for each in (ours, theirs)]
+        counts = (np.array(x.reached[: min(drafts, most)]) for x in (ours, theirs))
+        later = [each[1:].sum() / max(each[:-1].sum(), 1) for each in counts]
+        evidence = (
+            f"Of its first drafts {first[0]:.0%} are accepted, and of {self.best.name}'s "
+            f"{first[1]:.0%}. After an accepted draft, {later[0]:.0%} and {later[1]:.0%}."
+        )
+        self._suppose("block", self.ours, self.theirs, evidence, drafts=1)
+
+    def _elsewhere(self, cause: str, runner: Runner, place: str, fix: str = "") -> None:
+        if not self.is_examined:
+            return
+        self.unchecked.pop(cause, None)
+        ours, theirs = runner.score(self.reading), runner.score(self.best.reading)
+        evidence = (
+            f"{place} its acceptance length is {ours.length:.2f}, and here {self.ours.length:.2f}."
+        )
+        is_stronger = ours.less(self.ours).outcome == "better"
+        if not self.is_behind:
+            if is_stronger:
+                self._hint(cause, f"{evidence} That text may just be easier.", fix)
+        # Hard text levels any two drafters, so it must also do well there.
+        elif is_stronger or ours.against(theirs).outcome == "better":
+            evidence += f" {self.best.name} has {theirs.length:.2f} and {self.theirs.length:.2f}."
+            self._suppose(cause, ours, theirs, evidence, fix)
+
+    def _suppose(
+        self, cause: str, ours: Score, theirs: Score, evidence: str, fix: str = "", drafts: int = 0
+    ) -> None:
+        """That it were everywhere only as far behind as `ours` is, in its first `drafts`."""
+        drafts = drafts or min(len(each.acceptance.reached) for each in (ours, theirs))
+        tallies = (each.tally for each in (self.theirs, ours, theirs))
+        length = Figure.of(partial(_handicapped, drafts), *tallies)
+        self.conditions.append(_Claim(cause, length, evidence, fix))
+
+    def _claims(self) -> Iterator[Cause]:
+        if self.gap and not self.is_behind:
+            return
+        left, whole = 1.0, self.whole_gap
+        for cause, gain, evidence, fix in (*self.gains, *self._inferred()):
+            share, interval = None, None
+            if self.is_behind and whole.value > 0:
+                low, high = (min(max(end, 0), 1) for end in (gain / whole).interval)
+                share = min(gain.value / whole.value, left)
+                interval, left = (
+                    (min(low, share), high if left == 1 else min(high, left)),
+                    left - share,
+                )
+            yield Cause(
+                cause, share, interval, warning("gap-cause", evidence, fix or CAUSES[cause][1])
+            )
+        if (run := self.training) and run.trend in ("rising", "flat") and left:
+            found = info("training-trend", run.evidence, CAUSES[run.trend][1])
+            yield Cause(run.trend, None, None, found)
+
+    def _inferred(self) -> Iterator[_Claim]:
+        """Each with what it adds to those before it."""
+        level, goal = _length(self.ours), self.theirs.length
+        factor = allowance(len(self.conditions))
+
+        def part(each: _Claim) -> float:
+            return (each.length.value - level.value) / (goal - level.value)
+
+        def holds(each: _Claim) -> bool:
+            gain = each.length - level
+            is_clear = gain.value > max(factor * gain.half_width, SMALL_LOSS * level.value)
+            is_fall = each.cause == "falling" and gain.value > 0  # which is tested already
+            return is_fall or (is_clear and (each.cause == "drafts" or part(each) >= LEAST_SHARE))
+
+        def rank(each: _Claim) -> tuple[float, int, float]:
+            covers = 1 if each.cause in ("falling", "drafts") else min(part(each), NEARLY_ALL)
+            return covers, -_ORDER.index(each.cause), part(each)
+
+        while self.is_behind and goal > level.value * (1 + LEAST_CHANGE):
+            if not (found := max(filter(holds, self.conditions), key=rank, default=None)):
+                return
+            yield found._replace(length=found.length - level)
+            level = found.length
+
+    def _hint(self, cause: str, evidence: str, fix: str = "") -> None:
+        found = info("gap-hint", f"{evidence} That is not shown to be a cause.", fix)
+        self.hints.append(Cause(cause, None, None, found))
+
+
+class _Replays:
+    """On the trace, until a reading needs layers that only the excerpt has."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.trace = runner, runner.trace
+        self._scores: dict[tuple[Reading, int | str | None], Score] = {}
+
+    def score(self, reading: Reading) -> Score:
+        runner = self.runner
+        if not set(reading.layers) <= set(self.trace.layers) and runner.excerpt:
+            self.trace = runner.excerpt
+        if self.trace is runner.trace:
+            return runner.score(reading)
+        return self._replayed(reading, "excerpt", self.trace)
+
+    def blanked(self, reading: Reading, layer: int | None = None) -> Score:
+        indices = range(min(len(self.trace.texts), BLANKED_TEXTS))
+        trace = self.trace if layer is None else _Blanked.of(self.trace, layer, indices)
+        return self._replayed(reading, layer, trace, indices)
+
+    def _replayed(
+        self, reading: Reading, key: int | str | None, trace: Trace, indices: range | None = None
+    ) -> Score:
+        if (reading, key) not in self._scores:
+            model, progress = self.runner.load(reading), self.runner.progress
+            self._scores[reading, key] = replay(model, trace, reading.layers, indices, progress)
+        return self._scores[reading, key]
+
+
+def _length(score: Score) -> Figure:
+    return Figure.of(lambda counts: sum(counts) / max(counts[0], 1), score.tally)
+
+
+def _handicapped(drafts: int, best: Counted, ours: Counted, theirs: Counted) -> float:
+    """The length of `best`, were each draft as much less likely as our first `drafts` are.
+
+    A weaker drafter may lose a share of its chances, or of its odds. This takes the worse.
+    """
+    own, other = ((sum(x[1 : drafts + 1]) + 0.5) / (sum(x[:drafts]) + 1) for x in (ours, theirs))
+    chances = np.array([later / max(earlier, 1) for earlier, later in pairwise(best)])
+    odds = own * (1 - other) / (other * (1 - own))
+    weakened = np.minimum(chances * own / other, chances * odds / (1 - chances + chances * odds))
+    return float(1 + weakened.cumprod().sum())
