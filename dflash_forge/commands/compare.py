@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from dflash_forge.checkpoint.memory import Source, several
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files
 from dflash_forge.core.extra import require_run_extra, versions
@@ -168,7 +168,7 @@ _Table = Sequence[Sequence[_Entry]]  # a row for each target
 
 
 def compare(
-    drafters: Sequence[files.PathLike],
+    drafters: Sequence[Source],
     target: files.PathLike | Sequence[files.PathLike] | None = None,
     *,
     prompts: Prompts | None = None,
@@ -209,7 +209,7 @@ def compare(
     of each gap, and then `text` is the training set.
     """
     require_run_extra()
-    names, targets = _several(drafters), _several(target)
+    names, targets = several(drafters), several(target)
     if not names:
         raise ForgeError("option-invalid", "There is nothing to compare.", "Name the drafters.")
     if not 0 <= budget < math.inf:
@@ -380,10 +380,6 @@ def _remarks(
         )
     if tree_budgets and (without := ", ".join(each.name for each in ranked if not each.trees)):
         yield info("tree-unsupported", f"Only DFlash 1 drafters fill a tree, and not {without}.")
-
-
-def _several(given: files.PathLike | Sequence[files.PathLike] | None) -> list[files.PathLike]:
-    return [given] if isinstance(given, str | os.PathLike) else list(given or ())
 
 
 def _tree_budgets(tree: str | Sequence[int] | None) -> tuple[int, ...]:
