@@ -29,7 +29,7 @@ _QUANTIZED = re.compile(
 )
 
 # Models round their tables up to a multiple of 64 to 1,024 rows.
-_MOST_PADDING = 1024
+MOST_PADDING = 1024
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ def lacks_only_padding(vocab_size: int, target: TargetFacts) -> bool:
 
 
 def is_padded_size(rows: int, unpadded: int) -> bool:
-    return 0 < rows - unpadded <= min(_MOST_PADDING, rows // 100)
+    return 0 < rows - unpadded <= min(MOST_PADDING, rows // 100)
 
 
 def layers_for(taps: Iterable[int], depth: int, *, raw_last: bool = False) -> tuple[int, ...]:

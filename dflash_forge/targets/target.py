@@ -42,7 +42,6 @@ _ANSWER = (
 SCORED_TOKENS = 24  # at the end of the answer
 # Guessing evenly scores 1. Models that work score near 0.1, and broken ones 1 or more.
 _WORST_SHARE = 0.5
-_FEWEST_TOKENS = 0.95  # of the embedding's rows; the rest would be padding
 
 
 class Target:
@@ -143,9 +142,6 @@ class Target:
             message += " It is damaged, quantized too hard, or not decoded here as in its server."
             raise ForgeError("target-garbled", message, use_the_base(facts))
         step = "download it again" if facts.model is None else "check its weights and its tokenizer"
-        if facts.tokenizer is not None and len(facts.tokenizer) < _FEWEST_TOKENS * facts.vocab_size:
-            message += f" Its tokenizer has only {len(facts.tokenizer):,} tokens."
-            raise ForgeError("tokenizer-invalid", message, "Pass the target's own tokenizer.")
         fix = f"Unless it is untrained, {step}: no figure here says anything of the drafter."
         return [warning("target-garbled", message, fix)]
 

@@ -12,7 +12,7 @@ from typing import Any
 from dflash_forge.core import files, jsontext
 from dflash_forge.core.findings import ForgeError, warning
 from dflash_forge.targets.config import token_ids
-from dflash_forge.targets.facts import TargetFacts, TokenFacts, bundled_target
+from dflash_forge.targets.facts import MOST_PADDING, TargetFacts, TokenFacts, bundled_target
 
 ROLES = ("bos", "eos", "pad", "unk", "mask")
 _VOCABULARY, _MERGES = b'\n    "vocab": {\n', b'\n    },\n    "merges": ['
@@ -55,10 +55,11 @@ def with_tokens(facts: TargetFacts, read_file: ReadFile) -> TargetFacts:
 
 def with_tokenizer(facts: TargetFacts, given: Any) -> TargetFacts:
     tokenizer, fault = getattr(given, "tokenizer", given), None  # a processor holds one
+    rows = facts.vocab_size
     if not hasattr(tokenizer, "added_tokens_decoder"):
         fault = "is not one of transformers"
-    elif tokenizer.vocab_size > facts.vocab_size:
-        fault = f"has {tokenizer.vocab_size:,} tokens, and the target {facts.vocab_size:,}"
+    elif tokenizer.vocab_size > rows or rows - len(tokenizer) > max(MOST_PADDING, rows // 20):
+        fault = f"has {len(tokenizer):,} tokens, and the target's embedding {rows:,}"
     if fault:
         message = f"The tokenizer ({type(given).__name__}) {fault}."
         fix = "Pass the target's own, as AutoTokenizer loads it."

@@ -254,8 +254,9 @@ def test_what_cannot_be_a_target_is_refused(saved, make, code, words):
     assert finding.code == code and words in f"{finding.message} {finding.fix}"
 
 
-def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(saved):
-    model = hf.Qwen3ForCausalLM(hf.Qwen3Config(**SIZES | {"vocab_size": 50}))
+@pytest.mark.parametrize("rows", [50, 2000])
+def test_a_tokenizer_of_another_size_is_refused(saved, rows):
+    model = hf.Qwen3ForCausalLM(hf.Qwen3Config(**SIZES | {"vocab_size": rows}))
     assert refusal(load_target, model, saved.tokenizer).code == "tokenizer-invalid"
 
 
