@@ -120,6 +120,8 @@ class ServerApi:
     neutral: dict[str, float]  # turns off the penalties and samplers that Sampling does not have
     request: dict[str, Any]  # further fields for a chat request
     how_to_enable: str
+    count_flag: str  # the setting for the number of drafts
+    count_offset: int  # what that setting holds beyond the number of drafts
     likely_causes: tuple[str, ...]  # of a good drafter doing badly in this engine
     logged_rate: str  # how its log shows accepted / drafted; a format string
     how_to_count: str  # makes /metrics hold the counters
@@ -191,6 +193,8 @@ _VLLM = ServerApi(
     neutral={**NO_PENALTIES, "repetition_penalty": 1.0},
     request={},
     how_to_enable="Start it with --speculative-config, and without --disable-log-stats.",
+    count_flag="num_speculative_tokens",
+    count_offset=0,
     likely_causes=(),
     logged_rate="Avg Draft acceptance rate: {:.1%}",
     how_to_count="Start it with --speculative-config, and without --disable-log-stats.",
@@ -241,6 +245,8 @@ _SGLANG = ServerApi(
     neutral={**NO_PENALTIES, "repetition_penalty": 1.0},
     request={"return_meta_info": True, "return_spec_tokens_details": True},
     how_to_enable="Start it with --speculative-algorithm DFLASH and a draft model.",
+    count_flag="--speculative-num-draft-tokens",
+    count_offset=1,
     likely_causes=(
         "without mask_token_id it adds a new <|MASK|> token and drafts with that",
         "it skips tensors that the config has no place for, an own embed_tokens or d2t too",
@@ -284,6 +290,8 @@ _LLAMA_CPP = ServerApi(
     # A cached prefix is evaluated in other batches, which can change a greedy reply.
     request={"cache_prompt": False},
     how_to_enable="Start it with -md DRAFTER.gguf --spec-type draft-dflash --metrics.",
+    count_flag="--spec-draft-n-max",
+    count_offset=0,
     likely_causes=(
         "the GGUF holds another mask id or theta than the config (`dflash-forge diff` shows)",
         "llama.cpp's converter drops a mask id outside dflash_config, and a window without "

@@ -180,13 +180,13 @@ def _blame(
     length, drafts = probed.score.length, probed.score.drafts_per_step
     expected, trained = smoke.length_with(drafts), len(smoke.per_position)
     figures = f"The server commits {length:.2f} tokens a step; smoke's run gives {expected:.2f}."
-    other_count = []
-    if drafts and trained and drafts != trained and (line := identity.release.engine.launch_syntax):
+    api, other_count = identity.server, []
+    if drafts and trained and drafts != trained:
         message = (
             f"The server drafts {drafts} tokens a step, and smoke drafted {trained} "
             f"for an acceptance length of {smoke.acceptance_length:.2f}."
         )
-        fix = f"Start it with {line.count} {trained + line.count_offset}."
+        fix = f"Start it with {api.count_flag} {trained + api.count_offset}."
         other_count = [warning("draft-count-differs", message, fix)]
     if doubt := _doubt(probed, smoke, expected):
         fix = "Probe an idle server with a fresh smoke report, on more prompts or more tokens."
