@@ -82,7 +82,7 @@ def _redacted_assignment(found: re.Match[str]) -> str:
     return found[0].removesuffix(found["secret"]) + REDACTED
 
 
-def for_a_page(report: Mapping[str, Any], also: Iterable[str] = ()) -> Any:
+def for_a_page(report: Mapping[str, Any]) -> Any:
     """Of a path only the last name stays, and of an address only one on this machine."""
     shown = _last_names({text for text in _texts(report) if _is_path(text)})
 
@@ -91,7 +91,7 @@ def for_a_page(report: Mapping[str, Any], also: Iterable[str] = ()) -> Any:
             text = text.replace(path, shown[path])
         return _without_folders(_HOST.sub("HOST", _ADDRESS.sub(_without_host, text)))
 
-    return _each_text(without_secrets(report, also), placeless)
+    return _each_text(without_secrets(report), placeless)
 
 
 def publishable(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
