@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dflash_forge import __version__
+from dflash_forge.checkpoint.memory import Source, several
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files, hub
 from dflash_forge.core.advice import flag_words, forge_command, free_folder, shell_path
@@ -80,10 +81,10 @@ class TuneReport(Report):
 
 
 def tune(
-    drafter: files.PathLike = ".",
+    drafter: Source = ".",
     target: files.PathLike | None = None,
     *,
-    config: files.PathLike | None = None,
+    config: Source | None = None,
     server: str | None = None,
     concurrency: int | str | Sequence[int] = 1,
     timings: Sequence[files.PathLike] | None = None,
@@ -120,7 +121,7 @@ def tune(
     timed at each `concurrency`; with `time_only` that is all, and the report serves as timings.
     """
     given = dict(locals())
-    concurrencies = _concurrencies(concurrency)
+    concurrencies, timings = _concurrencies(concurrency), several(timings)
     if not server and (time_only or concurrencies != [1]):
         flag = "--time-only" if time_only else "--concurrency"
         raise ForgeError("option-invalid", f"{flag} is for timing a server.", "Add --server.")
@@ -148,7 +149,7 @@ def tune(
     require_parallel_size(tensor_parallel, reading.config, facts)
     subject = subject_of(case, reading=reading)
     costed = Timings(case, subject)
-    for path in timings or ():
+    for path in timings:
         costed.read(files.as_path(path))
     if client:
         costed.time(client, case.server or client.identify(), options, concurrencies, progress)
@@ -166,7 +167,7 @@ def tune(
     main = next((x for x in loads if x.recommended is not None), None)
     main = main or next(iter(loads), None) or Load.of(1, (), scores)
     if can_choose:
-        stored = () if measured == TRANSFORMERS else timings or ()
+        stored = () if measured == TRANSFORMERS else timings
         to_time = partial(_to_time, _again(case, client, stored, given), bool(client))
         findings += on_the_choice(loads or [main], to_time)
 
@@ -307,8 +308,8 @@ def _naming(case: Case) -> list[str]:
     """The words that give another command this drafter, its target and its config."""
     assert case.target and case.checkpoint
     words = [shell_path(case.checkpoint.source), "--target", case.target.name]
-    config = case.drafter.config and case.drafter.config.path
-    if config and (config.parent, config.name) != (case.checkpoint.folder, CONFIG_NAME):
+    config, folder = case.next_steps.config, case.checkpoint.folder
+    if config and config != (folder and folder / CONFIG_NAME):
         words += ["--config", shell_path(config)]
     return words
 

@@ -28,11 +28,13 @@ Count = Annotated[int, Meta(ge=0, le=2**53)]
 Tokens = Annotated[int, Meta(ge=1, le=2**31)]
 
 
-def read_report(path: Path, code: str, **shapes: type[T]) -> T:
+def read_report(path: Path | dict[str, Any], code: str, **shapes: type[T]) -> T:
     """`shapes` maps each command whose report will do to the dataclass that it is read into.
 
-    Any other file is refused under `code`.
+    Any other file is refused under `code`. A dict is a report's JSON.
     """
+    if isinstance(path, dict):
+        return _shaped(path, "<report>", code, shapes)
     report = jsontext.read_json_object(path, limit=limits.LARGE_JSON_BYTES).value
     return _shaped(report, path, code, shapes)
 
