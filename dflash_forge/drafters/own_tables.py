@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -47,6 +48,14 @@ def with_tables_compared(
         is_copy[name] = not rows
         findings.append(_outcome(name, own, rows))
     return replace(anatomy, is_copy=is_copy), findings
+
+
+def embedding_of(target: TargetFacts) -> Tensor | None:
+    """Where it can be read without a download."""
+    with suppress(_CannotTellError):
+        table = _target_table("embed_tokens", _local_weights(target))
+        return table if table and table.shape[1:] == (target.hidden_size,) else None
+    return None
 
 
 def _outcome(name: str, own: Tensor, rows: list[int]) -> Finding:

@@ -13,7 +13,6 @@ import numpy as np
 
 from dflash_forge.checkpoint.anatomy import Anatomy
 from dflash_forge.checkpoint.gguf import gguf_name
-from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.config.gguf import ARCHITECTURE, write_gguf_config
 from dflash_forge.config.model import ResolvedConfig
@@ -21,6 +20,7 @@ from dflash_forge.core import files, hub, jsontext, limits
 from dflash_forge.core.extra import require_run_extra
 from dflash_forge.core.findings import Finding, ForgeError, info, warning
 from dflash_forge.core.progress import Progress
+from dflash_forge.drafters.own_tables import embedding_of
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.engines.catalog.llama_cpp import embedding_scale
 from dflash_forge.exports import tensors
@@ -152,7 +152,7 @@ def _check_range(key: str, value: Any) -> None:
 
 def _embedding_with_mask(mask_file: Path, reading: Reading, target: TargetFacts) -> Outgoing:
     """llama.cpp has no separate mask vector, so the drafter gets a table of its own."""
-    table = reading.checkpoint.tensors.get("embed_tokens.weight") or _target_embedding(target)
+    table = reading.checkpoint.tensors.get("embed_tokens.weight") or embedding_of(target)
     if table is None or table.dtype not in tensors.FLOAT_BYTES:
         raise ForgeError(
             "target-weights-missing",
@@ -165,24 +165,6 @@ def _embedding_with_mask(mask_file: Path, reading: Reading, target: TargetFacts)
 
     row = read_mask_row(mask_file, reading.config).float().numpy()
     return tensors.with_row(_EMBEDDING, table, reading.config.mask_token_id, row)
-
-
-def _target_embedding(target: TargetFacts) -> Tensor | None:
-    from dflash_forge.checkpoint.open import cached_folder
-
-    place = hub.locate(target.name)
-    folder = cached_folder(place) if isinstance(place, hub.Repo) else place
-    try:
-        weights = open_checkpoint(folder if folder.is_dir() else folder.parent) if folder else None
-    except ForgeError:
-        return None
-    tables = {
-        name: tensor
-        for name, tensor in (weights.tensors if weights else {}).items()
-        if name.endswith("embed_tokens.weight")
-        and tensor.shape == (target.vocab_size, target.hidden_size)
-    }
-    return tables[min(tables, key=len)] if tables else None
 
 
 def _tokenizer_metadata(target: TargetFacts) -> tuple[dict[str, Any], list[Finding]]:
