@@ -32,6 +32,7 @@ from dflash_forge.engines.release import Release
 from dflash_forge.exports.config import refuse_errors
 from dflash_forge.exports.folder import GGUF_NAME
 from dflash_forge.exports.plan import TARGET_PLACEHOLDER, Plan, require_exportable
+from dflash_forge.exports.safetensors import changes_needed
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS
 from dflash_forge.measure.reports import (
     Length,
@@ -155,7 +156,7 @@ def _plans(case: Case, own: Plan) -> Iterator[tuple[Plan, Path]]:
             refuse_errors(plan.findings)
         except ForgeError:
             continue
-        reads_names = all(
+        reads_names = any(changes_needed(own)) or all(  # rewritten weights have the usual ones
             engine.serving.reads_name(tensor.stored_name, name)
             for name, tensor in checkpoint.tensors.items()
         )

@@ -23,14 +23,14 @@ _SINGLE, _INDEX = STANDARD_NAMES
 
 
 def write_weights(plan: Plan, stage: Stage, *, copy: bool) -> list[Finding]:
-    if changes := list(_changes_needed(plan)):
+    if changes := list(changes_needed(plan)):
         _rewrite(plan, stage)
     else:
         _copy(plan.reading.checkpoint, stage, copy=copy)
     return [info("weights-rewritten", change) for change in changes]
 
 
-def _changes_needed(plan: Plan) -> Iterator[str]:
+def changes_needed(plan: Plan) -> Iterator[str]:
     """Why the engine cannot be given the files as they are; nothing if it can."""
     checkpoint, serving = plan.reading.checkpoint, plan.engine.serving
     if checkpoint.format == "gguf":

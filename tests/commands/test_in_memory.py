@@ -103,9 +103,10 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_exports_the_same_weights(form, module, config, target, saved, here):
-    export(FORMS[form](module), "out", engine="vllm", target=target, config=config)
-    assert contents(here / "out")["model.safetensors"] == contents(saved)["model.safetensors"]
+def test_every_form_exports_the_same_folder(form, module, config, target, saved, here):
+    for folder, weights in {"a": saved, "b": FORMS[form](module)}.items():
+        export(weights, folder, engine="vllm", target=target, config=config, card=True)
+    assert contents(here / "a") == contents(here / "b")
 
 
 @pytest.mark.parametrize("engine", ENGINE_NAMES)
