@@ -14,7 +14,7 @@ from dflash_forge.core import files, hub, jsontext
 from dflash_forge.core.findings import Finding, ForgeError, info
 from dflash_forge.core.limits import within
 from dflash_forge.targets.config import DRAFTER_NAME, identify, read_target_config
-from dflash_forge.targets.facts import UNNAMED, Adapter, TargetFacts, bundled_target
+from dflash_forge.targets.facts import Adapter, TargetFacts, bundled_target
 from dflash_forge.targets.folder import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -91,8 +91,6 @@ def as_target(source: files.PathLike) -> TargetFacts | None:
 
 def served_target(target: TargetFacts) -> tuple[str, str | None]:
     """A hub id and its revision, or a folder."""
-    if target.name == UNNAMED:
-        return UNNAMED, None
     where = hub.locate(target.adapter.base if target.adapter else target.name)
     if isinstance(where, hub.Repo):
         return where.id, where.revision

@@ -18,7 +18,7 @@ from dflash_forge.targets.facts import TargetFacts
 from dflash_forge.targets.in_memory import is_plain, offloader, values_of
 from dflash_forge.targets.machine import Machine, PlacementOptions
 from dflash_forge.targets.model import TargetModel
-from dflash_forge.targets.placement import Placement, Planner, Where
+from dflash_forge.targets.placement import Placement, Planner
 from dflash_forge.targets.size import Footprint, Part, TargetSize
 from dflash_forge.targets.stored import StoredTarget
 from dflash_forge.targets.target import Target
@@ -119,16 +119,19 @@ class _InPlace(Planner):
 
     weights: _HeldWeights
 
+    @property
+    def _gpus(self) -> list[int]:
+        """Those that the model lies on, the head's first."""
+        devices = [self.weights.home, *(each.device for each in self.weights.skeleton.parameters())]
+        return list(dict.fromkeys(each.index for each in devices if each.type == "cuda"))
+
     def streamed(self, longest: int) -> Placement:
-        home, dtype = self.weights.home, self.size.dtype
-        devices = {each.device for each in self.weights.skeleton.parameters()} | {home}
-        gpus = sorted(each.index for each in devices if each.type == "cuda")
+        gpus, dtype = self._gpus, self.size.dtype
         free = self.machine.gpus.free(gpus) if gpus else {}
         spare = min((free.get(at, 0) for at in gpus), default=self.machine.cpu_free) // 2
-        if home.type == "cuda":
-            self.machine.gpus.open(home.index)
-        places: dict[str, Where] = {str(at): at for at in gpus}
-        return Placement(home, dtype, dtype, places, spare)
+        if gpus:
+            self.machine.gpus.open(gpus[0])
+        return Placement(self.weights.home, dtype, dtype, {str(at): at for at in gpus}, spare)
 
     alone = streamed
 
@@ -136,9 +139,10 @@ class _InPlace(Planner):
         return self.streamed(longest)
 
     def replay(self, drafters: Sequence[Checkpoint], *, target_runs: bool) -> Placement:
+        """No further GPU is taken unasked, since it may be another rank's."""
         home, options = self.weights.home, self.options
 
-        def beside(options: PlacementOptions, shared: torch.dtype | None = None) -> Placement:
+        def planned(options: PlacementOptions, shared: torch.dtype | None = None) -> Placement:
             def head(dtype: torch.dtype, packed: bool) -> Footprint:
                 return Footprint(Part((), (dtype != shared) * self.size.head * dtype.itemsize))
 
@@ -146,9 +150,10 @@ class _InPlace(Planner):
             return planner.replay(drafters, target_runs=False)
 
         if options.device or options.gpus:
-            return beside(options)
-        gpus = (home.index,) if home.type == "cuda" else None
+            return planned(options)
         with suppress(ForgeError):
-            return beside(replace(options, device=home.type, gpus=gpus), self.size.dtype)
-        note = info("gpus-full", f"The drafter does not fit beside the target's head, on {home}.")
-        return beside(options).noting(note)
+            beside = replace(options, device=home.type, gpus=tuple(self._gpus[:1]) or None)
+            return planned(beside, shared=self.size.dtype)
+        message = f"The drafter does not fit beside the target's head on {home}, so it ran on the"
+        note = info("gpus-full", f"{message} CPU.", "Name a GPU that has room, with --gpus.")
+        return planned(replace(options, device="cpu")).noting(note)

@@ -330,7 +330,8 @@ def test_memory_that_this_process_has_cached_counts_as_free(kind, monkeypatch):
         assert free() == 21 * GIB
 
 
-def test_a_drafter_without_room_beside_the_head_goes_elsewhere(saved):
-    with simulated_gpus([8 * GIB, GIB]):
+def test_a_drafter_without_room_beside_the_head_takes_no_other_gpu(saved):
+    with simulated_gpus([8 * GIB, GIB]) as gpus:
         ran = run(saved, from_files(saved).to("cuda:1"), trace=saved.trace)
-    assert ran.runner.placement.home == torch.device("cuda:0") and ran.codes == {"gpus-full"}
+    assert ran.runner.placement.home.type == "cpu" and ran.codes == {"gpus-full"}
+    assert gpus.contexts == {1}
