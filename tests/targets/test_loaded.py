@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers as hf
 from accelerate import dispatch_model
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from safetensors.torch import save_file
 
 from dflash_forge import infer_config, validate
@@ -301,6 +302,22 @@ def test_on_a_gpu_the_drafter_goes_beside_the_head(saved, text, kind):
         assert run(saved, from_files(saved), **text).runner.placement.home.type == "cpu"
     assert_alike(ours, expected)
     assert_alike(on_host, expected)
+
+
+@pytest.mark.slow
+@both_sources
+def test_a_device_map_over_two_gpus(saved, text):
+    expected = run(saved, from_files(saved), **text)
+    places = {f"model.layers.{at}": at // 2 for at in range(DEPTH)}
+    places |= {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm_head": 1}
+    with simulated_gpus([8 * GIB] * 2) as gpus:
+        model = from_files(saved)
+        for name, at in places.items():
+            gpu = torch.device("cuda", at)
+            add_hook_to_module(model.get_submodule(name).to(gpu), AlignDevicesHook(gpu))
+        ours = run(saved, model, **text)
+    assert_alike(ours, expected)
+    assert ours.runner.placement.home.index == 1 and min(gpus.products.values()) > 0
 
 
 @both_sources
