@@ -48,6 +48,7 @@ class Recipe:
     muon: bool = False  # for the matrices, in place of AdamW
     autocast: bool = False  # products in bfloat16, on a CPU that is faster at them
     warm_up_steps: int = WARM_UP_STEPS
+    rollouts_per_step: int = ROLLOUTS_PER_STEP
 
 
 USUAL = Recipe()
@@ -116,7 +117,7 @@ def train(
     if not done and 0 in checkpoints:
         _save(drafter, columns, checkpoints[0])
     for step in range(done + 1, steps + 1):
-        rows = rng.sample(usable, ROLLOUTS_PER_STEP)
+        rows = rng.sample(usable, recipe.rollouts_per_step)
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             loss = _loss(drafter, data, rows, scale, common)
         loss.backward()
