@@ -1,4 +1,4 @@
-"""Read the taps of drafters whose truth is known, and of some that must measure none.
+"""Read the taps of drafters whose truth is known, and of some that must show none.
 
 python -m benchmarks.recover_taps FOLDER [NAME ...]
 
@@ -21,7 +21,7 @@ from dflash_forge import recover
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smollm2-135m" / "model.safetensors"
 CONTROLS = ("random", "other-model", "relative")
 HEADINGS = (
-    *("Drafter", "True taps", "Exact", "Measured", "Wrong and measured", "Last layer"),
+    *("Drafter", "True taps", "Exact", "Clear", "Wrong and clear", "Last layer"),
     *("Least times the null", "Least sharpness", "Answer"),
 )
 
@@ -60,18 +60,13 @@ def row(name: str, weights: Path, target: str, truth: tuple[int, ...]) -> list[s
     peaks = [slot.peak for slot in report.taps if slot.peak]
     field = report.fields.get("target_layer_ids")
     right = [bool(field and truth and field.value[at] == truth[at]) for at in range(len(peaks))]
-    measured = [slot.measured for slot in report.taps]
+    clear = [peak.is_clear for peak in peaks]
     return [
         name,
         ", ".join(map(str, truth)) or "none",
         f"{sum(right)} of {len(peaks)}",
-        str(sum(measured)),
-        str(
-            sum(
-                is_measured > is_right
-                for is_measured, is_right in zip(measured, right, strict=True)
-            )
-        ),
+        str(sum(clear)),
+        str(sum(is_clear > is_right for is_clear, is_right in zip(clear, right, strict=True))),
         report.last_tap or "",
         f"{min(peak.score / peak.null for peak in peaks):.1f}",
         f"{min(peak.sharpness for peak in peaks):.2f}",

@@ -277,14 +277,15 @@ def _tap_chart(report: Json) -> Iterator[Block]:
         axis = " " * (-first % 5) + "".join(f"{layer:<5}" for layer in layers if layer % 5 == 0)
         lines.append([Styled(" " * _TAP_LABEL_WIDTH + axis.rstrip(), "dim")])
         lines += [list(_tap_row(slot, slot["peak"], layers)) for slot in slots]
-    legend = f"{_BARS[0]} as by chance, {_BARS[-1]} the peak; ? not measured"
+    legend = f"{_BARS[0]} as by chance, {_BARS[-1]} the peak; ? in doubt"
     yield Listing([*lines, [Styled(legend, "dim")]])
 
 
 def _tap_row(slot: Json, peak: Json, layers: range) -> Iterator[Cell]:
     stands_out, scores = peak["score"] > peak["bar"], peak["scores"]
     layer = f"{len(scores) - 1} normed" if slot["layer"] == "normed" else f"at {slot['layer']}"
-    label = f"tap {layer}{'' if slot['measured'] else '?'}"
+    is_read = not peak["doubt"] and slot["layer"] in (peak["tap"], "normed")
+    label = f"tap {layer}{'' if slot['measured'] or is_read else '?'}"
     yield (label if stands_out or slot["rivals"] else "no peak").ljust(_TAP_LABEL_WIDTH)
     for at in layers:
         share = (scores[at] - peak["null"]) / (max(peak["score"], peak["bar"]) - peak["null"])

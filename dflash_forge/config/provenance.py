@@ -9,7 +9,7 @@ from dflash_forge.config.kinds import COUNT
 from dflash_forge.core.findings import ForgeError, too_new
 from dflash_forge.core.typed_json import OPTIONAL, JsonObject
 
-Source = Literal["shape", "target", "reference", "assumed", "measured", "user", "trainer"]
+Source = Literal["shape", "target", "reference", "assumed", "measured", "user", "trainer", "read"]
 
 NOTE_KEY = "dflash_forge"
 NOTE_VERSION = 1
@@ -39,7 +39,7 @@ class Note(JsonObject):
     measured: dict[str, Any] | None = field(default=None, metadata=OPTIONAL)
     # Whether recover searched every field to the end, and not just the taps.
     searched: bool | None = field(default=None, metadata=OPTIONAL)
-    # The values that smoke found better than those before them. They stay assumed.
+    # The values that smoke found better than those before them, and taps that were only read.
     preferred: dict[str, Any] | None = field(default=None, metadata=OPTIONAL)
 
     @property

@@ -67,6 +67,7 @@ def build_config(
         for name, value in (earlier.preferred or {}).items()
         if name not in measured and value == jsonable(stated.get(name))
     }
+    preferred |= {name: jsonable(f.value) for name, f in fields.items() if f.source == "read"}
     note = Note(
         assumed=assumed_names(fields),
         measured=measured if measured or searched is not None else None,
@@ -121,8 +122,8 @@ def without_disproved(
 def _has_own_taps(
     fields: Mapping[str, Sourced], checkpoint: Checkpoint, target: TargetFacts
 ) -> bool:
-    """Whether the measured taps rule out every published drafter that the shapes allow."""
-    if not (taps := fields.get("target_layer_ids")) or taps.source != "measured":
+    """Whether the recovered taps rule out every published drafter that the shapes allow."""
+    if not (taps := fields.get("target_layer_ids")) or taps.source not in ("measured", "read"):
         return False
     published = [r.values["target_layer_ids"] for r in matching(dissect(checkpoint), target).exact]
     return bool(published) and tuple(taps.value) not in published

@@ -135,7 +135,8 @@ def _values(config: ResolvedConfig) -> Iterator[Block]:
     rows = [f"| `{name}` | {json.dumps(config.get(name))} |" for name in _SHOWN]
     yield RawMarkdown("\n".join(["| Field | Value |", "|---|---|", *rows]))
     note = note_if_readable(config.extras)
-    if note.weights == "published" and not note.measured:
+    has_taps = "target_layer_ids" in (note.preferred or {})
+    if note.weights == "published" and not (note.measured or has_taps):
         yield Paragraph("The taps and the mask are a published drafter's, matched by shape alone.")
     if names := [f"`{name}`" for name in config.values if name in note.assumed]:
         yield RawMarkdown(f"These values are assumed, not measured: {', '.join(names)}.")

@@ -57,7 +57,7 @@ def given_field(case: Case, name: str, value: Any) -> Sourced:
     if config.is_measured(name) and name in (config.note.measured or {}):
         return Sourced(value, "measured", "by an earlier recover")
     if config.is_measured(name):
-        return Sourced(value, "assumed", "the best that smoke tried")
+        return Sourced(value, "assumed", "the best that smoke tried, or what fc showed")
     if name in config.note.assumed:
         return Sourced(value, "assumed", "as the config records")
     is_published = config.note.weights == "published" and field.fixed_by == "training"
@@ -131,7 +131,7 @@ def assumed(case: Case, config: TypedConfig) -> Outcomes:
     sentences = []
     if note.assumed:
         sentences.append(f"The config records these values as assumed: {', '.join(note.assumed)}.")
-    has_taps = "target_layer_ids" in (note.measured or {})
+    has_taps = "target_layer_ids" in (note.measured or {}) | (note.preferred or {})
     if note.weights == "published" and not (has_taps or config.is_searched):
         sentences.append(
             "The taps and the mask are those of a published drafter, matched by shape alone."

@@ -234,6 +234,10 @@ class Climb:
     def _confirm(self) -> None:
         best, rivals, fold = self.best, self.rivals, self.held_out
         nearest = rivals.nearest(self.masks.rivals(best.config.mask_token_id), self.open_slots)
+        # After a fine-tune the given tap can be the true one, however far it is from the peak.
+        given = enumerate(self.start.reading.layers if self.start.origin else ())
+        moved = [with_tap(best, slot, layer) for slot, layer in given if layer not in best.layers]
+        nearest += [each for each in moved if each not in nearest]
         indistinct = [Trial(best, rival) for rival in rivals.indistinct()]
         self.trials = Trials([Trial(best, rival) for rival in nearest] + indistinct)
         for slot in set(range(len(self.peaks))) - set(self.open_slots):

@@ -37,6 +37,7 @@ from dflash_forge.search.smooth_score import (
 from dflash_forge.search.taps import (
     Peak,
     Slot,
+    differing_taps,
     last_tap_finding,
     peak_findings,
     taps_field,
@@ -64,7 +65,7 @@ class Trial:
         self.margin = Margin(inf, inf, 0)  # the winner's, once there are units behind it
         self.beaten = self.closed = False
         self.proven = False  # beaten over enough prompts to say so by itself
-        self.is_check = False  # of a tap that the weights show, so only a conflict matters
+        self.is_check = False  # of a tap that the weights show, so a conflict is followed up
 
     @property
     def keeps_level(self) -> bool:
@@ -85,7 +86,8 @@ class Trial:
         bar = PROOF if len(seen) == total else EARLY_PROOF
         self.proven = self.beaten = margin.nats >= SMALLEST_MARGIN and margin.z >= bar
         hopeless = not has_a_chance(margin, PROOF, len(seen) / total, SMALLEST_MARGIN)
-        self.closed = margin.nats > -CONFLICT if self.is_check else self.beaten or hopeless
+        may_conflict = self.is_check and margin.nats <= -CONFLICT
+        self.closed = self.beaten or (hopeless and not may_conflict)
 
 
 class Trials(tuple[Trial, ...]):
@@ -211,7 +213,7 @@ class Outcome:
             # A peak in doubt still speaks against a narrow win of a layer not among its best.
             is_plausible = not peak.stands_out or self.found.config[TAPS][at] in peak.ranking[:2]
             is_plausible |= all(trial.margin.nats > CONFLICT for trial in scored)
-            is_settled = peak.is_clear or (trials.is_settled and is_plausible)
+            is_settled = trials.is_settled and is_plausible
             rivals = tuple(_rival(_layer(trial.rival, at), trial) for trial in scored)
             slots.append(Slot(_layer(self.found, at), is_settled and is_trusted, rivals, peak))
         return tuple(slots)
@@ -243,10 +245,13 @@ class Outcome:
 
     def is_wrong(self, given: Mapping[str, Any], *, costs: bool, scores_worse: bool) -> bool:
         """Whether given values are shown to be wrong. One that ties with the winner never is."""
-        if TAPS in given:  # the weights tell, however little is accepted
+        if TAPS in given:  # a peak alone may date from before a fine-tune
+            loses = costs or scores_worse
             slots = zip(self.slots, self.peaks, self.best.config[TAPS], given[TAPS], strict=True)
             shown = (
-                s.measured or peak.is_clear for s, peak, ours, theirs in slots if ours != theirs
+                s.measured or (peak.is_clear and loses)
+                for s, peak, ours, theirs in slots
+                if ours != theirs
             )
             if any(shown) and not self._conflicts:
                 return True
@@ -277,6 +282,9 @@ class Outcome:
             is_settled |= self.peaks[at].last == self.last_tap
             yield last_tap_finding(self.last_tap, self.target, is_settled=is_settled)
         yield from peak_findings(self.peaks, self.target)
+        for change in self.changes:
+            if TAPS in change.given and not (change.wrong or self._conflicts):
+                yield from differing_taps(str(self.start.origin), change.given[TAPS], self.peaks)
         if self._conflicts:
             yield warning(
                 "taps-conflict",
@@ -307,7 +315,7 @@ class Outcome:
     def _what_fc_shows(self) -> str:
         """That holds on any text, and needs no search."""
         taps = taps_field(self.peaks)
-        is_shown = taps.source == "measured" and not self._conflicts
+        is_shown = taps.source == "read" and not self._conflicts
         return f"fc reads taps {list(taps.value)}. " if is_shown else ""
 
     @property
@@ -335,7 +343,7 @@ class Outcome:
         tied = (_value(name, trial) for trial in trials.ties)
         ties = list({repr(each): each for each in tied}.values())[:MOST_ALTERNATIVES]
         if name == TAPS:
-            unsettled = ", ".join(str(slot.layer) for slot in self.slots if not slot.measured)
+            unsettled = ", ".join(str(slot.layer) for slot in self._open_slots)
             reason = f"neither fc nor drafter passes settle tap {unsettled}; {_MORE_TOKENS}"
             return self._taps() or assumed(reason, ties)
         if name in self._overruled:
@@ -367,21 +375,26 @@ class Outcome:
         """None if some slot is merely left open."""
         taps, read = self.best.config.target_layer_ids, taps_field(self.peaks)
         if self._conflicts:
-            others = {read.value, self.found.config[TAPS]} - {taps}
-            return Sourced(taps, "assumed", "the weights and drafter passes conflict", (*others,))
+            rest = {read.value, self.found.config[TAPS]} - {taps}
+            return Sourced(taps, "assumed", "the weights and drafter passes conflict", (*rest,))
         if not self.is_complete:
             return Sourced(
                 taps, "assumed", "the best found, but the search stopped before its check"
             )
         trial = self.trials.on(TAPS).runner_up
         rival = trial.rival.config[TAPS] if trial else taps  # the same, if only the norm differs
-        if read.source == "measured":
-            reason = f"{read.reason}; no neighbour drafts much better"
-        elif self.found.config[TAPS] == taps and all(slot.measured for slot in self.slots):
-            reason = "settled by drafter passes where fc left doubt"
-        else:
-            return None
-        return Sourced(taps, "measured", reason, () if rival == taps else (rival,))
+        others, is_found = () if rival == taps else (rival,), self.found.config[TAPS] == taps
+        if is_found and all(slot.measured for slot in self.slots):
+            return Sourced(taps, "measured", "each drafts better than its rivals", others)
+        if read.source == "read":
+            return Sourced(taps, "read", f"{read.reason}; no neighbour drafts much better", others)
+        reason = "from fc, and by drafter passes where it left doubt"
+        return Sourced(taps, "read", reason, others) if is_found and not self._open_slots else None
+
+    @property
+    def _open_slots(self) -> list[Slot]:
+        pairs = zip(self.slots, self.peaks, strict=True)
+        return [slot for slot, peak in pairs if not (slot.measured or peak.is_clear)]
 
     def _why_open(self, name: str) -> str:
         if not self.is_complete:

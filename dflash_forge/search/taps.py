@@ -1,4 +1,8 @@
-"""What the slots of `fc` say about the taps, and the bars that make that a measurement."""
+"""What the slots of `fc` say about the taps, and the bars that make a peak clear.
+
+A fine-tune onto other taps leaves the old peaks as clear as they were. So even clear ones make the
+taps `read`, and only drafter passes make them `measured`.
+"""
 
 from __future__ import annotations
 
@@ -112,7 +116,7 @@ def taps_field(peaks: Sequence[Peak], stated: Sequence[int] = ()) -> Sourced:
     if not doubted:
         times = min(peak.score / peak.null for peak in peaks)
         reason = f"every slot of fc peaks at {times:.0f} times its null or more, on either half"
-        return Sourced(taps, "measured", f"{reason} of the text")
+        return Sourced(taps, "read", f"{reason} of the text")
     reason = "; ".join(f"tap {taps[slot]} is in doubt: {peak.doubt}" for slot, peak in doubted)
     fits = len(stated) == len(peaks) and set(stated) <= set(range(len(peaks[0].scores)))
     if fits and (kept := corrected_taps(stated, peaks)) != taps:
@@ -168,6 +172,19 @@ def peak_findings(peaks: Sequence[Peak], target: TargetFacts) -> Iterator[Findin
         )
 
 
+def differing_taps(origin: str, stated: Sequence[int], peaks: Sequence[Peak]) -> Iterator[Finding]:
+    """Only clear peaks contradict a config."""
+    differs = any(x.is_clear and x.tap != tap for tap, x in zip(stated, peaks, strict=False))
+    if differs or len(stated) not in (0, len(peaks)):
+        read = ", ".join(str(peak.tap) if peak.is_clear else "?" for peak in peaks)
+        message = f"{origin} has taps {list(stated)}, but fc reads [{read}]."
+        fix = (
+            "Use the taps that were read, unless the drafter was fine-tuned onto the config's: "
+            "fc goes on showing the earlier ones."
+        )
+        yield warning("taps-differ", message, fix)
+
+
 def last_tap_finding(how: str | None, target: TargetFacts, *, is_settled: bool) -> Finding:
     reads = f"The drafter reads layer {target.num_hidden_layers - 1}, the target's last"
     seen = "; fc does not show whether before or after the final norm, but a full recover does"
@@ -211,7 +228,7 @@ class TapsOutcome:
         self.stated = (file.stated.get(TAPS) or ()) if file and start else ()
         self.taps = taps_field(peaks, self.stated)
         self.slots = tuple(
-            Slot("normed" if peak.last == "normed" else tap, peak.is_clear, rivals=(), peak=peak)
+            Slot("normed" if peak.last == "normed" else tap, False, rivals=(), peak=peak)
             for tap, peak in zip(self.taps.value, peaks, strict=True)
         )
         standing = [peak for peak in peaks if peak.stands_out]
@@ -224,7 +241,10 @@ class TapsOutcome:
             self.answer = f"No tap can be read: {why_no_peak(peaks, self.target)}."
             return
         count = sum(peak.is_clear for peak in peaks)
-        self.answer = f"Taps {list(self.taps.value)}: {count} of {len(peaks)} are measured."
+        self.answer = (
+            f"Taps {list(self.taps.value)}: {count} of {len(peaks)} are clear in fc. "
+            "A later fine-tune onto other taps would not show there."
+        )
         self.fields = {**(start.fields if start else {}), TAPS: self.taps}
         if start:
             self.reading = start.reading.changed(target_layer_ids=self.taps.value)
@@ -246,11 +266,5 @@ class TapsOutcome:
             )
             return
         yield from self.start.findings
-        # Only clear peaks contradict a config.
-        pairs = zip(self.stated, self.peaks, strict=False)
-        differs = any(peak.is_clear and peak.tap != tap for tap, peak in pairs)
-        if differs or len(self.stated) not in (0, len(self.peaks)):
-            read = ", ".join(str(peak.tap) if peak.is_clear else "?" for peak in self.peaks)
-            origin = self.case.drafter.require_config().origin
-            message = f"{origin} has taps {list(self.stated)}, but fc reads [{read}]."
-            yield warning("taps-differ", message, "Use the taps that were read.")
+        if file := self.case.drafter.config:
+            yield from differing_taps(file.origin, self.stated, self.peaks)

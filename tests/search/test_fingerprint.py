@@ -14,11 +14,15 @@ from torch.nn import functional as F
 
 from benchmarks.training.fresh import pack_fc
 from benchmarks.training.questions import questions
-from dflash_forge import recover
+from dflash_forge import recover, validate
 from dflash_forge.checkpoint.open import open_checkpoint
 from dflash_forge.drafters.model import Vocabulary
-from dflash_forge.search.fingerprint import read_slots
+from dflash_forge.measure.texts import TextOptions
+from dflash_forge.measure.tracer import Tracer
+from dflash_forge.search.fingerprint import Directions, read_slots
 from dflash_forge.targets.facts import TargetFacts
+from dflash_forge.targets.load import load_target
+from dflash_forge.targets.machine import PlacementOptions
 from tests.support.cli import assert_fits_schema, forge, refusal
 from tests.support.models import DFLASH2, HIDDEN, VOCABULARY, random_drafter
 from tests.support.targets import save_config, save_target
@@ -45,7 +49,7 @@ def wide_target(seed):
     return model
 
 
-def trained_slots(model):
+def trained_slots(model, start=None, steps=60):
     """For each layer, a projection that has learnt to predict the next tokens from it."""
     text = " ".join(questions(120)).encode("ascii", "ignore").replace(b"\n", b" ")
     tokens = torch.tensor(list(text[: 32 * 96])).view(32, 96) - 32
@@ -56,9 +60,10 @@ def trained_slots(model):
     states[EMBEDDING] = model.model.embed_tokens(tokens)
     inputs = torch.stack([each[:, 1:-1].flatten(0, 1) for each in states.values()])
     labels = tokens[:, 2:].flatten()
-    slots = nn.Parameter(0.02 * torch.randn(len(inputs), WIDTH, WIDTH))
+    fresh = 0.02 * torch.randn(len(inputs), WIDTH, WIDTH)
+    slots = nn.Parameter(fresh if start is None else start.expand_as(fresh).clone())
     head, optimizer = torch.randn(WIDTH, VOCABULARY) / WIDTH**0.5, torch.optim.Adam([slots], 1e-2)
-    for _ in range(60):
+    for _ in range(steps):
         rows = torch.randint(len(labels), (64,))
         logits = F.rms_norm(inputs[:, rows] @ slots.mT, (WIDTH,)) @ head
         F.cross_entropy(logits.flatten(0, 1), labels[rows].repeat(len(inputs))).backward()
@@ -104,8 +109,8 @@ def test_one_pass_of_the_target_gives_the_taps(wide, tmp_path, variant):
     report = outcome.json
     assert_fits_schema(report, "recover")
     assert (outcome.status, report["target_passes"], report["passes"]) == (0, 1, 0)
-    measured = {n: f["value"] for n, f in report["fields"].items() if f["source"] == "measured"}
-    assert measured == {"target_layer_ids": list(TAPS)}
+    shown = {n: f["value"] for n, f in report["fields"].items() if f["source"] == "read"}
+    assert shown == {"target_layer_ids": list(TAPS)}
     written = json.loads((tmp_path / "config.json").read_text())
     assert written["dflash_config"]["target_layer_ids"] == list(TAPS)
 
@@ -127,7 +132,7 @@ def test_the_command_that_infer_config_gives_corrects_the_taps(wide, tmp_path):
 @pytest.mark.parametrize(("layer", "last"), [(DEPTH - 1, "raw"), (NORMED, "normed")])
 def test_the_last_layer_is_told_raw_from_normed(wide, tmp_path, layer, last):
     report = read(wide, tmp_path, (0, 2, layer))
-    assert (taps_of(report), report.last_tap) == (((0, 2, DEPTH - 1), "measured"), last)
+    assert (taps_of(report), report.last_tap) == (((0, 2, DEPTH - 1), "read"), last)
 
 
 @pytest.mark.parametrize(
@@ -135,19 +140,41 @@ def test_the_last_layer_is_told_raw_from_normed(wide, tmp_path, layer, last):
 )
 def test_slots_out_of_order_or_repeated_are_reported(wide, tmp_path, layers, code):
     report = read(wide, tmp_path, layers)
-    assert taps_of(report) == (layers, "measured") and code in codes(report)
+    assert taps_of(report) == (layers, "read") and code in codes(report)
 
 
-def test_a_slot_that_reads_the_embedding_is_not_measured(wide, tmp_path):
+def test_a_slot_that_reads_the_embedding_is_in_doubt(wide, tmp_path):
     report = read(wide, tmp_path, (EMBEDDING, 2, 3))
-    assert [slot.measured for slot in report.taps] == [False, True, True]
+    assert [slot.peak.is_clear for slot in report.taps] == [False, True, True]
     assert taps_of(report)[1] == "assumed" and "tap-is-embedding" in codes(report)
+
+
+def test_a_fine_tune_keeps_the_old_peak_so_fc_alone_measures_no_tap(wide, tmp_path):
+    moved = trained_slots(wide_target(seed=0), start=wide.slots[3], steps=5)[4]
+    spec = write_weights(tmp_path, [wide.slots[0], wide.slots[2], moved])
+    save_config(spec, tmp_path / "config.json", target_layer_ids=(0, 2, 4))
+    report = recover(tmp_path, wide.target, only="taps", write=True)
+    assert taps_of(report) == (TAPS, "read") and not any(slot.measured for slot in report.taps)
+    assert "fine-tuned" in next(x.fix for x in report.findings if x.code == "taps-differ")
+    # Whoever knows of the fine-tune puts its taps back, and is not told to undo that.
+    report.config["dflash_config"]["target_layer_ids"] = [0, 2, 4]
+    report.output.write_text(json.dumps(report.config))
+    assert "differs-from-measured" not in codes(validate(report.output, weights=tmp_path))
+
+
+def test_the_directions_of_one_pass_serve_any_fc(wide):
+    with Tracer(load_target(wide.target), TextOptions.parse(None), PlacementOptions()) as tracer:
+        directions = Directions.of(tracer)
+    for taps in (TAPS, (1, 4)):
+        slots = [wide.slots[tap] for tap in taps]
+        assert directions.best_taps(slots) == tuple(x.tap for x in directions.peaks(slots)) == taps
+    assert directions.best_taps([wide.slots[NORMED], wide.slots[EMBEDDING]]) == (DEPTH - 1, -1)
 
 
 def test_four_bits_are_enough(wide, tmp_path):
     write_weights(tmp_path, map(wide.slots.get, TAPS))
     pack_fc(tmp_path / "model.safetensors")
-    assert taps_of(recover(tmp_path, wide.target, only="taps")) == (TAPS, "measured")
+    assert taps_of(recover(tmp_path, wide.target, only="taps")) == (TAPS, "read")
 
 
 def test_eagle3_gets_its_taps_and_no_config(wide, tmp_path):
@@ -155,7 +182,7 @@ def test_eagle3_gets_its_taps_and_no_config(wide, tmp_path):
     tensors = {"fc.weight": fc, "midlayer.hidden_norm.weight": torch.ones(WIDTH)}
     save_file(tensors, tmp_path / "model.safetensors")
     report = recover(tmp_path, wide.target, only="taps", write=True)
-    assert taps_of(report) == (TAPS, "measured") and "taps-only" in codes(report)
+    assert taps_of(report) == (TAPS, "read") and "taps-only" in codes(report)
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
 
 
@@ -177,7 +204,7 @@ def test_no_peak_is_an_answer(wide, tmp_path, cause):
     write_weights(tmp_path, slots)
     report = recover(tmp_path, wide.target, only="taps", write=True)
     assert not report.ok and report.config is None
-    assert not any(slot.measured for slot in report.taps)
+    assert not any(slot.peak.is_clear for slot in report.taps)
     assert [each for each in ("untrained", "another model") if each in report.answer] == [cause]
 
 

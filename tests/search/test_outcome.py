@@ -41,11 +41,25 @@ def test_passes_overrule_a_doubted_peak_only_by_a_wide_margin(nats, is_measured)
     assert (slot.layer, slot.measured) == (3, is_measured)
 
 
+@pytest.mark.parametrize(("is_beaten", "source"), [(True, "measured"), (False, "read")])
+def test_a_clear_peak_is_measured_only_once_its_rivals_draft_worse(is_beaten, source):
+    found = outcome(clear_peak(3), 0.008, mask_is_known=True)
+    found.trials[0].beaten = found.trials[0].proven = is_beaten
+    assert (found.fields["target_layer_ids"].source, found.slots[0].measured) == (source, is_beaten)
+
+
+@pytest.mark.parametrize("costs", [False, True])
+def test_a_peak_shows_a_given_tap_wrong_only_if_that_also_drafts_worse(costs):
+    found = outcome(clear_peak(3), 0.001, mask_is_known=True)
+    found.trials[0].beaten = found.trials[0].proven = False
+    assert found.is_wrong({"target_layer_ids": (4,)}, costs=costs, scores_worse=False) is costs
+
+
 @pytest.mark.parametrize(
     "flaw", [{"bar": 2000.0}, {"sharpness": 0.1}, {"halves": (5, 6)}, {"among_blunt": True}]
 )
 def test_any_one_flaw_makes_the_taps_assumed(flaw):
-    assert taps_field([clear_peak(1), clear_peak(5)]).source == "measured"
+    assert taps_field([clear_peak(1), clear_peak(5)]).source == "read"
     field = taps_field([clear_peak(1), clear_peak(5, **flaw)])
     assert (field.value, field.source) == ((1, 5), "assumed")
     assert field.reason.startswith("tap 5 is in doubt")

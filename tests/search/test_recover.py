@@ -180,6 +180,15 @@ def test_clear_peaks_are_held_against_drafter_passes(planted, monkeypatch, first
     assert {rival.value for rival in report.taps[0].rivals} == {2, 4}
 
 
+@pytest.mark.slow
+def test_a_given_tap_is_raced_however_far_from_the_peak(planted, monkeypatch, tmp_path):
+    read = Fingerprint((clear_peak(3), clear_peak(7, last="raw")), 1024, 56, "float32")
+    monkeypatch.setattr("dflash_forge.search.fingerprint.read_taps", lambda *_: read)
+    config = save_config(TRUTH, tmp_path / "config.json", target_layer_ids=(0, 7))
+    report = recover(planted.drafter, planted.target, config=config, trace=planted.trace)
+    assert {rival.value for rival in report.taps[0].rivals} == {0, 2, 4}
+
+
 @pytest.mark.parametrize(
     "variant", [{}, pytest.param(DFLASH2, marks=pytest.mark.slow)], ids=["dflash", "dflash2"]
 )
