@@ -162,13 +162,16 @@ def test_a_fine_tune_keeps_the_old_peak_so_fc_alone_measures_no_tap(wide, tmp_pa
     assert "differs-from-measured" not in codes(validate(report.output, weights=tmp_path))
 
 
-def test_the_directions_of_one_pass_serve_any_fc(wide):
+def test_the_directions_of_one_pass_serve_any_fc_and_any_change_in_one(wide):
     with Tracer(load_target(wide.target), TextOptions.parse(None), PlacementOptions()) as tracer:
         directions = Directions.of(tracer)
     for taps in (TAPS, (1, 4)):
         slots = [wide.slots[tap] for tap in taps]
         assert directions.best_taps(slots) == tuple(x.tap for x in directions.peaks(slots)) == taps
     assert directions.best_taps([wide.slots[NORMED], wide.slots[EMBEDDING]]) == (DEPTH - 1, -1)
+    moved = trained_slots(wide_target(seed=0), start=wide.slots[3], steps=5)[4]
+    peaks = directions.peaks([moved, moved - wide.slots[3], moved - moved])
+    assert [peak.tap if peak.is_clear else None for peak in peaks] == [3, 4, None]
 
 
 def test_four_bits_are_enough(wide, tmp_path):
