@@ -276,7 +276,7 @@ def compare(
             break
         options, unused = replace(options, prompts=tuple(unused[:count])), unused[count:]
     texts = runner.trace.texts
-    if training and any(each.is_examined for each in opened):
+    if training and any(each.is_open for each in opened):
         # Cut as the other replies are, since a reply's opening is its easiest part.
         training = replace(training, new_tokens=texts.new_tokens, is_limited=True)
         with Runner(facts[0], training, placement, progress) as trained:

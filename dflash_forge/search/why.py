@@ -12,7 +12,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -30,17 +30,19 @@ from dflash_forge.measure.trace import Trace
 from dflash_forge.rules.causes import CAUSES, Cause, Explanation
 from dflash_forge.rules.mending import mending
 from dflash_forge.rules.replies import part_name
-from dflash_forge.rules.rivalry import SMALL_LOSS
+from dflash_forge.rules.rivalry import LARGE_LOSS, SMALL_LOSS
+from dflash_forge.rules.verdict import DEAD
 from dflash_forge.search.contest import FEWEST_PROMPTS, LEAST_LOSS, contest
 from dflash_forge.search.series import LEAST_CHANGE, Entrant, runs_among, training_of
 from dflash_forge.targets.facts import goes_by
 
 MOST_MENDS = 4
-BLANKED_TEXTS = 48  # on which each tap is replaced by its mean
+BLANKED_TEXTS = 24  # on which each tap is replaced by its mean
 # A drafter that is weaker all round is less far behind under some conditions too. So one of them
 # must account for this share of what is left of the gap.
 LEAST_SHARE = 0.5
-IDLE_TAP = 0.25  # of what the better drafter loses without that tap
+IDLE_TAP = 0.1  # of the accepted drafts, at most, are lost without it
+WEAK_PART = 0.6  # of what it keeps elsewhere of the better drafter's accepted drafts
 # Where several account for nearly all, the earlier is the cause and the later its symptom.
 NEARLY_ALL = 0.8
 _ORDER = ("falling", "drafts", "tap", "block", "target", "training-text", "kind-of-text")
@@ -64,6 +66,16 @@ class _Claim(NamedTuple):
     length: Figure  # that the drafter would reach without this cause, or would gain
     evidence: str
     fix: str = ""
+
+
+class _Part(NamedTuple):
+    name: str
+    ours: Score
+    theirs: Score
+
+    @property
+    def kept(self) -> float:
+        return max(1 - _lost(self.theirs, self.ours), 1e-9)
 
 
 @dataclass(frozen=True)
@@ -110,17 +122,20 @@ class Inquiry:
         self.conditions: list[_Claim] = []
         self.hints: list[Cause] = []
         self.unchecked: dict[str, str] = {}
-        self.is_examined = False
+        self.is_open = False  # to evidence from other traces
         if self.training and self.training.trend == "falling":
             peak = max((each.score for each in run), key=lambda each: each.length)
             self.conditions.append(_Claim("falling", _length(peak), self.training.evidence))
 
     def examine(self, runner: Runner) -> None:
-        self.is_examined, self.unchecked = True, dict(_NEEDS)
+        self.is_open, self.unchecked = True, dict(_NEEDS)
         if self.training:
             del self.unchecked["training"]
         replays = _Replays(runner)
         self._mend(replays)
+        if self.is_behind and self.theirs.against(self.ours).outcome != "better":
+            self.is_open, self.unchecked = False, {}  # nothing is left to explain
+            return
         self._blank_taps(replays)
         self._compare_tables()
         if self.is_behind:
@@ -157,7 +172,7 @@ class Inquiry:
             gap=self.gap,
             causes=tuple(causes),
             cannot_tell=left if self.is_behind else None,
-            hints=tuple(self.hints),
+            hints=tuple(x for x in self.hints if all(x.cause != y.cause for y in causes)),
             unchecked=self.unchecked,
             training=self.training,
         )
@@ -242,27 +257,27 @@ class Inquiry:
     def _blank_taps(self, replays: _Replays) -> None:
         """Neighbouring taps repeat each other, so an idle one counts only if the other needs it."""
         ours, theirs = self.reading, self.best.reading
-        whole, without = replays.blanked(ours), {x: replays.blanked(ours, x) for x in ours.layers}
-        losses = {layer: _length(whole) - _length(each) for layer, each in without.items()}
-        reads_any = any(each.interval[0] > 0 for each in losses.values())
+        whole, before = (Score(x.prompts[:BLANKED_TEXTS]) for x in (self.ours, self.theirs))
+        blanked = {layer: replays.blanked(ours, layer) for layer in ours.layers}
+        reads_any = any(whole.against(each).outcome == "better" for each in blanked.values())
         for tap, layer in zip(ours.config.target_layer_ids, ours.layers, strict=True):
-            is_dead = without[layer].lengths == whole.lengths and whole.length > 1 + SMALL_LOSS
+            without = blanked[layer]
+            is_dead = without.lengths == whole.lengths and whole.length > DEAD
             evidence = (
                 f"With its tap at layer {tap} replaced by its mean, its acceptance length goes "
-                f"from {whole.length:.2f} to {without[layer].length:.2f}"
+                f"from {whole.length:.2f} to {without.length:.2f}"
             )
             if is_dead:
                 self._hint("tap", f"{evidence}, and no step changes.")
-            if not (self.is_behind and (reads_any or is_dead)):
-                continue
-            pairs = zip(theirs.config.target_layer_ids, theirs.layers, strict=True)
-            nearest, its_layer = min(pairs, key=lambda pair: abs(pair[0] - tap))
-            before, after = replays.blanked(theirs), replays.blanked(theirs, its_layer)
-            lost = 1 - (after.length - 1) / max(before.length - 1, 1e-9)
-            if losses[layer].value < IDLE_TAP * lost * (whole.length - 1):
+            if self.is_behind and (is_dead or (reads_any and _lost(whole, without) < IDLE_TAP)):
+                pairs = zip(theirs.config.target_layer_ids, theirs.layers, strict=True)
+                nearest, its_layer = min(pairs, key=lambda pair: abs(pair[0] - tap))
+                after = replays.blanked(theirs, its_layer)
                 evidence += f", and that of {self.best.name} (layer {nearest}) from "
                 evidence += f"{before.length:.2f} to {after.length:.2f}."
-                self._suppose("tap", without[layer], after, evidence)
+                if _lost(whole, without) < _lost(before, after) / 4:
+                    length = _length(self.theirs) / (_length(after) / _length(without))
+                    self.conditions.append(_Claim("tap", length, evidence))
 
     def _compare_tables(self) -> None:
         """Weights that were trained with a table of their own are no better for the target's."""
@@ -273,24 +288,16 @@ class Inquiry:
                 self._hint("table", evidence, "Check which model the trainer copied it from.")
 
     def _kinds_of_text(self) -> None:
-        """A drafter may lack one kind, or know only one."""
-        for by in ("kind", *DIMENSIONS):
-            ours, theirs = self.ours.split(by), self.theirs.split(by)
-            labels = [label for label in ours if label in theirs]
-            for label in labels if len(labels) > 1 else ():
-                part = ours[label], theirs[label]
-                rest = [sum((x[y] for y in labels if y != label), Score()) for x in (ours, theirs)]
-                if min(each.observations for each in (*part, *rest)) < FEWEST_PROMPTS:
-                    continue
+        """The sharpest contrast first, since a part that holds the weak one is weak too."""
+        sides = sorted(_sides(self.ours, self.theirs), key=lambda x: x[0].kept / x[1].kept)
+        for weak, rest in sides:
+            if weak.kept < WEAK_PART * rest.kept:
                 evidence = (
-                    f"For {part_name(by, label)} its acceptance length is {part[0].length:.2f}, "
-                    f"and for the rest {rest[0].length:.2f}. {self.best.name} has "
-                    f"{part[1].length:.2f} and {rest[1].length:.2f}."
+                    f"Its acceptance length is {weak.ours.length:.2f} for {weak.name}, and "
+                    f"{rest.ours.length:.2f} for the rest. {self.best.name} has "
+                    f"{weak.theirs.length:.2f} and {rest.theirs.length:.2f}."
                 )
-                self._suppose("kind-of-text", *rest, evidence=evidence)
-                if len(labels) > 2:
-                    fix = "Add the target's replies of the other kinds to the training set."
-                    self._suppose("kind-of-text", *part, evidence=evidence, fix=fix)
+                self._suppose("kind-of-text", rest.ours, rest.theirs, evidence)
 
     def _positions(self) -> None:
         ours, theirs = (each.acceptance for each in (self.ours, self.theirs))
@@ -308,7 +315,7 @@ class Inquiry:
         self._suppose("block", self.ours, self.theirs, evidence, drafts=1)
 
     def _elsewhere(self, cause: str, runner: Runner, place: str, fix: str = "") -> None:
-        if not self.is_examined:
+        if not self.is_open:
             return
         self.unchecked.pop(cause, None)
         ours, theirs = runner.score(self.reading), runner.score(self.best.reading)
@@ -363,13 +370,17 @@ class Inquiry:
 
         def holds(each: _Claim) -> bool:
             gain = each.length - level
-            is_clear = gain.value > max(factor * gain.half_width, SMALL_LOSS * level.value)
-            is_fall = each.cause == "falling" and gain.value > 0  # which is tested already
-            return is_fall or (is_clear and (each.cause == "drafts" or part(each) >= LEAST_SHARE))
+            if each.cause == "falling":  # which is tested already
+                return gain.value > 0
+            # Two seeds can differ by 6% in their later drafts alone.
+            least = level.value * (LARGE_LOSS if each.cause == "block" else SMALL_LOSS)
+            is_clear = gain.value > factor * gain.half_width
+            is_most = each.cause == "drafts" or part(each) >= LEAST_SHARE
+            return is_clear and is_most and min(gain.value, goal - level.value) > least
 
-        def rank(each: _Claim) -> tuple[float, int, float]:
+        def rank(each: _Claim) -> tuple[float, int]:
             covers = 1 if each.cause in ("falling", "drafts") else min(part(each), NEARLY_ALL)
-            return covers, -_ORDER.index(each.cause), part(each)
+            return covers, -_ORDER.index(each.cause)
 
         while self.is_behind and goal > level.value * (1 + LEAST_CHANGE):
             if not (found := max(filter(holds, self.conditions), key=rank, default=None)):
@@ -387,28 +398,40 @@ class _Replays:
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.trace = runner, runner.trace
-        self._scores: dict[tuple[Reading, int | str | None], Score] = {}
+        self._on_excerpt = cache(lambda reading: self._replay(reading, self.trace))
 
     def score(self, reading: Reading) -> Score:
         runner = self.runner
         if not set(reading.layers) <= set(self.trace.layers) and runner.excerpt:
             self.trace = runner.excerpt
-        if self.trace is runner.trace:
-            return runner.score(reading)
-        return self._replayed(reading, "excerpt", self.trace)
+        return runner.score(reading) if self.trace is runner.trace else self._on_excerpt(reading)
 
-    def blanked(self, reading: Reading, layer: int | None = None) -> Score:
+    def blanked(self, reading: Reading, layer: int) -> Score:
         indices = range(min(len(self.trace.texts), BLANKED_TEXTS))
-        trace = self.trace if layer is None else _Blanked.of(self.trace, layer, indices)
-        return self._replayed(reading, layer, trace, indices)
+        return self._replay(reading, _Blanked.of(self.trace, layer, indices), indices)
 
-    def _replayed(
-        self, reading: Reading, key: int | str | None, trace: Trace, indices: range | None = None
-    ) -> Score:
-        if (reading, key) not in self._scores:
-            model, progress = self.runner.load(reading), self.runner.progress
-            self._scores[reading, key] = replay(model, trace, reading.layers, indices, progress)
-        return self._scores[reading, key]
+    def _replay(self, reading: Reading, trace: Trace, indices: range | None = None) -> Score:
+        runner = self.runner
+        return replay(runner.load(reading), trace, reading.layers, indices, runner.progress)
+
+
+def _sides(ours: Score, theirs: Score) -> Iterator[tuple[_Part, _Part]]:
+    """Each part of the text with the rest, both ways: a drafter may lack one kind, or know one."""
+    for by in ("kind", *DIMENSIONS):
+        split = ours.split(by), theirs.split(by)
+        labels = [label for label in split[0] if label in split[1]]
+        for label in labels:
+            name = part_name(by, label)
+            part = _Part(name, *(each[label] for each in split))
+            others = (sum((each[x] for x in labels if x != label), Score()) for each in split)
+            rest = _Part(f"all but {name}", *others)
+            if min(x.observations for x in (*part[1:], *rest[1:])) >= FEWEST_PROMPTS:
+                yield from [(part, rest), (rest, part)][: len(labels) - 1]
+
+
+def _lost(before: Score, after: Score) -> float:
+    """The share of the accepted drafts a step."""
+    return (before.length - after.length) / max(before.length - 1, 1e-9)
 
 
 def _length(score: Score) -> Figure:
