@@ -92,7 +92,7 @@ class Adviser:
         if not any(each.fix == self.case.starting_afresh for each in self.findings):
             return False
         remains = any(each.code == finding.code for each in self._afresh or ())
-        return "dflash-forge " in finding.fix and not remains
+        return ("dflash-forge " in finding.fix or "dflash_forge." in finding.fix) and not remains
 
     @cached_property
     def _afresh(self) -> Sequence[Finding] | None:

@@ -25,6 +25,8 @@ UNSAID = {
     "method-not-detected": "it runs the drafter as a whole model, with no message of its own",
     "dspark-count-needed": "so does any drafter without a count",
     "dspark-count-unknown": "so does any drafter without a count",
+    "setting-unknown": "so does a key that only other releases have",
+    "setting-removed": "so does any key that the release does not know",
     "schedule-unknown": "so does any key that the release does not know",
     "schedule-divides-by-zero": "it prints only Python's own ZeroDivisionError",
 }

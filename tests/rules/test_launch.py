@@ -90,6 +90,8 @@ def test_a_line_alone_is_told_which_flags_bring_in_a_drafter(program):
         (vllm(num_speculative_tokens=None), "launch-flag-refused", "error"),
         (vllm(method="eagle3"), "launch-no-drafter", "error"),
         (vllm("-tp 4", draft_tensor_parallel_size=2), "launch-flag-refused", "error"),
+        (vllm(atention_backend="FLASH_ATTN"), "launch-flag-refused", "error"),
+        (vllm(disable_padded_drafter_batch=False), "launch-flag-refused", "error"),
         (vllm("--spec-tokens 7"), "launch-flag-refused", "error"),
         (vllm("-tp 3"), "tensor-parallel-invalid", "error"),
         (vllm("-pp 2"), "launch-flag-refused", "error"),

@@ -54,6 +54,20 @@ _COUNT = "num_speculative_tokens"
 _SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": _COUNT}
 _REMOVED = ("--speculative-model", "--num-speculative-tokens")
 _MEANS_MODEL = re.compile("(draft|speculative)_model(_path)?|model_path")
+# The fields of SpeculativeConfig in any release that was read. It forbids all others.
+_SETTING = re.compile(
+    "method|custom_method|model|subfolder|(code_)?revision|quantization|enforce_eager|max_model_len"
+    "|num_speculative_tokens(_per_batch_size)?|(attention|moe)_backend|kv_cache_dtype"
+    "|(draft_)?tensor_parallel_size|(draft|target)_(model|parallel)_config|speculator_options"
+    "|draft_(load_config|sample_method|temperature_scale|lm_head_quantization|enable_eplb)"
+    "|draft_decode_context_parallel_size|resolved_draft_num_redundant_experts|parallel_drafting"
+    "|disable_(padded_drafter_batch|eagle_block_drop|lookahead_block_hashes)|speculative_token_tree"
+    "|use_(local_argmax_reduction|heterogeneous_vocab)|enable_adaptive_verification"
+    "|rejection_sample_method|synthetic_acceptance_(length|rates)|prompt_lookup_(min|max)"
+    "|prefill_(context_kv_only|skip_draft_verification)|index_share_for_mtp_iteration"
+    "|suffix_decoding_(max_(cached_requests|spec_factor|tree_depth)|min_token_prob|corpus_tokens)"
+    "|fly_(entropy_(threshold|top_k)|window_size)|dspark_draft_topk|xpress_topc"
+)
 _OF_ONE_DRAFTER = re.compile(
     "revision|code_revision|subfolder|quantization|parallel_drafting|speculative_token_tree"
     "|index_share_for_mtp_iteration|num_speculative_tokens_per_batch_size|tensor_parallel_size"
@@ -502,6 +516,20 @@ def extraction_arguments(
 
 def _line_settings(setup: Setup) -> dict[str, Any]:
     return _settings(setup.launch.flags) if setup.launch else {}
+
+
+def _setting_names(setup: Setup) -> list[str]:
+    return [re.split("[.+]", key)[0] for key in _line_settings(setup) if not is_variable(key)]
+
+
+def unknown_settings(setup: Setup) -> str:
+    """Another name for the model is refused with its own advice."""
+    others = (name for name in _setting_names(setup) if not _SETTING.fullmatch(name))
+    return listed([name for name in others if not _MEANS_MODEL.fullmatch(name)])
+
+
+def settings_among(setup: Setup, names: Sequence[str]) -> str:
+    return listed([name for name in _setting_names(setup) if name in names])
 
 
 def settings_on(setup: Setup) -> list[str]:
