@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -79,7 +78,10 @@ def doctor(
     """
     given = things_of(things or ["."])
     if target is not None:
-        given = [*(x for x in given if x.kind != "target"), Thing(os.fspath(target), "target")]
+        given = [
+            *(x for x in given if x.kind != "target"),
+            Thing(files.path_text(target), "target"),
+        ]
     case = case_of(given, engine, api_key, progress)
     diagnosis = check(case, _EVERY_RULE)
     findings = as_the_server_shows(case, diagnosis.findings)

@@ -55,7 +55,9 @@ class Thing:
 
 def things_of(sources: Sequence[files.PathLike]) -> list[Thing]:
     """One that is not understood is passed over, unless there is nothing else."""
-    things = [each for name in dict.fromkeys(map(str, sources)) for each in _things_in(name)]
+    things = [
+        each for name in dict.fromkeys(map(files.path_text, sources)) for each in _things_in(name)
+    ]
     # One of a job's two streams is often empty, and a log tells how its server was launched.
     refusals = [each.content for each in things if each.kind == "unknown" and each.content]
     if refusals and not any(each.kind == "log" for each in things):
