@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dflash_forge.commands.compare import CompareReport, compare
     from dflash_forge.commands.diff import DiffReport, diff
     from dflash_forge.commands.doctor import DoctorReport, doctor
+    from dflash_forge.commands.evaluator import Evaluator
     from dflash_forge.commands.export import ExportReport, export
     from dflash_forge.commands.infer_config import InferReport, infer_config
     from dflash_forge.commands.inspect import InspectReport, inspect
@@ -34,6 +35,7 @@ __all__ = [
     "DiffReport",
     "Difference",
     "DoctorReport",
+    "Evaluator",
     "ExportReport",
     "Finding",
     "ForgeError",
@@ -69,6 +71,7 @@ _HOMES = {
     "commands.compare": "compare CompareReport",
     "commands.diff": "diff DiffReport",
     "commands.doctor": "doctor DoctorReport",
+    "commands.evaluator": "Evaluator",
     "commands.export": "export ExportReport",
     "commands.infer_config": "infer_config InferReport",
     "commands.inspect": "inspect InspectReport",

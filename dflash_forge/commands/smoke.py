@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files
@@ -19,7 +19,7 @@ from dflash_forge.measure.intervals import Outcome, PairedDifference
 from dflash_forge.measure.prompt_files import Conversations, Prompts
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.measure.reports import Subject
-from dflash_forge.measure.score import Acceptance, TextPart
+from dflash_forge.measure.score import Acceptance, Score, TextPart
 from dflash_forge.measure.texts import Estimate, TextOptions
 from dflash_forge.rules.cards import CardComparison, against_card
 from dflash_forge.rules.case import Case
@@ -29,9 +29,12 @@ from dflash_forge.rules.gates import Gates
 from dflash_forge.rules.release_cost import ReleaseCost, layers_read, release_cost
 from dflash_forge.rules.release_readings import ReleaseReading
 from dflash_forge.rules.replies import degenerate_replies, slow_parts
-from dflash_forge.rules.rivalry import TriedRival
+from dflash_forge.rules.rivalry import Contest, TriedRival
 from dflash_forge.rules.subject import subject_of
 from dflash_forge.rules.verdict import Name, judge_run
+
+if TYPE_CHECKING:
+    from dflash_forge.measure.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -170,7 +173,6 @@ def smoke(
     gates.require_other_side(against is not None)
     options = called_with(TextOptions.parse, locals())
     progress("Starting torch", 0, 1)
-    from dflash_forge.measure.live import Speed
     from dflash_forge.measure.runner import Runner
     from dflash_forge.search.contest import contest
     from dflash_forge.search.context import measure_context
@@ -194,10 +196,27 @@ def smoke(
     if engine is not None and not reading.is_dflash:
         raise ForgeError("option-invalid", "--engine is for DFlash drafters only.", "Leave it out.")
     served = ReleaseReading(case, reading, case.release) if engine and case.release else None
-    facts = case.require_target()
     # Apart from the text that the verdict rests on, and first, so that its memory is free again.
     (ladder,) = measure_context([(case, reading)], options, placement, progress)
-    with Runner(facts, options, placement, progress) as runner:
+    runner = Runner(case.require_target(), options, placement, progress)
+    return run_smoke(runner, [case, *others], readings, contest, gates, served, ladder)
+
+
+def run_smoke(
+    runner: Runner,
+    cases: Sequence[Case],
+    readings: Sequence[Reading],
+    contest: Callable[[Case, Reading, Runner, Score], Contest],
+    gates: Gates,
+    served: ReleaseReading | None = None,
+    ladder: LongContext | None = None,
+) -> SmokeReport:
+    """Of the first case; a second is the other side of --against."""
+    from dflash_forge.measure.live import Speed
+
+    (case, *others), reading = cases, readings[0]
+    facts, options = runner.target.facts, runner.options
+    with runner:
         runner.keeps_excerpt = reading.is_dflash
         runner.further_layers = layers_read(served) if served else ()
         if live := runner.run_live(readings):
@@ -253,7 +272,7 @@ def smoke(
             top_k=texts.sampling.top_k,
             seed=texts.sampling.seed or 0,
             thinking=texts.thinking,
-            raw_last_tap=raw_last_tap,
+            raw_last_tap=reading.raw_last_tap,
             device=runner.placement.description,
             dtype=str(runner.placement.dtype).removeprefix("torch."),
             trace=str(options.trace) if options.trace else None,

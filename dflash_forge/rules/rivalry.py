@@ -28,10 +28,16 @@ class Contest:
     rivals: tuple[TriedRival, ...] = ()  # the best first
     prompts: int = 0
     taps_read: tuple[int, ...] | None = None  # from fc, where they contradict the config's
-    lacks: Literal["prompts", "layers", "disk"] | None = None  # to try every rival
+    lacks: Literal["prompts", "layers", "disk", "time"] | None = None  # to try every rival
 
     def first(self, outcome: RivalOutcome) -> TriedRival | None:
         return next((each for each in self.rivals if each.outcome == outcome), None)
+
+    @property
+    def doubts_taps(self) -> bool:
+        """Whether fc reads other taps than the config's, and they do not draft worse."""
+        read = (each for each in self.rivals if each.value == self.taps_read)
+        return bool(self.taps_read) and not any(each.outcome == "worse" for each in read)
 
     @property
     def least_visible_loss(self) -> float:

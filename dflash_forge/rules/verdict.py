@@ -37,6 +37,7 @@ _LACKING = {
         "There was no room to keep every layer of a few texts, so no rival config was tried",
         "Use shorter texts, or set TMPDIR to a larger disk.",
     ),
+    "time": ("No rival config was tried in this evaluation", "For a verdict, pass rivals=True."),
 }
 
 
@@ -127,8 +128,7 @@ def _beaten(case: Case, score: Score, rival: TriedRival, tried: int) -> Verdict:
 
 def _doubt(case: Case, score: Score, contest: Contest) -> Verdict | None:
     """Why the config is not cleared, though no rival is shown to be better."""
-    read = next((x for x in contest.rivals if x.value == contest.taps_read is not None), None)
-    if contest.taps_read and not (read and read.outcome == "worse"):
+    if contest.taps_read and contest.doubts_taps:
         message = (
             f"fc reads layers {list(contest.taps_read)}, which are not the config's taps, but this "
             "text does not show that they draft better."

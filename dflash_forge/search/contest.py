@@ -28,6 +28,7 @@ from dflash_forge.measure.score import Score
 from dflash_forge.measure.trace import Trace
 from dflash_forge.rules.case import Case
 from dflash_forge.rules.rivalry import LARGE_LOSS, SMALL_LOSS, Contest, RivalOutcome, TriedRival
+from dflash_forge.search.fingerprint import Directions
 from dflash_forge.search.nearest_rivals import NearestRivals
 from dflash_forge.search.rivals import (
     SHORT_WINDOWS,
@@ -96,7 +97,9 @@ class _Entrant:
 
 
 @quiet_transformers()  # it logs remarks on rival RoPE settings, which are not the user's
-def contest(case: Case, reading: Reading, runner: Runner, score: Score) -> Contest:
+def contest(
+    case: Case, reading: Reading, runner: Runner, score: Score, directions: Directions | None = None
+) -> Contest:
     """`score` is the reading's own on the whole text."""
     trace = runner.excerpt
     steps = _steps_by_prompt(trace, score) if trace else {}
@@ -106,7 +109,7 @@ def contest(case: Case, reading: Reading, runner: Runner, score: Score) -> Conte
     assert isinstance(model, DFlashModel)
     scorer, nearest = (
         SmoothScorer(model, trace, prompts),
-        NearestRivals(case, reading, runner, trace),
+        NearestRivals(case, reading, runner, trace, directions),
     )
     taps, peaks = reading.config.target_layer_ids, nearest.peaks
     is_contradicted = any(x.is_clear and x.tap != tap for tap, x in zip(taps, peaks, strict=False))
@@ -117,7 +120,8 @@ def contest(case: Case, reading: Reading, runner: Runner, score: Score) -> Conte
 
     @cache
     def replayed(each: Reading) -> Score:
-        if each == reading and len(prompts) == len(score.prompts):
+        is_held = set(each.layers) <= set(runner.trace.layers)
+        if each == reading and is_held and len(prompts) == len(score.prompts):
             return runner.score(reading)  # not `score`, whose drafts may have been sampled
         return replay(runner.load(each), trace, each.layers, prompts, runner.progress)
 

@@ -117,9 +117,11 @@ class Directions:
         among_blunt = 2 * sum(peak.is_blunt for peak in peaks) > len(peaks)
         return tuple(replace(peak, among_blunt=among_blunt) for peak in peaks)
 
-    def best_taps(self, slots: Sequence[Tensor]) -> tuple[int, ...]:
-        """Where `peaks` would put them, for a fraction of the work. It does not say how surely."""
-        return tuple(self.tap_of(_SlotWeights(weight).best(self.whole)) for weight in slots)
+    def likeliest_taps(self, slots: Sequence[Tensor]) -> list[int | None]:
+        """A fraction of the work of `peaks`. None for a slot that random numbers would explain."""
+        best = (next(iter(_SlotWeights(weight).scores(self.whole).items())) for weight in slots)
+        chance = self.whole[EMBEDDING].shape[1] / 2
+        return [self.tap_of(at) if score > TIMES_THE_NULL * chance else None for at, score in best]
 
     def tap_of(self, layer: int) -> int:
         last = self.target.facts.num_hidden_layers - 1
@@ -195,7 +197,7 @@ class _SlotWeights:
 
     def peak(self, bases: Directions) -> Peak:
         whole, tap_of, last = bases.whole, bases.tap_of, bases.tap_of(NORMED)
-        scores = self._scores(whole)
+        scores = self.scores(whole)
         best, *others = scores
         tap, count, null = tap_of(best), whole[best].shape[1], self._null(whole[best])
         # Random numbers score half a chi-square with `count` degrees of freedom.
@@ -216,9 +218,9 @@ class _SlotWeights:
         )
 
     def best(self, bases: dict[int, Tensor]) -> int:
-        return next(iter(self._scores(bases)))
+        return next(iter(self.scores(bases)))
 
-    def _scores(self, bases: dict[int, Tensor]) -> dict[int, float]:
+    def scores(self, bases: dict[int, Tensor]) -> dict[int, float]:
         """By layer, the best first."""
         scores = {layer: self._score(directions) for layer, directions in bases.items()}
         return dict(sorted(scores.items(), key=lambda pair: -pair[1]))

@@ -11,7 +11,7 @@ from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.trace import Trace, every_layer
 from dflash_forge.rules.case import Case
-from dflash_forge.search.fingerprint import read_taps
+from dflash_forge.search.fingerprint import Directions, read_slots
 from dflash_forge.search.masks import Masks
 from dflash_forge.search.rivals import MASK, Rivals, starting_point
 from dflash_forge.search.taps import Peak, corrected_taps, likeliest_taps
@@ -19,14 +19,32 @@ from dflash_forge.search.taps import Peak, corrected_taps, likeliest_taps
 FC_ROWS = 768  # enough to read the taps from
 
 
+def directions_of(runner: Runner, trace: Trace) -> Directions | None:
+    """None if the trace lacks a layer, or has too few tokens."""
+    with suppress(ForgeError):
+        return Directions.of(runner, trace) if _has_every_layer(runner, trace) else None
+    return None
+
+
+def _has_every_layer(runner: Runner, trace: Trace) -> bool:
+    return set(every_layer(runner.target.facts.num_hidden_layers)) <= set(trace.layers)
+
+
 class NearestRivals:
-    def __init__(self, case: Case, reading: Reading, runner: Runner, trace: Trace) -> None:
+    def __init__(
+        self,
+        case: Case,
+        reading: Reading,
+        runner: Runner,
+        trace: Trace,
+        directions: Directions | None = None,
+    ) -> None:
         self.reading, self.target, self.layers = reading, case.require_target(), set(trace.layers)
-        self.has_every_layer = set(every_layer(reading.config.num_target_layers)) <= self.layers
+        self.has_every_layer = _has_every_layer(runner, trace)
         self.peaks: Sequence[Peak] = ()
-        if self.has_every_layer:
+        if directions := directions or directions_of(runner, trace):
             with suppress(ForgeError):  # fc is not finite, say; another finding tells of that
-                self.peaks = read_taps(reading.checkpoint, runner, trace, FC_ROWS).peaks
+                self.peaks = directions.peaks(read_slots(reading.checkpoint, self.target, FC_ROWS))
         model = runner.load(reading)
         assert isinstance(model, DFlashModel)
         self.masks = Masks(model, starting_point(case).masks, runner.embedding_rows(reading))

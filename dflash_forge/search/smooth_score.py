@@ -8,6 +8,7 @@ best temperature, by one Newton step from the slope and curvature that are store
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -167,7 +168,8 @@ class SmoothScorer:
         # fc is linear, so moving one tap leaves the other slots' products as they were.
         self._slots = model.fc.weight.chunk(len(model.config.target_layer_ids), dim=1)
         size = 4 * self.length * model.fc.out_features * model.fc.weight.itemsize
-        self._product = lru_cache(max(2 * len(self._slots), CACHED_BYTES // size))(self._project)
+        project = partial(SmoothScorer._project, weakref.proxy(self))  # a cycle would hold the GPU
+        self._product = lru_cache(max(2 * len(self._slots), CACHED_BYTES // size))(project)
 
     def key(self, reading: Reading) -> str:
         return behaviour(reading, self.length)

@@ -167,8 +167,11 @@ def test_the_directions_of_one_pass_serve_any_fc_and_any_change_in_one(wide):
         directions = Directions.of(tracer)
     for taps in (TAPS, (1, 4)):
         slots = [wide.slots[tap] for tap in taps]
-        assert directions.best_taps(slots) == tuple(x.tap for x in directions.peaks(slots)) == taps
-    assert directions.best_taps([wide.slots[NORMED], wide.slots[EMBEDDING]]) == (DEPTH - 1, -1)
+        assert (
+            directions.likeliest_taps(slots) == [x.tap for x in directions.peaks(slots)] == [*taps]
+        )
+    slots = [wide.slots[NORMED], wide.slots[EMBEDDING], torch.randn_like(wide.slots[NORMED])]
+    assert directions.likeliest_taps(slots) == [DEPTH - 1, -1, None]
     moved = trained_slots(wide_target(seed=0), start=wide.slots[3], steps=5)[4]
     peaks = directions.peaks([moved, moved - wide.slots[3], moved - moved])
     assert [peak.tap if peak.is_clear else None for peak in peaks] == [3, 4, None]

@@ -1,0 +1,153 @@
+"""The Evaluator equals smoke, and leaves a trainer's process as it was."""
+
+import copy
+import gc
+import json
+import random
+import signal
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from dflash_forge import Evaluator, ForgeError, export, smoke
+from tests.support.cli import assert_fits_schema, refused
+from tests.support.traces import NEW, PROMPTS
+
+ASKED = {"prompts": PROMPTS, "max_new_tokens": NEW, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def evaluator(pair):
+    with Evaluator(pair.target, **ASKED) as evaluator:
+        yield evaluator
+
+
+@pytest.fixture
+def weights(pair):
+    return load_file(pair.drafter / "model.safetensors")
+
+
+@pytest.fixture
+def config(pair):
+    return json.loads((pair.drafter / "config.json").read_text())
+
+
+def test_it_takes_the_steps_of_smoke_s_live_loop(pair, evaluator, weights, config):
+    report = evaluator.score(weights, config).to_json()
+    assert_fits_schema(report, "smoke")
+    assert report["acceptance_length"] > 1.5
+    for key in ("acceptance_length", "per_position", "steps", "verdict"):
+        assert report[key] == pair.live[key]
+
+
+def test_weights_that_change_in_place_are_measured_anew(evaluator, weights, config):
+    before = evaluator.score(weights, config).acceptance_length
+    weights["norm.weight"].neg_()
+    assert evaluator.score(weights, config).acceptance_length < 1.1 < before
+
+
+def test_a_trainer_s_prefixes_and_a_config_s_path_are_taken(pair, evaluator, weights):
+    wrapped = {f"module._orig_mod.draft_model.{name}": each for name, each in weights.items()}
+    report = evaluator.score({"model": wrapped, "step": 7}, pair.drafter / "config.json")
+    assert report.acceptance_length == pair.live["acceptance_length"]
+
+
+def test_a_loaded_target_runs_once_or_not_at_all(pair, evaluator, weights, config):
+    model, calls = AutoModelForCausalLM.from_pretrained(pair.target), []
+    model.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    tokenizer = AutoTokenizer.from_pretrained(pair.target)
+    replaying = Evaluator(model, tokenizer, trace=evaluator.trace)
+    assert replaying.score(weights, config).acceptance_length == pair.live["acceptance_length"]
+    assert replaying.target_passes == len(calls) == 0
+    running = Evaluator(model, tokenizer, **ASKED)
+    passes = len(calls)
+    other_taps = copy.deepcopy(config)
+    other_taps["dflash_config"]["target_layer_ids"] = [1, 3]
+    assert running.score(weights, config).acceptance_length == pair.live["acceptance_length"]
+    assert running.score(weights, other_taps).acceptance_length < pair.live["acceptance_length"]
+    assert running.target_passes == len(calls) == passes > 0
+
+
+def process_state():
+    return (
+        torch.get_rng_state().tolist(),
+        random.getstate(),
+        np.random.get_state()[1].tolist(),
+        (torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()),
+        (torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")),
+        [each for each in threading.enumerate() if "tqdm" not in type(each).__module__],
+        signal.getsignal(signal.SIGTERM),
+    )
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_trainer_s_settings_are_neither_changed_nor_felt(pair, weights, config, mode, request):
+    parameters = {name: torch.nn.Parameter(each.clone()) for name, each in weights.items()}
+    stated = copy.deepcopy(config)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.bfloat16)
+    with mode(), torch.autocast("cpu", torch.bfloat16):
+        before = process_state()
+        report = Evaluator(pair.target, **ASKED).score(parameters, config)
+        assert process_state() == before
+    assert report.to_json()["per_position"] == pair.live["per_position"]
+    assert config == stated
+    for name, each in parameters.items():
+        assert (each.requires_grad, each.grad, each.is_contiguous()) == (True, None, True)
+        assert torch.equal(each, weights[name])
+
+
+def test_no_weights_outlive_a_call(evaluator, weights, config):
+    def tensors():
+        return sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
+
+    evaluator.score(weights, config)
+    gc.collect()
+    gc.disable()  # a GPU's memory must not wait for a collection
+    try:
+        before, copies = tensors(), {name: each.clone() for name, each in weights.items()}
+        held = weakref.ref(copies["fc.weight"])
+        report = evaluator.score(copies, config, rivals=True)
+        del copies
+        assert (held(), tensors()) == (None, before)
+    finally:
+        gc.enable()
+    assert report.rivals
+
+
+def test_its_report_gives_a_card_its_figures(pair, evaluator, weights, config, tmp_path):
+    report = evaluator.score(weights, config)
+    (figures := tmp_path / "smoke.json").write_text(json.dumps(report.to_json()))
+    served = tmp_path / "served"
+    export(weights, served, engine="z-lab", target=pair.target, config=config, figures=[figures])
+    assert f"{report.acceptance_length:.2f}" in (served / "README.md").read_text()
+
+
+def test_a_temporary_trace_goes_with_it_and_a_saved_one_stays(pair, weights, config, tmp_path):
+    forgotten = Evaluator(pair.target, text=pair.text).trace
+    assert not forgotten.parent.exists()
+    with Evaluator(pair.target, text=pair.text, save_trace=tmp_path / "kept") as evaluator:
+        length = evaluator.score(weights, config).acceptance_length
+    assert evaluator.target_passes == 1
+    assert smoke(pair.drafter, pair.target, trace=tmp_path / "kept").acceptance_length == length
+    with pytest.raises(ForgeError, match="closed"):
+        evaluator.score(weights, config)
+
+
+def test_a_trace_that_does_not_fit_is_refused_before_any_training(pair, run, evaluator):
+    with refused("trace-other-target"):
+        Evaluator(run.target, trace=evaluator.trace)
+    with refused("option-invalid"):
+        Evaluator(pair.target, prompts=PROMPTS, trace=evaluator.trace)
+
+
+def test_a_run_that_diverged_is_reported_and_raises_nothing(evaluator, weights, config):
+    weights["fc.weight"][0, 0] = torch.nan
+    report = evaluator.score(weights, config)
+    assert "drafter-not-finite" in {each.code for each in report.findings}
+    assert not report.ok
