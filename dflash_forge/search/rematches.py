@@ -84,12 +84,13 @@ class Rematches:
             slots = read_slots(reading.checkpoint, runner.target.facts, FC_ROWS)
             likeliest = directions.likeliest_taps(slots)
             read = _clear_taps(directions, slots, likeliest, stated)
-            is_alike = [each.shape for each in slots] == [each.shape for each in self._slots]
-            # The difference to another run's fc would show that run's taps.
-            pairs = zip(self._likeliest, likeliest, strict=False)
-            if is_alike and all(before in (None, now) for before, now in pairs):
+            if [each.shape for each in slots] == [each.shape for each in self._slots]:
                 change = [now - before for now, before in zip(slots, self._slots, strict=True)]
-                fed = _clear_taps(directions, change, directions.likeliest_taps(change), stated)
+                moved = directions.likeliest_taps(change)
+                # A peak that has only gone from fc is that of another run's weights.
+                layers = zip(moved, self._likeliest, likeliest, strict=True)
+                if not any(at == before != now for at, before, now in layers if at is not None):
+                    fed = _clear_taps(directions, change, moved, stated)
             self._slots, self._likeliest = slots, likeliest
         return None if read == stated else read, fed
 
