@@ -1,4 +1,4 @@
-"""smoke, recover and tune on a GPU, with a random pair of Qwen3.6-27B's shape. Needs no network.
+"""smoke, recover, tune and the Evaluator on a GPU, with a random pair of Qwen3.6-27B's shape.
 
     python -m benchmarks.gpu_check                       # 58 GB of files under TMPDIR
     python -m benchmarks.gpu_check --small --device cpu  # a rehearsal
@@ -25,10 +25,12 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from benchmarks import random_pair
 from benchmarks.measure import FORGE
 from benchmarks.zlab_loop import live_pair, race, zlab_loop
+from dflash_forge import Evaluator
 from dflash_forge.targets.machine import GIB, PlacementOptions, gib, parse_gpus
 from tests.support.checkpoints import QWEN36_27B
 
@@ -122,6 +124,26 @@ class Check:
             steps = (f"{1000 * n['step_seconds']:.0f} ms with {n['drafts']} drafts" for n in counts)
             print(f"  a step takes {', '.join(steps)}")
 
+    def evaluate(self, device: str) -> None:
+        """As a trainer would, which holds both models."""
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        target = load(self.target, dtype="bfloat16", device_map=device)
+        weights = load_file(self.drafter / "model.safetensors", device=device)
+        evaluator = Evaluator(target, prompts=PROMPTS, max_new_tokens=NEW_TOKENS)
+        seconds, held = [], set()
+        for _ in range(4):
+            began = time.perf_counter()
+            report = evaluator.score(weights, self.drafter / "config.json")
+            seconds.append(f"{time.perf_counter() - began:.1f}")
+            held.add(torch.cuda.memory_allocated(device) if device != "cpu" else 0)
+            weights["fc.weight"] *= 1.01
+        print(f"  calls of {', '.join(seconds)} s, on {report.settings.device}")
+        self.expect(len(held) == 1, f"each call leaves {gib(max(held))} on the GPU")
+        began = time.perf_counter()
+        if smoked := self.forge("smoke", "--trace", evaluator.trace):
+            same = smoked["per_position"] == list(report.acceptance.per_position)
+            self.expect(same, f"smoke --trace agrees, in {time.perf_counter() - began:.0f} s")
+
     def race(self) -> None:
         request = PlacementOptions.parse(**self.devices)
         with live_pair(self.drafter, str(self.target), request, RACED_TOKENS) as live:
@@ -185,9 +207,9 @@ def main() -> None:
     names = ", ".join(map(torch.cuda.get_device_name, gpus)) or "CPU"
     title = f"{names}, torch {torch.__version__}, transformers {transformers.__version__}"
     with stage(title), tempfile.TemporaryDirectory(prefix="gpu-check-") as work:
-        check = Check(Path(work), devices)
+        check, first = Check(Path(work), devices), f"cuda:{gpus[0]}" if gpus else "cpu"
         with stage("Writing the pair"):
-            build(check, options.small, options.layers, f"cuda:{gpus[0]}" if gpus else "cpu")
+            build(check, options.small, options.layers, first)
         with stage("smoke"):
             text = check.smoke()
         with stage("Our loop and z-lab's, on the same loaded target"):
@@ -206,6 +228,8 @@ def main() -> None:
         if text:
             with stage("tune --time-here"):
                 check.tune(text)
+        with stage("Evaluator, on a loaded target"):
+            check.evaluate(first)
         print("FAILED" if check.failed else "All checks passed")
     sys.exit(check.failed)
 

@@ -33,6 +33,7 @@ def main():
     logger.setLevel(logging.INFO)
 
     tokenizer = AutoTokenizer.from_pretrained(options.target, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)  # it is masked
     target = AutoModelForCausalLM.from_pretrained(options.target, device_map="auto")
     config = Qwen3Config.from_json_file(options.config)
     drafter = DFlashDraftModel(config).to(target.device)

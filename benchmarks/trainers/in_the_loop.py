@@ -73,7 +73,7 @@ def specforge(
         sample = {
             "input_ids": data.tokens[row, :end],
             "loss_mask": data.in_reply[row, :end].long(),
-            "hidden_states": data.features[row, :end].flatten(1),
+            "hidden_states": data.features[row, :end].flatten(1).bfloat16(),
         }
         if sample["loss_mask"].sum() > 1:
             torch.save({k: v.clone() for k, v in sample.items()}, states / f"{row}.ckpt")

@@ -26,7 +26,9 @@ ROLLOUTS = {
 EARLY = (0, 10, 25, 50, 100, 250, 500, 1000, 2500)
 LATE_EVERY = 2500
 WEIGHTS = "model.safetensors"
-FROM_SCRATCH = Recipe(6e-4, scales_taps=False, autocast=True, warm_up_steps=200, rollouts_per_step=2)
+FROM_SCRATCH = Recipe(
+    6e-4, scales_taps=False, autocast=True, warm_up_steps=200, rollouts_per_step=2
+)
 
 
 @dataclass(frozen=True)

@@ -151,3 +151,23 @@ def test_a_run_that_diverged_is_reported_and_raises_nothing(evaluator, weights, 
     report = evaluator.score(weights, config)
     assert "drafter-not-finite" in {each.code for each in report.findings}
     assert not report.ok
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_on_a_gpu_it_equals_smoke_and_keeps_nothing_there(pair, weights, config, dtype):
+    model = AutoModelForCausalLM.from_pretrained(pair.target, dtype=dtype).cuda().train()
+    on_gpu = {name: each.cuda() for name, each in weights.items()}
+    state = torch.cuda.get_rng_state()
+    evaluator = Evaluator(model, prompts=PROMPTS, max_new_tokens=NEW)
+    first, held = evaluator.score(on_gpu, config), torch.cuda.memory_allocated()
+    with torch.autocast("cuda", torch.float16):
+        again = evaluator.score(on_gpu, config, rivals=True)
+    assert torch.cuda.memory_allocated() == held
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    how = {"trace": evaluator.trace, "gpus": [0], "dtype": first.settings.dtype}
+    assert (
+        first.acceptance == again.acceptance == smoke(pair.drafter, pair.target, **how).acceptance
+    )
+    assert (first.settings.device, first.acceptance_length > 1.5) == ("cuda:0", True)
