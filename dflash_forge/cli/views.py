@@ -453,7 +453,7 @@ def _why(report: Json) -> Iterator[Block]:
         yield Table(("area", "cause", "share of the gap"), rows)
         if not rows:
             yield Paragraph("No clear gap, so no cause." if each["against"] else "No cause found.")
-        needs = {f"Unchecked: {cause}": f"needs {x}" for cause, x in each["unchecked"].items()}
+        needs = {f"To check {cause}, give": x for cause, x in each["unchecked"].items()}
         trend = each["training"] and each["training"]["trend"]
         hints = ", ".join(dict.fromkeys(x["cause"] for x in each["hints"]))
         yield FactList({"Training": trend, "Possible, but not shown": hints, **needs})

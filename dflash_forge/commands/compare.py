@@ -221,7 +221,10 @@ def compare(
     training = None
     if why and text is not None:
         how: dict[str, Any] = {"thinking": thinking, "reasoning_effort": reasoning_effort}
-        training, text = TextOptions.parse(text=text, limit=WHY_PROMPTS, seed=seed, **how), None
+        training = TextOptions.parse(text=text, limit=WHY_PROMPTS, seed=seed, **how)
+        if by and not (prompts or suite or trace):  # the built-in prompts have no fields
+            prompts = text
+        text = None
     options = called_with(TextOptions.parse, locals())
     if len(targets) > 1 and (options.server or options.trace or options.save):
         message = "--server, --trace and --save-trace belong to one target, and several were given."
@@ -257,7 +260,7 @@ def compare(
     while True:
         for row, each in zip(table, facts, strict=True):
             with Runner(each, options, placement, progress) as runner:
-                readings = [x.reading for x in (*row, *opened)]
+                readings = [x.reading for x in row] + [x.reading for x in opened]
                 runner.keeps_excerpt = why and row is entries and any(x.is_dflash for x in readings)
                 runner.prepare(readings)
                 for done, entry in enumerate(row):
@@ -266,6 +269,7 @@ def compare(
                 for inquiry in opened:
                     inquiry.on_target(runner)
                 if why and row is entries:
+                    first_texts = runner.trace.texts
                     opened = inquiries([Entrant(x.case, x.reading, x.score) for x in row], runner)
             findings += runner.findings
             passes += runner.passes
@@ -276,16 +280,25 @@ def compare(
             break
         options, unused = replace(options, prompts=tuple(unused[:count])), unused[count:]
     texts = runner.trace.texts
-    if training and any(each.is_open for each in opened):
-        # Cut as the other replies are, since a reply's opening is its easiest part.
-        training = replace(training, new_tokens=texts.new_tokens, is_limited=True)
-        with Runner(facts[0], training, placement, progress) as trained:
-            trained.prepare([x.reading for x in (*entries, *opened)])
-            for inquiry in opened:
-                inquiry.on_training_text(trained)
-        said = (*training.findings, *trained.chat.findings)
-        findings += (found for found in said if found.severity != "info")
-        passes += trained.passes
+    if waiting := [each for each in opened if each.is_open]:
+        readings = [x.reading for x in entries] + [x.reading for x in waiting]
+        for each in facts[1:]:  # its own replies may be harder, so it reads the first one's too
+            with Runner(each, options, placement, progress) as reader:
+                reader.answered = first_texts
+                reader.prepare(readings)
+                for inquiry in waiting:
+                    inquiry.on_target(reader)
+            passes += reader.passes
+        if training:  # cut as the other replies are, since a reply's opening is its easiest part
+            training = replace(training, new_tokens=texts.new_tokens, is_limited=True)
+            with Runner(facts[0], training, placement, progress) as reader:
+                reader.prepare(readings)
+                for inquiry in waiting:
+                    inquiry.on_training_text(reader)
+            findings += (
+                x for x in (*training.findings, *reader.chat.findings) if x.severity != "info"
+            )
+            passes += reader.passes
     explained = tuple(each.explanation() for each in opened)
     ordered = sorted(entries, key=lambda entry: -entry.score.length)
     ranking = tuple(entry.ranked(ordered[0], entries[0], texts) for entry in ordered)
@@ -298,6 +311,8 @@ def compare(
     )
     findings += _remarks(ranking, bool(unused), budgets)
     findings += (found for entry in chain(*table) for found in entry.findings)
+    if why and len(entries) > 1:  # a part on which every drafter is slow would pass for a cause
+        findings = [found for found in findings if found.code != "slow-part"]
     return CompareReport(
         target=facts[0].name,
         ranking=ranking,

@@ -84,8 +84,11 @@ class Explanation:
         if self.cannot_tell is None and self.against:
             message = f"It is not clearly behind {self.against}, so no cause was looked for."
             found.append(info("gap-unexplained", message))
-        elif self.cannot_tell and round(self.cannot_tell, 2):
-            message = f"Cannot tell what causes {self.cannot_tell:.0%} of its gap."
-            others = "The seed, the drafter's size and the amount of training leave no sign here."
+        elif self.cannot_tell and self.cannot_tell >= 0.005:
+            rest = "its gap" if self.cannot_tell == 1 else f"{self.cannot_tell:.0%} of its gap"
+            message = f"Cannot tell what causes {rest}."
+            others = "Its seed, its size and the amount of training leave no sign to measure."
+            if self.training and self.training.trend == "rising":
+                message, others = "Cannot tell how much of its gap more steps would close.", ""
             found.append(info("gap-unexplained", message, others))
         return (replace(each, message=f"{self.name}: {each.message}") for each in found)

@@ -98,9 +98,11 @@ def _follows(later: Entrant, earlier: Entrant) -> bool:
 
 def _is_path(run: Sequence[Entrant]) -> bool:
     """Each is further from the first than the one before it, and nearer to the last."""
-    points = [np.concatenate(list(each.sample.values()) or [[]]) for each in run]
+    if len(run) < 3:
+        return False
+    points = [np.concatenate([each.sample[name] for name in run[0].sample]) for each in run]
     away, toward = ([np.linalg.norm(x - end) for x in points] for end in (points[0], points[-1]))
-    return len(run) > 2 and all(1.02 * a < b for x in (away, toward[::-1]) for a, b in pairwise(x))
+    return all(1.02 * a < b for x in (away, toward[::-1]) for a, b in pairwise(x))
 
 
 def training_of(run: Sequence[Entrant]) -> Training | None:

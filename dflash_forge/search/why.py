@@ -14,7 +14,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from operator import eq
+from statistics import fmean
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -25,15 +27,18 @@ from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.intervals import Counted, Figure, allowance
 from dflash_forge.measure.replay import replay
 from dflash_forge.measure.runner import Runner
-from dflash_forge.measure.score import DIMENSIONS, Score
-from dflash_forge.measure.trace import Trace
+from dflash_forge.measure.score import DIMENSIONS, Dimension, Score
+from dflash_forge.measure.trace import Trace, every_layer
 from dflash_forge.rules.causes import CAUSES, Cause, Explanation
 from dflash_forge.rules.mending import mending
 from dflash_forge.rules.replies import part_name
 from dflash_forge.rules.rivalry import LARGE_LOSS, SMALL_LOSS
 from dflash_forge.rules.verdict import DEAD
 from dflash_forge.search.contest import FEWEST_PROMPTS, LEAST_LOSS, contest
+from dflash_forge.search.fingerprint import read_taps
+from dflash_forge.search.nearest_rivals import FC_ROWS
 from dflash_forge.search.series import LEAST_CHANGE, Entrant, runs_among, training_of
+from dflash_forge.search.taps import Peak
 from dflash_forge.targets.facts import goes_by
 
 MOST_MENDS = 4
@@ -42,11 +47,14 @@ BLANKED_TEXTS = 24  # on which each tap is replaced by its mean
 # must account for this share of what is left of the gap.
 LEAST_SHARE = 0.5
 IDLE_TAP = 0.1  # of the accepted drafts, at most, are lost without it
+UNCHANGED = 0.9  # of the replies take the very same steps without a tap that is dead
 WEAK_PART = 0.6  # of what it keeps elsewhere of the better drafter's accepted drafts
 # Where several account for nearly all, the earlier is the cause and the later its symptom.
 NEARLY_ALL = 0.8
 _ORDER = ("falling", "drafts", "tap", "block", "target", "training-text", "kind-of-text")
+_SPLITS: tuple[Dimension | Literal["kind"], ...] = ("kind", *DIMENSIONS)
 _TABLES = ("embed_tokens", "lm_head")
+_SECOND_TARGET = "Give the one that it was trained on as a second --target, which measures that."
 _NEEDS = {
     "training-text": "the training set, as --text",
     "target": "the target that it was trained on, as a second --target",
@@ -66,6 +74,7 @@ class _Claim(NamedTuple):
     length: Figure  # that the drafter would reach without this cause, or would gain
     evidence: str
     fix: str = ""
+    is_certain: bool = False  # no mere weakness looks like it, so any share counts
 
 
 class _Part(NamedTuple):
@@ -125,7 +134,9 @@ class Inquiry:
         self.is_open = False  # to evidence from other traces
         if self.training and self.training.trend == "falling":
             peak = max((each.score for each in run), key=lambda each: each.length)
-            self.conditions.append(_Claim("falling", _length(peak), self.training.evidence))
+            self.conditions.append(
+                _Claim("falling", _length(peak), self.training.evidence, "", True)
+            )
 
     def examine(self, runner: Runner) -> None:
         self.is_open, self.unchecked = True, dict(_NEEDS)
@@ -136,7 +147,15 @@ class Inquiry:
         if self.is_behind and self.theirs.against(self.ours).outcome != "better":
             self.is_open, self.unchecked = False, {}  # nothing is left to explain
             return
-        self._blank_taps(replays)
+        peaks = replays.peaks(self.reading)
+        self._blank_taps(replays, peaks)
+        if (
+            self.is_behind
+            and _are_blunt(peaks)
+            and not _are_blunt(replays.peaks(self.best.reading))
+        ):
+            evidence = f"Its fc fits this target less sharply than that of {self.best.name}."
+            self._hint("target", evidence, _SECOND_TARGET)
         self._compare_tables()
         if self.is_behind:
             self._kinds_of_text()
@@ -145,25 +164,28 @@ class Inquiry:
             self.unchecked |= dict.fromkeys(("kind-of-text", "block"), "a better drafter")
 
     def on_target(self, runner: Runner) -> None:
-        self._elsewhere("target", runner, f"With {runner.target.facts.name} as the target")
+        name = runner.target.facts.name
+        place = f"On the ranking's text, read by {name}," if runner.answered else f"On {name}"
+        self._elsewhere("target", runner, place)
 
     def on_training_text(self, runner: Runner) -> None:
         texts, fix = runner.trace.texts, ""
         place = f"On {len(texts)} replies of the training set"
         if not texts.is_own:
             place += f", in which only {texts.own_share:.0%} of the tokens are the target's choice,"
-            fix = "Have the target write the training set's replies, and train again. To tell that "
-            fix += "from a lack of prompts like these, give the same file as --prompts too."
+            fix = (
+                "Have the target write the training set's replies, and train again. If it is not "
+                "behind with that file as --prompts, what it lacks is prompts like the ranking's."
+            )
         self._elsewhere("training-text", runner, place, fix)
 
     def explanation(self) -> Explanation:
         causes = [*self._claims()]
-        left = max(1 - sum(each.share or 0 for each in causes), 0.0)
+        left = abs(round(1.0 - sum(each.share or 0 for each in causes), 6))
         recorded = (config := self.entrant.case.drafter.config) and config.recorded_target
         is_foreign = recorded and not goes_by(self.entrant.case.require_target(), recorded)
         if is_foreign and "target" in self.unchecked and left:
-            fix = "Give that as a second --target, which measures what this one costs."
-            self._hint("target", f"Its config records another target, {recorded}.", fix)
+            self._hint("target", f"Its config records another target, {recorded}.", _SECOND_TARGET)
         # A rise may hold all that is left, though nothing measures how much.
         causes.sort(key=lambda each: -(left if each.cause == "rising" else each.share or 0))
         return Explanation(
@@ -203,21 +225,23 @@ class Inquiry:
             return swap
         if not self.reading.is_dflash:
             return None
-        if rival := self._rival(replays):
-            return rival
-        # The race tries usual values, one at a time. The better drafter's may be neither.
-        ours, theirs = self.reading, self.best.reading
-        if (
-            ours.checkpoint == theirs.checkpoint
-            or self.entrant.sample.keys() == self.best.sample.keys()
+        rival, borrowed = self._rival(replays), self._borrowed()
+        if borrowed and gain(borrowed) > max(
+            LEAST_LOSS, gain(rival) - LEAST_CHANGE if rival else 0
         ):
-            changes = replace(theirs, checkpoint=ours.checkpoint).changes_from(ours)
-            if ours.checkpoint != theirs.checkpoint:
-                changes.pop("block_size", None)  # even untrained positions gain a little
-            if changes and ours.variant is theirs.variant:
-                borrowed = self._with_values(changes)
-                return borrowed if gain(borrowed) > LEAST_LOSS else None
-        return None
+            return borrowed  # also in a tie, as many masks draft alike
+        return rival
+
+    def _borrowed(self) -> _Mend | None:
+        """The race tries usual values, one at a time. The better drafter's may be neither."""
+        ours, theirs = self.reading, self.best.reading
+        is_alike = self.entrant.sample.keys() == self.best.sample.keys()
+        if not (self.is_behind and is_alike and ours.variant is theirs.variant):
+            return None
+        changes = replace(theirs, checkpoint=ours.checkpoint).changes_from(ours)
+        if ours.checkpoint != theirs.checkpoint:
+            changes.pop("block_size", None)  # even untrained positions gain a little
+        return self._with_values(changes) if changes else None
 
     def _swaps(self) -> Iterator[_Mend]:
         held = [name for name in _TABLES if f"{name}.weight" in self.reading.checkpoint.tensors]
@@ -254,30 +278,36 @@ class Inquiry:
         how = ", ".join(f"{name} {json.dumps(value)}" for name, value in changes.items())
         return _Mend("config", reading, f"With {how}", fix)
 
-    def _blank_taps(self, replays: _Replays) -> None:
-        """Neighbouring taps repeat each other, so an idle one counts only if the other needs it."""
+    def _blank_taps(self, replays: _Replays, peaks: Sequence[Peak]) -> None:
+        """Taps repeat each other, so one that fc has learnt to read may be idle and yet sound."""
         ours, theirs = self.reading, self.best.reading
         whole, before = (Score(x.prompts[:BLANKED_TEXTS]) for x in (self.ours, self.theirs))
-        blanked = {layer: replays.blanked(ours, layer) for layer in ours.layers}
-        reads_any = any(whole.against(each).outcome == "better" for each in blanked.values())
-        for tap, layer in zip(ours.config.target_layer_ids, ours.layers, strict=True):
-            without = blanked[layer]
-            is_dead = without.lengths == whole.lengths and whole.length > DEAD
+        blanked = [replays.blanked(ours, layer) for layer in ours.layers]
+        reads_any = any(whole.against(each).outcome == "better" for each in blanked)
+        learnt = [each.stands_out for each in peaks]
+        if not any(learnt):  # then only a drafter with the same taps shows what they can give
+            learnt = [ours.layers != theirs.layers] * len(blanked)
+        for tap, without, is_learnt in zip(
+            ours.config.target_layer_ids, blanked, learnt, strict=True
+        ):
+            unchanged = fmean(map(eq, whole.lengths, without.lengths))
+            is_dead = unchanged >= UNCHANGED and whole.length > DEAD
+            is_idle = reads_any and not is_learnt and _lost(whole, without) < IDLE_TAP
             evidence = (
                 f"With its tap at layer {tap} replaced by its mean, its acceptance length goes "
                 f"from {whole.length:.2f} to {without.length:.2f}"
             )
-            if is_dead:
-                self._hint("tap", f"{evidence}, and no step changes.")
-            if self.is_behind and (is_dead or (reads_any and _lost(whole, without) < IDLE_TAP)):
+            if is_dead and unchanged == 1:
+                self._hint("tap", f"{evidence}, and no step changes.", CAUSES["tap"][1])
+            if self.is_behind and (is_dead or is_idle):
                 pairs = zip(theirs.config.target_layer_ids, theirs.layers, strict=True)
-                nearest, its_layer = min(pairs, key=lambda pair: abs(pair[0] - tap))
-                after = replays.blanked(theirs, its_layer)
+                nearest, layer = min(pairs, key=lambda pair: abs(pair[0] - tap))
+                after = replays.blanked(theirs, layer)
                 evidence += f", and that of {self.best.name} (layer {nearest}) from "
                 evidence += f"{before.length:.2f} to {after.length:.2f}."
                 if _lost(whole, without) < _lost(before, after) / 4:
                     length = _length(self.theirs) / (_length(after) / _length(without))
-                    self.conditions.append(_Claim("tap", length, evidence))
+                    self.conditions.append(_Claim("tap", length, evidence, is_certain=is_dead))
 
     def _compare_tables(self) -> None:
         """Weights that were trained with a table of their own are no better for the target's."""
@@ -312,7 +342,10 @@ class Inquiry:
             f"Of its first drafts {first[0]:.0%} are accepted, and of {self.best.name}'s "
             f"{first[1]:.0%}. After an accepted draft, {later[0]:.0%} and {later[1]:.0%}."
         )
-        self._suppose("block", self.ours, self.theirs, evidence, drafts=1)
+        # Two seeds can differ by 6% in their later drafts alone.
+        is_steep = later[0] * first[1] < WEAK_PART * later[1] * first[0]
+        if is_steep or theirs.length > (1 + LARGE_LOSS) * ours.length:
+            self._suppose("block", self.ours, self.theirs, evidence, drafts=1)
 
     def _elsewhere(self, cause: str, runner: Runner, place: str, fix: str = "") -> None:
         if not self.is_open:
@@ -320,12 +353,14 @@ class Inquiry:
         self.unchecked.pop(cause, None)
         ours, theirs = runner.score(self.reading), runner.score(self.best.reading)
         evidence = (
-            f"{place} its acceptance length is {ours.length:.2f}, and here {self.ours.length:.2f}."
+            f"{place} its acceptance length is {ours.length:.2f}, and in the ranking "
+            f"{self.ours.length:.2f}."
         )
-        is_stronger = ours.less(self.ours).outcome == "better"
+        change = ours.against(self.ours) if cause == "target" else ours.less(self.ours)
+        is_stronger = change.outcome == "better"
         if not self.is_behind:
             if is_stronger:
-                self._hint(cause, f"{evidence} That text may just be easier.", fix)
+                self._hint(cause, evidence, fix)
         # Hard text levels any two drafters, so it must also do well there.
         elif is_stronger or ours.against(theirs).outcome == "better":
             evidence += f" {self.best.name} has {theirs.length:.2f} and {self.theirs.length:.2f}."
@@ -338,24 +373,21 @@ class Inquiry:
         drafts = drafts or min(len(each.acceptance.reached) for each in (ours, theirs))
         tallies = (each.tally for each in (self.theirs, ours, theirs))
         length = Figure.of(partial(_handicapped, drafts), *tallies)
-        self.conditions.append(_Claim(cause, length, evidence, fix))
+        self.conditions.append(_Claim(cause, length, evidence, fix, cause == "drafts"))
 
     def _claims(self) -> Iterator[Cause]:
         if self.gap and not self.is_behind:
             return
         left, whole = 1.0, self.whole_gap
-        for cause, gain, evidence, fix in (*self.gains, *self._inferred()):
-            share, interval = None, None
+        for cause, gain, evidence, fix, _ in (*self.gains, *self._inferred()):
+            found = warning("gap-cause", evidence, fix or CAUSES[cause][1])
             if self.is_behind and whole.value > 0:
-                low, high = (min(max(end, 0), 1) for end in (gain / whole).interval)
+                low, high = (min(max(end, 0), left) for end in (gain / whole).interval)
                 share = min(gain.value / whole.value, left)
-                interval, left = (
-                    (min(low, share), high if left == 1 else min(high, left)),
-                    left - share,
-                )
-            yield Cause(
-                cause, share, interval, warning("gap-cause", evidence, fix or CAUSES[cause][1])
-            )
+                left = round(left - share, 9)
+                yield Cause(cause, share, (low, high), found)
+            else:
+                yield Cause(cause, None, None, found)
         if (run := self.training) and run.trend in ("rising", "flat") and left:
             found = info("training-trend", run.evidence, CAUSES[run.trend][1])
             yield Cause(run.trend, None, None, found)
@@ -372,14 +404,12 @@ class Inquiry:
             gain = each.length - level
             if each.cause == "falling":  # which is tested already
                 return gain.value > 0
-            # Two seeds can differ by 6% in their later drafts alone.
-            least = level.value * (LARGE_LOSS if each.cause == "block" else SMALL_LOSS)
             is_clear = gain.value > factor * gain.half_width
-            is_most = each.cause == "drafts" or part(each) >= LEAST_SHARE
-            return is_clear and is_most and min(gain.value, goal - level.value) > least
+            is_material = min(each.length.value, goal) > (1 + SMALL_LOSS) * level.value
+            return is_clear and is_material and (each.is_certain or part(each) >= LEAST_SHARE)
 
         def rank(each: _Claim) -> tuple[float, int]:
-            covers = 1 if each.cause in ("falling", "drafts") else min(part(each), NEARLY_ALL)
+            covers = 1 if each.is_certain else min(part(each), NEARLY_ALL)
             return covers, -_ORDER.index(each.cause)
 
         while self.is_behind and goal > level.value * (1 + LEAST_CHANGE):
@@ -410,6 +440,15 @@ class _Replays:
         indices = range(min(len(self.trace.texts), BLANKED_TEXTS))
         return self._replay(reading, _Blanked.of(self.trace, layer, indices), indices)
 
+    def peaks(self, reading: Reading) -> Sequence[Peak]:
+        """Empty unless there is an excerpt with every layer, and an fc that can be read."""
+        runner = self.runner
+        with suppress(ForgeError):
+            if runner.excerpt and reading.is_dflash:
+                runner.excerpt.require_layers(every_layer(reading.config.num_target_layers))
+                return read_taps(reading.checkpoint, runner, runner.excerpt, FC_ROWS).peaks
+        return ()
+
     def _replay(self, reading: Reading, trace: Trace, indices: range | None = None) -> Score:
         runner = self.runner
         return replay(runner.load(reading), trace, reading.layers, indices, runner.progress)
@@ -417,7 +456,7 @@ class _Replays:
 
 def _sides(ours: Score, theirs: Score) -> Iterator[tuple[_Part, _Part]]:
     """Each part of the text with the rest, both ways: a drafter may lack one kind, or know one."""
-    for by in ("kind", *DIMENSIONS):
+    for by in _SPLITS:
         split = ours.split(by), theirs.split(by)
         labels = [label for label in split[0] if label in split[1]]
         for label in labels:
@@ -427,6 +466,10 @@ def _sides(ours: Score, theirs: Score) -> Iterator[tuple[_Part, _Part]]:
             rest = _Part(f"all but {name}", *others)
             if min(x.observations for x in (*part[1:], *rest[1:])) >= FEWEST_PROMPTS:
                 yield from [(part, rest), (rest, part)][: len(labels) - 1]
+
+
+def _are_blunt(peaks: Sequence[Peak]) -> bool:
+    return any(each.among_blunt for each in peaks)
 
 
 def _lost(before: Score, after: Score) -> float:
