@@ -446,17 +446,25 @@ def _why(report: Json) -> Iterator[Block]:
             title += f" is {_estimate(**each['gap'])} behind {each['against']}"
         yield Heading(title, level=3)
         rows: list[Sequence[Cell]] = [
-            (x["area"], x["cause"], _estimate(x["share"], x["share_interval"], ".0%") or "unknown")
-            for x in each["causes"]
+            (x["area"], x["cause"], _share(x["share"], x["share_interval"])) for x in each["causes"]
         ]
-        rows += [("", "cannot tell", f"{each['cannot_tell']:.0%}")] if is_behind else []
+        rows += [("", "cannot tell", f"{each['cannot_tell']:.0%}")] if each["cannot_tell"] else []
         yield Table(("area", "cause", "share of the gap"), rows)
         if not rows:
             yield Paragraph("No clear gap, so no cause." if each["against"] else "No cause found.")
-        needs = {f"To check {cause}, give": x for cause, x in each["unchecked"].items()}
-        trend = each["training"] and each["training"]["trend"]
-        hints = ", ".join(dict.fromkeys(x["cause"] for x in each["hints"]))
-        yield FactList({"Training": trend, "Possible, but not shown": hints, **needs})
+        facts = {
+            "Training": each["training"] and each["training"]["trend"],
+            "Possible, but not shown": ", ".join(dict.fromkeys(x["cause"] for x in each["hints"])),
+            **{f"Not shown: {cause}": figures for cause, figures in each["checked"].items()},
+            "Not checked": ", ".join(each["unchecked"]),
+        }
+        yield FactList(facts)
+
+
+def _share(share: float | None, interval: Sequence[float]) -> str:
+    if share is None:
+        return "not measured"
+    return _estimate(share, interval if interval[1] - interval[0] >= 0.01 else None, ".0%")
 
 
 def _long_context(report: Json) -> Iterator[Block]:

@@ -73,6 +73,7 @@ class Explanation:
     causes: tuple[Cause, ...] = ()  # the largest first; no loss is counted twice
     cannot_tell: float | None = None  # the share of a clear gap that is left
     hints: tuple[Cause, ...] = ()  # facts that may be a cause, and are not shown to be
+    checked: dict[str, str] = field(default_factory=dict)  # figures that did not show a cause
     unchecked: dict[str, str] = field(default_factory=dict)  # by cause, the evidence that it needs
     training: Training | None = None  # if it is the last of several checkpoints of one run
 
@@ -86,9 +87,9 @@ class Explanation:
             found.append(info("gap-unexplained", message))
         elif self.cannot_tell and self.cannot_tell >= 0.005:
             rest = "its gap" if self.cannot_tell == 1 else f"{self.cannot_tell:.0%} of its gap"
-            message = f"Cannot tell what causes {rest}."
-            others = "Its seed, its size and the amount of training leave no sign to measure."
-            if self.training and self.training.trend == "rising":
-                message, others = "Cannot tell how much of its gap more steps would close.", ""
-            found.append(info("gap-unexplained", message, others))
+            message = f"Cannot tell what causes {rest}. Its seed or its size would leave no sign."
+            if areas := [x.area for x in self.causes if x.share is None and x.cause != "flat"]:
+                message = f"Cannot tell how much of {rest} is due to its {areas[0]}."
+            fix = f"Give {'; or '.join(self.unchecked.values())}." if self.unchecked else ""
+            found.append(info("gap-unexplained", message, fix))
         return (replace(each, message=f"{self.name}: {each.message}") for each in found)

@@ -25,9 +25,10 @@ SAMPLED_VALUES = 4096  # of each matrix
 RELATED = 0.1  # the cosine of two runs' samples is 0, give or take 0.02
 RECENT = 0.25  # of the steps; closer checkpoints differ too little to show a rise
 LEAST_CHANGE = 0.02
+_UNIT = r"(?:(?:global.?)?steps?|checkpoint|ckpt|iter(?:ation)?|epoch)[-_=]?"
 _STEP = re.compile(
-    r"(?i)(?<![a-z])(?:(?:(?:global.?)?steps?|checkpoint|ckpt|iter(?:ation)?|epoch)[-_=]?(\d+)"
-    r"|final|last|latest)(?![a-z])|(?<![^/\\])(\d+)(?=[/\\]?$)"
+    rf"(?i)(?<![a-z])(?:{_UNIT}(\d+)(k?)|(?:{_UNIT})?(?:final|last|latest))(?![a-z\d])"
+    r"|(?<![^/\\])(\d+)(?=[/\\]?$)"  # or a folder that is named by a number alone
 )
 
 
@@ -44,7 +45,7 @@ class Entrant:
     @cached_property
     def step(self) -> tuple[float, ...]:
         """The numbers that its name or its trainer states, such as an epoch and a step."""
-        named = [float(x[1] or x[2] or inf) for x in _STEP.finditer(self.name)]
+        named = [float(a or b or inf) * (1000 if k else 1) for a, k, b in _STEP.findall(self.name)]
         return (*named, *_saved_steps(self.reading.checkpoint.settings))
 
     @cached_property
@@ -70,12 +71,17 @@ def runs_among(entrants: Sequence[Entrant]) -> list[list[Entrant]]:
     """Each is in one, if only by itself.
 
     Two recipes from one seed have related weights too. So names that state a step must differ in
-    nothing else, and weights that state none must lie along a path, in the order given.
+    nothing else, and weights that state none must lie along a path, by any numbers in their names
+    or else in the order given.
     """
     groups: list[list[Entrant]] = []
-    for each in sorted(entrants, key=lambda each: each.step):
+    for each in sorted(
+        entrants, key=lambda x: (x.step, [*map(int, re.findall(r"\d{1,12}", x.name))])
+    ):
         home = next((group for group in groups if _follows(each, group[-1])), None)
-        groups.append([each]) if home is None else home.append(each)
+        if home is None:
+            groups.append(home := [])
+        home.append(each)
     runs = (
         [group] if group[0].step or _is_path(group) else [[x] for x in group] for group in groups
     )
@@ -116,7 +122,9 @@ def training_of(run: Sequence[Entrant]) -> Training | None:
         change.widened(allowance(len(earlier))).outcome != "worse"
         or change.ratio > 1 - LEAST_CHANGE
     ):
-        steps = [each.step[-1] if each.step else at for at, each in enumerate(run, 1)]
+        steps = [each.step[-1] if each.step else inf for each in run]
+        if steps[0] == inf:
+            steps = [*range(1, len(run) + 1)]
         recent = (1 - RECENT) * max(step for step in steps if step < inf)
         since = [run[0], *(x for x, at in zip(earlier, steps, strict=False) if at <= recent)][-1]
         change = last.score.against(since.score)

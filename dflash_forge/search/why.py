@@ -48,6 +48,8 @@ BLANKED_TEXTS = 24  # on which each tap is replaced by its mean
 LEAST_SHARE = 0.5
 IDLE_TAP = 0.1  # of the accepted drafts, at most, are lost without it
 UNCHANGED = 0.9  # of the replies take the very same steps without a tap that is dead
+A_COPY, UNRELATED = 0.98, 0.3  # cosines of a table with the target's; a copy may be quantized
+ROW_STRIDE = 16
 WEAK_PART = 0.6  # of what it keeps elsewhere of the better drafter's accepted drafts
 # Where several account for nearly all, the earlier is the cause and the later its symptom.
 NEARLY_ALL = 0.8
@@ -129,7 +131,9 @@ class Inquiry:
         self.whole_gap = _length(self.theirs) - _length(self.ours)
         self.gains: list[_Claim] = []
         self.conditions: list[_Claim] = []
+        self.unmeasured: list[Cause] = []
         self.hints: list[Cause] = []
+        self.checked: dict[str, str] = {}
         self.unchecked: dict[str, str] = {}
         self.is_open = False  # to evidence from other traces
         if self.training and self.training.trend == "falling":
@@ -156,7 +160,7 @@ class Inquiry:
         ):
             evidence = f"Its fc fits this target less sharply than that of {self.best.name}."
             self._hint("target", evidence, _SECOND_TARGET)
-        self._compare_tables()
+        self._compare_tables(replays)
         if self.is_behind:
             self._kinds_of_text()
             self._positions()
@@ -180,22 +184,24 @@ class Inquiry:
         self._elsewhere("training-text", runner, place, fix)
 
     def explanation(self) -> Explanation:
-        causes = [*self._claims()]
+        causes = [*self._claims(), *self.unmeasured]
         left = abs(round(1.0 - sum(each.share or 0 for each in causes), 6))
         recorded = (config := self.entrant.case.drafter.config) and config.recorded_target
         is_foreign = recorded and not goes_by(self.entrant.case.require_target(), recorded)
         if is_foreign and "target" in self.unchecked and left:
             self._hint("target", f"Its config records another target, {recorded}.", _SECOND_TARGET)
-        # A rise may hold all that is left, though nothing measures how much.
-        causes.sort(key=lambda each: -(left if each.cause == "rising" else each.share or 0))
+        # One without a share may hold all that is left.
+        causes.sort(key=lambda x: (x.cause == "flat", -(left if x.share is None else x.share)))
+        named = {each.cause for each in causes}
         return Explanation(
             name=self.entrant.name,
             against=self.best.name if self.gap else None,
             gap=self.gap,
             causes=tuple(causes),
             cannot_tell=left if self.is_behind else None,
-            hints=tuple(x for x in self.hints if all(x.cause != y.cause for y in causes)),
-            unchecked=self.unchecked,
+            hints=tuple(x for x in self.hints if x.cause not in named),
+            checked={cause: x for cause, x in self.checked.items() if cause not in named},
+            unchecked=self.unchecked if left else {},
             training=self.training,
         )
 
@@ -294,8 +300,8 @@ class Inquiry:
             is_dead = unchanged >= UNCHANGED and whole.length > DEAD
             is_idle = reads_any and not is_learnt and _lost(whole, without) < IDLE_TAP
             evidence = (
-                f"With its tap at layer {tap} replaced by its mean, its acceptance length goes "
-                f"from {whole.length:.2f} to {without.length:.2f}"
+                f"With its tap at layer {tap} replaced by its mean, its acceptance length on "
+                f"{len(whole.prompts)} replies goes from {whole.length:.2f} to {without.length:.2f}"
             )
             if is_dead and unchanged == 1:
                 self._hint("tap", f"{evidence}, and no step changes.", CAUSES["tap"][1])
@@ -305,17 +311,26 @@ class Inquiry:
                 after = replays.blanked(theirs, layer)
                 evidence += f", and that of {self.best.name} (layer {nearest}) from "
                 evidence += f"{before.length:.2f} to {after.length:.2f}."
-                if _lost(whole, without) < _lost(before, after) / 4:
+                if _lost(before, after) > max(4 * _lost(whole, without), IDLE_TAP * (not is_dead)):
                     length = _length(self.theirs) / (_length(after) / _length(without))
                     self.conditions.append(_Claim("tap", length, evidence, is_certain=is_dead))
 
-    def _compare_tables(self) -> None:
+    def _compare_tables(self, replays: _Replays) -> None:
         """Weights that were trained with a table of their own are no better for the target's."""
-        anatomy = self.entrant.case.with_tables_compared().drafter.anatomy
-        for name, is_copy in anatomy.is_copy.items() if anatomy else ():
-            if not is_copy and f"{name}.weight" in self.reading.checkpoint.tensors:
-                evidence = f"Its {name} differs from the target's, which drafts no better."
-                self._hint("table", evidence, "Check which model the trainer copied it from.")
+        for name in _TABLES:
+            if (cosine := replays.likeness(self.reading, name)) > A_COPY:
+                continue
+            evidence = (
+                f"Its {name} is not the target's (cosine {cosine:.2f}), and a swap gains nothing "
+                "clear, so it seems to have been trained with its own."
+            )
+            fix = "Check that the trainer loads the target's, which a tied model stores only once."
+            if self.is_behind and cosine < UNRELATED < replays.likeness(self.best.reading, name):
+                self.unmeasured.append(
+                    Cause("table", None, None, warning("gap-cause", evidence, fix))
+                )
+            else:
+                self._hint("table", evidence, fix)
 
     def _kinds_of_text(self) -> None:
         """The sharpest contrast first, since a part that holds the weak one is weak too."""
@@ -333,7 +348,7 @@ class Inquiry:
         ours, theirs = (each.acceptance for each in (self.ours, self.theirs))
         drafts, most = len(ours.reached), len(theirs.reached)
         if drafts < most:
-            evidence = f"It drafts {drafts} tokens a step, and {self.best.name} {most}."
+            evidence = f"Its drafts a step number {drafts}, and those of {self.best.name} {most}."
             self._suppose("drafts", self.ours, self.theirs, evidence)
         first = [each.per_position[0] for each in (ours, theirs)]
         counts = (np.array(x.reached[: min(drafts, most)]) for x in (ours, theirs))
@@ -361,9 +376,11 @@ class Inquiry:
         if not self.is_behind:
             if is_stronger:
                 self._hint(cause, evidence, fix)
+            return
+        evidence += f" {self.best.name} has {theirs.length:.2f} and {self.theirs.length:.2f}."
+        self.checked[cause] = evidence
         # Hard text levels any two drafters, so it must also do well there.
-        elif is_stronger or ours.against(theirs).outcome == "better":
-            evidence += f" {self.best.name} has {theirs.length:.2f} and {self.theirs.length:.2f}."
+        if is_stronger or ours.against(theirs).outcome == "better":
             self._suppose(cause, ours, theirs, evidence, fix)
 
     def _suppose(
@@ -448,6 +465,20 @@ class _Replays:
                 runner.excerpt.require_layers(every_layer(reading.config.num_target_layers))
                 return read_taps(reading.checkpoint, runner, runner.excerpt, FC_ROWS).peaks
         return ()
+
+    def likeness(self, reading: Reading, table: str) -> float:
+        """The cosine of its own with the target's. A reduced head is trained by design."""
+        held = reading.checkpoint.tensors
+        if f"{table}.weight" not in held or (table == "lm_head" and "d2t" in held):
+            return 1.0
+        model, at = self.runner.load(reading), _TABLES.index(table)
+        pair = (model.embedding, model.head)[at], self.runner.target.tables()[at]
+        own, other = (each[: min(map(len, pair))][::ROW_STRIDE].float().cpu() for each in pair)
+        return (
+            float(torch.cosine_similarity(own.flatten(), other.flatten(), dim=0))
+            if own.shape == other.shape
+            else 1.0
+        )
 
     def _replay(self, reading: Reading, trace: Trace, indices: range | None = None) -> Score:
         runner = self.runner

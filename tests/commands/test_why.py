@@ -71,7 +71,9 @@ def is_mostly(report, cause):
 
 
 def test_another_seed_has_no_cause(world):
-    report = world.why(world.good, world.trained("seed", seed=1))
+    earlier = shutil.copytree(world.good, world.root / "epoch_1")
+    report = world.why(earlier, world.trained("epoch_2", seed=1))
+    assert report.why[0].training is None
     assert (named(report), report.why[0].hints, report.target_passes) == ([], (), 0)
 
 
@@ -110,11 +112,20 @@ def test_a_kind_of_text_that_it_never_saw_is_not_named_on_a_page(world):
     assert "secret topic" not in markdown_report("compare", report.to_json())
 
 
-def test_a_short_block_whether_stated_or_not(world):
+def test_a_block_that_is_short_or_whose_later_drafts_were_not_taught(world):
     short = world.trained("short", block_size=3, is_causal=True)
     assert named(world.why(world.good, short))[0] == "drafts"
-    save_config(world.fitted.config, short / "config.json", is_causal=True)
-    assert named(world.why(world.good, short)) == ["block"]
+    assert is_mostly(world.why(world.good, world.trained("steep", steps=180, taught=2)), "block")
+
+
+def test_a_head_that_it_was_trained_with_has_no_share(world):
+    model = copy.deepcopy(world.model)
+    head = model.lm_head.weight.normal_(std=0.3, generator=torch.Generator().manual_seed(0))
+    fitted = fitted_drafter(model, world.texts, 30)
+    report = world.why(
+        world.good, save_drafter(fitted, world.root / "own", **{"lm_head.weight": head})
+    )
+    assert [(each.cause, each.share) for each in report.why[0].causes] == [("table", None)]
 
 
 def test_a_tap_that_adds_nothing(world):
@@ -151,12 +162,30 @@ def test_checkpoints_are_taken_in_the_order_of_their_steps(world):
     assert world.why(same, late, early).why[0].training.trend == "flat"
 
 
+@pytest.mark.parametrize(
+    ("names", "is_a_run"),
+    [
+        ("checkpoint-900 checkpoint-1k checkpoint-final", True),
+        ("step_1/last step_2/last step_10/last", True),
+        ("mine-900 mine-1000 mine-1100", True),
+        ("a/step_1 b/step_2 c/step_3", False),
+    ],
+)
+def test_a_run_is_known_by_its_names_and_its_weights(world, tmp_path, names, is_a_run):
+    paths = [tmp_path / name for name in names.split()]
+    for path, steps in zip(paths, (2, 4, 6), strict=True):
+        path.mkdir(parents=True)
+        save_drafter(fitted_drafter(world.model, world.texts, steps), path)
+    runs = [each.training.checkpoints for each in world.why(*paths[::-1]).why if each.training]
+    assert runs == [tuple(map(str, paths))] * is_a_run
+
+
 def test_the_terminal_shows_each_share_and_the_mended_value(world):
     wrong = save_config(world.fitted.config, world.root / "wrong.json", mask_token_id=77)
     flags = "-t", world.target, "--trace", world.trace, "--device", "cpu", "--why"
     outcome = forge("compare", world.good, wrong, *flags)
     shown = " ".join(outcome.stdout.split())
-    assert "config config 100%" in shown and "cannot tell 0%" in shown
+    assert "config config 100%" in shown and "cannot tell" not in shown
     assert "mask_token_id 5" in shown
     assert outcome.status == 0
 

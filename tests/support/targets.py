@@ -118,8 +118,11 @@ def plain_text(model, prompt, new_tokens):
     return output[0].tolist()
 
 
-def fitted_drafter(model, texts, steps, seed=0, **changes):
-    """A drafter that has partly learnt these texts, which are of one length, by heart."""
+def fitted_drafter(model, texts, steps, seed=0, taught=None, **changes):
+    """A drafter that has partly learnt these texts, which are of one length, by heart.
+
+    With `taught`, only so many drafts of a block count in the loss.
+    """
     torch.manual_seed(seed)
     vocabulary = Vocabulary(
         model.get_input_embeddings().weight, model.get_output_embeddings().weight
@@ -137,6 +140,7 @@ def fitted_drafter(model, texts, steps, seed=0, **changes):
         logits = drafter.draft_logits(hidden, previous.view(hidden.shape[:-1]))
         truth = tokens.gather(1, (anchors[..., None] + ahead).flatten(1))
         optimizer.zero_grad()
+        logits, truth = logits[:, :, :taught], truth.view(hidden.shape[:-1])[:, :, :taught]
         F.cross_entropy(logits.flatten(0, 2), truth.flatten()).backward()
         optimizer.step()
     return drafter.requires_grad_(False)
