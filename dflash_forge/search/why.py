@@ -176,7 +176,7 @@ class Inquiry:
         texts, fix = runner.trace.texts, ""
         place = f"On {len(texts)} replies of the training set"
         if not texts.is_own:
-            place += f", in which only {texts.own_share:.0%} of the tokens are the target's choice,"
+            place += f", only {texts.own_share:.0%} of whose tokens are the target's greedy ones,"
             fix = (
                 "Have the target write the training set's replies, and train again. If it is not "
                 "behind with that file as --prompts, what it lacks is prompts like the ranking's."

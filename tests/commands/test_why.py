@@ -198,3 +198,9 @@ def test_other_kinds_of_drafter_and_weights_in_memory_get_what_applies(tmp_path)
         (explained,) = compare([entry], target, **how).why
         assert (explained.against, explained.causes) == (None, ())
         assert "block" in explained.unchecked
+
+
+def test_weights_in_memory_whose_inferred_config_is_wrong(world):
+    report = world.why(world.fitted.state_dict(), world.good)
+    assert set(named(report)) == {"config"}
+    assert report.why[0].cannot_tell == 0
