@@ -136,7 +136,8 @@ def why_no_peak(peaks: Sequence[Peak], target: TargetFacts) -> str:
     if all(peak.trained is False for peak in peaks):
         return "fc cannot be told from random numbers, so the weights are untrained, or hardly so"
     if any(peak.trained for peak in peaks):
-        return f"fc has been trained, but it seems for another model than {target.name}"
+        faded = "or for so long that its peaks have faded"
+        return f"fc has been trained, but for another model than {target.name}, {faded}"
     return f"the weights are untrained, or were trained for another model than {target.name}"
 
 

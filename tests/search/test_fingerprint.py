@@ -212,6 +212,7 @@ def test_no_peak_is_an_answer(wide, tmp_path, cause):
     assert not report.ok and report.config is None
     assert not any(slot.peak.is_clear for slot in report.taps)
     assert [each for each in ("untrained", "another model") if each in report.answer] == [cause]
+    assert ("faded" in report.answer) is (cause != "untrained")
 
 
 def test_an_fc_that_cannot_be_read_is_refused(wide, planted, tmp_path):
