@@ -136,8 +136,7 @@ def why_no_peak(peaks: Sequence[Peak], target: TargetFacts) -> str:
     if all(peak.trained is False for peak in peaks):
         return "fc cannot be told from random numbers, so the weights are untrained, or hardly so"
     if any(peak.trained for peak in peaks):
-        faded = "or for so long that its peaks have faded"
-        return f"fc has been trained, but for another model than {target.name}, {faded}"
+        return f"fc has been trained, but it seems for another model than {target.name}"
     return f"the weights are untrained, or were trained for another model than {target.name}"
 
 
@@ -240,6 +239,8 @@ class TapsOutcome:
         self.reading: Reading | None = None
         if not standing:
             self.answer = f"No tap can be read: {why_no_peak(peaks, self.target)}."
+            if any(peak.trained for peak in peaks):
+                self.answer += " Or its peaks have faded, as they slowly do in a long run."
             return
         count = sum(peak.is_clear for peak in peaks)
         self.answer = (
