@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import logging
+import os
 import shutil
 import tempfile
 import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dflash_forge.checkpoint.memory import Source
 from dflash_forge.commands.smoke import SmokeReport, run_smoke
@@ -26,17 +29,22 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.gates import Gates
 from dflash_forge.targets.load import TargetLike, load_target
 
+if TYPE_CHECKING:
+    import torch
+
 logger = logging.getLogger("dflash_forge")
-_LOGGED = ("taps-differ", "verdict-misconfigured")  # a trainer may look at the length alone
+# A trainer may look at the length alone.
+_LOGGED = ("taps-differ", "verdict-misconfigured", "config-inferred")
+_RECORDING = signature(record_trace).parameters.keys() - {"output", "states", "context"}
 
 
 class Evaluator:
     """Measures a drafter while it trains. Needs the `run` extra; raises ForgeError on bad input.
 
     `target` is a path, a hub id, or a loaded model with its `tokenizer`. It runs now, and never
-    again; given a `trace`, not at all. `recording` takes the other keywords of `trace()`, such as
-    `text`, `server` and `max_new_tokens`. Unless `save_trace` names a file, the trace
-    is removed by `close()`, at the end of a `with` block, or with the evaluator.
+    again; given a `trace`, not at all. `recording` takes the other keywords of `trace()` but
+    `states` and `context`, such as `text` and `max_new_tokens`. Unless `save_trace` names a file,
+    the trace is removed by `close()`, at the end of a `with` block, or with the evaluator.
     """
 
     def __init__(
@@ -48,16 +56,18 @@ class Evaluator:
         trace: files.PathLike | None = None,
         save_trace: files.PathLike | None = None,
         layers: Sequence[int] | None = None,
-        gpus: str | Sequence[int] | None = None,
-        device: str | None = None,
-        dtype: str | None = None,
+        gpus: int | str | Sequence[int] | None = None,
+        device: torch.device | int | str | None = None,
+        dtype: torch.dtype | str | None = None,
         max_memory: str | None = None,
         progress: Progress = silent,
         **recording: Any,
     ) -> None:
+        if unknown := recording.keys() - _RECORDING:
+            raise TypeError(f"Evaluator() got an unexpected keyword argument {min(unknown)!r}")
         require_run_extra()
         from dflash_forge.search.rematches import Rematches
-        from dflash_forge.targets.caller import apart_from_the_caller
+        from dflash_forge.targets.caller import apart_from_the_caller, random_state_kept
         from dflash_forge.targets.loaded import open_target
         from dflash_forge.targets.machine import PlacementOptions
 
@@ -68,10 +78,11 @@ class Evaluator:
         self._findings: tuple[Finding, ...] = ()
         self._passes = 0
         folder = Path(tempfile.mkdtemp(prefix="dflash-forge-"))
-        self._remove = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        with apart_from_the_caller():
+        self._remove = weakref.finalize(self, _remove, folder, os.getpid())
+        with ExitStack() as on_failure, apart_from_the_caller(), random_state_kept():
+            on_failure.callback(self._remove)
             if trace is None:
-                trace = save_trace or folder / "trace.safetensors"
+                trace = folder / "trace.safetensors" if save_trace is None else save_trace
                 recorded = called_with(
                     record_trace, locals(), target=facts, output=trace, **recording
                 )
@@ -82,6 +93,7 @@ class Evaluator:
             self._options = TextOptions.parse(trace=self._trace)
             assert self._options.recorded
             self._options.recorded.require_target(self._target)  # now, not hours into a run
+            on_failure.pop_all()
 
     @property
     def target_passes(self) -> int:
@@ -111,6 +123,7 @@ class Evaluator:
 
         if not self._remove.alive:
             raise ForgeError("option-invalid", "This Evaluator is closed.", "Make a new one.")
+        # It draws from no global generator. Restoring one would rewind a trainer in another thread.
         with apart_from_the_caller():
             (case,) = Case.open_each([weights], self._target.facts, config=config, download=True)
             reading = case.reading(raw_last_tap)
@@ -125,7 +138,9 @@ class Evaluator:
         return replace(report, findings=tuple(findings))
 
     def close(self) -> None:
-        """Remove the temporary trace."""
+        """Remove the temporary trace, and let go of the target."""
+        if self._remove.alive:
+            del self._target, self._rematches
         self._remove()
 
     def __enter__(self) -> Evaluator:
@@ -133,3 +148,8 @@ class Evaluator:
 
     def __exit__(self, *failure: object) -> None:
         self.close()
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked worker has a copy of the evaluator
+        shutil.rmtree(folder, ignore_errors=True)

@@ -240,7 +240,7 @@ def run_smoke(
         found = remarks(replace(case, rerun=rerun))
         if cost := release_cost(served, runner, found) if served else None:
             failed += cost.gated(gates, f"{case.drafter.name} under {case.release}")
-    subject = subject_of(case, texts, reading)
+    subject = subject_of(case, texts, reading, runner.target)
     card, on_card = against_card(case, score, subject.settings, is_replayed=not live)
     findings = (
         *found,

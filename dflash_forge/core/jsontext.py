@@ -91,6 +91,8 @@ def as_saved(config: Any, origin: str) -> dict[str, Any]:
             return dict(value)
         if getattr(value, "shape", None) == ():  # a number of numpy's
             return value.item()
+        if str(value).startswith("torch."):  # a dtype, which transformers saves by its name
+            return str(value).removeprefix("torch.")
         raise TypeError(f"it holds a {type(value).__name__}")
 
     try:

@@ -57,8 +57,9 @@ def unpacked(value: Any) -> Any:
 def fields(value: Any) -> dict[str, Any]:
     """Those of an object that say something."""
     items = value.items() if isinstance(value := unpacked(value), Mapping) else ()
+    plain = ((key, x) for key, x in items if not hasattr(x, "requires_grad"))  # no torch tensor
     # pandas writes NaN, which alone differs from itself, for an empty cell.
-    return {key_name(str(key)): x for key, x in items if x not in (None, "", [], {}) and x == x}
+    return {key_name(str(key)): x for key, x in plain if x not in (None, "", [], {}) and x == x}
 
 
 def take(found: dict[str, Any], *keys: str) -> Any:

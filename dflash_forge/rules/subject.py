@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from dflash_forge.checkpoint.table import Checkpoint, Tensor
 from dflash_forge.config.model import ResolvedConfig, comparable, same
@@ -30,6 +30,9 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.rule import Outcomes, rule
 from dflash_forge.targets.facts import TargetFacts, bundled_target, model_name
 from dflash_forge.targets.stored import is_here, open_stored
+
+if TYPE_CHECKING:
+    from dflash_forge.targets.target import Target
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PARAMETER_COUNT = re.compile(r"(?<![a-z\d.])\d[\d.]*[bm](?![a-z\d])")
@@ -73,9 +76,15 @@ class Mismatch(NamedTuple):
 
 
 def subject_of(
-    case: Case, settings: Texts | ProbeSettings | None = None, reading: Reading | None = None
+    case: Case,
+    settings: Texts | ProbeSettings | None = None,
+    reading: Reading | None = None,
+    opened: Target | None = None,
 ) -> Subject:
-    """`reading` is what ran, where that is not the case's own config. Nothing is downloaded."""
+    """`reading` is what ran, where that is not the case's own config. Nothing is downloaded.
+
+    `opened` is the case's target, if its weights are open already.
+    """
     checkpoint = reading.checkpoint if reading else case.checkpoint
     values = _deciding(reading.config) if reading else _meaning(case)
     if checkpoint and checkpoint.format == "gguf":
@@ -87,7 +96,7 @@ def subject_of(
     return Subject(
         weights=_drafter_sample(checkpoint, ignored) if checkpoint else None,
         config=values,
-        target=_measured_target(case.target) if case.target else None,
+        target=_measured_target(case.target, opened) if case.target else None,
         server=MeasuredServer.of(case.server) if case.server else None,
         settings=ProbeSettings.of(settings) if isinstance(settings, Texts) else settings,
     )
@@ -249,21 +258,22 @@ def _named_target(name: str) -> MeasuredTarget:
     return MeasuredTarget(name, hub_id if _is_hub_id(hub_id) else None, shape)
 
 
-def _measured_target(facts: TargetFacts) -> MeasuredTarget:
+def _measured_target(facts: TargetFacts, opened: Target | None) -> MeasuredTarget:
     hub_id = None if facts.adapter else facts.base_model if facts.is_gguf else facts.hub_id
     shape = facts.hidden_size, facts.num_hidden_layers
-    return MeasuredTarget(facts.name, hub_id, shape, _target_sample(facts))
+    return MeasuredTarget(facts.name, hub_id, shape, _target_sample(facts, opened))
 
 
-def _target_sample(facts: TargetFacts) -> WeightSample | None:
+def _target_sample(facts: TargetFacts, opened: Target | None) -> WeightSample | None:
     from dflash_forge.checkpoint.values import fingerprint  # it loads numpy
 
     with suppress(ForgeError):  # a config alone, or a format that is not read here
-        if is_here(facts):
-            stored = open_stored(facts)
+        if opened or is_here(facts):
+            stored = opened.stored if opened else open_stored(facts)
             tensors = stored.checkpoint.tensors | (stored.adapter.tensors if stored.adapter else {})
             layout = _digest((name, each.shape, each.dtype) for name, each in tensors.items())
-            return WeightSample(layout, fingerprint(stored.checkpoint, stored.adapter))
+            mark = opened.fingerprint if opened else fingerprint(stored.checkpoint, stored.adapter)
+            return WeightSample(layout, mark)
     return None
 
 

@@ -38,13 +38,15 @@ class PlacementOptions:
     def parse(
         cls,
         *,
-        gpus: str | Sequence[int] | None = None,
-        device: str | None = None,
-        dtype: str | None = None,
+        gpus: int | str | Sequence[int] | None = None,
+        device: torch.device | int | str | None = None,
+        dtype: torch.dtype | str | None = None,
         max_memory: str | None = None,
     ) -> PlacementOptions:
-        """From the options as typed. GPUs that do not exist are refused at once."""
-        device = device and device.strip().lower()
+        """From the options as typed, or as torch takes them. GPUs that do not exist are refused."""
+        device = f"cuda:{device}" if isinstance(device, int) else device
+        device = None if device is None else str(device).strip().lower()
+        dtype = None if dtype is None else str(dtype).removeprefix("torch.")
         if device and device.startswith("cuda:") and gpus is None:
             device, gpus = "cuda", device.removeprefix("cuda:")
         if device not in (None, "cpu", "cuda", "mps"):
@@ -53,8 +55,8 @@ class PlacementOptions:
             raise cannot_use(f"--gpus together with --device {device}", "Give one of them.")
         if dtype is not None and dtype not in DTYPES:
             raise cannot_use(f"--dtype {dtype}", f"Use one of {', '.join(DTYPES)}.")
-        indices = None if gpus is None else parse_gpus(gpus)
-        size = None if max_memory is None else _parse_size(max_memory)
+        indices = None if gpus is None else parse_gpus([gpus] if isinstance(gpus, int) else gpus)
+        size = None if max_memory is None else _parse_size(str(max_memory))
         if indices or device == "cuda":
             _check_present(indices or (0,), torch.cuda.device_count())
         return cls(indices, device, dtype, size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -63,6 +64,8 @@ def with_tokenizer(facts: TargetFacts, given: Any) -> TargetFacts:
     if fault:
         message = f"The tokenizer ({type(given).__name__}) {fault}."
         fix = "Pass the target's own, as AutoTokenizer loads it."
+        if isinstance(given, list | tuple | str | os.PathLike):
+            fix += " Prompts are given as `prompts=`."
         raise ForgeError("tokenizer-invalid", message, fix)
     added = tokenizer.added_tokens_decoder.items()
     entries = {token: {"content": each.content, "special": each.special} for token, each in added}

@@ -3,8 +3,10 @@
 import copy
 import gc
 import json
+import os
 import random
 import signal
+import tempfile
 import threading
 import weakref
 
@@ -15,7 +17,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dflash_forge import Evaluator, ForgeError, export, smoke
+from dflash_forge.targets import stored
 from tests.support.cli import assert_fits_schema, refused
+from tests.support.models import CHAINED, DFLASH2, random_drafter
+from tests.support.stepwise import write_eagle3
+from tests.support.targets import save_drafter
 from tests.support.traces import NEW, PROMPTS
 
 ASKED = {"prompts": PROMPTS, "max_new_tokens": NEW, "device": "cpu"}
@@ -171,3 +177,119 @@ def test_on_a_gpu_it_equals_smoke_and_keeps_nothing_there(pair, weights, config,
         first.acceptance == again.acceptance == smoke(pair.drafter, pair.target, **how).acceptance
     )
     assert (first.settings.device, first.acceptance_length > 1.5) == ("cuda:0", True)
+
+
+def test_a_failed_start_leaves_no_files(pair, run, evaluator, tmp_path, monkeypatch):
+    def interrupt(stage, done, total):
+        if done > 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps the last traceback
+        Evaluator(pair.target, **ASKED, progress=interrupt)
+    assert kept.tb
+    assert not [*tmp_path.glob("dflash-forge-*")]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_leaves_the_trace_to_its_parent(evaluator):
+    if not (child := os.fork()):
+        try:
+            evaluator.close()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert evaluator.trace.exists()
+
+
+def test_closing_lets_go_of_a_loaded_target(pair, evaluator, weights, config):
+    model = AutoModelForCausalLM.from_pretrained(pair.target)
+    held = weakref.ref(model.lm_head.weight)
+    with Evaluator(model, trace=evaluator.trace) as replaying:
+        replaying.score(weights, config, rivals=False)
+    del model
+    gc.collect()
+    assert held() is None
+    replaying.close()
+
+
+def test_a_call_does_not_rewind_what_another_thread_draws(evaluator, pair, weights, config):
+    def draw(*_):
+        drawn.append(torch.rand((), dtype=torch.float64).item())
+
+    drawn = []
+    beside = Evaluator(pair.target, trace=evaluator.trace, progress=draw)
+    beside.score(weights, config, rivals=False)
+    draw()
+    assert len({*drawn}) == len(drawn) > 1
+
+
+@pytest.mark.parametrize("keyword", ["promts", "output", "states", "context"])
+@pytest.mark.parametrize("replays", [False, True])
+def test_a_keyword_that_it_lacks_is_refused_in_its_own_name(pair, evaluator, keyword, replays):
+    with pytest.raises(TypeError, match=f"Evaluator.*'{keyword}'"):
+        Evaluator(pair.target, trace=evaluator.trace if replays else None, **{keyword: 300})
+
+
+def test_torch_s_own_objects_are_taken_where_a_trainer_has_them(pair, evaluator, weights, config):
+    placed = {"device": torch.device("cpu"), "dtype": torch.float32}
+    rows = [{"prompt": each, "input_ids": torch.arange(5)} for each in PROMPTS]
+    report = Evaluator(pair.target, prompts=rows, max_new_tokens=NEW, **placed).score(
+        weights, config | {"dtype": torch.bfloat16}, rivals=False
+    )
+    assert report.acceptance_length == pair.live["acceptance_length"]
+    assert report.config["dtype"] == "bfloat16"
+    for rank in ({"device": 99}, {"gpus": 99}, {"device": torch.device("cuda", 99)}):
+        with refused("gpu-not-found"):
+            Evaluator(pair.target, trace=evaluator.trace, **rank)
+
+
+def test_an_argument_of_the_wrong_kind_gets_a_message(pair, weights):
+    with refused("prompts-invalid"):
+        Evaluator(pair.target, prompts=[weights])
+    for wrong in ({"save_trace": weights["fc.weight"]}, {"max_memory": 10**9}):
+        with refused("option-invalid"):
+            Evaluator(pair.target, **wrong)
+    with pytest.raises(ForgeError) as failure:
+        Evaluator(pair.target, PROMPTS)
+    assert "prompts=" in failure.value.finding.fix
+
+
+def test_a_length_under_a_guessed_config_is_not_given_in_silence(evaluator, weights, caplog):
+    report = evaluator.score(weights, rivals=False)
+    (guessed,) = (each for each in report.findings if each.code == "config-inferred")
+    assert guessed.message in caplog.text
+
+
+def test_later_calls_ask_no_hub_and_read_no_header(pair, hub, weights, config, monkeypatch):
+    hub.repos["org/target", "main"] = pair.target
+    evaluator = Evaluator("org/target", **ASKED)
+    hub.requests.clear()
+    evaluator.score(weights, config, rivals=False)
+    monkeypatch.setattr(stored, "open_checkpoint", None)
+    report = evaluator.score(weights, config, rivals=True)
+    assert (report.acceptance_length, hub.requests) == (pair.live["acceptance_length"], [])
+    assert report.subject.target.weights
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash2", "gated", "domino"])
+def test_other_variants_score_as_in_smoke_and_draw_nothing(pair, evaluator, kind, tmp_path):
+    if kind == "eagle3":
+        folder = write_eagle3(tmp_path / kind)
+    else:
+        folder = save_drafter(random_drafter(**CHAINED.get(kind, DFLASH2)), tmp_path / kind)
+    stated, before = json.loads((folder / "config.json").read_text()), process_state()
+    report = evaluator.score(load_file(folder / "model.safetensors"), stated)
+    assert process_state() == before
+    expected = smoke(folder, pair.target, trace=evaluator.trace, device="cpu")
+    for name in ("verdict", "acceptance", "rivals", "subject"):
+        assert getattr(report, name) == getattr(expected, name)
+
+
+def test_a_trace_that_cannot_be_checked_is_said_to_be_so(pair, evaluator, weights, config):
+    model = AutoModelForCausalLM.from_pretrained(pair.target)
+    adapted = model.model.layers[0].mlp
+    adapted.base_layer = torch.nn.Linear(2, 2)  # as PEFT names it
+    report = Evaluator(model, trace=evaluator.trace).score(weights, config, rivals=False)
+    assert "trace-target-unknown" in {each.code for each in report.findings}
