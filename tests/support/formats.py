@@ -124,7 +124,5 @@ def logits_of(source, tokens=TOKENS, *, lazy=False):
 def worst_error(source, reference):
     """The largest relative error of any weight."""
     ours, theirs = target_at(source).weights, target_at(reference).weights
-    pairs = (
-        (ours.read(n, torch.float32), theirs.read(n, torch.float32)) for n in theirs.for_text
-    )
+    pairs = ((ours.read(n, torch.float32), theirs.read(n, torch.float32)) for n in theirs.for_text)
     return max(float((decoded - true).norm() / true.norm()) for decoded, true in pairs)
