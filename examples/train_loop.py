@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
 import dflash_forge
 
-ANCHORS, NEW_TOKENS = 24, 64
+BATCH, ANCHORS, NEW_TOKENS = 8, 6, 64
 logger = logging.getLogger("train")
 
 
@@ -26,8 +26,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("target", "config", "prompts"):
         parser.add_argument(name)
-    parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--every", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--every", type=int, default=50)
     options = parser.parse_args()
     logging.basicConfig(format="%(name)s: %(message)s")
     logger.setLevel(logging.INFO)
@@ -45,8 +45,10 @@ def main():
     evaluator.score(drafter, config)  # from here, fc's change shows at once which taps are fed
     for step in range(1, options.steps + 1):
         with torch.autocast(target.device.type, torch.bfloat16):
-            loss = block_loss(drafter, target, *random.choice(samples))
+            batch = random.choices(samples, k=BATCH)
+            loss = sum(block_loss(drafter, target, *each) for each in batch) / BATCH
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(drafter.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         if step % options.every == 0:
