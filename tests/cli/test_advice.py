@@ -48,7 +48,7 @@ BEHIND_A_FLAG = {
     "--max-new-tokens": {"run_live", "TextOptions", "require_room"},
     "--context": {"ladder", "require_room", "TextOptions"},
     **{flag: {"TextOptions"} for flag in ("--save-trace", "--trace")},
-    **{flag: {"_Reader"} for flag in ("--by", "--limit")},
+    **{flag: {"_Reader", "choose_prompts"} for flag in ("--by", "--limit")},
     "--reasoning-effort": {"thinks"},
     "--suite": {"choose_prompts"},
     "--min-acceptance": {"ReleaseCost"},
