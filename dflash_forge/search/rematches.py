@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
-from dflash_forge.config.model import ResolvedConfig
+from dflash_forge.config.model import comparable
 from dflash_forge.core.findings import Finding, ForgeError, error, info
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.runner import Runner
@@ -32,10 +33,13 @@ Taps = tuple[int, ...]
 
 @dataclass(frozen=True)
 class _Match:
-    config: tuple[ResolvedConfig, bool]  # with raw_last_tap
+    config: tuple[dict[str, Any], bool]  # its meaning, with raw_last_tap
     taps_read: Taps | None
     score: Score
     contest: Contest
+
+    def refutes(self, read: Taps | None) -> bool:
+        return bool(self.contest.rivals) and read == self.taps_read and not self.contest.doubts_taps
 
     def still_holds(self, score: Score) -> bool:
         """A fault is looked for again each time, so that it does not seem to have gone."""
@@ -56,7 +60,8 @@ class Rematches:
     def contest(
         self, case: Case, reading: Reading, runner: Runner, score: Score, *, wanted: bool | None
     ) -> Contest:
-        config, (read, fed) = (reading.config, reading.raw_last_tap), self._taps(reading, runner)
+        config = comparable(reading.config), reading.raw_last_tap
+        read, fed = self._taps(reading, runner)
         last = next((each for each in self._matches if each.config == config), None)
         known = last if last and last.taps_read == read and wanted is None else None
         if known and known.score.lengths == score.lengths:
@@ -67,6 +72,8 @@ class Rematches:
             raced = contest(case, reading, runner, score, self._directions)
             others = (each for each in self._matches if each is not last)
             self._matches = [*others, _Match(config, read, score, raced)]
+        if not (raced.rivals or (last and last.refutes(read))):
+            raced = replace(raced, taps_read=read)  # fc tells without a race
         runner.findings += _on_the_taps(reading.config.target_layer_ids, fed, raced)
         return raced
 

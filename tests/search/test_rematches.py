@@ -1,5 +1,6 @@
 """What the Evaluator tells a trainer about its config, and when it races rivals to know."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,15 @@ def test_the_first_evaluation_is_smoke_s_and_so_is_a_repeat(planted, evaluator):
         for name in ("verdict", "acceptance", "rivals", "prompts", "breakdown", "subject"):
             assert getattr(report, name) == getattr(expected, name)
     assert report.verdict == "healthy"
+
+
+def test_a_key_that_means_nothing_starts_no_race(planted, evaluator):
+    weights = load_file(planted.drafter / "model.safetensors")
+    config = json.loads((planted.drafter / "config.json").read_text())
+    first, second = (
+        evaluator.score(weights, config | {"step": step}, raw_last_tap=True) for step in (1, 2)
+    )
+    assert first.rivals is second.rivals != ()
 
 
 @pytest.mark.slow
@@ -111,6 +121,14 @@ class TestOnARealTarget:
         assert (differ.severity, "[0, 9, 17, 26] since" in differ.message) == ("error", True)
         assert "hidden_states[k + 1]" in differ.fix
         assert not found(self.EARLIER, 16, stated=self.EARLIER)
+
+    @pytest.mark.parametrize(("prompts", "rivals"), [(2, None), (6, False)])
+    def test_the_first_evaluation_needs_no_race_to_catch_them(self, prompts, rivals):
+        evaluator = Evaluator(DEFAULT_TARGET, prompts=questions(prompts), device="cpu")
+        for stated, is_caught in ((self.EARLIER, True), (self.OWN, False)):
+            config = write_zlab(Case.open(self.EXAMPLE).resolved.replace(target_layer_ids=stated))
+            report = evaluator.score(self.EXAMPLE, config, rivals=rivals)
+            assert ("taps-differ" in {each.code for each in report.findings}) == is_caught
 
     def test_a_fine_tune_is_judged_by_what_it_is_fed(self, found):
         start = self.EXAMPLE / "model.safetensors"
