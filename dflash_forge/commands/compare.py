@@ -15,7 +15,7 @@ from dflash_forge.commands.report import Report
 from dflash_forge.core import files
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import Finding, ForgeError, info, listed
-from dflash_forge.core.options import called_with
+from dflash_forge.core.options import called_with, cannot_use
 from dflash_forge.core.progress import Progress, silent, standing_at
 from dflash_forge.core.typed_json import INLINE
 from dflash_forge.drafters.reading import Reading
@@ -213,7 +213,7 @@ def compare(
     if not names:
         raise ForgeError("option-invalid", "There is nothing to compare.", "Name the drafters.")
     if not 0 <= budget < math.inf:
-        raise ForgeError("option-invalid", f"Cannot use --budget {budget}.", "Give seconds, or 0.")
+        raise cannot_use(f"--budget {budget}", "Give seconds, or 0.")
     gates = Gates(min_acceptance, fail_on_loss, max_loss)
     fix = "Name the drafter that you serve first, and then the new one."
     gates.require_other_side(len(names) > 1 or len(targets) > 1, fix)
@@ -403,5 +403,5 @@ def _tree_budgets(tree: str | Sequence[int] | None) -> tuple[int, ...]:
         re.fullmatch("[0-9]{1,4}", word) and 0 < int(word) <= MOST_TREE_NODES for word in words
     ):
         fix = f"Give node budgets from 1 to {MOST_TREE_NODES}, such as --tree 8,16,32."
-        raise ForgeError("option-invalid", f"Cannot use --tree {tree}.", fix)
+        raise cannot_use(f"--tree {tree}", fix)
     return tuple(sorted(set(map(int, words))))

@@ -13,6 +13,7 @@ from dflash_forge.config.provenance import Sourced
 from dflash_forge.core import files, jsontext
 from dflash_forge.core.advice import NextSteps
 from dflash_forge.core.findings import Finding, ForgeError, info
+from dflash_forge.core.options import cannot_use
 from dflash_forge.core.typed_json import json_property
 from dflash_forge.drafters.drafter import drafter_in, find_config, open_drafter
 from dflash_forge.drafters.inference import infer_fields
@@ -132,7 +133,7 @@ def _check_options(
         fix = "`dflash-forge validate --no-references --fix` records weights as home-trained."
     else:
         return
-    raise ForgeError("option-invalid", f"Cannot use {what}.", fix)
+    raise cannot_use(what, fix)
 
 
 def _unmeasured_taps(fields: Mapping[str, Sourced], steps: NextSteps) -> list[Finding]:

@@ -16,7 +16,7 @@ from dflash_forge.core import files, hub, jsontext
 from dflash_forge.core.advice import RECOVERED_NAME, NextSteps, shell_path
 from dflash_forge.core.extra import require_run_extra, versions
 from dflash_forge.core.findings import Finding, ForgeError, error, info, warning
-from dflash_forge.core.options import called_with
+from dflash_forge.core.options import called_with, cannot_use
 from dflash_forge.core.progress import Progress, announce, silent
 from dflash_forge.core.typed_json import HIDDEN, INLINE, json_property
 from dflash_forge.core.writing import Output
@@ -218,7 +218,7 @@ def _check_options(only: str | None, budget: float | None, *, has_save: bool) ->
         fix = "Leave out one or the other."
     else:
         return
-    raise ForgeError("option-invalid", f"Cannot use {what}.", fix)
+    raise cannot_use(what, fix)
 
 
 def _to_search_on(texts: TextOptions, count: int) -> tuple[TextOptions, list[Finding]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -140,6 +141,11 @@ def too_new(origin: object, kind: str, version: object, newest: int) -> ForgeErr
 
 def has_error(findings: Iterable[Finding]) -> bool:
     return any(finding.severity == "error" for finding in findings)
+
+
+def spelled(values: Mapping[str, Any]) -> str:
+    """Each name with its value, as a config writes that."""
+    return ", ".join(f"{name} {json.dumps(value)}" for name, value in values.items())
 
 
 def listed(names: Sequence[str], most: int = 4) -> str:

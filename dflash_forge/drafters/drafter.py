@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import posixpath
 from collections.abc import Sequence
@@ -30,7 +29,7 @@ from dflash_forge.config.model import ResolvedConfig, StatedConfig
 from dflash_forge.config.provenance import NOTE_KEY
 from dflash_forge.core import files, hub, jsontext, limits
 from dflash_forge.core.advice import RECOVERED_NAME, NextSteps, forge_command, shell_path
-from dflash_forge.core.findings import Finding, ForgeError, info, warning
+from dflash_forge.core.findings import Finding, ForgeError, info, spelled, warning
 from dflash_forge.core.progress import Progress, silent
 from dflash_forge.drafters.registry import TABLE, dissect, require_supported, variant_named
 from dflash_forge.drafters.variant import Variant
@@ -277,7 +276,7 @@ def config_in(folder: Path) -> Path:
 
 
 def defaults_used(config: ResolvedConfig, origin: str) -> list[Finding]:
-    used = ", ".join(f"{name} {json.dumps(value)}" for name, value in config.defaulted.items())
+    used = spelled(config.defaulted)
     message = f"{origin} leaves values out, so its loader's defaults were used: {used}."
     fix = "State them in the config, if the drafter was trained with others."
     return [warning("config-fallback", message, fix)] if used else []

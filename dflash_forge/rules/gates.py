@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dflash_forge.core.findings import Finding, ForgeError, error, warning
+from dflash_forge.core.options import cannot_use
 from dflash_forge.measure.intervals import PairedDifference
 from dflash_forge.measure.score import Score
 
@@ -27,12 +28,11 @@ class Gates:
 
     def __post_init__(self) -> None:
         if self.min_acceptance is not None and not 1 <= self.min_acceptance < math.inf:
-            message = f"Cannot use --min-acceptance {self.min_acceptance:g}."
             fix = "Give an acceptance length, which is 1 or more, not a rate."
-            raise ForgeError("option-invalid", message, fix)
+            raise cannot_use(f"--min-acceptance {self.min_acceptance:g}", fix)
         if self.max_loss is not None and not 0 <= self.max_loss < 100:
-            message = f"Cannot use --max-loss {self.max_loss:g}."
-            raise ForgeError("option-invalid", message, "Give a percentage below 100, such as 10.")
+            fix = "Give a percentage below 100, such as 10."
+            raise cannot_use(f"--max-loss {self.max_loss:g}", fix)
 
     def require_other_side(self, is_given: bool, fix: str = "Add --against.") -> None:
         if not is_given and (flag := self.loss_flag):

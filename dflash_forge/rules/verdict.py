@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from dflash_forge.core.findings import Finding, error, info, warning
+from dflash_forge.core.findings import Finding, error, info, spelled, warning
 from dflash_forge.measure.prompts import BUILT_IN_PROMPTS, CODE_PROMPTS, Prompt
 from dflash_forge.measure.score import Score
 from dflash_forge.measure.texts import Texts
@@ -101,16 +100,12 @@ def _figure(score: Score) -> str:
     return f"Acceptance length {score.length:.2f} ({low:.2f} to {high:.2f})"
 
 
-def _described(rival: TriedRival) -> str:
-    return ", ".join(f"{name} {json.dumps(value)}" for name, value in rival.changes.items())
-
-
 def _beaten(case: Case, score: Score, rival: TriedRival, tried: int) -> Verdict:
     values = dict(rival.changes)
     is_raw = values.pop("raw_last_tap", None)
     again = f"Run smoke {'with' if is_raw else 'without'} --raw-last-tap"
     figures = (
-        f"With {_described(rival)}, the acceptance length is {rival.acceptance_length:.2f} in "
+        f"With {spelled(rival.changes)}, the acceptance length is {rival.acceptance_length:.2f} in "
         f"place of {score.length:.2f}"
     )
     if not values:
@@ -137,7 +132,7 @@ def _doubt(case: Case, score: Score, contest: Contest) -> Verdict | None:
     if rival := contest.first("undecided"):
         message = (
             f"{_figure(score)}, but {contest.prompts} prompts cannot tell whether "
-            f"{_described(rival)} is better: the config may lose up to {rival.loss_at_most:.0%}."
+            f"{spelled(rival.changes)} is better: the config may lose up to {rival.loss_at_most:.0%}."
         )
         return _cannot_tell(message, _MORE_TEXT)
     if contest.lacks:

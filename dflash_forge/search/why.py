@@ -8,7 +8,6 @@ far behind everywhere, less what an earlier cause has claimed.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_forge.core.findings import ForgeError, info, warning
+from dflash_forge.core.findings import ForgeError, info, spelled, warning
 from dflash_forge.drafters.reading import Reading
 from dflash_forge.measure.intervals import Counted, Figure, allowance
 from dflash_forge.measure.replay import replay
@@ -281,8 +280,7 @@ class Inquiry:
         fix = "`dflash-forge validate` shows how an engine reads the last layer."
         if values := {name: x for name, x in values.items() if name != "raw_last_tap"}:
             fix = mending(self.entrant.case, values)[0]
-        how = ", ".join(f"{name} {json.dumps(value)}" for name, value in changes.items())
-        return _Mend("config", reading, f"With {how}", fix)
+        return _Mend("config", reading, f"With {spelled(changes)}", fix)
 
     def _blank_taps(self, replays: _Replays, peaks: Sequence[Peak]) -> None:
         """Taps repeat each other, so one that fc has learnt to read may be idle and yet sound."""
