@@ -36,8 +36,9 @@ class Contest:
     @property
     def doubts_taps(self) -> bool:
         """Whether fc reads other taps than the config's, and they do not draft worse."""
-        read = (each for each in self.rivals if each.value == self.taps_read)
-        return bool(self.taps_read) and not any(each.outcome == "worse" for each in read)
+        # Taps that reach the last layer are two rivals: with it raw, and with it normed.
+        outcomes = {each.outcome for each in self.rivals if each.value == self.taps_read}
+        return bool(self.taps_read) and outcomes != {"worse"}
 
     @property
     def least_visible_loss(self) -> float:

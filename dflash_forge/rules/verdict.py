@@ -58,8 +58,10 @@ def judge_run(
     if lossless is False:
         message = "The output is not the target's own, so its acceptance proves nothing."
         return _cannot_tell(message, "Settle the not-lossless error first.")
-    if contest and (better := contest.first("better")):
-        return _beaten(case, score, better, len(contest.rivals))
+    better = contest.first("better") if contest else None
+    # Weights that have hardly been trained can gain a little from any value, and stay dead.
+    if contest and better and better.acceptance_length > _level(DEAD, score):
+        return _beaten(case, score, better, contest)
     if not texts.is_own:
         message = "Acceptance on text that is not shown to be the target's own proves nothing."
         return _cannot_tell(message, "Let the target write the replies: --prompts or --server.")
@@ -100,7 +102,7 @@ def _figure(score: Score) -> str:
     return f"Acceptance length {score.length:.2f} ({low:.2f} to {high:.2f})"
 
 
-def _beaten(case: Case, score: Score, rival: TriedRival, tried: int) -> Verdict:
+def _beaten(case: Case, score: Score, rival: TriedRival, contest: Contest) -> Verdict:
     values = dict(rival.changes)
     is_raw = values.pop("raw_last_tap", None)
     again = f"Run smoke {'with' if is_raw else 'without'} --raw-last-tap"
@@ -113,9 +115,11 @@ def _beaten(case: Case, score: Score, rival: TriedRival, tried: int) -> Verdict:
         return _cannot_tell(message, f"{again}; `dflash-forge validate` checks an engine.")
     message = (
         f"The config's {rival.field} loses {1 - score.length / rival.acceptance_length:.0%}. "
-        f"{figures}. That is the best of {tried} rivals, and a second part of the text confirms "
-        "the loss."
+        f"{figures}. That is the best of {len(contest.rivals)} rivals, and a second part of the "
+        "text confirms the loss."
     )
+    if rival.value == contest.taps_read is not None:
+        message += " fc reads those layers too, as it would early in a fine-tune onto the config's."
     fix, cure = mending(case, values)
     fix += "" if is_raw is None else f". {again} from then on."
     return Verdict("misconfigured", error("verdict-misconfigured", message, fix, cure))
@@ -128,11 +132,13 @@ def _doubt(case: Case, score: Score, contest: Contest) -> Verdict | None:
             f"fc reads layers {list(contest.taps_read)}, which are not the config's taps, but this "
             "text does not show that they draft better."
         )
-        return _cannot_tell(message, f"Settle it on more text: {case.next_steps.recover()}")
+        fix = "If it was fine-tuned onto the config's, keep them. If not, use more text: "
+        return _cannot_tell(message, fix + case.next_steps.recover())
     if rival := contest.first("undecided"):
         message = (
             f"{_figure(score)}, but {contest.prompts} prompts cannot tell whether "
-            f"{spelled(rival.changes)} is better: the config may lose up to {rival.loss_at_most:.0%}."
+            f"{spelled(rival.changes)} is better: the config may lose up to "
+            f"{rival.loss_at_most:.0%}."
         )
         return _cannot_tell(message, _MORE_TEXT)
     if contest.lacks:

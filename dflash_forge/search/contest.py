@@ -129,9 +129,7 @@ def contest(
     if best:
         rival, ratio = best.estimated(score.length), replayed(best.reading).length
         ratio /= replayed(reading).length
-        # Where fc itself names the rival's taps, any loss is reason enough.
-        least = 0 if rival.value == taps_read is not None else LEAST_LOSS
-        tried.append(_settled(rival, score.length, ratio, least, is_confirmed))
+        tried.append(_settled(rival, score.length, ratio, LEAST_LOSS, is_confirmed))
     tried += _longer_block(reading, score, replayed)
     tried.sort(key=lambda each: (each.outcome != "better", -each.acceptance_length))
     return Contest(

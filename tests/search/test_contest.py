@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch
 from dflash_forge import smoke
 from dflash_forge.measure.trace import Trace
 from tests.support.cli import assert_fits_schema, forge
-from tests.support.recover import HIDDEN, ITS_TWIN, MASK, PROMPT, TRUTH
+from tests.support.recover import HIDDEN, ITS_TWIN, MASK, PROMPT, TRUTH, clear_peak
 from tests.support.targets import save_config
 from tests.support.traces import write_trace
 
@@ -34,13 +35,13 @@ def judged(planted, tmp_path):
     return judged
 
 
-def part_of(planted, path, count=8, layers=None, noise=0):
+def part_of(planted, path, count=8, layers=None, noise=0, copies=None):
     whole = Trace.open(planted.trace)
     layers, texts = layers or whole.layers, [text.tokens for text in whole.texts.items[:count]]
     about = {"target": whole.target, "fingerprint": whole.fingerprint}
 
     def states(index):
-        exact = (whole.hidden(index, layer) for layer in layers)
+        exact = (whole.hidden(index, (copies or {}).get(layer, layer)) for layer in layers)
         return [each + noise * torch.randn_like(each) for each in exact]
 
     torch.manual_seed(0)
@@ -92,6 +93,29 @@ def test_a_low_length_that_no_rival_helps_is_weak_and_leads_to_export(judged, pl
     report = judged(part_of(planted, tmp_path / "trace", count=24, noise=2.5))
     assert (report.verdict, report.ok) == ("weak", True)
     assert re.findall(r"dflash-forge (\w+)", report.findings[-1].fix) == ["export"]
+
+
+@pytest.mark.parametrize(("copies", "verdict"), [({}, "healthy"), ({2: 3}, "inconclusive")])
+def test_peaks_from_before_a_fine_tune_do_not_condemn_its_config(
+    judged, planted, tmp_path, monkeypatch, copies, verdict
+):
+    """The old tap, 2, drafts worse than the true one, or as well."""
+    peaks = clear_peak(2), clear_peak(7, last="raw")
+    monkeypatch.setattr("dflash_forge.search.fingerprint.Directions.peaks", lambda *_: peaks)
+    report = judged(part_of(planted, tmp_path / "trace", count=24, copies=copies))
+    assert (report.verdict, "fine-tuned" in report.findings[-1].fix) == (verdict, bool(copies))
+
+
+@pytest.mark.parametrize(("length", "verdict"), [(1.05, "inconclusive"), (1.5, "misconfigured")])
+def test_a_rival_that_is_dead_too_shows_no_value_wrong(
+    judged, planted, tmp_path, monkeypatch, length, verdict
+):
+    def winning(rival, *_):
+        return replace(rival, acceptance_length=length, outcome="better")
+
+    monkeypatch.setattr("dflash_forge.search.contest._settled", winning)
+    report = judged(part_of(planted, tmp_path / "trace"), target_layer_ids=(0, 1), mask_token_id=3)
+    assert (report.rivals[0].outcome, report.verdict) == ("better", verdict)
 
 
 def test_how_the_last_layer_is_read_is_not_blamed_on_the_config(judged):
