@@ -75,7 +75,7 @@ class Rematches:
         if not (raced.rivals or (last and last.refutes(read))):
             raced = replace(raced, taps_read=read)  # fc tells without a race
         runner.findings += _on_the_taps(reading.config.target_layer_ids, fed, raced)
-        return raced
+        return _without_better_taps(raced) if fed == reading.config.target_layer_ids else raced
 
     def _taps(self, reading: Reading, runner: Runner) -> tuple[Taps | None, Taps | None]:
         """Those that fc shows in place of the config's, and those that its latest change shows.
@@ -110,6 +110,15 @@ def _clear_taps(
         return None if None in likeliest else stated
     corrected = corrected_taps(stated, directions.peaks(slots))
     return None if corrected == stated else corrected
+
+
+def _without_better_taps(raced: Contest) -> Contest:
+    """Early in a fine-tune onto the config's taps, the old ones still draft better."""
+    best = raced.first("better")
+    if not (best and best.field == "target_layer_ids"):
+        return raced
+    rivals = (replace(x, outcome="undecided") if x is best else x for x in raced.rivals)
+    return replace(raced, rivals=tuple(rivals))
 
 
 def _on_the_taps(stated: Taps, fed: Taps | None, raced: Contest) -> Iterator[Finding]:

@@ -88,6 +88,7 @@ class TestOnARealTarget:
     """Only real states have directions for fc to follow. The example's taps are 1, 10, 18, 27."""
 
     EXAMPLE = Path(__file__).parents[2] / "examples/smollm2-135m"
+    CODES = "taps-differ", "taps-moving", "verdict-misconfigured"
     OWN, EARLIER = (1, 10, 18, 27), (0, 9, 17, 26)
 
     @pytest.fixture(scope="class")
@@ -111,7 +112,7 @@ class TestOnARealTarget:
             drafter = train(spec, data, *tables, steps=steps, seed=0, recipe=recipe, resume=resume)
             config = write_zlab(spec.replace(target_layer_ids=stated))
             findings = evaluator.score(drafter, config, rivals=rivals).findings
-            return {x.code: x for x in findings if x.code in ("taps-differ", "taps-moving")}
+            return {x.code: x for x in findings if x.code in self.CODES}
 
         return found
 
