@@ -30,6 +30,20 @@ SETS: dict[str, dict[str, Any]] = {
         "dead_slot": 2,
         "unseen_kind": "code",
     },
+    # The method was mended on the first. To keep this one fair, replace it once it is tuned on.
+    "second": {
+        "taps": (5, 12, 20, 28),
+        "mask": 7,
+        "block": 6,
+        "seed": 20,
+        "steps": 500,
+        "prompts": slice(48, 80),
+        "wrong_taps": (2, 8, 14, 20),
+        "wrong_mask": 1000,
+        "short_block": 2,
+        "dead_slot": 3,
+        "unseen_kind": "maths",
+    },
 }
 
 
