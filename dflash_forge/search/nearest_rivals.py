@@ -52,11 +52,13 @@ class NearestRivals:
     def rivals(self, length: int) -> list[Reading]:
         """`length` is that of the longest text."""
         rivals = Rivals(self.reading, self.target, length)
-        return [
+        tried = [
             *(each for each in self._other_taps() if set(each.layers) <= self.layers),
             *rivals.each(MASK, self.masks.rivals(self.reading.config.mask_token_id)),
             *rivals.usual(),
         ]
+        # A config may state a default, and spell it otherwise: 1 for 1.0.
+        return [each for each in tried if each.changes_from(self.reading)]
 
     def _other_taps(self) -> Iterator[Reading]:
         """No key says how the last layer is read, so taps that reach it are tried both ways."""

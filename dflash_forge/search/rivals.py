@@ -106,8 +106,7 @@ def distinct(
     """The rivals that differ from the reading. Of those that are alike, the first."""
     found = {key(reading): reading}
     for rival in rivals:
-        if rival.changes_from(reading):  # 1 and 1.0 have different keys
-            found.setdefault(key(rival), rival)
+        found.setdefault(key(rival), rival)
     return list(found.values())[1:]
 
 
