@@ -90,6 +90,7 @@ class Explanation:
             message = f"Cannot tell what causes {rest}. Its seed or its size would leave no sign."
             if areas := [x.area for x in self.causes if x.share is None and x.cause != "flat"]:
                 message = f"Cannot tell how much of {rest} is due to its {areas[0]}."
-            fix = f"Give {'; or '.join(self.unchecked.values())}." if self.unchecked else ""
+            needs = "; or ".join(self.unchecked.values())
+            fix = needs and f"To look for other causes, give {needs}."
             found.append(info("gap-unexplained", message, fix))
         return (replace(each, message=f"{self.name}: {each.message}") for each in found)

@@ -302,7 +302,8 @@ class Inquiry:
                 f"{len(whole.prompts)} replies goes from {whole.length:.2f} to {without.length:.2f}"
             )
             if is_dead and unchanged == 1:
-                self._hint("tap", f"{evidence}, and no step changes.", CAUSES["tap"][1])
+                same = f"With its tap at layer {tap} replaced by its mean, no step changes."
+                self._hint("tap", same, CAUSES["tap"][1])
             if self.is_behind and (is_dead or is_idle):
                 pairs = zip(theirs.config.target_layer_ids, theirs.layers, strict=True)
                 nearest, layer = min(pairs, key=lambda pair: abs(pair[0] - tap))
@@ -420,7 +421,8 @@ class Inquiry:
             if each.cause == "falling":  # which is tested already
                 return gain.value > 0
             is_clear = gain.value > factor * gain.half_width
-            is_material = min(each.length.value, goal) > (1 + SMALL_LOSS) * level.value
+            least = LEAST_CHANGE if each.is_certain else SMALL_LOSS
+            is_material = min(each.length.value, goal) > (1 + least) * level.value
             return is_clear and is_material and (each.is_certain or part(each) >= LEAST_SHARE)
 
         def rank(each: _Claim) -> tuple[float, int]:
