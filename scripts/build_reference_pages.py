@@ -112,6 +112,8 @@ def _python() -> Iterator[str]:
         yield "" if (value.__doc__ or "").startswith(f"{name}(") else _docstring(value)
         if inspect.isclass(value):
             yield from _members(value)
+        if score := getattr(value, "score", None):
+            yield _signature(f"{name}.score", score)
 
 
 def _docstring(value: Any) -> str:
@@ -125,7 +127,7 @@ def _signature(name: str, function: Any) -> str:
         if each.kind is each.KEYWORD_ONLY and "*" not in lines:
             lines.append("*")
         default = getattr(each.default, "__name__", repr(each.default))
-        typed = f"{each.name}: {each.annotation}"
+        typed = f"{'**' * (each.kind is each.VAR_KEYWORD)}{each.name}: {each.annotation}"
         lines += [typed if each.default is each.empty else f"{typed} = {default}"]
     body = "".join(f"    {line},\n" for line in lines if not line.startswith("self:"))
     returned = "" if inspect.isclass(function) else f" -> {signature.return_annotation}"

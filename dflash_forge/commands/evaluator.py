@@ -45,6 +45,7 @@ class Evaluator:
     again; given a `trace`, not at all. `recording` takes the other keywords of `trace()` but
     `states` and `context`, such as `text` and `max_new_tokens`. Unless `save_trace` names a file,
     the trace is removed by `close()`, at the end of a `with` block, or with the evaluator.
+    It cannot be pickled, so keep it out of a checkpoint.
     """
 
     def __init__(

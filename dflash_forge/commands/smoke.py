@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from dflash_forge.checkpoint.memory import Source
 from dflash_forge.commands.report import Report
 from dflash_forge.core import files
 from dflash_forge.core.advice import shell_path
@@ -128,11 +129,11 @@ class SmokeReport(Report):
 
 
 def smoke(
-    drafter: files.PathLike = ".",
+    drafter: Source = ".",
     target: files.PathLike | None = None,
     *,
-    config: files.PathLike | None = None,
-    against: files.PathLike | None = None,
+    config: Source | None = None,
+    against: Source | None = None,
     engine: str | None = None,
     prompts: Prompts | None = None,
     text: Conversations | None = None,
