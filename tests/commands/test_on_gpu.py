@@ -3,8 +3,9 @@
 from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import load_file
 
-from dflash_forge import compare, recover, smoke, tune
+from dflash_forge import Evaluator, compare, recover, smoke, tune
 from dflash_forge.measure.chat import Chat
 from dflash_forge.measure.prompts import Prompt
 from dflash_forge.targets.machine import GIB
@@ -142,3 +143,26 @@ def test_recovers_planned_memory_counts_the_target_that_wrote_the_replies(on_gpu
     weights = (saved.target / "model.safetensors").stat().st_size
     on_gpu = [size - WORKING_BYTES for size in writing.planned_memory.values()]
     assert sum(on_gpu) > 0.8 * weights  # the rest of the file is its MTP head
+
+
+@pytest.mark.slow
+def test_the_evaluator_takes_weights_that_lie_on_a_gpu(on_gpus, saved):
+    text, config = {"prompts": [*PROMPTS, "so"], "max_new_tokens": 30}, saved.fitted / "config.json"
+
+    def evaluated(gpus):
+        stored = load_file(saved.fitted / "model.safetensors")
+        weights = {name: each.to("cuda:0") for name, each in stored.items()}
+        evaluator = Evaluator(saved.target, gpus=gpus, **text)
+        return [evaluator.score(weights, config) for _ in range(2)]
+
+    expected = smoke(saved.fitted, saved.target, device="cpu", **text)
+    for report in on_gpus(evaluated):
+        assert report.rivals and report.settings.device.startswith("cuda")
+        assert report.prompts == expected.prompts
+
+
+@pytest.mark.slow
+def test_why_replays_its_changes_on_a_gpu(on_gpus, saved):
+    text = {"prompts": [*PROMPTS, "so"], "max_new_tokens": 30, "why": True}
+    on_cpu = compare([saved.fitted], saved.target, device="cpu", **text)
+    assert on_gpus(compare, [saved.fitted], saved.target, **text).why == on_cpu.why != ()
