@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dflash_forge.checkpoint.memory import Source
 from dflash_forge.commands.smoke import SmokeReport, run_smoke
@@ -29,9 +29,6 @@ from dflash_forge.rules.case import Case
 from dflash_forge.rules.gates import Gates
 from dflash_forge.targets.load import TargetLike, load_target
 
-if TYPE_CHECKING:
-    import torch
-
 logger = logging.getLogger("dflash_forge")
 # A trainer may look at the length alone.
 _LOGGED = ("taps-differ", "verdict-misconfigured", "config-inferred")
@@ -43,9 +40,11 @@ class Evaluator:
 
     `target` is a path, a hub id, or a loaded model with its `tokenizer`. It runs now, and never
     again; given a `trace`, not at all. `recording` takes the other keywords of `trace()` but
-    `states` and `context`, such as `text` and `max_new_tokens`. Unless `save_trace` names a file,
-    the trace is removed by `close()`, at the end of a `with` block, or with the evaluator.
-    It cannot be pickled, so keep it out of a checkpoint.
+    `states` and `context`, such as `text` and `max_new_tokens`. `device` and `dtype` may be
+    names, or torch's own objects.
+
+    Unless `save_trace` names a file, the trace is removed by `close()`, at the end of a `with`
+    block, or with the evaluator. An evaluator cannot be pickled, so keep it out of checkpoints.
     """
 
     def __init__(
@@ -58,8 +57,8 @@ class Evaluator:
         save_trace: files.PathLike | None = None,
         layers: Sequence[int] | None = None,
         gpus: int | str | Sequence[int] | None = None,
-        device: torch.device | int | str | None = None,
-        dtype: torch.dtype | str | None = None,
+        device: Any = None,
+        dtype: Any = None,
         max_memory: str | None = None,
         progress: Progress = silent,
         **recording: Any,
