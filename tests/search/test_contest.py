@@ -60,7 +60,7 @@ def test_the_true_config_is_healthy_and_says_what_was_ruled_out(judged):
 
 
 def test_a_config_that_states_a_default_has_the_same_rivals(judged):
-    assert judged(partial_rotary_factor=1.0, input_embedding_scale=1.0).rivals == judged().rivals
+    assert judged(partial_rotary_factor=1.0).rivals == judged().rivals
 
 
 @pytest.mark.parametrize(("field", "value"), [(f, v) for f in WRONG for v in WRONG[f]])
