@@ -57,11 +57,9 @@ class Fingerprint:
     dtype: str  # of the states
 
 
-def read_taps(
-    checkpoint: Checkpoint, tracer: Tracer, trace: Trace | None = None, rows: int | None = None
-) -> Fingerprint:
+def read_taps(checkpoint: Checkpoint, tracer: Tracer, trace: Trace | None = None) -> Fingerprint:
     """Without a trace, from one pass of the target. An unreadable `fc` is refused before that."""
-    slots = read_slots(checkpoint, tracer.target.facts, rows)
+    slots = read_slots(checkpoint, tracer.target.facts)
     directions = Directions.of(tracer, trace)
     peaks, states = directions.peaks(slots, tracer.progress), directions.latest
     dtype = str(states.dtype).removeprefix("torch.")

@@ -26,6 +26,15 @@ def directions_of(runner: Runner, trace: Trace) -> Directions | None:
     return None
 
 
+def peaks_of(reading: Reading, directions: Directions | None) -> Sequence[Peak]:
+    """Empty without directions, or if fc cannot be read; another finding tells of that."""
+    with suppress(ForgeError):
+        if directions:
+            slots = read_slots(reading.checkpoint, directions.target.facts, FC_ROWS)
+            return directions.peaks(slots)
+    return ()
+
+
 def _has_every_layer(runner: Runner, trace: Trace) -> bool:
     return set(every_layer(runner.target.facts.num_hidden_layers)) <= set(trace.layers)
 
@@ -41,10 +50,7 @@ class NearestRivals:
     ) -> None:
         self.reading, self.target, self.layers = reading, case.require_target(), set(trace.layers)
         self.has_every_layer = _has_every_layer(runner, trace)
-        self.peaks: Sequence[Peak] = ()
-        if directions := directions or directions_of(runner, trace):
-            with suppress(ForgeError):  # fc is not finite, say; another finding tells of that
-                self.peaks = directions.peaks(read_slots(reading.checkpoint, self.target, FC_ROWS))
+        self.peaks = peaks_of(reading, directions or directions_of(runner, trace))
         model = runner.load(reading)
         assert isinstance(model, DFlashModel)
         self.masks = Masks(model, starting_point(case).masks, runner.embedding_rows(reading))

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from operator import eq
 from statistics import fmean
@@ -27,15 +27,15 @@ from dflash_forge.measure.intervals import Counted, Figure, allowance
 from dflash_forge.measure.replay import replay
 from dflash_forge.measure.runner import Runner
 from dflash_forge.measure.score import DIMENSIONS, Dimension, Score
-from dflash_forge.measure.trace import Trace, every_layer
+from dflash_forge.measure.trace import Trace
 from dflash_forge.rules.causes import CAUSES, Cause, Explanation
 from dflash_forge.rules.mending import mending
 from dflash_forge.rules.replies import part_name
 from dflash_forge.rules.rivalry import LARGE_LOSS, SMALL_LOSS
 from dflash_forge.rules.verdict import DEAD
 from dflash_forge.search.contest import FEWEST_PROMPTS, LEAST_LOSS, contest
-from dflash_forge.search.fingerprint import read_taps
-from dflash_forge.search.nearest_rivals import FC_ROWS
+from dflash_forge.search.fingerprint import Directions
+from dflash_forge.search.nearest_rivals import directions_of, peaks_of
 from dflash_forge.search.series import LEAST_CHANGE, Entrant, runs_among, training_of
 from dflash_forge.search.taps import Peak
 from dflash_forge.targets.facts import goes_by
@@ -258,7 +258,9 @@ class Inquiry:
 
     def _rival(self, replays: _Replays) -> _Mend | None:
         ours, theirs = self.reading, self.best.reading
-        raced = contest(self.entrant.case, ours, replays.runner, replays.score(ours))
+        raced = contest(
+            self.entrant.case, ours, replays.runner, replays.score(ours), replays.directions
+        )
         if not (rival := raced.first("better")):
             if raced.lacks or raced.first("undecided"):
                 self.unchecked["config"] = "more text, with every layer, to rule out all rivals"
@@ -457,14 +459,13 @@ class _Replays:
         indices = range(min(len(self.trace.texts), BLANKED_TEXTS))
         return self._replay(reading, _Blanked.of(self.trace, layer, indices), indices)
 
+    @cached_property
+    def directions(self) -> Directions | None:
+        excerpt = self.runner.excerpt
+        return directions_of(self.runner, excerpt) if excerpt else None
+
     def peaks(self, reading: Reading) -> Sequence[Peak]:
-        """Empty unless there is an excerpt with every layer, and an fc that can be read."""
-        runner = self.runner
-        with suppress(ForgeError):
-            if runner.excerpt and reading.is_dflash:
-                runner.excerpt.require_layers(every_layer(reading.config.num_target_layers))
-                return read_taps(reading.checkpoint, runner, runner.excerpt, FC_ROWS).peaks
-        return ()
+        return peaks_of(reading, self.directions) if reading.is_dflash else ()
 
     def likeness(self, reading: Reading, table: str) -> float:
         """The cosine of its own with the target's. A reduced head is trained by design."""
