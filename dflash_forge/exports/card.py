@@ -25,7 +25,7 @@ from dflash_forge.core.blocks import (
     Table,
     to_markdown,
 )
-from dflash_forge.core.findings import Finding, ForgeError, warning
+from dflash_forge.core.findings import Finding, ForgeError, spelled, warning
 from dflash_forge.drafters.registry import variant_named
 from dflash_forge.engines.engine import all_engines
 from dflash_forge.engines.release import Release
@@ -232,9 +232,8 @@ def _protocol(kinds: Collection[str], settings: ProbeSettings | None) -> str:
         prompts = "short ones that are built into dflash-forge"
     if not settings:
         return f"Prompts: {prompts}. The settings were not recorded."
-    stated = (f"{name} {json.dumps(value)}" for name, value in settings.deciding.items())
     rows = "" if suite or "custom" not in kinds else ", unless a prompt stated its own"
-    return f"Prompts: {prompts}. Settings: {', '.join(stated)}{rows}."
+    return f"Prompts: {prompts}. Settings: {spelled(settings.deciding)}{rows}."
 
 
 def _of_smoke(report: _Smoked) -> Iterator[Block]:
