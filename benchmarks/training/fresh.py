@@ -14,12 +14,11 @@ from safetensors.torch import load_file, save_file
 
 import dflash_forge
 from benchmarks.training.hybrid import write_hybrid
-from benchmarks.training.planted import BASE, DFLASH2, shared_rollouts
+from benchmarks.training.planted import DFLASH2, one_layer, shared_rollouts
 from benchmarks.training.rollouts import DEFAULT_TARGET
 from benchmarks.training.train import Recipe, train_to_file
-from dflash_forge.config.model import FULL, resolve
+from dflash_forge.config.model import resolve
 from dflash_forge.measure.trace import Trace
-from dflash_forge.targets.load import load_target
 
 LARGER, HYBRID = "HuggingFaceTB/SmolLM2-360M-Instruct", "hybrid"
 TEXTS = 64  # of the shared rollouts, which the other targets read
@@ -60,20 +59,7 @@ def plant_fresh(folder: Path, name: str) -> tuple[Path, str]:
     if weights.exists():
         return weights, target
     rollouts = _rollouts(folder, target)
-    facts = load_target(target)
-    truth = BASE.replace(
-        hidden_size=facts.hidden_size,
-        vocab_size=facts.vocab_size,
-        num_hidden_layers=1,
-        layer_types=(FULL,),
-        num_attention_heads=4,
-        intermediate_size=256,
-        target_layer_ids=fresh.taps,
-        mask_token_id=11,
-        rope_theta=1e5,
-        block_size=8,
-        **fresh.fields,
-    )
+    truth = one_layer(target, fresh.taps, intermediate_size=256, **fresh.fields)
     train_to_file(
         resolve(truth),
         rollouts,

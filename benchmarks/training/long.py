@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import dflash_forge
-from benchmarks.training.planted import BASE, shared_rollouts
+from benchmarks.training.planted import one_layer, shared_rollouts
 from benchmarks.training.questions import questions
 from benchmarks.training.rollouts import DEFAULT_TARGET, NEW_TOKENS
 from benchmarks.training.train import Recipe, read_rollouts, train
 from dflash_forge.config.dialects import write_zlab
-from dflash_forge.config.model import FULL, StatedConfig, resolve
+from dflash_forge.config.model import StatedConfig, resolve
 from dflash_forge.measure.trace import Trace
 from dflash_forge.targets.load import load_target
 from dflash_forge.targets.target import Target
@@ -44,20 +44,8 @@ class Run:
         return {step: folder / f"step_{step}" for step in sorted(steps) if step <= self.steps}
 
     def config(self) -> StatedConfig:
-        facts = load_target(self.target)
-        return BASE.replace(
-            hidden_size=facts.hidden_size,
-            vocab_size=facts.vocab_size,
-            num_target_layers=facts.num_hidden_layers,
-            num_hidden_layers=1,
-            layer_types=(FULL,),
-            num_attention_heads=4,
-            intermediate_size=512,
-            target_layer_ids=self.taps,
-            mask_token_id=11,
-            rope_theta=1e5,
-            block_size=8,
-        )
+        depth = load_target(self.target).num_hidden_layers
+        return one_layer(self.target, self.taps, num_target_layers=depth, intermediate_size=512)
 
 
 FINE_TUNE = replace(FROM_SCRATCH, rate=2e-4, warm_up_steps=10)

@@ -14,6 +14,7 @@ from benchmarks.training.rollouts import COUNT, DEFAULT_TARGET, write_rollouts
 from benchmarks.training.train import Recipe, train_to_file
 from dflash_forge.config.model import FULL, SLIDING, StatedConfig, resolve
 from dflash_forge.drafters.registry import TABLE
+from dflash_forge.targets.load import load_target
 
 STEPS, LONGER = 600, 1200
 SECOND_TARGET = "distilbert/distilgpt2"
@@ -96,6 +97,14 @@ PLANTED = {
     "i": Planted(_truth((2, 10, 18, 26), 7, 5e5, 8, vocab_size=49152, **DFLASH2), steps=LONGER),
     "j": Planted(_truth((6, 16, 23, 28), 16, 2.5e4, 6), steps=LONGER),
 }
+
+
+def one_layer(target: str, taps: tuple[int, ...], **rest: object) -> StatedConfig:
+    """A drafter for any target that is quick to train."""
+    facts = load_target(target)
+    sizes = {"hidden_size": facts.hidden_size, "vocab_size": facts.vocab_size}
+    layer = {"num_hidden_layers": 1, "layer_types": (FULL,), "num_attention_heads": 4}
+    return _truth(taps, 11, 1e5, 8, **sizes, **layer, **rest)
 
 
 def shared_rollouts(folder: Path, target: str) -> Path:
